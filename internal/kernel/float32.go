@@ -1,0 +1,43 @@
+package kernel
+
+import "math"
+
+// Float32Set holds the float32 loops that have vector versions.
+type Float32Set struct {
+	// Name is "portable", or the instruction set that the loops need.
+	Name string
+
+	Add, Subtract, Multiply, Divide, Maximum, Minimum func(out, a, b []float32)
+
+	Negative, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Erf, ReLU func(out, a []float32)
+	GELU, GELUSlope, GELUTanh, GELUTanhSlope                func(out, a []float32)
+
+	Sum, Max, Min func(a []float32) float32
+}
+
+// Float32 is the set in use.
+var Float32 = portableSet()
+
+func portableSet() Float32Set {
+	return Float32Set{
+		Name: "portable",
+		Add:  Add[float32], Subtract: Subtract[float32], Multiply: Multiply[float32], Divide: Divide[float32],
+		Maximum: Maximum[float32], Minimum: Minimum[float32],
+		Negative: ViaFloat64(func(x float64) float64 { return -x }),
+		ReLU:     ViaFloat64(func(x float64) float64 { return max(x, 0) }),
+		Abs:      ViaFloat64(math.Abs), Sqrt: ViaFloat64(math.Sqrt), Exp: ViaFloat64(math.Exp), Log: ViaFloat64(math.Log),
+		Tanh: ViaFloat64(math.Tanh), Sigmoid: ViaFloat64(Sigmoid), Erf: ViaFloat64(math.Erf),
+		GELU: ViaFloat64(GELU), GELUSlope: ViaFloat64(GELUSlope),
+		GELUTanh: ViaFloat64(GELUTanh), GELUTanhSlope: ViaFloat64(GELUTanhSlope),
+		Sum: Sum[float32], Max: Max[float32], Min: Min[float32],
+	}
+}
+
+// ViaFloat64 makes a float32 loop that computes each element in float64.
+func ViaFloat64(f func(float64) float64) func(out, a []float32) {
+	return func(out, a []float32) {
+		for i, x := range a {
+			out[i] = float32(f(float64(x)))
+		}
+	}
+}

@@ -1,0 +1,120 @@
+package kernel
+
+import "math"
+
+// Add sets out to a + b.
+func Add[T Number](out, a, b []T) {
+	for i := range out {
+		out[i] = a[i] + b[i]
+	}
+}
+
+// Subtract sets out to a - b.
+func Subtract[T Number](out, a, b []T) {
+	for i := range out {
+		out[i] = a[i] - b[i]
+	}
+}
+
+// Multiply sets out to a * b.
+func Multiply[T Number](out, a, b []T) {
+	for i := range out {
+		out[i] = a[i] * b[i]
+	}
+}
+
+// Divide sets out to a / b.
+func Divide[T float32 | float64](out, a, b []T) {
+	for i := range out {
+		out[i] = a[i] / b[i]
+	}
+}
+
+// Maximum sets out to the larger of a and b, or to NaN if either is.
+func Maximum[T Number](out, a, b []T) {
+	for i := range out {
+		out[i] = max(a[i], b[i])
+	}
+}
+
+// Minimum sets out to the smaller of a and b, or to NaN if either is.
+func Minimum[T Number](out, a, b []T) {
+	for i := range out {
+		out[i] = min(a[i], b[i])
+	}
+}
+
+// Select sets out to a where the condition holds and to b elsewhere.
+func Select[T any](out []T, condition []bool, a, b []T) {
+	for i := range out {
+		if condition[i] {
+			out[i] = a[i]
+		} else {
+			out[i] = b[i]
+		}
+	}
+}
+
+// Sum adds a pairwise.
+func Sum[T Number](a []T) T {
+	if len(a) > 32 {
+		return Sum(a[:len(a)/2]) + Sum(a[len(a)/2:])
+	}
+	var total T
+	for _, x := range a {
+		total += x
+	}
+	return total
+}
+
+// Max returns the largest of a, which is not empty, or NaN if any is.
+func Max[T Number](a []T) T {
+	best := a[0]
+	for _, x := range a[1:] {
+		best = max(best, x)
+	}
+	return best
+}
+
+// Min returns the smallest of a, which is not empty, or NaN if any is.
+func Min[T Number](a []T) T {
+	best := a[0]
+	for _, x := range a[1:] {
+		best = min(best, x)
+	}
+	return best
+}
+
+// Sigmoid is the logistic function.
+func Sigmoid(x float64) float64 {
+	if x < 0 {
+		e := math.Exp(x)
+		return e / (1 + e)
+	}
+	return 1 / (1 + math.Exp(-x))
+}
+
+// NormalCDF is the standard normal distribution function.
+func NormalCDF(x float64) float64 { return 0.5 * math.Erfc(-x/math.Sqrt2) }
+
+// GELU is x times NormalCDF(x).
+func GELU(x float64) float64 { return x * NormalCDF(x) }
+
+// GELUSlope is the derivative of GELU.
+func GELUSlope(x float64) float64 { return NormalCDF(x) + x*math.Exp(-x*x/2)*NormalPeak }
+
+// The constants of GELU and of its tanh approximation.
+const (
+	NormalPeak    = 1 / (math.Sqrt2 * math.SqrtPi)
+	GELUTanhScale = math.Sqrt2 / math.SqrtPi
+	GELUTanhCubic = 0.044715
+)
+
+// GELUTanh is the tanh approximation of GELU.
+func GELUTanh(x float64) float64 { return x * Sigmoid(2*GELUTanhScale*(x+GELUTanhCubic*x*x*x)) }
+
+// GELUTanhSlope is the derivative of GELUTanh.
+func GELUTanhSlope(x float64) float64 {
+	s := Sigmoid(2 * GELUTanhScale * (x + GELUTanhCubic*x*x*x))
+	return s + x*s*(1-s)*2*GELUTanhScale*(1+3*GELUTanhCubic*x*x)
+}

@@ -1,0 +1,153 @@
+// Package parallel runs loops on a shared pool of worker goroutines.
+//
+// The caller always works on its own loop, so loops may nest and may start
+// from many goroutines at once without deadlock.
+package parallel
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Waking a parked worker costs tens of microseconds, as much as a small matrix
+// product, so workers keep looking for this long before they park.
+const spinTime = 200 * time.Microsecond
+
+type job struct {
+	body    func(int)
+	tasks   int64
+	next    atomic.Int64
+	left    atomic.Int64
+	failure atomic.Pointer[any]
+	done    chan struct{}
+}
+
+var pool struct {
+	sync.Mutex
+	wake    sync.Cond
+	jobs    []*job
+	workers int
+	posted  atomic.Uint64
+	threads atomic.Int64
+}
+
+func init() {
+	pool.wake.L = &pool.Mutex
+	pool.threads.Store(int64(runtime.GOMAXPROCS(0)))
+}
+
+// Threads returns how many threads one loop may use.
+func Threads() int { return int(pool.threads.Load()) }
+
+// SetThreads sets how many threads one loop may use.
+func SetThreads(n int) {
+	pool.Lock()
+	defer pool.Unlock()
+	pool.threads.Store(int64(n))
+	pool.wake.Broadcast()
+}
+
+// For calls body(0) to body(n-1), in any order and in parallel. If a call
+// panics, tasks that have not started are skipped and the caller panics with
+// the same value.
+func For(n int, body func(task int)) {
+	if n <= 1 || Threads() == 1 {
+		for i := range n {
+			body(i)
+		}
+		return
+	}
+	j := &job{body: body, tasks: int64(n), done: make(chan struct{})}
+	j.left.Store(j.tasks)
+	post(j)
+	j.work()
+	withdraw(j)
+	if !spin(func() bool { return j.left.Load() == 0 }) {
+		<-j.done
+	}
+	if failure := j.failure.Load(); failure != nil {
+		panic(*failure)
+	}
+}
+
+func (j *job) work() {
+	for task := j.next.Add(1) - 1; task < j.tasks; task = j.next.Add(1) - 1 {
+		j.run(int(task))
+	}
+}
+
+func (j *job) run(task int) {
+	defer func() {
+		if r := recover(); r != nil {
+			failure := r
+			j.failure.CompareAndSwap(nil, &failure)
+		}
+		if j.left.Add(-1) == 0 {
+			close(j.done)
+		}
+	}()
+	if j.failure.Load() == nil {
+		j.body(task)
+	}
+}
+
+func post(j *job) {
+	pool.Lock()
+	pool.jobs = append(pool.jobs, j)
+	for ; pool.workers < Threads()-1; pool.workers++ {
+		go worker(pool.workers)
+	}
+	pool.Unlock()
+	pool.posted.Add(1)
+	pool.wake.Broadcast()
+}
+
+func withdraw(j *job) {
+	pool.Lock()
+	defer pool.Unlock()
+	i := slices.Index(pool.jobs, j)
+	pool.jobs = slices.Delete(pool.jobs, i, i+1)
+}
+
+func worker(id int) {
+	for {
+		seen := pool.posted.Load()
+		if j := take(id, false); j != nil {
+			j.work()
+		} else if id >= Threads()-1 || !spin(func() bool { return pool.posted.Load() != seen }) {
+			take(id, true).work()
+		}
+	}
+}
+
+// take returns the oldest job with tasks left, if this worker is allowed to run.
+func take(id int, wait bool) *job {
+	pool.Lock()
+	defer pool.Unlock()
+	for {
+		for _, j := range pool.jobs {
+			if id < Threads()-1 && j.next.Load() < j.tasks {
+				return j
+			}
+		}
+		if !wait {
+			return nil
+		}
+		pool.wake.Wait()
+	}
+}
+
+// spin polls ready for at most spinTime.
+func spin(ready func() bool) bool {
+	for start := time.Now(); time.Since(start) < spinTime; runtime.Gosched() {
+		for range 4096 {
+			if ready() {
+				return true
+			}
+		}
+	}
+	return false
+}

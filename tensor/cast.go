@@ -1,0 +1,93 @@
+package tensor
+
+import (
+	"unsafe"
+
+	"github.com/meshcast/meshcast/internal/half"
+	"github.com/meshcast/meshcast/internal/kernel"
+)
+
+// castLoops is indexed by the new dtype, then the old.
+var castLoops = [dtypeCount][dtypeCount]kernel.Loop{
+	Bool: castsToBool(),
+	Int8: castsTo[int8](), Int16: castsTo[int16](), Int32: castsTo[int32](), Int64: castsTo[int64](),
+	Uint8: castsTo[uint8](), Uint16: castsTo[uint16](), Uint32: castsTo[uint32](), Uint64: castsTo[uint64](),
+	Float16: castsToHalf(Float16, half.ToFloat16), BFloat16: castsToHalf(BFloat16, half.ToBFloat16),
+	Float32: castsTo[float32](), Float64: castsTo[float64](),
+}
+
+func convert[R, T kernel.Number](out []R, a []T) {
+	for i, x := range a {
+		out[i] = R(x)
+	}
+}
+
+func castsTo[R kernel.Number]() [dtypeCount]kernel.Loop {
+	return [dtypeCount]kernel.Loop{
+		Bool: kernel.Unary(func(out []R, a []uint8) {
+			for i, x := range a {
+				out[i] = R(min(x, 1))
+			}
+		}),
+		Int8: kernel.Unary(convert[R, int8]), Int16: kernel.Unary(convert[R, int16]),
+		Int32: kernel.Unary(convert[R, int32]), Int64: kernel.Unary(convert[R, int64]),
+		Uint8: kernel.Unary(convert[R, uint8]), Uint16: kernel.Unary(convert[R, uint16]),
+		Uint32: kernel.Unary(convert[R, uint32]), Uint64: kernel.Unary(convert[R, uint64]),
+		Float16: kernel.Unary(func(out []R, a []float16) {
+			for i, x := range a {
+				out[i] = R(x.Float32())
+			}
+		}),
+		BFloat16: kernel.Unary(func(out []R, a []bfloat16) {
+			for i, x := range a {
+				out[i] = R(x.Float32())
+			}
+		}),
+		Float32: kernel.Unary(convert[R, float32]), Float64: kernel.Unary(convert[R, float64]),
+	}
+}
+
+func nonZero[T kernel.Number](out []bool, a []T) {
+	for i, x := range a {
+		out[i] = x != 0
+	}
+}
+
+func castsToBool() [dtypeCount]kernel.Loop {
+	halfNonZero := kernel.Each(func(bits uint16) bool { return bits<<1 != 0 })
+	return [dtypeCount]kernel.Loop{
+		Bool: kernel.Unary(nonZero[uint8]),
+		Int8: kernel.Unary(nonZero[int8]), Int16: kernel.Unary(nonZero[int16]),
+		Int32: kernel.Unary(nonZero[int32]), Int64: kernel.Unary(nonZero[int64]),
+		Uint8: kernel.Unary(nonZero[uint8]), Uint16: kernel.Unary(nonZero[uint16]),
+		Uint32: kernel.Unary(nonZero[uint32]), Uint64: kernel.Unary(nonZero[uint64]),
+		Float16: halfNonZero, BFloat16: halfNonZero,
+		Float32: kernel.Unary(nonZero[float32]), Float64: kernel.Unary(nonZero[float64]),
+	}
+}
+
+func castsToHalf[H float16 | bfloat16](own DType, round func(float32) H) [dtypeCount]kernel.Loop {
+	loops := castsTo[float64]()
+	for from, widen := range loops {
+		loops[from] = func(n int, out, a, _, _ unsafe.Pointer) {
+			wide := make([]float64, n)
+			widen(n, unsafe.Pointer(unsafe.SliceData(wide)), a, nil, nil)
+			for i, x := range wide {
+				kernel.Slice[H](out, n)[i] = round(half.Narrow(x))
+			}
+		}
+	}
+	loops[Float32] = kernel.Each(round)
+	loops[own] = kernel.Unary(func(out, a []H) { copy(out, a) })
+	return loops
+}
+
+// Cast returns d with the given dtype, or d itself if it has it.
+func (s *Stream) Cast(d Dense, dtype DType) Dense {
+	if d.dtype == dtype {
+		return d
+	}
+	out := s.New(dtype, d.shape)
+	s.Copy(out, d)
+	return out
+}
