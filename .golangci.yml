@@ -1,0 +1,14 @@
+version: "2"
+run:
+  build-tags: [cpython]
+linters:
+  default: standard
+  enable: [errorlint, misspell, unconvert, unparam, wastedassign]
+  settings:
+    misspell:
+      locale: ""
+formatters:
+  enable: [gofmt]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

@@ -1,0 +1,61 @@
+package bridge
+
+import (
+	"fmt"
+
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+)
+
+// Convert puts all the operands on one mesh, and returns it, or nil if all are
+// dense. Dense operands become replicated and 0-d ones adopt the mesh; both
+// share storage and communicate nothing. Only the operands change, never the
+// tensors that they were read from.
+func Convert(s *Settings, op string, operands []Operand) *dist.Mesh {
+	leader := findLeader(operands)
+	if leader == nil {
+		return nil
+	}
+	mesh := leader.Spec.Mesh
+	for i := range operands {
+		o := &operands[i]
+		if o.Value == nil || o.Spec.Mesh.Equal(mesh) {
+			continue
+		}
+		if !o.Spec.IsDist() && !s.Quiet && (s.Policy != PolicyAuto || s.Traces != nil) {
+			s.admit(op, o, leader)
+		}
+		converted := o.Value.Replicate(mesh)
+		o.Value.Release()
+		o.Value, o.Spec = converted, converted.Spec
+	}
+	return mesh
+}
+
+// findLeader returns the operand whose mesh the others take.
+func findLeader(operands []Operand) *Operand {
+	var leader *Operand
+	for i := range operands {
+		switch o := &operands[i]; {
+		case o.Spec == nil || !o.Spec.IsDist():
+		case leader == nil || (leader.Spec.NDim() == 0 && o.Spec.NDim() > 0):
+			leader = o
+		case o.Spec.NDim() > 0 && !o.Spec.Mesh.Equal(leader.Spec.Mesh):
+			fault.Raise(fault.Mesh, "%s is on mesh %v but %s is on mesh %v; move one of them with dist.reshard",
+				leader.Label(), leader.Spec.Mesh, o.Label(), o.Spec.Mesh)
+		}
+	}
+	return leader
+}
+
+// admit applies the policy to one implicit conversion, and records it.
+func (s *Settings) admit(op string, dense, leader *Operand) {
+	if s.Policy != PolicyAuto {
+		facts := fmt.Sprintf("%s is dense but %s is on mesh %v", dense.Label(), leader.Label(), leader.Spec.Mesh)
+		if s.Policy == PolicyError {
+			fault.Raise(fault.Conversion, "%s, and the conversion policy is \"error\"; place it with dist.shard_tensor or dist.reshard", facts)
+		}
+		s.host().Warn(fmt.Sprintf("%s: %s, so it is treated as replicated", op, facts))
+	}
+	s.recordConversion(Conversion{Op: op, Argument: dense.Label(), Mesh: leader.Spec.Mesh})
+}

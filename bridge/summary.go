@@ -1,0 +1,79 @@
+package bridge
+
+import (
+	"cmp"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+	"text/tabwriter"
+)
+
+type summaryRow struct {
+	site      Site
+	op, event string
+}
+
+type summaryTotal struct{ count, bytes int }
+
+// Summary returns a table of what was converted and moved, by source line.
+func (t *Trace) Summary() string {
+	var rows []summaryRow
+	totals := map[summaryRow]summaryTotal{}
+	add := func(row summaryRow, bytes int) {
+		total, seen := totals[row]
+		if !seen {
+			rows = append(rows, row)
+		}
+		totals[row] = summaryTotal{total.count + 1, total.bytes + bytes}
+	}
+	conversions, collectives, moved := t.Conversions(), t.Collectives(), 0
+	for _, c := range conversions {
+		add(summaryRow{c.Site, c.Op, "convert " + c.Argument}, 0)
+	}
+	for _, c := range collectives {
+		add(summaryRow{c.Site, c.Op, c.describe()}, c.Bytes)
+		moved += c.Bytes
+	}
+	slices.SortStableFunc(rows, func(a, b summaryRow) int {
+		return cmp.Or(cmp.Compare(a.site.File, b.site.File), cmp.Compare(a.site.Line, b.site.Line))
+	})
+
+	var text strings.Builder
+	fmt.Fprintf(&text, "conversions: %d, collectives: %d (%s), launches: %d\n",
+		len(conversions), len(collectives), formatBytes(moved), t.Launches())
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	if len(rows) > 0 {
+		_, _ = fmt.Fprintln(table, "site\top\tevent\tcount\tmoved")
+	}
+	for _, row := range rows {
+		site := Site{filepath.Base(row.site.File), row.site.Line}
+		_, _ = fmt.Fprintf(table, "%v\t%s\t%s\t%d\t%s\n", site, row.op, row.event, totals[row].count, formatBytes(totals[row].bytes))
+	}
+	_ = table.Flush()
+	return strings.TrimSuffix(text.String(), "\n")
+}
+
+func (c Collective) describe() string {
+	text := string(c.Kind)
+	if c.MeshDim != "" {
+		text += " on " + c.MeshDim
+	}
+	if c.NoRule {
+		text += " (no sharding rule)"
+	}
+	return text
+}
+
+func formatBytes(bytes int) string {
+	size, unit := float64(bytes), ""
+	for _, next := range []string{"KiB", "MiB", "GiB", "TiB"} {
+		if size >= 1024 {
+			size, unit = size/1024, next
+		}
+	}
+	if unit == "" {
+		return fmt.Sprintf("%d B", bytes)
+	}
+	return fmt.Sprintf("%.1f %s", size, unit)
+}

@@ -1,0 +1,81 @@
+package bridge
+
+import (
+	"slices"
+	"sync"
+
+	"github.com/meshcast/meshcast/dist"
+)
+
+// Conversion records that a dense argument was treated as replicated.
+type Conversion struct {
+	Op, Argument string
+	Mesh         *dist.Mesh
+	Site         Site
+}
+
+// Collective records that ranks exchanged data.
+type Collective struct {
+	dist.Collective
+	Op   string
+	Site Site
+	// NoRule says that the op had to gather because it has no sharding rule.
+	NoRule bool
+}
+
+// Trace records what calls converted, moved and ran. The zero Trace is empty.
+type Trace struct {
+	lock        sync.Mutex
+	conversions []Conversion
+	collectives []Collective
+	launches    int
+}
+
+// Conversions returns the implicit conversions so far, in order.
+func (t *Trace) Conversions() []Conversion {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	return slices.Clone(t.conversions)
+}
+
+// Collectives returns the collectives so far, in order.
+func (t *Trace) Collectives() []Collective {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	return slices.Clone(t.collectives)
+}
+
+// Launches returns the number of compute kernels so far. One op counts once, however many ranks run it.
+func (t *Trace) Launches() int {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	return t.launches
+}
+
+func (s *Settings) record(add func(*Trace)) {
+	for _, t := range s.Traces {
+		t.lock.Lock()
+		add(t)
+		t.lock.Unlock()
+	}
+}
+
+func (s *Settings) recordConversion(c Conversion) {
+	if s.Traces != nil {
+		c.Site = s.host().Site()
+		s.record(func(t *Trace) { t.conversions = append(t.conversions, c) })
+	}
+}
+
+// RecordCollective adds a collective, with the user's current line, to the open traces.
+func (s *Settings) RecordCollective(c Collective) {
+	if s.Traces != nil {
+		c.Site = s.host().Site()
+		s.record(func(t *Trace) { t.collectives = append(t.collectives, c) })
+	}
+}
+
+// RecordLaunch counts one compute kernel in the open traces.
+func (s *Settings) RecordLaunch() {
+	s.record(func(t *Trace) { t.launches++ })
+}

@@ -1,0 +1,109 @@
+package dist
+
+import "github.com/meshcast/meshcast/tensor"
+
+// CollectiveKind names a pattern of communication.
+type CollectiveKind string
+
+// The kinds of collective.
+const (
+	AllReduce     CollectiveKind = "all_reduce"
+	AllGather     CollectiveKind = "all_gather"
+	ReduceScatter CollectiveKind = "reduce_scatter"
+	AllToAll      CollectiveKind = "all_to_all"
+	Broadcast     CollectiveKind = "broadcast"
+	SendRecv      CollectiveKind = "send_recv"
+)
+
+// Collective describes one logical exchange between ranks.
+type Collective struct {
+	Kind CollectiveKind
+	// MeshDim is the name of the mesh dim that it runs along, or empty between meshes.
+	MeshDim string
+	// Bytes is the largest buffer that one rank puts in or takes out.
+	Bytes int
+}
+
+// Observer hears of each collective before it starts.
+type Observer interface {
+	Collective(Collective)
+}
+
+// Context is what moving data needs. The zero Context is ready to use.
+type Context struct {
+	Stream   tensor.Stream
+	Observer Observer
+}
+
+func (c *Context) announce(collective Collective) {
+	if c.Observer != nil {
+		c.Observer.Collective(collective)
+	}
+}
+
+// take runs one hop. Each rank reads only from its own group along the hop's mesh dim.
+func (c *Context) take(h hop, v *Value) *Value {
+	mesh := h.to.Mesh
+	if h.kind != "" {
+		c.announce(Collective{h.kind, mesh.names[h.dim], h.bytes})
+	}
+	from, to := h.from.Placements[h.dim], h.to.Placements[h.dim]
+	return NewValue(h.to, func(position int, box Box) tensor.Dense {
+		switch {
+		case mesh.shape[h.dim] == 1:
+			return v.shards[position]
+		case from.partial:
+			return c.combine(from.reduction, v, group(mesh, position, h.dim), box)
+		case from.sharded && to.partial:
+			return c.assemble(c.Stream.Zeros(box.DType(), box.Shape()), box, v, []int{position})
+		case from.sharded:
+			return c.assemble(c.Stream.Allocate(box.Geometry), box, v, group(mesh, position, h.dim))
+		case to.partial && mesh.coordinate(position, h.dim) > 0:
+			return tensor.IntScalar(0).Dense(box.DType()).Broadcast(box.Shape())
+		default:
+			return v.part(position, box)
+		}
+	})
+}
+
+func group(mesh *Mesh, position, dim int) []int {
+	members := make([]int, mesh.shape[dim])
+	for coordinate := range members {
+		members[coordinate] = mesh.neighbour(position, dim, coordinate)
+	}
+	return members
+}
+
+// part returns a view of the shard at position, which must contain box.
+func (v *Value) part(position int, box Box) tensor.Dense {
+	inside, _, _ := v.Spec.boxes[position].overlap(box)
+	return v.shards[position].Region(inside, box.Shape())
+}
+
+// assemble fills out, which is box, with what the shards at the given positions hold of it.
+func (c *Context) assemble(out tensor.Dense, box Box, v *Value, positions []int) tensor.Dense {
+	for _, position := range positions {
+		if inShard, inOut, shape := v.Spec.boxes[position].overlap(box); shape.Size() > 0 {
+			c.Stream.Copy(out.Region(inOut, shape), v.shards[position].Region(inShard, shape))
+		}
+	}
+	return out
+}
+
+// combine reduces box's part of two or more shards, in mesh order.
+func (c *Context) combine(r tensor.Reduction, v *Value, positions []int, box Box) tensor.Dense {
+	out := c.Stream.Allocate(box.Geometry)
+	running := out
+	if box.DType().IsHalf() && len(positions) > 2 {
+		running = c.Stream.New(tensor.Float32, box.Shape())
+	}
+	total := v.part(positions[0], box)
+	for i, position := range positions[1:] {
+		if i == len(positions)-2 {
+			running = out
+		}
+		c.Stream.Combine(r, running, total, v.part(position, box))
+		total = running
+	}
+	return out
+}

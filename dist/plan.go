@@ -1,0 +1,195 @@
+package dist
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Problem is one call of an op, to be planned.
+type Problem struct {
+	// Mesh is nil if every input is dense.
+	Mesh *Mesh
+	// In holds each input's layout, or nil for a constant that every rank has.
+	In []*Spec
+	// Pinned marks the parameters among the inputs, which move only if they must.
+	Pinned []bool
+	// Out gives each result's shape and dtype. It is nil if only the kernel can tell.
+	Out  []*Spec
+	Rule Rule
+}
+
+// Plan says where an op's inputs must be, and where its results then are.
+type Plan struct {
+	In, Out []*Spec
+	mesh    *Mesh
+	// moves marks the inputs that are not yet in place.
+	moves []bool
+	// reduceNow marks results that are parts of a reduction other than a sum.
+	reduceNow bool
+	// positions has one rank for each distinct run of the kernel.
+	positions []int
+}
+
+// cost orders plans: parameters stay put, then the fewest bytes move, and then
+// the earliest input keeps its layout. A pending sum that cannot pass has to be
+// reduced whatever the plan, so it only breaks ties.
+type cost struct {
+	communicates, pinnedMoves, movedBytes, summedBytes int
+	changed                                            []int
+}
+
+func (c cost) compare(other cost) int {
+	return cmp.Or(
+		cmp.Compare(c.communicates, other.communicates), cmp.Compare(c.pinnedMoves, other.pinnedMoves),
+		cmp.Compare(c.movedBytes, other.movedBytes), cmp.Compare(c.summedBytes, other.summedBytes),
+		slices.Compare(c.changed, other.changed))
+}
+
+// Past this many combinations, Solve improves one mesh dim at a time.
+const exhaustiveLimit = 512
+
+// Solve returns the cheapest plan. It looks at global metadata only, so every process finds the same one.
+func Solve(p *Problem) *Plan {
+	if p.Mesh == nil {
+		return &Plan{In: p.In, Out: p.Out, moves: make([]bool, len(p.In)), positions: []int{0}}
+	}
+	s := &solver{Problem: p}
+	combinations := 1
+	for dim := range p.Mesh.shape {
+		s.options = append(s.options, p.options(dim))
+		combinations = min(combinations*len(s.options[dim]), exhaustiveLimit+1)
+	}
+	choice := make([]int, len(s.options))
+	if combinations <= exhaustiveLimit {
+		s.tryAll(choice, 0)
+	} else {
+		s.descend(choice)
+	}
+	return s.finish()
+}
+
+// options returns the signatures worth trying on a mesh dim, all-replicated first.
+func (p *Problem) options(dim int) []Signature {
+	options := []Signature{{make(Placements, len(p.In)), make(Placements, len(p.Out))}}
+	anySharded := slices.ContainsFunc(p.In, func(in *Spec) bool { return in != nil && in.Placements[dim].sharded })
+	for _, s := range p.Rule.Signatures {
+		usable := anySharded || slices.Contains(s.In, Partial())
+		for i, want := range s.In {
+			// A 0-d sum has been reduced already, so nothing is gained by keeping it pending.
+			if in := p.In[i]; want.partial && (in == nil || in.NDim() == 0 || !in.Placements[dim].partial) {
+				usable = false
+			}
+		}
+		if usable {
+			options = append(options, s)
+		}
+	}
+	return options
+}
+
+type solver struct {
+	*Problem
+	options    [][]Signature
+	best       *Plan
+	bestCost   cost
+	bestChoice []int
+}
+
+func (s *solver) tryAll(choice []int, dim int) {
+	if dim == len(choice) {
+		s.try(choice)
+		return
+	}
+	for choice[dim] = range s.options[dim] {
+		s.tryAll(choice, dim+1)
+	}
+}
+
+func (s *solver) descend(choice []int) {
+	s.try(choice)
+	for previous := (*Plan)(nil); previous != s.best; {
+		previous = s.best
+		for dim := range choice {
+			copy(choice, s.bestChoice)
+			for choice[dim] = range s.options[dim] {
+				s.try(choice)
+			}
+		}
+	}
+}
+
+func (s *solver) try(choice []int) {
+	place := func(specs []*Spec, side func(Signature) Placements) []*Spec {
+		placed := slices.Clone(specs)
+		for i, spec := range specs {
+			if spec != nil {
+				placements := make(Placements, len(choice))
+				for dim, option := range choice {
+					placements[dim] = side(s.options[dim][option])[i]
+				}
+				placed[i] = spec.On(s.Mesh, placements)
+			}
+		}
+		return placed
+	}
+	plan := &Plan{
+		In:  place(s.In, func(s Signature) Placements { return s.In }),
+		Out: place(s.Out, func(s Signature) Placements { return s.Out }),
+	}
+	replicated := slices.Max(choice) == 0
+	if !replicated && s.Rule.Legal != nil && !s.Rule.Legal(plan.In, plan.Out) {
+		return
+	}
+	if c := s.costOf(plan); s.best == nil || c.compare(s.bestCost) < 0 {
+		s.best, s.bestCost, s.bestChoice = plan, c, slices.Clone(choice)
+	}
+}
+
+func (s *solver) costOf(plan *Plan) cost {
+	c := cost{changed: make([]int, len(s.In))}
+	for i, in := range s.In {
+		if in == nil || in.NDim() == 0 {
+			continue
+		}
+		hops := findRoute(in, plan.In[i]).hops
+		c.changed[i] = len(hops)
+		for _, h := range hops {
+			switch h.kind {
+			case "":
+				continue
+			case AllReduce, ReduceScatter:
+				c.summedBytes += h.bytes
+			default:
+				c.movedBytes += h.bytes
+				if s.Pinned[i] {
+					c.pinnedMoves++
+				}
+			}
+			c.communicates = 1
+		}
+	}
+	return c
+}
+
+func (s *solver) finish() *Plan {
+	plan := s.best
+	plan.mesh = s.Mesh
+	for i, in := range s.In {
+		plan.moves = append(plan.moves, in != nil && !in.SameLayout(plan.In[i]))
+	}
+	plan.positions = []int{0}
+	for i, out := range plan.Out {
+		plan.positions = append(plan.positions, out.Distinct()...)
+		for dim, p := range out.Placements {
+			if p.partial && s.Rule.Reduction != tensor.Sum {
+				p.reduction, plan.reduceNow = s.Rule.Reduction, true
+				plan.Out[i] = out.On(out.Mesh, plan.Out[i].Placements.With(dim, p))
+			}
+		}
+	}
+	slices.Sort(plan.positions)
+	plan.positions = slices.Compact(plan.positions)
+	return plan
+}

@@ -1,0 +1,104 @@
+package dist
+
+import "github.com/meshcast/meshcast/tensor"
+
+// Reshard returns v with the layout of to, which has v's shape and dtype. The
+// caller holds the result. It shares storage with v wherever nothing has to move.
+func (c *Context) Reshard(v *Value, to *Spec) *Value {
+	moved := c.move(v, to)
+	c.settle(moved)
+	return moved
+}
+
+// Gather returns the global value, which is good until the context's stream closes.
+func (c *Context) Gather(v *Value) tensor.Dense {
+	if !v.Spec.IsDist() || v.Spec.NDim() == 0 {
+		return c.Stream.Hold(v.everywhere())
+	}
+	replicated := c.moveOnMesh(v, v.Spec.ReplicatedOn(v.Spec.Mesh))
+	defer replicated.Release()
+	return c.Stream.Hold(replicated.shards[0])
+}
+
+// settle reduces a new 0-d pending sum at once, so that reading it is never a collective.
+func (c *Context) settle(v *Value) {
+	if len(v.Spec.Shape) == 0 && v.Spec.IsPartial() {
+		c.moveOnMesh(v, v.Spec.ReplicatedOn(v.Spec.Mesh)).Release()
+	}
+}
+
+func (c *Context) move(v *Value, to *Spec) *Value {
+	from := v.Spec
+	var arrived *Value
+	switch {
+	case from.Equal(to):
+		return v.Retain()
+	case !to.IsDist():
+		return whole(to, c.Gather(v))
+	case !from.IsDist() || from.NDim() == 0:
+		arrived = v.Replicate(to.Mesh)
+	case from.Mesh.Equal(to.Mesh):
+		return c.moveOnMesh(v, to)
+	default:
+		reduced := c.moveOnMesh(v, from.On(from.Mesh, from.Placements.Reduced()))
+		defer reduced.Release()
+		arrived = c.send(reduced, to.On(to.Mesh, to.Placements.Reduced()))
+	}
+	defer arrived.Release()
+	moved := c.moveOnMesh(arrived, to)
+	if to.NDim() == 0 && to.IsPartial() {
+		moved.keepSum(arrived)
+	}
+	return moved
+}
+
+func (c *Context) moveOnMesh(v *Value, to *Spec) *Value {
+	r := routeBetween(v.Spec, to)
+	var at *Value
+	if r.sums == 0 {
+		at = v.Retain()
+	} else if at = v.reducedSoFar(); at != v {
+		r = routeBetween(at.Spec, to)
+	}
+	defer func() { at.Release() }()
+	for i, h := range r.hops {
+		next := c.take(h, at)
+		at.Release()
+		at = next
+		if i == r.sums-1 {
+			v.keepSum(at)
+		}
+	}
+	if at.Spec.Mesh.Key() != to.Mesh.Key() {
+		return NewValue(to, func(position int, _ Box) tensor.Dense { return at.shards[position] })
+	}
+	return at.Retain()
+}
+
+// send moves a value between meshes by intersecting boxes. Neither layout is a pending sum.
+func (c *Context) send(v *Value, to *Spec) *Value {
+	from := v.Spec
+	holder := make(map[int]int, from.Mesh.Size())
+	for position, rank := range from.Mesh.ranks {
+		holder[rank] = position
+	}
+	// ownShard finds the shard of a receiving rank, if that contains all that the rank needs.
+	ownShard := func(position int) (int, bool) {
+		source, ok := holder[to.Mesh.ranks[position]]
+		box := to.Boxes()[position]
+		_, _, shape := from.boxes[source].overlap(box)
+		return source, ok && shape.Equal(box.Shape())
+	}
+	for position, box := range to.Boxes() {
+		if _, ok := ownShard(position); !ok && box.Size() > 0 {
+			c.announce(Collective{Kind: SendRecv, Bytes: max(from.largestShardBytes(), to.largestShardBytes())})
+			break
+		}
+	}
+	return NewValue(to, func(position int, box Box) tensor.Dense {
+		if source, ok := ownShard(position); ok {
+			return v.part(source, box)
+		}
+		return c.assemble(c.Stream.Allocate(box.Geometry), box, v, from.distinct)
+	})
+}

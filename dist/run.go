@@ -1,0 +1,161 @@
+package dist
+
+import (
+	"fmt"
+
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Local is one rank's share of an op: the kernel reads In and sets Out.
+type Local struct {
+	*tensor.Stream
+	In, Out []tensor.Dense
+	// Payload is the call's opaque argument, if the op has one.
+	Payload any
+	// Writable says that nothing else holds In[0], so that the kernel may make it Out[0].
+	Writable bool
+
+	plan     *Plan
+	position int
+}
+
+// Kernel computes one rank's results.
+type Kernel func(l *Local)
+
+// InBox returns the block of input i that this rank holds.
+func (l *Local) InBox(i int) Box { return l.plan.In[i].Boxes()[l.position] }
+
+// OutBox returns the block of result i that this rank must make.
+func (l *Local) OutBox(i int) Box { return l.plan.Out[i].Boxes()[l.position] }
+
+// NewOut sets result i to a buffer with arbitrary contents, and returns it.
+func (l *Local) NewOut(i int) tensor.Dense {
+	l.Out[i] = l.Allocate(l.OutBox(i).Geometry)
+	return l.Out[i]
+}
+
+// ReuseOut is NewOut(0) for a kernel that can write over In[0]. It does so if that is Writable.
+func (l *Local) ReuseOut() tensor.Dense {
+	if !l.Writable {
+		return l.NewOut(0)
+	}
+	l.Out[0] = l.In[0]
+	return l.Out[0]
+}
+
+// Runner runs plans. It keeps its buffers between runs, and serves one goroutine.
+type Runner struct {
+	Context
+	// In holds the inputs, or nil where Constants has what every rank gets.
+	In        []*Value
+	Constants []tensor.Dense
+	// Out holds the results of the last run, which the caller takes over.
+	Out []*Value
+
+	// Payload and Writable are passed on to the kernel.
+	Payload  any
+	Writable bool
+
+	moved []*Value
+	local Local
+}
+
+// Place moves the inputs to where the plan wants them.
+func (r *Runner) Place(plan *Plan) {
+	for i, moves := range plan.moves {
+		if moves {
+			r.In[i] = r.move(r.In[i], plan.In[i])
+			r.moved = append(r.moved, r.In[i])
+		}
+	}
+}
+
+// Run runs the kernel on the placed inputs, once for each group of ranks with
+// the same results, and with parallel set, on all cores at once.
+func (r *Runner) Run(plan *Plan, kernel Kernel, parallel bool) {
+	if plan.Out == nil {
+		r.runUnplanned(plan, kernel)
+		return
+	}
+	for _, spec := range plan.Out {
+		r.Out = append(r.Out, newValue(spec))
+	}
+	if parallel && len(plan.positions) > 1 {
+		streams := make([]*tensor.Stream, len(plan.positions))
+		for i := range streams {
+			streams[i] = r.Stream.Fork()
+			defer streams[i].Close()
+		}
+		r.Stream.For(len(streams), func(i int) { r.runAt(&Local{Stream: streams[i]}, plan, kernel, plan.positions[i]) })
+	} else {
+		r.local.Stream = &r.Stream
+		for _, position := range plan.positions {
+			r.runAt(&r.local, plan, kernel, position)
+		}
+	}
+	for i, v := range r.Out {
+		v.seal()
+		if plan.reduceNow {
+			r.moved = append(r.moved, v)
+			r.Out[i] = r.move(v, v.Spec.On(v.Spec.Mesh, v.Spec.Placements.Reduced()))
+		}
+		r.settle(r.Out[i])
+	}
+}
+
+func (r *Runner) load(l *Local, plan *Plan, position int) {
+	l.plan, l.position, l.Payload, l.Writable = plan, position, r.Payload, r.Writable
+	l.In, l.Out = l.In[:0], l.Out[:0]
+	for i, v := range r.In {
+		if v == nil {
+			l.In = append(l.In, r.Constants[i])
+		} else {
+			l.In = append(l.In, v.shards[position])
+		}
+	}
+	for range plan.Out {
+		l.Out = append(l.Out, tensor.Dense{})
+	}
+}
+
+func (r *Runner) runAt(l *Local, plan *Plan, kernel Kernel, position int) {
+	r.load(l, plan, position)
+	kernel(l)
+	for i, v := range r.Out {
+		got, want := l.Out[i], v.Spec.boxes[position].Geometry
+		if got.Geometry != want && (got.DType() != want.DType() || !got.Shape().Equal(want.Shape())) {
+			panic(fmt.Sprintf("dist: kernel made %v %v in place of %v %v", got.DType(), got.Shape(), want.DType(), want.Shape()))
+		}
+		v.shards[position] = got
+	}
+}
+
+// runUnplanned serves kernels that append results of any shape. Their inputs are replicated.
+func (r *Runner) runUnplanned(plan *Plan, kernel Kernel) {
+	r.local.Stream = &r.Stream
+	r.load(&r.local, plan, 0)
+	kernel(&r.local)
+	for _, d := range r.local.Out {
+		spec := DenseSpec(d.DType(), d.Shape())
+		if plan.mesh != nil {
+			spec = spec.ReplicatedOn(plan.mesh)
+		}
+		r.Out = append(r.Out, whole(spec, d))
+	}
+}
+
+// Reset frees the temporaries of a run, finished or not, and forgets its inputs and results.
+func (r *Runner) Reset() {
+	for _, v := range r.moved {
+		v.Release()
+	}
+	r.Stream.Close()
+	r.In, r.Out, r.moved, r.Constants = emptied(r.In), emptied(r.Out), emptied(r.moved), emptied(r.Constants)
+	r.local.In, r.local.Out = emptied(r.local.In), emptied(r.local.Out)
+	r.Payload, r.local.Payload, r.Writable = nil, nil, false
+}
+
+func emptied[T any](s []T) []T {
+	clear(s)
+	return s[:0]
+}

@@ -1,0 +1,168 @@
+package dist
+
+import (
+	"fmt"
+	"hash/maphash"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Spec is the global metadata of a value. It never changes after it is made.
+type Spec struct {
+	DType tensor.DType
+	Shape tensor.Shape
+	// Mesh and Placements are nil for a dense value.
+	Mesh       *Mesh
+	Placements Placements
+
+	hash       uint64
+	cut        sync.Once
+	boxes      []Box
+	distinct   []int
+	replicated atomic.Pointer[Spec]
+}
+
+// Box is the block of a value that one rank holds.
+type Box struct {
+	*tensor.Geometry
+	// Corner is the global index of the block's first element.
+	Corner []int
+	// original is the first position that holds the same data.
+	original int
+}
+
+var hashSeed = maphash.MakeSeed()
+
+func mix(hash, word uint64) uint64 {
+	hash = (hash ^ word) * 0x9e3779b97f4a7c15
+	return hash ^ hash>>29
+}
+
+// DenseSpec describes a value that is on no mesh.
+func DenseSpec(dtype tensor.DType, shape tensor.Shape) *Spec {
+	return (&Spec{DType: dtype, Shape: shape}).On(nil, nil)
+}
+
+// On returns the spec of the same value with another layout. A nil mesh means dense.
+func (s *Spec) On(mesh *Mesh, placements Placements) *Spec {
+	moved := &Spec{DType: s.DType, Shape: s.Shape, Mesh: mesh, Placements: placements, hash: uint64(s.DType)}
+	for _, n := range s.Shape {
+		moved.hash = mix(moved.hash, uint64(n)+1)
+	}
+	if mesh != nil {
+		moved.hash = mix(moved.hash, maphash.String(hashSeed, mesh.identity))
+		for _, p := range placements {
+			moved.hash = mix(moved.hash, maphash.Comparable(hashSeed, p))
+		}
+	}
+	return moved
+}
+
+// ReplicatedOn returns the spec of the same value, whole on every rank of mesh.
+func (s *Spec) ReplicatedOn(mesh *Mesh) *Spec {
+	last := s.replicated.Load()
+	if last == nil || last.Mesh != mesh {
+		last = s.On(mesh, make(Placements, mesh.NDim()))
+		s.replicated.Store(last)
+	}
+	return last
+}
+
+// NDim returns the number of axes.
+func (s *Spec) NDim() int { return len(s.Shape) }
+
+// Bytes returns the size of the global value.
+func (s *Spec) Bytes() int { return s.Shape.Size() * s.DType.Size() }
+
+// IsDist reports whether the value is on a mesh.
+func (s *Spec) IsDist() bool { return s.Mesh != nil }
+
+// IsPartial reports whether the value is a pending sum on any mesh dim.
+func (s *Spec) IsPartial() bool { return slices.ContainsFunc(s.Placements, Placement.IsPartial) }
+
+// IsSharded reports whether any mesh dim cuts the axis.
+func (s *Spec) IsSharded(axis int) bool { return slices.Contains(s.Placements, Shard(axis)) }
+
+// SameLayout reports whether the meshes and placements are equal.
+func (s *Spec) SameLayout(other *Spec) bool {
+	return s == other || s.Mesh.Equal(other.Mesh) && slices.Equal(s.Placements, other.Placements)
+}
+
+// Equal reports whether the specs agree in everything, down to the names of mesh dims.
+func (s *Spec) Equal(other *Spec) bool {
+	return s == other || s != nil && other != nil && s.hash == other.hash && s.DType == other.DType &&
+		s.Shape.Equal(other.Shape) && s.Mesh.Key() == other.Mesh.Key() && slices.Equal(s.Placements, other.Placements)
+}
+
+func (s *Spec) String() string {
+	if s.Mesh == nil {
+		return fmt.Sprintf("%v %v", s.DType, s.Shape)
+	}
+	return fmt.Sprintf("%v %v as %v on mesh %v", s.DType, s.Shape, s.Placements, s.Mesh)
+}
+
+// Boxes returns the block at each position of the mesh. A dense value has one.
+func (s *Spec) Boxes() []Box {
+	s.cut.Do(s.cutBoxes)
+	return s.boxes
+}
+
+// Distinct returns one position for each group of replicas.
+func (s *Spec) Distinct() []int {
+	s.cut.Do(s.cutBoxes)
+	return s.distinct
+}
+
+func (s *Spec) cutBoxes() {
+	count := 1
+	if s.Mesh != nil {
+		count = s.Mesh.Size()
+	}
+	s.boxes = make([]Box, count)
+	for position := range s.boxes {
+		original := position
+		for dim, p := range s.Placements {
+			if p.IsReplicate() {
+				original = s.Mesh.neighbour(original, dim, 0)
+			}
+		}
+		if original == position {
+			s.boxes[position] = s.boxAt(position)
+			s.distinct = append(s.distinct, position)
+		} else {
+			s.boxes[position] = s.boxes[original]
+		}
+	}
+}
+
+func (s *Spec) boxAt(position int) Box {
+	shape, corner := slices.Clone(s.Shape), make([]int, len(s.Shape))
+	for dim, p := range s.Placements {
+		if p.sharded {
+			n, ranks := shape[p.axis], s.Mesh.shape[dim]
+			chunk := (n + ranks - 1) / ranks
+			start := min(chunk*s.Mesh.coordinate(position, dim), n)
+			corner[p.axis] += start
+			shape[p.axis] = min(chunk, n-start)
+		}
+	}
+	return Box{Geometry: tensor.NewGeometry(s.DType, shape), Corner: corner, original: position}
+}
+
+// largestShardBytes needs only position 0, since no later chunk is longer than the first.
+func (s *Spec) largestShardBytes() int { return s.boxAt(0).Bytes() }
+
+// overlap returns the block that both boxes hold, as a corner inside each.
+func (b Box) overlap(other Box) (inside, insideOther []int, shape tensor.Shape) {
+	n := len(b.Corner)
+	inside, insideOther, shape = make([]int, n), make([]int, n), make(tensor.Shape, n)
+	for axis := range n {
+		start := max(b.Corner[axis], other.Corner[axis])
+		stop := min(b.Corner[axis]+b.Shape()[axis], other.Corner[axis]+other.Shape()[axis])
+		inside[axis], insideOther[axis], shape[axis] = start-b.Corner[axis], start-other.Corner[axis], max(stop-start, 0)
+	}
+	return inside, insideOther, shape
+}

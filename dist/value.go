@@ -1,0 +1,152 @@
+package dist
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Value is a Spec with its shards. It counts its holders: whoever makes one
+// holds it, and its buffers return to the pool at the last Release. A Value
+// that is never released is collected.
+type Value struct {
+	Spec *Spec
+	// shards is indexed by position, and replicas are the same Dense.
+	shards  []tensor.Dense
+	inline  [2]tensor.Dense
+	holders atomic.Int32
+
+	// sum is what a pending sum has been reduced to.
+	sumLock sync.Mutex
+	sum     *Value
+}
+
+func newValue(spec *Spec) *Value {
+	v := &Value{Spec: spec}
+	v.holders.Store(1)
+	if n := len(spec.Boxes()); n <= len(v.inline) {
+		v.shards = v.inline[:n]
+	} else {
+		v.shards = make([]tensor.Dense, n)
+	}
+	return v
+}
+
+// seal retains the distinct shards, which must be set, and shares them with their replicas.
+func (v *Value) seal() *Value {
+	for position := range v.shards {
+		if original := v.Spec.boxes[position].original; original == position {
+			v.shards[position].Retain()
+		} else {
+			v.shards[position] = v.shards[original]
+		}
+	}
+	return v
+}
+
+// NewValue makes a value by calling shard once for each distinct box.
+func NewValue(spec *Spec, shard func(position int, box Box) tensor.Dense) *Value {
+	v := newValue(spec)
+	for _, position := range spec.distinct {
+		v.shards[position] = shard(position, spec.boxes[position])
+	}
+	return v.seal()
+}
+
+// FromDense wraps d without a copy.
+func FromDense(d tensor.Dense) *Value { return whole(DenseSpec(d.DType(), d.Shape()), d) }
+
+// whole wraps d for a spec that is dense or replicated.
+func whole(spec *Spec, d tensor.Dense) *Value {
+	v := newValue(spec)
+	v.shards[0] = d
+	return v.seal()
+}
+
+// Uniform returns a value whose every shard repeats one element, and takes no memory.
+func Uniform(spec *Spec, element tensor.Scalar) *Value {
+	d := element.Dense(spec.DType)
+	return NewValue(spec, func(_ int, box Box) tensor.Dense { return d.Broadcast(box.Shape()) })
+}
+
+// Retain adds a holder, and returns v.
+func (v *Value) Retain() *Value {
+	v.holders.Add(1)
+	return v
+}
+
+// Release removes a holder. A nil value has none.
+func (v *Value) Release() {
+	if v == nil || v.holders.Add(-1) != 0 {
+		return
+	}
+	for _, position := range v.Spec.distinct {
+		v.shards[position].Release()
+	}
+	v.sum.Release()
+}
+
+// Shard returns the data at a position of the mesh; a dense value's is at 0.
+// It is good while the caller holds v.
+func (v *Value) Shard(position int) tensor.Dense { return v.shards[position] }
+
+// Replicate returns a dense or 0-d value as replicated on mesh. It shares storage and communicates nothing.
+func (v *Value) Replicate(mesh *Mesh) *Value { return whole(v.Spec.ReplicatedOn(mesh), v.everywhere()) }
+
+// everywhere returns the data of a dense or 0-d value, which every process has.
+func (v *Value) everywhere() tensor.Dense {
+	if v.Spec.IsPartial() {
+		return v.sum.shards[0]
+	}
+	return v.shards[0]
+}
+
+// Owned returns v, or a copy of it if someone else can write to its memory.
+func (v *Value) Owned(s *tensor.Stream) *Value {
+	if !slices.ContainsFunc(v.shards, tensor.Dense.IsBorrowed) {
+		return v.Retain()
+	}
+	return v.Clone(s)
+}
+
+// Clone returns a copy of v in which each distinct shard has a contiguous buffer of its own.
+func (v *Value) Clone(s *tensor.Stream) *Value {
+	clone := NewValue(v.Spec, func(position int, _ Box) tensor.Dense { return s.Clone(v.shards[position]) })
+	if v.Spec.NDim() == 0 && v.Spec.IsPartial() {
+		clone.sum = v.sum.Clone(s)
+	}
+	return clone
+}
+
+// HeldOnlyBy reports whether v has just that many holders and shares no buffer
+// with anything else. If they all agree, it may be written in place.
+func (v *Value) HeldOnlyBy(holders int) bool {
+	if int(v.holders.Load()) != holders || v.Spec.IsPartial() {
+		return false
+	}
+	for _, position := range v.Spec.distinct {
+		if d := v.shards[position]; d.Size() > 0 && !d.HeldOnlyBy(1) {
+			return false
+		}
+	}
+	return true
+}
+
+// reducedSoFar returns the kept sum of v, or else v. The caller holds the result.
+func (v *Value) reducedSoFar() *Value {
+	v.sumLock.Lock()
+	defer v.sumLock.Unlock()
+	if v.sum != nil {
+		return v.sum.Retain()
+	}
+	return v.Retain()
+}
+
+func (v *Value) keepSum(sum *Value) {
+	v.sumLock.Lock()
+	defer v.sumLock.Unlock()
+	v.sum.Release()
+	v.sum = sum.Retain()
+}
