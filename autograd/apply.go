@@ -1,0 +1,160 @@
+package autograd
+
+import (
+	"sync"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// From this many elements, ranks run in parallel and the host lets other threads run.
+const longWork = 1 << 15
+
+// frame is the working memory of one Apply. Frames are pooled, so a small op allocates only its result.
+type frame struct {
+	scope    *Scope
+	reporter reporter
+	call     bridge.Call
+	// origins has each operand's place in the graph. Their values are in call.
+	origins []state
+	specs   []*dist.Spec
+	runner  dist.Runner
+	// node is held from when it is made until the results hold it.
+	node *node
+	// target is the tensor that will take the result, in an in-place op.
+	target *Tensor
+}
+
+var frames = sync.Pool{New: func() any { return new(frame) }}
+
+// Apply runs an op and appends its results to dst.
+func (s *Scope) Apply(dst []*Tensor, op *Op, args []bridge.Arg) []*Tensor {
+	return s.apply(dst, op, args, nil)
+}
+
+func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, target *Tensor) []*Tensor {
+	f := frames.Get().(*frame)
+	f.scope, f.target, f.reporter = s, target, reporter{scope: s, op: s.nameOf(op.Name)}
+	defer f.finish()
+
+	signature := op.Signature()
+	f.call.Bind(&signature, args)
+	f.origins = acquireOperands(f.origins, f.call.Operands)
+	p := f.plan(op, bridge.Convert(&s.Settings, f.reporter.op, f.call.Operands))
+	if p.expand != nil {
+		return f.expand(dst, p)
+	}
+	if p.work >= longWork && !op.View {
+		s.Block()
+	}
+	f.runner.Observer, f.runner.Stream.Interrupt, f.reporter.noRule = &f.reporter, s.Interrupt, p.noRule
+	if !s.NoGrad {
+		f.record(p)
+	}
+	if p.move != nil {
+		f.runner.Out = append(f.runner.Out, f.runner.Reshard(f.call.Operands[0].Value, p.move))
+	} else {
+		f.run(op, p)
+	}
+	return f.results(dst, op)
+}
+
+// acquireOperands gives each tensor operand its value, and appends its place in the graph to origins.
+func acquireOperands(origins []state, operands []bridge.Operand) []state {
+	for i := range operands {
+		var origin state
+		if o := &operands[i]; o.Tensor != nil {
+			origin = o.Tensor.(*Tensor).acquire()
+			o.Value, o.Spec, origin.value = origin.value, origin.value.Spec, nil
+		}
+		origins = append(origins, origin)
+	}
+	return origins
+}
+
+func (f *frame) run(op *Op, p *plan) {
+	r := &f.runner
+	for i := range f.call.Operands {
+		o := &f.call.Operands[i]
+		var constant tensor.Dense
+		if o.Scalar.DType() != 0 {
+			CheckFits(o.Name, o.Scalar, p.dtypes[i])
+			constant = o.Scalar.Dense(p.dtypes[i])
+		}
+		r.In, r.Constants = append(r.In, o.Value), append(r.Constants, constant)
+	}
+	r.Payload = f.call.Payload
+	r.Place(p.Plan)
+	if f.scope.Traces != nil && !op.View {
+		f.scope.RecordLaunch()
+	}
+	if f.target != nil && f.lockForWriting(p) {
+		defer f.target.lock.Unlock()
+		// Half a write could not be undone.
+		r.Writable, r.Stream.Interrupt = true, nil
+	}
+	r.Run(p.Plan, p.kernel, p.work >= longWork && !p.serial && !op.View)
+}
+
+// CheckFits raises an error if the argument v is an integer outside the range of dtype.
+func CheckFits(name string, v tensor.Scalar, dtype tensor.DType) {
+	if !v.Fits(dtype) {
+		fault.Raise(fault.Overflow, "%s must fit in %v, got %v", name, dtype, v)
+	}
+}
+
+func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
+	if f.node != nil {
+		f.node.finish(&f.runner)
+	}
+	for slot, v := range f.runner.Out {
+		result := state{value: v, pinned: op.View && f.origins[0].pinned}
+		if f.node != nil && v.Spec.DType.IsFloat() {
+			result.edge = edge{f.node.retain(), slot}
+		}
+		dst = append(dst, f.scope.handle(result))
+	}
+	return dst
+}
+
+func (f *frame) expand(dst []*Tensor, p *plan) []*Tensor {
+	c := &Call{Scope: f.scope.Inner(f.reporter.op), Payload: f.call.Payload, inputs: make([]any, len(f.origins))}
+	defer c.Close()
+	for i, o := range f.call.Operands {
+		if converted := f.origins[i]; o.Value != nil {
+			converted.value = o.Value
+			c.inputs[i] = c.handle(converted.retain())
+		} else if o.Scalar.DType() != 0 {
+			c.inputs[i] = o.Scalar
+		}
+	}
+	for _, t := range p.expand(c) {
+		result := t.acquire()
+		if f.scope.NoGrad {
+			// A step may hand back its input.
+			result.node.release()
+			result.edge = edge{}
+		}
+		dst = append(dst, f.scope.handle(result))
+	}
+	return dst
+}
+
+func (f *frame) finish() {
+	name := f.reporter.op
+	f.runner.Reset()
+	f.call.Reset()
+	for _, origin := range f.origins {
+		origin.node.release()
+	}
+	f.node.release()
+	clear(f.origins)
+	clear(f.specs)
+	f.origins, f.specs, f.node, f.scope, f.target, f.reporter = f.origins[:0], f.specs[:0], nil, nil, nil, reporter{}
+	frames.Put(f)
+	if r := recover(); r != nil {
+		panic(fault.Named(r, name))
+	}
+}

@@ -1,0 +1,84 @@
+package autograd
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Op is the one record of an op. Its Python and Go functions, its entry in the
+// reference and its checks all come from here.
+type Op struct {
+	Name string
+	// Doc is one or more sentences that begin with a verb, such as "Returns".
+	Doc    string
+	Params []bridge.Param
+	// Results is the length of the result tuple: 0 for one tensor, or ListResult.
+	Results int
+	// Define validates one kind of call and states its results, sharding rule,
+	// kernel and gradient. It is cached by the operands' metadata and the attributes.
+	Define func(d *Def)
+	// View marks an op that only describes its first operand's memory anew.
+	View bool
+	// Creates marks an op that makes a new leaf, whose Python function takes requires_grad and device.
+	Creates bool
+	// Gathers says when the op has to gather its input, if it ever does.
+	Gathers string
+	// Samples are argument lists for the checks, with a Sample for each tensor.
+	Samples [][]any
+
+	// Python lists where the function appears: "mc", "F", "linalg", "dist", or "Tensor" for a method.
+	Python []string
+	// Go is the name of the Go method or function. An op with none stays out of the Go API.
+	Go string
+
+	id atomic.Uint64
+}
+
+// ListResult is the Results of an op that returns any number of tensors.
+const ListResult = -1
+
+// Sample stands for a tensor of random values in an op's Samples.
+type Sample struct {
+	Shape tensor.Shape
+	// DType is float64 if it is not set.
+	DType tensor.DType
+	// Values lie in [Low, High), or in [-2, 2) if both are zero.
+	Low, High float64
+}
+
+var opCount atomic.Uint64
+
+func (op *Op) identity() uint64 {
+	if op.id.Load() == 0 {
+		op.id.CompareAndSwap(0, opCount.Add(1))
+	}
+	return op.id.Load()
+}
+
+// Signature returns the op's name and parameters.
+func (op *Op) Signature() bridge.Signature { return bridge.Signature{Name: op.Name, Params: op.Params} }
+
+// builtins is written only while packages initialise.
+var builtins = map[string]*Op{}
+
+// Register adds a built-in op, and returns it. Call it only during initialisation.
+func Register(op *Op) *Op {
+	if builtins[op.Name] != nil {
+		panic("autograd: op " + op.Name + " is registered twice")
+	}
+	builtins[op.Name] = op
+	return op
+}
+
+// Lookup returns the built-in op with the given name, or nil.
+func Lookup(name string) *Op { return builtins[name] }
+
+// Ops returns the built-in ops, sorted by name.
+func Ops() []*Op {
+	return slices.SortedFunc(maps.Values(builtins), func(a, b *Op) int { return strings.Compare(a.Name, b.Name) })
+}

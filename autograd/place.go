@@ -1,0 +1,69 @@
+package autograd
+
+import (
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+func init() {
+	Register(&Op{
+		Name: "shard_tensor", Doc: "Returns a copy of the global value data, with each rank's part in a buffer of its own.",
+		Params: []bridge.Param{{Name: "data"}, {Name: "mesh", Kind: bridge.KindMesh}, {Name: "placements", Kind: bridge.KindPlacements}},
+		Define: func(d *Def) {
+			mesh := d.Attr("mesh").Object.(*dist.Mesh)
+			placements := d.Attr("placements").Placements(mesh, d.In(0).Shape)
+			d.Expand(func(c *Call) *Tensor {
+				moved := c.Op("reshard", c.In(0), mesh, placements).Value()
+				defer moved.Release()
+				context := c.Context("")
+				defer context.Stream.Close()
+				return c.Wrap(moved.Clone(&context.Stream))
+			})
+		},
+	})
+}
+
+// FromDense returns a leaf that shares d's memory.
+func (s *Scope) FromDense(d tensor.Dense) *Tensor { return s.Wrap(dist.FromDense(d)) }
+
+// Read returns t's global value, which the caller must release. op names the read in traces.
+func (s *Scope) Read(op string, t *Tensor) tensor.Dense {
+	defer fault.Name(op)
+	v := t.Value()
+	defer v.Release()
+	if v.Spec.IsDist() && v.Spec.Shape.Size() >= longWork {
+		s.Block()
+	}
+	c := s.Context(op)
+	defer c.Stream.Close()
+	global := c.Gather(v)
+	global.Retain()
+	return global
+}
+
+// Item returns the only element of t.
+func (s *Scope) Item(op string, t *Tensor) tensor.Scalar {
+	defer fault.Name(op)
+	if shape := t.Spec().Shape; shape.Size() != 1 {
+		fault.Raise(fault.Value, "the tensor must have one element, got shape %v", shape)
+	}
+	global := s.Read(op, t)
+	defer global.Release()
+	return global.Item()
+}
+
+// LocalShards returns each rank's piece of t as a detached dense tensor. A dense tensor is rank 0's.
+func (s *Scope) LocalShards(t *Tensor) (ranks []int, shards []*Tensor) {
+	v := t.Value()
+	defer v.Release()
+	ranks = []int{0}
+	if v.Spec.IsDist() {
+		ranks = v.Spec.Mesh.Ranks()
+	}
+	for position := range ranks {
+		shards = append(shards, s.FromDense(v.Shard(position)))
+	}
+	return ranks, shards
+}

@@ -1,0 +1,88 @@
+package autograd
+
+import (
+	"encoding/binary"
+	"slices"
+
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// plan is all that Apply needs for one kind of call.
+type plan struct {
+	*dist.Plan
+	kernel dist.Kernel
+	expand func(c *Call) []*Tensor
+	move   *dist.Spec
+
+	dtypes         []tensor.DType
+	constant       []bool
+	gradient       gradient
+	work           int
+	serial, noRule bool
+}
+
+var plans dist.Cache[plan]
+
+func (f *frame) plan(op *Op, mesh *dist.Mesh) *plan {
+	extra := f.call.Key
+	for i := range f.call.Operands {
+		switch o := &f.call.Operands[i]; {
+		case o.Spec == nil:
+			extra = append(binary.AppendUvarint(extra, uint64(i)), byte(o.Scalar.DType()), byte(magnitudeOf(o.Scalar)))
+		case mesh != nil && f.origins[i].pinned:
+			extra = append(binary.AppendUvarint(extra, uint64(i)), 'p')
+		}
+		f.specs = append(f.specs, f.call.Operands[i].Spec)
+	}
+	f.call.Key = extra
+	key := dist.Key{Owner: op.identity(), Specs: f.specs, Extra: extra}
+	p := plans.Get(&key)
+	if p == nil {
+		p = f.define(op, mesh)
+		plans.Put(&key, p)
+	}
+	return p
+}
+
+func (f *frame) define(op *Op, mesh *dist.Mesh) *plan {
+	signature := op.Signature()
+	f.call.Validate(&signature)
+	n := len(f.specs)
+	d := &Def{Mesh: mesh, op: op, call: &f.call, plan: &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n), work: -1}}
+	d.gradient.each = make([]operandFormula, n)
+	problem := &dist.Problem{Mesh: mesh, In: slices.Clone(f.specs)}
+	elements := 0
+	for i, o := range f.call.Operands {
+		d.dtypes[i] = o.Scalar.DefaultDType()
+		if o.Spec != nil {
+			d.dtypes[i] = o.Spec.DType
+			elements = max(elements, o.Spec.Shape.Size())
+		}
+		problem.Pinned = append(problem.Pinned, f.origins[i].pinned)
+		d.gradient.labels = append(d.gradient.labels, o.Label())
+	}
+	op.Define(d)
+	for _, out := range d.outputs {
+		elements = max(elements, out.Shape.Size())
+	}
+	if d.work < 0 {
+		d.work = elements
+	}
+	if d.kernel != nil {
+		problem.Out, problem.Rule = d.outputs, d.Rule
+		problem.Rule.Signatures = slices.DeleteFunc(d.Rule.Signatures, d.castsAddends)
+		d.Plan = dist.Solve(problem)
+	}
+	return d.plan
+}
+
+// castsAddends finds signatures that would round or wrap addends in place of their sum.
+func (d *Def) castsAddends(s dist.Signature) bool {
+	for i, p := range s.In {
+		if in := d.In(i); p.IsPartial() && in != nil && in.DType != d.dtypes[i] {
+			return true
+		}
+	}
+	return false
+}

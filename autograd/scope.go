@@ -1,0 +1,138 @@
+package autograd
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+)
+
+// Scope holds the settings of a call: there is no process-wide switch. Python
+// passes a scope with each call, and in Go tensors carry the one that made
+// them. Set its fields before first use.
+type Scope struct {
+	bridge.Settings
+	NoGrad bool
+	// Owning scopes release the tensors made in them when they close.
+	Owning bool
+
+	// within names the op that the user called, inside its formulas.
+	within string
+	parent *Scope
+	order  uint64
+	closed atomic.Bool
+	lock   sync.Mutex
+	owned  []*Tensor
+}
+
+// Default is the scope of a call that is given none.
+var Default = &Scope{}
+
+var scopeCount atomic.Uint64
+
+// Nest returns a scope that starts with s's settings and owns nothing.
+func (s *Scope) Nest() *Scope {
+	return &Scope{Settings: s.Settings, NoGrad: s.NoGrad, within: s.within, parent: s, order: scopeCount.Add(1)}
+}
+
+// Inner returns the scope for the steps of a built-in op. It owns their
+// results, reports them under the op's name, and converts their constants quietly.
+func (s *Scope) Inner(op string) *Scope {
+	inner := s.Nest()
+	inner.Owning, inner.Quiet, inner.within = true, true, s.nameOf(op)
+	return inner
+}
+
+// ForUser returns the scope for a user's callback, whose calls are the user's own again.
+func (s *Scope) ForUser() *Scope {
+	user := s.Nest()
+	user.Quiet, user.within = false, ""
+	return user
+}
+
+func (s *Scope) nameOf(op string) string {
+	if s.within != "" {
+		return s.within
+	}
+	return op
+}
+
+func (s *Scope) adopt(t *Tensor) {
+	if s.Host == nil && s != Default {
+		t.scope = s
+	}
+	if s.Owning {
+		s.lock.Lock()
+		s.owned = append(s.owned, t)
+		s.lock.Unlock()
+	}
+}
+
+// Own has the scope, which must be Owning, take over the caller's holds.
+func (s *Scope) Own(tensors []*Tensor) []*Tensor {
+	s.lock.Lock()
+	defer s.lock.Unlock()
+	s.owned = append(s.owned, tensors...)
+	return tensors
+}
+
+// Close releases the scope's tensors. Those that outlive it follow the scope around it.
+func (s *Scope) Close() {
+	s.closed.Store(true)
+	s.lock.Lock()
+	owned := s.owned
+	s.owned = nil
+	s.lock.Unlock()
+	ReleaseAll(owned)
+}
+
+// Scope returns the innermost open scope that t carries.
+func (t *Tensor) Scope() *Scope {
+	for s := t.scope; s != nil; s = s.parent {
+		if !s.closed.Load() {
+			return s
+		}
+	}
+	return Default
+}
+
+// ScopeOf returns the newest scope that any tensor in args carries.
+func ScopeOf(args []bridge.Arg) *Scope {
+	newest := Default
+	for _, arg := range args {
+		s := Default
+		switch object := arg.Object.(type) {
+		case *Tensor:
+			s = object.Scope()
+		case bridge.List:
+			s = ScopeOf(object)
+		}
+		if s.order > newest.order {
+			newest = s
+		}
+	}
+	return newest
+}
+
+// Record adds a trace to those that the scope writes to.
+func (s *Scope) Record(t *bridge.Trace) { s.Traces = append(slices.Clip(s.Traces), t) }
+
+// reporter passes collectives on to the scope's traces.
+type reporter struct {
+	scope  *Scope
+	op     string
+	noRule bool
+}
+
+func (r *reporter) Collective(c dist.Collective) {
+	r.scope.RecordCollective(bridge.Collective{Collective: c, Op: r.op, NoRule: r.noRule})
+}
+
+// Context returns what moving data on behalf of op needs. The caller closes its Stream.
+func (s *Scope) Context(op string) *dist.Context {
+	c := &dist.Context{Observer: &reporter{scope: s, op: s.nameOf(op)}}
+	c.Stream.Interrupt = s.Interrupt
+	return c
+}

@@ -1,0 +1,71 @@
+package autograd
+
+import (
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fault"
+)
+
+// ApplyInPlace runs an op and makes the result the new value of its first
+// argument, which keeps its shape, dtype and layout. A pending sum becomes replicated.
+func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
+	defer fault.Name(s.nameOf(op.Name))
+	var target *Tensor
+	if len(args) > 0 {
+		target, _ = args[0].Object.(*Tensor)
+	}
+	if target == nil || op.Results != 0 {
+		fault.Raise(fault.Type, "writing in place needs a tensor as the first argument, and an op with one result")
+	}
+	name, before := op.Params[0].Name, target.peek()
+	if !s.NoGrad && before.node != nil && before.node.leaf != nil {
+		fault.Raise(fault.Autograd, "%s is a leaf that requires a gradient, so it can be written only under no_grad", name)
+	}
+	steps := s.Nest()
+	steps.Owning, steps.within = true, s.nameOf(op.Name)
+	defer steps.Close()
+
+	want := before.value.Spec
+	result := steps.apply(nil, op, args, target)[0]
+	switch got := result.Spec(); {
+	case !got.Shape.Equal(want.Shape):
+		fault.Raise(fault.Value, "%s has shape %v, so it cannot take a result of shape %v in place", name, want.Shape, got.Shape)
+	case kindOf(got.DType) != kindOf(want.DType):
+		fault.Raise(fault.Type, "%s has dtype %v, so it cannot take a result of dtype %v in place", name, want.DType, got.DType)
+	case got.DType != want.DType:
+		result = steps.Op("astype", result, want.DType)
+	}
+	steps.assign(target, steps.MoveLike(result, reduced(want)))
+}
+
+// assign points target at source's value and, unless gradients are off, at its place in the graph.
+func (s *Scope) assign(target, source *Tensor) {
+	next := source.acquire()
+	// After the swap, next is what the target pointed at before.
+	defer func() { next.release() }()
+	c := s.Context("")
+	defer c.Stream.Close()
+	owned := next.value.Owned(&c.Stream)
+	next.value.Release()
+	next.value = owned
+	target.change(func() {
+		target.value, next.value = next.value, target.value
+		if !s.NoGrad {
+			target.edge, next.edge = next.edge, target.edge
+		}
+	})
+}
+
+// lockForWriting locks the target, if nothing but it and this call holds its
+// value and the result has the same layout. Readers then wait for the new value.
+func (f *frame) lockForWriting(p *plan) bool {
+	v := f.runner.In[0]
+	if len(p.Out) != 1 || !p.Out[0].Equal(v.Spec) || !v.HeldOnlyBy(2) || p.serial {
+		return false
+	}
+	f.target.lock.Lock()
+	if f.target.value == v && v.HeldOnlyBy(2) {
+		return true
+	}
+	f.target.lock.Unlock()
+	return false
+}
