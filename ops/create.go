@@ -1,0 +1,178 @@
+package ops
+
+import (
+	"math"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Every creator fills a template: a tensor that takes no memory and gives the
+// result's shape and layout. A rank then makes its own shard and nothing else.
+func template(c *call, dtype tensor.DType, shape tensor.Shape) *handle {
+	return c.Uniform(dist.DenseSpec(dtype, shape), 0)
+}
+
+// defineFill describes an op whose first operand gives only the result's shape and layout.
+func defineFill(d *def, dtype tensor.DType, fill func(l *local, out tensor.Dense)) {
+	x := d.In(0)
+	labels := make([][]int, d.Operands())
+	labels[0] = sequence(x.NDim())
+	d.Out(dtype, x.Shape)
+	d.Labels(labels, labels[0])
+	// Nothing reads x, so a pending sum need not be reduced.
+	unread := dist.Signature{In: make(dist.Placements, d.Operands()).With(0, dist.Partial()), Out: dist.Placements{dist.Replicate()}}
+	d.Rule.Signatures = append(d.Rule.Signatures, unread)
+	d.Kernel(func(l *local) { fill(l, l.ReuseOut()) })
+	d.Constant()
+}
+
+// forEachRun calls visit, in parallel, for runs of a shard whose global row-major indices are consecutive.
+func forEachRun(l *local, global tensor.Shape, visit func(localIndex, globalIndex, n int)) {
+	box := l.OutBox(0)
+	shape, run := box.Shape(), 1
+	for axis := len(shape) - 1; axis >= 0; axis-- {
+		if run *= shape[axis]; shape[axis] != global[axis] {
+			break
+		}
+	}
+	l.ForRange(box.Size(), 4, func(start, stop int) {
+		for start < stop {
+			index, rest, step := 0, start, 1
+			for axis := len(shape) - 1; axis >= 0; axis-- {
+				index += (rest%shape[axis] + box.Corner[axis]) * step
+				rest, step = rest/shape[axis], step*global[axis]
+			}
+			n := min(stop-start, run-start%run)
+			visit(start, index, n)
+			start += n
+		}
+	})
+}
+
+// fillByIndex writes out from values of type T that depend on each element's global index.
+func fillByIndex[T int64 | uint64 | float64](l *local, out tensor.Dense, global tensor.Shape, values func(run []T, globalIndex int)) {
+	flat := l.Reshape(out, tensor.Shape{out.Size()})
+	forEachRun(l, global, func(localIndex, globalIndex, n int) {
+		s := l.Fork()
+		defer s.Close()
+		run := s.New(tensor.DTypeOf[T](), tensor.Shape{n})
+		values(tensor.Data[T](run), globalIndex)
+		s.Copy(flat.Slice(0, localIndex, n, 1), run)
+	})
+}
+
+func init() {
+	register(&record{
+		Name: "full_like", Go: "FullLike", Python: inMain, Creates: true,
+		Doc:    "Returns a tensor with the shape and layout of x, filled with one value.",
+		Params: params{xParam, param("fill_value", bridge.KindOperand), dtypeParam}, Samples: samples{{reals(5, 2), 1.5}},
+		Define: func(d *def) {
+			dtype := d.DType("dtype", d.In(0).DType)
+			if d.In(1).NDim() > 0 {
+				fault.Raise(fault.Value, "fill_value must be a number or a 0-d tensor, got shape %v", d.In(1).Shape)
+			}
+			d.ComputeIn(dtype, 1)
+			defineFill(d, dtype, func(l *local, out tensor.Dense) { l.Copy(out, l.In[1]) })
+		},
+	})
+	register(&record{
+		Name: "full", Go: "Full", Python: inMain, Creates: true, Doc: "Returns a tensor filled with one value.",
+		Params: params{shapeParam, param("fill_value", bridge.KindOperand), dtypeParam}, Samples: samples{{[]int{5, 2}, 1.5}},
+		Define: func(d *def) {
+			shape, dtype := d.Shape("shape"), d.DType("dtype", d.In(0).DType)
+			d.Expand(func(c *call) *handle { return c.Op("full_like", template(c, dtype, shape), c.In(0)) })
+		},
+	})
+	filledWith("zeros", 0)
+	filledWith("ones", 1)
+	register(&record{
+		Name: "arange", Go: "Arange", Python: inMain, Creates: true,
+		Doc: "Returns evenly spaced values from start up to stop, or from 0 up to start if there is no stop.",
+		Params: params{
+			param("start", bridge.KindFloat), param("stop", bridge.KindFloat).Or(nil), param("step", bridge.KindFloat).Or(1), dtypeParam,
+		},
+		Samples: samples{{7}, {1, 2.2, 0.25}}, Define: defineArange,
+	})
+	register(&record{
+		Name: "progression", Doc: "Returns start + step * i for each row-major index i of x.",
+		Params:  params{xParam, param("start", bridge.KindFloat), param("step", bridge.KindFloat)},
+		Samples: samples{{reals(5, 2), 1, 2}}, Define: defineProgression,
+	})
+}
+
+func filledWith(name string, value int) {
+	register(&record{
+		Name: name, Go: goName(name), Python: inMain, Creates: true, Doc: "Returns a tensor of " + name + ".",
+		Params: params{shapeParam, dtypeParam}, Samples: samples{{[]int{5, 2}}},
+		Define: func(d *def) {
+			shape, dtype := d.Shape("shape"), d.DType("dtype", tensor.Float32)
+			d.Expand(func(c *call) *handle { return c.Op("full_like", template(c, dtype, shape), value) })
+		},
+	})
+	register(&record{
+		Name: name + "_like", Go: goName(name + "_like"), Python: inMain, Creates: true,
+		Doc:    "Returns " + name + " with the shape and layout of x.",
+		Params: params{xParam, dtypeParam}, Samples: samples{{reals(5, 2)}},
+		Define: func(d *def) {
+			dtype := d.DType("dtype", d.In(0).DType)
+			d.Expand(func(c *call) *handle { return c.Op("full_like", c.In(0), value, dtype) })
+		},
+	})
+}
+
+func defineArange(d *def) {
+	start, stop, step := d.Attr("start"), d.Attr("stop"), d.Attr("step")
+	if stop.IsNone() {
+		start, stop = bridge.Pack(0), start
+	}
+	dtype, count := tensor.Float32, math.Ceil((stop.Scalar.Float()-start.Scalar.Float())/step.Scalar.Float())
+	if step.Scalar.Float() == 0 || math.IsNaN(count) || count > tensor.MaxElements {
+		fault.Raise(fault.Value, "start %v, stop %v and step %v must give a finite length, at most 2**56", start, stop, step)
+	}
+	length := int(max(count, 0))
+	if start.IsInt() && stop.IsInt() && step.IsInt() {
+		dtype, length = tensor.Int64, integerCount(start.Scalar.Int(), stop.Scalar.Int(), step.Scalar.Int())
+	}
+	if dtype = d.DType("dtype", dtype); length > 0 && start.IsInt() && step.IsInt() {
+		autograd.CheckFits("start", start.Scalar, dtype)
+		autograd.CheckFits("stop", tensor.IntScalar(int64(start.Scalar.Int()+(length-1)*step.Scalar.Int())), dtype)
+	}
+	d.Expand(func(c *call) *handle {
+		return c.Op("progression", template(c, dtype, tensor.Shape{length}), start, step)
+	})
+}
+
+// integerCount is exact where floats would round.
+func integerCount(start, stop, step int) int {
+	switch {
+	case step > 0 && start < stop:
+		return int((uint64(stop-start)-1)/uint64(step)) + 1
+	case step < 0 && start > stop:
+		return int((uint64(start-stop)-1)/uint64(-step)) + 1
+	default:
+		return 0
+	}
+}
+
+func defineProgression(d *def) {
+	x, start, step := d.In(0), d.Attr("start").Scalar, d.Attr("step").Scalar
+	defineFill(d, x.DType, func(l *local, out tensor.Dense) {
+		if start.DType() == tensor.Int64 && step.DType() == tensor.Int64 {
+			fillByIndex(l, out, x.Shape, progression(int64(start.Int()), int64(step.Int())))
+		} else {
+			fillByIndex(l, out, x.Shape, progression(start.Float(), step.Float()))
+		}
+	})
+}
+
+func progression[T int64 | float64](start, step T) func([]T, int) {
+	return func(run []T, globalIndex int) {
+		for i := range run {
+			run[i] = start + T(step*T(globalIndex+i))
+		}
+	}
+}

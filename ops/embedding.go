@@ -1,0 +1,124 @@
+package ops
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+func init() {
+	register(&record{
+		Name: "embedding", Go: "Embedding", Python: inFunctional,
+		Doc:    "Returns the rows of weight that ids name. An id outside the table is an IndexError.",
+		Params: params{tensorParam("ids"), tensorParam("weight")}, Samples: samples{{indices(7, 2, 5), reals(7, 2)}}, Define: defineEmbedding,
+	})
+	register(&record{
+		Name: "embedding_sums", Doc: "Returns a table like weight, in which each row is the sum of the rows of x with its id.",
+		Params:  params{tensorParam("ids"), tensorParam("weight"), xParam},
+		Samples: samples{{indices(7, 2, 5), reals(7, 2), reals(2, 5, 2)}}, Define: defineEmbeddingSums,
+	})
+	register(&record{
+		Name: "one_hot", Doc: "Returns bools with a new last axis, true at each id.",
+		Params: params{tensorParam("target"), param("classes", bridge.KindInt)}, Samples: samples{{indices(7, 5), 7}}, Define: defineOneHot,
+	})
+}
+
+// checkedIDs returns a rank's ids, each of which must be below the global count.
+func checkedIDs(l *local, name string, ids tensor.Dense, count int) []int64 {
+	flat := tensor.Data[int64](l.Contiguous(l.Cast(ids, tensor.Int64)))
+	for _, id := range flat {
+		if id < 0 || id >= int64(count) {
+			fault.Raise(fault.Index, "%s must be in [0, %d), got %d", name, count, id)
+		}
+	}
+	return flat
+}
+
+// tableLabels checks the ids and the table, and labels them and the rows that they select.
+func tableLabels(d *def) (ids, table, rows []int) {
+	requireInteger(d, 0)
+	requireFloat(d, 1)
+	if d.In(1).NDim() != 2 {
+		fault.Raise(fault.Value, "weight must have shape (rows, width), got %v", d.In(1).Shape)
+	}
+	n := d.In(0).NDim()
+	return sequence(n), []int{n + 1, n}, sequence(n + 1)
+}
+
+func bytesOf(d tensor.Dense) []byte { return kernel.Slice[byte](d.Pointer(), d.Bytes()) }
+
+func defineEmbedding(d *def) {
+	ids, table, rows := tableLabels(d)
+	weight := d.In(1)
+	d.Out(weight.DType, append(slices.Clone(d.In(0).Shape), weight.Shape[1]))
+	// A rank gives zeros for the rows that it lacks, so a sharded vocabulary makes a pending sum.
+	d.Labels([][]int{ids, table}, rows)
+	d.Kernel(func(l *local) {
+		ids, held := checkedIDs(l, "ids", l.In[0], weight.Shape[0]), l.InBox(1)
+		from, to := bytesOf(l.Contiguous(l.In[1])), bytesOf(l.NewOut(0))
+		width := held.Shape()[1] * weight.DType.Size()
+		l.ForRange(len(ids), held.Shape()[1], func(start, stop int) {
+			for i := start; i < stop; i++ {
+				if row := int(ids[i]) - held.Corner[0]; row >= 0 && row < held.Shape()[0] {
+					copy(to[i*width:][:width], from[row*width:])
+				} else {
+					clear(to[i*width:][:width])
+				}
+			}
+		})
+	})
+	d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("embedding_sums", c.In(0), c.Like(1), c.Grad) })
+}
+
+func defineEmbeddingSums(d *def) {
+	ids, table, rows := tableLabels(d)
+	weight, dtype := d.In(1), d.In(1).DType
+	if want := append(slices.Clone(d.In(0).Shape), weight.Shape[1]); !d.In(2).Shape.Equal(want) {
+		fault.Raise(fault.Value, "x must have shape %v, got %v", want, d.In(2).Shape)
+	}
+	d.Out(dtype, weight.Shape)
+	d.Labels([][]int{ids, table, rows}, table)
+	d.Kernel(func(l *local) {
+		ids, held := checkedIDs(l, "ids", l.In[0], weight.Shape[0]), l.OutBox(0)
+		sums, x := l.Zeros(dtype.Compute(), held.Shape()), l.Contiguous(l.Cast(l.In[2], dtype.Compute()))
+		if dtype == tensor.Float64 {
+			addRows(l, sums, x, ids, held, kernel.Add[float64])
+		} else {
+			addRows(l, sums, x, ids, held, vector.Add)
+		}
+		l.Out[0] = l.Cast(sums, dtype)
+	})
+	d.Constant(1)
+	d.Grad(2, usesIn(0), func(c *call) *handle { return c.Op("embedding", c.In(0), c.Grad) })
+}
+
+// addRows gives each task its own rows of the table, so every sum is taken in the order of the ids.
+func addRows[T float32 | float64](l *local, sums, x tensor.Dense, ids []int64, held dist.Box, add func(out, a, b []T)) {
+	const tasks = 8
+	to, from, width := tensor.Data[T](sums), tensor.Data[T](x), held.Shape()[1]
+	l.ForRange(tasks, x.Size()/tasks, func(first, stop int) {
+		for i, id := range ids {
+			if row := int(id) - held.Corner[0]; row >= 0 && row < held.Shape()[0] && row%tasks >= first && row%tasks < stop {
+				total := to[row*width:][:width]
+				add(total, total, from[i*width:][:width])
+			}
+		}
+	})
+}
+
+func defineOneHot(d *def) {
+	requireInteger(d, 0)
+	target, classes := d.In(0), d.Int("classes")
+	d.Out(tensor.Bool, append(slices.Clone(target.Shape), classes))
+	d.Labels([][]int{sequence(target.NDim())}, labelsExcept(target.NDim()+1, target.NDim()))
+	d.Kernel(func(l *local) {
+		l.Out[0] = l.Zeros(tensor.Bool, l.OutBox(0).Shape())
+		for i, id := range checkedIDs(l, "target", l.In[0], classes) {
+			tensor.Data[bool](l.Out[0])[i*classes+int(id)] = true
+		}
+	})
+}

@@ -1,0 +1,137 @@
+package ops
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+func init() {
+	register(&record{
+		Name: "matmul", Go: "MatMul", Python: inMain,
+		Doc:    "Returns the matrix product of x1 and x2. Leading axes broadcast, and a 1-D operand is a vector.",
+		Params: params{tensorParam("x1"), tensorParam("x2")}, Define: defineMatMul,
+		Samples: samples{
+			{reals(5, 7), reals(7, 2)}, {reals(2, 5, 7), reals(7, 2)}, {reals(2, 1, 1, 2), reals(5, 2, 2)},
+			{reals(7), reals(2, 7, 5)}, {reals(5, 7), reals(7)}, {reals(5), reals(5)}, {reals(2, 0), reals(0, 5)},
+		},
+	})
+	register(&record{
+		Name: "contract_rows", Doc: "Returns the sum, over all leading axes, of the outer products of the rows of x1 and x2.",
+		Params: params{tensorParam("x1"), tensorParam("x2")}, Samples: samples{{reals(2, 5, 7), reals(2, 5, 2)}}, Define: defineContractRows,
+	})
+	register(&record{
+		Name: "linear", Go: "Linear", Python: inFunctional, Doc: "Returns x @ weight.T + bias, for a weight of shape (out, in).",
+		Params:  params{xParam, tensorParam("weight"), tensorParam("bias").Or(nil)},
+		Samples: samples{{reals(2, 5, 7), reals(2, 7), reals(2)}, {reals(5), reals(7, 5)}}, Define: defineLinear,
+	})
+}
+
+// A multiply-add in a matrix product costs a fraction of what an element of other ops does.
+func productWork(rowsTimesColumns, inner int) int {
+	return int(min(float64(rowsTimesColumns)*float64(inner/16+1), tensor.MaxElements))
+}
+
+func defineMatMul(d *def) {
+	for i := range 2 {
+		requireDims(d, i, 1)
+		requireDType(d, i, func(dtype tensor.DType) bool { return dtype != tensor.Bool }, "a numeric")
+	}
+	a, b, dtype := d.In(0).Shape, d.In(1).Shape, d.Promote(0, 1)
+	aLead, bLead := a[:max(len(a)-2, 0)], b[:max(len(b)-2, 0)]
+	inner := a[len(a)-1]
+	if inner != b[len(bLead)] {
+		fault.Raise(fault.Value, "x1 has shape %v and x2 has shape %v, but the inner lengths %d and %d must be equal", a, b, inner, b[len(bLead)])
+	}
+	batch, ok := tensor.BroadcastShapes(aLead, bLead)
+	if !ok {
+		fault.Raise(fault.Value, "x1 has shape %v and x2 has shape %v, whose leading axes do not broadcast", a, b)
+	}
+	if len(a) == 1 || len(b) == 1 {
+		d.Expand(func(c *call) *handle { return vectorProduct(c, a, b) })
+		return
+	}
+	rows, columns, summed := len(batch), len(batch)+1, len(batch)+2
+	shape := append(slices.Clone(batch), a[len(a)-2], b[len(b)-1])
+	d.ComputeIn(dtype, 0, 1)
+	d.Out(dtype, shape)
+	d.Labels([][]int{
+		append(autograd.BroadcastLabels(aLead, batch), rows, summed), append(autograd.BroadcastLabels(bLead, batch), summed, columns),
+	}, sequence(len(shape)))
+	d.Work(productWork(shape.Size(), inner))
+	d.Kernel(func(l *local) { l.Out[0] = l.MatMul(l.In[0], l.In[1], dtype) })
+	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("matmul", c.Grad, c.Op("matrix_transpose", c.In(1))) })
+	d.Grad(1, usesIn(0), func(c *call) *handle {
+		if len(b) == 2 {
+			return c.Op("contract_rows", c.In(0), c.Grad)
+		}
+		return c.Op("matmul", c.Op("matrix_transpose", c.In(0)), c.Grad)
+	})
+}
+
+// vectorProduct treats a vector as one row or one column, and drops that axis from the result.
+func vectorProduct(c *call, a, b tensor.Shape) *handle {
+	left, right := c.Tensor(0), c.Tensor(1)
+	if len(a) == 1 {
+		left = c.Op("reshape", left, []int{1, a[0]})
+	}
+	if len(b) == 1 {
+		right = c.Op("reshape", right, []int{b[0], 1})
+	}
+	product := c.Op("matmul", left, right)
+	shape := slices.Clone(product.Spec().Shape)
+	if rows := len(shape) - 2; len(a) == 1 {
+		shape = slices.Delete(shape, rows, rows+1)
+	}
+	if len(b) == 1 {
+		shape = shape[:len(shape)-1]
+	}
+	return c.Op("reshape", product, shape)
+}
+
+// defineContractRows serves a weight's gradient. Flattening the leading axes
+// first would move data whenever any but the first is sharded.
+func defineContractRows(d *def) {
+	requireDims(d, 0, 1)
+	requireDims(d, 1, 1)
+	a, b, dtype := d.In(0).Shape, d.In(1).Shape, floatOr(d.Promote(0, 1))
+	lead := len(a) - 1
+	if !a[:lead].Equal(b[:len(b)-1]) {
+		fault.Raise(fault.Value, "x1 has shape %v and x2 has shape %v, which may differ on the last axis only", a, b)
+	}
+	d.ComputeIn(dtype, 0, 1)
+	d.Out(dtype, tensor.Shape{a[lead], b[lead]})
+	d.Labels([][]int{sequence(lead + 1), append(sequence(lead), lead+1)}, []int{lead, lead + 1})
+	d.Work(productWork(a[lead]*b[lead], a[:lead].Size()))
+	d.Kernel(func(l *local) { l.Out[0] = l.MatMul(asRows(l, l.In[0]).SwapAxes(0, 1), asRows(l, l.In[1]), dtype) })
+	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("matmul", c.In(1), c.Op("matrix_transpose", c.Grad)) })
+	d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("matmul", c.In(0), c.Grad) })
+}
+
+// asRows merges all of d's axes but the last.
+func asRows(l *local, d tensor.Dense) tensor.Dense {
+	last := d.NDim() - 1
+	return l.Reshape(d, tensor.Shape{d.Shape()[:last].Size(), d.Shape()[last]})
+}
+
+func defineLinear(d *def) {
+	requireDims(d, 0, 1)
+	x, weight, bias := d.In(0), d.In(1), d.In(2)
+	if weight.NDim() != 2 || weight.Shape[1] != x.Shape[x.NDim()-1] {
+		fault.Raise(fault.Value, "weight must have shape (out, %d) for x of shape %v, got %v", x.Shape[x.NDim()-1], x.Shape, weight.Shape)
+	}
+	if bias != nil && !bias.Shape.Equal(weight.Shape[:1]) {
+		fault.Raise(fault.Value, "bias must have shape %v for weight of shape %v, got %v", weight.Shape[:1], weight.Shape, bias.Shape)
+	}
+	requireFloat(d, 0)
+	requireFloat(d, 1)
+	d.Expand(func(c *call) *handle {
+		product := c.Op("matmul", c.In(0), c.Op("matrix_transpose", c.In(1)))
+		if bias == nil {
+			return product
+		}
+		return c.Add(product, c.In(2))
+	})
+}

@@ -1,0 +1,107 @@
+package ops
+
+import (
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+var generatorParam = param("generator", bridge.KindGenerator).Or(nil).Keyword()
+
+// The draw travels as scalar operands, which unlike attributes do not make each call a new plan.
+var drawParams = params{xParam, param("seed", bridge.KindOperand), param("number", bridge.KindOperand)}
+
+// nextDraw returns the seed and number of the call's generator's next draw.
+func nextDraw(c *call) (seed, number int64) {
+	generator, ok := c.Payload.(*random.Generator)
+	if !ok {
+		generator = random.Default
+	}
+	draw := generator.Next()
+	return int64(draw.Seed), int64(draw.Number)
+}
+
+// defineDraw describes an op that fills a template with a function of random words.
+func defineDraw[T int64 | float64](d *def, from func(word uint64) T) {
+	x := d.In(0)
+	for operand := 1; operand <= 2; operand++ {
+		if !d.IsScalar(operand) || d.In(operand).DType != tensor.Int64 {
+			fault.Raise(fault.Type, "%s must be an integer", d.Label(operand))
+		}
+	}
+	defineFill(d, x.DType, func(l *local, out tensor.Dense) {
+		draw := random.Draw{Seed: l.In[1].Item().Bits(), Number: l.In[2].Item().Bits()}
+		fillByIndex(l, out, x.Shape, func(run []T, globalIndex int) {
+			var words [256]uint64
+			for i := range run {
+				if i%len(words) == 0 {
+					draw.Words(words[:min(len(words), len(run)-i)], globalIndex+i)
+				}
+				run[i] = from(words[i%len(words)])
+			}
+		})
+	})
+}
+
+var precisionBits = map[tensor.DType]int{tensor.Float16: 11, tensor.BFloat16: 8, tensor.Float32: 24, tensor.Float64: 53}
+
+func init() {
+	randomFloats("rand", "uniform on [0, 1)", func(dtype tensor.DType) func(uint64) float64 {
+		precision := precisionBits[dtype]
+		return func(word uint64) float64 { return random.Uniform(word, precision) }
+	})
+	randomFloats("randn", "from the standard normal distribution", func(tensor.DType) func(uint64) float64 { return random.Normal })
+
+	bounds := params{param("low", bridge.KindInt), param("high", bridge.KindInt)}
+	register(&record{
+		Name: "randint", Go: "RandInt", Python: inMain, Creates: true, Doc: "Returns random integers, uniform on [low, high).",
+		Params: append(bounds[:2:2], shapeParam, dtypeParam, generatorParam), Samples: samples{{-2, 5, []int{5, 2}}},
+		Define: func(d *def) {
+			low, high, shape, dtype := d.Int("low"), d.Int("high"), d.Shape("shape"), d.DType("dtype", tensor.Int64)
+			if low >= high {
+				fault.Raise(fault.Value, "low must be below high, got %d and %d", low, high)
+			}
+			if !dtype.IsInteger() || !d.Attr("low").Scalar.Fits(dtype) || !tensor.IntScalar(int64(high-1)).Fits(dtype) {
+				fault.Raise(fault.Type, "dtype must be an integer type that holds [%d, %d), got %v", low, high, dtype)
+			}
+			d.Expand(func(c *call) *handle {
+				seed, number := nextDraw(c)
+				return c.Op("randint_fill", template(c, dtype, shape), seed, number, low, high)
+			})
+		},
+	})
+	register(&record{
+		Name: "randint_fill", Doc: "Returns one draw of integers with the shape, dtype and layout of x.",
+		Params: append(drawParams[:3:3], bounds...), Samples: samples{{indices(2, 5, 2), 1, 2, -2, 5}},
+		Define: func(d *def) {
+			low, span := int64(d.Int("low")), uint64(d.Int("high")-d.Int("low"))
+			defineDraw(d, func(word uint64) int64 { return low + int64(random.Below(word, span)) })
+		},
+	})
+}
+
+func randomFloats(name, distribution string, transform func(tensor.DType) func(uint64) float64) {
+	register(&record{
+		Name: name, Go: goName(name), Python: inMain, Creates: true, Doc: "Returns random numbers " + distribution + ".",
+		Params: params{shapeParam, dtypeParam, generatorParam}, Samples: samples{{[]int{5, 2}}},
+		Define: func(d *def) {
+			shape, dtype := d.Shape("shape"), d.DType("dtype", tensor.Float32)
+			if !dtype.IsFloat() {
+				fault.Raise(fault.Type, "dtype must be a floating-point type, got %v", dtype)
+			}
+			d.Expand(func(c *call) *handle {
+				seed, number := nextDraw(c)
+				return c.Op(name+"_fill", template(c, dtype, shape), seed, number)
+			})
+		},
+	})
+	register(&record{
+		Name: name + "_fill", Doc: "Returns one draw of numbers " + distribution + ", with the shape, dtype and layout of x.",
+		Params: drawParams, Samples: samples{{reals(5, 2), 1, 2}},
+		Define: func(d *def) {
+			requireFloat(d, 0)
+			defineDraw(d, transform(d.In(0).DType))
+		},
+	})
+}

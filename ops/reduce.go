@@ -1,0 +1,150 @@
+package ops
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// reduction is what the ops that combine elements along axes have in common.
+type reduction struct {
+	axes []int
+	// kept is the result's shape with the axes left in, and shape its final one.
+	kept, shape tensor.Shape
+	labels      []int
+	count       int
+}
+
+// reductionOf reads the axis and keepdims attributes.
+func reductionOf(d *def) reduction {
+	x, keepdims := d.In(0), d.Bool("keepdims")
+	r := reduction{axes: d.Axes("axis", x.NDim()), kept: slices.Clone(x.Shape), shape: tensor.Shape{}, count: 1}
+	for axis, label := range labelsExcept(x.NDim(), r.axes...) {
+		if label != axis {
+			r.count, r.kept[axis] = r.count*x.Shape[axis], 1
+		}
+		if label == axis || keepdims {
+			r.shape, r.labels = append(r.shape, r.kept[axis]), append(r.labels, label)
+		}
+	}
+	return r
+}
+
+// define gives the op its result and rule. Each rank reduces its own part, and finish may change that.
+func (r reduction) define(d *def, how tensor.Reduction, dtype tensor.DType, finish func(l *local, part tensor.Dense) tensor.Dense) {
+	d.Out(dtype, r.shape)
+	d.Labels([][]int{sequence(d.In(0).NDim())}, r.labels)
+	d.Rule.Reduction = how
+	d.ComputeIn(dtype, 0)
+	if how == tensor.Sum {
+		d.Linear(0)
+	}
+	d.Kernel(func(l *local) {
+		part := l.Reduce(how, l.Cast(l.In[0], dtype), r.axes, dtype.Compute())
+		if finish != nil {
+			part = finish(l, part)
+		}
+		l.Out[0] = l.Reshape(l.Cast(part, dtype), l.OutBox(0).Shape())
+	})
+}
+
+// restore puts the reduced axes back into a result or its gradient, with length 1.
+func (r reduction) restore(c *call, t *handle) *handle { return c.Op("reshape", t, r.kept) }
+
+// widenAcrossRanks has a 16-bit sum over a sharded axis run in float32, where
+// each rank's part can neither overflow nor round. It reports whether it did.
+func (r reduction) widenAcrossRanks(d *def, op string, dtype tensor.DType) bool {
+	if !dtype.IsHalf() || !slices.ContainsFunc(r.axes, d.In(0).IsSharded) {
+		return false
+	}
+	d.Expand(func(c *call) *handle {
+		wide := c.Op(op, c.Op("astype", c.Op("astype", c.In(0), dtype), tensor.Float32), r.axes)
+		return c.Op("reshape", c.Op("astype", wide, dtype), r.shape)
+	})
+	return true
+}
+
+func reductionSamples() samples {
+	return samples{{reals(5, 2)}, {reals(2, 5, 7), 1}, {reals(5, 1, 2), []int{0, -1}, true}}
+}
+
+func init() {
+	register(&record{
+		Name: "sum", Go: "Sum", Python: mainAndMethod,
+		Doc:    "Returns the sum of x along the axes, or of all of it. Integers and bools add up in 64 bits.",
+		Params: params{xParam, axesParam, keepdimsParam, dtypeParam}, Samples: append(reductionSamples(), []any{reals(0, 2), 0}),
+		Define: func(d *def) {
+			r, dtype := reductionOf(d), d.DType("dtype", accumulatorOf(d.In(0).DType))
+			if !r.widenAcrossRanks(d, "sum", dtype) {
+				r.define(d, tensor.Sum, dtype, nil)
+				d.Grad(0, 0, func(c *call) *handle { return r.restore(c, c.Grad) })
+			}
+		},
+	})
+	register(&record{
+		Name: "mean", Go: "Mean", Python: mainAndMethod, Doc: "Returns the mean of x along the axes, or of all of it.",
+		Params: params{xParam, axesParam, keepdimsParam}, Samples: reductionSamples(), Define: defineMean,
+	})
+	extremum("max", "largest", tensor.Max)
+	extremum("min", "smallest", tensor.Min)
+}
+
+func accumulatorOf(dtype tensor.DType) tensor.DType {
+	switch {
+	case dtype.IsFloat():
+		return dtype
+	case dtype.IsUnsigned():
+		return tensor.Uint64
+	default:
+		return tensor.Int64
+	}
+}
+
+var divideLoops = loops{f32: kernel.Binary(vector.Divide), f64: kernel.Binary(kernel.Divide[float64])}
+
+func defineMean(d *def) {
+	r, dtype := reductionOf(d), floatOr(d.In(0).DType)
+	if r.widenAcrossRanks(d, "mean", dtype) {
+		return
+	}
+	loop, computed := divideLoops.forDType(dtype)
+	divide := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed}, Out: computed}
+	// Every rank divides by the global count, so uneven shards weigh what they should.
+	count := tensor.IntScalar(int64(r.count)).Dense(computed)
+	r.define(d, tensor.Sum, dtype, func(l *local, part tensor.Dense) tensor.Dense {
+		mean := l.New(computed, part.Shape())
+		l.Map(divide, mean, part, count)
+		return mean
+	})
+	d.Grad(0, 0, func(c *call) *handle { return c.Div(widened(c, r.restore(c, c.Grad)), r.count) })
+}
+
+// widened returns t in float32 if it is a 16-bit float.
+func widened(c *call, t *handle) *handle {
+	if dtype := t.Spec().DType; dtype.IsHalf() {
+		return c.Op("astype", t, dtype.Compute())
+	}
+	return t
+}
+
+func extremum(name, adjective string, how tensor.Reduction) {
+	register(&record{
+		Name: name, Go: goName(name), Python: mainAndMethod,
+		Doc:    "Returns the " + adjective + " element of x along the axes, or NaN if there is one. Ties share the gradient evenly.",
+		Params: params{xParam, axesParam, keepdimsParam}, Samples: reductionSamples(),
+		Define: func(d *def) {
+			r := reductionOf(d)
+			if r.count == 0 {
+				fault.Raise(fault.Value, "x has shape %v, so there is no %s element along axis %v", d.In(0).Shape, adjective, r.axes)
+			}
+			r.define(d, how, d.In(0).DType, nil)
+			d.Grad(0, usesIn(0)|usesOut(0), func(c *call) *handle {
+				isNaN := c.Op("not_equal", c.In(0), c.In(0))
+				chosen := c.Op("maximum", c.Op("equal", c.In(0), r.restore(c, c.Out(0))), isNaN)
+				return c.Op("where", chosen, c.Div(widened(c, r.restore(c, c.Grad)), c.Op("sum", chosen, r.axes, true)), 0)
+			})
+		},
+	})
+}
