@@ -10,11 +10,15 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/meshcast/meshcast/internal/fault"
 )
 
 // Waking a parked worker costs tens of microseconds, as much as a small matrix
 // product, so workers keep looking for this long before they park.
 const spinTime = 200 * time.Microsecond
+
+const maxThreads = 1024
 
 type job struct {
 	body    func(int)
@@ -44,6 +48,10 @@ func Threads() int { return int(pool.threads.Load()) }
 
 // SetThreads sets how many threads one loop may use.
 func SetThreads(n int) {
+	defer fault.Name("set_num_threads")
+	if n < 1 || n > maxThreads {
+		fault.Raise(fault.Value, "n must be between 1 and %d, got %d", maxThreads, n)
+	}
 	pool.Lock()
 	defer pool.Unlock()
 	pool.threads.Store(int64(n))

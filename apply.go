@@ -1,0 +1,103 @@
+package meshcast
+
+import (
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fault"
+	_ "github.com/meshcast/meshcast/ops" // Registers the built-in ops.
+)
+
+// Operand is a *Tensor, a bool, or a number of any Go type. A number never widens a tensor's dtype.
+type Operand = any
+
+// Option sets an optional argument of an op. Each op's comment lists those that it takes.
+type Option struct {
+	name  string
+	value any
+}
+
+// oneOrMany lets one option serve ops that take an axis and ops that take several.
+func oneOrMany(values []int) any {
+	if len(values) == 1 {
+		return values[0]
+	}
+	return values
+}
+
+func pack(value any) bridge.Arg {
+	switch v := value.(type) {
+	case *Tensor:
+		if v == nil {
+			return bridge.Arg{}
+		}
+		return bridge.Arg{Object: v.inner()}
+	case []*Tensor:
+		return bridge.Pack(toInner(v))
+	case *Generator:
+		return bridge.Pack(v.inner())
+	default:
+		return bridge.Pack(value)
+	}
+}
+
+// bind lays out an op's required arguments and its options by position.
+func bind(name string, options []Option, required ...any) (*autograd.Op, []bridge.Arg) {
+	op := autograd.Lookup(name)
+	args := make([]bridge.Arg, len(op.Params))
+	for i, p := range op.Params {
+		if args[i] = p.Default; !p.Optional {
+			args[i], required = pack(required[0]), required[1:]
+		}
+	}
+	signature := op.Signature()
+	for _, option := range options {
+		i := signature.Find(option.name)
+		if i < 0 || !op.Params[i].Optional {
+			panic(&Error{Kind: fault.Type, Op: name, Message: "takes no option " + option.name})
+		}
+		args[i] = pack(option.value)
+	}
+	return op, args
+}
+
+func applyAll(name string, options []Option, required ...any) []*Tensor {
+	op, args := bind(name, options, required...)
+	return fromInner(autograd.ScopeOf(args).Apply(nil, op, args))
+}
+
+func apply(name string, options []Option, required ...any) *Tensor {
+	op, args := bind(name, options, required...)
+	var results [1]*autograd.Tensor
+	return (*Tensor)(autograd.ScopeOf(args).Apply(results[:0], op, args)[0])
+}
+
+func (t *Tensor) write(name string, operand Operand) *Tensor {
+	op, args := bind(name, nil, t, operand)
+	autograd.ScopeOf(args).ApplyInPlace(op, args)
+	return t
+}
+
+// AddInPlace is t += x. Like every write, it changes no other tensor, keeps t's
+// shape, dtype and layout, is differentiable, and returns t.
+func (t *Tensor) AddInPlace(x Operand) *Tensor { return t.write("add", x) }
+
+// SubInPlace is t -= x.
+func (t *Tensor) SubInPlace(x Operand) *Tensor { return t.write("subtract", x) }
+
+// MulInPlace is t *= x.
+func (t *Tensor) MulInPlace(x Operand) *Tensor { return t.write("multiply", x) }
+
+// DivInPlace is t /= x.
+func (t *Tensor) DivInPlace(x Operand) *Tensor { return t.write("divide", x) }
+
+// CopyFrom gives t the values of src, broadcast and cast.
+func (t *Tensor) CopyFrom(src Operand) *Tensor { return t.write("copy_", src) }
+
+// Update is CopyFrom without gradients, which is how a weight takes its next value.
+func (t *Tensor) Update(src Operand) *Tensor {
+	op, args := bind("copy_", nil, t, src)
+	s := autograd.ScopeOf(args).Nest()
+	s.NoGrad = true
+	s.ApplyInPlace(op, args)
+	return t
+}

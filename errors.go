@@ -1,0 +1,34 @@
+package meshcast
+
+import "github.com/meshcast/meshcast/internal/fault"
+
+// Error is what a failed call panics with. Its message names the op and the argument.
+type Error = fault.Error
+
+// ErrorKind classifies an Error. Test for one with errors.Is.
+type ErrorKind = fault.Kind
+
+// The kinds of Error.
+const (
+	// ErrType is an argument of the wrong type or dtype.
+	ErrType = fault.Type
+	// ErrValue is a wrong shape, placement or other value.
+	ErrValue = fault.Value
+	// ErrIndex is an index or an axis out of range.
+	ErrIndex = fault.Index
+	// ErrOverflow is an integer that does not fit a tensor's dtype.
+	ErrOverflow = fault.Overflow
+	// ErrMemory is an allocation that cannot be met.
+	ErrMemory = fault.Memory
+	// ErrMesh is arguments on different meshes.
+	ErrMesh = fault.Mesh
+	// ErrConversion is an implicit conversion under PolicyError.
+	ErrConversion = fault.Conversion
+	// ErrAutograd is a gradient that cannot be computed.
+	ErrAutograd = fault.Autograd
+	// ErrReleased is the use of a tensor after its scope closed.
+	ErrReleased = fault.Handle
+)
+
+// Try runs fn and returns the *Error that it panics with, or nil. Other panics pass through.
+func Try(fn func()) error { return fault.Try(fn) }

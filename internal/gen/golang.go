@@ -1,0 +1,126 @@
+package main
+
+import (
+	"fmt"
+	"go/format"
+	"go/token"
+	"log"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+)
+
+var goTypes = map[bridge.Kind]string{
+	bridge.KindTensor: "*Tensor", bridge.KindOperand: "Operand", bridge.KindTensorList: "[]*Tensor",
+	bridge.KindBool: "bool", bridge.KindInt: "int", bridge.KindInts: "[]int", bridge.KindFloat: "Operand",
+	bridge.KindScalar: "Operand", bridge.KindString: "string", bridge.KindDType: "DType", bridge.KindMesh: "*Mesh",
+	bridge.KindPlacements: "[]Placement", bridge.KindGenerator: "*Generator",
+}
+
+func upperCamel(name string) string {
+	if spelled, ok := map[string]string{"dtype": "DType", "keepdims": "KeepDims"}[name]; ok {
+		return spelled
+	}
+	words := strings.Split(name, "_")
+	for i, word := range words {
+		words[i] = strings.ToUpper(word[:1]) + word[1:]
+	}
+	return strings.Join(words, "")
+}
+
+func lowerCamel(name string) string {
+	first, rest, found := strings.Cut(name, "_")
+	if found {
+		first += upperCamel(rest)
+	}
+	if token.IsKeyword(first) {
+		return first + "Value"
+	}
+	return first
+}
+
+func goSource(ops []*autograd.Op) string {
+	var source strings.Builder
+	fmt.Fprintf(&source, "// %s\n\npackage meshcast\n", notice)
+	options := map[string]string{}
+	for _, op := range ops {
+		if op.Go == "" {
+			continue
+		}
+		first := op.Params[0]
+		if first.Kind == bridge.KindTensor || first.Kind == bridge.KindOperand {
+			source.WriteString(goFunction(op, true))
+		}
+		if first.Kind != bridge.KindTensor {
+			source.WriteString(goFunction(op, false))
+		}
+		for _, p := range op.Params {
+			if p.Optional {
+				options[p.Name] = widerOptionType(options[p.Name], p)
+			}
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(options)) {
+		value := "value"
+		if options[name] == "...int" {
+			value = "oneOrMany(value)"
+		}
+		fmt.Fprintf(&source, "\n// With%[1]s sets an op's %[2]s.\nfunc With%[1]s(value %[3]s) Option { return Option{%[2]q, %[4]s} }\n",
+			upperCamel(name), name, options[name], value)
+	}
+	formatted, err := format.Source([]byte(source.String()))
+	if err != nil {
+		log.Fatal(err)
+	}
+	return string(formatted)
+}
+
+// widerOptionType returns a type that serves p and the other parameters of its name.
+func widerOptionType(others string, p bridge.Param) string {
+	own := goTypes[p.Kind]
+	if p.Kind == bridge.KindInts || p.Kind == bridge.KindInt && others == "...int" {
+		own = "...int"
+	}
+	if others == "" || others == own || others == "int" && own == "...int" {
+		return own
+	}
+	return "any"
+}
+
+func goFunction(op *autograd.Op, method bool) string {
+	var declared, passed, options []string
+	for _, p := range op.Params {
+		if p.Optional {
+			options = append(options, "[With"+upperCamel(p.Name)+"]")
+		} else {
+			declared, passed = append(declared, lowerCamel(p.Name)+" "+goTypes[p.Kind]), append(passed, lowerCamel(p.Name))
+		}
+	}
+	doc, receiver, optionsArg := op.Go+" "+strings.ToLower(op.Doc[:1])+op.Doc[1:], "", "nil"
+	if method {
+		doc += " Here " + op.Params[0].Name + " is t."
+		receiver, declared, passed[0] = "(t *Tensor) ", declared[1:], "t"
+	}
+	if last := len(declared) - 1; options != nil {
+		doc += " Options: " + strings.Join(options, ", ") + "."
+		declared, optionsArg = append(declared, "options ...Option"), "options"
+	} else if last >= 0 {
+		declared[last] = strings.Replace(declared[last], "[]", "...", 1)
+	}
+	args := strings.Join(append([]string{fmt.Sprintf("%q", op.Name), optionsArg}, passed...), ", ")
+	result, body := "*Tensor", "return apply("+args+")"
+	if op.Results == autograd.ListResult {
+		result, body = "[]*Tensor", "return applyAll("+args+")"
+	} else if op.Results > 0 {
+		var each []string
+		for i := range op.Results {
+			each = append(each, fmt.Sprintf("results[%d]", i))
+		}
+		result = "(" + strings.Join(slices.Repeat([]string{"*Tensor"}, op.Results), ", ") + ")"
+		body = "results := applyAll(" + args + ")\nreturn " + strings.Join(each, ", ")
+	}
+	return fmt.Sprintf("\n%s\nfunc %s%s(%s) %s {\n%s\n}\n", wrap(doc, "// "), receiver, op.Go, strings.Join(declared, ", "), result, body)
+}

@@ -1,0 +1,122 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// The generated modules define functions such as sum and bool, so types come from the _types module.
+var pythonTypes = map[bridge.Kind]string{
+	bridge.KindTensor: "_t.TensorLike", bridge.KindOperand: "_t.Operand", bridge.KindTensorList: "_t.TensorList",
+	bridge.KindBool: "bool", bridge.KindInt: "int", bridge.KindInts: "_t.Ints", bridge.KindFloat: "float",
+	bridge.KindScalar: "_t.Scalar", bridge.KindString: "str", bridge.KindDType: "_t.DType", bridge.KindMesh: "_t.ProcessMesh",
+	bridge.KindPlacements: "_t.Placements", bridge.KindGenerator: "_t.Generator",
+}
+
+// pythonModules maps each place where a function can appear to its generated module.
+var pythonModules = map[string]string{"mc": "main", "F": "functional", "linalg": "linalg", "dist": "dist", "Tensor": "methods"}
+
+func pythonSources(ops []*autograd.Op) map[string]string {
+	files := map[string]string{}
+	for place, module := range pythonModules {
+		members := slices.DeleteFunc(slices.Clone(ops), func(op *autograd.Op) bool { return !slices.Contains(op.Python, place) })
+		if len(members) > 0 {
+			files["python/meshcast/_generated/"+module+".py"] = pythonModule(members, place == "Tensor")
+		}
+	}
+	return files
+}
+
+func pythonModule(ops []*autograd.Op, methods bool) string {
+	var names, bindings, functions strings.Builder
+	for _, op := range ops {
+		binder := "op"
+		if op.Results != 0 {
+			binder = "tuple_op"
+		}
+		fmt.Fprintf(&names, "    %q,\n", op.Name)
+		fmt.Fprintf(&bindings, "_%s = _c.%s(%q)\n", op.Name, binder, op.Name)
+		functions.WriteString(pythonFunction(op, methods))
+	}
+	imports, exports := "from .. import _c\n", "__all__ = [\n"+names.String()+"]\n\n"
+	if slices.ContainsFunc(ops, func(op *autograd.Op) bool { return op.Creates }) {
+		imports += "from .._device import new_leaf as _new_leaf\n"
+	}
+	if methods {
+		exports = ""
+		bindings.WriteString("\n\nclass Methods(_c.TensorBase):\n    \"\"\"The ops that are also methods of a tensor.\"\"\"\n\n    __slots__ = ()\n")
+	}
+	return "# " + notice + "\nfrom __future__ import annotations\n\nfrom typing import TYPE_CHECKING\n\n" + imports +
+		"\nif TYPE_CHECKING:\n    from .. import _types as _t\n\n" + exports + bindings.String() + functions.String()
+}
+
+func pythonLiteral(a bridge.Arg) string {
+	if a.Scalar.DType() == tensor.Bool {
+		return []string{"False", "True"}[a.Scalar.Int()]
+	}
+	if _, isList := a.Object.(bridge.List); isList {
+		return tensor.Shape(a.Ints()).String()
+	}
+	return a.String()
+}
+
+// pythonParams returns the declarations, with or without types.
+func pythonParams(op *autograd.Op, typed bool) (declared []string) {
+	add := func(name, annotation, value string, keywordOnly bool) {
+		if keywordOnly && !slices.Contains(declared, "*") {
+			declared = append(declared, "*")
+		}
+		equals := "="
+		if typed {
+			name, equals = name+": "+annotation, " = "
+		}
+		if value != "" {
+			name += equals + value
+		}
+		declared = append(declared, name)
+	}
+	for _, p := range op.Params {
+		annotation, value := pythonTypes[p.Kind], ""
+		if p.Nullable {
+			annotation += " | None"
+		}
+		if p.Optional {
+			value = pythonLiteral(p.Default)
+		}
+		add(p.Name, annotation, value, p.KeywordOnly)
+	}
+	if op.Creates {
+		add("device", "_t.Device | None", "None", true)
+		add("requires_grad", "bool", "False", true)
+	}
+	return declared
+}
+
+func pythonFunction(op *autograd.Op, method bool) string {
+	declared, passed, indent := pythonParams(op, true), []string{}, ""
+	for _, p := range op.Params {
+		passed = append(passed, p.Name)
+	}
+	if method {
+		declared[0], passed[0], indent = "self", "self", "    "
+	}
+	result, value := "_t.Tensor", "_"+op.Name+"("+strings.Join(passed, ", ")+")"
+	if op.Results != 0 {
+		result = "tuple[_t.Tensor, ...]"
+	}
+	if op.Creates {
+		value = fmt.Sprintf("_new_leaf(%q, %s, device, requires_grad)", op.Name, value)
+	}
+	doc := strings.TrimSpace(wrap(op.Doc, indent+"    "))
+	source := fmt.Sprintf("\n%[1]sdef %[2]s(%[3]s) -> %[4]s:\n%[1]s    \"\"\"%[5]s\"\"\"\n%[1]s    return %[6]s\n",
+		indent, op.Name, strings.Join(declared, ", "), result, doc, value)
+	if !method {
+		return "\n" + source
+	}
+	return source
+}

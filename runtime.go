@@ -1,0 +1,37 @@
+package meshcast
+
+import (
+	"github.com/meshcast/meshcast/internal/parallel"
+	"github.com/meshcast/meshcast/internal/pool"
+	"github.com/meshcast/meshcast/internal/random"
+)
+
+// SetNumThreads sets how many threads one op may use. No result depends on it.
+func SetNumThreads(n int) { parallel.SetThreads(n) }
+
+// NumThreads returns how many threads one op may use.
+func NumThreads() int { return parallel.Threads() }
+
+// MemoryStats counts the bytes in tensor buffers of 4 KiB or more.
+type MemoryStats = pool.Stats
+
+// ReadMemoryStats returns the current counts.
+func ReadMemoryStats() MemoryStats { return pool.Read() }
+
+// ResetPeakMemory starts the peak again from the bytes that are live now.
+func ResetPeakMemory() { pool.ResetPeak() }
+
+// EmptyCache returns pooled buffers to the operating system.
+func EmptyCache() { pool.Empty() }
+
+// Generator is a source of random tensors. Their values depend on its seed and
+// on the draws before them, never on layouts or threads.
+type Generator random.Generator
+
+// NewGenerator returns a generator for WithGenerator.
+func NewGenerator(seed uint64) *Generator { return (*Generator)(random.New(seed)) }
+
+func (g *Generator) inner() *random.Generator { return (*random.Generator)(g) }
+
+// ManualSeed restarts the generator that ops use when they are given none.
+func ManualSeed(seed uint64) { random.Default.Seek(random.Draw{Seed: seed}) }

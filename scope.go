@@ -1,0 +1,85 @@
+package meshcast
+
+import (
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fault"
+)
+
+// Scope holds the settings of a computation, and owns the tensors that it
+// makes. Put a tensor [Tensor.In] a scope, and whatever is computed from it is
+// in that scope too. An op whose arguments are in several takes the newest.
+type Scope autograd.Scope
+
+// ScopeOption is a setting of a new scope.
+type ScopeOption struct{ set func(*autograd.Scope) }
+
+// NewScope returns a scope with the given settings.
+func NewScope(options ...ScopeOption) *Scope { return (*Scope)(autograd.Default).Nest(options...) }
+
+// Nest returns a scope that starts with the settings of s.
+func (s *Scope) Nest(options ...ScopeOption) *Scope {
+	nested := s.inner().Nest()
+	nested.Owning = true
+	for _, option := range options {
+		option.set(nested)
+	}
+	return (*Scope)(nested)
+}
+
+func (s *Scope) inner() *autograd.Scope {
+	if s == nil {
+		fault.Raise(fault.Type, "the scope is nil")
+	}
+	return (*autograd.Scope)(s)
+}
+
+// Close frees the scope's tensors, apart from kept ones. Using one afterwards is an error.
+func (s *Scope) Close() { s.inner().Close() }
+
+// In returns t as a member of the scope. Gradients flow through it.
+func (t *Tensor) In(s *Scope) *Tensor { return (*Tensor)(s.inner().Alias(t.inner())) }
+
+// Keep lets t outlive its scope, and returns it.
+func (t *Tensor) Keep() *Tensor { return (*Tensor)(t.inner().Retain()) }
+
+// NoGrad stops a scope from recording ops for backward.
+func NoGrad() ScopeOption { return ScopeOption{func(s *autograd.Scope) { s.NoGrad = true }} }
+
+// Policy says what happens when a dense tensor meets a distributed one.
+type Policy = bridge.Policy
+
+// The conversion policies.
+const (
+	// PolicyAuto treats the dense tensor as replicated.
+	PolicyAuto = bridge.PolicyAuto
+	// PolicyWarn does so and logs it.
+	PolicyWarn = bridge.PolicyWarn
+	// PolicyError panics with an ErrConversion.
+	PolicyError = bridge.PolicyError
+)
+
+// ConversionPolicy sets a scope's policy.
+func ConversionPolicy(policy Policy) ScopeOption {
+	return ScopeOption{func(s *autograd.Scope) { s.Policy = policy }}
+}
+
+type (
+	// Trace records what a scope converted, moved and ran.
+	Trace = bridge.Trace
+	// Conversion records that a dense argument was treated as replicated.
+	Conversion = bridge.Conversion
+	// Collective records that ranks exchanged data.
+	Collective = bridge.Collective
+)
+
+// NewTrace returns an empty trace.
+func NewTrace() *Trace { return &Trace{} }
+
+// Traced has a scope record into the trace.
+func Traced(trace *Trace) ScopeOption {
+	if trace == nil {
+		fault.Raise(fault.Type, "the trace is nil")
+	}
+	return ScopeOption{func(s *autograd.Scope) { s.Record(trace) }}
+}
