@@ -1,46 +1,136 @@
 package tensor
 
-import "github.com/meshcast/meshcast/internal/kernel"
+import (
+	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/parallel"
+)
+
+const (
+	// Fewer multiply-adds than this are not worth handing to another thread.
+	productTaskWork = 1 << 19
+	// Reading an operand costs about as much as this many rows or columns of multiply-adds.
+	productReadCost = 8
+)
 
 // MatMul returns the matrix product of a (..., m, k) and b (..., k, n), whose
 // leading axes broadcast, with the given dtype.
 func (s *Stream) MatMul(a, b Dense, dtype DType) Dense {
 	batch, _ := BroadcastShapes(a.shape[:a.NDim()-2], b.shape[:b.NDim()-2])
-	m, k, n := a.shape[a.NDim()-2], a.shape[a.NDim()-1], b.shape[b.NDim()-1]
-	within := func(rows, columns int) Shape { return append(batch[:len(batch):len(batch)], rows, columns) }
-	if k == 0 || within(m, n).Size() == 0 {
-		return s.Zeros(dtype, within(m, n))
+	shape := append(batch, a.shape[a.NDim()-2], b.shape[b.NDim()-1])
+	if a.size == 0 || b.size == 0 {
+		return s.Zeros(dtype, shape)
 	}
 	compute := dtype.Compute()
 	if dtype.IsInteger() {
 		// Wrapping commutes with narrowing, so one loop serves every integer type.
 		compute = Int64
 	}
-	out := s.New(compute, within(m, n))
-	a = s.Contiguous(s.Cast(a, compute).Broadcast(within(m, k)))
-	b = s.Contiguous(s.Cast(b, compute).Broadcast(within(k, n)))
+	out := s.New(compute, shape)
+	a, b = s.Cast(a, compute), s.Cast(b, compute)
 	switch compute {
 	case Float32:
-		multiplyRows[float32](s, out, a, b)
+		multiply(s, kernel.Float32.Matrices, out, a, b)
 	case Float64:
-		multiplyRows[float64](s, out, a, b)
+		multiply(s, kernel.Float64Matrices, out, a, b)
 	default:
-		multiplyRows[int64](s, out, a, b)
+		multiply(s, kernel.Int64Matrices, out, a, b)
 	}
 	return s.Cast(out, dtype)
 }
 
-func multiplyRows[T kernel.Number](s *Stream, out, a, b Dense) {
-	m, k, n := a.shape[a.NDim()-2], a.shape[a.NDim()-1], b.shape[b.NDim()-1]
-	results, left, right := Data[T](out), Data[T](a), Data[T](b)
-	s.ForRange(out.size/n, k*n, func(start, stop int) {
-		for row := start; row < stop; row++ {
-			total := results[row*n:][:n]
-			clear(total)
-			for p, scale := range left[row*k:][:k] {
-				for j, x := range right[(row/m*k+p)*n:][:n] {
-					total[j] += scale * x
-				}
+// batchAxis is a leading axis of a product, with each operand's stride.
+type batchAxis struct{ length, a, b int }
+
+// lastAxes returns the first matrix of d.
+func lastAxes[T kernel.Number](d Dense) kernel.Matrix[T] {
+	return kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: d.strides[d.NDim()-2], Column: d.strides[d.NDim()-1]}
+}
+
+// strideFromEnd returns the stride of an axis, counted from 1 at the last, once d is broadcast.
+func (d Dense) strideFromEnd(back int) int {
+	if axis := d.NDim() - back; axis >= 0 && d.shape[axis] != 1 {
+		return d.strides[axis]
+	}
+	return 0
+}
+
+func multiply[T kernel.Number](s *Stream, set *kernel.MatrixSet[T], out, a, b Dense) {
+	m, n, k := out.shape[out.NDim()-2], out.shape[out.NDim()-1], a.shape[a.NDim()-1]
+	left := lastAxes[T](a)
+	var batch []batchAxis
+	for back := 3; back <= out.NDim(); back++ {
+		axis := batchAxis{out.shape[out.NDim()-back], a.strideFromEnd(back), b.strideFromEnd(back)}
+		switch foldable := len(batch) == 0 && axis.b == 0; {
+		case axis.length == 1:
+		case foldable && m == 1:
+			m, left.Row = axis.length, axis.a
+		case foldable && axis.a == m*left.Row:
+			m *= axis.length
+		default:
+			batch = append(batch, axis)
+		}
+	}
+	first := set.Product(m, n, k, left, lastAxes[T](b), kernel.MatrixOf(Data[T](out), n, 1))
+	if len(batch) == 0 && productCost(first.M, first.N, k) < 2*productTaskWork {
+		first.Run(false)
+		return
+	}
+	if first.Swapped {
+		for i, axis := range batch {
+			batch[i].a, batch[i].b = axis.b, axis.a
+		}
+	}
+	runProducts(s, first, batch, out.size/(m*n), set.Burst())
+}
+
+func productCost(m, n, k int) float64 {
+	return float64(m+productReadCost) * float64(n+productReadCost) * float64(k+productReadCost)
+}
+
+// productBlock returns the shape of one task's part of a result. It may depend
+// on the number of threads because no element's value depends on it.
+func productBlock(m, n, k, count, burst int) (rows, columns int) {
+	wanted := 1
+	if threads := parallel.Threads(); threads > 1 {
+		wanted = 2 * threads
+	}
+	for down, across := 1, 1; ; {
+		rows = min(m, ceilDiv(m, down*kernel.RowStep)*kernel.RowStep)
+		columns = min(n, ceilDiv(n, across*kernel.ColumnStep)*kernel.ColumnStep)
+		small := productCost(rows, columns, min(k, kernel.DepthStep)) <= float64(burst)
+		enough := count*down*across >= wanted || productCost(rows, columns, k) < 2*productTaskWork
+		switch {
+		case small && enough:
+			return rows, columns
+		case columns > kernel.ColumnStep && 2*columns >= rows:
+			across *= 2
+		case rows > 2*kernel.RowStep:
+			down *= 2
+		default:
+			return rows, columns
+		}
+	}
+}
+
+// runProducts computes count products like first. Their batch axes are listed innermost first.
+func runProducts[T kernel.Number](s *Stream, first kernel.Product[T], batch []batchAxis, count, burst int) {
+	m, n, k := first.M, first.N, first.K
+	rows, columns := productBlock(m, n, k, count, burst)
+	down, across := ceilDiv(m, rows), ceilDiv(n, columns)
+	cost := int(min(productCost(rows, columns, k)/productTaskWork, 1) * taskElements)
+	s.ForRange(count*down*across, cost, func(start, stop int) {
+		for item := start; item < stop; item++ {
+			p, index := first, item/(down*across)
+			p.C = p.C.Shifted(index * m * n)
+			for _, axis := range batch {
+				p.A, p.B = p.A.Shifted(index%axis.length*axis.a), p.B.Shifted(index%axis.length*axis.b)
+				index /= axis.length
+			}
+			row, column := item%down*rows, item/down%across*columns
+			for done := 0; done < k; done += kernel.DepthStep {
+				s.CheckInterrupt()
+				part := p.Part(row, min(rows, m-row), column, min(columns, n-column), done, min(kernel.DepthStep, k-done))
+				part.Run(done > 0)
 			}
 		}
 	})

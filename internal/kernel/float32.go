@@ -1,6 +1,9 @@
 package kernel
 
-import "math"
+import (
+	"math"
+	"os"
+)
 
 // Float32Set holds the float32 loops that have vector versions.
 type Float32Set struct {
@@ -13,10 +16,23 @@ type Float32Set struct {
 	GELU, GELUSlope, GELUTanh, GELUTanhSlope                func(out, a []float32)
 
 	Sum, Max, Min func(a []float32) float32
+
+	Matrices *MatrixSet[float32]
 }
 
-// Float32 is the set in use.
-var Float32 = portableSet()
+// Float32 is the set in use: the fastest that the processor has, up to the one that MESHCAST_KERNELS names.
+var Float32 = choose(availableSets(), os.Getenv("MESHCAST_KERNELS"))
+
+func availableSets() []Float32Set { return append([]Float32Set{portableSet()}, vectorSets()...) }
+
+func choose(sets []Float32Set, limit string) Float32Set {
+	for _, set := range sets {
+		if set.Name == limit {
+			return set
+		}
+	}
+	return sets[len(sets)-1]
+}
 
 func portableSet() Float32Set {
 	return Float32Set{
@@ -30,6 +46,7 @@ func portableSet() Float32Set {
 		GELU: ViaFloat64(GELU), GELUSlope: ViaFloat64(GELUSlope),
 		GELUTanh: ViaFloat64(GELUTanh), GELUTanhSlope: ViaFloat64(GELUTanhSlope),
 		Sum: Sum[float32], Max: Max[float32], Min: Min[float32],
+		Matrices: portableMatrices[float32](),
 	}
 }
 

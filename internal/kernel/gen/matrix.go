@@ -1,0 +1,203 @@
+package main
+
+import (
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+const (
+	tileRows   = 6
+	dotRows    = 2
+	dotColumns = 4
+)
+
+// rowSet addresses evenly spaced rows with one register for every three.
+type rowSet struct {
+	bases  []reg.Register
+	stride reg.Register
+}
+
+func newRowSet(first, stride reg.Register, rows int) rowSet {
+	set := rowSet{[]reg.Register{first}, stride}
+	for len(set.bases)*3 < rows {
+		next := GP64()
+		LEAQ(Mem{Base: set.bases[len(set.bases)-1], Index: stride, Scale: 2}, next)
+		ADDQ(stride, next)
+		set.bases = append(set.bases, next)
+	}
+	return set
+}
+
+func (s rowSet) at(row int) Mem {
+	if row%3 == 0 {
+		return Mem{Base: s.bases[row/3]}
+	}
+	return Mem{Base: s.bases[row/3], Index: s.stride, Scale: uint8(row % 3)}
+}
+
+// tile holds a version of the loop for each shape of tile, so edges cost no more than their size.
+func (w width) tile() {
+	w.function("tile", "func(rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool)")
+	rowCount, vectorCount := argument("rows"), argument("columns")
+	DECQ(vectorCount)
+	ANDQ(I32(-w.lanes), vectorCount)
+	for rows := tileRows; rows > 0; rows-- {
+		when(rowCount, rows, func() {
+			for vectors := w.tileVectors; vectors > 0; vectors-- {
+				when(vectorCount, (vectors-1)*w.lanes, func() { w.tilesOf(rows, vectors) })
+			}
+		})
+	}
+	RET()
+}
+
+func (w width) tilesOf(rows, vectors int) {
+	panel, c := argument("b"), argument("c")
+	repeat(argument("panels"), func() {
+		results := newRowSet(c, stride("cRow"), rows)
+		for i := range rows * vectors {
+			PREFETCHT0(results.at(i / vectors).Offset(i % vectors * w.bytes()))
+		}
+		totals := w.tileTotals(rows, vectors, clone(panel))
+		results = newRowSet(c, stride("cRow"), rows)
+		lastLanes, accumulate := argument("columns"), Load(Param("accumulate"), GP64())
+		SUBQ(U32((vectors-1)*w.lanes), lastLanes)
+		store := func(lastMask reg.Register) {
+			each := func(body func(total vector, at Mem, mask reg.Register)) {
+				for i, total := range totals {
+					var mask reg.Register
+					if i%vectors == vectors-1 {
+						mask = lastMask
+					}
+					body(total, results.at(i/vectors).Offset(i%vectors*w.bytes()), mask)
+				}
+			}
+			unless(accumulate, 0, func() {
+				each(func(total vector, at Mem, mask reg.Register) { VADDPS(w.loadMasked(at, mask), total, total) })
+			})
+			each(w.storeMasked)
+		}
+		if w.wide() {
+			store(w.firstLanes(lastLanes))
+		} else {
+			// AVX2's masked stores are slow on AMD processors.
+			when(lastLanes, w.lanes, func() { store(nil) })
+			unless(lastLanes, w.lanes, func() { store(w.firstLanes(lastLanes)) })
+		}
+		ADDQ(stride("bPanel"), panel)
+		advance(vectors*w.bytes(), c)
+	})
+	finish()
+}
+
+func (w width) tileTotals(rows, vectors int, b reg.Register) []vector {
+	a, aStep, bStep := newRowSet(argument("a"), stride("aRow"), rows), stride("aStep"), stride("bStep")
+	totals := w.zeros(rows * vectors)
+	repeat(argument("depth"), func() {
+		right := make([]vector, vectors)
+		for j := range right {
+			right[j] = w.load(Mem{Base: b, Disp: j * w.bytes()})
+		}
+		for i := range rows {
+			left := w.emit(VBROADCASTSS, a.at(i))
+			for j := range right {
+				VFMADD231PS(right[j], left, totals[i*vectors+j])
+			}
+		}
+		for _, base := range a.bases {
+			ADDQ(aStep, base)
+		}
+		ADDQ(bStep, b)
+	})
+	return totals
+}
+
+func (w width) dots() {
+	w.function("dots", "func(rows, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)")
+	rowCount := argument("rows")
+	for rows := 1; rows <= dotRows; rows++ {
+		when(rowCount, rows, func() {
+			a, b := newRowSet(argument("a"), stride("aRow"), rows), newRowSet(argument("b"), stride("bColumn"), dotColumns)
+			totals := w.zeros(rows * dotColumns)
+			w.sweep(argument("depth"), append(a.bases, b.bases...), func(mask reg.Register) {
+				left := make([]vector, rows)
+				for i := range left {
+					left[i] = w.loadMasked(a.at(i), mask)
+				}
+				for j := range dotColumns {
+					right := w.loadMasked(b.at(j), mask)
+					for i := range left {
+						VFMADD231PS(right, left[i], totals[i*dotColumns+j])
+					}
+				}
+			})
+			out := argument("out")
+			for i, total := range totals {
+				VMOVSS(w.fold(total, w.add).AsX(), Mem{Base: out, Disp: 4 * i})
+			}
+		})
+	}
+	finish()
+}
+
+func (w width) copyRows() {
+	w.function("copyRows", "func(rows, columns int, dst *float32, dstRow int, src *float32, srcRow int)")
+	dst, dstRow, src, srcRow, columns := argument("dst"), stride("dstRow"), argument("src"), stride("srcRow"), argument("columns")
+	repeat(argument("rows"), func() {
+		to, from, left := clone(dst), clone(src), clone(columns)
+		while(left, w.tileVectors*w.lanes, func() {
+			for j := range w.tileVectors {
+				VMOVUPS(w.load(Mem{Base: from, Disp: j * w.bytes()}), Mem{Base: to, Disp: j * w.bytes()})
+			}
+			advance(w.tileVectors*w.bytes(), to, from)
+		})
+		// The padding that a partial vector gets is zero.
+		w.sweep(left, []reg.Register{to, from}, func(mask reg.Register) { VMOVUPS(w.loadMasked(Mem{Base: from}, mask), Mem{Base: to}) })
+		ADDQ(dstRow, dst)
+		ADDQ(srcRow, src)
+	})
+	finish()
+}
+
+// transpose turns squares of one vector a side, which lie side by side in src, and stacks them in dst.
+func (w width) transpose() {
+	w.function("transpose", "func(squares int, dst *float32, dstRow int, src *float32, srcRow int)")
+	dst, dstRow, src, srcRow := argument("dst"), stride("dstRow"), argument("src"), stride("srcRow")
+	repeat(argument("squares"), func() {
+		rows, from := make([]vector, w.lanes), clone(src)
+		for i := range rows {
+			rows[i] = w.load(Mem{Base: from})
+			ADDQ(srcRow, from)
+		}
+		// exchange replaces each pair of rows that are distance apart.
+		exchange := func(distance int, shuffle func(high int, a, b vector) vector) {
+			for i := range rows {
+				if i&distance == 0 {
+					a, b := rows[i], rows[i+distance]
+					rows[i], rows[i+distance] = shuffle(0, a, b), shuffle(1, a, b)
+				}
+			}
+		}
+		interleave := func(high int, a, b vector) vector { return w.emit([]func(...Op){VUNPCKLPS, VUNPCKHPS}[high], b, a) }
+		quarters := func(high int, a, b vector) vector {
+			if w.wide() {
+				return w.emit(VSHUFF32X4, []U8{0x88, 0xdd}[high], b, a)
+			}
+			result := w.vector()
+			VPERM2F128([]U8{0x20, 0x31}[high], b, a, result)
+			return result
+		}
+		exchange(2, interleave)
+		exchange(1, interleave)
+		for distance := 4; distance < w.lanes; distance *= 2 {
+			exchange(distance, quarters)
+		}
+		for _, row := range rows {
+			VMOVUPS(row, Mem{Base: dst})
+			ADDQ(dstRow, dst)
+		}
+		advance(w.bytes(), src)
+	})
+	finish()
+}

@@ -1,0 +1,142 @@
+package kernel
+
+import "unsafe"
+
+// Matrix is strided memory. Strides count elements, and may be zero or negative.
+type Matrix[T Number] struct {
+	First       *T
+	Row, Column int
+}
+
+// MatrixOf returns the matrix whose first element is data[0].
+func MatrixOf[T Number](data []T, row, column int) Matrix[T] {
+	return Matrix[T]{unsafe.SliceData(data), row, column}
+}
+
+// Transposed returns m with its axes exchanged.
+func (m Matrix[T]) Transposed() Matrix[T] { return Matrix[T]{m.First, m.Column, m.Row} }
+
+// From returns the part of m that starts at an element.
+func (m Matrix[T]) From(row, column int) Matrix[T] {
+	return Matrix[T]{m.at(row, column), m.Row, m.Column}
+}
+
+// Shifted returns the matrix with m's strides that lies some elements further on.
+func (m Matrix[T]) Shifted(elements int) Matrix[T] {
+	return Matrix[T]{step(m.First, elements), m.Row, m.Column}
+}
+
+func (m Matrix[T]) at(row, column int) *T { return step(m.First, row*m.Row+column*m.Column) }
+
+func step[T Number](p *T, elements int) *T {
+	return (*T)(unsafe.Add(unsafe.Pointer(p), elements*int(unsafe.Sizeof(*p))))
+}
+
+// The shapes that the loops of a MatrixSet work in.
+const (
+	tileRows   = 6
+	dotRows    = 2
+	dotColumns = 4
+)
+
+// MatrixSet holds the loops from which matrix products are made. No count that they take is zero.
+type MatrixSet[T Number] struct {
+	// lanes is the length of a vector, and panel the most columns in a tile.
+	lanes, panel int
+	// tile computes tiles that lie side by side in c. It reads b's rows in whole vectors.
+	tile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool)
+	// dots sets out to the (rows, dotColumns) dot products of contiguous rows of a and columns of b.
+	dots func(rows, depth int, a *T, aRow int, b *T, bColumn int, out *T)
+	// copyRows may fill up the last vector of each row. It is nil in a portable set, as is transpose.
+	copyRows func(rows, columns int, dst *T, dstRow int, src *T, srcRow int)
+	// transpose turns squares, lanes a side, that lie side by side in src, and stacks them in dst.
+	transpose func(squares int, dst *T, dstRow int, src *T, srcRow int)
+
+	scratch *scratchPool[T]
+}
+
+// Burst returns how many multiply-adds the set does in well under a tenth of a second.
+func (s *MatrixSet[T]) Burst() int { return s.lanes * s.panel << 21 }
+
+// The matrix loops of the types that have no vector versions.
+var (
+	Float64Matrices = portableMatrices[float64]()
+	Int64Matrices   = portableMatrices[int64]()
+)
+
+func portableMatrices[T Number]() *MatrixSet[T] {
+	return &MatrixSet[T]{lanes: 4, panel: 4, tile: portableTile[T], dots: portableDots[T], scratch: new(scratchPool[T])}
+}
+
+func portableTile[T Number](rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool) {
+	for panel := range panels {
+		for i := 0; i < rows; i += 2 {
+			pair := min(rows-i, 2)
+			totals := twoByFour(depth, step(a, i*aRow), step(a, (i+pair-1)*aRow), aStep, step(b, panel*bPanel), bStep)
+			for row := range pair {
+				deliver(unsafe.Slice(step(c, (i+row)*cRow+panel*columns), columns), totals[4*row:], accumulate)
+			}
+		}
+	}
+}
+
+// twoByFour keeps its totals in variables, because Go never holds an array in registers.
+func twoByFour[T Number](depth int, upper, lower *T, aStep int, b *T, bStep int) [8]T {
+	var u0, u1, u2, u3, l0, l1, l2, l3 T
+	for p := range depth {
+		x, y, right := *step(upper, p*aStep), *step(lower, p*aStep), (*[4]T)(unsafe.Pointer(step(b, p*bStep)))
+		u0, l0 = u0+x*right[0], l0+y*right[0]
+		u1, l1 = u1+x*right[1], l1+y*right[1]
+		u2, l2 = u2+x*right[2], l2+y*right[2]
+		u3, l3 = u3+x*right[3], l3+y*right[3]
+	}
+	return [8]T{u0, u1, u2, u3, l0, l1, l2, l3}
+}
+
+func portableDots[T Number](rows, depth int, a *T, aRow int, b *T, bColumn int, out *T) {
+	column := func(j int) []T { return unsafe.Slice(step(b, j*bColumn), depth) }
+	b0, b1, b2, b3 := column(0), column(1), column(2), column(3)
+	for i := range rows {
+		var t0, t1, t2, t3 T
+		for p, x := range unsafe.Slice(step(a, i*aRow), depth) {
+			t0, t1, t2, t3 = t0+x*b0[p], t1+x*b1[p], t2+x*b2[p], t3+x*b3[p]
+		}
+		copy(unsafe.Slice(step(out, i*dotColumns), dotColumns), []T{t0, t1, t2, t3})
+	}
+}
+
+func deliver[T Number](out, totals []T, accumulate bool) {
+	for j := range out {
+		if accumulate {
+			out[j] += totals[j]
+		} else {
+			out[j] = totals[j]
+		}
+	}
+}
+
+// Gather copies src into dst, whose rows are contiguous. It is quick when src's columns are.
+func (s *MatrixSet[T]) Gather(rows, columns int, dst, src Matrix[T]) {
+	if s.transpose != nil && src.Row == 1 && rows >= s.lanes && columns >= s.lanes {
+		// A last partial square overlaps the one before it.
+		for j := 0; j < columns; j += s.lanes {
+			j := min(j, columns-s.lanes)
+			s.transpose(rows/s.lanes, dst.at(0, j), dst.Row, src.at(0, j), src.Column)
+			if rows%s.lanes != 0 {
+				s.transpose(1, dst.at(rows-s.lanes, j), dst.Row, src.at(rows-s.lanes, j), src.Column)
+			}
+		}
+		return
+	}
+	GatherElements(rows, columns, dst, src)
+}
+
+// GatherElements is Gather for any type, an element at a time.
+func GatherElements[T Number](rows, columns int, dst, src Matrix[T]) {
+	for i := range rows {
+		out, from := unsafe.Slice(dst.at(i, 0), columns), src.at(i, 0)
+		for j := range out {
+			out[j] = *step(from, j*src.Column)
+		}
+	}
+}

@@ -1,0 +1,213 @@
+package kernel
+
+import (
+	"sync"
+	"unsafe"
+)
+
+const (
+	// A packed block of B stays in the second-level cache while A's rows pass over it.
+	blockDepth   = 256
+	blockColumns = 512
+	// A is packed only if its rows are not contiguous, this many of them at a time.
+	packedRows = 8 * tileRows
+	// Up to this many rows, reading B once where it lies beats packing it.
+	fewRows = 8
+	// The rows of B that are streamed at once.
+	streamDepth = 16
+	// A block of B that spans no more than this fits the first-level cache without packing.
+	compactElements = 8 << 10
+
+	// DepthStep is where the summed axis can be cut without changing how results round.
+	DepthStep = 4096
+	// RowStep and ColumnStep are where C can be cut without making partial tiles.
+	RowStep, ColumnStep = tileRows, 64
+)
+
+type scratch[T Number] struct {
+	b    [blockDepth * blockColumns]T
+	a    [max(blockDepth*packedRows, fewRows*DepthStep)]T
+	dots [dotRows * dotColumns]T
+}
+
+type scratchPool[T Number] struct{ sync.Pool }
+
+func (p *scratchPool[T]) get() *scratch[T] {
+	if s, ok := p.Get().(*scratch[T]); ok {
+		return s
+	}
+	return new(scratch[T])
+}
+
+// method is chosen for a whole product, so that its parts round alike however it is cut.
+type method uint8
+
+const (
+	packed method = iota
+	streamed
+	dotted
+)
+
+// Product is C = A B, for an (M, K) matrix A and a (K, N) matrix B.
+type Product[T Number] struct {
+	M, N, K int
+	A, B, C Matrix[T]
+	// Swapped says that this is the transpose of the product that was asked for.
+	Swapped bool
+	set     *MatrixSet[T]
+	method  method
+}
+
+// Gemm sets c to a b, or adds that to it, on the calling goroutine. a is (m, k),
+// b is (k, n), and c, which overlaps neither, has contiguous rows.
+func Gemm(m, n, k int, a, b, c Matrix[float32], accumulate bool) {
+	p := Float32.Matrices.Product(m, n, k, a, b, c)
+	p.Run(accumulate)
+}
+
+// Product plans a product, with the arguments of Gemm. A single column is planned as a row.
+func (s *MatrixSet[T]) Product(m, n, k int, a, b, c Matrix[T]) Product[T] {
+	swapped := n == 1 && c.Row == 1
+	if swapped {
+		m, n, a, b = n, m, b.Transposed(), a.Transposed()
+	}
+	p := Product[T]{M: m, N: n, K: k, A: a, B: b, C: Matrix[T]{c.First, c.Row, 1}, Swapped: swapped, set: s}
+	switch {
+	case m > fewRows:
+	case b.Row == 1 && k >= 2*s.lanes:
+		p.method = dotted
+	case b.Column == 1 && k*n > compactElements:
+		p.method = streamed
+	}
+	return p
+}
+
+// Part returns the product that computes a block of C from a range of the summed axis.
+func (p Product[T]) Part(row, rows, column, columns, start, depth int) Product[T] {
+	p.M, p.N, p.K = rows, columns, depth
+	p.A, p.B, p.C = p.A.From(row, start), p.B.From(start, column), p.C.From(row, column)
+	return p
+}
+
+// Run sets C to the product, or adds the product to it.
+func (p *Product[T]) Run(accumulate bool) {
+	if p.M == 0 || p.N == 0 {
+		return
+	}
+	if p.K == 0 && !accumulate {
+		for i := range p.M {
+			clear(unsafe.Slice(p.C.at(i, 0), p.N))
+		}
+	}
+	buffers := p.set.scratch.get()
+	if p.method == dotted {
+		p.runDots(buffers, accumulate)
+	} else {
+		p.runTiles(buffers, accumulate)
+	}
+	p.set.scratch.Put(buffers)
+}
+
+// panels is a block of B as strips of the set's panel width, which lie next elements apart.
+type panels[T Number] struct {
+	first      *T
+	step, next int
+}
+
+func (p *Product[T]) runTiles(buffers *scratch[T], accumulate bool) {
+	depthStep, columnStep := blockDepth, blockColumns
+	if p.method == streamed {
+		depthStep, columnStep = streamDepth, DepthStep/p.M&^(ColumnStep-1)
+	}
+	for column := 0; column < p.N; column += columnStep {
+		for start := 0; start < p.K; start += depthStep {
+			block := p.Part(0, p.M, column, min(columnStep, p.N-column), start, min(depthStep, p.K-start))
+			block.runBlock(buffers, accumulate || start > 0)
+		}
+	}
+}
+
+func (p *Product[T]) runBlock(buffers *scratch[T], accumulate bool) {
+	s, direct := p.set, 0
+	if p.B.Column == 1 && (p.method == streamed || p.K*max(p.B.Row, -p.B.Row) <= compactElements) {
+		// Whole vectors can be read in place.
+		if direct = p.N &^ (s.lanes - 1); direct > 0 {
+			p.multiply(0, direct, panels[T]{p.B.First, p.B.Row, s.panel}, buffers, accumulate)
+		}
+	}
+	if rest := p.N - direct; rest > 0 {
+		p.multiply(direct, rest, s.pack(p.K, rest, p.B.From(0, direct), buffers.b[:]), buffers, accumulate)
+	}
+}
+
+func (s *MatrixSet[T]) pack(depth, columns int, b Matrix[T], buffer []T) panels[T] {
+	width := min(s.panel, (columns+s.lanes-1)&^(s.lanes-1))
+	rowStep := depth
+	if b.Column == 1 {
+		// A few rows at a time, so that B is read nearly in order.
+		rowStep = 8
+	}
+	for row := 0; row < depth; row += rowStep {
+		for j := 0; j < columns; j += width {
+			s.copyBlock(min(rowStep, depth-row), min(width, columns-j), MatrixOf(buffer[j*depth+row*width:], width, 1), b.From(row, j))
+		}
+	}
+	return panels[T]{&buffer[0], width, width * depth}
+}
+
+// copyBlock may write up to the end of each row's last vector. What lies there never reaches C.
+func (s *MatrixSet[T]) copyBlock(rows, columns int, dst, src Matrix[T]) {
+	if src.Column == 1 && s.copyRows != nil {
+		s.copyRows(rows, columns, dst.First, dst.Row, src.First, src.Row)
+	} else {
+		s.Gather(rows, columns, dst, src)
+	}
+}
+
+// multiply computes some columns of C from the panels that hold those columns of B.
+func (p *Product[T]) multiply(column, columns int, b panels[T], buffers *scratch[T], accumulate bool) {
+	s := p.set
+	whole, rest := columns/s.panel, columns%s.panel
+	for first := 0; first < p.M; first += packedRows {
+		a, count := p.A.From(first, 0), min(packedRows, p.M-first)
+		if a.Row == 1 && p.method == packed && p.K*a.Column > compactElements {
+			near := MatrixOf(buffers.a[:], packedRows, 1)
+			s.copyBlock(p.K, count, near, a.Transposed())
+			a = near.Transposed()
+		}
+		for i := 0; i < count; i += tileRows {
+			rows, left, c := min(tileRows, count-i), a.at(i, 0), p.C.at(first+i, column)
+			if whole > 0 {
+				s.tile(rows, s.panel, p.K, whole, left, a.Row, a.Column, b.first, b.step, b.next, c, p.C.Row, accumulate)
+			}
+			if rest > 0 {
+				s.tile(rows, rest, p.K, 1, left, a.Row, a.Column, step(b.first, whole*b.next), b.step, 0, step(c, whole*s.panel), p.C.Row, accumulate)
+			}
+		}
+	}
+}
+
+func (p *Product[T]) runDots(buffers *scratch[T], accumulate bool) {
+	for start := 0; start < p.K; start += DepthStep {
+		a, depth := p.A.From(0, start), min(DepthStep, p.K-start)
+		if a.Column != 1 {
+			near := MatrixOf(buffers.a[:], depth, 1)
+			GatherElements(p.M, depth, near, a)
+			a = near
+		}
+		for j := 0; j < p.N; {
+			columns, next := dotColumns, p.B.Column
+			if p.N-j < dotColumns {
+				columns, next = 1, 0
+			}
+			for i := 0; i < p.M; i += dotRows {
+				rows := min(dotRows, p.M-i)
+				p.set.dots(rows, depth, a.at(i, 0), a.Row, p.B.at(start, j), next, &buffers.dots[0])
+				for row := range rows {
+					deliver(unsafe.Slice(p.C.at(i+row, j), columns), buffers.dots[row*dotColumns:], accumulate || start > 0)
+				}
+			}
+			j += columns
+		}
+	}
+}

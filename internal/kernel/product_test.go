@@ -1,0 +1,101 @@
+package kernel
+
+import (
+	"math"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func eachSet(t *testing.T, test func(t *testing.T, set Float32Set)) {
+	for _, set := range availableSets() {
+		t.Run(set.Name, func(t *testing.T) { test(t, set) })
+	}
+}
+
+// randomMatrix holds small integers, whose products are exact in any order, with NaN in every gap.
+func randomMatrix(r *rand.Rand, rows, columns, layout int) Matrix[float32] {
+	gap := r.IntN(2) * 3
+	strides := [][2]int{{columns + gap, 1}, {1, rows + gap}, {2*columns + gap, 2}, {-columns - gap, 1}, {1, -rows}, {0, 1}, {1, 0}}[layout]
+	data := make([]float32, rows*max(strides[0], -strides[0])+columns*max(strides[1], -strides[1])+1)
+	for i := range data {
+		data[i] = float32(math.NaN())
+	}
+	m := MatrixOf(data[rows*max(-strides[0], 0)+columns*max(-strides[1], 0):], strides[0], strides[1])
+	for i := range rows * columns {
+		*m.at(i/columns, i%columns) = float32(r.IntN(9) - 4)
+	}
+	return m
+}
+
+func checkProduct(t *testing.T, set Float32Set, r *rand.Rand, m, n, k, aLayout, bLayout int) {
+	a, b, accumulate, cRow := randomMatrix(r, m, k, aLayout), randomMatrix(r, k, n, bLayout), r.IntN(2) == 0, n+r.IntN(2)
+	got, want := make([]float32, m*cRow+20), make([]float32, m*cRow+20)
+	for i := range got {
+		got[i], want[i] = float32(i%7), float32(i%7)
+	}
+	for i := range m * n {
+		total := &want[i/n*cRow+i%n]
+		if !accumulate {
+			*total = 0
+		}
+		for p := range k {
+			*total += *a.at(i/n, p) * *b.at(p, i%n)
+		}
+	}
+	p := set.Matrices.Product(m, n, k, a, b, MatrixOf(got, cRow, 1))
+	p.Run(accumulate)
+	for i := range got {
+		if got[i] != want[i] {
+			require.Equal(t, want[i], got[i], "element %d of %dx%dx%d, layouts %d and %d", i, m, k, n, aLayout, bLayout)
+		}
+	}
+}
+
+func TestEveryShapeOfTile(t *testing.T) {
+	eachSet(t, func(t *testing.T, set Float32Set) {
+		r := rand.New(rand.NewPCG(1, 1))
+		for m := range 15 {
+			for n := range 132 {
+				checkProduct(t, set, r, m, n, r.IntN(50), r.IntN(7), r.IntN(7))
+			}
+		}
+	})
+}
+
+func TestProductsAcrossBlocksInEveryLayout(t *testing.T) {
+	eachSet(t, func(t *testing.T, set Float32Set) {
+		r := rand.New(rand.NewPCG(2, 2))
+		for _, size := range [][3]int{{55, 35, 261}, {9, 530, 33}, {1, 4200, 19}, {7, 601, 35}, {3, 6, 4133}, {301, 1, 70}, {1, 1, 9000}} {
+			for layouts := range 49 {
+				checkProduct(t, set, r, size[0], size[1], size[2], layouts/7, layouts%7)
+			}
+		}
+	})
+}
+
+func TestZeroTimesInfinityIsNaNInItsColumnOnly(t *testing.T) {
+	eachSet(t, func(t *testing.T, set Float32Set) {
+		const n, k = 131, 70
+		for _, m := range []int{1, 3, 20} {
+			for _, strides := range [][2]int{{n, 1}, {1, k}} {
+				b, c := MatrixOf(make([]float32, k*n), strides[0], strides[1]), make([]float32, m*n)
+				*b.at(k-1, n-2) = float32(math.Inf(1))
+				p := set.Matrices.Product(m, n, k, MatrixOf(make([]float32, m*k), k, 1), b, MatrixOf(c, n, 1))
+				p.Run(false)
+				for i, x := range c {
+					require.Equal(t, i%n == n-2, math.IsNaN(float64(x)))
+				}
+			}
+		}
+	})
+}
+
+func TestGemmOverwritesOrAccumulates(t *testing.T) {
+	a, c := MatrixOf([]float32{1, 2, 3, 4}, 2, 1), []float32{float32(math.NaN()), 9, 9, 9}
+	Gemm(2, 2, 2, a, a.Transposed(), MatrixOf(c, 2, 1), false)
+	require.Equal(t, []float32{5, 11, 11, 25}, c)
+	Gemm(2, 2, 2, a, a, MatrixOf(c, 2, 1), true)
+	require.Equal(t, []float32{12, 21, 26, 47}, c)
+}
