@@ -68,3 +68,20 @@ func (c *CustomOp) CallAll(inputs ...*Tensor) []*Tensor {
 	}
 	return fromInner(c.op.Apply(scopeOf(inputs...), code, pack(inputs).Object.(bridge.List)))
 }
+
+// Mismatch is the error that CheckOp returns for a wrong rule or gradient.
+type Mismatch = customop.Mismatch
+
+// CheckOp runs fn, such as a CustomOp's CallAll, with its inputs in every layout
+// on several small meshes. Results and gradients must equal the dense run's, the
+// dense gradient must agree with finite differences, and the inputs must stay
+// as they were. If some inputs require a gradient, only theirs are checked.
+//
+// It returns a *Mismatch that names the layout and the difference, or fn's own
+// *Error if the dense run fails. Nothing else may use the default generator meanwhile.
+func CheckOp(fn func(inputs ...*Tensor) []*Tensor, inputs ...*Tensor) error {
+	if fn == nil {
+		return &Error{Kind: ErrType, Op: "CheckOp", Message: "fn is nil"}
+	}
+	return customop.Check(scopeOf(inputs...), "CheckOp", callback(func(args []*Tensor) []*Tensor { return fn(args...) }), toInner(inputs))
+}

@@ -85,12 +85,12 @@ func (f *frame) run(op *Op, p *plan) {
 		}
 		r.In, r.Constants = append(r.In, o.Value), append(r.Constants, constant)
 	}
-	r.Payload = f.call.Payload
+	r.Payload, r.CheckReplicas = f.call.Payload, f.scope.CheckReplicas
 	r.Place(p.Plan)
 	if f.scope.Traces != nil && !op.View {
 		f.scope.RecordLaunch()
 	}
-	if f.target != nil && f.lockForWriting(p) {
+	if f.target != nil && !r.CheckReplicas && f.lockForWriting(p) {
 		defer f.target.lock.Unlock()
 		// Half a write could not be undone.
 		r.Writable, r.Stream.Interrupt = true, nil

@@ -25,6 +25,8 @@ type Settings struct {
 	Traces []*Trace
 	// Quiet is set inside built-in formulas, whose constants are not the user's conversions.
 	Quiet bool
+	// CheckReplicas is set by the rule checker; see [dist.Runner].
+	CheckReplicas bool
 	// Host is the calling language, or nil for Go.
 	Host Host
 	// Interrupt, once it is true, stops long work.

@@ -5,4 +5,6 @@
 // A signature such as "bh,h->bh" labels the axes of each input and output. Only
 // labels listed as split or summed are ever sharded. Without a signature, the
 // inputs are replicated and so are the outputs.
+//
+// [Check] is the rule checker, for custom and built-in ops alike.
 package customop

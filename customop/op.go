@@ -1,6 +1,7 @@
 package customop
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/meshcast/meshcast/autograd"
@@ -186,10 +187,12 @@ func checkResult(i int, got *dist.Spec, want dist.Box) {
 	}
 }
 
+var errNoBackward = errors.New("no backward")
+
 func (op *Op) runBackward(c *autograd.Call) []*autograd.Tensor {
 	backward := c.Payload.(*binding).Backward
 	if backward == nil {
-		fault.Raise(fault.Autograd, "%s has no gradient; give it one with register_backward", op.record.Name)
+		panic(&fault.Error{Kind: fault.Autograd, Message: op.record.Name + " has no gradient; give it one with register_backward", Cause: errNoBackward})
 	}
 	return c.CallUser(backward, slices.Concat(c.Grads, c.Inputs())...)
 }

@@ -1,8 +1,12 @@
 package dist
 
 import (
+	"bytes"
 	"fmt"
+	"slices"
 
+	"github.com/meshcast/meshcast/internal/fault"
+	kernels "github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -55,6 +59,9 @@ type Runner struct {
 	// Payload and Writable are passed on to the kernel.
 	Payload  any
 	Writable bool
+	// CheckReplicas also runs the kernel on ranks that would share another's result
+	// although their inputs differ, and raises an error unless they agree.
+	CheckReplicas bool
 
 	moved []*Value
 	local Local
@@ -93,11 +100,14 @@ func (r *Runner) Run(plan *Plan, kernel Kernel, parallel bool) {
 			r.runAt(&r.local, plan, kernel, position)
 		}
 	}
+	if r.CheckReplicas {
+		r.compareReplicas(plan, kernel)
+	}
 	for i, v := range r.Out {
 		v.seal()
 		if plan.reduceNow {
 			r.moved = append(r.moved, v)
-			r.Out[i] = r.move(v, v.Spec.On(v.Spec.Mesh, v.Spec.Placements.Reduced()))
+			r.Out[i] = r.moveOnMesh(v, v.Spec.On(v.Spec.Mesh, v.Spec.Placements.Reduced()))
 		}
 		r.settle(r.Out[i])
 	}
@@ -127,6 +137,27 @@ func (r *Runner) runAt(l *Local, plan *Plan, kernel Kernel, position int) {
 			panic(fmt.Sprintf("dist: kernel made %v %v in place of %v %v", got.DType(), got.Shape(), want.DType(), want.Shape()))
 		}
 		v.shards[position] = got
+	}
+}
+
+func (r *Runner) compareReplicas(plan *Plan, kernel Kernel) {
+	r.local.Stream = &r.Stream
+	bytesOf := func(d tensor.Dense) []byte { return kernels.Slice[byte](r.Stream.Contiguous(d).Pointer(), d.Bytes()) }
+	for i, v := range r.Out {
+		for position, box := range v.Spec.boxes {
+			differs := func(in *Spec) bool {
+				return in != nil && in.Boxes()[position].original != in.Boxes()[box.original].original
+			}
+			if !slices.ContainsFunc(plan.In, differs) {
+				continue
+			}
+			r.load(&r.local, plan, position)
+			kernel(&r.local)
+			if !bytes.Equal(bytesOf(r.local.Out[i]), bytesOf(v.shards[box.original])) {
+				fault.Raise(fault.Value, "the rule places result %d as %v, but ranks %d and %d compute different replicas",
+					i, v.Spec.Placements, plan.mesh.ranks[box.original], plan.mesh.ranks[position])
+			}
+		}
 	}
 }
 

@@ -33,6 +33,13 @@ func (g *Generator) Next() Draw {
 	return draw
 }
 
+// Peek returns the next draw, and stays where it is.
+func (g *Generator) Peek() Draw {
+	g.lock.Lock()
+	defer g.lock.Unlock()
+	return g.next
+}
+
 // Seek makes draw the next one.
 func (g *Generator) Seek(draw Draw) {
 	g.lock.Lock()
