@@ -111,7 +111,8 @@ func (p *probe) fits(input, element int, derivative, scale, typical float64) (es
 		if s.allow(derivative, epsilon, math.Sqrt(epsilon)*(math.Abs(s.central())+typical)) {
 			return 0, true
 		}
-		estimate, ok = s.central(), false
+		// Across a jump there is no derivative, and a step four times as long gives a quarter of the slope.
+		estimate, ok = s.central(), math.Abs(estimate/s.central()-4) < 0.5
 	}
 	return estimate, ok
 }

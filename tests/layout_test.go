@@ -1,0 +1,68 @@
+package tests
+
+import (
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const module = "github.com/meshcast/meshcast"
+
+// layers lists the top folders, each of which may import only from itself and those before it. "." is the module root.
+var layers = []string{
+	"internal", "tensor", "dist", "bridge", "autograd", "ops", "customop", "nn", "optim", "checkpoint", "compile",
+	".", "pyapi", "python", "tests", "examples", "bench", "docs",
+}
+
+// tools generate code or support tests. They may import anything, and no part of the product imports them.
+var tools = []string{"internal/gen", "internal/sample", "internal/testkit"}
+
+func isTool(folder string) bool {
+	return slices.ContainsFunc(tools, func(tool string) bool { return strings.HasPrefix(folder+"/", tool+"/") })
+}
+
+func layerOf(folder string) int {
+	top, _, _ := strings.Cut(folder, "/")
+	if isTool(folder) {
+		top = "tests"
+	}
+	return slices.Index(layers, top)
+}
+
+func TestPackagesImportOnlyEarlierLayers(t *testing.T) {
+	checked := 0
+	require.NoError(t, filepath.WalkDir("..", func(path string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		if entry.IsDir() && path != ".." && (strings.HasPrefix(entry.Name(), ".") || entry.Name() == "build") {
+			return fs.SkipDir
+		}
+		if !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go") {
+			return nil
+		}
+		file, err := parser.ParseFile(token.NewFileSet(), path, nil, parser.ImportsOnly)
+		if err != nil {
+			return err
+		}
+		folder := filepath.ToSlash(filepath.Dir(path[len("../"):]))
+		assert.NotEqual(t, -1, layerOf(folder), "%s is in no layer", path)
+		for _, spec := range file.Imports {
+			imported, ours := strings.CutPrefix(strings.Trim(spec.Path.Value, `"`), module)
+			if ours {
+				checked++
+				assert.LessOrEqual(t, layerOf(filepath.ToSlash(filepath.Clean("."+imported))), layerOf(folder), "%s imports %s", path, spec.Path.Value)
+			}
+			assert.True(t, imported != "C" || layerOf(folder) >= layerOf("pyapi"), "%s uses cgo", path)
+		}
+		return nil
+	}))
+	require.Positive(t, checked)
+}
