@@ -16,7 +16,8 @@ type Callback interface {
 	Call(s *Scope, args []*Tensor) []*Tensor
 }
 
-// Func is a Callback written in Go. The collector looks after its arguments, so it may keep them.
+// Func is a Callback written in Go. It may keep its arguments and what it makes
+// from them: they last as long as the user's scope, or with none, until collected.
 type Func func(args []*Tensor) []*Tensor
 
 // Retain does nothing.
@@ -26,7 +27,19 @@ func (Func) Retain() {}
 func (Func) Release() {}
 
 // Call runs the function.
-func (f Func) Call(s *Scope, args []*Tensor) []*Tensor { return s.aliases(f(args)) }
+func (f Func) Call(s *Scope, args []*Tensor) []*Tensor {
+	if owner := s.usersOwner(); owner != nil {
+		during := s.Nest()
+		during.Owning = true
+		defer func() { owner.Own(during.disown()) }()
+		for _, t := range args {
+			if t != nil {
+				during.adopt(t)
+			}
+		}
+	}
+	return s.aliases(f(args))
+}
 
 // CallUser runs a callback on handles of its own. The scope, which must be Owning, takes the results.
 func (s *Scope) CallUser(callback Callback, args ...*Tensor) []*Tensor {

@@ -79,13 +79,24 @@ func (s *Scope) Own(tensors []*Tensor) []*Tensor {
 }
 
 // Close releases the scope's tensors. Those that outlive it follow the scope around it.
-func (s *Scope) Close() {
+func (s *Scope) Close() { ReleaseAll(s.disown()) }
+
+// disown closes the scope, and hands its holds to the caller.
+func (s *Scope) disown() []*Tensor {
 	s.closed.Store(true)
 	s.lock.Lock()
 	owned := s.owned
 	s.owned = nil
 	s.lock.Unlock()
-	ReleaseAll(owned)
+	return owned
+}
+
+// usersOwner returns the innermost open scope that owns its tensors and is not an op's own, or nil.
+func (s *Scope) usersOwner() *Scope {
+	for s != nil && (!s.Owning || s.Quiet || s.within != "" || s.closed.Load()) {
+		s = s.parent
+	}
+	return s
 }
 
 // Scope returns the innermost open scope that t carries.

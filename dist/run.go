@@ -38,7 +38,7 @@ func (l *Local) NewOut(i int) tensor.Dense {
 	return l.Out[i]
 }
 
-// ReuseOut is NewOut(0) for a kernel that can write over In[0]. It does so if that is Writable.
+// ReuseOut is NewOut(0) for a kernel that cannot fail and can write over In[0]. It does so if that is Writable.
 func (l *Local) ReuseOut() tensor.Dense {
 	if !l.Writable {
 		return l.NewOut(0)

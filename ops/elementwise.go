@@ -57,6 +57,8 @@ type elementwise struct {
 	toFloat bool
 	// predicate makes the result a bool.
 	predicate bool
+	// signedMayFail says that the signed loop raises an error for some values, so it must not write in place.
+	signedMayFail bool
 	// linear states when pending sums may pass.
 	linear func(d *def)
 	// grads has a formula for each operand, or none if the op is a step function.
@@ -119,6 +121,9 @@ func (e elementwise) define(d *def) {
 		dtype, f.Out = tensor.Bool, tensor.Bool
 	}
 	defineMap(d, dtype, f)
+	if e.signedMayFail && computed == tensor.Int64 {
+		d.Kernel(func(l *local) { l.Map(f, l.NewOut(0), l.In...) })
+	}
 	if e.linear != nil {
 		e.linear(d)
 	}
