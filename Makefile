@@ -1,0 +1,64 @@
+# Every target installs what it needs into this folder, given Go, a C compiler and Python 3.11+.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+GOLANGCI_LINT ?= .tools/golangci-lint
+PEERS ?= bench/.peers
+
+.PHONY: demo test test-go test-python race lint build generate wheel bench clean
+
+demo: build
+	PYTHONPATH=python $(BIN)/python examples/quickstart.py
+
+test: test-go test-python
+
+test-go:
+	CGO_ENABLED=0 go build ./...
+	CGO_ENABLED=0 GOARCH=arm64 go build ./...
+	go test ./...
+	MESHCAST_KERNELS=avx2 go test -count=1 ./tensor
+	MESHCAST_KERNELS=portable go test -count=1 ./tensor ./ops
+
+test-python: build
+	$(BIN)/python -m pytest -q
+
+race:
+	go test -race ./...
+
+lint: $(VENV)/ready $(GOLANGCI_LINT)
+	CGO_CFLAGS="-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" $(GOLANGCI_LINT) run
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Builds the extension beside the Python sources, for use with PYTHONPATH=python.
+build: $(VENV)/ready
+	$(BIN)/python pyapi/build_extension.py
+
+generate:
+	go run ./internal/gen
+	go -C internal/kernel/gen run .
+
+wheel: $(VENV)/ready
+	$(BIN)/python -m pip wheel --no-deps --wheel-dir build .
+
+bench: build $(PEERS)/ready
+	PYTHONPATH=python $(PEERS)/bin/python -m bench $(ARGS)
+
+clean:
+	rm -rf $(VENV) .tools build $(PEERS) pyapi/_build python/meshcast/_c.abi3.so
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
+
+.tools/golangci-lint:
+	GOBIN="$(CURDIR)/.tools" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+
+# PyPI's PyTorch brings gigabytes of CUDA, so the peers come from conda-forge.
+$(PEERS)/ready:
+	@command -v micromamba >/dev/null || { echo "make bench needs micromamba, to install PyTorch's CPU build"; exit 1; }
+	micromamba create --yes --quiet --prefix "$(abspath $(PEERS))" --channel conda-forge python=3.11 pytorch-cpu numpy pip
+	touch $@

@@ -1,0 +1,108 @@
+"""Builds meshcast/_c.abi3.so: the C ABI, gopy's module and the C Tensor type, with one Go runtime.
+
+`gopy build` links libpython and rewrites go.mod, so this runs only `gopy gen` and
+compiles the result itself. gopy's output differs from run to run, so it is not committed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+API = ROOT / "pyapi" / "internal" / "api"
+GENERATED = ROOT / "pyapi" / "_build"
+EXTENSION = ROOT / "python" / "meshcast" / "_c.abi3.so"
+
+# Each takes gopy's Go file out of libpython, or into the limited API.
+GO_EDITS = {
+    r"#cgo CFLAGS:.*": "#cgo CFLAGS: -std=gnu11 -w -DPy_LIMITED_API=0x030B0000",
+    r"#cgo LDFLAGS:.*": "#include <stdlib.h>",
+    r"return PyMethod_Check\(obj\);": "return 0;",
+    r"v := C\.PyComplex_AsCComplex\(o\)": (
+        "v := struct{ real, imag C.double }"
+        "{C.PyComplex_RealAsDouble(o), C.PyComplex_ImagAsDouble(o)}"
+    ),
+    r'import "C"\n': 'import "C"\nimport _ "github.com/meshcast/meshcast/pyapi/internal/cpython"\n',
+}
+
+
+def run(*command: str, cwd: Path = ROOT, env: dict[str, str] | None = None) -> None:
+    """Runs a step, and shows its output only if it fails."""
+    done = subprocess.run(command, cwd=cwd, env=env, text=True, capture_output=True, check=False)
+    if done.returncode:
+        sys.exit(f"{shlex.join(command)} failed:\n{done.stdout}{done.stderr}")
+
+
+def edit(path: Path, edits: dict[str, str]) -> None:
+    """Applies each substitution, all of which must match."""
+    text = path.read_text(encoding="utf-8")
+    for pattern, replacement in edits.items():
+        text, count = re.subn(pattern, replacement, text)
+        if not count:
+            sys.exit(f"gopy's {path.name} has nothing like {pattern!r}")
+    path.write_text(text, encoding="utf-8")
+
+
+def api_signatures() -> list[str]:
+    """Returns the first line of each function that gopy should bind."""
+    sources = sorted(path for path in API.glob("*.go") if not path.name.endswith("_test.go"))
+    text = "\n".join(path.read_text(encoding="utf-8") for path in sources)
+    return re.findall(r"^func ([A-Z]\w*\(.*?) \{", text, re.MULTILINE)
+
+
+def generate_bindings() -> None:
+    """Has gopy and pybindgen write the module for the handle-level API, unless it is current."""
+    signatures = api_signatures()
+    digest = hashlib.sha256(Path(__file__).read_bytes() + "".join(signatures).encode()).hexdigest()
+    stamp = GENERATED / "stamp"
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    shutil.rmtree(GENERATED, ignore_errors=True)
+    options = [f"-vm={sys.executable}", f"-output={GENERATED}", "-name=gopy", "-no-make"]
+    run("go", "tool", "gopy", "gen", *options, "./pyapi/internal/api")
+    run("go", "tool", "goimports", "-w", str(GENERATED / "gopy.go"))
+    edit(GENERATED / "gopy.go", GO_EDITS)
+    run(sys.executable, "build.py", cwd=GENERATED)
+    edit(GENERATED / "gopy.c", {r"(?s)#if PY_VERSION_HEX >= 0x03050000.*?#endif\n": ""})
+    (GENERATED / "gopy_go.h").write_text('#include "_cgo_export.h"\n')
+
+    # gopy skips a function whose signature it cannot bind, with only a warning.
+    bound = (GENERATED / "gopy.c").read_text(encoding="utf-8")
+    for name in (signature.partition("(")[0] for signature in signatures):
+        if f'"api_{name}"' not in bound:
+            sys.exit(f"gopy did not bind {name}; it may take only scalars and strings")
+    stamp.write_text(digest)
+
+
+def build() -> Path:
+    """Builds the extension beside the Python sources, and returns its path."""
+    if not shutil.which("go"):
+        sys.exit("building meshcast needs Go on the PATH")
+    generate_bindings()
+    flags = f'{os.environ.get("CGO_CFLAGS", "-O2")} "-I{sysconfig.get_path("include")}"'
+    built = GENERATED / EXTENSION.name
+    options = [
+        "-buildmode=c-shared",
+        "-tags=cpython",
+        "-trimpath",
+        "-buildvcs=false",
+        "-ldflags=-s",
+    ]
+    environment = {**os.environ, "CGO_ENABLED": "1", "CGO_CFLAGS": flags}
+    run("go", "build", *options, "-o", str(built), "./pyapi/_build", env=environment)
+    # A process that has the old file mapped must not see it change.
+    EXTENSION.unlink(missing_ok=True)
+    shutil.copy(built, EXTENSION)
+    return EXTENSION
+
+
+if __name__ == "__main__":
+    build()

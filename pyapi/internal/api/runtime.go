@@ -1,0 +1,60 @@
+package api
+
+import (
+	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/parallel"
+	"github.com/meshcast/meshcast/internal/pool"
+	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/pyapi/internal/handles"
+)
+
+// SetNumThreads sets how many threads one op may use.
+func SetNumThreads(n int64) (ok bool, err error) {
+	defer guard(&err)
+	parallel.SetThreads(int(n))
+	return true, nil
+}
+
+// NumThreads returns how many threads one op may use.
+func NumThreads() (n int64, err error) { return int64(parallel.Threads()), nil }
+
+// KernelSet names the instruction set of the kernels in use.
+func KernelSet() (name string, err error) { return kernel.Float32.Name, nil }
+
+// MemoryStats returns the pool's byte counts and the number of live ids.
+func MemoryStats() (stats string, err error) {
+	defer guard(&err)
+	bytes := pool.Read()
+	return encode(map[string]int{"live_bytes": bytes.Live, "peak_bytes": bytes.Peak, "pooled_bytes": bytes.Pooled, "handles": handles.Count()}), nil
+}
+
+// ResetPeakMemory starts the peak again from the bytes that are live now.
+func ResetPeakMemory() (ok bool, err error) {
+	pool.ResetPeak()
+	return true, nil
+}
+
+// EmptyCache returns pooled buffers to the operating system.
+func EmptyCache() (ok bool, err error) {
+	pool.Empty()
+	return true, nil
+}
+
+// NewGenerator returns the id of a generator. The seed's bits are taken as unsigned.
+func NewGenerator(seed int64) (generator int64, err error) {
+	return handles.Add(random.New(uint64(seed))), nil
+}
+
+// SeedGenerator restarts a generator, or with id 0, the default one.
+func SeedGenerator(generator, seed int64) (ok bool, err error) {
+	defer guard(&err)
+	generatorOf(generator).Seek(random.Draw{Seed: uint64(seed)})
+	return true, nil
+}
+
+func generatorOf(id int64) *random.Generator {
+	if id == 0 {
+		return random.Default
+	}
+	return handles.Get[*random.Generator](id, "a generator")
+}

@@ -1,0 +1,40 @@
+/* What the Go and C halves of the Python extension pass to each other. */
+#ifndef MESHCAST_EXCHANGE_H
+#define MESHCAST_EXCHANGE_H
+
+#include "meshcast.h"
+
+/* One op call. Handles to release travel with it, which saves a call for each. */
+typedef struct {
+    mc_handle scope, op;
+    const mc_value *args;
+    const mc_handle *releases;
+    int32_t nargs, nreleases, in_place;
+    /* Go sets the rest. With several results, or none, the caller frees results. */
+    int32_t count, is_large;
+    mc_handle result, *results;
+} mcpy_call;
+
+/* Strided memory. Strides count bytes. */
+typedef struct {
+    void *data;
+    mc_dtype dtype;
+    int32_t ndim;
+    int64_t shape[MC_MAX_DIMS], strides[MC_MAX_DIMS];
+    /* Set on an export, and keeps its memory alive. */
+    mc_handle keeper;
+} mcpy_memory;
+
+/* Go calls these on the thread that called it, with or without the GIL. Objects are
+ * PyObject pointers, and a result other than 0 means that Python raised. */
+void mcpy_let_others_run(void);
+int32_t mcpy_site(char *file, int32_t capacity, int32_t *line);
+int32_t mcpy_warn(const char *message);
+/* Takes over the scope and the arguments. The caller frees *results and drops *keeper, which keeps them alive. */
+int32_t mcpy_invoke(uintptr_t function, mc_handle scope, const mc_handle *args, int32_t nargs,
+                    mc_handle **results, int32_t *count, uintptr_t *keeper);
+
+/* Any thread may call this. The reference is dropped when a Python thread next returns from Go. */
+void mcpy_drop_later(uintptr_t object);
+
+#endif

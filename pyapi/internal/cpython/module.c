@@ -1,0 +1,111 @@
+//go:build cpython
+
+/* The meshcast._c module. python/meshcast/_c.pyi describes its functions. */
+#include "module.h"
+
+static PyObject *configure(PyObject *module, PyObject *args) {
+    Package p;
+    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyType_Type, &p.tensor_class, &p.dtypes, &p.make_error, &p.coerce, &p.site, &p.warn)) return NULL;
+    if (!PyType_IsSubtype((PyTypeObject *)p.tensor_class, tensor_type)) return PyErr_Format(PyExc_TypeError, "not a tensor class");
+    Py_INCREF(args); /* The module lives as long as the process. */
+    package = p;
+    Py_RETURN_NONE;
+}
+
+static PyObject *op(PyObject *module, PyObject *name) { return bind_op(name, ONE_RESULT); }
+static PyObject *tuple_op(PyObject *module, PyObject *name) { return bind_op(name, TUPLE_RESULT); }
+static PyObject *in_place_op(PyObject *module, PyObject *name) { return bind_op(name, IN_PLACE); }
+
+static PyObject *adopt(PyObject *module, PyObject *id) {
+    mc_handle handle = PyLong_AsLongLong(id);
+    return PyErr_Occurred() ? NULL : wrap_tensor(handle, 1);
+}
+
+static PyObject *pack_arguments(PyObject *module, PyObject *args) {
+    Packer packer = NEW_PACKER;
+    mc_value list;
+    PyObject *packed = pack(&packer, args, &list, -1) == 0 ? packed_as_python(&list) : NULL;
+    PyObject *result = packed ? Py_BuildValue("NO", packed, packer.kept ? packer.kept : Py_None) : NULL;
+    Py_XDECREF(packer.kept);
+    return result;
+}
+
+static PyObject *callback(PyObject *module, PyObject *function) {
+    return PyLong_FromLongLong(mcpy_callback((uintptr_t)Py_NewRef(function)));
+}
+
+static PyObject *scope(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(thread.scope); }
+
+static PyObject *set_scope(PyObject *module, PyObject *id) {
+    mc_handle next = PyLong_AsLongLong(id), previous = thread.scope;
+    if (PyErr_Occurred()) return NULL;
+    thread.scope = next;
+    if (previous) mcpy_release(&previous, 1);
+    Py_RETURN_NONE;
+}
+
+/* Calls a function of gopy's module, and gives its errors their own types again. */
+static PyObject *call(PyObject *module, PyObject *args) {
+    PyObject *function = PyTuple_GetItem(args, 0);
+    PyObject *rest = function ? PyTuple_GetSlice(args, 1, PyTuple_Size(args)) : NULL;
+    if (!rest) return NULL;
+    release_pending();
+    PyObject *result = PyObject_CallObject(function, rest);
+    Py_DECREF(rest);
+    if (result) {
+        drop_objects();
+        return result;
+    }
+    if (PyErr_Occurred() != PyExc_RuntimeError) return NULL;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *text = PyObject_Str(error);
+    const char *coded = text ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
+    if (coded) {
+        char *colon;
+        mc_status status = (mc_status)strtol(coded, &colon, 10);
+        PyObject *message = PyUnicode_FromString(*colon == ':' ? colon + 1 : coded);
+        if (message) raise_error(*colon == ':' ? status : MC_ERROR_INTERNAL, message);
+        Py_XDECREF(message);
+    }
+    Py_XDECREF(text);
+    Py_XDECREF(traceback);
+    Py_XDECREF(error);
+    Py_DECREF(type);
+    return NULL;
+}
+
+static PyMethodDef functions[] = {
+    {"configure", configure, METH_VARARGS, NULL},
+    {"op", op, METH_O, NULL},
+    {"tuple_op", tuple_op, METH_O, NULL},
+    {"in_place_op", in_place_op, METH_O, NULL},
+    {"adopt", adopt, METH_O, NULL},
+    {"pack", pack_arguments, METH_VARARGS, NULL},
+    {"from_buffer", tensor_from_buffer, METH_VARARGS, NULL},
+    {"callback", callback, METH_O, NULL},
+    {"scope", scope, METH_NOARGS, NULL},
+    {"set_scope", set_scope, METH_O, NULL},
+    {"call", call, METH_VARARGS, NULL},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "meshcast._c", NULL, -1, functions};
+
+/* gopy's module is in the same shared object, so that there is one Go runtime. It
+ * is weak because the package also builds alone, for the linters. */
+__attribute__((weak)) PyObject *PyInit__gopy(void);
+
+PyMODINIT_FUNC PyInit__c(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (!module) return NULL;
+    tensor_type = (PyTypeObject *)PyType_FromSpec(&tensor_spec);
+    token_type = tensor_type ? (PyTypeObject *)PyType_FromSpec(&token_spec) : NULL;
+    PyObject *gopy = token_type ? PyInit__gopy() : NULL;
+    if (!gopy || PyModule_AddObjectRef(module, "gopy", gopy) < 0 || PyModule_AddType(module, tensor_type) < 0 ||
+        PyModule_AddType(module, token_type) < 0) {
+        Py_CLEAR(module);
+    }
+    Py_XDECREF(gopy);
+    return module;
+}

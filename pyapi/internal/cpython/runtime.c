@@ -1,0 +1,110 @@
+//go:build cpython
+
+/* Entering and leaving Go: the GIL, errors, and releases that wait for the next call. */
+#include "module.h"
+
+#include <stdatomic.h>
+
+__thread Thread thread;
+Package package;
+
+void begin_call(Thread *t) { t->holds_gil = 1; }
+
+void mcpy_let_others_run(void) {
+    if (thread.holds_gil) {
+        thread.holds_gil = 0;
+        thread.suspended = PyEval_SaveThread();
+    }
+}
+
+int end_call(Thread *t, mc_status status) {
+    t->holds_gil = 0;
+    if (t->suspended) {
+        PyThreadState *state = t->suspended;
+        t->suspended = NULL;
+        PyEval_RestoreThread(state);
+    }
+    if (status == MC_OK) {
+        drop_objects();
+        return 0;
+    }
+    const char *text = mc_last_error();
+    PyObject *message = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
+    if (message) {
+        raise_error(status, message);
+        Py_DECREF(message);
+    }
+    return -1;
+}
+
+PyObject *raise_error(mc_status status, PyObject *message) {
+    PyObject *error = thread.raised;
+    thread.raised = NULL;
+    drop_objects();
+    if (error && status == MC_ERROR_CALLBACK) {
+        PyErr_Restore(Py_NewRef((PyObject *)Py_TYPE(error)), error, PyException_GetTraceback(error));
+        return NULL;
+    }
+    Py_XDECREF(error);
+    if ((error = PyObject_CallFunction(package.make_error, "iO", status, message))) {
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+        Py_DECREF(error);
+    }
+    return NULL;
+}
+
+/* The GIL guards these. */
+static mc_handle pending[MAX_PENDING];
+static int pending_count;
+
+void release_later(mc_handle handle) {
+    pending[pending_count++] = handle;
+    if (pending_count == MAX_PENDING) release_pending();
+}
+
+void take_pending(mcpy_call *call, mc_handle *room) {
+    for (int i = 0; i < pending_count; i++) room[i] = pending[i];
+    call->releases = room;
+    call->nreleases = pending_count;
+    pending_count = 0;
+}
+
+void release_pending(void) {
+    if (pending_count) {
+        int count = pending_count;
+        pending_count = 0;
+        mcpy_release(pending, count);
+    }
+    drop_objects();
+}
+
+typedef struct Dropped {
+    PyObject *object;
+    struct Dropped *next;
+} Dropped;
+
+static _Atomic(Dropped *) dropped;
+
+void mcpy_drop_later(uintptr_t object) {
+    Dropped *entry = malloc(sizeof *entry);
+    if (!entry) return;
+    entry->object = (PyObject *)object;
+    entry->next = atomic_load(&dropped);
+    while (!atomic_compare_exchange_weak(&dropped, &entry->next, entry)) {}
+}
+
+void drop_objects(void) {
+    /* Dropping one object can release more. The outermost call takes those too, so the stack stays shallow. */
+    static __thread int dropping;
+    if (!atomic_load_explicit(&dropped, memory_order_relaxed) || dropping) return;
+    dropping = 1;
+    for (Dropped *entry; (entry = atomic_exchange(&dropped, NULL));) {
+        while (entry) {
+            Dropped *next = entry->next;
+            Py_DECREF(entry->object);
+            free(entry);
+            entry = next;
+        }
+    }
+    dropping = 0;
+}

@@ -1,0 +1,98 @@
+"""A tensor runtime in which dense and distributed tensors mix freely.
+
+Write a program for one device, say where a few tensors live with ``meshcast.dist``,
+and get the values and gradients of the dense program.
+"""
+
+from . import _asarray, _c, _dtypes, _errors, _site, autograd, dist, nn
+from ._asarray import asarray
+from ._custom_op import CustomOp, custom_op
+from ._dtypes import (
+    DType,
+    bfloat16,
+    bool,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from ._errors import (
+    CheckpointError,
+    ConversionError,
+    ConversionWarning,
+    DistributedError,
+    Error,
+    MeshError,
+)
+from ._generated.main import *  # noqa: F403
+from ._generated.main import __all__ as _ops
+from ._random import Generator, manual_seed
+from ._runtime import (
+    empty_cache,
+    get_num_threads,
+    memory_stats,
+    reset_peak_memory,
+    set_num_threads,
+    sync,
+)
+from ._scope import conversion_policy, enable_grad, is_grad_enabled, no_grad
+from ._tensor import Tensor
+from ._trace import Trace, trace
+from ._version import __version__
+from .autograd import grad
+
+_c.configure(Tensor, _dtypes.ALL, _errors.make_error, _asarray.coerce, _site.site, _site.warn)
+
+__all__ = [
+    "CheckpointError",
+    "ConversionError",
+    "ConversionWarning",
+    "CustomOp",
+    "DType",
+    "DistributedError",
+    "Error",
+    "Generator",
+    "MeshError",
+    "Tensor",
+    "Trace",
+    "__version__",
+    "asarray",
+    "autograd",
+    "bfloat16",
+    "bool",
+    "conversion_policy",
+    "custom_op",
+    "dist",
+    "empty_cache",
+    "enable_grad",
+    "float16",
+    "float32",
+    "float64",
+    "get_num_threads",
+    "grad",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_grad_enabled",
+    "manual_seed",
+    "memory_stats",
+    "nn",
+    "no_grad",
+    "reset_peak_memory",
+    "set_num_threads",
+    "sync",
+    "trace",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
+__all__ += _ops

@@ -1,0 +1,91 @@
+"""Calls to the handle-level API in pyapi/internal/api, through the module that gopy generates."""
+
+from __future__ import annotations
+
+import json
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import _c
+from ._errors import ArgumentValueError, wrong_type
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+# The mc_kind values of meshcast.h.
+KIND_DTYPE, KIND_HANDLE, KIND_REPLICATE, KIND_SHARD, KIND_PARTIAL = range(6, 11)
+
+
+def call(name: str, *args: float | str) -> Any:
+    """Calls the Go function with that name."""
+    return _c.call(getattr(_c.gopy, "api_" + name), *args)
+
+
+def scoped(name: str, *args: float | str) -> Any:
+    """Calls a Go function whose first argument is this thread's scope."""
+    return call(name, _c.scope(), *args)
+
+
+class Handle(_c.Token):
+    """Owns the handle of a Go object."""
+
+    __slots__ = ()
+
+    def __init__(self, handle: int) -> None:
+        super().__init__(KIND_HANDLE, handle)
+
+
+def callback(function: Callable[[tuple[Any, ...]], Sequence[Tensor | None]]) -> Handle:
+    """Returns a handle through which Go can call a function of tensors and Nones."""
+    return Handle(_c.callback(function))
+
+
+def ids(tensors: Iterable[Tensor | None]) -> str:
+    """Encodes the handles of tensors, which the caller must keep alive during the call."""
+    return json.dumps([0 if t is None else t._handle for t in tensors])
+
+
+def tensors(encoded: str) -> tuple[Any, ...]:
+    """Takes over the handles that a call returned."""
+    return tuple(map(_c.adopt, json.loads(encoded)))
+
+
+def with_arguments(name: str, *args: float | str, packed: Sequence[object]) -> Any:
+    """Is scoped for a function whose last argument is a list of op arguments."""
+    items, _alive = _c.pack(*packed)
+    return scoped(name, *args, json.dumps(items["Items"]))
+
+
+def apply(op: str, *args: object) -> tuple[Tensor, ...]:
+    """Runs an op by name. The C module is the fast way to the same Go function."""
+    return tensors(with_arguments("Apply", op, packed=args))
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    """Checks an argument that must fit in an int64."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise wrong_type(op, name, "an integer", value) from None
+    if not -(2**63) <= number < 2**63:
+        raise ArgumentValueError(f"{op}: {name} must fit in 64 bits")
+    return number
+
+
+def flag(op: str, name: str, value: object) -> bool:
+    """Checks an argument that must be a bool."""
+    if not isinstance(value, bool):
+        raise wrong_type(op, name, "a bool", value)
+    return value
+
+
+def text(op: str, name: str, value: object) -> str:
+    """Checks an argument that must be a string which C can carry."""
+    if not isinstance(value, str):
+        raise wrong_type(op, name, "a string", value)
+    if "\0" in value or (not value.isascii() and value.encode(errors="replace").decode() != value):
+        raise ArgumentValueError(f"{op}: {name} must be valid text, got {value!r}")
+    return value

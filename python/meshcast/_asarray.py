@@ -1,0 +1,146 @@
+"""Makes tensors from Python's and NumPy's values."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _api, _c, _dtypes
+from ._device import Device, new_leaf
+from ._dtypes import DType
+from ._errors import ArgumentTypeError, ArgumentValueError, IntegerOverflowError, wrong_type
+from ._nested import MAX_DIMS, checked_array, first_leaf
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    """Is isinstance, for modules that the Tensor class itself imports."""
+    return isinstance(value, _c.TensorBase)
+
+
+def asarray(
+    obj: Any,
+    dtype: DType | None = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """Returns a tensor with the values of a tensor, an array, a buffer, a number or nested lists.
+
+    Python floats give float32 and integers int64; NumPy arrays keep their dtype.
+    Foreign memory is copied, unless ``copy=False`` asks to share it.
+    """
+    if dtype is not None and not isinstance(dtype := coerce(given := dtype), DType):
+        raise wrong_type("asarray", "dtype", "a dtype", given)
+    if copy is not None:
+        _api.flag("asarray", "copy", copy)
+    if is_tensor(obj):
+        result = _from_tensor(obj, dtype or obj.dtype, copy, requires_grad)
+    else:
+        result = from_foreign("asarray", "obj", obj, dtype, borrow=copy is False)
+    return new_leaf("asarray", result, device, requires_grad)
+
+
+def _from_tensor(tensor: Tensor, dtype: DType, copy: bool | None, requires_grad: bool) -> Tensor:
+    if dtype is not tensor.dtype:
+        if copy is False:
+            raise ArgumentValueError(f"asarray: obj is {tensor.dtype}, so {dtype} needs a copy")
+        return tensor.astype(dtype)
+    if copy:
+        return tensor.clone()
+    # The caller's own tensor must not start to require a gradient.
+    return tensor.detach() if requires_grad is True and not tensor.requires_grad else tensor
+
+
+def from_foreign(
+    op: str, name: str, obj: Any, dtype: DType | None = None, *, borrow: bool = False
+) -> Tensor:
+    """Returns a dense tensor for anything but a tensor. Errors name the op and the argument."""
+    leaf = first_leaf(op, name, obj)
+    from_python = not isinstance(leaf, np.generic) and isinstance(leaf, int | float | list | tuple)
+    array = checked_array(op, name, memoryview(obj) if isinstance(obj, bytes) else obj)
+    if from_python:
+        array, dtype = _from_python_numbers(op, name, obj, array, dtype)
+    found = _dtypes.BY_NUMPY.get((array.dtype.kind, array.itemsize))
+    if found is None:
+        what = f"dtype {array.dtype}" if isinstance(obj, np.ndarray) else type(obj).__name__
+        raise ArgumentTypeError(f"{op}: {name} must hold bools, integers or floats, got {what}")
+    usable = _usable(array)
+    if borrow and (
+        usable is not array or dtype not in (None, found) or isinstance(obj, _ALWAYS_COPIED)
+    ):
+        raise ArgumentValueError(f"{op}: {name} cannot be shared as it is, but copy is False")
+    tensor = _c.from_buffer(usable, found._word, borrow)
+    return tensor if dtype in (None, found) else tensor.astype(dtype)
+
+
+_ALWAYS_COPIED = (int, float, list, tuple, range)
+
+
+def _from_python_numbers(
+    op: str, name: str, obj: Any, array: NDArray[Any], dtype: DType | None
+) -> tuple[NDArray[Any], DType | None]:
+    """Applies the default dtypes, and keeps NumPy from wrapping or rounding large integers."""
+    kind = array.dtype.kind
+    if kind == "O" or (kind == "f" and array.size and np.abs(array).max() >= 2**63):
+        leaves = np.asarray(obj, dtype=object).ravel().tolist()
+        if not all(isinstance(leaf, int | float) for leaf in leaves):
+            return array, dtype
+        if dtype is None and all(isinstance(leaf, int) for leaf in leaves):
+            raise IntegerOverflowError(f"{op}: {name} has an integer that does not fit in int64")
+        kind = "f"
+    if dtype is None and kind == "f":
+        dtype = _dtypes.float32
+    if dtype is None or kind not in "biuf":
+        return array, dtype
+    exact = np.float64 if dtype is _dtypes.bfloat16 else dtype._numpy
+    return checked_array(op, name, obj, exact), dtype
+
+
+def _usable(array: NDArray[Any]) -> NDArray[Any]:
+    """Returns the array, or a copy if kernels cannot read its memory as it is."""
+    if array.dtype.kind == "b" and array.size and array.view(np.uint8).max() > 1:
+        return np.asarray(array.view(np.uint8) != 0)
+    if array.dtype.isnative and array.flags.aligned:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def coerce(obj: Any) -> Any:
+    """Turns a NumPy value into ours for the packer, and describes anything else in a string."""
+    if isinstance(obj, DType):
+        return obj
+    if isinstance(obj, np.ndarray):
+        if isinstance(obj, np.ma.MaskedArray if type(obj) is not np.ndarray else ()):
+            return "a masked array"
+        if (obj.dtype.kind, obj.itemsize) not in _dtypes.BY_NUMPY or obj.ndim > MAX_DIMS:
+            return f"an array of dtype {obj.dtype} with {obj.ndim} dims"
+        return from_foreign("asarray", "obj", obj)
+    if isinstance(obj, np.generic) and (obj.dtype.kind, obj.itemsize) in _dtypes.BY_NUMPY:
+        return obj.item()
+    if isinstance(obj, np.dtype):
+        return _dtypes.BY_NUMPY.get((obj.kind, obj.itemsize), f"dtype {obj}")
+    if isinstance(obj, type) and issubclass(obj, np.generic) and obj.__name__ in _dtypes.BY_NAME:
+        return _dtypes.BY_NAME[obj.__name__]
+    if isinstance(obj, range) and len(obj[: MAX_DIMS + 1]) <= MAX_DIMS:
+        return tuple(obj)
+    return type(obj).__name__
+
+
+def as_tensor(op: str, name: str, value: object) -> Tensor:
+    """Checks an argument that must be a tensor or a NumPy array."""
+    if is_tensor(value):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return from_foreign(op, name, value)
+    raise wrong_type(op, name, "a tensor", value)
+
+
+def as_optional_tensor(op: str, name: str, value: object) -> Tensor | None:
+    """Is as_tensor that keeps None."""
+    return None if value is None else as_tensor(op, name, value)

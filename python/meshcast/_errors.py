@@ -1,0 +1,81 @@
+"""The exceptions. Each derives from Error and from the built-in that a Python user would catch."""
+
+from __future__ import annotations
+
+
+class Error(Exception):
+    """The base of every exception that meshcast raises."""
+
+
+class MeshError(Error, ValueError):
+    """The arguments of one call are on different meshes."""
+
+
+class ConversionError(Error, TypeError):
+    """A dense tensor met a distributed one under ``conversion_policy("error")``."""
+
+
+class DistributedError(Error, RuntimeError):
+    """The processes of a job disagree, or one of them has stalled."""
+
+
+class CheckpointError(Error, ValueError):
+    """A checkpoint or a tensor file is damaged, or does not fit what it is loaded into."""
+
+
+class ConversionWarning(UserWarning):
+    """A dense tensor met a distributed one under ``conversion_policy("warn")``."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
+class ArgumentValueError(Error, ValueError):
+    """An argument has the wrong shape, placement or value."""
+
+
+class OutOfRangeError(Error, IndexError, ValueError):
+    """An index or an axis is out of range. As in NumPy, an axis error is a ValueError too."""
+
+
+class IntegerOverflowError(Error, OverflowError, ValueError):
+    """A Python integer does not fit the tensor's dtype."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """An allocation cannot be met."""
+
+
+class FileError(Error, OSError):
+    """A file cannot be read or written."""
+
+
+class StateError(Error, RuntimeError):
+    """The call is not possible now, as a second backward through a freed graph is not."""
+
+
+# By the status codes of meshcast.h.
+_BY_STATUS: dict[int, type[BaseException]] = {
+    1: ArgumentTypeError,
+    2: ArgumentValueError,
+    3: OutOfRangeError,
+    4: OutOfMemoryError,
+    5: FileError,
+    6: MeshError,
+    7: ConversionError,
+    8: DistributedError,
+    9: CheckpointError,
+    11: KeyboardInterrupt,
+    15: IntegerOverflowError,
+}
+
+
+def make_error(status: int, message: str) -> BaseException:
+    """Returns the exception for a failure in Go."""
+    return _BY_STATUS.get(status, StateError)(message)
+
+
+def wrong_type(op: str, name: str, expected: str, value: object) -> ArgumentTypeError:
+    """Returns the exception for an argument that Python itself has to refuse."""
+    return ArgumentTypeError(f"{op}: {name} must be {expected}, got {type(value).__name__}")

@@ -1,0 +1,1 @@
+"""Functions and methods that internal/gen writes from the op records."""

@@ -1,0 +1,175 @@
+"""Meshes and placements."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _api, _c
+from ._errors import ArgumentValueError, wrong_type
+from ._nested import checked_array
+
+_MAX_RANKS = 2**16
+
+
+class ProcessMesh(_c.Token):
+    """An N-dimensional grid of ranks, given as nested lists of their ids.
+
+    Meshes are equal when their shapes and ids are. Without ``dim_names``, the
+    dims are d0, d1 and so on.
+    """
+
+    __slots__ = ("_names", "_ranks", "_shape")
+
+    def __init__(self, ids: Any, dim_names: Sequence[str] | None = None) -> None:
+        grid = checked_array("ProcessMesh", "ids", ids, limit=_MAX_RANKS)
+        if grid.size and grid.dtype.kind not in "iu":
+            raise wrong_type("ProcessMesh", "ids", "nested lists of integers", grid.flat[0])
+        names = None
+        if dim_names is not None:
+            if not isinstance(dim_names, list | tuple):
+                raise wrong_type("ProcessMesh", "dim_names", "a list of strings", dim_names)
+            names = [_api.text("ProcessMesh", "each of dim_names", name) for name in dim_names]
+        ranks = [_api.integer("ProcessMesh", "ids", rank) for rank in grid.ravel().tolist()]
+        handle = _api.call(
+            "NewMesh", json.dumps({"Shape": grid.shape, "Ranks": ranks, "Names": names})
+        )
+        super().__init__(_api.KIND_HANDLE, handle)
+        self._shape: tuple[int, ...] = grid.shape
+        self._ranks = tuple(ranks)
+        self._names = tuple(json.loads(_api.call("DescribeMesh", handle))["Names"])
+
+    @property
+    def shape(self) -> list[int]:
+        """The number of ranks along each mesh dim."""
+        return list(self._shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of mesh dims."""
+        return len(self._shape)
+
+    @property
+    def process_ids(self) -> list[int]:
+        """The rank ids in row-major order."""
+        return list(self._ranks)
+
+    @property
+    def dim_names(self) -> list[str]:
+        """The name of each mesh dim."""
+        return list(self._names)
+
+    def get_dim_size(self, name: str | int) -> int:
+        """Returns the number of ranks along a mesh dim, given by name or by index."""
+        return self._shape[self._dim("get_dim_size", name)]
+
+    def get_mesh_with_dim(self, name: str | int, index: int) -> ProcessMesh:
+        """Returns the ranks at one index of a mesh dim, as a mesh without that dim."""
+        dim = self._dim("get_mesh_with_dim", name)
+        index = _api.integer("get_mesh_with_dim", "index", index)
+        return described_mesh(_api.call("SliceMesh", self._word, dim, index))
+
+    def __getitem__(self, index: int) -> ProcessMesh:
+        return self.get_mesh_with_dim(0, index)
+
+    def _dim(self, op: str, name: str | int) -> int:
+        if isinstance(name, str):
+            return int(_api.call("MeshDim", self._word, _api.text(op, "name", name)))
+        if not -self.ndim <= _api.integer(op, "name", name) < self.ndim:
+            raise ArgumentValueError(
+                f"{op}: the mesh has {self.ndim} dims, so it has no dim {name}"
+            )
+        return name % self.ndim
+
+    def _nested_ids(self) -> Any:
+        return np.reshape(self._ranks, self._shape).tolist()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ProcessMesh):
+            return NotImplemented
+        return (self._shape, self._ranks) == (other._shape, other._ranks)
+
+    def __hash__(self) -> int:
+        return hash((self._shape, self._ranks))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessMesh, (self._nested_ids(), self._names)
+
+    def __repr__(self) -> str:
+        return f"ProcessMesh({self._nested_ids()}, dim_names={self.dim_names})"
+
+
+@functools.lru_cache(maxsize=256)
+def described_mesh(description: str) -> ProcessMesh:
+    """Returns the mesh that Go described."""
+    fields = json.loads(description)
+    return ProcessMesh(np.reshape(fields["Ranks"], fields["Shape"]), fields["Names"])
+
+
+class Placement(_c.Token):
+    """How a tensor lies along one mesh dim. Placements compare by value."""
+
+    __slots__ = ()
+
+    def _arguments(self) -> tuple[int, ...]:
+        return ()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Placement):
+            return NotImplemented
+        return (type(self), self._word) == (type(other), other._word)
+
+    def __hash__(self) -> int:
+        return hash((type(self), self._word))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(str, self._arguments()))})"
+
+
+class Shard(Placement):
+    """Cuts an axis of length n over k ranks into chunks of ceil(n/k), the last short or empty."""
+
+    __slots__ = ()
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(_api.KIND_SHARD, _api.integer("Shard", "dim", dim))
+
+    @property
+    def dim(self) -> int:
+        """The axis that is cut."""
+        return self._word
+
+    def _arguments(self) -> tuple[int, ...]:
+        return (self.dim,)
+
+
+class Replicate(Placement):
+    """Gives every rank the whole tensor."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        super().__init__(_api.KIND_REPLICATE, 0)
+
+
+class Partial(Placement):
+    """Gives every rank an addend of the tensor: a sum that is still pending."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        super().__init__(_api.KIND_PARTIAL, 0)
+
+
+def described_placement(kind: int, axis: int) -> Placement:
+    """Returns the placement that Go described."""
+    if kind == _api.KIND_SHARD:
+        return Shard(axis)
+    return Partial() if kind == _api.KIND_PARTIAL else Replicate()

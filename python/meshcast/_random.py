@@ -1,0 +1,32 @@
+"""Sources of random tensors."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from . import _api, _c
+
+
+def _seed_bits(op: str, seed: int) -> int:
+    """Takes any seed of 64 bits, signed or not."""
+    unsigned = isinstance(seed, int) and 2**63 <= seed < 2**64
+    return _api.integer(op, "seed", seed - 2**64 if unsigned else seed)
+
+
+class Generator(_c.Token):
+    """A source for ``generator=``. Values depend on the seed, never on layouts or threads."""
+
+    __slots__ = ()
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(_api.KIND_HANDLE, _api.call("NewGenerator", _seed_bits("Generator", seed)))
+
+    def manual_seed(self, seed: int) -> Self:
+        """Restarts the generator from a seed."""
+        _api.call("SeedGenerator", self._word, _seed_bits("manual_seed", seed))
+        return self
+
+
+def manual_seed(seed: int) -> None:
+    """Restarts the generator that functions use when they are given none."""
+    _api.call("SeedGenerator", 0, _seed_bits("manual_seed", seed))

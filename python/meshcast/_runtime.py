@@ -1,0 +1,43 @@
+"""Threads and memory."""
+
+from __future__ import annotations
+
+import json
+
+from . import _api
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads one op may use. No result depends on it."""
+    _api.call("SetNumThreads", _api.integer("set_num_threads", "n", n))
+
+
+def get_num_threads() -> int:
+    """Returns how many threads one op may use."""
+    return int(_api.call("NumThreads"))
+
+
+def sync() -> None:
+    """Returns when every result that is still held has been computed."""
+    # Ops finish before they return, so a call only has to deliver the releases that wait for one.
+    _api.call("NumThreads")
+
+
+def memory_stats() -> dict[str, int]:
+    """Returns ``live_bytes``, ``peak_bytes``, ``pooled_bytes`` and ``handles``.
+
+    The bytes are those of tensor buffers of 4 KiB or more. ``handles`` counts the
+    Go objects that Python holds.
+    """
+    stats: dict[str, int] = json.loads(_api.call("MemoryStats"))
+    return stats
+
+
+def reset_peak_memory() -> None:
+    """Starts ``peak_bytes`` again from the bytes that are live now."""
+    _api.call("ResetPeakMemory")
+
+
+def empty_cache() -> None:
+    """Returns pooled buffers to the operating system."""
+    _api.call("EmptyCache")

@@ -1,0 +1,101 @@
+"""The settings that belong to the calling thread: gradient mode and conversion policy."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypeVar, cast
+
+from . import _api, _c
+from ._errors import wrong_type
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Setting:
+    """Changes one setting of this thread inside a ``with`` block or a decorated function."""
+
+    # The Go functions that read the setting and that change it.
+    _read: ClassVar[str]
+    _change: ClassVar[str]
+
+    def __init__(self, value: bool | str) -> None:
+        self._value = value
+        self._previous: dict[int, list[bool | str]] = {}
+
+    def __enter__(self) -> None:
+        previous = _api.scoped(self._read)
+        _c.set_scope(_api.scoped(self._change, self._value))
+        self._previous.setdefault(threading.get_ident(), []).append(previous)
+
+    def __exit__(self, *exception: object) -> None:
+        thread = threading.get_ident()
+        _c.set_scope(_api.scoped(self._change, self._previous[thread].pop()))
+        if not self._previous[thread]:
+            del self._previous[thread]
+
+    def __call__(self, function: _Function) -> _Function:
+        if not callable(function):
+            raise wrong_type(type(self).__name__, "the decorated object", "callable", function)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        def step_through(*args: Any, **kwargs: Any) -> Any:
+            # The setting holds while the generator runs, and not while its caller does.
+            steps = function(*args, **kwargs)
+            resume, sent = steps.send, None
+            while True:
+                try:
+                    with self:
+                        item = resume(sent)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, sent = steps.send, (yield item)
+                except BaseException as error:
+                    resume, sent = steps.throw, error
+
+        wrapper = step_through if inspect.isgeneratorfunction(function) else run
+        return cast(_Function, functools.wraps(function)(wrapper))
+
+
+class no_grad(Setting):
+    """Stops this thread from recording ops for backward. Use it with ``with`` or as a decorator."""
+
+    _read, _change = "GradEnabled", "WithGradEnabled"
+
+    def __init__(self) -> None:
+        super().__init__(False)
+
+
+class enable_grad(Setting):
+    """Has this thread record ops for backward again, inside ``no_grad`` or a backward callback."""
+
+    _read, _change = "GradEnabled", "WithGradEnabled"
+
+    def __init__(self) -> None:
+        super().__init__(True)
+
+
+def is_grad_enabled() -> bool:
+    """Returns whether this thread records ops for backward."""
+    return bool(_api.scoped("GradEnabled"))
+
+
+class conversion_policy(Setting):
+    """Chooses what this thread does when a dense tensor meets a distributed one.
+
+    ``"auto"`` treats it as replicated, ``"warn"`` does so with a
+    ``ConversionWarning``, and ``"error"`` raises ``ConversionError``.
+    """
+
+    _read, _change = "Policy", "WithPolicy"
+
+    def __init__(self, policy: Literal["auto", "warn", "error"]) -> None:
+        super().__init__(_api.text("conversion_policy", "policy", policy))
+        # Refuses an unknown policy here, and not only when the block starts.
+        _api.Handle(_api.scoped(self._change, policy))

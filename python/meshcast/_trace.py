@@ -1,0 +1,73 @@
+"""Records what a block of code converted, moved and ran."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple, Self
+
+from . import _api, _c
+from ._mesh import ProcessMesh, described_mesh
+
+
+class Conversion(NamedTuple):
+    """A dense argument that was treated as replicated."""
+
+    op: str
+    argument: str
+    mesh: ProcessMesh
+    site: str
+    """The user's line, as ``file:line``."""
+
+
+class Collective(NamedTuple):
+    """One logical exchange between ranks."""
+
+    kind: str
+    mesh_dim: str | None
+    """The name of the mesh dim, or None between meshes."""
+    nbytes: int
+    """The largest buffer that one rank puts in or takes out."""
+    op: str
+    site: str
+    no_rule: bool
+    """Whether the op had to gather because it has no sharding rule."""
+
+
+class Trace:
+    """What the calling thread did inside ``with mc.trace() as t:``."""
+
+    def __init__(self) -> None:
+        self._trace = _api.Handle(_api.call("NewTrace"))
+
+    def __enter__(self) -> Self:
+        _c.set_scope(_api.scoped("WithTrace", self._trace._word, True))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _c.set_scope(_api.scoped("WithTrace", self._trace._word, False))
+
+    @property
+    def conversions(self) -> list[Conversion]:
+        """The implicit conversions, in order."""
+        rows = json.loads(_api.call("TraceConversions", self._trace._word))
+        return [Conversion(op, name, described_mesh(mesh), site) for op, name, mesh, site in rows]
+
+    @property
+    def collectives(self) -> list[Collective]:
+        """The collectives, in order."""
+        rows = json.loads(_api.call("TraceCollectives", self._trace._word))
+        return [Collective(kind, mesh_dim or None, *rest) for kind, mesh_dim, *rest in rows]
+
+    @property
+    def launches(self) -> int:
+        """The number of compute kernels run. An op counts once, however many ranks run it."""
+        return int(_api.call("TraceLaunches", self._trace._word))
+
+    def summary(self) -> str:
+        """Returns a table of what was converted and moved, by source line."""
+        return str(_api.call("TraceSummary", self._trace._word))
+
+
+def trace() -> Trace:
+    """Returns a context manager that records this thread's conversions and collectives."""
+    return Trace()

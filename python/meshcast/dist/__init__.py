@@ -1,0 +1,16 @@
+"""Meshes, placements, and the functions that put tensors on them."""
+
+from .._generated.dist import *  # noqa: F403
+from .._generated.dist import __all__ as _generated
+from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
+from ._place import shard_tensor
+
+__all__ = [
+    "Partial",
+    "Placement",
+    "ProcessMesh",
+    "Replicate",
+    "Shard",
+    "shard_tensor",
+]
+__all__ += _generated
