@@ -78,11 +78,11 @@ func init() {
 		grads: []formula{{usesIn(0), func(c *call) *handle { return c.Div(c.Grad, c.In(0)) }}},
 	})
 	unary(elementwise{
-		name: "sin", doc: "Returns the sine of x.", toFloat: true, loops: floatLoops(math.Sin, nil),
+		name: "sin", doc: "Returns the sine of x.", toFloat: true, loops: floatLoops(math.Sin, vector.Sin),
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Op("cos", x) }),
 	})
 	unary(elementwise{
-		name: "cos", doc: "Returns the cosine of x.", toFloat: true, loops: floatLoops(math.Cos, nil),
+		name: "cos", doc: "Returns the cosine of x.", toFloat: true, loops: floatLoops(math.Cos, vector.Cos),
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Op("negative", c.Op("sin", x)) }),
 	})
 	unary(elementwise{

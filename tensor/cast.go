@@ -12,8 +12,8 @@ var castLoops = [dtypeCount][dtypeCount]kernel.Loop{
 	Bool: castsToBool(),
 	Int8: castsTo[int8](), Int16: castsTo[int16](), Int32: castsTo[int32](), Int64: castsTo[int64](),
 	Uint8: castsTo[uint8](), Uint16: castsTo[uint16](), Uint32: castsTo[uint32](), Uint64: castsTo[uint64](),
-	Float16: castsToHalf(Float16, half.ToFloat16), BFloat16: castsToHalf(BFloat16, half.ToBFloat16),
-	Float32: castsTo[float32](), Float64: castsTo[float64](),
+	Float16: castsToHalf(Float16, kernel.Float32.ToFloat16), BFloat16: castsToHalf(BFloat16, kernel.Float32.ToBFloat16),
+	Float32: castsToFloat32(), Float64: castsTo[float64](),
 }
 
 func convert[R, T kernel.Number](out []R, a []T) {
@@ -47,6 +47,12 @@ func castsTo[R kernel.Number]() [dtypeCount]kernel.Loop {
 	}
 }
 
+func castsToFloat32() [dtypeCount]kernel.Loop {
+	loops := castsTo[float32]()
+	loops[Float16], loops[BFloat16] = kernel.Unary(kernel.Float32.FromFloat16), kernel.Unary(kernel.Float32.FromBFloat16)
+	return loops
+}
+
 func nonZero[T kernel.Number](out []bool, a []T) {
 	for i, x := range a {
 		out[i] = x != 0
@@ -66,19 +72,20 @@ func castsToBool() [dtypeCount]kernel.Loop {
 	}
 }
 
-func castsToHalf[H float16 | bfloat16](own DType, round func(float32) H) [dtypeCount]kernel.Loop {
+func castsToHalf(own DType, round func(out []uint16, a []float32)) [dtypeCount]kernel.Loop {
 	loops := castsTo[float64]()
 	for from, widen := range loops {
 		loops[from] = func(n int, out, a, _, _ unsafe.Pointer) {
-			wide := make([]float64, n)
+			wide, narrow := make([]float64, n), make([]float32, n)
 			widen(n, unsafe.Pointer(unsafe.SliceData(wide)), a, nil, nil)
 			for i, x := range wide {
-				kernel.Slice[H](out, n)[i] = round(half.Narrow(x))
+				narrow[i] = half.Narrow(x)
 			}
+			round(kernel.Slice[uint16](out, n), narrow)
 		}
 	}
-	loops[Float32] = kernel.Each(round)
-	loops[own] = kernel.Unary(func(out, a []H) { copy(out, a) })
+	loops[Float32] = kernel.Unary(round)
+	loops[own] = copyLoop[uint16]()
 	return loops
 }
 

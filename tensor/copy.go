@@ -27,6 +27,12 @@ func copyLoop[T any]() kernel.Loop { return kernel.Unary(func(out, a []T) { copy
 
 // Copy writes src, broadcast and cast, into dst. They must not overlap.
 func (s *Stream) Copy(dst, src Dense) {
+	if src.dtype == dst.dtype && src.shape.Equal(dst.shape) && dst.strideFromEnd(1) == 1 {
+		if axis := src.transposedAxis(); axis >= 0 {
+			s.copyTransposed(dst, src, axis)
+			return
+		}
+	}
 	loop := copyLoops[dst.dtype.Size()]
 	if src.dtype != dst.dtype {
 		loop = castLoops[dst.dtype][src.dtype]
@@ -34,36 +40,89 @@ func (s *Stream) Copy(dst, src Dense) {
 	s.Map(&Elementwise{Loop: loop, In: [3]DType{src.dtype}, Out: dst.dtype}, dst, src)
 }
 
-// stridedCopy moves n elements of the given size. Strides count elements.
-func stridedCopy(size, n int, dst unsafe.Pointer, dstStride int, src unsafe.Pointer, srcStride int) {
+// block is rows of evenly spaced elements in memory. Strides count elements.
+type block struct {
+	first       unsafe.Pointer
+	row, column int
+}
+
+func asMatrix[T kernel.Number](b block) kernel.Matrix[T] {
+	return kernel.Matrix[T]{First: (*T)(b.first), Row: b.row, Column: b.column}
+}
+
+// copyBlock moves elements of the given size.
+func copyBlock(size, rows, columns int, dst, src block) {
 	switch size {
 	case 1:
-		copyElements[uint8](n, dst, dstStride, src, srcStride)
+		copyElements(rows, columns, asMatrix[uint8](dst), asMatrix[uint8](src), kernel.Fill)
 	case 2:
-		copyElements[uint16](n, dst, dstStride, src, srcStride)
+		copyElements(rows, columns, asMatrix[uint16](dst), asMatrix[uint16](src), kernel.Fill)
 	case 4:
-		copyElements[uint32](n, dst, dstStride, src, srcStride)
+		if dst.column == 1 && src.row == 1 && src.column > 1 {
+			kernel.Float32.Matrices.Gather(rows, columns, asMatrix[float32](dst), asMatrix[float32](src))
+		} else {
+			copyElements(rows, columns, asMatrix[float32](dst), asMatrix[float32](src), kernel.Float32.Fill)
+		}
 	default:
-		copyElements[uint64](n, dst, dstStride, src, srcStride)
+		copyElements(rows, columns, asMatrix[uint64](dst), asMatrix[uint64](src), kernel.Fill)
 	}
 }
 
-func copyElements[T uint8 | uint16 | uint32 | uint64](n int, dst unsafe.Pointer, dstStride int, src unsafe.Pointer, srcStride int) {
-	size := int(unsafe.Sizeof(T(0)))
-	switch {
-	case dstStride == 1 && srcStride == 1:
-		copy(kernel.Slice[T](dst, n), kernel.Slice[T](src, n))
-	case dstStride == 1 && srcStride == 0 && n > 16:
-		out := kernel.Slice[T](dst, n)
-		for i := range out[:16] {
-			out[i] = *(*T)(src)
-		}
-		for filled := 16; filled < n; filled *= 2 {
-			copy(out[filled:], out[:filled])
-		}
-	default:
-		for i := range n {
-			*(*T)(unsafe.Add(dst, i*dstStride*size)) = *(*T)(unsafe.Add(src, i*srcStride*size))
+func copyElements[T kernel.Number](rows, columns int, dst, src kernel.Matrix[T], fill func([]T, T)) {
+	// Shorter rows are not worth a call each.
+	const shortRow = 8
+	if dst.Column != 1 || columns < shortRow || (src.Column != 0 && src.Column != 1) {
+		kernel.CopyElements(rows, columns, dst, src)
+		return
+	}
+	for i := range rows {
+		out, from := unsafe.Slice(dst.From(i, 0).First, columns), src.From(i, 0).First
+		if src.Column == 0 {
+			fill(out, *from)
+		} else {
+			copy(out, unsafe.Slice(from, columns))
 		}
 	}
+}
+
+// transposedAxis returns d's contiguous axis, if d is large and walking it in
+// row-major order would use one element of each cache line. Otherwise it returns -1.
+func (d Dense) transposedAxis() int {
+	const shortAxis = 8
+	if d.contiguous || d.size <= tileElements || d.shape[d.NDim()-1] < shortAxis || d.strideFromEnd(1) <= 1 {
+		return -1
+	}
+	for axis, stride := range d.strides {
+		if stride == 1 && d.shape[axis] >= shortAxis {
+			return axis
+		}
+	}
+	return -1
+}
+
+// copyTransposed works in squares that span the given axis and the last, and fit the first-level cache.
+func (s *Stream) copyTransposed(dst, src Dense, axis int) {
+	const side = 64
+	last, size := src.NDim()-1, src.dtype.Size()
+	grid := src.shape.With(axis, ceilDiv(src.shape[axis], side))
+	grid[last] = ceilDiv(src.shape[last], side)
+	s.ForRange(grid.Size(), src.size/grid.Size(), func(start, stop int) {
+		for item := start; item < stop; item++ {
+			to, from := block{dst.Pointer(), dst.strides[axis], 1}, block{src.Pointer(), 1, src.strides[last]}
+			var rows, columns int
+			for i, rest := last, item; i >= 0; i, rest = i-1, rest/grid[i] {
+				index := rest % grid[i]
+				switch i {
+				case axis:
+					index *= side
+					rows = min(side, src.shape[i]-index)
+				case last:
+					index *= side
+					columns = min(side, src.shape[i]-index)
+				}
+				to.first, from.first = unsafe.Add(to.first, index*dst.strides[i]*size), unsafe.Add(from.first, index*src.strides[i]*size)
+			}
+			copyBlock(size, rows, columns, to, from)
+		}
+	})
 }

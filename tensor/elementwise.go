@@ -45,11 +45,29 @@ func (s *Stream) Map(f *Elementwise, out Dense, inputs ...Dense) {
 		f.Loop(out.size, out.Pointer(), in[0], in[1], in[2])
 		return
 	}
-	m := &mapping{loop: f.Loop, arity: len(inputs), out: newWalker(out, f.Out)}
+	s.mapStrided(f, out, inputs)
+}
+
+func (s *Stream) mapStrided(f *Elementwise, out Dense, inputs []Dense) {
+	temporaries := Stream{Interrupt: s.Interrupt}
+	defer temporaries.Close()
+	m := mappingPool.Get().(*mapping)
+	m.loop, m.arity = f.Loop, len(inputs)
+	m.out.start(out, out.shape, f.Out)
 	for i, d := range inputs {
-		m.in[i] = newWalker(d.Broadcast(out.shape), f.In[i])
+		if d.size > taskElements && d.transposedAxis() >= 0 {
+			d = temporaries.Clone(d)
+		}
+		m.in[i].start(d, out.shape, f.In[i])
 	}
-	s.ForRange(out.size, 1, m.run)
+	if out.size <= taskElements {
+		m.run(0, out.size)
+	} else {
+		s.ForRange(out.size, 1, m.run)
+	}
+	// A pooled mapping must not keep tensors alive.
+	m.loop, m.out.first, m.in[0].first, m.in[1].first, m.in[2].first = nil, nil, nil, nil, nil
+	mappingPool.Put(m)
 }
 
 type mapping struct {
@@ -58,6 +76,8 @@ type mapping struct {
 	out   walker
 	in    [3]walker
 }
+
+var mappingPool = sync.Pool{New: func() any { return new(mapping) }}
 
 func (m *mapping) run(start, stop int) {
 	scratch := tilePool.Get().(*tiles)
@@ -97,13 +117,11 @@ type walker struct {
 	stored, computed DType
 }
 
-func newWalker(d Dense, computed DType) walker {
-	w := walker{first: d.Pointer(), row: span{d.size, 1}, stored: d.dtype, computed: computed}
-	if !d.contiguous {
-		spans := mergeAxes(d.shape, d.strides)
-		w.outer, w.row = spans[:len(spans)-1], spans[len(spans)-1]
-	}
-	return w
+// start points w at d, broadcast to shape.
+func (w *walker) start(d Dense, shape Shape, computed DType) {
+	spans := mergeAxes(w.outer, d.Geometry, shape)
+	w.first, w.outer, w.row = d.Pointer(), spans[:len(spans)-1], spans[len(spans)-1]
+	w.stored, w.computed = d.dtype, computed
 }
 
 func (w *walker) isConstant() bool { return len(w.outer) == 0 && w.row.stride == 0 }
@@ -121,6 +139,9 @@ func (w *walker) limit(start, n int) int {
 
 // locate returns the address of an element, and how many remain in its row.
 func (w *walker) locate(index int) (address unsafe.Pointer, rest int) {
+	if len(w.outer) == 0 {
+		return unsafe.Add(w.first, index*w.row.stride*w.stored.Size()), w.row.length - index
+	}
 	column := index % w.row.length
 	offset := column * w.row.stride
 	index /= w.row.length
@@ -133,7 +154,10 @@ func (w *walker) locate(index int) (address unsafe.Pointer, rest int) {
 
 // address returns where a range lies, or nil if it is not contiguous.
 func (w *walker) address(start, n int) unsafe.Pointer {
-	if address, rest := w.locate(start); w.row.stride == 1 && n <= rest {
+	if w.row.stride != 1 || n > w.row.length {
+		return nil
+	}
+	if address, rest := w.locate(start); n <= rest {
 		return address
 	}
 	return nil
@@ -168,12 +192,16 @@ func (w *walker) transfer(start, n int, packed unsafe.Pointer, toTensor bool) {
 	size := w.stored.Size()
 	for done := 0; done < n; {
 		address, rest := w.locate(start + done)
-		count, inTile := min(rest, n-done), unsafe.Add(packed, done*size)
-		if toTensor {
-			stridedCopy(size, count, address, w.row.stride, inTile, 1)
-		} else {
-			stridedCopy(size, count, inTile, 1, address, w.row.stride)
+		rows, columns, rowStride := 1, min(rest, n-done), 0
+		if columns == w.row.length && len(w.outer) > 0 {
+			next := w.outer[len(w.outer)-1]
+			rows, rowStride = min((n-done)/columns, next.length-(start+done)/columns%next.length), next.stride
 		}
-		done += count
+		dst, src := block{unsafe.Add(packed, done*size), columns, 1}, block{address, rowStride, w.row.stride}
+		if toTensor {
+			dst, src = src, dst
+		}
+		copyBlock(size, rows, columns, dst, src)
+		done += rows * columns
 	}
 }

@@ -46,14 +46,6 @@ func lastAxes[T kernel.Number](d Dense) kernel.Matrix[T] {
 	return kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: d.strides[d.NDim()-2], Column: d.strides[d.NDim()-1]}
 }
 
-// strideFromEnd returns the stride of an axis, counted from 1 at the last, once d is broadcast.
-func (d Dense) strideFromEnd(back int) int {
-	if axis := d.NDim() - back; axis >= 0 && d.shape[axis] != 1 {
-		return d.strides[axis]
-	}
-	return 0
-}
-
 func multiply[T kernel.Number](s *Stream, set *kernel.MatrixSet[T], out, a, b Dense) {
 	m, n, k := out.shape[out.NDim()-2], out.shape[out.NDim()-1], a.shape[a.NDim()-1]
 	left := lastAxes[T](a)

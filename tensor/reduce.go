@@ -3,6 +3,7 @@ package tensor
 import (
 	"math"
 	"slices"
+	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/kernel"
 )
@@ -96,6 +97,8 @@ const (
 	rowBlock     = 4096
 	columnBlock  = 32
 	columnsATask = 2048
+	// Rows shorter than this are folded many at a time.
+	narrowRow = 128
 )
 
 // Reduce combines d along the given axes, which the result keeps with length 1.
@@ -126,6 +129,8 @@ func (s *Stream) reduceMiddle(r Reduction, d Dense) Dense {
 	block := columnBlock
 	if d.shape[2] == 1 {
 		block = rowBlock
+	} else if d.shape[2] < narrowRow {
+		block = tileElements / d.shape[2] * 2
 	}
 	for d.shape[1] > 1 {
 		out := s.New(d.dtype, d.shape.With(1, ceilDiv(d.shape[1], block)))
@@ -147,16 +152,33 @@ func (f typedFolder[T]) foldBlocks(s *Stream, out, in Dense, block int) {
 			firstRow := result % blocks * block
 			rows := min(block, n-firstRow)
 			from := src[(result/blocks*n+firstRow)*inner+column:]
-			if inner == 1 {
-				dst[result] = f.row(from[:rows])
-				continue
-			}
-			width := min(columnsATask, inner-column)
-			total := dst[result*inner+column:][:width]
-			copy(total, from)
-			for row := 1; row < rows; row++ {
-				f.combine(total, total, from[row*inner:][:width])
+			total := dst[result*inner+column:][:min(columnsATask, inner-column)]
+			switch {
+			case inner == 1:
+				total[0] = f.row(from[:rows])
+			case inner < narrowRow:
+				f.foldByHalves(total, from[:rows*inner])
+			default:
+				copy(total, from)
+				for row := 1; row < rows; row++ {
+					f.combine(total, total, from[row*inner:][:len(total)])
+				}
 			}
 		}
 	})
+}
+
+// foldByHalves reduces contiguous rows as long as total, which fill at most two tiles.
+func (f typedFolder[T]) foldByHalves(total, rows []T) {
+	scratch := tilePool.Get().(*tiles)
+	defer tilePool.Put(scratch)
+	folded := kernel.Slice[T](unsafe.Pointer(scratch), tileElements)
+	for count := len(rows) / len(total); count > 1; count -= count / 2 {
+		paired := count / 2 * len(total)
+		kept := len(rows) - paired
+		f.combine(folded[:paired], rows[:paired], rows[kept:])
+		copy(folded[paired:], rows[paired:kept])
+		rows = folded[:kept]
+	}
+	copy(total, rows)
 }

@@ -63,15 +63,20 @@ func (s *Stream) Zeros(dtype DType, shape Shape) Dense { return s.Full(dtype, sh
 // Full returns a row-major tensor in which every element is v.
 func (s *Stream) Full(dtype DType, shape Shape, v Scalar) Dense {
 	d := s.New(dtype, shape)
-	s.Copy(d, v.Dense(dtype))
+	value, size := block{first: v.Dense(dtype).base}, dtype.Size()
+	s.ForRange(d.size, 1, func(start, stop int) {
+		copyBlock(size, 1, stop-start, block{unsafe.Add(d.base, start*size), 0, 1}, value)
+	})
 	return d
 }
 
 // For runs tasks in parallel, and checks for an interrupt before each. A task
 // that makes tensors needs its own stream.
 func (s *Stream) For(tasks int, body func(task int)) {
+	// Capturing s itself would move every caller's stream to the heap.
+	interrupt := s.Interrupt
 	parallel.For(tasks, func(task int) {
-		s.CheckInterrupt()
+		checkInterrupt(interrupt)
 		body(task)
 	})
 }
@@ -91,8 +96,10 @@ func (s *Stream) ForRange(n, cost int, body func(start, stop int)) {
 }
 
 // CheckInterrupt raises an error if the stream was interrupted.
-func (s *Stream) CheckInterrupt() {
-	if s.Interrupt != nil && s.Interrupt.Load() {
+func (s *Stream) CheckInterrupt() { checkInterrupt(s.Interrupt) }
+
+func checkInterrupt(interrupt *atomic.Bool) {
+	if interrupt != nil && interrupt.Load() {
 		fault.Raise(fault.Interrupted, "interrupted")
 	}
 }

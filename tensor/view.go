@@ -58,6 +58,14 @@ func (d Dense) Broadcast(shape Shape) Dense {
 	return d.restride(shape, strides, 0)
 }
 
+// strideFromEnd returns the stride of an axis, counted from 1 at the last, once g is broadcast.
+func (g *Geometry) strideFromEnd(back int) int {
+	if axis := g.NDim() - back; axis >= 0 && g.shape[axis] != 1 {
+		return g.strides[axis]
+	}
+	return 0
+}
+
 // Reshape returns d's elements in a new shape, without a copy where strides allow.
 func (s *Stream) Reshape(d Dense, shape Shape) Dense {
 	if !d.contiguous {
@@ -72,7 +80,7 @@ func (s *Stream) Reshape(d Dense, shape Shape) Dense {
 
 // reshapedStrides succeeds if each evenly spaced run of g is cut into whole new axes.
 func reshapedStrides(g *Geometry, shape Shape) ([]int, bool) {
-	runs := mergeAxes(g.shape, g.strides)
+	runs := mergeAxes(nil, g, g.shape)
 	strides := make([]int, len(shape))
 	run, used := len(runs)-1, 1
 	for axis := len(shape) - 1; axis >= 0; axis-- {
@@ -93,17 +101,17 @@ func reshapedStrides(g *Geometry, shape Shape) ([]int, bool) {
 // span is one or more neighbouring axes whose elements are evenly spaced.
 type span struct{ length, stride int }
 
-// mergeAxes returns at least one span.
-func mergeAxes(shape Shape, strides []int) []span {
-	spans := make([]span, 0, max(len(shape), 1))
+// mergeAxes returns g, broadcast to shape, as at least one span. It reuses buffer.
+func mergeAxes(buffer []span, g *Geometry, shape Shape) []span {
+	spans := buffer[:0]
 	for axis, n := range shape {
-		last := len(spans) - 1
+		last, stride := len(spans)-1, g.strideFromEnd(len(shape)-axis)
 		switch {
 		case n == 1:
-		case last >= 0 && spans[last].stride == n*strides[axis]:
-			spans[last] = span{spans[last].length * n, strides[axis]}
+		case last >= 0 && spans[last].stride == n*stride:
+			spans[last] = span{spans[last].length * n, stride}
 		default:
-			spans = append(spans, span{n, strides[axis]})
+			spans = append(spans, span{n, stride})
 		}
 	}
 	if len(spans) == 0 {

@@ -13,8 +13,10 @@ type BFloat16 uint16
 func (h Float16) Float32() float32 {
 	sign, rest := uint32(h&0x8000)<<16, uint32(h&0x7fff)
 	switch {
-	case rest >= 0x7c00:
-		return math.Float32frombits(sign | 0x7f800000 | rest<<13)
+	case rest > 0x7c00:
+		return math.Float32frombits(sign | 0x7fc00000 | rest<<13)
+	case rest == 0x7c00:
+		return math.Float32frombits(sign | 0x7f800000)
 	case rest >= 0x0400:
 		return math.Float32frombits(sign | (rest<<13 + (127-15)<<23))
 	default:
@@ -28,7 +30,7 @@ func ToFloat16(f float32) Float16 {
 	sign, rest := Float16(bits>>16&0x8000), bits&0x7fffffff
 	switch {
 	case rest > 0x7f800000:
-		return sign | 0x7e00
+		return sign | 0x7e00 | Float16(rest>>13&0x3ff)
 	case rest >= (127+16)<<23:
 		return sign | 0x7c00
 	case rest >= (127-14)<<23:

@@ -3,9 +3,12 @@ package kernel
 import (
 	"math"
 	"os"
+
+	"github.com/meshcast/meshcast/internal/half"
 )
 
-// Float32Set holds the float32 loops that have vector versions.
+// Float32Set holds the float32 loops that have vector versions. An output may be
+// one of the inputs, and no element's result depends on where in a slice it lies.
 type Float32Set struct {
 	// Name is "portable", or the instruction set that the loops need.
 	Name string
@@ -13,9 +16,15 @@ type Float32Set struct {
 	Add, Subtract, Multiply, Divide, Maximum, Minimum func(out, a, b []float32)
 
 	Negative, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Erf, ReLU func(out, a []float32)
-	GELU, GELUSlope, GELUTanh, GELUTanhSlope                func(out, a []float32)
+	GELU, GELUSlope, GELUTanh, GELUTanhSlope, Sin, Cos      func(out, a []float32)
 
 	Sum, Max, Min func(a []float32) float32
+
+	Fill func(out []float32, x float32)
+
+	// The 16-bit floats are passed as their bits.
+	FromFloat16, FromBFloat16 func(out []float32, a []uint16)
+	ToFloat16, ToBFloat16     func(out []uint16, a []float32)
 
 	Matrices *MatrixSet[float32]
 }
@@ -45,7 +54,12 @@ func portableSet() Float32Set {
 		Tanh: ViaFloat64(math.Tanh), Sigmoid: ViaFloat64(Sigmoid), Erf: ViaFloat64(math.Erf),
 		GELU: ViaFloat64(GELU), GELUSlope: ViaFloat64(GELUSlope),
 		GELUTanh: ViaFloat64(GELUTanh), GELUTanhSlope: ViaFloat64(GELUTanhSlope),
-		Sum: Sum[float32], Max: Max[float32], Min: Min[float32],
+		Sin: ViaFloat64(math.Sin), Cos: ViaFloat64(math.Cos),
+		FromFloat16:  each(func(x uint16) float32 { return half.Float16(x).Float32() }),
+		FromBFloat16: each(func(x uint16) float32 { return half.BFloat16(x).Float32() }),
+		ToFloat16:    each(func(x float32) uint16 { return uint16(half.ToFloat16(x)) }),
+		ToBFloat16:   each(func(x float32) uint16 { return uint16(half.ToBFloat16(x)) }),
+		Sum:          Sum[float32], Max: Max[float32], Min: Min[float32], Fill: Fill[float32],
 		Matrices: portableMatrices[float32](),
 	}
 }

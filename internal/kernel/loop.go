@@ -37,12 +37,14 @@ func Ternary[C, T any](f func(out []T, a []C, b, c []T)) Loop {
 }
 
 // Each makes a Loop from a function of one element.
-func Each[T, R any](f func(T) R) Loop {
-	return Unary(func(out []R, a []T) {
+func Each[T, R any](f func(T) R) Loop { return Unary(each(f)) }
+
+func each[T, R any](f func(T) R) func(out []R, a []T) {
+	return func(out []R, a []T) {
 		for i, x := range a {
 			out[i] = f(x)
 		}
-	})
+	}
 }
 
 // EachPair makes a Loop from a function of two elements.

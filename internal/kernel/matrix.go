@@ -128,15 +128,15 @@ func (s *MatrixSet[T]) Gather(rows, columns int, dst, src Matrix[T]) {
 		}
 		return
 	}
-	GatherElements(rows, columns, dst, src)
+	CopyElements(rows, columns, dst, src)
 }
 
-// GatherElements is Gather for any type, an element at a time.
-func GatherElements[T Number](rows, columns int, dst, src Matrix[T]) {
+// CopyElements copies between any strides, an element at a time.
+func CopyElements[T Number](rows, columns int, dst, src Matrix[T]) {
 	for i := range rows {
-		out, from := unsafe.Slice(dst.at(i, 0), columns), src.at(i, 0)
-		for j := range out {
-			out[j] = *step(from, j*src.Column)
+		to, from := dst.at(i, 0), src.at(i, 0)
+		for j := range columns {
+			*step(to, j*dst.Column) = *step(from, j*src.Column)
 		}
 	}
 }

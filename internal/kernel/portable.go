@@ -55,6 +55,17 @@ func Select[T any](out []T, condition []bool, a, b []T) {
 	}
 }
 
+// Fill sets every element of out to x.
+func Fill[T any](out []T, x T) {
+	const start = 16
+	for i := range min(start, len(out)) {
+		out[i] = x
+	}
+	for filled := start; filled < len(out); filled *= 2 {
+		copy(out[filled:], out[:filled])
+	}
+}
+
 // Sum adds a pairwise.
 func Sum[T Number](a []T) T {
 	if len(a) > 32 {
@@ -97,11 +108,17 @@ func Sigmoid(x float64) float64 {
 // NormalCDF is the standard normal distribution function.
 func NormalCDF(x float64) float64 { return 0.5 * math.Erfc(-x/math.Sqrt2) }
 
+// Beyond this, both GELUs' gates are exactly 0 or 1. Stopping here keeps infinity times zero out of them.
+const gateLimit = 40
+
 // GELU is x times NormalCDF(x).
-func GELU(x float64) float64 { return x * NormalCDF(x) }
+func GELU(x float64) float64 { return max(x, -gateLimit) * NormalCDF(x) }
 
 // GELUSlope is the derivative of GELU.
-func GELUSlope(x float64) float64 { return NormalCDF(x) + x*math.Exp(-x*x/2)*NormalPeak }
+func GELUSlope(x float64) float64 {
+	x = min(max(x, -gateLimit), gateLimit)
+	return NormalCDF(x) + x*math.Exp(-x*x/2)*NormalPeak
+}
 
 // The constants of GELU and of its tanh approximation.
 const (
@@ -111,10 +128,13 @@ const (
 )
 
 // GELUTanh is the tanh approximation of GELU.
-func GELUTanh(x float64) float64 { return x * Sigmoid(2*GELUTanhScale*(x+GELUTanhCubic*x*x*x)) }
+func GELUTanh(x float64) float64 {
+	return max(x, -gateLimit) * Sigmoid(2*GELUTanhScale*(x+GELUTanhCubic*x*x*x))
+}
 
 // GELUTanhSlope is the derivative of GELUTanh.
 func GELUTanhSlope(x float64) float64 {
+	x = min(max(x, -gateLimit), gateLimit)
 	s := Sigmoid(2 * GELUTanhScale * (x + GELUTanhCubic*x*x*x))
 	return s + x*s*(1-s)*2*GELUTanhScale*(1+3*GELUTanhCubic*x*x)
 }

@@ -192,7 +192,7 @@ func (p *Product[T]) runDots(buffers *scratch[T], accumulate bool) {
 		a, depth := p.A.From(0, start), min(DepthStep, p.K-start)
 		if a.Column != 1 {
 			near := MatrixOf(buffers.a[:], depth, 1)
-			GatherElements(p.M, depth, near, a)
+			CopyElements(p.M, depth, near, a)
 			a = near
 		}
 		for j := 0; j < p.N; {

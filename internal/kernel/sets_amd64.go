@@ -1,6 +1,10 @@
 package kernel
 
-import "golang.org/x/sys/cpu"
+import (
+	"math"
+
+	"golang.org/x/sys/cpu"
+)
 
 // vectorSets lists the sets that this processor can run, slowest first.
 func vectorSets() []Float32Set {
@@ -15,21 +19,67 @@ func vectorSets() []Float32Set {
 }
 
 func avx2Set() Float32Set {
-	set := portableSet()
-	set.Name = "avx2"
-	set.Matrices = &MatrixSet[float32]{
-		lanes: 8, panel: 16, tile: tileAVX2, dots: dotsAVX2, copyRows: copyRowsAVX2, transpose: transposeAVX2,
-		scratch: new(scratchPool[float32]),
-	}
-	return set
+	return withVectorExtras(Float32Set{
+		Name: "avx2",
+		Add:  addAVX2, Subtract: subtractAVX2, Multiply: multiplyAVX2, Divide: divideAVX2,
+		Maximum: maximumAVX2, Minimum: minimumAVX2,
+		Negative: negativeAVX2, Abs: absAVX2, Sqrt: sqrtAVX2, Exp: expAVX2, Log: logAVX2,
+		Tanh: tanhAVX2, Sigmoid: sigmoidAVX2, Erf: erfAVX2, ReLU: reluAVX2,
+		GELU: geluAVX2, GELUSlope: geluSlopeAVX2, GELUTanh: geluTanhAVX2, GELUTanhSlope: geluTanhSlopeAVX2,
+		Sin: sinAVX2, Cos: cosAVX2,
+		Sum: sumAVX2, Max: maxAVX2, Min: minAVX2, Fill: fillAVX2,
+		Matrices: &MatrixSet[float32]{
+			lanes: 8, panel: 16, tile: tileAVX2, dots: dotsAVX2, copyRows: copyRowsAVX2, transpose: transposeAVX2,
+		},
+	})
 }
 
 func avx512Set() Float32Set {
-	set := portableSet()
-	set.Name = "avx512"
-	set.Matrices = &MatrixSet[float32]{
-		lanes: 16, panel: 64, tile: tileAVX512, dots: dotsAVX512, copyRows: copyRowsAVX512, transpose: transposeAVX512,
-		scratch: new(scratchPool[float32]),
-	}
+	return withVectorExtras(Float32Set{
+		Name: "avx512",
+		Add:  addAVX512, Subtract: subtractAVX512, Multiply: multiplyAVX512, Divide: divideAVX512,
+		Maximum: maximumAVX512, Minimum: minimumAVX512,
+		Negative: negativeAVX512, Abs: absAVX512, Sqrt: sqrtAVX512, Exp: expAVX512, Log: logAVX512,
+		Tanh: tanhAVX512, Sigmoid: sigmoidAVX512, Erf: erfAVX512, ReLU: reluAVX512,
+		GELU: geluAVX512, GELUSlope: geluSlopeAVX512, GELUTanh: geluTanhAVX512, GELUTanhSlope: geluTanhSlopeAVX512,
+		Sin: sinAVX512, Cos: cosAVX512,
+		Sum: sumAVX512, Max: maxAVX512, Min: minAVX512, Fill: fillAVX512,
+		Matrices: &MatrixSet[float32]{
+			lanes: 16, panel: 64, tile: tileAVX512, dots: dotsAVX512, copyRows: copyRowsAVX512, transpose: transposeAVX512,
+		},
+	})
+}
+
+// withVectorExtras adds what the vector sets share, and the parts of their loops that are left to Go.
+func withVectorExtras(set Float32Set) Float32Set {
+	portable := portableSet()
+	set.Matrices.scratch = new(scratchPool[float32])
+	set.Sin, set.Cos = withHugeAngles(set, set.Sin, math.Sin), withHugeAngles(set, set.Cos, math.Cos)
+	set.FromFloat16, set.ToFloat16 = withTail(fromFloat16AVX2, portable.FromFloat16), withTail(toFloat16AVX2, portable.ToFloat16)
+	set.FromBFloat16, set.ToBFloat16 = withTail(fromBFloat16AVX2, portable.FromBFloat16), withTail(toBFloat16AVX2, portable.ToBFloat16)
 	return set
+}
+
+// withHugeAngles finishes the angles that loop passes through unchanged.
+func withHugeAngles(set Float32Set, loop func(out, a []float32), exact func(float64) float64) func(out, a []float32) {
+	return func(out, a []float32) {
+		out = out[:len(a)]
+		loop(out, a)
+		if set.Max(out) < 2 && set.Min(out) > -2 {
+			return
+		}
+		for i, x := range out {
+			if x > 2 || x < -2 {
+				out[i] = float32(exact(float64(x)))
+			}
+		}
+	}
+}
+
+func withTail[R, T any](vectors, tail func(out []R, a []T)) func(out []R, a []T) {
+	return func(out []R, a []T) {
+		whole := len(a) &^ 7
+		vectors(out, a)
+		tail(out[whole:], a[whole:])
+	}
 }

@@ -15,6 +15,81 @@ func copyRowsAVX2(rows int, columns int, dst *float32, dstRow int, src *float32,
 func transposeAVX2(squares int, dst *float32, dstRow int, src *float32, srcRow int)
 
 //go:noescape
+func addAVX2(out []float32, a []float32, b []float32)
+
+//go:noescape
+func subtractAVX2(out []float32, a []float32, b []float32)
+
+//go:noescape
+func multiplyAVX2(out []float32, a []float32, b []float32)
+
+//go:noescape
+func divideAVX2(out []float32, a []float32, b []float32)
+
+//go:noescape
+func maximumAVX2(out []float32, a []float32, b []float32)
+
+//go:noescape
+func minimumAVX2(out []float32, a []float32, b []float32)
+
+//go:noescape
+func negativeAVX2(out []float32, a []float32)
+
+//go:noescape
+func absAVX2(out []float32, a []float32)
+
+//go:noescape
+func sqrtAVX2(out []float32, a []float32)
+
+//go:noescape
+func expAVX2(out []float32, a []float32)
+
+//go:noescape
+func logAVX2(out []float32, a []float32)
+
+//go:noescape
+func tanhAVX2(out []float32, a []float32)
+
+//go:noescape
+func sigmoidAVX2(out []float32, a []float32)
+
+//go:noescape
+func erfAVX2(out []float32, a []float32)
+
+//go:noescape
+func reluAVX2(out []float32, a []float32)
+
+//go:noescape
+func geluAVX2(out []float32, a []float32)
+
+//go:noescape
+func geluSlopeAVX2(out []float32, a []float32)
+
+//go:noescape
+func geluTanhAVX2(out []float32, a []float32)
+
+//go:noescape
+func geluTanhSlopeAVX2(out []float32, a []float32)
+
+//go:noescape
+func sinAVX2(out []float32, a []float32)
+
+//go:noescape
+func cosAVX2(out []float32, a []float32)
+
+//go:noescape
+func fillAVX2(out []float32, x float32)
+
+//go:noescape
+func sumAVX2(a []float32) float32
+
+//go:noescape
+func maxAVX2(a []float32) float32
+
+//go:noescape
+func minAVX2(a []float32) float32
+
+//go:noescape
 func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool)
 
 //go:noescape
@@ -25,3 +100,90 @@ func copyRowsAVX512(rows int, columns int, dst *float32, dstRow int, src *float3
 
 //go:noescape
 func transposeAVX512(squares int, dst *float32, dstRow int, src *float32, srcRow int)
+
+//go:noescape
+func addAVX512(out []float32, a []float32, b []float32)
+
+//go:noescape
+func subtractAVX512(out []float32, a []float32, b []float32)
+
+//go:noescape
+func multiplyAVX512(out []float32, a []float32, b []float32)
+
+//go:noescape
+func divideAVX512(out []float32, a []float32, b []float32)
+
+//go:noescape
+func maximumAVX512(out []float32, a []float32, b []float32)
+
+//go:noescape
+func minimumAVX512(out []float32, a []float32, b []float32)
+
+//go:noescape
+func negativeAVX512(out []float32, a []float32)
+
+//go:noescape
+func absAVX512(out []float32, a []float32)
+
+//go:noescape
+func sqrtAVX512(out []float32, a []float32)
+
+//go:noescape
+func expAVX512(out []float32, a []float32)
+
+//go:noescape
+func logAVX512(out []float32, a []float32)
+
+//go:noescape
+func tanhAVX512(out []float32, a []float32)
+
+//go:noescape
+func sigmoidAVX512(out []float32, a []float32)
+
+//go:noescape
+func erfAVX512(out []float32, a []float32)
+
+//go:noescape
+func reluAVX512(out []float32, a []float32)
+
+//go:noescape
+func geluAVX512(out []float32, a []float32)
+
+//go:noescape
+func geluSlopeAVX512(out []float32, a []float32)
+
+//go:noescape
+func geluTanhAVX512(out []float32, a []float32)
+
+//go:noescape
+func geluTanhSlopeAVX512(out []float32, a []float32)
+
+//go:noescape
+func sinAVX512(out []float32, a []float32)
+
+//go:noescape
+func cosAVX512(out []float32, a []float32)
+
+//go:noescape
+func fillAVX512(out []float32, x float32)
+
+//go:noescape
+func sumAVX512(a []float32) float32
+
+//go:noescape
+func maxAVX512(a []float32) float32
+
+//go:noescape
+func minAVX512(a []float32) float32
+
+//go:noescape
+func fromFloat16AVX2(out []float32, a []uint16)
+
+//go:noescape
+func toFloat16AVX2(out []uint16, a []float32)
+
+//go:noescape
+func fromBFloat16AVX2(out []float32, a []uint16)
+
+//go:noescape
+func toBFloat16AVX2(out []uint16, a []float32)

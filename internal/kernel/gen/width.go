@@ -112,17 +112,27 @@ func (w width) storeMasked(v vector, to Mem, mask reg.Register) {
 	}
 }
 
-// fold combines all of v's lanes, and leaves the result in the first.
-func (w width) fold(v vector, combine func(a, b vector) vector) vector {
+func (w width) swapHalves(v vector) vector {
 	if w.wide() {
-		v = combine(v, w.emit(VSHUFF32X4, U8(0x4e), v, v))
-		v = combine(v, w.emit(VSHUFF32X4, U8(0xb1), v, v))
-	} else {
-		other := w.vector()
-		VPERM2F128(U8(1), v, v, other)
-		v = combine(v, other)
+		return w.emit(VSHUFF32X4, U8(0x4e), v, v)
 	}
-	v = combine(v, w.emit(VPERMILPS, U8(0x4e), v))
+	swapped := w.vector()
+	VPERM2F128(U8(1), v, v, swapped)
+	return swapped
+}
+
+// foldPairs combines all of v's 64-bit parts, and leaves the result in the first.
+func (w width) foldPairs(v vector, combine func(a, b vector) vector) vector {
+	v = combine(v, w.swapHalves(v))
+	if w.wide() {
+		v = combine(v, w.emit(VSHUFF32X4, U8(0xb1), v, v))
+	}
+	return combine(v, w.emit(VPERMILPS, U8(0x4e), v))
+}
+
+// fold is foldPairs for single lanes.
+func (w width) fold(v vector, combine func(a, b vector) vector) vector {
+	v = w.foldPairs(v, combine)
 	return combine(v, w.emit(VPERMILPS, U8(0xb1), v))
 }
 
@@ -198,5 +208,3 @@ func advance(bytes int, pointers ...reg.Register) {
 		ADDQ(U32(bytes), p)
 	}
 }
-
-func (w width) add(a, b vector) vector { return w.emit(VADDPS, b, a) }
