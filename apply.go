@@ -60,6 +60,7 @@ func bind(name string, options []Option, required ...any) (*autograd.Op, []bridg
 	return op, args
 }
 
+//nolint:unused // The generated code calls it for ops with several results.
 func applyAll(name string, options []Option, required ...any) []*Tensor {
 	op, args := bind(name, options, required...)
 	return fromInner(autograd.ScopeOf(args).Apply(nil, op, args))

@@ -172,7 +172,7 @@ func defineProgression(d *def) {
 func progression[T int64 | float64](start, step T) func([]T, int) {
 	return func(run []T, globalIndex int) {
 		for i := range run {
-			run[i] = start + T(step*T(globalIndex+i))
+			run[i] = start + T(step*T(globalIndex+i)) //nolint:unconvert // It forbids a fused multiply-add, which only some CPUs have.
 		}
 	}
 }
