@@ -23,7 +23,8 @@ const maxThreads = 1024
 type job struct {
 	body    func(int)
 	tasks   int64
-	next    atomic.Int64
+	claimed atomic.Int64
+	stolen atomic.Int64
 	left    atomic.Int64
 	failure atomic.Pointer[any]
 	done    chan struct{}
@@ -71,7 +72,9 @@ func For(n int, body func(task int)) {
 	j := &job{body: body, tasks: int64(n), done: make(chan struct{})}
 	j.left.Store(j.tasks)
 	post(j)
-	j.work()
+	for task := 0; j.claim(); task++ {
+		j.run(task)
+	}
 	withdraw(j)
 	if !spin(func() bool { return j.left.Load() == 0 }) {
 		<-j.done
@@ -81,9 +84,13 @@ func For(n int, body func(task int)) {
 	}
 }
 
+func (j *job) claim() bool { return j.claimed.Add(1) <= j.tasks }
+
+// work takes tasks from the end while the caller takes them from the start, so
+// that in a run of similar loops each core meets the data that it has cached.
 func (j *job) work() {
-	for task := j.next.Add(1) - 1; task < j.tasks; task = j.next.Add(1) - 1 {
-		j.run(int(task))
+	for j.claim() {
+		j.run(int(j.tasks - j.stolen.Add(1)))
 	}
 }
 
@@ -137,7 +144,7 @@ func take(id int, wait bool) *job {
 	defer pool.Unlock()
 	for {
 		for _, j := range pool.jobs {
-			if id < Threads()-1 && j.next.Load() < j.tasks {
+			if id < Threads()-1 && j.claimed.Load() < j.tasks {
 				return j
 			}
 		}
