@@ -12,7 +12,8 @@ import (
 // From this many elements, ranks run in parallel and the host lets other threads run.
 const longWork = 1 << 15
 
-// frame is the working memory of one Apply. Frames are pooled, so a small op allocates only its result.
+// frame is the working memory of one Apply. Frames are pooled, so a small op
+// allocates only its result. The pool empties at each collection, so stale pointers in them do no harm.
 type frame struct {
 	scope    *Scope
 	reporter reporter
@@ -150,8 +151,6 @@ func (f *frame) finish() {
 		origin.node.release()
 	}
 	f.node.release()
-	clear(f.origins)
-	clear(f.specs)
 	f.origins, f.specs, f.node, f.scope, f.target, f.reporter = f.origins[:0], f.specs[:0], nil, nil, nil, reporter{}
 	frames.Put(f)
 	if r := recover(); r != nil {

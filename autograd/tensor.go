@@ -6,6 +6,7 @@ import (
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/pool"
 )
 
 // Tensor is a handle on a dense or distributed value, and on its place in the
@@ -14,7 +15,8 @@ import (
 type Tensor struct {
 	lock sync.Mutex
 	state
-	holders atomic.Int32
+	// sharers counts the holders beyond the first.
+	sharers atomic.Int32
 	// parameter is set on a leaf that stays pinned even when it is frozen.
 	parameter bool
 	scope     *Scope
@@ -46,7 +48,6 @@ func (s *Scope) Wrap(v *dist.Value) *Tensor { return s.handle(state{value: v}) }
 // handle returns a tensor that takes over a state.
 func (s *Scope) handle(st state) *Tensor {
 	t := &Tensor{state: st}
-	t.holders.Store(1)
 	s.adopt(t)
 	return t
 }
@@ -87,16 +88,19 @@ func (t *Tensor) Value() *dist.Value {
 // Spec returns the tensor's dtype, shape and layout.
 func (t *Tensor) Spec() *dist.Spec { return t.peek().value.Spec }
 
+// IsSmall reports whether releasing t, which no other goroutine has yet, would free next to nothing.
+func (t *Tensor) IsSmall() bool { return t.node == nil && t.value.Spec.Bytes() < pool.MinBytes }
+
 // Retain adds a holder, and returns t.
 func (t *Tensor) Retain() *Tensor {
-	t.holders.Add(1)
+	t.sharers.Add(1)
 	return t
 }
 
 // Release removes a holder. After the last, the tensor frees what it points at
 // and raises an error when used. A nil tensor has no holders.
 func (t *Tensor) Release() {
-	if t == nil || t.holders.Add(-1) != 0 {
+	if t == nil || t.sharers.Add(-1) != -1 {
 		return
 	}
 	t.lock.Lock()

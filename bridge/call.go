@@ -99,8 +99,6 @@ func (c *Call) Validate(s *Signature) {
 // Reset releases the operands' values and empties the call.
 func (c *Call) Reset() {
 	Release(c.Operands)
-	clear(c.Operands)
-	clear(c.Args)
 	c.Args, c.Operands, c.Key, c.Payload = c.Args[:0], c.Operands[:0], c.Key[:0], nil
 }
 

@@ -52,6 +52,8 @@ func (c *Context) take(h hop, v *Value) *Value {
 		switch {
 		case mesh.shape[h.dim] == 1:
 			return v.shards[position]
+		case h.windows != nil && v.shards[position].IsContiguous():
+			return v.shards[position].Through(h.windows[position])
 		case from.partial:
 			return c.combine(from.reduction, v, group(mesh, position, h.dim), box)
 		case from.sharded && to.partial:

@@ -1,6 +1,10 @@
 package dist
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/tensor"
+)
 
 // A hop changes the placement of one mesh dim.
 type hop struct {
@@ -9,6 +13,8 @@ type hop struct {
 	// kind is empty if the hop is local.
 	kind  CollectiveKind
 	bytes int
+	// windows has each position's part of a contiguous shard, if the hop only cuts replicas.
+	windows []tensor.Window
 }
 
 // route is the way between two layouts on one mesh. Its first sums hops end with the last reduction.
@@ -25,9 +31,23 @@ func routeBetween(from, to *Spec) *route {
 	r := routes.Get(&key)
 	if r == nil {
 		r = findRoute(from, to)
+		for i := range r.hops {
+			r.hops[i].findWindows()
+		}
 		routes.Put(&key, r)
 	}
 	return r
+}
+
+func (h *hop) findWindows() {
+	if !h.from.Placements[h.dim].IsReplicate() || !h.to.Placements[h.dim].sharded {
+		return
+	}
+	for position, box := range h.to.Boxes() {
+		whole := h.from.Boxes()[position]
+		inside, _, _ := whole.overlap(box)
+		h.windows = append(h.windows, whole.Window(inside, box.Shape()))
+	}
 }
 
 // router searches for a route. Mesh dims that cut one axis nest in mesh order,

@@ -181,12 +181,6 @@ func (r *Runner) Reset() {
 		v.Release()
 	}
 	r.Stream.Close()
-	r.In, r.Out, r.moved, r.Constants = emptied(r.In), emptied(r.Out), emptied(r.moved), emptied(r.Constants)
-	r.local.In, r.local.Out = emptied(r.local.In), emptied(r.local.Out)
+	r.In, r.Out, r.moved, r.Constants = r.In[:0], r.Out[:0], r.moved[:0], r.Constants[:0]
 	r.Payload, r.local.Payload, r.Writable = nil, nil, false
-}
-
-func emptied[T any](s []T) []T {
-	clear(s)
-	return s[:0]
 }

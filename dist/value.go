@@ -14,9 +14,10 @@ import (
 type Value struct {
 	Spec *Spec
 	// shards is indexed by position, and replicas are the same Dense.
-	shards  []tensor.Dense
-	inline  [2]tensor.Dense
-	holders atomic.Int32
+	shards []tensor.Dense
+	inline [2]tensor.Dense
+	// sharers counts the holders beyond the first.
+	sharers atomic.Int32
 
 	// sum is what a pending sum has been reduced to.
 	sumLock sync.Mutex
@@ -25,7 +26,6 @@ type Value struct {
 
 func newValue(spec *Spec) *Value {
 	v := &Value{Spec: spec}
-	v.holders.Store(1)
 	if n := len(spec.Boxes()); n <= len(v.inline) {
 		v.shards = v.inline[:n]
 	} else {
@@ -73,13 +73,13 @@ func Uniform(spec *Spec, element tensor.Scalar) *Value {
 
 // Retain adds a holder, and returns v.
 func (v *Value) Retain() *Value {
-	v.holders.Add(1)
+	v.sharers.Add(1)
 	return v
 }
 
 // Release removes a holder. A nil value has none.
 func (v *Value) Release() {
-	if v == nil || v.holders.Add(-1) != 0 {
+	if v == nil || v.sharers.Add(-1) != -1 {
 		return
 	}
 	for _, position := range v.Spec.distinct {
@@ -123,7 +123,7 @@ func (v *Value) Clone(s *tensor.Stream) *Value {
 // HeldOnlyBy reports whether v has just that many holders and shares no buffer
 // with anything else. If they all agree, it may be written in place.
 func (v *Value) HeldOnlyBy(holders int) bool {
-	if int(v.holders.Load()) != holders || v.Spec.IsPartial() {
+	if int(v.sharers.Load())+1 != holders || v.Spec.IsPartial() {
 		return false
 	}
 	for _, position := range v.Spec.distinct {

@@ -21,7 +21,6 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/pyapi/internal/capi"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
@@ -60,7 +59,9 @@ func mcpy_find_op(name *C.char, result *C.mc_handle) (status C.mc_status) {
 //export mcpy_apply
 func mcpy_apply(call *C.mcpy_call) (status C.mc_status) {
 	defer report(&status)
-	mcpy_release(call.releases, call.nreleases)
+	for _, id := range unsafe.Slice(call.releases, call.nreleases) {
+		handles.Release(handles.ID(id))
+	}
 	scope, op := handles.Scope(handles.ID(call.scope)), handles.Get[*autograd.Op](handles.ID(call.op), "an op")
 	var argsRoom [4]bridge.Arg
 	args := handles.Unpack(argsRoom[:0], unsafe.Pointer(call.args), int(call.nargs))
@@ -71,7 +72,7 @@ func mcpy_apply(call *C.mcpy_call) (status C.mc_status) {
 	var resultsRoom [1]*autograd.Tensor
 	results := scope.Apply(resultsRoom[:0], op, args)
 	if call.count = C.int32_t(len(results)); len(results) == 1 {
-		if t := results[0]; op.View || t.RequiresGrad() || t.Spec().Bytes() >= pool.MinBytes {
+		if op.View || !results[0].IsSmall() {
 			call.is_large = 1
 		}
 		call.result = C.mc_handle(handles.Add(results[0]))

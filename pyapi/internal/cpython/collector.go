@@ -10,7 +10,7 @@ import (
 )
 
 // Garbage may grow by this much between collections, or by as much as the collector has to scan.
-const garbageBytes = 8 << 20
+const garbageBytes = 16 << 20
 
 // paceCollector adjusts the collector after each cycle. By default it lets
 // garbage grow as large as the live heap, which here is mostly tensor buffers

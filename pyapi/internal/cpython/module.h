@@ -4,6 +4,7 @@
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 

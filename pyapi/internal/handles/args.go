@@ -131,7 +131,7 @@ func WordArg(kind Kind, word uint64) bridge.Arg {
 }
 
 func handleArg(id ID) bridge.Arg {
-	switch object := find(id, false); object.(type) {
+	switch object := find(id); object.(type) {
 	case *autograd.Tensor, *dist.Mesh, *random.Generator:
 		return bridge.Arg{Object: object}
 	default:

@@ -3,7 +3,9 @@
 package handles
 
 import (
+	"math"
 	"sync"
+	"sync/atomic"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/fault"
@@ -12,31 +14,58 @@ import (
 // ID is a slot's index in its low half and the slot's generation in its high half. Zero is no object.
 type ID = int64
 
+// A slot's generation is odd while it holds an object. Readers take no lock:
+// they check the generation after reading, and slots never move.
 type slot struct {
 	object     any
-	generation int32
+	generation atomic.Int32
 }
 
+const pageSlots = 1 << 14
+
 var table struct {
+	pages [1 << 14]atomic.Pointer[[pageSlots]slot]
+	// The lock guards the rest, and every write to a slot.
 	sync.Mutex
-	slots []slot
-	free  []uint32
+	used uint32
+	free []uint32
+}
+
+func slotAt(index uint32) *slot {
+	if page := index / pageSlots; int(page) < len(table.pages) && table.pages[page].Load() != nil {
+		return &table.pages[page].Load()[index%pageSlots]
+	}
+	return nil
+}
+
+func (s *slot) advance() int32 {
+	generation := (s.generation.Load() + 1) & math.MaxInt32
+	s.generation.Store(generation)
+	return generation
 }
 
 // Add returns a new id, which takes over the caller's hold on the object.
 func Add(object any) ID {
 	table.Lock()
-	var index uint32
-	if last := len(table.free) - 1; last >= 0 {
-		index, table.free = table.free[last], table.free[:last]
-	} else {
-		index, table.slots = uint32(len(table.slots)), append(table.slots, slot{})
+	defer table.Unlock()
+	if len(table.free) == 0 {
+		grow()
 	}
-	s := &table.slots[index]
-	s.object, s.generation = object, max(s.generation+1, 1)
-	id := ID(s.generation)<<32 | ID(index)
-	table.Unlock()
-	return id
+	index := table.free[len(table.free)-1]
+	table.free = table.free[:len(table.free)-1]
+	s := slotAt(index)
+	s.object = object
+	return ID(s.advance())<<32 | ID(index)
+}
+
+func grow() {
+	if page := int(table.used / pageSlots); page == len(table.pages) {
+		fault.Raise(fault.Memory, "more than %d objects are alive", table.used)
+	} else if table.used%pageSlots == 0 {
+		table.pages[page].Store(new([pageSlots]slot))
+	}
+	table.free = append(table.free, table.used)
+	table.used++
 }
 
 // AddTensor is Add that gives 0 for nil.
@@ -56,23 +85,27 @@ func AddTensors(tensors []*autograd.Tensor) []ID {
 	return ids
 }
 
-func find(id ID, remove bool) (object any) {
-	table.Lock()
-	if index := uint32(id); int(index) < len(table.slots) && ID(table.slots[index].generation) == id>>32 {
-		if object = table.slots[index].object; remove && object != nil {
-			table.slots[index].object, table.free = nil, append(table.free, index)
+func find(id ID) any {
+	if s, generation := slotAt(uint32(id)), int32(id>>32); s != nil && generation&1 == 1 && s.generation.Load() == generation {
+		if object := s.object; s.generation.Load() == generation {
+			return object
 		}
 	}
-	table.Unlock()
-	if object == nil {
-		fault.Raise(fault.Handle, "handle %#x was released, or never made", id)
-	}
+	panic(fault.New(fault.Handle, "handle %#x was released, or never made", id))
+}
+
+func remove(id ID) any {
+	table.Lock()
+	defer table.Unlock()
+	object, s := find(id), slotAt(uint32(id))
+	s.advance()
+	s.object, table.free = nil, append(table.free, uint32(id))
 	return object
 }
 
 // Get returns the object with the id, which must be a T. what names a T for the error.
 func Get[T any](id ID, what string) T {
-	object, ok := find(id, false).(T)
+	object, ok := find(id).(T)
 	if !ok {
 		fault.Raise(fault.Handle, "handle %#x is not %s", id, what)
 	}
@@ -81,7 +114,10 @@ func Get[T any](id ID, what string) T {
 
 // Release ends an id, and its hold on the object.
 func Release(id ID) {
-	if held, ok := find(id, true).(interface{ Release() }); ok {
+	switch held := remove(id).(type) {
+	case *autograd.Tensor:
+		held.Release()
+	case interface{ Release() }:
 		held.Release()
 	}
 }
@@ -90,7 +126,7 @@ func Release(id ID) {
 func Count() int {
 	table.Lock()
 	defer table.Unlock()
-	return len(table.slots) - len(table.free)
+	return int(table.used) - len(table.free)
 }
 
 // Tensor returns the tensor with the id.

@@ -1,0 +1,138 @@
+"""Times meshcast and a peer in alternating rounds, and reports the ratio."""
+
+from __future__ import annotations
+
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+import meshcast as mc
+
+# A round is long enough to include the collectors' work.
+ROUND_SECONDS = 0.04
+ROUNDS = 15
+# Long enough for one side's threads to stop spinning before the other starts.
+PAUSE_SECONDS = 0.012
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the report. The target is the largest acceptable ratio."""
+
+    work: str
+    ours: float
+    peer: float
+    peer_name: str
+    target: float | None
+    unit: str = "s"
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.peer
+
+    @property
+    def missed(self) -> bool:
+        return self.target is not None and self.ratio > self.target
+
+    def __str__(self) -> str:
+        target = "" if self.target is None else f"{self.target:g}" + " (missed)" * self.missed
+        ours, peer = (quantity(value, self.unit) for value in (self.ours, self.peer))
+        return f"| {self.work} | {ours} | {self.peer_name} | {peer} | {self.ratio:.3g} | {target} |"
+
+
+HEADER = "| Work | meshcast | Peer | Peer's | Ratio | Target |\n|---|---|---|---|---|---|"
+
+_PREFIXES = {
+    "s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
+    "B": [(2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B")],
+}
+
+
+def quantity(value: float, unit: str) -> str:
+    """Formats seconds, bytes or a count."""
+    scales = _PREFIXES.get(unit, [(1, unit)])
+    scale, name = next((each for each in scales if value >= each[0]), scales[-1])
+    return f"{float(f'{value / scale:.3g}'):g} {name}".strip()
+
+
+def best_times(*timers: timeit.Timer, rounds: int = ROUNDS) -> list[float]:
+    """Returns each side's time for one repetition, in its best round."""
+    counts = []
+    for timer in timers:
+        timer.timeit(2)
+        count = 1
+        while (seconds := timer.timeit(count)) < ROUND_SECONDS / 4:
+            count *= 4
+        counts.append(max(1, round(count * ROUND_SECONDS / seconds)))
+    best = [float("inf")] * len(timers)
+    for _ in range(rounds):
+        for side, (timer, count) in enumerate(zip(timers, counts, strict=True)):
+            time.sleep(PAUSE_SECONDS)
+            best[side] = min(best[side], timer.timeit(count) / count)
+    return best
+
+
+def synced(work: Callable[[], Any]) -> timeit.Timer:
+    """Times meshcast work, which keeps its result and syncs after each repetition."""
+    return timeit.Timer("kept = work(); sync()", globals={"work": work, "sync": mc.sync})
+
+
+def eager(work: Callable[[], Any]) -> timeit.Timer:
+    """Times a peer's work, which keeps its result."""
+    return timeit.Timer("kept = work()", globals={"work": work})
+
+
+def assert_agree(ours: Any, peer: Any, tolerance: float = 1e-4) -> None:
+    """Checks two results, or sequences of them, relative to the largest magnitude."""
+    if isinstance(ours, tuple | list):
+        for pair in zip(ours, peer, strict=True):
+            assert_agree(*pair, tolerance=tolerance)
+        return
+    want = np.asarray(peer.detach() if isinstance(peer, torch.Tensor) else peer)
+    bound = tolerance * np.abs(want).max(initial=0)
+    np.testing.assert_allclose(np.asarray(ours), want, rtol=0, atol=bound, strict=True)
+
+
+def compare(
+    work: str,
+    ours: Callable[[], Any],
+    peer: Callable[[], Any],
+    target: float | None,
+    peer_name: str = "PyTorch",
+    rounds: int = ROUNDS,
+) -> Row:
+    """Checks that both sides compute the same thing, and then times them."""
+    assert_agree(ours(), peer())
+    ours_time, peer_time = best_times(synced(ours), eager(peer), rounds=rounds)
+    return Row(work, ours_time, peer_time, peer_name, target)
+
+
+def random_pair(*shape: int, seed: int = 0) -> tuple[mc.Tensor, torch.Tensor]:
+    """Returns the same float32 values for each side, in memory that the side allocated."""
+    values = np.random.default_rng(seed).standard_normal(shape, np.float32)
+    return mc.asarray(values), torch.tensor(values)
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Gives both sides the same number of threads."""
+    before = mc.get_num_threads(), torch.get_num_threads()
+    mc.set_num_threads(count)
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        mc.set_num_threads(before[0])
+        torch.set_num_threads(before[1])
+
+
+def resident_bytes(field: str = "VmRSS") -> int:
+    """Returns this process's resident memory, or with ``VmHWM``, its peak."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))

@@ -1,0 +1,14 @@
+"""Large results in a loop."""
+
+from collections.abc import Iterator
+
+from ..harness import Row, compare, random_pair, resident_bytes, synced, threads
+
+
+def rows() -> Iterator[Row]:
+    (a, peer_a), (b, peer_b) = random_pair(4 << 20), random_pair(4 << 20, seed=1)
+    with threads(2):
+        yield compare("`a + b` on 16 MB", lambda: a + b, lambda: peer_a + peer_b, 1.1)
+        before = resident_bytes()
+        synced(lambda: a + b).timeit(2000)
+        yield Row("resident memory after 2,000 more", resident_bytes(), before, "before", 1.01, "B")
