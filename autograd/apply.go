@@ -62,15 +62,14 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, target *Tensor) 
 	return f.results(dst, op)
 }
 
-// acquireOperands gives each tensor operand its value, and appends its place in the graph to origins.
+// acquireOperands gives each tensor operand its value, and its place in the graph in origins, which starts empty.
 func acquireOperands(origins []state, operands []bridge.Operand) []state {
 	for i := range operands {
-		var origin state
+		origins = append(origins, state{})
 		if o := &operands[i]; o.Tensor != nil {
-			origin = o.Tensor.(*Tensor).acquire()
-			o.Value, o.Spec, origin.value = origin.value, origin.value.Spec, nil
+			st := o.Tensor.(*Tensor).acquire()
+			o.Value, o.Spec, origins[i].edge, origins[i].pinned = st.value, st.value.Spec, st.edge, st.pinned
 		}
-		origins = append(origins, origin)
 	}
 	return origins
 }
@@ -79,12 +78,11 @@ func (f *frame) run(op *Op, p *plan) {
 	r := &f.runner
 	for i := range f.call.Operands {
 		o := &f.call.Operands[i]
-		var constant tensor.Dense
+		r.In, r.Constants = append(r.In, o.Value), append(r.Constants, tensor.Dense{})
 		if o.Scalar.DType() != 0 {
 			CheckFits(o.Name, o.Scalar, p.dtypes[i])
-			constant = o.Scalar.Dense(p.dtypes[i])
+			r.Constants[i] = o.Scalar.Dense(p.dtypes[i])
 		}
-		r.In, r.Constants = append(r.In, o.Value), append(r.Constants, constant)
 	}
 	r.Payload, r.CheckReplicas = f.call.Payload, f.scope.CheckReplicas
 	r.Place(p.Plan)

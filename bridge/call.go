@@ -48,30 +48,30 @@ func (c *Call) Bind(s *Signature, args []Arg) {
 	}
 	for i := range s.Params {
 		p := &s.Params[i]
-		var a Arg
-		switch {
-		case i < len(args) && !is[Default](args[i]):
-			a = args[i]
-		case p.Optional:
-			a = p.Default
-		default:
+		a := &p.Default
+		if i < len(args) && !is[Default](args[i]) {
+			a = &args[i]
+		} else if !p.Optional {
 			fault.Raise(fault.Type, "%s is missing; it must be %s", p.Name, kinds[p.Kind].expected)
 		}
-		c.Args = append(c.Args, a)
+		c.Args = append(c.Args, *a)
 		c.bindOne(p, a)
 	}
 }
 
-func (c *Call) bindOne(p *Param, a Arg) {
+func (c *Call) bindOne(p *Param, a *Arg) {
 	switch p.Kind {
 	case KindTensor, KindOperand:
 		t, ok := a.Object.(Tensor)
 		if !ok {
-			p.Check(a)
+			p.Check(*a)
 		}
-		c.Operands = append(c.Operands, Operand{Name: p.Name, Tensor: t, Scalar: a.Scalar})
+		// Filling the new operand in place is measurably cheaper than copying one in.
+		c.Operands = append(c.Operands, Operand{})
+		o := &c.Operands[len(c.Operands)-1]
+		o.Name, o.Tensor, o.Scalar = p.Name, t, a.Scalar
 	case KindTensorList:
-		p.Check(a)
+		p.Check(*a)
 		items, _ := a.Object.(List)
 		c.Key = binary.AppendUvarint(c.Key, uint64(len(items)))
 		for i, item := range items {
@@ -82,7 +82,7 @@ func (c *Call) bindOne(p *Param, a Arg) {
 			c.Operands = append(c.Operands, o)
 		}
 	case KindGenerator, KindPayload:
-		p.Check(a)
+		p.Check(*a)
 		c.Payload, _ = a.Object.(Payload)
 	default:
 		c.Key = a.appendKey(c.Key)

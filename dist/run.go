@@ -34,7 +34,7 @@ func (l *Local) OutBox(i int) Box { return l.plan.Out[i].Boxes()[l.position] }
 
 // NewOut sets result i to a buffer with arbitrary contents, and returns it.
 func (l *Local) NewOut(i int) tensor.Dense {
-	l.Out[i] = l.Allocate(l.OutBox(i).Geometry)
+	l.Out[i] = l.Allocate(l.plan.Out[i].boxes[l.position].Geometry)
 	return l.Out[i]
 }
 
@@ -64,6 +64,7 @@ type Runner struct {
 	CheckReplicas bool
 
 	moved []*Value
+	forks []*tensor.Stream
 	local Local
 }
 
@@ -88,12 +89,7 @@ func (r *Runner) Run(plan *Plan, kernel Kernel, parallel bool) {
 		r.Out = append(r.Out, newValue(spec))
 	}
 	if parallel && len(plan.positions) > 1 {
-		streams := make([]*tensor.Stream, len(plan.positions))
-		for i := range streams {
-			streams[i] = r.Stream.Fork()
-			defer streams[i].Close()
-		}
-		r.Stream.For(len(streams), func(i int) { r.runAt(&Local{Stream: streams[i]}, plan, kernel, plan.positions[i]) })
+		r.runInParallel(plan, kernel)
 	} else {
 		r.local.Stream = &r.Stream
 		for _, position := range plan.positions {
@@ -111,6 +107,15 @@ func (r *Runner) Run(plan *Plan, kernel Kernel, parallel bool) {
 		}
 		r.settle(r.Out[i])
 	}
+}
+
+func (r *Runner) runInParallel(plan *Plan, kernel Kernel) {
+	streams := make([]*tensor.Stream, len(plan.positions))
+	for i := range streams {
+		streams[i] = r.Stream.Fork()
+	}
+	r.forks = append(r.forks, streams...)
+	r.Stream.For(len(streams), func(i int) { r.runAt(&Local{Stream: streams[i]}, plan, kernel, plan.positions[i]) })
 }
 
 func (r *Runner) load(l *Local, plan *Plan, position int) {
@@ -132,11 +137,11 @@ func (r *Runner) runAt(l *Local, plan *Plan, kernel Kernel, position int) {
 	r.load(l, plan, position)
 	kernel(l)
 	for i, v := range r.Out {
-		got, want := l.Out[i], v.Spec.boxes[position].Geometry
+		got, want := &l.Out[i], v.Spec.boxes[position].Geometry
 		if got.Geometry != want && (got.DType() != want.DType() || !got.Shape().Equal(want.Shape())) {
 			panic(fmt.Sprintf("dist: kernel made %v %v in place of %v %v", got.DType(), got.Shape(), want.DType(), want.Shape()))
 		}
-		v.shards[position] = got
+		v.shards[position] = *got
 	}
 }
 
@@ -180,7 +185,11 @@ func (r *Runner) Reset() {
 	for _, v := range r.moved {
 		v.Release()
 	}
+	for _, fork := range r.forks {
+		fork.Close()
+	}
 	r.Stream.Close()
+	r.forks = r.forks[:0]
 	r.In, r.Out, r.moved, r.Constants = r.In[:0], r.Out[:0], r.moved[:0], r.Constants[:0]
 	r.Payload, r.local.Payload, r.Writable = nil, nil, false
 }

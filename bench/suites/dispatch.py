@@ -37,5 +37,7 @@ def rows() -> Iterator[Row]:
     peer = [DTensor.from_local(t[:4].clone(), peer_mesh, [Shard(0)]) for t in (peer_a, peer_b)]
     yield addition("the same, sharded on 2 ranks", ours, peer, "DTensor", 0.15)
     with implicit_replication():
-        yield addition("the same, sharded plus dense", (ours[0], b), (peer[0], peer_b), "DTensor", 0.03)
+        yield addition(
+            "the same, sharded plus dense", (ours[0], b), (peer[0], peer_b), "DTensor", 0.03
+        )
     torch.distributed.destroy_process_group()

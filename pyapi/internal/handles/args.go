@@ -61,6 +61,8 @@ func unpack(args []bridge.Arg, values unsafe.Pointer, count, depth int) []bridge
 	packed := unsafe.Slice((*Packed)(values), count)
 	for i := range packed {
 		switch p := &packed[i]; p.Kind {
+		case KindHandle:
+			args = append(args, handleArg(ID(p.Word)))
 		case KindString, KindForeign:
 			args = append(args, TextArg(p.Kind, string(unsafe.Slice((*byte)(p.pointer()), p.Count))))
 		case KindList, KindDict, KindSlice:

@@ -47,25 +47,28 @@ func (s *slot) advance() int32 {
 // Add returns a new id, which takes over the caller's hold on the object.
 func Add(object any) ID {
 	table.Lock()
-	defer table.Unlock()
-	if len(table.free) == 0 {
-		grow()
+	if len(table.free) == 0 && !grow() {
+		table.Unlock()
+		fault.Raise(fault.Memory, "more than %d objects are alive", len(table.pages)*pageSlots)
 	}
 	index := table.free[len(table.free)-1]
 	table.free = table.free[:len(table.free)-1]
 	s := slotAt(index)
 	s.object = object
-	return ID(s.advance())<<32 | ID(index)
+	id := ID(s.advance())<<32 | ID(index)
+	table.Unlock()
+	return id
 }
 
-func grow() {
+func grow() bool {
 	if page := int(table.used / pageSlots); page == len(table.pages) {
-		fault.Raise(fault.Memory, "more than %d objects are alive", table.used)
+		return false
 	} else if table.used%pageSlots == 0 {
 		table.pages[page].Store(new([pageSlots]slot))
 	}
 	table.free = append(table.free, table.used)
 	table.used++
+	return true
 }
 
 // AddTensor is Add that gives 0 for nil.
@@ -91,15 +94,21 @@ func find(id ID) any {
 			return object
 		}
 	}
-	panic(fault.New(fault.Handle, "handle %#x was released, or never made", id))
+	panic(stale(id))
 }
 
+func stale(id ID) error { return fault.New(fault.Handle, "handle %#x was released, or never made", id) }
+
 func remove(id ID) any {
-	table.Lock()
-	defer table.Unlock()
 	object, s := find(id), slotAt(uint32(id))
+	table.Lock()
+	if s.generation.Load() != int32(id>>32) {
+		table.Unlock()
+		panic(stale(id))
+	}
 	s.advance()
 	s.object, table.free = nil, append(table.free, uint32(id))
+	table.Unlock()
 	return object
 }
 
