@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 GOLANGCI_LINT ?= .tools/golangci-lint
 PEERS ?= bench/.peers
 
-.PHONY: demo test test-go test-python race lint build generate wheel bench clean
+.PHONY: demo test test-go test-python test-install race lint build generate wheel bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -21,6 +21,10 @@ test-go:
 
 test-python: build
 	$(BIN)/python -m pytest -q
+
+# Slow. PYTHONS lists the interpreters to install into; the default is this one.
+test-install:
+	tests/install.sh $(or $(PYTHONS),$(PYTHON))
 
 race:
 	go test -race ./...
