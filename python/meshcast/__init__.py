@@ -4,7 +4,7 @@ Write a program for one device, say where a few tensors live with ``meshcast.dis
 and get the values and gradients of the dense program.
 """
 
-from . import _asarray, _c, _dtypes, _errors, _site, autograd, dist, nn
+from . import _asarray, _c, _dtypes, _errors, _site, autograd, dist, nn, testing
 from ._asarray import asarray
 from ._custom_op import CustomOp, custom_op
 from ._dtypes import (
@@ -89,6 +89,7 @@ __all__ = [
     "reset_peak_memory",
     "set_num_threads",
     "sync",
+    "testing",
     "trace",
     "uint8",
     "uint16",

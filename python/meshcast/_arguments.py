@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -96,55 +97,82 @@ class Arguments:
         bound = self.fill(tensors)
         return function(*leading, *bound.args, **bound.kwargs)
 
-    def _each_argument(self) -> Iterator[tuple[str, Any]]:
+    def _each_argument(self) -> Iterator[Any]:
         for name, value in self._template.items():
             kind = self._signature.parameters[name].kind
             if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD):
                 items = value.items if isinstance(value, _Group) else value
-                each = items.values() if isinstance(items, dict) else items
-                yield from ((name, item) for item in each)
+                yield from items.values() if isinstance(items, dict) else items
             else:
-                yield name, value
+                yield value
 
-    def gradients(self, returned: Any) -> list[Tensor | None]:
-        """Reads what a backward returned: an entry for each argument, or for each tensor."""
-        entries = list(returned) if isinstance(returned, tuple | list) else [returned]
-        values = [value for _, value in self._each_argument()]
-        holders = [value for value in values if isinstance(value, _Slot | _Group)]
-        # As in PyTorch, entries for the last arguments may be missing if those hold no tensor.
-        needed = max(
-            (i + 1 for i, v in enumerate(values) if isinstance(v, _Slot | _Group)), default=0
+    def require_grad(self, tensors: Sequence[Tensor]) -> tuple[bool, ...]:
+        """Returns whether each argument holds a tensor that requires a gradient."""
+        return tuple(
+            any(tensors[index].requires_grad for index in _indices(value))
+            for value in self._each_argument()
         )
-        if needed <= len(entries) and all(entry is None for entry in entries[len(values) :]):
-            pairs = list(zip(values, entries, strict=False))
-        elif len(entries) == len(holders):
-            pairs = list(zip(holders, entries, strict=True))
-        else:
-            pairs = [(_Slot(index), entry) for index, entry in enumerate(entries)]
-        grads: dict[int, Any] = {}
-        fits = all(_spread(value, entry, grads) for value, entry in pairs)
-        if not fits or len(grads) != len(self.names):
-            if len(entries) != len(self.names):
-                raise ArgumentValueError(
-                    f"{self.op}: backward must return a gradient, or None, for each of the "
-                    f"tensor inputs {self.names}, got {len(entries)} values"
-                )
-            grads = dict(enumerate(entries))
+
+    def gradients_by_tensor(self, returned: Any) -> list[Tensor | None]:
+        """Reads a backward's result that has an entry for each tensor, flat or in lists."""
+        grads = list(_flatten(returned))
+        if len(grads) != len(self.names):
+            raise self._miscounted(f"each of the tensor inputs {self.names}", len(grads))
+        return self._checked(grads)
+
+    def gradients_by_argument(self, returned: Any) -> list[Tensor | None]:
+        """Reads a backward's result that has an entry for each argument, shaped like it.
+
+        Entries may be left off the end for arguments that hold no tensor.
+        """
+        entries = list(returned) if isinstance(returned, tuple | list) else [returned]
+        values = list(self._each_argument())
+        if any(_indices(value) for value in values[len(entries) :]):
+            raise self._miscounted(f"each of the {len(values)} arguments", len(entries))
+        pairs = enumerate(itertools.zip_longest(values, entries))
+        return self._checked([g for i, pair in pairs for g in self._spread(i, *pair)])
+
+    def _spread(self, position: int, value: Any, entry: Any) -> list[Any]:
+        """Returns the part of an entry for each tensor in an argument."""
+        if isinstance(value, _Slot):
+            return [entry]
+        if entry is None:
+            return [None] * len(_indices(value))
+        expected = "None, since that holds no tensor"
+        if isinstance(value, _Group):
+            expected = f"None or a {value.kind.__name__} like it"
+            by_key = issubclass(value.kind, dict)
+            if isinstance(entry, dict if by_key else list | tuple):
+                parts = entry if isinstance(entry, dict) else dict(enumerate(entry))
+                if parts.keys() == value.items.keys():
+                    each = value.items.items()
+                    return [g for key, v in each for g in self._spread(position, v, parts[key])]
+        raise ArgumentValueError(
+            f"{self.op}: backward's gradient of argument {position} must be {expected}, "
+            f"got {type(entry).__name__}"
+        )
+
+    def _miscounted(self, what: str, count: int) -> ArgumentValueError:
+        return ArgumentValueError(
+            f"{self.op}: backward must return a gradient, or None, for {what}, got {count} values"
+        )
+
+    def _checked(self, grads: Sequence[Any]) -> list[Tensor | None]:
         return [
-            as_optional_tensor(self.op, f"backward's gradient of {name}", grads[index])
-            for index, name in enumerate(self.names)
+            as_optional_tensor(self.op, f"backward's gradient of {name}", grad)
+            for name, grad in zip(self.names, grads, strict=True)
         ]
 
 
-def _spread(value: Any, entry: Any, grads: dict[int, Any]) -> bool:
-    """Gives each tensor in an argument its part of the entry, and returns whether that fits."""
-    if isinstance(value, _Slot):
-        grads[value.index] = entry
-        return True
-    if not isinstance(value, _Group) or entry is None:
-        inner = value.items.values() if isinstance(value, _Group) else ()
-        return entry is None and all(_spread(item, None, grads) for item in inner)
-    if not isinstance(entry, list | tuple | dict) or len(entry) != len(value.items):
-        return False
-    parts = entry if isinstance(entry, dict) else dict(zip(value.items, entry, strict=True))
-    return all(_spread(item, parts.get(key), grads) for key, item in value.items.items())
+def _indices(value: Any) -> list[int]:
+    if isinstance(value, _Group):
+        return [index for item in value.items.values() for index in _indices(item)]
+    return [value.index] if isinstance(value, _Slot) else []
+
+
+def _flatten(value: Any, depth: int = _MAX_DEPTH + 1) -> Iterator[Any]:
+    if depth and isinstance(value, list | tuple):
+        for item in value:
+            yield from _flatten(item, depth - 1)
+    else:
+        yield value

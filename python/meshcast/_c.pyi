@@ -92,6 +92,9 @@ def from_buffer(exporter: object, dtype: int, borrow: bool, /) -> Tensor:
 def callback(function: Callable[[tuple[Any, ...]], Sequence[Tensor | None]], /) -> int:
     """Returns a handle through which Go can call the function."""
 
+def take_raised() -> BaseException | None:
+    """Returns and forgets a callback's exception, if Go caught it and carried on."""
+
 def scope() -> int:
     """Returns this thread's scope."""
 

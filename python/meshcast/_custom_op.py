@@ -96,7 +96,7 @@ def _run_backward(
 ) -> list[Tensor | None]:
     count = len(tensors) - len(arguments.names)
     grad = tensors[0] if count == 1 else tensors[:count]
-    return arguments.gradients(arguments.call(backward, tensors[count:], grad))
+    return arguments.gradients_by_tensor(arguments.call(backward, tensors[count:], grad))
 
 
 def custom_op(

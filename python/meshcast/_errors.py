@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 
 class Error(Exception):
     """The base of every exception that meshcast raises."""
@@ -74,6 +76,14 @@ _BY_STATUS: dict[int, type[BaseException]] = {
 def make_error(status: int, message: str) -> BaseException:
     """Returns the exception for a failure in Go."""
     return _BY_STATUS.get(status, StateError)(message)
+
+
+def renamed(error: Error, op: str, **arguments: str) -> Error:
+    """Returns the error as it should read for an op that another one does the work of."""
+    text = str(error).partition(": ")[2]
+    for inner, outer in arguments.items():
+        text = re.sub(rf"\b{inner}\b", outer, text)
+    return type(error)(f"{op}: {text}")
 
 
 def wrong_type(op: str, name: str, expected: str, value: object) -> ArgumentTypeError:

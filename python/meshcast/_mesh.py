@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _api, _c
-from ._errors import ArgumentValueError, wrong_type
+from ._errors import ArgumentValueError, Error, renamed, wrong_type
 from ._nested import checked_array
 
 _MAX_RANKS = 2**16
@@ -71,14 +71,20 @@ class ProcessMesh(_c.Token):
         """Returns the ranks at one index of a mesh dim, as a mesh without that dim."""
         dim = self._dim("get_mesh_with_dim", name)
         index = _api.integer("get_mesh_with_dim", "index", index)
-        return described_mesh(_api.call("SliceMesh", self._word, dim, index))
+        return described_mesh(self._ask("get_mesh_with_dim", "SliceMesh", dim, index))
 
     def __getitem__(self, index: int) -> ProcessMesh:
         return self.get_mesh_with_dim(0, index)
 
+    def _ask(self, op: str, function: str, *args: int | str) -> Any:
+        try:
+            return _api.call(function, self._word, *args)
+        except Error as error:
+            raise renamed(error, op) from None
+
     def _dim(self, op: str, name: str | int) -> int:
         if isinstance(name, str):
-            return int(_api.call("MeshDim", self._word, _api.text(op, "name", name)))
+            return int(self._ask(op, "MeshDim", _api.text(op, "name", name)))
         if not -self.ndim <= _api.integer(op, "name", name) < self.ndim:
             raise ArgumentValueError(
                 f"{op}: the mesh has {self.ndim} dims, so it has no dim {name}"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from . import _api, _asarray, _c, _dtypes
 from ._device import CPU, Device
-from ._errors import ArgumentTypeError, ArgumentValueError, wrong_type
+from ._errors import ArgumentTypeError, ArgumentValueError, Error, renamed, wrong_type
 from ._generated.methods import Methods
 from ._mesh import Placement, ProcessMesh, described_mesh, described_placement
 
@@ -101,11 +101,17 @@ class Tensor(Methods):
 
     def fill_(self, value: Operand) -> Self:
         """Sets every element to the value."""
-        return self.copy_(value)
+        return self._fill("fill_", value)
 
     def zero_(self) -> Self:
         """Sets every element to zero."""
-        return self.copy_(0)
+        return self._fill("zero_", 0)
+
+    def _fill(self, op: str, value: Operand) -> Self:
+        try:
+            return self.copy_(value)
+        except Error as error:
+            raise renamed(error, op, src="value") from None
 
     # Reading
 

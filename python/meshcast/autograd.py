@@ -53,10 +53,10 @@ class FunctionCtx:
     """Carries what a Function's forward keeps for its backward. Any attribute can be set."""
 
     needs_input_grad: tuple[bool, ...]
-    """Whether each positional argument of ``apply`` requires a gradient."""
+    """Whether each argument requires a gradient, in the order of forward's parameters."""
 
-    def __init__(self, op: str, args: Sequence[object]) -> None:
-        self.needs_input_grad = tuple(isinstance(a, Tensor) and a.requires_grad for a in args)
+    def __init__(self, op: str, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
         self._op = op
         self._saved: list[Tensor | None] | None = []
 
@@ -116,7 +116,7 @@ class _FunctionCall:
         grads = _put_tensors([r if r is ... else None for r in self.results], tensors[:count])
         self.ctx._saved = _put_tensors(self.saved, tensors[count + 1 :])
         try:
-            return self.arguments.gradients(self.function.backward(self.ctx, *grads))
+            return self.arguments.gradients_by_argument(self.function.backward(self.ctx, *grads))
         finally:
             self.ctx._saved = None
 
@@ -154,7 +154,7 @@ class Function:
         name = _api.text("Function", "the class name", cls.__name__)
         arguments = Arguments(name, _signature_after_ctx(cls.forward))
         inputs = arguments.take(args, kwargs)
-        call = _FunctionCall(cls, arguments, FunctionCtx(name, [*args, *kwargs.values()]))
+        call = _FunctionCall(cls, arguments, FunctionCtx(name, arguments.require_grad(inputs)))
         forward, backward = _api.callback(call.forward), _api.callback(call.backward)
         described = name, json.dumps(arguments.names), _api.ids(inputs)
         encoded = _api.scoped("ApplyFunction", *described, forward._word, backward._word)

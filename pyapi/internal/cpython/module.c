@@ -34,6 +34,12 @@ static PyObject *callback(PyObject *module, PyObject *function) {
     return PyLong_FromLongLong(mcpy_callback((uintptr_t)Py_NewRef(function)));
 }
 
+static PyObject *take_raised(PyObject *module, PyObject *unused) {
+    PyObject *error = thread.raised;
+    thread.raised = NULL;
+    return error ? error : Py_NewRef(Py_None);
+}
+
 static PyObject *scope(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(thread.scope); }
 
 static PyObject *set_scope(PyObject *module, PyObject *id) {
@@ -84,6 +90,7 @@ static PyMethodDef functions[] = {
     {"pack", pack_arguments, METH_VARARGS, NULL},
     {"from_buffer", tensor_from_buffer, METH_VARARGS, NULL},
     {"callback", callback, METH_O, NULL},
+    {"take_raised", take_raised, METH_NOARGS, NULL},
     {"scope", scope, METH_NOARGS, NULL},
     {"set_scope", set_scope, METH_O, NULL},
     {"call", call, METH_VARARGS, NULL},
