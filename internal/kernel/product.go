@@ -14,7 +14,7 @@ const (
 	// Up to this many rows, reading B once where it lies beats packing it.
 	fewRows = 8
 	// The rows of B that are streamed at once.
-	streamDepth = 16
+	streamDepth = 8
 	// A block of B that spans no more than this fits the first-level cache without packing.
 	compactElements = 8 << 10
 
