@@ -64,7 +64,14 @@ class Arguments:
             found.append(as_tensor(self.op, name, value))
             self.names.append(name)
             return _Slot(len(found) - 1)
-        if not depth or not isinstance(value, list | tuple | dict):
+        if not isinstance(value, list | tuple | dict):
+            return value
+        if not depth:
+            # Such a tensor would be neither converted nor differentiated.
+            if _holds_tensor(value):
+                raise ArgumentValueError(
+                    f"{self.op}: {name} holds a tensor more than {_MAX_DEPTH} containers deep"
+                )
             return value
         before = len(found)
         entries = value.items() if isinstance(value, dict) else enumerate(value)
@@ -162,6 +169,18 @@ class Arguments:
             as_optional_tensor(self.op, f"backward's gradient of {name}", grad)
             for name, grad in zip(self.names, grads, strict=True)
         ]
+
+
+def _holds_tensor(container: Any) -> bool:
+    seen, waiting = set(), [container]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, Tensor):
+            return True
+        if isinstance(value, list | tuple | dict) and id(value) not in seen:
+            seen.add(id(value))
+            waiting.extend(value.values() if isinstance(value, dict) else value)
+    return False
 
 
 def _indices(value: Any) -> list[int]:

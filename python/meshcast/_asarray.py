@@ -62,6 +62,8 @@ def from_foreign(
 ) -> Tensor:
     """Returns a dense tensor for anything but a tensor. Errors name the op and the argument."""
     leaf = first_leaf(op, name, obj)
+    if _is_masked(leaf):
+        raise ArgumentTypeError(f"{op}: {name} must not be a masked array; fill it with filled()")
     from_python = not isinstance(leaf, np.generic) and isinstance(leaf, int | float | list | tuple)
     array = checked_array(op, name, memoryview(obj) if isinstance(obj, bytes) else obj)
     if from_python:
@@ -82,12 +84,18 @@ def from_foreign(
 _ALWAYS_COPIED = (int, float, list, tuple, range)
 
 
+def _is_masked(obj: object) -> bool:
+    # Plain arrays are ruled out first, because naming np.ma imports it.
+    is_subclass = isinstance(obj, np.ndarray) and type(obj) is not np.ndarray
+    return is_subclass and isinstance(obj, np.ma.MaskedArray)
+
+
 def _from_python_numbers(
     op: str, name: str, obj: Any, array: NDArray[Any], dtype: DType | None
 ) -> tuple[NDArray[Any], DType | None]:
     """Applies the default dtypes, and keeps NumPy from wrapping or rounding large integers."""
     kind = array.dtype.kind
-    if kind == "O" or (kind == "f" and array.size and np.abs(array).max() >= 2**63):
+    if kind == "O" or (kind in "uf" and array.size and np.abs(array).max() >= 2**63):
         leaves = np.asarray(obj, dtype=object).ravel().tolist()
         if not all(isinstance(leaf, int | float) for leaf in leaves):
             return array, dtype
@@ -116,7 +124,7 @@ def coerce(obj: Any) -> Any:
     if isinstance(obj, DType):
         return obj
     if isinstance(obj, np.ndarray):
-        if isinstance(obj, np.ma.MaskedArray if type(obj) is not np.ndarray else ()):
+        if _is_masked(obj):
             return "a masked array"
         if (obj.dtype.kind, obj.itemsize) not in _dtypes.BY_NUMPY or obj.ndim > MAX_DIMS:
             return f"an array of dtype {obj.dtype} with {obj.ndim} dims"

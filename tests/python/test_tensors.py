@@ -38,6 +38,11 @@ def test_python_values_get_the_default_dtypes(obj, dtype):
     assert (mc.asarray(obj).dtype, mc.asarray(obj).tolist()) == (dtype, obj)
 
 
+def test_python_integers_reach_uint64_unrounded():
+    assert mc.asarray([2**64 - 1], mc.uint64).tolist() == [2**64 - 1]
+    assert mc.asarray([1, 2**64 - 1], mc.uint64).tolist() == [1, 2**64 - 1]
+
+
 def test_python_floats_reach_float64_unrounded():
     assert mc.asarray([0.1], mc.float64).tolist() == [0.1]
     assert (mc.zeros(1, dtype=mc.float64) + 0.1).tolist() == [0.1]
