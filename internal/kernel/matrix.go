@@ -47,7 +47,7 @@ type MatrixSet[T Number] struct {
 	tile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool)
 	// dots sets out to the (rows, dotColumns) dot products of contiguous rows of a and columns of b.
 	dots func(rows, depth int, a *T, aRow int, b *T, bColumn int, out *T)
-	// copyRows may fill up the last vector of each row. It is nil in a portable set, as is transpose.
+	// copyRows may fill up the last vector of each row. It may be nil, and so may transpose.
 	copyRows func(rows, columns int, dst *T, dstRow int, src *T, srcRow int)
 	// transpose turns squares, lanes a side, that lie side by side in src, and stacks them in dst.
 	transpose func(squares int, dst *T, dstRow int, src *T, srcRow int)
@@ -58,9 +58,9 @@ type MatrixSet[T Number] struct {
 // Burst returns how many multiply-adds the set does in well under a tenth of a second.
 func (s *MatrixSet[T]) Burst() int { return s.lanes * s.panel << 21 }
 
-// The matrix loops of the types that have no vector versions.
+// The matrix loops of the other types. Float64Matrices is portable if Float32 is.
 var (
-	Float64Matrices = portableMatrices[float64]()
+	Float64Matrices = float64Matrices(Float32.Name != portableSet().Name)
 	Int64Matrices   = portableMatrices[int64]()
 )
 

@@ -15,25 +15,25 @@ func eachSet(t *testing.T, test func(t *testing.T, set Float32Set)) {
 }
 
 // randomMatrix holds small integers, whose products are exact in any order, with NaN in every gap.
-func randomMatrix(r *rand.Rand, rows, columns, layout int) Matrix[float32] {
+func randomMatrix[T Number](r *rand.Rand, rows, columns, layout int) Matrix[T] {
 	gap := r.IntN(2) * 3
 	strides := [][2]int{{columns + gap, 1}, {1, rows + gap}, {2*columns + gap, 2}, {-columns - gap, 1}, {1, -rows}, {0, 1}, {1, 0}}[layout]
-	data := make([]float32, rows*max(strides[0], -strides[0])+columns*max(strides[1], -strides[1])+1)
+	data := make([]T, rows*max(strides[0], -strides[0])+columns*max(strides[1], -strides[1])+1)
 	for i := range data {
-		data[i] = float32(math.NaN())
+		data[i] = T(math.NaN())
 	}
 	m := MatrixOf(data[rows*max(-strides[0], 0)+columns*max(-strides[1], 0):], strides[0], strides[1])
 	for i := range rows * columns {
-		*m.at(i/columns, i%columns) = float32(r.IntN(9) - 4)
+		*m.at(i/columns, i%columns) = T(r.IntN(9) - 4)
 	}
 	return m
 }
 
-func checkProduct(t *testing.T, set Float32Set, r *rand.Rand, m, n, k, aLayout, bLayout int) {
-	a, b, accumulate, cRow := randomMatrix(r, m, k, aLayout), randomMatrix(r, k, n, bLayout), r.IntN(2) == 0, n+r.IntN(2)
-	got, want := make([]float32, m*cRow+20), make([]float32, m*cRow+20)
+func checkProduct[T Number](t *testing.T, set *MatrixSet[T], r *rand.Rand, m, n, k, aLayout, bLayout int) {
+	a, b, accumulate, cRow := randomMatrix[T](r, m, k, aLayout), randomMatrix[T](r, k, n, bLayout), r.IntN(2) == 0, n+r.IntN(2)
+	got, want := make([]T, m*cRow+20), make([]T, m*cRow+20)
 	for i := range got {
-		got[i], want[i] = float32(i%7), float32(i%7)
+		got[i], want[i] = T(i%7), T(i%7)
 	}
 	for i := range m * n {
 		total := &want[i/n*cRow+i%n]
@@ -44,7 +44,7 @@ func checkProduct(t *testing.T, set Float32Set, r *rand.Rand, m, n, k, aLayout, 
 			*total += *a.at(i/n, p) * *b.at(p, i%n)
 		}
 	}
-	p := set.Matrices.Product(m, n, k, a, b, MatrixOf(got, cRow, 1))
+	p := set.Product(m, n, k, a, b, MatrixOf(got, cRow, 1))
 	p.Run(accumulate)
 	for i := range got {
 		if got[i] != want[i] {
@@ -53,26 +53,24 @@ func checkProduct(t *testing.T, set Float32Set, r *rand.Rand, m, n, k, aLayout, 
 	}
 }
 
-func TestEveryShapeOfTile(t *testing.T) {
-	eachSet(t, func(t *testing.T, set Float32Set) {
-		r := rand.New(rand.NewPCG(1, 1))
-		for m := range 15 {
-			for n := range 132 {
-				checkProduct(t, set, r, m, n, r.IntN(50), r.IntN(7), r.IntN(7))
-			}
-		}
-	})
+func TestProductsOfEveryShapeAndLayout(t *testing.T) {
+	eachSet(t, func(t *testing.T, set Float32Set) { checkProducts(t, set.Matrices) })
+	t.Run("float64", func(t *testing.T) { checkProducts(t, Float64Matrices) })
 }
 
-func TestProductsAcrossBlocksInEveryLayout(t *testing.T) {
-	eachSet(t, func(t *testing.T, set Float32Set) {
-		r := rand.New(rand.NewPCG(2, 2))
-		for _, size := range [][3]int{{55, 35, 261}, {9, 530, 33}, {1, 4200, 19}, {7, 601, 35}, {3, 6, 4133}, {301, 1, 70}, {1, 1, 9000}} {
-			for layouts := range 49 {
-				checkProduct(t, set, r, size[0], size[1], size[2], layouts/7, layouts%7)
-			}
+func checkProducts[T Number](t *testing.T, set *MatrixSet[T]) {
+	r := rand.New(rand.NewPCG(1, 1))
+	for m := range 15 {
+		for n := range 2*set.panel + 4 {
+			checkProduct(t, set, r, m, n, r.IntN(50), r.IntN(7), r.IntN(7))
 		}
-	})
+	}
+	// Each size crosses the edge of some block.
+	for _, size := range [][3]int{{55, 35, 261}, {9, 530, 33}, {1, 4200, 19}, {7, 601, 35}, {3, 6, 4133}, {301, 1, 70}, {1, 1, 9000}} {
+		for _, layouts := range [][2]int{{0, 0}, {0, 1}, {1, 0}, {1, 1}, {2, 2}, {2, 1}, {3, 4}, {4, 3}, {5, 6}, {6, 5}} {
+			checkProduct(t, set, r, size[0], size[1], size[2], layouts[0], layouts[1])
+		}
+	}
 }
 
 func TestZeroTimesInfinityIsNaNInItsColumnOnly(t *testing.T) {

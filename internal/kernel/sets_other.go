@@ -3,3 +3,5 @@
 package kernel
 
 func vectorSets() []Float32Set { return nil }
+
+func float64Matrices(bool) *MatrixSet[float64] { return portableMatrices[float64]() }

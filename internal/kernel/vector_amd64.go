@@ -177,6 +177,9 @@ func maxAVX512(a []float32) float32
 func minAVX512(a []float32) float32
 
 //go:noescape
+func doubleTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool)
+
+//go:noescape
 func fromFloat16AVX2(out []float32, a []uint16)
 
 //go:noescape

@@ -10100,6 +10100,1410 @@ skip384:
 	VZEROUPPER
 	RET
 
+// func doubleTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool)
+// Requires: AVX, FMA3, MMX+
+TEXT ·doubleTileAVX2(SB), NOSPLIT, $0-97
+	MOVQ rows+0(FP), AX
+	MOVQ columns+8(FP), CX
+	DECQ CX
+	ANDQ $-8, CX
+	CMPQ AX, $0x00000006
+	JNE  skip385
+	CMPQ CX, $0x00000008
+	JNE  skip386
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat387:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 32(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 32(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 32(SI)(BX*1)
+	PREFETCHT0 (SI)(BX*2)
+	PREFETCHT0 32(SI)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	VXORPS     Y7, Y7, Y7
+	VXORPS     Y8, Y8, Y8
+	VXORPS     Y9, Y9, Y9
+	VXORPS     Y10, Y10, Y10
+	VXORPS     Y11, Y11, Y11
+	MOVQ       depth+16(FP), R11
+
+repeat388:
+	VMOVUPS      (BX), Y12
+	VMOVUPS      32(BX), Y13
+	VBROADCASTSD (SI), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (SI)(DI*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (SI)(DI*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (R8), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (R8)(DI*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (R8)(DI*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R11
+	JNZ          repeat388
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000008, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip389
+	CMPQ         R8, $0x00000000
+	JEQ          skip390
+	VMOVUPS      (CX), Y12
+	VADDPD       Y12, Y0, Y0
+	VMOVUPS      32(CX), Y12
+	VADDPD       Y12, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y12
+	VADDPD       Y12, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y12
+	VADDPD       Y12, Y3, Y3
+	VMOVUPS      (CX)(BX*2), Y12
+	VADDPD       Y12, Y4, Y4
+	VMOVUPS      32(CX)(BX*2), Y12
+	VADDPD       Y12, Y5, Y5
+	VMOVUPS      (SI), Y12
+	VADDPD       Y12, Y6, Y6
+	VMOVUPS      32(SI), Y12
+	VADDPD       Y12, Y7, Y7
+	VMOVUPS      (SI)(BX*1), Y12
+	VADDPD       Y12, Y8, Y8
+	VMOVUPS      32(SI)(BX*1), Y12
+	VADDPD       Y12, Y9, Y9
+	VMOVUPS      (SI)(BX*2), Y12
+	VADDPD       Y12, Y10, Y10
+	VMOVUPS      32(SI)(BX*2), Y12
+	VADDPD       Y12, Y11, Y11
+
+skip390:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+	VMOVUPS Y4, (CX)(BX*2)
+	VMOVUPS Y5, 32(CX)(BX*2)
+	VMOVUPS Y6, (SI)
+	VMOVUPS Y7, 32(SI)
+	VMOVUPS Y8, (SI)(BX*1)
+	VMOVUPS Y9, 32(SI)(BX*1)
+	VMOVUPS Y10, (SI)(BX*2)
+	VMOVUPS Y11, 32(SI)(BX*2)
+
+skip389:
+	CMPQ       DI, $0x00000008
+	JEQ        skip391
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y12
+	CMPQ       R8, $0x00000000
+	JEQ        skip392
+	VMOVUPS    (CX), Y13
+	VADDPD     Y13, Y0, Y0
+	VMASKMOVPS 32(CX), Y12, Y13
+	VADDPD     Y13, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y13
+	VADDPD     Y13, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y12, Y13
+	VADDPD     Y13, Y3, Y3
+	VMOVUPS    (CX)(BX*2), Y13
+	VADDPD     Y13, Y4, Y4
+	VMASKMOVPS 32(CX)(BX*2), Y12, Y13
+	VADDPD     Y13, Y5, Y5
+	VMOVUPS    (SI), Y13
+	VADDPD     Y13, Y6, Y6
+	VMASKMOVPS 32(SI), Y12, Y13
+	VADDPD     Y13, Y7, Y7
+	VMOVUPS    (SI)(BX*1), Y13
+	VADDPD     Y13, Y8, Y8
+	VMASKMOVPS 32(SI)(BX*1), Y12, Y13
+	VADDPD     Y13, Y9, Y9
+	VMOVUPS    (SI)(BX*2), Y13
+	VADDPD     Y13, Y10, Y10
+	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
+	VADDPD     Y13, Y11, Y11
+
+skip392:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y12, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y12, 32(CX)(BX*1)
+	VMOVUPS    Y4, (CX)(BX*2)
+	VMASKMOVPS Y5, Y12, 32(CX)(BX*2)
+	VMOVUPS    Y6, (SI)
+	VMASKMOVPS Y7, Y12, 32(SI)
+	VMOVUPS    Y8, (SI)(BX*1)
+	VMASKMOVPS Y9, Y12, 32(SI)(BX*1)
+	VMOVUPS    Y10, (SI)(BX*2)
+	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
+
+skip391:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat387
+	VZEROUPPER
+	RET
+
+skip386:
+	CMPQ CX, $0x00000000
+	JNE  skip393
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat394:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 (SI)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	MOVQ       depth+16(FP), R11
+
+repeat395:
+	VMOVUPS      (BX), Y6
+	VBROADCASTSD (SI), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD (SI)(DI*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD (SI)(DI*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD (R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD (R8)(DI*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD (R8)(DI*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R11
+	JNZ          repeat395
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000000, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip396
+	CMPQ         R8, $0x00000000
+	JEQ          skip397
+	VMOVUPS      (CX), Y6
+	VADDPD       Y6, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y6
+	VADDPD       Y6, Y1, Y1
+	VMOVUPS      (CX)(BX*2), Y6
+	VADDPD       Y6, Y2, Y2
+	VMOVUPS      (SI), Y6
+	VADDPD       Y6, Y3, Y3
+	VMOVUPS      (SI)(BX*1), Y6
+	VADDPD       Y6, Y4, Y4
+	VMOVUPS      (SI)(BX*2), Y6
+	VADDPD       Y6, Y5, Y5
+
+skip397:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+	VMOVUPS Y2, (CX)(BX*2)
+	VMOVUPS Y3, (SI)
+	VMOVUPS Y4, (SI)(BX*1)
+	VMOVUPS Y5, (SI)(BX*2)
+
+skip396:
+	CMPQ       DI, $0x00000008
+	JEQ        skip398
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y6
+	CMPQ       R8, $0x00000000
+	JEQ        skip399
+	VMASKMOVPS (CX), Y6, Y7
+	VADDPD     Y7, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y6, Y7
+	VADDPD     Y7, Y1, Y1
+	VMASKMOVPS (CX)(BX*2), Y6, Y7
+	VADDPD     Y7, Y2, Y2
+	VMASKMOVPS (SI), Y6, Y7
+	VADDPD     Y7, Y3, Y3
+	VMASKMOVPS (SI)(BX*1), Y6, Y7
+	VADDPD     Y7, Y4, Y4
+	VMASKMOVPS (SI)(BX*2), Y6, Y7
+	VADDPD     Y7, Y5, Y5
+
+skip399:
+	VMASKMOVPS Y0, Y6, (CX)
+	VMASKMOVPS Y1, Y6, (CX)(BX*1)
+	VMASKMOVPS Y2, Y6, (CX)(BX*2)
+	VMASKMOVPS Y3, Y6, (SI)
+	VMASKMOVPS Y4, Y6, (SI)(BX*1)
+	VMASKMOVPS Y5, Y6, (SI)(BX*2)
+
+skip398:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat394
+	VZEROUPPER
+	RET
+
+skip393:
+skip385:
+	CMPQ AX, $0x00000005
+	JNE  skip400
+	CMPQ CX, $0x00000008
+	JNE  skip401
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat402:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 32(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 32(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 32(SI)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	VXORPS     Y7, Y7, Y7
+	VXORPS     Y8, Y8, Y8
+	VXORPS     Y9, Y9, Y9
+	MOVQ       depth+16(FP), R11
+
+repeat403:
+	VMOVUPS      (BX), Y10
+	VMOVUPS      32(BX), Y11
+	VBROADCASTSD (SI), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (SI)(DI*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (SI)(DI*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (R8), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (R8)(DI*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R11
+	JNZ          repeat403
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000008, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip404
+	CMPQ         R8, $0x00000000
+	JEQ          skip405
+	VMOVUPS      (CX), Y10
+	VADDPD       Y10, Y0, Y0
+	VMOVUPS      32(CX), Y10
+	VADDPD       Y10, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y10
+	VADDPD       Y10, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y10
+	VADDPD       Y10, Y3, Y3
+	VMOVUPS      (CX)(BX*2), Y10
+	VADDPD       Y10, Y4, Y4
+	VMOVUPS      32(CX)(BX*2), Y10
+	VADDPD       Y10, Y5, Y5
+	VMOVUPS      (SI), Y10
+	VADDPD       Y10, Y6, Y6
+	VMOVUPS      32(SI), Y10
+	VADDPD       Y10, Y7, Y7
+	VMOVUPS      (SI)(BX*1), Y10
+	VADDPD       Y10, Y8, Y8
+	VMOVUPS      32(SI)(BX*1), Y10
+	VADDPD       Y10, Y9, Y9
+
+skip405:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+	VMOVUPS Y4, (CX)(BX*2)
+	VMOVUPS Y5, 32(CX)(BX*2)
+	VMOVUPS Y6, (SI)
+	VMOVUPS Y7, 32(SI)
+	VMOVUPS Y8, (SI)(BX*1)
+	VMOVUPS Y9, 32(SI)(BX*1)
+
+skip404:
+	CMPQ       DI, $0x00000008
+	JEQ        skip406
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y10
+	CMPQ       R8, $0x00000000
+	JEQ        skip407
+	VMOVUPS    (CX), Y11
+	VADDPD     Y11, Y0, Y0
+	VMASKMOVPS 32(CX), Y10, Y11
+	VADDPD     Y11, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y11
+	VADDPD     Y11, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y10, Y11
+	VADDPD     Y11, Y3, Y3
+	VMOVUPS    (CX)(BX*2), Y11
+	VADDPD     Y11, Y4, Y4
+	VMASKMOVPS 32(CX)(BX*2), Y10, Y11
+	VADDPD     Y11, Y5, Y5
+	VMOVUPS    (SI), Y11
+	VADDPD     Y11, Y6, Y6
+	VMASKMOVPS 32(SI), Y10, Y11
+	VADDPD     Y11, Y7, Y7
+	VMOVUPS    (SI)(BX*1), Y11
+	VADDPD     Y11, Y8, Y8
+	VMASKMOVPS 32(SI)(BX*1), Y10, Y11
+	VADDPD     Y11, Y9, Y9
+
+skip407:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y10, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y10, 32(CX)(BX*1)
+	VMOVUPS    Y4, (CX)(BX*2)
+	VMASKMOVPS Y5, Y10, 32(CX)(BX*2)
+	VMOVUPS    Y6, (SI)
+	VMASKMOVPS Y7, Y10, 32(SI)
+	VMOVUPS    Y8, (SI)(BX*1)
+	VMASKMOVPS Y9, Y10, 32(SI)(BX*1)
+
+skip406:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat402
+	VZEROUPPER
+	RET
+
+skip401:
+	CMPQ CX, $0x00000000
+	JNE  skip408
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat409:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 (SI)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	MOVQ       depth+16(FP), R11
+
+repeat410:
+	VMOVUPS      (BX), Y5
+	VBROADCASTSD (SI), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD (SI)(DI*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (SI)(DI*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD (R8)(DI*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R11
+	JNZ          repeat410
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000000, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip411
+	CMPQ         R8, $0x00000000
+	JEQ          skip412
+	VMOVUPS      (CX), Y5
+	VADDPD       Y5, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y5
+	VADDPD       Y5, Y1, Y1
+	VMOVUPS      (CX)(BX*2), Y5
+	VADDPD       Y5, Y2, Y2
+	VMOVUPS      (SI), Y5
+	VADDPD       Y5, Y3, Y3
+	VMOVUPS      (SI)(BX*1), Y5
+	VADDPD       Y5, Y4, Y4
+
+skip412:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+	VMOVUPS Y2, (CX)(BX*2)
+	VMOVUPS Y3, (SI)
+	VMOVUPS Y4, (SI)(BX*1)
+
+skip411:
+	CMPQ       DI, $0x00000008
+	JEQ        skip413
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y5
+	CMPQ       R8, $0x00000000
+	JEQ        skip414
+	VMASKMOVPS (CX), Y5, Y6
+	VADDPD     Y6, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y5, Y6
+	VADDPD     Y6, Y1, Y1
+	VMASKMOVPS (CX)(BX*2), Y5, Y6
+	VADDPD     Y6, Y2, Y2
+	VMASKMOVPS (SI), Y5, Y6
+	VADDPD     Y6, Y3, Y3
+	VMASKMOVPS (SI)(BX*1), Y5, Y6
+	VADDPD     Y6, Y4, Y4
+
+skip414:
+	VMASKMOVPS Y0, Y5, (CX)
+	VMASKMOVPS Y1, Y5, (CX)(BX*1)
+	VMASKMOVPS Y2, Y5, (CX)(BX*2)
+	VMASKMOVPS Y3, Y5, (SI)
+	VMASKMOVPS Y4, Y5, (SI)(BX*1)
+
+skip413:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat409
+	VZEROUPPER
+	RET
+
+skip408:
+skip400:
+	CMPQ AX, $0x00000004
+	JNE  skip415
+	CMPQ CX, $0x00000008
+	JNE  skip416
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat417:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 32(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 32(SI)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	VXORPS     Y7, Y7, Y7
+	MOVQ       depth+16(FP), R11
+
+repeat418:
+	VMOVUPS      (BX), Y8
+	VMOVUPS      32(BX), Y9
+	VBROADCASTSD (SI), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (SI)(DI*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (SI)(DI*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (R8), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R11
+	JNZ          repeat418
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000008, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip419
+	CMPQ         R8, $0x00000000
+	JEQ          skip420
+	VMOVUPS      (CX), Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      32(CX), Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y8
+	VADDPD       Y8, Y3, Y3
+	VMOVUPS      (CX)(BX*2), Y8
+	VADDPD       Y8, Y4, Y4
+	VMOVUPS      32(CX)(BX*2), Y8
+	VADDPD       Y8, Y5, Y5
+	VMOVUPS      (SI), Y8
+	VADDPD       Y8, Y6, Y6
+	VMOVUPS      32(SI), Y8
+	VADDPD       Y8, Y7, Y7
+
+skip420:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+	VMOVUPS Y4, (CX)(BX*2)
+	VMOVUPS Y5, 32(CX)(BX*2)
+	VMOVUPS Y6, (SI)
+	VMOVUPS Y7, 32(SI)
+
+skip419:
+	CMPQ       DI, $0x00000008
+	JEQ        skip421
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y8
+	CMPQ       R8, $0x00000000
+	JEQ        skip422
+	VMOVUPS    (CX), Y9
+	VADDPD     Y9, Y0, Y0
+	VMASKMOVPS 32(CX), Y8, Y9
+	VADDPD     Y9, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y9
+	VADDPD     Y9, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y8, Y9
+	VADDPD     Y9, Y3, Y3
+	VMOVUPS    (CX)(BX*2), Y9
+	VADDPD     Y9, Y4, Y4
+	VMASKMOVPS 32(CX)(BX*2), Y8, Y9
+	VADDPD     Y9, Y5, Y5
+	VMOVUPS    (SI), Y9
+	VADDPD     Y9, Y6, Y6
+	VMASKMOVPS 32(SI), Y8, Y9
+	VADDPD     Y9, Y7, Y7
+
+skip422:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y8, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y8, 32(CX)(BX*1)
+	VMOVUPS    Y4, (CX)(BX*2)
+	VMASKMOVPS Y5, Y8, 32(CX)(BX*2)
+	VMOVUPS    Y6, (SI)
+	VMASKMOVPS Y7, Y8, 32(SI)
+
+skip421:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat417
+	VZEROUPPER
+	RET
+
+skip416:
+	CMPQ CX, $0x00000000
+	JNE  skip423
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat424:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 (SI)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	MOVQ       depth+16(FP), R11
+
+repeat425:
+	VMOVUPS      (BX), Y4
+	VBROADCASTSD (SI), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD (SI)(DI*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD (SI)(DI*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD (R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R11
+	JNZ          repeat425
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000000, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip426
+	CMPQ         R8, $0x00000000
+	JEQ          skip427
+	VMOVUPS      (CX), Y4
+	VADDPD       Y4, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y4
+	VADDPD       Y4, Y1, Y1
+	VMOVUPS      (CX)(BX*2), Y4
+	VADDPD       Y4, Y2, Y2
+	VMOVUPS      (SI), Y4
+	VADDPD       Y4, Y3, Y3
+
+skip427:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+	VMOVUPS Y2, (CX)(BX*2)
+	VMOVUPS Y3, (SI)
+
+skip426:
+	CMPQ       DI, $0x00000008
+	JEQ        skip428
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y4
+	CMPQ       R8, $0x00000000
+	JEQ        skip429
+	VMASKMOVPS (CX), Y4, Y5
+	VADDPD     Y5, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y4, Y5
+	VADDPD     Y5, Y1, Y1
+	VMASKMOVPS (CX)(BX*2), Y4, Y5
+	VADDPD     Y5, Y2, Y2
+	VMASKMOVPS (SI), Y4, Y5
+	VADDPD     Y5, Y3, Y3
+
+skip429:
+	VMASKMOVPS Y0, Y4, (CX)
+	VMASKMOVPS Y1, Y4, (CX)(BX*1)
+	VMASKMOVPS Y2, Y4, (CX)(BX*2)
+	VMASKMOVPS Y3, Y4, (SI)
+
+skip428:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat424
+	VZEROUPPER
+	RET
+
+skip423:
+skip415:
+	CMPQ AX, $0x00000003
+	JNE  skip430
+	CMPQ CX, $0x00000008
+	JNE  skip431
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat432:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 32(CX)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	MOVQ       depth+16(FP), R10
+
+repeat433:
+	VMOVUPS      (BX), Y6
+	VMOVUPS      32(BX), Y7
+	VBROADCASTSD (SI), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD (SI)(DI*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD (SI)(DI*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R10
+	JNZ          repeat433
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000008, SI
+	CMPQ         SI, $0x00000008
+	JNE          skip434
+	CMPQ         DI, $0x00000000
+	JEQ          skip435
+	VMOVUPS      (CX), Y6
+	VADDPD       Y6, Y0, Y0
+	VMOVUPS      32(CX), Y6
+	VADDPD       Y6, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y6
+	VADDPD       Y6, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y6
+	VADDPD       Y6, Y3, Y3
+	VMOVUPS      (CX)(BX*2), Y6
+	VADDPD       Y6, Y4, Y4
+	VMOVUPS      32(CX)(BX*2), Y6
+	VADDPD       Y6, Y5, Y5
+
+skip435:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+	VMOVUPS Y4, (CX)(BX*2)
+	VMOVUPS Y5, 32(CX)(BX*2)
+
+skip434:
+	CMPQ       SI, $0x00000008
+	JEQ        skip436
+	MOVQ       SI, R8
+	NEGQ       R8
+	LEAQ       laneMasks<>+0(SB), SI
+	VMOVUPS    32(SI)(R8*4), Y6
+	CMPQ       DI, $0x00000000
+	JEQ        skip437
+	VMOVUPS    (CX), Y7
+	VADDPD     Y7, Y0, Y0
+	VMASKMOVPS 32(CX), Y6, Y7
+	VADDPD     Y7, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y7
+	VADDPD     Y7, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y6, Y7
+	VADDPD     Y7, Y3, Y3
+	VMOVUPS    (CX)(BX*2), Y7
+	VADDPD     Y7, Y4, Y4
+	VMASKMOVPS 32(CX)(BX*2), Y6, Y7
+	VADDPD     Y7, Y5, Y5
+
+skip437:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y6, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y6, 32(CX)(BX*1)
+	VMOVUPS    Y4, (CX)(BX*2)
+	VMASKMOVPS Y5, Y6, 32(CX)(BX*2)
+
+skip436:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat432
+	VZEROUPPER
+	RET
+
+skip431:
+	CMPQ CX, $0x00000000
+	JNE  skip438
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat439:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	MOVQ       depth+16(FP), R10
+
+repeat440:
+	VMOVUPS      (BX), Y3
+	VBROADCASTSD (SI), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD (SI)(DI*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD (SI)(DI*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R10
+	JNZ          repeat440
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000000, SI
+	CMPQ         SI, $0x00000008
+	JNE          skip441
+	CMPQ         DI, $0x00000000
+	JEQ          skip442
+	VMOVUPS      (CX), Y3
+	VADDPD       Y3, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y3
+	VADDPD       Y3, Y1, Y1
+	VMOVUPS      (CX)(BX*2), Y3
+	VADDPD       Y3, Y2, Y2
+
+skip442:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+	VMOVUPS Y2, (CX)(BX*2)
+
+skip441:
+	CMPQ       SI, $0x00000008
+	JEQ        skip443
+	MOVQ       SI, R8
+	NEGQ       R8
+	LEAQ       laneMasks<>+0(SB), SI
+	VMOVUPS    32(SI)(R8*4), Y3
+	CMPQ       DI, $0x00000000
+	JEQ        skip444
+	VMASKMOVPS (CX), Y3, Y4
+	VADDPD     Y4, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y3, Y4
+	VADDPD     Y4, Y1, Y1
+	VMASKMOVPS (CX)(BX*2), Y3, Y4
+	VADDPD     Y4, Y2, Y2
+
+skip444:
+	VMASKMOVPS Y0, Y3, (CX)
+	VMASKMOVPS Y1, Y3, (CX)(BX*1)
+	VMASKMOVPS Y2, Y3, (CX)(BX*2)
+
+skip443:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat439
+	VZEROUPPER
+	RET
+
+skip438:
+skip430:
+	CMPQ AX, $0x00000002
+	JNE  skip445
+	CMPQ CX, $0x00000008
+	JNE  skip446
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat447:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	MOVQ       depth+16(FP), R10
+
+repeat448:
+	VMOVUPS      (BX), Y4
+	VMOVUPS      32(BX), Y5
+	VBROADCASTSD (SI), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (SI)(DI*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R10
+	JNZ          repeat448
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000008, SI
+	CMPQ         SI, $0x00000008
+	JNE          skip449
+	CMPQ         DI, $0x00000000
+	JEQ          skip450
+	VMOVUPS      (CX), Y4
+	VADDPD       Y4, Y0, Y0
+	VMOVUPS      32(CX), Y4
+	VADDPD       Y4, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y4
+	VADDPD       Y4, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y4
+	VADDPD       Y4, Y3, Y3
+
+skip450:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+
+skip449:
+	CMPQ       SI, $0x00000008
+	JEQ        skip451
+	MOVQ       SI, R8
+	NEGQ       R8
+	LEAQ       laneMasks<>+0(SB), SI
+	VMOVUPS    32(SI)(R8*4), Y4
+	CMPQ       DI, $0x00000000
+	JEQ        skip452
+	VMOVUPS    (CX), Y5
+	VADDPD     Y5, Y0, Y0
+	VMASKMOVPS 32(CX), Y4, Y5
+	VADDPD     Y5, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y5
+	VADDPD     Y5, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y4, Y5
+	VADDPD     Y5, Y3, Y3
+
+skip452:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y4, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y4, 32(CX)(BX*1)
+
+skip451:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat447
+	VZEROUPPER
+	RET
+
+skip446:
+	CMPQ CX, $0x00000000
+	JNE  skip453
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat454:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	MOVQ       depth+16(FP), R10
+
+repeat455:
+	VMOVUPS      (BX), Y2
+	VBROADCASTSD (SI), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD (SI)(DI*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R10
+	JNZ          repeat455
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000000, SI
+	CMPQ         SI, $0x00000008
+	JNE          skip456
+	CMPQ         DI, $0x00000000
+	JEQ          skip457
+	VMOVUPS      (CX), Y2
+	VADDPD       Y2, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y2
+	VADDPD       Y2, Y1, Y1
+
+skip457:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+
+skip456:
+	CMPQ       SI, $0x00000008
+	JEQ        skip458
+	MOVQ       SI, R8
+	NEGQ       R8
+	LEAQ       laneMasks<>+0(SB), SI
+	VMOVUPS    32(SI)(R8*4), Y2
+	CMPQ       DI, $0x00000000
+	JEQ        skip459
+	VMASKMOVPS (CX), Y2, Y3
+	VADDPD     Y3, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y2, Y3
+	VADDPD     Y3, Y1, Y1
+
+skip459:
+	VMASKMOVPS Y0, Y2, (CX)
+	VMASKMOVPS Y1, Y2, (CX)(BX*1)
+
+skip458:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat454
+	VZEROUPPER
+	RET
+
+skip453:
+skip445:
+	CMPQ AX, $0x00000001
+	JNE  skip460
+	CMPQ CX, $0x00000008
+	JNE  skip461
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat462:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       bStep+64(FP), R8
+	SHLQ       $0x02, R8
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	MOVQ       depth+16(FP), R9
+
+repeat463:
+	VMOVUPS      (BX), Y2
+	VMOVUPS      32(BX), Y3
+	VBROADCASTSD (SI), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         DI, SI
+	ADDQ         R8, BX
+	DECQ         R9
+	JNZ          repeat463
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), BX
+	MOVBQZX      accumulate+96(FP), SI
+	SUBQ         $0x00000008, BX
+	CMPQ         BX, $0x00000008
+	JNE          skip464
+	CMPQ         SI, $0x00000000
+	JEQ          skip465
+	VMOVUPS      (CX), Y2
+	VADDPD       Y2, Y0, Y0
+	VMOVUPS      32(CX), Y2
+	VADDPD       Y2, Y1, Y1
+
+skip465:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+
+skip464:
+	CMPQ       BX, $0x00000008
+	JEQ        skip466
+	MOVQ       BX, DI
+	NEGQ       DI
+	LEAQ       laneMasks<>+0(SB), BX
+	VMOVUPS    32(BX)(DI*4), Y2
+	CMPQ       SI, $0x00000000
+	JEQ        skip467
+	VMOVUPS    (CX), Y3
+	VADDPD     Y3, Y0, Y0
+	VMASKMOVPS 32(CX), Y2, Y3
+	VADDPD     Y3, Y1, Y1
+
+skip467:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y2, 32(CX)
+
+skip466:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat462
+	VZEROUPPER
+	RET
+
+skip461:
+	CMPQ CX, $0x00000000
+	JNE  skip468
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat469:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       bStep+64(FP), R8
+	SHLQ       $0x02, R8
+	VXORPS     Y0, Y0, Y0
+	MOVQ       depth+16(FP), R9
+
+repeat470:
+	VMOVUPS      (BX), Y1
+	VBROADCASTSD (SI), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	ADDQ         DI, SI
+	ADDQ         R8, BX
+	DECQ         R9
+	JNZ          repeat470
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), BX
+	MOVBQZX      accumulate+96(FP), SI
+	SUBQ         $0x00000000, BX
+	CMPQ         BX, $0x00000008
+	JNE          skip471
+	CMPQ         SI, $0x00000000
+	JEQ          skip472
+	VMOVUPS      (CX), Y1
+	VADDPD       Y1, Y0, Y0
+
+skip472:
+	VMOVUPS Y0, (CX)
+
+skip471:
+	CMPQ       BX, $0x00000008
+	JEQ        skip473
+	MOVQ       BX, DI
+	NEGQ       DI
+	LEAQ       laneMasks<>+0(SB), BX
+	VMOVUPS    32(BX)(DI*4), Y1
+	CMPQ       SI, $0x00000000
+	JEQ        skip474
+	VMASKMOVPS (CX), Y1, Y2
+	VADDPD     Y2, Y0, Y0
+
+skip474:
+	VMASKMOVPS Y0, Y1, (CX)
+
+skip473:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat469
+	VZEROUPPER
+	RET
+
+skip468:
+skip460:
+	RET
+
 // func fromFloat16AVX2(out []float32, a []uint16)
 // Requires: AVX, CMOV, F16C
 TEXT ·fromFloat16AVX2(SB), NOSPLIT, $0-48
@@ -10110,18 +11514,18 @@ TEXT ·fromFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done386
+	JLT     done476
 
-while385:
+while475:
 	VCVTPH2PS (DX), Y0
 	VMOVUPS   Y0, (CX)
 	ADDQ      $0x00000020, CX
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while385
+	JGE       while475
 
-done386:
+done476:
 	VZEROUPPER
 	RET
 
@@ -10135,18 +11539,18 @@ TEXT ·toFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done388
+	JLT     done478
 
-while387:
+while477:
 	VMOVUPS   (DX), Y0
 	VCVTPS2PH $0x00, Y0, (CX)
 	ADDQ      $0x00000010, CX
 	ADDQ      $0x00000020, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while387
+	JGE       while477
 
-done388:
+done478:
 	VZEROUPPER
 	RET
 
@@ -10160,9 +11564,9 @@ TEXT ·fromBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done390
+	JLT     done480
 
-while389:
+while479:
 	VPMOVZXWD (DX), Y0
 	VPSLLD    $0x10, Y0, Y0
 	VMOVUPS   Y0, (CX)
@@ -10170,9 +11574,9 @@ while389:
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while389
+	JGE       while479
 
-done390:
+done480:
 	VZEROUPPER
 	RET
 
@@ -10186,9 +11590,9 @@ TEXT ·toBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done392
+	JLT     done482
 
-while391:
+while481:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPSRLD       $0x10, Y0, Y2
@@ -10209,9 +11613,9 @@ while391:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while391
+	JGE          while481
 
-done392:
+done482:
 	VZEROUPPER
 	RET
 

@@ -24,7 +24,7 @@ type job struct {
 	body    func(int)
 	tasks   int64
 	claimed atomic.Int64
-	stolen atomic.Int64
+	stolen  atomic.Int64
 	left    atomic.Int64
 	failure atomic.Pointer[any]
 	done    chan struct{}

@@ -17,7 +17,7 @@ func main() {
 		}
 	}
 	for _, w := range []width{avx2, avx512} {
-		w.tile()
+		w.tile("tile", single)
 		w.dots()
 		w.copyRows()
 		w.transpose()
@@ -47,6 +47,7 @@ func main() {
 		w.extreme("max", signBit)
 		w.extreme("min", 0)
 	}
+	avx2.tile("doubleTile", double)
 	casts()
 	build.Generate()
 }

@@ -36,30 +36,39 @@ func (s rowSet) at(row int) Mem {
 	return Mem{Base: s.bases[row/3], Index: s.stride, Scale: uint8(row % 3)}
 }
 
+// precision holds the instructions that depend on the element type. The rest
+// of a tile loop counts in 32-bit lanes, two to a float64.
+type precision struct{ broadcast, multiplyAdd, add func(...Op) }
+
+var (
+	single = precision{VBROADCASTSS, VFMADD231PS, VADDPS}
+	double = precision{VBROADCASTSD, VFMADD231PD, VADDPD}
+)
+
 // tile holds a version of the loop for each shape of tile, so edges cost no more than their size.
-func (w width) tile() {
-	w.function("tile", "func(rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool)")
+func (w width) tile(name string, p precision) {
+	w.function(name, "func(rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool)")
 	rowCount, vectorCount := argument("rows"), argument("columns")
 	DECQ(vectorCount)
 	ANDQ(I32(-w.lanes), vectorCount)
 	for rows := tileRows; rows > 0; rows-- {
 		when(rowCount, rows, func() {
 			for vectors := w.tileVectors; vectors > 0; vectors-- {
-				when(vectorCount, (vectors-1)*w.lanes, func() { w.tilesOf(rows, vectors) })
+				when(vectorCount, (vectors-1)*w.lanes, func() { w.tilesOf(p, rows, vectors) })
 			}
 		})
 	}
 	RET()
 }
 
-func (w width) tilesOf(rows, vectors int) {
+func (w width) tilesOf(p precision, rows, vectors int) {
 	panel, c := argument("b"), argument("c")
 	repeat(argument("panels"), func() {
 		results := newRowSet(c, stride("cRow"), rows)
 		for i := range rows * vectors {
 			PREFETCHT0(results.at(i / vectors).Offset(i % vectors * w.bytes()))
 		}
-		totals := w.tileTotals(rows, vectors, clone(panel))
+		totals := w.tileTotals(p, rows, vectors, clone(panel))
 		results = newRowSet(c, stride("cRow"), rows)
 		lastLanes, accumulate := argument("columns"), Load(Param("accumulate"), GP64())
 		SUBQ(U32((vectors-1)*w.lanes), lastLanes)
@@ -74,7 +83,7 @@ func (w width) tilesOf(rows, vectors int) {
 				}
 			}
 			unless(accumulate, 0, func() {
-				each(func(total vector, at Mem, mask reg.Register) { VADDPS(w.loadMasked(at, mask), total, total) })
+				each(func(total vector, at Mem, mask reg.Register) { p.add(w.loadMasked(at, mask), total, total) })
 			})
 			each(w.storeMasked)
 		}
@@ -91,7 +100,7 @@ func (w width) tilesOf(rows, vectors int) {
 	finish()
 }
 
-func (w width) tileTotals(rows, vectors int, b reg.Register) []vector {
+func (w width) tileTotals(p precision, rows, vectors int, b reg.Register) []vector {
 	a, aStep, bStep := newRowSet(argument("a"), stride("aRow"), rows), stride("aStep"), stride("bStep")
 	totals := w.zeros(rows * vectors)
 	repeat(argument("depth"), func() {
@@ -100,9 +109,9 @@ func (w width) tileTotals(rows, vectors int, b reg.Register) []vector {
 			right[j] = w.load(Mem{Base: b, Disp: j * w.bytes()})
 		}
 		for i := range rows {
-			left := w.emit(VBROADCASTSS, a.at(i))
+			left := w.emit(p.broadcast, a.at(i))
 			for j := range right {
-				VFMADD231PS(right[j], left, totals[i*vectors+j])
+				p.multiplyAdd(right[j], left, totals[i*vectors+j])
 			}
 		}
 		for _, base := range a.bases {
