@@ -102,6 +102,8 @@ func (b *binding) Release() {
 	}
 }
 
+func (b *binding) Forwarded() autograd.Callback { return b.Backward }
+
 func inferredOutputs(encoded []int) (outputs []Output) {
 	for len(encoded) > 0 {
 		end := 2 + encoded[1]

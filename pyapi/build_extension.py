@@ -24,13 +24,23 @@ EXTENSION = ROOT / "python" / "meshcast" / "_c.abi3.so"
 # Each takes gopy's Go file out of libpython, or into the limited API.
 GO_EDITS = {
     r"#cgo CFLAGS:.*": "#cgo CFLAGS: -std=gnu11 -w -DPy_LIMITED_API=0x030B0000",
-    r"#cgo LDFLAGS:.*": "#include <stdlib.h>",
+    r"#cgo LDFLAGS:.*": "#include <stdlib.h>\nvoid mcpy_fail_gopy(char *text);",
     r"return PyMethod_Check\(obj\);": "return 0;",
     r"v := C\.PyComplex_AsCComplex\(o\)": (
         "v := struct{ real, imag C.double }"
         "{C.PyComplex_RealAsDouble(o), C.PyComplex_ImagAsDouble(o)}"
     ),
     r'import "C"\n': 'import "C"\nimport _ "github.com/meshcast/meshcast/pyapi/internal/cpython"\n',
+    # C_EDITS takes over the GIL and the error.
+    r".*C\.PyEval_(Save|Restore)Thread\(.*\n": "",
+    r"C\.PyErr_SetString\(C\.PyExc_RuntimeError, estr\)\s+C\.free\(.*": "C.mcpy_fail_gopy(estr)",
+}
+
+C_EDITS = {
+    r"(?s)#if PY_VERSION_HEX >= 0x03050000.*?#endif\n": "",
+    # The guards against fork and for Ctrl-C, and no wait for the GIL in Go's frames.
+    r"retval = api_\w+\(.*\);": r"if (mcpy_begin_gopy() < 0) return NULL; \g<0> mcpy_end_gopy();",
+    r"\A": "int mcpy_begin_gopy(void);\nvoid mcpy_end_gopy(void);\n",
 }
 
 
@@ -71,7 +81,7 @@ def generate_bindings() -> None:
     run("go", "tool", "goimports", "-w", str(GENERATED / "gopy.go"))
     edit(GENERATED / "gopy.go", GO_EDITS)
     run(sys.executable, "build.py", cwd=GENERATED)
-    edit(GENERATED / "gopy.c", {r"(?s)#if PY_VERSION_HEX >= 0x03050000.*?#endif\n": ""})
+    edit(GENERATED / "gopy.c", C_EDITS)
     (GENERATED / "gopy_go.h").write_text('#include "_cgo_export.h"\n')
 
     # gopy skips a function whose signature it cannot bind, with only a warning.

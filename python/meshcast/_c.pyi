@@ -101,5 +101,8 @@ def scope() -> int:
 def set_scope(handle: int, /) -> None:
     """Makes the thread own and use another scope."""
 
+def forked() -> bool:
+    """Returns whether this process was forked after the import, and so cannot call Go."""
+
 def call(function: object, /, *args: float | str) -> Any:
     """Calls a function of gopy's module, and raises its errors with their own types."""

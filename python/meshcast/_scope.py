@@ -32,6 +32,9 @@ class Setting:
 
     def __exit__(self, *exception: object) -> None:
         thread = threading.get_ident()
+        # A generator may end its block on a thread that never entered it.
+        if thread not in self._previous or _c.forked():
+            return
         _c.set_scope(_api.scoped(self._change, self._previous[thread].pop()))
         if not self._previous[thread]:
             del self._previous[thread]

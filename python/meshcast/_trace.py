@@ -44,7 +44,8 @@ class Trace:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _c.set_scope(_api.scoped("WithTrace", self._trace._word, False))
+        if not _c.forked():
+            _c.set_scope(_api.scoped("WithTrace", self._trace._word, False))
 
     @property
     def conversions(self) -> list[Conversion]:

@@ -31,8 +31,7 @@ int tensor_get_buffer(PyObject *self, Py_buffer *view, int flags) {
     mcpy_memory *memory = malloc(sizeof *memory);
     if (!memory) return PyErr_NoMemory(), -1;
     int row_major = !has_flag(flags, PyBUF_STRIDES) || has_flag(flags, PyBUF_C_CONTIGUOUS) || has_flag(flags, PyBUF_ANY_CONTIGUOUS);
-    begin_call(&thread);
-    if (end_call(&thread, mcpy_export(thread.scope, ((Tensor *)self)->handle, row_major, memory)) < 0) {
+    if (CALL_GO(&thread, mcpy_export(thread.scope, ((Tensor *)self)->handle, row_major, memory)) < 0) {
         free(memory);
         return -1;
     }
@@ -75,9 +74,7 @@ PyObject *tensor_from_buffer(PyObject *module, PyObject *args) {
             memory.shape[axis] = view.shape[axis];
             memory.strides[axis] = view.strides[axis];
         }
-        uintptr_t lender = borrow ? (uintptr_t)Py_NewRef(exporter) : 0;
-        begin_call(&thread);
-        end_call(&thread, mcpy_import(thread.scope, &memory, lender, &handle));
+        CALL_GO(&thread, mcpy_import(thread.scope, &memory, borrow ? (uintptr_t)Py_NewRef(exporter) : 0, &handle));
     }
     PyBuffer_Release(&view);
     return handle ? wrap_tensor(handle, 1) : NULL;

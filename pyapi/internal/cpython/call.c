@@ -9,8 +9,8 @@ PyObject *call_packed(mc_handle op, const mc_value *args, Py_ssize_t nargs, Call
     Thread *t = &thread;
     mc_handle releases[MAX_PENDING];
     mcpy_call call = {.scope = t->scope, .op = op, .args = args, .nargs = (int32_t)nargs, .in_place = mode == IN_PLACE};
+    if (begin_call(t) < 0) return NULL;
     take_pending(&call, releases);
-    begin_call(t);
     if (end_call(t, mcpy_apply(&call)) < 0) return NULL;
     if (mode == IN_PLACE) Py_RETURN_NONE;
     if (mode == ONE_RESULT && call.count == 1) return wrap_tensor(call.result, call.is_large);
@@ -34,8 +34,7 @@ PyObject *call_op(mc_handle op, PyObject *const *args, Py_ssize_t nargs, CallMod
 
 mc_handle find_op(const char *name) {
     mc_handle op = 0;
-    begin_call(&thread);
-    return end_call(&thread, mcpy_find_op((char *)name, &op)) < 0 ? 0 : op;
+    return CALL_GO(&thread, mcpy_find_op((char *)name, &op)) < 0 ? 0 : op;
 }
 
 static PyObject *call_one(PyObject *op, PyObject *const *args, Py_ssize_t nargs) {

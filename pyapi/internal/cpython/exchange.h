@@ -25,9 +25,33 @@ typedef struct {
     mc_handle keeper;
 } mcpy_memory;
 
+/* handles.MainScopeID: the root scope of the main thread, whose long work stops once mcpy_interrupted is set. */
+#define MCPY_MAIN_SCOPE ((mc_handle)1 << 33)
+extern uint32_t mcpy_interrupted;
+
+/* A step in mirroring the graph for Python's collector. Objects are numbered as they are made. */
+enum {
+    MCPY_MIRROR_FUNCTION, /* Makes an object for Go's reference to the function at that address. */
+    MCPY_MIRROR_GROUP,    /* Makes an object that holds others. */
+    MCPY_MIRROR_LINK,     /* Has the newest group hold the object. */
+    MCPY_MIRROR_TENSOR,   /* Has the tensor whose handle has that slot hold the object. */
+};
+
+typedef struct {
+    int32_t kind;
+    uint32_t slot;
+    intptr_t object;
+} mcpy_mirror_step;
+
+/* The caller frees steps. */
+typedef struct {
+    mcpy_mirror_step *steps;
+    int64_t count, slots;
+} mcpy_mirror;
+
 /* Go calls these on the thread that called it, with or without the GIL. Objects are
  * PyObject pointers, and a result other than 0 means that Python raised. */
-void mcpy_let_others_run(void);
+int32_t mcpy_let_others_run(void);
 int32_t mcpy_site(char *file, int32_t capacity, int32_t *line);
 int32_t mcpy_warn(const char *message);
 /* Takes over the scope and the arguments. The caller frees *results and drops *keeper, which keeps them alive. */

@@ -20,6 +20,9 @@ import (
 func init() {
 	handles.RootScope = autograd.Default.Nest()
 	handles.RootScope.Host = python{}
+	handles.MainScope = handles.RootScope.Nest()
+	// A signal handler can set only a word of C's.
+	handles.MainScope.Interrupt = (*atomic.Bool)(unsafe.Pointer(&C.mcpy_interrupted))
 	paceCollector()
 }
 
@@ -46,7 +49,7 @@ func (python) Warn(message string) {
 	check(C.mcpy_warn(text))
 }
 
-func (python) Block() { C.mcpy_let_others_run() }
+func (python) Block() { check(C.mcpy_let_others_run()) }
 
 func dropLater(object C.uintptr_t) { C.mcpy_drop_later(object) }
 
@@ -62,8 +65,15 @@ type callback struct {
 func mcpy_callback(function C.uintptr_t) C.mc_handle {
 	c := &callback{function: function}
 	c.holders.Store(1)
-	c.forgotten = runtime.AddCleanup(c, dropLater, function)
+	liveCallbacks.Add(1)
+	newCallbacks.Add(1)
+	c.forgotten = runtime.AddCleanup(c, dropCallback, function)
 	return C.mc_handle(handles.Add(c))
+}
+
+func dropCallback(function C.uintptr_t) {
+	liveCallbacks.Add(-1)
+	dropLater(function)
 }
 
 func (c *callback) Retain() { c.holders.Add(1) }
@@ -71,7 +81,7 @@ func (c *callback) Retain() { c.holders.Add(1) }
 func (c *callback) Release() {
 	if c.holders.Add(-1) == 0 {
 		c.forgotten.Stop()
-		dropLater(c.function)
+		dropCallback(c.function)
 		runtime.KeepAlive(c)
 	}
 }

@@ -31,6 +31,7 @@ static PyObject *pack_arguments(PyObject *module, PyObject *args) {
 }
 
 static PyObject *callback(PyObject *module, PyObject *function) {
+    if (refuse_if_forked() < 0) return NULL;
     return PyLong_FromLongLong(mcpy_callback((uintptr_t)Py_NewRef(function)));
 }
 
@@ -43,12 +44,13 @@ static PyObject *take_raised(PyObject *module, PyObject *unused) {
 static PyObject *scope(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(thread.scope); }
 
 static PyObject *set_scope(PyObject *module, PyObject *id) {
-    mc_handle next = PyLong_AsLongLong(id), previous = thread.scope;
-    if (PyErr_Occurred()) return NULL;
-    thread.scope = next;
-    if (previous) mcpy_release(&previous, 1);
+    mc_handle next = PyLong_AsLongLong(id);
+    if (PyErr_Occurred() || watch_thread() < 0) return NULL;
+    replace_scope(next);
     Py_RETURN_NONE;
 }
+
+static PyObject *forked(PyObject *module, PyObject *unused) { return PyBool_FromLong(is_forked); }
 
 /* Calls a function of gopy's module, and gives its errors their own types again. */
 static PyObject *call(PyObject *module, PyObject *args) {
@@ -93,6 +95,7 @@ static PyMethodDef functions[] = {
     {"take_raised", take_raised, METH_NOARGS, NULL},
     {"scope", scope, METH_NOARGS, NULL},
     {"set_scope", set_scope, METH_O, NULL},
+    {"forked", forked, METH_NOARGS, NULL},
     {"call", call, METH_VARARGS, NULL},
     {NULL},
 };
@@ -110,7 +113,7 @@ PyMODINIT_FUNC PyInit__c(void) {
     token_type = tensor_type ? (PyTypeObject *)PyType_FromSpec(&token_spec) : NULL;
     PyObject *gopy = token_type ? PyInit__gopy() : NULL;
     if (!gopy || PyModule_AddObjectRef(module, "gopy", gopy) < 0 || PyModule_AddType(module, tensor_type) < 0 ||
-        PyModule_AddType(module, token_type) < 0) {
+        PyModule_AddType(module, token_type) < 0 || watch_process() < 0 || watch_collections() < 0) {
         Py_CLEAR(module);
     }
     Py_XDECREF(gopy);

@@ -4,6 +4,7 @@
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,13 +28,19 @@ typedef struct {
 } Token;
 
 typedef struct {
-    /* The thread owns its scope, unless that is 0. */
-    mc_handle scope;
+    /* The thread owns its scope, unless that is its root, which is 0 on all but the main thread. */
+    mc_handle scope, root;
     /* Set while Go runs with the GIL held, and may give it up; then the saved state. */
     int holds_gil;
     PyThreadState *suspended;
     /* The exception of a callback, on its way through Go. */
     PyObject *raised;
+    /* The error text of a call to gopy's module, until the thread has the GIL again. */
+    char *gopy_failure;
+    uintptr_t stack_floor;
+    int callback_depth;
+    /* Whether this call has seen to Ctrl-C, and whether the thread's end will be noticed. */
+    char is_interruptible, is_watched;
 } Thread;
 
 /* What the Python package supplies, through configure. */
@@ -46,11 +53,44 @@ extern Package package;
 extern PyTypeObject *tensor_type, *token_type;
 extern PyType_Spec tensor_spec, token_spec;
 
+static inline int is_main(const Thread *t) { return t->root != 0; }
+
+/* process.c */
+/* The reasons why a call cannot go straight into Go. */
+enum { SIGNALLED = 1, FORKED = 2, MIRRORED = 4 };
+extern atomic_int needs_attention;
+extern int is_forked;
+int watch_process(void);
+int refuse_if_forked(void);
+/* Needs no GIL, and is false if watch_interrupts has nothing to do. */
+int may_watch_interrupts(void);
+void watch_interrupts(void);
+/* On the main thread, lowers the flag that stops Go, and raises the KeyboardInterrupt if Python has not yet. */
+int deliver_interrupt(void);
+
+/* thread.c */
+int watch_thread(void);
+/* Takes over the next scope. 0 stands for the thread's root. */
+void replace_scope(mc_handle next);
+int check_callback_depth(void);
+
+/* cycles.c */
+int watch_collections(void);
+int visit_callbacks(mc_handle tensor, visitproc visit, void *arg);
+static inline void withdraw_mirrors(void) {
+    if (needs_attention & MIRRORED) needs_attention &= ~MIRRORED;
+}
+
 /* runtime.c */
-void begin_call(Thread *t);
+/* Evaluates a call into Go, if Go may be called. Gives -1 with an exception set, or 0. */
+#define CALL_GO(t, call) (begin_call(t) < 0 ? -1 : end_call(t, call))
+__attribute__((warn_unused_result)) int begin_call(Thread *t);
+void give_up_gil(Thread *t);
+void take_gil_back(Thread *t);
 /* Takes the GIL back, and returns -1 with an exception set if the status is an error. */
 int end_call(Thread *t, mc_status status);
 PyObject *raise_error(mc_status status, PyObject *message);
+void release_now(mc_handle *handles, int count);
 void release_later(mc_handle handle);
 void release_pending(void);
 void take_pending(mcpy_call *call, mc_handle *room);

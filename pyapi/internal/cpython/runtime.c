@@ -3,27 +3,58 @@
 /* Entering and leaving Go: the GIL, errors, and releases that wait for the next call. */
 #include "module.h"
 
-#include <stdatomic.h>
-
 __thread Thread thread;
 Package package;
 
-void begin_call(Thread *t) { t->holds_gil = 1; }
+static int attend(void) {
+    if (refuse_if_forked() < 0 || deliver_interrupt() < 0) return -1;
+    withdraw_mirrors();
+    return 0;
+}
 
-void mcpy_let_others_run(void) {
-    if (thread.holds_gil) {
-        thread.holds_gil = 0;
-        thread.suspended = PyEval_SaveThread();
+int begin_call(Thread *t) {
+    if (atomic_load_explicit(&needs_attention, memory_order_relaxed) && attend() < 0) return -1;
+    t->holds_gil = 1;
+    t->is_interruptible = 0;
+    return 0;
+}
+
+void give_up_gil(Thread *t) {
+    if (t->holds_gil) {
+        t->holds_gil = 0;
+        t->suspended = PyEval_SaveThread();
     }
 }
 
-int end_call(Thread *t, mc_status status) {
+void take_gil_back(Thread *t) {
     t->holds_gil = 0;
     if (t->suspended) {
         PyThreadState *state = t->suspended;
         t->suspended = NULL;
         PyEval_RestoreThread(state);
+        withdraw_mirrors();
     }
+}
+
+/* build_extension.py puts these three into gopy's module, so that Go never waits for the GIL there. */
+int mcpy_begin_gopy(void) {
+    if (begin_call(&thread) < 0) return -1;
+    give_up_gil(&thread);
+    return 0;
+}
+
+void mcpy_fail_gopy(char *text) { thread.gopy_failure = text; }
+
+void mcpy_end_gopy(void) {
+    char *failure = thread.gopy_failure;
+    thread.gopy_failure = NULL;
+    take_gil_back(&thread);
+    if (failure) PyErr_SetString(PyExc_RuntimeError, failure);
+    free(failure);
+}
+
+int end_call(Thread *t, mc_status status) {
+    take_gil_back(t);
     if (status == MC_OK) {
         drop_objects();
         return 0;
@@ -46,11 +77,16 @@ PyObject *raise_error(mc_status status, PyObject *message) {
         return NULL;
     }
     Py_XDECREF(error);
+    if (status == MC_ERROR_INTERRUPTED && deliver_interrupt() < 0) return NULL;
     if ((error = PyObject_CallFunction(package.make_error, "iO", status, message))) {
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
         Py_DECREF(error);
     }
     return NULL;
+}
+
+void release_now(mc_handle *handles, int count) {
+    if (!is_forked) mcpy_release(handles, count);
 }
 
 /* The GIL guards these. */
@@ -73,7 +109,7 @@ void release_pending(void) {
     if (pending_count) {
         int count = pending_count;
         pending_count = 0;
-        mcpy_release(pending, count);
+        release_now(pending, count);
     }
     drop_objects();
 }
@@ -101,6 +137,7 @@ void drop_objects(void) {
     for (Dropped *entry; (entry = atomic_exchange(&dropped, NULL));) {
         while (entry) {
             Dropped *next = entry->next;
+            withdraw_mirrors();
             Py_DECREF(entry->object);
             free(entry);
             entry = next;

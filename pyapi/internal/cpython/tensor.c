@@ -12,7 +12,7 @@ PyObject *wrap_tensor(mc_handle handle, int is_large) {
         self->handle = handle;
         self->is_large = is_large;
     } else {
-        mcpy_release(&handle, 1);
+        release_now(&handle, 1);
     }
     return (PyObject *)self;
 }
@@ -44,7 +44,7 @@ static void tensor_dealloc(PyObject *object) {
 
 static int tensor_traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
-    return 0;
+    return visit_callbacks(((Tensor *)self)->handle, visit, arg);
 }
 
 static Py_hash_t tensor_hash(PyObject *self) { return (Py_hash_t)((uintptr_t)self >> 4); }
@@ -127,8 +127,7 @@ mc_status mc_tensor_describe(mc_handle tensor, mc_tensor_info *info);
 
 static PyObject *tensor_get(PyObject *self, void *attribute) {
     mc_tensor_info info;
-    begin_call(&thread);
-    if (end_call(&thread, mc_tensor_describe(((Tensor *)self)->handle, &info)) < 0) return NULL;
+    if (CALL_GO(&thread, mc_tensor_describe(((Tensor *)self)->handle, &info)) < 0) return NULL;
     int64_t size = 1;
     PyObject *shape;
     switch ((Attribute)(uintptr_t)attribute) {

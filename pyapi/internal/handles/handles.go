@@ -138,6 +138,17 @@ func Count() int {
 	return int(table.used) - len(table.free)
 }
 
+// TensorsBySlot returns the tensor of each live id, at the index in the id's low half, and nil elsewhere.
+func TensorsBySlot() []*autograd.Tensor {
+	table.Lock()
+	defer table.Unlock()
+	tensors := make([]*autograd.Tensor, table.used)
+	for index := range table.used {
+		tensors[index], _ = slotAt(index).object.(*autograd.Tensor)
+	}
+	return tensors
+}
+
 // Tensor returns the tensor with the id.
 func Tensor(id ID) *autograd.Tensor { return Get[*autograd.Tensor](id, "a tensor") }
 
@@ -168,10 +179,19 @@ func Callback(id ID) autograd.Callback {
 // RootScope is the scope with id 0. A host language replaces it while it initialises.
 var RootScope = autograd.Default
 
+// MainScope is RootScope for a host's main thread, the only one that a signal interrupts.
+var MainScope *autograd.Scope
+
+// MainScopeID has an even generation, so no other object gets it.
+const MainScopeID ID = 2 << 32
+
 // Scope returns the scope with the id.
 func Scope(id ID) *autograd.Scope {
 	if id == 0 {
 		return RootScope
+	}
+	if id == MainScopeID && MainScope != nil {
+		return MainScope
 	}
 	return Get[*autograd.Scope](id, "a scope")
 }
