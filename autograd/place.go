@@ -54,16 +54,17 @@ func (s *Scope) Item(op string, t *Tensor) tensor.Scalar {
 	return global.Item()
 }
 
-// LocalShards returns each rank's piece of t as a detached dense tensor. A dense tensor is rank 0's.
+// LocalShards returns the piece of t on each of this process's ranks, as a detached dense tensor. A dense tensor is rank 0's.
 func (s *Scope) LocalShards(t *Tensor) (ranks []int, shards []*Tensor) {
 	v := t.Value()
 	defer v.Release()
-	ranks = []int{0}
-	if v.Spec.IsDist() {
-		ranks = v.Spec.Mesh.Ranks()
+	if !v.Spec.IsDist() {
+		return []int{0}, []*Tensor{s.FromDense(v.Shard(0))}
 	}
-	for position := range ranks {
-		shards = append(shards, s.FromDense(v.Shard(position)))
+	all := v.Spec.Mesh.Ranks()
+	ranks = []int{}
+	for _, position := range v.Spec.Mesh.LocalPositions() {
+		ranks, shards = append(ranks, all[position]), append(shards, s.FromDense(v.Shard(position)))
 	}
 	return ranks, shards
 }

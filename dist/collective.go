@@ -18,7 +18,7 @@ const (
 // Collective describes one logical exchange between ranks.
 type Collective struct {
 	Kind CollectiveKind
-	// MeshDim is the name of the mesh dim that it runs along, or empty between meshes.
+	// MeshDim is the name of the mesh dim that it runs along, or empty between meshes or along several dims.
 	MeshDim string
 	// Bytes is the largest buffer that one rank puts in or takes out.
 	Bytes int

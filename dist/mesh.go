@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -25,6 +26,8 @@ type Mesh struct {
 	names []string
 	// grid identifies the shape and ranks; identity adds the names.
 	grid, identity string
+	// local has the positions of this process's ranks.
+	local []int
 }
 
 // NewMesh returns a mesh of ranks in row-major order. Nil ranks count up from
@@ -44,6 +47,11 @@ func NewMesh(shape, ranks []int, names []string) *Mesh {
 		}
 	}
 	m.checkRanksAndNames()
+	for position := range m.ranks {
+		if m.IsLocal(position) {
+			m.local = append(m.local, position)
+		}
+	}
 	m.grid = fmt.Sprint([]int(m.shape), m.ranks)
 	m.identity = fmt.Sprintf("%s%q", m.grid, m.names)
 	return m
@@ -91,6 +99,15 @@ func (m *Mesh) Shape() []int { return slices.Clone(m.shape) }
 
 // Ranks returns the rank ids in row-major order.
 func (m *Mesh) Ranks() []int { return slices.Clone(m.ranks) }
+
+// LocalPositions returns the indices into Ranks of the ranks that this process
+// holds, in order. A process outside the mesh has none.
+func (m *Mesh) LocalPositions() []int { return slices.Clone(m.local) }
+
+// IsLocal reports whether this process holds the rank at a position.
+func (m *Mesh) IsLocal(position int) bool { return m.process(position) == job.Here.Index }
+
+func (m *Mesh) process(position int) int { return job.ProcessOf(m.ranks[position]) }
 
 // DimNames returns the name of each mesh dim.
 func (m *Mesh) DimNames() []string { return slices.Clone(m.names) }

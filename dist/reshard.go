@@ -42,7 +42,7 @@ func (c *Context) move(v *Value, to *Spec) *Value {
 	default:
 		reduced := c.moveOnMesh(v, from.On(from.Mesh, from.Placements.Reduced()))
 		defer reduced.Release()
-		arrived = c.send(reduced, to.On(to.Mesh, to.Placements.Reduced()))
+		arrived = c.exchange(SendRecv, to.On(to.Mesh, to.Placements.Reduced()), []Piece{allOf(reduced)}, tensor.Scalar{})
 	}
 	defer arrived.Release()
 	moved := c.moveOnMesh(arrived, to)
@@ -73,32 +73,4 @@ func (c *Context) moveOnMesh(v *Value, to *Spec) *Value {
 		return NewValue(to, func(position int, _ Box) tensor.Dense { return at.shards[position] })
 	}
 	return at.Retain()
-}
-
-// send moves a value between meshes by intersecting boxes. Neither layout is a pending sum.
-func (c *Context) send(v *Value, to *Spec) *Value {
-	from := v.Spec
-	holder := make(map[int]int, from.Mesh.Size())
-	for position, rank := range from.Mesh.ranks {
-		holder[rank] = position
-	}
-	// ownShard finds the shard of a receiving rank, if that contains all that the rank needs.
-	ownShard := func(position int) (int, bool) {
-		source, ok := holder[to.Mesh.ranks[position]]
-		box := to.Boxes()[position]
-		_, _, shape := from.boxes[source].overlap(box)
-		return source, ok && shape.Equal(box.Shape())
-	}
-	for position, box := range to.Boxes() {
-		if _, ok := ownShard(position); !ok && box.Size() > 0 {
-			c.announce(Collective{Kind: SendRecv, Bytes: max(from.largestShardBytes(), to.largestShardBytes())})
-			break
-		}
-	}
-	return NewValue(to, func(position int, box Box) tensor.Dense {
-		if source, ok := ownShard(position); ok {
-			return v.part(source, box)
-		}
-		return c.assemble(c.Stream.Allocate(box.Geometry), box, v, from.distinct)
-	})
 }

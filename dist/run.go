@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/internal/fault"
-	kernels "github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -147,7 +146,6 @@ func (r *Runner) runAt(l *Local, plan *Plan, kernel Kernel, position int) {
 
 func (r *Runner) compareReplicas(plan *Plan, kernel Kernel) {
 	r.local.Stream = &r.Stream
-	bytesOf := func(d tensor.Dense) []byte { return kernels.Slice[byte](r.Stream.Contiguous(d).Pointer(), d.Bytes()) }
 	for i, v := range r.Out {
 		for position, box := range v.Spec.boxes {
 			differs := func(in *Spec) bool {
@@ -158,7 +156,7 @@ func (r *Runner) compareReplicas(plan *Plan, kernel Kernel) {
 			}
 			r.load(&r.local, plan, position)
 			kernel(&r.local)
-			if !bytes.Equal(bytesOf(r.local.Out[i]), bytesOf(v.shards[box.original])) {
+			if !bytes.Equal(bytesOf(r.Stream.Contiguous(r.local.Out[i])), bytesOf(r.Stream.Contiguous(v.shards[box.original]))) {
 				fault.Raise(fault.Value, "the rule places result %d as %v, but ranks %d and %d compute different replicas",
 					i, v.Spec.Placements, plan.mesh.ranks[box.original], plan.mesh.ranks[position])
 			}

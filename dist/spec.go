@@ -22,6 +22,7 @@ type Spec struct {
 	cut        sync.Once
 	boxes      []Box
 	distinct   []int
+	holders    []int
 	replicated atomic.Pointer[Spec]
 }
 
@@ -110,7 +111,8 @@ func (s *Spec) Boxes() []Box {
 	return s.boxes
 }
 
-// Distinct returns one position for each group of replicas.
+// Distinct returns one position for each group of replicas that this process
+// holds. Every process holds a dense value, and a 0-d one that is not a pending sum.
 func (s *Spec) Distinct() []int {
 	s.cut.Do(s.cutBoxes)
 	return s.distinct
@@ -131,11 +133,38 @@ func (s *Spec) cutBoxes() {
 		}
 		if original == position {
 			s.boxes[position] = s.boxAt(position)
-			s.distinct = append(s.distinct, position)
 		} else {
 			s.boxes[position] = s.boxes[original]
 		}
 	}
+	s.findHolders()
+}
+
+// elsewhere is the holder of a box that only other processes have.
+const elsewhere = -1
+
+// findHolders gives each box the first local position with the same data.
+func (s *Spec) findHolders() {
+	s.holders = slices.Repeat([]int{elsewhere}, len(s.boxes))
+	local := []int{0}
+	if s.Mesh != nil && (len(s.Mesh.local) > 0 || s.NDim() > 0 || s.IsPartial()) {
+		local = s.Mesh.local
+	}
+	for _, position := range local {
+		if original := s.boxes[position].original; s.holders[original] == elsewhere {
+			s.holders[original] = position
+			s.distinct = append(s.distinct, position)
+		}
+	}
+	for position, box := range s.boxes {
+		s.holders[position] = s.holders[box.original]
+	}
+}
+
+// AllLocal reports whether this process holds every shard, or a replica of it.
+func (s *Spec) AllLocal() bool {
+	s.cut.Do(s.cutBoxes)
+	return !slices.Contains(s.holders, elsewhere)
 }
 
 func (s *Spec) boxAt(position int) Box {

@@ -36,17 +36,17 @@ func newValue(spec *Spec) *Value {
 
 // seal retains the distinct shards, which must be set, and shares them with their replicas.
 func (v *Value) seal() *Value {
-	for position := range v.shards {
-		if original := v.Spec.boxes[position].original; original == position {
+	for position, holder := range v.Spec.holders {
+		if holder == position {
 			v.shards[position].Retain()
-		} else {
-			v.shards[position] = v.shards[original]
+		} else if holder != elsewhere {
+			v.shards[position] = v.shards[holder]
 		}
 	}
 	return v
 }
 
-// NewValue makes a value by calling shard once for each distinct box.
+// NewValue makes a value by calling shard once for each of [Spec.Distinct], so only for boxes that this process holds.
 func NewValue(spec *Spec, shard func(position int, box Box) tensor.Dense) *Value {
 	v := newValue(spec)
 	for _, position := range spec.distinct {
@@ -61,7 +61,9 @@ func FromDense(d tensor.Dense) *Value { return whole(DenseSpec(d.DType(), d.Shap
 // whole wraps d for a spec that is dense or replicated.
 func whole(spec *Spec, d tensor.Dense) *Value {
 	v := newValue(spec)
-	v.shards[0] = d
+	if len(spec.distinct) > 0 {
+		v.shards[spec.distinct[0]] = d
+	}
 	return v.seal()
 }
 
@@ -89,7 +91,7 @@ func (v *Value) Release() {
 }
 
 // Shard returns the data at a position of the mesh; a dense value's is at 0.
-// It is good while the caller holds v.
+// It is good while the caller holds v, and is not Valid if only other processes have it.
 func (v *Value) Shard(position int) tensor.Dense { return v.shards[position] }
 
 // Replicate returns a dense or 0-d value as replicated on mesh. It shares storage and communicates nothing.

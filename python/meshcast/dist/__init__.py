@@ -4,6 +4,7 @@ from .._generated.dist import *  # noqa: F403
 from .._generated.dist import __all__ as _generated
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
 from ._place import shard_tensor
+from ._process import barrier, process_count, process_index, set_timeout
 
 __all__ = [
     "Partial",
@@ -11,6 +12,10 @@ __all__ = [
     "ProcessMesh",
     "Replicate",
     "Shard",
+    "barrier",
+    "process_count",
+    "process_index",
+    "set_timeout",
     "shard_tensor",
 ]
 __all__ += _generated
