@@ -65,4 +65,5 @@ $(VENV)/ready: pyproject.toml
 $(PEERS)/ready:
 	@command -v micromamba >/dev/null || { echo "make bench needs micromamba, to install PyTorch's CPU build"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(abspath $(PEERS))" --channel conda-forge python=3.11 pytorch-cpu numpy pip
+	$(PEERS)/bin/python -m pip install --quiet jax
 	touch $@

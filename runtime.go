@@ -15,8 +15,11 @@ func NumThreads() int { return parallel.Threads() }
 // MemoryStats counts the bytes in tensor buffers of 4 KiB or more.
 type MemoryStats = pool.Stats
 
-// ReadMemoryStats returns the current counts.
-func ReadMemoryStats() MemoryStats { return pool.Read() }
+// ReadMemoryStats returns the counts after a Sync.
+func ReadMemoryStats() MemoryStats {
+	Sync()
+	return pool.Read()
+}
 
 // ResetPeakMemory starts the peak again from the bytes that are live now.
 func ResetPeakMemory() { pool.ResetPeak() }

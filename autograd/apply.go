@@ -86,6 +86,13 @@ func (f *frame) run(op *Op, p *plan) {
 	}
 	r.Payload, r.CheckReplicas = f.call.Payload, f.scope.CheckReplicas
 	r.Place(p.Plan)
+	if f.defers(p) {
+		f.runDeferred(op, p)
+		return
+	}
+	if tensor.AnyDeferred() && !op.View {
+		f.catchUp(p)
+	}
 	if f.scope.Traces != nil && !op.View {
 		f.scope.RecordLaunch()
 	}

@@ -109,7 +109,7 @@ func defineSumTo(d *Def) {
 	d.Out(x.DType, shape)
 	d.Labels([][]int{Sequence(x.NDim())}, labels)
 	d.Linear(0)
-	d.Kernel(func(l *dist.Local) {
+	d.DeferrableKernel(func(l *dist.Local) {
 		l.Out[0] = l.Reshape(l.Reduce(tensor.Sum, l.In[0], axes, x.DType), l.OutBox(0).Shape())
 	})
 	d.Grad(0, 0, Identity)
@@ -120,7 +120,7 @@ func DefineCast(d *Def, dtype tensor.DType) {
 	x := d.In(0)
 	d.Out(dtype, x.Shape)
 	d.Labels([][]int{Sequence(x.NDim())}, Sequence(x.NDim()))
-	d.Kernel(func(l *dist.Local) { l.Copy(l.NewOut(0), l.In[0]) })
+	d.DeferrableKernel(func(l *dist.Local) { l.Out[0] = l.Convert(l.OutBox(0).Geometry, l.In[0]) })
 	d.Grad(0, 0, Identity)
 }
 
@@ -133,7 +133,8 @@ func defineAddGradients(d *Def) {
 	d.Out(x.DType, x.Shape)
 	d.Labels([][]int{axes, axes}, axes)
 	d.Linear(0, 1)
-	d.Kernel(func(l *dist.Local) { l.Combine(tensor.Sum, l.ReuseOut(), l.In[0], l.In[1]) })
+	add := tensor.Sum.Pairwise(x.DType)
+	d.DeferrableKernel(func(l *dist.Local) { l.MapOut(add, l.In...) })
 	d.Grad(0, 0, Identity)
 	d.Grad(1, 0, Identity)
 }

@@ -220,7 +220,7 @@ func (d *Def) Linear(operands ...int) {
 
 // Kernel sets the function that computes one rank's results. If Out was never
 // called, the inputs are replicated and the kernel appends results of any shape.
-func (d *Def) Kernel(kernel dist.Kernel) { d.kernel = kernel }
+func (d *Def) Kernel(kernel dist.Kernel) { d.kernel, d.deferrable = kernel, false }
 
 // Work overrides the estimate of the op's cost, which is the number of elements that it touches.
 func (d *Def) Work(elements int) { d.work = elements }

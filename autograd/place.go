@@ -33,11 +33,12 @@ func (s *Scope) Read(op string, t *Tensor) tensor.Dense {
 	defer fault.Name(op)
 	v := t.Value()
 	defer v.Release()
-	if v.Spec.IsDist() && v.Spec.Shape.Size() >= longWork {
+	if v.IsDeferred() || v.Spec.IsDist() && v.Spec.Shape.Size() >= longWork {
 		s.Block()
 	}
 	c := s.Context(op)
 	defer c.Stream.Close()
+	c.Force(v)
 	global := c.Gather(v)
 	global.Retain()
 	return global

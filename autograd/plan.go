@@ -15,11 +15,11 @@ type plan struct {
 	expand func(c *Call) []*Tensor
 	move   *dist.Spec
 
-	dtypes         []tensor.DType
-	constant       []bool
-	gradient       gradient
-	work           int
-	serial, noRule bool
+	dtypes                     []tensor.DType
+	constant                   []bool
+	gradient                   gradient
+	work                       int
+	serial, noRule, deferrable bool
 }
 
 var plans dist.Cache[plan]

@@ -28,7 +28,7 @@ type Scope struct {
 }
 
 // Default is the scope of a call that is given none.
-var Default = &Scope{}
+var Default = &Scope{Settings: bridge.Settings{NoFusion: fusionOff}}
 
 var scopeCount atomic.Uint64
 

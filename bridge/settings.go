@@ -27,6 +27,8 @@ type Settings struct {
 	Quiet bool
 	// CheckReplicas is set by the rule checker; see [dist.Runner].
 	CheckReplicas bool
+	// NoFusion runs every op at once.
+	NoFusion bool
 	// Host is the calling language, or nil for Go.
 	Host Host
 	// Interrupt, once it is true, stops long work.

@@ -35,6 +35,12 @@ func (t *Trace) Summary() string {
 		add(summaryRow{c.Site, c.Op, c.describe()}, c.Bytes)
 		moved += c.Bytes
 	}
+	for _, g := range t.FusedGroups() {
+		add(summaryRow{g.Site, g.Ops[len(g.Ops)-1], fmt.Sprintf("fuse %d ops: %d stored, %d forwarded", len(g.Ops), g.Stored, g.Forwarded)}, 0)
+	}
+	for _, d := range t.DroppedStores() {
+		add(summaryRow{d.Site, d.Op, "drop an unread result"}, 0)
+	}
 	slices.SortStableFunc(rows, func(a, b summaryRow) int {
 		return cmp.Or(cmp.Compare(a.site.File, b.site.File), cmp.Compare(a.site.Line, b.site.Line))
 	})

@@ -29,6 +29,7 @@ type Trace struct {
 	conversions []Conversion
 	collectives []Collective
 	launches    int
+	fusion      fusionLog
 }
 
 // Conversions returns the implicit conversions so far, in order.

@@ -76,7 +76,8 @@ func init() {
 				fault.Raise(fault.Value, "fill_value must be a number or a 0-d tensor, got shape %v", d.In(1).Shape)
 			}
 			d.ComputeIn(dtype, 1)
-			defineFill(d, dtype, func(l *local, out tensor.Dense) { l.Copy(out, l.In[1]) })
+			defineFill(d, dtype, nil)
+			d.DeferrableKernel(func(l *local) { l.Out[0] = l.Convert(l.OutBox(0).Geometry, l.In[1]) })
 		},
 	})
 	register(&record{

@@ -147,7 +147,7 @@ func defineMap(d *def, dtype tensor.DType, f *tensor.Elementwise) {
 	}
 	d.Out(dtype, shape)
 	d.Labels(labels, sequence(len(shape)))
-	d.Kernel(func(l *local) { l.Map(f, l.ReuseOut(), l.In...) })
+	d.DeferrableKernel(func(l *local) { l.MapOut(f, l.In...) })
 }
 
 // broadcastOperands returns the shape that all the operands broadcast to.

@@ -41,7 +41,7 @@ func (r reduction) define(d *def, how tensor.Reduction, dtype tensor.DType, fini
 	if how == tensor.Sum {
 		d.Linear(0)
 	}
-	d.Kernel(func(l *local) {
+	d.DeferrableKernel(func(l *local) {
 		part := l.Reduce(how, l.Cast(l.In[0], dtype), r.axes, dtype.Compute())
 		if finish != nil {
 			part = finish(l, part)
@@ -114,9 +114,7 @@ func defineMean(d *def) {
 	// Every rank divides by the global count, so uneven shards weigh what they should.
 	count := tensor.IntScalar(int64(r.count)).Dense(computed)
 	r.define(d, tensor.Sum, dtype, func(l *local, part tensor.Dense) tensor.Dense {
-		mean := l.New(computed, part.Shape())
-		l.Map(divide, mean, part, count)
-		return mean
+		return l.Compute(divide, tensor.NewGeometry(computed, part.Shape()), part, count)
 	})
 	d.Grad(0, 0, func(c *call) *handle { return c.Div(widened(c, r.restore(c, c.Grad)), r.count) })
 }

@@ -94,7 +94,5 @@ func (s *Stream) Cast(d Dense, dtype DType) Dense {
 	if d.dtype == dtype {
 		return d
 	}
-	out := s.New(dtype, d.shape)
-	s.Copy(out, d)
-	return out
+	return s.Convert(NewGeometry(dtype, d.shape), d)
 }

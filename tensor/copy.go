@@ -33,11 +33,7 @@ func (s *Stream) Copy(dst, src Dense) {
 			return
 		}
 	}
-	loop := copyLoops[dst.dtype.Size()]
-	if src.dtype != dst.dtype {
-		loop = castLoops[dst.dtype][src.dtype]
-	}
-	s.Map(&Elementwise{Loop: loop, In: [3]DType{src.dtype}, Out: dst.dtype}, dst, src)
+	s.Map(&Elementwise{Loop: conversionLoop(dst.dtype, src.dtype), In: [3]DType{src.dtype}, Out: dst.dtype}, dst, src)
 }
 
 // block is rows of evenly spaced elements in memory. Strides count elements.

@@ -13,7 +13,8 @@ type Dense struct {
 	*Geometry
 	base   unsafe.Pointer
 	offset int
-	// store is nil for small tensors, which the collector alone manages.
+	// store is nil for small tensors, which the collector alone manages. For a
+	// deferred result base is nil, and store finds the memory.
 	store *storage
 }
 
@@ -22,6 +23,19 @@ type storage struct {
 	holders atomic.Int32
 	block   *pool.Block
 	loan    *foreignLoan
+	bytes   int
+	// work is set until the contents are computed, and readers counts the holders that are queued work.
+	work    atomic.Pointer[work]
+	readers atomic.Int32
+}
+
+func (s *storage) retainIfHeld() bool {
+	for holders := s.holders.Load(); holders > 0; holders = s.holders.Load() {
+		if s.holders.CompareAndSwap(holders, holders+1) {
+			return true
+		}
+	}
+	return false
 }
 
 func (s *storage) release() {
@@ -29,11 +43,28 @@ func (s *storage) release() {
 	case left < 0:
 		panic("tensor: storage released more often than retained")
 	case left > 0:
-	case s.block != nil:
-		pool.Put(s.block)
+	case s.work.Load() != nil:
+		queue.Lock()
+		defer queue.Unlock()
+		queue.drop(s.work.Load())
 	default:
+		s.free()
+	}
+}
+
+func (s *storage) free() {
+	if s.block != nil {
+		pool.Put(s.block)
+	} else if s.loan != nil {
 		s.loan.end()
 	}
+}
+
+func (s *storage) computed() unsafe.Pointer {
+	if s.work.Load() != nil {
+		(&Stream{}).Force(Dense{store: s})
+	}
+	return s.block.Pointer()
 }
 
 // Valid reports whether d is a tensor.
@@ -54,16 +85,25 @@ func (d Dense) Release() {
 }
 
 // IsBorrowed reports whether someone else owns d's memory, and may write to it.
-func (d Dense) IsBorrowed() bool { return d.store != nil && d.store.block == nil }
+func (d Dense) IsBorrowed() bool { return d.store != nil && d.store.loan != nil }
 
 // HeldOnlyBy reports whether d is a pooled, contiguous buffer with just that
 // many holders. If they all agree, it may be written in place.
 func (d Dense) HeldOnlyBy(holders int) bool {
-	return d.store != nil && d.store.block != nil && d.contiguous && int(d.store.holders.Load()) == holders
+	if d.store == nil || d.store.loan != nil || !d.contiguous {
+		return false
+	}
+	if readers := d.store.readers.Load(); readers > 0 && int(d.store.holders.Load()-readers) == holders {
+		queue.finishReaders(d.store)
+	}
+	return int(d.store.holders.Load()) == holders
 }
 
-// Pointer returns the address of the first element.
+// Pointer returns the address of the first element, which it computes if that was deferred.
 func (d Dense) Pointer() unsafe.Pointer {
+	if d.base == nil && d.store != nil && d.store.loan == nil {
+		d.base = d.store.computed()
+	}
 	if d.size == 0 {
 		return d.base
 	}

@@ -87,8 +87,13 @@ var folders = func() [dtypeCount][4]folder {
 
 // Combine fills out with the reduction of each pair of elements from a and b.
 func (s *Stream) Combine(r Reduction, out, a, b Dense) {
-	dtype := out.dtype.Compute()
-	s.Map(&Elementwise{Loop: folders[dtype][r].combineLoop(), In: [3]DType{dtype, dtype}, Out: dtype}, out, a, b)
+	s.Map(r.Pairwise(out.dtype), out, a, b)
+}
+
+// Pairwise returns the loop that reduces pairs of elements of a dtype.
+func (r Reduction) Pairwise(dtype DType) *Elementwise {
+	dtype = dtype.Compute()
+	return &Elementwise{Loop: folders[dtype][r].combineLoop(), In: [3]DType{dtype, dtype}, Out: dtype}
 }
 
 // Long axes are reduced in blocks, and then the blocks' results likewise, so
@@ -125,13 +130,23 @@ func (s *Stream) Reduce(r Reduction, d Dense, axes []int, dtype DType) Dense {
 	return s.Reshape(s.Cast(d, dtype), result)
 }
 
-func (s *Stream) reduceMiddle(r Reduction, d Dense) Dense {
-	block := columnBlock
-	if d.shape[2] == 1 {
-		block = rowBlock
-	} else if d.shape[2] < narrowRow {
-		block = tileElements / d.shape[2] * 2
+// reductionBlock returns how many rows of that length are folded at a time.
+func reductionBlock(inner int) int {
+	switch {
+	case inner == 1:
+		return rowBlock
+	case inner < narrowRow:
+		return tileElements / inner * 2
+	default:
+		return columnBlock
 	}
+}
+
+func (s *Stream) reduceMiddle(r Reduction, d Dense) Dense {
+	if later, ok := s.reduceLater(r, d); ok {
+		return later
+	}
+	block := reductionBlock(d.shape[2])
 	for d.shape[1] > 1 {
 		out := s.New(d.dtype, d.shape.With(1, ceilDiv(d.shape[1], block)))
 		folders[d.dtype][r].foldBlocks(s, out, d, block)

@@ -14,10 +14,12 @@ import (
 type Stream struct {
 	// Interrupt, once it is true, makes long kernels raise an error.
 	Interrupt *atomic.Bool
-	owned     []*storage
+	// Launch, if set, lets Compute, Convert, Cast and Reduce defer their work.
+	Launch *Launch
+	owned  []*storage
 }
 
-// Fork returns a stream with the same settings, for another goroutine or a shorter life.
+// Fork returns a stream that defers nothing, for another goroutine or a shorter life.
 func (s *Stream) Fork() *Stream { return &Stream{Interrupt: s.Interrupt} }
 
 // Close frees the stream's tensors, apart from retained ones. The stream can be used again.
@@ -52,7 +54,7 @@ func (s *Stream) Allocate(g *Geometry) Dense {
 		words := make([]uint64, max((bytes+7)/8, 1))
 		return Dense{Geometry: g, base: unsafe.Pointer(unsafe.SliceData(words))}
 	}
-	store := &storage{block: pool.Get(bytes)}
+	store := &storage{block: pool.Get(bytes), bytes: bytes}
 	s.own(store)
 	return Dense{Geometry: g, base: store.block.Pointer(), store: store}
 }

@@ -63,12 +63,7 @@ func Get(bytes int) *Block {
 	if b := reuse(size, bytes); b != nil {
 		return b
 	}
-	if size >= checkedBytes && !available(size) {
-		Empty()
-		if !available(size) {
-			fault.Raise(fault.Memory, "cannot allocate %d bytes (%.1f GiB)", bytes, float64(bytes)/(1<<30))
-		}
-	}
+	requireRoom(size, bytes)
 	b := &Block{data: make([]byte, size), loan: &loan{}}
 	preferHugePages(b.data)
 	runtime.AddCleanup(b, writeOff, b.loan)
@@ -77,6 +72,22 @@ func Get(bytes int) *Block {
 	lend(b, bytes)
 	trim(state.Peak + state.Peak/2 + slackBytes - state.Live)
 	return b
+}
+
+func requireRoom(size, bytes int) {
+	if size >= checkedBytes && !available(size) {
+		Empty()
+		if !available(size) {
+			fault.Raise(fault.Memory, "cannot allocate %d bytes (%.1f GiB)", bytes, float64(bytes)/(1<<30))
+		}
+	}
+}
+
+// Check raises the error that Get would, for a size beyond any that has been live. It allocates nothing.
+func Check(bytes int) {
+	if bytes >= checkedBytes && bytes > Read().Peak {
+		requireRoom(sizeClass(bytes), bytes)
+	}
 }
 
 func reuse(size, bytes int) *Block {

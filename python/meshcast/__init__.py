@@ -42,7 +42,7 @@ from ._runtime import (
     set_num_threads,
     sync,
 )
-from ._scope import conversion_policy, enable_grad, is_grad_enabled, no_grad
+from ._scope import conversion_policy, enable_grad, fusion, is_grad_enabled, no_grad
 from ._tensor import Tensor
 from ._trace import Trace, trace
 from ._version import __version__
@@ -75,6 +75,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "fusion",
     "get_num_threads",
     "grad",
     "int8",

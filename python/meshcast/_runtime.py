@@ -18,17 +18,18 @@ def get_num_threads() -> int:
 
 
 def sync() -> None:
-    """Returns when every result that is still held has been computed."""
-    # Ops finish before they return, so a call only has to deliver the releases that wait for one.
-    _api.call("NumThreads")
+    """Computes every deferred result that is still held."""
+    _api.scoped("Sync")
 
 
 def memory_stats() -> dict[str, int]:
     """Returns ``live_bytes``, ``peak_bytes``, ``pooled_bytes`` and ``handles``.
 
-    The bytes are those of tensor buffers of 4 KiB or more. ``handles`` counts the
+    The bytes are those of tensor buffers of 4 KiB or more, after a ``sync``.
+    ``handles`` counts the
     Go objects that Python holds.
     """
+    sync()
     stats: dict[str, int] = json.loads(_api.call("MemoryStats"))
     return stats
 

@@ -1,4 +1,4 @@
-"""The settings that belong to the calling thread: gradient mode and conversion policy."""
+"""The settings that belong to the calling thread: gradient mode, fusion and conversion policy."""
 
 from __future__ import annotations
 
@@ -87,6 +87,15 @@ class enable_grad(Setting):
 def is_grad_enabled() -> bool:
     """Returns whether this thread records ops for backward."""
     return bool(_api.scoped("GradEnabled"))
+
+
+class fusion(Setting):
+    """Chooses whether this thread defers and fuses elementwise work. No result depends on it."""
+
+    _read, _change = "FusionEnabled", "WithFusion"
+
+    def __init__(self, enabled: bool = True) -> None:
+        super().__init__(_api.flag("fusion", "enabled", enabled))
 
 
 class conversion_policy(Setting):

@@ -33,6 +33,24 @@ class Collective(NamedTuple):
     """Whether the op had to gather because it has no sharding rule."""
 
 
+class FusedGroup(NamedTuple):
+    """Ops that ran as one pass over memory."""
+
+    ops: list[str]
+    stored: int
+    """How many results were written to memory. The other ops' never were."""
+    forwarded: int
+    """How many reads took a value directly from the op that made it."""
+    site: str
+
+
+class DroppedStore(NamedTuple):
+    """An op that never ran, because its result was overwritten or freed unread."""
+
+    op: str
+    site: str
+
+
 class Trace:
     """What the calling thread did inside ``with mc.trace() as t:``."""
 
@@ -40,12 +58,14 @@ class Trace:
         self._trace = _api.Handle(_api.call("NewTrace"))
 
     def __enter__(self) -> Self:
+        _api.scoped("Sync")
         _c.set_scope(_api.scoped("WithTrace", self._trace._word, True))
         return self
 
     def __exit__(self, *exception: object) -> None:
         if not _c.forked():
             _c.set_scope(_api.scoped("WithTrace", self._trace._word, False))
+            _api.scoped("Sync")
 
     @property
     def conversions(self) -> list[Conversion]:
@@ -60,8 +80,20 @@ class Trace:
         return [Collective(kind, mesh_dim or None, *rest) for kind, mesh_dim, *rest in rows]
 
     @property
+    def fused_groups(self) -> list[FusedGroup]:
+        """The passes that ran more than one op, in order."""
+        rows = json.loads(_api.call("TraceFusedGroups", self._trace._word))
+        return [FusedGroup(*row) for row in rows]
+
+    @property
+    def dropped_stores(self) -> list[DroppedStore]:
+        """The ops that never had to run."""
+        rows = json.loads(_api.call("TraceDroppedStores", self._trace._word))
+        return [DroppedStore(*row) for row in rows]
+
+    @property
     def launches(self) -> int:
-        """The number of compute kernels run. An op counts once, however many ranks run it."""
+        """The number of compute kernels run. A fused group counts once, on all ranks together."""
         return int(_api.call("TraceLaunches", self._trace._word))
 
     def summary(self) -> str:
