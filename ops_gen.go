@@ -7,6 +7,16 @@ func (t *Tensor) Abs() *Tensor {
 	return apply("abs", nil, t)
 }
 
+// Acos returns the inverse cosine of x. Here x is t.
+func (t *Tensor) Acos() *Tensor {
+	return apply("acos", nil, t)
+}
+
+// Acosh returns the inverse hyperbolic cosine of x. Here x is t.
+func (t *Tensor) Acosh() *Tensor {
+	return apply("acosh", nil, t)
+}
+
 // Add returns x1 + x2. Here x1 is t.
 func (t *Tensor) Add(x2 Operand) *Tensor {
 	return apply("add", nil, t, x2)
@@ -17,10 +27,44 @@ func Add(x1 Operand, x2 Operand) *Tensor {
 	return apply("add", nil, x1, x2)
 }
 
+// All returns whether every element of x along the axes is true, or not zero. Here x is t.
+// Options: [WithAxis], [WithKeepDims].
+func (t *Tensor) All(options ...Option) *Tensor {
+	return apply("all", options, t)
+}
+
+// Any returns whether any element of x along the axes is true, or not zero. Here x is t.
+// Options: [WithAxis], [WithKeepDims].
+func (t *Tensor) Any(options ...Option) *Tensor {
+	return apply("any", options, t)
+}
+
 // Arange returns evenly spaced values from start up to stop, or from 0 up to start if there is
 // no stop. Options: [WithStop], [WithStep], [WithDType].
 func Arange(start Operand, options ...Option) *Tensor {
 	return apply("arange", options, start)
+}
+
+// ArgMax returns the index of the first largest element, or the first NaN, along an axis or in
+// all of x flattened. Here x is t. Options: [WithAxis], [WithKeepDims].
+func (t *Tensor) ArgMax(options ...Option) *Tensor {
+	return apply("argmax", options, t)
+}
+
+// ArgMin returns the index of the first smallest element, or the first NaN, along an axis or in
+// all of x flattened. Here x is t. Options: [WithAxis], [WithKeepDims].
+func (t *Tensor) ArgMin(options ...Option) *Tensor {
+	return apply("argmin", options, t)
+}
+
+// Asin returns the inverse sine of x. Here x is t.
+func (t *Tensor) Asin() *Tensor {
+	return apply("asin", nil, t)
+}
+
+// Asinh returns the inverse hyperbolic sine of x. Here x is t.
+func (t *Tensor) Asinh() *Tensor {
+	return apply("asinh", nil, t)
 }
 
 // AsType returns x with another dtype. Floats become integers by truncation. Here x is t.
@@ -28,9 +72,99 @@ func (t *Tensor) AsType(dtype DType) *Tensor {
 	return apply("astype", nil, t, dtype)
 }
 
+// Atan returns the inverse tangent of x. Here x is t.
+func (t *Tensor) Atan() *Tensor {
+	return apply("atan", nil, t)
+}
+
+// Atan2 returns the angle of the point (x2, x1), in radians. Here x1 is t.
+func (t *Tensor) Atan2(x2 Operand) *Tensor {
+	return apply("atan2", nil, t, x2)
+}
+
+// Atan2 returns the angle of the point (x2, x1), in radians.
+func Atan2(x1 Operand, x2 Operand) *Tensor {
+	return apply("atan2", nil, x1, x2)
+}
+
+// Atanh returns the inverse hyperbolic tangent of x. Here x is t.
+func (t *Tensor) Atanh() *Tensor {
+	return apply("atanh", nil, t)
+}
+
+// BitwiseAnd returns x1 & x2, for integers or bools. Here x1 is t.
+func (t *Tensor) BitwiseAnd(x2 Operand) *Tensor {
+	return apply("bitwise_and", nil, t, x2)
+}
+
+// BitwiseAnd returns x1 & x2, for integers or bools.
+func BitwiseAnd(x1 Operand, x2 Operand) *Tensor {
+	return apply("bitwise_and", nil, x1, x2)
+}
+
+// BitwiseInvert returns ~x, for integers or bools. Here x is t.
+func (t *Tensor) BitwiseInvert() *Tensor {
+	return apply("bitwise_invert", nil, t)
+}
+
+// BitwiseLeftShift returns x1 << x2. A count that is negative, or the dtype's width or more,
+// shifts every bit out. Here x1 is t.
+func (t *Tensor) BitwiseLeftShift(x2 Operand) *Tensor {
+	return apply("bitwise_left_shift", nil, t, x2)
+}
+
+// BitwiseLeftShift returns x1 << x2. A count that is negative, or the dtype's width or more,
+// shifts every bit out.
+func BitwiseLeftShift(x1 Operand, x2 Operand) *Tensor {
+	return apply("bitwise_left_shift", nil, x1, x2)
+}
+
+// BitwiseOr returns x1 | x2, for integers or bools. Here x1 is t.
+func (t *Tensor) BitwiseOr(x2 Operand) *Tensor {
+	return apply("bitwise_or", nil, t, x2)
+}
+
+// BitwiseOr returns x1 | x2, for integers or bools.
+func BitwiseOr(x1 Operand, x2 Operand) *Tensor {
+	return apply("bitwise_or", nil, x1, x2)
+}
+
+// BitwiseRightShift returns x1 >> x2, keeping the sign. A count that is negative, or the
+// dtype's width or more, shifts every bit out. Here x1 is t.
+func (t *Tensor) BitwiseRightShift(x2 Operand) *Tensor {
+	return apply("bitwise_right_shift", nil, t, x2)
+}
+
+// BitwiseRightShift returns x1 >> x2, keeping the sign. A count that is negative, or the
+// dtype's width or more, shifts every bit out.
+func BitwiseRightShift(x1 Operand, x2 Operand) *Tensor {
+	return apply("bitwise_right_shift", nil, x1, x2)
+}
+
+// BitwiseXor returns x1 ^ x2, for integers or bools. Here x1 is t.
+func (t *Tensor) BitwiseXor(x2 Operand) *Tensor {
+	return apply("bitwise_xor", nil, t, x2)
+}
+
+// BitwiseXor returns x1 ^ x2, for integers or bools.
+func BitwiseXor(x1 Operand, x2 Operand) *Tensor {
+	return apply("bitwise_xor", nil, x1, x2)
+}
+
 // BroadcastTo returns x repeated to the given shape. Here x is t.
 func (t *Tensor) BroadcastTo(shape ...int) *Tensor {
 	return apply("broadcast_to", nil, t, shape)
+}
+
+// Ceil returns x rounded up. Here x is t.
+func (t *Tensor) Ceil() *Tensor {
+	return apply("ceil", nil, t)
+}
+
+// Clip returns x limited to the range from min to max, or NaN if any of them is. At a bound, x
+// takes the gradient. Here x is t. Options: [WithMin], [WithMax].
+func (t *Tensor) Clip(options ...Option) *Tensor {
+	return apply("clip", options, t)
 }
 
 // Clone returns a copy of x, through which gradients flow. Here x is t.
@@ -43,9 +177,35 @@ func Concat(arrays []*Tensor, options ...Option) *Tensor {
 	return apply("concat", options, arrays)
 }
 
+// Conj returns the conjugate of x, which is x. Here x is t.
+func (t *Tensor) Conj() *Tensor {
+	return apply("conj", nil, t)
+}
+
+// CopySign returns the size of x1 with the sign of x2. Here x1 is t.
+func (t *Tensor) CopySign(x2 Operand) *Tensor {
+	return apply("copysign", nil, t, x2)
+}
+
+// CopySign returns the size of x1 with the sign of x2.
+func CopySign(x1 Operand, x2 Operand) *Tensor {
+	return apply("copysign", nil, x1, x2)
+}
+
 // Cos returns the cosine of x. Here x is t.
 func (t *Tensor) Cos() *Tensor {
 	return apply("cos", nil, t)
+}
+
+// Cosh returns the hyperbolic cosine of x. Here x is t.
+func (t *Tensor) Cosh() *Tensor {
+	return apply("cosh", nil, t)
+}
+
+// CountNonzero returns how many elements of x along the axes are not zero. Here x is t.
+// Options: [WithAxis], [WithKeepDims].
+func (t *Tensor) CountNonzero(options ...Option) *Tensor {
+	return apply("count_nonzero", options, t)
 }
 
 // CrossEntropy returns the negative log-likelihood of the target classes, for logits with the
@@ -54,9 +214,30 @@ func (t *Tensor) CrossEntropy(target *Tensor, options ...Option) *Tensor {
 	return apply("cross_entropy", options, t, target)
 }
 
+// CumulativeProd returns the running products of x along an axis, which a vector need not name.
+// Integers and bools give 64 bits. Here x is t. Options: [WithAxis], [WithDType],
+// [WithIncludeInitial].
+func (t *Tensor) CumulativeProd(options ...Option) *Tensor {
+	return apply("cumulative_prod", options, t)
+}
+
+// CumulativeSum returns the running sums of x along an axis, which a vector need not name.
+// Integers and bools give 64 bits. Here x is t. Options: [WithAxis], [WithDType],
+// [WithIncludeInitial].
+func (t *Tensor) CumulativeSum(options ...Option) *Tensor {
+	return apply("cumulative_sum", options, t)
+}
+
 // Detach returns the value of x, cut off from the graph. Here x is t.
 func (t *Tensor) Detach() *Tensor {
 	return apply("detach", nil, t)
+}
+
+// Diff returns the differences of neighbours along an axis, taken n times, after joining
+// prepend and append to x. Here x is t. Options: [WithAxis], [WithN], [WithPrepend],
+// [WithAppend].
+func (t *Tensor) Diff(options ...Option) *Tensor {
+	return apply("diff", options, t)
 }
 
 // Div returns x1 / x2. Integers give float32. Here x1 is t.
@@ -93,6 +274,26 @@ func (t *Tensor) Erf() *Tensor {
 // Exp returns e to the power x. Here x is t.
 func (t *Tensor) Exp() *Tensor {
 	return apply("exp", nil, t)
+}
+
+// Expm1 returns exp(x) - 1, precisely also near 0. Here x is t.
+func (t *Tensor) Expm1() *Tensor {
+	return apply("expm1", nil, t)
+}
+
+// Floor returns x rounded down. Here x is t.
+func (t *Tensor) Floor() *Tensor {
+	return apply("floor", nil, t)
+}
+
+// FloorDivide returns x1 / x2, rounded down. An integer divided by zero gives 0. Here x1 is t.
+func (t *Tensor) FloorDivide(x2 Operand) *Tensor {
+	return apply("floor_divide", nil, t, x2)
+}
+
+// FloorDivide returns x1 / x2, rounded down. An integer divided by zero gives 0.
+func FloorDivide(x1 Operand, x2 Operand) *Tensor {
+	return apply("floor_divide", nil, x1, x2)
 }
 
 // Full returns a tensor filled with one value. Options: [WithDType].
@@ -132,6 +333,36 @@ func GreaterEqual(x1 Operand, x2 Operand) *Tensor {
 	return apply("greater_equal", nil, x1, x2)
 }
 
+// Hypot returns sqrt(x1 * x1 + x2 * x2), without overflow on the way. Here x1 is t.
+func (t *Tensor) Hypot(x2 Operand) *Tensor {
+	return apply("hypot", nil, t, x2)
+}
+
+// Hypot returns sqrt(x1 * x1 + x2 * x2), without overflow on the way.
+func Hypot(x1 Operand, x2 Operand) *Tensor {
+	return apply("hypot", nil, x1, x2)
+}
+
+// Imag returns the imaginary part of x, which is 0. Here x is t.
+func (t *Tensor) Imag() *Tensor {
+	return apply("imag", nil, t)
+}
+
+// IsFinite returns whether x is neither infinite nor NaN. Here x is t.
+func (t *Tensor) IsFinite() *Tensor {
+	return apply("isfinite", nil, t)
+}
+
+// IsInf returns whether x is infinite. Here x is t.
+func (t *Tensor) IsInf() *Tensor {
+	return apply("isinf", nil, t)
+}
+
+// IsNaN returns whether x is NaN. Here x is t.
+func (t *Tensor) IsNaN() *Tensor {
+	return apply("isnan", nil, t)
+}
+
 // Less returns x1 < x2. Here x1 is t.
 func (t *Tensor) Less(x2 Operand) *Tensor {
 	return apply("less", nil, t, x2)
@@ -163,9 +394,75 @@ func (t *Tensor) Log() *Tensor {
 	return apply("log", nil, t)
 }
 
+// Log10 returns the base 10 logarithm of x. Here x is t.
+func (t *Tensor) Log10() *Tensor {
+	return apply("log10", nil, t)
+}
+
+// Log1p returns log(1 + x), precisely also near 0. Here x is t.
+func (t *Tensor) Log1p() *Tensor {
+	return apply("log1p", nil, t)
+}
+
+// Log2 returns the base 2 logarithm of x. Here x is t.
+func (t *Tensor) Log2() *Tensor {
+	return apply("log2", nil, t)
+}
+
 // LogSoftmax returns the logarithm of softmax(x). Here x is t. Options: [WithAxis].
 func (t *Tensor) LogSoftmax(options ...Option) *Tensor {
 	return apply("log_softmax", options, t)
+}
+
+// LogAddExp returns log(exp(x1) + exp(x2)), without overflow on the way. Here x1 is t.
+func (t *Tensor) LogAddExp(x2 Operand) *Tensor {
+	return apply("logaddexp", nil, t, x2)
+}
+
+// LogAddExp returns log(exp(x1) + exp(x2)), without overflow on the way.
+func LogAddExp(x1 Operand, x2 Operand) *Tensor {
+	return apply("logaddexp", nil, x1, x2)
+}
+
+// LogicalAnd returns x1 and x2. A number counts as true unless it is zero. Here x1 is t.
+func (t *Tensor) LogicalAnd(x2 Operand) *Tensor {
+	return apply("logical_and", nil, t, x2)
+}
+
+// LogicalAnd returns x1 and x2. A number counts as true unless it is zero.
+func LogicalAnd(x1 Operand, x2 Operand) *Tensor {
+	return apply("logical_and", nil, x1, x2)
+}
+
+// LogicalNot returns not x. A number counts as true unless it is zero. Here x is t.
+func (t *Tensor) LogicalNot() *Tensor {
+	return apply("logical_not", nil, t)
+}
+
+// LogicalOr returns x1 or x2. A number counts as true unless it is zero. Here x1 is t.
+func (t *Tensor) LogicalOr(x2 Operand) *Tensor {
+	return apply("logical_or", nil, t, x2)
+}
+
+// LogicalOr returns x1 or x2. A number counts as true unless it is zero.
+func LogicalOr(x1 Operand, x2 Operand) *Tensor {
+	return apply("logical_or", nil, x1, x2)
+}
+
+// LogicalXor returns x1 xor x2. A number counts as true unless it is zero. Here x1 is t.
+func (t *Tensor) LogicalXor(x2 Operand) *Tensor {
+	return apply("logical_xor", nil, t, x2)
+}
+
+// LogicalXor returns x1 xor x2. A number counts as true unless it is zero.
+func LogicalXor(x1 Operand, x2 Operand) *Tensor {
+	return apply("logical_xor", nil, x1, x2)
+}
+
+// LogSumExp returns log(sum(exp(x))) along the axes, without overflow on the way. Here x is t.
+// Options: [WithAxis], [WithKeepDims].
+func (t *Tensor) LogSumExp(options ...Option) *Tensor {
+	return apply("logsumexp", options, t)
 }
 
 // MatMul returns the matrix product of x1 and x2. Leading axes broadcast, and a 1-D operand is
@@ -240,6 +537,16 @@ func (t *Tensor) Neg() *Tensor {
 	return apply("negative", nil, t)
 }
 
+// NextAfter returns the float that follows x1 in the direction of x2. Here x1 is t.
+func (t *Tensor) NextAfter(x2 Operand) *Tensor {
+	return apply("nextafter", nil, t, x2)
+}
+
+// NextAfter returns the float that follows x1 in the direction of x2.
+func NextAfter(x1 Operand, x2 Operand) *Tensor {
+	return apply("nextafter", nil, x1, x2)
+}
+
 // NotEqual returns x1 != x2. Here x1 is t.
 func (t *Tensor) NotEqual(x2 Operand) *Tensor {
 	return apply("not_equal", nil, t, x2)
@@ -280,6 +587,12 @@ func Pow(x1 Operand, x2 Operand) *Tensor {
 	return apply("pow", nil, x1, x2)
 }
 
+// Prod returns the product of x along the axes, or of all of it. Integers and bools multiply in
+// 64 bits. Here x is t. Options: [WithAxis], [WithKeepDims], [WithDType].
+func (t *Tensor) Prod(options ...Option) *Tensor {
+	return apply("prod", options, t)
+}
+
 // Rand returns random numbers uniform on [0, 1). Options: [WithDType], [WithGenerator].
 func Rand(shape []int, options ...Option) *Tensor {
 	return apply("rand", options, shape)
@@ -297,14 +610,46 @@ func Randn(shape []int, options ...Option) *Tensor {
 	return apply("randn", options, shape)
 }
 
+// Real returns the real part of x, which is x. Here x is t.
+func (t *Tensor) Real() *Tensor {
+	return apply("real", nil, t)
+}
+
+// Reciprocal returns 1 / x. Here x is t.
+func (t *Tensor) Reciprocal() *Tensor {
+	return apply("reciprocal", nil, t)
+}
+
 // ReLU returns x where it is positive, and 0 elsewhere. Here x is t.
 func (t *Tensor) ReLU() *Tensor {
 	return apply("relu", nil, t)
 }
 
+// Remainder returns what floor_divide leaves over, with the sign of x2. An integer divided by
+// zero leaves 0. Here x1 is t.
+func (t *Tensor) Remainder(x2 Operand) *Tensor {
+	return apply("remainder", nil, t, x2)
+}
+
+// Remainder returns what floor_divide leaves over, with the sign of x2. An integer divided by
+// zero leaves 0.
+func Remainder(x1 Operand, x2 Operand) *Tensor {
+	return apply("remainder", nil, x1, x2)
+}
+
 // Reshape returns the elements of x in a new shape, in which one length may be -1. Here x is t.
 func (t *Tensor) Reshape(shape ...int) *Tensor {
 	return apply("reshape", nil, t, shape)
+}
+
+// Round returns x rounded to the nearest integer, and halves to the even one. Here x is t.
+func (t *Tensor) Round() *Tensor {
+	return apply("round", nil, t)
+}
+
+// Rsqrt returns 1 / sqrt(x). Here x is t.
+func (t *Tensor) Rsqrt() *Tensor {
+	return apply("rsqrt", nil, t)
 }
 
 // Sigmoid returns 1 / (1 + exp(-x)). Here x is t.
@@ -317,9 +662,19 @@ func (t *Tensor) Sign() *Tensor {
 	return apply("sign", nil, t)
 }
 
+// SignBit returns whether x has its sign bit set, as -0.0 does. Here x is t.
+func (t *Tensor) SignBit() *Tensor {
+	return apply("signbit", nil, t)
+}
+
 // Sin returns the sine of x. Here x is t.
 func (t *Tensor) Sin() *Tensor {
 	return apply("sin", nil, t)
+}
+
+// Sinh returns the hyperbolic sine of x. Here x is t.
+func (t *Tensor) Sinh() *Tensor {
+	return apply("sinh", nil, t)
 }
 
 // Softmax returns exp(x), scaled to sum to 1 along an axis. Here x is t. Options: [WithAxis].
@@ -335,6 +690,13 @@ func (t *Tensor) Sqrt() *Tensor {
 // Square returns x * x. Here x is t.
 func (t *Tensor) Square() *Tensor {
 	return apply("square", nil, t)
+}
+
+// Std returns the standard deviation of x along the axes. It divides by the count less
+// correction, and is NaN unless that is positive. Here x is t. Options: [WithAxis],
+// [WithKeepDims], [WithCorrection].
+func (t *Tensor) Std(options ...Option) *Tensor {
+	return apply("std", options, t)
 }
 
 // Sub returns x1 - x2. Here x1 is t.
@@ -353,14 +715,49 @@ func (t *Tensor) Sum(options ...Option) *Tensor {
 	return apply("sum", options, t)
 }
 
+// Tan returns the tangent of x. Here x is t.
+func (t *Tensor) Tan() *Tensor {
+	return apply("tan", nil, t)
+}
+
 // Tanh returns the hyperbolic tangent of x. Here x is t.
 func (t *Tensor) Tanh() *Tensor {
 	return apply("tanh", nil, t)
 }
 
+// Tril returns x with zeros above diagonal k of its last two axes. A positive k is above the
+// main diagonal. Here x is t. Options: [WithK].
+func (t *Tensor) Tril(options ...Option) *Tensor {
+	return apply("tril", options, t)
+}
+
+// Triu returns x with zeros below diagonal k of its last two axes. A positive k is above the
+// main diagonal. Here x is t. Options: [WithK].
+func (t *Tensor) Triu(options ...Option) *Tensor {
+	return apply("triu", options, t)
+}
+
+// Trunc returns x rounded toward zero. Here x is t.
+func (t *Tensor) Trunc() *Tensor {
+	return apply("trunc", nil, t)
+}
+
 // Unshard returns the global value of x as a dense tensor. Here x is t.
 func (t *Tensor) Unshard() *Tensor {
 	return apply("unshard_dtensor", nil, t)
+}
+
+// Var returns the variance of x along the axes. It divides by the count less correction, and is
+// NaN unless that is positive. Here x is t. Options: [WithAxis], [WithKeepDims],
+// [WithCorrection].
+func (t *Tensor) Var(options ...Option) *Tensor {
+	return apply("var", options, t)
+}
+
+// VectorNorm returns the norm of order ord along the axes, or of all of x. Order 0 counts the
+// elements that are not zero. Here x is t. Options: [WithAxis], [WithKeepDims], [WithOrd].
+func (t *Tensor) VectorNorm(options ...Option) *Tensor {
+	return apply("vector_norm", options, t)
 }
 
 // Where returns x1 where the condition holds, and x2 elsewhere. Here condition is t.
@@ -383,6 +780,9 @@ func (t *Tensor) ZerosLike(options ...Option) *Tensor {
 	return apply("zeros_like", options, t)
 }
 
+// WithAppend sets an op's append.
+func WithAppend(value *Tensor) Option { return Option{"append", value} }
+
 // WithApproximate sets an op's approximate.
 func WithApproximate(value string) Option { return Option{"approximate", value} }
 
@@ -392,14 +792,38 @@ func WithAxis(value ...int) Option { return Option{"axis", oneOrMany(value)} }
 // WithBias sets an op's bias.
 func WithBias(value *Tensor) Option { return Option{"bias", value} }
 
+// WithCorrection sets an op's correction.
+func WithCorrection(value Operand) Option { return Option{"correction", value} }
+
 // WithDType sets an op's dtype.
 func WithDType(value DType) Option { return Option{"dtype", value} }
 
 // WithGenerator sets an op's generator.
 func WithGenerator(value *Generator) Option { return Option{"generator", value} }
 
+// WithIncludeInitial sets an op's include_initial.
+func WithIncludeInitial(value bool) Option { return Option{"include_initial", value} }
+
+// WithK sets an op's k.
+func WithK(value int) Option { return Option{"k", value} }
+
 // WithKeepDims sets an op's keepdims.
 func WithKeepDims(value bool) Option { return Option{"keepdims", value} }
+
+// WithMax sets an op's max.
+func WithMax(value Operand) Option { return Option{"max", value} }
+
+// WithMin sets an op's min.
+func WithMin(value Operand) Option { return Option{"min", value} }
+
+// WithN sets an op's n.
+func WithN(value int) Option { return Option{"n", value} }
+
+// WithOrd sets an op's ord.
+func WithOrd(value Operand) Option { return Option{"ord", value} }
+
+// WithPrepend sets an op's prepend.
+func WithPrepend(value *Tensor) Option { return Option{"prepend", value} }
 
 // WithReduction sets an op's reduction.
 func WithReduction(value string) Option { return Option{"reduction", value} }

@@ -1,6 +1,9 @@
 package ops
 
 import (
+	"math"
+	"unsafe"
+
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
@@ -11,8 +14,22 @@ type outcomes struct{ less, equal, greater, unordered bool }
 
 func compareLoop[T kernel.Number](o outcomes) kernel.Loop {
 	return kernel.Binary(func(out []bool, a, b []T) {
-		for i, x := range a {
-			out[i] = o.pick(x < b[i], x == b[i], x > b[i])
+		if o.greater && !o.less {
+			a, b = b, a
+		}
+		switch {
+		case o.less == o.greater:
+			for i, x := range a {
+				out[i] = (x == b[i]) == o.equal
+			}
+		case o.equal:
+			for i, x := range a {
+				out[i] = x <= b[i]
+			}
+		default:
+			for i, x := range a {
+				out[i] = x < b[i]
+			}
 		}
 	})
 }
@@ -21,10 +38,78 @@ func (o outcomes) pick(less, equal, greater bool) bool {
 	return less && o.less || equal && o.equal || greater && o.greater || !less && !equal && !greater && o.unordered
 }
 
+// exactLoop compares numbers of two types, neither of which holds all of the other's values.
+func exactLoop[A, B int64 | uint64 | float64](o outcomes) kernel.Loop {
+	return func(n int, results, first, second, _ unsafe.Pointer) {
+		out, a, b := kernel.Slice[bool](results, n), kernel.Slice[A](first, n), kernel.Slice[B](second, n)
+		for i := range out {
+			x, y := float64(a[i]), float64(b[i])
+			if x == y && math.Abs(x) >= 1<<53 {
+				x, y = roundedAway(a[i]), roundedAway(b[i])
+			}
+			out[i] = o.pick(x < y, x == y, x > y)
+		}
+	}
+}
+
+// roundedAway returns what a number loses in becoming a float64.
+func roundedAway[T int64 | uint64 | float64](x T) float64 {
+	if T(1)/2 != 0 {
+		return 0
+	}
+	// Each of the two parts is exact as a float64.
+	low := T(uint64(x) & 0xffff)
+	return float64(x-low) - float64(x) + float64(low)
+}
+
+// widestOf returns the first of int64, uint64 and float64 that holds an operand exactly.
+func widestOf(d *def, operand int) tensor.DType {
+	switch dtype := d.In(operand).DType; {
+	case dtype.IsFloat():
+		return tensor.Float64
+	case dtype == tensor.Uint64:
+		return dtype
+	default:
+		return tensor.Int64
+	}
+}
+
+// promotionIsExact reports whether the operands can be compared in their promoted dtype. A scalar
+// beside a float tensor stands for the nearest value of that dtype, as it does in NumPy.
+func promotionIsExact(d *def) bool {
+	isFloatTensor := func(i int) bool { return !d.IsScalar(i) && d.In(i).DType.IsFloat() }
+	if d.IsScalar(0) || d.IsScalar(1) {
+		return isFloatTensor(0) || isFloatTensor(1)
+	}
+	return widestOf(d, 0) == widestOf(d, 1)
+}
+
 func comparison(name, symbol string, o outcomes) {
-	binary(elementwise{
-		name: name, doc: "Returns x1 " + symbol + " x2.", predicate: true,
-		loops: loops{compareLoop[float32](o), compareLoop[float64](o), compareLoop[int64](o), compareLoop[uint64](o), compareLoop[uint8](o)},
+	promoted := elementwise{
+		predicate: true,
+		loops:     loops{compareLoop[float32](o), compareLoop[float64](o), compareLoop[int64](o), compareLoop[uint64](o), compareLoop[uint8](o)},
+	}
+	const i, u, f = tensor.Int64, tensor.Uint64, tensor.Float64
+	exact := map[[3]tensor.DType]kernel.Loop{
+		{i, i}: promoted.loops.signed, {i, u}: exactLoop[int64, uint64](o), {i, f}: exactLoop[int64, float64](o),
+		{u, i}: exactLoop[uint64, int64](o), {u, u}: promoted.loops.unsigned, {u, f}: exactLoop[uint64, float64](o),
+		{f, i}: exactLoop[float64, int64](o), {f, u}: exactLoop[float64, uint64](o), {f, f}: promoted.loops.f64,
+	}
+	register(&record{
+		Name: name, Go: goName(name), Python: inMain, Doc: "Returns x1 " + symbol + " x2.",
+		Params:  params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)},
+		Samples: samples{{reals(5, 2), reals(5, 2)}, {indices(3, 2, 1, 7), indices(3, 5, 1)}, {reals(7), 1}, {1.5, indices(3, 7)}},
+		Define: func(d *def) {
+			if promotionIsExact(d) {
+				promoted.define(d)
+				return
+			}
+			in := [3]tensor.DType{widestOf(d, 0), widestOf(d, 1)}
+			d.ComputeIn(in[0], 0)
+			d.ComputeIn(in[1], 1)
+			defineMap(d, tensor.Bool, &tensor.Elementwise{Loop: exact[in], In: in, Out: tensor.Bool})
+			d.Constant()
+		},
 	})
 }
 

@@ -2,6 +2,7 @@ package ops
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
@@ -67,12 +68,21 @@ type elementwise struct {
 	domain [2]float64
 }
 
+// elementwiseMethods are common enough to be methods in Python too.
+var elementwiseMethods = []string{
+	"abs", "ceil", "cos", "erf", "exp", "floor", "isfinite", "isinf", "isnan", "log", "pow",
+	"reciprocal", "round", "rsqrt", "sign", "sin", "sqrt", "square", "tanh",
+}
+
 func (e elementwise) register(operands params, examples samples) {
 	op := &record{Name: e.name, Doc: e.doc, Params: operands, Samples: examples, Define: e.define}
 	if !e.hidden {
 		op.Go, op.Python = cmp.Or(e.goName, goName(e.name)), e.python
 		if e.python == nil {
 			op.Python = inMain
+			if slices.Contains(elementwiseMethods, e.name) {
+				op.Python = mainAndMethod
+			}
 		}
 	}
 	register(op)
@@ -116,6 +126,12 @@ func (e elementwise) define(d *def) {
 		}
 	}
 	d.ComputeIn(dtype, operands...)
+	for _, i := range operands {
+		// Rounded to 16 bits first, a factor such as 1e5 would be infinite.
+		if d.IsScalar(i) && !e.predicate {
+			d.ComputeIn(dtype.Compute(), i)
+		}
+	}
 	f := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed, computed}, Out: computed}
 	if e.predicate {
 		dtype, f.Out = tensor.Bool, tensor.Bool
@@ -124,7 +140,8 @@ func (e elementwise) define(d *def) {
 	if e.signedMayFail && computed == tensor.Int64 {
 		d.Kernel(func(l *local) { l.Map(f, l.NewOut(0), l.In...) })
 	}
-	if e.linear != nil {
+	// Addends of 16 bits may overflow or round in arithmetic where their sum does not.
+	if e.linear != nil && (!dtype.IsHalf() || len(operands) == 1) {
 		e.linear(d)
 	}
 	if e.grads == nil {

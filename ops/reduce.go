@@ -38,7 +38,7 @@ func (r reduction) define(d *def, how tensor.Reduction, dtype tensor.DType, fini
 	d.Labels([][]int{sequence(d.In(0).NDim())}, r.labels)
 	d.Rule.Reduction = how
 	d.ComputeIn(dtype, 0)
-	if how == tensor.Sum {
+	if how == tensor.Sum && !dtype.IsHalf() {
 		d.Linear(0)
 	}
 	d.DeferrableKernel(func(l *local) {

@@ -28,6 +28,8 @@ func negative[T kernel.Number](x T) T { return -x }
 
 func unchanged[T any](x T) T { return x }
 
+func nothing[T kernel.Number](T) T { return 0 }
+
 func square[T kernel.Number](x T) T { return x * x }
 
 func sign[T kernel.Number](x T) T {
@@ -47,9 +49,15 @@ func init() {
 		name: "negative", goName: "Neg", doc: "Returns -x.", linear: linearInAll, grads: []formula{negate},
 		loops: floatLoops(negative[float64], vector.Negative).withIntegers(negative[int64], negative[uint64]),
 	})
+	for name, what := range map[string]string{"positive": "+x", "real": "the real part of x, which is x", "conj": "the conjugate of x, which is x"} {
+		unary(elementwise{
+			name: name, doc: "Returns " + what + ".", linear: linearInAll, grads: []formula{passOn},
+			loops: floatLoops(unchanged[float64], func(out, a []float32) { copy(out, a) }).withIntegers(unchanged[int64], unchanged[uint64]),
+		})
+	}
 	unary(elementwise{
-		name: "positive", doc: "Returns +x.", linear: linearInAll, grads: []formula{passOn},
-		loops: floatLoops(unchanged[float64], func(out, a []float32) { copy(out, a) }).withIntegers(unchanged[int64], unchanged[uint64]),
+		name: "imag", doc: "Returns the imaginary part of x, which is 0.", linear: linearInAll, grads: []formula{flat},
+		loops: floatLoops(nothing[float64], nil).withIntegers(nothing[int64], nothing[uint64]),
 	})
 	unary(elementwise{
 		name: "abs", doc: "Returns the absolute value of x.",

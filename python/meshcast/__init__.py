@@ -4,7 +4,7 @@ Write a program for one device, say where a few tensors live with ``meshcast.dis
 and get the values and gradients of the dense program.
 """
 
-from . import _asarray, _c, _dtypes, _errors, _site, autograd, dist, nn, testing
+from . import _asarray, _c, _dtypes, _errors, _site, autograd, dist, linalg, nn, testing
 from ._asarray import asarray
 from ._custom_op import CustomOp, custom_op
 from ._dtypes import (
@@ -83,6 +83,7 @@ __all__ = [
     "int32",
     "int64",
     "is_grad_enabled",
+    "linalg",
     "manual_seed",
     "memory_stats",
     "nn",

@@ -89,6 +89,13 @@ OPERATOR(subtract, "subtract")
 OPERATOR(multiply, "multiply")
 OPERATOR(true_divide, "divide")
 OPERATOR(matrix_multiply, "matmul")
+OPERATOR(floor_divide, "floor_divide")
+OPERATOR(remainder, "remainder")
+OPERATOR(lshift, "bitwise_left_shift")
+OPERATOR(rshift, "bitwise_right_shift")
+OPERATOR(and, "bitwise_and")
+OPERATOR(or, "bitwise_or")
+OPERATOR(xor, "bitwise_xor")
 
 static Operator power_operator = {"pow", 0};
 
@@ -120,6 +127,7 @@ static PyObject *tensor_compare(PyObject *left, PyObject *right, int how) {
 UNARY_OPERATOR(negative, "negative")
 UNARY_OPERATOR(positive, "positive")
 UNARY_OPERATOR(absolute, "abs")
+UNARY_OPERATOR(invert, "bitwise_invert")
 
 typedef enum { SHAPE, NDIM, SIZE, DTYPE, IS_DIST, REQUIRES_GRAD } Attribute;
 
@@ -173,6 +181,14 @@ static PyType_Slot tensor_slots[] = {
     OPERATOR_SLOTS(true_divide),
     OPERATOR_SLOTS(matrix_multiply),
     OPERATOR_SLOTS(power),
+    OPERATOR_SLOTS(floor_divide),
+    OPERATOR_SLOTS(remainder),
+    OPERATOR_SLOTS(lshift),
+    OPERATOR_SLOTS(rshift),
+    OPERATOR_SLOTS(and),
+    OPERATOR_SLOTS(or),
+    OPERATOR_SLOTS(xor),
+    {Py_nb_invert, tensor_invert},
     {Py_nb_negative, tensor_negative},
     {Py_nb_positive, tensor_positive},
     {Py_nb_absolute, tensor_absolute},

@@ -11,23 +11,66 @@ if TYPE_CHECKING:
 
 __all__ = [
     "abs",
+    "acos",
+    "acosh",
     "add",
+    "all",
+    "any",
     "arange",
+    "argmax",
+    "argmin",
+    "asin",
+    "asinh",
     "astype",
+    "atan",
+    "atan2",
+    "atanh",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
     "broadcast_to",
+    "ceil",
+    "clip",
     "concat",
+    "conj",
+    "copysign",
     "cos",
+    "cosh",
+    "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
     "divide",
     "equal",
     "erf",
     "exp",
+    "expm1",
+    "floor",
+    "floor_divide",
     "full",
     "full_like",
     "greater",
     "greater_equal",
+    "hypot",
+    "imag",
+    "isfinite",
+    "isinf",
+    "isnan",
     "less",
     "less_equal",
     "log",
+    "log10",
+    "log1p",
+    "log2",
+    "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "logsumexp",
     "matmul",
     "matrix_transpose",
     "max",
@@ -37,47 +80,105 @@ __all__ = [
     "minimum",
     "multiply",
     "negative",
+    "nextafter",
     "not_equal",
     "ones",
     "ones_like",
     "permute_dims",
     "positive",
     "pow",
+    "prod",
     "rand",
     "randint",
     "randn",
+    "real",
+    "reciprocal",
+    "remainder",
     "reshape",
+    "round",
+    "rsqrt",
     "sigmoid",
     "sign",
+    "signbit",
     "sin",
+    "sinh",
     "sqrt",
     "square",
+    "std",
     "subtract",
     "sum",
+    "tan",
     "tanh",
+    "tril",
+    "triu",
+    "trunc",
+    "var",
     "where",
     "zeros",
     "zeros_like",
 ]
 
 _abs = _c.op("abs")
+_acos = _c.op("acos")
+_acosh = _c.op("acosh")
 _add = _c.op("add")
+_all = _c.op("all")
+_any = _c.op("any")
 _arange = _c.op("arange")
+_argmax = _c.op("argmax")
+_argmin = _c.op("argmin")
+_asin = _c.op("asin")
+_asinh = _c.op("asinh")
 _astype = _c.op("astype")
+_atan = _c.op("atan")
+_atan2 = _c.op("atan2")
+_atanh = _c.op("atanh")
+_bitwise_and = _c.op("bitwise_and")
+_bitwise_invert = _c.op("bitwise_invert")
+_bitwise_left_shift = _c.op("bitwise_left_shift")
+_bitwise_or = _c.op("bitwise_or")
+_bitwise_right_shift = _c.op("bitwise_right_shift")
+_bitwise_xor = _c.op("bitwise_xor")
 _broadcast_to = _c.op("broadcast_to")
+_ceil = _c.op("ceil")
+_clip = _c.op("clip")
 _concat = _c.op("concat")
+_conj = _c.op("conj")
+_copysign = _c.op("copysign")
 _cos = _c.op("cos")
+_cosh = _c.op("cosh")
+_count_nonzero = _c.op("count_nonzero")
+_cumulative_prod = _c.op("cumulative_prod")
+_cumulative_sum = _c.op("cumulative_sum")
+_diff = _c.op("diff")
 _divide = _c.op("divide")
 _equal = _c.op("equal")
 _erf = _c.op("erf")
 _exp = _c.op("exp")
+_expm1 = _c.op("expm1")
+_floor = _c.op("floor")
+_floor_divide = _c.op("floor_divide")
 _full = _c.op("full")
 _full_like = _c.op("full_like")
 _greater = _c.op("greater")
 _greater_equal = _c.op("greater_equal")
+_hypot = _c.op("hypot")
+_imag = _c.op("imag")
+_isfinite = _c.op("isfinite")
+_isinf = _c.op("isinf")
+_isnan = _c.op("isnan")
 _less = _c.op("less")
 _less_equal = _c.op("less_equal")
 _log = _c.op("log")
+_log10 = _c.op("log10")
+_log1p = _c.op("log1p")
+_log2 = _c.op("log2")
+_logaddexp = _c.op("logaddexp")
+_logical_and = _c.op("logical_and")
+_logical_not = _c.op("logical_not")
+_logical_or = _c.op("logical_or")
+_logical_xor = _c.op("logical_xor")
+_logsumexp = _c.op("logsumexp")
 _matmul = _c.op("matmul")
 _matrix_transpose = _c.op("matrix_transpose")
 _max = _c.op("max")
@@ -87,24 +188,39 @@ _min = _c.op("min")
 _minimum = _c.op("minimum")
 _multiply = _c.op("multiply")
 _negative = _c.op("negative")
+_nextafter = _c.op("nextafter")
 _not_equal = _c.op("not_equal")
 _ones = _c.op("ones")
 _ones_like = _c.op("ones_like")
 _permute_dims = _c.op("permute_dims")
 _positive = _c.op("positive")
 _pow = _c.op("pow")
+_prod = _c.op("prod")
 _rand = _c.op("rand")
 _randint = _c.op("randint")
 _randn = _c.op("randn")
+_real = _c.op("real")
+_reciprocal = _c.op("reciprocal")
+_remainder = _c.op("remainder")
 _reshape = _c.op("reshape")
+_round = _c.op("round")
+_rsqrt = _c.op("rsqrt")
 _sigmoid = _c.op("sigmoid")
 _sign = _c.op("sign")
+_signbit = _c.op("signbit")
 _sin = _c.op("sin")
+_sinh = _c.op("sinh")
 _sqrt = _c.op("sqrt")
 _square = _c.op("square")
+_std = _c.op("std")
 _subtract = _c.op("subtract")
 _sum = _c.op("sum")
+_tan = _c.op("tan")
 _tanh = _c.op("tanh")
+_tril = _c.op("tril")
+_triu = _c.op("triu")
+_trunc = _c.op("trunc")
+_var = _c.op("var")
 _where = _c.op("where")
 _zeros = _c.op("zeros")
 _zeros_like = _c.op("zeros_like")
@@ -115,9 +231,29 @@ def abs(x: _t.TensorLike) -> _t.Tensor:
     return _abs(x)
 
 
+def acos(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the inverse cosine of x."""
+    return _acos(x)
+
+
+def acosh(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the inverse hyperbolic cosine of x."""
+    return _acosh(x)
+
+
 def add(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     """Returns x1 + x2."""
     return _add(x1, x2)
+
+
+def all(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
+    """Returns whether every element of x along the axes is true, or not zero."""
+    return _all(x, axis, keepdims)
+
+
+def any(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
+    """Returns whether any element of x along the axes is true, or not zero."""
+    return _any(x, axis, keepdims)
 
 
 def arange(start: float, stop: float | None = None, step: float = 1, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
@@ -126,9 +262,78 @@ def arange(start: float, stop: float | None = None, step: float = 1, *, dtype: _
     return _new_leaf("arange", _arange(start, stop, step, dtype), device, requires_grad)
 
 
+def argmax(x: _t.TensorLike, axis: int | None = None, *, keepdims: bool = False) -> _t.Tensor:
+    """Returns the index of the first largest element, or the first NaN, along an axis or in all of
+    x flattened."""
+    return _argmax(x, axis, keepdims)
+
+
+def argmin(x: _t.TensorLike, axis: int | None = None, *, keepdims: bool = False) -> _t.Tensor:
+    """Returns the index of the first smallest element, or the first NaN, along an axis or in all
+    of x flattened."""
+    return _argmin(x, axis, keepdims)
+
+
+def asin(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the inverse sine of x."""
+    return _asin(x)
+
+
+def asinh(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the inverse hyperbolic sine of x."""
+    return _asinh(x)
+
+
 def astype(x: _t.TensorLike, dtype: _t.DType) -> _t.Tensor:
     """Returns x with another dtype. Floats become integers by truncation."""
     return _astype(x, dtype)
+
+
+def atan(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the inverse tangent of x."""
+    return _atan(x)
+
+
+def atan2(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns the angle of the point (x2, x1), in radians."""
+    return _atan2(x1, x2)
+
+
+def atanh(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the inverse hyperbolic tangent of x."""
+    return _atanh(x)
+
+
+def bitwise_and(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns x1 & x2, for integers or bools."""
+    return _bitwise_and(x1, x2)
+
+
+def bitwise_invert(x: _t.TensorLike) -> _t.Tensor:
+    """Returns ~x, for integers or bools."""
+    return _bitwise_invert(x)
+
+
+def bitwise_left_shift(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns x1 << x2. A count that is negative, or the dtype's width or more, shifts every bit
+    out."""
+    return _bitwise_left_shift(x1, x2)
+
+
+def bitwise_or(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns x1 | x2, for integers or bools."""
+    return _bitwise_or(x1, x2)
+
+
+def bitwise_right_shift(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns x1 >> x2, keeping the sign. A count that is negative, or the dtype's width or more,
+    shifts every bit out."""
+    return _bitwise_right_shift(x1, x2)
+
+
+def bitwise_xor(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns x1 ^ x2, for integers or bools."""
+    return _bitwise_xor(x1, x2)
 
 
 def broadcast_to(x: _t.TensorLike, shape: _t.Ints) -> _t.Tensor:
@@ -136,14 +341,63 @@ def broadcast_to(x: _t.TensorLike, shape: _t.Ints) -> _t.Tensor:
     return _broadcast_to(x, shape)
 
 
+def ceil(x: _t.TensorLike) -> _t.Tensor:
+    """Returns x rounded up."""
+    return _ceil(x)
+
+
+def clip(x: _t.TensorLike, min: _t.Operand | None = None, max: _t.Operand | None = None) -> _t.Tensor:
+    """Returns x limited to the range from min to max, or NaN if any of them is. At a bound, x
+    takes the gradient."""
+    return _clip(x, min, max)
+
+
 def concat(arrays: _t.TensorList, axis: int | None = 0) -> _t.Tensor:
     """Joins tensors along an axis, or end to end if it is None."""
     return _concat(arrays, axis)
 
 
+def conj(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the conjugate of x, which is x."""
+    return _conj(x)
+
+
+def copysign(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns the size of x1 with the sign of x2."""
+    return _copysign(x1, x2)
+
+
 def cos(x: _t.TensorLike) -> _t.Tensor:
     """Returns the cosine of x."""
     return _cos(x)
+
+
+def cosh(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the hyperbolic cosine of x."""
+    return _cosh(x)
+
+
+def count_nonzero(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
+    """Returns how many elements of x along the axes are not zero."""
+    return _count_nonzero(x, axis, keepdims)
+
+
+def cumulative_prod(x: _t.TensorLike, axis: int | None = None, *, dtype: _t.DType | None = None, include_initial: bool = False) -> _t.Tensor:
+    """Returns the running products of x along an axis, which a vector need not name. Integers and
+    bools give 64 bits."""
+    return _cumulative_prod(x, axis, dtype, include_initial)
+
+
+def cumulative_sum(x: _t.TensorLike, axis: int | None = None, *, dtype: _t.DType | None = None, include_initial: bool = False) -> _t.Tensor:
+    """Returns the running sums of x along an axis, which a vector need not name. Integers and
+    bools give 64 bits."""
+    return _cumulative_sum(x, axis, dtype, include_initial)
+
+
+def diff(x: _t.TensorLike, *, axis: int = -1, n: int = 1, prepend: _t.TensorLike | None = None, append: _t.TensorLike | None = None) -> _t.Tensor:
+    """Returns the differences of neighbours along an axis, taken n times, after joining prepend
+    and append to x."""
+    return _diff(x, axis, n, prepend, append)
 
 
 def divide(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
@@ -166,6 +420,21 @@ def exp(x: _t.TensorLike) -> _t.Tensor:
     return _exp(x)
 
 
+def expm1(x: _t.TensorLike) -> _t.Tensor:
+    """Returns exp(x) - 1, precisely also near 0."""
+    return _expm1(x)
+
+
+def floor(x: _t.TensorLike) -> _t.Tensor:
+    """Returns x rounded down."""
+    return _floor(x)
+
+
+def floor_divide(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns x1 / x2, rounded down. An integer divided by zero gives 0."""
+    return _floor_divide(x1, x2)
+
+
 def full(shape: _t.Ints, fill_value: _t.Operand, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns a tensor filled with one value."""
     return _new_leaf("full", _full(shape, fill_value, dtype), device, requires_grad)
@@ -186,6 +455,31 @@ def greater_equal(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _greater_equal(x1, x2)
 
 
+def hypot(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns sqrt(x1 * x1 + x2 * x2), without overflow on the way."""
+    return _hypot(x1, x2)
+
+
+def imag(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the imaginary part of x, which is 0."""
+    return _imag(x)
+
+
+def isfinite(x: _t.TensorLike) -> _t.Tensor:
+    """Returns whether x is neither infinite nor NaN."""
+    return _isfinite(x)
+
+
+def isinf(x: _t.TensorLike) -> _t.Tensor:
+    """Returns whether x is infinite."""
+    return _isinf(x)
+
+
+def isnan(x: _t.TensorLike) -> _t.Tensor:
+    """Returns whether x is NaN."""
+    return _isnan(x)
+
+
 def less(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     """Returns x1 < x2."""
     return _less(x1, x2)
@@ -199,6 +493,51 @@ def less_equal(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
 def log(x: _t.TensorLike) -> _t.Tensor:
     """Returns the natural logarithm of x."""
     return _log(x)
+
+
+def log10(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the base 10 logarithm of x."""
+    return _log10(x)
+
+
+def log1p(x: _t.TensorLike) -> _t.Tensor:
+    """Returns log(1 + x), precisely also near 0."""
+    return _log1p(x)
+
+
+def log2(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the base 2 logarithm of x."""
+    return _log2(x)
+
+
+def logaddexp(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns log(exp(x1) + exp(x2)), without overflow on the way."""
+    return _logaddexp(x1, x2)
+
+
+def logical_and(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns x1 and x2. A number counts as true unless it is zero."""
+    return _logical_and(x1, x2)
+
+
+def logical_not(x: _t.TensorLike) -> _t.Tensor:
+    """Returns not x. A number counts as true unless it is zero."""
+    return _logical_not(x)
+
+
+def logical_or(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns x1 or x2. A number counts as true unless it is zero."""
+    return _logical_or(x1, x2)
+
+
+def logical_xor(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns x1 xor x2. A number counts as true unless it is zero."""
+    return _logical_xor(x1, x2)
+
+
+def logsumexp(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
+    """Returns log(sum(exp(x))) along the axes, without overflow on the way."""
+    return _logsumexp(x, axis, keepdims)
 
 
 def matmul(x1: _t.TensorLike, x2: _t.TensorLike) -> _t.Tensor:
@@ -249,6 +588,11 @@ def negative(x: _t.TensorLike) -> _t.Tensor:
     return _negative(x)
 
 
+def nextafter(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns the float that follows x1 in the direction of x2."""
+    return _nextafter(x1, x2)
+
+
 def not_equal(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     """Returns x1 != x2."""
     return _not_equal(x1, x2)
@@ -279,6 +623,12 @@ def pow(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _pow(x1, x2)
 
 
+def prod(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, dtype: _t.DType | None = None) -> _t.Tensor:
+    """Returns the product of x along the axes, or of all of it. Integers and bools multiply in 64
+    bits."""
+    return _prod(x, axis, keepdims, dtype)
+
+
 def rand(shape: _t.Ints, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns random numbers uniform on [0, 1)."""
     return _new_leaf("rand", _rand(shape, dtype, generator), device, requires_grad)
@@ -294,9 +644,35 @@ def randn(shape: _t.Ints, *, dtype: _t.DType | None = None, generator: _t.Genera
     return _new_leaf("randn", _randn(shape, dtype, generator), device, requires_grad)
 
 
+def real(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the real part of x, which is x."""
+    return _real(x)
+
+
+def reciprocal(x: _t.TensorLike) -> _t.Tensor:
+    """Returns 1 / x."""
+    return _reciprocal(x)
+
+
+def remainder(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
+    """Returns what floor_divide leaves over, with the sign of x2. An integer divided by zero
+    leaves 0."""
+    return _remainder(x1, x2)
+
+
 def reshape(x: _t.TensorLike, shape: _t.Ints) -> _t.Tensor:
     """Returns the elements of x in a new shape, in which one length may be -1."""
     return _reshape(x, shape)
+
+
+def round(x: _t.TensorLike) -> _t.Tensor:
+    """Returns x rounded to the nearest integer, and halves to the even one."""
+    return _round(x)
+
+
+def rsqrt(x: _t.TensorLike) -> _t.Tensor:
+    """Returns 1 / sqrt(x)."""
+    return _rsqrt(x)
 
 
 def sigmoid(x: _t.TensorLike) -> _t.Tensor:
@@ -309,9 +685,19 @@ def sign(x: _t.TensorLike) -> _t.Tensor:
     return _sign(x)
 
 
+def signbit(x: _t.TensorLike) -> _t.Tensor:
+    """Returns whether x has its sign bit set, as -0.0 does."""
+    return _signbit(x)
+
+
 def sin(x: _t.TensorLike) -> _t.Tensor:
     """Returns the sine of x."""
     return _sin(x)
+
+
+def sinh(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the hyperbolic sine of x."""
+    return _sinh(x)
 
 
 def sqrt(x: _t.TensorLike) -> _t.Tensor:
@@ -324,6 +710,12 @@ def square(x: _t.TensorLike) -> _t.Tensor:
     return _square(x)
 
 
+def std(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
+    """Returns the standard deviation of x along the axes. It divides by the count less correction,
+    and is NaN unless that is positive."""
+    return _std(x, axis, keepdims, correction)
+
+
 def subtract(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     """Returns x1 - x2."""
     return _subtract(x1, x2)
@@ -334,9 +726,37 @@ def sum(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False
     return _sum(x, axis, keepdims, dtype)
 
 
+def tan(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the tangent of x."""
+    return _tan(x)
+
+
 def tanh(x: _t.TensorLike) -> _t.Tensor:
     """Returns the hyperbolic tangent of x."""
     return _tanh(x)
+
+
+def tril(x: _t.TensorLike, *, k: int = 0) -> _t.Tensor:
+    """Returns x with zeros above diagonal k of its last two axes. A positive k is above the main
+    diagonal."""
+    return _tril(x, k)
+
+
+def triu(x: _t.TensorLike, *, k: int = 0) -> _t.Tensor:
+    """Returns x with zeros below diagonal k of its last two axes. A positive k is above the main
+    diagonal."""
+    return _triu(x, k)
+
+
+def trunc(x: _t.TensorLike) -> _t.Tensor:
+    """Returns x rounded toward zero."""
+    return _trunc(x)
+
+
+def var(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
+    """Returns the variance of x along the axes. It divides by the count less correction, and is
+    NaN unless that is positive."""
+    return _var(x, axis, keepdims, correction)
 
 
 def where(condition: _t.Operand, x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:

@@ -8,13 +8,46 @@ from .. import _c
 if TYPE_CHECKING:
     from .. import _types as _t
 
+_abs = _c.op("abs")
+_all = _c.op("all")
+_any = _c.op("any")
+_argmax = _c.op("argmax")
+_argmin = _c.op("argmin")
 _astype = _c.op("astype")
+_ceil = _c.op("ceil")
+_clip = _c.op("clip")
 _clone = _c.op("clone")
+_cos = _c.op("cos")
+_count_nonzero = _c.op("count_nonzero")
+_cumulative_prod = _c.op("cumulative_prod")
+_cumulative_sum = _c.op("cumulative_sum")
 _detach = _c.op("detach")
+_erf = _c.op("erf")
+_exp = _c.op("exp")
+_floor = _c.op("floor")
+_isfinite = _c.op("isfinite")
+_isinf = _c.op("isinf")
+_isnan = _c.op("isnan")
+_log = _c.op("log")
+_logsumexp = _c.op("logsumexp")
 _max = _c.op("max")
 _mean = _c.op("mean")
 _min = _c.op("min")
+_pow = _c.op("pow")
+_prod = _c.op("prod")
+_reciprocal = _c.op("reciprocal")
+_round = _c.op("round")
+_rsqrt = _c.op("rsqrt")
+_sign = _c.op("sign")
+_sin = _c.op("sin")
+_sqrt = _c.op("sqrt")
+_square = _c.op("square")
+_std = _c.op("std")
 _sum = _c.op("sum")
+_tanh = _c.op("tanh")
+_tril = _c.op("tril")
+_triu = _c.op("triu")
+_var = _c.op("var")
 
 
 class Methods(_c.TensorBase):
@@ -22,17 +55,98 @@ class Methods(_c.TensorBase):
 
     __slots__ = ()
 
+    def abs(self) -> _t.Tensor:
+        """Returns the absolute value of x."""
+        return _abs(self)
+
+    def all(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
+        """Returns whether every element of x along the axes is true, or not zero."""
+        return _all(self, axis, keepdims)
+
+    def any(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
+        """Returns whether any element of x along the axes is true, or not zero."""
+        return _any(self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> _t.Tensor:
+        """Returns the index of the first largest element, or the first NaN, along an axis or in
+        all of x flattened."""
+        return _argmax(self, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> _t.Tensor:
+        """Returns the index of the first smallest element, or the first NaN, along an axis or in
+        all of x flattened."""
+        return _argmin(self, axis, keepdims)
+
     def astype(self, dtype: _t.DType) -> _t.Tensor:
         """Returns x with another dtype. Floats become integers by truncation."""
         return _astype(self, dtype)
+
+    def ceil(self) -> _t.Tensor:
+        """Returns x rounded up."""
+        return _ceil(self)
+
+    def clip(self, min: _t.Operand | None = None, max: _t.Operand | None = None) -> _t.Tensor:
+        """Returns x limited to the range from min to max, or NaN if any of them is. At a bound, x
+        takes the gradient."""
+        return _clip(self, min, max)
 
     def clone(self) -> _t.Tensor:
         """Returns a copy of x, through which gradients flow."""
         return _clone(self)
 
+    def cos(self) -> _t.Tensor:
+        """Returns the cosine of x."""
+        return _cos(self)
+
+    def count_nonzero(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
+        """Returns how many elements of x along the axes are not zero."""
+        return _count_nonzero(self, axis, keepdims)
+
+    def cumulative_prod(self, axis: int | None = None, *, dtype: _t.DType | None = None, include_initial: bool = False) -> _t.Tensor:
+        """Returns the running products of x along an axis, which a vector need not name. Integers
+        and bools give 64 bits."""
+        return _cumulative_prod(self, axis, dtype, include_initial)
+
+    def cumulative_sum(self, axis: int | None = None, *, dtype: _t.DType | None = None, include_initial: bool = False) -> _t.Tensor:
+        """Returns the running sums of x along an axis, which a vector need not name. Integers and
+        bools give 64 bits."""
+        return _cumulative_sum(self, axis, dtype, include_initial)
+
     def detach(self) -> _t.Tensor:
         """Returns the value of x, cut off from the graph."""
         return _detach(self)
+
+    def erf(self) -> _t.Tensor:
+        """Returns the error function of x."""
+        return _erf(self)
+
+    def exp(self) -> _t.Tensor:
+        """Returns e to the power x."""
+        return _exp(self)
+
+    def floor(self) -> _t.Tensor:
+        """Returns x rounded down."""
+        return _floor(self)
+
+    def isfinite(self) -> _t.Tensor:
+        """Returns whether x is neither infinite nor NaN."""
+        return _isfinite(self)
+
+    def isinf(self) -> _t.Tensor:
+        """Returns whether x is infinite."""
+        return _isinf(self)
+
+    def isnan(self) -> _t.Tensor:
+        """Returns whether x is NaN."""
+        return _isnan(self)
+
+    def log(self) -> _t.Tensor:
+        """Returns the natural logarithm of x."""
+        return _log(self)
+
+    def logsumexp(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
+        """Returns log(sum(exp(x))) along the axes, without overflow on the way."""
+        return _logsumexp(self, axis, keepdims)
 
     def max(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns the largest element of x along the axes, or NaN if there is one. Ties share the
@@ -48,7 +162,68 @@ class Methods(_c.TensorBase):
         gradient evenly."""
         return _min(self, axis, keepdims)
 
+    def pow(self, x2: _t.Operand) -> _t.Tensor:
+        """Returns x1 to the power x2. An integer to a negative power is an error."""
+        return _pow(self, x2)
+
+    def prod(self, axis: _t.Ints | None = None, *, keepdims: bool = False, dtype: _t.DType | None = None) -> _t.Tensor:
+        """Returns the product of x along the axes, or of all of it. Integers and bools multiply in
+        64 bits."""
+        return _prod(self, axis, keepdims, dtype)
+
+    def reciprocal(self) -> _t.Tensor:
+        """Returns 1 / x."""
+        return _reciprocal(self)
+
+    def round(self) -> _t.Tensor:
+        """Returns x rounded to the nearest integer, and halves to the even one."""
+        return _round(self)
+
+    def rsqrt(self) -> _t.Tensor:
+        """Returns 1 / sqrt(x)."""
+        return _rsqrt(self)
+
+    def sign(self) -> _t.Tensor:
+        """Returns -1, 0 or 1 for the sign of x, and NaN for NaN."""
+        return _sign(self)
+
+    def sin(self) -> _t.Tensor:
+        """Returns the sine of x."""
+        return _sin(self)
+
+    def sqrt(self) -> _t.Tensor:
+        """Returns the square root of x."""
+        return _sqrt(self)
+
+    def square(self) -> _t.Tensor:
+        """Returns x * x."""
+        return _square(self)
+
+    def std(self, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
+        """Returns the standard deviation of x along the axes. It divides by the count less
+        correction, and is NaN unless that is positive."""
+        return _std(self, axis, keepdims, correction)
+
     def sum(self, axis: _t.Ints | None = None, *, keepdims: bool = False, dtype: _t.DType | None = None) -> _t.Tensor:
         """Returns the sum of x along the axes, or of all of it. Integers and bools add up in 64
         bits."""
         return _sum(self, axis, keepdims, dtype)
+
+    def tanh(self) -> _t.Tensor:
+        """Returns the hyperbolic tangent of x."""
+        return _tanh(self)
+
+    def tril(self, *, k: int = 0) -> _t.Tensor:
+        """Returns x with zeros above diagonal k of its last two axes. A positive k is above the
+        main diagonal."""
+        return _tril(self, k)
+
+    def triu(self, *, k: int = 0) -> _t.Tensor:
+        """Returns x with zeros below diagonal k of its last two axes. A positive k is above the
+        main diagonal."""
+        return _triu(self, k)
+
+    def var(self, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
+        """Returns the variance of x along the axes. It divides by the count less correction, and
+        is NaN unless that is positive."""
+        return _var(self, axis, keepdims, correction)

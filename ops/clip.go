@@ -1,0 +1,63 @@
+package ops
+
+import (
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+func clipLoop[T kernel.Number]() kernel.Loop {
+	return kernel.Ternary(func(out, a, low, high []T) {
+		for i, x := range a {
+			out[i] = min(max(x, low[i]), high[i])
+		}
+	})
+}
+
+func init() {
+	low, high := param("min", bridge.KindOperand), param("max", bridge.KindOperand)
+	register(&record{
+		Name: "clip", Go: "Clip", Python: mainAndMethod,
+		Doc:    "Returns x limited to the range from min to max, or NaN if any of them is. At a bound, x takes the gradient.",
+		Params: params{xParam, low.Or(nil), high.Or(nil)}, Define: defineClip,
+		Samples: samples{{reals(5, 2), -1, 0.5}, {reals(7), nil, reals(7)}, {indices(9, 5), 2}},
+	})
+	elementwise{
+		name: "clip_between", doc: "Is clip with both bounds.", hidden: true,
+		loops: loops{clipLoop[float32](), clipLoop[float64](), clipLoop[int64](), clipLoop[uint64](), clipLoop[uint8]()},
+		grads: []formula{
+			clipGrad(func(c *call, below, above *handle) *handle {
+				return c.Op("logical_not", c.Op("logical_or", below, above))
+			}),
+			clipGrad(func(c *call, below, above *handle) *handle { return c.Op("greater", below, above) }),
+			clipGrad(func(_ *call, _, above *handle) *handle { return above }),
+		},
+	}.register(params{xParam, low, high}, samples{{reals(5, 2), reals(2), reals(5, 1)}})
+}
+
+// clipGrad passes the gradient where chosen says, given where x is raised to min and where the result is lowered to max.
+func clipGrad(chosen func(c *call, below, above *handle) *handle) formula {
+	return formula{usesIn(0) | usesIn(1) | usesIn(2), func(c *call) *handle {
+		below, above := c.Op("less", c.In(0), c.In(1)), c.Op("greater", c.Op("maximum", c.In(0), c.In(1)), c.In(2))
+		return c.Op("where", chosen(c, below, above), c.Grad, 0)
+	}}
+}
+
+func defineClip(d *def) {
+	x, dtype := d.In(0), d.Promote(0, 1, 2)
+	d.Expand(func(c *call) *handle {
+		// A bound that is missing, or an integer beyond that end of the dtype's range, limits nothing.
+		bound := func(operand int, end tensor.Reduction) any {
+			v, isScalar := c.In(operand).(tensor.Scalar)
+			if c.In(operand) == nil || isScalar && !v.Fits(dtype) && (v.Float() < 0) == (end == tensor.Max) {
+				return end.Identity(dtype).Dense(dtype).Item()
+			}
+			return c.In(operand)
+		}
+		clipped := c.Op("clip_between", c.In(0), bound(1, tensor.Max), bound(2, tensor.Min))
+		if x.DType.IsFloat() {
+			return c.Op("astype", clipped, x.DType)
+		}
+		return clipped
+	})
+}

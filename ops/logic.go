@@ -1,0 +1,98 @@
+package ops
+
+import (
+	"math"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+func bitAnd[T uint8 | uint64](out, a, b []T) {
+	for i, x := range a {
+		out[i] = x & b[i]
+	}
+}
+
+func bitOr[T uint8 | uint64](out, a, b []T) {
+	for i, x := range a {
+		out[i] = x | b[i]
+	}
+}
+
+func bitXor[T uint8 | uint64](out, a, b []T) {
+	for i, x := range a {
+		out[i] = x ^ b[i]
+	}
+}
+
+var notLoop = kernel.Unary(func(out, a []bool) {
+	for i, x := range a {
+		out[i] = !x
+	}
+})
+
+// connective registers the bitwise and the logical form of an operator.
+func connective(name, symbol string, words func(out, a, b []uint64), bools func(out, a, b []uint8)) {
+	binary(elementwise{
+		name: "bitwise_" + name, doc: "Returns x1 " + symbol + " x2, for integers or bools.",
+		loops: loops{signed: kernel.Binary(words), unsigned: kernel.Binary(words), bools: kernel.Binary(bools)},
+	})
+	logical(name, "x1 "+name+" x2", kernel.Binary(bools),
+		params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)}, samples{{flags(5, 2), flags(2)}, {indices(2, 7), true}})
+}
+
+func logical(name, what string, loop kernel.Loop, operands params, examples samples) {
+	register(&record{
+		Name: "logical_" + name, Go: goName("logical_" + name), Python: inMain,
+		Doc: "Returns " + what + ". A number counts as true unless it is zero.", Params: operands, Samples: examples,
+		Define: func(d *def) {
+			d.ComputeIn(tensor.Bool, sequence(d.Operands())...)
+			defineMap(d, tensor.Bool, &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{tensor.Bool, tensor.Bool}, Out: tensor.Bool})
+			d.Constant()
+		},
+	})
+}
+
+// A negative count becomes a huge one, which shifts every bit out.
+func shiftLeft[T int64 | uint64](x, count T) T  { return x << uint64(count) }
+func shiftRight[T int64 | uint64](x, count T) T { return x >> uint64(count) }
+
+// classification registers a test of one number.
+func classification(name, goName, what string, test func(float64) bool) {
+	unary(elementwise{
+		name: name, goName: goName, doc: "Returns whether x " + what + ".", predicate: true,
+		loops: loops{classify[float32](test), classify[float64](test), classify[int64](test), classify[uint64](test), classify[uint8](test)},
+	})
+}
+
+func classify[T kernel.Number](test func(float64) bool) kernel.Loop {
+	return kernel.Unary(func(out []bool, a []T) {
+		for i, x := range a {
+			out[i] = test(float64(x))
+		}
+	})
+}
+
+func init() {
+	connective("and", "&", bitAnd[uint64], bitAnd[uint8])
+	connective("or", "|", bitOr[uint64], bitOr[uint8])
+	connective("xor", "^", bitXor[uint64], bitXor[uint8])
+	logical("not", "not x", notLoop, params{xParam}, samples{{flags(5, 2)}})
+	unary(elementwise{
+		name: "bitwise_invert", doc: "Returns ~x, for integers or bools.",
+		loops: loops{bools: notLoop}.withIntegers(func(x int64) int64 { return ^x }, func(x uint64) uint64 { return ^x }),
+	})
+	const shiftedOut = " A count that is negative, or the dtype's width or more, shifts every bit out."
+	binary(elementwise{
+		name: "bitwise_left_shift", doc: "Returns x1 << x2." + shiftedOut, loops: loops{}.withIntegerPairs(shiftLeft[int64], shiftLeft[uint64]),
+	})
+	binary(elementwise{
+		name: "bitwise_right_shift", doc: "Returns x1 >> x2, keeping the sign." + shiftedOut,
+		loops: loops{}.withIntegerPairs(shiftRight[int64], shiftRight[uint64]),
+	})
+	classification("isnan", "IsNaN", "is NaN", math.IsNaN)
+	classification("isinf", "IsInf", "is infinite", func(x float64) bool { return math.IsInf(x, 0) })
+	classification("isfinite", "IsFinite", "is neither infinite nor NaN", func(x float64) bool { return math.Abs(x) <= math.MaxFloat64 })
+	classification("signbit", "SignBit", "has its sign bit set, as -0.0 does", math.Signbit)
+}
