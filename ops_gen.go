@@ -276,9 +276,27 @@ func (t *Tensor) Exp() *Tensor {
 	return apply("exp", nil, t)
 }
 
+// ExpandDims returns x with a new axis of length 1 at each given position of the result. Here x
+// is t. Options: [WithAxis].
+func (t *Tensor) ExpandDims(options ...Option) *Tensor {
+	return apply("expand_dims", options, t)
+}
+
 // Expm1 returns exp(x) - 1, precisely also near 0. Here x is t.
 func (t *Tensor) Expm1() *Tensor {
 	return apply("expm1", nil, t)
+}
+
+// Flatten returns x with the axes from start_axis to end_axis merged into one. Here x is t.
+// Options: [WithStartAxis], [WithEndAxis].
+func (t *Tensor) Flatten(options ...Option) *Tensor {
+	return apply("flatten", options, t)
+}
+
+// Flip returns x reversed along the given axes, or along all of them. Here x is t. Options:
+// [WithAxis].
+func (t *Tensor) Flip(options ...Option) *Tensor {
+	return apply("flip", options, t)
 }
 
 // Floor returns x rounded down. Here x is t.
@@ -516,6 +534,12 @@ func Minimum(x1 Operand, x2 Operand) *Tensor {
 	return apply("minimum", nil, x1, x2)
 }
 
+// MoveAxis returns x with the source axes at their destinations, and the others in their old
+// order. Here x is t.
+func (t *Tensor) MoveAxis(source []int, destination ...int) *Tensor {
+	return apply("moveaxis", nil, t, source, destination)
+}
+
 // MSELoss returns the squared difference of input and target, which have one shape. Here input
 // is t. Options: [WithReduction].
 func (t *Tensor) MSELoss(target *Tensor, options ...Option) *Tensor {
@@ -565,6 +589,13 @@ func Ones(shape []int, options ...Option) *Tensor {
 // OnesLike returns ones with the shape and layout of x. Here x is t. Options: [WithDType].
 func (t *Tensor) OnesLike(options ...Option) *Tensor {
 	return apply("ones_like", options, t)
+}
+
+// Pad returns x with a border. The width is one number, one pair of before and after, or a pair
+// for each axis. The mode is constant, edge, reflect, symmetric or wrap, as in NumPy. Here x is
+// t. Options: [WithMode], [WithConstantValues].
+func (t *Tensor) Pad(padWidth [][]int, options ...Option) *Tensor {
+	return apply("pad", options, t, padWidth)
 }
 
 // PermuteDims returns x with its axes in the given order. Here x is t.
@@ -637,9 +668,21 @@ func Remainder(x1 Operand, x2 Operand) *Tensor {
 	return apply("remainder", nil, x1, x2)
 }
 
+// Repeat repeats each slice of x along an axis, or each element in row-major order if that is
+// None. A tensor of repeats has a count for each. Here x is t. Options: [WithAxis].
+func (t *Tensor) Repeat(repeats Operand, options ...Option) *Tensor {
+	return apply("repeat", options, t, repeats)
+}
+
 // Reshape returns the elements of x in a new shape, in which one length may be -1. Here x is t.
 func (t *Tensor) Reshape(shape ...int) *Tensor {
 	return apply("reshape", nil, t, shape)
+}
+
+// Roll returns x shifted along the given axes, or in row-major order if there are none. What
+// leaves one end enters at the other. Here x is t. Options: [WithAxis].
+func (t *Tensor) Roll(shift []int, options ...Option) *Tensor {
+	return apply("roll", options, t, shift)
 }
 
 // Round returns x rounded to the nearest integer, and halves to the even one. Here x is t.
@@ -682,6 +725,12 @@ func (t *Tensor) Softmax(options ...Option) *Tensor {
 	return apply("softmax", options, t)
 }
 
+// SplitAt cuts x along an axis before each of the given indices, or into a number of equal
+// parts. Here x is t. Options: [WithAxis].
+func (t *Tensor) SplitAt(indicesOrSections []int, options ...Option) []*Tensor {
+	return applyAll("split", options, t, indicesOrSections)
+}
+
 // Sqrt returns the square root of x. Here x is t.
 func (t *Tensor) Sqrt() *Tensor {
 	return apply("sqrt", nil, t)
@@ -690,6 +739,17 @@ func (t *Tensor) Sqrt() *Tensor {
 // Square returns x * x. Here x is t.
 func (t *Tensor) Square() *Tensor {
 	return apply("square", nil, t)
+}
+
+// Squeeze returns x without the given axes of length 1, or without all of them. Here x is t.
+// Options: [WithAxis].
+func (t *Tensor) Squeeze(options ...Option) *Tensor {
+	return apply("squeeze", options, t)
+}
+
+// Stack joins tensors of one shape along a new axis. Options: [WithAxis].
+func Stack(arrays []*Tensor, options ...Option) *Tensor {
+	return apply("stack", options, arrays)
 }
 
 // Std returns the standard deviation of x along the axes. It divides by the count less
@@ -715,6 +775,23 @@ func (t *Tensor) Sum(options ...Option) *Tensor {
 	return apply("sum", options, t)
 }
 
+// SwapAxes returns x with two axes exchanged. Here x is t.
+func (t *Tensor) SwapAxes(axis1 int, axis2 int) *Tensor {
+	return apply("swapaxes", nil, t, axis1, axis2)
+}
+
+// Take returns the slices of x at the given indices along an axis, or its elements in row-major
+// order if that is None. Here x is t. Options: [WithAxis].
+func (t *Tensor) Take(indices *Tensor, options ...Option) *Tensor {
+	return apply("take", options, t, indices)
+}
+
+// TakeAlongAxis returns for each position of indices the element of x with that index along an
+// axis. The other axes broadcast. Here x is t. Options: [WithAxis].
+func (t *Tensor) TakeAlongAxis(indices *Tensor, options ...Option) *Tensor {
+	return apply("take_along_axis", options, t, indices)
+}
+
 // Tan returns the tangent of x. Here x is t.
 func (t *Tensor) Tan() *Tensor {
 	return apply("tan", nil, t)
@@ -723,6 +800,12 @@ func (t *Tensor) Tan() *Tensor {
 // Tanh returns the hyperbolic tangent of x. Here x is t.
 func (t *Tensor) Tanh() *Tensor {
 	return apply("tanh", nil, t)
+}
+
+// Tile returns whole copies of x, as many along each of the last axes as repetitions says. Here
+// x is t.
+func (t *Tensor) Tile(repetitions ...int) *Tensor {
+	return apply("tile", nil, t, repetitions)
 }
 
 // Tril returns x with zeros above diagonal k of its last two axes. A positive k is above the
@@ -745,6 +828,11 @@ func (t *Tensor) Trunc() *Tensor {
 // Unshard returns the global value of x as a dense tensor. Here x is t.
 func (t *Tensor) Unshard() *Tensor {
 	return apply("unshard_dtensor", nil, t)
+}
+
+// Unstack returns the slices of x along an axis. Here x is t. Options: [WithAxis].
+func (t *Tensor) Unstack(options ...Option) []*Tensor {
+	return applyAll("unstack", options, t)
 }
 
 // Var returns the variance of x along the axes. It divides by the count less correction, and is
@@ -792,11 +880,17 @@ func WithAxis(value ...int) Option { return Option{"axis", oneOrMany(value)} }
 // WithBias sets an op's bias.
 func WithBias(value *Tensor) Option { return Option{"bias", value} }
 
+// WithConstantValues sets an op's constant_values.
+func WithConstantValues(value Operand) Option { return Option{"constant_values", value} }
+
 // WithCorrection sets an op's correction.
 func WithCorrection(value Operand) Option { return Option{"correction", value} }
 
 // WithDType sets an op's dtype.
 func WithDType(value DType) Option { return Option{"dtype", value} }
+
+// WithEndAxis sets an op's end_axis.
+func WithEndAxis(value int) Option { return Option{"end_axis", value} }
 
 // WithGenerator sets an op's generator.
 func WithGenerator(value *Generator) Option { return Option{"generator", value} }
@@ -816,6 +910,9 @@ func WithMax(value Operand) Option { return Option{"max", value} }
 // WithMin sets an op's min.
 func WithMin(value Operand) Option { return Option{"min", value} }
 
+// WithMode sets an op's mode.
+func WithMode(value string) Option { return Option{"mode", value} }
+
 // WithN sets an op's n.
 func WithN(value int) Option { return Option{"n", value} }
 
@@ -827,6 +924,9 @@ func WithPrepend(value *Tensor) Option { return Option{"prepend", value} }
 
 // WithReduction sets an op's reduction.
 func WithReduction(value string) Option { return Option{"reduction", value} }
+
+// WithStartAxis sets an op's start_axis.
+func WithStartAxis(value int) Option { return Option{"start_axis", value} }
 
 // WithStep sets an op's step.
 func WithStep(value Operand) Option { return Option{"step", value} }

@@ -126,7 +126,7 @@ func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
 }
 
 func (f *frame) expand(dst []*Tensor, p *plan) []*Tensor {
-	c := &Call{Scope: f.scope.Inner(f.reporter.op), Payload: f.call.Payload, inputs: make([]any, len(f.origins))}
+	c := &Call{Scope: f.scope.Inner(f.reporter.op), Payload: f.call.Payload, inputs: make([]any, len(f.origins)), expanding: f}
 	defer c.Close()
 	for i, o := range f.call.Operands {
 		if converted := f.origins[i]; o.Value != nil {

@@ -20,6 +20,8 @@ type Call struct {
 	outputs []*Tensor
 	specs   []*dist.Spec
 	needed  []bool
+	// expanding is the frame of the op that an expansion stands for.
+	expanding *frame
 }
 
 // In returns an operand, converted: a *Tensor, a tensor.Scalar or nil. A

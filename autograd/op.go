@@ -24,6 +24,8 @@ type Op struct {
 	Define func(d *Def)
 	// View marks an op that only describes its first operand's memory anew.
 	View bool
+	// Copies, if set, picks out the calls of a View whose result is no view after all.
+	Copies func(args []bridge.Arg) bool
 	// Creates marks an op that makes a new leaf, whose Python function takes requires_grad and device.
 	Creates bool
 	// Gathers says when the op has to gather its input, if it ever does.

@@ -37,6 +37,35 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 	steps.assign(target, steps.MoveLike(result, reduced(want)))
 }
 
+// Overwrite is the last step of an expansion. It runs an op whose first argument
+// is operand 0, and which may write over that if the expanded op was applied in place.
+func (c *Call) Overwrite(name string, args ...any) *Tensor {
+	f, packed := c.expanding, bridge.PackAll(append([]any{c.In(0)}, args...))
+	if f.target == nil {
+		return c.Apply(nil, Lookup(name), packed)[0]
+	}
+	if !f.target.Spec().IsDist() {
+		c.unshardAll(packed[1:])
+	}
+	// These two holds would make the target look shared.
+	c.Tensor(0).Release()
+	f.call.Operands[0].Value.Release()
+	f.call.Operands[0].Value, packed[0].Object = nil, f.target
+	return c.apply(nil, Lookup(name), packed, f.target)[0]
+}
+
+// unshardAll makes the tensors in args dense, so that a dense target need not join their mesh.
+func (s *Scope) unshardAll(args []bridge.Arg) {
+	for i, arg := range args {
+		switch object := arg.Object.(type) {
+		case *Tensor:
+			args[i].Object = s.MoveLike(object, object.Spec().On(nil, nil))
+		case bridge.List:
+			s.unshardAll(object)
+		}
+	}
+}
+
 // assign points target at source's value and, unless gradients are off, at its place in the graph.
 func (s *Scope) assign(target, source *Tensor) {
 	next := source.acquire()

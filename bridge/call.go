@@ -81,6 +81,8 @@ func (c *Call) bindOne(p *Param, a *Arg) {
 			}
 			c.Operands = append(c.Operands, o)
 		}
+	case KindIndex:
+		c.bindIndex(p, a)
 	case KindGenerator, KindPayload:
 		p.Check(*a)
 		c.Payload, _ = a.Object.(Payload)

@@ -33,6 +33,10 @@ const (
 	KindPlacements
 	KindGenerator
 	KindPayload
+	// KindIndex is a NumPy index: one entry or a list of them. Its tensors and integers are operands.
+	KindIndex
+	// KindIntPairs is an integer, a list of them, or a list of such lists.
+	KindIntPairs
 )
 
 var kinds = [...]struct {
@@ -53,6 +57,8 @@ var kinds = [...]struct {
 	KindPlacements: {"a list of placements, or a dict of them by mesh dim name", isPlacements},
 	KindGenerator:  {"a Generator", is[*random.Generator]},
 	KindPayload:    {"a callback", is[Payload]},
+	KindIndex:      {"an index", checkIndex},
+	KindIntPairs:   {"an integer, a pair of integers, or a pair for each axis", isIntPairs},
 }
 
 func is[T any](a Arg) bool {

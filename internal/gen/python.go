@@ -16,6 +16,7 @@ var pythonTypes = map[bridge.Kind]string{
 	bridge.KindBool: "bool", bridge.KindInt: "int", bridge.KindInts: "_t.Ints", bridge.KindFloat: "float",
 	bridge.KindScalar: "_t.Scalar", bridge.KindString: "str", bridge.KindDType: "_t.DType", bridge.KindMesh: "_t.ProcessMesh",
 	bridge.KindPlacements: "_t.Placements", bridge.KindGenerator: "_t.Generator",
+	bridge.KindIntPairs: "_t.IntPairs",
 }
 
 // pythonModules maps each place where a function can appear to its generated module.

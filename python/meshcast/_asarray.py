@@ -149,6 +149,11 @@ def as_tensor(op: str, name: str, value: object) -> Tensor:
     raise wrong_type(op, name, "a tensor", value)
 
 
+def as_value(op: str, name: str, value: Any, dtype: DType) -> Tensor:
+    """Returns what is to be written to a tensor. Python's numbers go straight to its dtype."""
+    return from_foreign(op, name, value, None if isinstance(value, np.ndarray) else dtype)
+
+
 def as_optional_tensor(op: str, name: str, value: object) -> Tensor | None:
     """Is as_tensor that keeps None."""
     return None if value is None else as_tensor(op, name, value)

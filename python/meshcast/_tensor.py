@@ -14,12 +14,15 @@ from . import _api, _asarray, _c, _dtypes
 from ._device import CPU, Device
 from ._errors import ArgumentTypeError, ArgumentValueError, Error, renamed, wrong_type
 from ._generated.methods import Methods
+from ._index import as_index
 from ._mesh import Placement, ProcessMesh, described_mesh, described_placement
 
 if TYPE_CHECKING:
     from ._types import Ints, Operand, TensorLike
 
 _copy = _c.in_place_op("copy_")
+_getitem = _c.op("getitem")
+_setitem = _c.in_place_op("setitem")
 _matrix_transpose = _c.op("matrix_transpose")
 _permute_dims = _c.op("permute_dims")
 _reshape = _c.op("reshape")
@@ -63,6 +66,14 @@ class Tensor(Methods):
     def reshape(self, shape: Ints, *lengths: int) -> Tensor:
         """Returns the elements in a new shape, given as a tuple or as separate lengths."""
         return _reshape(self, (shape, *lengths) if lengths else shape)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return _getitem(self, key if type(key) is int else as_index("getitem", key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not isinstance(value, Tensor | int | float):
+            value = _asarray.as_value("setitem", "value", value, self.dtype)
+        _setitem(self, value, key if type(key) is int else as_index("setitem", key))
 
     def __len__(self) -> int:
         if not self.ndim:

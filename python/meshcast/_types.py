@@ -20,4 +20,5 @@ TensorLike: TypeAlias = Tensor | NDArray[Any]
 Operand: TypeAlias = TensorLike | Scalar
 TensorList: TypeAlias = Sequence[TensorLike]
 Ints: TypeAlias = int | Sequence[int]
+IntPairs: TypeAlias = Ints | Sequence[Sequence[int]]
 Placements: TypeAlias = Sequence[Placement] | Mapping[str, Placement]

@@ -47,7 +47,9 @@ __all__ = [
     "equal",
     "erf",
     "exp",
+    "expand_dims",
     "expm1",
+    "flip",
     "floor",
     "floor_divide",
     "full",
@@ -78,12 +80,14 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "moveaxis",
     "multiply",
     "negative",
     "nextafter",
     "not_equal",
     "ones",
     "ones_like",
+    "pad",
     "permute_dims",
     "positive",
     "pow",
@@ -94,7 +98,9 @@ __all__ = [
     "real",
     "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
+    "roll",
     "round",
     "rsqrt",
     "sigmoid",
@@ -102,16 +108,24 @@ __all__ = [
     "signbit",
     "sin",
     "sinh",
+    "split",
     "sqrt",
     "square",
+    "squeeze",
+    "stack",
     "std",
     "subtract",
     "sum",
+    "swapaxes",
+    "take",
+    "take_along_axis",
     "tan",
     "tanh",
+    "tile",
     "tril",
     "triu",
     "trunc",
+    "unstack",
     "var",
     "where",
     "zeros",
@@ -155,7 +169,9 @@ _divide = _c.op("divide")
 _equal = _c.op("equal")
 _erf = _c.op("erf")
 _exp = _c.op("exp")
+_expand_dims = _c.op("expand_dims")
 _expm1 = _c.op("expm1")
+_flip = _c.op("flip")
 _floor = _c.op("floor")
 _floor_divide = _c.op("floor_divide")
 _full = _c.op("full")
@@ -186,12 +202,14 @@ _maximum = _c.op("maximum")
 _mean = _c.op("mean")
 _min = _c.op("min")
 _minimum = _c.op("minimum")
+_moveaxis = _c.op("moveaxis")
 _multiply = _c.op("multiply")
 _negative = _c.op("negative")
 _nextafter = _c.op("nextafter")
 _not_equal = _c.op("not_equal")
 _ones = _c.op("ones")
 _ones_like = _c.op("ones_like")
+_pad = _c.op("pad")
 _permute_dims = _c.op("permute_dims")
 _positive = _c.op("positive")
 _pow = _c.op("pow")
@@ -202,7 +220,9 @@ _randn = _c.op("randn")
 _real = _c.op("real")
 _reciprocal = _c.op("reciprocal")
 _remainder = _c.op("remainder")
+_repeat = _c.op("repeat")
 _reshape = _c.op("reshape")
+_roll = _c.op("roll")
 _round = _c.op("round")
 _rsqrt = _c.op("rsqrt")
 _sigmoid = _c.op("sigmoid")
@@ -210,16 +230,24 @@ _sign = _c.op("sign")
 _signbit = _c.op("signbit")
 _sin = _c.op("sin")
 _sinh = _c.op("sinh")
+_split = _c.tuple_op("split")
 _sqrt = _c.op("sqrt")
 _square = _c.op("square")
+_squeeze = _c.op("squeeze")
+_stack = _c.op("stack")
 _std = _c.op("std")
 _subtract = _c.op("subtract")
 _sum = _c.op("sum")
+_swapaxes = _c.op("swapaxes")
+_take = _c.op("take")
+_take_along_axis = _c.op("take_along_axis")
 _tan = _c.op("tan")
 _tanh = _c.op("tanh")
+_tile = _c.op("tile")
 _tril = _c.op("tril")
 _triu = _c.op("triu")
 _trunc = _c.op("trunc")
+_unstack = _c.tuple_op("unstack")
 _var = _c.op("var")
 _where = _c.op("where")
 _zeros = _c.op("zeros")
@@ -420,9 +448,19 @@ def exp(x: _t.TensorLike) -> _t.Tensor:
     return _exp(x)
 
 
+def expand_dims(x: _t.TensorLike, axis: _t.Ints = 0) -> _t.Tensor:
+    """Returns x with a new axis of length 1 at each given position of the result."""
+    return _expand_dims(x, axis)
+
+
 def expm1(x: _t.TensorLike) -> _t.Tensor:
     """Returns exp(x) - 1, precisely also near 0."""
     return _expm1(x)
+
+
+def flip(x: _t.TensorLike, axis: _t.Ints | None = None) -> _t.Tensor:
+    """Returns x reversed along the given axes, or along all of them."""
+    return _flip(x, axis)
 
 
 def floor(x: _t.TensorLike) -> _t.Tensor:
@@ -578,6 +616,11 @@ def minimum(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _minimum(x1, x2)
 
 
+def moveaxis(x: _t.TensorLike, source: _t.Ints, destination: _t.Ints) -> _t.Tensor:
+    """Returns x with the source axes at their destinations, and the others in their old order."""
+    return _moveaxis(x, source, destination)
+
+
 def multiply(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     """Returns x1 * x2."""
     return _multiply(x1, x2)
@@ -606,6 +649,12 @@ def ones(shape: _t.Ints, *, dtype: _t.DType | None = None, device: _t.Device | N
 def ones_like(x: _t.TensorLike, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns ones with the shape and layout of x."""
     return _new_leaf("ones_like", _ones_like(x, dtype), device, requires_grad)
+
+
+def pad(x: _t.TensorLike, pad_width: _t.IntPairs, mode: str = "constant", *, constant_values: _t.Scalar = 0) -> _t.Tensor:
+    """Returns x with a border. The width is one number, one pair of before and after, or a pair
+    for each axis. The mode is constant, edge, reflect, symmetric or wrap, as in NumPy."""
+    return _pad(x, pad_width, mode, constant_values)
 
 
 def permute_dims(x: _t.TensorLike, axes: _t.Ints) -> _t.Tensor:
@@ -660,9 +709,21 @@ def remainder(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _remainder(x1, x2)
 
 
+def repeat(x: _t.TensorLike, repeats: _t.Operand, axis: int | None = None) -> _t.Tensor:
+    """Repeats each slice of x along an axis, or each element in row-major order if that is None. A
+    tensor of repeats has a count for each."""
+    return _repeat(x, repeats, axis)
+
+
 def reshape(x: _t.TensorLike, shape: _t.Ints) -> _t.Tensor:
     """Returns the elements of x in a new shape, in which one length may be -1."""
     return _reshape(x, shape)
+
+
+def roll(x: _t.TensorLike, shift: _t.Ints, axis: _t.Ints | None = None) -> _t.Tensor:
+    """Returns x shifted along the given axes, or in row-major order if there are none. What leaves
+    one end enters at the other."""
+    return _roll(x, shift, axis)
 
 
 def round(x: _t.TensorLike) -> _t.Tensor:
@@ -700,6 +761,11 @@ def sinh(x: _t.TensorLike) -> _t.Tensor:
     return _sinh(x)
 
 
+def split(x: _t.TensorLike, indices_or_sections: _t.Ints, axis: int = 0) -> tuple[_t.Tensor, ...]:
+    """Cuts x along an axis before each of the given indices, or into a number of equal parts."""
+    return _split(x, indices_or_sections, axis)
+
+
 def sqrt(x: _t.TensorLike) -> _t.Tensor:
     """Returns the square root of x."""
     return _sqrt(x)
@@ -708,6 +774,16 @@ def sqrt(x: _t.TensorLike) -> _t.Tensor:
 def square(x: _t.TensorLike) -> _t.Tensor:
     """Returns x * x."""
     return _square(x)
+
+
+def squeeze(x: _t.TensorLike, axis: _t.Ints | None = None) -> _t.Tensor:
+    """Returns x without the given axes of length 1, or without all of them."""
+    return _squeeze(x, axis)
+
+
+def stack(arrays: _t.TensorList, axis: int = 0) -> _t.Tensor:
+    """Joins tensors of one shape along a new axis."""
+    return _stack(arrays, axis)
 
 
 def std(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
@@ -726,6 +802,23 @@ def sum(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False
     return _sum(x, axis, keepdims, dtype)
 
 
+def swapaxes(x: _t.TensorLike, axis1: int, axis2: int) -> _t.Tensor:
+    """Returns x with two axes exchanged."""
+    return _swapaxes(x, axis1, axis2)
+
+
+def take(x: _t.TensorLike, indices: _t.TensorLike, axis: int | None = None) -> _t.Tensor:
+    """Returns the slices of x at the given indices along an axis, or its elements in row-major
+    order if that is None."""
+    return _take(x, indices, axis)
+
+
+def take_along_axis(x: _t.TensorLike, indices: _t.TensorLike, axis: int = -1) -> _t.Tensor:
+    """Returns for each position of indices the element of x with that index along an axis. The
+    other axes broadcast."""
+    return _take_along_axis(x, indices, axis)
+
+
 def tan(x: _t.TensorLike) -> _t.Tensor:
     """Returns the tangent of x."""
     return _tan(x)
@@ -734,6 +827,11 @@ def tan(x: _t.TensorLike) -> _t.Tensor:
 def tanh(x: _t.TensorLike) -> _t.Tensor:
     """Returns the hyperbolic tangent of x."""
     return _tanh(x)
+
+
+def tile(x: _t.TensorLike, repetitions: _t.Ints) -> _t.Tensor:
+    """Returns whole copies of x, as many along each of the last axes as repetitions says."""
+    return _tile(x, repetitions)
 
 
 def tril(x: _t.TensorLike, *, k: int = 0) -> _t.Tensor:
@@ -751,6 +849,11 @@ def triu(x: _t.TensorLike, *, k: int = 0) -> _t.Tensor:
 def trunc(x: _t.TensorLike) -> _t.Tensor:
     """Returns x rounded toward zero."""
     return _trunc(x)
+
+
+def unstack(x: _t.TensorLike, axis: int = 0) -> tuple[_t.Tensor, ...]:
+    """Returns the slices of x along an axis."""
+    return _unstack(x, axis)
 
 
 def var(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:

@@ -24,6 +24,8 @@ _cumulative_sum = _c.op("cumulative_sum")
 _detach = _c.op("detach")
 _erf = _c.op("erf")
 _exp = _c.op("exp")
+_flatten = _c.op("flatten")
+_flip = _c.op("flip")
 _floor = _c.op("floor")
 _isfinite = _c.op("isfinite")
 _isinf = _c.op("isinf")
@@ -40,10 +42,14 @@ _round = _c.op("round")
 _rsqrt = _c.op("rsqrt")
 _sign = _c.op("sign")
 _sin = _c.op("sin")
+_split = _c.tuple_op("split")
 _sqrt = _c.op("sqrt")
 _square = _c.op("square")
+_squeeze = _c.op("squeeze")
 _std = _c.op("std")
 _sum = _c.op("sum")
+_swapaxes = _c.op("swapaxes")
+_take = _c.op("take")
 _tanh = _c.op("tanh")
 _tril = _c.op("tril")
 _triu = _c.op("triu")
@@ -124,6 +130,14 @@ class Methods(_c.TensorBase):
         """Returns e to the power x."""
         return _exp(self)
 
+    def flatten(self, start_axis: int = 0, end_axis: int = -1) -> _t.Tensor:
+        """Returns x with the axes from start_axis to end_axis merged into one."""
+        return _flatten(self, start_axis, end_axis)
+
+    def flip(self, axis: _t.Ints | None = None) -> _t.Tensor:
+        """Returns x reversed along the given axes, or along all of them."""
+        return _flip(self, axis)
+
     def floor(self) -> _t.Tensor:
         """Returns x rounded down."""
         return _floor(self)
@@ -191,6 +205,10 @@ class Methods(_c.TensorBase):
         """Returns the sine of x."""
         return _sin(self)
 
+    def split(self, indices_or_sections: _t.Ints, axis: int = 0) -> tuple[_t.Tensor, ...]:
+        """Cuts x along an axis before each of the given indices, or into a number of equal parts."""
+        return _split(self, indices_or_sections, axis)
+
     def sqrt(self) -> _t.Tensor:
         """Returns the square root of x."""
         return _sqrt(self)
@@ -198,6 +216,10 @@ class Methods(_c.TensorBase):
     def square(self) -> _t.Tensor:
         """Returns x * x."""
         return _square(self)
+
+    def squeeze(self, axis: _t.Ints | None = None) -> _t.Tensor:
+        """Returns x without the given axes of length 1, or without all of them."""
+        return _squeeze(self, axis)
 
     def std(self, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
         """Returns the standard deviation of x along the axes. It divides by the count less
@@ -208,6 +230,15 @@ class Methods(_c.TensorBase):
         """Returns the sum of x along the axes, or of all of it. Integers and bools add up in 64
         bits."""
         return _sum(self, axis, keepdims, dtype)
+
+    def swapaxes(self, axis1: int, axis2: int) -> _t.Tensor:
+        """Returns x with two axes exchanged."""
+        return _swapaxes(self, axis1, axis2)
+
+    def take(self, indices: _t.TensorLike, axis: int | None = None) -> _t.Tensor:
+        """Returns the slices of x at the given indices along an axis, or its elements in row-major
+        order if that is None."""
+        return _take(self, indices, axis)
 
     def tanh(self) -> _t.Tensor:
         """Returns the hyperbolic tangent of x."""

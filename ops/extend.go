@@ -1,0 +1,209 @@
+package ops
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// These ops make a tensor longer.
+
+func init() {
+	register(&record{
+		Name: "repeat", Go: "Repeat", Python: inMain,
+		Doc:     "Repeats each slice of x along an axis, or each element in row-major order if that is None. A tensor of repeats has a count for each.",
+		Gathers: "a tensor of repeats",
+		Params:  params{xParam, param("repeats", bridge.KindOperand), param("axis", bridge.KindInt).Or(nil)},
+		Samples: samples{{reals(5, 2), 3, 0}, {reals(3, 2), 2}, {reals(2, 5), indices(3, 5), 1}}, Define: defineRepeat,
+	})
+	register(&record{
+		Name: "tile", Go: "Tile", Python: inMain, Doc: "Returns whole copies of x, as many along each of the last axes as repetitions says.",
+		Params:  params{xParam, param("repetitions", bridge.KindInts)},
+		Samples: samples{{reals(5, 2), []int{2, 1}}, {reals(3), []int{2, 2}}, {reals(2, 3), 0}}, Define: defineTile,
+	})
+	register(&record{
+		Name: "pad", Go: "Pad", Python: inMain,
+		Doc: "Returns x with a border. The width is one number, one pair of before and after, or a pair for each axis. " +
+			"The mode is constant, edge, reflect, symmetric or wrap, as in NumPy.",
+		Params: params{
+			xParam, param("pad_width", bridge.KindIntPairs), param("mode", bridge.KindString).Or("constant"),
+			param("constant_values", bridge.KindScalar).Or(0).Keyword(),
+		},
+		Samples: samples{{reals(5, 2), [][]int{{1, 3}, {0, 1}}}, {reals(5), 2, "constant", 1.5}, {reals(3, 2), [][]int{{4, 1}, {0, 1}}, "reflect"}},
+		Define:  definePad,
+	})
+}
+
+// repeated returns x with count times the length along an axis. The copies are
+// of each slice if the new axis comes after it, and of the whole if it comes before.
+func repeated(c *call, x *handle, axis, newAxis, count int) *handle {
+	shape := x.Spec().Shape
+	copies := c.Op("broadcast_to", c.Op("expand_dims", x, newAxis), slices.Insert(slices.Clone(shape), newAxis, count))
+	return c.Op("reshape", copies, shape.With(axis, shape[axis]*count))
+}
+
+func defineRepeat(d *def) {
+	if d.Attr("axis").IsNone() {
+		d.Expand(func(c *call) *handle { return c.Op("repeat", c.Op("flatten", c.In(0)), c.In(1), 0) })
+		return
+	}
+	x := d.In(0)
+	axis := d.Axis("axis", x.NDim())
+	requireInteger(d, 1)
+	if !autograd.BroadcastsTo(d.In(1).Shape, x.Shape[axis:axis+1]) {
+		fault.Raise(fault.Value, "repeats must be one count, or one for each of the %d slices, got shape %v", x.Shape[axis], d.In(1).Shape)
+	}
+	d.Expand(func(c *call) *handle {
+		counts, total := repeatCounts(c)
+		if len(counts) == 1 {
+			return c.Op("astype", repeated(c, c.Tensor(0), axis, axis+1, total), x.DType)
+		}
+		var s tensor.Stream
+		defer s.Close()
+		sources := s.New(tensor.Int64, tensor.Shape{total})
+		rest := tensor.Data[int64](sources)
+		for i, count := range counts {
+			for j := range count {
+				rest[j] = int64(i)
+			}
+			rest = rest[count:]
+		}
+		return c.Op("take", c.In(0), c.FromDense(sources), axis)
+	})
+}
+
+func repeatCounts(c *call) (counts []int64, total int) {
+	if scalar, ok := c.In(1).(tensor.Scalar); ok {
+		counts = []int64{int64(scalar.Int())}
+	} else {
+		global := c.Read("", c.Tensor(1))
+		defer global.Release()
+		counts = tensor.ToSlice[int64](global)
+	}
+	for _, count := range counts {
+		if count < 0 || count > int64(tensor.MaxElements-total) {
+			fault.Raise(fault.Value, "repeats must not be negative, nor add up to more than 2**56, got %d", count)
+		}
+		total += int(count)
+	}
+	return counts, total
+}
+
+func defineTile(d *def) {
+	x, counts := d.In(0), d.Shape("repetitions")
+	ndim := max(x.NDim(), len(counts))
+	counts = append(slices.Repeat(tensor.Shape{1}, ndim-len(counts)), counts...)
+	d.Expand(func(c *call) *handle {
+		tiled := c.Op("expand_dims", c.In(0), sequence(ndim-x.NDim()))
+		for axis, count := range slices.Backward(counts) {
+			switch {
+			case count == 1:
+			case count > 1 && count <= maxParts && tiled.Spec().IsSharded(axis):
+				tiled = c.Op("concat", slices.Repeat([]*handle{tiled}, count), axis)
+			default:
+				tiled = repeated(c, tiled, axis, axis, count)
+			}
+		}
+		return c.Op("astype", tiled, x.DType)
+	})
+}
+
+// padWidths returns the width before and after each axis.
+func padWidths(given bridge.Arg, ndim int) [][2]int {
+	rows := given.Entries()
+	if len(rows) > 0 && rows[0].IsInt() {
+		rows = bridge.List{given}
+	}
+	widths := make([][2]int, ndim)
+	for axis := range widths {
+		var pair []int
+		if len(rows) == 1 || len(rows) == ndim {
+			pair = rows[axis%len(rows)].Ints()
+		}
+		if len(pair) < 1 || len(pair) > 2 || slices.Min(pair) < 0 || slices.Max(pair) > tensor.MaxElements {
+			fault.Raise(fault.Value, "pad_width must be a width that is not negative, a pair of them, or a pair for each of the %d axes, got %v", ndim, given)
+		}
+		widths[axis] = [2]int{pair[0], pair[len(pair)-1]}
+	}
+	return widths
+}
+
+func definePad(d *def) {
+	x, fill := d.In(0), d.Attr("constant_values").Scalar
+	mode := d.Choice("mode", "constant", "edge", "reflect", "symmetric", "wrap")
+	widths, shape, inner := padWidths(d.Attr("pad_width"), x.NDim()), slices.Clone(x.Shape), make([]any, x.NDim())
+	for axis, n := range x.Shape {
+		shape[axis], inner[axis] = widths[axis][0]+n+widths[axis][1], span{widths[axis][0], n, 1}.slice()
+		if n == 0 && shape[axis] > 0 && mode != "constant" {
+			fault.Raise(fault.Value, "axis %d of x is empty, so mode %q has nothing to extend", axis, mode)
+		}
+	}
+	shape.Check("the result")
+	autograd.CheckFits("constant_values", fill, x.DType)
+	d.Expand(func(c *call) *handle {
+		if mode != "constant" {
+			return padFromWithin(c, mode, widths)
+		}
+		blank := c.Uniform(dist.DenseSpec(x.DType, shape).On(x.Mesh, x.Placements), 0)
+		if fill.Bits() == 0 {
+			return c.Op("spread_slice", blank, c.In(0), inner)
+		}
+		return c.Op("write_slice", c.Op("full_like", blank, fill), c.In(0), inner)
+	})
+}
+
+// padFromWithin makes each border from elements of x.
+func padFromWithin(c *call, mode string, widths [][2]int) *handle {
+	padded := c.Op("astype", c.In(0), c.Tensor(0).Spec().DType)
+	for axis, n := range padded.Spec().Shape {
+		before, after := widths[axis][0], widths[axis][1]
+		if before+after == 0 {
+			continue
+		}
+		var s tensor.Stream
+		sources := s.New(tensor.Int64, tensor.Shape{before + after})
+		for i := range sources.Size() {
+			outside := i - before
+			if outside >= 0 {
+				outside += n
+			}
+			tensor.Data[int](sources)[i] = borderSource(mode, outside, n)
+		}
+		borders := c.Op("take", padded, c.FromDense(sources), axis)
+		s.Close()
+		// A pending sum is reduced here, or concat would cut the borders and the middle alike.
+		borders = c.MoveLike(borders, borders.Spec().On(padded.Spec().Mesh, withoutShard(padded.Spec().Placements, axis)))
+		padded = c.Op("concat", []*handle{c.Op("narrow", borders, axis, 0, before), padded, c.Op("narrow", borders, axis, before, after)}, axis)
+	}
+	return padded
+}
+
+// withoutShard returns placements with Replicate in place of each Shard of an axis.
+func withoutShard(placements dist.Placements, axis int) dist.Placements {
+	placements = slices.Clone(placements)
+	for dim, p := range placements {
+		if p == dist.Shard(axis) {
+			placements[dim] = dist.Replicate()
+		}
+	}
+	return placements
+}
+
+// borderSource returns the position on an axis of length n that a position outside it copies.
+func borderSource(mode string, outside, n int) int {
+	wrapped := func(period int) int { return (outside%period + period) % period }
+	switch {
+	case mode == "edge" || n == 1:
+		return min(max(outside, 0), n-1)
+	case mode == "wrap":
+		return wrapped(n)
+	case mode == "reflect":
+		return min(wrapped(2*n-2), 2*n-2-wrapped(2*n-2))
+	default:
+		return min(wrapped(2*n), 2*n-1-wrapped(2*n))
+	}
+}
