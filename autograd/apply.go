@@ -39,6 +39,9 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, target *Tensor) 
 	f := frames.Get().(*frame)
 	f.scope, f.target, f.reporter = s, target, reporter{scope: s, op: s.nameOf(op.Name)}
 	defer f.finish()
+	if s.Traces != nil {
+		defer s.TimeOp(op.Name, f.reporter.op)()
+	}
 
 	signature := op.Signature()
 	f.call.Bind(&signature, args)

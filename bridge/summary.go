@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"text/tabwriter"
 )
@@ -45,6 +46,12 @@ func (t *Trace) Summary() string {
 		return cmp.Or(cmp.Compare(a.site.File, b.site.File), cmp.Compare(a.site.Line, b.site.Line))
 	})
 
+	var files []string
+	for _, row := range rows {
+		files = append(files, row.site.File)
+	}
+	files = slices.Compact(files)
+
 	var text strings.Builder
 	fmt.Fprintf(&text, "conversions: %d, collectives: %d (%s), launches: %d\n",
 		len(conversions), len(collectives), formatBytes(moved), t.Launches())
@@ -53,11 +60,28 @@ func (t *Trace) Summary() string {
 		_, _ = fmt.Fprintln(table, "site\top\tevent\tcount\tmoved")
 	}
 	for _, row := range rows {
-		site := Site{filepath.Base(row.site.File), row.site.Line}
-		_, _ = fmt.Fprintf(table, "%v\t%s\t%s\t%d\t%s\n", site, row.op, row.event, totals[row].count, formatBytes(totals[row].bytes))
+		site := Site{shortName(row.site.File, files), row.site.Line}
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%s\n", printable(site.String()), printable(row.op), printable(row.event), totals[row].count, formatBytes(totals[row].bytes))
 	}
 	_ = table.Flush()
 	return strings.TrimSuffix(text.String(), "\n")
+}
+
+// shortName leaves out a file's folder, unless another file has the same name.
+func shortName(file string, files []string) string {
+	name := filepath.Base(file)
+	if slices.ContainsFunc(files, func(other string) bool { return other != file && filepath.Base(other) == name }) {
+		return file
+	}
+	return name
+}
+
+// printable quotes a user's name if it would break the table or command the terminal.
+func printable(text string) string {
+	if strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
+		return strconv.Quote(text)
+	}
+	return text
 }
 
 func (c Collective) describe() string {

@@ -3,6 +3,7 @@ package bridge
 import (
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/meshcast/meshcast/dist"
 )
@@ -30,6 +31,7 @@ type Trace struct {
 	collectives []Collective
 	launches    int
 	fusion      fusionLog
+	timeline    timeline
 }
 
 // Conversions returns the implicit conversions so far, in order.
@@ -64,7 +66,10 @@ func (s *Settings) record(add func(*Trace)) {
 func (s *Settings) recordConversion(c Conversion) {
 	if s.Traces != nil {
 		c.Site = s.host().Site()
-		s.record(func(t *Trace) { t.conversions = append(t.conversions, c) })
+		now := time.Since(clockStart)
+		s.record(func(t *Trace) {
+			t.conversions, t.timeline.converted = append(t.conversions, c), append(t.timeline.converted, now)
+		})
 	}
 }
 
@@ -72,7 +77,10 @@ func (s *Settings) recordConversion(c Conversion) {
 func (s *Settings) RecordCollective(c Collective) {
 	if s.Traces != nil {
 		c.Site = s.host().Site()
-		s.record(func(t *Trace) { t.collectives = append(t.collectives, c) })
+		now := time.Since(clockStart)
+		s.record(func(t *Trace) {
+			t.collectives, t.timeline.exchanged = append(t.collectives, c), append(t.timeline.exchanged, now)
+		})
 	}
 }
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import NamedTuple, Self
 
 from . import _api, _c
 from ._mesh import ProcessMesh, described_mesh
+from ._paths import encoded_path
 
 
 class Conversion(NamedTuple):
@@ -99,6 +101,10 @@ class Trace:
     def summary(self) -> str:
         """Returns a table of what was converted and moved, by source line."""
         return str(_api.call("TraceSummary", self._trace._word))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a timeline of ops, conversions and collectives, which ui.perfetto.dev opens."""
+        _api.call("SaveTrace", self._trace._word, encoded_path("save", path))
 
 
 def trace() -> Trace:

@@ -1,7 +1,11 @@
 package api
 
 import (
+	"encoding/hex"
+
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist/draw"
+	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
@@ -43,4 +47,37 @@ func TraceLaunches(trace int64) (launches int64, err error) {
 func TraceSummary(trace int64) (table string, err error) {
 	defer guard(&err)
 	return traceOf(trace).Summary(), nil
+}
+
+// decodePath reads a file's name, which travels in hexadecimal because it need not be valid text.
+func decodePath(encoded string) string {
+	path, err := hex.DecodeString(encoded)
+	if err != nil {
+		fault.Raise(fault.Value, "malformed path: %v", err)
+	}
+	return string(path)
+}
+
+// SaveTrace writes the trace as a timeline.
+func SaveTrace(trace int64, path string) (ok bool, err error) {
+	defer guard(&err)
+	if failure := traceOf(trace).Save(decodePath(path)); failure != nil {
+		panic(failure)
+	}
+	return true, nil
+}
+
+// TraceEveryThread has all threads record into the trace from now on. No other thread may be using meshcast yet.
+func TraceEveryThread(trace int64) (ok bool, err error) {
+	defer guard(&err)
+	handles.RootScope.Record(traceOf(trace))
+	handles.MainScope.Record(traceOf(trace))
+	return true, nil
+}
+
+// Visualize returns a drawing of a tensor's layout, as text and as HTML.
+func Visualize(tensor int64) (forms string, err error) {
+	defer guard(&err)
+	drawing := draw.New(handles.Tensor(tensor).Spec())
+	return encode([]string{drawing.String(), drawing.HTML()}), nil
 }

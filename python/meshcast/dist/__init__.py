@@ -5,6 +5,7 @@ from .._generated.dist import __all__ as _generated
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
 from ._place import shard_tensor
 from ._process import barrier, process_count, process_index, set_timeout
+from ._visualize import visualize
 
 __all__ = [
     "Partial",
@@ -17,5 +18,6 @@ __all__ = [
     "process_index",
     "set_timeout",
     "shard_tensor",
+    "visualize",
 ]
 __all__ += _generated

@@ -1,0 +1,23 @@
+"""The command line. Each subcommand is a module with ``describe(parser)`` and ``run(options)``."""
+
+from __future__ import annotations
+
+import argparse
+
+from .._version import __version__
+from . import audit
+
+_COMMANDS = {"audit": audit}
+
+
+def main() -> int:
+    """Runs the subcommand that the command line names, and returns the exit status."""
+    parser = argparse.ArgumentParser(prog="python -m meshcast")
+    parser.add_argument("--version", action="version", version=f"meshcast {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(refuse=command.error)
+        module.describe(command)
+    options = parser.parse_args()
+    return int(_COMMANDS[options.command].run(options))
