@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 GOLANGCI_LINT ?= .tools/golangci-lint
 PEERS ?= bench/.peers
+LIB ?= build/lib
 
-.PHONY: demo test test-go test-python test-install race lint build generate wheel bench clean
+.PHONY: demo test test-go test-python test-install race lint build lib generate wheel bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -38,6 +39,12 @@ lint: $(VENV)/ready $(GOLANGCI_LINT)
 # Builds the extension beside the Python sources, for use with PYTHONPATH=python.
 build: $(VENV)/ready
 	$(BIN)/python pyapi/build_extension.py
+
+# The C ABI as a shared library with no Python. The real header replaces the one that cgo writes.
+lib:
+	CGO_ENABLED=1 go build -buildmode=c-shared -trimpath -buildvcs=false -ldflags=-s -o "$(LIB)/libmeshcast.so" ./pyapi/libmeshcast
+	rm -f "$(LIB)/libmeshcast.h"
+	cp pyapi/include/meshcast.h "$(LIB)"
 
 generate:
 	go run ./internal/gen

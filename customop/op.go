@@ -38,6 +38,8 @@ type Output struct {
 type Implementation struct {
 	// Kernel gets one rank's dense pieces, which may be empty, and returns that rank's results.
 	Kernel autograd.Callback
+	// Fill, if set, replaces Kernel. It gets contiguous pieces and outputs of zeros, so it needs a signature or Outputs.
+	Fill func(in, out []tensor.Dense)
 	// Backward, if set, gets the results' gradients and then the inputs, all
 	// global. It returns a gradient, or nil, for each input.
 	Backward autograd.Callback
@@ -153,6 +155,10 @@ func (op *Op) defineRule(d *autograd.Def, inferred []Output) []Output {
 
 func (op *Op) runKernel(l *dist.Local) {
 	code := l.Payload.(*binding)
+	if code.Fill != nil {
+		runFill(l, code.Fill)
+		return
+	}
 	s := code.scope.Inner(op.record.Name)
 	s.NoGrad = true
 	defer s.Close()
@@ -178,6 +184,17 @@ func (op *Op) runKernel(l *dist.Local) {
 		owned.Release()
 		v.Release()
 	}
+}
+
+func runFill(l *dist.Local, fill func(in, out []tensor.Dense)) {
+	in := make([]tensor.Dense, len(l.In))
+	for i, d := range l.In {
+		in[i] = l.Contiguous(d)
+	}
+	for i := range l.Out {
+		l.Out[i] = l.Zeros(l.OutBox(i).DType(), l.OutBox(i).Shape())
+	}
+	fill(in, l.Out)
 }
 
 func checkResult(i int, got *dist.Spec, want dist.Box) {

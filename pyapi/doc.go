@@ -4,6 +4,7 @@
 //	internal/handles     the table of ids that stand for Go objects
 //	internal/api         the handle-level API, in scalars and strings, which gopy binds
 //	internal/capi        the C ABI's functions, over that API
+//	internal/native      what that API sees of ops written in C
 //	internal/cpython     the C Tensor type: op calls, buffers and callbacks
 //	libmeshcast          the C ABI as a plain shared library
 //	build_extension.py   builds all but the last into one abi3 shared object

@@ -1,8 +1,10 @@
 //go:build cgo
 
-// Libmeshcast is the C ABI without Python. Build it with -buildmode=c-shared.
+// Libmeshcast is the C ABI without Python. Build it with `make lib`.
 package main
 
-import _ "github.com/meshcast/meshcast/pyapi/internal/capi"
+import "github.com/meshcast/meshcast/pyapi/internal/capi"
+
+func init() { capi.HostPrograms() }
 
 func main() {}

@@ -33,6 +33,7 @@ from ._errors import (
 )
 from ._generated.main import *  # noqa: F403
 from ._generated.main import __all__ as _ops
+from ._op_library import get_include, load_op_library
 from ._random import Generator, manual_seed
 from ._runtime import (
     empty_cache,
@@ -76,6 +77,7 @@ __all__ = [
     "float32",
     "float64",
     "fusion",
+    "get_include",
     "get_num_threads",
     "grad",
     "int8",
@@ -84,6 +86,7 @@ __all__ = [
     "int64",
     "is_grad_enabled",
     "linalg",
+    "load_op_library",
     "manual_seed",
     "memory_stats",
     "nn",

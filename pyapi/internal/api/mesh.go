@@ -56,13 +56,7 @@ func TensorPlacements(tensor int64) (placements string, err error) {
 	defer guard(&err)
 	var pairs [][2]int
 	for _, p := range handles.Tensor(tensor).Spec().Placements {
-		kind := handles.KindReplicate
-		if p.IsShard() {
-			kind = handles.KindShard
-		} else if p.IsPartial() {
-			kind = handles.KindPartial
-		}
-		pairs = append(pairs, [2]int{int(kind), p.Axis()})
+		pairs = append(pairs, [2]int{int(handles.PackPlacement(p).Kind), p.Axis()})
 	}
 	return encode(pairs), nil
 }

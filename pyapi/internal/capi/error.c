@@ -15,7 +15,10 @@ const char *mc_last_error(void) {
     return message ? message : "";
 }
 
-void mc_set_last_error(const char *message) {
-    free(pthread_getspecific(last_error));
-    pthread_setspecific(last_error, strdup(message));
+mc_status mc_fail(mc_status status, const char *message) {
+    /* The message may be the old one. */
+    char *old = pthread_getspecific(last_error);
+    pthread_setspecific(last_error, message ? strdup(message) : NULL);
+    free(old);
+    return status;
 }

@@ -2,9 +2,9 @@
 package capi
 
 // #cgo CFLAGS: -I${SRCDIR}/../../include -DMC_IMPLEMENTATION
+// #cgo linux LDFLAGS: -ldl
 // #include <stdlib.h>
 // #include "meshcast.h"
-// void mc_set_last_error(const char *message);
 import "C"
 
 import (
@@ -26,8 +26,7 @@ func Fail(recovered any) int32 {
 	failure := fault.From(recovered)
 	message := C.CString(failure.Error())
 	defer C.free(unsafe.Pointer(message))
-	C.mc_set_last_error(message)
-	return int32(failure.Kind)
+	return int32(C.mc_fail(C.mc_status(failure.Kind), message))
 }
 
 // must raises the error of a handle-level call.
@@ -71,6 +70,8 @@ func mc_abi_version() C.int32_t { return C.MC_ABI_VERSION }
 //export mc_release
 func mc_release(handle C.mc_handle) (status C.mc_status) {
 	defer report("mc_release", &status)
-	handles.Release(handles.ID(handle))
+	if handle != 0 {
+		handles.Release(handles.ID(handle))
+	}
 	return C.MC_OK
 }

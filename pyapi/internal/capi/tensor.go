@@ -6,6 +6,7 @@ import "C"
 import (
 	"unsafe"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
@@ -39,16 +40,23 @@ func flag(on bool) C.int32_t {
 	return 0
 }
 
+func writeShape(room []C.int64_t, shape []int) {
+	for axis, n := range shape {
+		room[axis] = C.int64_t(n)
+	}
+}
+
+func infoOf(t *autograd.Tensor) C.mc_tensor_info {
+	spec := t.Spec()
+	info := C.mc_tensor_info{dtype: C.mc_dtype(spec.DType), ndim: C.int32_t(spec.NDim()), is_dist: flag(spec.IsDist()), requires_grad: flag(t.RequiresGrad())}
+	writeShape(info.shape[:], spec.Shape)
+	return info
+}
+
 //export mc_tensor_describe
 func mc_tensor_describe(handle C.mc_handle, info *C.mc_tensor_info) (status C.mc_status) {
 	defer report("mc_tensor_describe", &status)
-	t := handles.Tensor(handles.ID(handle))
-	spec := t.Spec()
-	required("info", info).dtype = C.mc_dtype(spec.DType)
-	info.ndim, info.is_dist, info.requires_grad = C.int32_t(spec.NDim()), flag(spec.IsDist()), flag(t.RequiresGrad())
-	for axis, n := range spec.Shape {
-		info.shape[axis] = C.int64_t(n)
-	}
+	*required("info", info) = infoOf(handles.Tensor(handles.ID(handle)))
 	return C.MC_OK
 }
 

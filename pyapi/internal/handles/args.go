@@ -78,6 +78,18 @@ func unpack(args []bridge.Arg, values unsafe.Pointer, count, depth int) []bridge
 	return args
 }
 
+// PackPlacement returns a placement as C sees it.
+func PackPlacement(p dist.Placement) Packed {
+	switch {
+	case p.IsShard():
+		return Packed{Kind: KindShard, Word: uint64(p.Axis())}
+	case p.IsPartial():
+		return Packed{Kind: KindPartial}
+	default:
+		return Packed{Kind: KindReplicate}
+	}
+}
+
 // TextArg returns a string, or the description of a foreign value.
 func TextArg(kind Kind, text string) bridge.Arg {
 	if kind == KindForeign {

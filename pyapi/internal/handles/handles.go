@@ -4,6 +4,7 @@ package handles
 
 import (
 	"math"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 
@@ -66,6 +67,8 @@ func grow() bool {
 	} else if table.used%pageSlots == 0 {
 		table.pages[page].Store(new([pageSlots]slot))
 	}
+	// Starting anywhere keeps another runtime's ids from passing for ours.
+	slotAt(table.used).generation.Store(rand.Int32() &^ 1)
 	table.free = append(table.free, table.used)
 	table.used++
 	return true

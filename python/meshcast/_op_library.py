@@ -1,0 +1,59 @@
+"""Ops written in C."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from . import _api
+from ._errors import ArgumentTypeError, ArgumentValueError
+from ._paths import encoded_path
+
+
+def get_include() -> str:
+    """Returns the folder that has meshcast.h, for the C compiler's ``-I``."""
+    package = Path(__file__).resolve().parent
+    installed = package / "include"
+    return str(installed if installed.is_dir() else package.parent.parent / "pyapi" / "include")
+
+
+class _LibraryOp:
+    """Takes the op's tensors, and its attributes by keyword."""
+
+    def __init__(self, op: int, name: str, inputs: list[str], attributes: list[list[str]]) -> None:
+        self._op, self.__name__ = _api.Handle(op), name
+        parameter = inspect.Parameter
+        try:
+            self.__signature__ = inspect.Signature(
+                [parameter(each, parameter.POSITIONAL_OR_KEYWORD) for each in inputs]
+                + [parameter(k, parameter.KEYWORD_ONLY, default=float(v)) for k, v in attributes]
+            )
+        except ValueError as error:
+            raise ArgumentValueError(f"load_op_library: in op {name!r}, {error}") from None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            bound = self.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentTypeError(f"{self.__name__}: {error}") from None
+        bound.apply_defaults()
+        values = list(bound.arguments.values())
+        results = _api.tensors(_api.with_arguments("ApplyLibraryOp", self._op._word, packed=values))
+        return results[0] if len(results) == 1 else results
+
+    def __repr__(self) -> str:
+        return f"<custom op {self.__name__}{self.__signature__}>"
+
+
+def load_op_library(path: str | os.PathLike[str]) -> SimpleNamespace:
+    """Loads a shared library of ops written in C, and returns them as attributes.
+
+    The library defines ``mc_op_library_open`` from meshcast.h and links against nothing.
+    It runs with the rights of this process, and stays loaded.
+    """
+    rows = json.loads(_api.call("LoadOpLibrary", encoded_path("load_op_library", path)))
+    return SimpleNamespace(**{row[1]: _LibraryOp(*row) for row in rows})

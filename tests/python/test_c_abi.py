@@ -1,0 +1,165 @@
+"""The C ABI: C programs against the plain library, and op libraries in Python."""
+
+import ctypes
+import json
+import re
+
+import numpy as np
+import pytest
+
+import meshcast as mc
+from ckit import HEADER, ROOT, ROW_SCALE, compile_c, compile_library, example_ops, run
+from meshcast import _api, _errors
+from pykit import S0, assert_close, kinds, leaf, on_line, refused, values
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """The folder that `make lib` fills."""
+    folder = tmp_path_factory.mktemp("lib")
+    run("make", "lib", f"LIB={folder}", cwd=ROOT)
+    return folder
+
+
+def link(source, folder):
+    flags = "-L", folder, "-lmeshcast", f"-Wl,-rpath,{folder}", "-pthread"
+    return compile_c(source, folder / source.stem, *flags)
+
+
+def test_a_c_program_uses_the_whole_abi(plain):
+    ops = compile_library(ROW_SCALE, plain / "ops.so")
+    done = run(link(ROOT / "tests" / "c" / "program.c", plain), ops, plain / "times.json")
+    assert done.stderr.startswith("meshcast: model.c:12: add: x2 is dense")
+    assert json.loads((plain / "times.json").read_text())["traceEvents"]
+    assert "python" not in run("ldd", plain / "libmeshcast.so").stdout
+
+
+def test_the_example_program(plain):
+    printed = run(link(ROOT / "examples" / "c" / "mix.c", plain)).stdout
+    assert printed.startswith("gradient: 9 12\nconversions: 1,")
+
+
+def test_a_handle_from_another_runtime_is_refused(plain):
+    # Each runtime's first handles share their slots.
+    program = plain / "foreign.c"
+    program.write_text(
+        '#include <stdio.h>\n#include <stdlib.h>\n#include "meshcast.h"\n'
+        "int main(int argc, char **argv) { mc_handle trace; mc_trace_new(&trace);\n"
+        'printf("%lld", (long long)(argc > 1 ? mc_release(atoll(argv[1])) : trace)); }\n'
+    )
+    binary = link(program, plain)
+    assert int(run(binary, run(binary).stdout).stdout) == enums()["MC_ERROR_HANDLE"]
+
+
+def test_every_function_is_exported_and_in_the_table():
+    text = HEADER.read_text()
+    declared = re.findall(r"^(?:mc_status |int32_t |const char \*)mc_(\w+)\(", text, re.MULTILINE)
+    assert sorted(re.findall(r"\bX\((\w+)\)", text)) == sorted(declared)
+    extension = ctypes.CDLL(mc._c.__file__)
+    assert all(hasattr(extension, f"mc_{name}") for name in declared)
+
+
+def enums():
+    found = {}
+    for body in re.findall(r"enum \{(.*?)\}", re.sub(r"/\*.*?\*/", "", HEADER.read_text()), re.S):
+        value = -1
+        for name, given in re.findall(r"(MC_\w+)(?: = (\d+))?", body):
+            found[name] = value = int(given or value + 1)
+    return found
+
+
+def test_the_headers_enums_match_pythons():
+    header = enums()
+    for name, dtype in vars(mc).items():
+        if isinstance(dtype, mc.DType):
+            assert header[f"MC_{name.upper()}"] == dtype._word
+    for name, value in vars(_api).items():
+        if name.startswith("KIND_"):
+            assert header[f"MC_{name}"] == value
+    for name, exception in {
+        "TYPE": TypeError,
+        "VALUE": ValueError,
+        "INDEX": IndexError,
+        "MEMORY": MemoryError,
+        "OS": OSError,
+        "MESH": mc.MeshError,
+        "CONVERSION": mc.ConversionError,
+        "DISTRIBUTED": mc.DistributedError,
+        "CHECKPOINT": mc.CheckpointError,
+        "AUTOGRAD": RuntimeError,
+        "INTERRUPTED": KeyboardInterrupt,
+        "HANDLE": RuntimeError,
+        "OVERFLOW": OverflowError,
+    }.items():
+        assert isinstance(_errors.make_error(header[f"MC_ERROR_{name}"], ""), exception)
+
+
+def test_a_loaded_op_has_its_rule_and_gradient():
+    row_scale, data, scale = example_ops().row_scale, values(5, 3), values(3, seed=1)
+    x, w = on_line(data, requires_grad=True), leaf(scale)
+    with mc.trace() as t:
+        y = row_scale(x, w=w, gain=2)
+    assert (y.placements, kinds(t), [c.argument for c in t.conversions]) == ([S0], [], ["w"])
+    assert_close(y, data * scale * 2)
+    y.sum().backward()
+    assert_close(w.grad, data.sum(0) * 2)
+    assert_close(row_scale(x.mT.mT, scale), data * scale)
+    assert_close(row_scale(x.mT, data[:, 0]), data.T * data[:, 0])
+    mc.testing.check_op(row_scale, x, w, gain=0.5)
+
+
+def test_a_loaded_op_leaks_no_handles():
+    x, w = on_line(values(5, 3)), leaf(values(3))
+    counts = []
+    for _ in range(3):
+        example_ops().row_scale(x, w).sum().backward()
+        counts.append(mc.memory_stats()["handles"])
+    assert counts[2] <= counts[1]
+
+
+def test_a_loaded_op_refuses_bad_arguments():
+    row_scale, x = example_ops().row_scale, on_line(values(5, 3))
+    with refused(TypeError, "row_scale", "w", "float32", "float64", unchanged=[x]):
+        row_scale(x, np.ones(3))
+    with refused(ValueError, "row_scale", "h"):
+        row_scale(x, values(4))
+    with refused(TypeError, "row_scale", "w must be a tensor"):
+        row_scale(x, "w")
+    with refused(TypeError, "row_scale", "gain"):
+        row_scale(x, values(3), gain="2")
+    with refused(TypeError, "row_scale", "shift"):
+        row_scale(x, values(3), shift=1)
+
+
+def edited_library(folder, old, new):
+    source = folder / "edited.c"
+    assert old in ROW_SCALE.read_text()
+    source.write_text(ROW_SCALE.read_text().replace(old, new))
+    return compile_library(source, folder / "edited.so")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error", "words"),
+    [
+        ("{MC_ABI_VERSION,", "{99,", ValueError, "ABI version 99"),
+        ("mc_op_library_open", "other_name", ValueError, "mc_op_library_open"),
+        ("return &library", 'return api->fail(1, "no GPU") ? 0 : &library', RuntimeError, "no GPU"),
+        ('"x, w"', '"x, lambda"', ValueError, "lambda"),
+    ],
+)
+def test_a_bad_library_is_refused(tmp_path, old, new, error, words):
+    library = edited_library(tmp_path, old, new)
+    with refused(error, "load_op_library", words):
+        mc.load_op_library(library)
+
+
+def test_a_missing_library_is_not_searched_for():
+    with refused(OSError, "load_op_library", "libm.so.6"):
+        mc.load_op_library("libm.so.6")
+
+
+def test_a_kernels_failure_reaches_python(tmp_path):
+    failure = 'return mc->fail(MC_ERROR_INDEX, "100% <wrong>");'
+    ops = mc.load_op_library(edited_library(tmp_path, "return MC_OK;", failure))
+    with refused(IndexError, "row_scale", "the kernel failed: 100% <wrong>"):
+        ops.row_scale(on_line(values(5, 3)), values(3))
