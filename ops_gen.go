@@ -67,7 +67,8 @@ func (t *Tensor) Asinh() *Tensor {
 	return apply("asinh", nil, t)
 }
 
-// AsType returns x with another dtype. Floats become integers by truncation. Here x is t.
+// AsType returns x with another dtype. Floats become integers by truncation. They stop at the
+// ends of the range, and NaN gives 0. Here x is t.
 func (t *Tensor) AsType(dtype DType) *Tensor {
 	return apply("astype", nil, t, dtype)
 }
@@ -250,10 +251,27 @@ func Div(x1 Operand, x2 Operand) *Tensor {
 	return apply("divide", nil, x1, x2)
 }
 
+// Einsum returns the sum of products that subscripts such as "bij,bjk->bik" describe, as NumPy
+// does. Any label can be sharded.
+func Einsum(subscripts string, operands ...*Tensor) *Tensor {
+	return apply("einsum", nil, subscripts, operands)
+}
+
 // Embedding returns the rows of weight that ids name. An id outside the table is an IndexError.
 // Here ids is t.
 func (t *Tensor) Embedding(weight *Tensor) *Tensor {
 	return apply("embedding", nil, t, weight)
+}
+
+// Empty returns a tensor of unspecified values. Options: [WithDType].
+func Empty(shape []int, options ...Option) *Tensor {
+	return apply("empty", options, shape)
+}
+
+// EmptyLike returns unspecified values with the shape and layout of x. Here x is t. Options:
+// [WithDType].
+func (t *Tensor) EmptyLike(options ...Option) *Tensor {
+	return apply("empty_like", options, t)
 }
 
 // Equal returns x1 == x2. Here x1 is t.
@@ -285,6 +303,12 @@ func (t *Tensor) ExpandDims(options ...Option) *Tensor {
 // Expm1 returns exp(x) - 1, precisely also near 0. Here x is t.
 func (t *Tensor) Expm1() *Tensor {
 	return apply("expm1", nil, t)
+}
+
+// Eye returns a matrix with ones on diagonal k and zeros elsewhere. Options: [WithNCols],
+// [WithK], [WithDType].
+func Eye(nRows int, options ...Option) *Tensor {
+	return apply("eye", options, nRows)
 }
 
 // Flatten returns x with the axes from start_axis to end_axis merged into one. Here x is t.
@@ -407,6 +431,12 @@ func (t *Tensor) Linear(weight *Tensor, options ...Option) *Tensor {
 	return apply("linear", options, t, weight)
 }
 
+// Linspace returns num evenly spaced values from start to stop, which without endpoint is left
+// out. Options: [WithDType], [WithEndpoint].
+func Linspace(start Operand, stop Operand, num int, options ...Option) *Tensor {
+	return apply("linspace", options, start, stop, num)
+}
+
 // Log returns the natural logarithm of x. Here x is t.
 func (t *Tensor) Log() *Tensor {
 	return apply("log", nil, t)
@@ -515,6 +545,12 @@ func Maximum(x1 Operand, x2 Operand) *Tensor {
 // [WithKeepDims].
 func (t *Tensor) Mean(options ...Option) *Tensor {
 	return apply("mean", options, t)
+}
+
+// Meshgrid returns each vector repeated over the grid that all of them span. Unless indexing is
+// "ij", the first two axes are exchanged. Options: [WithIndexing].
+func Meshgrid(arrays []*Tensor, options ...Option) []*Tensor {
+	return applyAll("meshgrid", options, arrays)
 }
 
 // Min returns the smallest element of x along the axes, or NaN if there is one. Ties share the
@@ -802,6 +838,12 @@ func (t *Tensor) Tanh() *Tensor {
 	return apply("tanh", nil, t)
 }
 
+// TensorDot returns the sum of products over pairs of axes of x1 and x2. The other axes of x1
+// come first. Here x1 is t.
+func (t *Tensor) TensorDot(x2 *Tensor, axes1 []int, axes2 ...int) *Tensor {
+	return apply("tensordot", nil, t, x2, axes1, axes2)
+}
+
 // Tile returns whole copies of x, as many along each of the last axes as repetitions says. Here
 // x is t.
 func (t *Tensor) Tile(repetitions ...int) *Tensor {
@@ -840,6 +882,12 @@ func (t *Tensor) Unstack(options ...Option) []*Tensor {
 // [WithCorrection].
 func (t *Tensor) Var(options ...Option) *Tensor {
 	return apply("var", options, t)
+}
+
+// VecDot returns the dot products of x1 and x2 along an axis, which is best counted from the
+// end. The other axes broadcast. Here x1 is t. Options: [WithAxis].
+func (t *Tensor) VecDot(x2 *Tensor, options ...Option) *Tensor {
+	return apply("vecdot", options, t, x2)
 }
 
 // VectorNorm returns the norm of order ord along the axes, or of all of x. Order 0 counts the
@@ -892,11 +940,17 @@ func WithDType(value DType) Option { return Option{"dtype", value} }
 // WithEndAxis sets an op's end_axis.
 func WithEndAxis(value int) Option { return Option{"end_axis", value} }
 
+// WithEndpoint sets an op's endpoint.
+func WithEndpoint(value bool) Option { return Option{"endpoint", value} }
+
 // WithGenerator sets an op's generator.
 func WithGenerator(value *Generator) Option { return Option{"generator", value} }
 
 // WithIncludeInitial sets an op's include_initial.
 func WithIncludeInitial(value bool) Option { return Option{"include_initial", value} }
+
+// WithIndexing sets an op's indexing.
+func WithIndexing(value string) Option { return Option{"indexing", value} }
 
 // WithK sets an op's k.
 func WithK(value int) Option { return Option{"k", value} }
@@ -915,6 +969,9 @@ func WithMode(value string) Option { return Option{"mode", value} }
 
 // WithN sets an op's n.
 func WithN(value int) Option { return Option{"n", value} }
+
+// WithNCols sets an op's n_cols.
+func WithNCols(value int) Option { return Option{"n_cols", value} }
 
 // WithOrd sets an op's ord.
 func WithOrd(value Operand) Option { return Option{"ord", value} }

@@ -174,6 +174,11 @@ func (d *Def) Promote(operands ...int) tensor.DType {
 			fromTensors, last = promoted, i
 		}
 	}
+	return PromoteScalars(fromTensors, fromScalars)
+}
+
+// PromoteScalars combines the dtype of the tensors with the default one of the scalars, which wins only with a higher kind.
+func PromoteScalars(fromTensors, fromScalars tensor.DType) tensor.DType {
 	if kindOf(fromScalars) > kindOf(fromTensors) {
 		return fromScalars
 	}

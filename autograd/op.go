@@ -35,6 +35,10 @@ type Op struct {
 
 	// Python lists where the function appears: "mc", "F", "linalg", "dist", or "Tensor" for a method.
 	Python []string
+	// Fields names the results, which Python then gets as a named tuple.
+	Fields []string
+	// Handwritten has the parameters of a function in mc that is written by hand, in place of the generated one.
+	Handwritten string
 	// Go is the name of the Go method or function. An op with none stays out of the Go API.
 	Go string
 

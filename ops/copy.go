@@ -9,7 +9,8 @@ import (
 
 func init() {
 	register(&record{
-		Name: "astype", Go: "AsType", Python: mainAndMethod, Doc: "Returns x with another dtype. Floats become integers by truncation.",
+		Name: "astype", Go: "AsType", Python: mainAndMethod, Handwritten: "x, dtype, *, copy=True, device=None",
+		Doc:    "Returns x with another dtype. Floats become integers by truncation. They stop at the ends of the range, and NaN gives 0.",
 		Params: params{xParam, param("dtype", bridge.KindDType)}, Samples: samples{{reals(5, 2), tensor.Float64}, {reals(7), tensor.Int32}},
 		Define: func(d *def) {
 			dtype := d.DType("dtype", 0)

@@ -88,8 +88,9 @@ func init() {
 			d.Expand(func(c *call) *handle { return c.Op("full_like", template(c, dtype, shape), c.In(0)) })
 		},
 	})
-	filledWith("zeros", 0)
-	filledWith("ones", 1)
+	filledWith("zeros", "zeros", 0)
+	filledWith("ones", "ones", 1)
+	filledWith("empty", "unspecified values", 0)
 	register(&record{
 		Name: "arange", Go: "Arange", Python: inMain, Creates: true,
 		Doc: "Returns evenly spaced values from start up to stop, or from 0 up to start if there is no stop.",
@@ -105,9 +106,9 @@ func init() {
 	})
 }
 
-func filledWith(name string, value int) {
+func filledWith(name, what string, value int) {
 	register(&record{
-		Name: name, Go: goName(name), Python: inMain, Creates: true, Doc: "Returns a tensor of " + name + ".",
+		Name: name, Go: goName(name), Python: inMain, Creates: true, Doc: "Returns a tensor of " + what + ".",
 		Params: params{shapeParam, dtypeParam}, Samples: samples{{[]int{5, 2}}},
 		Define: func(d *def) {
 			shape, dtype := d.Shape("shape"), d.DType("dtype", tensor.Float32)
@@ -116,7 +117,7 @@ func filledWith(name string, value int) {
 	})
 	register(&record{
 		Name: name + "_like", Go: goName(name + "_like"), Python: inMain, Creates: true,
-		Doc:    "Returns " + name + " with the shape and layout of x.",
+		Doc:    "Returns " + what + " with the shape and layout of x.",
 		Params: params{xParam, dtypeParam}, Samples: samples{{reals(5, 2)}},
 		Define: func(d *def) {
 			dtype := d.DType("dtype", d.In(0).DType)

@@ -22,6 +22,44 @@ func convert[R, T kernel.Number](out []R, a []T) {
 	}
 }
 
+// fromFloat returns the conversion of one float. What Go makes of one that an integer type cannot
+// hold depends on the processor, so here it stops at the end of the range, and NaN gives 0.
+func fromFloat[R kernel.Number, T float32 | float64]() func(out []R, a []T) {
+	var least, greatest R
+	if R(1)/2 != 0 {
+		return convert[R, T]
+	}
+	for greatest*2+1 > greatest {
+		greatest = greatest*2 + 1
+	}
+	least = greatest + 1
+	return func(out []R, a []T) {
+		for i, x := range a {
+			switch {
+			case x > T(least) && x < T(greatest):
+				out[i] = R(x)
+			case x > 0:
+				out[i] = greatest
+			case x < 0:
+				out[i] = least
+			default:
+				out[i] = 0
+			}
+		}
+	}
+}
+
+func fromHalf[R kernel.Number, H interface{ Float32() float32 }]() kernel.Loop {
+	narrow := fromFloat[R, float32]()
+	return kernel.Unary(func(out []R, a []H) {
+		wide := make([]float32, len(a))
+		for i, x := range a {
+			wide[i] = x.Float32()
+		}
+		narrow(out, wide)
+	})
+}
+
 func castsTo[R kernel.Number]() [dtypeCount]kernel.Loop {
 	return [dtypeCount]kernel.Loop{
 		Bool: kernel.Unary(func(out []R, a []uint8) {
@@ -33,17 +71,8 @@ func castsTo[R kernel.Number]() [dtypeCount]kernel.Loop {
 		Int32: kernel.Unary(convert[R, int32]), Int64: kernel.Unary(convert[R, int64]),
 		Uint8: kernel.Unary(convert[R, uint8]), Uint16: kernel.Unary(convert[R, uint16]),
 		Uint32: kernel.Unary(convert[R, uint32]), Uint64: kernel.Unary(convert[R, uint64]),
-		Float16: kernel.Unary(func(out []R, a []float16) {
-			for i, x := range a {
-				out[i] = R(x.Float32())
-			}
-		}),
-		BFloat16: kernel.Unary(func(out []R, a []bfloat16) {
-			for i, x := range a {
-				out[i] = R(x.Float32())
-			}
-		}),
-		Float32: kernel.Unary(convert[R, float32]), Float64: kernel.Unary(convert[R, float64]),
+		Float16: fromHalf[R, float16](), BFloat16: fromHalf[R, bfloat16](),
+		Float32: kernel.Unary(fromFloat[R, float32]()), Float64: kernel.Unary(fromFloat[R, float64]()),
 	}
 }
 

@@ -25,7 +25,9 @@ var pythonModules = map[string]string{"mc": "main", "F": "functional", "linalg":
 func pythonSources(ops []*autograd.Op) map[string]string {
 	files := map[string]string{}
 	for place, module := range pythonModules {
-		members := slices.DeleteFunc(slices.Clone(ops), func(op *autograd.Op) bool { return !slices.Contains(op.Python, place) })
+		members := slices.DeleteFunc(slices.Clone(ops), func(op *autograd.Op) bool {
+			return !slices.Contains(op.Python, place) || place == "mc" && op.Handwritten != ""
+		})
 		if len(members) > 0 {
 			files["python/meshcast/_generated/"+module+".py"] = pythonModule(members, place == "Tensor")
 		}
@@ -34,7 +36,7 @@ func pythonSources(ops []*autograd.Op) map[string]string {
 }
 
 func pythonModule(ops []*autograd.Op, methods bool) string {
-	var names, bindings, functions strings.Builder
+	var names, bindings, results, functions strings.Builder
 	for _, op := range ops {
 		binder := "op"
 		if op.Results != 0 {
@@ -42,19 +44,31 @@ func pythonModule(ops []*autograd.Op, methods bool) string {
 		}
 		fmt.Fprintf(&names, "    %q,\n", op.Name)
 		fmt.Fprintf(&bindings, "_%s = _c.%s(%q)\n", op.Name, binder, op.Name)
+		if op.Fields != nil && methods {
+			fmt.Fprintf(&results, "from .main import %s\n", resultClass(op))
+		} else if op.Fields != nil {
+			fmt.Fprintf(&functions, "\n\nclass %s(NamedTuple):\n    \"\"\"What %s returns.\"\"\"\n\n    %s: _t.Tensor\n",
+				resultClass(op), op.Name, strings.Join(op.Fields, ": _t.Tensor\n    "))
+		}
 		functions.WriteString(pythonFunction(op, methods))
 	}
 	imports, exports := "from .. import _c\n", "__all__ = [\n"+names.String()+"]\n\n"
 	if slices.ContainsFunc(ops, func(op *autograd.Op) bool { return op.Creates }) {
 		imports += "from .._device import new_leaf as _new_leaf\n"
 	}
+	typing := "TYPE_CHECKING"
+	if strings.Contains(functions.String(), "(NamedTuple)") {
+		typing += ", NamedTuple"
+	}
 	if methods {
-		exports = ""
+		imports, exports = imports+results.String(), ""
 		bindings.WriteString("\n\nclass Methods(_c.TensorBase):\n    \"\"\"The ops that are also methods of a tensor.\"\"\"\n\n    __slots__ = ()\n")
 	}
-	return "# " + notice + "\nfrom __future__ import annotations\n\nfrom typing import TYPE_CHECKING\n\n" + imports +
+	return "# " + notice + "\nfrom __future__ import annotations\n\nfrom typing import " + typing + "\n\n" + imports +
 		"\nif TYPE_CHECKING:\n    from .. import _types as _t\n\n" + exports + bindings.String() + functions.String()
 }
+
+func resultClass(op *autograd.Op) string { return upperCamel(op.Name) + "Result" }
 
 func pythonLiteral(a bridge.Arg) string {
 	if a.Scalar.DType() == tensor.Bool {
@@ -109,6 +123,9 @@ func pythonFunction(op *autograd.Op, method bool) string {
 	result, value := "_t.Tensor", "_"+op.Name+"("+strings.Join(passed, ", ")+")"
 	if op.Results != 0 {
 		result = "tuple[_t.Tensor, ...]"
+	}
+	if op.Fields != nil {
+		result, value = resultClass(op), resultClass(op)+"._make("+value+")"
 	}
 	if op.Creates {
 		value = fmt.Sprintf("_new_leaf(%q, %s, device, requires_grad)", op.Name, value)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -23,7 +24,7 @@ func reference(ops []*autograd.Op) string {
 		if op.Python == nil {
 			continue
 		}
-		spellings := []string{fmt.Sprintf("`%s.%s(%s)`", op.Python[0], op.Name, strings.Join(pythonParams(op, false), ", "))}
+		spellings := []string{fmt.Sprintf("`%s.%s(%s)`", op.Python[0], op.Name, cmp.Or(op.Handwritten, strings.Join(pythonParams(op, false), ", ")))}
 		for _, place := range op.Python[1:] {
 			spellings = append(spellings, "`"+place+"."+op.Name+"`")
 		}

@@ -4,7 +4,21 @@ Write a program for one device, say where a few tensors live with ``meshcast.dis
 and get the values and gradients of the dense program.
 """
 
-from . import _asarray, _c, _dtypes, _errors, _site, autograd, dist, linalg, nn, testing
+from math import e, inf, nan, pi
+
+from . import (
+    _asarray,
+    _c,
+    _dtypes,
+    _errors,
+    _inspection,
+    _site,
+    autograd,
+    dist,
+    linalg,
+    nn,
+    testing,
+)
 from ._asarray import asarray
 from ._custom_op import CustomOp, custom_op
 from ._dtypes import (
@@ -33,6 +47,15 @@ from ._errors import (
 )
 from ._generated.main import *  # noqa: F403
 from ._generated.main import __all__ as _ops
+from ._inspection import (
+    __array_namespace_info__,
+    broadcast_shapes,
+    can_cast,
+    finfo,
+    iinfo,
+    isdtype,
+    result_type,
+)
 from ._op_library import get_include, load_op_library
 from ._random import Generator, manual_seed
 from ._runtime import (
@@ -44,10 +67,14 @@ from ._runtime import (
     sync,
 )
 from ._scope import conversion_policy, enable_grad, fusion, is_grad_enabled, no_grad
+from ._spellings import astype, einsum, meshgrid, tensordot
 from ._tensor import Tensor
 from ._trace import Trace, trace
 from ._version import __version__
 from .autograd import grad
+
+__array_api_version__ = _inspection.API_VERSIONS[-1]
+newaxis = None
 
 _c.configure(Tensor, _dtypes.ALL, _errors.make_error, _asarray.coerce, _site.site, _site.warn)
 
@@ -63,16 +90,24 @@ __all__ = [
     "MeshError",
     "Tensor",
     "Trace",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "__version__",
     "asarray",
+    "astype",
     "autograd",
     "bfloat16",
     "bool",
+    "broadcast_shapes",
+    "can_cast",
     "conversion_policy",
     "custom_op",
     "dist",
+    "e",
+    "einsum",
     "empty_cache",
     "enable_grad",
+    "finfo",
     "float16",
     "float32",
     "float64",
@@ -80,20 +115,29 @@ __all__ = [
     "get_include",
     "get_num_threads",
     "grad",
+    "iinfo",
+    "inf",
     "int8",
     "int16",
     "int32",
     "int64",
     "is_grad_enabled",
+    "isdtype",
     "linalg",
     "load_op_library",
     "manual_seed",
     "memory_stats",
+    "meshgrid",
+    "nan",
+    "newaxis",
     "nn",
     "no_grad",
+    "pi",
     "reset_peak_memory",
+    "result_type",
     "set_num_threads",
     "sync",
+    "tensordot",
     "testing",
     "trace",
     "uint8",

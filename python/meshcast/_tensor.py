@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import operator
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _api, _asarray, _c, _dtypes
-from ._device import CPU, Device
+from ._device import CPU, Device, check_device
 from ._errors import ArgumentTypeError, ArgumentValueError, Error, renamed, wrong_type
 from ._generated.methods import Methods
 from ._index import as_index
+from ._inspection import API_VERSIONS
 from ._mesh import Placement, ProcessMesh, described_mesh, described_placement
 
 if TYPE_CHECKING:
@@ -52,6 +55,20 @@ class Tensor(Methods):
     def device(self) -> Device:
         """Where the tensor computes, which is always ``"cpu"``."""
         return CPU
+
+    def to_device(self, device: Device, /, *, stream: None = None) -> Self:
+        """Returns the tensor, which is on the only device already."""
+        check_device("to_device", device)
+        if stream is not None:
+            raise wrong_type("to_device", "stream", "None", stream)
+        return self
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ArgumentValueError(
+                f"__array_namespace__: api_version must be in {API_VERSIONS}, got {api_version!r}"
+            )
+        return sys.modules[__package__]
 
     @property
     def T(self) -> Tensor:
@@ -163,6 +180,9 @@ class Tensor(Methods):
 
     def __float__(self) -> float:
         return float(self._only_element("float"))
+
+    def __complex__(self) -> complex:
+        return complex(self._only_element("complex"))
 
     def __index__(self) -> int:
         if self.ndim or self.dtype._numpy.kind not in "iu":

@@ -9,10 +9,18 @@ if TYPE_CHECKING:
     from .. import _types as _t
 
 __all__ = [
+    "vecdot",
     "vector_norm",
 ]
 
+_vecdot = _c.op("vecdot")
 _vector_norm = _c.op("vector_norm")
+
+
+def vecdot(x1: _t.TensorLike, x2: _t.TensorLike, axis: int = -1) -> _t.Tensor:
+    """Returns the dot products of x1 and x2 along an axis, which is best counted from the end. The
+    other axes broadcast."""
+    return _vecdot(x1, x2, axis)
 
 
 def vector_norm(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, ord: float = 2) -> _t.Tensor:

@@ -21,7 +21,6 @@ __all__ = [
     "argmin",
     "asin",
     "asinh",
-    "astype",
     "atan",
     "atan2",
     "atanh",
@@ -44,11 +43,14 @@ __all__ = [
     "cumulative_sum",
     "diff",
     "divide",
+    "empty",
+    "empty_like",
     "equal",
     "erf",
     "exp",
     "expand_dims",
     "expm1",
+    "eye",
     "flip",
     "floor",
     "floor_divide",
@@ -63,6 +65,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "linspace",
     "log",
     "log10",
     "log1p",
@@ -127,6 +130,7 @@ __all__ = [
     "trunc",
     "unstack",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",
@@ -143,7 +147,6 @@ _argmax = _c.op("argmax")
 _argmin = _c.op("argmin")
 _asin = _c.op("asin")
 _asinh = _c.op("asinh")
-_astype = _c.op("astype")
 _atan = _c.op("atan")
 _atan2 = _c.op("atan2")
 _atanh = _c.op("atanh")
@@ -166,11 +169,14 @@ _cumulative_prod = _c.op("cumulative_prod")
 _cumulative_sum = _c.op("cumulative_sum")
 _diff = _c.op("diff")
 _divide = _c.op("divide")
+_empty = _c.op("empty")
+_empty_like = _c.op("empty_like")
 _equal = _c.op("equal")
 _erf = _c.op("erf")
 _exp = _c.op("exp")
 _expand_dims = _c.op("expand_dims")
 _expm1 = _c.op("expm1")
+_eye = _c.op("eye")
 _flip = _c.op("flip")
 _floor = _c.op("floor")
 _floor_divide = _c.op("floor_divide")
@@ -185,6 +191,7 @@ _isinf = _c.op("isinf")
 _isnan = _c.op("isnan")
 _less = _c.op("less")
 _less_equal = _c.op("less_equal")
+_linspace = _c.op("linspace")
 _log = _c.op("log")
 _log10 = _c.op("log10")
 _log1p = _c.op("log1p")
@@ -249,6 +256,7 @@ _triu = _c.op("triu")
 _trunc = _c.op("trunc")
 _unstack = _c.tuple_op("unstack")
 _var = _c.op("var")
+_vecdot = _c.op("vecdot")
 _where = _c.op("where")
 _zeros = _c.op("zeros")
 _zeros_like = _c.op("zeros_like")
@@ -310,11 +318,6 @@ def asin(x: _t.TensorLike) -> _t.Tensor:
 def asinh(x: _t.TensorLike) -> _t.Tensor:
     """Returns the inverse hyperbolic sine of x."""
     return _asinh(x)
-
-
-def astype(x: _t.TensorLike, dtype: _t.DType) -> _t.Tensor:
-    """Returns x with another dtype. Floats become integers by truncation."""
-    return _astype(x, dtype)
 
 
 def atan(x: _t.TensorLike) -> _t.Tensor:
@@ -433,6 +436,16 @@ def divide(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _divide(x1, x2)
 
 
+def empty(shape: _t.Ints, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
+    """Returns a tensor of unspecified values."""
+    return _new_leaf("empty", _empty(shape, dtype), device, requires_grad)
+
+
+def empty_like(x: _t.TensorLike, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
+    """Returns unspecified values with the shape and layout of x."""
+    return _new_leaf("empty_like", _empty_like(x, dtype), device, requires_grad)
+
+
 def equal(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     """Returns x1 == x2."""
     return _equal(x1, x2)
@@ -456,6 +469,11 @@ def expand_dims(x: _t.TensorLike, axis: _t.Ints = 0) -> _t.Tensor:
 def expm1(x: _t.TensorLike) -> _t.Tensor:
     """Returns exp(x) - 1, precisely also near 0."""
     return _expm1(x)
+
+
+def eye(n_rows: int, n_cols: int | None = None, *, k: int = 0, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
+    """Returns a matrix with ones on diagonal k and zeros elsewhere."""
+    return _new_leaf("eye", _eye(n_rows, n_cols, k, dtype), device, requires_grad)
 
 
 def flip(x: _t.TensorLike, axis: _t.Ints | None = None) -> _t.Tensor:
@@ -526,6 +544,11 @@ def less(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
 def less_equal(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     """Returns x1 <= x2."""
     return _less_equal(x1, x2)
+
+
+def linspace(start: float, stop: float, num: int, *, dtype: _t.DType | None = None, endpoint: bool = True, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
+    """Returns num evenly spaced values from start to stop, which without endpoint is left out."""
+    return _new_leaf("linspace", _linspace(start, stop, num, dtype, endpoint), device, requires_grad)
 
 
 def log(x: _t.TensorLike) -> _t.Tensor:
@@ -860,6 +883,12 @@ def var(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False
     """Returns the variance of x along the axes. It divides by the count less correction, and is
     NaN unless that is positive."""
     return _var(x, axis, keepdims, correction)
+
+
+def vecdot(x1: _t.TensorLike, x2: _t.TensorLike, axis: int = -1) -> _t.Tensor:
+    """Returns the dot products of x1 and x2 along an axis, which is best counted from the end. The
+    other axes broadcast."""
+    return _vecdot(x1, x2, axis)
 
 
 def where(condition: _t.Operand, x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:

@@ -84,7 +84,8 @@ class Methods(_c.TensorBase):
         return _argmin(self, axis, keepdims)
 
     def astype(self, dtype: _t.DType) -> _t.Tensor:
-        """Returns x with another dtype. Floats become integers by truncation."""
+        """Returns x with another dtype. Floats become integers by truncation. They stop at the
+        ends of the range, and NaN gives 0."""
         return _astype(self, dtype)
 
     def ceil(self) -> _t.Tensor:

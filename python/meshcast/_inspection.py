@@ -1,0 +1,154 @@
+"""The array API standard's questions about dtypes, shapes and the library itself."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import _api, _asarray, _c, _dtypes
+from ._device import CPU, Device, check_device
+from ._dtypes import DType
+from ._errors import ArgumentTypeError, ArgumentValueError, wrong_type
+from ._nested import MAX_DIMS
+
+if TYPE_CHECKING:
+    from ._types import Ints, Operand, TensorLike
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+# NumPy's codes for the dtypes of each kind.
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
+}
+
+
+class FloatInfo(NamedTuple):
+    """What ``finfo`` returns."""
+
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+
+class IntegerInfo(NamedTuple):
+    """What ``iinfo`` returns."""
+
+    bits: int
+    max: int
+    min: int
+    dtype: DType
+
+
+def _dtype_of(op: str, name: str, value: object, kind: str | None = None) -> DType:
+    found = value if _asarray.is_tensor(value) else _asarray.coerce(value)
+    dtype = found.dtype if _asarray.is_tensor(found) else found
+    if not isinstance(dtype, DType):
+        raise wrong_type(op, name, "a dtype or a tensor", value)
+    if kind and not _is_of_kind(op, dtype, kind):
+        raise ArgumentTypeError(f"{op}: {name} must be {kind}, got {dtype.name}")
+    return dtype
+
+
+def _is_of_kind(op: str, dtype: DType, kind: object) -> bool:
+    if isinstance(kind, tuple):
+        return sum(_is_of_kind(op, dtype, one) for one in kind) > 0
+    if isinstance(kind, DType):
+        return dtype is kind
+    if not isinstance(kind, str):
+        raise wrong_type(op, "kind", "a string, a dtype or a tuple of those", kind)
+    if kind not in _KINDS:
+        raise ArgumentValueError(f"{op}: kind must be one of {list(_KINDS)}, got {kind!r}")
+    return dtype._numpy.kind in _KINDS[kind]
+
+
+def _ask(name: str, args: Sequence[object]) -> Any:
+    items, _alive = _c.pack(*args)
+    return _api.call(name, json.dumps(items["Items"]))
+
+
+def finfo(type: DType | TensorLike, /) -> FloatInfo:
+    """Returns the range and the precision of a floating-point dtype."""
+    dtype = _dtype_of("finfo", "type", type, "real floating")
+    bits, least, greatest, eps, tiny = json.loads(_api.call("DTypeLimits", dtype._word))
+    return FloatInfo(bits, eps, float(greatest), float(least), tiny, dtype)
+
+
+def iinfo(type: DType | TensorLike, /) -> IntegerInfo:
+    """Returns the range of an integer dtype."""
+    dtype = _dtype_of("iinfo", "type", type, "integral")
+    bits, least, greatest, *_ = json.loads(_api.call("DTypeLimits", dtype._word))
+    return IntegerInfo(bits, int(greatest), int(least), dtype)
+
+
+def can_cast(from_: DType | TensorLike, to: DType, /) -> bool:
+    """Returns whether a dtype promotes to another of its own kind."""
+    source, target = _dtype_of("can_cast", "from_", from_), _dtype_of("can_cast", "to", to)
+    return bool(_api.call("CanCast", source._word, target._word))
+
+
+def isdtype(dtype: DType, kind: DType | str | tuple[DType | str, ...]) -> bool:
+    """Returns whether a dtype is of a kind, such as ``"integral"``, or of any in a tuple."""
+    return _is_of_kind("isdtype", _dtype_of("isdtype", "dtype", dtype), kind)
+
+
+def result_type(*arrays_and_dtypes: Operand | DType) -> DType:
+    """Returns the dtype that tensors, dtypes and numbers promote to."""
+    return _dtypes.BY_NAME[_ask("ResultType", arrays_and_dtypes)]
+
+
+def broadcast_shapes(*shapes: Ints) -> tuple[int, ...]:
+    """Returns the shape that all the given ones broadcast to."""
+    return tuple(json.loads(_ask("BroadcastShapes", shapes)))
+
+
+class NamespaceInfo:
+    """What ``__array_namespace_info__`` returns."""
+
+    def capabilities(self) -> dict[str, Any]:
+        """Returns which of the standard's optional features there are."""
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_DIMS}
+
+    def default_device(self) -> Device:
+        """Returns the device of new tensors."""
+        return CPU
+
+    def devices(self) -> tuple[Device, ...]:
+        """Returns every device."""
+        return (CPU,)
+
+    def default_dtypes(self, *, device: Device | None = None) -> dict[str, DType | None]:
+        """Returns the dtypes that Python's numbers and indices get. None is complex."""
+        check_device("default_dtypes", device)
+        return {
+            "real floating": _dtypes.float32,
+            "complex floating": None,
+            "integral": _dtypes.int64,
+            "indexing": _dtypes.int64,
+        }
+
+    def dtypes(
+        self, *, device: Device | None = None, kind: str | tuple[str, ...] | None = None
+    ) -> dict[str, DType]:
+        """Returns the dtypes that the standard names, which the 16-bit floats are not among."""
+        check_device("dtypes", device)
+        return {
+            dtype.name: dtype
+            for dtype in _dtypes.ALL
+            if dtype not in (_dtypes.float16, _dtypes.bfloat16)
+            and (kind is None or _is_of_kind("dtypes", dtype, kind))
+        }
+
+
+def __array_namespace_info__() -> NamespaceInfo:
+    """Returns an object that lists the library's features, devices and dtypes."""
+    return NamespaceInfo()

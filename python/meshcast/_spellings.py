@@ -1,0 +1,63 @@
+"""The ops whose Python signature is not the list of their record's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from . import _api, _asarray, _c
+from ._device import check_device
+from ._errors import ArgumentValueError, Error, renamed
+from ._nested import MAX_DIMS
+
+if TYPE_CHECKING:
+    from ._types import Device, DType, Ints, Tensor, TensorLike
+
+_astype = _c.op("astype")
+_einsum = _c.op("einsum")
+_meshgrid = _c.tuple_op("meshgrid")
+_tensordot = _c.op("tensordot")
+
+
+def astype(
+    x: TensorLike, dtype: DType, *, copy: bool = True, device: Device | None = None
+) -> Tensor:
+    """Returns x with another dtype, or with ``copy=False`` x itself if it has that dtype.
+
+    Floats become integers by truncation. They stop at the ends of the range, and NaN gives 0.
+    """
+    check_device("astype", device)
+    if not _api.flag("astype", "copy", copy) and _asarray.is_tensor(x) and x.dtype is dtype:
+        return x
+    return _astype(x, dtype)
+
+
+def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
+    """Returns the sum of products that subscripts such as ``"bij,bjk->bik"`` describe."""
+    return _einsum(subscripts, operands)
+
+
+def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """Returns each vector repeated over the grid that all of them span.
+
+    Unless indexing is ``"ij"``, the first two axes are exchanged.
+    """
+    return _meshgrid(arrays, indexing)
+
+
+def tensordot(x1: TensorLike, x2: TensorLike, axes: int | Sequence[Ints] = 2) -> Tensor:
+    """Returns the sum of products over pairs of axes. The other axes of x1 come first.
+
+    ``axes`` counts the last axes of x1 and the first of x2, or lists the axes of each.
+    """
+    if not isinstance(axes, tuple | list):
+        count = _api.integer("tensordot", "axes", axes)
+        axes = (range(-count, 0), range(count)) if 0 <= count <= MAX_DIMS else axes
+    if not isinstance(axes, tuple | list) or len(axes) != 2:
+        raise ArgumentValueError(
+            f"tensordot: axes must be a count of axes or a pair of lists, got {axes!r:.80}"
+        )
+    try:
+        return _tensordot(x1, x2, *axes)
+    except Error as error:
+        raise renamed(error, "tensordot", axes1="axes[0]", axes2="axes[1]") from None
