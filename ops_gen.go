@@ -57,6 +57,12 @@ func (t *Tensor) ArgMin(options ...Option) *Tensor {
 	return apply("argmin", options, t)
 }
 
+// ArgSort returns the indices that sort x along an axis. NaN counts as the largest, and equal
+// elements keep their order. Here x is t. Options: [WithAxis], [WithDescending], [WithStable].
+func (t *Tensor) ArgSort(options ...Option) *Tensor {
+	return apply("argsort", options, t)
+}
+
 // Asin returns the inverse sine of x. Here x is t.
 func (t *Tensor) Asin() *Tensor {
 	return apply("asin", nil, t)
@@ -395,6 +401,18 @@ func (t *Tensor) IsFinite() *Tensor {
 	return apply("isfinite", nil, t)
 }
 
+// IsIn returns whether each element of x1 is among those of x2, or with invert, is not. Here x1
+// is t. Options: [WithInvert].
+func (t *Tensor) IsIn(x2 Operand, options ...Option) *Tensor {
+	return apply("isin", options, t, x2)
+}
+
+// IsIn returns whether each element of x1 is among those of x2, or with invert, is not.
+// Options: [WithInvert].
+func IsIn(x1 Operand, x2 Operand, options ...Option) *Tensor {
+	return apply("isin", options, x1, x2)
+}
+
 // IsInf returns whether x is infinite. Here x is t.
 func (t *Tensor) IsInf() *Tensor {
 	return apply("isinf", nil, t)
@@ -607,6 +625,12 @@ func NextAfter(x1 Operand, x2 Operand) *Tensor {
 	return apply("nextafter", nil, x1, x2)
 }
 
+// Nonzero returns, for each axis, the indices of the elements of x that are not zero, in
+// row-major order. Here x is t.
+func (t *Tensor) Nonzero() []*Tensor {
+	return applyAll("nonzero", nil, t)
+}
+
 // NotEqual returns x1 != x2. Here x1 is t.
 func (t *Tensor) NotEqual(x2 Operand) *Tensor {
 	return apply("not_equal", nil, t, x2)
@@ -731,6 +755,13 @@ func (t *Tensor) Rsqrt() *Tensor {
 	return apply("rsqrt", nil, t)
 }
 
+// SearchSorted returns where each element of x2 belongs in the sorted vector x1: before equal
+// elements, or with side="right", after them. If x1 is not sorted, sorter has the indices that
+// sort it. Here x1 is t. Options: [WithSide], [WithSorter].
+func (t *Tensor) SearchSorted(x2 Operand, options ...Option) *Tensor {
+	return apply("searchsorted", options, t, x2)
+}
+
 // Sigmoid returns 1 / (1 + exp(-x)). Here x is t.
 func (t *Tensor) Sigmoid() *Tensor {
 	return apply("sigmoid", nil, t)
@@ -759,6 +790,12 @@ func (t *Tensor) Sinh() *Tensor {
 // Softmax returns exp(x), scaled to sum to 1 along an axis. Here x is t. Options: [WithAxis].
 func (t *Tensor) Softmax(options ...Option) *Tensor {
 	return apply("softmax", options, t)
+}
+
+// Sort returns x sorted along an axis. NaN counts as the largest, and equal elements keep their
+// order. Here x is t. Options: [WithAxis], [WithDescending], [WithStable].
+func (t *Tensor) Sort(options ...Option) *Tensor {
+	return apply("sort", options, t)
 }
 
 // SplitAt cuts x along an axis before each of the given indices, or into a number of equal
@@ -850,6 +887,14 @@ func (t *Tensor) Tile(repetitions ...int) *Tensor {
 	return apply("tile", nil, t, repetitions)
 }
 
+// TopK returns the k largest elements along an axis, or the k smallest, in order, and their
+// indices. NaN counts as the largest, and equal elements keep their order. Here x is t.
+// Options: [WithAxis], [WithLargest].
+func (t *Tensor) TopK(k int, options ...Option) (*Tensor, *Tensor) {
+	results := applyAll("topk", options, t, k)
+	return results[0], results[1]
+}
+
 // Tril returns x with zeros above diagonal k of its last two axes. A positive k is above the
 // main diagonal. Here x is t. Options: [WithK].
 func (t *Tensor) Tril(options ...Option) *Tensor {
@@ -865,6 +910,34 @@ func (t *Tensor) Triu(options ...Option) *Tensor {
 // Trunc returns x rounded toward zero. Here x is t.
 func (t *Tensor) Trunc() *Tensor {
 	return apply("trunc", nil, t)
+}
+
+// UniqueAll returns the distinct elements of x in order, with every NaN on its own, the
+// row-major index where each first occurs, each element's index among them, and how often each
+// occurs. Here x is t.
+func (t *Tensor) UniqueAll() (*Tensor, *Tensor, *Tensor, *Tensor) {
+	results := applyAll("unique_all", nil, t)
+	return results[0], results[1], results[2], results[3]
+}
+
+// UniqueCounts returns the distinct elements of x in order, with every NaN on its own, and how
+// often each occurs. Here x is t.
+func (t *Tensor) UniqueCounts() (*Tensor, *Tensor) {
+	results := applyAll("unique_counts", nil, t)
+	return results[0], results[1]
+}
+
+// UniqueInverse returns the distinct elements of x in order, with every NaN on its own, and for
+// each element of x its index among them. Here x is t.
+func (t *Tensor) UniqueInverse() (*Tensor, *Tensor) {
+	results := applyAll("unique_inverse", nil, t)
+	return results[0], results[1]
+}
+
+// UniqueValues returns the distinct elements of x in order, with every NaN on its own. Here x
+// is t.
+func (t *Tensor) UniqueValues() *Tensor {
+	return apply("unique_values", nil, t)
 }
 
 // Unshard returns the global value of x as a dense tensor. Here x is t.
@@ -934,6 +1007,9 @@ func WithConstantValues(value Operand) Option { return Option{"constant_values",
 // WithCorrection sets an op's correction.
 func WithCorrection(value Operand) Option { return Option{"correction", value} }
 
+// WithDescending sets an op's descending.
+func WithDescending(value bool) Option { return Option{"descending", value} }
+
 // WithDType sets an op's dtype.
 func WithDType(value DType) Option { return Option{"dtype", value} }
 
@@ -952,11 +1028,17 @@ func WithIncludeInitial(value bool) Option { return Option{"include_initial", va
 // WithIndexing sets an op's indexing.
 func WithIndexing(value string) Option { return Option{"indexing", value} }
 
+// WithInvert sets an op's invert.
+func WithInvert(value bool) Option { return Option{"invert", value} }
+
 // WithK sets an op's k.
 func WithK(value int) Option { return Option{"k", value} }
 
 // WithKeepDims sets an op's keepdims.
 func WithKeepDims(value bool) Option { return Option{"keepdims", value} }
+
+// WithLargest sets an op's largest.
+func WithLargest(value bool) Option { return Option{"largest", value} }
 
 // WithMax sets an op's max.
 func WithMax(value Operand) Option { return Option{"max", value} }
@@ -981,6 +1063,15 @@ func WithPrepend(value *Tensor) Option { return Option{"prepend", value} }
 
 // WithReduction sets an op's reduction.
 func WithReduction(value string) Option { return Option{"reduction", value} }
+
+// WithSide sets an op's side.
+func WithSide(value string) Option { return Option{"side", value} }
+
+// WithSorter sets an op's sorter.
+func WithSorter(value *Tensor) Option { return Option{"sorter", value} }
+
+// WithStable sets an op's stable.
+func WithStable(value bool) Option { return Option{"stable", value} }
 
 // WithStartAxis sets an op's start_axis.
 func WithStartAxis(value int) Option { return Option{"start_axis", value} }

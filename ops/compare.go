@@ -62,18 +62,6 @@ func roundedAway[T int64 | uint64 | float64](x T) float64 {
 	return float64(x-low) - float64(x) + float64(low)
 }
 
-// widestOf returns the first of int64, uint64 and float64 that holds an operand exactly.
-func widestOf(d *def, operand int) tensor.DType {
-	switch dtype := d.In(operand).DType; {
-	case dtype.IsFloat():
-		return tensor.Float64
-	case dtype == tensor.Uint64:
-		return dtype
-	default:
-		return tensor.Int64
-	}
-}
-
 // promotionIsExact reports whether the operands can be compared in their promoted dtype. A scalar
 // beside a float tensor stands for the nearest value of that dtype, as it does in NumPy.
 func promotionIsExact(d *def) bool {
@@ -81,7 +69,7 @@ func promotionIsExact(d *def) bool {
 	if d.IsScalar(0) || d.IsScalar(1) {
 		return isFloatTensor(0) || isFloatTensor(1)
 	}
-	return widestOf(d, 0) == widestOf(d, 1)
+	return widest(d.In(0).DType) == widest(d.In(1).DType)
 }
 
 func comparison(name, symbol string, o outcomes) {
@@ -104,7 +92,7 @@ func comparison(name, symbol string, o outcomes) {
 				promoted.define(d)
 				return
 			}
-			in := [3]tensor.DType{widestOf(d, 0), widestOf(d, 1)}
+			in := [3]tensor.DType{widest(d.In(0).DType), widest(d.In(1).DType)}
 			d.ComputeIn(in[0], 0)
 			d.ComputeIn(in[1], 1)
 			defineMap(d, tensor.Bool, &tensor.Elementwise{Loop: exact[in], In: in, Out: tensor.Bool})

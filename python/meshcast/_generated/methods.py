@@ -4,6 +4,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .. import _c
+from .main import TopkResult
 
 if TYPE_CHECKING:
     from .. import _types as _t
@@ -13,6 +14,7 @@ _all = _c.op("all")
 _any = _c.op("any")
 _argmax = _c.op("argmax")
 _argmin = _c.op("argmin")
+_argsort = _c.op("argsort")
 _astype = _c.op("astype")
 _ceil = _c.op("ceil")
 _clip = _c.op("clip")
@@ -35,6 +37,7 @@ _logsumexp = _c.op("logsumexp")
 _max = _c.op("max")
 _mean = _c.op("mean")
 _min = _c.op("min")
+_nonzero = _c.tuple_op("nonzero")
 _pow = _c.op("pow")
 _prod = _c.op("prod")
 _reciprocal = _c.op("reciprocal")
@@ -42,6 +45,7 @@ _round = _c.op("round")
 _rsqrt = _c.op("rsqrt")
 _sign = _c.op("sign")
 _sin = _c.op("sin")
+_sort = _c.op("sort")
 _split = _c.tuple_op("split")
 _sqrt = _c.op("sqrt")
 _square = _c.op("square")
@@ -51,6 +55,7 @@ _sum = _c.op("sum")
 _swapaxes = _c.op("swapaxes")
 _take = _c.op("take")
 _tanh = _c.op("tanh")
+_topk = _c.tuple_op("topk")
 _tril = _c.op("tril")
 _triu = _c.op("triu")
 _var = _c.op("var")
@@ -82,6 +87,11 @@ class Methods(_c.TensorBase):
         """Returns the index of the first smallest element, or the first NaN, along an axis or in
         all of x flattened."""
         return _argmin(self, axis, keepdims)
+
+    def argsort(self, axis: int = -1, *, descending: bool = False, stable: bool = True) -> _t.Tensor:
+        """Returns the indices that sort x along an axis. NaN counts as the largest, and equal
+        elements keep their order."""
+        return _argsort(self, axis, descending, stable)
 
     def astype(self, dtype: _t.DType) -> _t.Tensor:
         """Returns x with another dtype. Floats become integers by truncation. They stop at the
@@ -177,6 +187,11 @@ class Methods(_c.TensorBase):
         gradient evenly."""
         return _min(self, axis, keepdims)
 
+    def nonzero(self) -> tuple[_t.Tensor, ...]:
+        """Returns, for each axis, the indices of the elements of x that are not zero, in row-major
+        order."""
+        return _nonzero(self)
+
     def pow(self, x2: _t.Operand) -> _t.Tensor:
         """Returns x1 to the power x2. An integer to a negative power is an error."""
         return _pow(self, x2)
@@ -205,6 +220,11 @@ class Methods(_c.TensorBase):
     def sin(self) -> _t.Tensor:
         """Returns the sine of x."""
         return _sin(self)
+
+    def sort(self, axis: int = -1, *, descending: bool = False, stable: bool = True) -> _t.Tensor:
+        """Returns x sorted along an axis. NaN counts as the largest, and equal elements keep their
+        order."""
+        return _sort(self, axis, descending, stable)
 
     def split(self, indices_or_sections: _t.Ints, axis: int = 0) -> tuple[_t.Tensor, ...]:
         """Cuts x along an axis before each of the given indices, or into a number of equal parts."""
@@ -244,6 +264,11 @@ class Methods(_c.TensorBase):
     def tanh(self) -> _t.Tensor:
         """Returns the hyperbolic tangent of x."""
         return _tanh(self)
+
+    def topk(self, k: int, axis: int = -1, *, largest: bool = True) -> TopkResult:
+        """Returns the k largest elements along an axis, or the k smallest, in order, and their
+        indices. NaN counts as the largest, and equal elements keep their order."""
+        return TopkResult._make(_topk(self, k, axis, largest))
 
     def tril(self, *, k: int = 0) -> _t.Tensor:
         """Returns x with zeros above diagonal k of its last two axes. A positive k is above the

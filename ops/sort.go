@@ -1,0 +1,120 @@
+package ops
+
+import (
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+func init() {
+	const order, gathers = " NaN counts as the largest, and equal elements keep their order.", "when the axis is sharded and no other can be"
+	descending := param("descending", bridge.KindBool).Or(false).Keyword()
+	sorting := params{xParam, lastAxisParam, descending, param("stable", bridge.KindBool).Or(true).Keyword()}
+	register(&record{
+		Name: "argsort", Go: "ArgSort", Python: mainAndMethod, Doc: "Returns the indices that sort x along an axis." + order, Gathers: gathers,
+		Params: sorting, Samples: samples{{reals(5, 2), 0}, {indices(3, 2, 7), -1, true}},
+		Define: func(d *def) {
+			axis := d.Axis("axis", d.In(0).NDim())
+			defineRanking(d, axis, d.In(0).Shape[axis], d.Bool("descending"))
+		},
+	})
+	register(&record{
+		Name: "sort", Go: "Sort", Python: mainAndMethod, Doc: "Returns x sorted along an axis." + order, Gathers: gathers,
+		Params: sorting, Samples: samples{{reals(5, 2), 0}, {reals(7), -1, true}},
+		Define: func(d *def) {
+			axis, descending := d.Axis("axis", d.In(0).NDim()), d.Bool("descending")
+			d.Expand(func(c *call) *handle {
+				x := c.Op("whole_along", c.In(0), axis)
+				return c.Op("take_along_axis", x, c.Op("argsort", x, axis, descending), axis)
+			})
+		},
+	})
+	register(&record{
+		Name: "whole_along", View: true, Doc: "Returns x in a layout that does not cut the axis, so that several steps can share one move.",
+		Params: params{xParam, lastAxisParam}, Samples: samples{{reals(5, 2)}},
+		Define: func(d *def) {
+			x := d.In(0)
+			labels := labelsExcept(x.NDim(), d.Axis("axis", x.NDim()))
+			d.Out(x.DType, x.Shape)
+			d.Labels([][]int{labels}, labels)
+			d.Kernel(func(l *local) { l.Out[0] = l.In[0] })
+			d.Grad(0, 0, autograd.Identity)
+		},
+	})
+	selecting := params{xParam, param("k", bridge.KindInt), lastAxisParam, param("largest", bridge.KindBool).Or(true).Keyword()}
+	register(&record{
+		Name: "topk", Go: "TopK", Python: mainAndMethod, Results: 2, Fields: []string{"values", "indices"},
+		Doc:    "Returns the k largest elements along an axis, or the k smallest, in order, and their indices." + order,
+		Params: selecting, Samples: samples{{reals(5, 2), 2, 0}, {reals(2, 7), 3, -1, false}}, Define: defineTopK,
+	})
+	register(&record{
+		Name: "top_indices", Doc: "Returns the indices of the top k elements along an axis, or of those in each piece between the cuts.",
+		Params:  append(selecting, param("cuts", bridge.KindInts).Or(nil)),
+		Samples: samples{{indices(3, 5, 2), 2, 0, true, []int{0, 3, 5}}, {reals(7), 2}}, Define: defineTopIndices,
+	})
+}
+
+func defineRanking(d *def, axis, k int, descending bool) {
+	labels := labelsExcept(d.In(0).NDim(), axis)
+	d.Out(tensor.Int64, d.In(0).Shape.With(axis, k))
+	d.Labels([][]int{labels}, labels)
+	d.Constant()
+	d.Kernel(func(l *local) { l.Out[0] = l.Contiguous(rankAlong(l, l.In[0], axis, k, 0, descending)) })
+}
+
+func readTop(d *def) (axis, k int, largest bool) {
+	x := d.In(0)
+	if axis, k = d.Axis("axis", x.NDim()), d.Int("k"); k < 0 || k > x.Shape[axis] {
+		fault.Raise(fault.Value, "k must be from 0 to %d for axis %d of x, which has shape %v, got %d", x.Shape[axis], axis, x.Shape, k)
+	}
+	return axis, k, d.Bool("largest")
+}
+
+// defineTopK has each piece of a sharded axis put forward its own top k, and picks among those.
+func defineTopK(d *def) {
+	axis, k, largest := readTop(d)
+	cuts := cutsOf(d.In(0), axis)
+	d.ExpandAll(func(c *call) []*handle {
+		x := summed(c, c.Tensor(0))
+		if cuts == nil {
+			chosen := c.Op("top_indices", x, k, axis, largest)
+			return []*handle{c.Op("take_along_axis", x, chosen, axis), chosen}
+		}
+		places := c.Op("whole_along", c.Op("top_indices", x, k, axis, largest, cuts), axis)
+		candidates := c.Op("whole_along", c.Op("take_along_axis", x, places, axis), axis)
+		chosen := c.Op("top_indices", candidates, k, axis, largest)
+		return []*handle{c.Op("take_along_axis", candidates, chosen, axis), c.Op("take_along_axis", places, chosen, axis)}
+	})
+}
+
+func defineTopIndices(d *def) {
+	axis, k, largest := readTop(d)
+	if d.Attr("cuts").IsNone() {
+		defineRanking(d, axis, k, largest)
+		return
+	}
+	x, cuts, starts := d.In(0), readCuts(d, 0, axis), []int{0}
+	for piece, end := range cuts[1:] {
+		starts = append(starts, starts[piece]+min(k, end-cuts[piece]))
+	}
+	d.Out(tensor.Int64, x.Shape.With(axis, starts[len(starts)-1]))
+	d.Labels([][]int{sequence(x.NDim())}, labelsExcept(x.NDim(), axis))
+	d.Constant()
+	d.Kernel(func(l *local) {
+		l.Out[0] = l.Zeros(tensor.Int64, l.OutBox(0).Shape())
+		first, end := piecesIn(cuts, l.InBox(0), axis)
+		for piece := first; piece < end; piece++ {
+			part, count := l.In[0].Slice(axis, cuts[piece]-cuts[first], cuts[piece+1]-cuts[piece], 1), starts[piece+1]-starts[piece]
+			l.Copy(l.Out[0].Slice(axis, starts[piece], count, 1), rankAlong(l, part, axis, count, cuts[piece], largest))
+		}
+	})
+}
+
+// summed returns t with no sum left pending.
+func summed(c *call, t *handle) *handle {
+	if spec := t.Spec(); spec.IsPartial() {
+		return c.MoveLike(t, spec.On(spec.Mesh, spec.Placements.Reduced()))
+	}
+	return t
+}
