@@ -215,8 +215,11 @@ func (t *Tensor) CountNonzero(options ...Option) *Tensor {
 	return apply("count_nonzero", options, t)
 }
 
-// CrossEntropy returns the negative log-likelihood of the target classes, for logits with the
-// classes on the last axis. Here input is t. Options: [WithReduction].
+// CrossEntropy returns the negative log-likelihood of target, for logits with the classes on
+// the last axis. The target holds class ids, or probabilities in the shape of input. The mean
+// divides by the total weight of the ids that are not ignored. If the classes are sharded, only
+// a few numbers for each row move. Here input is t. Options: [WithWeight], [WithIgnoreIndex],
+// [WithReduction], [WithLabelSmoothing].
 func (t *Tensor) CrossEntropy(target *Tensor, options ...Option) *Tensor {
 	return apply("cross_entropy", options, t, target)
 }
@@ -257,16 +260,23 @@ func Div(x1 Operand, x2 Operand) *Tensor {
 	return apply("divide", nil, x1, x2)
 }
 
+// Dropout returns input with each element zeroed with probability p and the rest divided by 1 -
+// p, or unchanged if training is false. The mask is the same on every layout. Here input is t.
+// Options: [WithP], [WithTraining], [WithGenerator].
+func (t *Tensor) Dropout(options ...Option) *Tensor {
+	return apply("dropout", options, t)
+}
+
 // Einsum returns the sum of products that subscripts such as "bij,bjk->bik" describe, as NumPy
 // does. Any label can be sharded.
 func Einsum(subscripts string, operands ...*Tensor) *Tensor {
 	return apply("einsum", nil, subscripts, operands)
 }
 
-// Embedding returns the rows of weight that ids name. An id outside the table is an IndexError.
-// Here ids is t.
-func (t *Tensor) Embedding(weight *Tensor) *Tensor {
-	return apply("embedding", nil, t, weight)
+// Embedding returns the rows of weight that input names. An id outside the table is an
+// IndexError. Row padding_idx gets no gradient. Here input is t. Options: [WithPaddingIdx].
+func (t *Tensor) Embedding(weight *Tensor, options ...Option) *Tensor {
+	return apply("embedding", options, t, weight)
 }
 
 // Empty returns a tensor of unspecified values. Options: [WithDType].
@@ -355,8 +365,8 @@ func (t *Tensor) FullLike(fillValue Operand, options ...Option) *Tensor {
 	return apply("full_like", options, t, fillValue)
 }
 
-// GELU returns x times the normal distribution function of x, or with approximate="tanh", its
-// tanh approximation. Here x is t. Options: [WithApproximate].
+// GELU returns input times its normal distribution function, or with approximate="tanh", its
+// tanh approximation. Here input is t. Options: [WithApproximate].
 func (t *Tensor) GELU(options ...Option) *Tensor {
 	return apply("gelu", options, t)
 }
@@ -423,6 +433,13 @@ func (t *Tensor) IsNaN() *Tensor {
 	return apply("isnan", nil, t)
 }
 
+// LayerNorm returns input with mean 0 and variance 1 over its last axes, which have
+// normalized_shape, times weight, plus bias. Here input is t. Options: [WithWeight],
+// [WithBias], [WithEps].
+func (t *Tensor) LayerNorm(normalizedShape []int, options ...Option) *Tensor {
+	return apply("layer_norm", options, t, normalizedShape)
+}
+
 // Less returns x1 < x2. Here x1 is t.
 func (t *Tensor) Less(x2 Operand) *Tensor {
 	return apply("less", nil, t, x2)
@@ -475,7 +492,8 @@ func (t *Tensor) Log2() *Tensor {
 	return apply("log2", nil, t)
 }
 
-// LogSoftmax returns the logarithm of softmax(x). Here x is t. Options: [WithAxis].
+// LogSoftmax returns the logarithm of softmax(input). With a dtype, input is cast to it first.
+// Here input is t. Options: [WithAxis], [WithDType].
 func (t *Tensor) LogSoftmax(options ...Option) *Tensor {
 	return apply("log_softmax", options, t)
 }
@@ -711,7 +729,7 @@ func (t *Tensor) Reciprocal() *Tensor {
 	return apply("reciprocal", nil, t)
 }
 
-// ReLU returns x where it is positive, and 0 elsewhere. Here x is t.
+// ReLU returns input where it is positive, and 0 elsewhere. Here input is t.
 func (t *Tensor) ReLU() *Tensor {
 	return apply("relu", nil, t)
 }
@@ -739,6 +757,13 @@ func (t *Tensor) Reshape(shape ...int) *Tensor {
 	return apply("reshape", nil, t, shape)
 }
 
+// RMSNorm returns input divided by its root mean square over its last axes, which have
+// normalized_shape, times weight. Without eps, the epsilon of the dtype that it computes in is
+// used. Here input is t. Options: [WithWeight], [WithEps].
+func (t *Tensor) RMSNorm(normalizedShape []int, options ...Option) *Tensor {
+	return apply("rms_norm", options, t, normalizedShape)
+}
+
 // Roll returns x shifted along the given axes, or in row-major order if there are none. What
 // leaves one end enters at the other. Here x is t. Options: [WithAxis].
 func (t *Tensor) Roll(shift []int, options ...Option) *Tensor {
@@ -753,6 +778,16 @@ func (t *Tensor) Round() *Tensor {
 // Rsqrt returns 1 / sqrt(x). Here x is t.
 func (t *Tensor) Rsqrt() *Tensor {
 	return apply("rsqrt", nil, t)
+}
+
+// ScaledDotProductAttention returns softmax(query @ key.mT * scale + attn_mask) @ value, where
+// scale is 1 / sqrt(width) unless it is given. A bool mask is true where a query may look,
+// is_causal lets query i see keys 0 to i, and a query that sees nothing gets zeros. With
+// enable_gqa, each key and value head serves a group of query heads. Here query is t. Options:
+// [WithAttnMask], [WithDropoutP], [WithIsCausal], [WithScale], [WithEnableGqa],
+// [WithGenerator].
+func (t *Tensor) ScaledDotProductAttention(key *Tensor, value *Tensor, options ...Option) *Tensor {
+	return apply("scaled_dot_product_attention", options, t, key, value)
 }
 
 // SearchSorted returns where each element of x2 belongs in the sorted vector x1: before equal
@@ -777,6 +812,11 @@ func (t *Tensor) SignBit() *Tensor {
 	return apply("signbit", nil, t)
 }
 
+// SiLU returns input times its sigmoid. Here input is t.
+func (t *Tensor) SiLU() *Tensor {
+	return apply("silu", nil, t)
+}
+
 // Sin returns the sine of x. Here x is t.
 func (t *Tensor) Sin() *Tensor {
 	return apply("sin", nil, t)
@@ -787,7 +827,8 @@ func (t *Tensor) Sinh() *Tensor {
 	return apply("sinh", nil, t)
 }
 
-// Softmax returns exp(x), scaled to sum to 1 along an axis. Here x is t. Options: [WithAxis].
+// Softmax returns exp(input), scaled to sum to 1 along an axis. With a dtype, input is cast to
+// it first. Here input is t. Options: [WithAxis], [WithDType].
 func (t *Tensor) Softmax(options ...Option) *Tensor {
 	return apply("softmax", options, t)
 }
@@ -995,6 +1036,9 @@ func WithAppend(value *Tensor) Option { return Option{"append", value} }
 // WithApproximate sets an op's approximate.
 func WithApproximate(value string) Option { return Option{"approximate", value} }
 
+// WithAttnMask sets an op's attn_mask.
+func WithAttnMask(value *Tensor) Option { return Option{"attn_mask", value} }
+
 // WithAxis sets an op's axis.
 func WithAxis(value ...int) Option { return Option{"axis", oneOrMany(value)} }
 
@@ -1010,8 +1054,14 @@ func WithCorrection(value Operand) Option { return Option{"correction", value} }
 // WithDescending sets an op's descending.
 func WithDescending(value bool) Option { return Option{"descending", value} }
 
+// WithDropoutP sets an op's dropout_p.
+func WithDropoutP(value Operand) Option { return Option{"dropout_p", value} }
+
 // WithDType sets an op's dtype.
 func WithDType(value DType) Option { return Option{"dtype", value} }
+
+// WithEnableGqa sets an op's enable_gqa.
+func WithEnableGqa(value bool) Option { return Option{"enable_gqa", value} }
 
 // WithEndAxis sets an op's end_axis.
 func WithEndAxis(value int) Option { return Option{"end_axis", value} }
@@ -1019,8 +1069,14 @@ func WithEndAxis(value int) Option { return Option{"end_axis", value} }
 // WithEndpoint sets an op's endpoint.
 func WithEndpoint(value bool) Option { return Option{"endpoint", value} }
 
+// WithEps sets an op's eps.
+func WithEps(value Operand) Option { return Option{"eps", value} }
+
 // WithGenerator sets an op's generator.
 func WithGenerator(value *Generator) Option { return Option{"generator", value} }
+
+// WithIgnoreIndex sets an op's ignore_index.
+func WithIgnoreIndex(value int) Option { return Option{"ignore_index", value} }
 
 // WithIncludeInitial sets an op's include_initial.
 func WithIncludeInitial(value bool) Option { return Option{"include_initial", value} }
@@ -1031,11 +1087,17 @@ func WithIndexing(value string) Option { return Option{"indexing", value} }
 // WithInvert sets an op's invert.
 func WithInvert(value bool) Option { return Option{"invert", value} }
 
+// WithIsCausal sets an op's is_causal.
+func WithIsCausal(value bool) Option { return Option{"is_causal", value} }
+
 // WithK sets an op's k.
 func WithK(value int) Option { return Option{"k", value} }
 
 // WithKeepDims sets an op's keepdims.
 func WithKeepDims(value bool) Option { return Option{"keepdims", value} }
+
+// WithLabelSmoothing sets an op's label_smoothing.
+func WithLabelSmoothing(value Operand) Option { return Option{"label_smoothing", value} }
 
 // WithLargest sets an op's largest.
 func WithLargest(value bool) Option { return Option{"largest", value} }
@@ -1058,11 +1120,20 @@ func WithNCols(value int) Option { return Option{"n_cols", value} }
 // WithOrd sets an op's ord.
 func WithOrd(value Operand) Option { return Option{"ord", value} }
 
+// WithP sets an op's p.
+func WithP(value Operand) Option { return Option{"p", value} }
+
+// WithPaddingIdx sets an op's padding_idx.
+func WithPaddingIdx(value int) Option { return Option{"padding_idx", value} }
+
 // WithPrepend sets an op's prepend.
 func WithPrepend(value *Tensor) Option { return Option{"prepend", value} }
 
 // WithReduction sets an op's reduction.
 func WithReduction(value string) Option { return Option{"reduction", value} }
+
+// WithScale sets an op's scale.
+func WithScale(value Operand) Option { return Option{"scale", value} }
 
 // WithSide sets an op's side.
 func WithSide(value string) Option { return Option{"side", value} }
@@ -1081,3 +1152,9 @@ func WithStep(value Operand) Option { return Option{"step", value} }
 
 // WithStop sets an op's stop.
 func WithStop(value Operand) Option { return Option{"stop", value} }
+
+// WithTraining sets an op's training.
+func WithTraining(value bool) Option { return Option{"training", value} }
+
+// WithWeight sets an op's weight.
+func WithWeight(value *Tensor) Option { return Option{"weight", value} }

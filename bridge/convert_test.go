@@ -26,7 +26,7 @@ func TestEveryDenseArgumentIsConverted(t *testing.T) {
 	kit.Holds(t, x.Linear(kit.Count(2, 2), mc.WithBias(dense)), []float64{6, 10}, kit.R)
 	kit.Holds(t, mc.FromSlice([]int{1}).Embedding(x.Reshape(2, 1)), []float64{1}, kit.R)
 	kit.Holds(t, x.Mul(2), []float64{0, 2}, kit.R)
-	require.Equal(t, []string{"subtract x1", "concat arrays[0]", "concat arrays[2]", "linear weight", "linear bias", "embedding ids"}, kit.Converted(trace))
+	require.Equal(t, []string{"subtract x1", "concat arrays[0]", "concat arrays[2]", "linear weight", "linear bias", "embedding input"}, kit.Converted(trace))
 	require.Empty(t, kit.Moves(trace))
 	require.Equal(t, "convert_test.go", filepath.Base(trace.Conversions()[0].Site.File))
 	require.Contains(t, trace.Summary(), "convert arrays[2]")
@@ -114,7 +114,7 @@ func TestValidationComesBeforeAnyWork(t *testing.T) {
 		{mc.ErrType, func() { x.Add("one") }, `add: x2 must be a tensor or a number, got "one"`},
 		{mc.ErrType, func() { x.MatMul(nil) }, "matmul: x2 must be a tensor, got None"},
 		{mc.ErrType, func() { mc.Concat([]*mc.Tensor{x, nil}) }, "concat: arrays[1] must be a tensor"},
-		{mc.ErrType, func() { x.Embedding(x) }, "embedding: ids must have an integer dtype, got float64"},
+		{mc.ErrType, func() { x.Embedding(x) }, "embedding: input must have an integer dtype, got float64"},
 		{mc.ErrType, func() { x.AsType(99) }, "astype: dtype must be a dtype"},
 		{mc.ErrType, func() { x.Sum(mc.WithStep(1)) }, "sum: takes no option step"},
 		{mc.ErrType, func() { x.Reshard(nil) }, "reshard: mesh must be a mesh"},

@@ -11,19 +11,23 @@ func init() {
 		loops: floatLoops(kernel.Sigmoid, vector.Sigmoid),
 		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Mul(y, c.Sub(1, y)) }),
 	})
-	unary(elementwise{
-		name: "relu", goName: "ReLU", doc: "Returns x where it is positive, and 0 elsewhere.", python: inFunctional,
+	rectify := hiddenGrad("relu", kernel.ReLUGrad[float64], vector.ReLUGrad, flat)
+	elementwise{
+		name: "relu", goName: "ReLU", doc: "Returns input where it is positive, and 0 elsewhere.", python: inFunctional,
 		loops: floatLoops(relu[float64], vector.ReLU).withIntegers(relu[int64], relu[uint64]),
-		grads: []formula{{usesOut(0), func(c *call) *handle { return c.Op("where", c.Op("less_equal", c.Out(0), 0), 0, c.Grad) }}},
-	})
+		grads: []formula{{usesOut(0), func(c *call) *handle { return c.Op(rectify, c.Out(0), c.Grad) }}},
+	}.register(params{inputParam}, samples{{reals(5, 2)}})
 
-	exact := activation("gelu_exact", floatLoops(kernel.GELU, vector.GELU), floatLoops(kernel.GELUSlope, vector.GELUSlope), geluCurvature)
-	approximate := activation("gelu_tanh",
-		floatLoops(kernel.GELUTanh, vector.GELUTanh), floatLoops(kernel.GELUTanhSlope, vector.GELUTanhSlope), geluTanhCurvature)
+	silu := activation("silu", floatLoops(kernel.SiLU, vector.SiLU), kernel.SiLUSlope, vector.SiLUGrad, siluCurvature)
+	silu.goName, silu.doc, silu.python = "SiLU", "Returns input times its sigmoid.", inFunctional
+	silu.register(params{inputParam}, samples{{reals(5, 2)}})
+
+	exact := activation("gelu_exact", floatLoops(kernel.GELU, vector.GELU), kernel.GELUSlope, vector.GELUGrad, geluCurvature)
+	approximate := activation("gelu_tanh", floatLoops(kernel.GELUTanh, vector.GELUTanh), kernel.GELUTanhSlope, vector.GELUTanhGrad, geluTanhCurvature)
 	register(&record{
 		Name: "gelu", Go: "GELU", Python: inFunctional,
-		Doc:     `Returns x times the normal distribution function of x, or with approximate="tanh", its tanh approximation.`,
-		Params:  params{xParam, param("approximate", bridge.KindString).Or("none")},
+		Doc:     `Returns input times its normal distribution function, or with approximate="tanh", its tanh approximation.`,
+		Params:  params{inputParam, param("approximate", bridge.KindString).Or("none")},
 		Samples: samples{{reals(5, 2)}, {reals(7), "tanh"}},
 		Define: func(d *def) {
 			if d.Choice("approximate", "none", "tanh") == "tanh" {
@@ -37,13 +41,33 @@ func init() {
 
 func relu[T kernel.Number](x T) T { return max(x, 0) }
 
-// activation returns a float function whose derivative has a loop of its own, registered as a hidden op.
-func activation(name string, value, slope loops, curvature func(c *call, x *handle) *handle) elementwise {
-	unary(elementwise{
-		name: name + "_slope", doc: "Returns the derivative of " + name + ".", hidden: true, toFloat: true,
-		loops: slope, grads: slopeOfInput(curvature),
-	})
-	return elementwise{toFloat: true, loops: value, grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Op(name+"_slope", x) })}
+// hiddenGrad registers the op that multiplies a gradient by a function's slope in one pass, and returns its name.
+func hiddenGrad(function string, f64 func(out, a, grad []float64), f32 func(out, a, grad []float32), bend formula) string {
+	name := function + "_grad"
+	elementwise{
+		name: name, doc: "Returns grad times the derivative of " + function + " at x.", hidden: true, toFloat: true,
+		loops: loops{f32: kernel.Binary(f32), f64: kernel.Binary(f64)},
+		grads: []formula{bend, {usesIn(0), func(c *call) *handle { return c.Op(name, c.In(0), c.Grad) }}},
+	}.register(params{xParam, tensorParam("grad")}, samples{{reals(5, 2), reals(5, 2)}})
+	return name
+}
+
+// activation returns a smooth function of floats, given its first two derivatives.
+func activation(
+	name string, value loops, slope func(float64) float64, vectorGrad func(out, a, grad []float32), curvature func(c *call, x *handle) *handle,
+) elementwise {
+	grad := hiddenGrad(name, kernel.Chain[float64](slope), vectorGrad, formula{usesIn(0) | usesIn(1), func(c *call) *handle {
+		return c.Mul(c.Mul(c.Grad, c.In(1)), curvature(c, widened(c, c.Tensor(0))))
+	}})
+	return elementwise{
+		name: name, toFloat: true, loops: value,
+		grads: []formula{{usesIn(0), func(c *call) *handle { return c.Op(grad, c.In(0), c.Grad) }}},
+	}
+}
+
+func siluCurvature(c *call, x *handle) *handle {
+	s := c.Op("sigmoid", x)
+	return c.Mul(c.Mul(s, c.Sub(1, s)), c.Add(2, c.Mul(x, c.Sub(1, c.Mul(s, 2)))))
 }
 
 func geluCurvature(c *call, x *handle) *handle {

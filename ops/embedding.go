@@ -13,17 +13,14 @@ import (
 func init() {
 	register(&record{
 		Name: "embedding", Go: "Embedding", Python: inFunctional,
-		Doc:    "Returns the rows of weight that ids name. An id outside the table is an IndexError.",
-		Params: params{tensorParam("ids"), tensorParam("weight")}, Samples: samples{{indices(7, 2, 5), reals(7, 2)}}, Define: defineEmbedding,
+		Doc:     "Returns the rows of weight that input names. An id outside the table is an IndexError. Row padding_idx gets no gradient.",
+		Params:  params{inputParam, tensorParam("weight"), param("padding_idx", bridge.KindInt).Or(nil)},
+		Samples: samples{{indices(7, 2, 5), reals(7, 2)}, {indices(4, 7), reals(5, 2), -1}}, Define: defineEmbedding,
 	})
 	register(&record{
 		Name: "embedding_sums", Doc: "Returns a table like weight, in which each row is the sum of the rows of x with its id.",
 		Params:  params{tensorParam("ids"), tensorParam("weight"), xParam},
 		Samples: samples{{indices(7, 2, 5), reals(7, 2), reals(2, 5, 2)}}, Define: defineEmbeddingSums,
-	})
-	register(&record{
-		Name: "one_hot", Doc: "Returns bools with a new last axis, true at each id.",
-		Params: params{tensorParam("target"), param("classes", bridge.KindInt)}, Samples: samples{{indices(7, 5), 7}}, Define: defineOneHot,
 	})
 }
 
@@ -58,7 +55,7 @@ func defineEmbedding(d *def) {
 	// A rank gives zeros for the rows that it lacks, so a sharded vocabulary makes a pending sum.
 	d.Labels([][]int{ids, table}, rows)
 	d.Kernel(func(l *local) {
-		ids, held := checkedIDs(l, "ids", l.In[0], weight.Shape[0]), l.InBox(1)
+		ids, held := checkedIDs(l, "input", l.In[0], weight.Shape[0]), l.InBox(1)
 		from, to := bytesOf(l.Contiguous(l.In[1])), bytesOf(l.NewOut(0))
 		width := held.Shape()[1] * weight.DType.Size()
 		l.ForRange(len(ids), held.Shape()[1], func(start, stop int) {
@@ -71,7 +68,27 @@ func defineEmbedding(d *def) {
 			}
 		})
 	})
-	d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("embedding_sums", c.In(0), c.Like(1), c.Grad) })
+	padding := paddingRow(d, weight.Shape[0])
+	d.Grad(1, usesIn(0), func(c *call) *handle {
+		grad := c.Grad
+		if padding >= 0 {
+			ids := c.Op("astype", c.In(0), tensor.Int64)
+			grad = c.Op("where", withLastAxis(c, c.Op("equal", ids, padding)), 0, grad)
+		}
+		return c.Op("embedding_sums", c.In(0), c.Like(1), grad)
+	})
+}
+
+// paddingRow returns the row that padding_idx names, or -1.
+func paddingRow(d *def, rows int) int {
+	if d.Attr("padding_idx").IsNone() {
+		return -1
+	}
+	row := d.Int("padding_idx")
+	if row < -rows || row >= rows {
+		fault.Raise(fault.Index, "padding_idx must be in [%d, %d), got %d", -rows, rows, row)
+	}
+	return (row + rows) % rows
 }
 
 func defineEmbeddingSums(d *def) {
@@ -106,19 +123,6 @@ func addRows[T float32 | float64](l *local, sums, x tensor.Dense, ids []int64, h
 				total := to[row*width:][:width]
 				add(total, total, from[i*width:][:width])
 			}
-		}
-	})
-}
-
-func defineOneHot(d *def) {
-	requireInteger(d, 0)
-	target, classes := d.In(0), d.Int("classes")
-	d.Out(tensor.Bool, append(slices.Clone(target.Shape), classes))
-	d.Labels([][]int{sequence(target.NDim())}, labelsExcept(target.NDim()+1, target.NDim()))
-	d.Kernel(func(l *local) {
-		l.Out[0] = l.Zeros(tensor.Bool, l.OutBox(0).Shape())
-		for i, id := range checkedIDs(l, "target", l.In[0], classes) {
-			tensor.Data[bool](l.Out[0])[i*classes+int(id)] = true
 		}
 	})
 }

@@ -16,7 +16,10 @@ type Float32Set struct {
 	Add, Subtract, Multiply, Divide, Maximum, Minimum func(out, a, b []float32)
 
 	Negative, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Erf, ReLU func(out, a []float32)
-	GELU, GELUSlope, GELUTanh, GELUTanhSlope, Sin, Cos      func(out, a []float32)
+	GELU, GELUTanh, SiLU, Sin, Cos                          func(out, a []float32)
+
+	// These set out to grad times the function's slope at a.
+	ReLUGrad, GELUGrad, GELUTanhGrad, SiLUGrad func(out, a, grad []float32)
 
 	Sum, Max, Min func(a []float32) float32
 
@@ -27,6 +30,7 @@ type Float32Set struct {
 	ToFloat16, ToBFloat16     func(out []uint16, a []float32)
 
 	Matrices *MatrixSet[float32]
+	Rows     *RowSet[float32]
 }
 
 // Float32 is the set in use: the fastest that the processor has, up to the one that MESHCAST_KERNELS names.
@@ -52,15 +56,16 @@ func portableSet() Float32Set {
 		ReLU:     ViaFloat64(func(x float64) float64 { return max(x, 0) }),
 		Abs:      ViaFloat64(math.Abs), Sqrt: ViaFloat64(math.Sqrt), Exp: ViaFloat64(math.Exp), Log: ViaFloat64(math.Log),
 		Tanh: ViaFloat64(math.Tanh), Sigmoid: ViaFloat64(Sigmoid), Erf: ViaFloat64(math.Erf),
-		GELU: ViaFloat64(GELU), GELUSlope: ViaFloat64(GELUSlope),
-		GELUTanh: ViaFloat64(GELUTanh), GELUTanhSlope: ViaFloat64(GELUTanhSlope),
+		GELU: ViaFloat64(GELU), GELUGrad: Chain[float32](GELUSlope),
+		GELUTanh: ViaFloat64(GELUTanh), GELUTanhGrad: Chain[float32](GELUTanhSlope),
+		SiLU: ViaFloat64(SiLU), SiLUGrad: Chain[float32](SiLUSlope), ReLUGrad: ReLUGrad[float32],
 		Sin: ViaFloat64(math.Sin), Cos: ViaFloat64(math.Cos),
 		FromFloat16:  each(func(x uint16) float32 { return half.Float16(x).Float32() }),
 		FromBFloat16: each(func(x uint16) float32 { return half.BFloat16(x).Float32() }),
 		ToFloat16:    each(func(x float32) uint16 { return uint16(half.ToFloat16(x)) }),
 		ToBFloat16:   each(func(x float32) uint16 { return uint16(half.ToBFloat16(x)) }),
 		Sum:          Sum[float32], Max: Max[float32], Min: Min[float32], Fill: Fill[float32],
-		Matrices: portableMatrices[float32](),
+		Matrices: portableMatrices[float32](), Rows: portableRows[float32](),
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -58,8 +59,26 @@ func unaryCases(set Float32Set) []unaryCase {
 		{"sigmoid", set.Sigmoid, func(x float64) float64 { return 1 / (1 + math.Exp(-x)) }, 3},
 		{"gelu", set.GELU, GELU, 6},
 		{"geluTanh", set.GELUTanh, GELUTanh, 6},
-		{"geluSlope", set.GELUSlope, GELUSlope, 6},
-		{"geluTanhSlope", set.GELUTanhSlope, GELUTanhSlope, 6},
+		{"geluSlope", slopeOf(set.GELUGrad), GELUSlope, 6},
+		{"geluTanhSlope", slopeOf(set.GELUTanhGrad), GELUTanhSlope, 6},
+		{"silu", set.SiLU, SiLU, 6},
+		{"siluSlope", slopeOf(set.SiLUGrad), SiLUSlope, 6},
+	}
+}
+
+// slopeRoot returns about how far below zero a slope changes its sign.
+func slopeRoot(name string) float32 {
+	if name == "siluSlope" {
+		return 1.28
+	}
+	return 0.75
+}
+
+func slopeOf(chain func(out, a, grad []float32)) func(out, a []float32) {
+	return func(out, a []float32) {
+		ones := make([]float32, len(a))
+		Fill(ones, 1)
+		chain(out, a, ones)
 	}
 }
 
@@ -84,7 +103,7 @@ func TestUnaryAccuracy(t *testing.T) {
 					continue
 				}
 				unit := ulp(want)
-				if (c.name == "geluSlope" || c.name == "geluTanhSlope") && x > -1.5 && x < 0 {
+				if strings.HasSuffix(c.name, "Slope") && x > -2*slopeRoot(c.name) && x < 0 {
 					// The slopes cross zero here, as a difference of terms near a quarter.
 					unit = max(unit, ulp(0.25))
 				}

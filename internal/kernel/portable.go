@@ -138,3 +138,33 @@ func GELUTanhSlope(x float64) float64 {
 	s := Sigmoid(2 * GELUTanhScale * (x + GELUTanhCubic*x*x*x))
 	return s + x*s*(1-s)*2*GELUTanhScale*(1+3*GELUTanhCubic*x*x)
 }
+
+// Beyond this, the logistic function is exactly 0 or 1.
+const logisticLimit = 800
+
+// SiLU is x times Sigmoid(x).
+func SiLU(x float64) float64 { return max(x, -logisticLimit) * Sigmoid(x) }
+
+// SiLUSlope is the derivative of SiLU.
+func SiLUSlope(x float64) float64 {
+	x = min(max(x, -logisticLimit), logisticLimit)
+	return Sigmoid(x) * (1 + x*Sigmoid(-x))
+}
+
+// Chain makes a loop that multiplies a gradient by the slope at a.
+func Chain[T Float](slope func(float64) float64) func(out, a, grad []T) {
+	return func(out, a, grad []T) {
+		for i, x := range a {
+			out[i] = T(slope(float64(x)) * float64(grad[i]))
+		}
+	}
+}
+
+// ReLUGrad sets out to 0 where a is at most 0, and to grad elsewhere.
+func ReLUGrad[T Float](out, a, grad []T) {
+	for i, x := range a {
+		if out[i] = grad[i]; x <= 0 {
+			out[i] = 0
+		}
+	}
+}

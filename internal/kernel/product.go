@@ -149,14 +149,17 @@ func (s *MatrixSet[T]) pack(depth, columns int, b Matrix[T], buffer []T) panels[
 	}
 	for row := 0; row < depth; row += rowStep {
 		for j := 0; j < columns; j += width {
-			s.copyBlock(min(rowStep, depth-row), min(width, columns-j), MatrixOf(buffer[j*depth+row*width:], width, 1), b.From(row, j))
+			s.Pack(min(rowStep, depth-row), min(width, columns-j), MatrixOf(buffer[j*depth+row*width:], width, 1), b.From(row, j))
 		}
 	}
 	return panels[T]{&buffer[0], width, width * depth}
 }
 
-// copyBlock may write up to the end of each row's last vector. What lies there never reaches C.
-func (s *MatrixSet[T]) copyBlock(rows, columns int, dst, src Matrix[T]) {
+// Pack copies src into dst, whose rows are contiguous. It may write up to the end of each row's last vector.
+func (s *MatrixSet[T]) Pack(rows, columns int, dst, src Matrix[T]) {
+	if rows == 0 || columns == 0 {
+		return
+	}
 	if src.Column == 1 && s.copyRows != nil {
 		s.copyRows(rows, columns, dst.First, dst.Row, src.First, src.Row)
 	} else {
@@ -172,7 +175,7 @@ func (p *Product[T]) multiply(column, columns int, b panels[T], buffers *scratch
 		a, count := p.A.From(first, 0), min(packedRows, p.M-first)
 		if a.Row == 1 && p.method == packed && p.K*a.Column > compactElements {
 			near := MatrixOf(buffers.a[:], packedRows, 1)
-			s.copyBlock(p.K, count, near, a.Transposed())
+			s.Pack(p.K, count, near, a.Transposed())
 			a = near.Transposed()
 		}
 		for i := 0; i < count; i += tileRows {

@@ -26,11 +26,17 @@ func avx2Set() Float32Set {
 		Maximum: maximumAVX2, Minimum: minimumAVX2,
 		Negative: negativeAVX2, Abs: absAVX2, Sqrt: sqrtAVX2, Exp: expAVX2, Log: logAVX2,
 		Tanh: tanhAVX2, Sigmoid: sigmoidAVX2, Erf: erfAVX2, ReLU: reluAVX2,
-		GELU: geluAVX2, GELUSlope: geluSlopeAVX2, GELUTanh: geluTanhAVX2, GELUTanhSlope: geluTanhSlopeAVX2,
+		GELU: geluAVX2, GELUGrad: geluGradAVX2, GELUTanh: geluTanhAVX2, GELUTanhGrad: geluTanhGradAVX2,
+		SiLU: siluAVX2, SiLUGrad: siluGradAVX2, ReLUGrad: reluGradAVX2,
 		Sin: sinAVX2, Cos: cosAVX2,
 		Sum: sumAVX2, Max: maxAVX2, Min: minAVX2, Fill: fillAVX2,
 		Matrices: &MatrixSet[float32]{
 			lanes: 8, panel: 16, tile: tileAVX2, dots: dotsAVX2, copyRows: copyRowsAVX2, transpose: transposeAVX2,
+		},
+		Rows: &RowSet[float32]{
+			Sum: sumAVX2, Max: maxAVX2, Add: addAVX2, Affine: affineAVX2, AddScaled: addScaledAVX2, Dot: dotAVX2,
+			Exp: scaledExpAVX2, SumExp: sumExpAVX2, Keep: keepAVX2, weigh: weighAVX2,
+			normalize: normalizeAVX2, normTotals: normTotalsAVX2, normGrad: normGradAVX2, philox: philoxAVX2, drop: dropAVX2,
 		},
 	})
 }
@@ -42,11 +48,17 @@ func avx512Set() Float32Set {
 		Maximum: maximumAVX512, Minimum: minimumAVX512,
 		Negative: negativeAVX512, Abs: absAVX512, Sqrt: sqrtAVX512, Exp: expAVX512, Log: logAVX512,
 		Tanh: tanhAVX512, Sigmoid: sigmoidAVX512, Erf: erfAVX512, ReLU: reluAVX512,
-		GELU: geluAVX512, GELUSlope: geluSlopeAVX512, GELUTanh: geluTanhAVX512, GELUTanhSlope: geluTanhSlopeAVX512,
+		GELU: geluAVX512, GELUGrad: geluGradAVX512, GELUTanh: geluTanhAVX512, GELUTanhGrad: geluTanhGradAVX512,
+		SiLU: siluAVX512, SiLUGrad: siluGradAVX512, ReLUGrad: reluGradAVX512,
 		Sin: sinAVX512, Cos: cosAVX512,
 		Sum: sumAVX512, Max: maxAVX512, Min: minAVX512, Fill: fillAVX512,
 		Matrices: &MatrixSet[float32]{
 			lanes: 16, panel: 64, tile: tileAVX512, dots: dotsAVX512, copyRows: copyRowsAVX512, transpose: transposeAVX512,
+		},
+		Rows: &RowSet[float32]{
+			Sum: sumAVX512, Max: maxAVX512, Add: addAVX512, Affine: affineAVX512, AddScaled: addScaledAVX512, Dot: dotAVX512,
+			Exp: scaledExpAVX512, SumExp: sumExpAVX512, Keep: keepAVX512, weigh: weighAVX512,
+			normalize: normalizeAVX512, normTotals: normTotalsAVX512, normGrad: normGradAVX512, philox: philoxAVX512, drop: dropAVX512,
 		},
 	})
 }
@@ -72,6 +84,12 @@ func float64Matrices(vectors bool) *MatrixSet[float64] {
 func withVectorExtras(set Float32Set) Float32Set {
 	portable := portableSet()
 	set.Matrices.scratch = new(scratchPool[float32])
+	keepVectors := set.Rows.Keep
+	set.Rows.Keep = func(a []float32, allowed []uint8, other float32) {
+		whole := len(a) &^ (set.Matrices.lanes - 1)
+		keepVectors(a, allowed, other)
+		keep(a[whole:], allowed[whole:], other)
+	}
 	set.Sin, set.Cos = withHugeAngles(set, set.Sin, math.Sin), withHugeAngles(set, set.Cos, math.Cos)
 	set.FromFloat16, set.ToFloat16 = withTail(fromFloat16AVX2, portable.FromFloat16), withTail(toFloat16AVX2, portable.ToFloat16)
 	set.FromBFloat16, set.ToBFloat16 = withTail(fromBFloat16AVX2, portable.FromBFloat16), withTail(toBFloat16AVX2, portable.ToBFloat16)

@@ -63,19 +63,64 @@ func reluAVX2(out []float32, a []float32)
 func geluAVX2(out []float32, a []float32)
 
 //go:noescape
-func geluSlopeAVX2(out []float32, a []float32)
+func geluGradAVX2(out []float32, a []float32, b []float32)
 
 //go:noescape
 func geluTanhAVX2(out []float32, a []float32)
 
 //go:noescape
-func geluTanhSlopeAVX2(out []float32, a []float32)
+func geluTanhGradAVX2(out []float32, a []float32, b []float32)
+
+//go:noescape
+func siluAVX2(out []float32, a []float32)
+
+//go:noescape
+func siluGradAVX2(out []float32, a []float32, b []float32)
+
+//go:noescape
+func reluGradAVX2(out []float32, a []float32, b []float32)
 
 //go:noescape
 func sinAVX2(out []float32, a []float32)
 
 //go:noescape
 func cosAVX2(out []float32, a []float32)
+
+//go:noescape
+func affineAVX2(out []float32, a []float32, from float32, scale float32, offset float32)
+
+//go:noescape
+func addScaledAVX2(out []float32, a []float32, b []float32, scale float32)
+
+//go:noescape
+func weighAVX2(out []float32, a []float32, weight []float32, from float32)
+
+//go:noescape
+func dotAVX2(a []float32, b []float32, fromA float32, fromB float32) float32
+
+//go:noescape
+func scaledExpAVX2(out []float32, a []float32, from float32, scale float32) float32
+
+//go:noescape
+func sumExpAVX2(a []float32, from float32) float32
+
+//go:noescape
+func keepAVX2(a []float32, allowed []uint8, other float32)
+
+//go:noescape
+func normalizeAVX2(out []float32, x []float32, weight []float32, bias []float32, mean float32, scale float32)
+
+//go:noescape
+func normTotalsAVX2(weightGrad []float32, biasGrad []float32, x []float32, grad []float32, weight []float32, mean float32, scale float32) (plain float32, along float32)
+
+//go:noescape
+func normGradAVX2(out []float32, x []float32, grad []float32, weight []float32, mean float32, scale float32, plain float32, along float32)
+
+//go:noescape
+func philoxAVX2(out []uint32, counter uint64, number uint64, seed uint64)
+
+//go:noescape
+func dropAVX2(out []float32, a []float32, words []uint32, limit int32, scale float32)
 
 //go:noescape
 func fillAVX2(out []float32, x float32)
@@ -150,19 +195,64 @@ func reluAVX512(out []float32, a []float32)
 func geluAVX512(out []float32, a []float32)
 
 //go:noescape
-func geluSlopeAVX512(out []float32, a []float32)
+func geluGradAVX512(out []float32, a []float32, b []float32)
 
 //go:noescape
 func geluTanhAVX512(out []float32, a []float32)
 
 //go:noescape
-func geluTanhSlopeAVX512(out []float32, a []float32)
+func geluTanhGradAVX512(out []float32, a []float32, b []float32)
+
+//go:noescape
+func siluAVX512(out []float32, a []float32)
+
+//go:noescape
+func siluGradAVX512(out []float32, a []float32, b []float32)
+
+//go:noescape
+func reluGradAVX512(out []float32, a []float32, b []float32)
 
 //go:noescape
 func sinAVX512(out []float32, a []float32)
 
 //go:noescape
 func cosAVX512(out []float32, a []float32)
+
+//go:noescape
+func affineAVX512(out []float32, a []float32, from float32, scale float32, offset float32)
+
+//go:noescape
+func addScaledAVX512(out []float32, a []float32, b []float32, scale float32)
+
+//go:noescape
+func weighAVX512(out []float32, a []float32, weight []float32, from float32)
+
+//go:noescape
+func dotAVX512(a []float32, b []float32, fromA float32, fromB float32) float32
+
+//go:noescape
+func scaledExpAVX512(out []float32, a []float32, from float32, scale float32) float32
+
+//go:noescape
+func sumExpAVX512(a []float32, from float32) float32
+
+//go:noescape
+func keepAVX512(a []float32, allowed []uint8, other float32)
+
+//go:noescape
+func normalizeAVX512(out []float32, x []float32, weight []float32, bias []float32, mean float32, scale float32)
+
+//go:noescape
+func normTotalsAVX512(weightGrad []float32, biasGrad []float32, x []float32, grad []float32, weight []float32, mean float32, scale float32) (plain float32, along float32)
+
+//go:noescape
+func normGradAVX512(out []float32, x []float32, grad []float32, weight []float32, mean float32, scale float32, plain float32, along float32)
+
+//go:noescape
+func philoxAVX512(out []uint32, counter uint64, number uint64, seed uint64)
+
+//go:noescape
+func dropAVX512(out []float32, a []float32, words []uint32, limit int32, scale float32)
 
 //go:noescape
 func fillAVX512(out []float32, x float32)

@@ -12,6 +12,10 @@ const roundingShift = 0x1.8p23
 
 func (w width) relu(x vector) vector { return w.choose(w.compare(x, atMost, 0), w.constant(0), x) }
 
+func (w width) reluGrad(y, grad vector) vector {
+	return w.choose(w.compare(y, atMost, 0), w.constant(0), grad)
+}
+
 // power is mantissa * 2^exponent, which may be beyond the range of float32.
 type power struct{ mantissa, exponent vector }
 
@@ -154,14 +158,41 @@ func (w width) tanhGate(x vector) (a vector, e power, rounded vector) {
 
 func (w width) geluTanh(x vector) vector {
 	a, e, rounded := w.tanhGate(x)
+	return w.gatedBy(x, a, e, rounded)
+}
+
+// gatedBy is gated for a gate that is e / (1 + e) at -a.
+func (w width) gatedBy(x, a vector, e power, rounded vector) vector {
 	return w.gated(x, w.times(e, w.divide(a, w.add(rounded, w.constant(1)))))
+}
+
+// slopeBy is the slope of gatedBy, where lead is 1 less a times the rate at which log(e) falls.
+func (w width) slopeBy(x, lead vector, e power, rounded vector) vector {
+	return w.gatedSlope(x, w.times(e, w.divide(w.add(lead, rounded), w.polynomial(rounded, []float64{1, 2, 1}))))
 }
 
 func (w width) geluTanhSlope(x vector) vector {
 	a, e, rounded := w.tanhGate(x)
 	steepness := w.polynomial(w.multiply(a, a), []float64{gateLinear, 3 * gateCubic})
-	numerator := w.add(w.subtractProduct(w.constant(1), a, steepness), rounded)
-	return w.gatedSlope(x, w.times(e, w.divide(numerator, w.polynomial(rounded, []float64{1, 2, 1}))))
+	return w.slopeBy(x, w.subtractProduct(w.constant(1), a, steepness), e, rounded)
+}
+
+// logisticGate is tanhGate for the logistic function.
+func (w width) logisticGate(x vector) (a vector, e power, rounded vector) {
+	const closed = 120
+	a = w.atMost(w.abs(x), closed)
+	e = w.expParts(w.negative(a), nil)
+	return a, e, w.scale(e.mantissa, e.exponent)
+}
+
+func (w width) silu(x vector) vector {
+	a, e, rounded := w.logisticGate(x)
+	return w.gatedBy(x, a, e, rounded)
+}
+
+func (w width) siluSlope(x vector) vector {
+	a, e, rounded := w.logisticGate(x)
+	return w.slopeBy(x, w.subtract(w.constant(1), a), e, rounded)
 }
 
 // wave returns the sine of |x| plus some quarter turns, with its sign flipped by

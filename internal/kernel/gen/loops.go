@@ -2,6 +2,7 @@ package main
 
 import (
 	. "github.com/mmcloughlin/avo/build"
+	"github.com/mmcloughlin/avo/gotypes"
 	. "github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
@@ -38,6 +39,11 @@ func (w width) binary(name string, f func(a, b vector) vector) {
 	finish()
 }
 
+// chain writes a loop that multiplies b, a gradient, by the slope at a.
+func (w width) chain(name string, slope func(x vector) vector) {
+	w.binary(name, func(x, grad vector) vector { return w.multiply(slope(x), grad) })
+}
+
 func (w width) fill() {
 	w.function("fill", "func(out []float32, x float32)")
 	p, n := slices("out")
@@ -58,12 +64,16 @@ func (w width) reduce(start, n reg.Register, read func(Mem, reg.Register) vector
 
 // finishWith returns x's first lane. avo's Store would use an SSE move, which cannot reach the upper registers.
 func finishWith(x reg.Register) {
-	result, err := ReturnIndex(0).Resolve()
+	VMOVSS(x, address(ReturnIndex(0)))
+	finish()
+}
+
+func address(parameter gotypes.Component) Mem {
+	resolved, err := parameter.Resolve()
 	if err != nil {
 		panic(err)
 	}
-	VMOVSS(x, result.Addr)
-	finish()
+	return resolved.Addr
 }
 
 // sum keeps its totals in float64, so its error does not grow with the length.
@@ -73,11 +83,7 @@ func (w width) sum() {
 	totals := w.zeros(2)
 	w.reduce(p[0], n, w.loadMasked, w.add, func(v vector) {
 		for i, part := range []vector{v, w.swapHalves(v)} {
-			lower := part.AsX()
-			if w.wide() {
-				lower = part.AsY()
-			}
-			VADDPD(w.emit(VCVTPS2PD, lower), totals[i], totals[i])
+			VADDPD(w.lowerAsDoubles(part), totals[i], totals[i])
 		}
 	})
 	addDoubles := func(a, b vector) vector { return w.emit(VADDPD, a, b) }

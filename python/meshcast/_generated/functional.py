@@ -10,42 +10,67 @@ if TYPE_CHECKING:
 
 __all__ = [
     "cross_entropy",
+    "dropout",
     "embedding",
     "gelu",
+    "layer_norm",
     "linear",
     "log_softmax",
     "mse_loss",
     "relu",
+    "rms_norm",
+    "scaled_dot_product_attention",
     "sigmoid",
+    "silu",
     "softmax",
 ]
 
 _cross_entropy = _c.op("cross_entropy")
+_dropout = _c.op("dropout")
 _embedding = _c.op("embedding")
 _gelu = _c.op("gelu")
+_layer_norm = _c.op("layer_norm")
 _linear = _c.op("linear")
 _log_softmax = _c.op("log_softmax")
 _mse_loss = _c.op("mse_loss")
 _relu = _c.op("relu")
+_rms_norm = _c.op("rms_norm")
+_scaled_dot_product_attention = _c.op("scaled_dot_product_attention")
 _sigmoid = _c.op("sigmoid")
+_silu = _c.op("silu")
 _softmax = _c.op("softmax")
 
 
-def cross_entropy(input: _t.TensorLike, target: _t.TensorLike, *, reduction: str = "mean") -> _t.Tensor:
-    """Returns the negative log-likelihood of the target classes, for logits with the classes on
-    the last axis."""
-    return _cross_entropy(input, target, reduction)
+def cross_entropy(input: _t.TensorLike, target: _t.TensorLike, weight: _t.TensorLike | None = None, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0) -> _t.Tensor:
+    """Returns the negative log-likelihood of target, for logits with the classes on the last axis.
+    The target holds class ids, or probabilities in the shape of input. The mean divides by the
+    total weight of the ids that are not ignored. If the classes are sharded, only a few numbers
+    for each row move."""
+    return _cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
 
 
-def embedding(ids: _t.TensorLike, weight: _t.TensorLike) -> _t.Tensor:
-    """Returns the rows of weight that ids name. An id outside the table is an IndexError."""
-    return _embedding(ids, weight)
+def dropout(input: _t.TensorLike, p: float = 0.5, training: bool = True, *, generator: _t.Generator | None = None) -> _t.Tensor:
+    """Returns input with each element zeroed with probability p and the rest divided by 1 - p, or
+    unchanged if training is false. The mask is the same on every layout."""
+    return _dropout(input, p, training, generator)
 
 
-def gelu(x: _t.TensorLike, approximate: str = "none") -> _t.Tensor:
-    """Returns x times the normal distribution function of x, or with approximate="tanh", its tanh
+def embedding(input: _t.TensorLike, weight: _t.TensorLike, padding_idx: int | None = None) -> _t.Tensor:
+    """Returns the rows of weight that input names. An id outside the table is an IndexError. Row
+    padding_idx gets no gradient."""
+    return _embedding(input, weight, padding_idx)
+
+
+def gelu(input: _t.TensorLike, approximate: str = "none") -> _t.Tensor:
+    """Returns input times its normal distribution function, or with approximate="tanh", its tanh
     approximation."""
-    return _gelu(x, approximate)
+    return _gelu(input, approximate)
+
+
+def layer_norm(input: _t.TensorLike, normalized_shape: _t.Ints, weight: _t.TensorLike | None = None, bias: _t.TensorLike | None = None, eps: float = 1e-05) -> _t.Tensor:
+    """Returns input with mean 0 and variance 1 over its last axes, which have normalized_shape,
+    times weight, plus bias."""
+    return _layer_norm(input, normalized_shape, weight, bias, eps)
 
 
 def linear(x: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | None = None) -> _t.Tensor:
@@ -53,9 +78,9 @@ def linear(x: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | None =
     return _linear(x, weight, bias)
 
 
-def log_softmax(x: _t.TensorLike, axis: int = -1) -> _t.Tensor:
-    """Returns the logarithm of softmax(x)."""
-    return _log_softmax(x, axis)
+def log_softmax(input: _t.TensorLike, axis: int = -1, *, dtype: _t.DType | None = None) -> _t.Tensor:
+    """Returns the logarithm of softmax(input). With a dtype, input is cast to it first."""
+    return _log_softmax(input, axis, dtype)
 
 
 def mse_loss(input: _t.TensorLike, target: _t.TensorLike, *, reduction: str = "mean") -> _t.Tensor:
@@ -63,9 +88,24 @@ def mse_loss(input: _t.TensorLike, target: _t.TensorLike, *, reduction: str = "m
     return _mse_loss(input, target, reduction)
 
 
-def relu(x: _t.TensorLike) -> _t.Tensor:
-    """Returns x where it is positive, and 0 elsewhere."""
-    return _relu(x)
+def relu(input: _t.TensorLike) -> _t.Tensor:
+    """Returns input where it is positive, and 0 elsewhere."""
+    return _relu(input)
+
+
+def rms_norm(input: _t.TensorLike, normalized_shape: _t.Ints, weight: _t.TensorLike | None = None, eps: float | None = None) -> _t.Tensor:
+    """Returns input divided by its root mean square over its last axes, which have
+    normalized_shape, times weight. Without eps, the epsilon of the dtype that it computes in is
+    used."""
+    return _rms_norm(input, normalized_shape, weight, eps)
+
+
+def scaled_dot_product_attention(query: _t.TensorLike, key: _t.TensorLike, value: _t.TensorLike, attn_mask: _t.TensorLike | None = None, dropout_p: float = 0.0, is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False, *, generator: _t.Generator | None = None) -> _t.Tensor:
+    """Returns softmax(query @ key.mT * scale + attn_mask) @ value, where scale is 1 / sqrt(width)
+    unless it is given. A bool mask is true where a query may look, is_causal lets query i see
+    keys 0 to i, and a query that sees nothing gets zeros. With enable_gqa, each key and value
+    head serves a group of query heads."""
+    return _scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, generator)
 
 
 def sigmoid(x: _t.TensorLike) -> _t.Tensor:
@@ -73,6 +113,12 @@ def sigmoid(x: _t.TensorLike) -> _t.Tensor:
     return _sigmoid(x)
 
 
-def softmax(x: _t.TensorLike, axis: int = -1) -> _t.Tensor:
-    """Returns exp(x), scaled to sum to 1 along an axis."""
-    return _softmax(x, axis)
+def silu(input: _t.TensorLike) -> _t.Tensor:
+    """Returns input times its sigmoid."""
+    return _silu(input)
+
+
+def softmax(input: _t.TensorLike, axis: int = -1, *, dtype: _t.DType | None = None) -> _t.Tensor:
+    """Returns exp(input), scaled to sum to 1 along an axis. With a dtype, input is cast to it
+    first."""
+    return _softmax(input, axis, dtype)

@@ -1,0 +1,248 @@
+// Package attend computes one head of scaled dot-product attention on the calling goroutine.
+// It takes a block of queries at a time, so its memory grows with the keys and not with the scores.
+package attend
+
+import (
+	"math"
+	"unsafe"
+
+	"github.com/meshcast/meshcast/internal/kernel"
+)
+
+const (
+	// blockQueries is a whole number of matrix tiles.
+	blockQueries = 8 * kernel.RowStep
+	// This many keys or values fit the first-level cache, where a product reads them without packing.
+	panelKeys = kernel.ColumnStep
+	// Up to this many queries, as in decoding, reading keys and values where they lie beats arranging them.
+	fewQueries = 8
+)
+
+// Head describes one attention. Its matrices may have any strides.
+type Head[T kernel.Float] struct {
+	Queries, Keys, Width, ValueWidth int
+	// Query is (Queries, Width), Key is (Keys, Width) and Value is (Keys, ValueWidth).
+	Query, Key, Value kernel.Matrix[T]
+	Scale             T
+	// If Causal is set, query i sees the keys up to Position + i.
+	Causal   bool
+	Position int
+	// Bias, which is added to the scores, and Allowed, which is zero where a query may not look, are (Queries, Keys) or unset.
+	Bias    kernel.Matrix[T]
+	Allowed kernel.Matrix[uint8]
+	// DropoutIndex is the global index of the first score.
+	Dropout      kernel.Dropout
+	DropoutIndex int
+	// Poll, if it is set, is called before each block.
+	Poll func()
+}
+
+// padded rounds a length up to whole cache lines.
+func padded(n int) int { return (n + 15) &^ 15 }
+
+// scoreStride keeps the rows of a block of scores out of each other's cache sets.
+func (h *Head[T]) scoreStride() int { return padded(h.Keys) | 16 }
+
+// ForwardScratch returns how many elements of working memory Forward needs.
+func (h *Head[T]) ForwardScratch() int {
+	size := min(h.Queries, blockQueries) * (padded(h.Width) + h.scoreStride())
+	if h.Queries > fewQueries {
+		size += (h.Keys + panelKeys) * (padded(h.Width) + padded(h.ValueWidth))
+	}
+	return size + 1
+}
+
+// BackwardScratch returns how many elements of working memory Backward needs.
+func (h *Head[T]) BackwardScratch() int {
+	widths := padded(h.Width) + padded(h.ValueWidth)
+	return min(h.Queries, blockQueries)*(widths+2*h.scoreStride()) + 3*(h.Keys+panelKeys)*widths + 1
+}
+
+// worker is a head with its loops and working memory.
+type worker[T kernel.Float] struct {
+	*Head[T]
+	rows     *kernel.RowSet[T]
+	matrices *kernel.MatrixSet[T]
+	free     []T
+	// queries holds a block's scaled queries, and weights its scores and then their softmax.
+	queries, weights kernel.Matrix[T]
+	keyPanels        panels[T]
+}
+
+// panels is the transpose of some keys or values. Those of each panelKeys lie next elements apart.
+type panels[T kernel.Float] struct {
+	first kernel.Matrix[T]
+	next  int
+}
+
+func (h *Head[T]) start(scratch []T) worker[T] {
+	w := worker[T]{Head: h, rows: kernel.Rows[T](), matrices: kernel.Matrices[T](), free: scratch}
+	w.queries, w.weights = w.takeBlock(padded(h.Width)), w.takeBlock(h.scoreStride())
+	return w
+}
+
+func (w *worker[T]) take(rows, stride int) kernel.Matrix[T] {
+	m := kernel.MatrixOf(w.free, stride, 1)
+	w.free = w.free[rows*stride:]
+	return m
+}
+
+func (w *worker[T]) takeBlock(stride int) kernel.Matrix[T] {
+	return w.take(min(w.Queries, blockQueries), stride)
+}
+
+func row[T kernel.Number](m kernel.Matrix[T], i, n int) []T {
+	return unsafe.Slice(m.From(i, 0).First, n)
+}
+
+// compact returns a copy of m whose rows are close together.
+func (w *worker[T]) compact(m kernel.Matrix[T], rows, columns int) kernel.Matrix[T] {
+	near := w.take(rows, padded(columns))
+	w.matrices.Pack(rows, columns, near, m)
+	return near
+}
+
+func (w *worker[T]) transpose(m kernel.Matrix[T], keys, width int) panels[T] {
+	p := panels[T]{w.take((keys+panelKeys-1)/panelKeys*width, panelKeys), width * panelKeys}
+	for j := 0; j < keys; j += panelKeys {
+		w.matrices.Pack(width, min(panelKeys, keys-j), p.first.Shifted(j/panelKeys*p.next), m.From(j, 0).Transposed())
+	}
+	return p
+}
+
+func (w *worker[T]) multiply(m, n, k int, a, b, c kernel.Matrix[T], accumulate bool) {
+	p := w.matrices.Product(m, n, k, a, b, c)
+	p.Run(accumulate)
+}
+
+// against sets out to the dot products of the rows of a with each key or value.
+func (w *worker[T]) against(out, a kernel.Matrix[T], b panels[T], count, keys, width int) {
+	if b.next == 0 {
+		w.multiply(count, keys, width, a, b.first, out, false)
+		return
+	}
+	for j := 0; j < keys; j += panelKeys {
+		w.multiply(count, min(panelKeys, keys-j), width, a, b.first.Shifted(j/panelKeys*b.next), out.From(0, j), false)
+	}
+}
+
+// blend sets out to weights times the keys or values b.
+func (w *worker[T]) blend(out, weights, b kernel.Matrix[T], count, keys, width int) {
+	step := 2 * panelKeys
+	if w.Queries <= fewQueries {
+		step = max(keys, 1)
+	}
+	for j := 0; j == 0 || j < keys; j += step {
+		w.multiply(count, width, min(step, keys-j), weights.From(0, j), b.From(j, 0), out, j > 0)
+	}
+}
+
+// seen returns how many keys the queries before stop can see.
+func (h *Head[T]) seen(stop int) int {
+	if h.Causal {
+		return min(h.Keys, h.Position+stop)
+	}
+	return h.Keys
+}
+
+// weigh fills in the queries and weights of a block, and returns how many keys it sees.
+func (w *worker[T]) weigh(first, count int) int {
+	if w.Poll != nil {
+		w.Poll()
+	}
+	w.matrices.Pack(count, w.Width, w.queries, w.Query.From(first, 0))
+	block := row(w.queries, 0, count*w.queries.Row)
+	w.rows.Affine(block, block, 0, w.Scale, 0)
+	keys := w.seen(first + count)
+	w.against(w.weights, w.queries, w.keyPanels, count, keys, w.Width)
+	for i := range count {
+		all, seen := row(w.weights, i, keys), w.seen(first+i+1)
+		scores, never := all[:seen], T(math.Inf(-1))
+		w.mask(scores, first+i, never)
+		peak := never
+		if seen > 0 {
+			peak = w.rows.Max(scores)
+		}
+		if peak == never {
+			clear(all)
+			continue
+		}
+		w.rows.Softmax(scores, scores, peak)
+		clear(all[seen:])
+	}
+	return keys
+}
+
+func (w *worker[T]) mask(scores []T, query int, never T) {
+	switch {
+	case w.Bias.First != nil && w.Bias.Column == 1:
+		w.rows.Add(scores, scores, row(w.Bias, query, len(scores)))
+	case w.Bias.First != nil:
+		for j := range scores {
+			scores[j] += *w.Bias.From(query, j).First
+		}
+	case w.Allowed.First != nil && w.Allowed.Column == 1:
+		w.rows.Keep(scores, row(w.Allowed, query, len(scores)), never)
+	case w.Allowed.First != nil:
+		for j := range scores {
+			if *w.Allowed.From(query, j).First == 0 {
+				scores[j] = never
+			}
+		}
+	}
+}
+
+func (w *worker[T]) drop(weights []T, query int) {
+	if w.Dropout.P > 0 {
+		w.rows.Drop(w.Dropout, weights, weights, w.DropoutIndex+query*w.Keys)
+	}
+}
+
+// Forward sets the rows of out from first to stop, which are contiguous, to the results of those queries.
+func (h *Head[T]) Forward(out kernel.Matrix[T], first, stop int, scratch []T) {
+	w, values := h.start(scratch), h.Value
+	w.keyPanels.first = h.Key.Transposed()
+	if h.Queries > fewQueries {
+		w.keyPanels, values = w.transpose(h.Key, h.seen(stop), h.Width), w.compact(h.Value, h.seen(stop), h.ValueWidth)
+	}
+	for ; first < stop; first += blockQueries {
+		count := min(blockQueries, stop-first)
+		keys := w.weigh(first, count)
+		for i := range count {
+			w.drop(row(w.weights, i, keys), first+i)
+		}
+		w.blend(out.From(first, 0), w.weights, values, count, keys, h.ValueWidth)
+	}
+}
+
+// Backward sets the three gradients, whose rows are contiguous, from that of the result. It computes the weights again.
+func (h *Head[T]) Backward(queryGrad, keyGrad, valueGrad, resultGrad kernel.Matrix[T], scratch []T) {
+	w, seen := h.start(scratch), h.seen(h.Queries)
+	grads, scoreGrads := w.takeBlock(padded(h.ValueWidth)), w.takeBlock(h.scoreStride())
+	w.keyPanels = w.transpose(h.Key, seen, h.Width)
+	valuePanels, nearKeys := w.transpose(h.Value, seen, h.ValueWidth), w.compact(h.Key, seen, h.Width)
+	keyTotals, valueTotals := w.take(h.Keys, padded(h.Width)), w.take(h.Keys, padded(h.ValueWidth))
+	clear(row(keyTotals, 0, h.Keys*(keyTotals.Row+valueTotals.Row)))
+	for first := 0; first < h.Queries; first += blockQueries {
+		count := min(blockQueries, h.Queries-first)
+		keys := w.weigh(first, count)
+		w.matrices.Pack(count, h.ValueWidth, grads, resultGrad.From(first, 0))
+		w.against(scoreGrads, grads, valuePanels, count, keys, h.ValueWidth)
+		for i := range count {
+			weights, grad := row(w.weights, i, keys), row(scoreGrads, i, keys)
+			w.drop(grad, first+i)
+			w.rows.SoftmaxGrad(grad, weights, grad)
+			w.drop(weights, first+i)
+		}
+		w.multiply(keys, h.ValueWidth, count, w.weights.Transposed(), grads, valueTotals, true)
+		w.multiply(keys, h.Width, count, scoreGrads.Transposed(), w.queries, keyTotals, true)
+		w.blend(w.queries, scoreGrads, nearKeys, count, keys, h.Width)
+		for i := range count {
+			w.rows.Affine(row(queryGrad, first+i, h.Width), row(w.queries, i, h.Width), 0, h.Scale, 0)
+		}
+	}
+	for j := range h.Keys {
+		copy(row(keyGrad, j, h.Width), row(keyTotals, j, h.Width))
+		copy(row(valueGrad, j, h.ValueWidth), row(valueTotals, j, h.ValueWidth))
+	}
+}

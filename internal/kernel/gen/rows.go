@@ -1,0 +1,204 @@
+package main
+
+import (
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// place is one vector's worth of each slice of a loop.
+type place struct {
+	width
+	starts []reg.Register
+	mask   reg.Register
+}
+
+func (p place) read(slice int) vector {
+	return p.loadMasked(Mem{Base: p.starts[slice]}, p.mask)
+}
+
+func (p place) write(slice int, v vector) vector {
+	p.storeMasked(v, Mem{Base: p.starts[slice]}, p.mask)
+	return v
+}
+
+// scalar spreads a 32-bit parameter over a vector.
+func (w width) scalar(name string) vector {
+	return w.emit(VBROADCASTSS, address(Param(name)))
+}
+
+// each runs body along the named slices, and finishes the function.
+func (w width) each(names []string, body func(p place)) {
+	starts, n := slices(names...)
+	w.sweep(n, starts, func(mask reg.Register) { body(place{w, starts, mask}) })
+	finish()
+}
+
+// A lane adds up this many terms before its total moves on to float64.
+const shortSum = 32
+
+// totals is each for a body that gives terms, whose sums the function returns.
+func (w width) totals(count int, names []string, body func(p place) []vector) {
+	starts, n := slices(names...)
+	long := w.zeros(count)
+	addDoubles := func(a, b vector) vector { return w.emit(VADDPD, a, b) }
+	top := newLabel("block")
+	Label(top)
+	part, short := GP64(), w.zeros(count)
+	MOVQ(U32(shortSum*w.lanes), part)
+	CMPQ(n, part)
+	CMOVQLT(n, part)
+	SUBQ(part, n)
+	w.sweep(part, starts, func(mask reg.Register) {
+		for i, term := range body(place{w, starts, mask}) {
+			if mask != nil {
+				term = w.choose(mask, term, w.zeros(1)[0])
+			}
+			VADDPS(term, short[i], short[i])
+		}
+	})
+	for i, v := range short {
+		VADDPD(w.lowerAsDoubles(w.add(v, w.swapHalves(v))), long[i], long[i])
+	}
+	TESTQ(n, n)
+	JNZ(LabelRef(top))
+	for i, v := range long {
+		total := w.foldPairs(v, addDoubles).AsX()
+		VCVTSD2SS(total, total, total)
+		VMOVSS(total, address(ReturnIndex(i)))
+	}
+	finish()
+}
+
+func (w width) lowerAsDoubles(v vector) vector {
+	if w.wide() {
+		return w.emit(VCVTPS2PD, v.AsY())
+	}
+	return w.emit(VCVTPS2PD, v.AsX())
+}
+
+// rows writes the loops of a RowSet.
+func (w width) rows() {
+	w.function("affine", "func(out, a []float32, from, scale, offset float32)")
+	from, scale, offset := w.scalar("from"), w.scalar("scale"), w.scalar("offset")
+	w.each([]string{"out", "a"}, func(p place) { p.write(0, w.multiplyAdd(w.subtract(p.read(1), from), scale, offset)) })
+
+	w.function("addScaled", "func(out, a, b []float32, scale float32)")
+	scale = w.scalar("scale")
+	w.each([]string{"out", "a", "b"}, func(p place) { p.write(0, w.multiplyAdd(p.read(2), scale, p.read(1))) })
+
+	w.function("weigh", "func(out, a, weight []float32, from float32)")
+	from = w.scalar("from")
+	w.each([]string{"out", "a", "weight"}, func(p place) { p.write(0, w.multiply(w.subtract(p.read(1), from), p.read(2))) })
+
+	w.function("dot", "func(a, b []float32, fromA, fromB float32) float32")
+	fromA, fromB := w.scalar("fromA"), w.scalar("fromB")
+	w.totals(1, []string{"a", "b"}, func(p place) []vector {
+		return []vector{w.multiply(w.subtract(p.read(0), fromA), w.subtract(p.read(1), fromB))}
+	})
+
+	w.function("scaledExp", "func(out, a []float32, from, scale float32) float32")
+	from, scale = w.scalar("from"), w.scalar("scale")
+	w.totals(1, []string{"out", "a"}, func(p place) []vector {
+		return []vector{p.write(0, w.multiply(w.exp(w.subtract(p.read(1), from)), scale))}
+	})
+
+	w.function("sumExp", "func(a []float32, from float32) float32")
+	from = w.scalar("from")
+	w.totals(1, []string{"a"}, func(p place) []vector { return []vector{w.exp(w.subtract(p.read(0), from))} })
+
+	w.keep()
+	w.norms()
+	w.philox()
+	w.drop()
+}
+
+// keep takes whole vectors only.
+func (w width) keep() {
+	w.function("keep", "func(a []float32, allowed []uint8, other float32)")
+	p, n := slices("a", "allowed")
+	other := w.scalar("other")
+	while(n, w.lanes, func() {
+		isZero := w.signSet(w.emit(VPSUBD, w.bits(1), w.emit(VPMOVZXBD, Mem{Base: p[1]})))
+		VMOVUPS(w.choose(isZero, other, w.load(Mem{Base: p[0]})), Mem{Base: p[0]})
+		advance(w.bytes(), p[0])
+		advance(w.lanes, p[1])
+	})
+	finish()
+}
+
+func (w width) norms() {
+	var mean, scale vector
+	begin := func(name, signature string) {
+		w.function(name, signature)
+		mean, scale = w.scalar("mean"), w.scalar("scale")
+	}
+	standard := func(x vector) vector { return w.multiply(w.subtract(x, mean), scale) }
+
+	begin("normalize", "func(out, x, weight, bias []float32, mean, scale float32)")
+	w.each([]string{"out", "x", "weight", "bias"}, func(p place) { p.write(0, w.multiplyAdd(standard(p.read(1)), p.read(2), p.read(3))) })
+
+	begin("normTotals", "func(weightGrad, biasGrad, x, grad, weight []float32, mean, scale float32) (plain, along float32)")
+	w.totals(2, []string{"weightGrad", "biasGrad", "x", "grad", "weight"}, func(p place) []vector {
+		z, grad := standard(p.read(2)), p.read(3)
+		weighted := w.multiply(grad, p.read(4))
+		weightGrad, biasGrad := w.multiplyAdd(grad, z, p.read(0)), w.add(grad, p.read(1))
+		p.write(0, weightGrad)
+		p.write(1, biasGrad)
+		return []vector{weighted, w.multiply(weighted, z)}
+	})
+
+	begin("normGrad", "func(out, x, grad, weight []float32, mean, scale, plain, along float32)")
+	plain, along := w.scalar("plain"), w.scalar("along")
+	w.each([]string{"out", "x", "grad", "weight"}, func(p place) {
+		centered := w.subtract(w.multiply(p.read(2), p.read(3)), plain)
+		p.write(0, w.multiply(w.subtractProduct(centered, standard(p.read(1)), along), scale))
+	})
+}
+
+// philox keeps each word in the lower half of a 64-bit lane. Nothing reads the upper halves.
+func (w width) philox() {
+	w.function("philox", "func(out []uint32, counter, number, seed uint64)")
+	spread := func(name string) vector { return w.emit(VBROADCASTSD, address(Param(name))) }
+	upper := func(v vector) vector { return w.emit(VPSRLQ, U8(32), v) }
+	join := func(low, high vector) vector {
+		return w.emit(VPUNPCKLDQ, w.emit(VPSHUFD, U8(0x08), high), w.emit(VPSHUFD, U8(0x08), low))
+	}
+	// The lanes take their counters in the order that the last two shuffles undo.
+	blocks := w.lanes / 2
+	order := GLOBL("counterOrder"+w.name, RODATA|NOPTR)
+	for lane := range blocks {
+		DATA(8*lane, U64(lane/2+lane%2*blocks/2))
+	}
+	counters := w.emit(VPADDQ, w.load(order), spread("counter"))
+	multipliers, bumps := [2]vector{w.bits(0xD2511F53), w.bits(0xCD9E8D57)}, [2]vector{w.bits(0x9E3779B9), w.bits(0xBB67AE85)}
+	out, n := slices("out")
+	while(n, 4*blocks, func() {
+		number, seed := spread("number"), spread("seed")
+		x, keys := [4]vector{counters, upper(counters), number, upper(number)}, [2]vector{seed, upper(seed)}
+		for range 10 {
+			first, second := w.emit(VPMULUDQ, multipliers[0], x[0]), w.emit(VPMULUDQ, multipliers[1], x[2])
+			x = [4]vector{w.xor(upper(second), w.xor(x[1], keys[0])), second, w.xor(upper(first), w.xor(x[3], keys[1])), first}
+			keys = [2]vector{w.emit(VPADDD, bumps[0], keys[0]), w.emit(VPADDD, bumps[1], keys[1])}
+		}
+		front, back := join(x[0], x[1]), join(x[2], x[3])
+		VMOVUPS(w.emit(VPUNPCKLQDQ, back, front), Mem{Base: out[0]})
+		VMOVUPS(w.emit(VPUNPCKHQDQ, back, front), Mem{Base: out[0], Disp: w.bytes()})
+		advance(2*w.bytes(), out...)
+		VPADDQ(upper(w.bits(uint32(blocks))), counters, counters)
+	})
+	finish()
+}
+
+func (w width) drop() {
+	w.function("drop", "func(out, a []float32, words []uint32, limit int32, scale float32)")
+	limit, scale, zero := w.scalar("limit"), w.scalar("scale"), w.zeros(1)[0]
+	w.each([]string{"out", "a", "words"}, func(p place) {
+		var kept reg.Register = YMM()
+		if w.wide() {
+			kept = K()
+		}
+		VPCMPGTD(limit, w.emit(VPSRLD, U8(1), p.read(2)), kept)
+		p.write(0, w.choose(kept, w.multiply(p.read(1), scale), zero))
+	})
+}

@@ -1,0 +1,152 @@
+package ops
+
+import (
+	"math"
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+var (
+	attentionOperands = params{tensorParam("query"), tensorParam("key"), tensorParam("value"), tensorParam("attn_mask").Or(nil)}
+	attentionSettings = params{
+		param("dropout_p", bridge.KindFloat).Or(0.0), param("is_causal", bridge.KindBool).Or(false), param("scale", bridge.KindFloat).Or(nil),
+	}
+)
+
+func init() {
+	register(&record{
+		Name: "scaled_dot_product_attention", Go: "ScaledDotProductAttention", Python: inFunctional,
+		Doc: "Returns softmax(query @ key.mT * scale + attn_mask) @ value, where scale is 1 / sqrt(width) unless it is given. " +
+			"A bool mask is true where a query may look, is_causal lets query i see keys 0 to i, and a query that sees nothing gets zeros. " +
+			"With enable_gqa, each key and value head serves a group of query heads.",
+		Gathers: "keys and values that are sharded along the sequence or the width, if no leading axis can take over",
+		Params:  slices.Concat(attentionOperands, attentionSettings, params{param("enable_gqa", bridge.KindBool).Or(false), generatorParam}),
+		Define:  defineAttention,
+		Samples: samples{
+			{reals(2, 3, 1), reals(2, 3, 1), reals(2, 3, 2), nil, 0.0, true},
+			{reals(3, 2), reals(2, 2), reals(2, 1), reals(3, 2), 0.25, false, 0.5},
+			{reals(2, 2, 1), reals(1, 3, 1), reals(3, 1), flags(2, 1, 3)},
+		},
+	})
+}
+
+// attention describes one call, once its leading axes are broadcast.
+type attention struct {
+	dropout, scale float64
+	causal         bool
+	dtype          tensor.DType
+}
+
+func attentionOf(d *def) attention {
+	shape := d.In(0).Shape
+	a := attention{probability(d, "dropout_p"), 1 / math.Sqrt(float64(max(shape[len(shape)-1], 1))), d.Bool("is_causal"), d.Promote(0, 1, 2)}
+	if !d.Attr("scale").IsNone() {
+		a.scale = d.Float("scale")
+	}
+	return a
+}
+
+// lastTwo splits the shape of a stack of matrices.
+func lastTwo(shape tensor.Shape) (lead tensor.Shape, rows, columns int) {
+	n := len(shape) - 2
+	return shape[:n:n], shape[n], shape[n+1]
+}
+
+// attentionBatch checks the operands' shapes, and returns the result's leading axes and the query heads for each key head.
+func attentionBatch(d *def) (batch tensor.Shape, group int) {
+	q, k, v := d.In(0).Shape, d.In(1).Shape, d.In(2).Shape
+	batch, queries, width := lastTwo(q)
+	keyLead, keys, keyWidth := lastTwo(k)
+	valueLead, values, _ := lastTwo(v)
+	if width != keyWidth {
+		fault.Raise(fault.Value, "query has shape %v and key has shape %v, but their last lengths must be equal", q, k)
+	}
+	if keys != values {
+		fault.Raise(fault.Value, "key has shape %v and value has shape %v, but there must be one value for each key", k, v)
+	}
+	group = 1
+	if d.Bool("enable_gqa") {
+		for i := range 3 {
+			requireDims(d, i, 3)
+		}
+		heads, keyHeads := q[len(q)-3], k[len(k)-3]
+		if keyHeads != v[len(v)-3] || keyHeads == 0 || heads%keyHeads != 0 {
+			fault.Raise(fault.Value, "key %v and value %v must have one number of heads, which divides that of query %v", k, v, q)
+		}
+		group, keyLead, valueLead = heads/keyHeads, keyLead.With(len(k)-3, heads), valueLead.With(len(v)-3, heads)
+	}
+	for _, lead := range []tensor.Shape{keyLead, valueLead} {
+		var ok bool
+		if batch, ok = tensor.BroadcastShapes(batch, lead); !ok {
+			fault.Raise(fault.Value, "query %v, key %v and value %v have leading axes that do not broadcast; for grouped heads, pass enable_gqa=True", q, k, v)
+		}
+	}
+	if mask, scores := d.In(3), append(slices.Clone(batch), queries, keys); mask != nil {
+		requireDType(d, 3, func(dtype tensor.DType) bool { return dtype == tensor.Bool || dtype.IsFloat() }, "the bool or a floating-point")
+		if !autograd.BroadcastsTo(mask.Shape, scores) {
+			fault.Raise(fault.Value, "attn_mask has shape %v, which does not broadcast to that of the scores, %v", mask.Shape, scores)
+		}
+	}
+	return batch, group
+}
+
+func defineAttention(d *def) {
+	for i := range 3 {
+		requireFloat(d, i)
+		requireDims(d, i, 2)
+	}
+	a := attentionOf(d)
+	batch, group := attentionBatch(d)
+	d.Expand(func(c *call) *handle {
+		in := c.Inputs()
+		for i, t := range in[:3] {
+			if i > 0 && group != 1 {
+				t = repeatHeads(c, t, group)
+			}
+			if lead, rows, columns := lastTwo(t.Spec().Shape); !lead.Equal(batch) {
+				t = c.Op("broadcast_to", t, append(slices.Clone(batch), rows, columns))
+			}
+			in[i] = t
+		}
+		var seed, number int64
+		if a.dropout > 0 {
+			seed, number = nextDraw(c)
+		}
+		return runFused(c, attendHeads, in[0], in[1], in[2], c.In(3), seed, number, a.dropout, a.causal, a.scale)[0]
+	})
+}
+
+// repeatHeads gives each head of t that many neighbouring copies.
+func repeatHeads(c *call, t *handle, copies int) *handle {
+	shape := t.Spec().Shape
+	heads := len(shape) - 3
+	spread := slices.Insert(slices.Clone(shape), heads+1, 1)
+	return c.Op("reshape", c.Op("broadcast_to", c.Op("reshape", t, spread), spread.With(heads+1, copies)), shape.With(heads, shape[heads]*copies))
+}
+
+// steps holds all the scores at once. It serves second derivatives and the gradient of a mask.
+func (a attention) steps(c *call, in []*handle, seed, number any) *handle {
+	wide := func(i int) *handle { return c.Op("astype", in[i], a.dtype.Compute()) }
+	scores, never := c.Op("matmul", c.Mul(wide(0), a.scale), c.Op("matrix_transpose", wide(1))), math.Inf(-1)
+	_, queries, keys := lastTwo(scores.Spec().Shape)
+	if in[3] != nil && in[3].Spec().DType == tensor.Bool {
+		scores = c.Op("where", in[3], scores, never)
+	} else if in[3] != nil {
+		scores = c.Add(scores, wide(3))
+	}
+	if a.causal {
+		scores = c.Op("where", c.Op("less_equal", c.Op("arange", keys), withLastAxis(c, c.Op("arange", queries))), scores, never)
+	}
+	if keys > 0 {
+		blind := c.Op("equal", c.Op("max", c.Op("detach", scores), -1, true), never)
+		scores = c.Op("where", blind, 0, c.Op("softmax", c.Op("where", blind, 0, scores)))
+	}
+	if a.dropout > 0 {
+		scores = runFused(c, dropByDraw, scores, seed, number, a.dropout)[0]
+	}
+	return c.Op("astype", c.Op("matmul", scores, wide(2)), a.dtype)
+}

@@ -1,0 +1,297 @@
+package ops
+
+import (
+	"math"
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// A row's loss follows from four sums over its classes, so a sharded class axis needs one
+// all-reduce for the rows' peaks and one for their sums. With z the logits less their peak, and
+// q the weighted, smoothed target distribution, the loss is log(sumOfExp) * sumOfQ - sumOfQZ.
+const (
+	sumOfExp = iota
+	sumOfQ
+	sumOfQZ
+	// sumOfWeight is what the row counts for in a mean.
+	sumOfWeight
+	classSumCount
+)
+
+var (
+	ignoreIndexParam = param("ignore_index", bridge.KindInt).Or(-100).Keyword()
+	smoothingParam   = param("label_smoothing", bridge.KindFloat).Or(0.0).Keyword()
+	classOperands    = params{inputParam, tensorParam("target"), tensorParam("weight").Or(nil)}
+)
+
+func init() {
+	register(&record{
+		Name: "cross_entropy", Go: "CrossEntropy", Python: inFunctional,
+		Doc: "Returns the negative log-likelihood of target, for logits with the classes on the last axis. " +
+			"The target holds class ids, or probabilities in the shape of input. The mean divides by the total weight of the ids that are not ignored. " +
+			"If the classes are sharded, only a few numbers for each row move.",
+		Params: append(classOperands[:3:3], ignoreIndexParam, reductionParam, smoothingParam), Define: defineCrossEntropy,
+		Samples: samples{
+			{reals(5, 3), indices(3, 5)}, {reals(2, 2, 5), indices(5, 2, 2), nil, 1, "none", 0.2},
+			{reals(3, 3), indices(3, 3), within(0.5, 2, 3), 0, "mean", 0.1}, {reals(3), within(0, 1, 3), nil, -100, "sum", 0.1},
+		},
+	})
+}
+
+// classLoss describes a cross entropy.
+type classLoss struct {
+	classes   int
+	ignored   int
+	smoothing float64
+	dtype     tensor.DType
+}
+
+func classLossOf(d *def) classLoss {
+	x := d.In(0)
+	return classLoss{x.Shape[x.NDim()-1], d.Int("ignore_index"), probability(d, "label_smoothing"), x.DType}
+}
+
+func defineCrossEntropy(d *def) {
+	requireFloat(d, 0)
+	requireDims(d, 0, 1)
+	x, target, weight, e, how := d.In(0), d.In(1), d.In(2), classLossOf(d), lossReduction(d)
+	last := x.NDim() - 1
+	soft := target.DType.IsFloat() && target.Shape.Equal(x.Shape)
+	if !soft {
+		if requireInteger(d, 1); !x.Shape[:last].Equal(target.Shape) {
+			fault.Raise(fault.Value, "target must have shape %v for input of shape %v, whose last axis holds the classes, got %v", x.Shape[:last], x.Shape, target.Shape)
+		}
+	}
+	if e.classes == 0 {
+		fault.Raise(fault.Value, "input must have one or more classes on its last axis, got shape %v", x.Shape)
+	}
+	if weight != nil {
+		if requireFloat(d, 2); !weight.Shape.Equal(x.Shape[last:]) {
+			fault.Raise(fault.Value, "weight must have one entry for each class, shape %v, got %v", x.Shape[last:], weight.Shape)
+		}
+	}
+	d.Expand(func(c *call) *handle {
+		logits := c.Tensor(0)
+		target, weight := besideLogits(c, c.Tensor(1), x, 0), besideLogits(c, c.Tensor(2), x, last)
+		var peak any
+		if soft || x.IsSharded(last) {
+			peak = c.Op("max", c.Op("detach", logits), last)
+		}
+		if soft {
+			return e.finish(c, e.steps(c, logits, peak.(*handle), target, weight, nil), how)
+		}
+		return e.finish(c, runFused(c, classSums, logits, target, weight, peak, e.ignored, e.smoothing)[0], how)
+	})
+}
+
+// besideLogits moves t, whose axes are those of the logits from first on, so that the logits need not move.
+func besideLogits(c *call, t *handle, logits *dist.Spec, first int) *handle {
+	if t == nil || !logits.IsDist() {
+		return t
+	}
+	spec := t.Spec()
+	placements := slices.Clone(spec.Placements)
+	for dim, p := range logits.Placements {
+		if axis := p.Axis() - first; p.IsShard() && axis >= 0 && axis < spec.NDim() {
+			placements[dim] = dist.Shard(axis)
+		} else if p.IsShard() {
+			placements[dim] = dist.Replicate()
+		}
+	}
+	return c.MoveLike(t, spec.On(logits.Mesh, placements))
+}
+
+// finish turns the sums, which are stacked on the first axis, into the result.
+func (e classLoss) finish(c *call, sums *handle, how string) *handle {
+	sums = settled(c, sums)
+	part := func(t *handle, i int) *handle { return c.Op("narrow", t, 0, i, 1) }
+	losses, rows := c.Sub(c.Mul(c.Op("log", part(sums, sumOfExp)), part(sums, sumOfQ)), part(sums, sumOfQZ)), sums.Spec().Shape[1:]
+	switch how {
+	case "none":
+		losses = c.Op("reshape", losses, rows)
+	case "sum":
+		losses = c.Op("sum", losses)
+	default:
+		totals := settled(c, c.Op("sum", c.Op("concat", []*handle{losses, part(sums, sumOfWeight)}), sequence(len(rows) + 1)[1:]))
+		losses = c.Op("reshape", c.Div(part(totals, 0), part(totals, 1)), tensor.Shape{})
+	}
+	return c.Op("astype", losses, e.dtype)
+}
+
+// steps returns the sums for a target of probabilities. Each row counts once, unless counts has terms that add up to its weight.
+func (e classLoss) steps(c *call, logits, peak, target, weight, counts *handle) *handle {
+	dtype := e.dtype.Compute()
+	z := c.Sub(c.Op("astype", logits, dtype), withLastAxis(c, c.Op("astype", peak, dtype)))
+	target = c.Op("astype", target, dtype)
+	q := c.Add(c.Mul(target, 1-e.smoothing), e.smoothing/float64(e.classes))
+	if weight != nil {
+		q = c.Mul(q, c.Op("astype", weight, dtype))
+	}
+	if counts == nil {
+		counts = c.Op("full_like", c.Op("detach", z), 1/float64(e.classes))
+	}
+	// A class that is impossible, and has no share of the target, adds nothing.
+	finite := c.Op("where", c.Op("equal", c.Op("where", c.Op("equal", q, 0), z, 0), math.Inf(-1)), 0, z)
+	sums := []*handle{sumOfExp: c.Op("exp", z), sumOfQ: q, sumOfQZ: c.Mul(q, finite), sumOfWeight: counts}
+	for i, terms := range sums {
+		total := c.Op("sum", c.MoveLike(terms, z.Spec()), -1)
+		sums[i] = c.Op("reshape", total, append(tensor.Shape{1}, total.Spec().Shape...))
+	}
+	return c.Op("concat", sums)
+}
+
+// stepsForIDs is steps for a target of class ids.
+func (e classLoss) stepsForIDs(c *call, logits, peak, target, weight *handle) *handle {
+	ids := c.Op("astype", target, tensor.Int64)
+	ignored := c.Op("equal", ids, e.ignored)
+	chosen := c.Op("astype", c.Op("equal", withLastAxis(c, ids), c.Op("arange", e.classes)), e.dtype.Compute())
+	counts := chosen
+	if weight != nil {
+		counts = c.Mul(chosen, c.Op("astype", weight, e.dtype.Compute()))
+	}
+	sums := e.steps(c, c.Op("where", withLastAxis(c, ignored), 0, logits), peak, chosen, weight, counts)
+	return c.Op("where", ignored, 0, sums)
+}
+
+var (
+	// classSums returns the sums, and then the rows' peaks. It finds those itself if it is given none, and then needs whole rows.
+	classSums = &record{
+		Name: "class_sums", Results: 2, Define: defineClassSums,
+		Params: append(classOperands[:3:3], tensorParam("peak").Or(nil), ignoreIndexParam, smoothingParam),
+	}
+	classSumsGrad = &record{
+		Name: "class_sums_grad", Define: defineClassSumsGrad,
+		Params: append(classOperands[:3:3], tensorParam("peak"), tensorParam("grad"), ignoreIndexParam, smoothingParam),
+	}
+)
+
+// classLabels labels the logits, the target, the weight, the peaks and the sums.
+func classLabels(d *def) [][]int {
+	x := sequence(d.In(0).NDim())
+	last := len(x) - 1
+	if d.In(3) == nil {
+		x[last] = dist.Whole
+	}
+	labels := [][]int{x, x[:last], x[last:], x[:last], append([]int{dist.Whole}, x[:last]...)}
+	if d.In(2) == nil {
+		labels[2] = nil
+	}
+	return labels
+}
+
+func defineClassSums(d *def) {
+	e, labels, rows := classLossOf(d), classLabels(d), d.In(1).Shape
+	d.Out(e.dtype.Compute(), append(tensor.Shape{classSumCount}, rows...))
+	if d.In(3) == nil {
+		d.Out(e.dtype.Compute(), rows)
+		d.Labels(labels[:4], labels[4], labels[3])
+	} else {
+		d.Labels(labels[:4], labels[4])
+	}
+	d.Kernel(byPrecision(e.dtype, func(l *local) { sumClasses[float32](l, e) }, func(l *local) { sumClasses[float64](l, e) }))
+	d.GradAll(autograd.UsesInputs|usesOut(1), func(c *call) []*handle {
+		peak := c.Tensor(3)
+		if peak == nil {
+			// The loss does not depend on which number is taken from a row.
+			peak = c.Op("detach", c.Out(1))
+		}
+		if c.NoGrad && !c.Needs(2) {
+			return runFused(c, classSumsGrad, c.In(0), c.In(1), c.In(2), peak, c.Grad, e.ignored, e.smoothing)
+		}
+		return gradsOfSteps(c, func(in []*handle) *handle { return e.stepsForIDs(c, in[0], peak, in[1], in[2]) })
+	})
+}
+
+func defineClassSumsGrad(d *def) {
+	e, labels := classLossOf(d), classLabels(d)
+	d.Out(e.dtype, d.In(0).Shape)
+	d.Labels(labels, labels[0])
+	d.Kernel(byPrecision(e.dtype, func(l *local) { classGrads[float32](l, e) }, func(l *local) { classGrads[float64](l, e) }))
+}
+
+// heldClasses is a rank's part of a cross entropy's operands.
+type heldClasses[T kernel.Float] struct {
+	logits, weight []T
+	ids            []int64
+	// The rank has width classes, from first on.
+	first, width int
+	// Before weighting, q is sharp more at the target than the even share that every class gets.
+	sharp, even T
+}
+
+func classesOf[T kernel.Float](l *local, e classLoss) heldClasses[T] {
+	box := l.InBox(0)
+	first, width := box.Corner[box.NDim()-1], box.Shape()[box.NDim()-1]
+	ids := tensor.Data[int64](l.Contiguous(l.Cast(l.In[1], tensor.Int64)))
+	for _, id := range ids {
+		if (id < 0 || id >= int64(e.classes)) && id != int64(e.ignored) {
+			fault.Raise(fault.Index, "target must be in [0, %d) or be ignore_index, %d, got %d", e.classes, e.ignored, id)
+		}
+	}
+	return heldClasses[T]{
+		floatsOf[T](l, l.In[0]), floatsOr[T](l, l.In[2], width, 1), ids, first, width, T(1 - e.smoothing), T(e.smoothing / float64(e.classes)),
+	}
+}
+
+func sumClasses[T kernel.Float](l *local, e classLoss) {
+	h, rows := classesOf[T](l, e), kernel.Rows[T]()
+	n, sums, findsPeaks := len(h.ids), tensor.Data[T](l.NewOut(0)), !l.In[3].Valid()
+	var peaks []T
+	if findsPeaks {
+		peaks = tensor.Data[T](l.NewOut(1))
+		clear(peaks)
+	} else {
+		peaks = floatsOf[T](l, l.In[3])
+	}
+	evenShare := h.even * rows.Sum(h.weight)
+	l.ForRange(n, h.width, func(start, stop int) {
+		for i := start; i < stop; i++ {
+			// These give an ignored row a loss of zero.
+			row := [classSumCount]T{sumOfExp: 1}
+			if x := h.logits[i*h.width:][:h.width]; h.ids[i] != int64(e.ignored) {
+				if findsPeaks {
+					peaks[i] = rows.Max(x)
+				}
+				row[sumOfExp] = rows.SumExp(x, peaks[i])
+				if e.smoothing > 0 {
+					row[sumOfQ], row[sumOfQZ] = evenShare, h.even*rows.Dot(x, h.weight, peaks[i], 0)
+				}
+				if j := int(h.ids[i]) - h.first; j >= 0 && j < h.width {
+					row[sumOfWeight] = h.weight[j]
+					row[sumOfQ] += h.sharp * h.weight[j]
+					row[sumOfQZ] += h.sharp * h.weight[j] * (x[j] - peaks[i])
+				}
+			}
+			for which, sum := range row {
+				sums[which*n+i] = sum
+			}
+		}
+	})
+}
+
+func classGrads[T kernel.Float](l *local, e classLoss) {
+	h, rows := classesOf[T](l, e), kernel.Rows[T]()
+	n, peaks, grads := len(h.ids), floatsOf[T](l, l.In[3]), floatsOf[T](l, l.In[4])
+	result, all := newFloats[T](l.Stream, l.In[0].Shape())
+	forEachRow(l, len(all), h.width, func(start, stop int) {
+		i, out := start/h.width, all[start:stop]
+		if h.ids[i] == int64(e.ignored) {
+			clear(out)
+			return
+		}
+		rows.Exp(out, h.logits[start:stop], peaks[i], grads[sumOfExp*n+i])
+		if e.smoothing > 0 {
+			rows.AddScaled(out, out, h.weight, h.even*grads[sumOfQZ*n+i])
+		}
+		if j := int(h.ids[i]) - h.first; j >= 0 && j < h.width {
+			out[j] += h.sharp * h.weight[j] * grads[sumOfQZ*n+i]
+		}
+	})
+	l.Out[0] = l.Cast(result, e.dtype)
+}
