@@ -106,7 +106,7 @@ CASES = [
     (ValueError, "zeros", "device", lambda x: mc.zeros(1, device="gpu")),
     (TypeError, "zeros", "requires_grad", lambda x: mc.zeros(1, requires_grad="yes")),
     (TypeError, "zeros", "int64", lambda x: mc.zeros(1, dtype=mc.int64, requires_grad=True)),
-    (TypeError, "embedding", "ids", lambda x: F.embedding(x, x)),
+    (TypeError, "embedding", "input", lambda x: F.embedding(x, x)),
     (IndexError, "embedding", "id", lambda x: F.embedding(mc.asarray([4]), x)),
     (IndexError, "cross_entropy", "target", lambda x: F.cross_entropy(x, np.arange(1, 5))),
     (ValueError, "linear", "weight", lambda x: F.linear(x, mc.ones((4, 3)))),
