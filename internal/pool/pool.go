@@ -12,15 +12,11 @@ import (
 	"slices"
 	"sync"
 	"unsafe"
-
-	"github.com/meshcast/meshcast/internal/fault"
 )
 
 const (
 	// MinBytes is the size from which pooling beats Go's own allocator.
 	MinBytes = 4 << 10
-	// Go's own out-of-memory failure is fatal, so larger requests are checked first.
-	checkedBytes = 32 << 20
 	// The pool may hold this much beyond its share of the peak.
 	slackBytes = 64 << 20
 )
@@ -63,7 +59,7 @@ func Get(bytes int) *Block {
 	if b := reuse(size, bytes); b != nil {
 		return b
 	}
-	requireRoom(size, bytes)
+	expect(size)
 	b := &Block{data: make([]byte, size), loan: &loan{}}
 	preferHugePages(b.data)
 	runtime.AddCleanup(b, writeOff, b.loan)
@@ -74,19 +70,10 @@ func Get(bytes int) *Block {
 	return b
 }
 
-func requireRoom(size, bytes int) {
-	if size >= checkedBytes && !available(size) {
-		Empty()
-		if !available(size) {
-			fault.Raise(fault.Memory, "cannot allocate %d bytes (%.1f GiB)", bytes, float64(bytes)/(1<<30))
-		}
-	}
-}
-
 // Check raises the error that Get would, for a size beyond any that has been live. It allocates nothing.
 func Check(bytes int) {
 	if bytes >= checkedBytes && bytes > Read().Peak {
-		requireRoom(sizeClass(bytes), bytes)
+		Require(sizeClass(bytes))
 	}
 }
 

@@ -2,8 +2,10 @@
 
 package pool
 
-// Without a way to ask the system, only sizes that no machine has are refused.
-func available(size int) bool { return size < 1<<42 }
+// Spare cannot ask the system here, so only sizes that no machine has are refused.
+func Spare() int { return 1 << 42 }
+
+func mappable(int) bool { return true }
 
 func preferHugePages([]byte) {}
 

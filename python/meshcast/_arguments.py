@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from types import UnionType
 from typing import Any
 
 import numpy as np
 
 from ._asarray import as_optional_tensor, as_tensor
-from ._errors import ArgumentTypeError, ArgumentValueError
+from ._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from ._tensor import Tensor
 
 _MAX_DEPTH = 4
+_MAX_ENTRIES = 2**17
+
+
+def signature_of(op: str, name: str, function: Any) -> inspect.Signature:
+    """Returns the parameters of any callable, also one that is not written in Python."""
+    if not callable(function):
+        raise wrong_type(op, name, "callable", function)
+    if not isinstance(function, np.ufunc):
+        with contextlib.suppress(TypeError, ValueError):
+            return inspect.signature(function)
+    return inspect.signature(lambda *args, **kwargs: None)
 
 
 class _Slot:
@@ -46,6 +59,7 @@ class Arguments:
         self.names: list[str] = []
         self._signature = signature
         self._template: dict[str, Any] = {}
+        self._entries = 0
 
     def take(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """Remembers a call, and returns its tensors."""
@@ -73,7 +87,13 @@ class Arguments:
                     f"{self.op}: {name} holds a tensor more than {_MAX_DEPTH} containers deep"
                 )
             return value
-        before = len(found)
+        if not _holds_tensor(value, Tensor | np.ndarray):
+            return value
+        self._entries += len(value)
+        if self._entries > _MAX_ENTRIES:
+            raise ArgumentValueError(
+                f"{self.op}: containers with tensors may have {_MAX_ENTRIES} entries in all"
+            )
         entries = value.items() if isinstance(value, dict) else enumerate(value)
         spread = getattr(self._signature.parameters.get(name), "kind", None)
         items = {
@@ -85,7 +105,7 @@ class Arguments:
             )
             for key, item in entries
         }
-        return _Group(value, items) if len(found) > before else value
+        return _Group(value, items)
 
     def fill(self, tensors: Sequence[Any]) -> inspect.BoundArguments:
         """Returns the call again, with other values in the places of its tensors."""
@@ -122,7 +142,7 @@ class Arguments:
 
     def gradients_by_tensor(self, returned: Any) -> list[Tensor | None]:
         """Reads a backward's result that has an entry for each tensor, flat or in lists."""
-        grads = list(_flatten(returned))
+        grads = list(itertools.islice(_flatten(returned), _MAX_ENTRIES + 1))
         if len(grads) != len(self.names):
             raise self._miscounted(f"each of the tensor inputs {self.names}", len(grads))
         return self._checked(grads)
@@ -171,11 +191,11 @@ class Arguments:
         ]
 
 
-def _holds_tensor(container: Any) -> bool:
+def _holds_tensor(container: Any, kind: type | UnionType = Tensor) -> bool:
     seen, waiting = set(), [container]
     while waiting:
         value = waiting.pop()
-        if isinstance(value, Tensor):
+        if isinstance(value, kind):
             return True
         if isinstance(value, list | tuple | dict) and id(value) not in seen:
             seen.add(id(value))

@@ -11,7 +11,7 @@ from . import _api, _c, _dtypes
 from ._device import Device, new_leaf
 from ._dtypes import DType
 from ._errors import ArgumentTypeError, ArgumentValueError, IntegerOverflowError, wrong_type
-from ._nested import MAX_DIMS, checked_array, first_leaf
+from ._nested import MAX_DIMS, checked_array, first_leaf, is_masked
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -62,7 +62,7 @@ def from_foreign(
 ) -> Tensor:
     """Returns a dense tensor for anything but a tensor. Errors name the op and the argument."""
     leaf = first_leaf(op, name, obj)
-    if _is_masked(leaf):
+    if is_masked(type(leaf)):
         raise ArgumentTypeError(f"{op}: {name} must not be a masked array; fill it with filled()")
     from_python = not isinstance(leaf, np.generic) and isinstance(leaf, int | float | list | tuple)
     array = checked_array(op, name, memoryview(obj) if isinstance(obj, bytes) else obj)
@@ -82,12 +82,6 @@ def from_foreign(
 
 
 _ALWAYS_COPIED = (int, float, list, tuple, range)
-
-
-def _is_masked(obj: object) -> bool:
-    # Plain arrays are ruled out first, because naming np.ma imports it.
-    is_subclass = isinstance(obj, np.ndarray) and type(obj) is not np.ndarray
-    return is_subclass and isinstance(obj, np.ma.MaskedArray)
 
 
 def _from_python_numbers(
@@ -110,9 +104,14 @@ def _from_python_numbers(
     return checked_array(op, name, obj, exact), dtype
 
 
+def _distinct(array: NDArray[Any]) -> NDArray[Any]:
+    """Returns the array without the repeats that broadcasting made."""
+    return array[..., *(slice(None if stride else 1) for stride in array.strides)]
+
+
 def _usable(array: NDArray[Any]) -> NDArray[Any]:
     """Returns the array, or a copy if kernels cannot read its memory as it is."""
-    if array.dtype.kind == "b" and array.size and array.view(np.uint8).max() > 1:
+    if array.dtype.kind == "b" and array.size and _distinct(array).view(np.uint8).max() > 1:
         return np.asarray(array.view(np.uint8) != 0)
     if array.dtype.isnative and array.flags.aligned:
         return array
@@ -124,7 +123,7 @@ def coerce(obj: Any) -> Any:
     if isinstance(obj, DType):
         return obj
     if isinstance(obj, np.ndarray):
-        if _is_masked(obj):
+        if is_masked(type(obj)):
             return "a masked array"
         if (obj.dtype.kind, obj.itemsize) not in _dtypes.BY_NUMPY or obj.ndim > MAX_DIMS:
             return f"an array of dtype {obj.dtype} with {obj.ndim} dims"

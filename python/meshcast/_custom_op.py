@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from . import _api
-from ._arguments import Arguments
+from ._arguments import Arguments, signature_of
 from ._asarray import as_tensor, coerce
 from ._dtypes import DType
 from ._errors import wrong_type
@@ -28,10 +27,8 @@ class CustomOp:
         infer: Callable[..., Any] | None,
     ) -> None:
         self.name = declaration["Name"]
-        if not callable(kernel):
-            raise wrong_type(self.name, "the kernel", "callable", kernel)
         self._declaration, self._kernel, self._infer = declaration, kernel, infer
-        self._signature = inspect.signature(kernel)
+        self._signature = signature_of(self.name, "the kernel", kernel)
         self._backward: Callable[..., Any] | None = None
         # Lists and optional arguments give one op several sets of tensor inputs.
         self._declared = functools.lru_cache(maxsize=64)(functools.partial(_declare, declaration))

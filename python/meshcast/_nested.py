@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import array
+import functools
+import math
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _api, _c
 from ._errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -18,34 +25,98 @@ from ._errors import (
 MAX_DIMS = 32
 MAX_NESTED_ELEMENTS = 2**31
 
+_CHECKED_BYTES = 32 << 20
+# What Python or NumPy needs, at most, for a number and for a row.
+_ELEMENT_BYTES, _ROW_BYTES = 40, 64
 
-def first_leaf(op: str, name: str, obj: object, limit: int = MAX_NESTED_ELEMENTS) -> object:
+
+def require_memory(op: str, nbytes: int) -> None:
+    """Raises MemoryError now for many small allocations, which the system would grant and then kill."""
+    if nbytes >= _CHECKED_BYTES:
+        _api.call("RequireMemory", op, min(nbytes, 2**62))
+
+
+def require_memory_for_lists(op: str, shape: Sequence[int]) -> None:
+    """Is require_memory for nested lists of numbers."""
+    rows = sum(math.prod(shape[:axis]) for axis in range(len(shape)))
+    require_memory(op, rows * _ROW_BYTES + math.prod(shape) * _ELEMENT_BYTES)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_sequence(kind: type) -> bool:
+    """Returns whether NumPy reads such an object item by item."""
+    whole = str | bytes | bytearray | memoryview | array.array | Mapping
+    if issubclass(kind, whole) or hasattr(kind, "__array__"):
+        return False
+    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+
+
+def _length(sequence: Any) -> int:
+    try:
+        return len(sequence)
+    except OverflowError:
+        return sys.maxsize
+
+
+def _first_path(op: str, name: str, obj: Any, limit: int) -> tuple[list[int], object]:
+    """Returns the lengths of the first sequence at each depth, and the first element."""
+    lengths: list[int] = []
+    while _is_sequence(type(obj)) and lengths[-1:] != [0]:
+        if len(lengths) == MAX_DIMS:
+            raise ArgumentValueError(
+                f"{op}: {name} nests more than {MAX_DIMS} deep, or contains itself"
+            )
+        lengths.append(_length(obj))
+        obj = next(iter(obj), obj)
+    inner = obj.size if isinstance(obj, np.ndarray) and limit < MAX_NESTED_ELEMENTS else 1
+    if math.prod(filter(None, lengths)) * inner > limit:
+        raise ArgumentValueError(f"{op}: {name} must have at most {limit} elements")
+    return lengths, obj
+
+
+def first_leaf(op: str, name: str, obj: object) -> object:
     """Returns the first element of nested sequences, whose size it checks on the way down."""
-    size = 1
-    for _ in range(MAX_DIMS + 1):
-        if isinstance(obj, np.ndarray):
-            size *= obj.size if limit < MAX_NESTED_ELEMENTS else 1
-        elif isinstance(obj, list | tuple | range):
-            try:
-                size *= len(obj)
-            except OverflowError:
-                size = limit + 1
-        if size > limit:
-            raise ArgumentValueError(f"{op}: {name} must have at most {limit} elements")
-        if not isinstance(obj, list | tuple | range) or not obj:
-            return obj
-        obj = obj[0]
-    raise ArgumentValueError(f"{op}: {name} nests more than {MAX_DIMS} deep, or contains itself")
+    return _first_path(op, name, obj, MAX_NESTED_ELEMENTS)[1]
+
+
+def _check_rows(op: str, name: str, obj: Any, shape: Sequence[int]) -> None:
+    """Checks every sequence against the shape of the first, and one that occurs many times once."""
+    level: Collection[Any] = [obj]
+    for depth, length in enumerate(shape):
+        kinds = set(map(type, level))
+        if any(map(is_masked, kinds)):
+            raise ArgumentTypeError(f"{op}: {name} must not hold a masked array; use filled()")
+        rows = level if kinds == {list} else [row for row in level if _is_sequence(type(row))]
+        if wrong := set(map(_length, rows)) - {length}:
+            raise ArgumentValueError(
+                f"{op}: {name} must be a regular array, "
+                f"but has lengths {length} and {wrong.pop()} on axis {depth}"
+            )
+        if depth + 1 < len(shape):
+            level = {id(item): item for row in rows for item in islice(row, length)}.values()
+
+
+def is_masked(kind: type) -> bool:
+    """Returns whether the class is that of a masked array, whose mask NumPy would drop."""
+    # Plain arrays are ruled out first, because naming np.ma imports it.
+    is_subclass = issubclass(kind, np.ndarray) and kind is not np.ndarray
+    return is_subclass and issubclass(kind, np.ma.MaskedArray)
 
 
 def checked_array(
     op: str, name: str, obj: Any, dtype: Any = None, limit: int = MAX_NESTED_ELEMENTS
 ) -> NDArray[Any]:
     """Is np.asarray, with errors that name the op and the argument."""
-    first_leaf(op, name, obj, limit)
+    lengths, leaf = _first_path(op, name, obj, limit)
+    if lengths:
+        inner = leaf.shape if isinstance(leaf, np.ndarray | _c.TensorBase) else ()
+        rows = math.prod(lengths if inner else lengths[:-1])
+        itemsize = leaf.itemsize if isinstance(leaf, np.ndarray) else 8
+        require_memory(op, rows * _ROW_BYTES + math.prod([*lengths, *inner]) * itemsize)
+        _check_rows(op, name, obj, [*lengths, *inner])
     try:
         with np.errstate(over="ignore"):
-            array = np.asarray(obj, dtype=dtype)
+            result = np.asarray(obj, dtype=dtype)
     except Error:
         raise
     except OverflowError as error:
@@ -56,6 +127,6 @@ def checked_array(
         raise ArgumentValueError(f"{op}: {name} must be a regular array: {error}") from None
     except TypeError as error:
         raise ArgumentTypeError(f"{op}: {name} must hold real numbers: {error}") from None
-    if array.ndim > MAX_DIMS:
-        raise ArgumentValueError(f"{op}: {name} has {array.ndim} dims, but the limit is {MAX_DIMS}")
-    return array
+    if result.ndim > MAX_DIMS:
+        raise ArgumentValueError(f"{op}: {name} has {result.ndim} dims, but the limit is {MAX_DIMS}")
+    return result

@@ -19,6 +19,7 @@ from ._generated.methods import Methods
 from ._index import as_index
 from ._inspection import API_VERSIONS
 from ._mesh import Placement, ProcessMesh, described_mesh, described_placement
+from ._nested import require_memory_for_lists
 
 if TYPE_CHECKING:
     from ._types import Ints, Operand, TensorLike
@@ -159,6 +160,7 @@ class Tensor(Methods):
 
     def tolist(self) -> Any:
         """Returns the global value as nested lists."""
+        require_memory_for_lists("tolist", self.shape)
         return self.numpy().tolist()
 
     def item(self) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _api
-from ._arguments import Arguments
+from ._arguments import Arguments, signature_of
 from ._asarray import as_optional_tensor, as_tensor
 from ._errors import ArgumentTypeError, StateError
 from ._tensor import Tensor
@@ -79,8 +79,8 @@ class FunctionCtx:
 
 
 @functools.lru_cache(maxsize=256)
-def _signature_after_ctx(forward: Callable[..., Any]) -> inspect.Signature:
-    parameters = list(inspect.signature(forward).parameters.values())
+def _signature_after_ctx(op: str, forward: Callable[..., Any]) -> inspect.Signature:
+    parameters = list(signature_of(op, "forward", forward).parameters.values())
     takes_ctx = parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
     return inspect.Signature(parameters[1:] if takes_ctx else parameters)
 
@@ -152,7 +152,7 @@ class Function:
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         """Runs forward, and records backward."""
         name = _api.text("Function", "the class name", cls.__name__)
-        arguments = Arguments(name, _signature_after_ctx(cls.forward))
+        arguments = Arguments(name, _signature_after_ctx(name, cls.forward))
         inputs = arguments.take(args, kwargs)
         call = _FunctionCall(cls, arguments, FunctionCtx(name, arguments.require_grad(inputs)))
         forward, backward = _api.callback(call.forward), _api.callback(call.backward)

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/internal/pool"
@@ -37,6 +38,14 @@ func ResetPeakMemory() (ok bool, err error) {
 // EmptyCache returns pooled buffers to the operating system.
 func EmptyCache() (ok bool, err error) {
 	pool.Empty()
+	return true, nil
+}
+
+// RequireMemory fails, in op's name, unless Python could allocate that many more bytes.
+func RequireMemory(op string, bytes int64) (ok bool, err error) {
+	defer guard(&err)
+	defer fault.Name(op)
+	pool.Require(int(bytes))
 	return true, nil
 }
 

@@ -63,6 +63,9 @@ func mcpy_apply(call *C.mcpy_call) (status C.mc_status) {
 		handles.Release(handles.ID(id))
 	}
 	scope, op := handles.Scope(handles.ID(call.scope)), handles.Get[*autograd.Op](handles.ID(call.op), "an op")
+	if memoryIsShort.Load() {
+		requireRoomForSmallObjects(op.Name)
+	}
 	var argsRoom [4]bridge.Arg
 	args := handles.Unpack(argsRoom[:0], unsafe.Pointer(call.args), int(call.nargs))
 	if call.in_place != 0 {

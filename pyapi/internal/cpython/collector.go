@@ -7,6 +7,10 @@ import (
 	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/pool"
 )
 
 // Garbage may grow by this much between collections, or by as much as the collector has to scan.
@@ -16,15 +20,14 @@ const garbageBytes = 16 << 20
 // garbage grow as large as the live heap, which here is mostly tensor buffers
 // that Python releases itself: a large model would double resident memory.
 func paceCollector() {
-	if os.Getenv("GOGC") != "" {
-		return
-	}
+	spare := pool.Spare()
+	memoryIsShort.Store(spare < garbageBytes)
 	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/heap:bytes"}}
 	metrics.Read(samples)
-	live, scanned := samples[0].Value.Uint64(), samples[1].Value.Uint64()
+	live, scanned := int(samples[0].Value.Uint64()), int(samples[1].Value.Uint64())
 	// Go's smallest heap goal is 4 MiB at 100 percent.
-	percent := int(max(100*max(garbageBytes, scanned)/max(live, 4<<20), 1))
-	if percent != lastPercent {
+	percent := max(100*max(garbageBytes, min(scanned, spare/2))/max(live, 4<<20), 1)
+	if percent != lastPercent && os.Getenv("GOGC") == "" {
 		lastPercent = percent
 		debug.SetGCPercent(percent)
 	}
@@ -32,3 +35,12 @@ func paceCollector() {
 }
 
 var lastPercent int
+
+// memoryIsShort stands in for a check on small tensors and graphs, which do not come from the pool.
+var memoryIsShort atomic.Bool
+
+func requireRoomForSmallObjects(op string) {
+	defer fault.Name(op)
+	pool.Require(garbageBytes)
+	memoryIsShort.Store(false)
+}

@@ -21,7 +21,9 @@ static int pack_foreign(mc_value *value, const char *description) {
 }
 
 static int pack_text(Packer *packer, PyObject *text, mc_value *value, mc_kind kind) {
-    if (PyUnicode_GetLength(text) > 1 << 16) return pack_foreign(value, "a string that is too long");
+    Py_ssize_t length = PyUnicode_GetLength(text), cost = length / (Py_ssize_t)sizeof *value;
+    if (length > 1 << 16 || cost > packer->budget) return pack_foreign(value, "a string that is too long");
+    packer->budget -= cost;
     PyObject *bytes = PyUnicode_AsEncodedString(text, "utf-8", "backslashreplace");
     if (keep(packer, bytes) < 0) return -1;
     *value = (mc_value){kind, (int32_t)PyBytes_Size(bytes), {.text = PyBytes_AsString(bytes)}};
@@ -38,11 +40,12 @@ static int pack_int(PyObject *object, mc_value *value) {
     return pack_foreign(value, "an integer outside 64 bits");
 }
 
+static int has_room(Packer *packer, Py_ssize_t count, int depth) { return depth < MAX_DEPTH && count <= packer->budget; }
+
 /* Takes over items, a tuple, which unlike a list cannot change while it is packed. */
 static int pack_items(Packer *packer, PyObject *items, mc_value *value, mc_kind kind, int depth) {
     if (keep(packer, items) < 0) return -1;
     Py_ssize_t count = PyTuple_Size(items);
-    if (depth == MAX_DEPTH || count > packer->budget) return pack_foreign(value, "a list that is too long or too deep");
     packer->budget -= count;
     PyObject *room = PyByteArray_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(mc_value));
     if (keep(packer, room) < 0) return -1;
@@ -89,7 +92,7 @@ int pack(Packer *packer, PyObject *object, mc_value *value, int depth) {
     } else if (PyFloat_Check(object)) {
         *value = (mc_value){MC_KIND_FLOAT, 0, {.f = PyFloat_AsDouble(object)}};
     } else if (PyTuple_Check(object) || PyList_Check(object)) {
-        if (packer->budget < Py_SIZE(object)) return pack_foreign(value, "a list that is too long");
+        if (!has_room(packer, Py_SIZE(object), depth)) return pack_foreign(value, "a list that is too long or too deep");
         return pack_items(packer, PyTuple_Check(object) ? Py_NewRef(object) : PyList_AsTuple(object), value, MC_KIND_LIST, depth);
     } else if (is_tensor(object)) {
         *value = (mc_value){MC_KIND_HANDLE, 0, {.handle = ((Tensor *)object)->handle}};
@@ -98,8 +101,10 @@ int pack(Packer *packer, PyObject *object, mc_value *value, int depth) {
     } else if (PyUnicode_Check(object)) {
         return pack_text(packer, object, value, MC_KIND_STRING);
     } else if (PySlice_Check(object)) {
+        if (!has_room(packer, 3, depth)) return pack_foreign(value, "a slice in a list that is too long or too deep");
         return pack_items(packer, slice_parts(object), value, MC_KIND_SLICE, depth);
     } else if (PyDict_Check(object)) {
+        if (!has_room(packer, 2 * PyDict_Size(object), depth)) return pack_foreign(value, "a dict that is too long or too deep");
         return pack_items(packer, dict_entries(object), value, MC_KIND_DICT, depth);
     } else if (object == Py_Ellipsis) {
         *value = (mc_value){MC_KIND_ELLIPSIS, 0, {0}};

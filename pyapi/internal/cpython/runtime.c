@@ -78,6 +78,8 @@ PyObject *raise_error(mc_status status, PyObject *message) {
     }
     Py_XDECREF(error);
     if (status == MC_ERROR_INTERRUPTED && deliver_interrupt() < 0) return NULL;
+    /* The package binds its ops before it configures the module. */
+    if (!package.make_error) return PyErr_Format(PyExc_ImportError, "%U; rebuild the extension", message);
     if ((error = PyObject_CallFunction(package.make_error, "iO", status, message))) {
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
         Py_DECREF(error);

@@ -1,0 +1,35 @@
+"""Runs a test's body in an interpreter of its own, for cases that could kill or hang one."""
+
+import functools
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+
+
+def run_python(code, timeout=15):
+    """Returns the finished process."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    # OpenBLAS would start a thread for each core.
+    environment["OPENBLAS_NUM_THREADS"] = "1"
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.run(command, env=environment, text=True, capture_output=True, timeout=timeout)
+
+
+def isolated(test):
+    """Decorates a test that must pass, print nothing and exit cleanly. Arguments go by repr."""
+    if os.environ.get("MESHCAST_TEST_ISOLATED"):
+        return test
+
+    @functools.wraps(test)
+    def run(**arguments):
+        done = run_python(f"""
+            import os, runpy
+            os.environ["MESHCAST_TEST_ISOLATED"] = "1"
+            module = runpy.run_path({inspect.getfile(test)!r})
+            module[{test.__name__!r}](**{arguments!r})
+        """)
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr[-4000:]
+
+    return run
