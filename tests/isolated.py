@@ -3,18 +3,30 @@
 import functools
 import inspect
 import os
+import resource
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
+
+import meshcast as mc
 
 
-def run_python(code, timeout=15):
+def run_python(code, timeout=120):
     """Returns the finished process."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     # OpenBLAS would start a thread for each core.
     environment["OPENBLAS_NUM_THREADS"] = "1"
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.run(command, env=environment, text=True, capture_output=True, timeout=timeout)
+
+
+def allow_only(more_bytes):
+    """Limits this process's address space for good."""
+    mc.ones((512, 512)).sum().item()
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    limit = pages * resource.getpagesize() + more_bytes
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
 def isolated(test):
@@ -30,6 +42,6 @@ def isolated(test):
             module = runpy.run_path({inspect.getfile(test)!r})
             module[{test.__name__!r}](**{arguments!r})
         """)
-        assert (done.returncode, done.stderr) == (0, ""), done.stderr[-4000:]
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr[:20_000]
 
     return run

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import functools
 import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -31,7 +30,7 @@ _ELEMENT_BYTES, _ROW_BYTES = 40, 64
 
 
 def require_memory(op: str, nbytes: int) -> None:
-    """Raises MemoryError now for many small allocations, which the system would grant and then kill."""
+    """Raises MemoryError ahead of many small allocations, for which the system might kill us."""
     if nbytes >= _CHECKED_BYTES:
         _api.call("RequireMemory", op, min(nbytes, 2**62))
 
@@ -42,11 +41,12 @@ def require_memory_for_lists(op: str, shape: Sequence[int]) -> None:
     require_memory(op, rows * _ROW_BYTES + math.prod(shape) * _ELEMENT_BYTES)
 
 
-@functools.lru_cache(maxsize=256)
 def _is_sequence(kind: type) -> bool:
     """Returns whether NumPy reads such an object item by item."""
-    whole = str | bytes | bytearray | memoryview | array.array | Mapping
-    if issubclass(kind, whole) or hasattr(kind, "__array__"):
+    if kind in (list, tuple, int, float):
+        return kind in (list, tuple)
+    whole = (str, bytes, bytearray, memoryview, array.array, Mapping)
+    if hasattr(kind, "__array__") or issubclass(kind, whole):
         return False
     return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
 
@@ -128,5 +128,7 @@ def checked_array(
     except TypeError as error:
         raise ArgumentTypeError(f"{op}: {name} must hold real numbers: {error}") from None
     if result.ndim > MAX_DIMS:
-        raise ArgumentValueError(f"{op}: {name} has {result.ndim} dims, but the limit is {MAX_DIMS}")
+        raise ArgumentValueError(
+            f"{op}: {name} has {result.ndim} dims, but the limit is {MAX_DIMS}"
+        )
     return result

@@ -1,4 +1,4 @@
-"""Python's collector frees cycles that lead through the graph, and never a callback that can still run."""
+"""Python's collector frees cycles through the graph, but no callback that can still run."""
 
 import gc
 import threading

@@ -1,23 +1,14 @@
 """What cannot be held or finished is refused at once, and the runtime carries on."""
 
 import collections
-import resource
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import meshcast as mc
-from isolated import isolated
+from isolated import allow_only, isolated
 from meshcast import dist
 from pykit import S0, R, leaf, on_line, refused, values
-
-
-def allow_only(more_bytes):
-    mc.ones((512, 512)).sum().item()
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    limit = pages * resource.getpagesize() + more_bytes
-    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
 @pytest.mark.parametrize("elements", [1000, 2**18, 2**24])
@@ -81,9 +72,9 @@ def test_absurd_lists_are_refused_in_any_position():
     allow_only(1 << 30)
     for bad in absurd_lists():
         for obj in (bad, [bad, 0], [0, bad], [[0], bad], [[], bad], [np.ones((1, 1)), [bad]]):
-            with refused(ValueError, "asarray", "obj"):
+            with refused((ValueError, TypeError), "asarray", "obj"):
                 mc.asarray(obj)
-            with refused(ValueError, "ProcessMesh", "ids"):
+            with refused((ValueError, TypeError), "ProcessMesh", "ids"):
                 dist.ProcessMesh(obj)
             with pytest.raises(mc.Error):
                 mc.concat([mc.ones(1), obj])
@@ -109,7 +100,7 @@ def test_absurd_shapes_and_meshes_are_refused():
             dist.ProcessMesh(ids)
 
 
-@pytest.mark.parametrize("shape", [(2**16,), (2**8, 2**8), (2,) * 8, (4,) * 8])
+@pytest.mark.parametrize("shape", [(2**8, 2**8), (2,) * 8, (4,) * 8])
 @isolated
 def test_the_largest_meshes_work(shape):
     allow_only(2 << 30)

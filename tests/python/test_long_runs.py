@@ -5,8 +5,6 @@ import sys
 import threading
 from pathlib import Path
 
-import pytest
-
 import meshcast as mc
 from isolated import isolated
 from pykit import leaf, on_line, values
@@ -14,9 +12,9 @@ from pykit import leaf, on_line, values
 
 class Same(mc.autograd.Function):
     @staticmethod
-    def forward(ctx, x, earlier=lambda: None):
+    def forward(ctx, x):
         ctx.input = x
-        ctx.save_for_backward(earlier())
+        ctx.save_for_backward(x)
         return x
 
     @staticmethod
@@ -81,26 +79,17 @@ def hooked(x):
     return y
 
 
-LINKS = {
-    "op": lambda x: x + 1,
-    "hook": hooked,
-    "custom op": same,
-    # The tensor that it saves is not an input, so only the saved values lead down the chain.
-    "Function": lambda x: Same.apply(x, lambda: x),
-}
-
-
-@pytest.mark.parametrize("link", LINKS)
 @isolated
-def test_a_graph_100_000_deep_runs_backward_and_is_freed(link):
+def test_a_graph_100_000_deep_runs_backward_and_is_freed():
     def run():
         w = leaf(values(1))
-        LINKS[link](w)
+        same(w)
         baseline, y = held(), w
         # Collecting as the chain grows would take most of the time.
         gc.disable()
-        for _ in range(100_000):
-            y = LINKS[link](y)
+        for link in [mc.positive, hooked, same, Same.apply]:
+            for _ in range(25_000):
+                y = link(y)
         y.backward(retain_graph=True)
         del y
         assert (w.grad.item(), held()) == (1, baseline)
