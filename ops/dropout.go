@@ -36,7 +36,9 @@ func defineDropByDraw(d *def) {
 	x, p := d.In(0), d.Float("p")
 	d.Out(x.DType, x.Shape)
 	d.Labels([][]int{sequence(x.NDim()), nil, nil}, sequence(x.NDim()))
-	d.Linear(0)
+	if !x.DType.IsHalf() {
+d.Linear(0)
+}
 	d.Kernel(byPrecision(x.DType, func(l *local) { dropRuns[float32](l, p, x.Shape) }, func(l *local) { dropRuns[float64](l, p, x.Shape) }))
 	d.Grad(0, 0, func(c *call) *handle { return runFused(c, dropByDraw, c.Grad, c.In(1), c.In(2), p)[0] })
 }

@@ -22,11 +22,6 @@ func init() {
 		Name: "contract_rows", Doc: "Returns the sum, over all leading axes, of the outer products of the rows of x1 and x2.",
 		Params: params{tensorParam("x1"), tensorParam("x2")}, Samples: samples{{reals(2, 5, 7), reals(2, 5, 2)}}, Define: defineContractRows,
 	})
-	register(&record{
-		Name: "linear", Go: "Linear", Python: inFunctional, Doc: "Returns x @ weight.T + bias, for a weight of shape (out, in).",
-		Params:  params{xParam, tensorParam("weight"), tensorParam("bias").Or(nil)},
-		Samples: samples{{reals(2, 5, 7), reals(2, 7), reals(2)}, {reals(5), reals(7, 5)}}, Define: defineLinear,
-	})
 }
 
 // A multiply-add in a matrix product costs a fraction of what an element of other ops does.
@@ -114,24 +109,4 @@ func defineContractRows(d *def) {
 func asRows(l *local, d tensor.Dense) tensor.Dense {
 	last := d.NDim() - 1
 	return l.Reshape(d, tensor.Shape{d.Shape()[:last].Size(), d.Shape()[last]})
-}
-
-func defineLinear(d *def) {
-	requireDims(d, 0, 1)
-	x, weight, bias := d.In(0), d.In(1), d.In(2)
-	if weight.NDim() != 2 || weight.Shape[1] != x.Shape[x.NDim()-1] {
-		fault.Raise(fault.Value, "weight must have shape (out, %d) for x of shape %v, got %v", x.Shape[x.NDim()-1], x.Shape, weight.Shape)
-	}
-	if bias != nil && !bias.Shape.Equal(weight.Shape[:1]) {
-		fault.Raise(fault.Value, "bias must have shape %v for weight of shape %v, got %v", weight.Shape[:1], weight.Shape, bias.Shape)
-	}
-	requireFloat(d, 0)
-	requireFloat(d, 1)
-	d.Expand(func(c *call) *handle {
-		product := c.Op("matmul", c.In(0), c.Op("matrix_transpose", c.In(1)))
-		if bias == nil {
-			return product
-		}
-		return c.Add(product, c.In(2))
-	})
 }

@@ -14,10 +14,20 @@ const (
 
 // MatMul returns the matrix product of a (..., m, k) and b (..., k, n), whose
 // leading axes broadcast, with the given dtype.
-func (s *Stream) MatMul(a, b Dense, dtype DType) Dense {
+func (s *Stream) MatMul(a, b Dense, dtype DType) Dense { return s.MatMulAdd(a, b, Dense{}, dtype) }
+
+// MatMulAdd is MatMul with a bias (n), if that is valid, added to each row as it is stored.
+func (s *Stream) MatMulAdd(a, b, bias Dense, dtype DType) Dense {
 	batch, _ := BroadcastShapes(a.shape[:a.NDim()-2], b.shape[:b.NDim()-2])
 	shape := append(batch, a.shape[a.NDim()-2], b.shape[b.NDim()-1])
-	if a.size == 0 || b.size == 0 {
+	empty := a.size == 0 || b.size == 0
+	if bias.Valid() && (empty || bias.size == 1) {
+		// A single column is computed as a row, which the bias does not fit.
+		out := s.New(dtype, shape)
+		s.Combine(Sum, out, s.MatMul(a, b, dtype.Compute()), bias)
+		return out
+	}
+	if empty {
 		return s.Zeros(dtype, shape)
 	}
 	compute := dtype.Compute()
@@ -27,13 +37,16 @@ func (s *Stream) MatMul(a, b Dense, dtype DType) Dense {
 	}
 	out := s.New(compute, shape)
 	a, b = s.Cast(a, compute), s.Cast(b, compute)
+	if bias.Valid() {
+		bias = s.Contiguous(s.Cast(bias, compute))
+	}
 	switch compute {
 	case Float32:
-		multiply(s, kernel.Float32.Matrices, out, a, b)
+		multiply(s, kernel.Float32.Matrices, out, a, b, bias)
 	case Float64:
-		multiply(s, kernel.Float64Matrices, out, a, b)
+		multiply(s, kernel.Float64Matrices, out, a, b, bias)
 	default:
-		multiply(s, kernel.Int64Matrices, out, a, b)
+		multiply(s, kernel.Int64Matrices, out, a, b, bias)
 	}
 	return s.Cast(out, dtype)
 }
@@ -46,7 +59,7 @@ func lastAxes[T kernel.Number](d Dense) kernel.Matrix[T] {
 	return kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: d.strides[d.NDim()-2], Column: d.strides[d.NDim()-1]}
 }
 
-func multiply[T kernel.Number](s *Stream, set *kernel.MatrixSet[T], out, a, b Dense) {
+func multiply[T kernel.Number](s *Stream, set *kernel.MatrixSet[T], out, a, b, bias Dense) {
 	m, n, k := out.shape[out.NDim()-2], out.shape[out.NDim()-1], a.shape[a.NDim()-1]
 	left := lastAxes[T](a)
 	var batch []batchAxis
@@ -63,6 +76,9 @@ func multiply[T kernel.Number](s *Stream, set *kernel.MatrixSet[T], out, a, b De
 		}
 	}
 	first := set.Product(m, n, k, left, lastAxes[T](b), kernel.MatrixOf(Data[T](out), n, 1))
+	if bias.Valid() {
+		first.Bias = (*T)(bias.Pointer())
+	}
 	if len(batch) == 0 && productCost(first.M, first.N, k) < 2*productTaskWork {
 		first.Run(false)
 		return

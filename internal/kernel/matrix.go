@@ -43,8 +43,8 @@ const (
 type MatrixSet[T Number] struct {
 	// lanes is the length of a vector, and panel the most columns in a tile.
 	lanes, panel int
-	// tile computes tiles that lie side by side in c. It reads b's rows in whole vectors.
-	tile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool)
+	// tile computes tiles that lie side by side in c. It reads b's rows in whole vectors. The bias may be nil.
+	tile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T)
 	// dots sets out to the (rows, dotColumns) dot products of contiguous rows of a and columns of b.
 	dots func(rows, depth int, a *T, aRow int, b *T, bColumn int, out *T)
 	// copyRows may fill up the last vector of each row. It may be nil, and so may transpose.
@@ -68,13 +68,16 @@ func portableMatrices[T Number]() *MatrixSet[T] {
 	return &MatrixSet[T]{lanes: 4, panel: 4, tile: portableTile[T], dots: portableDots[T], scratch: new(scratchPool[T])}
 }
 
-func portableTile[T Number](rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool) {
+func portableTile[T Number](rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T) {
 	for panel := range panels {
 		for i := 0; i < rows; i += 2 {
 			pair := min(rows-i, 2)
 			totals := twoByFour(depth, step(a, i*aRow), step(a, (i+pair-1)*aRow), aStep, step(b, panel*bPanel), bStep)
 			for row := range pair {
-				deliver(unsafe.Slice(step(c, (i+row)*cRow+panel*columns), columns), totals[4*row:], accumulate)
+				out := unsafe.Slice(step(c, (i+row)*cRow+panel*columns), columns)
+				if deliver(out, totals[4*row:], accumulate); bias != nil {
+					deliver(out, unsafe.Slice(step(bias, panel*columns), columns), true)
+				}
 			}
 		}
 	}

@@ -52,6 +52,8 @@ const (
 type Product[T Number] struct {
 	M, N, K int
 	A, B, C Matrix[T]
+	// Bias, unless it is nil, has N elements that are added to each row of C.
+	Bias *T
 	// Swapped says that this is the transpose of the product that was asked for.
 	Swapped bool
 	set     *MatrixSet[T]
@@ -82,11 +84,21 @@ func (s *MatrixSet[T]) Product(m, n, k int, a, b, c Matrix[T]) Product[T] {
 	return p
 }
 
-// Part returns the product that computes a block of C from a range of the summed axis.
+// Part returns the product that computes a block of C from a range of the summed axis. The last range adds the bias.
 func (p Product[T]) Part(row, rows, column, columns, start, depth int) Product[T] {
+	if p.Bias = p.biasFrom(column); start+depth < p.K {
+		p.Bias = nil
+	}
 	p.M, p.N, p.K = rows, columns, depth
 	p.A, p.B, p.C = p.A.From(row, start), p.B.From(start, column), p.C.From(row, column)
 	return p
+}
+
+func (p *Product[T]) biasFrom(column int) *T {
+	if p.Bias == nil {
+		return nil
+	}
+	return step(p.Bias, column)
 }
 
 // Run sets C to the product, or adds the product to it.
@@ -106,6 +118,11 @@ func (p *Product[T]) Run(accumulate bool) {
 		p.runTiles(buffers, accumulate)
 	}
 	p.set.scratch.Put(buffers)
+	if p.Bias != nil && (p.method == dotted || p.K == 0) {
+		for i := range p.M {
+			deliver(unsafe.Slice(p.C.at(i, 0), p.N), unsafe.Slice(p.Bias, p.N), true)
+		}
+	}
 }
 
 // panels is a block of B as strips of the set's panel width, which lie next elements apart.
@@ -181,10 +198,11 @@ func (p *Product[T]) multiply(column, columns int, b panels[T], buffers *scratch
 		for i := 0; i < count; i += tileRows {
 			rows, left, c := min(tileRows, count-i), a.at(i, 0), p.C.at(first+i, column)
 			if whole > 0 {
-				s.tile(rows, s.panel, p.K, whole, left, a.Row, a.Column, b.first, b.step, b.next, c, p.C.Row, accumulate)
+				s.tile(rows, s.panel, p.K, whole, left, a.Row, a.Column, b.first, b.step, b.next, c, p.C.Row, accumulate, p.biasFrom(column))
 			}
 			if rest > 0 {
-				s.tile(rows, rest, p.K, 1, left, a.Row, a.Column, step(b.first, whole*b.next), b.step, 0, step(c, whole*s.panel), p.C.Row, accumulate)
+				last, done := step(b.first, whole*b.next), whole*s.panel
+				s.tile(rows, rest, p.K, 1, left, a.Row, a.Column, last, b.step, 0, step(c, done), p.C.Row, accumulate, p.biasFrom(column+done))
 			}
 		}
 	}

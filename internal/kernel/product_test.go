@@ -45,6 +45,13 @@ func checkProduct[T Number](t *testing.T, set *MatrixSet[T], r *rand.Rand, m, n,
 		}
 	}
 	p := set.Product(m, n, k, a, b, MatrixOf(got, cRow, 1))
+	if !p.Swapped && r.IntN(2) == 0 {
+		bias := randomMatrix[T](r, 1, n, 0)
+		p.Bias = bias.First
+		for i := range m * n {
+			want[i/n*cRow+i%n] += *bias.at(0, i%n)
+		}
+	}
 	p.Run(accumulate)
 	for i := range got {
 		if got[i] != want[i] {

@@ -71,8 +71,8 @@ func float64Matrices(vectors bool) *MatrixSet[float64] {
 	// The assembly counts in 32-bit lanes, two to an element.
 	lanes := func(p *float64) *float32 { return (*float32)(unsafe.Pointer(p)) }
 	set.lanes, set.panel = 4, 8
-	set.tile = func(rows, columns, depth, panels int, a *float64, aRow, aStep int, b *float64, bStep, bPanel int, c *float64, cRow int, accumulate bool) {
-		doubleTileAVX2(rows, 2*columns, depth, panels, lanes(a), 2*aRow, 2*aStep, lanes(b), 2*bStep, 2*bPanel, lanes(c), 2*cRow, accumulate)
+	set.tile = func(rows, columns, depth, panels int, a *float64, aRow, aStep int, b *float64, bStep, bPanel int, c *float64, cRow int, accumulate bool, bias *float64) {
+		doubleTileAVX2(rows, 2*columns, depth, panels, lanes(a), 2*aRow, 2*aStep, lanes(b), 2*bStep, 2*bPanel, lanes(c), 2*cRow, accumulate, lanes(bias))
 	}
 	set.copyRows = func(rows, columns int, dst *float64, dstRow int, src *float64, srcRow int) {
 		copyRowsAVX2(rows, 2*columns, lanes(dst), 2*dstRow, lanes(src), 2*srcRow)

@@ -47,7 +47,7 @@ var (
 
 // tile holds a version of the loop for each shape of tile, so edges cost no more than their size.
 func (w width) tile(name string, p precision) {
-	w.function(name, "func(rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool)")
+	w.function(name, "func(rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)")
 	rowCount, vectorCount := argument("rows"), argument("columns")
 	DECQ(vectorCount)
 	ANDQ(I32(-w.lanes), vectorCount)
@@ -84,6 +84,22 @@ func (w width) tilesOf(p precision, rows, vectors int) {
 			}
 			unless(accumulate, 0, func() {
 				each(func(total vector, at Mem, mask reg.Register) { p.add(w.loadMasked(at, mask), total, total) })
+			})
+			bias := argument("bias")
+			unless(bias, 0, func() {
+				// The bias is as far along as c is.
+				ADDQ(c, bias)
+				SUBQ(argument("c"), bias)
+				for j := range vectors {
+					var mask reg.Register
+					if j == vectors-1 {
+						mask = lastMask
+					}
+					addend := w.loadMasked(Mem{Base: bias, Disp: j * w.bytes()}, mask)
+					for i := range rows {
+						p.add(addend, totals[i*vectors+j], totals[i*vectors+j])
+					}
+				}
 			})
 			each(w.storeMasked)
 		}

@@ -1,0 +1,63 @@
+package ops
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+)
+
+func init() {
+	register(&record{
+		Name: "linear", Go: "Linear", Python: inFunctional, Doc: "Returns input @ weight.T + bias, for a weight of shape (out, in).",
+		Params: params{inputParam, tensorParam("weight"), tensorParam("bias").Or(nil)}, Define: defineLinear,
+		Samples: samples{{reals(2, 5, 7), reals(2, 7), reals(2)}, {reals(5), reals(7, 5)}, {reals(2, 0), reals(1, 0), reals(1)}},
+	})
+}
+
+func defineLinear(d *def) {
+	requireDims(d, 0, 1)
+	x, weight, bias := d.In(0), d.In(1), d.In(2)
+	last := x.NDim() - 1
+	if weight.NDim() != 2 || weight.Shape[1] != x.Shape[last] {
+		fault.Raise(fault.Value, "weight must have shape (out, %d) for input of shape %v, got %v", x.Shape[last], x.Shape, weight.Shape)
+	}
+	if bias != nil && !bias.Shape.Equal(weight.Shape[:1]) {
+		fault.Raise(fault.Value, "bias must have shape %v for weight of shape %v, got %v", weight.Shape[:1], weight.Shape, bias.Shape)
+	}
+	requireFloat(d, 0)
+	requireFloat(d, 1)
+	dtype, rows, labels := d.Promote(0, 1), sequence(last), sequence(last+1)
+	summed, biasLabels := last+1, []int(nil)
+	if bias != nil {
+		if d.Promote(0, 1, 2) != dtype || !addsInPlace(x, weight, bias) {
+			d.Expand(func(c *call) *handle { return c.Add(c.Op("linear", c.In(0), c.In(1)), c.In(2)) })
+			return
+		}
+		summed, biasLabels = dist.Whole, labels[last:]
+	}
+	shape := x.Shape.With(last, weight.Shape[0])
+	d.ComputeIn(dtype, 0, 1)
+	d.Out(dtype, shape)
+	d.Labels([][]int{append(rows, summed), {last, summed}, biasLabels}, labels)
+	d.Work(productWork(shape.Size(), x.Shape[last]))
+	d.Kernel(func(l *local) {
+		l.Out[0] = l.Reshape(l.MatMulAdd(asRows(l, l.In[0]), l.In[1].SwapAxes(0, 1), l.In[2], dtype), l.OutBox(0).Shape())
+	})
+	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("linear", c.Grad, c.Op("matrix_transpose", c.In(1))) })
+	d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("contract_rows", c.Grad, c.In(0)) })
+	d.Grad(2, 0, passOn.of)
+}
+
+// addsInPlace reports whether a product and then an add would move nothing and leave nothing pending.
+func addsInPlace(x, weight, bias *dist.Spec) bool {
+	wholeBias := !slices.ContainsFunc(bias.Placements, func(p dist.Placement) bool { return !p.IsReplicate() })
+	for dim, p := range x.Placements {
+		byRows := weight.Placements[dim].IsReplicate() && !p.IsPartial() && p != dist.Shard(x.NDim()-1)
+		byColumns := weight.Placements[dim] == dist.Shard(0) && p.IsReplicate()
+		if !byRows && !byColumns || !wholeBias && bias.Placements[dim] != weight.Placements[dim] {
+			return false
+		}
+	}
+	return true
+}
