@@ -460,8 +460,8 @@ func LessEqual(x1 Operand, x2 Operand) *Tensor {
 	return apply("less_equal", nil, x1, x2)
 }
 
-// Linear returns x @ weight.T + bias, for a weight of shape (out, in). Here x is t. Options:
-// [WithBias].
+// Linear returns input @ weight.T + bias, for a weight of shape (out, in). Here input is t.
+// Options: [WithBias].
 func (t *Tensor) Linear(weight *Tensor, options ...Option) *Tensor {
 	return apply("linear", options, t, weight)
 }

@@ -136,3 +136,12 @@ def resident_bytes(field: str = "VmRSS") -> int:
     """Returns this process's resident memory, or with ``VmHWM``, its peak."""
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))
+
+
+def peak_bytes(work: Callable[[], Any]) -> int:
+    """Returns the most tensor memory that meshcast work holds, beyond what is live before it."""
+    mc.sync()
+    mc.reset_peak_memory()
+    before = mc.memory_stats()["live_bytes"]
+    synced(work).timeit(1)
+    return mc.memory_stats()["peak_bytes"] - before

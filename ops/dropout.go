@@ -37,8 +37,8 @@ func defineDropByDraw(d *def) {
 	d.Out(x.DType, x.Shape)
 	d.Labels([][]int{sequence(x.NDim()), nil, nil}, sequence(x.NDim()))
 	if !x.DType.IsHalf() {
-d.Linear(0)
-}
+		d.Linear(0)
+	}
 	d.Kernel(byPrecision(x.DType, func(l *local) { dropRuns[float32](l, p, x.Shape) }, func(l *local) { dropRuns[float64](l, p, x.Shape) }))
 	d.Grad(0, 0, func(c *call) *handle { return runFused(c, dropByDraw, c.Grad, c.In(1), c.In(2), p)[0] })
 }

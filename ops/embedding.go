@@ -29,7 +29,7 @@ func checkedIDs(l *local, name string, ids tensor.Dense, count int) []int64 {
 	flat := tensor.Data[int64](l.Contiguous(l.Cast(ids, tensor.Int64)))
 	for _, id := range flat {
 		if id < 0 || id >= int64(count) {
-			fault.Raise(fault.Index, "%s must be in [0, %d), got %d", name, count, id)
+			fault.Raise(fault.Index, "each id in %s must be in [0, %d), got %d", name, count, id)
 		}
 	}
 	return flat

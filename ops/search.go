@@ -82,7 +82,9 @@ func defineSearchSorted(d *def) {
 		if requireInteger(d, 2); !sorter.Shape.Equal(x1.Shape) {
 			fault.Raise(fault.Value, "sorter must have the shape of x1, %v, got %v", x1.Shape, sorter.Shape)
 		}
-		d.Expand(func(c *call) *handle { return c.Op("searchsorted", c.Op("take_along_axis", c.In(0), c.In(2), 0), c.In(1), side) })
+		d.Expand(func(c *call) *handle {
+			return c.Op("searchsorted", c.Op("take_along_axis", c.In(0), c.In(2), 0), c.In(1), side)
+		})
 		return
 	}
 	dtype, right := defineLookup(d, tensor.Int64, 1, 0), side == "right"

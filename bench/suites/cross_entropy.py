@@ -9,7 +9,16 @@ import meshcast as mc
 from meshcast import dist
 from meshcast.nn import functional
 
-from ..harness import Row, assert_agree, best_times, compare, peak_bytes, random_pair, synced, threads
+from ..harness import (
+    Row,
+    assert_agree,
+    best_times,
+    compare,
+    peak_bytes,
+    random_pair,
+    synced,
+    threads,
+)
 
 ROWS, CLASSES = 512, 50_257
 

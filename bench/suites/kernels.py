@@ -32,7 +32,11 @@ def cases(count: int) -> Iterator[tuple[str, list[tuple[int, ...]], Callable[...
     yield "sum of each row", [matrix], lambda _, __, x: x.sum(1)
     yield "add a row", [matrix, row], lambda _, __, x, y: x + y
     yield "add a column", [matrix, (count, 1)], lambda _, __, x, y: x + y
-    yield "transposed copy", [matrix], lambda lib, _, x: (x.T.clone() if lib is mc else x.T.contiguous())
+    yield (
+        "transposed copy",
+        [matrix],
+        lambda lib, _, x: x.T.clone() if lib is mc else x.T.contiguous(),
+    )
     yield "embedding", [matrix], lambda lib, f, table: f.embedding(own_ids[lib], table)
     yield "attention", [heads] * 3, lambda _, f, *qkv: f.scaled_dot_product_attention(*qkv)
 

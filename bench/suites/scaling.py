@@ -16,7 +16,9 @@ COUNT = 4096
 SLACK = 1.25
 
 
-def step(shapes: list[tuple[int, ...]], work: Callable[..., Any], ranks: int = 0) -> Callable[[], Any]:
+def step(
+    shapes: list[tuple[int, ...]], work: Callable[..., Any], ranks: int = 0
+) -> Callable[[], Any]:
     inputs = [mc.randn(shape) for shape in shapes]
     if ranks:
         mesh = dist.ProcessMesh(list(range(ranks)))
@@ -33,7 +35,9 @@ def step(shapes: list[tuple[int, ...]], work: Callable[..., Any], ranks: int = 0
     return both_ways
 
 
-def growth(name: str, small: Callable[[], Any], large: Callable[[], Any], work: int) -> Iterator[Row]:
+def growth(
+    name: str, small: Callable[[], Any], large: Callable[[], Any], work: int
+) -> Iterator[Row]:
     before, after = best_times(synced(small), synced(large), rounds=2)
     yield Row(f"{name}: time", after, before, "a tenth", work * SLACK)
     yield Row(f"{name}: memory", peak_bytes(large), peak_bytes(small), "a tenth", work * SLACK, "B")

@@ -3,7 +3,7 @@
 package kernel
 
 //go:noescape
-func tileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool)
+func tileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 
 //go:noescape
 func dotsAVX2(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
@@ -135,7 +135,7 @@ func maxAVX2(a []float32) float32
 func minAVX2(a []float32) float32
 
 //go:noescape
-func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool)
+func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 
 //go:noescape
 func dotsAVX512(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
@@ -267,7 +267,7 @@ func maxAVX512(a []float32) float32
 func minAVX512(a []float32) float32
 
 //go:noescape
-func doubleTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool)
+func doubleTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 
 //go:noescape
 func fromFloat16AVX2(out []float32, a []uint16)

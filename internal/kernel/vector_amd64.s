@@ -12,9 +12,9 @@ DATA laneMasks<>+48(SB)/8, $+0
 DATA laneMasks<>+56(SB)/8, $+0
 GLOBL laneMasks<>(SB), RODATA|NOPTR, $64
 
-// func tileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool)
+// func tileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 // Requires: AVX, FMA3, MMX+
-TEXT ·tileAVX2(SB), NOSPLIT, $0-97
+TEXT ·tileAVX2(SB), NOSPLIT, $0-112
 	MOVQ rows+0(FP), AX
 	MOVQ columns+8(FP), CX
 	DECQ CX
@@ -131,6 +131,28 @@ repeat4:
 	VADDPS       Y12, Y11, Y11
 
 skip6:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip7
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y12
+	VADDPS  Y12, Y0, Y0
+	VADDPS  Y12, Y2, Y2
+	VADDPS  Y12, Y4, Y4
+	VADDPS  Y12, Y6, Y6
+	VADDPS  Y12, Y8, Y8
+	VADDPS  Y12, Y10, Y10
+	VMOVUPS 32(R9), Y12
+	VADDPS  Y12, Y1, Y1
+	VADDPS  Y12, Y3, Y3
+	VADDPS  Y12, Y5, Y5
+	VADDPS  Y12, Y7, Y7
+	VADDPS  Y12, Y9, Y9
+	VADDPS  Y12, Y11, Y11
+
+skip7:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -146,13 +168,13 @@ skip6:
 
 skip5:
 	CMPQ       DI, $0x00000008
-	JEQ        skip7
+	JEQ        skip8
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y12
 	CMPQ       R8, $0x00000000
-	JEQ        skip8
+	JEQ        skip9
 	VMOVUPS    (CX), Y13
 	VADDPS     Y13, Y0, Y0
 	VMASKMOVPS 32(CX), Y12, Y13
@@ -178,7 +200,29 @@ skip5:
 	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
 	VADDPS     Y13, Y11, Y11
 
-skip8:
+skip9:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip10
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMOVUPS    (DI), Y13
+	VADDPS     Y13, Y0, Y0
+	VADDPS     Y13, Y2, Y2
+	VADDPS     Y13, Y4, Y4
+	VADDPS     Y13, Y6, Y6
+	VADDPS     Y13, Y8, Y8
+	VADDPS     Y13, Y10, Y10
+	VMASKMOVPS 32(DI), Y12, Y13
+	VADDPS     Y13, Y1, Y1
+	VADDPS     Y13, Y3, Y3
+	VADDPS     Y13, Y5, Y5
+	VADDPS     Y13, Y7, Y7
+	VADDPS     Y13, Y9, Y9
+	VADDPS     Y13, Y11, Y11
+
+skip10:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y12, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -192,7 +236,7 @@ skip8:
 	VMOVUPS    Y10, (SI)(BX*2)
 	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
 
-skip7:
+skip8:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
@@ -204,12 +248,12 @@ skip7:
 
 skip2:
 	CMPQ CX, $0x00000000
-	JNE  skip9
+	JNE  skip11
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat10:
+repeat12:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -238,7 +282,7 @@ repeat10:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R11
 
-repeat11:
+repeat13:
 	VMOVUPS      (BX), Y6
 	VBROADCASTSS (SI), Y7
 	VFMADD231PS  Y6, Y7, Y0
@@ -256,7 +300,7 @@ repeat11:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat11
+	JNZ          repeat13
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -265,9 +309,9 @@ repeat11:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip12
+	JNE          skip14
 	CMPQ         R8, $0x00000000
-	JEQ          skip13
+	JEQ          skip15
 	VMOVUPS      (CX), Y6
 	VADDPS       Y6, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y6
@@ -281,7 +325,22 @@ repeat11:
 	VMOVUPS      (SI)(BX*2), Y6
 	VADDPS       Y6, Y5, Y5
 
-skip13:
+skip15:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip16
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y6
+	VADDPS  Y6, Y0, Y0
+	VADDPS  Y6, Y1, Y1
+	VADDPS  Y6, Y2, Y2
+	VADDPS  Y6, Y3, Y3
+	VADDPS  Y6, Y4, Y4
+	VADDPS  Y6, Y5, Y5
+
+skip16:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
@@ -289,15 +348,15 @@ skip13:
 	VMOVUPS Y4, (SI)(BX*1)
 	VMOVUPS Y5, (SI)(BX*2)
 
-skip12:
+skip14:
 	CMPQ       DI, $0x00000008
-	JEQ        skip14
+	JEQ        skip17
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y6
 	CMPQ       R8, $0x00000000
-	JEQ        skip15
+	JEQ        skip18
 	VMASKMOVPS (CX), Y6, Y7
 	VADDPS     Y7, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y6, Y7
@@ -311,7 +370,22 @@ skip12:
 	VMASKMOVPS (SI)(BX*2), Y6, Y7
 	VADDPS     Y7, Y5, Y5
 
-skip15:
+skip18:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip19
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMASKMOVPS (DI), Y6, Y7
+	VADDPS     Y7, Y0, Y0
+	VADDPS     Y7, Y1, Y1
+	VADDPS     Y7, Y2, Y2
+	VADDPS     Y7, Y3, Y3
+	VADDPS     Y7, Y4, Y4
+	VADDPS     Y7, Y5, Y5
+
+skip19:
 	VMASKMOVPS Y0, Y6, (CX)
 	VMASKMOVPS Y1, Y6, (CX)(BX*1)
 	VMASKMOVPS Y2, Y6, (CX)(BX*2)
@@ -319,27 +393,27 @@ skip15:
 	VMASKMOVPS Y4, Y6, (SI)(BX*1)
 	VMASKMOVPS Y5, Y6, (SI)(BX*2)
 
-skip14:
+skip17:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat10
+	JNZ  repeat12
 	VZEROUPPER
 	RET
 
-skip9:
+skip11:
 skip1:
 	CMPQ AX, $0x00000005
-	JNE  skip16
+	JNE  skip20
 	CMPQ CX, $0x00000008
-	JNE  skip17
+	JNE  skip21
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat18:
+repeat22:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -376,7 +450,7 @@ repeat18:
 	VXORPS     Y9, Y9, Y9
 	MOVQ       depth+16(FP), R11
 
-repeat19:
+repeat23:
 	VMOVUPS      (BX), Y10
 	VMOVUPS      32(BX), Y11
 	VBROADCASTSS (SI), Y12
@@ -398,7 +472,7 @@ repeat19:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat19
+	JNZ          repeat23
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -407,9 +481,9 @@ repeat19:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip20
+	JNE          skip24
 	CMPQ         R8, $0x00000000
-	JEQ          skip21
+	JEQ          skip25
 	VMOVUPS      (CX), Y10
 	VADDPS       Y10, Y0, Y0
 	VMOVUPS      32(CX), Y10
@@ -431,7 +505,27 @@ repeat19:
 	VMOVUPS      32(SI)(BX*1), Y10
 	VADDPS       Y10, Y9, Y9
 
-skip21:
+skip25:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip26
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y10
+	VADDPS  Y10, Y0, Y0
+	VADDPS  Y10, Y2, Y2
+	VADDPS  Y10, Y4, Y4
+	VADDPS  Y10, Y6, Y6
+	VADDPS  Y10, Y8, Y8
+	VMOVUPS 32(R9), Y10
+	VADDPS  Y10, Y1, Y1
+	VADDPS  Y10, Y3, Y3
+	VADDPS  Y10, Y5, Y5
+	VADDPS  Y10, Y7, Y7
+	VADDPS  Y10, Y9, Y9
+
+skip26:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -443,15 +537,15 @@ skip21:
 	VMOVUPS Y8, (SI)(BX*1)
 	VMOVUPS Y9, 32(SI)(BX*1)
 
-skip20:
+skip24:
 	CMPQ       DI, $0x00000008
-	JEQ        skip22
+	JEQ        skip27
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y10
 	CMPQ       R8, $0x00000000
-	JEQ        skip23
+	JEQ        skip28
 	VMOVUPS    (CX), Y11
 	VADDPS     Y11, Y0, Y0
 	VMASKMOVPS 32(CX), Y10, Y11
@@ -473,7 +567,27 @@ skip20:
 	VMASKMOVPS 32(SI)(BX*1), Y10, Y11
 	VADDPS     Y11, Y9, Y9
 
-skip23:
+skip28:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip29
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMOVUPS    (DI), Y11
+	VADDPS     Y11, Y0, Y0
+	VADDPS     Y11, Y2, Y2
+	VADDPS     Y11, Y4, Y4
+	VADDPS     Y11, Y6, Y6
+	VADDPS     Y11, Y8, Y8
+	VMASKMOVPS 32(DI), Y10, Y11
+	VADDPS     Y11, Y1, Y1
+	VADDPS     Y11, Y3, Y3
+	VADDPS     Y11, Y5, Y5
+	VADDPS     Y11, Y7, Y7
+	VADDPS     Y11, Y9, Y9
+
+skip29:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y10, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -485,24 +599,24 @@ skip23:
 	VMOVUPS    Y8, (SI)(BX*1)
 	VMASKMOVPS Y9, Y10, 32(SI)(BX*1)
 
-skip22:
+skip27:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat18
+	JNZ  repeat22
 	VZEROUPPER
 	RET
 
-skip17:
+skip21:
 	CMPQ CX, $0x00000000
-	JNE  skip24
+	JNE  skip30
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat25:
+repeat31:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -529,7 +643,7 @@ repeat25:
 	VXORPS     Y4, Y4, Y4
 	MOVQ       depth+16(FP), R11
 
-repeat26:
+repeat32:
 	VMOVUPS      (BX), Y5
 	VBROADCASTSS (SI), Y6
 	VFMADD231PS  Y5, Y6, Y0
@@ -545,7 +659,7 @@ repeat26:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat26
+	JNZ          repeat32
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -554,9 +668,9 @@ repeat26:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip27
+	JNE          skip33
 	CMPQ         R8, $0x00000000
-	JEQ          skip28
+	JEQ          skip34
 	VMOVUPS      (CX), Y5
 	VADDPS       Y5, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y5
@@ -568,22 +682,36 @@ repeat26:
 	VMOVUPS      (SI)(BX*1), Y5
 	VADDPS       Y5, Y4, Y4
 
-skip28:
+skip34:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip35
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y5
+	VADDPS  Y5, Y0, Y0
+	VADDPS  Y5, Y1, Y1
+	VADDPS  Y5, Y2, Y2
+	VADDPS  Y5, Y3, Y3
+	VADDPS  Y5, Y4, Y4
+
+skip35:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 	VMOVUPS Y4, (SI)(BX*1)
 
-skip27:
+skip33:
 	CMPQ       DI, $0x00000008
-	JEQ        skip29
+	JEQ        skip36
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y5
 	CMPQ       R8, $0x00000000
-	JEQ        skip30
+	JEQ        skip37
 	VMASKMOVPS (CX), Y5, Y6
 	VADDPS     Y6, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y5, Y6
@@ -595,34 +723,48 @@ skip27:
 	VMASKMOVPS (SI)(BX*1), Y5, Y6
 	VADDPS     Y6, Y4, Y4
 
-skip30:
+skip37:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip38
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMASKMOVPS (DI), Y5, Y6
+	VADDPS     Y6, Y0, Y0
+	VADDPS     Y6, Y1, Y1
+	VADDPS     Y6, Y2, Y2
+	VADDPS     Y6, Y3, Y3
+	VADDPS     Y6, Y4, Y4
+
+skip38:
 	VMASKMOVPS Y0, Y5, (CX)
 	VMASKMOVPS Y1, Y5, (CX)(BX*1)
 	VMASKMOVPS Y2, Y5, (CX)(BX*2)
 	VMASKMOVPS Y3, Y5, (SI)
 	VMASKMOVPS Y4, Y5, (SI)(BX*1)
 
-skip29:
+skip36:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat25
+	JNZ  repeat31
 	VZEROUPPER
 	RET
 
-skip24:
-skip16:
+skip30:
+skip20:
 	CMPQ AX, $0x00000004
-	JNE  skip31
+	JNE  skip39
 	CMPQ CX, $0x00000008
-	JNE  skip32
+	JNE  skip40
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat33:
+repeat41:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -655,7 +797,7 @@ repeat33:
 	VXORPS     Y7, Y7, Y7
 	MOVQ       depth+16(FP), R11
 
-repeat34:
+repeat42:
 	VMOVUPS      (BX), Y8
 	VMOVUPS      32(BX), Y9
 	VBROADCASTSS (SI), Y10
@@ -674,7 +816,7 @@ repeat34:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat34
+	JNZ          repeat42
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -683,9 +825,9 @@ repeat34:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip35
+	JNE          skip43
 	CMPQ         R8, $0x00000000
-	JEQ          skip36
+	JEQ          skip44
 	VMOVUPS      (CX), Y8
 	VADDPS       Y8, Y0, Y0
 	VMOVUPS      32(CX), Y8
@@ -703,7 +845,25 @@ repeat34:
 	VMOVUPS      32(SI), Y8
 	VADDPS       Y8, Y7, Y7
 
-skip36:
+skip44:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip45
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y8
+	VADDPS  Y8, Y0, Y0
+	VADDPS  Y8, Y2, Y2
+	VADDPS  Y8, Y4, Y4
+	VADDPS  Y8, Y6, Y6
+	VMOVUPS 32(R9), Y8
+	VADDPS  Y8, Y1, Y1
+	VADDPS  Y8, Y3, Y3
+	VADDPS  Y8, Y5, Y5
+	VADDPS  Y8, Y7, Y7
+
+skip45:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -713,15 +873,15 @@ skip36:
 	VMOVUPS Y6, (SI)
 	VMOVUPS Y7, 32(SI)
 
-skip35:
+skip43:
 	CMPQ       DI, $0x00000008
-	JEQ        skip37
+	JEQ        skip46
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y8
 	CMPQ       R8, $0x00000000
-	JEQ        skip38
+	JEQ        skip47
 	VMOVUPS    (CX), Y9
 	VADDPS     Y9, Y0, Y0
 	VMASKMOVPS 32(CX), Y8, Y9
@@ -739,7 +899,25 @@ skip35:
 	VMASKMOVPS 32(SI), Y8, Y9
 	VADDPS     Y9, Y7, Y7
 
-skip38:
+skip47:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip48
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMOVUPS    (DI), Y9
+	VADDPS     Y9, Y0, Y0
+	VADDPS     Y9, Y2, Y2
+	VADDPS     Y9, Y4, Y4
+	VADDPS     Y9, Y6, Y6
+	VMASKMOVPS 32(DI), Y8, Y9
+	VADDPS     Y9, Y1, Y1
+	VADDPS     Y9, Y3, Y3
+	VADDPS     Y9, Y5, Y5
+	VADDPS     Y9, Y7, Y7
+
+skip48:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y8, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -749,24 +927,24 @@ skip38:
 	VMOVUPS    Y6, (SI)
 	VMASKMOVPS Y7, Y8, 32(SI)
 
-skip37:
+skip46:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat33
+	JNZ  repeat41
 	VZEROUPPER
 	RET
 
-skip32:
+skip40:
 	CMPQ CX, $0x00000000
-	JNE  skip39
+	JNE  skip49
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat40:
+repeat50:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -791,7 +969,7 @@ repeat40:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R11
 
-repeat41:
+repeat51:
 	VMOVUPS      (BX), Y4
 	VBROADCASTSS (SI), Y5
 	VFMADD231PS  Y4, Y5, Y0
@@ -805,7 +983,7 @@ repeat41:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat41
+	JNZ          repeat51
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -814,9 +992,9 @@ repeat41:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip42
+	JNE          skip52
 	CMPQ         R8, $0x00000000
-	JEQ          skip43
+	JEQ          skip53
 	VMOVUPS      (CX), Y4
 	VADDPS       Y4, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y4
@@ -826,21 +1004,34 @@ repeat41:
 	VMOVUPS      (SI), Y4
 	VADDPS       Y4, Y3, Y3
 
-skip43:
+skip53:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip54
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y4
+	VADDPS  Y4, Y0, Y0
+	VADDPS  Y4, Y1, Y1
+	VADDPS  Y4, Y2, Y2
+	VADDPS  Y4, Y3, Y3
+
+skip54:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 
-skip42:
+skip52:
 	CMPQ       DI, $0x00000008
-	JEQ        skip44
+	JEQ        skip55
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y4
 	CMPQ       R8, $0x00000000
-	JEQ        skip45
+	JEQ        skip56
 	VMASKMOVPS (CX), Y4, Y5
 	VADDPS     Y5, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y4, Y5
@@ -850,33 +1041,46 @@ skip42:
 	VMASKMOVPS (SI), Y4, Y5
 	VADDPS     Y5, Y3, Y3
 
-skip45:
+skip56:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip57
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMASKMOVPS (DI), Y4, Y5
+	VADDPS     Y5, Y0, Y0
+	VADDPS     Y5, Y1, Y1
+	VADDPS     Y5, Y2, Y2
+	VADDPS     Y5, Y3, Y3
+
+skip57:
 	VMASKMOVPS Y0, Y4, (CX)
 	VMASKMOVPS Y1, Y4, (CX)(BX*1)
 	VMASKMOVPS Y2, Y4, (CX)(BX*2)
 	VMASKMOVPS Y3, Y4, (SI)
 
-skip44:
+skip55:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat40
+	JNZ  repeat50
 	VZEROUPPER
 	RET
 
+skip49:
 skip39:
-skip31:
 	CMPQ AX, $0x00000003
-	JNE  skip46
+	JNE  skip58
 	CMPQ CX, $0x00000008
-	JNE  skip47
+	JNE  skip59
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat48:
+repeat60:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -901,7 +1105,7 @@ repeat48:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R10
 
-repeat49:
+repeat61:
 	VMOVUPS      (BX), Y6
 	VMOVUPS      32(BX), Y7
 	VBROADCASTSS (SI), Y8
@@ -916,16 +1120,16 @@ repeat49:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat49
+	JNZ          repeat61
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip50
+	JNE          skip62
 	CMPQ         DI, $0x00000000
-	JEQ          skip51
+	JEQ          skip63
 	VMOVUPS      (CX), Y6
 	VADDPS       Y6, Y0, Y0
 	VMOVUPS      32(CX), Y6
@@ -939,7 +1143,23 @@ repeat49:
 	VMOVUPS      32(CX)(BX*2), Y6
 	VADDPS       Y6, Y5, Y5
 
-skip51:
+skip63:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip64
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y6
+	VADDPS  Y6, Y0, Y0
+	VADDPS  Y6, Y2, Y2
+	VADDPS  Y6, Y4, Y4
+	VMOVUPS 32(R8), Y6
+	VADDPS  Y6, Y1, Y1
+	VADDPS  Y6, Y3, Y3
+	VADDPS  Y6, Y5, Y5
+
+skip64:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -947,15 +1167,15 @@ skip51:
 	VMOVUPS Y4, (CX)(BX*2)
 	VMOVUPS Y5, 32(CX)(BX*2)
 
-skip50:
+skip62:
 	CMPQ       SI, $0x00000008
-	JEQ        skip52
+	JEQ        skip65
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y6
 	CMPQ       DI, $0x00000000
-	JEQ        skip53
+	JEQ        skip66
 	VMOVUPS    (CX), Y7
 	VADDPS     Y7, Y0, Y0
 	VMASKMOVPS 32(CX), Y6, Y7
@@ -969,7 +1189,23 @@ skip50:
 	VMASKMOVPS 32(CX)(BX*2), Y6, Y7
 	VADDPS     Y7, Y5, Y5
 
-skip53:
+skip66:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip67
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMOVUPS    (SI), Y7
+	VADDPS     Y7, Y0, Y0
+	VADDPS     Y7, Y2, Y2
+	VADDPS     Y7, Y4, Y4
+	VMASKMOVPS 32(SI), Y6, Y7
+	VADDPS     Y7, Y1, Y1
+	VADDPS     Y7, Y3, Y3
+	VADDPS     Y7, Y5, Y5
+
+skip67:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y6, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -977,24 +1213,24 @@ skip53:
 	VMOVUPS    Y4, (CX)(BX*2)
 	VMASKMOVPS Y5, Y6, 32(CX)(BX*2)
 
-skip52:
+skip65:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat48
+	JNZ  repeat60
 	VZEROUPPER
 	RET
 
-skip47:
+skip59:
 	CMPQ CX, $0x00000000
-	JNE  skip54
+	JNE  skip68
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat55:
+repeat69:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -1013,7 +1249,7 @@ repeat55:
 	VXORPS     Y2, Y2, Y2
 	MOVQ       depth+16(FP), R10
 
-repeat56:
+repeat70:
 	VMOVUPS      (BX), Y3
 	VBROADCASTSS (SI), Y4
 	VFMADD231PS  Y3, Y4, Y0
@@ -1024,16 +1260,16 @@ repeat56:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat56
+	JNZ          repeat70
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip57
+	JNE          skip71
 	CMPQ         DI, $0x00000000
-	JEQ          skip58
+	JEQ          skip72
 	VMOVUPS      (CX), Y3
 	VADDPS       Y3, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y3
@@ -1041,20 +1277,32 @@ repeat56:
 	VMOVUPS      (CX)(BX*2), Y3
 	VADDPS       Y3, Y2, Y2
 
-skip58:
+skip72:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip73
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y3
+	VADDPS  Y3, Y0, Y0
+	VADDPS  Y3, Y1, Y1
+	VADDPS  Y3, Y2, Y2
+
+skip73:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 
-skip57:
+skip71:
 	CMPQ       SI, $0x00000008
-	JEQ        skip59
+	JEQ        skip74
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y3
 	CMPQ       DI, $0x00000000
-	JEQ        skip60
+	JEQ        skip75
 	VMASKMOVPS (CX), Y3, Y4
 	VADDPS     Y4, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y3, Y4
@@ -1062,32 +1310,44 @@ skip57:
 	VMASKMOVPS (CX)(BX*2), Y3, Y4
 	VADDPS     Y4, Y2, Y2
 
-skip60:
+skip75:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip76
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMASKMOVPS (SI), Y3, Y4
+	VADDPS     Y4, Y0, Y0
+	VADDPS     Y4, Y1, Y1
+	VADDPS     Y4, Y2, Y2
+
+skip76:
 	VMASKMOVPS Y0, Y3, (CX)
 	VMASKMOVPS Y1, Y3, (CX)(BX*1)
 	VMASKMOVPS Y2, Y3, (CX)(BX*2)
 
-skip59:
+skip74:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat55
+	JNZ  repeat69
 	VZEROUPPER
 	RET
 
-skip54:
-skip46:
+skip68:
+skip58:
 	CMPQ AX, $0x00000002
-	JNE  skip61
+	JNE  skip77
 	CMPQ CX, $0x00000008
-	JNE  skip62
+	JNE  skip78
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat63:
+repeat79:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -1108,7 +1368,7 @@ repeat63:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R10
 
-repeat64:
+repeat80:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      32(BX), Y5
 	VBROADCASTSS (SI), Y6
@@ -1120,16 +1380,16 @@ repeat64:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat64
+	JNZ          repeat80
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip65
+	JNE          skip81
 	CMPQ         DI, $0x00000000
-	JEQ          skip66
+	JEQ          skip82
 	VMOVUPS      (CX), Y4
 	VADDPS       Y4, Y0, Y0
 	VMOVUPS      32(CX), Y4
@@ -1139,21 +1399,35 @@ repeat64:
 	VMOVUPS      32(CX)(BX*1), Y4
 	VADDPS       Y4, Y3, Y3
 
-skip66:
+skip82:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip83
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y4
+	VADDPS  Y4, Y0, Y0
+	VADDPS  Y4, Y2, Y2
+	VMOVUPS 32(R8), Y4
+	VADDPS  Y4, Y1, Y1
+	VADDPS  Y4, Y3, Y3
+
+skip83:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
 	VMOVUPS Y3, 32(CX)(BX*1)
 
-skip65:
+skip81:
 	CMPQ       SI, $0x00000008
-	JEQ        skip67
+	JEQ        skip84
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y4
 	CMPQ       DI, $0x00000000
-	JEQ        skip68
+	JEQ        skip85
 	VMOVUPS    (CX), Y5
 	VADDPS     Y5, Y0, Y0
 	VMASKMOVPS 32(CX), Y4, Y5
@@ -1163,30 +1437,44 @@ skip65:
 	VMASKMOVPS 32(CX)(BX*1), Y4, Y5
 	VADDPS     Y5, Y3, Y3
 
-skip68:
+skip85:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip86
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMOVUPS    (SI), Y5
+	VADDPS     Y5, Y0, Y0
+	VADDPS     Y5, Y2, Y2
+	VMASKMOVPS 32(SI), Y4, Y5
+	VADDPS     Y5, Y1, Y1
+	VADDPS     Y5, Y3, Y3
+
+skip86:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y4, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
 	VMASKMOVPS Y3, Y4, 32(CX)(BX*1)
 
-skip67:
+skip84:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat63
+	JNZ  repeat79
 	VZEROUPPER
 	RET
 
-skip62:
+skip78:
 	CMPQ CX, $0x00000000
-	JNE  skip69
+	JNE  skip87
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat70:
+repeat88:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -1203,7 +1491,7 @@ repeat70:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R10
 
-repeat71:
+repeat89:
 	VMOVUPS      (BX), Y2
 	VBROADCASTSS (SI), Y3
 	VFMADD231PS  Y2, Y3, Y0
@@ -1212,64 +1500,86 @@ repeat71:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat71
+	JNZ          repeat89
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip72
+	JNE          skip90
 	CMPQ         DI, $0x00000000
-	JEQ          skip73
+	JEQ          skip91
 	VMOVUPS      (CX), Y2
 	VADDPS       Y2, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y2
 	VADDPS       Y2, Y1, Y1
 
-skip73:
+skip91:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip92
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y2
+	VADDPS  Y2, Y0, Y0
+	VADDPS  Y2, Y1, Y1
+
+skip92:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 
-skip72:
+skip90:
 	CMPQ       SI, $0x00000008
-	JEQ        skip74
+	JEQ        skip93
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y2
 	CMPQ       DI, $0x00000000
-	JEQ        skip75
+	JEQ        skip94
 	VMASKMOVPS (CX), Y2, Y3
 	VADDPS     Y3, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y2, Y3
 	VADDPS     Y3, Y1, Y1
 
-skip75:
+skip94:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip95
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMASKMOVPS (SI), Y2, Y3
+	VADDPS     Y3, Y0, Y0
+	VADDPS     Y3, Y1, Y1
+
+skip95:
 	VMASKMOVPS Y0, Y2, (CX)
 	VMASKMOVPS Y1, Y2, (CX)(BX*1)
 
-skip74:
+skip93:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat70
+	JNZ  repeat88
 	VZEROUPPER
 	RET
 
-skip69:
-skip61:
+skip87:
+skip77:
 	CMPQ AX, $0x00000001
-	JNE  skip76
+	JNE  skip96
 	CMPQ CX, $0x00000008
-	JNE  skip77
+	JNE  skip97
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat78:
+repeat98:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -1286,7 +1596,7 @@ repeat78:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R9
 
-repeat79:
+repeat99:
 	VMOVUPS      (BX), Y2
 	VMOVUPS      32(BX), Y3
 	VBROADCASTSS (SI), Y4
@@ -1295,61 +1605,85 @@ repeat79:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat79
+	JNZ          repeat99
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip80
+	JNE          skip100
 	CMPQ         SI, $0x00000000
-	JEQ          skip81
+	JEQ          skip101
 	VMOVUPS      (CX), Y2
 	VADDPS       Y2, Y0, Y0
 	VMOVUPS      32(CX), Y2
 	VADDPS       Y2, Y1, Y1
 
-skip81:
+skip101:
+	MOVQ    bias+104(FP), DI
+	CMPQ    DI, $0x00000000
+	JEQ     skip102
+	ADDQ    CX, DI
+	MOVQ    c+80(FP), R8
+	SUBQ    R8, DI
+	VMOVUPS (DI), Y2
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS 32(DI), Y2
+	VADDPS  Y2, Y1, Y1
+
+skip102:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 
-skip80:
+skip100:
 	CMPQ       BX, $0x00000008
-	JEQ        skip82
+	JEQ        skip103
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y2
 	CMPQ       SI, $0x00000000
-	JEQ        skip83
+	JEQ        skip104
 	VMOVUPS    (CX), Y3
 	VADDPS     Y3, Y0, Y0
 	VMASKMOVPS 32(CX), Y2, Y3
 	VADDPS     Y3, Y1, Y1
 
-skip83:
+skip104:
+	MOVQ       bias+104(FP), BX
+	CMPQ       BX, $0x00000000
+	JEQ        skip105
+	ADDQ       CX, BX
+	MOVQ       c+80(FP), SI
+	SUBQ       SI, BX
+	VMOVUPS    (BX), Y3
+	VADDPS     Y3, Y0, Y0
+	VMASKMOVPS 32(BX), Y2, Y3
+	VADDPS     Y3, Y1, Y1
+
+skip105:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y2, 32(CX)
 
-skip82:
+skip103:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat78
+	JNZ  repeat98
 	VZEROUPPER
 	RET
 
-skip77:
+skip97:
 	CMPQ CX, $0x00000000
-	JNE  skip84
+	JNE  skip106
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat85:
+repeat107:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -1364,56 +1698,76 @@ repeat85:
 	VXORPS     Y0, Y0, Y0
 	MOVQ       depth+16(FP), R9
 
-repeat86:
+repeat108:
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS (SI), Y2
 	VFMADD231PS  Y1, Y2, Y0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat86
+	JNZ          repeat108
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000000, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip87
+	JNE          skip109
 	CMPQ         SI, $0x00000000
-	JEQ          skip88
+	JEQ          skip110
 	VMOVUPS      (CX), Y1
 	VADDPS       Y1, Y0, Y0
 
-skip88:
+skip110:
+	MOVQ    bias+104(FP), DI
+	CMPQ    DI, $0x00000000
+	JEQ     skip111
+	ADDQ    CX, DI
+	MOVQ    c+80(FP), R8
+	SUBQ    R8, DI
+	VMOVUPS (DI), Y1
+	VADDPS  Y1, Y0, Y0
+
+skip111:
 	VMOVUPS Y0, (CX)
 
-skip87:
+skip109:
 	CMPQ       BX, $0x00000008
-	JEQ        skip89
+	JEQ        skip112
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y1
 	CMPQ       SI, $0x00000000
-	JEQ        skip90
+	JEQ        skip113
 	VMASKMOVPS (CX), Y1, Y2
 	VADDPS     Y2, Y0, Y0
 
-skip90:
+skip113:
+	MOVQ       bias+104(FP), BX
+	CMPQ       BX, $0x00000000
+	JEQ        skip114
+	ADDQ       CX, BX
+	MOVQ       c+80(FP), SI
+	SUBQ       SI, BX
+	VMASKMOVPS (BX), Y1, Y2
+	VADDPS     Y2, Y0, Y0
+
+skip114:
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip89:
+skip112:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat85
+	JNZ  repeat107
 	VZEROUPPER
 	RET
 
-skip84:
-skip76:
+skip106:
+skip96:
 	RET
 
 // func dotsAVX2(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
@@ -1421,7 +1775,7 @@ skip76:
 TEXT ·dotsAVX2(SB), NOSPLIT, $0-56
 	MOVQ   rows+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JNE    skip91
+	JNE    skip115
 	MOVQ   a+16(FP), CX
 	MOVQ   aRow+24(FP), DX
 	SHLQ   $0x02, DX
@@ -1436,9 +1790,9 @@ TEXT ·dotsAVX2(SB), NOSPLIT, $0-56
 	VXORPS Y3, Y3, Y3
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000008
-	JLT    done93
+	JLT    done117
 
-while92:
+while116:
 	VMOVUPS     (CX), Y4
 	VMOVUPS     (DX), Y5
 	VFMADD231PS Y5, Y4, Y0
@@ -1453,11 +1807,11 @@ while92:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, DI
 	CMPQ        DI, $0x00000008
-	JGE         while92
+	JGE         while116
 
-done93:
+done117:
 	CMPQ        DI, $0x00000000
-	JEQ         skip94
+	JEQ         skip118
 	MOVQ        DI, R8
 	NEGQ        R8
 	LEAQ        laneMasks<>+0(SB), DI
@@ -1472,7 +1826,7 @@ done93:
 	VMASKMOVPS  (SI), Y4, Y4
 	VFMADD231PS Y4, Y5, Y3
 
-skip94:
+skip118:
 	MOVQ       out+48(FP), CX
 	VPERM2F128 $0x01, Y0, Y0, Y4
 	VADDPS     Y4, Y0, Y0
@@ -1503,9 +1857,9 @@ skip94:
 	VADDPS     Y1, Y0, Y0
 	VMOVSS     X0, 12(CX)
 
-skip91:
+skip115:
 	CMPQ   AX, $0x00000002
-	JNE    skip95
+	JNE    skip119
 	MOVQ   a+16(FP), AX
 	MOVQ   aRow+24(FP), CX
 	SHLQ   $0x02, CX
@@ -1524,9 +1878,9 @@ skip91:
 	VXORPS Y7, Y7, Y7
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000008
-	JLT    done97
+	JLT    done121
 
-while96:
+while120:
 	VMOVUPS     (AX), Y8
 	VMOVUPS     (AX)(CX*1), Y9
 	VMOVUPS     (DX), Y10
@@ -1546,11 +1900,11 @@ while96:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, DI
 	CMPQ        DI, $0x00000008
-	JGE         while96
+	JGE         while120
 
-done97:
+done121:
 	CMPQ        DI, $0x00000000
-	JEQ         skip98
+	JEQ         skip122
 	MOVQ        DI, R8
 	NEGQ        R8
 	LEAQ        laneMasks<>+0(SB), DI
@@ -1570,7 +1924,7 @@ done97:
 	VFMADD231PS Y8, Y9, Y3
 	VFMADD231PS Y8, Y10, Y7
 
-skip98:
+skip122:
 	MOVQ       out+48(FP), AX
 	VPERM2F128 $0x01, Y0, Y0, Y8
 	VADDPS     Y8, Y0, Y0
@@ -1629,7 +1983,7 @@ skip98:
 	VADDPS     Y1, Y0, Y0
 	VMOVSS     X0, 28(AX)
 
-skip95:
+skip119:
 	VZEROUPPER
 	RET
 
@@ -1645,14 +1999,14 @@ TEXT ·copyRowsAVX2(SB), NOSPLIT, $0-48
 	MOVQ columns+8(FP), SI
 	MOVQ rows+0(FP), DI
 
-repeat99:
+repeat123:
 	MOVQ AX, R8
 	MOVQ DX, R9
 	MOVQ SI, R10
 	CMPQ R10, $0x00000010
-	JLT  done101
+	JLT  done125
 
-while100:
+while124:
 	VMOVUPS (R9), Y0
 	VMOVUPS Y0, (R8)
 	VMOVUPS 32(R9), Y0
@@ -1661,24 +2015,24 @@ while100:
 	ADDQ    $0x00000040, R9
 	SUBQ    $0x00000010, R10
 	CMPQ    R10, $0x00000010
-	JGE     while100
+	JGE     while124
 
-done101:
+done125:
 	CMPQ R10, $0x00000008
-	JLT  done103
+	JLT  done127
 
-while102:
+while126:
 	VMOVUPS (R9), Y0
 	VMOVUPS Y0, (R8)
 	ADDQ    $0x00000020, R8
 	ADDQ    $0x00000020, R9
 	SUBQ    $0x00000008, R10
 	CMPQ    R10, $0x00000008
-	JGE     while102
+	JGE     while126
 
-done103:
+done127:
 	CMPQ       R10, $0x00000000
-	JEQ        skip104
+	JEQ        skip128
 	MOVQ       R10, R11
 	NEGQ       R11
 	LEAQ       laneMasks<>+0(SB), R10
@@ -1686,11 +2040,11 @@ done103:
 	VMASKMOVPS (R9), Y0, Y0
 	VMOVUPS    Y0, (R8)
 
-skip104:
+skip128:
 	ADDQ CX, AX
 	ADDQ BX, DX
 	DECQ DI
-	JNZ  repeat99
+	JNZ  repeat123
 	VZEROUPPER
 	RET
 
@@ -1705,7 +2059,7 @@ TEXT ·transposeAVX2(SB), NOSPLIT, $0-40
 	SHLQ $0x02, BX
 	MOVQ squares+0(FP), SI
 
-repeat105:
+repeat129:
 	MOVQ       DX, DI
 	VMOVUPS    (DI), Y0
 	ADDQ       BX, DI
@@ -1765,7 +2119,7 @@ repeat105:
 	ADDQ       CX, AX
 	ADDQ       $0x00000020, DX
 	DECQ       SI
-	JNZ        repeat105
+	JNZ        repeat129
 	VZEROUPPER
 	RET
 
@@ -1783,9 +2137,9 @@ TEXT ·addAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done107
+	JLT     done131
 
-while106:
+while130:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VADDPS  Y1, Y0, Y0
@@ -1795,11 +2149,11 @@ while106:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while106
+	JGE     while130
 
-done107:
+done131:
 	CMPQ       AX, $0x00000000
-	JEQ        skip108
+	JEQ        skip132
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -1809,7 +2163,7 @@ done107:
 	VADDPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip108:
+skip132:
 	VZEROUPPER
 	RET
 
@@ -1827,9 +2181,9 @@ TEXT ·subtractAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done110
+	JLT     done134
 
-while109:
+while133:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VSUBPS  Y1, Y0, Y0
@@ -1839,11 +2193,11 @@ while109:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while109
+	JGE     while133
 
-done110:
+done134:
 	CMPQ       AX, $0x00000000
-	JEQ        skip111
+	JEQ        skip135
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -1853,7 +2207,7 @@ done110:
 	VSUBPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip111:
+skip135:
 	VZEROUPPER
 	RET
 
@@ -1871,9 +2225,9 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done113
+	JLT     done137
 
-while112:
+while136:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VMULPS  Y1, Y0, Y0
@@ -1883,11 +2237,11 @@ while112:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while112
+	JGE     while136
 
-done113:
+done137:
 	CMPQ       AX, $0x00000000
-	JEQ        skip114
+	JEQ        skip138
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -1897,7 +2251,7 @@ done113:
 	VMULPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip114:
+skip138:
 	VZEROUPPER
 	RET
 
@@ -1915,9 +2269,9 @@ TEXT ·divideAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done116
+	JLT     done140
 
-while115:
+while139:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VDIVPS  Y1, Y0, Y0
@@ -1927,11 +2281,11 @@ while115:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while115
+	JGE     while139
 
-done116:
+done140:
 	CMPQ       AX, $0x00000000
-	JEQ        skip117
+	JEQ        skip141
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -1941,7 +2295,7 @@ done116:
 	VDIVPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip117:
+skip141:
 	VZEROUPPER
 	RET
 
@@ -1959,9 +2313,9 @@ TEXT ·maximumAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done119
+	JLT     done143
 
-while118:
+while142:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits80000000<>+0(SB), Y2
@@ -1979,11 +2333,11 @@ while118:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while118
+	JGE          while142
 
-done119:
+done143:
 	CMPQ         AX, $0x00000000
-	JEQ          skip120
+	JEQ          skip144
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2001,7 +2355,7 @@ done119:
 	VXORPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip120:
+skip144:
 	VZEROUPPER
 	RET
 
@@ -2022,9 +2376,9 @@ TEXT ·minimumAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done122
+	JLT     done146
 
-while121:
+while145:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VMINPS  Y0, Y1, Y2
@@ -2036,11 +2390,11 @@ while121:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while121
+	JGE     while145
 
-done122:
+done146:
 	CMPQ       AX, $0x00000000
-	JEQ        skip123
+	JEQ        skip147
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2052,7 +2406,7 @@ done122:
 	VORPS      Y3, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip123:
+skip147:
 	VZEROUPPER
 	RET
 
@@ -2066,9 +2420,9 @@ TEXT ·negativeAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done125
+	JLT     done149
 
-while124:
+while148:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
@@ -2077,11 +2431,11 @@ while124:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while124
+	JGE          while148
 
-done125:
+done149:
 	CMPQ         AX, $0x00000000
-	JEQ          skip126
+	JEQ          skip150
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2091,7 +2445,7 @@ done125:
 	VXORPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip126:
+skip150:
 	VZEROUPPER
 	RET
 
@@ -2105,9 +2459,9 @@ TEXT ·absAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done128
+	JLT     done152
 
-while127:
+while151:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -2116,11 +2470,11 @@ while127:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while127
+	JGE          while151
 
-done128:
+done152:
 	CMPQ         AX, $0x00000000
-	JEQ          skip129
+	JEQ          skip153
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2130,7 +2484,7 @@ done128:
 	VANDPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip129:
+skip153:
 	VZEROUPPER
 	RET
 
@@ -2147,9 +2501,9 @@ TEXT ·sqrtAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done131
+	JLT     done155
 
-while130:
+while154:
 	VMOVUPS (DX), Y0
 	VSQRTPS Y0, Y0
 	VMOVUPS Y0, (CX)
@@ -2157,11 +2511,11 @@ while130:
 	ADDQ    $0x00000020, DX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while130
+	JGE     while154
 
-done131:
+done155:
 	CMPQ       AX, $0x00000000
-	JEQ        skip132
+	JEQ        skip156
 	MOVQ       AX, BX
 	NEGQ       BX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2170,7 +2524,7 @@ done131:
 	VSQRTPS    Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip132:
+skip156:
 	VZEROUPPER
 	RET
 
@@ -2184,9 +2538,9 @@ TEXT ·expAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done134
+	JLT     done158
 
-while133:
+while157:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y1
@@ -2237,11 +2591,11 @@ while133:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while133
+	JGE          while157
 
-done134:
+done158:
 	CMPQ         AX, $0x00000000
-	JEQ          skip135
+	JEQ          skip159
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2293,7 +2647,7 @@ done134:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip135:
+skip159:
 	VZEROUPPER
 	RET
 
@@ -2349,9 +2703,9 @@ TEXT ·logAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done137
+	JLT     done161
 
-while136:
+while160:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00800000<>+0(SB), Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
@@ -2413,11 +2767,11 @@ while136:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while136
+	JGE          while160
 
-done137:
+done161:
 	CMPQ         AX, $0x00000000
-	JEQ          skip138
+	JEQ          skip162
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2480,7 +2834,7 @@ done137:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip138:
+skip162:
 	VZEROUPPER
 	RET
 
@@ -2542,9 +2896,9 @@ TEXT ·tanhAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done140
+	JLT     done164
 
-while139:
+while163:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -2618,11 +2972,11 @@ while139:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while139
+	JGE          while163
 
-done140:
+done164:
 	CMPQ         AX, $0x00000000
-	JEQ          skip141
+	JEQ          skip165
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2697,7 +3051,7 @@ done140:
 	VXORPS       Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip141:
+skip165:
 	VZEROUPPER
 	RET
 
@@ -2738,9 +3092,9 @@ TEXT ·sigmoidAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done143
+	JLT     done167
 
-while142:
+while166:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y1
@@ -2798,11 +3152,11 @@ while142:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while142
+	JGE          while166
 
-done143:
+done167:
 	CMPQ         AX, $0x00000000
-	JEQ          skip144
+	JEQ          skip168
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2861,7 +3215,7 @@ done143:
 	VDIVPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip144:
+skip168:
 	VZEROUPPER
 	RET
 
@@ -2875,9 +3229,9 @@ TEXT ·erfAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done146
+	JLT     done170
 
-while145:
+while169:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -2967,11 +3321,11 @@ while145:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while145
+	JGE          while169
 
-done146:
+done170:
 	CMPQ         AX, $0x00000000
-	JEQ          skip147
+	JEQ          skip171
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3062,7 +3416,7 @@ done146:
 	VXORPS       Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip147:
+skip171:
 	VZEROUPPER
 	RET
 
@@ -3127,9 +3481,9 @@ TEXT ·reluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done149
+	JLT     done173
 
-while148:
+while172:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000000<>+0(SB), Y1
 	VCMPPS       $0x12, Y1, Y0, Y1
@@ -3140,11 +3494,11 @@ while148:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while148
+	JGE          while172
 
-done149:
+done173:
 	CMPQ         AX, $0x00000000
-	JEQ          skip150
+	JEQ          skip174
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3156,7 +3510,7 @@ done149:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip150:
+skip174:
 	VZEROUPPER
 	RET
 
@@ -3170,9 +3524,9 @@ TEXT ·geluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done152
+	JLT     done176
 
-while151:
+while175:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -3261,11 +3615,11 @@ while151:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while151
+	JGE          while175
 
-done152:
+done176:
 	CMPQ         AX, $0x00000000
-	JEQ          skip153
+	JEQ          skip177
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3355,7 +3709,7 @@ done152:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip153:
+skip177:
 	VZEROUPPER
 	RET
 
@@ -3412,9 +3766,9 @@ TEXT ·geluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done155
+	JLT     done179
 
-while154:
+while178:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -3507,11 +3861,11 @@ while154:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while154
+	JGE          while178
 
-done155:
+done179:
 	CMPQ         AX, $0x00000000
-	JEQ          skip156
+	JEQ          skip180
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3604,7 +3958,7 @@ done155:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip156:
+skip180:
 	VZEROUPPER
 	RET
 
@@ -3621,9 +3975,9 @@ TEXT ·geluTanhAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done158
+	JLT     done182
 
-while157:
+while181:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -3711,11 +4065,11 @@ while157:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while157
+	JGE          while181
 
-done158:
+done182:
 	CMPQ         AX, $0x00000000
-	JEQ          skip159
+	JEQ          skip183
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3804,7 +4158,7 @@ done158:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip159:
+skip183:
 	VZEROUPPER
 	RET
 
@@ -3837,9 +4191,9 @@ TEXT ·geluTanhGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done161
+	JLT     done185
 
-while160:
+while184:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -3940,11 +4294,11 @@ while160:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while160
+	JGE          while184
 
-done161:
+done185:
 	CMPQ         AX, $0x00000000
-	JEQ          skip162
+	JEQ          skip186
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4045,7 +4399,7 @@ done161:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip162:
+skip186:
 	VZEROUPPER
 	RET
 
@@ -4065,9 +4419,9 @@ TEXT ·siluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done164
+	JLT     done188
 
-while163:
+while187:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -4135,11 +4489,11 @@ while163:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while163
+	JGE          while187
 
-done164:
+done188:
 	CMPQ         AX, $0x00000000
-	JEQ          skip165
+	JEQ          skip189
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4208,7 +4562,7 @@ done164:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip165:
+skip189:
 	VZEROUPPER
 	RET
 
@@ -4229,9 +4583,9 @@ TEXT ·siluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done167
+	JLT     done191
 
-while166:
+while190:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -4307,11 +4661,11 @@ while166:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while166
+	JGE          while190
 
-done167:
+done191:
 	CMPQ         AX, $0x00000000
-	JEQ          skip168
+	JEQ          skip192
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4387,7 +4741,7 @@ done167:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip168:
+skip192:
 	VZEROUPPER
 	RET
 
@@ -4405,9 +4759,9 @@ TEXT ·reluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done170
+	JLT     done194
 
-while169:
+while193:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits00000000<>+0(SB), Y2
@@ -4420,11 +4774,11 @@ while169:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while169
+	JGE          while193
 
-done170:
+done194:
 	CMPQ         AX, $0x00000000
-	JEQ          skip171
+	JEQ          skip195
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4437,7 +4791,7 @@ done170:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip171:
+skip195:
 	VZEROUPPER
 	RET
 
@@ -4451,9 +4805,9 @@ TEXT ·sinAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done173
+	JLT     done197
 
-while172:
+while196:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -4508,11 +4862,11 @@ while172:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while172
+	JGE          while196
 
-done173:
+done197:
 	CMPQ         AX, $0x00000000
-	JEQ          skip174
+	JEQ          skip198
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4568,7 +4922,7 @@ done173:
 	VBLENDVPS    Y4, Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip174:
+skip198:
 	VZEROUPPER
 	RET
 
@@ -4621,9 +4975,9 @@ TEXT ·cosAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done176
+	JLT     done200
 
-while175:
+while199:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000000<>+0(SB), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -4679,11 +5033,11 @@ while175:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while175
+	JGE          while199
 
-done176:
+done200:
 	CMPQ         AX, $0x00000000
-	JEQ          skip177
+	JEQ          skip201
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4740,7 +5094,7 @@ done176:
 	VBLENDVPS    Y5, Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip177:
+skip201:
 	VZEROUPPER
 	RET
 
@@ -4760,9 +5114,9 @@ TEXT ·affineAVX2(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000008
-	JLT          done179
+	JLT          done203
 
-while178:
+while202:
 	VMOVUPS     (DX), Y3
 	VSUBPS      Y0, Y3, Y3
 	VMOVAPS     Y2, Y4
@@ -4772,11 +5126,11 @@ while178:
 	ADDQ        $0x00000020, DX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while178
+	JGE         while202
 
-done179:
+done203:
 	CMPQ        AX, $0x00000000
-	JEQ         skip180
+	JEQ         skip204
 	MOVQ        AX, BX
 	NEGQ        BX
 	LEAQ        laneMasks<>+0(SB), AX
@@ -4787,7 +5141,7 @@ done179:
 	VFMADD231PS Y0, Y1, Y2
 	VMASKMOVPS  Y2, Y3, (CX)
 
-skip180:
+skip204:
 	VZEROUPPER
 	RET
 
@@ -4806,9 +5160,9 @@ TEXT ·addScaledAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done182
+	JLT          done206
 
-while181:
+while205:
 	VMOVUPS     (BX), Y1
 	VMOVUPS     (DX), Y2
 	VMOVAPS     Y2, Y2
@@ -4819,11 +5173,11 @@ while181:
 	ADDQ        $0x00000020, BX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while181
+	JGE         while205
 
-done182:
+done206:
 	CMPQ        AX, $0x00000000
-	JEQ         skip183
+	JEQ         skip207
 	MOVQ        AX, SI
 	NEGQ        SI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -4834,7 +5188,7 @@ done182:
 	VFMADD231PS Y2, Y0, Y3
 	VMASKMOVPS  Y3, Y1, (CX)
 
-skip183:
+skip207:
 	VZEROUPPER
 	RET
 
@@ -4853,9 +5207,9 @@ TEXT ·weighAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done185
+	JLT          done209
 
-while184:
+while208:
 	VMOVUPS (DX), Y1
 	VSUBPS  Y0, Y1, Y1
 	VMOVUPS (BX), Y2
@@ -4866,11 +5220,11 @@ while184:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while184
+	JGE     while208
 
-done185:
+done209:
 	CMPQ       AX, $0x00000000
-	JEQ        skip186
+	JEQ        skip210
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -4881,7 +5235,7 @@ done185:
 	VMULPS     Y2, Y0, Y0
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip186:
+skip210:
 	VZEROUPPER
 	RET
 
@@ -4898,16 +5252,16 @@ TEXT ·dotAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block187:
+block211:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done189
+	JLT     done213
 
-while188:
+while212:
 	VMOVUPS (CX), Y4
 	VSUBPS  Y0, Y4, Y4
 	VMOVUPS (DX), Y5
@@ -4918,11 +5272,11 @@ while188:
 	ADDQ    $0x00000020, DX
 	SUBQ    $0x00000008, BX
 	CMPQ    BX, $0x00000008
-	JGE     while188
+	JGE     while212
 
-done189:
+done213:
 	CMPQ       BX, $0x00000000
-	JEQ        skip190
+	JEQ        skip214
 	MOVQ       BX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), BX
@@ -4936,13 +5290,13 @@ done189:
 	VBLENDVPS  Y4, Y5, Y6, Y4
 	VADDPS     Y4, Y3, Y3
 
-skip190:
+skip214:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block187
+	JNZ        block211
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -4965,16 +5319,16 @@ TEXT ·scaledExpAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block191:
+block215:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done193
+	JLT     done217
 
-while192:
+while216:
 	VMOVUPS      (DX), Y4
 	VSUBPS       Y0, Y4, Y4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y5
@@ -5028,11 +5382,11 @@ while192:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          while192
+	JGE          while216
 
-done193:
+done217:
 	CMPQ         BX, $0x00000000
-	JEQ          skip194
+	JEQ          skip218
 	MOVQ         BX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), BX
@@ -5089,13 +5443,13 @@ done193:
 	VBLENDVPS    Y4, Y5, Y6, Y4
 	VADDPS       Y4, Y3, Y3
 
-skip194:
+skip218:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block191
+	JNZ        block215
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5113,16 +5467,16 @@ TEXT ·sumExpAVX2(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Y1, Y1, Y1
 
-block195:
+block219:
 	VXORPS  Y2, Y2, Y2
 	MOVQ    $0x00000100, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000008
-	JLT     done197
+	JLT     done221
 
-while196:
+while220:
 	VMOVUPS      (CX), Y3
 	VSUBPS       Y0, Y3, Y3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y4
@@ -5173,11 +5527,11 @@ while196:
 	ADDQ         $0x00000020, CX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          while196
+	JGE          while220
 
-done197:
+done221:
 	CMPQ         DX, $0x00000000
-	JEQ          skip198
+	JEQ          skip222
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), DX
@@ -5232,13 +5586,13 @@ done197:
 	VBLENDVPS    Y3, Y4, Y5, Y3
 	VADDPS       Y3, Y2, Y2
 
-skip198:
+skip222:
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VADDPS     Y3, Y2, Y2
 	VCVTPS2PD  X2, Y2
 	VADDPD     Y2, Y1, Y1
 	TESTQ      AX, AX
-	JNZ        block195
+	JNZ        block219
 	VPERM2F128 $0x01, Y1, Y1, Y0
 	VADDPD     Y1, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5259,9 +5613,9 @@ TEXT ·keepAVX2(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Y0
 	CMPQ         AX, $0x00000008
-	JLT          done200
+	JLT          done224
 
-while199:
+while223:
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPMOVZXBD    (DX), Y2
 	VPSUBD       Y1, Y2, Y1
@@ -5272,9 +5626,9 @@ while199:
 	ADDQ         $0x00000008, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while199
+	JGE          while223
 
-done200:
+done224:
 	VZEROUPPER
 	RET
 
@@ -5301,9 +5655,9 @@ TEXT ·normalizeAVX2(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done202
+	JLT          done226
 
-while201:
+while225:
 	VMOVUPS     (DX), Y2
 	VSUBPS      Y0, Y2, Y2
 	VMULPS      Y1, Y2, Y2
@@ -5318,11 +5672,11 @@ while201:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while201
+	JGE         while225
 
-done202:
+done226:
 	CMPQ        AX, $0x00000000
-	JEQ         skip203
+	JEQ         skip227
 	MOVQ        AX, DI
 	NEGQ        DI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5336,7 +5690,7 @@ done202:
 	VFMADD231PS Y0, Y1, Y3
 	VMASKMOVPS  Y3, Y2, (CX)
 
-skip203:
+skip227:
 	VZEROUPPER
 	RET
 
@@ -5366,7 +5720,7 @@ TEXT ·normTotalsAVX2(SB), NOSPLIT, $0-136
 	VXORPS       Y2, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 
-block204:
+block228:
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	MOVQ    $0x00000100, R8
@@ -5374,9 +5728,9 @@ block204:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000008
-	JLT     done206
+	JLT     done230
 
-while205:
+while229:
 	VMOVUPS     (BX), Y6
 	VSUBPS      Y0, Y6, Y6
 	VMULPS      Y1, Y6, Y6
@@ -5400,11 +5754,11 @@ while205:
 	ADDQ        $0x00000020, DI
 	SUBQ        $0x00000008, R8
 	CMPQ        R8, $0x00000008
-	JGE         while205
+	JGE         while229
 
-done206:
+done230:
 	CMPQ        R8, $0x00000000
-	JEQ         skip207
+	JEQ         skip231
 	MOVQ        R8, R9
 	NEGQ        R9
 	LEAQ        laneMasks<>+0(SB), R8
@@ -5430,7 +5784,7 @@ done206:
 	VBLENDVPS   Y6, Y7, Y8, Y6
 	VADDPS      Y6, Y5, Y5
 
-skip207:
+skip231:
 	VPERM2F128 $0x01, Y4, Y4, Y6
 	VADDPS     Y6, Y4, Y4
 	VCVTPS2PD  X4, Y4
@@ -5440,7 +5794,7 @@ skip207:
 	VCVTPS2PD  X4, Y4
 	VADDPD     Y4, Y3, Y3
 	TESTQ      AX, AX
-	JNZ        block204
+	JNZ        block228
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5478,9 +5832,9 @@ TEXT ·normGradAVX2(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done209
+	JLT          done233
 
-while208:
+while232:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      (SI), Y5
 	VMULPS       Y5, Y4, Y4
@@ -5498,11 +5852,11 @@ while208:
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while208
+	JGE          while232
 
-done209:
+done233:
 	CMPQ         AX, $0x00000000
-	JEQ          skip210
+	JEQ          skip234
 	MOVQ         AX, DI
 	NEGQ         DI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5519,7 +5873,7 @@ done209:
 	VMULPS       Y1, Y2, Y0
 	VMASKMOVPS   Y0, Y4, (CX)
 
-skip210:
+skip234:
 	VZEROUPPER
 	RET
 
@@ -5536,9 +5890,9 @@ TEXT ·philoxAVX2(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000010
-	JLT          done212
+	JLT          done236
 
-while211:
+while235:
 	VBROADCASTSD number+32(FP), Y5
 	VBROADCASTSD seed+40(FP), Y6
 	VPSRLQ       $0x20, Y0, Y7
@@ -5660,9 +6014,9 @@ while211:
 	VPADDQ       Y5, Y0, Y0
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while211
+	JGE          while235
 
-done212:
+done236:
 	VZEROUPPER
 	RET
 
@@ -5704,9 +6058,9 @@ TEXT ·dropAVX2(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done214
+	JLT          done238
 
-while213:
+while237:
 	VMOVUPS   (BX), Y3
 	VPSRLD    $0x01, Y3, Y3
 	VPCMPGTD  Y0, Y3, Y3
@@ -5719,11 +6073,11 @@ while213:
 	ADDQ      $0x00000020, BX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while213
+	JGE       while237
 
-done214:
+done238:
 	CMPQ       AX, $0x00000000
-	JEQ        skip215
+	JEQ        skip239
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -5736,7 +6090,7 @@ done214:
 	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMASKMOVPS Y0, Y3, (CX)
 
-skip215:
+skip239:
 	VZEROUPPER
 	RET
 
@@ -5748,25 +6102,25 @@ TEXT ·fillAVX2(SB), NOSPLIT, $0-28
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Y0
 	CMPQ         AX, $0x00000008
-	JLT          done217
+	JLT          done241
 
-while216:
+while240:
 	VMOVUPS Y0, (CX)
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while216
+	JGE     while240
 
-done217:
+done241:
 	CMPQ       AX, $0x00000000
-	JEQ        skip218
+	JEQ        skip242
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
 	VMOVUPS    32(AX)(DX*4), Y1
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip218:
+skip242:
 	VZEROUPPER
 	RET
 
@@ -5778,9 +6132,9 @@ TEXT ·sumAVX2(SB), NOSPLIT, $0-28
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	CMPQ   AX, $0x00000020
-	JLT    done220
+	JLT    done244
 
-while219:
+while243:
 	VMOVUPS    (CX), Y2
 	VMOVUPS    32(CX), Y3
 	VADDPS     Y3, Y2, Y2
@@ -5796,13 +6150,13 @@ while219:
 	ADDQ       $0x00000080, CX
 	SUBQ       $0x00000020, AX
 	CMPQ       AX, $0x00000020
-	JGE        while219
+	JGE        while243
 
-done220:
+done244:
 	CMPQ AX, $0x00000008
-	JLT  done222
+	JLT  done246
 
-while221:
+while245:
 	VMOVUPS    (CX), Y2
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VCVTPS2PD  X2, Y2
@@ -5812,11 +6166,11 @@ while221:
 	ADDQ       $0x00000020, CX
 	SUBQ       $0x00000008, AX
 	CMPQ       AX, $0x00000008
-	JGE        while221
+	JGE        while245
 
-done222:
+done246:
 	CMPQ       AX, $0x00000000
-	JEQ        skip223
+	JEQ        skip247
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -5828,7 +6182,7 @@ done222:
 	VCVTPS2PD  X3, Y2
 	VADDPD     Y2, Y1, Y1
 
-skip223:
+skip247:
 	VADDPD     Y0, Y1, Y0
 	VPERM2F128 $0x01, Y0, Y0, Y1
 	VADDPD     Y0, Y1, Y0
@@ -5847,9 +6201,9 @@ TEXT ·maxAVX2(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits80000000<>+0(SB), Y0
 	VBROADCASTSS bits7f800000<>+0(SB), Y1
 	CMPQ         AX, $0x00000020
-	JLT          done225
+	JLT          done249
 
-while224:
+while248:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMOVUPS 32(CX), Y3
@@ -5874,13 +6228,13 @@ while224:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while224
+	JGE     while248
 
-done225:
+done249:
 	CMPQ AX, $0x00000008
-	JLT  done227
+	JLT  done251
 
-while226:
+while250:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMINPS  Y1, Y2, Y3
@@ -5890,11 +6244,11 @@ while226:
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while226
+	JGE     while250
 
-done227:
+done251:
 	CMPQ       AX, $0x00000000
-	JEQ        skip228
+	JEQ        skip252
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -5907,7 +6261,7 @@ done227:
 	VORPS      Y3, Y1, Y1
 	VMOVAPS    Y1, Y1
 
-skip228:
+skip252:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VMINPS     Y1, Y2, Y3
 	VMINPS     Y2, Y1, Y1
@@ -5933,9 +6287,9 @@ TEXT ·minAVX2(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits00000000<>+0(SB), Y0
 	VBROADCASTSS bits7f800000<>+0(SB), Y1
 	CMPQ         AX, $0x00000020
-	JLT          done230
+	JLT          done254
 
-while229:
+while253:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMOVUPS 32(CX), Y3
@@ -5960,13 +6314,13 @@ while229:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while229
+	JGE     while253
 
-done230:
+done254:
 	CMPQ AX, $0x00000008
-	JLT  done232
+	JLT  done256
 
-while231:
+while255:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMINPS  Y1, Y2, Y3
@@ -5976,11 +6330,11 @@ while231:
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while231
+	JGE     while255
 
-done232:
+done256:
 	CMPQ       AX, $0x00000000
-	JEQ        skip233
+	JEQ        skip257
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -5993,7 +6347,7 @@ done232:
 	VORPS      Y3, Y1, Y1
 	VMOVAPS    Y1, Y1
 
-skip233:
+skip257:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VMINPS     Y1, Y2, Y3
 	VMINPS     Y2, Y1, Y1
@@ -6011,22 +6365,22 @@ skip233:
 	VZEROUPPER
 	RET
 
-// func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool)
+// func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·tileAVX512(SB), NOSPLIT, $0-97
+TEXT ·tileAVX512(SB), NOSPLIT, $0-112
 	MOVQ rows+0(FP), AX
 	MOVQ columns+8(FP), CX
 	DECQ CX
 	ANDQ $-16, CX
 	CMPQ AX, $0x00000006
-	JNE  skip234
+	JNE  skip258
 	CMPQ CX, $0x00000030
-	JNE  skip235
+	JNE  skip259
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat236:
+repeat260:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6091,7 +6445,7 @@ repeat236:
 	VXORPS     Z23, Z23, Z23
 	MOVQ       depth+16(FP), R11
 
-repeat237:
+repeat261:
 	VMOVUPS      (BX), Z24
 	VMOVUPS      64(BX), Z25
 	VMOVUPS      128(BX), Z26
@@ -6130,7 +6484,7 @@ repeat237:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat237
+	JNZ          repeat261
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6143,7 +6497,7 @@ repeat237:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip238
+	JEQ          skip262
 	VMOVUPS      (CX), Z24
 	VADDPS       Z24, Z0, Z0
 	VMOVUPS      64(CX), Z24
@@ -6193,7 +6547,43 @@ repeat237:
 	VMOVUPS.Z    192(SI)(BX*2), K1, Z24
 	VADDPS       Z24, Z23, Z23
 
-skip238:
+skip262:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip263
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z24
+	VADDPS    Z24, Z0, Z0
+	VADDPS    Z24, Z4, Z4
+	VADDPS    Z24, Z8, Z8
+	VADDPS    Z24, Z12, Z12
+	VADDPS    Z24, Z16, Z16
+	VADDPS    Z24, Z20, Z20
+	VMOVUPS   64(DI), Z24
+	VADDPS    Z24, Z1, Z1
+	VADDPS    Z24, Z5, Z5
+	VADDPS    Z24, Z9, Z9
+	VADDPS    Z24, Z13, Z13
+	VADDPS    Z24, Z17, Z17
+	VADDPS    Z24, Z21, Z21
+	VMOVUPS   128(DI), Z24
+	VADDPS    Z24, Z2, Z2
+	VADDPS    Z24, Z6, Z6
+	VADDPS    Z24, Z10, Z10
+	VADDPS    Z24, Z14, Z14
+	VADDPS    Z24, Z18, Z18
+	VADDPS    Z24, Z22, Z22
+	VMOVUPS.Z 192(DI), K1, Z24
+	VADDPS    Z24, Z3, Z3
+	VADDPS    Z24, Z7, Z7
+	VADDPS    Z24, Z11, Z11
+	VADDPS    Z24, Z15, Z15
+	VADDPS    Z24, Z19, Z19
+	VADDPS    Z24, Z23, Z23
+
+skip263:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -6223,18 +6613,18 @@ skip238:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat236
+	JNZ     repeat260
 	VZEROUPPER
 	RET
 
-skip235:
+skip259:
 	CMPQ CX, $0x00000020
-	JNE  skip239
+	JNE  skip264
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat240:
+repeat265:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6287,7 +6677,7 @@ repeat240:
 	VXORPS     Z17, Z17, Z17
 	MOVQ       depth+16(FP), R11
 
-repeat241:
+repeat266:
 	VMOVUPS      (BX), Z18
 	VMOVUPS      64(BX), Z19
 	VMOVUPS      128(BX), Z20
@@ -6319,7 +6709,7 @@ repeat241:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat241
+	JNZ          repeat266
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6332,7 +6722,7 @@ repeat241:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip242
+	JEQ          skip267
 	VMOVUPS      (CX), Z18
 	VADDPS       Z18, Z0, Z0
 	VMOVUPS      64(CX), Z18
@@ -6370,7 +6760,36 @@ repeat241:
 	VMOVUPS.Z    128(SI)(BX*2), K1, Z18
 	VADDPS       Z18, Z17, Z17
 
-skip242:
+skip267:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip268
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z18
+	VADDPS    Z18, Z0, Z0
+	VADDPS    Z18, Z3, Z3
+	VADDPS    Z18, Z6, Z6
+	VADDPS    Z18, Z9, Z9
+	VADDPS    Z18, Z12, Z12
+	VADDPS    Z18, Z15, Z15
+	VMOVUPS   64(DI), Z18
+	VADDPS    Z18, Z1, Z1
+	VADDPS    Z18, Z4, Z4
+	VADDPS    Z18, Z7, Z7
+	VADDPS    Z18, Z10, Z10
+	VADDPS    Z18, Z13, Z13
+	VADDPS    Z18, Z16, Z16
+	VMOVUPS.Z 128(DI), K1, Z18
+	VADDPS    Z18, Z2, Z2
+	VADDPS    Z18, Z5, Z5
+	VADDPS    Z18, Z8, Z8
+	VADDPS    Z18, Z11, Z11
+	VADDPS    Z18, Z14, Z14
+	VADDPS    Z18, Z17, Z17
+
+skip268:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -6394,18 +6813,18 @@ skip242:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat240
+	JNZ     repeat265
 	VZEROUPPER
 	RET
 
-skip239:
+skip264:
 	CMPQ CX, $0x00000010
-	JNE  skip243
+	JNE  skip269
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat244:
+repeat270:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6446,7 +6865,7 @@ repeat244:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat245:
+repeat271:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VBROADCASTSS (SI), Z14
@@ -6471,7 +6890,7 @@ repeat245:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat245
+	JNZ          repeat271
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6484,7 +6903,7 @@ repeat245:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip246
+	JEQ          skip272
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z12
@@ -6510,7 +6929,29 @@ repeat245:
 	VMOVUPS.Z    64(SI)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip246:
+skip272:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip273
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z12
+	VADDPS    Z12, Z0, Z0
+	VADDPS    Z12, Z2, Z2
+	VADDPS    Z12, Z4, Z4
+	VADDPS    Z12, Z6, Z6
+	VADDPS    Z12, Z8, Z8
+	VADDPS    Z12, Z10, Z10
+	VMOVUPS.Z 64(DI), K1, Z12
+	VADDPS    Z12, Z1, Z1
+	VADDPS    Z12, Z3, Z3
+	VADDPS    Z12, Z5, Z5
+	VADDPS    Z12, Z7, Z7
+	VADDPS    Z12, Z9, Z9
+	VADDPS    Z12, Z11, Z11
+
+skip273:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -6528,18 +6969,18 @@ skip246:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat244
+	JNZ     repeat270
 	VZEROUPPER
 	RET
 
-skip243:
+skip269:
 	CMPQ CX, $0x00000000
-	JNE  skip247
+	JNE  skip274
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat248:
+repeat275:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6568,7 +7009,7 @@ repeat248:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R11
 
-repeat249:
+repeat276:
 	VMOVUPS      (BX), Z6
 	VBROADCASTSS (SI), Z7
 	VFMADD231PS  Z6, Z7, Z0
@@ -6586,7 +7027,7 @@ repeat249:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat249
+	JNZ          repeat276
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6599,7 +7040,7 @@ repeat249:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip250
+	JEQ          skip277
 	VMOVUPS.Z    (CX), K1, Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z6
@@ -6613,7 +7054,22 @@ repeat249:
 	VMOVUPS.Z    (SI)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip250:
+skip277:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip278
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS.Z (DI), K1, Z6
+	VADDPS    Z6, Z0, Z0
+	VADDPS    Z6, Z1, Z1
+	VADDPS    Z6, Z2, Z2
+	VADDPS    Z6, Z3, Z3
+	VADDPS    Z6, Z4, Z4
+	VADDPS    Z6, Z5, Z5
+
+skip278:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -6625,21 +7081,21 @@ skip250:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat248
+	JNZ     repeat275
 	VZEROUPPER
 	RET
 
-skip247:
-skip234:
+skip274:
+skip258:
 	CMPQ AX, $0x00000005
-	JNE  skip251
+	JNE  skip279
 	CMPQ CX, $0x00000030
-	JNE  skip252
+	JNE  skip280
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat253:
+repeat281:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6696,7 +7152,7 @@ repeat253:
 	VXORPS     Z19, Z19, Z19
 	MOVQ       depth+16(FP), R11
 
-repeat254:
+repeat282:
 	VMOVUPS      (BX), Z20
 	VMOVUPS      64(BX), Z21
 	VMOVUPS      128(BX), Z22
@@ -6730,7 +7186,7 @@ repeat254:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat254
+	JNZ          repeat282
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6743,7 +7199,7 @@ repeat254:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip255
+	JEQ          skip283
 	VMOVUPS      (CX), Z20
 	VADDPS       Z20, Z0, Z0
 	VMOVUPS      64(CX), Z20
@@ -6785,7 +7241,39 @@ repeat254:
 	VMOVUPS.Z    192(SI)(BX*1), K1, Z20
 	VADDPS       Z20, Z19, Z19
 
-skip255:
+skip283:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip284
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z20
+	VADDPS    Z20, Z0, Z0
+	VADDPS    Z20, Z4, Z4
+	VADDPS    Z20, Z8, Z8
+	VADDPS    Z20, Z12, Z12
+	VADDPS    Z20, Z16, Z16
+	VMOVUPS   64(DI), Z20
+	VADDPS    Z20, Z1, Z1
+	VADDPS    Z20, Z5, Z5
+	VADDPS    Z20, Z9, Z9
+	VADDPS    Z20, Z13, Z13
+	VADDPS    Z20, Z17, Z17
+	VMOVUPS   128(DI), Z20
+	VADDPS    Z20, Z2, Z2
+	VADDPS    Z20, Z6, Z6
+	VADDPS    Z20, Z10, Z10
+	VADDPS    Z20, Z14, Z14
+	VADDPS    Z20, Z18, Z18
+	VMOVUPS.Z 192(DI), K1, Z20
+	VADDPS    Z20, Z3, Z3
+	VADDPS    Z20, Z7, Z7
+	VADDPS    Z20, Z11, Z11
+	VADDPS    Z20, Z15, Z15
+	VADDPS    Z20, Z19, Z19
+
+skip284:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -6811,18 +7299,18 @@ skip255:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat253
+	JNZ     repeat281
 	VZEROUPPER
 	RET
 
-skip252:
+skip280:
 	CMPQ CX, $0x00000020
-	JNE  skip256
+	JNE  skip285
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat257:
+repeat286:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6869,7 +7357,7 @@ repeat257:
 	VXORPS     Z14, Z14, Z14
 	MOVQ       depth+16(FP), R11
 
-repeat258:
+repeat287:
 	VMOVUPS      (BX), Z15
 	VMOVUPS      64(BX), Z16
 	VMOVUPS      128(BX), Z17
@@ -6897,7 +7385,7 @@ repeat258:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat258
+	JNZ          repeat287
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6910,7 +7398,7 @@ repeat258:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip259
+	JEQ          skip288
 	VMOVUPS      (CX), Z15
 	VADDPS       Z15, Z0, Z0
 	VMOVUPS      64(CX), Z15
@@ -6942,7 +7430,33 @@ repeat258:
 	VMOVUPS.Z    128(SI)(BX*1), K1, Z15
 	VADDPS       Z15, Z14, Z14
 
-skip259:
+skip288:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip289
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z15
+	VADDPS    Z15, Z0, Z0
+	VADDPS    Z15, Z3, Z3
+	VADDPS    Z15, Z6, Z6
+	VADDPS    Z15, Z9, Z9
+	VADDPS    Z15, Z12, Z12
+	VMOVUPS   64(DI), Z15
+	VADDPS    Z15, Z1, Z1
+	VADDPS    Z15, Z4, Z4
+	VADDPS    Z15, Z7, Z7
+	VADDPS    Z15, Z10, Z10
+	VADDPS    Z15, Z13, Z13
+	VMOVUPS.Z 128(DI), K1, Z15
+	VADDPS    Z15, Z2, Z2
+	VADDPS    Z15, Z5, Z5
+	VADDPS    Z15, Z8, Z8
+	VADDPS    Z15, Z11, Z11
+	VADDPS    Z15, Z14, Z14
+
+skip289:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -6963,18 +7477,18 @@ skip259:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat257
+	JNZ     repeat286
 	VZEROUPPER
 	RET
 
-skip256:
+skip285:
 	CMPQ CX, $0x00000010
-	JNE  skip260
+	JNE  skip290
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat261:
+repeat291:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7011,7 +7525,7 @@ repeat261:
 	VXORPS     Z9, Z9, Z9
 	MOVQ       depth+16(FP), R11
 
-repeat262:
+repeat292:
 	VMOVUPS      (BX), Z10
 	VMOVUPS      64(BX), Z11
 	VBROADCASTSS (SI), Z12
@@ -7033,7 +7547,7 @@ repeat262:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat262
+	JNZ          repeat292
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7046,7 +7560,7 @@ repeat262:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip263
+	JEQ          skip293
 	VMOVUPS      (CX), Z10
 	VADDPS       Z10, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z10
@@ -7068,7 +7582,27 @@ repeat262:
 	VMOVUPS.Z    64(SI)(BX*1), K1, Z10
 	VADDPS       Z10, Z9, Z9
 
-skip263:
+skip293:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip294
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z10
+	VADDPS    Z10, Z0, Z0
+	VADDPS    Z10, Z2, Z2
+	VADDPS    Z10, Z4, Z4
+	VADDPS    Z10, Z6, Z6
+	VADDPS    Z10, Z8, Z8
+	VMOVUPS.Z 64(DI), K1, Z10
+	VADDPS    Z10, Z1, Z1
+	VADDPS    Z10, Z3, Z3
+	VADDPS    Z10, Z5, Z5
+	VADDPS    Z10, Z7, Z7
+	VADDPS    Z10, Z9, Z9
+
+skip294:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -7084,18 +7618,18 @@ skip263:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat261
+	JNZ     repeat291
 	VZEROUPPER
 	RET
 
-skip260:
+skip290:
 	CMPQ CX, $0x00000000
-	JNE  skip264
+	JNE  skip295
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat265:
+repeat296:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7122,7 +7656,7 @@ repeat265:
 	VXORPS     Z4, Z4, Z4
 	MOVQ       depth+16(FP), R11
 
-repeat266:
+repeat297:
 	VMOVUPS      (BX), Z5
 	VBROADCASTSS (SI), Z6
 	VFMADD231PS  Z5, Z6, Z0
@@ -7138,7 +7672,7 @@ repeat266:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat266
+	JNZ          repeat297
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7151,7 +7685,7 @@ repeat266:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip267
+	JEQ          skip298
 	VMOVUPS.Z    (CX), K1, Z5
 	VADDPS       Z5, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z5
@@ -7163,7 +7697,21 @@ repeat266:
 	VMOVUPS.Z    (SI)(BX*1), K1, Z5
 	VADDPS       Z5, Z4, Z4
 
-skip267:
+skip298:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip299
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS.Z (DI), K1, Z5
+	VADDPS    Z5, Z0, Z0
+	VADDPS    Z5, Z1, Z1
+	VADDPS    Z5, Z2, Z2
+	VADDPS    Z5, Z3, Z3
+	VADDPS    Z5, Z4, Z4
+
+skip299:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -7174,21 +7722,21 @@ skip267:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat265
+	JNZ     repeat296
 	VZEROUPPER
 	RET
 
-skip264:
-skip251:
+skip295:
+skip279:
 	CMPQ AX, $0x00000004
-	JNE  skip268
+	JNE  skip300
 	CMPQ CX, $0x00000030
-	JNE  skip269
+	JNE  skip301
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat270:
+repeat302:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7237,7 +7785,7 @@ repeat270:
 	VXORPS     Z15, Z15, Z15
 	MOVQ       depth+16(FP), R11
 
-repeat271:
+repeat303:
 	VMOVUPS      (BX), Z16
 	VMOVUPS      64(BX), Z17
 	VMOVUPS      128(BX), Z18
@@ -7266,7 +7814,7 @@ repeat271:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat271
+	JNZ          repeat303
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7279,7 +7827,7 @@ repeat271:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip272
+	JEQ          skip304
 	VMOVUPS      (CX), Z16
 	VADDPS       Z16, Z0, Z0
 	VMOVUPS      64(CX), Z16
@@ -7313,7 +7861,35 @@ repeat271:
 	VMOVUPS.Z    192(SI), K1, Z16
 	VADDPS       Z16, Z15, Z15
 
-skip272:
+skip304:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip305
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z16
+	VADDPS    Z16, Z0, Z0
+	VADDPS    Z16, Z4, Z4
+	VADDPS    Z16, Z8, Z8
+	VADDPS    Z16, Z12, Z12
+	VMOVUPS   64(DI), Z16
+	VADDPS    Z16, Z1, Z1
+	VADDPS    Z16, Z5, Z5
+	VADDPS    Z16, Z9, Z9
+	VADDPS    Z16, Z13, Z13
+	VMOVUPS   128(DI), Z16
+	VADDPS    Z16, Z2, Z2
+	VADDPS    Z16, Z6, Z6
+	VADDPS    Z16, Z10, Z10
+	VADDPS    Z16, Z14, Z14
+	VMOVUPS.Z 192(DI), K1, Z16
+	VADDPS    Z16, Z3, Z3
+	VADDPS    Z16, Z7, Z7
+	VADDPS    Z16, Z11, Z11
+	VADDPS    Z16, Z15, Z15
+
+skip305:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -7335,18 +7911,18 @@ skip272:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat270
+	JNZ     repeat302
 	VZEROUPPER
 	RET
 
-skip269:
+skip301:
 	CMPQ CX, $0x00000020
-	JNE  skip273
+	JNE  skip306
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat274:
+repeat307:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7387,7 +7963,7 @@ repeat274:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat275:
+repeat308:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -7411,7 +7987,7 @@ repeat275:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat275
+	JNZ          repeat308
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7424,7 +8000,7 @@ repeat275:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip276
+	JEQ          skip309
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -7450,7 +8026,30 @@ repeat275:
 	VMOVUPS.Z    128(SI), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip276:
+skip309:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip310
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z12
+	VADDPS    Z12, Z0, Z0
+	VADDPS    Z12, Z3, Z3
+	VADDPS    Z12, Z6, Z6
+	VADDPS    Z12, Z9, Z9
+	VMOVUPS   64(DI), Z12
+	VADDPS    Z12, Z1, Z1
+	VADDPS    Z12, Z4, Z4
+	VADDPS    Z12, Z7, Z7
+	VADDPS    Z12, Z10, Z10
+	VMOVUPS.Z 128(DI), K1, Z12
+	VADDPS    Z12, Z2, Z2
+	VADDPS    Z12, Z5, Z5
+	VADDPS    Z12, Z8, Z8
+	VADDPS    Z12, Z11, Z11
+
+skip310:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -7468,18 +8067,18 @@ skip276:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat274
+	JNZ     repeat307
 	VZEROUPPER
 	RET
 
-skip273:
+skip306:
 	CMPQ CX, $0x00000010
-	JNE  skip277
+	JNE  skip311
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat278:
+repeat312:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7512,7 +8111,7 @@ repeat278:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R11
 
-repeat279:
+repeat313:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VBROADCASTSS (SI), Z10
@@ -7531,7 +8130,7 @@ repeat279:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat279
+	JNZ          repeat313
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7544,7 +8143,7 @@ repeat279:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip280
+	JEQ          skip314
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z8
@@ -7562,7 +8161,25 @@ repeat279:
 	VMOVUPS.Z    64(SI), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip280:
+skip314:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip315
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z8
+	VADDPS    Z8, Z0, Z0
+	VADDPS    Z8, Z2, Z2
+	VADDPS    Z8, Z4, Z4
+	VADDPS    Z8, Z6, Z6
+	VMOVUPS.Z 64(DI), K1, Z8
+	VADDPS    Z8, Z1, Z1
+	VADDPS    Z8, Z3, Z3
+	VADDPS    Z8, Z5, Z5
+	VADDPS    Z8, Z7, Z7
+
+skip315:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -7576,18 +8193,18 @@ skip280:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat278
+	JNZ     repeat312
 	VZEROUPPER
 	RET
 
-skip277:
+skip311:
 	CMPQ CX, $0x00000000
-	JNE  skip281
+	JNE  skip316
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat282:
+repeat317:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7612,7 +8229,7 @@ repeat282:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R11
 
-repeat283:
+repeat318:
 	VMOVUPS      (BX), Z4
 	VBROADCASTSS (SI), Z5
 	VFMADD231PS  Z4, Z5, Z0
@@ -7626,7 +8243,7 @@ repeat283:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat283
+	JNZ          repeat318
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7639,7 +8256,7 @@ repeat283:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip284
+	JEQ          skip319
 	VMOVUPS.Z    (CX), K1, Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z4
@@ -7649,7 +8266,20 @@ repeat283:
 	VMOVUPS.Z    (SI), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip284:
+skip319:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip320
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS.Z (DI), K1, Z4
+	VADDPS    Z4, Z0, Z0
+	VADDPS    Z4, Z1, Z1
+	VADDPS    Z4, Z2, Z2
+	VADDPS    Z4, Z3, Z3
+
+skip320:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -7659,21 +8289,21 @@ skip284:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat282
+	JNZ     repeat317
 	VZEROUPPER
 	RET
 
-skip281:
-skip268:
+skip316:
+skip300:
 	CMPQ AX, $0x00000003
-	JNE  skip285
+	JNE  skip321
 	CMPQ CX, $0x00000030
-	JNE  skip286
+	JNE  skip322
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat287:
+repeat323:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -7710,7 +8340,7 @@ repeat287:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R10
 
-repeat288:
+repeat324:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -7733,7 +8363,7 @@ repeat288:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat288
+	JNZ          repeat324
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -7744,7 +8374,7 @@ repeat288:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip289
+	JEQ          skip325
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -7770,7 +8400,31 @@ repeat288:
 	VMOVUPS.Z    192(CX)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip289:
+skip325:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip326
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z12
+	VADDPS    Z12, Z0, Z0
+	VADDPS    Z12, Z4, Z4
+	VADDPS    Z12, Z8, Z8
+	VMOVUPS   64(SI), Z12
+	VADDPS    Z12, Z1, Z1
+	VADDPS    Z12, Z5, Z5
+	VADDPS    Z12, Z9, Z9
+	VMOVUPS   128(SI), Z12
+	VADDPS    Z12, Z2, Z2
+	VADDPS    Z12, Z6, Z6
+	VADDPS    Z12, Z10, Z10
+	VMOVUPS.Z 192(SI), K1, Z12
+	VADDPS    Z12, Z3, Z3
+	VADDPS    Z12, Z7, Z7
+	VADDPS    Z12, Z11, Z11
+
+skip326:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -7788,18 +8442,18 @@ skip289:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat287
+	JNZ     repeat323
 	VZEROUPPER
 	RET
 
-skip286:
+skip322:
 	CMPQ CX, $0x00000020
-	JNE  skip290
+	JNE  skip327
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat291:
+repeat328:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -7830,7 +8484,7 @@ repeat291:
 	VXORPS     Z8, Z8, Z8
 	MOVQ       depth+16(FP), R10
 
-repeat292:
+repeat329:
 	VMOVUPS      (BX), Z9
 	VMOVUPS      64(BX), Z10
 	VMOVUPS      128(BX), Z11
@@ -7849,7 +8503,7 @@ repeat292:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat292
+	JNZ          repeat329
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -7860,7 +8514,7 @@ repeat292:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip293
+	JEQ          skip330
 	VMOVUPS      (CX), Z9
 	VADDPS       Z9, Z0, Z0
 	VMOVUPS      64(CX), Z9
@@ -7880,7 +8534,27 @@ repeat292:
 	VMOVUPS.Z    128(CX)(BX*2), K1, Z9
 	VADDPS       Z9, Z8, Z8
 
-skip293:
+skip330:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip331
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z9
+	VADDPS    Z9, Z0, Z0
+	VADDPS    Z9, Z3, Z3
+	VADDPS    Z9, Z6, Z6
+	VMOVUPS   64(SI), Z9
+	VADDPS    Z9, Z1, Z1
+	VADDPS    Z9, Z4, Z4
+	VADDPS    Z9, Z7, Z7
+	VMOVUPS.Z 128(SI), K1, Z9
+	VADDPS    Z9, Z2, Z2
+	VADDPS    Z9, Z5, Z5
+	VADDPS    Z9, Z8, Z8
+
+skip331:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -7895,18 +8569,18 @@ skip293:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat291
+	JNZ     repeat328
 	VZEROUPPER
 	RET
 
-skip290:
+skip327:
 	CMPQ CX, $0x00000010
-	JNE  skip294
+	JNE  skip332
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat295:
+repeat333:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -7931,7 +8605,7 @@ repeat295:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat296:
+repeat334:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VBROADCASTSS (SI), Z8
@@ -7946,7 +8620,7 @@ repeat296:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat296
+	JNZ          repeat334
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -7957,7 +8631,7 @@ repeat296:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip297
+	JEQ          skip335
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z6
@@ -7971,7 +8645,23 @@ repeat296:
 	VMOVUPS.Z    64(CX)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip297:
+skip335:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip336
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z6
+	VADDPS    Z6, Z0, Z0
+	VADDPS    Z6, Z2, Z2
+	VADDPS    Z6, Z4, Z4
+	VMOVUPS.Z 64(SI), K1, Z6
+	VADDPS    Z6, Z1, Z1
+	VADDPS    Z6, Z3, Z3
+	VADDPS    Z6, Z5, Z5
+
+skip336:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -7983,18 +8673,18 @@ skip297:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat295
+	JNZ     repeat333
 	VZEROUPPER
 	RET
 
-skip294:
+skip332:
 	CMPQ CX, $0x00000000
-	JNE  skip298
+	JNE  skip337
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat299:
+repeat338:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8013,7 +8703,7 @@ repeat299:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R10
 
-repeat300:
+repeat339:
 	VMOVUPS      (BX), Z3
 	VBROADCASTSS (SI), Z4
 	VFMADD231PS  Z3, Z4, Z0
@@ -8024,7 +8714,7 @@ repeat300:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat300
+	JNZ          repeat339
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8035,7 +8725,7 @@ repeat300:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip301
+	JEQ          skip340
 	VMOVUPS.Z    (CX), K1, Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z3
@@ -8043,7 +8733,19 @@ repeat300:
 	VMOVUPS.Z    (CX)(BX*2), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip301:
+skip340:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip341
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS.Z (SI), K1, Z3
+	VADDPS    Z3, Z0, Z0
+	VADDPS    Z3, Z1, Z1
+	VADDPS    Z3, Z2, Z2
+
+skip341:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -8052,21 +8754,21 @@ skip301:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat299
+	JNZ     repeat338
 	VZEROUPPER
 	RET
 
-skip298:
-skip285:
+skip337:
+skip321:
 	CMPQ AX, $0x00000002
-	JNE  skip302
+	JNE  skip342
 	CMPQ CX, $0x00000030
-	JNE  skip303
+	JNE  skip343
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat304:
+repeat344:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8095,7 +8797,7 @@ repeat304:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R10
 
-repeat305:
+repeat345:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VMOVUPS      128(BX), Z10
@@ -8113,7 +8815,7 @@ repeat305:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat305
+	JNZ          repeat345
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8124,7 +8826,7 @@ repeat305:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip306
+	JEQ          skip346
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS      64(CX), Z8
@@ -8142,7 +8844,27 @@ repeat305:
 	VMOVUPS.Z    192(CX)(BX*1), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip306:
+skip346:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip347
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z8
+	VADDPS    Z8, Z0, Z0
+	VADDPS    Z8, Z4, Z4
+	VMOVUPS   64(SI), Z8
+	VADDPS    Z8, Z1, Z1
+	VADDPS    Z8, Z5, Z5
+	VMOVUPS   128(SI), Z8
+	VADDPS    Z8, Z2, Z2
+	VADDPS    Z8, Z6, Z6
+	VMOVUPS.Z 192(SI), K1, Z8
+	VADDPS    Z8, Z3, Z3
+	VADDPS    Z8, Z7, Z7
+
+skip347:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -8156,18 +8878,18 @@ skip306:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat304
+	JNZ     repeat344
 	VZEROUPPER
 	RET
 
-skip303:
+skip343:
 	CMPQ CX, $0x00000020
-	JNE  skip307
+	JNE  skip348
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat308:
+repeat349:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8192,7 +8914,7 @@ repeat308:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat309:
+repeat350:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VMOVUPS      128(BX), Z8
@@ -8207,7 +8929,7 @@ repeat309:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat309
+	JNZ          repeat350
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8218,7 +8940,7 @@ repeat309:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip310
+	JEQ          skip351
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS      64(CX), Z6
@@ -8232,7 +8954,24 @@ repeat309:
 	VMOVUPS.Z    128(CX)(BX*1), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip310:
+skip351:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip352
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z6
+	VADDPS    Z6, Z0, Z0
+	VADDPS    Z6, Z3, Z3
+	VMOVUPS   64(SI), Z6
+	VADDPS    Z6, Z1, Z1
+	VADDPS    Z6, Z4, Z4
+	VMOVUPS.Z 128(SI), K1, Z6
+	VADDPS    Z6, Z2, Z2
+	VADDPS    Z6, Z5, Z5
+
+skip352:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8244,18 +8983,18 @@ skip310:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat308
+	JNZ     repeat349
 	VZEROUPPER
 	RET
 
-skip307:
+skip348:
 	CMPQ CX, $0x00000010
-	JNE  skip311
+	JNE  skip353
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat312:
+repeat354:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8276,7 +9015,7 @@ repeat312:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R10
 
-repeat313:
+repeat355:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VBROADCASTSS (SI), Z6
@@ -8288,7 +9027,7 @@ repeat313:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat313
+	JNZ          repeat355
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8299,7 +9038,7 @@ repeat313:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip314
+	JEQ          skip356
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z4
@@ -8309,7 +9048,21 @@ repeat313:
 	VMOVUPS.Z    64(CX)(BX*1), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip314:
+skip356:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip357
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z4
+	VADDPS    Z4, Z0, Z0
+	VADDPS    Z4, Z2, Z2
+	VMOVUPS.Z 64(SI), K1, Z4
+	VADDPS    Z4, Z1, Z1
+	VADDPS    Z4, Z3, Z3
+
+skip357:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -8319,18 +9072,18 @@ skip314:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat312
+	JNZ     repeat354
 	VZEROUPPER
 	RET
 
-skip311:
+skip353:
 	CMPQ CX, $0x00000000
-	JNE  skip315
+	JNE  skip358
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat316:
+repeat359:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8347,7 +9100,7 @@ repeat316:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R10
 
-repeat317:
+repeat360:
 	VMOVUPS      (BX), Z2
 	VBROADCASTSS (SI), Z3
 	VFMADD231PS  Z2, Z3, Z0
@@ -8356,7 +9109,7 @@ repeat317:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat317
+	JNZ          repeat360
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8367,13 +9120,24 @@ repeat317:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip318
+	JEQ          skip361
 	VMOVUPS.Z    (CX), K1, Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip318:
+skip361:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip362
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS.Z (SI), K1, Z2
+	VADDPS    Z2, Z0, Z0
+	VADDPS    Z2, Z1, Z1
+
+skip362:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	MOVQ    bPanel+72(FP), BX
@@ -8381,21 +9145,21 @@ skip318:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat316
+	JNZ     repeat359
 	VZEROUPPER
 	RET
 
-skip315:
-skip302:
+skip358:
+skip342:
 	CMPQ AX, $0x00000001
-	JNE  skip319
+	JNE  skip363
 	CMPQ CX, $0x00000030
-	JNE  skip320
+	JNE  skip364
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat321:
+repeat365:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8416,7 +9180,7 @@ repeat321:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R9
 
-repeat322:
+repeat366:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VMOVUPS      128(BX), Z6
@@ -8429,7 +9193,7 @@ repeat322:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat322
+	JNZ          repeat366
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -8440,7 +9204,7 @@ repeat322:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip323
+	JEQ          skip367
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS      64(CX), Z4
@@ -8450,7 +9214,23 @@ repeat322:
 	VMOVUPS.Z    192(CX), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip323:
+skip367:
+	MOVQ      bias+104(FP), BX
+	CMPQ      BX, $0x00000000
+	JEQ       skip368
+	ADDQ      CX, BX
+	MOVQ      c+80(FP), SI
+	SUBQ      SI, BX
+	VMOVUPS   (BX), Z4
+	VADDPS    Z4, Z0, Z0
+	VMOVUPS   64(BX), Z4
+	VADDPS    Z4, Z1, Z1
+	VMOVUPS   128(BX), Z4
+	VADDPS    Z4, Z2, Z2
+	VMOVUPS.Z 192(BX), K1, Z4
+	VADDPS    Z4, Z3, Z3
+
+skip368:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -8460,18 +9240,18 @@ skip323:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat321
+	JNZ     repeat365
 	VZEROUPPER
 	RET
 
-skip320:
+skip364:
 	CMPQ CX, $0x00000020
-	JNE  skip324
+	JNE  skip369
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat325:
+repeat370:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8490,7 +9270,7 @@ repeat325:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R9
 
-repeat326:
+repeat371:
 	VMOVUPS      (BX), Z3
 	VMOVUPS      64(BX), Z4
 	VMOVUPS      128(BX), Z5
@@ -8501,7 +9281,7 @@ repeat326:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat326
+	JNZ          repeat371
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -8512,7 +9292,7 @@ repeat326:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip327
+	JEQ          skip372
 	VMOVUPS      (CX), Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS      64(CX), Z3
@@ -8520,7 +9300,21 @@ repeat326:
 	VMOVUPS.Z    128(CX), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip327:
+skip372:
+	MOVQ      bias+104(FP), BX
+	CMPQ      BX, $0x00000000
+	JEQ       skip373
+	ADDQ      CX, BX
+	MOVQ      c+80(FP), SI
+	SUBQ      SI, BX
+	VMOVUPS   (BX), Z3
+	VADDPS    Z3, Z0, Z0
+	VMOVUPS   64(BX), Z3
+	VADDPS    Z3, Z1, Z1
+	VMOVUPS.Z 128(BX), K1, Z3
+	VADDPS    Z3, Z2, Z2
+
+skip373:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8529,18 +9323,18 @@ skip327:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat325
+	JNZ     repeat370
 	VZEROUPPER
 	RET
 
-skip324:
+skip369:
 	CMPQ CX, $0x00000010
-	JNE  skip328
+	JNE  skip374
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat329:
+repeat375:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8557,7 +9351,7 @@ repeat329:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R9
 
-repeat330:
+repeat376:
 	VMOVUPS      (BX), Z2
 	VMOVUPS      64(BX), Z3
 	VBROADCASTSS (SI), Z4
@@ -8566,7 +9360,7 @@ repeat330:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat330
+	JNZ          repeat376
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -8577,13 +9371,25 @@ repeat330:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip331
+	JEQ          skip377
 	VMOVUPS      (CX), Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip331:
+skip377:
+	MOVQ      bias+104(FP), BX
+	CMPQ      BX, $0x00000000
+	JEQ       skip378
+	ADDQ      CX, BX
+	MOVQ      c+80(FP), SI
+	SUBQ      SI, BX
+	VMOVUPS   (BX), Z2
+	VADDPS    Z2, Z0, Z0
+	VMOVUPS.Z 64(BX), K1, Z2
+	VADDPS    Z2, Z1, Z1
+
+skip378:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	MOVQ    bPanel+72(FP), BX
@@ -8591,18 +9397,18 @@ skip331:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat329
+	JNZ     repeat375
 	VZEROUPPER
 	RET
 
-skip328:
+skip374:
 	CMPQ CX, $0x00000000
-	JNE  skip332
+	JNE  skip379
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat333:
+repeat380:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8617,14 +9423,14 @@ repeat333:
 	VXORPS     Z0, Z0, Z0
 	MOVQ       depth+16(FP), R9
 
-repeat334:
+repeat381:
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS (SI), Z2
 	VFMADD231PS  Z1, Z2, Z0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat334
+	JNZ          repeat381
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -8635,23 +9441,33 @@ repeat334:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip335
+	JEQ          skip382
 	VMOVUPS.Z    (CX), K1, Z1
 	VADDPS       Z1, Z0, Z0
 
-skip335:
+skip382:
+	MOVQ      bias+104(FP), BX
+	CMPQ      BX, $0x00000000
+	JEQ       skip383
+	ADDQ      CX, BX
+	MOVQ      c+80(FP), SI
+	SUBQ      SI, BX
+	VMOVUPS.Z (BX), K1, Z1
+	VADDPS    Z1, Z0, Z0
+
+skip383:
 	VMOVUPS Z0, K1, (CX)
 	MOVQ    bPanel+72(FP), BX
 	SHLQ    $0x02, BX
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat333
+	JNZ     repeat380
 	VZEROUPPER
 	RET
 
-skip332:
-skip319:
+skip379:
+skip363:
 	RET
 
 // func dotsAVX512(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
@@ -8659,7 +9475,7 @@ skip319:
 TEXT ·dotsAVX512(SB), NOSPLIT, $0-56
 	MOVQ   rows+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JNE    skip336
+	JNE    skip384
 	MOVQ   a+16(FP), CX
 	MOVQ   aRow+24(FP), DX
 	SHLQ   $0x02, DX
@@ -8674,9 +9490,9 @@ TEXT ·dotsAVX512(SB), NOSPLIT, $0-56
 	VXORPS Z3, Z3, Z3
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000010
-	JLT    done338
+	JLT    done386
 
-while337:
+while385:
 	VMOVUPS     (CX), Z4
 	VMOVUPS     (DX), Z5
 	VFMADD231PS Z5, Z4, Z0
@@ -8691,11 +9507,11 @@ while337:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, DI
 	CMPQ        DI, $0x00000010
-	JGE         while337
+	JGE         while385
 
-done338:
+done386:
 	CMPQ        DI, $0x00000000
-	JEQ         skip339
+	JEQ         skip387
 	XORL        R8, R8
 	BTSQ        DI, R8
 	DECQ        R8
@@ -8710,7 +9526,7 @@ done338:
 	VMOVUPS.Z   (SI), K1, Z5
 	VFMADD231PS Z5, Z4, Z3
 
-skip339:
+skip387:
 	MOVQ       out+48(FP), CX
 	VSHUFF32X4 $0x4e, Z0, Z0, Z4
 	VADDPS     Z4, Z0, Z0
@@ -8749,9 +9565,9 @@ skip339:
 	VADDPS     Z1, Z0, Z0
 	VMOVSS     X0, 12(CX)
 
-skip336:
+skip384:
 	CMPQ   AX, $0x00000002
-	JNE    skip340
+	JNE    skip388
 	MOVQ   a+16(FP), AX
 	MOVQ   aRow+24(FP), CX
 	SHLQ   $0x02, CX
@@ -8770,9 +9586,9 @@ skip336:
 	VXORPS Z7, Z7, Z7
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000010
-	JLT    done342
+	JLT    done390
 
-while341:
+while389:
 	VMOVUPS     (AX), Z8
 	VMOVUPS     (AX)(CX*1), Z9
 	VMOVUPS     (DX), Z10
@@ -8792,11 +9608,11 @@ while341:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, DI
 	CMPQ        DI, $0x00000010
-	JGE         while341
+	JGE         while389
 
-done342:
+done390:
 	CMPQ        DI, $0x00000000
-	JEQ         skip343
+	JEQ         skip391
 	XORL        R8, R8
 	BTSQ        DI, R8
 	DECQ        R8
@@ -8816,7 +9632,7 @@ done342:
 	VFMADD231PS Z10, Z8, Z3
 	VFMADD231PS Z10, Z9, Z7
 
-skip343:
+skip391:
 	MOVQ       out+48(FP), AX
 	VSHUFF32X4 $0x4e, Z0, Z0, Z8
 	VADDPS     Z8, Z0, Z0
@@ -8891,7 +9707,7 @@ skip343:
 	VADDPS     Z1, Z0, Z0
 	VMOVSS     X0, 28(AX)
 
-skip340:
+skip388:
 	VZEROUPPER
 	RET
 
@@ -8907,14 +9723,14 @@ TEXT ·copyRowsAVX512(SB), NOSPLIT, $0-48
 	MOVQ columns+8(FP), SI
 	MOVQ rows+0(FP), DI
 
-repeat344:
+repeat392:
 	MOVQ AX, R8
 	MOVQ DX, R9
 	MOVQ SI, R10
 	CMPQ R10, $0x00000040
-	JLT  done346
+	JLT  done394
 
-while345:
+while393:
 	VMOVUPS (R9), Z0
 	VMOVUPS Z0, (R8)
 	VMOVUPS 64(R9), Z0
@@ -8927,24 +9743,24 @@ while345:
 	ADDQ    $0x00000100, R9
 	SUBQ    $0x00000040, R10
 	CMPQ    R10, $0x00000040
-	JGE     while345
+	JGE     while393
 
-done346:
+done394:
 	CMPQ R10, $0x00000010
-	JLT  done348
+	JLT  done396
 
-while347:
+while395:
 	VMOVUPS (R9), Z0
 	VMOVUPS Z0, (R8)
 	ADDQ    $0x00000040, R8
 	ADDQ    $0x00000040, R9
 	SUBQ    $0x00000010, R10
 	CMPQ    R10, $0x00000010
-	JGE     while347
+	JGE     while395
 
-done348:
+done396:
 	CMPQ      R10, $0x00000000
-	JEQ       skip349
+	JEQ       skip397
 	XORL      R11, R11
 	BTSQ      R10, R11
 	DECQ      R11
@@ -8952,11 +9768,11 @@ done348:
 	VMOVUPS.Z (R9), K1, Z0
 	VMOVUPS   Z0, (R8)
 
-skip349:
+skip397:
 	ADDQ CX, AX
 	ADDQ BX, DX
 	DECQ DI
-	JNZ  repeat344
+	JNZ  repeat392
 	VZEROUPPER
 	RET
 
@@ -8971,7 +9787,7 @@ TEXT ·transposeAVX512(SB), NOSPLIT, $0-40
 	SHLQ $0x02, BX
 	MOVQ squares+0(FP), SI
 
-repeat350:
+repeat398:
 	MOVQ       DX, DI
 	VMOVUPS    (DI), Z0
 	ADDQ       BX, DI
@@ -9103,7 +9919,7 @@ repeat350:
 	ADDQ       CX, AX
 	ADDQ       $0x00000040, DX
 	DECQ       SI
-	JNZ        repeat350
+	JNZ        repeat398
 	VZEROUPPER
 	RET
 
@@ -9121,9 +9937,9 @@ TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done352
+	JLT     done400
 
-while351:
+while399:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VADDPS  Z1, Z0, Z0
@@ -9133,11 +9949,11 @@ while351:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while351
+	JGE     while399
 
-done352:
+done400:
 	CMPQ      AX, $0x00000000
-	JEQ       skip353
+	JEQ       skip401
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -9147,7 +9963,7 @@ done352:
 	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip353:
+skip401:
 	VZEROUPPER
 	RET
 
@@ -9165,9 +9981,9 @@ TEXT ·subtractAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done355
+	JLT     done403
 
-while354:
+while402:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VSUBPS  Z1, Z0, Z0
@@ -9177,11 +9993,11 @@ while354:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while354
+	JGE     while402
 
-done355:
+done403:
 	CMPQ      AX, $0x00000000
-	JEQ       skip356
+	JEQ       skip404
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -9191,7 +10007,7 @@ done355:
 	VSUBPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip356:
+skip404:
 	VZEROUPPER
 	RET
 
@@ -9209,9 +10025,9 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done358
+	JLT     done406
 
-while357:
+while405:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VMULPS  Z1, Z0, Z0
@@ -9221,11 +10037,11 @@ while357:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while357
+	JGE     while405
 
-done358:
+done406:
 	CMPQ      AX, $0x00000000
-	JEQ       skip359
+	JEQ       skip407
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -9235,7 +10051,7 @@ done358:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip359:
+skip407:
 	VZEROUPPER
 	RET
 
@@ -9253,9 +10069,9 @@ TEXT ·divideAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done361
+	JLT     done409
 
-while360:
+while408:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VDIVPS  Z1, Z0, Z0
@@ -9265,11 +10081,11 @@ while360:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while360
+	JGE     while408
 
-done361:
+done409:
 	CMPQ      AX, $0x00000000
-	JEQ       skip362
+	JEQ       skip410
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -9279,7 +10095,7 @@ done361:
 	VDIVPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip362:
+skip410:
 	VZEROUPPER
 	RET
 
@@ -9297,9 +10113,9 @@ TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done364
+	JLT     done412
 
-while363:
+while411:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits80000000<>+0(SB), Z2
@@ -9317,11 +10133,11 @@ while363:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while363
+	JGE          while411
 
-done364:
+done412:
 	CMPQ         AX, $0x00000000
-	JEQ          skip365
+	JEQ          skip413
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -9339,7 +10155,7 @@ done364:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip365:
+skip413:
 	VZEROUPPER
 	RET
 
@@ -9357,9 +10173,9 @@ TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done367
+	JLT     done415
 
-while366:
+while414:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VMINPS  Z0, Z1, Z2
@@ -9371,11 +10187,11 @@ while366:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while366
+	JGE     while414
 
-done367:
+done415:
 	CMPQ      AX, $0x00000000
-	JEQ       skip368
+	JEQ       skip416
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -9387,7 +10203,7 @@ done367:
 	VORPS     Z2, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip368:
+skip416:
 	VZEROUPPER
 	RET
 
@@ -9401,9 +10217,9 @@ TEXT ·negativeAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done370
+	JLT     done418
 
-while369:
+while417:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
@@ -9412,11 +10228,11 @@ while369:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while369
+	JGE          while417
 
-done370:
+done418:
 	CMPQ         AX, $0x00000000
-	JEQ          skip371
+	JEQ          skip419
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -9426,7 +10242,7 @@ done370:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip371:
+skip419:
 	VZEROUPPER
 	RET
 
@@ -9440,9 +10256,9 @@ TEXT ·absAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done373
+	JLT     done421
 
-while372:
+while420:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -9451,11 +10267,11 @@ while372:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while372
+	JGE          while420
 
-done373:
+done421:
 	CMPQ         AX, $0x00000000
-	JEQ          skip374
+	JEQ          skip422
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -9465,7 +10281,7 @@ done373:
 	VANDPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip374:
+skip422:
 	VZEROUPPER
 	RET
 
@@ -9479,9 +10295,9 @@ TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done376
+	JLT     done424
 
-while375:
+while423:
 	VMOVUPS (DX), Z0
 	VSQRTPS Z0, Z0
 	VMOVUPS Z0, (CX)
@@ -9489,11 +10305,11 @@ while375:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while375
+	JGE     while423
 
-done376:
+done424:
 	CMPQ      AX, $0x00000000
-	JEQ       skip377
+	JEQ       skip425
 	XORL      BX, BX
 	BTSQ      AX, BX
 	DECQ      BX
@@ -9502,7 +10318,7 @@ done376:
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip377:
+skip425:
 	VZEROUPPER
 	RET
 
@@ -9516,9 +10332,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done379
+	JLT     done427
 
-while378:
+while426:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z1
@@ -9559,11 +10375,11 @@ while378:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while378
+	JGE          while426
 
-done379:
+done427:
 	CMPQ         AX, $0x00000000
-	JEQ          skip380
+	JEQ          skip428
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -9605,7 +10421,7 @@ done379:
 	VSCALEFPS    Z2, Z3, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip380:
+skip428:
 	VZEROUPPER
 	RET
 
@@ -9619,9 +10435,9 @@ TEXT ·logAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done382
+	JLT     done430
 
-while381:
+while429:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00800000<>+0(SB), Z1
 	VCMPPS       $0x11, Z1, Z0, K1
@@ -9683,11 +10499,11 @@ while381:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while381
+	JGE          while429
 
-done382:
+done430:
 	CMPQ         AX, $0x00000000
-	JEQ          skip383
+	JEQ          skip431
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -9750,7 +10566,7 @@ done382:
 	VBLENDMPS    Z0, Z10, K2, Z11
 	VMOVUPS      Z11, K1, (CX)
 
-skip383:
+skip431:
 	VZEROUPPER
 	RET
 
@@ -9764,9 +10580,9 @@ TEXT ·tanhAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done385
+	JLT     done433
 
-while384:
+while432:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -9830,11 +10646,11 @@ while384:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while384
+	JGE          while432
 
-done385:
+done433:
 	CMPQ         AX, $0x00000000
-	JEQ          skip386
+	JEQ          skip434
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -9899,7 +10715,7 @@ done385:
 	VXORPS       Z0, Z3, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip386:
+skip434:
 	VZEROUPPER
 	RET
 
@@ -9913,9 +10729,9 @@ TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done388
+	JLT     done436
 
-while387:
+while435:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z1
@@ -9964,11 +10780,11 @@ while387:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while387
+	JGE          while435
 
-done388:
+done436:
 	CMPQ         AX, $0x00000000
-	JEQ          skip389
+	JEQ          skip437
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10018,7 +10834,7 @@ done388:
 	VDIVPS       Z0, Z5, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip389:
+skip437:
 	VZEROUPPER
 	RET
 
@@ -10032,9 +10848,9 @@ TEXT ·erfAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done391
+	JLT     done439
 
-while390:
+while438:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -10114,11 +10930,11 @@ while390:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while390
+	JGE          while438
 
-done391:
+done439:
 	CMPQ         AX, $0x00000000
-	JEQ          skip392
+	JEQ          skip440
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10199,7 +11015,7 @@ done391:
 	VXORPS       Z0, Z3, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip392:
+skip440:
 	VZEROUPPER
 	RET
 
@@ -10213,9 +11029,9 @@ TEXT ·reluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done394
+	JLT     done442
 
-while393:
+while441:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VCMPPS       $0x12, Z1, Z0, K1
@@ -10226,11 +11042,11 @@ while393:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while393
+	JGE          while441
 
-done394:
+done442:
 	CMPQ         AX, $0x00000000
-	JEQ          skip395
+	JEQ          skip443
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10242,7 +11058,7 @@ done394:
 	VBLENDMPS    Z1, Z0, K2, Z3
 	VMOVUPS      Z3, K1, (CX)
 
-skip395:
+skip443:
 	VZEROUPPER
 	RET
 
@@ -10256,9 +11072,9 @@ TEXT ·geluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done397
+	JLT     done445
 
-while396:
+while444:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -10338,11 +11154,11 @@ while396:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while396
+	JGE          while444
 
-done397:
+done445:
 	CMPQ         AX, $0x00000000
-	JEQ          skip398
+	JEQ          skip446
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10423,7 +11239,7 @@ done397:
 	VBLENDMPS    Z2, Z0, K2, Z3
 	VMOVUPS      Z3, K1, (CX)
 
-skip398:
+skip446:
 	VZEROUPPER
 	RET
 
@@ -10441,9 +11257,9 @@ TEXT ·geluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done400
+	JLT     done448
 
-while399:
+while447:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -10527,11 +11343,11 @@ while399:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while399
+	JGE          while447
 
-done400:
+done448:
 	CMPQ         AX, $0x00000000
-	JEQ          skip401
+	JEQ          skip449
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -10615,7 +11431,7 @@ done400:
 	VMULPS       Z1, Z4, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip401:
+skip449:
 	VZEROUPPER
 	RET
 
@@ -10629,9 +11445,9 @@ TEXT ·geluTanhAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done403
+	JLT     done451
 
-while402:
+while450:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -10700,11 +11516,11 @@ while402:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while402
+	JGE          while450
 
-done403:
+done451:
 	CMPQ         AX, $0x00000000
-	JEQ          skip404
+	JEQ          skip452
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10774,7 +11590,7 @@ done403:
 	VBLENDMPS    Z2, Z0, K2, Z3
 	VMOVUPS      Z3, K1, (CX)
 
-skip404:
+skip452:
 	VZEROUPPER
 	RET
 
@@ -10792,9 +11608,9 @@ TEXT ·geluTanhGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done406
+	JLT     done454
 
-while405:
+while453:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -10876,11 +11692,11 @@ while405:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while405
+	JGE          while453
 
-done406:
+done454:
 	CMPQ         AX, $0x00000000
-	JEQ          skip407
+	JEQ          skip455
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -10962,7 +11778,7 @@ done406:
 	VMULPS       Z1, Z4, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip407:
+skip455:
 	VZEROUPPER
 	RET
 
@@ -10976,9 +11792,9 @@ TEXT ·siluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done409
+	JLT     done457
 
-while408:
+while456:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -11027,11 +11843,11 @@ while408:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while408
+	JGE          while456
 
-done409:
+done457:
 	CMPQ         AX, $0x00000000
-	JEQ          skip410
+	JEQ          skip458
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11081,7 +11897,7 @@ done409:
 	VBLENDMPS    Z2, Z0, K2, Z3
 	VMOVUPS      Z3, K1, (CX)
 
-skip410:
+skip458:
 	VZEROUPPER
 	RET
 
@@ -11099,9 +11915,9 @@ TEXT ·siluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done412
+	JLT     done460
 
-while411:
+while459:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -11158,11 +11974,11 @@ while411:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while411
+	JGE          while459
 
-done412:
+done460:
 	CMPQ         AX, $0x00000000
-	JEQ          skip413
+	JEQ          skip461
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -11219,7 +12035,7 @@ done412:
 	VMULPS       Z1, Z4, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip413:
+skip461:
 	VZEROUPPER
 	RET
 
@@ -11237,9 +12053,9 @@ TEXT ·reluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done415
+	JLT     done463
 
-while414:
+while462:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits00000000<>+0(SB), Z2
@@ -11252,11 +12068,11 @@ while414:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while414
+	JGE          while462
 
-done415:
+done463:
 	CMPQ         AX, $0x00000000
-	JEQ          skip416
+	JEQ          skip464
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -11269,7 +12085,7 @@ done415:
 	VBLENDMPS    Z0, Z1, K2, Z4
 	VMOVUPS      Z4, K1, (CX)
 
-skip416:
+skip464:
 	VZEROUPPER
 	RET
 
@@ -11283,9 +12099,9 @@ TEXT ·sinAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done418
+	JLT     done466
 
-while417:
+while465:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -11341,11 +12157,11 @@ while417:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while417
+	JGE          while465
 
-done418:
+done466:
 	CMPQ         AX, $0x00000000
-	JEQ          skip419
+	JEQ          skip467
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11402,7 +12218,7 @@ done418:
 	VBLENDMPS    Z0, Z1, K2, Z5
 	VMOVUPS      Z5, K1, (CX)
 
-skip419:
+skip467:
 	VZEROUPPER
 	RET
 
@@ -11416,9 +12232,9 @@ TEXT ·cosAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done421
+	JLT     done469
 
-while420:
+while468:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -11475,11 +12291,11 @@ while420:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while420
+	JGE          while468
 
-done421:
+done469:
 	CMPQ         AX, $0x00000000
-	JEQ          skip422
+	JEQ          skip470
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11537,7 +12353,7 @@ done421:
 	VBLENDMPS    Z0, Z1, K2, Z6
 	VMOVUPS      Z6, K1, (CX)
 
-skip422:
+skip470:
 	VZEROUPPER
 	RET
 
@@ -11554,9 +12370,9 @@ TEXT ·affineAVX512(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000010
-	JLT          done424
+	JLT          done472
 
-while423:
+while471:
 	VMOVUPS     (DX), Z3
 	VSUBPS      Z0, Z3, Z3
 	VMOVAPS     Z2, Z4
@@ -11566,11 +12382,11 @@ while423:
 	ADDQ        $0x00000040, DX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while423
+	JGE         while471
 
-done424:
+done472:
 	CMPQ        AX, $0x00000000
-	JEQ         skip425
+	JEQ         skip473
 	XORL        BX, BX
 	BTSQ        AX, BX
 	DECQ        BX
@@ -11581,7 +12397,7 @@ done424:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip425:
+skip473:
 	VZEROUPPER
 	RET
 
@@ -11600,9 +12416,9 @@ TEXT ·addScaledAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done427
+	JLT          done475
 
-while426:
+while474:
 	VMOVUPS     (BX), Z1
 	VMOVUPS     (DX), Z2
 	VMOVAPS     Z2, Z2
@@ -11613,11 +12429,11 @@ while426:
 	ADDQ        $0x00000040, BX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while426
+	JGE         while474
 
-done427:
+done475:
 	CMPQ        AX, $0x00000000
-	JEQ         skip428
+	JEQ         skip476
 	XORL        SI, SI
 	BTSQ        AX, SI
 	DECQ        SI
@@ -11628,7 +12444,7 @@ done427:
 	VFMADD231PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip428:
+skip476:
 	VZEROUPPER
 	RET
 
@@ -11647,9 +12463,9 @@ TEXT ·weighAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done430
+	JLT          done478
 
-while429:
+while477:
 	VMOVUPS (DX), Z1
 	VSUBPS  Z0, Z1, Z1
 	VMOVUPS (BX), Z2
@@ -11660,11 +12476,11 @@ while429:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while429
+	JGE     while477
 
-done430:
+done478:
 	CMPQ      AX, $0x00000000
-	JEQ       skip431
+	JEQ       skip479
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -11675,7 +12491,7 @@ done430:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip431:
+skip479:
 	VZEROUPPER
 	RET
 
@@ -11692,16 +12508,16 @@ TEXT ·dotAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block432:
+block480:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done434
+	JLT     done482
 
-while433:
+while481:
 	VMOVUPS (CX), Z4
 	VSUBPS  Z0, Z4, Z4
 	VMOVUPS (DX), Z6
@@ -11712,11 +12528,11 @@ while433:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     while433
+	JGE     while481
 
-done434:
+done482:
 	CMPQ      BX, $0x00000000
-	JEQ       skip435
+	JEQ       skip483
 	XORL      SI, SI
 	BTSQ      BX, SI
 	DECQ      SI
@@ -11730,13 +12546,13 @@ done434:
 	VBLENDMPS Z4, Z6, K1, Z5
 	VADDPS    Z5, Z3, Z3
 
-skip435:
+skip483:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block432
+	JNZ        block480
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -11761,16 +12577,16 @@ TEXT ·scaledExpAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block436:
+block484:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done438
+	JLT     done486
 
-while437:
+while485:
 	VMOVUPS      (DX), Z4
 	VSUBPS       Z0, Z4, Z4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z8
@@ -11814,11 +12630,11 @@ while437:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          while437
+	JGE          while485
 
-done438:
+done486:
 	CMPQ         BX, $0x00000000
-	JEQ          skip439
+	JEQ          skip487
 	XORL         SI, SI
 	BTSQ         BX, SI
 	DECQ         SI
@@ -11865,13 +12681,13 @@ done438:
 	VBLENDMPS    Z4, Z8, K1, Z7
 	VADDPS       Z7, Z3, Z3
 
-skip439:
+skip487:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block436
+	JNZ        block484
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -11891,16 +12707,16 @@ TEXT ·sumExpAVX512(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Z1, Z1, Z1
 
-block440:
+block488:
 	VXORPS  Z2, Z2, Z2
 	MOVQ    $0x00000200, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000010
-	JLT     done442
+	JLT     done490
 
-while441:
+while489:
 	VMOVUPS      (CX), Z3
 	VSUBPS       Z0, Z3, Z3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z7
@@ -11941,11 +12757,11 @@ while441:
 	ADDQ         $0x00000040, CX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          while441
+	JGE          while489
 
-done442:
+done490:
 	CMPQ         DX, $0x00000000
-	JEQ          skip443
+	JEQ          skip491
 	XORL         BX, BX
 	BTSQ         DX, BX
 	DECQ         BX
@@ -11990,13 +12806,13 @@ done442:
 	VBLENDMPS    Z3, Z7, K1, Z6
 	VADDPS       Z6, Z2, Z2
 
-skip443:
+skip491:
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VADDPS     Z3, Z2, Z2
 	VCVTPS2PD  Y2, Z2
 	VADDPD     Z2, Z1, Z1
 	TESTQ      AX, AX
-	JNZ        block440
+	JNZ        block488
 	VSHUFF32X4 $0x4e, Z1, Z1, Z0
 	VADDPD     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -12019,9 +12835,9 @@ TEXT ·keepAVX512(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Z0
 	CMPQ         AX, $0x00000010
-	JLT          done445
+	JLT          done493
 
-while444:
+while492:
 	VBROADCASTSS bits00000001<>+0(SB), Z1
 	VPMOVZXBD    (DX), Z2
 	VPSUBD       Z1, Z2, Z1
@@ -12033,9 +12849,9 @@ while444:
 	ADDQ         $0x00000010, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while444
+	JGE          while492
 
-done445:
+done493:
 	VZEROUPPER
 	RET
 
@@ -12059,9 +12875,9 @@ TEXT ·normalizeAVX512(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done447
+	JLT          done495
 
-while446:
+while494:
 	VMOVUPS     (DX), Z2
 	VSUBPS      Z0, Z2, Z2
 	VMULPS      Z1, Z2, Z2
@@ -12076,11 +12892,11 @@ while446:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while446
+	JGE         while494
 
-done447:
+done495:
 	CMPQ        AX, $0x00000000
-	JEQ         skip448
+	JEQ         skip496
 	XORL        DI, DI
 	BTSQ        AX, DI
 	DECQ        DI
@@ -12094,7 +12910,7 @@ done447:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip448:
+skip496:
 	VZEROUPPER
 	RET
 
@@ -12124,7 +12940,7 @@ TEXT ·normTotalsAVX512(SB), NOSPLIT, $0-136
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 
-block449:
+block497:
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
 	MOVQ    $0x00000200, R8
@@ -12132,9 +12948,9 @@ block449:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000010
-	JLT     done451
+	JLT     done499
 
-while450:
+while498:
 	VMOVUPS     (BX), Z6
 	VSUBPS      Z0, Z6, Z6
 	VMULPS      Z1, Z6, Z6
@@ -12158,11 +12974,11 @@ while450:
 	ADDQ        $0x00000040, DI
 	SUBQ        $0x00000010, R8
 	CMPQ        R8, $0x00000010
-	JGE         while450
+	JGE         while498
 
-done451:
+done499:
 	CMPQ        R8, $0x00000000
-	JEQ         skip452
+	JEQ         skip500
 	XORL        R9, R9
 	BTSQ        R8, R9
 	DECQ        R9
@@ -12188,7 +13004,7 @@ done451:
 	VBLENDMPS   Z6, Z9, K1, Z8
 	VADDPS      Z8, Z5, Z5
 
-skip452:
+skip500:
 	VSHUFF32X4 $0x4e, Z4, Z4, Z6
 	VADDPS     Z6, Z4, Z4
 	VCVTPS2PD  Y4, Z4
@@ -12198,7 +13014,7 @@ skip452:
 	VCVTPS2PD  Y4, Z4
 	VADDPD     Z4, Z3, Z3
 	TESTQ      AX, AX
-	JNZ        block449
+	JNZ        block497
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -12240,9 +13056,9 @@ TEXT ·normGradAVX512(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done454
+	JLT          done502
 
-while453:
+while501:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      (SI), Z5
 	VMULPS       Z5, Z4, Z4
@@ -12260,11 +13076,11 @@ while453:
 	ADDQ         $0x00000040, SI
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while453
+	JGE          while501
 
-done454:
+done502:
 	CMPQ         AX, $0x00000000
-	JEQ          skip455
+	JEQ          skip503
 	XORL         DI, DI
 	BTSQ         AX, DI
 	DECQ         DI
@@ -12281,7 +13097,7 @@ done454:
 	VMULPS       Z1, Z2, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip455:
+skip503:
 	VZEROUPPER
 	RET
 
@@ -12298,9 +13114,9 @@ TEXT ·philoxAVX512(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000020
-	JLT          done457
+	JLT          done505
 
-while456:
+while504:
 	VBROADCASTSD number+32(FP), Z5
 	VBROADCASTSD seed+40(FP), Z6
 	VPSRLQ       $0x20, Z0, Z7
@@ -12422,9 +13238,9 @@ while456:
 	VPADDQ       Z5, Z0, Z0
 	SUBQ         $0x00000020, AX
 	CMPQ         AX, $0x00000020
-	JGE          while456
+	JGE          while504
 
-done457:
+done505:
 	VZEROUPPER
 	RET
 
@@ -12458,9 +13274,9 @@ TEXT ·dropAVX512(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done459
+	JLT          done507
 
-while458:
+while506:
 	VMOVUPS   (BX), Z3
 	VPSRLD    $0x01, Z3, Z3
 	VPCMPGTD  Z0, Z3, K1
@@ -12473,11 +13289,11 @@ while458:
 	ADDQ      $0x00000040, BX
 	SUBQ      $0x00000010, AX
 	CMPQ      AX, $0x00000010
-	JGE       while458
+	JGE       while506
 
-done459:
+done507:
 	CMPQ      AX, $0x00000000
-	JEQ       skip460
+	JEQ       skip508
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -12490,7 +13306,7 @@ done459:
 	VBLENDMPS Z0, Z2, K2, Z5
 	VMOVUPS   Z5, K1, (CX)
 
-skip460:
+skip508:
 	VZEROUPPER
 	RET
 
@@ -12502,25 +13318,25 @@ TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Z0
 	CMPQ         AX, $0x00000010
-	JLT          done462
+	JLT          done510
 
-while461:
+while509:
 	VMOVUPS Z0, (CX)
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while461
+	JGE     while509
 
-done462:
+done510:
 	CMPQ    AX, $0x00000000
-	JEQ     skip463
+	JEQ     skip511
 	XORL    DX, DX
 	BTSQ    AX, DX
 	DECQ    DX
 	KMOVW   DX, K1
 	VMOVUPS Z0, K1, (CX)
 
-skip463:
+skip511:
 	VZEROUPPER
 	RET
 
@@ -12532,9 +13348,9 @@ TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	CMPQ   AX, $0x00000040
-	JLT    done465
+	JLT    done513
 
-while464:
+while512:
 	VMOVUPS    (CX), Z2
 	VMOVUPS    64(CX), Z3
 	VADDPS     Z3, Z2, Z2
@@ -12550,13 +13366,13 @@ while464:
 	ADDQ       $0x00000100, CX
 	SUBQ       $0x00000040, AX
 	CMPQ       AX, $0x00000040
-	JGE        while464
+	JGE        while512
 
-done465:
+done513:
 	CMPQ AX, $0x00000010
-	JLT  done467
+	JLT  done515
 
-while466:
+while514:
 	VMOVUPS    (CX), Z2
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VCVTPS2PD  Y2, Z2
@@ -12566,11 +13382,11 @@ while466:
 	ADDQ       $0x00000040, CX
 	SUBQ       $0x00000010, AX
 	CMPQ       AX, $0x00000010
-	JGE        while466
+	JGE        while514
 
-done467:
+done515:
 	CMPQ       AX, $0x00000000
-	JEQ        skip468
+	JEQ        skip516
 	XORL       DX, DX
 	BTSQ       AX, DX
 	DECQ       DX
@@ -12582,7 +13398,7 @@ done467:
 	VCVTPS2PD  Y3, Z2
 	VADDPD     Z2, Z1, Z1
 
-skip468:
+skip516:
 	VADDPD     Z0, Z1, Z0
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPD     Z0, Z1, Z0
@@ -12603,9 +13419,9 @@ TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits80000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done470
+	JLT          done518
 
-while469:
+while517:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -12630,13 +13446,13 @@ while469:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while469
+	JGE     while517
 
-done470:
+done518:
 	CMPQ AX, $0x00000010
-	JLT  done472
+	JLT  done520
 
-while471:
+while519:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -12646,11 +13462,11 @@ while471:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while471
+	JGE     while519
 
-done472:
+done520:
 	CMPQ      AX, $0x00000000
-	JEQ       skip473
+	JEQ       skip521
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -12663,7 +13479,7 @@ done472:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip473:
+skip521:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -12693,9 +13509,9 @@ TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits00000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done475
+	JLT          done523
 
-while474:
+while522:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -12720,13 +13536,13 @@ while474:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while474
+	JGE     while522
 
-done475:
+done523:
 	CMPQ AX, $0x00000010
-	JLT  done477
+	JLT  done525
 
-while476:
+while524:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -12736,11 +13552,11 @@ while476:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while476
+	JGE     while524
 
-done477:
+done525:
 	CMPQ      AX, $0x00000000
-	JEQ       skip478
+	JEQ       skip526
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -12753,7 +13569,7 @@ done477:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip478:
+skip526:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -12775,22 +13591,22 @@ skip478:
 	VZEROUPPER
 	RET
 
-// func doubleTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool)
+// func doubleTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 // Requires: AVX, FMA3, MMX+
-TEXT ·doubleTileAVX2(SB), NOSPLIT, $0-97
+TEXT ·doubleTileAVX2(SB), NOSPLIT, $0-112
 	MOVQ rows+0(FP), AX
 	MOVQ columns+8(FP), CX
 	DECQ CX
 	ANDQ $-8, CX
 	CMPQ AX, $0x00000006
-	JNE  skip479
+	JNE  skip527
 	CMPQ CX, $0x00000008
-	JNE  skip480
+	JNE  skip528
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat481:
+repeat529:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -12831,7 +13647,7 @@ repeat481:
 	VXORPS     Y11, Y11, Y11
 	MOVQ       depth+16(FP), R11
 
-repeat482:
+repeat530:
 	VMOVUPS      (BX), Y12
 	VMOVUPS      32(BX), Y13
 	VBROADCASTSD (SI), Y14
@@ -12856,7 +13672,7 @@ repeat482:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat482
+	JNZ          repeat530
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -12865,9 +13681,9 @@ repeat482:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip483
+	JNE          skip531
 	CMPQ         R8, $0x00000000
-	JEQ          skip484
+	JEQ          skip532
 	VMOVUPS      (CX), Y12
 	VADDPD       Y12, Y0, Y0
 	VMOVUPS      32(CX), Y12
@@ -12893,7 +13709,29 @@ repeat482:
 	VMOVUPS      32(SI)(BX*2), Y12
 	VADDPD       Y12, Y11, Y11
 
-skip484:
+skip532:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip533
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y12
+	VADDPD  Y12, Y0, Y0
+	VADDPD  Y12, Y2, Y2
+	VADDPD  Y12, Y4, Y4
+	VADDPD  Y12, Y6, Y6
+	VADDPD  Y12, Y8, Y8
+	VADDPD  Y12, Y10, Y10
+	VMOVUPS 32(R9), Y12
+	VADDPD  Y12, Y1, Y1
+	VADDPD  Y12, Y3, Y3
+	VADDPD  Y12, Y5, Y5
+	VADDPD  Y12, Y7, Y7
+	VADDPD  Y12, Y9, Y9
+	VADDPD  Y12, Y11, Y11
+
+skip533:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -12907,15 +13745,15 @@ skip484:
 	VMOVUPS Y10, (SI)(BX*2)
 	VMOVUPS Y11, 32(SI)(BX*2)
 
-skip483:
+skip531:
 	CMPQ       DI, $0x00000008
-	JEQ        skip485
+	JEQ        skip534
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y12
 	CMPQ       R8, $0x00000000
-	JEQ        skip486
+	JEQ        skip535
 	VMOVUPS    (CX), Y13
 	VADDPD     Y13, Y0, Y0
 	VMASKMOVPS 32(CX), Y12, Y13
@@ -12941,7 +13779,29 @@ skip483:
 	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
 	VADDPD     Y13, Y11, Y11
 
-skip486:
+skip535:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip536
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMOVUPS    (DI), Y13
+	VADDPD     Y13, Y0, Y0
+	VADDPD     Y13, Y2, Y2
+	VADDPD     Y13, Y4, Y4
+	VADDPD     Y13, Y6, Y6
+	VADDPD     Y13, Y8, Y8
+	VADDPD     Y13, Y10, Y10
+	VMASKMOVPS 32(DI), Y12, Y13
+	VADDPD     Y13, Y1, Y1
+	VADDPD     Y13, Y3, Y3
+	VADDPD     Y13, Y5, Y5
+	VADDPD     Y13, Y7, Y7
+	VADDPD     Y13, Y9, Y9
+	VADDPD     Y13, Y11, Y11
+
+skip536:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y12, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -12955,24 +13815,24 @@ skip486:
 	VMOVUPS    Y10, (SI)(BX*2)
 	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
 
-skip485:
+skip534:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat481
+	JNZ  repeat529
 	VZEROUPPER
 	RET
 
-skip480:
+skip528:
 	CMPQ CX, $0x00000000
-	JNE  skip487
+	JNE  skip537
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat488:
+repeat538:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -13001,7 +13861,7 @@ repeat488:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R11
 
-repeat489:
+repeat539:
 	VMOVUPS      (BX), Y6
 	VBROADCASTSD (SI), Y7
 	VFMADD231PD  Y6, Y7, Y0
@@ -13019,7 +13879,7 @@ repeat489:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat489
+	JNZ          repeat539
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -13028,9 +13888,9 @@ repeat489:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip490
+	JNE          skip540
 	CMPQ         R8, $0x00000000
-	JEQ          skip491
+	JEQ          skip541
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y6
@@ -13044,7 +13904,22 @@ repeat489:
 	VMOVUPS      (SI)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip491:
+skip541:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip542
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y6
+	VADDPD  Y6, Y0, Y0
+	VADDPD  Y6, Y1, Y1
+	VADDPD  Y6, Y2, Y2
+	VADDPD  Y6, Y3, Y3
+	VADDPD  Y6, Y4, Y4
+	VADDPD  Y6, Y5, Y5
+
+skip542:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
@@ -13052,15 +13927,15 @@ skip491:
 	VMOVUPS Y4, (SI)(BX*1)
 	VMOVUPS Y5, (SI)(BX*2)
 
-skip490:
+skip540:
 	CMPQ       DI, $0x00000008
-	JEQ        skip492
+	JEQ        skip543
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y6
 	CMPQ       R8, $0x00000000
-	JEQ        skip493
+	JEQ        skip544
 	VMASKMOVPS (CX), Y6, Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y6, Y7
@@ -13074,7 +13949,22 @@ skip490:
 	VMASKMOVPS (SI)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip493:
+skip544:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip545
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMASKMOVPS (DI), Y6, Y7
+	VADDPD     Y7, Y0, Y0
+	VADDPD     Y7, Y1, Y1
+	VADDPD     Y7, Y2, Y2
+	VADDPD     Y7, Y3, Y3
+	VADDPD     Y7, Y4, Y4
+	VADDPD     Y7, Y5, Y5
+
+skip545:
 	VMASKMOVPS Y0, Y6, (CX)
 	VMASKMOVPS Y1, Y6, (CX)(BX*1)
 	VMASKMOVPS Y2, Y6, (CX)(BX*2)
@@ -13082,27 +13972,27 @@ skip493:
 	VMASKMOVPS Y4, Y6, (SI)(BX*1)
 	VMASKMOVPS Y5, Y6, (SI)(BX*2)
 
-skip492:
+skip543:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat488
+	JNZ  repeat538
 	VZEROUPPER
 	RET
 
-skip487:
-skip479:
+skip537:
+skip527:
 	CMPQ AX, $0x00000005
-	JNE  skip494
+	JNE  skip546
 	CMPQ CX, $0x00000008
-	JNE  skip495
+	JNE  skip547
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat496:
+repeat548:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -13139,7 +14029,7 @@ repeat496:
 	VXORPS     Y9, Y9, Y9
 	MOVQ       depth+16(FP), R11
 
-repeat497:
+repeat549:
 	VMOVUPS      (BX), Y10
 	VMOVUPS      32(BX), Y11
 	VBROADCASTSD (SI), Y12
@@ -13161,7 +14051,7 @@ repeat497:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat497
+	JNZ          repeat549
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -13170,9 +14060,9 @@ repeat497:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip498
+	JNE          skip550
 	CMPQ         R8, $0x00000000
-	JEQ          skip499
+	JEQ          skip551
 	VMOVUPS      (CX), Y10
 	VADDPD       Y10, Y0, Y0
 	VMOVUPS      32(CX), Y10
@@ -13194,7 +14084,27 @@ repeat497:
 	VMOVUPS      32(SI)(BX*1), Y10
 	VADDPD       Y10, Y9, Y9
 
-skip499:
+skip551:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip552
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y10
+	VADDPD  Y10, Y0, Y0
+	VADDPD  Y10, Y2, Y2
+	VADDPD  Y10, Y4, Y4
+	VADDPD  Y10, Y6, Y6
+	VADDPD  Y10, Y8, Y8
+	VMOVUPS 32(R9), Y10
+	VADDPD  Y10, Y1, Y1
+	VADDPD  Y10, Y3, Y3
+	VADDPD  Y10, Y5, Y5
+	VADDPD  Y10, Y7, Y7
+	VADDPD  Y10, Y9, Y9
+
+skip552:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -13206,15 +14116,15 @@ skip499:
 	VMOVUPS Y8, (SI)(BX*1)
 	VMOVUPS Y9, 32(SI)(BX*1)
 
-skip498:
+skip550:
 	CMPQ       DI, $0x00000008
-	JEQ        skip500
+	JEQ        skip553
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y10
 	CMPQ       R8, $0x00000000
-	JEQ        skip501
+	JEQ        skip554
 	VMOVUPS    (CX), Y11
 	VADDPD     Y11, Y0, Y0
 	VMASKMOVPS 32(CX), Y10, Y11
@@ -13236,7 +14146,27 @@ skip498:
 	VMASKMOVPS 32(SI)(BX*1), Y10, Y11
 	VADDPD     Y11, Y9, Y9
 
-skip501:
+skip554:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip555
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMOVUPS    (DI), Y11
+	VADDPD     Y11, Y0, Y0
+	VADDPD     Y11, Y2, Y2
+	VADDPD     Y11, Y4, Y4
+	VADDPD     Y11, Y6, Y6
+	VADDPD     Y11, Y8, Y8
+	VMASKMOVPS 32(DI), Y10, Y11
+	VADDPD     Y11, Y1, Y1
+	VADDPD     Y11, Y3, Y3
+	VADDPD     Y11, Y5, Y5
+	VADDPD     Y11, Y7, Y7
+	VADDPD     Y11, Y9, Y9
+
+skip555:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y10, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -13248,24 +14178,24 @@ skip501:
 	VMOVUPS    Y8, (SI)(BX*1)
 	VMASKMOVPS Y9, Y10, 32(SI)(BX*1)
 
-skip500:
+skip553:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat496
+	JNZ  repeat548
 	VZEROUPPER
 	RET
 
-skip495:
+skip547:
 	CMPQ CX, $0x00000000
-	JNE  skip502
+	JNE  skip556
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat503:
+repeat557:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -13292,7 +14222,7 @@ repeat503:
 	VXORPS     Y4, Y4, Y4
 	MOVQ       depth+16(FP), R11
 
-repeat504:
+repeat558:
 	VMOVUPS      (BX), Y5
 	VBROADCASTSD (SI), Y6
 	VFMADD231PD  Y5, Y6, Y0
@@ -13308,7 +14238,7 @@ repeat504:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat504
+	JNZ          repeat558
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -13317,9 +14247,9 @@ repeat504:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip505
+	JNE          skip559
 	CMPQ         R8, $0x00000000
-	JEQ          skip506
+	JEQ          skip560
 	VMOVUPS      (CX), Y5
 	VADDPD       Y5, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y5
@@ -13331,22 +14261,36 @@ repeat504:
 	VMOVUPS      (SI)(BX*1), Y5
 	VADDPD       Y5, Y4, Y4
 
-skip506:
+skip560:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip561
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y5
+	VADDPD  Y5, Y0, Y0
+	VADDPD  Y5, Y1, Y1
+	VADDPD  Y5, Y2, Y2
+	VADDPD  Y5, Y3, Y3
+	VADDPD  Y5, Y4, Y4
+
+skip561:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 	VMOVUPS Y4, (SI)(BX*1)
 
-skip505:
+skip559:
 	CMPQ       DI, $0x00000008
-	JEQ        skip507
+	JEQ        skip562
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y5
 	CMPQ       R8, $0x00000000
-	JEQ        skip508
+	JEQ        skip563
 	VMASKMOVPS (CX), Y5, Y6
 	VADDPD     Y6, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y5, Y6
@@ -13358,34 +14302,48 @@ skip505:
 	VMASKMOVPS (SI)(BX*1), Y5, Y6
 	VADDPD     Y6, Y4, Y4
 
-skip508:
+skip563:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip564
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMASKMOVPS (DI), Y5, Y6
+	VADDPD     Y6, Y0, Y0
+	VADDPD     Y6, Y1, Y1
+	VADDPD     Y6, Y2, Y2
+	VADDPD     Y6, Y3, Y3
+	VADDPD     Y6, Y4, Y4
+
+skip564:
 	VMASKMOVPS Y0, Y5, (CX)
 	VMASKMOVPS Y1, Y5, (CX)(BX*1)
 	VMASKMOVPS Y2, Y5, (CX)(BX*2)
 	VMASKMOVPS Y3, Y5, (SI)
 	VMASKMOVPS Y4, Y5, (SI)(BX*1)
 
-skip507:
+skip562:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat503
+	JNZ  repeat557
 	VZEROUPPER
 	RET
 
-skip502:
-skip494:
+skip556:
+skip546:
 	CMPQ AX, $0x00000004
-	JNE  skip509
+	JNE  skip565
 	CMPQ CX, $0x00000008
-	JNE  skip510
+	JNE  skip566
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat511:
+repeat567:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -13418,7 +14376,7 @@ repeat511:
 	VXORPS     Y7, Y7, Y7
 	MOVQ       depth+16(FP), R11
 
-repeat512:
+repeat568:
 	VMOVUPS      (BX), Y8
 	VMOVUPS      32(BX), Y9
 	VBROADCASTSD (SI), Y10
@@ -13437,7 +14395,7 @@ repeat512:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat512
+	JNZ          repeat568
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -13446,9 +14404,9 @@ repeat512:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip513
+	JNE          skip569
 	CMPQ         R8, $0x00000000
-	JEQ          skip514
+	JEQ          skip570
 	VMOVUPS      (CX), Y8
 	VADDPD       Y8, Y0, Y0
 	VMOVUPS      32(CX), Y8
@@ -13466,7 +14424,25 @@ repeat512:
 	VMOVUPS      32(SI), Y8
 	VADDPD       Y8, Y7, Y7
 
-skip514:
+skip570:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip571
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y8
+	VADDPD  Y8, Y0, Y0
+	VADDPD  Y8, Y2, Y2
+	VADDPD  Y8, Y4, Y4
+	VADDPD  Y8, Y6, Y6
+	VMOVUPS 32(R9), Y8
+	VADDPD  Y8, Y1, Y1
+	VADDPD  Y8, Y3, Y3
+	VADDPD  Y8, Y5, Y5
+	VADDPD  Y8, Y7, Y7
+
+skip571:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -13476,15 +14452,15 @@ skip514:
 	VMOVUPS Y6, (SI)
 	VMOVUPS Y7, 32(SI)
 
-skip513:
+skip569:
 	CMPQ       DI, $0x00000008
-	JEQ        skip515
+	JEQ        skip572
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y8
 	CMPQ       R8, $0x00000000
-	JEQ        skip516
+	JEQ        skip573
 	VMOVUPS    (CX), Y9
 	VADDPD     Y9, Y0, Y0
 	VMASKMOVPS 32(CX), Y8, Y9
@@ -13502,7 +14478,25 @@ skip513:
 	VMASKMOVPS 32(SI), Y8, Y9
 	VADDPD     Y9, Y7, Y7
 
-skip516:
+skip573:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip574
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMOVUPS    (DI), Y9
+	VADDPD     Y9, Y0, Y0
+	VADDPD     Y9, Y2, Y2
+	VADDPD     Y9, Y4, Y4
+	VADDPD     Y9, Y6, Y6
+	VMASKMOVPS 32(DI), Y8, Y9
+	VADDPD     Y9, Y1, Y1
+	VADDPD     Y9, Y3, Y3
+	VADDPD     Y9, Y5, Y5
+	VADDPD     Y9, Y7, Y7
+
+skip574:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y8, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -13512,24 +14506,24 @@ skip516:
 	VMOVUPS    Y6, (SI)
 	VMASKMOVPS Y7, Y8, 32(SI)
 
-skip515:
+skip572:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat511
+	JNZ  repeat567
 	VZEROUPPER
 	RET
 
-skip510:
+skip566:
 	CMPQ CX, $0x00000000
-	JNE  skip517
+	JNE  skip575
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat518:
+repeat576:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -13554,7 +14548,7 @@ repeat518:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R11
 
-repeat519:
+repeat577:
 	VMOVUPS      (BX), Y4
 	VBROADCASTSD (SI), Y5
 	VFMADD231PD  Y4, Y5, Y0
@@ -13568,7 +14562,7 @@ repeat519:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat519
+	JNZ          repeat577
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -13577,9 +14571,9 @@ repeat519:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip520
+	JNE          skip578
 	CMPQ         R8, $0x00000000
-	JEQ          skip521
+	JEQ          skip579
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y4
@@ -13589,21 +14583,34 @@ repeat519:
 	VMOVUPS      (SI), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip521:
+skip579:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip580
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y4
+	VADDPD  Y4, Y0, Y0
+	VADDPD  Y4, Y1, Y1
+	VADDPD  Y4, Y2, Y2
+	VADDPD  Y4, Y3, Y3
+
+skip580:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 
-skip520:
+skip578:
 	CMPQ       DI, $0x00000008
-	JEQ        skip522
+	JEQ        skip581
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y4
 	CMPQ       R8, $0x00000000
-	JEQ        skip523
+	JEQ        skip582
 	VMASKMOVPS (CX), Y4, Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y4, Y5
@@ -13613,33 +14620,46 @@ skip520:
 	VMASKMOVPS (SI), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip523:
+skip582:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip583
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMASKMOVPS (DI), Y4, Y5
+	VADDPD     Y5, Y0, Y0
+	VADDPD     Y5, Y1, Y1
+	VADDPD     Y5, Y2, Y2
+	VADDPD     Y5, Y3, Y3
+
+skip583:
 	VMASKMOVPS Y0, Y4, (CX)
 	VMASKMOVPS Y1, Y4, (CX)(BX*1)
 	VMASKMOVPS Y2, Y4, (CX)(BX*2)
 	VMASKMOVPS Y3, Y4, (SI)
 
-skip522:
+skip581:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat518
+	JNZ  repeat576
 	VZEROUPPER
 	RET
 
-skip517:
-skip509:
+skip575:
+skip565:
 	CMPQ AX, $0x00000003
-	JNE  skip524
+	JNE  skip584
 	CMPQ CX, $0x00000008
-	JNE  skip525
+	JNE  skip585
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat526:
+repeat586:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -13664,7 +14684,7 @@ repeat526:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R10
 
-repeat527:
+repeat587:
 	VMOVUPS      (BX), Y6
 	VMOVUPS      32(BX), Y7
 	VBROADCASTSD (SI), Y8
@@ -13679,16 +14699,16 @@ repeat527:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat527
+	JNZ          repeat587
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip528
+	JNE          skip588
 	CMPQ         DI, $0x00000000
-	JEQ          skip529
+	JEQ          skip589
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      32(CX), Y6
@@ -13702,7 +14722,23 @@ repeat527:
 	VMOVUPS      32(CX)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip529:
+skip589:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip590
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y6
+	VADDPD  Y6, Y0, Y0
+	VADDPD  Y6, Y2, Y2
+	VADDPD  Y6, Y4, Y4
+	VMOVUPS 32(R8), Y6
+	VADDPD  Y6, Y1, Y1
+	VADDPD  Y6, Y3, Y3
+	VADDPD  Y6, Y5, Y5
+
+skip590:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -13710,15 +14746,15 @@ skip529:
 	VMOVUPS Y4, (CX)(BX*2)
 	VMOVUPS Y5, 32(CX)(BX*2)
 
-skip528:
+skip588:
 	CMPQ       SI, $0x00000008
-	JEQ        skip530
+	JEQ        skip591
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y6
 	CMPQ       DI, $0x00000000
-	JEQ        skip531
+	JEQ        skip592
 	VMOVUPS    (CX), Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS 32(CX), Y6, Y7
@@ -13732,7 +14768,23 @@ skip528:
 	VMASKMOVPS 32(CX)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip531:
+skip592:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip593
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMOVUPS    (SI), Y7
+	VADDPD     Y7, Y0, Y0
+	VADDPD     Y7, Y2, Y2
+	VADDPD     Y7, Y4, Y4
+	VMASKMOVPS 32(SI), Y6, Y7
+	VADDPD     Y7, Y1, Y1
+	VADDPD     Y7, Y3, Y3
+	VADDPD     Y7, Y5, Y5
+
+skip593:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y6, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -13740,24 +14792,24 @@ skip531:
 	VMOVUPS    Y4, (CX)(BX*2)
 	VMASKMOVPS Y5, Y6, 32(CX)(BX*2)
 
-skip530:
+skip591:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat526
+	JNZ  repeat586
 	VZEROUPPER
 	RET
 
-skip525:
+skip585:
 	CMPQ CX, $0x00000000
-	JNE  skip532
+	JNE  skip594
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat533:
+repeat595:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -13776,7 +14828,7 @@ repeat533:
 	VXORPS     Y2, Y2, Y2
 	MOVQ       depth+16(FP), R10
 
-repeat534:
+repeat596:
 	VMOVUPS      (BX), Y3
 	VBROADCASTSD (SI), Y4
 	VFMADD231PD  Y3, Y4, Y0
@@ -13787,16 +14839,16 @@ repeat534:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat534
+	JNZ          repeat596
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip535
+	JNE          skip597
 	CMPQ         DI, $0x00000000
-	JEQ          skip536
+	JEQ          skip598
 	VMOVUPS      (CX), Y3
 	VADDPD       Y3, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y3
@@ -13804,20 +14856,32 @@ repeat534:
 	VMOVUPS      (CX)(BX*2), Y3
 	VADDPD       Y3, Y2, Y2
 
-skip536:
+skip598:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip599
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y3
+	VADDPD  Y3, Y0, Y0
+	VADDPD  Y3, Y1, Y1
+	VADDPD  Y3, Y2, Y2
+
+skip599:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 
-skip535:
+skip597:
 	CMPQ       SI, $0x00000008
-	JEQ        skip537
+	JEQ        skip600
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y3
 	CMPQ       DI, $0x00000000
-	JEQ        skip538
+	JEQ        skip601
 	VMASKMOVPS (CX), Y3, Y4
 	VADDPD     Y4, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y3, Y4
@@ -13825,32 +14889,44 @@ skip535:
 	VMASKMOVPS (CX)(BX*2), Y3, Y4
 	VADDPD     Y4, Y2, Y2
 
-skip538:
+skip601:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip602
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMASKMOVPS (SI), Y3, Y4
+	VADDPD     Y4, Y0, Y0
+	VADDPD     Y4, Y1, Y1
+	VADDPD     Y4, Y2, Y2
+
+skip602:
 	VMASKMOVPS Y0, Y3, (CX)
 	VMASKMOVPS Y1, Y3, (CX)(BX*1)
 	VMASKMOVPS Y2, Y3, (CX)(BX*2)
 
-skip537:
+skip600:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat533
+	JNZ  repeat595
 	VZEROUPPER
 	RET
 
-skip532:
-skip524:
+skip594:
+skip584:
 	CMPQ AX, $0x00000002
-	JNE  skip539
+	JNE  skip603
 	CMPQ CX, $0x00000008
-	JNE  skip540
+	JNE  skip604
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat541:
+repeat605:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -13871,7 +14947,7 @@ repeat541:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R10
 
-repeat542:
+repeat606:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      32(BX), Y5
 	VBROADCASTSD (SI), Y6
@@ -13883,16 +14959,16 @@ repeat542:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat542
+	JNZ          repeat606
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip543
+	JNE          skip607
 	CMPQ         DI, $0x00000000
-	JEQ          skip544
+	JEQ          skip608
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      32(CX), Y4
@@ -13902,21 +14978,35 @@ repeat542:
 	VMOVUPS      32(CX)(BX*1), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip544:
+skip608:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip609
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y4
+	VADDPD  Y4, Y0, Y0
+	VADDPD  Y4, Y2, Y2
+	VMOVUPS 32(R8), Y4
+	VADDPD  Y4, Y1, Y1
+	VADDPD  Y4, Y3, Y3
+
+skip609:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
 	VMOVUPS Y3, 32(CX)(BX*1)
 
-skip543:
+skip607:
 	CMPQ       SI, $0x00000008
-	JEQ        skip545
+	JEQ        skip610
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y4
 	CMPQ       DI, $0x00000000
-	JEQ        skip546
+	JEQ        skip611
 	VMOVUPS    (CX), Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS 32(CX), Y4, Y5
@@ -13926,30 +15016,44 @@ skip543:
 	VMASKMOVPS 32(CX)(BX*1), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip546:
+skip611:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip612
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMOVUPS    (SI), Y5
+	VADDPD     Y5, Y0, Y0
+	VADDPD     Y5, Y2, Y2
+	VMASKMOVPS 32(SI), Y4, Y5
+	VADDPD     Y5, Y1, Y1
+	VADDPD     Y5, Y3, Y3
+
+skip612:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y4, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
 	VMASKMOVPS Y3, Y4, 32(CX)(BX*1)
 
-skip545:
+skip610:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat541
+	JNZ  repeat605
 	VZEROUPPER
 	RET
 
-skip540:
+skip604:
 	CMPQ CX, $0x00000000
-	JNE  skip547
+	JNE  skip613
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat548:
+repeat614:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -13966,7 +15070,7 @@ repeat548:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R10
 
-repeat549:
+repeat615:
 	VMOVUPS      (BX), Y2
 	VBROADCASTSD (SI), Y3
 	VFMADD231PD  Y2, Y3, Y0
@@ -13975,64 +15079,86 @@ repeat549:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat549
+	JNZ          repeat615
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip550
+	JNE          skip616
 	CMPQ         DI, $0x00000000
-	JEQ          skip551
+	JEQ          skip617
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip551:
+skip617:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip618
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y2
+	VADDPD  Y2, Y0, Y0
+	VADDPD  Y2, Y1, Y1
+
+skip618:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 
-skip550:
+skip616:
 	CMPQ       SI, $0x00000008
-	JEQ        skip552
+	JEQ        skip619
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y2
 	CMPQ       DI, $0x00000000
-	JEQ        skip553
+	JEQ        skip620
 	VMASKMOVPS (CX), Y2, Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip553:
+skip620:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip621
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMASKMOVPS (SI), Y2, Y3
+	VADDPD     Y3, Y0, Y0
+	VADDPD     Y3, Y1, Y1
+
+skip621:
 	VMASKMOVPS Y0, Y2, (CX)
 	VMASKMOVPS Y1, Y2, (CX)(BX*1)
 
-skip552:
+skip619:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat548
+	JNZ  repeat614
 	VZEROUPPER
 	RET
 
-skip547:
-skip539:
+skip613:
+skip603:
 	CMPQ AX, $0x00000001
-	JNE  skip554
+	JNE  skip622
 	CMPQ CX, $0x00000008
-	JNE  skip555
+	JNE  skip623
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat556:
+repeat624:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -14049,7 +15175,7 @@ repeat556:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R9
 
-repeat557:
+repeat625:
 	VMOVUPS      (BX), Y2
 	VMOVUPS      32(BX), Y3
 	VBROADCASTSD (SI), Y4
@@ -14058,61 +15184,85 @@ repeat557:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat557
+	JNZ          repeat625
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip558
+	JNE          skip626
 	CMPQ         SI, $0x00000000
-	JEQ          skip559
+	JEQ          skip627
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      32(CX), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip559:
+skip627:
+	MOVQ    bias+104(FP), DI
+	CMPQ    DI, $0x00000000
+	JEQ     skip628
+	ADDQ    CX, DI
+	MOVQ    c+80(FP), R8
+	SUBQ    R8, DI
+	VMOVUPS (DI), Y2
+	VADDPD  Y2, Y0, Y0
+	VMOVUPS 32(DI), Y2
+	VADDPD  Y2, Y1, Y1
+
+skip628:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 
-skip558:
+skip626:
 	CMPQ       BX, $0x00000008
-	JEQ        skip560
+	JEQ        skip629
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y2
 	CMPQ       SI, $0x00000000
-	JEQ        skip561
+	JEQ        skip630
 	VMOVUPS    (CX), Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS 32(CX), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip561:
+skip630:
+	MOVQ       bias+104(FP), BX
+	CMPQ       BX, $0x00000000
+	JEQ        skip631
+	ADDQ       CX, BX
+	MOVQ       c+80(FP), SI
+	SUBQ       SI, BX
+	VMOVUPS    (BX), Y3
+	VADDPD     Y3, Y0, Y0
+	VMASKMOVPS 32(BX), Y2, Y3
+	VADDPD     Y3, Y1, Y1
+
+skip631:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y2, 32(CX)
 
-skip560:
+skip629:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat556
+	JNZ  repeat624
 	VZEROUPPER
 	RET
 
-skip555:
+skip623:
 	CMPQ CX, $0x00000000
-	JNE  skip562
+	JNE  skip632
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat563:
+repeat633:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -14127,56 +15277,76 @@ repeat563:
 	VXORPS     Y0, Y0, Y0
 	MOVQ       depth+16(FP), R9
 
-repeat564:
+repeat634:
 	VMOVUPS      (BX), Y1
 	VBROADCASTSD (SI), Y2
 	VFMADD231PD  Y1, Y2, Y0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat564
+	JNZ          repeat634
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000000, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip565
+	JNE          skip635
 	CMPQ         SI, $0x00000000
-	JEQ          skip566
+	JEQ          skip636
 	VMOVUPS      (CX), Y1
 	VADDPD       Y1, Y0, Y0
 
-skip566:
+skip636:
+	MOVQ    bias+104(FP), DI
+	CMPQ    DI, $0x00000000
+	JEQ     skip637
+	ADDQ    CX, DI
+	MOVQ    c+80(FP), R8
+	SUBQ    R8, DI
+	VMOVUPS (DI), Y1
+	VADDPD  Y1, Y0, Y0
+
+skip637:
 	VMOVUPS Y0, (CX)
 
-skip565:
+skip635:
 	CMPQ       BX, $0x00000008
-	JEQ        skip567
+	JEQ        skip638
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y1
 	CMPQ       SI, $0x00000000
-	JEQ        skip568
+	JEQ        skip639
 	VMASKMOVPS (CX), Y1, Y2
 	VADDPD     Y2, Y0, Y0
 
-skip568:
+skip639:
+	MOVQ       bias+104(FP), BX
+	CMPQ       BX, $0x00000000
+	JEQ        skip640
+	ADDQ       CX, BX
+	MOVQ       c+80(FP), SI
+	SUBQ       SI, BX
+	VMASKMOVPS (BX), Y1, Y2
+	VADDPD     Y2, Y0, Y0
+
+skip640:
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip567:
+skip638:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat563
+	JNZ  repeat633
 	VZEROUPPER
 	RET
 
-skip562:
-skip554:
+skip632:
+skip622:
 	RET
 
 // func fromFloat16AVX2(out []float32, a []uint16)
@@ -14189,18 +15359,18 @@ TEXT ·fromFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done570
+	JLT     done642
 
-while569:
+while641:
 	VCVTPH2PS (DX), Y0
 	VMOVUPS   Y0, (CX)
 	ADDQ      $0x00000020, CX
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while569
+	JGE       while641
 
-done570:
+done642:
 	VZEROUPPER
 	RET
 
@@ -14214,18 +15384,18 @@ TEXT ·toFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done572
+	JLT     done644
 
-while571:
+while643:
 	VMOVUPS   (DX), Y0
 	VCVTPS2PH $0x00, Y0, (CX)
 	ADDQ      $0x00000010, CX
 	ADDQ      $0x00000020, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while571
+	JGE       while643
 
-done572:
+done644:
 	VZEROUPPER
 	RET
 
@@ -14239,9 +15409,9 @@ TEXT ·fromBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done574
+	JLT     done646
 
-while573:
+while645:
 	VPMOVZXWD (DX), Y0
 	VPSLLD    $0x10, Y0, Y0
 	VMOVUPS   Y0, (CX)
@@ -14249,9 +15419,9 @@ while573:
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while573
+	JGE       while645
 
-done574:
+done646:
 	VZEROUPPER
 	RET
 
@@ -14265,9 +15435,9 @@ TEXT ·toBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done576
+	JLT     done648
 
-while575:
+while647:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPSRLD       $0x10, Y0, Y2
@@ -14288,9 +15458,9 @@ while575:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while575
+	JGE          while647
 
-done576:
+done648:
 	VZEROUPPER
 	RET
 

@@ -73,9 +73,9 @@ def layer_norm(input: _t.TensorLike, normalized_shape: _t.Ints, weight: _t.Tenso
     return _layer_norm(input, normalized_shape, weight, bias, eps)
 
 
-def linear(x: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | None = None) -> _t.Tensor:
-    """Returns x @ weight.T + bias, for a weight of shape (out, in)."""
-    return _linear(x, weight, bias)
+def linear(input: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | None = None) -> _t.Tensor:
+    """Returns input @ weight.T + bias, for a weight of shape (out, in)."""
+    return _linear(input, weight, bias)
 
 
 def log_softmax(input: _t.TensorLike, axis: int = -1, *, dtype: _t.DType | None = None) -> _t.Tensor:
