@@ -131,6 +131,14 @@ type keptTensors struct {
 	slots  []int
 }
 
+// kept returns nil unless a Function saved the values.
+func (s *savedValues) kept() (kept *keptTensors) {
+	if s != nil {
+		kept, _ = s.payload.(*keptTensors)
+	}
+	return kept
+}
+
 func (k *keptTensors) Retain() {
 	if k.holders.Add(1) == 1 {
 		k.backward.Retain()

@@ -115,6 +115,12 @@ func (n *node) release() {
 func (n *node) free() {
 	for dead := []*node{n}; len(dead) > 0; {
 		n, dead = dead[len(dead)-1], dead[:len(dead)-1]
+		if kept := n.saved.kept(); kept != nil {
+			// What a Function saved joins its inputs, so that releasing it frees no node from here.
+			for _, st := range kept.states {
+				n.inputs = append(n.inputs, input{edge: edge{node: st.node.retain()}})
+			}
+		}
 		n.saved.release()
 		for _, h := range n.hooks {
 			h.callback.Release()

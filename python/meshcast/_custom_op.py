@@ -11,10 +11,14 @@ from . import _api
 from ._arguments import Arguments, signature_of
 from ._asarray import as_tensor, coerce
 from ._dtypes import DType
-from ._errors import wrong_type
+from ._errors import ArgumentTypeError, wrong_type
 from ._tensor import Tensor
 
 _Backward = TypeVar("_Backward", bound=Callable[..., Any])
+
+
+class _Declaration(dict[str, str]):
+    """The checked arguments of ``custom_op``."""
 
 
 class CustomOp:
@@ -22,10 +26,12 @@ class CustomOp:
 
     def __init__(
         self,
-        declaration: dict[str, str],
+        declaration: _Declaration,
         kernel: Callable[..., Any],
         infer: Callable[..., Any] | None,
     ) -> None:
+        if not isinstance(declaration, _Declaration):
+            raise ArgumentTypeError("CustomOp: make one with mc.custom_op")
         self.name = declaration["Name"]
         self._declaration, self._kernel, self._infer = declaration, kernel, infer
         self._signature = signature_of(self.name, "the kernel", kernel)
@@ -114,12 +120,12 @@ def custom_op(
     with the op's arguments, returns ``(shape, dtype)`` or a list of those. The kernel may
     get empty pieces and may return NumPy arrays.
     """
-    declaration = {
-        "Name": _api.text("custom_op", "name", name),
-        "Signature": "" if signature is None else _api.text("custom_op", "signature", signature),
-        "Split": _api.text("custom_op", "split", split),
-        "Summed": _api.text("custom_op", "summed", summed),
-    }
+    declaration = _Declaration(
+        Name=_api.text("custom_op", "name", name),
+        Signature="" if signature is None else _api.text("custom_op", "signature", signature),
+        Split=_api.text("custom_op", "split", split),
+        Summed=_api.text("custom_op", "summed", summed),
+    )
     if infer is not None and not callable(infer):
         raise wrong_type("custom_op", "infer", "callable", infer)
     _declare(declaration, None)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import _api, _c
+from ._errors import ArgumentTypeError
 
 
 class DType(_c.Token):
@@ -15,6 +16,8 @@ class DType(_c.Token):
     __slots__ = ("_numpy", "itemsize", "name")
 
     def __init__(self, code: int, name: str) -> None:
+        if "ALL" in globals():
+            raise ArgumentTypeError("DType: there are no other dtypes; use one such as mc.float32")
         super().__init__(_api.KIND_DTYPE, code)
         self.name: str = name
         # NumPy has no bfloat16, and float32 holds it exactly.

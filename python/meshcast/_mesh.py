@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _api, _c
-from ._errors import ArgumentValueError, Error, renamed, wrong_type
+from ._errors import ArgumentTypeError, ArgumentValueError, Error, renamed, wrong_type
 from ._nested import checked_array
 
 _MAX_RANKS = 2**16
@@ -121,6 +121,9 @@ class Placement(_c.Token):
 
     __slots__ = ()
 
+    def __init__(self) -> None:
+        raise ArgumentTypeError("Placement: use Shard, Replicate or Partial")
+
     def _arguments(self) -> tuple[int, ...]:
         return ()
 
@@ -145,7 +148,7 @@ class Shard(Placement):
     __slots__ = ()
 
     def __init__(self, dim: int) -> None:
-        super().__init__(_api.KIND_SHARD, _api.integer("Shard", "dim", dim))
+        _c.Token.__init__(self, _api.KIND_SHARD, _api.integer("Shard", "dim", dim))
 
     @property
     def dim(self) -> int:
@@ -162,7 +165,7 @@ class Replicate(Placement):
     __slots__ = ()
 
     def __init__(self) -> None:
-        super().__init__(_api.KIND_REPLICATE, 0)
+        _c.Token.__init__(self, _api.KIND_REPLICATE, 0)
 
 
 class Partial(Placement):
@@ -171,7 +174,7 @@ class Partial(Placement):
     __slots__ = ()
 
     def __init__(self) -> None:
-        super().__init__(_api.KIND_PARTIAL, 0)
+        _c.Token.__init__(self, _api.KIND_PARTIAL, 0)
 
 
 def described_placement(kind: int, axis: int) -> Placement:

@@ -52,6 +52,11 @@ class Tensor(Methods):
     # NumPy's operators then leave ``ndarray + tensor`` to the tensor.
     __array_priority__ = 1000
 
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args: object, **kwargs: object) -> Self:
+            raise ArgumentTypeError("Tensor: make one with mc.asarray or a creation function")
+
     @property
     def device(self) -> Device:
         """Where the tensor computes, which is always ``"cpu"``."""
@@ -194,7 +199,13 @@ class Tensor(Methods):
         return operator.index(self.item())
 
     def __format__(self, spec: str) -> str:
-        return format(self._only_element("format"), spec) if spec else str(self)
+        if not _api.text("format", "spec", spec):
+            return str(self)
+        number = self._only_element("format")
+        try:
+            return format(number, spec)
+        except (ValueError, OverflowError) as error:
+            raise ArgumentValueError(f"format: spec does not suit {self.dtype}: {error}") from None
 
     def __repr__(self) -> str:
         layout = f", placements={self.placements}, mesh={self.process_mesh}" * self._is_dist

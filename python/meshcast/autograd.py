@@ -131,6 +131,10 @@ def _put_tensors(rest: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
     return [next(supply) if value is ... else value for value in rest]
 
 
+def _name_in(ctx: object) -> str:
+    return ctx._op if isinstance(ctx, FunctionCtx) else "Function"
+
+
 class Function:
     """A computation with a gradient of its own, as in PyTorch.
 
@@ -141,12 +145,12 @@ class Function:
     @staticmethod
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
         """Computes the results, without gradients."""
-        raise ArgumentTypeError(f"{ctx._op}: a Function must define forward")
+        raise ArgumentTypeError(f"{_name_in(ctx)}: a Function must define forward")
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         """Takes a gradient for each result, and returns one, or None, for each argument."""
-        raise StateError(f"{ctx._op}: a Function must define backward to be differentiated")
+        raise StateError(f"{_name_in(ctx)}: a Function must define backward to be differentiated")
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
