@@ -45,6 +45,7 @@ from ._errors import (
     Error,
     MeshError,
 )
+from ._files import load, save
 from ._generated.main import *  # noqa: F403
 from ._generated.main import __all__ as _ops
 from ._inspection import (
@@ -124,6 +125,7 @@ __all__ = [
     "is_grad_enabled",
     "isdtype",
     "linalg",
+    "load",
     "load_op_library",
     "manual_seed",
     "memory_stats",
@@ -135,6 +137,7 @@ __all__ = [
     "pi",
     "reset_peak_memory",
     "result_type",
+    "save",
     "set_num_threads",
     "sync",
     "tensordot",

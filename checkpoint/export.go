@@ -1,0 +1,215 @@
+package checkpoint
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/checkpoint/internal/durable"
+	"github.com/meshcast/meshcast/checkpoint/internal/safetensors"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Named is a tensor with its name in a file.
+type Named struct {
+	Name   string
+	Tensor *autograd.Tensor
+}
+
+// Options are the choices of Save.
+type Options struct {
+	// Metadata goes into the header of each file.
+	Metadata map[string]string
+	// MaxShardBytes, if positive, asks for a model folder whose files hold at most that much data, or one tensor.
+	MaxShardBytes int
+}
+
+// Save writes the global values as one safetensors file or, if path is a folder or ends
+// in a separator, as a model folder. If any is distributed, every process must call it.
+func Save(s *autograd.Scope, tensors []Named, path string, options Options) {
+	defer fault.Name("save")
+	c := s.Context("save")
+	defer c.Stream.Close()
+	var values []*dist.Value
+	defer releaseValues(&values)
+	entries, shared := make([]*safetensors.Entry, len(tensors)), false
+	for i, t := range tensors {
+		values = append(values, t.Tensor.Value())
+		entries[i] = &safetensors.Entry{Name: t.Name, DType: values[i].Spec.DType, Shape: values[i].Spec.Shape}
+		shared = shared || values[i].Spec.IsDist()
+	}
+	c.Force(values...)
+	out := &export{}
+	defer out.discard()
+	// write keeps the first failure, since the other processes wait for this one in each gather.
+	var failure error
+	write := func(work func()) {
+		if failure == nil && (isLeader() || !shared) {
+			failure = attempt(work)
+		}
+	}
+	write(func() { out.begin(entries, path, options) })
+	for i, v := range values {
+		spec := withoutSums(v.Spec)
+		if dist.ProcessCount() > 1 {
+			spec = spec.On(nil, nil)
+		}
+		whole := c.Reshard(v, spec)
+		write(func() { out.write(&c.Stream, entries[i], whole) })
+		whole.Release()
+		c.Stream.Close()
+	}
+	write(out.commit)
+	report := func() {
+		if failure != nil {
+			panic(failure)
+		}
+	}
+	if shared {
+		everyone(c, "save", report)
+	}
+	report()
+}
+
+// export is a file or a model folder on its way to the disk.
+type export struct {
+	folder string
+	files  []*durable.File
+	fileOf map[*safetensors.Entry]*durable.File
+	// index is the text of a sharded model's index, and replaced lists the files of the model that was there.
+	index    []byte
+	replaced []string
+}
+
+func checkNames(entries []*safetensors.Entry, metadata map[string]string) {
+	seen := map[string]bool{safetensors.MetadataKey: true}
+	for _, e := range entries {
+		if seen[e.Name] || !utf8.ValidString(e.Name) {
+			fault.Raise(fault.Value, "the names of tensors must be valid text, distinct and not %s, got %q", safetensors.MetadataKey, e.Name)
+		}
+		seen[e.Name] = true
+	}
+	for key, text := range metadata {
+		if !utf8.ValidString(key) || !utf8.ValidString(text) {
+			fault.Raise(fault.Value, "metadata must be valid text, got %q: %q", key, text)
+		}
+	}
+}
+
+func (x *export) begin(entries []*safetensors.Entry, path string, options Options) {
+	requirePath(path)
+	checkNames(entries, options.Metadata)
+	x.fileOf = map[*safetensors.Entry]*durable.File{}
+	if options.MaxShardBytes <= 0 && !isFolder(path) && !os.IsPathSeparator(path[len(path)-1]) {
+		x.folder = filepath.Dir(path)
+		x.add(path, entries, options.Metadata)
+		return
+	}
+	x.folder = path
+	durable.MakeFolder(path)
+	// transformers refuses a file that names no framework.
+	metadata := map[string]string{"format": "pt"}
+	maps.Copy(metadata, options.Metadata)
+	shards := shardsOf(entries, options.MaxShardBytes)
+	if len(shards) == 1 {
+		x.replaced = append([]string{modelIndex}, shardFilesIn(path)...)
+		x.add(filepath.Join(path, modelFile), entries, metadata)
+		return
+	}
+	x.replaced = append([]string{modelFile}, shardFilesIn(path)...)
+	places, total := map[string]string{}, 0
+	for i, shard := range shards {
+		name := fmt.Sprintf("model-%05d-of-%05d.safetensors", i+1, len(shards))
+		if exists(filepath.Join(path, name)) || slices.Contains(x.replaced, name) {
+			// The old model must stay whole until the new index takes over.
+			name = strings.Replace(name, ".", "-"+durable.Token()+".", 1)
+		}
+		x.add(filepath.Join(path, name), shard, metadata)
+		for _, e := range shard {
+			places[e.Name], total = name, total+e.Bytes()
+		}
+	}
+	x.index = marshal(map[string]any{"metadata": map[string]int{"total_size": total}, "weight_map": places})
+}
+
+func marshal(value any) []byte {
+	text, err := json.Marshal(value)
+	if err != nil {
+		panic(err)
+	}
+	return text
+}
+
+func shardsOf(entries []*safetensors.Entry, limit int) (shards [][]*safetensors.Entry) {
+	first, size := 0, 0
+	for i, e := range entries {
+		if size += e.Bytes(); limit > 0 && size > limit && i > first {
+			shards, first, size = append(shards, entries[first:i]), i, e.Bytes()
+		}
+	}
+	return append(shards, entries[first:])
+}
+
+// shardFilesIn lists the numbered files of the sharded model in a folder, if it has a readable one.
+func shardFilesIn(folder string) (names []string) {
+	_ = fault.Try(func() {
+		for _, name := range weightMap(filepath.Join(folder, modelIndex)) {
+			if numbered, _ := filepath.Match("model-*-of-*.safetensors", name); numbered && !slices.Contains(names, name) {
+				names = append(names, name)
+			}
+		}
+	})
+	return names
+}
+
+func (x *export) add(path string, entries []*safetensors.Entry, metadata map[string]string) {
+	header, err := safetensors.Lay(entries, metadata)
+	durable.Check(path, err)
+	file := durable.Replacement(path)
+	x.files = append(x.files, file)
+	file.Write(header.Raw, 0)
+	for _, e := range entries {
+		x.fileOf[e] = file
+	}
+}
+
+// write takes a value that this process holds all of.
+func (x *export) write(s *tensor.Stream, e *safetensors.Entry, v *dist.Value) {
+	emit(s, []outgoing{allOf(v)}, func(at span, data []byte) { x.fileOf[e].Write(data, e.Offset+at.start) })
+}
+
+func (x *export) commit() {
+	for _, file := range x.files {
+		file.Sync()
+	}
+	for _, file := range x.files {
+		file.Commit()
+	}
+	durable.SyncFolder(x.folder)
+	if x.index != nil {
+		durable.Replacement(filepath.Join(x.folder, modelIndex)).Finish(x.index)
+		durable.SyncFolder(x.folder)
+	}
+	for _, name := range x.replaced {
+		if path := filepath.Join(x.folder, name); exists(path) {
+			durable.Check(path, os.Remove(path))
+		}
+	}
+	if x.replaced != nil {
+		durable.SyncFolder(x.folder)
+	}
+}
+
+func (x *export) discard() {
+	for _, file := range x.files {
+		file.Discard()
+	}
+}

@@ -1,0 +1,182 @@
+package checkpoint
+
+import (
+	"encoding/binary"
+	"errors"
+	"hash/crc32"
+	"io"
+	"io/fs"
+	"os"
+	"slices"
+
+	"github.com/meshcast/meshcast/checkpoint/internal/durable"
+	"github.com/meshcast/meshcast/checkpoint/internal/region"
+	"github.com/meshcast/meshcast/checkpoint/internal/safetensors"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// blockBytes is what one checksum covers, and so the least that is read.
+const blockBytes = 64 << 10
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+func checksum(data []byte) uint32 { return crc32.Checksum(data, castagnoli) }
+
+// refuse raises an error about a file that cannot be loaded.
+func refuse(path, format string, args ...any) {
+	fault.Raise(fault.Checkpoint, "%s: "+format, append([]any{path}, args...)...)
+}
+
+func checkRead(path string, err error) {
+	if err == nil {
+		return
+	}
+	failure := fault.New(fault.Checkpoint, "%s: %v", path, err)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		failure.Message = path + ": it is missing"
+	case errors.Is(err, io.EOF):
+		failure.Message = path + ": it was truncated while it was being read"
+	case errors.As(err, new(*fs.PathError)):
+		failure = fault.New(fault.OS, "cannot read %s: %v", path, durable.Reason(err))
+	}
+	failure.Cause = err
+	panic(failure)
+}
+
+// sizeOf refuses anything but an ordinary file, since opening a pipe would wait for ever.
+func sizeOf(path string) int {
+	info, err := os.Stat(path)
+	checkRead(path, err)
+	if !info.Mode().IsRegular() {
+		refuse(path, "it is not an ordinary file")
+	}
+	return int(info.Size())
+}
+
+func readText(path string) []byte {
+	const limit = 1 << 30
+	if size := sizeOf(path); size > limit {
+		refuse(path, "it has %d bytes, which is too many for an index", size)
+	}
+	text, err := os.ReadFile(path)
+	checkRead(path, err)
+	return text
+}
+
+// dataFile is an open safetensors file.
+type dataFile struct {
+	*os.File
+	header  *safetensors.Header
+	entries map[string]*safetensors.Entry
+}
+
+// fileSet opens each file once.
+type fileSet map[string]*dataFile
+
+func (files fileSet) open(path string) *dataFile {
+	if files[path] != nil {
+		return files[path]
+	}
+	sizeOf(path)
+	file, err := os.Open(path)
+	checkRead(path, err)
+	f := &dataFile{File: file, entries: map[string]*safetensors.Entry{}}
+	files[path] = f
+	info, err := file.Stat()
+	checkRead(path, err)
+	f.header, err = safetensors.Read(file, int(info.Size()))
+	checkRead(path, err)
+	for _, e := range f.header.Entries {
+		f.entries[e.Name] = e
+	}
+	return f
+}
+
+func (files fileSet) close() {
+	for _, f := range files {
+		_ = f.Close()
+	}
+}
+
+// chunk is a box of a tensor, stored as an entry of an open file.
+type chunk struct {
+	box   region.Box
+	file  *dataFile
+	entry *safetensors.Entry
+	// sums has four bytes for each block, and is nil in a plain safetensors file.
+	sums []byte
+}
+
+// incoming is a chunk and the parts that it helps to fill. Without parts, all of it is read and checked.
+type incoming struct {
+	chunk
+	parts []region.Part
+}
+
+// allocate returns a value with arbitrary contents, which the caller holds.
+func allocate(spec *dist.Spec) *dist.Value {
+	var s tensor.Stream
+	defer s.Close()
+	return dist.NewValue(spec, func(_ int, box dist.Box) tensor.Dense { return s.Allocate(box.Geometry) })
+}
+
+// fill reads, in parallel and once each, the blocks that hold anything for the parts.
+func fill(s *tensor.Stream, items []incoming) {
+	sizes := make([]int, len(items))
+	for i, item := range items {
+		sizes[i] = item.entry.Bytes()
+	}
+	eachSpan(s, sizes, func(s *tensor.Stream, at span) {
+		item := &items[at.item]
+		if data, unbroken := region.Memory(item.run(at.start, at.stop), item.parts); unbroken {
+			item.read(data, at.start)
+			return
+		}
+		for start := at.start; start < at.stop; {
+			stop := start
+			for stop < at.stop && item.needs(stop, min(stop+blockBytes, at.stop)) {
+				stop = min(stop+blockBytes, at.stop)
+			}
+			if start < stop {
+				item.scatter(s, start, stop)
+			}
+			start = stop + blockBytes
+		}
+	})
+}
+
+// run returns the boxes between two byte offsets.
+func (c *chunk) run(start, stop int) []region.Box {
+	return c.box.Run(start/c.entry.DType.Size(), stop/c.entry.DType.Size())
+}
+
+func (in *incoming) needs(start, stop int) bool {
+	run := in.run(start, stop)
+	return in.parts == nil || slices.ContainsFunc(in.parts, func(part region.Part) bool { return slices.ContainsFunc(run, part.Meets) })
+}
+
+func (in *incoming) scatter(s *tensor.Stream, start, stop int) {
+	flat := s.New(in.entry.DType, tensor.Shape{(stop - start) / in.entry.DType.Size()})
+	in.read(region.Bytes(flat), start)
+	region.Pair(s, in.run(start, stop), flat, in.parts, func(inRun, inPart tensor.Dense) { s.Copy(inPart, inRun) })
+}
+
+// read fills data with whole blocks, and checks them.
+func (c *chunk) read(data []byte, start int) {
+	_, err := c.file.ReadAt(data, int64(c.entry.Offset+start))
+	checkRead(c.file.Name(), err)
+	for at := 0; c.sums != nil && at < len(data); at += blockBytes {
+		if checksum(data[at:min(at+blockBytes, len(data))]) != binary.BigEndian.Uint32(c.sums[(start+at)/blockBytes*4:]) {
+			refuse(c.file.Name(), "it is damaged: the checksum of %q does not match, in the block at byte %d", c.entry.Name, c.entry.Offset+start+at)
+		}
+	}
+	if c.entry.DType == tensor.Bool {
+		// Kernels count on true being 1.
+		for i, b := range data {
+			data[i] = min(b, 1)
+		}
+	}
+}

@@ -1,0 +1,141 @@
+package checkpoint
+
+import (
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/checkpoint/internal/region"
+	"github.com/meshcast/meshcast/checkpoint/internal/safetensors"
+	"github.com/meshcast/meshcast/checkpoint/internal/strictjson"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+)
+
+// The names that Hugging Face gives to a model's files.
+const (
+	modelFile  = "model.safetensors"
+	modelIndex = "model.safetensors.index.json"
+)
+
+// stored is a whole tensor in open files.
+type stored struct {
+	name   string
+	spec   *dist.Spec
+	chunks []chunk
+}
+
+// into returns the reads that fill the parts.
+func (t stored) into(parts []region.Part) (items []incoming) {
+	for _, c := range t.chunks {
+		items = append(items, incoming{c, parts})
+	}
+	return items
+}
+
+func storedEntry(file *dataFile, e *safetensors.Entry) stored {
+	return stored{e.Name, dist.DenseSpec(e.DType, e.Shape), []chunk{{box: region.Whole(e.Shape), file: file, entry: e}}}
+}
+
+// Load returns the dense tensors of a safetensors file or a model folder, which the caller holds. It never communicates.
+func Load(s *autograd.Scope, path string) []Named {
+	defer fault.Name("load")
+	c, files := s.Context("load"), fileSet{}
+	defer c.Stream.Close()
+	defer files.close()
+	tensors := files.tensorsAt(path)
+	var values []*dist.Value
+	defer releaseValues(&values)
+	var reads []incoming
+	for i, t := range tensors {
+		values = append(values, allocate(t.spec))
+		reads = append(reads, t.into(localParts(values[i]))...)
+	}
+	fill(&c.Stream, reads)
+	loaded := make([]Named, len(tensors))
+	for i, t := range tensors {
+		loaded[i] = Named{t.name, s.Wrap(values[i].Retain())}
+	}
+	return loaded
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+func isFolder(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.IsDir()
+}
+
+func requirePath(path string) {
+	if path == "" {
+		fault.Raise(fault.Value, "path must not be empty")
+	}
+}
+
+// tensorsAt opens a file or a model folder. As in transformers, a single file goes before an index.
+func (files fileSet) tensorsAt(path string) (tensors []stored) {
+	requirePath(path)
+	switch {
+	case strings.HasSuffix(path, ".safetensors.index.json"):
+		return files.tensorsOfModel(path)
+	case !isFolder(path):
+		file := files.open(path)
+		for _, e := range file.header.Entries {
+			tensors = append(tensors, storedEntry(file, e))
+		}
+		slices.SortFunc(tensors, func(a, b stored) int { return strings.Compare(a.name, b.name) })
+		return tensors
+	case exists(filepath.Join(path, modelFile)):
+		return files.tensorsAt(filepath.Join(path, modelFile))
+	case exists(filepath.Join(path, modelIndex)):
+		return files.tensorsOfModel(filepath.Join(path, modelIndex))
+	}
+	others, _ := os.ReadDir(path)
+	for _, other := range others {
+		if name := other.Name(); strings.HasPrefix(name, "pytorch_model") && strings.HasSuffix(name, ".bin") {
+			refuse(filepath.Join(path, name), "the folder has its weights only as a pickle, and pickles can run code; convert it to %s", modelFile)
+		}
+	}
+	refuse(path, "the folder has neither %s nor %s", modelFile, modelIndex)
+	return nil
+}
+
+// weightMap returns the file of each tensor, inside the index's folder.
+func weightMap(indexPath string) map[string]string {
+	text := strictjson.WithoutMark(readText(indexPath))
+	checkRead(indexPath, safetensors.Recognise(text))
+	var index struct {
+		WeightMap map[string]string `json:"weight_map"`
+	}
+	if _, err := strictjson.Unmarshal(text, &index); err != nil {
+		refuse(indexPath, "it is not a valid index: %v", err)
+	}
+	if index.WeightMap == nil {
+		refuse(indexPath, "it has no weight_map")
+	}
+	for _, name := range slices.Sorted(maps.Keys(index.WeightMap)) {
+		// Links may lead anywhere, since Hugging Face's cache is made of them.
+		if file := index.WeightMap[name]; !filepath.IsLocal(file) {
+			refuse(indexPath, "it puts %q in %q, which is outside its folder", name, file)
+		}
+	}
+	return index.WeightMap
+}
+
+func (files fileSet) tensorsOfModel(indexPath string) (tensors []stored) {
+	places := weightMap(indexPath)
+	for _, name := range slices.Sorted(maps.Keys(places)) {
+		file := files.open(filepath.Join(filepath.Dir(indexPath), places[name]))
+		if file.entries[name] == nil {
+			refuse(file.Name(), "the tensor %q is missing, though %s puts it here", name, filepath.Base(indexPath))
+		}
+		tensors = append(tensors, storedEntry(file, file.entries[name]))
+	}
+	return tensors
+}

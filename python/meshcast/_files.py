@@ -1,0 +1,75 @@
+"""Safetensors files and Hugging Face model folders."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from . import _api, _c
+from ._asarray import as_tensor
+from ._errors import ArgumentValueError, CheckpointError, wrong_type
+from ._paths import encoded_path
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+
+class NothingSavedError(CheckpointError, FileNotFoundError):
+    """The path to load from does not exist."""
+
+
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Lets ``except FileNotFoundError`` tell a first run from a damaged checkpoint."""
+    try:
+        yield
+    except CheckpointError as error:
+        if os.path.lexists(path):
+            raise
+        raise NothingSavedError(str(error)) from None
+
+
+def save(
+    tensors: Mapping[str, Any],
+    path: PathLike,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int | None = None,
+) -> None:
+    """Writes tensors or NumPy arrays as one safetensors file, which replaces any old one whole.
+
+    If the path is a folder or ends in a slash, or with ``max_shard_bytes``, it writes a Hugging
+    Face model folder. If any tensor is distributed, every process must call it.
+    """
+    given: tuple[object, object] = tensors, metadata
+    if not isinstance(given[0], Mapping):
+        raise wrong_type("save", "tensors", "a dict from names to tensors", tensors)
+    if not isinstance(given[1], Mapping | None):
+        raise wrong_type("save", "metadata", "a dict of strings", metadata)
+    names = [_api.text("save", "each key of tensors", name) for name in tensors]
+    values = [as_tensor("save", f"tensors[{name!r}]", tensors[name]) for name in names]
+    texts = {
+        _api.text("save", "each key of metadata", key): _api.text(
+            "save", f"metadata[{key!r}]", text
+        )
+        for key, text in (metadata or {}).items()
+    }
+    limit = 0
+    if max_shard_bytes is not None:
+        limit = _api.integer("save", "max_shard_bytes", max_shard_bytes)
+        if limit < 1:
+            raise ArgumentValueError(f"save: max_shard_bytes must be positive, got {limit}")
+    where = encoded_path("save", path)
+    _api.scoped("SaveFile", json.dumps(names), _api.ids(values), where, json.dumps(texts), limit)
+
+
+def load(path: PathLike) -> dict[str, Tensor]:
+    """Returns the tensors of a safetensors file or a Hugging Face model folder. They are dense."""
+    with reading(path):
+        handles = json.loads(_api.scoped("LoadFile", encoded_path("load", path)))
+    return {name: _c.adopt(handle) for name, handle in handles.items()}
