@@ -27,10 +27,15 @@ func (s *Scope) Backward(output, seed *Tensor, options GradOptions) {
 	defer p.close()
 	p.seed("the tensor", output, "gradient", seed)
 	p.run()
+	p.awaitReductions()
 	// An interrupt now would leave some leaves updated and others not.
 	p.Interrupt = nil
 	for _, e := range p.reached {
-		p.accumulate(e.node, p.captured[e])
+		layout := e.spec()
+		if p.reducing.byLeaf[e.node] != nil {
+			layout = p.captured[e].Spec()
+		}
+		p.accumulate(e.node, p.captured[e], layout)
 		p.captured[e].Release()
 		delete(p.captured, e)
 	}
@@ -81,6 +86,7 @@ type pass struct {
 	arrived  map[edge][]*Tensor
 	captured map[edge]*Tensor
 	reached  []edge
+	reducing reductions
 }
 
 func (s *Scope) newPass(op string, options GradOptions) *pass {
@@ -91,6 +97,7 @@ func (s *Scope) newPass(op string, options GradOptions) *pass {
 }
 
 func (p *pass) close() {
+	p.closeReductions()
 	for _, parts := range p.arrived {
 		ReleaseAll(parts)
 	}
@@ -157,10 +164,14 @@ func (p *pass) run() {
 			fault.Raise(fault.Autograd, "the outputs do not depend on inputs[%d]; pass allow_unused=True to get None for it", i)
 		}
 	}
+	p.beginReductions(g)
 	interruptible := tensor.Stream{Interrupt: p.Interrupt}
 	for _, n := range g.order {
 		interruptible.CheckInterrupt()
 		p.visit(n, g)
+		if reduction := p.reducing.byLeaf[n]; reduction != nil {
+			p.handOver(n, reduction)
+		}
 	}
 }
 

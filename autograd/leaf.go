@@ -50,8 +50,8 @@ func (t *Tensor) storeGrad(g *Tensor) {
 	g.Release()
 }
 
-// accumulate adds g to a leaf's gradient.
-func (s *Scope) accumulate(n *node, g *Tensor) {
+// accumulate adds g to a leaf's gradient. A sum of two has the given layout.
+func (s *Scope) accumulate(n *node, g *Tensor, layout *dist.Spec) {
 	n.accumulating.Lock()
 	defer n.accumulating.Unlock()
 	if !n.collects() {
@@ -61,7 +61,7 @@ func (s *Scope) accumulate(n *node, g *Tensor) {
 	defer inner.Close()
 	if old := n.leaf.Grad(); old != nil {
 		defer old.Release()
-		g = inner.sumAs(edge{node: n}.spec(), true, []*Tensor{old, g})
+		g = inner.sumAs(layout, true, []*Tensor{old, g})
 	}
 	n.leaf.storeGrad(inner.keepGrad(g))
 }

@@ -21,6 +21,7 @@ type Tensor struct {
 	parameter bool
 	scope     *Scope
 	grad      *Tensor
+	training  *training
 }
 
 // state is what a Tensor points at. Whoever has a state from acquire holds its value and node.

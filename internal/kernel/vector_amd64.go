@@ -280,3 +280,15 @@ func fromBFloat16AVX2(out []float32, a []uint16)
 
 //go:noescape
 func toBFloat16AVX2(out []uint16, a []float32)
+
+//go:noescape
+func adamAVX2(w []float32, g []float32, mean []float32, square []float32, coefficients *float32)
+
+//go:noescape
+func descendAVX2(w []float32, g []float32, coefficients *float32)
+
+//go:noescape
+func momentumAVX2(w []float32, g []float32, velocity []float32, coefficients *float32)
+
+//go:noescape
+func sumSquaresWideAVX2(a []float32) float64

@@ -15469,3 +15469,310 @@ GLOBL bits00007fff<>(SB), RODATA|NOPTR, $4
 
 DATA bits00400000<>+0(SB)/4, $0x00400000
 GLOBL bits00400000<>(SB), RODATA|NOPTR, $4
+
+// func adamAVX2(w []float32, g []float32, mean []float32, square []float32, coefficients *float32)
+// Requires: AVX, CMOV, FMA3
+TEXT ·adamAVX2(SB), NOSPLIT, $0-104
+	MOVQ         w_len+8(FP), AX
+	MOVQ         w_base+0(FP), CX
+	MOVQ         g_base+24(FP), DX
+	MOVQ         g_len+32(FP), BX
+	CMPQ         BX, AX
+	CMOVQLT      BX, AX
+	MOVQ         mean_base+48(FP), BX
+	MOVQ         mean_len+56(FP), SI
+	CMPQ         SI, AX
+	CMOVQLT      SI, AX
+	MOVQ         square_base+72(FP), SI
+	MOVQ         square_len+80(FP), DI
+	CMPQ         DI, AX
+	CMOVQLT      DI, AX
+	MOVQ         coefficients+96(FP), DI
+	VBROADCASTSS (DI), Y0
+	VBROADCASTSS 4(DI), Y1
+	VBROADCASTSS 8(DI), Y2
+	VBROADCASTSS 12(DI), Y3
+	VBROADCASTSS 16(DI), Y4
+	VBROADCASTSS 20(DI), Y5
+	VBROADCASTSS 24(DI), Y6
+	VBROADCASTSS 28(DI), Y7
+	VBROADCASTSS 32(DI), Y8
+	CMPQ         AX, $0x00000008
+	JLT          done484
+
+while483:
+	VMOVUPS      (CX), Y9
+	VMOVUPS      (DX), Y10
+	VMOVUPS      (BX), Y11
+	VMOVUPS      (SI), Y12
+	VMULPS       Y10, Y0, Y10
+	VMOVAPS      Y10, Y10
+	VFMADD231PS  Y1, Y9, Y10
+	VSUBPS       Y11, Y10, Y13
+	VMOVAPS      Y11, Y11
+	VFMADD231PS  Y3, Y13, Y11
+	VMULPS       Y10, Y5, Y13
+	VMULPS       Y12, Y4, Y12
+	VMOVAPS      Y12, Y12
+	VFMADD231PS  Y13, Y10, Y12
+	VMULPS       Y9, Y2, Y9
+	VSQRTPS      Y12, Y10
+	VMOVAPS      Y7, Y13
+	VFMADD231PS  Y10, Y6, Y13
+	VDIVPS       Y13, Y11, Y10
+	VMOVAPS      Y9, Y9
+	VFNMADD231PS Y8, Y10, Y9
+	VMOVUPS      Y9, (CX)
+	VMOVUPS      Y11, (BX)
+	VMOVUPS      Y12, (SI)
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	SUBQ         $0x00000008, AX
+	CMPQ         AX, $0x00000008
+	JGE          while483
+
+done484:
+	CMPQ         AX, $0x00000000
+	JEQ          skip485
+	MOVQ         AX, DI
+	NEGQ         DI
+	LEAQ         laneMasks<>+0(SB), AX
+	VMOVUPS      32(AX)(DI*4), Y9
+	VMASKMOVPS   (CX), Y9, Y10
+	VMASKMOVPS   (DX), Y9, Y11
+	VMASKMOVPS   (BX), Y9, Y12
+	VMASKMOVPS   (SI), Y9, Y13
+	VMULPS       Y11, Y0, Y0
+	VMOVAPS      Y0, Y0
+	VFMADD231PS  Y1, Y10, Y0
+	VSUBPS       Y12, Y0, Y1
+	VMOVAPS      Y12, Y11
+	VFMADD231PS  Y3, Y1, Y11
+	VMULPS       Y0, Y5, Y1
+	VMULPS       Y13, Y4, Y3
+	VMOVAPS      Y3, Y3
+	VFMADD231PS  Y1, Y0, Y3
+	VMULPS       Y10, Y2, Y0
+	VSQRTPS      Y3, Y1
+	VMOVAPS      Y7, Y2
+	VFMADD231PS  Y1, Y6, Y2
+	VDIVPS       Y2, Y11, Y1
+	VMOVAPS      Y0, Y0
+	VFNMADD231PS Y8, Y1, Y0
+	VMASKMOVPS   Y0, Y9, (CX)
+	VMASKMOVPS   Y11, Y9, (BX)
+	VMASKMOVPS   Y3, Y9, (SI)
+
+skip485:
+	VZEROUPPER
+	RET
+
+// func descendAVX2(w []float32, g []float32, coefficients *float32)
+// Requires: AVX, CMOV, FMA3
+TEXT ·descendAVX2(SB), NOSPLIT, $0-56
+	MOVQ         w_len+8(FP), AX
+	MOVQ         w_base+0(FP), CX
+	MOVQ         g_base+24(FP), DX
+	MOVQ         g_len+32(FP), BX
+	CMPQ         BX, AX
+	CMOVQLT      BX, AX
+	MOVQ         coefficients+48(FP), BX
+	VBROADCASTSS (BX), Y0
+	VBROADCASTSS 4(BX), Y1
+	VBROADCASTSS 8(BX), Y2
+	CMPQ         AX, $0x00000008
+	JLT          done487
+
+while486:
+	VMOVUPS      (CX), Y3
+	VMOVUPS      (DX), Y4
+	VMULPS       Y4, Y0, Y4
+	VMOVAPS      Y4, Y4
+	VFMADD231PS  Y1, Y3, Y4
+	VMOVAPS      Y3, Y3
+	VFNMADD231PS Y2, Y4, Y3
+	VMOVUPS      Y3, (CX)
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	SUBQ         $0x00000008, AX
+	CMPQ         AX, $0x00000008
+	JGE          while486
+
+done487:
+	CMPQ         AX, $0x00000000
+	JEQ          skip488
+	MOVQ         AX, BX
+	NEGQ         BX
+	LEAQ         laneMasks<>+0(SB), AX
+	VMOVUPS      32(AX)(BX*4), Y3
+	VMASKMOVPS   (CX), Y3, Y4
+	VMASKMOVPS   (DX), Y3, Y5
+	VMULPS       Y5, Y0, Y0
+	VMOVAPS      Y0, Y0
+	VFMADD231PS  Y1, Y4, Y0
+	VMOVAPS      Y4, Y1
+	VFNMADD231PS Y2, Y0, Y1
+	VMASKMOVPS   Y1, Y3, (CX)
+
+skip488:
+	VZEROUPPER
+	RET
+
+// func momentumAVX2(w []float32, g []float32, velocity []float32, coefficients *float32)
+// Requires: AVX, CMOV, FMA3
+TEXT ·momentumAVX2(SB), NOSPLIT, $0-80
+	MOVQ         w_len+8(FP), AX
+	MOVQ         w_base+0(FP), CX
+	MOVQ         g_base+24(FP), DX
+	MOVQ         g_len+32(FP), BX
+	CMPQ         BX, AX
+	CMOVQLT      BX, AX
+	MOVQ         velocity_base+48(FP), BX
+	MOVQ         velocity_len+56(FP), SI
+	CMPQ         SI, AX
+	CMOVQLT      SI, AX
+	MOVQ         coefficients+72(FP), SI
+	VBROADCASTSS (SI), Y0
+	VBROADCASTSS 4(SI), Y1
+	VBROADCASTSS 8(SI), Y2
+	VBROADCASTSS 12(SI), Y3
+	VBROADCASTSS 16(SI), Y4
+	VBROADCASTSS 20(SI), Y5
+	CMPQ         AX, $0x00000008
+	JLT          done490
+
+while489:
+	VMOVUPS      (CX), Y6
+	VMOVUPS      (DX), Y7
+	VMOVUPS      (BX), Y8
+	VMULPS       Y7, Y0, Y7
+	VMOVAPS      Y7, Y7
+	VFMADD231PS  Y1, Y6, Y7
+	VMULPS       Y8, Y4, Y8
+	VMOVAPS      Y8, Y8
+	VFMADD231PS  Y5, Y7, Y8
+	VMOVAPS      Y6, Y6
+	VFNMADD231PS Y2, Y7, Y6
+	VMOVAPS      Y6, Y6
+	VFNMADD231PS Y3, Y8, Y6
+	VMOVUPS      Y6, (CX)
+	VMOVUPS      Y8, (BX)
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	SUBQ         $0x00000008, AX
+	CMPQ         AX, $0x00000008
+	JGE          while489
+
+done490:
+	CMPQ         AX, $0x00000000
+	JEQ          skip491
+	MOVQ         AX, SI
+	NEGQ         SI
+	LEAQ         laneMasks<>+0(SB), AX
+	VMOVUPS      32(AX)(SI*4), Y6
+	VMASKMOVPS   (CX), Y6, Y7
+	VMASKMOVPS   (DX), Y6, Y8
+	VMASKMOVPS   (BX), Y6, Y9
+	VMULPS       Y8, Y0, Y0
+	VMOVAPS      Y0, Y0
+	VFMADD231PS  Y1, Y7, Y0
+	VMULPS       Y9, Y4, Y1
+	VMOVAPS      Y1, Y1
+	VFMADD231PS  Y5, Y0, Y1
+	VMOVAPS      Y7, Y4
+	VFNMADD231PS Y2, Y0, Y4
+	VMOVAPS      Y4, Y0
+	VFNMADD231PS Y3, Y1, Y0
+	VMASKMOVPS   Y0, Y6, (CX)
+	VMASKMOVPS   Y1, Y6, (BX)
+
+skip491:
+	VZEROUPPER
+	RET
+
+// func sumSquaresWideAVX2(a []float32) float64
+// Requires: AVX, FMA3, SSE2
+TEXT ·sumSquaresWideAVX2(SB), NOSPLIT, $0-32
+	MOVQ   a_len+8(FP), AX
+	MOVQ   a_base+0(FP), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	CMPQ   AX, $0x00000020
+	JLT    done493
+
+while492:
+	VCVTPS2PD   (CX), Y8
+	VFMADD231PD Y8, Y8, Y0
+	VCVTPS2PD   16(CX), Y8
+	VFMADD231PD Y8, Y8, Y1
+	VCVTPS2PD   32(CX), Y8
+	VFMADD231PD Y8, Y8, Y2
+	VCVTPS2PD   48(CX), Y8
+	VFMADD231PD Y8, Y8, Y3
+	VCVTPS2PD   64(CX), Y8
+	VFMADD231PD Y8, Y8, Y4
+	VCVTPS2PD   80(CX), Y8
+	VFMADD231PD Y8, Y8, Y5
+	VCVTPS2PD   96(CX), Y8
+	VFMADD231PD Y8, Y8, Y6
+	VCVTPS2PD   112(CX), Y8
+	VFMADD231PD Y8, Y8, Y7
+	ADDQ        $0x00000080, CX
+	SUBQ        $0x00000020, AX
+	CMPQ        AX, $0x00000020
+	JGE         while492
+
+done493:
+	CMPQ AX, $0x00000008
+	JLT  done495
+
+while494:
+	VMOVUPS     (CX), Y8
+	VCVTPS2PD   X8, Y9
+	VFMADD231PD Y9, Y9, Y0
+	VPERM2F128  $0x01, Y8, Y8, Y8
+	VCVTPS2PD   X8, Y8
+	VFMADD231PD Y8, Y8, Y1
+	ADDQ        $0x00000020, CX
+	SUBQ        $0x00000008, AX
+	CMPQ        AX, $0x00000008
+	JGE         while494
+
+done495:
+	CMPQ        AX, $0x00000000
+	JEQ         skip496
+	MOVQ        AX, DX
+	NEGQ        DX
+	LEAQ        laneMasks<>+0(SB), AX
+	VMOVUPS     32(AX)(DX*4), Y8
+	VMASKMOVPS  (CX), Y8, Y8
+	VCVTPS2PD   X8, Y9
+	VFMADD231PD Y9, Y9, Y0
+	VPERM2F128  $0x01, Y8, Y8, Y8
+	VCVTPS2PD   X8, Y8
+	VFMADD231PD Y8, Y8, Y1
+
+skip496:
+	VADDPD     Y0, Y1, Y0
+	VADDPD     Y0, Y2, Y0
+	VADDPD     Y0, Y3, Y0
+	VADDPD     Y0, Y4, Y0
+	VADDPD     Y0, Y5, Y0
+	VADDPD     Y0, Y6, Y0
+	VADDPD     Y0, Y7, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPD     Y0, Y1, Y0
+	VPERMILPS  $0x4e, Y0, Y1
+	VADDPD     Y0, Y1, Y0
+	MOVSD      X0, ret+24(FP)
+	VZEROUPPER
+	RET

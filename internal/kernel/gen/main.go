@@ -53,5 +53,6 @@ func main() {
 	}
 	avx2.tile("doubleTile", double)
 	casts()
+	updates()
 	build.Generate()
 }

@@ -1,0 +1,93 @@
+package autograd
+
+import (
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// NewParameter returns a pinned leaf, in no scope, with the value and layout of data.
+func (s *Scope) NewParameter(data *Tensor, requiresGrad bool) *Tensor {
+	defer fault.Name("Parameter")
+	if dtype := data.Spec().DType; requiresGrad && !dtype.IsFloat() {
+		fault.Raise(fault.Type, "data must be floating-point to require a gradient, got %v; pass requires_grad=False", dtype)
+	}
+	inner := s.Inner("Parameter")
+	inner.NoGrad = true
+	defer inner.Close()
+	p := inner.keepGrad(inner.MoveLike(data, reduced(data.Spec())))
+	p.MarkParameter()
+	p.SetRequiresGrad(requiresGrad)
+	return p
+}
+
+// Replace points the leaf t at v, whose layout and dtype may differ from t's, and takes over the caller's hold on v.
+func (t *Tensor) Replace(v *dist.Value) {
+	defer func() { v.Release() }()
+	t.change(func() {
+		if n := t.node; n != nil && n.leaf == t {
+			n.lock.Lock()
+			n.outputs[0] = v.Spec
+			n.lock.Unlock()
+		}
+		t.value, v = v, t.value
+	})
+}
+
+// Converted returns t's value with the dtype and layout of spec. The caller holds
+// it. A shard does not keep alive the buffer that it was cut from.
+func (s *Scope) Converted(op string, t *Tensor, spec *dist.Spec) *dist.Value {
+	inner := s.Inner(op)
+	inner.NoGrad = true
+	defer inner.Close()
+	moved := inner.MoveLike(t, spec)
+	if moved.Spec().DType != spec.DType {
+		moved = inner.MoveLike(inner.Op("astype", moved, spec.DType), spec)
+	}
+	v, c := moved.Value(), inner.Context(op)
+	defer v.Release()
+	defer c.Stream.Close()
+	if moved != t && !t.Spec().SameLayout(spec) {
+		return v.Clone(&c.Stream)
+	}
+	return v.Owned(&c.Stream)
+}
+
+// Relocate gives the leaf t, and its gradient, the dtype and layout of spec. Every reference to t stays good.
+func (s *Scope) Relocate(op string, t *Tensor, spec *dist.Spec) {
+	if t.Spec().Equal(spec) {
+		return
+	}
+	grad := t.Grad()
+	defer grad.Release()
+	t.Replace(s.Converted(op, t, spec))
+	if grad != nil {
+		grad.Replace(s.Converted(op, grad, spec))
+	}
+}
+
+// Overwrite calls write with the values of distinct tensors, contiguous and seen by
+// nothing else: one that is shared is copied first. Readers wait until write returns.
+func Overwrite(s *tensor.Stream, tensors []*Tensor, write func(values []*dist.Value)) {
+	values := make([]*dist.Value, len(tensors))
+	var shared []*dist.Value
+	// A release may call the host, so it waits until nothing is locked.
+	defer func() {
+		for _, v := range shared {
+			v.Release()
+		}
+	}()
+	for i, t := range tensors {
+		t.lock.Lock()
+		defer t.lock.Unlock()
+		if t.value == nil {
+			raiseReleased()
+		}
+		if !t.value.HeldOnlyBy(1) {
+			copied := t.value.Clone(s)
+			shared, t.value = append(shared, t.value), copied
+		}
+		values[i] = t.value
+	}
+	write(values)
+}

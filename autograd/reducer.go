@@ -1,0 +1,139 @@
+package autograd
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/dist"
+)
+
+// Reducer sums the gradients of its leaves across ranks, many at a time and while backward still runs.
+type Reducer interface {
+	// Begin starts a backward pass that reaches the given leaves, or returns nil if the pass should only accumulate.
+	Begin(s *Scope, leaves []*Tensor) Reduction
+	// Flush reduces the gradients that have only been accumulated.
+	Flush(s *Scope)
+}
+
+// Reduction is a Reducer's part in one backward pass.
+type Reduction interface {
+	// Add is called once for each leaf, in an order that is the same in every
+	// process. It takes over the gradient, which is nil if none arrived.
+	Add(leaf *Tensor, grad *dist.Value)
+	// Wait returns the reduced gradients, which are good until Close.
+	Wait() map[*Tensor]*dist.Value
+	// Close ends the pass, whether or not it failed.
+	Close()
+}
+
+// Reducer returns what reduces t's gradient, or nil.
+func (t *Tensor) Reducer() Reducer {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	if t.training == nil {
+		return nil
+	}
+	return t.training.reducer
+}
+
+// SetReducer has backward hand the gradient of the leaf t to r, or with nil, to nothing.
+func (t *Tensor) SetReducer(r Reducer) { t.change(func() { t.training = &training{reducer: r} }) }
+
+// training is behind a pointer to keep every other tensor small.
+type training struct{ reducer Reducer }
+
+// reductions is the work of reducers in one pass.
+type reductions struct {
+	all    []Reduction
+	byLeaf map[*node]Reduction
+	// taken has the pending sums that leaves held before the pass, which gives them back if it fails.
+	taken map[*node]*Tensor
+}
+
+func (p *pass) beginReductions(g *graph) {
+	if p.wanted != nil || p.options.CreateGraph {
+		return
+	}
+	var reducers []Reducer
+	leaves := map[Reducer][]*Tensor{}
+	nodes := map[*Tensor]*node{}
+	for _, n := range g.order {
+		if n.leaf == nil || !n.collects() {
+			continue
+		}
+		if r := n.leaf.Reducer(); r != nil {
+			if !slices.Contains(reducers, r) {
+				reducers = append(reducers, r)
+			}
+			leaves[r], nodes[n.leaf] = append(leaves[r], n.leaf), n
+		}
+	}
+	p.reducing = reductions{byLeaf: map[*node]Reduction{}, taken: map[*node]*Tensor{}}
+	for _, r := range reducers {
+		if reduction := r.Begin(p.Scope, leaves[r]); reduction != nil {
+			p.reducing.all = append(p.reducing.all, reduction)
+			for _, leaf := range leaves[r] {
+				p.reducing.byLeaf[nodes[leaf]] = reduction
+			}
+		}
+	}
+}
+
+// handOver gives a leaf's finished gradient to its reduction, with any pending sum that the leaf has accumulated.
+func (p *pass) handOver(n *node, reduction Reduction) {
+	e := edge{node: n}
+	grad := p.captured[e]
+	if grad == nil {
+		reduction.Add(n.leaf, nil)
+		return
+	}
+	step := p.Inner("backward")
+	defer step.Close()
+	step.Own([]*Tensor{grad})
+	delete(p.captured, e)
+	if old := n.takePendingGrad(); old != nil {
+		p.reducing.taken[n] = old
+		grad = step.sumAs(e.spec(), true, []*Tensor{old, grad})
+	}
+	reduction.Add(n.leaf, grad.Value())
+}
+
+func (n *node) takePendingGrad() (old *Tensor) {
+	n.accumulating.Lock()
+	defer n.accumulating.Unlock()
+	if old = n.leaf.Grad(); old != nil && old.Spec().IsPartial() {
+		n.leaf.storeGrad(nil)
+		return old
+	}
+	old.Release()
+	return nil
+}
+
+// awaitReductions makes the reduced gradients those that the pass has captured.
+func (p *pass) awaitReductions() {
+	reduced := map[Reduction]map[*Tensor]*dist.Value{}
+	for _, reduction := range p.reducing.all {
+		reduced[reduction] = reduction.Wait()
+	}
+	for n, reduction := range p.reducing.byLeaf {
+		if v := reduced[reduction][n.leaf]; v != nil {
+			p.captured[edge{node: n}] = Default.Wrap(v.Retain())
+		}
+	}
+	for n, old := range p.reducing.taken {
+		old.Release()
+		delete(p.reducing.taken, n)
+	}
+}
+
+func (p *pass) closeReductions() {
+	p.Interrupt = nil
+	for _, e := range p.reached {
+		if old := p.reducing.taken[e.node]; old != nil {
+			p.accumulate(e.node, old, e.spec())
+			old.Release()
+		}
+	}
+	for _, reduction := range p.reducing.all {
+		reduction.Close()
+	}
+}

@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package kernel
+
+func float32Updates() *UpdateSet[float32] { return portableUpdates[float32]() }

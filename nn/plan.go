@@ -1,0 +1,191 @@
+package nn
+
+import (
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+)
+
+// Style is how a plan cuts a module.
+type Style string
+
+// The styles.
+const (
+	// ColWise cuts a Linear's output features, and an Embedding's columns.
+	ColWise Style = "ColWiseParallel"
+	// RowWise cuts a Linear's input features, and an Embedding's vocabulary.
+	RowWise Style = "RowWiseParallel"
+	// Sequence replicates a module's parameters and cuts its input along the sequence.
+	Sequence Style = "SequenceParallel"
+)
+
+// The kinds of module that ColWise and RowWise apply to.
+const (
+	KindLinear    = "Linear"
+	KindEmbedding = "Embedding"
+)
+
+// Module describes one module of a tree. One that is reached by two names is listed under both.
+type Module struct {
+	Name, Kind string
+	// Parameters are the module's own, by attribute name.
+	Parameters []Named
+}
+
+var cuts = map[Style]map[string]map[string]dist.Placement{
+	ColWise: {KindLinear: {"weight": dist.Shard(0), "bias": dist.Shard(0)}, KindEmbedding: {"weight": dist.Shard(1)}},
+	RowWise: {KindLinear: {"weight": dist.Shard(1)}, KindEmbedding: {"weight": dist.Shard(0)}},
+}
+
+// Parallelize places parameters, in place, by a plan from glob patterns of module names to
+// styles. It returns the indices of the modules that must call CutSequence: a Sequence
+// module on its input, and then each RowWise Linear on its product. A bad plan changes nothing.
+func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim string, plan map[string]Style) (inputs, products []int) {
+	const op = "parallelize"
+	defer fault.Name(op)
+	dim, styles := mesh.Dim(meshDim), matchPlan(modules, plan)
+	type choice struct {
+		name      string
+		placement dist.Placement
+	}
+	chosen := map[*autograd.Tensor]choice{}
+	var order []*autograd.Tensor
+	for i, m := range modules {
+		switch {
+		case styles[i] == "":
+			continue
+		case styles[i] == Sequence:
+			inputs = append(inputs, i)
+		case styles[i] == RowWise && m.Kind == KindLinear && slices.Contains(styles, Sequence):
+			products = append(products, i)
+		}
+		for _, p := range m.Parameters {
+			c := choice{strings.TrimPrefix(m.Name+"."+p.Name, "."), cuts[styles[i]][m.Kind][p.Name]}
+			earlier, tied := chosen[p.Tensor]
+			if tied && earlier.placement != c.placement {
+				fault.Raise(fault.Value, "%s and %s are one tied parameter, but the plan makes it both %v and %v; "+
+					"an Embedding's RowWiseParallel goes with a Linear's ColWiseParallel", earlier.name, c.name, earlier.placement, c.placement)
+			}
+			if on := p.Tensor.Spec().Mesh; on != nil && !on.Equal(mesh) {
+				fault.Raise(fault.Mesh, "%s is on mesh %v but the plan is for mesh %v", c.name, on, mesh)
+			}
+			placementsOn(p.Tensor.Spec(), mesh).With(dim, c.placement).Resolve(mesh, p.Tensor.Spec().Shape)
+			if !tied {
+				chosen[p.Tensor], order = c, append(order, p.Tensor)
+			}
+		}
+	}
+	for _, t := range order {
+		s.Relocate(op, t, t.Spec().On(mesh, placementsOn(t.Spec(), mesh).With(dim, chosen[t].placement)))
+	}
+	return inputs, products
+}
+
+// matchPlan returns each module's style, which is empty if no pattern matches it.
+func matchPlan(modules []Module, plan map[string]Style) []Style {
+	styles, matchedBy := make([]Style, len(modules)), make([]string, len(modules))
+	for _, pattern := range slices.Sorted(maps.Keys(plan)) {
+		style, found := plan[pattern], false
+		if style != Sequence && cuts[style] == nil {
+			fault.Raise(fault.Value, "the plan for %q must be %s, %s or %s, got %q", pattern, ColWise, RowWise, Sequence, style)
+		}
+		for i, m := range modules {
+			switch {
+			case !matches(pattern, m.Name):
+				continue
+			case style != Sequence && cuts[style][m.Kind] == nil:
+				fault.Raise(fault.Type, "%s applies to Linear and Embedding, but pattern %q matches %q, which is a %s", style, pattern, m.Name, m.Kind)
+			case styles[i] != "" && styles[i] != style:
+				fault.Raise(fault.Value, "patterns %q and %q both match %q, but one says %s and the other %s", matchedBy[i], pattern, m.Name, styles[i], style)
+			}
+			styles[i], matchedBy[i], found = style, pattern, true
+		}
+		if !found {
+			fault.Raise(fault.Value, "pattern %q matches no module; the names include %q", pattern, someNames(modules))
+		}
+	}
+	return styles
+}
+
+// matches lets a star cross dots. Only the empty pattern matches the root.
+func matches(pattern, name string) bool {
+	ok, err := path.Match(strings.ReplaceAll(pattern, "[!", "[^"), name)
+	if err != nil {
+		fault.Raise(fault.Value, "pattern %q is not a valid glob", pattern)
+	}
+	return ok && (name != "" || pattern == "")
+}
+
+func someNames(modules []Module) (names []string) {
+	const enough = 16
+	for _, m := range modules {
+		if len(m.Parameters) > 0 && len(names) < enough {
+			names = append(names, m.Name)
+		}
+	}
+	return names
+}
+
+// placementsOn returns spec's placements if it is on mesh, and otherwise replicates it.
+func placementsOn(spec *dist.Spec, mesh *dist.Mesh) dist.Placements {
+	if spec.Mesh.Equal(mesh) {
+		return spec.Placements
+	}
+	return make(dist.Placements, mesh.NDim())
+}
+
+// CutSequence shards the last axis but one of x along a mesh dim. A pending sum there is reduce-scattered.
+func CutSequence(s *autograd.Scope, x *autograd.Tensor, mesh *dist.Mesh, meshDim string) *autograd.Tensor {
+	defer fault.Name(string(Sequence))
+	spec := x.Spec()
+	if spec.NDim() < 2 {
+		return s.Alias(x)
+	}
+	if spec.IsDist() && !spec.Mesh.Equal(mesh) {
+		fault.Raise(fault.Mesh, "the input is on mesh %v but the plan is for mesh %v; move it with dist.reshard", spec.Mesh, mesh)
+	}
+	inner := s.Inner(string(Sequence))
+	defer inner.Close()
+	return s.Alias(inner.MoveLike(x, spec.On(mesh, placementsOn(spec, mesh).With(mesh.Dim(meshDim), dist.Shard(spec.NDim()-2)))))
+}
+
+// Replicate places each dense tensor on mesh, in place, and leaves the others as they are.
+func Replicate(s *autograd.Scope, op string, tensors []*autograd.Tensor, mesh *dist.Mesh) {
+	defer fault.Name(op)
+	for _, t := range tensors {
+		if spec := t.Spec(); !spec.IsDist() {
+			s.Relocate(op, t, spec.ReplicatedOn(mesh))
+		}
+	}
+}
+
+// ShardBatch cuts axis 0 of x along a mesh dim. A 0-d x is replicated.
+func ShardBatch(s *autograd.Scope, x *autograd.Tensor, mesh *dist.Mesh, meshDim string) *autograd.Tensor {
+	const op = "shard_dataloader"
+	defer fault.Name(op)
+	spec := x.Spec()
+	placements, dim := placementsOn(spec, mesh), mesh.Dim(meshDim)
+	if spec.NDim() > 0 {
+		placements = placements.With(dim, dist.Shard(0))
+	}
+	inner := s.Inner(op)
+	defer inner.Close()
+	return s.Alias(inner.MoveLike(x, spec.On(mesh, placements)))
+}
+
+// Adopt gives the leaf target the value, dtype and layout of source, in place.
+func Adopt(s *autograd.Scope, op string, target Named, source *autograd.Tensor) {
+	defer fault.Name(op)
+	have, spec := target.Tensor.Spec(), source.Spec()
+	if !have.Shape.Equal(spec.Shape) || have.DType.IsFloat() != spec.DType.IsFloat() {
+		fault.Raise(fault.Value, "%s is %v %v, so it cannot be replaced by %v %v", target.Name, have.DType, have.Shape, spec.DType, spec.Shape)
+	}
+	spec = spec.On(spec.Mesh, spec.Placements.Reduced())
+	s.Relocate(op, target.Tensor, spec)
+	target.Tensor.Replace(s.Converted(op, source, spec))
+}

@@ -1,0 +1,155 @@
+package optim
+
+import (
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Stage says how an optimizer shares its work among the ranks of one mesh dim.
+type Stage struct {
+	// Level 1 shards the state. Level 2 also frees whole gradients while backward runs, and level 3 also shards the parameters.
+	Level   int
+	Mesh    *dist.Mesh
+	MeshDim string
+	// TensorFusion has parameters share their collectives, in buckets of up to BucketMB MiB.
+	TensorFusion bool
+	BucketMB     float64
+	// BalancedSaveLoad lets a checkpoint move data between ranks to even out their files.
+	BalancedSaveLoad bool
+}
+
+// NewStage returns a stage with the default settings.
+func NewStage(level int, mesh *dist.Mesh, meshDim string) Stage {
+	return Stage{Level: level, Mesh: mesh, MeshDim: meshDim, TensorFusion: true, BucketMB: 64, BalancedSaveLoad: true}
+}
+
+// Check raises an error unless the settings are legal.
+func (st *Stage) Check() {
+	switch {
+	case st.Level < 1 || st.Level > 3:
+		fault.Raise(fault.Value, "the stage must be 1, 2 or 3, got %d", st.Level)
+	case st.Mesh == nil:
+		fault.Raise(fault.Type, "mesh must be a mesh, got None")
+	case !(st.BucketMB > 0) || math.IsInf(st.BucketMB, 1):
+		fault.Raise(fault.Value, "bucket_mb must be finite and above 0, got %v", st.BucketMB)
+	}
+	st.dim()
+}
+
+func (st *Stage) dim() int { return st.Mesh.Dim(st.MeshDim) }
+
+func (st *Stage) checkMesh(name string, p *autograd.Tensor) {
+	if on := p.Spec().Mesh; st != nil && on != nil && !on.Equal(st.Mesh) {
+		fault.Raise(fault.Mesh, "%s is on mesh %v but the stage is on mesh %v; give each mesh an optimizer of its own", name, on, st.Mesh)
+	}
+}
+
+// cut returns a parameter's layout with the stage's mesh dim sharding the axis that divides
+// most evenly. Only an axis that no later mesh dim cuts leaves each rank a part of what it has.
+// With no such axis, or with that mesh dim in use already, the layout stays.
+func (st *Stage) cut(spec *dist.Spec) *dist.Spec {
+	dim, meshShape := st.dim(), st.Mesh.Shape()
+	if !spec.Placements[dim].IsReplicate() {
+		return spec
+	}
+	best, least := spec, math.Inf(1)
+	for axis, n := range spec.Boxes()[0].Shape() {
+		if slices.Contains(spec.Placements[dim+1:], dist.Shard(axis)) {
+			continue
+		}
+		// An earlier axis copies in longer runs, which is worth a little padding.
+		const tolerance = 0.99
+		if share := float64((n+meshShape[dim]-1)/meshShape[dim]) / float64(max(n, 1)); share < least*tolerance {
+			best, least = spec.On(spec.Mesh, spec.Placements.With(dim, dist.Shard(axis))), share
+		}
+	}
+	return best
+}
+
+// Shard has the optimizer follow a stage from now on, with the state that it has. Dense parameters are placed on the mesh.
+func (o *Optimizer) Shard(s *autograd.Scope, stage Stage) {
+	const op = "shard_optimizer"
+	defer fault.Name(op)
+	s, leave := o.enter(s, op)
+	defer leave()
+	stage.Check()
+	if o.stage != nil {
+		fault.Raise(fault.Value, "the optimizer is sharded already, at stage %d; shard it once", o.stage.Level)
+	}
+	o.checkMeshes(&stage)
+	o.stage = &stage
+	o.entries(s, o.groups)
+}
+
+// Stage returns the stage that Shard was given, if it was called.
+func (o *Optimizer) Stage() (stage Stage, sharded bool) {
+	o.lock.Lock()
+	defer o.lock.Unlock()
+	if o.stage == nil {
+		return stage, false
+	}
+	return *o.stage, true
+}
+
+func (o *Optimizer) checkMeshes(stage *Stage) {
+	for i, slot := range o.slots {
+		if stage != nil && !stage.Mesh.Equal(slot.parameter.Spec().Mesh) {
+			stage.checkMesh(fmt.Sprintf("parameter %d", i), slot.parameter)
+		}
+	}
+}
+
+// placeParameters brings the parameters to where the stage wants them, if they are not there yet.
+func (o *Optimizer) placeParameters(s *autograd.Scope) {
+	o.checkMeshes(o.stage)
+	for _, slot := range o.slots {
+		p := slot.parameter
+		if spec := p.Spec(); spec.IsPartial() {
+			s.Relocate("", p, spec.On(spec.Mesh, spec.Placements.Reduced()))
+		}
+		if o.stage == nil {
+			continue
+		}
+		if spec := p.Spec(); !spec.IsDist() {
+			s.Relocate("", p, spec.ReplicatedOn(o.stage.Mesh))
+		}
+		p.SetReducer(reducer{o})
+	}
+}
+
+// buckets groups slots of one dtype, in the order given, by the bytes that a rank holds of them.
+func (o *Optimizer) buckets(slots []*slot) (buckets [][]*slot) {
+	limit := 0.0
+	if o.stage != nil && o.stage.TensorFusion {
+		limit = o.stage.BucketMB * (1 << 20)
+	}
+	type filling struct{ index, bytes int }
+	open := map[tensor.DType]*filling{}
+	for _, slot := range slots {
+		spec := slot.parameter.Spec()
+		bytes, last := spec.Boxes()[0].Bytes(), open[spec.DType]
+		if last == nil || float64(last.bytes+bytes) > limit {
+			last = &filling{index: len(buckets)}
+			open[spec.DType], buckets = last, append(buckets, nil)
+		}
+		buckets[last.index], last.bytes = append(buckets[last.index], slot), last.bytes+bytes
+	}
+	return buckets
+}
+
+// PauseSync opens a block in which backward only accumulates, or with false, closes one. Blocks nest.
+func (o *Optimizer) PauseSync(s *autograd.Scope, pause bool) {
+	_, leave := o.enter(s, "no_sync")
+	defer leave()
+	if pause {
+		o.paused++
+	} else {
+		o.paused = max(o.paused-1, 0)
+	}
+}

@@ -1,0 +1,106 @@
+package optim
+
+import (
+	"fmt"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/nn"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+const (
+	stepKey   = "step"
+	masterKey = "master_weight"
+)
+
+// Entry is one tensor of an optimizer's state.
+type Entry struct {
+	// Index counts the parameters through all the groups.
+	Index     int
+	Parameter *autograd.Tensor
+	// Key is "step", which is a dense 0-d int64, or names a tensor of the parameter's shape.
+	Key    string
+	Tensor *autograd.Tensor
+}
+
+// Name returns the entry's key in a flat state dict, such as "state.0.exp_avg".
+func (e Entry) Name() string { return fmt.Sprintf("state.%d.%s", e.Index, e.Key) }
+
+// State returns the live tensors of the state, which the optimizer holds, those that no step
+// has used included. Writing to one changes the state. It moves no data unless a parameter has moved.
+func (o *Optimizer) State(s *autograd.Scope) []Entry {
+	defer fault.Name("state_dict")
+	s, leave := o.enter(s, "state_dict")
+	defer leave()
+	return o.entries(s, o.groups)
+}
+
+func (o *Optimizer) entries(s *autograd.Scope, groups []Options) (entries []Entry) {
+	o.placeParameters(s)
+	for i, slot := range o.slots {
+		options := &groups[slot.group]
+		o.conform(s, slot, options)
+		for _, key := range o.stateKeys(slot, options) {
+			entries = append(entries, Entry{i, slot.parameter, key, slot.state[key]})
+		}
+	}
+	return entries
+}
+
+// Load replaces each group's options, and the state with tensors of any layout, named as
+// Entry names them. A failed load changes nothing.
+func (o *Optimizer) Load(s *autograd.Scope, groups []Options, state []nn.Named) {
+	defer fault.Name("load_state_dict")
+	inner, leave := o.enter(s, "load_state_dict")
+	defer leave()
+	o.checkGroups(groups)
+	var targets []nn.Named
+	for _, e := range o.entries(inner, groups) {
+		targets = append(targets, nn.Named{Name: e.Name(), Tensor: e.Tensor})
+	}
+	nn.Load(s, targets, state, true)
+	copy(o.groups, groups)
+}
+
+// stateKeys lists the step count, the moments, and last any master weights.
+func (o *Optimizer) stateKeys(slot *slot, options *Options) []string {
+	keys := append([]string{stepKey}, o.algorithm.moments(options)...)
+	if slot.parameter.Spec().DType.IsHalf() {
+		keys = append(keys, masterKey)
+	}
+	return keys
+}
+
+// stateLayout returns the layout of the slot's state, with the parameter's dtype.
+func (o *Optimizer) stateLayout(slot *slot) *dist.Spec {
+	if o.stage == nil {
+		return slot.parameter.Spec()
+	}
+	return o.stage.cut(slot.parameter.Spec())
+}
+
+// conform makes the state that is missing, and moves the rest to where the parameter now is.
+func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options) {
+	layout := o.stateLayout(slot)
+	spec := dist.DenseSpec(layout.DType.Compute(), layout.Shape).On(layout.Mesh, layout.Placements)
+	for _, key := range o.stateKeys(slot, options) {
+		switch t := slot.state[key]; {
+		case t != nil && key == stepKey:
+		case t != nil:
+			s.Relocate("", t, spec)
+		case key == stepKey:
+			slot.state[key] = autograd.Default.Wrap(stepValue(0))
+		case key == masterKey:
+			slot.state[key] = autograd.Default.Wrap(s.Converted("", slot.parameter, spec))
+		default:
+			// These zeros take no memory until a step writes to them.
+			slot.state[key] = autograd.Default.Wrap(dist.Uniform(spec, tensor.IntScalar(0)))
+		}
+	}
+}
+
+func stepValue(step int) *dist.Value {
+	return dist.Uniform(dist.DenseSpec(tensor.Int64, tensor.Shape{}), tensor.IntScalar(int64(step)))
+}
