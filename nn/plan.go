@@ -178,14 +178,26 @@ func ShardBatch(s *autograd.Scope, x *autograd.Tensor, mesh *dist.Mesh, meshDim 
 	return s.Alias(inner.MoveLike(x, spec.On(mesh, placements)))
 }
 
-// Adopt gives the leaf target the value, dtype and layout of source, in place.
-func Adopt(s *autograd.Scope, op string, target Named, source *autograd.Tensor) {
+// Adopt gives each target, in place, the value, dtype and layout of the source at its index. A failed call changes nothing.
+func Adopt(s *autograd.Scope, targets []Named, sources []*autograd.Tensor) {
+	const op = "shard_layer"
 	defer fault.Name(op)
-	have, spec := target.Tensor.Spec(), source.Spec()
-	if !have.Shape.Equal(spec.Shape) || have.DType.IsFloat() != spec.DType.IsFloat() {
-		fault.Raise(fault.Value, "%s is %v %v, so it cannot be replaced by %v %v", target.Name, have.DType, have.Shape, spec.DType, spec.Shape)
+	first := map[*autograd.Tensor]int{}
+	for i, target := range targets {
+		have, spec := target.Tensor.Spec(), sources[i].Spec()
+		if !have.Shape.Equal(spec.Shape) || have.DType.IsFloat() != spec.DType.IsFloat() {
+			fault.Raise(fault.Value, "%s is %v %v, so it cannot become %v %v", target.Name, have.DType, have.Shape, spec.DType, spec.Shape)
+		}
+		if earlier, tied := first[target.Tensor]; tied && !sources[earlier].Spec().SameLayout(spec) {
+			fault.Raise(fault.Value, "%s and %s are one tied parameter, but it is placed both as %v and as %v",
+				targets[earlier].Name, target.Name, sources[earlier].Spec(), spec)
+		}
+		first[target.Tensor] = i
 	}
-	spec = spec.On(spec.Mesh, spec.Placements.Reduced())
-	s.Relocate(op, target.Tensor, spec)
-	target.Tensor.Replace(s.Converted(op, source, spec))
+	for i, target := range targets {
+		spec := sources[i].Spec()
+		spec = spec.On(spec.Mesh, spec.Placements.Reduced())
+		s.Relocate(op, target.Tensor, spec)
+		target.Tensor.Replace(s.Converted(op, sources[i], spec))
+	}
 }

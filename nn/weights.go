@@ -4,8 +4,10 @@ import (
 	"math"
 
 	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/random"
 	_ "github.com/meshcast/meshcast/ops" // Registers the built-in ops.
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -28,6 +30,11 @@ func checkLayer(dtype tensor.DType, shape tensor.Shape, names ...string) {
 	}
 }
 
+func blank(s *autograd.Scope, dtype tensor.DType, shape tensor.Shape) *autograd.Tensor {
+	shape.Check("the weight")
+	return s.NewParameter(s.Uniform(dist.DenseSpec(dtype, shape), 0), true)
+}
+
 // LinearWeights returns a weight of shape (out, in) and, if asked, a bias, both uniform within 1/sqrt(in).
 func LinearWeights(s *autograd.Scope, in, out int, withBias bool, dtype tensor.DType) (weight, bias *autograd.Tensor) {
 	defer fault.Name("Linear")
@@ -39,8 +46,9 @@ func LinearWeights(s *autograd.Scope, in, out int, withBias bool, dtype tensor.D
 		bound = 1 / math.Sqrt(float64(in))
 	}
 	uniform := func(shape ...int) *autograd.Tensor {
-		centred := s.Op("subtract", s.Op("rand", shape, dtype.Compute()), 0.5)
-		return s.NewParameter(s.Op("astype", s.Op("multiply", centred, 2*bound), dtype), true)
+		p := blank(s, dtype, shape)
+		FillUniform(s, p, -bound, bound)
+		return p
 	}
 	if weight = uniform(out, in); withBias {
 		bias = uniform(out)
@@ -64,6 +72,43 @@ func NormWeight(s *autograd.Scope, layer string, shape []int, value float64, dty
 	s = withoutGrad(s, layer)
 	defer s.Close()
 	return s.NewParameter(s.Op("full", shape, value, dtype), true)
+}
+
+// FillNormal gives t, in place and without gradients, values from a normal distribution.
+func FillNormal(s *autograd.Scope, t *autograd.Tensor, mean, std float64) {
+	defer fault.Name("normal_")
+	if !(std >= 0) {
+		fault.Raise(fault.Value, "std must be at least 0, got %v", std)
+	}
+	fillRandom(s, "normal_", "randn", t, std, mean)
+}
+
+// FillUniform is FillNormal for values between a and b.
+func FillUniform(s *autograd.Scope, t *autograd.Tensor, a, b float64) {
+	defer fault.Name("uniform_")
+	if !(a <= b) {
+		fault.Raise(fault.Value, "a must be at most b, got %v and %v", a, b)
+	}
+	fillRandom(s, "uniform_", "rand", t, b-a, a)
+}
+
+func fillRandom(s *autograd.Scope, op, distribution string, t *autograd.Tensor, scale, shift float64) {
+	spec := t.Spec()
+	checkLayer(spec.DType, nil)
+	s = withoutGrad(s, op)
+	defer s.Close()
+	// Each rank draws only its own shard.
+	like := s.Uniform(dist.DenseSpec(spec.DType.Compute(), spec.Shape).On(spec.Mesh, spec.Placements), 0)
+	draw := random.Default.Next()
+	values := s.Op(distribution+"_fill", like, int64(draw.Seed), int64(draw.Number))
+	Fill(s, op, t, s.Op("add", s.Op("multiply", values, scale), shift))
+}
+
+// Fill is t.copy_(value) without gradients, on behalf of op.
+func Fill(s *autograd.Scope, op string, t *autograd.Tensor, value any) {
+	s = withoutGrad(s, op)
+	defer s.Close()
+	s.ApplyInPlace(autograd.Lookup("copy_"), bridge.PackAll([]any{t, value}))
 }
 
 // Cast gives each floating-point tensor another such dtype, in place.

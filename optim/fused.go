@@ -31,7 +31,7 @@ type fused struct {
 	from, to  []*dist.Spec
 	// offsets has where each value starts in a segment, and last the segment's length.
 	offsets []int
-	finish  func() *dist.Value
+	transit *dist.Transit
 }
 
 // Parts start on a cache line.
@@ -41,7 +41,7 @@ const alignment = 16
 func startFused(c *dist.Context, dim int, moves []move) *fused {
 	f := &fused{context: c, dim: dim, meshShape: moves[0].to.Mesh.Shape(), offsets: []int{0}}
 	if len(moves) == 1 {
-		f.finish = startReshard(c, moves[0].value, moves[0].to)
+		f.start(moves[0].value, moves[0].to)
 		return f
 	}
 	for i, m := range moves {
@@ -55,14 +55,13 @@ func startFused(c *dist.Context, dim int, moves []move) *fused {
 	defer stream.Close()
 	flat := dist.NewValue(from, func(position int, box dist.Box) tensor.Dense { return f.pack(stream, moves, position, box) })
 	defer flat.Release()
-	f.finish = startReshard(c, flat, to)
+	f.start(flat, to)
 	return f
 }
 
-func startReshard(c *dist.Context, v *dist.Value, to *dist.Spec) func() *dist.Value {
-	moved := c.Reshard(v, to)
-	c.Stream.Close()
-	return func() *dist.Value { return moved }
+func (f *fused) start(v *dist.Value, to *dist.Spec) {
+	defer f.context.Stream.Close()
+	f.transit = f.context.StartReshard(v, to)
 }
 
 func (f *fused) gathers() bool { return f.from[0].Placements[f.dim].IsShard() }
@@ -135,7 +134,8 @@ func (f *fused) pack(s *tensor.Stream, moves []move, position int, box dist.Box)
 
 // wait returns the moved values, which the caller holds. Sums stay views of the flat result.
 func (f *fused) wait() []*dist.Value {
-	flat := f.finish()
+	defer f.context.Stream.Close()
+	flat := f.context.Wait(f.transit)
 	if f.to == nil {
 		return []*dist.Value{flat}
 	}

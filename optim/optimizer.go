@@ -5,9 +5,9 @@ import (
 	"sync"
 
 	"github.com/meshcast/meshcast/autograd"
-	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/nn"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -118,7 +118,7 @@ func (o *Optimizer) ZeroGrad(s *autograd.Scope, keep bool) {
 		if !keep {
 			s.SetGrad(slot.parameter, nil)
 		} else if g := slot.parameter.Grad(); g != nil {
-			s.ApplyInPlace(autograd.Lookup("copy_"), bridge.PackAll([]any{s.Own([]*autograd.Tensor{g})[0], 0}))
+			nn.Fill(s, "", s.Own([]*autograd.Tensor{g})[0], 0)
 		}
 	}
 }
@@ -195,7 +195,7 @@ func (o *Optimizer) update(s *autograd.Scope, slot *slot, weights *autograd.Tens
 	var stream tensor.Stream
 	defer stream.Close()
 	autograd.Overwrite(&stream, written, func(values []*dist.Value) {
-		for _, position := range localPositions(grad.Spec) {
+		for _, position := range grad.Spec.Distinct() {
 			shards := make([]tensor.Dense, len(values))
 			for i, v := range values {
 				shards[i] = v.Shard(position)
@@ -205,8 +205,6 @@ func (o *Optimizer) update(s *autograd.Scope, slot *slot, weights *autograd.Tens
 	})
 	slot.state[stepKey].Replace(stepValue(step))
 }
-
-func localPositions(spec *dist.Spec) []int { return spec.Distinct() }
 
 // Release frees the state and lets go of the parameters.
 func (o *Optimizer) Release() {

@@ -164,13 +164,13 @@ func (r *reduction) Wait() map[*autograd.Tensor]*dist.Value {
 }
 
 func (r *reduction) Close() {
-	defer func() {
-		for _, g := range r.grads {
-			g.Release()
-		}
-		r.context.Stream.Close()
-	}()
 	for _, b := range r.started {
-		r.arrive(b)
+		if b.travelling != nil {
+			b.travelling.transit.Discard()
+		}
 	}
+	for _, g := range r.grads {
+		g.Release()
+	}
+	r.context.Stream.Close()
 }

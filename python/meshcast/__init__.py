@@ -17,6 +17,7 @@ from . import (
     dist,
     linalg,
     nn,
+    optim,
     testing,
 )
 from ._asarray import asarray
@@ -134,6 +135,7 @@ __all__ = [
     "newaxis",
     "nn",
     "no_grad",
+    "optim",
     "pi",
     "reset_peak_memory",
     "result_type",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -73,6 +74,14 @@ def integer(op: str, name: str, value: Any) -> int:
     if not -(2**63) <= number < 2**63:
         raise ArgumentValueError(f"{op}: {name} must fit in 64 bits")
     return number
+
+
+def number(op: str, name: str, value: Any) -> float:
+    """Checks an argument that must be a real number."""
+    if not isinstance(value, bool) and hasattr(value, "__float__"):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return float(value)
+    raise wrong_type(op, name, "a number", value)
 
 
 def flag(op: str, name: str, value: object) -> bool:

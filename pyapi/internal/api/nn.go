@@ -99,9 +99,23 @@ func ReplicateTensors(scope int64, op, tensors string, mesh int64) (ok bool, err
 	return true, nil
 }
 
-// AdoptLayout gives a leaf the value and layout of another tensor of its shape, in place.
-func AdoptLayout(scope int64, op, name string, target, source int64) (ok bool, err error) {
+// AdoptLayouts gives named leaves the values and layouts of other tensors, in place.
+func AdoptLayouts(scope int64, targets, sources string) (ok bool, err error) {
 	defer guard(&err)
-	nn.Adopt(handles.Scope(scope), op, nn.Named{Name: name, Tensor: handles.Tensor(target)}, handles.Tensor(source))
+	nn.Adopt(handles.Scope(scope), decodeNamed(targets), decodeTensors(sources))
+	return true, nil
+}
+
+// FillTensor runs the named function of nn.init, which takes a and perhaps b.
+func FillTensor(scope int64, op string, tensor int64, a, b float64) (ok bool, err error) {
+	defer guard(&err)
+	switch s, t := handles.Scope(scope), handles.Tensor(tensor); op {
+	case "normal_":
+		nn.FillNormal(s, t, a, b)
+	case "uniform_":
+		nn.FillUniform(s, t, a, b)
+	default:
+		nn.Fill(s, op, t, a)
+	}
 	return true, nil
 }

@@ -3,12 +3,31 @@
 from .._generated.dist import *  # noqa: F403
 from .._generated.dist import __all__ as _generated
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
+from ._plan import (
+    ColWiseParallel,
+    RowWiseParallel,
+    SequenceParallel,
+    parallelize,
+    shard_dataloader,
+    shard_layer,
+)
+from ._stage import ShardingStage1, ShardingStage2, ShardingStage3, shard_optimizer
 from ._place import shard_tensor
 from ._process import barrier, process_count, process_index, set_timeout
 from ._visualize import visualize
 
 __all__ = [
     "Partial",
+    "ColWiseParallel",
+    "RowWiseParallel",
+    "SequenceParallel",
+    "parallelize",
+    "shard_dataloader",
+    "shard_layer",
+    "ShardingStage1",
+    "ShardingStage2",
+    "ShardingStage3",
+    "shard_optimizer",
     "Placement",
     "ProcessMesh",
     "Replicate",

@@ -1,0 +1,212 @@
+"""Trains a small GPT on the bytes of a text, on one device or on a mesh.
+
+    python examples/train_gpt.py
+    python examples/train_gpt.py --text book.txt --mesh 2x2
+    mpiexec -n 4 python examples/train_gpt.py --mesh 2x2
+
+The model is written once, for one device. Only the plan, the batches and the
+optimizer mention the mesh, and the losses are the same on any.
+"""
+
+import argparse
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import meshcast as mc
+from meshcast import dist, nn
+from meshcast.nn import functional as F
+
+PADDING = -100  # The target that cross entropy ignores.
+
+
+@dataclass
+class Config:
+    vocabulary: int
+    length: int = 64
+    width: int = 96
+    heads: int = 4
+    layers: int = 2
+    dropout: float = 0.05
+
+
+class Attention(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.heads = config.heads
+        self.q, self.k, self.v, self.out = (nn.Linear(config.width, config.width) for _ in "qkvo")
+
+    def forward(self, x):
+        batch, length, width = x.shape
+        q, k, v = (
+            mc.permute_dims(f(x).reshape((batch, length, self.heads, -1)), (0, 2, 1, 3))
+            for f in (self.q, self.k, self.v)
+        )
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(mc.permute_dims(mixed, (0, 2, 1, 3)).reshape((batch, length, width)))
+
+
+class Block(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.norm1, self.attention = nn.LayerNorm(config.width), Attention(config)
+        self.norm2 = nn.LayerNorm(config.width)
+        self.up = nn.Linear(config.width, 4 * config.width)
+        self.down = nn.Linear(4 * config.width, config.width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x):
+        x = x + self.dropout(self.attention(self.norm1(x)))
+        return x + self.dropout(self.down(F.gelu(self.up(self.norm2(x)))))
+
+
+class GPT(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.tokens = nn.Embedding(config.vocabulary, config.width)
+        self.positions = nn.Embedding(config.length, config.width)
+        self.blocks = nn.Sequential(*(Block(config) for _ in range(config.layers)))
+        self.norm = nn.LayerNorm(config.width)
+        self.head = nn.Linear(config.width, config.vocabulary, bias=False)
+        self.head.weight = self.tokens.weight
+        for table in self.tokens, self.positions:
+            nn.init.normal_(table.weight, std=0.05)
+
+    def forward(self, ids):
+        x = self.tokens(ids) + self.positions(mc.arange(ids.shape[1]))
+        return self.head(self.norm(self.blocks(x)))
+
+
+TENSOR_PLAN = {
+    "tokens": dist.RowWiseParallel(),
+    "blocks.*.attention.[qkv]": dist.ColWiseParallel(),
+    "blocks.*.attention.out": dist.RowWiseParallel(),
+    "blocks.*.up": dist.ColWiseParallel(),
+    "blocks.*.down": dist.RowWiseParallel(),
+    "head": dist.ColWiseParallel(),
+}
+SEQUENCE_PLAN = {**TENSOR_PLAN, "*norm*": dist.SequenceParallel()}
+STAGES = {1: dist.ShardingStage1, 2: dist.ShardingStage2, 3: dist.ShardingStage3}
+
+
+def batch_at(step, tokens, size, length):
+    """Returns windows of the text and the token after each of theirs. Short ones are padded."""
+    random = np.random.default_rng(step)
+    windows = tokens[random.integers(0, len(tokens) - length, (size, 1)) + np.arange(length + 1)]
+    real = np.arange(length) < random.integers(length * 3 // 4, length + 1, (size, 1))
+    return np.where(real, windows[:, :-1], 0), np.where(real, windows[:, 1:], PADDING)
+
+
+def make_optimizer(model, rate):
+    """Decays the matrices, and not the gains and biases."""
+    matrices = [(name, p) for name, p in model.named_parameters() if p.ndim > 1]
+    vectors = [(name, p) for name, p in model.named_parameters() if p.ndim == 1]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
+    return mc.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95))
+
+
+def train_step(model, optimizer, ids, targets):
+    optimizer.zero_grad()
+    loss = F.cross_entropy(model(ids), targets, ignore_index=PADDING)
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    return loss.item()
+
+
+@mc.no_grad()
+def sample(model, prompt, count, length, temperature=0.7):
+    """Continues a list of tokens. Every process takes part, because logits are gathered."""
+    model.eval()
+    random, tokens = np.random.default_rng(0), list(prompt)
+    for _ in range(count):
+        logits = model(mc.asarray([tokens[-length:]])).numpy()[0, -1]
+        tokens.append(int(np.argmax(logits / temperature + random.gumbel(size=logits.shape))))
+    return tokens
+
+
+def say(text, end="\n"):
+    if dist.process_index() == 0:
+        print(text, end=end, flush=True)
+
+
+def show_progress(done, steps, loss, seconds):
+    """Redraws a bar on a terminal, and prints ten lines anywhere else."""
+    line = f"[{'#' * (24 * done // steps):<24}] {done}/{steps}  loss {loss:.4f}  {seconds:.0f} s"
+    if sys.stdout.isatty():
+        say(f"\r{line}", end="\n" if done == steps else "")
+    elif done % max(steps // 10, 1) == 0 or done == steps:
+        say(line)
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def mesh_shape(text):
+    sizes = text.split("x")
+    if len(sizes) > 2 or not all(size.isdecimal() for size in sizes):
+        raise argparse.ArgumentTypeError(f"must look like 2 or 2x2, got {text!r}")
+    return [*map(positive, sizes), 1][:2]
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--text", type=Path, help="a file to learn (default: Python's own reference manual)")
+    add("--mesh", type=mesh_shape, help="data-parallel x tensor-parallel ranks, such as 2x2")
+    add("--stage", type=int, choices=STAGES, default=1, help="how far to shard the optimizer")
+    add("--sequence-parallel", action="store_true", help="shard the norms along the sequence")
+    add("--steps", type=positive, default=600)
+    add("--batch", type=positive, default=15)
+    add("--sample", type=positive, default=300, help="how many bytes to write at the end")
+    args = parser.parse_args()
+    try:
+        args.text = args.text.read_bytes() if args.text else reference_manual()
+    except OSError as error:
+        parser.error(f"cannot read {args.text}: {error.strerror}")
+    if len(args.text) <= Config.length:
+        parser.error(f"the text must have more than {Config.length} bytes, got {len(args.text)}")
+    return args
+
+
+def reference_manual():
+    from pydoc_data.topics import topics
+
+    return " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
+
+
+def main():
+    args = parse_arguments()
+    alphabet, tokens = np.unique(np.frombuffer(args.text, np.uint8), return_inverse=True)
+    config = Config(vocabulary=len(alphabet))
+    mc.manual_seed(0)
+    model = GPT(config)
+    optimizer = make_optimizer(model, rate=6e-3)
+    schedule = mc.optim.WarmupCosineLR(optimizer, args.steps // 20, args.steps, min_ratio=0.1)
+    batches = (batch_at(step, tokens, args.batch, config.length) for step in range(args.steps))
+
+    if args.mesh:
+        mesh = dist.ProcessMesh(np.arange(np.prod(args.mesh)).reshape(args.mesh), ["dp", "tp"])
+        dist.parallelize(model, mesh, SEQUENCE_PLAN if args.sequence_parallel else TENSOR_PLAN)
+        optimizer = dist.shard_optimizer(optimizer, STAGES[args.stage]("dp", mesh))
+        batches = dist.shard_dataloader(batches, mesh, "dp")
+
+    size = sum(p.size for p in model.parameters())
+    say(f"{size:,} parameters, {len(tokens):,} bytes of text, {len(alphabet)} of them distinct")
+    start = time.monotonic()
+    for done, (ids, targets) in enumerate(batches, 1):
+        loss = train_step(model, optimizer, ids, targets)
+        schedule.step()
+        show_progress(done, args.steps, loss, time.monotonic() - start)
+    written = sample(model, tokens[:16].tolist(), args.sample, config.length)
+    say("\n" + alphabet[written].tobytes().decode(errors="replace"))
+
+
+if __name__ == "__main__":
+    main()

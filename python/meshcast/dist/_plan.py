@@ -1,0 +1,194 @@
+"""Places a model's parameters, and its batches, on a mesh."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .. import _api, _c
+from .._asarray import as_tensor
+from .._errors import wrong_type
+from .._mesh import ProcessMesh
+from .._tensor import Tensor
+from ..nn import Embedding, Linear, Module, Parameter
+from ..nn._module import named_ids
+
+_Module = TypeVar("_Module", bound=Module)
+
+
+@dataclass(frozen=True)
+class ColWiseParallel:
+    """Shards a Linear's output features, or an Embedding's columns."""
+
+
+@dataclass(frozen=True)
+class RowWiseParallel:
+    """Shards a Linear's input features, or an Embedding's vocabulary."""
+
+
+@dataclass(frozen=True)
+class SequenceParallel:
+    """Runs a norm or a dropout on shards of the sequence, which is the last axis but one.
+
+    The plan's row-wise Linear layers then reduce-scatter along the sequence too.
+    """
+
+
+_STYLES = (ColWiseParallel, RowWiseParallel, SequenceParallel)
+
+
+def dim_name(op: str, mesh: ProcessMesh, mesh_dim: str | int) -> str:
+    """Checks a mesh and one of its dims, which is given by name or by index."""
+    if not isinstance(mesh, ProcessMesh):
+        raise wrong_type(op, "mesh", "a ProcessMesh", mesh)
+    if not isinstance(mesh_dim, str | int):
+        raise wrong_type(op, "mesh_dim", "a name or an index", mesh_dim)
+    return mesh.dim_names[mesh._dim(op, mesh_dim)]
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """Shards tensors along a mesh dim, by the Go function with that name."""
+
+    function: str
+    mesh: ProcessMesh
+    dim: str
+
+    def __call__(self, value: Any) -> Any:
+        if not isinstance(value, Tensor | np.ndarray):
+            return value
+        x = as_tensor("shard_dataloader", "each array", value)
+        return _c.adopt(_api.scoped(self.function, x._handle, self.mesh._word, self.dim))
+
+    def first_argument(self, module: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*map(self, args[:1]), *args[1:])
+
+    def nested(self, batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return {key: self.nested(value) for key, value in batch.items()}
+        if isinstance(batch, list | tuple):
+            rebuild = getattr(batch, "_make", type(batch))
+            return rebuild(map(self.nested, batch))
+        return self(batch)
+
+
+def _describe(name: str, module: Module) -> dict[str, Any]:
+    kind = next((kind for kind in (Linear, Embedding) if isinstance(module, kind)), type(module))
+    own = module.named_parameters(recurse=False, remove_duplicate=False)
+    return {"Name": name, "Kind": kind.__name__, "Parameters": named_ids(own)}
+
+
+def parallelize(
+    module: _Module,
+    mesh: ProcessMesh,
+    plan: Mapping[str, ColWiseParallel | RowWiseParallel | SequenceParallel],
+    mesh_dim: str | int = "tp",
+) -> _Module:
+    """Shards the parameters of the modules that the plan names, in place, and returns module.
+
+    The plan's keys are glob patterns of dotted names, in which ``*`` also matches dots.
+    Ties, and every reference to a parameter, stay good. A bad plan changes nothing.
+    """
+    op = "parallelize"
+    if not isinstance(module, Module):
+        raise wrong_type(op, "module", "a Module", module)
+    cut = _Cut("CutSequence", mesh, dim_name(op, mesh, mesh_dim))
+    if not isinstance(plan, Mapping):
+        raise wrong_type(op, "plan", "a dict from patterns to styles", plan)
+    styles = {}
+    for pattern, style in plan.items():
+        if type(style) not in _STYLES:
+            expected = "ColWiseParallel(), RowWiseParallel() or SequenceParallel()"
+            raise wrong_type(op, f"plan[{pattern!r}]", expected, style)
+        styles[_api.text(op, "each pattern", pattern)] = type(style).__name__
+    named = list(module.named_modules(remove_duplicate=False))
+    described = json.dumps([_describe(*entry) for entry in named])
+    indices = _api.scoped("Parallelize", described, mesh._word, cut.dim, json.dumps(styles))
+    inputs, products = json.loads(indices)
+    for index in inputs:
+        named[index][1].register_forward_pre_hook(cut.first_argument)
+    for index in products:
+        named[index][1]._place_product = cut
+    return module
+
+
+def shard_layer(
+    module: _Module,
+    mesh: ProcessMesh,
+    shard_fn: Callable[[str, Module, ProcessMesh], object] | None = None,
+) -> _Module:
+    """Puts every parameter and buffer on the mesh, in place, and returns module.
+
+    ``shard_fn(name, module, mesh)`` is called for each module, and may assign a placed tensor to
+    a parameter: ``module.weight = dist.shard_tensor(module.weight, ...)``. The parameter takes its
+    value and layout, so ties and references stay good. What is left dense is replicated.
+    """
+    op = "shard_layer"
+    if not isinstance(module, Module):
+        raise wrong_type(op, "module", "a Module", module)
+    dim_name(op, mesh, 0)
+    if shard_fn is not None:
+        if not callable(shard_fn):
+            raise wrong_type(op, "shard_fn", "callable", shard_fn)
+        _run_shard_fn(module, mesh, shard_fn)
+    tensors = [*module.parameters(), *module.buffers()]
+    _api.scoped("ReplicateTensors", op, _api.ids(tensors), mesh._word)
+    return module
+
+
+def _run_shard_fn(root: Module, mesh: ProcessMesh, shard_fn: Callable[..., object]) -> None:
+    named = list(root.named_modules())
+    places = [
+        (f"{path}.{name}".lstrip("."), module, name, parameter)
+        for path, module in named
+        for name, parameter in module._members(Parameter)
+    ]
+    try:
+        for _, module in named:
+            module._placing = True
+        for path, module in named:
+            shard_fn(path, module, mesh)
+        placed = [(path, old, vars(module).get(name)) for path, module, name, old in places]
+    finally:
+        for _, module in named:
+            vars(module).pop("_placing", None)
+        for _, module, name, old in places:
+            vars(module)[name] = old
+    changed = [
+        (path, old, as_tensor("shard_layer", path, new))
+        for path, old, new in placed
+        if new is not old
+    ]
+    targets = json.dumps(named_ids((path, old) for path, old, _ in changed))
+    _api.scoped("AdoptLayouts", targets, _api.ids(new for _, _, new in changed))
+
+
+class _ShardedBatches:
+    def __init__(self, batches: Any, cut: _Cut) -> None:
+        self._batches, self._cut = batches, cut
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._cut.nested, self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+def shard_dataloader(
+    batches: Iterable[Any], mesh: ProcessMesh, mesh_dim: str | int
+) -> Iterable[Any]:
+    """Returns the batches with axis 0 of each tensor or array sharded along a mesh dim.
+
+    A batch may nest them in tuples, lists and dicts. Every process must get the same batches.
+    """
+    op = "shard_dataloader"
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise wrong_type(op, "batches", "iterable", batches)
+    cut = _Cut("ShardBatch", mesh, dim_name(op, mesh, mesh_dim))
+    if isinstance(batches, Iterator):
+        return map(cut.nested, batches)
+    return _ShardedBatches(batches, cut)

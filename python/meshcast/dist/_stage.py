@@ -1,0 +1,81 @@
+"""Sharded optimizers."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from .. import _api
+from .._errors import ArgumentValueError, wrong_type
+from .._mesh import ProcessMesh
+from ..optim import Optimizer
+from ._plan import dim_name
+
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """How an optimizer shares its work among the ranks of one mesh dim.
+
+    With ``tensor_fusion``, parameters share their collectives, in buckets of up to ``bucket_mb``
+    MiB. ``balanced_save_load`` lets a checkpoint move data to even out the ranks' files.
+    """
+
+    mesh_dim: str | int
+    mesh: ProcessMesh
+    tensor_fusion: bool = True
+    bucket_mb: float = 64
+    balanced_save_load: bool = True
+
+    _level: ClassVar[int] = 0
+
+    def __post_init__(self) -> None:
+        _api.call("CheckStage", type(self).__name__, *self._described())
+
+    def _described(self) -> tuple[int, str]:
+        op = type(self).__name__
+        if not math.isfinite(size := _api.number(op, "bucket_mb", self.bucket_mb)):
+            raise ArgumentValueError(f"{op}: bucket_mb must be finite and above 0, got {size}")
+        settings = {
+            "Level": self._level,
+            "MeshDim": dim_name(op, self.mesh, self.mesh_dim),
+            "TensorFusion": _api.flag(op, "tensor_fusion", self.tensor_fusion),
+            "BucketMB": size,
+            "BalancedSaveLoad": _api.flag(op, "balanced_save_load", self.balanced_save_load),
+        }
+        return self.mesh._word, json.dumps(settings)
+
+
+class ShardingStage1(Stage):
+    """Shards the optimizer's state: a step is one reduce-scatter and one all-gather a bucket."""
+
+    _level = 1
+
+
+class ShardingStage2(Stage):
+    """Is stage 1 that also frees each bucket's whole gradients while backward still runs."""
+
+    _level = 2
+
+
+class ShardingStage3(Stage):
+    """Is stage 2 that also shards the parameters, and gathers each only for the op that uses it."""
+
+    _level = 3
+
+
+def shard_optimizer(optimizer: _Optimizer, stage: Stage | None = None) -> _Optimizer:
+    """Has the optimizer follow a stage, and returns it. Dense parameters are placed on the mesh.
+
+    With no stage, each parameter's state has the parameter's own layout, as it does anyway.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise wrong_type("shard_optimizer", "optimizer", "an optimizer", optimizer)
+    if not isinstance(stage, Stage | None):
+        raise wrong_type("shard_optimizer", "stage", "a ShardingStage1, 2 or 3, or None", stage)
+    if stage is not None:
+        optimizer._shard(stage)
+    return optimizer

@@ -1,0 +1,101 @@
+"""Modules that hold others."""
+
+from __future__ import annotations
+
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from typing import Any, Self
+
+from .._errors import wrong_type
+from ._module import Module
+
+
+class _Container(Module):
+    def _by_name(self) -> dict[str, Module]:
+        return dict(self._members(Module))
+
+    def _put(self, name: str, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise wrong_type(type(self).__name__, "each member", "a Module", module)
+        self.add_module(name, module)
+
+    def __len__(self) -> int:
+        return len(self._by_name())
+
+
+class ModuleList(_Container):
+    """Holds modules under the names 0, 1 and so on."""
+
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        self.extend(() if modules is None else modules)
+
+    def append(self, module: Module) -> Self:
+        """Adds a module at the end."""
+        return self.extend([module])
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        """Adds modules at the end."""
+        for index, module in enumerate(modules, len(self)):
+            self._put(str(index), module)
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._by_name().values())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        found = list(self)[index]
+        return self._of(found) if isinstance(index, slice) else found
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        self._put(list(self._by_name())[index], module)
+
+    def _of(self, modules: list[Module]) -> Module:
+        return ModuleList(modules)
+
+
+class Sequential(ModuleList):
+    """Calls its modules in turn. One dict of them gives them names."""
+
+    def __init__(self, *modules: Any) -> None:
+        if len(modules) == 1 and isinstance(modules[0], Mapping):
+            for name, module in modules[0].items():
+                self._put(name, module)
+        else:
+            super().__init__(modules)
+
+    def forward(self, input: Any) -> Any:
+        """Passes each module's result to the next."""
+        for module in self:
+            input = module(input)
+        return input
+
+    def _of(self, modules: list[Module]) -> Module:
+        return Sequential(*modules)
+
+
+class ModuleDict(_Container):
+    """Holds modules by name."""
+
+    def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
+        for name, module in (modules or {}).items():
+            self._put(name, module)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._by_name()[name]
+
+    def __setitem__(self, name: str, module: Module) -> None:
+        self._put(name, module)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name())
+
+    def keys(self) -> KeysView[str]:
+        """Returns the names."""
+        return self._by_name().keys()
+
+    def values(self) -> ValuesView[Module]:
+        """Returns the modules."""
+        return self._by_name().values()
+
+    def items(self) -> ItemsView[str, Module]:
+        """Returns the names with their modules."""
+        return self._by_name().items()

@@ -1,0 +1,292 @@
+"""The tree of modules."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+from .. import _api
+from .._asarray import as_optional_tensor, as_tensor
+from .._dtypes import DType
+from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
+from .._tensor import Tensor
+from ._parameter import Parameter
+
+if TYPE_CHECKING:
+    from .._types import TensorLike
+
+_Member = TypeVar("_Member")
+
+
+class IncompatibleKeys(NamedTuple):
+    """What ``load_state_dict`` returns."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class RemovableHandle:
+    """What registering a module's hook returns. The hook stays on when this is dropped."""
+
+    def __init__(self, hooks: dict[RemovableHandle, Any]) -> None:
+        self._hooks = hooks
+
+    def remove(self) -> None:
+        """Takes the hook off its module."""
+        self._hooks.pop(self, None)
+
+
+def named_ids(entries: Iterable[tuple[str, Tensor]]) -> list[dict[str, Any]]:
+    """Describes tensors for Go. The caller must keep them alive during the call."""
+    return [{"Name": name, "Tensor": tensor._handle} for name, tensor in entries]
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _distinct(entries: Iterable[tuple[str, _Member]], on: bool) -> Iterator[tuple[str, _Member]]:
+    seen: dict[int, _Member] = {}
+    for name, member in entries:
+        if not on or id(member) not in seen:
+            seen[id(member)] = member
+            yield name, member
+
+
+class Module:
+    """The base of layers and models. Define ``forward``, and call the module.
+
+    Attributes that are a ``Parameter`` or a ``Module`` are its parameters and children.
+    """
+
+    training: bool = True
+    # While shard_layer runs, a plain tensor may be assigned to a parameter.
+    _placing = False
+    # Whether each buffer is in the state dict.
+    _buffer_names: Mapping[str, bool] = {}
+    _pre_hooks: Mapping[RemovableHandle, Callable[..., Any]] = {}
+    _post_hooks: Mapping[RemovableHandle, Callable[..., Any]] = {}
+
+    def _undefined(self, *args: Any, **kwargs: Any) -> Any:
+        """Computes the module's result."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    forward: Callable[..., Any] = _undefined
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for hook in tuple(self._pre_hooks.values()):
+            if (changed := hook(self, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        result = self.forward(*args, **kwargs)
+        for hook in tuple(self._post_hooks.values()):
+            if (changed := hook(self, args, result)) is not None:
+                result = changed
+        return result
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        op = type(self).__name__
+        is_parameter = isinstance(vars(self).get(name), Parameter) and not self._placing
+        if is_parameter and not isinstance(value, Parameter | None):
+            raise ArgumentTypeError(
+                f"{op}: {name} is a parameter, so it cannot become a {type(value).__name__}; "
+                "wrap a tensor in nn.Parameter"
+            )
+        if name in self._buffer_names:
+            value = as_optional_tensor(op, name, value)
+        super().__setattr__(name, value)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    # Members
+
+    def _register(self, op: str, name: str, value: object, kind: type) -> None:
+        if not _api.text(op, "name", name) or "." in name or hasattr(type(self), name):
+            raise ArgumentValueError(f"{op}: name must be new and have no dot, got {name!r}")
+        if value is not None and not isinstance(value, kind):
+            raise wrong_type(op, name, f"a {kind.__name__} or None", value)
+        setattr(self, name, value)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Sets an attribute that is a parameter."""
+        self._register("register_parameter", name, param, Parameter)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Sets an attribute that is a child."""
+        self._register("add_module", name, module, Module)
+
+    def register_buffer(
+        self, name: str, tensor: TensorLike | None, persistent: bool = True
+    ) -> None:
+        """Sets an attribute that is not trained but, if persistent, is in the state dict."""
+        op = "register_buffer"
+        kept = _api.flag(op, "persistent", persistent)
+        self._register(op, name, as_optional_tensor(op, "tensor", tensor), Tensor)
+        self._buffer_names = {**self._buffer_names, name: kept}
+
+    def _members(self, kind: type[_Member]) -> list[tuple[str, _Member]]:
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
+
+    def _own_buffers(self) -> list[tuple[str, Tensor]]:
+        return [entry for entry in self._members(Tensor) if entry[0] in self._buffer_names]
+
+    def _walk(self, prefix: str, above: tuple[Module, ...]) -> Iterator[tuple[str, Module]]:
+        yield prefix, self
+        path = (*above, self)
+        for name, child in self._members(Module):
+            if not any(child is ancestor for ancestor in path):
+                yield from child._walk(_join(prefix, name), path)
+
+    def _collect(
+        self, own: Callable[[Module], list[tuple[str, _Member]]], prefix: str, recurse: bool
+    ) -> Iterator[tuple[str, _Member]]:
+        for path, module in self._walk(prefix, ()) if recurse else [(prefix, self)]:
+            yield from ((_join(path, name), member) for name, member in own(module))
+
+    def named_modules(
+        self, *, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        """Yields this module and all below it, with their dotted names."""
+        return _distinct(self._walk(prefix, ()), remove_duplicate)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Yields the modules directly below this one, with their names."""
+        return _distinct(self._members(Module), True)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Yields the parameters with their dotted names, and a tied one under its first."""
+        found = self._collect(lambda module: module._members(Parameter), prefix, recurse)
+        return _distinct(found, remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yields the buffers with their dotted names."""
+        return _distinct(self._collect(Module._own_buffers, prefix, recurse), remove_duplicate)
+
+    def modules(self) -> Iterator[Module]:
+        """Yields this module and all below it."""
+        return (module for _, module in self.named_modules())
+
+    def children(self) -> Iterator[Module]:
+        """Yields the modules directly below this one."""
+        return (module for _, module in self.named_children())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Yields each parameter once."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Yields each buffer once."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Module:
+        """Returns the module with a dotted name."""
+        for name, module in self._walk("", ()):
+            if name == target:
+                return module
+        raise AttributeError(f"get_submodule: {type(self).__name__} has no module {target!r}")
+
+    # State
+
+    def _own_state(self) -> list[tuple[str, Tensor]]:
+        buffers = [entry for entry in self._own_buffers() if self._buffer_names[entry[0]]]
+        return [*self._members(Parameter), *buffers]
+
+    def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
+        """Returns the live parameters and persistent buffers, a tied one under each name.
+
+        Deepcopy it for a snapshot.
+        """
+        return {prefix + name: t for name, t in self._collect(Module._own_state, "", True)}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, TensorLike], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Takes values of any layout, and keeps its own layouts, dtypes and ties.
+
+        With ``strict``, the keys must match. A failed load changes nothing.
+        """
+        op = "load_state_dict"
+        if not isinstance(state_dict, Mapping):
+            raise wrong_type(op, "state_dict", "a dict", state_dict)
+        sources = [
+            (_api.text(op, "each key", name), as_tensor(op, name, value))
+            for name, value in state_dict.items()
+        ]
+        targets = self.state_dict()
+        lists = json.dumps(named_ids(targets.items())), json.dumps(named_ids(sources))
+        names = _api.scoped("LoadTensors", *lists, _api.flag(op, "strict", strict))
+        return IncompatibleKeys(*json.loads(names))
+
+    # Changes to the whole tree
+
+    def train(self, mode: bool = True) -> Self:
+        """Turns dropout and the like on, or with False, off."""
+        self.training = _api.flag("train", "mode", mode)
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Is ``train(False)``."""
+        return self.train(False)
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Calls fn on each module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def to(self, dtype: DType) -> Self:
+        """Casts the floating-point parameters and buffers, in place."""
+        if not isinstance(dtype, DType):
+            raise wrong_type("to", "dtype", "a dtype", dtype)
+        _api.scoped("CastTensors", _api.ids([*self.parameters(), *self.buffers()]), dtype._word)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Thaws the parameters, or with False, freezes them."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forgets the parameters' gradients, or makes them zero."""
+        for parameter in self.parameters():
+            if set_to_none:
+                parameter.grad = None
+            elif (grad := parameter.grad) is not None:
+                grad.zero_()
+
+    # Hooks
+
+    def _add_hook(self, op: str, attribute: str, hook: Callable[..., Any]) -> RemovableHandle:
+        if not callable(hook):
+            raise wrong_type(op, "hook", "callable", hook)
+        hooks = vars(self).setdefault(attribute, {})
+        hooks[handle := RemovableHandle(hooks)] = hook
+        return handle
+
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Has each call start with ``hook(module, args)``, whose result may replace args."""
+        return self._add_hook("register_forward_pre_hook", "_pre_hooks", hook)
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Has each call end with ``hook(module, args, result)``, which may replace the result."""
+        return self._add_hook("register_forward_hook", "_post_hooks", hook)
+
+    def extra_repr(self) -> str:
+        """Returns the settings that ``repr`` shows."""
+        return ""
+
+    def __repr__(self) -> str:
+        children = "".join(f"({name}): {child!r}\n" for name, child in self._members(Module))
+        body = f"\n{textwrap.indent(children, '  ')}" if children else ""
+        return f"{type(self).__name__}({self.extra_repr()}{body})"

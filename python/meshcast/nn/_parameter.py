@@ -1,0 +1,50 @@
+"""The tensors that modules train."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from .. import _api, _c
+from .._asarray import as_tensor
+from .._tensor import Tensor
+
+if TYPE_CHECKING:
+    from .._types import TensorLike
+
+
+class Parameter(Tensor):
+    """A leaf that a module lists among its parameters, with the value and layout of data.
+
+    Where an op could move either a parameter or another operand, it moves the other.
+    """
+
+    def __new__(cls, data: TensorLike, requires_grad: bool = True) -> Self:
+        tensor = as_tensor("Parameter", "data", data)
+        on = _api.flag("Parameter", "requires_grad", requires_grad)
+        return cls._adopt(_api.scoped("NewParameter", tensor._handle, on))
+
+    @classmethod
+    def _adopt(cls, handle: int) -> Self:
+        parameter: Self = _c.adopt(handle)
+        parameter.__class__ = cls
+        return parameter
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
+
+    def __copy__(self) -> Self:
+        return self._adopt(_api.scoped("NewParameter", self._handle, self.requires_grad))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(self), (self.detach(), self.requires_grad)
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+    def _refuse_data(self, *_: object) -> NoReturn:
+        raise AttributeError(
+            "Parameter has no data: read it with detach(), and write it with copy_ under no_grad"
+        )
+
+    # Without this, assigning to it as in PyTorch would change nothing, in silence.
+    data = property(_refuse_data, _refuse_data)

@@ -1,0 +1,182 @@
+"""What the optimizers share."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+from .. import _api, _c
+from .._asarray import as_tensor
+from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
+from .._scope import enable_grad
+from .._tensor import Tensor
+from ..nn._module import named_ids
+
+if TYPE_CHECKING:
+    from ..dist._stage import Stage
+
+Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+
+_FLAGS = frozenset({"maximize", "nesterov", "amsgrad"})
+
+
+def _checked_option(op: str, name: str, value: Any) -> Any:
+    if name in _FLAGS:
+        return _api.flag(op, name, value)
+    if name == "betas":
+        if not isinstance(value, list | tuple) or len(value) != 2:
+            raise wrong_type(op, name, "a pair of numbers", value)
+        return [_checked_option(op, f"betas[{i}]", beta) for i, beta in enumerate(value)]
+    if not math.isfinite(number := _api.number(op, name, value)):
+        raise ArgumentValueError(f"{op}: {name} must be finite, got {number}")
+    return number
+
+
+def _listed(op: str, params: Any) -> list[Any]:
+    # A set's order differs between processes.
+    if isinstance(params, Tensor | set | frozenset | Mapping) or not isinstance(params, Iterable):
+        raise wrong_type(op, "params", "an ordered iterable of tensors or of dicts", params)
+    return list(params)
+
+
+class Optimizer:
+    """The base of ``SGD``, ``Adam`` and ``AdamW``.
+
+    ``param_groups`` has a dict for each group, whose options may be changed between steps.
+    A 16-bit parameter is updated through a float32 copy, its ``master_weight``.
+    """
+
+    _algorithm: ClassVar[str] = ""
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        if not self._algorithm:
+            raise ArgumentTypeError("Optimizer: make an SGD, an Adam or an AdamW")
+        self.defaults = defaults
+        self.param_groups: list[dict[str, Any]] = []
+        self._parameters: list[list[Tensor]] = []
+        self._stage: Stage | None = None
+        self._optimizer = _api.Handle(_api.call("NewOptimizer", self._algorithm))
+        given = _listed(self._algorithm, params)
+        if not given:
+            raise ArgumentValueError(f"{self._algorithm}: params must not be empty")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def _call(self, name: str, *args: float | str) -> Any:
+        return _api.scoped(name, self._optimizer._word, *args)
+
+    def _options(self, op: str, group: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _checked_option(op, name, group.get(name)) for name in self.defaults}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds ``param_group["params"]``, with any options that differ from the defaults."""
+        op = self._algorithm
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise wrong_type(op, "each group", 'a dict with "params"', param_group)
+        group = {**self.defaults, **param_group}
+        given = group["params"]
+        params = [given] if isinstance(given, Tensor) else _listed(op, given)
+        if params and all(isinstance(each, tuple) and len(each) == 2 for each in params):
+            group["param_names"], params = map(list, zip(*params, strict=True))
+        for index, param in enumerate(params):
+            if not isinstance(param, Tensor):
+                raise wrong_type(op, f"params[{index}]", "a tensor", param)
+        self._call("AddParamGroup", _api.ids(params), json.dumps(self._options(op, group)))
+        self.param_groups.append({**group, "params": params})
+        self._parameters.append(list(params))
+
+    def _send_options(self, op: str) -> None:
+        options = [self._options(op, group) for group in self.param_groups]
+        self._call("SetOptimizerOptions", json.dumps(options))
+        for group, known in zip(self.param_groups, self._parameters, strict=True):
+            params = group["params"]
+            if len(params) != len(known) or not all(map(operator.is_, params, known)):
+                raise ArgumentValueError(
+                    f"{op}: a group's params must not be changed; use add_param_group"
+                )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient, and returns the closure's result."""
+        loss = None if closure is None else enable_grad()(closure)()
+        self._send_options(f"{self._algorithm}.step")
+        self._call("OptimizerStep")
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forgets the parameters' gradients, or makes them zero."""
+        self._call("OptimizerZeroGrad", not _api.flag("zero_grad", "set_to_none", set_to_none))
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Has backward only accumulate. The next backward outside, clip or step reduces the sum."""
+        self._call("PauseSync", True)
+        try:
+            yield
+        finally:
+            self._call("PauseSync", False)
+
+    @property
+    def state(self) -> dict[Tensor, dict[str, Tensor]]:
+        """Each parameter's live state."""
+        by_index = self.state_dict()["state"]
+        return {p: by_index[i] for i, p in enumerate(itertools.chain(*self._parameters))}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the live state by parameter index, and a copy of each group's options.
+
+        Step counts and still unused moments are included. Deepcopy it for a snapshot.
+        """
+        self._send_options("state_dict")
+        state: dict[int, dict[str, Tensor]] = {}
+        for index, key, handle in json.loads(self._call("OptimizerState")):
+            state.setdefault(index, {})[key] = _c.adopt(handle)
+        indices = itertools.count()
+        groups = [{**g, "params": [next(indices) for _ in g["params"]]} for g in self.param_groups]
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes options, and state of any layout. A failed load changes nothing."""
+        op = "load_state_dict"
+        try:
+            groups = [dict(group) for group in state_dict["param_groups"]]
+            sizes = [len(group.pop("params")) for group in groups]
+            named = [
+                (f"state.{index}.{key}", value)
+                for index, entries in state_dict["state"].items()
+                for key, value in entries.items()
+            ]
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise wrong_type(op, "state_dict", "an optimizer's state dict", state_dict) from None
+        if sizes != (own := [len(params) for params in self._parameters]):
+            raise ArgumentValueError(f"{op}: the groups must have {own} parameters, got {sizes}")
+        tensors = [(name, as_tensor(op, name, value)) for name, value in named]
+        options = [self._options(op, group) for group in groups]
+        self._call("LoadOptimizer", json.dumps(options), json.dumps(named_ids(tensors)))
+        for group, loaded in zip(self.param_groups, groups, strict=True):
+            group.update(loaded)
+
+    def _shard(self, stage: Stage) -> None:
+        self._send_options("shard_optimizer")
+        self._call("ShardOptimizer", *stage._described())
+        self._stage = stage
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        attributes = {name: value for name, value in vars(self).items() if name != "_optimizer"}
+        return attributes, self.state_dict()
+
+    def __setstate__(self, saved: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        attributes, state_dict = saved
+        Optimizer.__init__(self, attributes["param_groups"], attributes["defaults"])
+        if attributes["_stage"] is not None:
+            self._shard(attributes["_stage"])
+        self.load_state_dict(state_dict)
+        vars(self).update(attributes)
+
+    def __repr__(self) -> str:
+        groups = [{**group, "params": len(group["params"])} for group in self.param_groups]
+        return f"{type(self).__name__}({groups})"

@@ -1,0 +1,77 @@
+"""The learning-rate schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import _api
+from .._errors import ArgumentValueError, wrong_type
+from ._optimizer import Optimizer
+
+_OP = "WarmupCosineLR"
+
+
+class WarmupCosineLR:
+    """Raises each group's rate in a line for warmup_steps, then lowers it along half a cosine.
+
+    From total_steps on it is min_ratio of the group's ``initial_lr``, which is the rate
+    that the group had when it was first scheduled. Call ``step`` after the optimizer's.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, warmup_steps: int, total_steps: int, min_ratio: float = 0.0
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise wrong_type(_OP, "optimizer", "an optimizer", optimizer)
+        self.optimizer = optimizer
+        self._seek(0, warmup_steps, total_steps, min_ratio)
+
+    def _seek(self, step: int, warmup_steps: int, total_steps: int, min_ratio: float) -> None:
+        self._factor: float = _api.call(
+            "WarmupCosine",
+            _api.integer(_OP, "last_epoch", step),
+            _api.integer(_OP, "warmup_steps", warmup_steps),
+            _api.integer(_OP, "total_steps", total_steps),
+            _api.number(_OP, "min_ratio", min_ratio),
+        )
+        self.last_epoch, self.min_ratio = step, min_ratio
+        self.warmup_steps, self.total_steps = warmup_steps, total_steps
+        self._set_rates()
+
+    def _set_rates(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * self._factor
+
+    def step(self) -> None:
+        """Sets the rates for the next step."""
+        self._seek(self.last_epoch + 1, self.warmup_steps, self.total_steps, self.min_ratio)
+
+    def get_last_lr(self) -> list[float]:
+        """Returns each group's rate."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the schedule and its position, as plain values."""
+        groups = self.optimizer.param_groups
+        return {
+            "last_epoch": self.last_epoch,
+            "warmup_steps": self.warmup_steps,
+            "total_steps": self.total_steps,
+            "min_ratio": self.min_ratio,
+            "base_lrs": [group.get("initial_lr", group["lr"]) for group in groups],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes a schedule and its position, and sets the rates. A failed load changes nothing."""
+        op, groups, keys = "load_state_dict", self.optimizer.param_groups, list(self.state_dict())
+        if not isinstance(state_dict, Mapping) or set(state_dict) != set(keys):
+            raise ArgumentValueError(f"{op}: state_dict must be a dict with the keys {keys}")
+        *position, given = (state_dict[key] for key in keys)
+        if not isinstance(given, list | tuple) or len(given) != len(groups):
+            raise ArgumentValueError(f"{op}: base_lrs must list {len(groups)} rates, got {given}")
+        rates = [_api.number(op, "base_lrs", rate) for rate in given]
+        self._seek(*position)
+        for group, rate in zip(groups, rates, strict=True):
+            group["initial_lr"] = rate
+        self._set_rates()
