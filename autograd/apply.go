@@ -119,9 +119,12 @@ func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
 		f.node.finish(&f.runner)
 	}
 	for slot, v := range f.runner.Out {
-		result := state{value: v, pinned: op.View && f.origins[0].pinned}
+		result := state{value: v}
+		if op.View {
+			result.pinned = f.origins[0].pinned
+		}
 		if f.node != nil && v.Spec.DType.IsFloat() {
-			result.edge = edge{f.node.retain(), slot}
+			result.edge, f.node.outputs[slot] = edge{f.node.retain(), slot}, result.pinned.seen(v.Spec)
 		}
 		dst = append(dst, f.scope.handle(result))
 	}

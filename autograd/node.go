@@ -48,7 +48,7 @@ type input struct {
 	edge
 	spec   *dist.Spec
 	scalar tensor.Scalar
-	pinned bool
+	pinned pin
 }
 
 // savedValues is nil where the formulas do not read a value.
@@ -151,7 +151,7 @@ func (f *frame) record(p *plan) {
 	}
 	n.inputs = make([]input, len(f.origins))
 	for i, o := range f.call.Operands {
-		n.inputs[i] = input{spec: o.Spec, scalar: o.Scalar, pinned: f.origins[i].pinned}
+		n.inputs[i] = input{spec: f.origins[i].pinned.seen(o.Spec), scalar: o.Scalar, pinned: f.origins[i].pinned}
 		if flows(i) {
 			n.inputs[i].edge = edge{f.origins[i].node.retain(), f.origins[i].slot}
 		}

@@ -6,6 +6,44 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
+// extras is what few tensors need, behind a pointer to keep the others small.
+type extras struct {
+	reducer Reducer
+	// moved is the last result of MoveOnce, and source what it was made from, without a hold.
+	moved  *Tensor
+	source state
+}
+
+// more needs t locked.
+func (t *Tensor) more() *extras {
+	if t.extras == nil {
+		t.extras = &extras{}
+	}
+	return t.extras
+}
+
+// MoveOnce is MoveLike that keeps its result for as long as t lives, and moves again only if t has changed.
+func (s *Scope) MoveOnce(t *Tensor, layout *dist.Spec) *Tensor {
+	var last *Tensor
+	var source state
+	t.change(func() {
+		if source = t.state; s.NoGrad {
+			source.edge = edge{}
+		}
+		if more := t.more(); more.moved != nil && more.source == source && more.moved.Spec().SameLayout(layout) {
+			last = s.Alias(more.moved)
+		}
+	})
+	if last != nil {
+		return last
+	}
+	moved := s.MoveLike(t, layout)
+	kept := Default.Alias(moved)
+	t.change(func() { t.extras.moved, t.extras.source, kept = kept, source, t.extras.moved })
+	kept.Release()
+	return moved
+}
+
 // NewParameter returns a pinned leaf, in no scope, with the value and layout of data.
 func (s *Scope) NewParameter(data *Tensor, requiresGrad bool) *Tensor {
 	defer fault.Name("Parameter")
@@ -16,6 +54,7 @@ func (s *Scope) NewParameter(data *Tensor, requiresGrad bool) *Tensor {
 	inner.NoGrad = true
 	defer inner.Close()
 	p := inner.keepGrad(inner.MoveLike(data, reduced(data.Spec())))
+	p.pinned = data.peek().pinned
 	p.MarkParameter()
 	p.SetRequiresGrad(requiresGrad)
 	return p
@@ -23,11 +62,21 @@ func (s *Scope) NewParameter(data *Tensor, requiresGrad bool) *Tensor {
 
 // Replace points the leaf t at v, whose layout and dtype may differ from t's, and takes over the caller's hold on v.
 func (t *Tensor) Replace(v *dist.Value) {
+	t.replace(v, func(old pin) pin {
+		if v.Spec.SameLayout(t.value.Spec) {
+			return old
+		}
+		return min(old, inPlace)
+	})
+}
+
+func (t *Tensor) replace(v *dist.Value, repin func(old pin) pin) {
 	defer func() { v.Release() }()
 	t.change(func() {
+		t.pinned = repin(t.pinned)
 		if n := t.node; n != nil && n.leaf == t {
 			n.lock.Lock()
-			n.outputs[0] = v.Spec
+			n.outputs[0] = t.pinned.seen(v.Spec)
 			n.lock.Unlock()
 		}
 		t.value, v = v, t.value

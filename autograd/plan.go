@@ -30,8 +30,8 @@ func (f *frame) plan(op *Op, mesh *dist.Mesh) *plan {
 		switch o := &f.call.Operands[i]; {
 		case o.Spec == nil:
 			extra = append(binary.AppendUvarint(extra, uint64(i)), byte(o.Scalar.DType()), byte(magnitudeOf(o.Scalar)))
-		case mesh != nil && f.origins[i].pinned:
-			extra = append(binary.AppendUvarint(extra, uint64(i)), 'p')
+		case mesh != nil && f.origins[i].pinned != unpinned:
+			extra = append(binary.AppendUvarint(extra, uint64(i)), 'p', byte(f.origins[i].pinned))
 		}
 		f.specs = append(f.specs, f.call.Operands[i].Spec)
 	}
@@ -59,7 +59,11 @@ func (f *frame) define(op *Op, mesh *dist.Mesh) *plan {
 			d.dtypes[i] = o.Spec.DType
 			elements = max(elements, o.Spec.Shape.Size())
 		}
-		problem.Pinned = append(problem.Pinned, f.origins[i].pinned)
+		problem.Pinned = append(problem.Pinned, f.origins[i].pinned != unpinned)
+		if !op.View {
+			problem.In[i] = f.origins[i].pinned.seen(o.Spec)
+			f.call.Operands[i].Spec = problem.In[i]
+		}
 		d.gradient.labels = append(d.gradient.labels, o.Label())
 	}
 	op.Define(d)
@@ -73,6 +77,7 @@ func (f *frame) define(op *Op, mesh *dist.Mesh) *plan {
 		problem.Out, problem.Rule = d.outputs, d.Rule
 		problem.Rule.Signatures = slices.DeleteFunc(d.Rule.Signatures, d.castsAddends)
 		d.Plan = dist.Solve(problem)
+		d.StartFrom(f.specs)
 	}
 	return d.plan
 }

@@ -29,17 +29,14 @@ type Reduction interface {
 func (t *Tensor) Reducer() Reducer {
 	t.lock.Lock()
 	defer t.lock.Unlock()
-	if t.training == nil {
+	if t.extras == nil {
 		return nil
 	}
-	return t.training.reducer
+	return t.extras.reducer
 }
 
 // SetReducer has backward hand the gradient of the leaf t to r, or with nil, to nothing.
-func (t *Tensor) SetReducer(r Reducer) { t.change(func() { t.training = &training{reducer: r} }) }
-
-// training is behind a pointer to keep every other tensor small.
-type training struct{ reducer Reducer }
+func (t *Tensor) SetReducer(r Reducer) { t.change(func() { t.more().reducer = r }) }
 
 // reductions is the work of reducers in one pass.
 type reductions struct {

@@ -21,15 +21,14 @@ type Tensor struct {
 	parameter bool
 	scope     *Scope
 	grad      *Tensor
-	training  *training
+	extras    *extras
 }
 
 // state is what a Tensor points at. Whoever has a state from acquire holds its value and node.
 type state struct {
 	value *dist.Value
 	edge
-	// pinned marks a parameter, or a view of one, which the planner avoids moving.
-	pinned bool
+	pinned pin
 }
 
 func (s state) retain() state {
@@ -105,11 +104,14 @@ func (t *Tensor) Release() {
 		return
 	}
 	t.lock.Lock()
-	st, grad := t.state, t.grad
+	st, grad, more := t.state, t.grad, t.extras
 	t.state, t.grad = state{}, nil
 	t.lock.Unlock()
 	st.release()
 	grad.Release()
+	if more != nil {
+		more.moved.Release()
+	}
 }
 
 // ReleaseAll releases each tensor.
@@ -153,18 +155,20 @@ func (t *Tensor) SetRequiresGrad(on bool) {
 		case on && !spec.DType.IsFloat():
 			fault.Raise(fault.Type, "requires_grad needs a floating-point tensor, got %v", spec.DType)
 		case on:
-			t.edge, t.pinned = edge{node: newLeaf(t, spec)}, true
+			t.edge, t.pinned = edge{node: newLeaf(t, t.pinned.seen(spec))}, max(t.pinned, inPlace)
 		case t.node.leaf == nil:
 			fault.Raise(fault.Autograd, "requires_grad can be turned off on a leaf only; use detach")
 		default:
 			t.node.release()
-			t.edge, t.pinned = edge{}, t.parameter
+			if t.edge = (edge{}); !t.parameter && t.pinned == inPlace {
+				t.pinned = unpinned
+			}
 		}
 	})
 }
 
 // MarkParameter has the planner keep t in place, whether or not it requires a gradient.
-func (t *Tensor) MarkParameter() { t.change(func() { t.parameter, t.pinned = true, true }) }
+func (t *Tensor) MarkParameter() { t.change(func() { t.parameter, t.pinned = true, max(t.pinned, inPlace) }) }
 
 // change runs fn, which must not use t's methods, with t locked.
 func (t *Tensor) change(fn func()) {

@@ -70,6 +70,13 @@ func Solve(p *Problem) *Plan {
 	return s.finish()
 }
 
+// StartFrom adapts a new plan to inputs that arrive in other layouts than it was solved for.
+func (p *Plan) StartFrom(in []*Spec) {
+	for i, spec := range in {
+		p.moves[i] = spec != nil && !spec.SameLayout(p.In[i])
+	}
+}
+
 // options returns the signatures worth trying on a mesh dim, all-replicated first.
 func (p *Problem) options(dim int) []Signature {
 	options := []Signature{{make(Placements, len(p.In)), make(Placements, len(p.Out))}}

@@ -24,6 +24,19 @@ const (
 	Sequence Style = "SequenceParallel"
 )
 
+// Duty is a move that a sequence-parallel plan asks of a module. Most have none, which is the empty Duty.
+type Duty string
+
+// The duties.
+const (
+	// CutInput is CutSequence of the first argument.
+	CutInput Duty = "cut_input"
+	// GatherInput is GatherSequence of the first argument.
+	GatherInput Duty = "gather_input"
+	// CutProduct is CutSequence of a Linear's product, before the bias is added.
+	CutProduct Duty = "cut_product"
+)
+
 // The kinds of module that ColWise and RowWise apply to.
 const (
 	KindLinear    = "Linear"
@@ -43,9 +56,8 @@ var cuts = map[Style]map[string]map[string]dist.Placement{
 }
 
 // Parallelize places parameters, in place, by a plan from glob patterns of module names to
-// styles. It returns the indices of the modules that must call CutSequence: a Sequence
-// module on its input, and then each RowWise Linear on its product. A bad plan changes nothing.
-func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim string, plan map[string]Style) (inputs, products []int) {
+// styles. It returns what each module must then do when it is called. A bad plan changes nothing.
+func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim string, plan map[string]Style) []Duty {
 	const op = "parallelize"
 	defer fault.Name(op)
 	dim, styles := mesh.Dim(meshDim), matchPlan(modules, plan)
@@ -54,15 +66,19 @@ func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim s
 		placement dist.Placement
 	}
 	chosen := map[*autograd.Tensor]choice{}
+	duties := make([]Duty, len(modules))
 	var order []*autograd.Tensor
 	for i, m := range modules {
 		switch {
 		case styles[i] == "":
 			continue
 		case styles[i] == Sequence:
-			inputs = append(inputs, i)
-		case styles[i] == RowWise && m.Kind == KindLinear && slices.Contains(styles, Sequence):
-			products = append(products, i)
+			duties[i] = CutInput
+		case m.Kind != KindLinear || !slices.Contains(styles, Sequence):
+		case styles[i] == ColWise:
+			duties[i] = GatherInput
+		default:
+			duties[i] = CutProduct
 		}
 		for _, p := range m.Parameters {
 			c := choice{strings.TrimPrefix(m.Name+"."+p.Name, "."), cuts[styles[i]][m.Kind][p.Name]}
@@ -74,16 +90,16 @@ func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim s
 			if on := p.Tensor.Spec().Mesh; on != nil && !on.Equal(mesh) {
 				fault.Raise(fault.Mesh, "%s is on mesh %v but the plan is for mesh %v", c.name, on, mesh)
 			}
-			placementsOn(p.Tensor.Spec(), mesh).With(dim, c.placement).Resolve(mesh, p.Tensor.Spec().Shape)
+			placementsOn(p.Tensor.SeenSpec(), mesh).With(dim, c.placement).Resolve(mesh, p.Tensor.Spec().Shape)
 			if !tied {
 				chosen[p.Tensor], order = c, append(order, p.Tensor)
 			}
 		}
 	}
 	for _, t := range order {
-		s.Relocate(op, t, t.Spec().On(mesh, placementsOn(t.Spec(), mesh).With(dim, chosen[t].placement)))
+		s.Relocate(op, t, t.Spec().On(mesh, placementsOn(t.SeenSpec(), mesh).With(dim, chosen[t].placement)))
 	}
-	return inputs, products
+	return duties
 }
 
 // matchPlan returns each module's style, which is empty if no pattern matches it.
@@ -152,6 +168,17 @@ func CutSequence(s *autograd.Scope, x *autograd.Tensor, mesh *dist.Mesh, meshDim
 	inner := s.Inner(string(Sequence))
 	defer inner.Close()
 	return s.Alias(inner.MoveLike(x, spec.On(mesh, placementsOn(spec, mesh).With(mesh.Dim(meshDim), dist.Shard(spec.NDim()-2)))))
+}
+
+// GatherSequence undoes CutSequence. Layers that read the same x share one all-gather.
+func GatherSequence(s *autograd.Scope, x *autograd.Tensor, mesh *dist.Mesh, meshDim string) *autograd.Tensor {
+	spec, dim := x.Spec(), mesh.Dim(meshDim)
+	if !spec.Mesh.Equal(mesh) || !spec.Placements[dim].IsShard() {
+		return s.Alias(x)
+	}
+	inner := s.Inner(string(Sequence))
+	defer inner.Close()
+	return s.Alias(inner.MoveOnce(x, spec.On(mesh, spec.Placements.With(dim, dist.Replicate()))))
 }
 
 // Replicate places each dense tensor on mesh, in place, and leaves the others as they are.

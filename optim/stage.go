@@ -119,6 +119,9 @@ func (o *Optimizer) placeParameters(s *autograd.Scope) {
 		if spec := p.Spec(); !spec.IsDist() {
 			s.Relocate("", p, spec.ReplicatedOn(o.stage.Mesh))
 		}
+		if spec := p.Spec(); o.stage.Level == 3 && o.stage.cut(spec) != spec {
+			s.Store(p, o.stage.cut(spec), o.stage.dim())
+		}
 		p.SetReducer(reducer{o})
 	}
 }

@@ -10,7 +10,7 @@ import meshcast as mc
 from meshcast import dist
 
 CONFIG = gpt.Config(vocabulary=37, length=7, width=16, heads=4, layers=2, dropout=0.1)
-TOKENS = np.arange(500) ** 2 // 7 % CONFIG.vocabulary
+TOKENS = np.arange(500) * 5 % CONFIG.vocabulary
 BATCH, STEPS = 5, 20
 
 
@@ -35,7 +35,12 @@ def build(shape=None, plan=None, stage=None, **settings):
 
 
 def train(model, optimizer, batches):
-    return [gpt.train_step(model, optimizer, *batch) for batch in batches]
+    """Returns the losses. Dropout depends on the step alone, so that runs may interleave."""
+    losses = []
+    for batch in batches:
+        mc.manual_seed(optimizer.state[model.tokens.weight]["step"].item())
+        losses.append(gpt.train_step(model, optimizer, *batch))
+    return losses
 
 
 @functools.cache

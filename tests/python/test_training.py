@@ -119,14 +119,15 @@ def test_stage_3_moves_parameters_and_never_activations():
 def test_accumulation(stage, synced):
     grads = []
     for model, optimizer, batches in build(), build((2, 2), gpt.SEQUENCE_PLAN, stage):
+        mc.manual_seed(0)
         for sync, (ids, targets) in zip(synced, batches, strict=False):
             loss = F.cross_entropy(model(ids), targets)
             with mc.trace() as trace, mc.enable_grad() if sync == "y" else optimizer.no_sync():
                 loss.backward()
             if loss.is_dist():
                 moved = {kind: n for (kind, dim), n in counts(trace).items() if dim == "dp"}
-                assert stage == 3 or moved == {"reduce_scatter": 1} if sync == "y" else True
-                assert sync == "y" or set(moved) <= ({"all_gather"} if stage == 3 else set())
+                assert bool(moved.pop("all_gather", 0)) == (stage == 3)
+                assert moved == ({"reduce_scatter": 1} if sync == "y" else {})
         norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         grads.append([norm.numpy(), *(p.grad.numpy() for p in model.parameters())])
     for want, got in zip(*grads, strict=True):

@@ -66,8 +66,8 @@ func ClipGradNorm(scope int64, parameters string, maxNorm, order float64, mustBe
 	return nn.ClipGradNorm(handles.Scope(scope), decodeTensors(parameters), maxNorm, order, mustBeFinite), nil
 }
 
-// Parallelize applies a plan, and returns the indices of the modules that cut their inputs, and of those that cut their products.
-func Parallelize(scope int64, modules string, mesh int64, meshDim, plan string) (indices string, err error) {
+// Parallelize applies a plan, and returns each module's duty.
+func Parallelize(scope int64, modules string, mesh int64, meshDim, plan string) (duties string, err error) {
 	defer guard(&err)
 	var described []nn.Module
 	for _, m := range decode[[]struct {
@@ -76,14 +76,19 @@ func Parallelize(scope int64, modules string, mesh int64, meshDim, plan string) 
 	}](modules) {
 		described = append(described, nn.Module{Name: m.Name, Kind: m.Kind, Parameters: toNamed(m.Parameters)})
 	}
-	inputs, products := nn.Parallelize(handles.Scope(scope), described, meshOf(mesh), meshDim, decode[map[string]nn.Style](plan))
-	return encode([][]int{append([]int{}, inputs...), append([]int{}, products...)}), nil
+	return encode(nn.Parallelize(handles.Scope(scope), described, meshOf(mesh), meshDim, decode[map[string]nn.Style](plan))), nil
 }
 
 // CutSequence returns the id of x, sharded along its sequence.
 func CutSequence(scope, x, mesh int64, meshDim string) (cut int64, err error) {
 	defer guard(&err)
 	return handles.AddTensor(nn.CutSequence(handles.Scope(scope), handles.Tensor(x), meshOf(mesh), meshDim)), nil
+}
+
+// GatherSequence returns the id of x, whole along its sequence.
+func GatherSequence(scope, x, mesh int64, meshDim string) (whole int64, err error) {
+	defer guard(&err)
+	return handles.AddTensor(nn.GatherSequence(handles.Scope(scope), handles.Tensor(x), meshOf(mesh), meshDim)), nil
 }
 
 // ShardBatch returns the id of x, sharded along axis 0.

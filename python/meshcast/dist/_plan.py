@@ -34,7 +34,7 @@ class RowWiseParallel:
 class SequenceParallel:
     """Runs a norm or a dropout on shards of the sequence, which is the last axis but one.
 
-    The plan's row-wise Linear layers then reduce-scatter along the sequence too.
+    The plan's column-wise Linear layers then gather it, and the row-wise ones scatter it.
     """
 
 
@@ -52,7 +52,7 @@ def dim_name(op: str, mesh: ProcessMesh, mesh_dim: str | int) -> str:
 
 @dataclass(frozen=True)
 class _Cut:
-    """Shards tensors along a mesh dim, by the Go function with that name."""
+    """Moves tensors along a mesh dim, by the Go function with that name."""
 
     function: str
     mesh: ProcessMesh
@@ -107,12 +107,13 @@ def parallelize(
         styles[_api.text(op, "each pattern", pattern)] = type(style).__name__
     named = list(module.named_modules(remove_duplicate=False))
     described = json.dumps([_describe(*entry) for entry in named])
-    indices = _api.scoped("Parallelize", described, mesh._word, cut.dim, json.dumps(styles))
-    inputs, products = json.loads(indices)
-    for index in inputs:
-        named[index][1].register_forward_pre_hook(cut.first_argument)
-    for index in products:
-        named[index][1]._place_product = cut
+    duties = _api.scoped("Parallelize", described, mesh._word, cut.dim, json.dumps(styles))
+    moves = {"cut_input": cut, "gather_input": _Cut("GatherSequence", mesh, cut.dim)}
+    for (_, member), duty in zip(named, json.loads(duties), strict=True):
+        if duty == "cut_product":
+            member._place_product = cut
+        elif duty:
+            member.register_forward_pre_hook(moves[duty].first_argument)
     return module
 
 
