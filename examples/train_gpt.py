@@ -11,16 +11,20 @@ optimizer mention the mesh, and the losses are the same on any.
 import argparse
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import meshcast as mc
 from meshcast import dist, nn
 from meshcast.nn import functional as F
 
 PADDING = -100  # The target that cross entropy ignores.
+TEMPERATURE = 0.7
 
 
 @dataclass
@@ -34,12 +38,12 @@ class Config:
 
 
 class Attention(nn.Module):
-    def __init__(self, config):
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self.heads = config.heads
         self.q, self.k, self.v, self.out = (nn.Linear(config.width, config.width) for _ in "qkvo")
 
-    def forward(self, x):
+    def forward(self, x: mc.Tensor) -> Any:
         batch, length, width = x.shape
         q, k, v = (
             mc.permute_dims(f(x).reshape((batch, length, self.heads, -1)), (0, 2, 1, 3))
@@ -50,7 +54,7 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config):
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self.norm1, self.attention = nn.LayerNorm(config.width), Attention(config)
         self.norm2 = nn.LayerNorm(config.width)
@@ -58,13 +62,13 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * config.width, config.width)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x):
+    def forward(self, x: mc.Tensor) -> Any:
         x = x + self.dropout(self.attention(self.norm1(x)))
         return x + self.dropout(self.down(F.gelu(self.up(self.norm2(x)))))
 
 
 class GPT(nn.Module):
-    def __init__(self, config):
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self.tokens = nn.Embedding(config.vocabulary, config.width)
         self.positions = nn.Embedding(config.length, config.width)
@@ -75,12 +79,12 @@ class GPT(nn.Module):
         for table in self.tokens, self.positions:
             nn.init.normal_(table.weight, std=0.05)
 
-    def forward(self, ids):
+    def forward(self, ids: mc.Tensor) -> Any:
         x = self.tokens(ids) + self.positions(mc.arange(ids.shape[1]))
         return self.head(self.norm(self.blocks(x)))
 
 
-TENSOR_PLAN = {
+TENSOR_PLAN: dict[str, dist.ParallelStyle] = {
     "tokens": dist.RowWiseParallel(),
     "blocks.*.attention.[qkv]": dist.ColWiseParallel(),
     "blocks.*.attention.out": dist.RowWiseParallel(),
@@ -92,7 +96,7 @@ SEQUENCE_PLAN = {**TENSOR_PLAN, "*norm*": dist.SequenceParallel()}
 STAGES = {1: dist.ShardingStage1, 2: dist.ShardingStage2, 3: dist.ShardingStage3}
 
 
-def batch_at(step, tokens, size, length):
+def batch_at(step: int, tokens: NDArray[Any], size: int, length: int) -> tuple[Any, Any]:
     """Returns windows of the text and the token after each of theirs. Short ones are padded."""
     random = np.random.default_rng(step)
     windows = tokens[random.integers(0, len(tokens) - length, (size, 1)) + np.arange(length + 1)]
@@ -100,7 +104,7 @@ def batch_at(step, tokens, size, length):
     return np.where(real, windows[:, :-1], 0), np.where(real, windows[:, 1:], PADDING)
 
 
-def make_optimizer(model, rate):
+def make_optimizer(model: GPT, rate: float) -> mc.optim.AdamW:
     """Decays the matrices, and not the gains and biases."""
     matrices = [(name, p) for name, p in model.named_parameters() if p.ndim > 1]
     vectors = [(name, p) for name, p in model.named_parameters() if p.ndim == 1]
@@ -108,32 +112,32 @@ def make_optimizer(model, rate):
     return mc.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95))
 
 
-def train_step(model, optimizer, ids, targets):
+def train_step(model: GPT, optimizer: mc.optim.AdamW, ids: Any, targets: Any) -> float:
     optimizer.zero_grad()
     loss = F.cross_entropy(model(ids), targets, ignore_index=PADDING)
     loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
-    return loss.item()
+    return float(loss)
 
 
 @mc.no_grad()
-def sample(model, prompt, count, length, temperature=0.7):
+def sample(model: GPT, prompt: list[int], count: int, length: int) -> list[int]:
     """Continues a list of tokens. Every process takes part, because logits are gathered."""
     model.eval()
     random, tokens = np.random.default_rng(0), list(prompt)
     for _ in range(count):
         logits = model(mc.asarray([tokens[-length:]])).numpy()[0, -1]
-        tokens.append(int(np.argmax(logits / temperature + random.gumbel(size=logits.shape))))
+        tokens.append(int(np.argmax(logits / TEMPERATURE + random.gumbel(size=logits.shape))))
     return tokens
 
 
-def say(text, end="\n"):
+def say(text: str, end: str = "\n") -> None:
     if dist.process_index() == 0:
         print(text, end=end, flush=True)
 
 
-def show_progress(done, steps, loss, seconds):
+def show_progress(done: int, steps: int, loss: float, seconds: float) -> None:
     """Redraws a bar on a terminal, and prints ten lines anywhere else."""
     line = f"[{'#' * (24 * done // steps):<24}] {done}/{steps}  loss {loss:.4f}  {seconds:.0f} s"
     if sys.stdout.isatty():
@@ -142,20 +146,20 @@ def show_progress(done, steps, loss, seconds):
         say(line)
 
 
-def positive(text):
+def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
     return int(text)
 
 
-def mesh_shape(text):
+def mesh_shape(text: str) -> list[int]:
     sizes = text.split("x")
     if len(sizes) > 2 or not all(size.isdecimal() for size in sizes):
         raise argparse.ArgumentTypeError(f"must look like 2 or 2x2, got {text!r}")
     return [*map(positive, sizes), 1][:2]
 
 
-def parse_arguments():
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--text", type=Path, help="a file to learn (default: Python's own reference manual)")
@@ -175,13 +179,13 @@ def parse_arguments():
     return args
 
 
-def reference_manual():
+def reference_manual() -> bytes:
     from pydoc_data.topics import topics
 
     return " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
 
 
-def main():
+def main() -> None:
     args = parse_arguments()
     alphabet, tokens = np.unique(np.frombuffer(args.text, np.uint8), return_inverse=True)
     config = Config(vocabulary=len(alphabet))
@@ -189,7 +193,9 @@ def main():
     model = GPT(config)
     optimizer = make_optimizer(model, rate=6e-3)
     schedule = mc.optim.WarmupCosineLR(optimizer, args.steps // 20, args.steps, min_ratio=0.1)
-    batches = (batch_at(step, tokens, args.batch, config.length) for step in range(args.steps))
+    batches: Iterable[Any] = (
+        batch_at(step, tokens, args.batch, config.length) for step in range(args.steps)
+    )
 
     if args.mesh:
         mesh = dist.ProcessMesh(np.arange(np.prod(args.mesh)).reshape(args.mesh), ["dp", "tp"])

@@ -99,6 +99,7 @@ func defineEmbeddingSums(d *def) {
 	}
 	d.Out(dtype, weight.Shape)
 	d.Labels([][]int{ids, table, rows}, table)
+	d.Linear(2)
 	d.Kernel(func(l *local) {
 		ids, held := checkedIDs(l, "ids", l.In[0], weight.Shape[0]), l.OutBox(0)
 		sums, x := l.Zeros(dtype.Compute(), held.Shape()), l.Contiguous(l.Cast(l.In[2], dtype.Compute()))

@@ -5,6 +5,7 @@ from .._generated.dist import __all__ as _generated
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
 from ._plan import (
     ColWiseParallel,
+    ParallelStyle,
     RowWiseParallel,
     SequenceParallel,
     parallelize,
@@ -17,6 +18,7 @@ from ._process import barrier, process_count, process_index, set_timeout
 from ._visualize import visualize
 
 __all__ = [
+    "ParallelStyle",
     "Partial",
     "ColWiseParallel",
     "RowWiseParallel",

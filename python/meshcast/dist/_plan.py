@@ -20,18 +20,22 @@ from ..nn._module import named_ids
 _Module = TypeVar("_Module", bound=Module)
 
 
+class ParallelStyle:
+    """The base of what a plan can say about a module."""
+
+
 @dataclass(frozen=True)
-class ColWiseParallel:
+class ColWiseParallel(ParallelStyle):
     """Shards a Linear's output features, or an Embedding's columns."""
 
 
 @dataclass(frozen=True)
-class RowWiseParallel:
+class RowWiseParallel(ParallelStyle):
     """Shards a Linear's input features, or an Embedding's vocabulary."""
 
 
 @dataclass(frozen=True)
-class SequenceParallel:
+class SequenceParallel(ParallelStyle):
     """Runs a norm or a dropout on shards of the sequence, which is the last axis but one.
 
     The plan's column-wise Linear layers then gather it, and the row-wise ones scatter it.
@@ -85,7 +89,7 @@ def _describe(name: str, module: Module) -> dict[str, Any]:
 def parallelize(
     module: _Module,
     mesh: ProcessMesh,
-    plan: Mapping[str, ColWiseParallel | RowWiseParallel | SequenceParallel],
+    plan: Mapping[str, ParallelStyle],
     mesh_dim: str | int = "tp",
 ) -> _Module:
     """Shards the parameters of the modules that the plan names, in place, and returns module.
