@@ -67,7 +67,7 @@ func init() {
 		signedMayFail: true,
 		loops: loops{
 			kernel.EachPair(func(x, y float32) float32 { return float32(floatPower(float64(x), float64(y))) }),
-			kernel.EachPair(floatPower), kernel.EachPair(integerPower[int64]), kernel.EachPair(integerPower[uint64]), nil,
+			kernel.EachPair(precisePower), kernel.EachPair(integerPower[int64]), kernel.EachPair(integerPower[uint64]), nil,
 		},
 		grads: []formula{{usesIn(0) | usesIn(1), powerBaseGrad}, {usesIn(0) | usesOut(0), powerExponentGrad}},
 	})

@@ -152,7 +152,7 @@ func vectorNorm(c *call, r statistic, x *handle, ord float64) *handle {
 	case ord == 2:
 		return root(c, r.over(c, "sum", c.Op("square", x)), 2)
 	case ord == 0:
-		return r.over(c, "sum", c.Op("abs", c.Op("sign", x)))
+		return c.Op("astype", r.over(c, "count_nonzero", x), x.Spec().DType)
 	case ord == 1, math.IsInf(ord, 1) && r.count == 0:
 		return r.over(c, "sum", c.Op("abs", x))
 	case math.IsInf(ord, 1):
