@@ -14,6 +14,16 @@ func clipLoop[T kernel.Number]() kernel.Loop {
 	})
 }
 
+// clipFloat32 goes through a buffer, because out may be either bound.
+func clipFloat32(out, a, low, high []float32) {
+	raised := make([]float32, min(len(a), 1024))
+	for start := 0; start < len(a); start += len(raised) {
+		end := min(start+len(raised), len(a))
+		vector.Maximum(raised[:end-start], a[start:end], low[start:end])
+		vector.Minimum(out[start:end], raised[:end-start], high[start:end])
+	}
+}
+
 func init() {
 	low, high := param("min", bridge.KindOperand), param("max", bridge.KindOperand)
 	register(&record{
@@ -24,7 +34,7 @@ func init() {
 	})
 	elementwise{
 		name: "clip_between", doc: "Is clip with both bounds.", hidden: true,
-		loops: loops{clipLoop[float32](), clipLoop[float64](), clipLoop[int64](), clipLoop[uint64](), clipLoop[uint8]()},
+		loops: loops{kernel.Ternary(clipFloat32), clipLoop[float64](), clipLoop[int64](), clipLoop[uint64](), clipLoop[uint8]()},
 		grads: []formula{
 			clipGrad(func(c *call, below, above *handle) *handle {
 				return c.Op("logical_not", c.Op("logical_or", below, above))

@@ -58,21 +58,33 @@ func logical(name, what string, loop kernel.Loop, operands params, examples samp
 func shiftLeft[T int64 | uint64](x, count T) T  { return x << uint64(count) }
 func shiftRight[T int64 | uint64](x, count T) T { return x >> uint64(count) }
 
-// classification registers a test of one number.
-func classification(name, goName, what string, test func(float64) bool) {
-	unary(elementwise{
-		name: name, goName: goName, doc: "Returns whether x " + what + ".", predicate: true,
-		loops: loops{classify[float32](test), classify[float64](test), classify[int64](test), classify[uint64](test), classify[uint8](test)},
-	})
-}
+// numberClass says what a test of one number gives for each kind of value.
+type numberClass struct{ finite, infinite, nan bool }
 
-func classify[T kernel.Number](test func(float64) bool) kernel.Loop {
+func classify[T kernel.Number](class numberClass) kernel.Loop {
 	return kernel.Unary(func(out []bool, a []T) {
 		for i, x := range a {
-			out[i] = test(float64(x))
+			// Only a finite number less itself is zero, and only NaN is unordered.
+			switch same := x; {
+			case x-same == 0:
+				out[i] = class.finite
+			case x == same:
+				out[i] = class.infinite
+			default:
+				out[i] = class.nan
+			}
 		}
 	})
 }
+
+func classification(name, goName, what string, c numberClass) {
+	unary(elementwise{
+		name: name, goName: goName, doc: "Returns whether x is " + what + ".", predicate: true,
+		loops: loops{classify[float32](c), classify[float64](c), classify[int64](c), classify[uint64](c), classify[uint8](c)},
+	})
+}
+
+func signBit[T kernel.Number](x T) bool { return math.Signbit(float64(x)) }
 
 func init() {
 	connective("and", "&", bitAnd[uint64], bitAnd[uint8])
@@ -91,8 +103,14 @@ func init() {
 		name: "bitwise_right_shift", doc: "Returns x1 >> x2, keeping the sign." + shiftedOut,
 		loops: loops{}.withIntegerPairs(shiftRight[int64], shiftRight[uint64]),
 	})
-	classification("isnan", "IsNaN", "is NaN", math.IsNaN)
-	classification("isinf", "IsInf", "is infinite", func(x float64) bool { return math.IsInf(x, 0) })
-	classification("isfinite", "IsFinite", "is neither infinite nor NaN", func(x float64) bool { return math.Abs(x) <= math.MaxFloat64 })
-	classification("signbit", "SignBit", "has its sign bit set, as -0.0 does", math.Signbit)
+	classification("isnan", "IsNaN", "NaN", numberClass{nan: true})
+	classification("isinf", "IsInf", "infinite", numberClass{infinite: true})
+	classification("isfinite", "IsFinite", "neither infinite nor NaN", numberClass{finite: true})
+	unary(elementwise{
+		name: "signbit", goName: "SignBit", doc: "Returns whether x has its sign bit set, as -0.0 does.", predicate: true,
+		loops: loops{
+			kernel.Each(signBit[float32]), kernel.Each(signBit[float64]),
+			kernel.Each(signBit[int64]), kernel.Each(signBit[uint64]), kernel.Each(signBit[uint8]),
+		},
+	})
 }

@@ -10,7 +10,7 @@ import (
 
 func init() {
 	register(&record{
-		Name: "matmul", Go: "MatMul", Python: inMain,
+		Name: "matmul", Go: "MatMul", Python: []string{"mc", "linalg"},
 		Doc:    "Returns the matrix product of x1 and x2. Leading axes broadcast, and a 1-D operand is a vector.",
 		Params: params{tensorParam("x1"), tensorParam("x2")}, Define: defineMatMul,
 		Samples: samples{
@@ -46,6 +46,13 @@ func defineMatMul(d *def) {
 	}
 	if len(a) == 1 || len(b) == 1 {
 		d.Expand(func(c *call) *handle { return vectorProduct(c, a, b) })
+		return
+	}
+	// A rank's part of a float16 sum can overflow where the whole sum does not.
+	if dtype == tensor.Float16 && (d.In(0).IsSharded(len(a)-1) || d.In(1).IsSharded(len(bLead))) {
+		d.Expand(func(c *call) *handle {
+			return c.Op("astype", c.Op("matmul", c.Op("astype", c.In(0), tensor.Float32), c.Op("astype", c.In(1), tensor.Float32)), dtype)
+		})
 		return
 	}
 	rows, columns, summed := len(batch), len(batch)+1, len(batch)+2

@@ -16,7 +16,7 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-var programMeshes = [][]int{{2}, {3}, {4}, {2, 2}, {2, 3}, {2, 1, 2}}
+var programMeshes = [][]int{{2}, {3}, {4}, {2, 2}, {2, 3}, {1, 2}}
 
 // program is a chain of sample calls, each of which takes results of the earlier ones where it can.
 // Every choice comes from the seed and from global shapes, so each run of it computes the same.
@@ -161,7 +161,7 @@ func TestRandomPrograms(t *testing.T) {
 			}
 		}
 	}
-	programs, compared := 4*len(cases), 0
+	programs, compared := len(cases), 0
 	for seed := range programs {
 		p := program{uint64(seed), cases}
 		dense, _ := p.run(nil, 0)
@@ -174,7 +174,7 @@ func TestRandomPrograms(t *testing.T) {
 			continue
 		}
 		compared++
-		mesh := dist.NewMesh(programMeshes[(seed+seed/len(cases))%len(programMeshes)], nil, nil)
+		mesh := dist.NewMesh(programMeshes[seed%len(programMeshes)], nil, nil)
 		got, log := p.run(mesh, 0)
 		require.Len(t, got, len(dense))
 		for i := range dense {

@@ -1,9 +1,7 @@
 package ops
 
 import (
-	"cmp"
 	"math"
-	"slices"
 
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
@@ -64,7 +62,7 @@ type ranker struct {
 }
 
 func newRanker(s *tensor.Stream, k, rowLength int) *ranker {
-	room := min(2*k+32, rowLength)
+	room := min(2*k+8, rowLength)
 	both := kernel.Slice[entry](s.New(tensor.Uint64, tensor.Shape{2 * room, 2}).Pointer(), 2*room)
 	return &ranker{s, k, both[:room:room], both[room:]}
 }
@@ -97,7 +95,12 @@ func (r *ranker) first(keys []uint64, descending bool) []entry {
 func (r *ranker) sort(entries []entry) {
 	const shortRow = 96
 	if len(entries) <= shortRow {
-		slices.SortStableFunc(entries, func(a, b entry) int { return cmp.Compare(a.key, b.key) })
+		for i, e := range entries {
+			for ; i > 0 && entries[i-1].key > e.key; i-- {
+				entries[i] = entries[i-1]
+			}
+			entries[i] = e
+		}
 		return
 	}
 	var differing uint64

@@ -76,8 +76,19 @@ func remainder[T int64 | uint64](x, y T) T {
 	return x - floorDivide(x, y)*y
 }
 
+// truncatedRest is math.Mod, which takes a step for each bit of the quotient.
+func truncatedRest(x, y float64) float64 {
+	if quotient := math.Trunc(x / y); math.Abs(quotient) < 1<<52 {
+		// This is exact, and has the wrong sign only if the quotient was rounded up to a whole number.
+		if rest := math.FMA(-quotient, y, x); x > 0 && rest >= 0 || x < 0 && rest <= 0 {
+			return rest
+		}
+	}
+	return math.Mod(x, y)
+}
+
 func remainderOfFloats(x, y float64) float64 {
-	switch rest := math.Mod(x, y); {
+	switch rest := truncatedRest(x, y); {
 	case rest == 0:
 		return math.Copysign(0, y)
 	case (rest < 0) != (y < 0):
@@ -92,7 +103,7 @@ func floorDivideFloats(x, y float64) float64 {
 	if y == 0 || math.IsInf(x, 0) || math.IsInf(y, 0) {
 		return x / y
 	}
-	rest := math.Mod(x, y)
+	rest := truncatedRest(x, y)
 	quotient := math.Round((x - rest) / y)
 	if rest != 0 && (rest < 0) != (y < 0) {
 		quotient--

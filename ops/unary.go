@@ -39,6 +39,8 @@ func sign[T kernel.Number](x T) T {
 		return one
 	case x < 0:
 		return -one
+	case x == 0:
+		return 0
 	default:
 		return x
 	}

@@ -48,7 +48,7 @@ CASES = [
 # These subtract nearly equal numbers near their roots, so their error there is absolute.
 CANCELLING = {"logaddexp", "sin", "tan"}
 # The sign of these zeros is left open by the standard.
-ANY_ZERO = {"maximum", "minimum", "sign"}
+ANY_ZERO = {"maximum", "minimum"}
 
 
 @pytest.mark.parametrize(("name", "dtypes"), CASES, ids=[name for name, _ in CASES])
@@ -136,9 +136,14 @@ def test_a_scalar_beside_a_16_bit_float_is_not_rounded_first():
 
 
 def test_addends_of_16_bits_do_not_overflow_where_their_sum_would_not():
+    @mc.custom_op("add_rows", signature="rij->ij", summed="r")
+    def add_rows(x):
+        return x.sum(axis=0)
+
+    rows = np.array([[40000, 40000], [-39968, -39968]], "float16")
+
     def pending():
-        pieces = on_line(np.array([[40000, 40000], [-39968, -39968]], "float16"))
-        addends = mc.matmul(mc.ones((1, 2), dtype=mc.float16), pieces)
+        addends = add_rows(on_line(rows[:, None]))
         assert addends.placements == [P]
         return addends
 
@@ -147,6 +152,9 @@ def test_addends_of_16_bits_do_not_overflow_where_their_sum_would_not():
     assert (pending() + pending()).tolist() == [[64, 64]]
     assert pending().sum(axis=1).tolist() == [64]
     assert mc.cumulative_sum(pending(), axis=1).tolist() == [[32, 64]]
+    twos = mc.full((1, 2), 2, dtype=mc.float16)
+    assert (twos @ on_line(rows)).tolist() == [[64, 64]]
+    assert mc.einsum("ij,jk", twos, on_line(rows)).tolist() == [[64, 64]]
 
 
 @pytest.mark.parametrize("source", FLOATS)

@@ -9,12 +9,20 @@ if TYPE_CHECKING:
     from .. import _types as _t
 
 __all__ = [
+    "matmul",
     "vecdot",
     "vector_norm",
 ]
 
+_matmul = _c.op("matmul")
 _vecdot = _c.op("vecdot")
 _vector_norm = _c.op("vector_norm")
+
+
+def matmul(x1: _t.TensorLike, x2: _t.TensorLike) -> _t.Tensor:
+    """Returns the matrix product of x1 and x2. Leading axes broadcast, and a 1-D operand is a
+    vector."""
+    return _matmul(x1, x2)
 
 
 def vecdot(x1: _t.TensorLike, x2: _t.TensorLike, axis: int = -1) -> _t.Tensor:
