@@ -6,7 +6,7 @@ GOLANGCI_LINT ?= .tools/golangci-lint
 PEERS ?= bench/.peers
 LIB ?= build/lib
 
-.PHONY: demo test test-go test-python test-install race lint build lib generate wheel bench clean
+.PHONY: demo test audit test-go test-python test-install race lint build lib generate wheel bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -22,6 +22,11 @@ test-go:
 
 test-python: build
 	$(BIN)/python -m pytest -q
+
+# The conversion audit alone, with its tables. The two targets above include it.
+audit: build
+	$(BIN)/python -m pytest -q -s tests/audit
+	go test -C tests/audit/goapi
 
 # Slow. PYTHONS lists the interpreters to install into; the default is this one.
 test-install:

@@ -17,7 +17,7 @@ type Operand struct {
 	Tensor  Tensor
 	Scalar  tensor.Scalar
 	// Spec and Value are the tensor's, as the caller read them. The operand holds
-	// Value. One with only a Spec takes part in conversion without being converted.
+	// Value. One with only a Spec is checked and traced like the others, but stays as it is.
 	Spec  *dist.Spec
 	Value *dist.Value
 }

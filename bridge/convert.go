@@ -19,11 +19,14 @@ func Convert(s *Settings, op string, operands []Operand) *dist.Mesh {
 	mesh := leader.Spec.Mesh
 	for i := range operands {
 		o := &operands[i]
-		if o.Value == nil || o.Spec.Mesh.Equal(mesh) {
+		if o.Spec == nil || o.Spec.Mesh.Equal(mesh) {
 			continue
 		}
 		if !o.Spec.IsDist() && !s.Quiet && (s.Policy != PolicyAuto || s.Traces != nil) {
 			s.admit(op, o, leader)
+		}
+		if o.Value == nil {
+			continue
 		}
 		converted := o.Value.Replicate(mesh)
 		o.Value.Release()

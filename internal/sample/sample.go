@@ -146,3 +146,26 @@ func (c Case) String() string {
 		return fmt.Sprint(s.DType, s.Shape)
 	}))
 }
+
+// Labels names the case's tensors as traces and errors do.
+func (c Case) Labels() (labels []string) {
+	var call bridge.Call
+	signature := c.Op.Signature()
+	call.Bind(&signature, c.Args(c.Inputs(autograd.Default)))
+	for _, o := range call.Operands {
+		if o.Tensor != nil {
+			labels = append(labels, o.Label())
+		}
+	}
+	return labels
+}
+
+// TakesTensors reports whether the op has a parameter for tensors.
+func TakesTensors(op *autograd.Op) bool {
+	return slices.ContainsFunc(op.Params, func(p bridge.Param) bool { return p.Kind <= bridge.KindTensorList })
+}
+
+// Indexes reports whether the op reads or writes by index.
+func Indexes(op *autograd.Op) bool {
+	return slices.ContainsFunc(op.Params, func(p bridge.Param) bool { return p.Name == "index" || p.Name == "indices" })
+}

@@ -1,0 +1,103 @@
+"""Calls meshcast.h's functions in the extension, on the same tensors and scope as Python."""
+
+import ctypes as c
+
+from meshcast import _api, _c, _errors
+
+_library = c.CDLL(_c.__file__)
+_library.mc_last_error.restype = c.c_char_p
+
+Handle = c.c_int64
+
+
+class Value(c.Structure):
+    _fields_ = (("kind", c.c_int32), ("count", c.c_int32), ("word", c.c_uint64))
+
+
+class Call(c.Structure):
+    _fields_ = (
+        *(("data", c.c_void_p), ("scope", Handle), ("op", Handle), ("attributes", c.c_void_p)),
+        *(("args", c.POINTER(Handle)), ("results", c.POINTER(Handle))),
+        *(("nargs", c.c_int32), ("nresults", c.c_int32)),
+    )
+
+
+Callback = c.CFUNCTYPE(c.c_int32, c.POINTER(Call))
+
+
+class Function(c.Structure):
+    _fields_ = (
+        *(("name", c.c_char_p), ("nresults", c.c_int32), ("nsaved", c.c_int32)),
+        *(("forward", Callback), ("backward", Callback)),
+        *(("data", c.c_void_p), ("destroy", c.c_void_p)),
+    )
+
+
+def status_of(name, *args):
+    """Calls a function, with each tensor's handle in its place."""
+    return getattr(_library, name)(
+        *(Handle(a._handle) if hasattr(a, "_handle") else a for a in args)
+    )
+
+
+def call(name, *args):
+    if status := status_of(name, *args):
+        raise _errors.make_error(status, _library.mc_last_error().decode())
+
+
+def scoped(name, *args):
+    call(name, Handle(_c.scope()), *args)
+
+
+def handles(*tensors):
+    return (Handle * len(tensors))(*(t._handle for t in tensors))
+
+
+def giving(count, function, name, *args):
+    """Calls a function whose last parameter takes tensors, and returns those."""
+    room = (Handle * count)()
+    function(name, *args, room)
+    return [_c.adopt(handle) for handle in room]
+
+
+def counted(name, *args):
+    """Is giving for a scoped function that also says how many results there are."""
+    room, count = (Handle * 64)(), c.c_int32(64)
+    scoped(name, *args, room, c.byref(count))
+    return [_c.adopt(handle) for handle in room[: count.value]]
+
+
+def _array(items, alive):
+    values = []
+    for item in items:
+        if "Word" in item:
+            values.append(Value(item["Kind"], 0, item["Word"]))
+            continue
+        text = item.get("Text", "").encode()
+        inner = _array(item["Items"], alive) if "Items" in item else c.create_string_buffer(text)
+        alive.append(inner)
+        values.append(Value(item["Kind"], len(item.get("Items", text)), c.addressof(inner)))
+    return (Value * len(values))(*values)
+
+
+def values(*args):
+    """Returns an array of mc_value and its length."""
+    packed, owner = _c.pack(*args)
+    alive = [owner]
+    array = _array(packed["Items"], alive)
+    array.alive = alive
+    return array, len(array)
+
+
+def apply(op, *args):
+    return counted("mc_apply", op.encode(), *values(*args))
+
+
+def apply_to_handles(scope, op, *tensors, result):
+    """Returns the status of an op inside a callback, whose handles Python does not own."""
+    args = (Value * len(tensors))(*(Value(_api.KIND_HANDLE, 0, handle) for handle in tensors))
+    return status_of("mc_apply_one", Handle(scope), op.encode(), args, len(args), result)
+
+
+def result(call, slot):
+    return c.byref(call.results.contents, slot * c.sizeof(Handle))
