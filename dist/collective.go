@@ -49,11 +49,15 @@ func (c *Context) take(h hop, v *Value) *Value {
 	}
 	from, to := h.from.Placements[h.dim], h.to.Placements[h.dim]
 	return NewValue(h.to, func(position int, box Box) tensor.Dense {
+		c.Stream.CheckInterrupt()
 		switch {
 		case mesh.shape[h.dim] == 1:
 			return v.shards[position]
 		case h.windows != nil && v.shards[position].IsContiguous():
 			return v.shards[position].Through(h.windows[position])
+		case h.kind != "" && box.Size() == 0:
+			// On a large mesh most shards are empty, and each would otherwise visit its whole group.
+			return c.Stream.Allocate(box.Geometry)
 		case from.partial:
 			return c.combine(from.reduction, v, group(mesh, position, h.dim), box)
 		case from.sharded && to.partial:

@@ -303,6 +303,9 @@ func scanRows[T float32 | float64 | int64, S float64 | int64](l *local, s scanne
 			outer, column := item/strips, item%strips*strip
 			running := all[outer*inner+column:][:min(strip, inner-column)]
 			for at, left := outer*n*inner+column+first, n; left > 0; at, left = at+step, left-1 {
+				if left%4096 == 0 {
+					l.CheckInterrupt()
+				}
 				for j, before := range running {
 					after := before
 					if factors != nil {

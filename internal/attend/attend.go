@@ -16,6 +16,8 @@ const (
 	panelKeys = kernel.ColumnStep
 	// Up to this many queries, as in decoding, reading keys and values where they lie beats arranging them.
 	fewQueries = 8
+	// A long copy polls after this many rows.
+	pollRows = 4096
 )
 
 // Head describes one attention. Its matrices may have any strides.
@@ -87,6 +89,12 @@ func (w *worker[T]) take(rows, stride int) kernel.Matrix[T] {
 	return m
 }
 
+func (w *worker[T]) poll() {
+	if w.Poll != nil {
+		w.Poll()
+	}
+}
+
 func (w *worker[T]) takeBlock(stride int) kernel.Matrix[T] {
 	return w.take(min(w.Queries, blockQueries), stride)
 }
@@ -98,13 +106,17 @@ func row[T kernel.Number](m kernel.Matrix[T], i, n int) []T {
 // compact returns a copy of m whose rows are close together.
 func (w *worker[T]) compact(m kernel.Matrix[T], rows, columns int) kernel.Matrix[T] {
 	near := w.take(rows, padded(columns))
-	w.matrices.Pack(rows, columns, near, m)
+	for i := 0; i < rows; i += pollRows {
+		w.poll()
+		w.matrices.Pack(min(pollRows, rows-i), columns, near.From(i, 0), m.From(i, 0))
+	}
 	return near
 }
 
 func (w *worker[T]) transpose(m kernel.Matrix[T], keys, width int) panels[T] {
 	p := panels[T]{w.take((keys+panelKeys-1)/panelKeys*width, panelKeys), width * panelKeys}
 	for j := 0; j < keys; j += panelKeys {
+		w.poll()
 		w.matrices.Pack(width, min(panelKeys, keys-j), p.first.Shifted(j/panelKeys*p.next), m.From(j, 0).Transposed())
 	}
 	return p
@@ -147,9 +159,7 @@ func (h *Head[T]) seen(stop int) int {
 
 // weigh fills in the queries and weights of a block, and returns how many keys it sees.
 func (w *worker[T]) weigh(first, count int) int {
-	if w.Poll != nil {
-		w.Poll()
-	}
+	w.poll()
 	w.matrices.Pack(count, w.Width, w.queries, w.Query.From(first, 0))
 	block := row(w.queries, 0, count*w.queries.Row)
 	w.rows.Affine(block, block, 0, w.Scale, 0)

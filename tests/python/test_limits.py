@@ -100,7 +100,7 @@ def test_absurd_shapes_and_meshes_are_refused():
             dist.ProcessMesh(ids)
 
 
-@pytest.mark.parametrize("shape", [(2**8, 2**8), (2,) * 8, (4,) * 8])
+@pytest.mark.parametrize("shape", [(2**16,), (2**8, 2**8), (4,) * 8])
 @isolated
 def test_the_largest_meshes_work(shape):
     allow_only(2 << 30)
