@@ -13,10 +13,14 @@ type Mesh = dist.Mesh
 type Placement = dist.Placement
 
 // NewMesh returns a mesh whose ranks count up from 0. Without names, its dims are d0, d1 and so on.
-func NewMesh(shape []int, dimNames ...string) *Mesh { return dist.NewMesh(shape, nil, dimNames) }
+func NewMesh(shape []int, dimNames ...string) *Mesh {
+	warnOutsideMain()
+	return dist.NewMesh(shape, nil, dimNames)
+}
 
 // NewMeshOfRanks is NewMesh for the given ranks, in row-major order.
 func NewMeshOfRanks(ranks, shape []int, dimNames ...string) *Mesh {
+	warnOutsideMain()
 	return dist.NewMesh(shape, append([]int{}, ranks...), dimNames)
 }
 

@@ -35,23 +35,24 @@ func (f *frame) plan(op *Op, mesh *dist.Mesh) *plan {
 		}
 		f.specs = append(f.specs, f.call.Operands[i].Spec)
 	}
+	attributes := len(f.call.Key)
 	f.call.Key = extra
 	key := dist.Key{Owner: op.identity(), Specs: f.specs, Extra: extra}
 	p := plans.Get(&key)
 	if p == nil {
-		p = f.define(op, mesh)
+		p = f.define(op, mesh, extra[:attributes])
 		plans.Put(&key, p)
 	}
 	return p
 }
 
-func (f *frame) define(op *Op, mesh *dist.Mesh) *plan {
+func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 	signature := op.Signature()
 	f.call.Validate(&signature)
 	n := len(f.specs)
 	d := &Def{Mesh: mesh, op: op, call: &f.call, plan: &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n), work: -1}}
 	d.gradient.each = make([]operandFormula, n)
-	problem := &dist.Problem{Mesh: mesh, In: slices.Clone(f.specs)}
+	problem := &dist.Problem{Mesh: mesh, In: slices.Clone(f.specs), Op: op.Name, Attributes: attributes}
 	elements := 0
 	for i, o := range f.call.Operands {
 		d.dtypes[i] = o.Scalar.DefaultDType()

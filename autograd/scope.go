@@ -141,6 +141,13 @@ func (r *reporter) Collective(c dist.Collective) {
 	r.scope.RecordCollective(bridge.Collective{Collective: c, Op: r.op, NoRule: r.noRule})
 }
 
+func (r *reporter) Call() (op, file string, line int) {
+	site := r.scope.SiteForProcesses()
+	return r.op, site.File, site.Line
+}
+
+func (r *reporter) Block() { r.scope.Block() }
+
 // Context returns what moving data on behalf of op needs. The caller closes its Stream.
 func (s *Scope) Context(op string) *dist.Context {
 	c := &dist.Context{Observer: &reporter{scope: s, op: s.nameOf(op)}}

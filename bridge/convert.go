@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/job"
 )
 
 // Convert puts all the operands on one mesh, and returns it, or nil if all are
@@ -29,8 +30,13 @@ func Convert(s *Settings, op string, operands []Operand) *dist.Mesh {
 			continue
 		}
 		converted := o.Value.Replicate(mesh)
+		wasDense := !o.Spec.IsDist()
 		o.Value.Release()
 		o.Value, o.Spec = converted, converted.Spec
+		if job.Checked && wasDense {
+			site := s.SiteForProcesses()
+			converted.NameConversion(op, o.Label(), site.File, site.Line)
+		}
 	}
 	return mesh
 }

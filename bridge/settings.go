@@ -6,6 +6,8 @@ import (
 	"runtime"
 	"strings"
 	"sync/atomic"
+
+	"github.com/meshcast/meshcast/internal/job"
 )
 
 // Policy says what an implicit conversion does.
@@ -61,6 +63,14 @@ func (s *Settings) host() Host {
 
 // Block tells the host that the call will take long.
 func (s *Settings) Block() { s.host().Block() }
+
+// SiteForProcesses returns the user's line, if processes compare theirs.
+func (s *Settings) SiteForProcesses() Site {
+	if !job.Checked {
+		return Site{}
+	}
+	return s.host().Site()
+}
 
 // Warn shows the user a warning.
 func (s *Settings) Warn(message string) { s.host().Warn(message) }

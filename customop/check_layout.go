@@ -32,23 +32,28 @@ func (l layout) String() string {
 
 // checkedMeshes gives each mesh the most layouts to try on it. The planner keeps
 // inputs that fit a signature where they are, so all the layouts of one 1-D mesh cover every signature.
+// Under a launcher, those that need more ranks than the job has are left out.
 var checkedMeshes = []struct {
-	mesh  *dist.Mesh
+	shape tensor.Shape
 	limit int
 }{
-	{dist.NewMesh([]int{2}, nil, nil), 4096},
-	{dist.NewMesh([]int{3}, nil, nil), 512},
-	{dist.NewMesh([]int{1}, nil, nil), 256},
-	{dist.NewMesh([]int{2, 2}, nil, nil), 26},
-	{dist.NewMesh([]int{2, 3}, nil, nil), 26},
+	{[]int{2}, 4096},
+	{[]int{3}, 512},
+	{[]int{1}, 256},
+	{[]int{2, 2}, 26},
+	{[]int{2, 3}, 26},
 }
 
 func layouts(inputs []array, source *rand.Rand) iter.Seq[layout] {
 	return func(yield func(layout) bool) {
 		for _, on := range checkedMeshes {
+			if !dist.HasRanks(on.shape.Size()) {
+				continue
+			}
+			mesh := dist.NewMesh(on.shape, nil, nil)
 			choices, count := make([][]*dist.Spec, len(inputs)), 1
 			for i, in := range inputs {
-				choices[i] = specsOn(on.mesh, in)
+				choices[i] = specsOn(mesh, in)
 				count = min(count*len(choices[i]), on.limit+1)
 			}
 			// Number 0 would be the dense run.

@@ -1,6 +1,9 @@
 package dist
 
-import "github.com/meshcast/meshcast/tensor"
+import (
+	"github.com/meshcast/meshcast/internal/job"
+	"github.com/meshcast/meshcast/tensor"
+)
 
 // CollectiveKind names a pattern of communication.
 type CollectiveKind string
@@ -33,6 +36,8 @@ type Observer interface {
 type Context struct {
 	Stream   tensor.Stream
 	Observer Observer
+	// turn is set for a reshard in the background.
+	turn *job.Turn
 }
 
 func (c *Context) announce(collective Collective) {
@@ -41,12 +46,33 @@ func (c *Context) announce(collective Collective) {
 	}
 }
 
-// take runs one hop. Each rank reads only from its own group along the hop's mesh dim.
-func (c *Context) take(h hop, v *Value) *Value {
-	mesh := h.to.Mesh
+func (c *Context) announceHop(h *hop) {
 	if h.kind != "" {
-		c.announce(Collective{h.kind, mesh.names[h.dim], h.bytes})
+		c.announce(Collective{h.kind, h.to.Mesh.names[h.dim], h.bytes})
 	}
+}
+
+// take runs one hop.
+func (c *Context) take(h *hop, v *Value) (moved *Value) {
+	c.announceHop(h)
+	switch mesh := h.to.Mesh; {
+	case h.crossing != nil:
+		moved = c.cross(h, v)
+	case mesh.reach != nil && len(mesh.local) == 0:
+		moved = newValue(h.to)
+	default:
+		moved = c.takeLocally(h, v)
+	}
+	if to := h.to; to.NDim() == 0 && !to.IsPartial() && to.Mesh.reach != nil {
+		defer moved.Release()
+		return whole(to, c.spread(to, moved.shards[0], v.origin.Load())).inherit(v)
+	}
+	return moved.inherit(v)
+}
+
+// takeLocally has each rank read only from its own group along the hop's mesh dim.
+func (c *Context) takeLocally(h *hop, v *Value) *Value {
+	mesh := h.to.Mesh
 	from, to := h.from.Placements[h.dim], h.to.Placements[h.dim]
 	return NewValue(h.to, func(position int, box Box) tensor.Dense {
 		c.Stream.CheckInterrupt()
@@ -98,18 +124,30 @@ func (c *Context) assemble(out tensor.Dense, box Box, v *Value, positions []int)
 
 // combine reduces box's part of two or more shards, in mesh order.
 func (c *Context) combine(r tensor.Reduction, v *Value, positions []int, box Box) tensor.Dense {
-	out := c.Stream.Allocate(box.Geometry)
-	running := out
-	if box.DType().IsHalf() && len(positions) > 2 {
-		running = c.Stream.New(tensor.Float32, box.Shape())
+	out, terms := c.Stream.Allocate(box.Geometry), make([]tensor.Dense, len(positions))
+	for i, position := range positions {
+		terms[i] = v.part(position, box)
 	}
-	total := v.part(positions[0], box)
-	for i, position := range positions[1:] {
-		if i == len(positions)-2 {
+	c.fold(r, out, terms)
+	return out
+}
+
+// fold reduces terms in order. Either of the first two may be out itself.
+func (c *Context) fold(r tensor.Reduction, out tensor.Dense, terms []tensor.Dense) {
+	if len(terms) == 1 {
+		c.Stream.Copy(out, terms[0])
+		return
+	}
+	running := out
+	if out.DType().IsHalf() && len(terms) > 2 {
+		running = c.Stream.New(tensor.Float32, out.Shape())
+	}
+	total := terms[0]
+	for i, term := range terms[1:] {
+		if i == len(terms)-2 {
 			running = out
 		}
-		c.Stream.Combine(r, running, total, v.part(position, box))
+		c.Stream.Combine(r, running, total, term)
 		total = running
 	}
-	return out
 }

@@ -28,6 +28,8 @@ type Mesh struct {
 	grid, identity string
 	// local has the positions of this process's ranks.
 	local []int
+	// reach is nil in a job of one process.
+	reach *reach
 }
 
 // NewMesh returns a mesh of ranks in row-major order. Nil ranks count up from
@@ -47,6 +49,10 @@ func NewMesh(shape, ranks []int, names []string) *Mesh {
 		}
 	}
 	m.checkRanksAndNames()
+	checkRanksExist(m.ranks)
+	if job.Here.Count > 1 {
+		m.reach = newReach(m)
+	}
 	for position := range m.ranks {
 		if m.IsLocal(position) {
 			m.local = append(m.local, position)

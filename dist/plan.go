@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -18,6 +19,9 @@ type Problem struct {
 	// Out gives each result's shape and dtype. It is nil if only the kernel can tell.
 	Out  []*Spec
 	Rule Rule
+	// Op and Attributes identify the call, in the same way in every process.
+	Op         string
+	Attributes []byte
 }
 
 // Plan says where an op's inputs must be, and where its results then are.
@@ -28,8 +32,13 @@ type Plan struct {
 	moves []bool
 	// reduceNow marks results that are parts of a reduction other than a sum.
 	reduceNow bool
-	// positions has one rank for each distinct run of the kernel.
+	// positions has one local rank for each distinct run of the kernel.
 	positions []int
+
+	// across marks a plan on a mesh in a job of several processes, and everywhere one that each runs whole.
+	across, everywhere bool
+	op                 string
+	digest             uint64
 }
 
 // cost orders plans: parameters stay put, then the fewest bytes move, and then
@@ -186,7 +195,7 @@ func (s *solver) finish() *Plan {
 	for i, in := range s.In {
 		plan.moves = append(plan.moves, in != nil && !in.SameLayout(plan.In[i]))
 	}
-	plan.positions = []int{0}
+	plan.positions = slices.Clone(s.Mesh.local[:min(len(s.Mesh.local), 1)])
 	for i, out := range plan.Out {
 		plan.positions = append(plan.positions, out.Distinct()...)
 		for dim, p := range out.Placements {
@@ -198,5 +207,11 @@ func (s *solver) finish() *Plan {
 	}
 	slices.Sort(plan.positions)
 	plan.positions = slices.Compact(plan.positions)
+	if plan.across = s.Mesh.reach != nil; plan.across {
+		plan.everywhere, plan.op, plan.digest = plan.allZeroD(), s.Op, job.Hash(s.Op+" "+string(s.Attributes))
+		if len(s.Mesh.local) == 0 && !plan.everywhere {
+			plan.positions = nil
+		}
+	}
 	return plan
 }

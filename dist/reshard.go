@@ -1,6 +1,9 @@
 package dist
 
-import "github.com/meshcast/meshcast/tensor"
+import (
+	"github.com/meshcast/meshcast/internal/job"
+	"github.com/meshcast/meshcast/tensor"
+)
 
 // Reshard returns v with the layout of to, which has v's shape and dtype. The
 // caller holds the result. It shares storage with v wherever nothing has to move.
@@ -17,7 +20,7 @@ func (c *Context) Gather(v *Value) tensor.Dense {
 	}
 	replicated := c.moveOnMesh(v, v.Spec.ReplicatedOn(v.Spec.Mesh))
 	defer replicated.Release()
-	return c.Stream.Hold(replicated.shards[0])
+	return c.Stream.Hold(c.spread(replicated.Spec, replicated.shards[0], v.origin.Load()))
 }
 
 // settle reduces a new 0-d pending sum at once, so that reading it is never a collective.
@@ -37,6 +40,10 @@ func (c *Context) move(v *Value, to *Spec) *Value {
 		return whole(to, c.Gather(v))
 	case !from.IsDist() || from.NDim() == 0:
 		arrived = v.Replicate(to.Mesh)
+		if job.Checked && !from.IsDist() {
+			call := c.call("")
+			arrived.NameConversion(call.Op, placedArgument(call.Op), call.File, call.Line)
+		}
 	case from.Mesh.Equal(to.Mesh):
 		return c.moveOnMesh(v, to)
 	default:
@@ -52,25 +59,44 @@ func (c *Context) move(v *Value, to *Spec) *Value {
 	return moved
 }
 
+func placedArgument(op string) string {
+	if op == "shard_tensor" {
+		return "data"
+	}
+	return "x"
+}
+
 func (c *Context) moveOnMesh(v *Value, to *Spec) *Value {
+	at, r := v.setOut(to)
+	return c.follow(r, at, to, v.keepSum)
+}
+
+// setOut returns v or its kept sum, which the caller holds, and the route from there.
+func (v *Value) setOut(to *Spec) (*Value, *route) {
 	r := routeBetween(v.Spec, to)
-	var at *Value
 	if r.sums == 0 {
-		at = v.Retain()
-	} else if at = v.reducedSoFar(); at != v {
+		return v.Retain(), r
+	}
+	at := v.reducedSoFar()
+	if at != v {
 		r = routeBetween(at.Spec, to)
 	}
+	return at, r
+}
+
+// follow takes over the hold on at, and shows reduced the value after the route's last reduction.
+func (c *Context) follow(r *route, at *Value, to *Spec, reduced func(*Value)) *Value {
 	defer func() { at.Release() }()
-	for i, h := range r.hops {
-		next := c.take(h, at)
+	for i := range r.hops {
+		next := c.take(&r.hops[i], at)
 		at.Release()
 		at = next
 		if i == r.sums-1 {
-			v.keepSum(at)
+			reduced(at)
 		}
 	}
 	if at.Spec.Mesh.Key() != to.Mesh.Key() {
-		return NewValue(to, func(position int, _ Box) tensor.Dense { return at.shards[position] })
+		return NewValue(to, func(position int, _ Box) tensor.Dense { return at.shards[position] }).inherit(at)
 	}
 	return at.Retain()
 }

@@ -15,6 +15,8 @@ type hop struct {
 	bytes int
 	// windows has each position's part of a contiguous shard, if the hop only cuts replicas.
 	windows []tensor.Window
+	// crossing is nil if the hop needs no other process.
+	crossing *crossing
 }
 
 // route is the way between two layouts on one mesh. Its first sums hops end with the last reduction.
@@ -33,6 +35,7 @@ func routeBetween(from, to *Spec) *route {
 		r = findRoute(from, to)
 		for i := range r.hops {
 			r.hops[i].findWindows()
+			r.hops[i].findCrossing()
 		}
 		routes.Put(&key, r)
 	}

@@ -80,10 +80,27 @@ func (r *Runner) Place(plan *Plan) {
 // Run runs the kernel on the placed inputs, once for each group of ranks with
 // the same results, and with parallel set, on all cores at once.
 func (r *Runner) Run(plan *Plan, kernel Kernel, parallel bool) {
-	if plan.Out == nil {
+	switch {
+	case plan.across:
+		r.runAcross(plan, kernel, parallel)
+	case plan.Out == nil:
 		r.runUnplanned(plan, kernel)
-		return
+	default:
+		r.runPlanned(plan, kernel, parallel)
 	}
+	for _, v := range r.Out {
+		v.seal()
+	}
+	for i, v := range r.Out {
+		if plan.reduceNow {
+			r.moved = append(r.moved, v)
+			r.Out[i] = r.moveOnMesh(v, v.Spec.On(v.Spec.Mesh, v.Spec.Placements.Reduced()))
+		}
+		r.settle(r.Out[i])
+	}
+}
+
+func (r *Runner) runPlanned(plan *Plan, kernel Kernel, parallel bool) {
 	for _, spec := range plan.Out {
 		r.Out = append(r.Out, newValue(spec))
 	}
@@ -97,14 +114,6 @@ func (r *Runner) Run(plan *Plan, kernel Kernel, parallel bool) {
 	}
 	if r.CheckReplicas {
 		r.compareReplicas(plan, kernel)
-	}
-	for i, v := range r.Out {
-		v.seal()
-		if plan.reduceNow {
-			r.moved = append(r.moved, v)
-			r.Out[i] = r.moveOnMesh(v, v.Spec.On(v.Spec.Mesh, v.Spec.Placements.Reduced()))
-		}
-		r.settle(r.Out[i])
 	}
 }
 
@@ -147,18 +156,18 @@ func (r *Runner) runAt(l *Local, plan *Plan, kernel Kernel, position int) {
 func (r *Runner) compareReplicas(plan *Plan, kernel Kernel) {
 	r.local.Stream = &r.Stream
 	for i, v := range r.Out {
-		for position, box := range v.Spec.boxes {
+		for position, holder := range v.Spec.holders {
 			differs := func(in *Spec) bool {
-				return in != nil && in.Boxes()[position].original != in.Boxes()[box.original].original
+				return in != nil && in.Boxes()[position].original != in.Boxes()[holder].original
 			}
-			if !slices.ContainsFunc(plan.In, differs) {
+			if plan.mesh == nil || !plan.mesh.IsLocal(position) || !slices.ContainsFunc(plan.In, differs) {
 				continue
 			}
 			r.load(&r.local, plan, position)
 			kernel(&r.local)
-			if !bytes.Equal(bytesOf(r.Stream.Contiguous(r.local.Out[i])), bytesOf(r.Stream.Contiguous(v.shards[box.original]))) {
+			if !bytes.Equal(bytesOf(r.Stream.Contiguous(r.local.Out[i])), bytesOf(r.Stream.Contiguous(v.shards[holder]))) {
 				fault.Raise(fault.Value, "the rule places result %d as %v, but ranks %d and %d compute different replicas",
-					i, v.Spec.Placements, plan.mesh.ranks[box.original], plan.mesh.ranks[position])
+					i, v.Spec.Placements, plan.mesh.ranks[holder], plan.mesh.ranks[position])
 			}
 		}
 	}
@@ -167,14 +176,16 @@ func (r *Runner) compareReplicas(plan *Plan, kernel Kernel) {
 // runUnplanned serves kernels that append results of any shape. Their inputs are replicated.
 func (r *Runner) runUnplanned(plan *Plan, kernel Kernel) {
 	r.local.Stream = &r.Stream
-	r.load(&r.local, plan, 0)
+	r.load(&r.local, plan, plan.positions[0])
 	kernel(&r.local)
 	for _, d := range r.local.Out {
 		spec := DenseSpec(d.DType(), d.Shape())
 		if plan.mesh != nil {
 			spec = spec.ReplicatedOn(plan.mesh)
 		}
-		r.Out = append(r.Out, whole(spec, d))
+		v := newValue(spec)
+		v.shards[plan.positions[0]] = d
+		r.Out = append(r.Out, v)
 	}
 }
 

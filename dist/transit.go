@@ -1,19 +1,82 @@
 package dist
 
+import (
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/job"
+)
+
 // Transit is a reshard that has started. Its owner must call Wait once, or Discard.
 type Transit struct {
-	result *Value
+	// done is nil if the reshard ended at its start.
+	done                chan struct{}
+	source, sum, result *Value
+	failure             *fault.Error
 }
 
 // StartReshard is Reshard, but between processes it returns at once and the data
 // moves while the caller computes. Its collectives are observed now, and keep
 // their place in program order. It holds v, and c is free for other work.
 func (c *Context) StartReshard(v *Value, to *Spec) *Transit {
-	return &Transit{result: c.Reshard(v, to)}
+	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) || to.NDim() == 0 {
+		return &Transit{result: c.Reshard(v, to)}
+	}
+	c.Force(v)
+	background := &Context{Observer: pastCall(c.call(""))}
+	at, r := v.setOut(to)
+	for i := range r.hops {
+		c.announceHop(&r.hops[i])
+	}
+	t := &Transit{done: make(chan struct{}), source: v.Retain()}
+	background.turn = job.Reserve()
+	go func() {
+		defer close(t.done)
+		defer background.turn.End()
+		defer background.Stream.Close()
+		defer func() {
+			if recovered := recover(); recovered != nil {
+				t.failure = fault.From(recovered)
+			}
+		}()
+		// The sum is kept at Wait, so that every process sees it appear at the same point of its program.
+		t.result = background.follow(r, at, to, func(sum *Value) { t.sum = sum.Retain() })
+	}()
+	return t
 }
 
+// pastCall is a Caller for work that outlives the call, and whose collectives have been observed.
+type pastCall job.Call
+
+func (pastCall) Collective(Collective)               {}
+func (pastCall) Block()                              {}
+func (p pastCall) Call() (op, file string, line int) { return p.Op, p.File, p.Line }
+
 // Wait returns the result of a transit, which the caller holds, or raises the error that stopped it.
-func (c *Context) Wait(t *Transit) *Value { return t.result }
+func (c *Context) Wait(t *Transit) *Value {
+	if t.done == nil {
+		return t.result
+	}
+	job.Await(t.done, c.waiter().Interrupt)
+	defer t.source.Release()
+	if t.sum != nil {
+		t.source.keepSum(t.sum)
+		t.sum.Release()
+	}
+	if t.failure != nil {
+		panic(t.failure)
+	}
+	return t.result
+}
 
 // Discard gives up the result, without waiting for it.
-func (t *Transit) Discard() { t.result.Release() }
+func (t *Transit) Discard() {
+	if t.done == nil {
+		t.result.Release()
+		return
+	}
+	go func() {
+		<-t.done
+		t.source.Release()
+		t.sum.Release()
+		t.result.Release()
+	}()
+}

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -22,6 +23,8 @@ type Value struct {
 	// sum is what a pending sum has been reduced to.
 	sumLock sync.Mutex
 	sum     *Value
+
+	origin atomic.Pointer[origin]
 }
 
 func newValue(spec *Spec) *Value {
@@ -95,7 +98,13 @@ func (v *Value) Release() {
 func (v *Value) Shard(position int) tensor.Dense { return v.shards[position] }
 
 // Replicate returns a dense or 0-d value as replicated on mesh. It shares storage and communicates nothing.
-func (v *Value) Replicate(mesh *Mesh) *Value { return whole(v.Spec.ReplicatedOn(mesh), v.everywhere()) }
+func (v *Value) Replicate(mesh *Mesh) *Value {
+	replicas := whole(v.Spec.ReplicatedOn(mesh), v.everywhere())
+	if job.Checked && !v.Spec.IsDist() {
+		replicas.origin.Store(v.converted())
+	}
+	return replicas.inherit(v)
+}
 
 // everywhere returns the data of a dense or 0-d value, which every process has.
 func (v *Value) everywhere() tensor.Dense {
@@ -119,7 +128,7 @@ func (v *Value) Clone(s *tensor.Stream) *Value {
 	if v.Spec.NDim() == 0 && v.Spec.IsPartial() {
 		clone.sum = v.sum.Clone(s)
 	}
-	return clone
+	return clone.inherit(v)
 }
 
 // HeldOnlyBy reports whether v has just that many holders and shares no buffer
@@ -132,6 +141,9 @@ func (v *Value) HeldOnlyBy(holders int) bool {
 		if d := v.shards[position]; d.Size() > 0 && !d.HeldOnlyBy(1) {
 			return false
 		}
+	}
+	if job.Checked && !v.Spec.IsDist() {
+		v.origin.Store(nil)
 	}
 	return true
 }

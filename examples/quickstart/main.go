@@ -72,7 +72,9 @@ func (m *model) step(ids, next *mc.Tensor, options ...mc.ScopeOption) float64 {
 	return loss.Item()
 }
 
-func main() {
+func main() { mc.Main(demo) }
+
+func demo() {
 	text := readText()
 	mesh := mc.NewMesh([]int{2, 2}, "dp", "tp")
 

@@ -3,8 +3,10 @@ package kernel
 import (
 	"math"
 	"os"
+	"slices"
 
 	"github.com/meshcast/meshcast/internal/half"
+	"github.com/meshcast/meshcast/internal/job"
 )
 
 // Float32Set holds the float32 loops that have vector versions. An output may be
@@ -34,7 +36,13 @@ type Float32Set struct {
 }
 
 // Float32 is the set in use: the fastest that the processor has, up to the one that MESHCAST_KERNELS names.
-var Float32 = choose(availableSets(), os.Getenv("MESHCAST_KERNELS"))
+// Sets round differently, so a job uses the fastest that all its processes have.
+var Float32 = agree(availableSets(), os.Getenv("MESHCAST_KERNELS"))
+
+func agree(sets []Float32Set, limit string) Float32Set {
+	mine := choose(sets, limit).Name
+	return sets[job.Least(slices.IndexFunc(sets, func(set Float32Set) bool { return set.Name == mine }))]
+}
 
 func availableSets() []Float32Set { return append([]Float32Set{portableSet()}, vectorSets()...) }
 

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/meshcast/meshcast/internal/fault"
+	processes "github.com/meshcast/meshcast/internal/job"
 )
 
 // Waking a parked worker costs tens of microseconds, as much as a small matrix
@@ -41,7 +42,7 @@ var pool struct {
 
 func init() {
 	pool.wake.L = &pool.Mutex
-	pool.threads.Store(int64(runtime.GOMAXPROCS(0)))
+	pool.threads.Store(int64(processes.Threads))
 }
 
 // Threads returns how many threads one loop may use.

@@ -5,8 +5,9 @@ package random
 import (
 	"math"
 	"math/bits"
-	"math/rand/v2"
 	"sync"
+
+	"github.com/meshcast/meshcast/internal/job"
 )
 
 // Generator hands out draws. Goroutines may share one.
@@ -18,8 +19,8 @@ type Generator struct {
 // Draw identifies the random numbers of one op.
 type Draw struct{ Seed, Number uint64 }
 
-// Default serves ops that are given no generator.
-var Default = New(rand.Uint64())
+// Default serves ops that are given no generator. It starts alike in every process of a job.
+var Default = New(job.Seed)
 
 // New returns a generator at its first draw.
 func New(seed uint64) *Generator { return &Generator{next: Draw{Seed: seed}} }

@@ -79,6 +79,7 @@ __array_api_version__ = _inspection.API_VERSIONS[-1]
 newaxis = None
 
 _c.configure(Tensor, _dtypes.ALL, _errors.make_error, _asarray.coerce, _site.site, _site.warn)
+dist._process.join()
 
 __all__ = [
     "CheckpointError",

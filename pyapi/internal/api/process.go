@@ -1,12 +1,34 @@
 package api
 
 import (
+	"os"
 	"time"
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
+
+// Job returns the MPI Library in use and the Environment that child processes
+// need, or raises the error that kept this process out of its job.
+func Job() (description string, err error) {
+	defer guard(&err)
+	defer fault.Name("import meshcast")
+	job.CheckStarted()
+	environment := map[string]string{}
+	if job.Library() != "" {
+		environment[job.MemberVariable] = os.Getenv(job.MemberVariable)
+	}
+	return encode(map[string]any{"Library": job.Library(), "Environment": environment}), nil
+}
+
+// LeaveJob takes this process out of its job, if something else started MPI and is about to end it.
+func LeaveJob(status int64) (ok bool, err error) {
+	defer guard(&err)
+	job.LeaveBeforeOthersFinalize(int(status))
+	return true, nil
+}
 
 // ProcessIndex returns this process's number in the job.
 func ProcessIndex() (index int64, err error) {

@@ -2,10 +2,28 @@
 
 from __future__ import annotations
 
+import atexit
+import json
+import os
+import sys
 from numbers import Real
 
 from .. import _api
 from .._errors import wrong_type
+
+
+def join() -> None:
+    """Raises if a launcher started this process but it could not join the others."""
+    job = json.loads(_api.call("Job"))
+    if job["Library"]:
+        os.environ.update(job["Environment"])
+        atexit.register(_leave, os.getpid())
+
+
+def _leave(pid: int) -> None:
+    if os.getpid() == pid:
+        # The interpreter keeps an uncaught exception there.
+        _api.call("LeaveJob", int(hasattr(sys, "last_value")))
 
 
 def process_index() -> int:

@@ -1,0 +1,209 @@
+package dist
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"hash/crc32"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/job"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// origin sums up what a distributed value was made from: the dense tensors,
+// scalars and ops that every process must have had alike. Processes compare
+// digests only when the value enters a collective, so work that one does alone raises
+// no alarm. Values have one only in a checked job, and nil stands for data that belongs to its rank.
+type origin struct {
+	digest uint64
+	// parents and depth serve only to name the cause of a difference.
+	parents atomic.Pointer[[]*origin]
+	depth   atomic.Int32
+	// call is the op that made the value, and argument the dense one that it converted, if any.
+	call     job.Call
+	argument string
+}
+
+// A longer history is forgotten, so that a loop without collectives holds bounded memory.
+const deepestHistory = 4096
+
+func derive(digest uint64, call job.Call, parents []*origin) *origin {
+	o, depth := &origin{digest: digest, call: call}, int32(0)
+	for _, parent := range parents {
+		if o.digest = mix(o.digest, parent.sum()); parent != nil {
+			depth = max(depth, parent.depth.Load()+1)
+		}
+	}
+	if depth <= deepestHistory {
+		o.parents.Store(&parents)
+		o.depth.Store(depth)
+	}
+	return o
+}
+
+func (o *origin) sum() uint64 {
+	if o == nil {
+		return 0
+	}
+	return o.digest
+}
+
+// result tells apart the results of one op.
+func (o *origin) result(slot int) *origin {
+	if o == nil || slot == 0 {
+		return o
+	}
+	return derive(uint64(slot), o.call, []*origin{o})
+}
+
+func (o *origin) forgetParents() {
+	if o != nil {
+		o.parents.Store(nil)
+		o.depth.Store(0)
+	}
+}
+
+func (o *origin) madeFrom() []*origin {
+	if o == nil {
+		return nil
+	}
+	if parents := o.parents.Load(); parents != nil {
+		return *parents
+	}
+	return nil
+}
+
+func (v *Value) inherit(from *Value) *Value {
+	if job.Checked && from.Spec.IsDist() {
+		v.origin.Store(from.origin.Load())
+	}
+	return v
+}
+
+func (r *Runner) originOf(plan *Plan) *origin {
+	if !job.Checked {
+		return nil
+	}
+	digest, call, parents := plan.digest, job.Call{Op: plan.op}, make([]*origin, 0, len(r.In))
+	hasScalar := false
+	for i, v := range r.In {
+		if v != nil {
+			parents = append(parents, v.origin.Load())
+		} else if constant := r.Constants[i]; constant.Valid() {
+			digest, hasScalar = mix(digest, constant.Item().Bits()), true
+		}
+	}
+	// Finding the line is slow, so only a likely cause gets one. Under a writer's lock, it could deadlock.
+	if hasScalar && !r.Writable {
+		call = r.call("")
+	}
+	return derive(digest, call, parents)
+}
+
+// converted returns the origin of a dense value's replicas. The value keeps its checksum until it is written.
+func (v *Value) converted() *origin {
+	known := v.origin.Load()
+	if known == nil {
+		known = &origin{digest: mix(job.Hash(v.Spec.String()), checksum(v.shards[0]))}
+		if !v.shards[0].IsBorrowed() {
+			v.origin.Store(known)
+		}
+	}
+	return &origin{digest: known.digest, call: job.Call{Op: "an op"}, argument: "a dense argument"}
+}
+
+// NameConversion records where a value that Replicate has just made from a dense
+// one came from, for the error if processes turn out to have converted different data.
+func (v *Value) NameConversion(op, argument, file string, line int) {
+	if o := v.origin.Load(); o != nil {
+		o.call, o.argument = job.Call{Op: op, File: file, Line: line}, "the dense argument "+argument
+	}
+}
+
+var castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
+
+// checksum depends on the elements in row-major order, and not on strides. One
+// repeated element counts as just that, so that a huge constant costs nothing.
+func checksum(d tensor.Dense) uint64 {
+	if d.Size() == 0 {
+		return 0
+	}
+	var s tensor.Stream
+	defer s.Close()
+	size := d.DType().Size()
+	first := bytesOf(s.Clone(d.Region(make([]int, d.NDim()), slices.Repeat(tensor.Shape{1}, d.NDim()))))
+	crc, uniform := uint32(0), true
+	var add func(block tensor.Dense, axis int)
+	add = func(block tensor.Dense, axis int) {
+		const blockBytes = 1 << 20
+		if block.IsContiguous() || block.Bytes() <= blockBytes {
+			data := bytesOf(s.Contiguous(block))
+			crc = crc32.Update(crc, castagnoli(), data)
+			uniform = uniform && bytes.Equal(data[:size], first) && bytes.Equal(data[size:], data[:len(data)-size])
+			s.Close()
+			return
+		}
+		n := block.Shape()[axis]
+		step := max(blockBytes/(block.Bytes()/n), 1)
+		for start := 0; start < n; start += step {
+			add(block.Slice(axis, start, min(step, n-start), 1), axis+1)
+		}
+	}
+	for axis, stride := range d.Strides() {
+		if stride != 0 && d.Shape()[axis] > 1 {
+			add(d, 0)
+			break
+		}
+	}
+	if uniform {
+		return job.Hash(string(first))
+	}
+	return uint64(crc)
+}
+
+// blame raises the error for a collective whose processes have different digests.
+// Each follows its own history back to the first thing that another's lacks.
+func (l *link) blame(root *origin, call *job.Call) {
+	seen := map[*origin]bool{}
+	var mine []byte
+	for stack := []*origin{root}; len(stack) > 0; {
+		o := stack[len(stack)-1]
+		if stack = stack[:len(stack)-1]; !seen[o] {
+			seen[o], mine = true, binary.LittleEndian.AppendUint64(mine, o.sum())
+			stack = append(stack, o.madeFrom()...)
+		}
+	}
+	theirs := map[uint64]bool{}
+	other := slices.IndexFunc(l.Digests, func(digest uint64) bool { return digest != root.sum() })
+	for word := range slices.Chunk(l.AllGatherBytes(mine)[other], 8) {
+		theirs[binary.LittleEndian.Uint64(word)] = true
+	}
+	cause := root
+	for {
+		parents := cause.madeFrom()
+		i := slices.IndexFunc(parents, func(parent *origin) bool { return parent != nil && !theirs[parent.digest] })
+		if i < 0 {
+			break
+		}
+		cause = parents[i]
+	}
+	causes := l.AllGatherBytes([]byte(cause.describe()))
+	fault.Raise(fault.Distributed, "the processes bring values that were made from different data to %v. Dense tensors, scalars and seeds "+
+		"must be the same in every process; for data that differs by rank, use dist.dtensor_from_local. They first differ in:%s",
+		call, job.Table(l.Processes, func(process int) string { return string(causes[slices.Index(l.Processes, process)]) }))
+}
+
+func (o *origin) describe() string {
+	switch {
+	case o == nil:
+		return "a value that was made from local shards"
+	case o.argument != "":
+		return fmt.Sprintf("%s of %s%s (digest %08x)", o.argument, o.call.Op, o.call.At(), uint32(o.digest))
+	default:
+		return fmt.Sprintf("%s%s, or its scalars, options or seed (digest %08x)", o.call.Op, o.call.At(), uint32(o.digest))
+	}
+}
