@@ -18,6 +18,10 @@ func init() {
 		grads: []formula{{usesOut(0), func(c *call) *handle { return c.Op(rectify, c.Out(0), c.Grad) }}},
 	}.register(params{inputParam}, samples{{reals(5, 2)}})
 
+	hiddenGrad("tanh", kernel.Chain[float64](kernel.TanhSlope), vector.TanhGrad, formula{usesIn(0) | usesIn(1), func(c *call) *handle {
+		return c.Mul(c.Mul(c.Grad, c.In(1)), c.Mul(c.In(0), -2))
+	}})
+
 	silu := activation("silu", floatLoops(kernel.SiLU, vector.SiLU), kernel.SiLUSlope, vector.SiLUGrad, siluCurvature)
 	silu.goName, silu.doc, silu.python = "SiLU", "Returns input times its sigmoid.", inFunctional
 	silu.register(params{inputParam}, samples{{reals(5, 2)}})
@@ -45,7 +49,7 @@ func relu[T kernel.Number](x T) T { return max(x, 0) }
 func hiddenGrad(function string, f64 func(out, a, grad []float64), f32 func(out, a, grad []float32), bend formula) string {
 	name := function + "_grad"
 	elementwise{
-		name: name, doc: "Returns grad times the derivative of " + function + " at x.", hidden: true, toFloat: true,
+		name: name, doc: "Returns grad times the derivative of " + function + ", from x, which is its argument or its result.", hidden: true, toFloat: true,
 		loops: loops{f32: kernel.Binary(f32), f64: kernel.Binary(f64)},
 		grads: []formula{bend, {usesIn(0), func(c *call) *handle { return c.Op(name, c.In(0), c.Grad) }}},
 	}.register(params{xParam, tensorParam("grad")}, samples{{reals(5, 2), reals(5, 2)}})

@@ -97,7 +97,7 @@ func init() {
 	})
 	unary(elementwise{
 		name: "tanh", doc: "Returns the hyperbolic tangent of x.", toFloat: true, loops: floatLoops(math.Tanh, vector.Tanh),
-		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Sub(1, c.Op("square", y)) }),
+		grads: []formula{{usesOut(0), func(c *call) *handle { return c.Op("tanh_grad", c.Out(0), c.Grad) }}},
 	})
 	unary(elementwise{
 		name: "erf", doc: "Returns the error function of x.", toFloat: true, loops: floatLoops(math.Erf, vector.Erf),

@@ -1,6 +1,10 @@
 package tensor
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/meshcast/meshcast/internal/kernel"
+)
 
 // From this length, a call for each row beats copying rows into a tile.
 const longRow = 64
@@ -71,6 +75,8 @@ func (w *walker) read(start, n int, buffer, casts *tile) unsafe.Pointer {
 		return w.inRow(start)
 	case n <= w.repeats:
 		return result
+	case w.byRow && w.row.stride == 0 && w.stored == Float32 && w.computed == Float32:
+		kernel.Float32.Fill(kernel.Slice[float32](result, n), *(*float32)(w.rowFirst))
 	case w.stored == w.computed:
 		w.transfer(start, n, result, false)
 	case w.byRow && w.row.stride == 1:

@@ -22,6 +22,8 @@ type Float32Set struct {
 
 	// These set out to grad times the function's slope at a.
 	ReLUGrad, GELUGrad, GELUTanhGrad, SiLUGrad func(out, a, grad []float32)
+	// TanhGrad takes the result of Tanh in place of its argument.
+	TanhGrad func(out, y, grad []float32)
 
 	Sum, Max, Min func(a []float32) float32
 
@@ -66,7 +68,7 @@ func portableSet() Float32Set {
 		Tanh: ViaFloat64(math.Tanh), Sigmoid: ViaFloat64(Sigmoid), Erf: ViaFloat64(math.Erf),
 		GELU: ViaFloat64(GELU), GELUGrad: Chain[float32](GELUSlope),
 		GELUTanh: ViaFloat64(GELUTanh), GELUTanhGrad: Chain[float32](GELUTanhSlope),
-		SiLU: ViaFloat64(SiLU), SiLUGrad: Chain[float32](SiLUSlope), ReLUGrad: ReLUGrad[float32],
+		SiLU: ViaFloat64(SiLU), SiLUGrad: Chain[float32](SiLUSlope), ReLUGrad: ReLUGrad[float32], TanhGrad: Chain[float32](TanhSlope),
 		Sin: ViaFloat64(math.Sin), Cos: ViaFloat64(math.Cos),
 		FromFloat16:  each(func(x uint16) float32 { return half.Float16(x).Float32() }),
 		FromBFloat16: each(func(x uint16) float32 { return half.BFloat16(x).Float32() }),

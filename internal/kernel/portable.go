@@ -151,6 +151,9 @@ func SiLUSlope(x float64) float64 {
 	return Sigmoid(x) * (1 + x*Sigmoid(-x))
 }
 
+// TanhSlope is the derivative of tanh where its value is y.
+func TanhSlope(y float64) float64 { return 1 - y*y }
+
 // Chain makes a loop that multiplies a gradient by the slope at a.
 func Chain[T Float](slope func(float64) float64) func(out, a, grad []T) {
 	return func(out, a, grad []T) {

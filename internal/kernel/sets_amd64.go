@@ -27,7 +27,7 @@ func avx2Set() Float32Set {
 		Negative: negativeAVX2, Abs: absAVX2, Sqrt: sqrtAVX2, Exp: expAVX2, Log: logAVX2,
 		Tanh: tanhAVX2, Sigmoid: sigmoidAVX2, Erf: erfAVX2, ReLU: reluAVX2,
 		GELU: geluAVX2, GELUGrad: geluGradAVX2, GELUTanh: geluTanhAVX2, GELUTanhGrad: geluTanhGradAVX2,
-		SiLU: siluAVX2, SiLUGrad: siluGradAVX2, ReLUGrad: reluGradAVX2,
+		SiLU: siluAVX2, SiLUGrad: siluGradAVX2, ReLUGrad: reluGradAVX2, TanhGrad: tanhGradAVX2,
 		Sin: sinAVX2, Cos: cosAVX2,
 		Sum: sumAVX2, Max: maxAVX2, Min: minAVX2, Fill: fillAVX2,
 		Matrices: &MatrixSet[float32]{
@@ -49,7 +49,7 @@ func avx512Set() Float32Set {
 		Negative: negativeAVX512, Abs: absAVX512, Sqrt: sqrtAVX512, Exp: expAVX512, Log: logAVX512,
 		Tanh: tanhAVX512, Sigmoid: sigmoidAVX512, Erf: erfAVX512, ReLU: reluAVX512,
 		GELU: geluAVX512, GELUGrad: geluGradAVX512, GELUTanh: geluTanhAVX512, GELUTanhGrad: geluTanhGradAVX512,
-		SiLU: siluAVX512, SiLUGrad: siluGradAVX512, ReLUGrad: reluGradAVX512,
+		SiLU: siluAVX512, SiLUGrad: siluGradAVX512, ReLUGrad: reluGradAVX512, TanhGrad: tanhGradAVX512,
 		Sin: sinAVX512, Cos: cosAVX512,
 		Sum: sumAVX512, Max: maxAVX512, Min: minAVX512, Fill: fillAVX512,
 		Matrices: &MatrixSet[float32]{

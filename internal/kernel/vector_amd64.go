@@ -87,6 +87,9 @@ func sinAVX2(out []float32, a []float32)
 func cosAVX2(out []float32, a []float32)
 
 //go:noescape
+func tanhGradAVX2(out []float32, a []float32, b []float32)
+
+//go:noescape
 func affineAVX2(out []float32, a []float32, from float32, scale float32, offset float32)
 
 //go:noescape
@@ -217,6 +220,9 @@ func sinAVX512(out []float32, a []float32)
 
 //go:noescape
 func cosAVX512(out []float32, a []float32)
+
+//go:noescape
+func tanhGradAVX512(out []float32, a []float32, b []float32)
 
 //go:noescape
 func affineAVX512(out []float32, a []float32, from float32, scale float32, offset float32)

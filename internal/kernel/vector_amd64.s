@@ -5101,6 +5101,56 @@ skip201:
 DATA bits4b400001<>+0(SB)/4, $0x4b400001
 GLOBL bits4b400001<>(SB), RODATA|NOPTR, $4
 
+// func tanhGradAVX2(out []float32, a []float32, b []float32)
+// Requires: AVX, CMOV, FMA3
+TEXT ·tanhGradAVX2(SB), NOSPLIT, $0-72
+	MOVQ    out_len+8(FP), AX
+	MOVQ    out_base+0(FP), CX
+	MOVQ    a_base+24(FP), DX
+	MOVQ    a_len+32(FP), BX
+	CMPQ    BX, AX
+	CMOVQLT BX, AX
+	MOVQ    b_base+48(FP), BX
+	MOVQ    b_len+56(FP), SI
+	CMPQ    SI, AX
+	CMOVQLT SI, AX
+	CMPQ    AX, $0x00000008
+	JLT     done203
+
+while202:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      (BX), Y1
+	VBROADCASTSS bits3f800000<>+0(SB), Y2
+	VMOVAPS      Y2, Y2
+	VFNMADD231PS Y0, Y0, Y2
+	VMULPS       Y1, Y2, Y0
+	VMOVUPS      Y0, (CX)
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	SUBQ         $0x00000008, AX
+	CMPQ         AX, $0x00000008
+	JGE          while202
+
+done203:
+	CMPQ         AX, $0x00000000
+	JEQ          skip204
+	MOVQ         AX, SI
+	NEGQ         SI
+	LEAQ         laneMasks<>+0(SB), AX
+	VMOVUPS      32(AX)(SI*4), Y0
+	VMASKMOVPS   (DX), Y0, Y1
+	VMASKMOVPS   (BX), Y0, Y2
+	VBROADCASTSS bits3f800000<>+0(SB), Y3
+	VMOVAPS      Y3, Y3
+	VFNMADD231PS Y1, Y1, Y3
+	VMULPS       Y2, Y3, Y1
+	VMASKMOVPS   Y1, Y0, (CX)
+
+skip204:
+	VZEROUPPER
+	RET
+
 // func affineAVX2(out []float32, a []float32, from float32, scale float32, offset float32)
 // Requires: AVX, CMOV, FMA3
 TEXT ·affineAVX2(SB), NOSPLIT, $0-60
@@ -5114,9 +5164,9 @@ TEXT ·affineAVX2(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000008
-	JLT          done203
+	JLT          done206
 
-while202:
+while205:
 	VMOVUPS     (DX), Y3
 	VSUBPS      Y0, Y3, Y3
 	VMOVAPS     Y2, Y4
@@ -5126,11 +5176,11 @@ while202:
 	ADDQ        $0x00000020, DX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while202
+	JGE         while205
 
-done203:
+done206:
 	CMPQ        AX, $0x00000000
-	JEQ         skip204
+	JEQ         skip207
 	MOVQ        AX, BX
 	NEGQ        BX
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5141,7 +5191,7 @@ done203:
 	VFMADD231PS Y0, Y1, Y2
 	VMASKMOVPS  Y2, Y3, (CX)
 
-skip204:
+skip207:
 	VZEROUPPER
 	RET
 
@@ -5160,9 +5210,9 @@ TEXT ·addScaledAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done206
+	JLT          done209
 
-while205:
+while208:
 	VMOVUPS     (BX), Y1
 	VMOVUPS     (DX), Y2
 	VMOVAPS     Y2, Y2
@@ -5173,11 +5223,11 @@ while205:
 	ADDQ        $0x00000020, BX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while205
+	JGE         while208
 
-done206:
+done209:
 	CMPQ        AX, $0x00000000
-	JEQ         skip207
+	JEQ         skip210
 	MOVQ        AX, SI
 	NEGQ        SI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5188,7 +5238,7 @@ done206:
 	VFMADD231PS Y2, Y0, Y3
 	VMASKMOVPS  Y3, Y1, (CX)
 
-skip207:
+skip210:
 	VZEROUPPER
 	RET
 
@@ -5207,9 +5257,9 @@ TEXT ·weighAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done209
+	JLT          done212
 
-while208:
+while211:
 	VMOVUPS (DX), Y1
 	VSUBPS  Y0, Y1, Y1
 	VMOVUPS (BX), Y2
@@ -5220,11 +5270,11 @@ while208:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while208
+	JGE     while211
 
-done209:
+done212:
 	CMPQ       AX, $0x00000000
-	JEQ        skip210
+	JEQ        skip213
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -5235,7 +5285,7 @@ done209:
 	VMULPS     Y2, Y0, Y0
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip210:
+skip213:
 	VZEROUPPER
 	RET
 
@@ -5252,16 +5302,16 @@ TEXT ·dotAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block211:
+block214:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done213
+	JLT     done216
 
-while212:
+while215:
 	VMOVUPS (CX), Y4
 	VSUBPS  Y0, Y4, Y4
 	VMOVUPS (DX), Y5
@@ -5272,11 +5322,11 @@ while212:
 	ADDQ    $0x00000020, DX
 	SUBQ    $0x00000008, BX
 	CMPQ    BX, $0x00000008
-	JGE     while212
+	JGE     while215
 
-done213:
+done216:
 	CMPQ       BX, $0x00000000
-	JEQ        skip214
+	JEQ        skip217
 	MOVQ       BX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), BX
@@ -5290,13 +5340,13 @@ done213:
 	VBLENDVPS  Y4, Y5, Y6, Y4
 	VADDPS     Y4, Y3, Y3
 
-skip214:
+skip217:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block211
+	JNZ        block214
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5319,16 +5369,16 @@ TEXT ·scaledExpAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block215:
+block218:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done217
+	JLT     done220
 
-while216:
+while219:
 	VMOVUPS      (DX), Y4
 	VSUBPS       Y0, Y4, Y4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y5
@@ -5382,11 +5432,11 @@ while216:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          while216
+	JGE          while219
 
-done217:
+done220:
 	CMPQ         BX, $0x00000000
-	JEQ          skip218
+	JEQ          skip221
 	MOVQ         BX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), BX
@@ -5443,13 +5493,13 @@ done217:
 	VBLENDVPS    Y4, Y5, Y6, Y4
 	VADDPS       Y4, Y3, Y3
 
-skip218:
+skip221:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block215
+	JNZ        block218
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5467,16 +5517,16 @@ TEXT ·sumExpAVX2(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Y1, Y1, Y1
 
-block219:
+block222:
 	VXORPS  Y2, Y2, Y2
 	MOVQ    $0x00000100, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000008
-	JLT     done221
+	JLT     done224
 
-while220:
+while223:
 	VMOVUPS      (CX), Y3
 	VSUBPS       Y0, Y3, Y3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y4
@@ -5527,11 +5577,11 @@ while220:
 	ADDQ         $0x00000020, CX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          while220
+	JGE          while223
 
-done221:
+done224:
 	CMPQ         DX, $0x00000000
-	JEQ          skip222
+	JEQ          skip225
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), DX
@@ -5586,13 +5636,13 @@ done221:
 	VBLENDVPS    Y3, Y4, Y5, Y3
 	VADDPS       Y3, Y2, Y2
 
-skip222:
+skip225:
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VADDPS     Y3, Y2, Y2
 	VCVTPS2PD  X2, Y2
 	VADDPD     Y2, Y1, Y1
 	TESTQ      AX, AX
-	JNZ        block219
+	JNZ        block222
 	VPERM2F128 $0x01, Y1, Y1, Y0
 	VADDPD     Y1, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5613,9 +5663,9 @@ TEXT ·keepAVX2(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Y0
 	CMPQ         AX, $0x00000008
-	JLT          done224
+	JLT          done227
 
-while223:
+while226:
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPMOVZXBD    (DX), Y2
 	VPSUBD       Y1, Y2, Y1
@@ -5626,9 +5676,9 @@ while223:
 	ADDQ         $0x00000008, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while223
+	JGE          while226
 
-done224:
+done227:
 	VZEROUPPER
 	RET
 
@@ -5655,9 +5705,9 @@ TEXT ·normalizeAVX2(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done226
+	JLT          done229
 
-while225:
+while228:
 	VMOVUPS     (DX), Y2
 	VSUBPS      Y0, Y2, Y2
 	VMULPS      Y1, Y2, Y2
@@ -5672,11 +5722,11 @@ while225:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while225
+	JGE         while228
 
-done226:
+done229:
 	CMPQ        AX, $0x00000000
-	JEQ         skip227
+	JEQ         skip230
 	MOVQ        AX, DI
 	NEGQ        DI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5690,7 +5740,7 @@ done226:
 	VFMADD231PS Y0, Y1, Y3
 	VMASKMOVPS  Y3, Y2, (CX)
 
-skip227:
+skip230:
 	VZEROUPPER
 	RET
 
@@ -5720,7 +5770,7 @@ TEXT ·normTotalsAVX2(SB), NOSPLIT, $0-136
 	VXORPS       Y2, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 
-block228:
+block231:
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	MOVQ    $0x00000100, R8
@@ -5728,9 +5778,9 @@ block228:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000008
-	JLT     done230
+	JLT     done233
 
-while229:
+while232:
 	VMOVUPS     (BX), Y6
 	VSUBPS      Y0, Y6, Y6
 	VMULPS      Y1, Y6, Y6
@@ -5754,11 +5804,11 @@ while229:
 	ADDQ        $0x00000020, DI
 	SUBQ        $0x00000008, R8
 	CMPQ        R8, $0x00000008
-	JGE         while229
+	JGE         while232
 
-done230:
+done233:
 	CMPQ        R8, $0x00000000
-	JEQ         skip231
+	JEQ         skip234
 	MOVQ        R8, R9
 	NEGQ        R9
 	LEAQ        laneMasks<>+0(SB), R8
@@ -5784,7 +5834,7 @@ done230:
 	VBLENDVPS   Y6, Y7, Y8, Y6
 	VADDPS      Y6, Y5, Y5
 
-skip231:
+skip234:
 	VPERM2F128 $0x01, Y4, Y4, Y6
 	VADDPS     Y6, Y4, Y4
 	VCVTPS2PD  X4, Y4
@@ -5794,7 +5844,7 @@ skip231:
 	VCVTPS2PD  X4, Y4
 	VADDPD     Y4, Y3, Y3
 	TESTQ      AX, AX
-	JNZ        block228
+	JNZ        block231
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5832,9 +5882,9 @@ TEXT ·normGradAVX2(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done233
+	JLT          done236
 
-while232:
+while235:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      (SI), Y5
 	VMULPS       Y5, Y4, Y4
@@ -5852,11 +5902,11 @@ while232:
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while232
+	JGE          while235
 
-done233:
+done236:
 	CMPQ         AX, $0x00000000
-	JEQ          skip234
+	JEQ          skip237
 	MOVQ         AX, DI
 	NEGQ         DI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5873,7 +5923,7 @@ done233:
 	VMULPS       Y1, Y2, Y0
 	VMASKMOVPS   Y0, Y4, (CX)
 
-skip234:
+skip237:
 	VZEROUPPER
 	RET
 
@@ -5890,9 +5940,9 @@ TEXT ·philoxAVX2(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000010
-	JLT          done236
+	JLT          done239
 
-while235:
+while238:
 	VBROADCASTSD number+32(FP), Y5
 	VBROADCASTSD seed+40(FP), Y6
 	VPSRLQ       $0x20, Y0, Y7
@@ -6014,9 +6064,9 @@ while235:
 	VPADDQ       Y5, Y0, Y0
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while235
+	JGE          while238
 
-done236:
+done239:
 	VZEROUPPER
 	RET
 
@@ -6058,9 +6108,9 @@ TEXT ·dropAVX2(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done238
+	JLT          done241
 
-while237:
+while240:
 	VMOVUPS   (BX), Y3
 	VPSRLD    $0x01, Y3, Y3
 	VPCMPGTD  Y0, Y3, Y3
@@ -6073,11 +6123,11 @@ while237:
 	ADDQ      $0x00000020, BX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while237
+	JGE       while240
 
-done238:
+done241:
 	CMPQ       AX, $0x00000000
-	JEQ        skip239
+	JEQ        skip242
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6090,7 +6140,7 @@ done238:
 	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMASKMOVPS Y0, Y3, (CX)
 
-skip239:
+skip242:
 	VZEROUPPER
 	RET
 
@@ -6101,26 +6151,40 @@ TEXT ·fillAVX2(SB), NOSPLIT, $0-28
 	MOVQ         out_base+0(FP), CX
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Y0
-	CMPQ         AX, $0x00000008
-	JLT          done241
+	CMPQ         AX, $0x00000020
+	JLT          done244
 
-while240:
+while243:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y0, 32(CX)
+	VMOVUPS Y0, 64(CX)
+	VMOVUPS Y0, 96(CX)
+	ADDQ    $0x00000080, CX
+	SUBQ    $0x00000020, AX
+	CMPQ    AX, $0x00000020
+	JGE     while243
+
+done244:
+	CMPQ AX, $0x00000008
+	JLT  done246
+
+while245:
 	VMOVUPS Y0, (CX)
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while240
+	JGE     while245
 
-done241:
+done246:
 	CMPQ       AX, $0x00000000
-	JEQ        skip242
+	JEQ        skip247
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
 	VMOVUPS    32(AX)(DX*4), Y1
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip242:
+skip247:
 	VZEROUPPER
 	RET
 
@@ -6132,9 +6196,9 @@ TEXT ·sumAVX2(SB), NOSPLIT, $0-28
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	CMPQ   AX, $0x00000020
-	JLT    done244
+	JLT    done249
 
-while243:
+while248:
 	VMOVUPS    (CX), Y2
 	VMOVUPS    32(CX), Y3
 	VADDPS     Y3, Y2, Y2
@@ -6150,13 +6214,13 @@ while243:
 	ADDQ       $0x00000080, CX
 	SUBQ       $0x00000020, AX
 	CMPQ       AX, $0x00000020
-	JGE        while243
+	JGE        while248
 
-done244:
+done249:
 	CMPQ AX, $0x00000008
-	JLT  done246
+	JLT  done251
 
-while245:
+while250:
 	VMOVUPS    (CX), Y2
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VCVTPS2PD  X2, Y2
@@ -6166,11 +6230,11 @@ while245:
 	ADDQ       $0x00000020, CX
 	SUBQ       $0x00000008, AX
 	CMPQ       AX, $0x00000008
-	JGE        while245
+	JGE        while250
 
-done246:
+done251:
 	CMPQ       AX, $0x00000000
-	JEQ        skip247
+	JEQ        skip252
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6182,7 +6246,7 @@ done246:
 	VCVTPS2PD  X3, Y2
 	VADDPD     Y2, Y1, Y1
 
-skip247:
+skip252:
 	VADDPD     Y0, Y1, Y0
 	VPERM2F128 $0x01, Y0, Y0, Y1
 	VADDPD     Y0, Y1, Y0
@@ -6199,92 +6263,6 @@ TEXT ·maxAVX2(SB), NOSPLIT, $0-28
 	MOVQ         a_len+8(FP), AX
 	MOVQ         a_base+0(FP), CX
 	VBROADCASTSS bits80000000<>+0(SB), Y0
-	VBROADCASTSS bits7f800000<>+0(SB), Y1
-	CMPQ         AX, $0x00000020
-	JLT          done249
-
-while248:
-	VMOVUPS (CX), Y2
-	VXORPS  Y0, Y2, Y2
-	VMOVUPS 32(CX), Y3
-	VXORPS  Y0, Y3, Y3
-	VMINPS  Y2, Y3, Y4
-	VMINPS  Y3, Y2, Y2
-	VORPS   Y4, Y2, Y2
-	VMOVUPS 64(CX), Y3
-	VXORPS  Y0, Y3, Y3
-	VMOVUPS 96(CX), Y4
-	VXORPS  Y0, Y4, Y4
-	VMINPS  Y3, Y4, Y5
-	VMINPS  Y4, Y3, Y3
-	VORPS   Y5, Y3, Y3
-	VMINPS  Y2, Y3, Y4
-	VMINPS  Y3, Y2, Y2
-	VORPS   Y4, Y2, Y2
-	VMINPS  Y1, Y2, Y3
-	VMINPS  Y2, Y1, Y1
-	VORPS   Y3, Y1, Y1
-	VMOVAPS Y1, Y1
-	ADDQ    $0x00000080, CX
-	SUBQ    $0x00000020, AX
-	CMPQ    AX, $0x00000020
-	JGE     while248
-
-done249:
-	CMPQ AX, $0x00000008
-	JLT  done251
-
-while250:
-	VMOVUPS (CX), Y2
-	VXORPS  Y0, Y2, Y2
-	VMINPS  Y1, Y2, Y3
-	VMINPS  Y2, Y1, Y1
-	VORPS   Y3, Y1, Y1
-	VMOVAPS Y1, Y1
-	ADDQ    $0x00000020, CX
-	SUBQ    $0x00000008, AX
-	CMPQ    AX, $0x00000008
-	JGE     while250
-
-done251:
-	CMPQ       AX, $0x00000000
-	JEQ        skip252
-	MOVQ       AX, DX
-	NEGQ       DX
-	LEAQ       laneMasks<>+0(SB), AX
-	VMOVUPS    32(AX)(DX*4), Y2
-	VMASKMOVPS (CX), Y2, Y3
-	VXORPS     Y0, Y3, Y3
-	VBLENDVPS  Y2, Y3, Y1, Y2
-	VMINPS     Y1, Y2, Y3
-	VMINPS     Y2, Y1, Y1
-	VORPS      Y3, Y1, Y1
-	VMOVAPS    Y1, Y1
-
-skip252:
-	VPERM2F128 $0x01, Y1, Y1, Y2
-	VMINPS     Y1, Y2, Y3
-	VMINPS     Y2, Y1, Y1
-	VORPS      Y3, Y1, Y1
-	VPERMILPS  $0x4e, Y1, Y2
-	VMINPS     Y1, Y2, Y3
-	VMINPS     Y2, Y1, Y1
-	VORPS      Y3, Y1, Y1
-	VPERMILPS  $0xb1, Y1, Y2
-	VMINPS     Y1, Y2, Y3
-	VMINPS     Y2, Y1, Y1
-	VORPS      Y3, Y1, Y1
-	VXORPS     Y0, Y1, Y0
-	VMOVSS     X0, ret+24(FP)
-	VZEROUPPER
-	RET
-
-// func minAVX2(a []float32) float32
-// Requires: AVX
-TEXT ·minAVX2(SB), NOSPLIT, $0-28
-	MOVQ         a_len+8(FP), AX
-	MOVQ         a_base+0(FP), CX
-	VBROADCASTSS bits00000000<>+0(SB), Y0
 	VBROADCASTSS bits7f800000<>+0(SB), Y1
 	CMPQ         AX, $0x00000020
 	JLT          done254
@@ -6365,6 +6343,92 @@ skip257:
 	VZEROUPPER
 	RET
 
+// func minAVX2(a []float32) float32
+// Requires: AVX
+TEXT ·minAVX2(SB), NOSPLIT, $0-28
+	MOVQ         a_len+8(FP), AX
+	MOVQ         a_base+0(FP), CX
+	VBROADCASTSS bits00000000<>+0(SB), Y0
+	VBROADCASTSS bits7f800000<>+0(SB), Y1
+	CMPQ         AX, $0x00000020
+	JLT          done259
+
+while258:
+	VMOVUPS (CX), Y2
+	VXORPS  Y0, Y2, Y2
+	VMOVUPS 32(CX), Y3
+	VXORPS  Y0, Y3, Y3
+	VMINPS  Y2, Y3, Y4
+	VMINPS  Y3, Y2, Y2
+	VORPS   Y4, Y2, Y2
+	VMOVUPS 64(CX), Y3
+	VXORPS  Y0, Y3, Y3
+	VMOVUPS 96(CX), Y4
+	VXORPS  Y0, Y4, Y4
+	VMINPS  Y3, Y4, Y5
+	VMINPS  Y4, Y3, Y3
+	VORPS   Y5, Y3, Y3
+	VMINPS  Y2, Y3, Y4
+	VMINPS  Y3, Y2, Y2
+	VORPS   Y4, Y2, Y2
+	VMINPS  Y1, Y2, Y3
+	VMINPS  Y2, Y1, Y1
+	VORPS   Y3, Y1, Y1
+	VMOVAPS Y1, Y1
+	ADDQ    $0x00000080, CX
+	SUBQ    $0x00000020, AX
+	CMPQ    AX, $0x00000020
+	JGE     while258
+
+done259:
+	CMPQ AX, $0x00000008
+	JLT  done261
+
+while260:
+	VMOVUPS (CX), Y2
+	VXORPS  Y0, Y2, Y2
+	VMINPS  Y1, Y2, Y3
+	VMINPS  Y2, Y1, Y1
+	VORPS   Y3, Y1, Y1
+	VMOVAPS Y1, Y1
+	ADDQ    $0x00000020, CX
+	SUBQ    $0x00000008, AX
+	CMPQ    AX, $0x00000008
+	JGE     while260
+
+done261:
+	CMPQ       AX, $0x00000000
+	JEQ        skip262
+	MOVQ       AX, DX
+	NEGQ       DX
+	LEAQ       laneMasks<>+0(SB), AX
+	VMOVUPS    32(AX)(DX*4), Y2
+	VMASKMOVPS (CX), Y2, Y3
+	VXORPS     Y0, Y3, Y3
+	VBLENDVPS  Y2, Y3, Y1, Y2
+	VMINPS     Y1, Y2, Y3
+	VMINPS     Y2, Y1, Y1
+	VORPS      Y3, Y1, Y1
+	VMOVAPS    Y1, Y1
+
+skip262:
+	VPERM2F128 $0x01, Y1, Y1, Y2
+	VMINPS     Y1, Y2, Y3
+	VMINPS     Y2, Y1, Y1
+	VORPS      Y3, Y1, Y1
+	VPERMILPS  $0x4e, Y1, Y2
+	VMINPS     Y1, Y2, Y3
+	VMINPS     Y2, Y1, Y1
+	VORPS      Y3, Y1, Y1
+	VPERMILPS  $0xb1, Y1, Y2
+	VMINPS     Y1, Y2, Y3
+	VMINPS     Y2, Y1, Y1
+	VORPS      Y3, Y1, Y1
+	VXORPS     Y0, Y1, Y0
+	VMOVSS     X0, ret+24(FP)
+	VZEROUPPER
+	RET
+
 // func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tileAVX512(SB), NOSPLIT, $0-112
@@ -6373,14 +6437,14 @@ TEXT ·tileAVX512(SB), NOSPLIT, $0-112
 	DECQ CX
 	ANDQ $-16, CX
 	CMPQ AX, $0x00000006
-	JNE  skip258
+	JNE  skip263
 	CMPQ CX, $0x00000030
-	JNE  skip259
+	JNE  skip264
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat260:
+repeat265:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6445,7 +6509,7 @@ repeat260:
 	VXORPS     Z23, Z23, Z23
 	MOVQ       depth+16(FP), R11
 
-repeat261:
+repeat266:
 	VMOVUPS      (BX), Z24
 	VMOVUPS      64(BX), Z25
 	VMOVUPS      128(BX), Z26
@@ -6484,7 +6548,7 @@ repeat261:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat261
+	JNZ          repeat266
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6497,7 +6561,7 @@ repeat261:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip262
+	JEQ          skip267
 	VMOVUPS      (CX), Z24
 	VADDPS       Z24, Z0, Z0
 	VMOVUPS      64(CX), Z24
@@ -6547,10 +6611,10 @@ repeat261:
 	VMOVUPS.Z    192(SI)(BX*2), K1, Z24
 	VADDPS       Z24, Z23, Z23
 
-skip262:
+skip267:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip263
+	JEQ       skip268
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -6583,7 +6647,7 @@ skip262:
 	VADDPS    Z24, Z19, Z19
 	VADDPS    Z24, Z23, Z23
 
-skip263:
+skip268:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -6613,18 +6677,18 @@ skip263:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat260
+	JNZ     repeat265
 	VZEROUPPER
 	RET
 
-skip259:
+skip264:
 	CMPQ CX, $0x00000020
-	JNE  skip264
+	JNE  skip269
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat265:
+repeat270:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6677,7 +6741,7 @@ repeat265:
 	VXORPS     Z17, Z17, Z17
 	MOVQ       depth+16(FP), R11
 
-repeat266:
+repeat271:
 	VMOVUPS      (BX), Z18
 	VMOVUPS      64(BX), Z19
 	VMOVUPS      128(BX), Z20
@@ -6709,7 +6773,7 @@ repeat266:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat266
+	JNZ          repeat271
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6722,7 +6786,7 @@ repeat266:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip267
+	JEQ          skip272
 	VMOVUPS      (CX), Z18
 	VADDPS       Z18, Z0, Z0
 	VMOVUPS      64(CX), Z18
@@ -6760,10 +6824,10 @@ repeat266:
 	VMOVUPS.Z    128(SI)(BX*2), K1, Z18
 	VADDPS       Z18, Z17, Z17
 
-skip267:
+skip272:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip268
+	JEQ       skip273
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -6789,7 +6853,7 @@ skip267:
 	VADDPS    Z18, Z14, Z14
 	VADDPS    Z18, Z17, Z17
 
-skip268:
+skip273:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -6813,18 +6877,18 @@ skip268:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat265
+	JNZ     repeat270
 	VZEROUPPER
 	RET
 
-skip264:
+skip269:
 	CMPQ CX, $0x00000010
-	JNE  skip269
+	JNE  skip274
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat270:
+repeat275:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6865,7 +6929,7 @@ repeat270:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat271:
+repeat276:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VBROADCASTSS (SI), Z14
@@ -6890,7 +6954,7 @@ repeat271:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat271
+	JNZ          repeat276
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6903,7 +6967,7 @@ repeat271:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip272
+	JEQ          skip277
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z12
@@ -6929,10 +6993,10 @@ repeat271:
 	VMOVUPS.Z    64(SI)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip272:
+skip277:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip273
+	JEQ       skip278
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -6951,7 +7015,7 @@ skip272:
 	VADDPS    Z12, Z9, Z9
 	VADDPS    Z12, Z11, Z11
 
-skip273:
+skip278:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -6969,18 +7033,18 @@ skip273:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat270
+	JNZ     repeat275
 	VZEROUPPER
 	RET
 
-skip269:
+skip274:
 	CMPQ CX, $0x00000000
-	JNE  skip274
+	JNE  skip279
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat275:
+repeat280:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7009,7 +7073,7 @@ repeat275:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R11
 
-repeat276:
+repeat281:
 	VMOVUPS      (BX), Z6
 	VBROADCASTSS (SI), Z7
 	VFMADD231PS  Z6, Z7, Z0
@@ -7027,7 +7091,7 @@ repeat276:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat276
+	JNZ          repeat281
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7040,7 +7104,7 @@ repeat276:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip277
+	JEQ          skip282
 	VMOVUPS.Z    (CX), K1, Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z6
@@ -7054,10 +7118,10 @@ repeat276:
 	VMOVUPS.Z    (SI)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip277:
+skip282:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip278
+	JEQ       skip283
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7069,7 +7133,7 @@ skip277:
 	VADDPS    Z6, Z4, Z4
 	VADDPS    Z6, Z5, Z5
 
-skip278:
+skip283:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -7081,21 +7145,21 @@ skip278:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat275
+	JNZ     repeat280
 	VZEROUPPER
 	RET
 
-skip274:
-skip258:
+skip279:
+skip263:
 	CMPQ AX, $0x00000005
-	JNE  skip279
+	JNE  skip284
 	CMPQ CX, $0x00000030
-	JNE  skip280
+	JNE  skip285
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat281:
+repeat286:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7152,7 +7216,7 @@ repeat281:
 	VXORPS     Z19, Z19, Z19
 	MOVQ       depth+16(FP), R11
 
-repeat282:
+repeat287:
 	VMOVUPS      (BX), Z20
 	VMOVUPS      64(BX), Z21
 	VMOVUPS      128(BX), Z22
@@ -7186,7 +7250,7 @@ repeat282:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat282
+	JNZ          repeat287
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7199,7 +7263,7 @@ repeat282:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip283
+	JEQ          skip288
 	VMOVUPS      (CX), Z20
 	VADDPS       Z20, Z0, Z0
 	VMOVUPS      64(CX), Z20
@@ -7241,10 +7305,10 @@ repeat282:
 	VMOVUPS.Z    192(SI)(BX*1), K1, Z20
 	VADDPS       Z20, Z19, Z19
 
-skip283:
+skip288:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip284
+	JEQ       skip289
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7273,7 +7337,7 @@ skip283:
 	VADDPS    Z20, Z15, Z15
 	VADDPS    Z20, Z19, Z19
 
-skip284:
+skip289:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -7299,18 +7363,18 @@ skip284:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat281
+	JNZ     repeat286
 	VZEROUPPER
 	RET
 
-skip280:
+skip285:
 	CMPQ CX, $0x00000020
-	JNE  skip285
+	JNE  skip290
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat286:
+repeat291:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7357,7 +7421,7 @@ repeat286:
 	VXORPS     Z14, Z14, Z14
 	MOVQ       depth+16(FP), R11
 
-repeat287:
+repeat292:
 	VMOVUPS      (BX), Z15
 	VMOVUPS      64(BX), Z16
 	VMOVUPS      128(BX), Z17
@@ -7385,7 +7449,7 @@ repeat287:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat287
+	JNZ          repeat292
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7398,7 +7462,7 @@ repeat287:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip288
+	JEQ          skip293
 	VMOVUPS      (CX), Z15
 	VADDPS       Z15, Z0, Z0
 	VMOVUPS      64(CX), Z15
@@ -7430,10 +7494,10 @@ repeat287:
 	VMOVUPS.Z    128(SI)(BX*1), K1, Z15
 	VADDPS       Z15, Z14, Z14
 
-skip288:
+skip293:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip289
+	JEQ       skip294
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7456,7 +7520,7 @@ skip288:
 	VADDPS    Z15, Z11, Z11
 	VADDPS    Z15, Z14, Z14
 
-skip289:
+skip294:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -7477,18 +7541,18 @@ skip289:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat286
+	JNZ     repeat291
 	VZEROUPPER
 	RET
 
-skip285:
+skip290:
 	CMPQ CX, $0x00000010
-	JNE  skip290
+	JNE  skip295
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat291:
+repeat296:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7525,7 +7589,7 @@ repeat291:
 	VXORPS     Z9, Z9, Z9
 	MOVQ       depth+16(FP), R11
 
-repeat292:
+repeat297:
 	VMOVUPS      (BX), Z10
 	VMOVUPS      64(BX), Z11
 	VBROADCASTSS (SI), Z12
@@ -7547,7 +7611,7 @@ repeat292:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat292
+	JNZ          repeat297
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7560,7 +7624,7 @@ repeat292:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip293
+	JEQ          skip298
 	VMOVUPS      (CX), Z10
 	VADDPS       Z10, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z10
@@ -7582,10 +7646,10 @@ repeat292:
 	VMOVUPS.Z    64(SI)(BX*1), K1, Z10
 	VADDPS       Z10, Z9, Z9
 
-skip293:
+skip298:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip294
+	JEQ       skip299
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7602,7 +7666,7 @@ skip293:
 	VADDPS    Z10, Z7, Z7
 	VADDPS    Z10, Z9, Z9
 
-skip294:
+skip299:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -7618,18 +7682,18 @@ skip294:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat291
+	JNZ     repeat296
 	VZEROUPPER
 	RET
 
-skip290:
+skip295:
 	CMPQ CX, $0x00000000
-	JNE  skip295
+	JNE  skip300
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat296:
+repeat301:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7656,7 +7720,7 @@ repeat296:
 	VXORPS     Z4, Z4, Z4
 	MOVQ       depth+16(FP), R11
 
-repeat297:
+repeat302:
 	VMOVUPS      (BX), Z5
 	VBROADCASTSS (SI), Z6
 	VFMADD231PS  Z5, Z6, Z0
@@ -7672,7 +7736,7 @@ repeat297:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat297
+	JNZ          repeat302
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7685,7 +7749,7 @@ repeat297:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip298
+	JEQ          skip303
 	VMOVUPS.Z    (CX), K1, Z5
 	VADDPS       Z5, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z5
@@ -7697,10 +7761,10 @@ repeat297:
 	VMOVUPS.Z    (SI)(BX*1), K1, Z5
 	VADDPS       Z5, Z4, Z4
 
-skip298:
+skip303:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip299
+	JEQ       skip304
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7711,7 +7775,7 @@ skip298:
 	VADDPS    Z5, Z3, Z3
 	VADDPS    Z5, Z4, Z4
 
-skip299:
+skip304:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -7722,21 +7786,21 @@ skip299:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat296
+	JNZ     repeat301
 	VZEROUPPER
 	RET
 
-skip295:
-skip279:
+skip300:
+skip284:
 	CMPQ AX, $0x00000004
-	JNE  skip300
+	JNE  skip305
 	CMPQ CX, $0x00000030
-	JNE  skip301
+	JNE  skip306
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat302:
+repeat307:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7785,7 +7849,7 @@ repeat302:
 	VXORPS     Z15, Z15, Z15
 	MOVQ       depth+16(FP), R11
 
-repeat303:
+repeat308:
 	VMOVUPS      (BX), Z16
 	VMOVUPS      64(BX), Z17
 	VMOVUPS      128(BX), Z18
@@ -7814,7 +7878,7 @@ repeat303:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat303
+	JNZ          repeat308
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7827,7 +7891,7 @@ repeat303:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip304
+	JEQ          skip309
 	VMOVUPS      (CX), Z16
 	VADDPS       Z16, Z0, Z0
 	VMOVUPS      64(CX), Z16
@@ -7861,10 +7925,10 @@ repeat303:
 	VMOVUPS.Z    192(SI), K1, Z16
 	VADDPS       Z16, Z15, Z15
 
-skip304:
+skip309:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip305
+	JEQ       skip310
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7889,7 +7953,7 @@ skip304:
 	VADDPS    Z16, Z11, Z11
 	VADDPS    Z16, Z15, Z15
 
-skip305:
+skip310:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -7911,18 +7975,18 @@ skip305:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat302
+	JNZ     repeat307
 	VZEROUPPER
 	RET
 
-skip301:
+skip306:
 	CMPQ CX, $0x00000020
-	JNE  skip306
+	JNE  skip311
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat307:
+repeat312:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7963,7 +8027,7 @@ repeat307:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat308:
+repeat313:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -7987,7 +8051,7 @@ repeat308:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat308
+	JNZ          repeat313
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8000,7 +8064,7 @@ repeat308:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip309
+	JEQ          skip314
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -8026,10 +8090,10 @@ repeat308:
 	VMOVUPS.Z    128(SI), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip309:
+skip314:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip310
+	JEQ       skip315
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8049,7 +8113,7 @@ skip309:
 	VADDPS    Z12, Z8, Z8
 	VADDPS    Z12, Z11, Z11
 
-skip310:
+skip315:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8067,18 +8131,18 @@ skip310:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat307
+	JNZ     repeat312
 	VZEROUPPER
 	RET
 
-skip306:
+skip311:
 	CMPQ CX, $0x00000010
-	JNE  skip311
+	JNE  skip316
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat312:
+repeat317:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8111,7 +8175,7 @@ repeat312:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R11
 
-repeat313:
+repeat318:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VBROADCASTSS (SI), Z10
@@ -8130,7 +8194,7 @@ repeat313:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat313
+	JNZ          repeat318
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8143,7 +8207,7 @@ repeat313:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip314
+	JEQ          skip319
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z8
@@ -8161,10 +8225,10 @@ repeat313:
 	VMOVUPS.Z    64(SI), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip314:
+skip319:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip315
+	JEQ       skip320
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8179,7 +8243,7 @@ skip314:
 	VADDPS    Z8, Z5, Z5
 	VADDPS    Z8, Z7, Z7
 
-skip315:
+skip320:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -8193,18 +8257,18 @@ skip315:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat312
+	JNZ     repeat317
 	VZEROUPPER
 	RET
 
-skip311:
+skip316:
 	CMPQ CX, $0x00000000
-	JNE  skip316
+	JNE  skip321
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat317:
+repeat322:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8229,7 +8293,7 @@ repeat317:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R11
 
-repeat318:
+repeat323:
 	VMOVUPS      (BX), Z4
 	VBROADCASTSS (SI), Z5
 	VFMADD231PS  Z4, Z5, Z0
@@ -8243,7 +8307,7 @@ repeat318:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat318
+	JNZ          repeat323
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8256,7 +8320,7 @@ repeat318:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip319
+	JEQ          skip324
 	VMOVUPS.Z    (CX), K1, Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z4
@@ -8266,10 +8330,10 @@ repeat318:
 	VMOVUPS.Z    (SI), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip319:
+skip324:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip320
+	JEQ       skip325
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8279,7 +8343,7 @@ skip319:
 	VADDPS    Z4, Z2, Z2
 	VADDPS    Z4, Z3, Z3
 
-skip320:
+skip325:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -8289,21 +8353,21 @@ skip320:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat317
+	JNZ     repeat322
 	VZEROUPPER
 	RET
 
-skip316:
-skip300:
+skip321:
+skip305:
 	CMPQ AX, $0x00000003
-	JNE  skip321
+	JNE  skip326
 	CMPQ CX, $0x00000030
-	JNE  skip322
+	JNE  skip327
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat323:
+repeat328:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8340,7 +8404,7 @@ repeat323:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R10
 
-repeat324:
+repeat329:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -8363,7 +8427,7 @@ repeat324:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat324
+	JNZ          repeat329
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8374,7 +8438,7 @@ repeat324:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip325
+	JEQ          skip330
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -8400,10 +8464,10 @@ repeat324:
 	VMOVUPS.Z    192(CX)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip325:
+skip330:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip326
+	JEQ       skip331
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8424,7 +8488,7 @@ skip325:
 	VADDPS    Z12, Z7, Z7
 	VADDPS    Z12, Z11, Z11
 
-skip326:
+skip331:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -8442,18 +8506,18 @@ skip326:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat323
+	JNZ     repeat328
 	VZEROUPPER
 	RET
 
-skip322:
+skip327:
 	CMPQ CX, $0x00000020
-	JNE  skip327
+	JNE  skip332
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat328:
+repeat333:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8484,7 +8548,7 @@ repeat328:
 	VXORPS     Z8, Z8, Z8
 	MOVQ       depth+16(FP), R10
 
-repeat329:
+repeat334:
 	VMOVUPS      (BX), Z9
 	VMOVUPS      64(BX), Z10
 	VMOVUPS      128(BX), Z11
@@ -8503,7 +8567,7 @@ repeat329:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat329
+	JNZ          repeat334
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8514,7 +8578,7 @@ repeat329:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip330
+	JEQ          skip335
 	VMOVUPS      (CX), Z9
 	VADDPS       Z9, Z0, Z0
 	VMOVUPS      64(CX), Z9
@@ -8534,10 +8598,10 @@ repeat329:
 	VMOVUPS.Z    128(CX)(BX*2), K1, Z9
 	VADDPS       Z9, Z8, Z8
 
-skip330:
+skip335:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip331
+	JEQ       skip336
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8554,7 +8618,7 @@ skip330:
 	VADDPS    Z9, Z5, Z5
 	VADDPS    Z9, Z8, Z8
 
-skip331:
+skip336:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8569,18 +8633,18 @@ skip331:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat328
+	JNZ     repeat333
 	VZEROUPPER
 	RET
 
-skip327:
+skip332:
 	CMPQ CX, $0x00000010
-	JNE  skip332
+	JNE  skip337
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat333:
+repeat338:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8605,7 +8669,7 @@ repeat333:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat334:
+repeat339:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VBROADCASTSS (SI), Z8
@@ -8620,7 +8684,7 @@ repeat334:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat334
+	JNZ          repeat339
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8631,7 +8695,7 @@ repeat334:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip335
+	JEQ          skip340
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z6
@@ -8645,10 +8709,10 @@ repeat334:
 	VMOVUPS.Z    64(CX)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip335:
+skip340:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip336
+	JEQ       skip341
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8661,7 +8725,7 @@ skip335:
 	VADDPS    Z6, Z3, Z3
 	VADDPS    Z6, Z5, Z5
 
-skip336:
+skip341:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -8673,18 +8737,18 @@ skip336:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat333
+	JNZ     repeat338
 	VZEROUPPER
 	RET
 
-skip332:
+skip337:
 	CMPQ CX, $0x00000000
-	JNE  skip337
+	JNE  skip342
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat338:
+repeat343:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8703,7 +8767,7 @@ repeat338:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R10
 
-repeat339:
+repeat344:
 	VMOVUPS      (BX), Z3
 	VBROADCASTSS (SI), Z4
 	VFMADD231PS  Z3, Z4, Z0
@@ -8714,7 +8778,7 @@ repeat339:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat339
+	JNZ          repeat344
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8725,7 +8789,7 @@ repeat339:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip340
+	JEQ          skip345
 	VMOVUPS.Z    (CX), K1, Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z3
@@ -8733,10 +8797,10 @@ repeat339:
 	VMOVUPS.Z    (CX)(BX*2), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip340:
+skip345:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip341
+	JEQ       skip346
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8745,7 +8809,7 @@ skip340:
 	VADDPS    Z3, Z1, Z1
 	VADDPS    Z3, Z2, Z2
 
-skip341:
+skip346:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -8754,21 +8818,21 @@ skip341:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat338
+	JNZ     repeat343
 	VZEROUPPER
 	RET
 
-skip337:
-skip321:
+skip342:
+skip326:
 	CMPQ AX, $0x00000002
-	JNE  skip342
+	JNE  skip347
 	CMPQ CX, $0x00000030
-	JNE  skip343
+	JNE  skip348
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat344:
+repeat349:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8797,7 +8861,7 @@ repeat344:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R10
 
-repeat345:
+repeat350:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VMOVUPS      128(BX), Z10
@@ -8815,7 +8879,7 @@ repeat345:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat345
+	JNZ          repeat350
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8826,7 +8890,7 @@ repeat345:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip346
+	JEQ          skip351
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS      64(CX), Z8
@@ -8844,10 +8908,10 @@ repeat345:
 	VMOVUPS.Z    192(CX)(BX*1), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip346:
+skip351:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip347
+	JEQ       skip352
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8864,7 +8928,7 @@ skip346:
 	VADDPS    Z8, Z3, Z3
 	VADDPS    Z8, Z7, Z7
 
-skip347:
+skip352:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -8878,18 +8942,18 @@ skip347:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat344
+	JNZ     repeat349
 	VZEROUPPER
 	RET
 
-skip343:
+skip348:
 	CMPQ CX, $0x00000020
-	JNE  skip348
+	JNE  skip353
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat349:
+repeat354:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8914,7 +8978,7 @@ repeat349:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat350:
+repeat355:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VMOVUPS      128(BX), Z8
@@ -8929,7 +8993,7 @@ repeat350:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat350
+	JNZ          repeat355
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8940,7 +9004,7 @@ repeat350:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip351
+	JEQ          skip356
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS      64(CX), Z6
@@ -8954,10 +9018,10 @@ repeat350:
 	VMOVUPS.Z    128(CX)(BX*1), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip351:
+skip356:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip352
+	JEQ       skip357
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8971,7 +9035,7 @@ skip351:
 	VADDPS    Z6, Z2, Z2
 	VADDPS    Z6, Z5, Z5
 
-skip352:
+skip357:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8983,18 +9047,18 @@ skip352:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat349
+	JNZ     repeat354
 	VZEROUPPER
 	RET
 
-skip348:
+skip353:
 	CMPQ CX, $0x00000010
-	JNE  skip353
+	JNE  skip358
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat354:
+repeat359:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9015,7 +9079,7 @@ repeat354:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R10
 
-repeat355:
+repeat360:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VBROADCASTSS (SI), Z6
@@ -9027,7 +9091,7 @@ repeat355:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat355
+	JNZ          repeat360
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9038,7 +9102,7 @@ repeat355:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip356
+	JEQ          skip361
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z4
@@ -9048,10 +9112,10 @@ repeat355:
 	VMOVUPS.Z    64(CX)(BX*1), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip356:
+skip361:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip357
+	JEQ       skip362
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9062,7 +9126,7 @@ skip356:
 	VADDPS    Z4, Z1, Z1
 	VADDPS    Z4, Z3, Z3
 
-skip357:
+skip362:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -9072,18 +9136,18 @@ skip357:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat354
+	JNZ     repeat359
 	VZEROUPPER
 	RET
 
-skip353:
+skip358:
 	CMPQ CX, $0x00000000
-	JNE  skip358
+	JNE  skip363
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat359:
+repeat364:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9100,7 +9164,7 @@ repeat359:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R10
 
-repeat360:
+repeat365:
 	VMOVUPS      (BX), Z2
 	VBROADCASTSS (SI), Z3
 	VFMADD231PS  Z2, Z3, Z0
@@ -9109,7 +9173,7 @@ repeat360:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat360
+	JNZ          repeat365
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9120,16 +9184,16 @@ repeat360:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip361
+	JEQ          skip366
 	VMOVUPS.Z    (CX), K1, Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip361:
+skip366:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip362
+	JEQ       skip367
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9137,7 +9201,7 @@ skip361:
 	VADDPS    Z2, Z0, Z0
 	VADDPS    Z2, Z1, Z1
 
-skip362:
+skip367:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	MOVQ    bPanel+72(FP), BX
@@ -9145,21 +9209,21 @@ skip362:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat359
+	JNZ     repeat364
 	VZEROUPPER
 	RET
 
-skip358:
-skip342:
+skip363:
+skip347:
 	CMPQ AX, $0x00000001
-	JNE  skip363
+	JNE  skip368
 	CMPQ CX, $0x00000030
-	JNE  skip364
+	JNE  skip369
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat365:
+repeat370:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9180,7 +9244,7 @@ repeat365:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R9
 
-repeat366:
+repeat371:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VMOVUPS      128(BX), Z6
@@ -9193,7 +9257,7 @@ repeat366:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat366
+	JNZ          repeat371
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9204,7 +9268,7 @@ repeat366:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip367
+	JEQ          skip372
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS      64(CX), Z4
@@ -9214,10 +9278,10 @@ repeat366:
 	VMOVUPS.Z    192(CX), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip367:
+skip372:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip368
+	JEQ       skip373
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -9230,7 +9294,7 @@ skip367:
 	VMOVUPS.Z 192(BX), K1, Z4
 	VADDPS    Z4, Z3, Z3
 
-skip368:
+skip373:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -9240,18 +9304,18 @@ skip368:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat365
+	JNZ     repeat370
 	VZEROUPPER
 	RET
 
-skip364:
+skip369:
 	CMPQ CX, $0x00000020
-	JNE  skip369
+	JNE  skip374
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat370:
+repeat375:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9270,7 +9334,7 @@ repeat370:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R9
 
-repeat371:
+repeat376:
 	VMOVUPS      (BX), Z3
 	VMOVUPS      64(BX), Z4
 	VMOVUPS      128(BX), Z5
@@ -9281,7 +9345,7 @@ repeat371:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat371
+	JNZ          repeat376
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9292,7 +9356,7 @@ repeat371:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip372
+	JEQ          skip377
 	VMOVUPS      (CX), Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS      64(CX), Z3
@@ -9300,10 +9364,10 @@ repeat371:
 	VMOVUPS.Z    128(CX), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip372:
+skip377:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip373
+	JEQ       skip378
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -9314,7 +9378,7 @@ skip372:
 	VMOVUPS.Z 128(BX), K1, Z3
 	VADDPS    Z3, Z2, Z2
 
-skip373:
+skip378:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -9323,18 +9387,18 @@ skip373:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat370
+	JNZ     repeat375
 	VZEROUPPER
 	RET
 
-skip369:
+skip374:
 	CMPQ CX, $0x00000010
-	JNE  skip374
+	JNE  skip379
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat375:
+repeat380:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9351,7 +9415,7 @@ repeat375:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R9
 
-repeat376:
+repeat381:
 	VMOVUPS      (BX), Z2
 	VMOVUPS      64(BX), Z3
 	VBROADCASTSS (SI), Z4
@@ -9360,7 +9424,7 @@ repeat376:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat376
+	JNZ          repeat381
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9371,16 +9435,16 @@ repeat376:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip377
+	JEQ          skip382
 	VMOVUPS      (CX), Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip377:
+skip382:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip378
+	JEQ       skip383
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -9389,7 +9453,7 @@ skip377:
 	VMOVUPS.Z 64(BX), K1, Z2
 	VADDPS    Z2, Z1, Z1
 
-skip378:
+skip383:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	MOVQ    bPanel+72(FP), BX
@@ -9397,18 +9461,18 @@ skip378:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat375
+	JNZ     repeat380
 	VZEROUPPER
 	RET
 
-skip374:
+skip379:
 	CMPQ CX, $0x00000000
-	JNE  skip379
+	JNE  skip384
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat380:
+repeat385:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9423,14 +9487,14 @@ repeat380:
 	VXORPS     Z0, Z0, Z0
 	MOVQ       depth+16(FP), R9
 
-repeat381:
+repeat386:
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS (SI), Z2
 	VFMADD231PS  Z1, Z2, Z0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat381
+	JNZ          repeat386
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9441,33 +9505,33 @@ repeat381:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip382
+	JEQ          skip387
 	VMOVUPS.Z    (CX), K1, Z1
 	VADDPS       Z1, Z0, Z0
 
-skip382:
+skip387:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip383
+	JEQ       skip388
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
 	VMOVUPS.Z (BX), K1, Z1
 	VADDPS    Z1, Z0, Z0
 
-skip383:
+skip388:
 	VMOVUPS Z0, K1, (CX)
 	MOVQ    bPanel+72(FP), BX
 	SHLQ    $0x02, BX
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat380
+	JNZ     repeat385
 	VZEROUPPER
 	RET
 
-skip379:
-skip363:
+skip384:
+skip368:
 	RET
 
 // func dotsAVX512(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
@@ -9475,7 +9539,7 @@ skip363:
 TEXT ·dotsAVX512(SB), NOSPLIT, $0-56
 	MOVQ   rows+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JNE    skip384
+	JNE    skip389
 	MOVQ   a+16(FP), CX
 	MOVQ   aRow+24(FP), DX
 	SHLQ   $0x02, DX
@@ -9490,9 +9554,9 @@ TEXT ·dotsAVX512(SB), NOSPLIT, $0-56
 	VXORPS Z3, Z3, Z3
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000010
-	JLT    done386
+	JLT    done391
 
-while385:
+while390:
 	VMOVUPS     (CX), Z4
 	VMOVUPS     (DX), Z5
 	VFMADD231PS Z5, Z4, Z0
@@ -9507,11 +9571,11 @@ while385:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, DI
 	CMPQ        DI, $0x00000010
-	JGE         while385
+	JGE         while390
 
-done386:
+done391:
 	CMPQ        DI, $0x00000000
-	JEQ         skip387
+	JEQ         skip392
 	XORL        R8, R8
 	BTSQ        DI, R8
 	DECQ        R8
@@ -9526,7 +9590,7 @@ done386:
 	VMOVUPS.Z   (SI), K1, Z5
 	VFMADD231PS Z5, Z4, Z3
 
-skip387:
+skip392:
 	MOVQ       out+48(FP), CX
 	VSHUFF32X4 $0x4e, Z0, Z0, Z4
 	VADDPS     Z4, Z0, Z0
@@ -9565,9 +9629,9 @@ skip387:
 	VADDPS     Z1, Z0, Z0
 	VMOVSS     X0, 12(CX)
 
-skip384:
+skip389:
 	CMPQ   AX, $0x00000002
-	JNE    skip388
+	JNE    skip393
 	MOVQ   a+16(FP), AX
 	MOVQ   aRow+24(FP), CX
 	SHLQ   $0x02, CX
@@ -9586,9 +9650,9 @@ skip384:
 	VXORPS Z7, Z7, Z7
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000010
-	JLT    done390
+	JLT    done395
 
-while389:
+while394:
 	VMOVUPS     (AX), Z8
 	VMOVUPS     (AX)(CX*1), Z9
 	VMOVUPS     (DX), Z10
@@ -9608,11 +9672,11 @@ while389:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, DI
 	CMPQ        DI, $0x00000010
-	JGE         while389
+	JGE         while394
 
-done390:
+done395:
 	CMPQ        DI, $0x00000000
-	JEQ         skip391
+	JEQ         skip396
 	XORL        R8, R8
 	BTSQ        DI, R8
 	DECQ        R8
@@ -9632,7 +9696,7 @@ done390:
 	VFMADD231PS Z10, Z8, Z3
 	VFMADD231PS Z10, Z9, Z7
 
-skip391:
+skip396:
 	MOVQ       out+48(FP), AX
 	VSHUFF32X4 $0x4e, Z0, Z0, Z8
 	VADDPS     Z8, Z0, Z0
@@ -9707,7 +9771,7 @@ skip391:
 	VADDPS     Z1, Z0, Z0
 	VMOVSS     X0, 28(AX)
 
-skip388:
+skip393:
 	VZEROUPPER
 	RET
 
@@ -9723,14 +9787,14 @@ TEXT ·copyRowsAVX512(SB), NOSPLIT, $0-48
 	MOVQ columns+8(FP), SI
 	MOVQ rows+0(FP), DI
 
-repeat392:
+repeat397:
 	MOVQ AX, R8
 	MOVQ DX, R9
 	MOVQ SI, R10
 	CMPQ R10, $0x00000040
-	JLT  done394
+	JLT  done399
 
-while393:
+while398:
 	VMOVUPS (R9), Z0
 	VMOVUPS Z0, (R8)
 	VMOVUPS 64(R9), Z0
@@ -9743,24 +9807,24 @@ while393:
 	ADDQ    $0x00000100, R9
 	SUBQ    $0x00000040, R10
 	CMPQ    R10, $0x00000040
-	JGE     while393
+	JGE     while398
 
-done394:
+done399:
 	CMPQ R10, $0x00000010
-	JLT  done396
+	JLT  done401
 
-while395:
+while400:
 	VMOVUPS (R9), Z0
 	VMOVUPS Z0, (R8)
 	ADDQ    $0x00000040, R8
 	ADDQ    $0x00000040, R9
 	SUBQ    $0x00000010, R10
 	CMPQ    R10, $0x00000010
-	JGE     while395
+	JGE     while400
 
-done396:
+done401:
 	CMPQ      R10, $0x00000000
-	JEQ       skip397
+	JEQ       skip402
 	XORL      R11, R11
 	BTSQ      R10, R11
 	DECQ      R11
@@ -9768,11 +9832,11 @@ done396:
 	VMOVUPS.Z (R9), K1, Z0
 	VMOVUPS   Z0, (R8)
 
-skip397:
+skip402:
 	ADDQ CX, AX
 	ADDQ BX, DX
 	DECQ DI
-	JNZ  repeat392
+	JNZ  repeat397
 	VZEROUPPER
 	RET
 
@@ -9787,7 +9851,7 @@ TEXT ·transposeAVX512(SB), NOSPLIT, $0-40
 	SHLQ $0x02, BX
 	MOVQ squares+0(FP), SI
 
-repeat398:
+repeat403:
 	MOVQ       DX, DI
 	VMOVUPS    (DI), Z0
 	ADDQ       BX, DI
@@ -9919,7 +9983,7 @@ repeat398:
 	ADDQ       CX, AX
 	ADDQ       $0x00000040, DX
 	DECQ       SI
-	JNZ        repeat398
+	JNZ        repeat403
 	VZEROUPPER
 	RET
 
@@ -9937,9 +10001,9 @@ TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done400
+	JLT     done405
 
-while399:
+while404:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VADDPS  Z1, Z0, Z0
@@ -9949,11 +10013,11 @@ while399:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while399
+	JGE     while404
 
-done400:
+done405:
 	CMPQ      AX, $0x00000000
-	JEQ       skip401
+	JEQ       skip406
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -9963,7 +10027,7 @@ done400:
 	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip401:
+skip406:
 	VZEROUPPER
 	RET
 
@@ -9981,9 +10045,9 @@ TEXT ·subtractAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done403
+	JLT     done408
 
-while402:
+while407:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VSUBPS  Z1, Z0, Z0
@@ -9993,11 +10057,11 @@ while402:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while402
+	JGE     while407
 
-done403:
+done408:
 	CMPQ      AX, $0x00000000
-	JEQ       skip404
+	JEQ       skip409
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10007,7 +10071,7 @@ done403:
 	VSUBPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip404:
+skip409:
 	VZEROUPPER
 	RET
 
@@ -10025,9 +10089,9 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done406
+	JLT     done411
 
-while405:
+while410:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VMULPS  Z1, Z0, Z0
@@ -10037,11 +10101,11 @@ while405:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while405
+	JGE     while410
 
-done406:
+done411:
 	CMPQ      AX, $0x00000000
-	JEQ       skip407
+	JEQ       skip412
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10051,7 +10115,7 @@ done406:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip407:
+skip412:
 	VZEROUPPER
 	RET
 
@@ -10069,9 +10133,9 @@ TEXT ·divideAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done409
+	JLT     done414
 
-while408:
+while413:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VDIVPS  Z1, Z0, Z0
@@ -10081,11 +10145,11 @@ while408:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while408
+	JGE     while413
 
-done409:
+done414:
 	CMPQ      AX, $0x00000000
-	JEQ       skip410
+	JEQ       skip415
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10095,7 +10159,7 @@ done409:
 	VDIVPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip410:
+skip415:
 	VZEROUPPER
 	RET
 
@@ -10113,9 +10177,9 @@ TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done412
+	JLT     done417
 
-while411:
+while416:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits80000000<>+0(SB), Z2
@@ -10133,11 +10197,11 @@ while411:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while411
+	JGE          while416
 
-done412:
+done417:
 	CMPQ         AX, $0x00000000
-	JEQ          skip413
+	JEQ          skip418
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -10155,7 +10219,7 @@ done412:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip413:
+skip418:
 	VZEROUPPER
 	RET
 
@@ -10173,9 +10237,9 @@ TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done415
+	JLT     done420
 
-while414:
+while419:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VMINPS  Z0, Z1, Z2
@@ -10187,11 +10251,11 @@ while414:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while414
+	JGE     while419
 
-done415:
+done420:
 	CMPQ      AX, $0x00000000
-	JEQ       skip416
+	JEQ       skip421
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10203,7 +10267,7 @@ done415:
 	VORPS     Z2, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip416:
+skip421:
 	VZEROUPPER
 	RET
 
@@ -10217,9 +10281,9 @@ TEXT ·negativeAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done418
+	JLT     done423
 
-while417:
+while422:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
@@ -10228,11 +10292,11 @@ while417:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while417
+	JGE          while422
 
-done418:
+done423:
 	CMPQ         AX, $0x00000000
-	JEQ          skip419
+	JEQ          skip424
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10242,7 +10306,7 @@ done418:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip419:
+skip424:
 	VZEROUPPER
 	RET
 
@@ -10256,9 +10320,9 @@ TEXT ·absAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done421
+	JLT     done426
 
-while420:
+while425:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -10267,11 +10331,11 @@ while420:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while420
+	JGE          while425
 
-done421:
+done426:
 	CMPQ         AX, $0x00000000
-	JEQ          skip422
+	JEQ          skip427
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10281,7 +10345,7 @@ done421:
 	VANDPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip422:
+skip427:
 	VZEROUPPER
 	RET
 
@@ -10295,9 +10359,9 @@ TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done424
+	JLT     done429
 
-while423:
+while428:
 	VMOVUPS (DX), Z0
 	VSQRTPS Z0, Z0
 	VMOVUPS Z0, (CX)
@@ -10305,11 +10369,11 @@ while423:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while423
+	JGE     while428
 
-done424:
+done429:
 	CMPQ      AX, $0x00000000
-	JEQ       skip425
+	JEQ       skip430
 	XORL      BX, BX
 	BTSQ      AX, BX
 	DECQ      BX
@@ -10318,7 +10382,7 @@ done424:
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip425:
+skip430:
 	VZEROUPPER
 	RET
 
@@ -10332,9 +10396,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done427
+	JLT     done432
 
-while426:
+while431:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z1
@@ -10375,11 +10439,11 @@ while426:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while426
+	JGE          while431
 
-done427:
+done432:
 	CMPQ         AX, $0x00000000
-	JEQ          skip428
+	JEQ          skip433
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10421,7 +10485,7 @@ done427:
 	VSCALEFPS    Z2, Z3, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip428:
+skip433:
 	VZEROUPPER
 	RET
 
@@ -10435,9 +10499,9 @@ TEXT ·logAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done430
+	JLT     done435
 
-while429:
+while434:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00800000<>+0(SB), Z1
 	VCMPPS       $0x11, Z1, Z0, K1
@@ -10499,11 +10563,11 @@ while429:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while429
+	JGE          while434
 
-done430:
+done435:
 	CMPQ         AX, $0x00000000
-	JEQ          skip431
+	JEQ          skip436
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10566,7 +10630,7 @@ done430:
 	VBLENDMPS    Z0, Z10, K2, Z11
 	VMOVUPS      Z11, K1, (CX)
 
-skip431:
+skip436:
 	VZEROUPPER
 	RET
 
@@ -10579,78 +10643,266 @@ TEXT ·tanhAVX512(SB), NOSPLIT, $0-48
 	MOVQ    a_len+32(FP), BX
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
-	CMPQ    AX, $0x00000010
-	JLT     done433
+	CMPQ    AX, $0x00000030
+	JLT     done438
 
-while432:
+while437:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VBROADCASTSS bits7fffffff<>+0(SB), Z3
+	VBROADCASTSS bits7fffffff<>+0(SB), Z4
+	VBROADCASTSS bits7fffffff<>+0(SB), Z5
+	VANDPS       Z3, Z0, Z3
+	VANDPS       Z4, Z1, Z4
+	VANDPS       Z5, Z2, Z5
+	VBROADCASTSS bits41200000<>+0(SB), Z11
+	VBROADCASTSS bits41200000<>+0(SB), Z12
+	VBROADCASTSS bits41200000<>+0(SB), Z13
+	VMINPS       Z3, Z11, Z3
+	VMINPS       Z4, Z12, Z4
+	VMINPS       Z5, Z13, Z5
+	VADDPS       Z3, Z3, Z11
+	VADDPS       Z4, Z4, Z12
+	VADDPS       Z5, Z5, Z13
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z14
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z15
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z16
+	VBROADCASTSS bits4b400000<>+0(SB), Z17
+	VBROADCASTSS bits4b400000<>+0(SB), Z18
+	VBROADCASTSS bits4b400000<>+0(SB), Z19
+	VMOVAPS      Z17, Z17
+	VMOVAPS      Z18, Z18
+	VMOVAPS      Z19, Z19
+	VFMADD231PS  Z11, Z14, Z17
+	VBROADCASTSS bits4b400000<>+0(SB), Z14
+	VFMADD231PS  Z12, Z15, Z18
+	VBROADCASTSS bits4b400000<>+0(SB), Z15
+	VFMADD231PS  Z13, Z16, Z19
+	VBROADCASTSS bits4b400000<>+0(SB), Z16
+	VSUBPS       Z14, Z17, Z14
+	VSUBPS       Z15, Z18, Z15
+	VSUBPS       Z16, Z19, Z16
+	VBROADCASTSS bits3f317218<>+0(SB), Z17
+	VBROADCASTSS bits3f317218<>+0(SB), Z18
+	VBROADCASTSS bits3f317218<>+0(SB), Z19
+	VMOVAPS      Z11, Z11
+	VMOVAPS      Z12, Z12
+	VMOVAPS      Z13, Z13
+	VFNMADD231PS Z14, Z17, Z11
+	VBROADCASTSS bitsb102e308<>+0(SB), Z17
+	VFNMADD231PS Z15, Z18, Z12
+	VBROADCASTSS bitsb102e308<>+0(SB), Z18
+	VFNMADD231PS Z16, Z19, Z13
+	VBROADCASTSS bitsb102e308<>+0(SB), Z19
+	VMOVAPS      Z11, Z11
+	VMOVAPS      Z12, Z12
+	VMOVAPS      Z13, Z13
+	VFNMADD231PS Z14, Z17, Z11
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z17
+	VFNMADD231PS Z15, Z18, Z12
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z18
+	VFNMADD231PS Z16, Z19, Z13
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z19
+	VBROADCASTSS bits3c090660<>+0(SB), Z20
+	VBROADCASTSS bits3c090660<>+0(SB), Z21
+	VBROADCASTSS bits3c090660<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3f000000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3f000000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3f000000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z11
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z12
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z13
+	VBROADCASTSS bits40000000<>+0(SB), Z20
+	VBROADCASTSS bits40000000<>+0(SB), Z21
+	VBROADCASTSS bits40000000<>+0(SB), Z22
+	VSCALEFPS    Z14, Z17, Z14
+	VSCALEFPS    Z15, Z18, Z15
+	VSCALEFPS    Z16, Z19, Z16
+	VBROADCASTSS bits3f800000<>+0(SB), Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z19
+	VADDPS       Z17, Z14, Z14
+	VADDPS       Z18, Z15, Z15
+	VADDPS       Z19, Z16, Z16
+	VDIVPS       Z14, Z20, Z14
+	VDIVPS       Z15, Z21, Z15
+	VDIVPS       Z16, Z22, Z16
+	VSUBPS       Z14, Z11, Z11
+	VSUBPS       Z15, Z12, Z12
+	VSUBPS       Z16, Z13, Z13
+	VBROADCASTSS bits3f200000<>+0(SB), Z14
+	VBROADCASTSS bits3f200000<>+0(SB), Z15
+	VBROADCASTSS bits3f200000<>+0(SB), Z16
+	VCMPPS       $0x11, Z14, Z3, K1
+	VMULPS       Z3, Z3, Z14
+	VCMPPS       $0x11, Z15, Z4, K2
+	VMULPS       Z4, Z4, Z15
+	VCMPPS       $0x11, Z16, Z5, K3
+	VMULPS       Z5, Z5, Z16
+	VBROADCASTSS bitsbbb95f7d<>+0(SB), Z17
+	VBROADCASTSS bitsbbb95f7d<>+0(SB), Z18
+	VBROADCASTSS bitsbbb95f7d<>+0(SB), Z19
+	VBROADCASTSS bits3ca8a891<>+0(SB), Z20
+	VBROADCASTSS bits3ca8a891<>+0(SB), Z21
+	VBROADCASTSS bits3ca8a891<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bitsbd5c099e<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bitsbd5c099e<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bitsbd5c099e<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3e0882b7<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3e0882b7<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3e0882b7<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bitsbeaaaa92<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bitsbeaaaa92<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bitsbeaaaa92<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bitsb188a882<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bitsb188a882<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bitsb188a882<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VMOVAPS      Z3, Z14
+	VFMADD213PS  Z21, Z15, Z18
+	VMOVAPS      Z4, Z15
+	VFMADD213PS  Z22, Z16, Z19
+	VMOVAPS      Z5, Z16
+	VFMADD231PS  Z3, Z17, Z14
+	VBLENDMPS    Z14, Z11, K1, Z6
+	VFMADD231PS  Z4, Z18, Z15
+	VBLENDMPS    Z15, Z12, K2, Z7
+	VFMADD231PS  Z5, Z19, Z16
+	VBLENDMPS    Z16, Z13, K3, Z8
+	VBROADCASTSS bits80000000<>+0(SB), Z3
+	VBROADCASTSS bits80000000<>+0(SB), Z4
+	VBROADCASTSS bits80000000<>+0(SB), Z5
+	VANDPS       Z3, Z0, Z0
+	VANDPS       Z4, Z1, Z1
+	VANDPS       Z5, Z2, Z2
+	VXORPS       Z0, Z6, Z0
+	VXORPS       Z1, Z7, Z1
+	VXORPS       Z2, Z8, Z2
+	VMOVUPS      Z0, (CX)
+	VMOVUPS      Z1, 64(CX)
+	VMOVUPS      Z2, 128(CX)
+	ADDQ         $0x000000c0, CX
+	ADDQ         $0x000000c0, DX
+	SUBQ         $0x00000030, AX
+	CMPQ         AX, $0x00000030
+	JGE          while437
+
+done438:
+	CMPQ AX, $0x00000010
+	JLT  done440
+
+while439:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
-	VBROADCASTSS bits41200000<>+0(SB), Z4
-	VMINPS       Z1, Z4, Z1
-	VADDPS       Z1, Z1, Z4
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z5
-	VBROADCASTSS bits4b400000<>+0(SB), Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z4, Z5, Z6
-	VBROADCASTSS bits4b400000<>+0(SB), Z5
-	VSUBPS       Z5, Z6, Z5
-	VBROADCASTSS bits3f317218<>+0(SB), Z6
+	VBROADCASTSS bits41200000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VADDPS       Z1, Z1, Z2
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z3
+	VBROADCASTSS bits4b400000<>+0(SB), Z4
 	VMOVAPS      Z4, Z4
-	VFNMADD231PS Z5, Z6, Z4
-	VBROADCASTSS bitsb102e308<>+0(SB), Z6
-	VMOVAPS      Z4, Z4
-	VFNMADD231PS Z5, Z6, Z4
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z6
-	VBROADCASTSS bits3c090660<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3f000000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
+	VFMADD231PS  Z2, Z3, Z4
+	VBROADCASTSS bits4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z4, Z3
+	VBROADCASTSS bits3f317218<>+0(SB), Z4
+	VMOVAPS      Z2, Z2
+	VFNMADD231PS Z3, Z4, Z2
+	VBROADCASTSS bitsb102e308<>+0(SB), Z4
+	VMOVAPS      Z2, Z2
+	VFNMADD231PS Z3, Z4, Z2
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z4
+	VBROADCASTSS bits3c090660<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f000000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VBROADCASTSS bits40000000<>+0(SB), Z5
+	VSCALEFPS    Z3, Z4, Z3
 	VBROADCASTSS bits3f800000<>+0(SB), Z4
-	VBROADCASTSS bits40000000<>+0(SB), Z7
-	VSCALEFPS    Z5, Z6, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VADDPS       Z6, Z5, Z5
-	VDIVPS       Z5, Z7, Z5
-	VSUBPS       Z5, Z4, Z4
-	VBROADCASTSS bits3f200000<>+0(SB), Z5
-	VCMPPS       $0x11, Z5, Z1, K1
-	VMULPS       Z1, Z1, Z5
-	VBROADCASTSS bitsbbb95f7d<>+0(SB), Z6
-	VBROADCASTSS bits3ca8a891<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbd5c099e<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3e0882b7<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbeaaaa92<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsb188a882<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VMOVAPS      Z1, Z5
-	VFMADD231PS  Z1, Z6, Z5
-	VBLENDMPS    Z5, Z4, K1, Z2
+	VADDPS       Z4, Z3, Z3
+	VDIVPS       Z3, Z5, Z3
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS bits3f200000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z1, K1
+	VMULPS       Z1, Z1, Z3
+	VBROADCASTSS bitsbbb95f7d<>+0(SB), Z4
+	VBROADCASTSS bits3ca8a891<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbd5c099e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e0882b7<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbeaaaa92<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsb188a882<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VMOVAPS      Z1, Z3
+	VFMADD231PS  Z1, Z4, Z3
+	VBLENDMPS    Z3, Z2, K1, Z9
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VXORPS       Z0, Z2, Z0
+	VXORPS       Z0, Z9, Z0
 	VMOVUPS      Z0, (CX)
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while432
+	JGE          while439
 
-done433:
+done440:
 	CMPQ         AX, $0x00000000
-	JEQ          skip434
+	JEQ          skip441
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10661,61 +10913,61 @@ done433:
 	VBROADCASTSS bits41200000<>+0(SB), Z2
 	VMINPS       Z1, Z2, Z1
 	VADDPS       Z1, Z1, Z2
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z4
-	VBROADCASTSS bits4b400000<>+0(SB), Z5
-	VMOVAPS      Z5, Z5
-	VFMADD231PS  Z2, Z4, Z5
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z3
 	VBROADCASTSS bits4b400000<>+0(SB), Z4
-	VSUBPS       Z4, Z5, Z4
-	VBROADCASTSS bits3f317218<>+0(SB), Z5
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z2, Z3, Z4
+	VBROADCASTSS bits4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z4, Z3
+	VBROADCASTSS bits3f317218<>+0(SB), Z4
 	VMOVAPS      Z2, Z2
-	VFNMADD231PS Z4, Z5, Z2
-	VBROADCASTSS bitsb102e308<>+0(SB), Z5
+	VFNMADD231PS Z3, Z4, Z2
+	VBROADCASTSS bitsb102e308<>+0(SB), Z4
 	VMOVAPS      Z2, Z2
-	VFNMADD231PS Z4, Z5, Z2
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
-	VBROADCASTSS bits3c090660<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3f000000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z2
-	VBROADCASTSS bits40000000<>+0(SB), Z6
-	VSCALEFPS    Z4, Z5, Z4
+	VFNMADD231PS Z3, Z4, Z2
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z4
+	VBROADCASTSS bits3c090660<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f000000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
 	VBROADCASTSS bits3f800000<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VDIVPS       Z4, Z6, Z4
-	VSUBPS       Z4, Z2, Z2
-	VBROADCASTSS bits3f200000<>+0(SB), Z4
-	VCMPPS       $0x11, Z4, Z1, K2
-	VMULPS       Z1, Z1, Z4
-	VBROADCASTSS bitsbbb95f7d<>+0(SB), Z5
-	VBROADCASTSS bits3ca8a891<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsbd5c099e<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3e0882b7<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsbeaaaa92<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsb188a882<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VMOVAPS      Z1, Z4
-	VFMADD231PS  Z1, Z5, Z4
-	VBLENDMPS    Z4, Z2, K2, Z3
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VBROADCASTSS bits40000000<>+0(SB), Z5
+	VSCALEFPS    Z3, Z4, Z3
+	VBROADCASTSS bits3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VDIVPS       Z3, Z5, Z3
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS bits3f200000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z1, K2
+	VMULPS       Z1, Z1, Z3
+	VBROADCASTSS bitsbbb95f7d<>+0(SB), Z4
+	VBROADCASTSS bits3ca8a891<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbd5c099e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e0882b7<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbeaaaa92<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsb188a882<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VMOVAPS      Z1, Z3
+	VFMADD231PS  Z1, Z4, Z3
+	VBLENDMPS    Z3, Z2, K2, Z10
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VXORPS       Z0, Z3, Z0
+	VXORPS       Z0, Z10, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip434:
+skip441:
 	VZEROUPPER
 	RET
 
@@ -10729,9 +10981,9 @@ TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done436
+	JLT     done443
 
-while435:
+while442:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z1
@@ -10780,11 +11032,11 @@ while435:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while435
+	JGE          while442
 
-done436:
+done443:
 	CMPQ         AX, $0x00000000
-	JEQ          skip437
+	JEQ          skip444
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10834,7 +11086,7 @@ done436:
 	VDIVPS       Z0, Z5, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip437:
+skip444:
 	VZEROUPPER
 	RET
 
@@ -10847,94 +11099,330 @@ TEXT ·erfAVX512(SB), NOSPLIT, $0-48
 	MOVQ    a_len+32(FP), BX
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
-	CMPQ    AX, $0x00000010
-	JLT     done439
+	CMPQ    AX, $0x00000030
+	JLT     done446
 
-while438:
+while445:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VBROADCASTSS bits7fffffff<>+0(SB), Z3
+	VBROADCASTSS bits7fffffff<>+0(SB), Z4
+	VBROADCASTSS bits7fffffff<>+0(SB), Z5
+	VANDPS       Z3, Z0, Z3
+	VANDPS       Z4, Z1, Z4
+	VANDPS       Z5, Z2, Z5
+	VBROADCASTSS bits40800000<>+0(SB), Z11
+	VBROADCASTSS bits40800000<>+0(SB), Z12
+	VBROADCASTSS bits40800000<>+0(SB), Z13
+	VMINPS       Z3, Z11, Z3
+	VMINPS       Z4, Z12, Z4
+	VMINPS       Z5, Z13, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z11
+	VBROADCASTSS bits3f800000<>+0(SB), Z12
+	VBROADCASTSS bits3f800000<>+0(SB), Z13
+	VSUBPS       Z11, Z3, Z11
+	VSUBPS       Z12, Z4, Z12
+	VSUBPS       Z13, Z5, Z13
+	VBROADCASTSS bits35dbbc18<>+0(SB), Z14
+	VBROADCASTSS bits35dbbc18<>+0(SB), Z15
+	VBROADCASTSS bits35dbbc18<>+0(SB), Z16
+	VBROADCASTSS bitsb80a3f6c<>+0(SB), Z17
+	VBROADCASTSS bitsb80a3f6c<>+0(SB), Z18
+	VBROADCASTSS bitsb80a3f6c<>+0(SB), Z19
+	VFMADD213PS  Z17, Z11, Z14
+	VBROADCASTSS bits39a7e5d4<>+0(SB), Z17
+	VFMADD213PS  Z18, Z12, Z15
+	VBROADCASTSS bits39a7e5d4<>+0(SB), Z18
+	VFMADD213PS  Z19, Z13, Z16
+	VBROADCASTSS bits39a7e5d4<>+0(SB), Z19
+	VFMADD213PS  Z17, Z11, Z14
+	VBROADCASTSS bitsbb06a173<>+0(SB), Z17
+	VFMADD213PS  Z18, Z12, Z15
+	VBROADCASTSS bitsbb06a173<>+0(SB), Z18
+	VFMADD213PS  Z19, Z13, Z16
+	VBROADCASTSS bitsbb06a173<>+0(SB), Z19
+	VFMADD213PS  Z17, Z11, Z14
+	VBROADCASTSS bits3c251d64<>+0(SB), Z17
+	VFMADD213PS  Z18, Z12, Z15
+	VBROADCASTSS bits3c251d64<>+0(SB), Z18
+	VFMADD213PS  Z19, Z13, Z16
+	VBROADCASTSS bits3c251d64<>+0(SB), Z19
+	VFMADD213PS  Z17, Z11, Z14
+	VBROADCASTSS bitsbd2a4b53<>+0(SB), Z17
+	VFMADD213PS  Z18, Z12, Z15
+	VBROADCASTSS bitsbd2a4b53<>+0(SB), Z18
+	VFMADD213PS  Z19, Z13, Z16
+	VBROADCASTSS bitsbd2a4b53<>+0(SB), Z19
+	VFMADD213PS  Z17, Z11, Z14
+	VBROADCASTSS bitsbf57d5b6<>+0(SB), Z17
+	VFMADD213PS  Z18, Z12, Z15
+	VBROADCASTSS bitsbf57d5b6<>+0(SB), Z18
+	VFMADD213PS  Z19, Z13, Z16
+	VBROADCASTSS bitsbf57d5b6<>+0(SB), Z19
+	VFMADD213PS  Z17, Z11, Z14
+	VBROADCASTSS bitsc028e4d9<>+0(SB), Z17
+	VFMADD213PS  Z18, Z12, Z15
+	VBROADCASTSS bitsc028e4d9<>+0(SB), Z18
+	VFMADD213PS  Z19, Z13, Z16
+	VBROADCASTSS bitsc028e4d9<>+0(SB), Z19
+	VFMADD213PS  Z17, Z11, Z14
+	VBROADCASTSS bitsbfecbfe0<>+0(SB), Z17
+	VFMADD213PS  Z18, Z12, Z15
+	VBROADCASTSS bitsbfecbfe0<>+0(SB), Z18
+	VFMADD213PS  Z19, Z13, Z16
+	VBROADCASTSS bitsbfecbfe0<>+0(SB), Z19
+	VFMADD213PS  Z17, Z11, Z14
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z11
+	VFMADD213PS  Z18, Z12, Z15
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z12
+	VFMADD213PS  Z19, Z13, Z16
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z13
+	VBROADCASTSS bits4b400000<>+0(SB), Z17
+	VBROADCASTSS bits4b400000<>+0(SB), Z18
+	VBROADCASTSS bits4b400000<>+0(SB), Z19
+	VMOVAPS      Z17, Z17
+	VMOVAPS      Z18, Z18
+	VMOVAPS      Z19, Z19
+	VFMADD231PS  Z14, Z11, Z17
+	VBROADCASTSS bits4b400000<>+0(SB), Z11
+	VFMADD231PS  Z15, Z12, Z18
+	VBROADCASTSS bits4b400000<>+0(SB), Z12
+	VFMADD231PS  Z16, Z13, Z19
+	VBROADCASTSS bits4b400000<>+0(SB), Z13
+	VSUBPS       Z11, Z17, Z11
+	VSUBPS       Z12, Z18, Z12
+	VSUBPS       Z13, Z19, Z13
+	VBROADCASTSS bits3f317218<>+0(SB), Z17
+	VBROADCASTSS bits3f317218<>+0(SB), Z18
+	VBROADCASTSS bits3f317218<>+0(SB), Z19
+	VMOVAPS      Z14, Z14
+	VMOVAPS      Z15, Z15
+	VMOVAPS      Z16, Z16
+	VFNMADD231PS Z11, Z17, Z14
+	VBROADCASTSS bitsb102e308<>+0(SB), Z17
+	VFNMADD231PS Z12, Z18, Z15
+	VBROADCASTSS bitsb102e308<>+0(SB), Z18
+	VFNMADD231PS Z13, Z19, Z16
+	VBROADCASTSS bitsb102e308<>+0(SB), Z19
+	VMOVAPS      Z14, Z14
+	VMOVAPS      Z15, Z15
+	VMOVAPS      Z16, Z16
+	VFNMADD231PS Z11, Z17, Z14
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z17
+	VFNMADD231PS Z12, Z18, Z15
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z18
+	VFNMADD231PS Z13, Z19, Z16
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z19
+	VBROADCASTSS bits3c090660<>+0(SB), Z20
+	VBROADCASTSS bits3c090660<>+0(SB), Z21
+	VBROADCASTSS bits3c090660<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3f000000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3f000000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3f000000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z14
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z15
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z16
+	VSCALEFPS    Z11, Z17, Z11
+	VSCALEFPS    Z12, Z18, Z12
+	VSCALEFPS    Z13, Z19, Z13
+	VSUBPS       Z11, Z14, Z11
+	VSUBPS       Z12, Z15, Z12
+	VSUBPS       Z13, Z16, Z13
+	VBROADCASTSS bits3f800000<>+0(SB), Z14
+	VBROADCASTSS bits3f800000<>+0(SB), Z15
+	VBROADCASTSS bits3f800000<>+0(SB), Z16
+	VCMPPS       $0x11, Z14, Z3, K1
+	VMULPS       Z3, Z3, Z14
+	VCMPPS       $0x11, Z15, Z4, K2
+	VMULPS       Z4, Z4, Z15
+	VCMPPS       $0x11, Z16, Z5, K3
+	VMULPS       Z5, Z5, Z16
+	VBROADCASTSS bits38a52b48<>+0(SB), Z17
+	VBROADCASTSS bits38a52b48<>+0(SB), Z18
+	VBROADCASTSS bits38a52b48<>+0(SB), Z19
+	VBROADCASTSS bitsba522844<>+0(SB), Z20
+	VBROADCASTSS bitsba522844<>+0(SB), Z21
+	VBROADCASTSS bitsba522844<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3baa0938<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3baa0938<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3baa0938<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bitsbcdbfd5d<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bitsbcdbfd5d<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bitsbcdbfd5d<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3de71688<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3de71688<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3de71688<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bitsbec0939f<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bitsbec0939f<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bitsbec0939f<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3e0375d4<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3e0375d4<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3e0375d4<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VMOVAPS      Z3, Z14
+	VFMADD213PS  Z21, Z15, Z18
+	VMOVAPS      Z4, Z15
+	VFMADD213PS  Z22, Z16, Z19
+	VMOVAPS      Z5, Z16
+	VFMADD231PS  Z3, Z17, Z14
+	VBLENDMPS    Z14, Z11, K1, Z6
+	VFMADD231PS  Z4, Z18, Z15
+	VBLENDMPS    Z15, Z12, K2, Z7
+	VFMADD231PS  Z5, Z19, Z16
+	VBLENDMPS    Z16, Z13, K3, Z8
+	VBROADCASTSS bits80000000<>+0(SB), Z3
+	VBROADCASTSS bits80000000<>+0(SB), Z4
+	VBROADCASTSS bits80000000<>+0(SB), Z5
+	VANDPS       Z3, Z0, Z0
+	VANDPS       Z4, Z1, Z1
+	VANDPS       Z5, Z2, Z2
+	VXORPS       Z0, Z6, Z0
+	VXORPS       Z1, Z7, Z1
+	VXORPS       Z2, Z8, Z2
+	VMOVUPS      Z0, (CX)
+	VMOVUPS      Z1, 64(CX)
+	VMOVUPS      Z2, 128(CX)
+	ADDQ         $0x000000c0, CX
+	ADDQ         $0x000000c0, DX
+	SUBQ         $0x00000030, AX
+	CMPQ         AX, $0x00000030
+	JGE          while445
+
+done446:
+	CMPQ AX, $0x00000010
+	JLT  done448
+
+while447:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
-	VBROADCASTSS bits40800000<>+0(SB), Z4
-	VMINPS       Z1, Z4, Z1
-	VBROADCASTSS bits3f800000<>+0(SB), Z4
-	VSUBPS       Z4, Z1, Z4
-	VBROADCASTSS bits35dbbc18<>+0(SB), Z5
-	VBROADCASTSS bitsb80a3f6c<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits39a7e5d4<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsbb06a173<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3c251d64<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsbd2a4b53<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsbf57d5b6<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsc028e4d9<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsbfecbfe0<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z4
-	VBROADCASTSS bits4b400000<>+0(SB), Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z5, Z4, Z6
+	VBROADCASTSS bits40800000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VSUBPS       Z2, Z1, Z2
+	VBROADCASTSS bits35dbbc18<>+0(SB), Z3
+	VBROADCASTSS bitsb80a3f6c<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bits39a7e5d4<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsbb06a173<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bits3c251d64<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsbd2a4b53<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsbf57d5b6<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsc028e4d9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsbfecbfe0<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z2
 	VBROADCASTSS bits4b400000<>+0(SB), Z4
-	VSUBPS       Z4, Z6, Z4
-	VBROADCASTSS bits3f317218<>+0(SB), Z6
-	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z4, Z6, Z5
-	VBROADCASTSS bitsb102e308<>+0(SB), Z6
-	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z4, Z6, Z5
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z6
-	VBROADCASTSS bits3c090660<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f000000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z3, Z2, Z4
+	VBROADCASTSS bits4b400000<>+0(SB), Z2
+	VSUBPS       Z2, Z4, Z2
+	VBROADCASTSS bits3f317218<>+0(SB), Z4
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z2, Z4, Z3
+	VBROADCASTSS bitsb102e308<>+0(SB), Z4
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z2, Z4, Z3
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z4
+	VBROADCASTSS bits3c090660<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f000000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
 	VBROADCASTSS bits3f800000<>+0(SB), Z5
-	VSCALEFPS    Z4, Z6, Z4
-	VSUBPS       Z4, Z5, Z4
+	VFMADD213PS  Z5, Z3, Z4
 	VBROADCASTSS bits3f800000<>+0(SB), Z5
-	VCMPPS       $0x11, Z5, Z1, K1
-	VMULPS       Z1, Z1, Z5
-	VBROADCASTSS bits38a52b48<>+0(SB), Z6
-	VBROADCASTSS bitsba522844<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3baa0938<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbcdbfd5d<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3de71688<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbec0939f<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3e0375d4<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VMOVAPS      Z1, Z5
-	VFMADD231PS  Z1, Z6, Z5
-	VBLENDMPS    Z5, Z4, K1, Z2
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z3
+	VSCALEFPS    Z2, Z4, Z2
+	VSUBPS       Z2, Z3, Z2
+	VBROADCASTSS bits3f800000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z1, K1
+	VMULPS       Z1, Z1, Z3
+	VBROADCASTSS bits38a52b48<>+0(SB), Z4
+	VBROADCASTSS bitsba522844<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3baa0938<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbcdbfd5d<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3de71688<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbec0939f<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e0375d4<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VMOVAPS      Z1, Z3
+	VFMADD231PS  Z1, Z4, Z3
+	VBLENDMPS    Z3, Z2, K1, Z9
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VXORPS       Z0, Z2, Z0
+	VXORPS       Z0, Z9, Z0
 	VMOVUPS      Z0, (CX)
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while438
+	JGE          while447
 
-done439:
+done448:
 	CMPQ         AX, $0x00000000
-	JEQ          skip440
+	JEQ          skip449
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10946,76 +11434,76 @@ done439:
 	VMINPS       Z1, Z2, Z1
 	VBROADCASTSS bits3f800000<>+0(SB), Z2
 	VSUBPS       Z2, Z1, Z2
-	VBROADCASTSS bits35dbbc18<>+0(SB), Z4
-	VBROADCASTSS bitsb80a3f6c<>+0(SB), Z5
-	VFMADD213PS  Z5, Z2, Z4
-	VBROADCASTSS bits39a7e5d4<>+0(SB), Z5
-	VFMADD213PS  Z5, Z2, Z4
-	VBROADCASTSS bitsbb06a173<>+0(SB), Z5
-	VFMADD213PS  Z5, Z2, Z4
-	VBROADCASTSS bits3c251d64<>+0(SB), Z5
-	VFMADD213PS  Z5, Z2, Z4
-	VBROADCASTSS bitsbd2a4b53<>+0(SB), Z5
-	VFMADD213PS  Z5, Z2, Z4
-	VBROADCASTSS bitsbf57d5b6<>+0(SB), Z5
-	VFMADD213PS  Z5, Z2, Z4
-	VBROADCASTSS bitsc028e4d9<>+0(SB), Z5
-	VFMADD213PS  Z5, Z2, Z4
-	VBROADCASTSS bitsbfecbfe0<>+0(SB), Z5
-	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits35dbbc18<>+0(SB), Z3
+	VBROADCASTSS bitsb80a3f6c<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bits39a7e5d4<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsbb06a173<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bits3c251d64<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsbd2a4b53<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsbf57d5b6<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsc028e4d9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS bitsbfecbfe0<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
 	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z2
-	VBROADCASTSS bits4b400000<>+0(SB), Z5
-	VMOVAPS      Z5, Z5
-	VFMADD231PS  Z4, Z2, Z5
+	VBROADCASTSS bits4b400000<>+0(SB), Z4
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z3, Z2, Z4
 	VBROADCASTSS bits4b400000<>+0(SB), Z2
-	VSUBPS       Z2, Z5, Z2
-	VBROADCASTSS bits3f317218<>+0(SB), Z5
-	VMOVAPS      Z4, Z4
-	VFNMADD231PS Z2, Z5, Z4
-	VBROADCASTSS bitsb102e308<>+0(SB), Z5
-	VMOVAPS      Z4, Z4
-	VFNMADD231PS Z2, Z5, Z4
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
-	VBROADCASTSS bits3c090660<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3f000000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z4
-	VSCALEFPS    Z2, Z5, Z2
 	VSUBPS       Z2, Z4, Z2
-	VBROADCASTSS bits3f800000<>+0(SB), Z4
-	VCMPPS       $0x11, Z4, Z1, K2
-	VMULPS       Z1, Z1, Z4
-	VBROADCASTSS bits38a52b48<>+0(SB), Z5
-	VBROADCASTSS bitsba522844<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3baa0938<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsbcdbfd5d<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3de71688<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bitsbec0939f<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3e0375d4<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VMOVAPS      Z1, Z4
-	VFMADD231PS  Z1, Z5, Z4
-	VBLENDMPS    Z4, Z2, K2, Z3
+	VBROADCASTSS bits3f317218<>+0(SB), Z4
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z2, Z4, Z3
+	VBROADCASTSS bitsb102e308<>+0(SB), Z4
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z2, Z4, Z3
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z4
+	VBROADCASTSS bits3c090660<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f000000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z3
+	VSCALEFPS    Z2, Z4, Z2
+	VSUBPS       Z2, Z3, Z2
+	VBROADCASTSS bits3f800000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z1, K2
+	VMULPS       Z1, Z1, Z3
+	VBROADCASTSS bits38a52b48<>+0(SB), Z4
+	VBROADCASTSS bitsba522844<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3baa0938<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbcdbfd5d<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3de71688<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbec0939f<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e0375d4<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VMOVAPS      Z1, Z3
+	VFMADD231PS  Z1, Z4, Z3
+	VBLENDMPS    Z3, Z2, K2, Z10
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VXORPS       Z0, Z3, Z0
+	VXORPS       Z0, Z10, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip440:
+skip449:
 	VZEROUPPER
 	RET
 
@@ -11029,9 +11517,9 @@ TEXT ·reluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done442
+	JLT     done451
 
-while441:
+while450:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VCMPPS       $0x12, Z1, Z0, K1
@@ -11042,11 +11530,11 @@ while441:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while441
+	JGE          while450
 
-done442:
+done451:
 	CMPQ         AX, $0x00000000
-	JEQ          skip443
+	JEQ          skip452
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11058,7 +11546,7 @@ done442:
 	VBLENDMPS    Z1, Z0, K2, Z3
 	VMOVUPS      Z3, K1, (CX)
 
-skip443:
+skip452:
 	VZEROUPPER
 	RET
 
@@ -11071,94 +11559,330 @@ TEXT ·geluAVX512(SB), NOSPLIT, $0-48
 	MOVQ    a_len+32(FP), BX
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
-	CMPQ    AX, $0x00000010
-	JLT     done445
+	CMPQ    AX, $0x00000030
+	JLT     done454
 
-while444:
+while453:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VBROADCASTSS bits7fffffff<>+0(SB), Z3
+	VBROADCASTSS bits7fffffff<>+0(SB), Z4
+	VBROADCASTSS bits7fffffff<>+0(SB), Z5
+	VANDPS       Z3, Z0, Z3
+	VANDPS       Z4, Z1, Z4
+	VANDPS       Z5, Z2, Z5
+	VBROADCASTSS bits41800000<>+0(SB), Z11
+	VBROADCASTSS bits41800000<>+0(SB), Z12
+	VBROADCASTSS bits41800000<>+0(SB), Z13
+	VMINPS       Z3, Z11, Z3
+	VMINPS       Z4, Z12, Z4
+	VMINPS       Z5, Z13, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z11
+	VBROADCASTSS bits3f800000<>+0(SB), Z12
+	VBROADCASTSS bits3f800000<>+0(SB), Z13
+	VBROADCASTSS bits40000000<>+0(SB), Z14
+	VBROADCASTSS bits40000000<>+0(SB), Z15
+	VBROADCASTSS bits40000000<>+0(SB), Z16
+	VADDPS       Z14, Z3, Z14
+	VADDPS       Z15, Z4, Z15
+	VADDPS       Z16, Z5, Z16
+	VDIVPS       Z14, Z11, Z11
+	VDIVPS       Z15, Z12, Z12
+	VDIVPS       Z16, Z13, Z13
+	VBROADCASTSS bits3f000000<>+0(SB), Z14
+	VBROADCASTSS bits3f000000<>+0(SB), Z15
+	VBROADCASTSS bits3f000000<>+0(SB), Z16
+	VBROADCASTSS bits40000000<>+0(SB), Z17
+	VBROADCASTSS bits40000000<>+0(SB), Z18
+	VBROADCASTSS bits40000000<>+0(SB), Z19
+	VMOVAPS      Z14, Z14
+	VMOVAPS      Z15, Z15
+	VMOVAPS      Z16, Z16
+	VFNMADD231PS Z17, Z11, Z14
+	VBROADCASTSS bitsbd898f2c<>+0(SB), Z17
+	VFNMADD231PS Z18, Z12, Z15
+	VBROADCASTSS bitsbd898f2c<>+0(SB), Z18
+	VFNMADD231PS Z19, Z13, Z16
+	VBROADCASTSS bitsbd898f2c<>+0(SB), Z19
+	VBROADCASTSS bits3ca059dd<>+0(SB), Z20
+	VBROADCASTSS bits3ca059dd<>+0(SB), Z21
+	VBROADCASTSS bits3ca059dd<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3e385526<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3e385526<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3e385526<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3de465da<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3de465da<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3de465da<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bitsbe5d0080<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bitsbe5d0080<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bitsbe5d0080<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bitsbbff6722<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bitsbbff6722<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bitsbbff6722<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3e9667eb<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3e9667eb<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3e9667eb<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3debeb71<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3debeb71<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3debeb71<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bitsbf29adda<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bitsbf29adda<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bitsbf29adda<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3f2c22ee<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3f2c22ee<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3f2c22ee<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VMULPS       Z17, Z11, Z11
+	VFMADD213PS  Z21, Z15, Z18
+	VMULPS       Z18, Z12, Z12
+	VFMADD213PS  Z22, Z16, Z19
+	VMULPS       Z19, Z13, Z13
+	VBROADCASTSS bitsbf000000<>+0(SB), Z14
+	VBROADCASTSS bitsbf000000<>+0(SB), Z15
+	VBROADCASTSS bitsbf000000<>+0(SB), Z16
+	VMULPS       Z14, Z3, Z14
+	VMULPS       Z15, Z4, Z15
+	VMULPS       Z16, Z5, Z16
+	VMULPS       Z14, Z3, Z17
+	VMULPS       Z15, Z4, Z18
+	VMULPS       Z16, Z5, Z19
+	VMOVAPS      Z17, Z20
+	VMOVAPS      Z18, Z21
+	VMOVAPS      Z19, Z22
+	VFMSUB231PS  Z3, Z14, Z20
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z14
+	VFMSUB231PS  Z4, Z15, Z21
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z15
+	VFMSUB231PS  Z5, Z16, Z22
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z16
+	VBROADCASTSS bits4b400000<>+0(SB), Z23
+	VBROADCASTSS bits4b400000<>+0(SB), Z24
+	VBROADCASTSS bits4b400000<>+0(SB), Z25
+	VMOVAPS      Z23, Z23
+	VMOVAPS      Z24, Z24
+	VMOVAPS      Z25, Z25
+	VFMADD231PS  Z17, Z14, Z23
+	VBROADCASTSS bits4b400000<>+0(SB), Z14
+	VFMADD231PS  Z18, Z15, Z24
+	VBROADCASTSS bits4b400000<>+0(SB), Z15
+	VFMADD231PS  Z19, Z16, Z25
+	VBROADCASTSS bits4b400000<>+0(SB), Z16
+	VSUBPS       Z14, Z23, Z14
+	VSUBPS       Z15, Z24, Z15
+	VSUBPS       Z16, Z25, Z16
+	VBROADCASTSS bits3f317218<>+0(SB), Z23
+	VBROADCASTSS bits3f317218<>+0(SB), Z24
+	VBROADCASTSS bits3f317218<>+0(SB), Z25
+	VMOVAPS      Z17, Z17
+	VMOVAPS      Z18, Z18
+	VMOVAPS      Z19, Z19
+	VFNMADD231PS Z14, Z23, Z17
+	VBROADCASTSS bitsb102e308<>+0(SB), Z23
+	VFNMADD231PS Z15, Z24, Z18
+	VBROADCASTSS bitsb102e308<>+0(SB), Z24
+	VFNMADD231PS Z16, Z25, Z19
+	VBROADCASTSS bitsb102e308<>+0(SB), Z25
+	VMOVAPS      Z17, Z17
+	VMOVAPS      Z18, Z18
+	VMOVAPS      Z19, Z19
+	VFNMADD231PS Z14, Z23, Z17
+	VADDPS       Z20, Z17, Z17
+	VFNMADD231PS Z15, Z24, Z18
+	VADDPS       Z21, Z18, Z18
+	VFNMADD231PS Z16, Z25, Z19
+	VADDPS       Z22, Z19, Z19
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z20
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z21
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z22
+	VBROADCASTSS bits3c090660<>+0(SB), Z23
+	VBROADCASTSS bits3c090660<>+0(SB), Z24
+	VBROADCASTSS bits3c090660<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3f000000<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3f000000<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3f000000<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VMULPS       Z11, Z3, Z3
+	VFMADD213PS  Z24, Z18, Z21
+	VMULPS       Z12, Z4, Z4
+	VFMADD213PS  Z25, Z19, Z22
+	VMULPS       Z13, Z5, Z5
+	VMULPS       Z3, Z20, Z3
+	VMULPS       Z4, Z21, Z4
+	VMULPS       Z5, Z22, Z5
+	VSCALEFPS    Z14, Z3, Z3
+	VSCALEFPS    Z15, Z4, Z4
+	VSCALEFPS    Z16, Z5, Z5
+	VPMOVD2M     Z0, K1
+	VBROADCASTSS bits80000000<>+0(SB), Z11
+	VPMOVD2M     Z1, K2
+	VBROADCASTSS bits80000000<>+0(SB), Z12
+	VPMOVD2M     Z2, K3
+	VBROADCASTSS bits80000000<>+0(SB), Z13
+	VXORPS       Z11, Z3, Z11
+	VXORPS       Z12, Z4, Z12
+	VXORPS       Z13, Z5, Z13
+	VSUBPS       Z3, Z0, Z0
+	VSUBPS       Z4, Z1, Z1
+	VSUBPS       Z5, Z2, Z2
+	VBLENDMPS    Z11, Z0, K1, Z6
+	VBLENDMPS    Z12, Z1, K2, Z7
+	VBLENDMPS    Z13, Z2, K3, Z8
+	VMOVUPS      Z6, (CX)
+	VMOVUPS      Z7, 64(CX)
+	VMOVUPS      Z8, 128(CX)
+	ADDQ         $0x000000c0, CX
+	ADDQ         $0x000000c0, DX
+	SUBQ         $0x00000030, AX
+	CMPQ         AX, $0x00000030
+	JGE          while453
+
+done454:
+	CMPQ AX, $0x00000010
+	JLT  done456
+
+while455:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
-	VBROADCASTSS bits41800000<>+0(SB), Z4
-	VMINPS       Z1, Z4, Z1
-	VBROADCASTSS bits3f800000<>+0(SB), Z4
-	VBROADCASTSS bits40000000<>+0(SB), Z5
-	VADDPS       Z5, Z1, Z5
-	VDIVPS       Z5, Z4, Z4
-	VBROADCASTSS bits3f000000<>+0(SB), Z5
-	VBROADCASTSS bits40000000<>+0(SB), Z6
-	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z6, Z4, Z5
-	VBROADCASTSS bitsbd898f2c<>+0(SB), Z6
-	VBROADCASTSS bits3ca059dd<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3e385526<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3de465da<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbe5d0080<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbbff6722<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3e9667eb<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3debeb71<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbf29adda<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f2c22ee<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VMULPS       Z6, Z4, Z4
-	VBROADCASTSS bitsbf000000<>+0(SB), Z5
-	VMULPS       Z5, Z1, Z5
-	VMULPS       Z5, Z1, Z6
-	VMOVAPS      Z6, Z7
-	VFMSUB231PS  Z1, Z5, Z7
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z5
-	VBROADCASTSS bits4b400000<>+0(SB), Z8
-	VMOVAPS      Z8, Z8
-	VFMADD231PS  Z6, Z5, Z8
-	VBROADCASTSS bits4b400000<>+0(SB), Z5
-	VSUBPS       Z5, Z8, Z5
-	VBROADCASTSS bits3f317218<>+0(SB), Z8
+	VBROADCASTSS bits41800000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VBROADCASTSS bits40000000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z3
+	VDIVPS       Z3, Z2, Z2
+	VBROADCASTSS bits3f000000<>+0(SB), Z3
+	VBROADCASTSS bits40000000<>+0(SB), Z4
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z4, Z2, Z3
+	VBROADCASTSS bitsbd898f2c<>+0(SB), Z4
+	VBROADCASTSS bits3ca059dd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e385526<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3de465da<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbe5d0080<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbbff6722<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e9667eb<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3debeb71<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbf29adda<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f2c22ee<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VMULPS       Z4, Z2, Z2
+	VBROADCASTSS bitsbf000000<>+0(SB), Z3
+	VMULPS       Z3, Z1, Z3
+	VMULPS       Z3, Z1, Z4
+	VMOVAPS      Z4, Z5
+	VFMSUB231PS  Z1, Z3, Z5
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z3
+	VBROADCASTSS bits4b400000<>+0(SB), Z6
 	VMOVAPS      Z6, Z6
-	VFNMADD231PS Z5, Z8, Z6
-	VBROADCASTSS bitsb102e308<>+0(SB), Z8
-	VMOVAPS      Z6, Z6
-	VFNMADD231PS Z5, Z8, Z6
-	VADDPS       Z7, Z6, Z6
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z7
-	VBROADCASTSS bits3c090660<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f000000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VMULPS       Z4, Z1, Z1
-	VMULPS       Z1, Z7, Z1
-	VSCALEFPS    Z5, Z1, Z1
+	VFMADD231PS  Z4, Z3, Z6
+	VBROADCASTSS bits4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z6, Z3
+	VBROADCASTSS bits3f317218<>+0(SB), Z6
+	VMOVAPS      Z4, Z4
+	VFNMADD231PS Z3, Z6, Z4
+	VBROADCASTSS bitsb102e308<>+0(SB), Z6
+	VMOVAPS      Z4, Z4
+	VFNMADD231PS Z3, Z6, Z4
+	VADDPS       Z5, Z4, Z4
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
+	VBROADCASTSS bits3c090660<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f000000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z5, Z1
+	VSCALEFPS    Z3, Z1, Z1
 	VPMOVD2M     Z0, K1
-	VBROADCASTSS bits80000000<>+0(SB), Z4
-	VXORPS       Z4, Z1, Z4
+	VBROADCASTSS bits80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z2
 	VSUBPS       Z1, Z0, Z0
-	VBLENDMPS    Z4, Z0, K1, Z2
-	VMOVUPS      Z2, (CX)
+	VBLENDMPS    Z2, Z0, K1, Z9
+	VMOVUPS      Z9, (CX)
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while444
+	JGE          while455
 
-done445:
+done456:
 	CMPQ         AX, $0x00000000
-	JEQ          skip446
+	JEQ          skip457
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11169,13 +11893,357 @@ done445:
 	VBROADCASTSS bits41800000<>+0(SB), Z2
 	VMINPS       Z1, Z2, Z1
 	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VBROADCASTSS bits40000000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z3
+	VDIVPS       Z3, Z2, Z2
+	VBROADCASTSS bits3f000000<>+0(SB), Z3
 	VBROADCASTSS bits40000000<>+0(SB), Z4
-	VADDPS       Z4, Z1, Z4
-	VDIVPS       Z4, Z2, Z2
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z4, Z2, Z3
+	VBROADCASTSS bitsbd898f2c<>+0(SB), Z4
+	VBROADCASTSS bits3ca059dd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e385526<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3de465da<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbe5d0080<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbbff6722<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e9667eb<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3debeb71<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bitsbf29adda<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f2c22ee<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VMULPS       Z4, Z2, Z2
+	VBROADCASTSS bitsbf000000<>+0(SB), Z3
+	VMULPS       Z3, Z1, Z3
+	VMULPS       Z3, Z1, Z4
+	VMOVAPS      Z4, Z5
+	VFMSUB231PS  Z1, Z3, Z5
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z3
+	VBROADCASTSS bits4b400000<>+0(SB), Z6
+	VMOVAPS      Z6, Z6
+	VFMADD231PS  Z4, Z3, Z6
+	VBROADCASTSS bits4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z6, Z3
+	VBROADCASTSS bits3f317218<>+0(SB), Z6
+	VMOVAPS      Z4, Z4
+	VFNMADD231PS Z3, Z6, Z4
+	VBROADCASTSS bitsb102e308<>+0(SB), Z6
+	VMOVAPS      Z4, Z4
+	VFNMADD231PS Z3, Z6, Z4
+	VADDPS       Z5, Z4, Z4
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
+	VBROADCASTSS bits3c090660<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f000000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z5, Z1
+	VSCALEFPS    Z3, Z1, Z1
+	VPMOVD2M     Z0, K2
+	VBROADCASTSS bits80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z2
+	VSUBPS       Z1, Z0, Z0
+	VBLENDMPS    Z2, Z0, K2, Z10
+	VMOVUPS      Z10, K1, (CX)
+
+skip457:
+	VZEROUPPER
+	RET
+
+// func geluGradAVX512(out []float32, a []float32, b []float32)
+// Requires: AVX, AVX512DQ, AVX512F, CMOV
+TEXT ·geluGradAVX512(SB), NOSPLIT, $0-72
+	MOVQ    out_len+8(FP), AX
+	MOVQ    out_base+0(FP), CX
+	MOVQ    a_base+24(FP), DX
+	MOVQ    a_len+32(FP), BX
+	CMPQ    BX, AX
+	CMOVQLT BX, AX
+	MOVQ    b_base+48(FP), BX
+	MOVQ    b_len+56(FP), SI
+	CMPQ    SI, AX
+	CMOVQLT SI, AX
+	CMPQ    AX, $0x00000030
+	JLT     done459
+
+while458:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      (BX), Z3
+	VMOVUPS      64(BX), Z4
+	VMOVUPS      128(BX), Z5
+	VBROADCASTSS bits7fffffff<>+0(SB), Z6
+	VBROADCASTSS bits7fffffff<>+0(SB), Z7
+	VBROADCASTSS bits7fffffff<>+0(SB), Z8
+	VANDPS       Z6, Z0, Z6
+	VANDPS       Z7, Z1, Z7
+	VANDPS       Z8, Z2, Z8
+	VBROADCASTSS bits41800000<>+0(SB), Z14
+	VBROADCASTSS bits41800000<>+0(SB), Z15
+	VBROADCASTSS bits41800000<>+0(SB), Z16
+	VMINPS       Z6, Z14, Z6
+	VMINPS       Z7, Z15, Z7
+	VMINPS       Z8, Z16, Z8
+	VBROADCASTSS bits3f800000<>+0(SB), Z14
+	VBROADCASTSS bits3f800000<>+0(SB), Z15
+	VBROADCASTSS bits3f800000<>+0(SB), Z16
+	VBROADCASTSS bits40000000<>+0(SB), Z17
+	VBROADCASTSS bits40000000<>+0(SB), Z18
+	VBROADCASTSS bits40000000<>+0(SB), Z19
+	VADDPS       Z17, Z6, Z17
+	VADDPS       Z18, Z7, Z18
+	VADDPS       Z19, Z8, Z19
+	VDIVPS       Z17, Z14, Z14
+	VDIVPS       Z18, Z15, Z15
+	VDIVPS       Z19, Z16, Z16
+	VBROADCASTSS bits3f000000<>+0(SB), Z17
+	VBROADCASTSS bits3f000000<>+0(SB), Z18
+	VBROADCASTSS bits3f000000<>+0(SB), Z19
+	VBROADCASTSS bits40000000<>+0(SB), Z20
+	VBROADCASTSS bits40000000<>+0(SB), Z21
+	VBROADCASTSS bits40000000<>+0(SB), Z22
+	VMOVAPS      Z17, Z17
+	VMOVAPS      Z18, Z18
+	VMOVAPS      Z19, Z19
+	VFNMADD231PS Z20, Z14, Z17
+	VBROADCASTSS bitsbd898f2c<>+0(SB), Z20
+	VFNMADD231PS Z21, Z15, Z18
+	VBROADCASTSS bitsbd898f2c<>+0(SB), Z21
+	VFNMADD231PS Z22, Z16, Z19
+	VBROADCASTSS bitsbd898f2c<>+0(SB), Z22
+	VBROADCASTSS bits3ca059dd<>+0(SB), Z23
+	VBROADCASTSS bits3ca059dd<>+0(SB), Z24
+	VBROADCASTSS bits3ca059dd<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3e385526<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3e385526<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3e385526<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3de465da<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3de465da<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3de465da<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bitsbe5d0080<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bitsbe5d0080<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bitsbe5d0080<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bitsbbff6722<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bitsbbff6722<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bitsbbff6722<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3e9667eb<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3e9667eb<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3e9667eb<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3debeb71<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3debeb71<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3debeb71<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bitsbf29adda<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bitsbf29adda<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bitsbf29adda<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3f2c22ee<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3f2c22ee<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3f2c22ee<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VMULPS       Z20, Z14, Z14
+	VFMADD213PS  Z24, Z18, Z21
+	VMULPS       Z21, Z15, Z15
+	VFMADD213PS  Z25, Z19, Z22
+	VMULPS       Z22, Z16, Z16
+	VBROADCASTSS bitsbf000000<>+0(SB), Z17
+	VBROADCASTSS bitsbf000000<>+0(SB), Z18
+	VBROADCASTSS bitsbf000000<>+0(SB), Z19
+	VMULPS       Z17, Z6, Z17
+	VMULPS       Z18, Z7, Z18
+	VMULPS       Z19, Z8, Z19
+	VMULPS       Z17, Z6, Z20
+	VMULPS       Z18, Z7, Z21
+	VMULPS       Z19, Z8, Z22
+	VMOVAPS      Z20, Z23
+	VMOVAPS      Z21, Z24
+	VMOVAPS      Z22, Z25
+	VFMSUB231PS  Z6, Z17, Z23
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z17
+	VFMSUB231PS  Z7, Z18, Z24
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z18
+	VFMSUB231PS  Z8, Z19, Z25
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z19
+	VBROADCASTSS bits4b400000<>+0(SB), Z26
+	VBROADCASTSS bits4b400000<>+0(SB), Z27
+	VBROADCASTSS bits4b400000<>+0(SB), Z28
+	VMOVAPS      Z26, Z26
+	VMOVAPS      Z27, Z27
+	VMOVAPS      Z28, Z28
+	VFMADD231PS  Z20, Z17, Z26
+	VBROADCASTSS bits4b400000<>+0(SB), Z17
+	VFMADD231PS  Z21, Z18, Z27
+	VBROADCASTSS bits4b400000<>+0(SB), Z18
+	VFMADD231PS  Z22, Z19, Z28
+	VBROADCASTSS bits4b400000<>+0(SB), Z19
+	VSUBPS       Z17, Z26, Z17
+	VSUBPS       Z18, Z27, Z18
+	VSUBPS       Z19, Z28, Z19
+	VBROADCASTSS bits3f317218<>+0(SB), Z26
+	VBROADCASTSS bits3f317218<>+0(SB), Z27
+	VBROADCASTSS bits3f317218<>+0(SB), Z28
+	VMOVAPS      Z20, Z20
+	VMOVAPS      Z21, Z21
+	VMOVAPS      Z22, Z22
+	VFNMADD231PS Z17, Z26, Z20
+	VBROADCASTSS bitsb102e308<>+0(SB), Z26
+	VFNMADD231PS Z18, Z27, Z21
+	VBROADCASTSS bitsb102e308<>+0(SB), Z27
+	VFNMADD231PS Z19, Z28, Z22
+	VBROADCASTSS bitsb102e308<>+0(SB), Z28
+	VMOVAPS      Z20, Z20
+	VMOVAPS      Z21, Z21
+	VMOVAPS      Z22, Z22
+	VFNMADD231PS Z17, Z26, Z20
+	VADDPS       Z23, Z20, Z20
+	VFNMADD231PS Z18, Z27, Z21
+	VADDPS       Z24, Z21, Z21
+	VFNMADD231PS Z19, Z28, Z22
+	VADDPS       Z25, Z22, Z22
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z23
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z24
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z25
+	VBROADCASTSS bits3c090660<>+0(SB), Z26
+	VBROADCASTSS bits3c090660<>+0(SB), Z27
+	VBROADCASTSS bits3c090660<>+0(SB), Z28
+	VFMADD213PS  Z26, Z20, Z23
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z26
+	VFMADD213PS  Z27, Z21, Z24
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z27
+	VFMADD213PS  Z28, Z22, Z25
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z28
+	VFMADD213PS  Z26, Z20, Z23
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z26
+	VFMADD213PS  Z27, Z21, Z24
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z27
+	VFMADD213PS  Z28, Z22, Z25
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z28
+	VFMADD213PS  Z26, Z20, Z23
+	VBROADCASTSS bits3f000000<>+0(SB), Z26
+	VFMADD213PS  Z27, Z21, Z24
+	VBROADCASTSS bits3f000000<>+0(SB), Z27
+	VFMADD213PS  Z28, Z22, Z25
+	VBROADCASTSS bits3f000000<>+0(SB), Z28
+	VFMADD213PS  Z26, Z20, Z23
+	VBROADCASTSS bits3f800000<>+0(SB), Z26
+	VFMADD213PS  Z27, Z21, Z24
+	VBROADCASTSS bits3f800000<>+0(SB), Z27
+	VFMADD213PS  Z28, Z22, Z25
+	VBROADCASTSS bits3f800000<>+0(SB), Z28
+	VFMADD213PS  Z26, Z20, Z23
+	VBROADCASTSS bits3f800000<>+0(SB), Z26
+	VFMADD213PS  Z27, Z21, Z24
+	VBROADCASTSS bits3f800000<>+0(SB), Z27
+	VFMADD213PS  Z28, Z22, Z25
+	VBROADCASTSS bits3f800000<>+0(SB), Z28
+	VFMADD213PS  Z26, Z20, Z23
+	VBROADCASTSS bits3ecc422a<>+0(SB), Z20
+	VFMADD213PS  Z27, Z21, Z24
+	VBROADCASTSS bits3ecc422a<>+0(SB), Z21
+	VFMADD213PS  Z28, Z22, Z25
+	VBROADCASTSS bits3ecc422a<>+0(SB), Z22
+	VMOVAPS      Z14, Z14
+	VMOVAPS      Z15, Z15
+	VMOVAPS      Z16, Z16
+	VFNMADD231PS Z6, Z20, Z14
+	VMULPS       Z14, Z23, Z6
+	VFNMADD231PS Z7, Z21, Z15
+	VMULPS       Z15, Z24, Z7
+	VFNMADD231PS Z8, Z22, Z16
+	VMULPS       Z16, Z25, Z8
+	VSCALEFPS    Z17, Z6, Z6
+	VSCALEFPS    Z18, Z7, Z7
+	VSCALEFPS    Z19, Z8, Z8
+	VPMOVD2M     Z0, K1
+	VBROADCASTSS bits3f800000<>+0(SB), Z0
+	VPMOVD2M     Z1, K2
+	VBROADCASTSS bits3f800000<>+0(SB), Z1
+	VPMOVD2M     Z2, K3
+	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VSUBPS       Z6, Z0, Z0
+	VSUBPS       Z7, Z1, Z1
+	VSUBPS       Z8, Z2, Z2
+	VBLENDMPS    Z6, Z0, K1, Z9
+	VBLENDMPS    Z7, Z1, K2, Z10
+	VBLENDMPS    Z8, Z2, K3, Z11
+	VMULPS       Z3, Z9, Z0
+	VMULPS       Z4, Z10, Z1
+	VMULPS       Z5, Z11, Z2
+	VMOVUPS      Z0, (CX)
+	VMOVUPS      Z1, 64(CX)
+	VMOVUPS      Z2, 128(CX)
+	ADDQ         $0x000000c0, CX
+	ADDQ         $0x000000c0, DX
+	ADDQ         $0x000000c0, BX
+	SUBQ         $0x00000030, AX
+	CMPQ         AX, $0x00000030
+	JGE          while458
+
+done459:
+	CMPQ AX, $0x00000010
+	JLT  done461
+
+while460:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      (BX), Z1
+	VBROADCASTSS bits7fffffff<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VBROADCASTSS bits41800000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VBROADCASTSS bits3f800000<>+0(SB), Z3
+	VBROADCASTSS bits40000000<>+0(SB), Z4
+	VADDPS       Z4, Z2, Z4
+	VDIVPS       Z4, Z3, Z3
 	VBROADCASTSS bits3f000000<>+0(SB), Z4
 	VBROADCASTSS bits40000000<>+0(SB), Z5
 	VMOVAPS      Z4, Z4
-	VFNMADD231PS Z5, Z2, Z4
+	VFNMADD231PS Z5, Z3, Z4
 	VBROADCASTSS bitsbd898f2c<>+0(SB), Z5
 	VBROADCASTSS bits3ca059dd<>+0(SB), Z6
 	VFMADD213PS  Z6, Z4, Z5
@@ -11197,12 +12265,12 @@ done445:
 	VFMADD213PS  Z6, Z4, Z5
 	VBROADCASTSS bits3f2c22ee<>+0(SB), Z6
 	VFMADD213PS  Z6, Z4, Z5
-	VMULPS       Z5, Z2, Z2
+	VMULPS       Z5, Z3, Z3
 	VBROADCASTSS bitsbf000000<>+0(SB), Z4
-	VMULPS       Z4, Z1, Z4
-	VMULPS       Z4, Z1, Z5
+	VMULPS       Z4, Z2, Z4
+	VMULPS       Z4, Z2, Z5
 	VMOVAPS      Z5, Z6
-	VFMSUB231PS  Z1, Z4, Z6
+	VFMSUB231PS  Z2, Z4, Z6
 	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z4
 	VBROADCASTSS bits4b400000<>+0(SB), Z7
 	VMOVAPS      Z7, Z7
@@ -11229,125 +12297,27 @@ done445:
 	VFMADD213PS  Z7, Z5, Z6
 	VBROADCASTSS bits3f800000<>+0(SB), Z7
 	VFMADD213PS  Z7, Z5, Z6
-	VMULPS       Z2, Z1, Z1
-	VMULPS       Z1, Z6, Z1
-	VSCALEFPS    Z4, Z1, Z1
-	VPMOVD2M     Z0, K2
-	VBROADCASTSS bits80000000<>+0(SB), Z2
-	VXORPS       Z2, Z1, Z2
-	VSUBPS       Z1, Z0, Z0
-	VBLENDMPS    Z2, Z0, K2, Z3
-	VMOVUPS      Z3, K1, (CX)
-
-skip446:
-	VZEROUPPER
-	RET
-
-// func geluGradAVX512(out []float32, a []float32, b []float32)
-// Requires: AVX, AVX512DQ, AVX512F, CMOV
-TEXT ·geluGradAVX512(SB), NOSPLIT, $0-72
-	MOVQ    out_len+8(FP), AX
-	MOVQ    out_base+0(FP), CX
-	MOVQ    a_base+24(FP), DX
-	MOVQ    a_len+32(FP), BX
-	CMPQ    BX, AX
-	CMOVQLT BX, AX
-	MOVQ    b_base+48(FP), BX
-	MOVQ    b_len+56(FP), SI
-	CMPQ    SI, AX
-	CMOVQLT SI, AX
-	CMPQ    AX, $0x00000010
-	JLT     done448
-
-while447:
-	VMOVUPS      (DX), Z0
-	VMOVUPS      (BX), Z1
-	VBROADCASTSS bits7fffffff<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z2
-	VBROADCASTSS bits41800000<>+0(SB), Z5
-	VMINPS       Z2, Z5, Z2
-	VBROADCASTSS bits3f800000<>+0(SB), Z5
-	VBROADCASTSS bits40000000<>+0(SB), Z6
-	VADDPS       Z6, Z2, Z6
-	VDIVPS       Z6, Z5, Z5
-	VBROADCASTSS bits3f000000<>+0(SB), Z6
-	VBROADCASTSS bits40000000<>+0(SB), Z7
-	VMOVAPS      Z6, Z6
-	VFNMADD231PS Z7, Z5, Z6
-	VBROADCASTSS bitsbd898f2c<>+0(SB), Z7
-	VBROADCASTSS bits3ca059dd<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3e385526<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3de465da<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bitsbe5d0080<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bitsbbff6722<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3e9667eb<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3debeb71<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bitsbf29adda<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f2c22ee<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VMULPS       Z7, Z5, Z5
-	VBROADCASTSS bitsbf000000<>+0(SB), Z6
-	VMULPS       Z6, Z2, Z6
-	VMULPS       Z6, Z2, Z7
-	VMOVAPS      Z7, Z8
-	VFMSUB231PS  Z2, Z6, Z8
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z6
-	VBROADCASTSS bits4b400000<>+0(SB), Z9
-	VMOVAPS      Z9, Z9
-	VFMADD231PS  Z7, Z6, Z9
-	VBROADCASTSS bits4b400000<>+0(SB), Z6
-	VSUBPS       Z6, Z9, Z6
-	VBROADCASTSS bits3f317218<>+0(SB), Z9
-	VMOVAPS      Z7, Z7
-	VFNMADD231PS Z6, Z9, Z7
-	VBROADCASTSS bitsb102e308<>+0(SB), Z9
-	VMOVAPS      Z7, Z7
-	VFNMADD231PS Z6, Z9, Z7
-	VADDPS       Z8, Z7, Z7
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z8
-	VBROADCASTSS bits3c090660<>+0(SB), Z9
-	VFMADD213PS  Z9, Z7, Z8
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z9
-	VFMADD213PS  Z9, Z7, Z8
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z9
-	VFMADD213PS  Z9, Z7, Z8
-	VBROADCASTSS bits3f000000<>+0(SB), Z9
-	VFMADD213PS  Z9, Z7, Z8
-	VBROADCASTSS bits3f800000<>+0(SB), Z9
-	VFMADD213PS  Z9, Z7, Z8
-	VBROADCASTSS bits3f800000<>+0(SB), Z9
-	VFMADD213PS  Z9, Z7, Z8
-	VBROADCASTSS bits3ecc422a<>+0(SB), Z7
-	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z2, Z7, Z5
-	VMULPS       Z5, Z8, Z2
-	VSCALEFPS    Z6, Z2, Z2
+	VBROADCASTSS bits3ecc422a<>+0(SB), Z5
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z2, Z5, Z3
+	VMULPS       Z3, Z6, Z2
+	VSCALEFPS    Z4, Z2, Z2
 	VPMOVD2M     Z0, K1
 	VBROADCASTSS bits3f800000<>+0(SB), Z0
 	VSUBPS       Z2, Z0, Z0
-	VBLENDMPS    Z2, Z0, K1, Z3
-	VMULPS       Z1, Z3, Z0
+	VBLENDMPS    Z2, Z0, K1, Z12
+	VMULPS       Z1, Z12, Z0
 	VMOVUPS      Z0, (CX)
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while447
+	JGE          while460
 
-done448:
+done461:
 	CMPQ         AX, $0x00000000
-	JEQ          skip449
+	JEQ          skip462
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -11359,79 +12329,79 @@ done448:
 	VBROADCASTSS bits41800000<>+0(SB), Z3
 	VMINPS       Z2, Z3, Z2
 	VBROADCASTSS bits3f800000<>+0(SB), Z3
+	VBROADCASTSS bits40000000<>+0(SB), Z4
+	VADDPS       Z4, Z2, Z4
+	VDIVPS       Z4, Z3, Z3
+	VBROADCASTSS bits3f000000<>+0(SB), Z4
 	VBROADCASTSS bits40000000<>+0(SB), Z5
-	VADDPS       Z5, Z2, Z5
-	VDIVPS       Z5, Z3, Z3
-	VBROADCASTSS bits3f000000<>+0(SB), Z5
-	VBROADCASTSS bits40000000<>+0(SB), Z6
+	VMOVAPS      Z4, Z4
+	VFNMADD231PS Z5, Z3, Z4
+	VBROADCASTSS bitsbd898f2c<>+0(SB), Z5
+	VBROADCASTSS bits3ca059dd<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3e385526<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3de465da<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bitsbe5d0080<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bitsbbff6722<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3e9667eb<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3debeb71<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bitsbf29adda<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f2c22ee<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VMULPS       Z5, Z3, Z3
+	VBROADCASTSS bitsbf000000<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z4
+	VMULPS       Z4, Z2, Z5
+	VMOVAPS      Z5, Z6
+	VFMSUB231PS  Z2, Z4, Z6
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z4
+	VBROADCASTSS bits4b400000<>+0(SB), Z7
+	VMOVAPS      Z7, Z7
+	VFMADD231PS  Z5, Z4, Z7
+	VBROADCASTSS bits4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z7, Z4
+	VBROADCASTSS bits3f317218<>+0(SB), Z7
 	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z6, Z3, Z5
-	VBROADCASTSS bitsbd898f2c<>+0(SB), Z6
-	VBROADCASTSS bits3ca059dd<>+0(SB), Z7
+	VFNMADD231PS Z4, Z7, Z5
+	VBROADCASTSS bitsb102e308<>+0(SB), Z7
+	VMOVAPS      Z5, Z5
+	VFNMADD231PS Z4, Z7, Z5
+	VADDPS       Z6, Z5, Z5
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z6
+	VBROADCASTSS bits3c090660<>+0(SB), Z7
 	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3e385526<>+0(SB), Z7
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z7
 	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3de465da<>+0(SB), Z7
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z7
 	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbdf5f3c6<>+0(SB), Z7
+	VBROADCASTSS bits3f000000<>+0(SB), Z7
 	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbe5d0080<>+0(SB), Z7
+	VBROADCASTSS bits3f800000<>+0(SB), Z7
 	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbbff6722<>+0(SB), Z7
+	VBROADCASTSS bits3f800000<>+0(SB), Z7
 	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3e9667eb<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3debeb71<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bitsbf29adda<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f2c22ee<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VMULPS       Z6, Z3, Z3
-	VBROADCASTSS bitsbf000000<>+0(SB), Z5
-	VMULPS       Z5, Z2, Z5
-	VMULPS       Z5, Z2, Z6
-	VMOVAPS      Z6, Z7
-	VFMSUB231PS  Z2, Z5, Z7
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z5
-	VBROADCASTSS bits4b400000<>+0(SB), Z8
-	VMOVAPS      Z8, Z8
-	VFMADD231PS  Z6, Z5, Z8
-	VBROADCASTSS bits4b400000<>+0(SB), Z5
-	VSUBPS       Z5, Z8, Z5
-	VBROADCASTSS bits3f317218<>+0(SB), Z8
-	VMOVAPS      Z6, Z6
-	VFNMADD231PS Z5, Z8, Z6
-	VBROADCASTSS bitsb102e308<>+0(SB), Z8
-	VMOVAPS      Z6, Z6
-	VFNMADD231PS Z5, Z8, Z6
-	VADDPS       Z7, Z6, Z6
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z7
-	VBROADCASTSS bits3c090660<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f000000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3ecc422a<>+0(SB), Z6
+	VBROADCASTSS bits3ecc422a<>+0(SB), Z5
 	VMOVAPS      Z3, Z3
-	VFNMADD231PS Z2, Z6, Z3
-	VMULPS       Z3, Z7, Z2
-	VSCALEFPS    Z5, Z2, Z2
+	VFNMADD231PS Z2, Z5, Z3
+	VMULPS       Z3, Z6, Z2
+	VSCALEFPS    Z4, Z2, Z2
 	VPMOVD2M     Z0, K2
 	VBROADCASTSS bits3f800000<>+0(SB), Z0
 	VSUBPS       Z2, Z0, Z0
-	VBLENDMPS    Z2, Z0, K2, Z4
-	VMULPS       Z1, Z4, Z0
+	VBLENDMPS    Z2, Z0, K2, Z13
+	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip449:
+skip462:
 	VZEROUPPER
 	RET
 
@@ -11444,83 +12414,286 @@ TEXT ·geluTanhAVX512(SB), NOSPLIT, $0-48
 	MOVQ    a_len+32(FP), BX
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
-	CMPQ    AX, $0x00000010
-	JLT     done451
+	CMPQ    AX, $0x00000030
+	JLT     done464
 
-while450:
+while463:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VBROADCASTSS bits7fffffff<>+0(SB), Z3
+	VBROADCASTSS bits7fffffff<>+0(SB), Z4
+	VBROADCASTSS bits7fffffff<>+0(SB), Z5
+	VANDPS       Z3, Z0, Z3
+	VANDPS       Z4, Z1, Z4
+	VANDPS       Z5, Z2, Z5
+	VBROADCASTSS bits41400000<>+0(SB), Z11
+	VBROADCASTSS bits41400000<>+0(SB), Z12
+	VBROADCASTSS bits41400000<>+0(SB), Z13
+	VMINPS       Z3, Z11, Z3
+	VMINPS       Z4, Z12, Z4
+	VMINPS       Z5, Z13, Z5
+	VMULPS       Z3, Z3, Z11
+	VMULPS       Z4, Z4, Z12
+	VMULPS       Z5, Z5, Z13
+	VMOVAPS      Z11, Z14
+	VMOVAPS      Z12, Z15
+	VMOVAPS      Z13, Z16
+	VFMSUB231PS  Z3, Z3, Z14
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z17
+	VFMSUB231PS  Z4, Z4, Z15
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z18
+	VFMSUB231PS  Z5, Z5, Z16
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z19
+	VBROADCASTSS bitsbd922279<>+0(SB), Z20
+	VBROADCASTSS bitsbd922279<>+0(SB), Z21
+	VBROADCASTSS bitsbd922279<>+0(SB), Z22
+	VMOVAPS      Z17, Z23
+	VMOVAPS      Z18, Z24
+	VMOVAPS      Z19, Z25
+	VFMADD231PS  Z20, Z11, Z23
+	VSUBPS       Z23, Z17, Z17
+	VFMADD231PS  Z21, Z12, Z24
+	VSUBPS       Z24, Z18, Z18
+	VFMADD231PS  Z22, Z13, Z25
+	VSUBPS       Z25, Z19, Z19
+	VMOVAPS      Z17, Z17
+	VMOVAPS      Z18, Z18
+	VMOVAPS      Z19, Z19
+	VFMADD231PS  Z20, Z11, Z17
+	VMOVAPS      Z17, Z17
+	VFMADD231PS  Z21, Z12, Z18
+	VMOVAPS      Z18, Z18
+	VFMADD231PS  Z22, Z13, Z19
+	VMOVAPS      Z19, Z19
+	VFMADD231PS  Z20, Z14, Z17
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z14
+	VFMADD231PS  Z21, Z15, Z18
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z15
+	VFMADD231PS  Z22, Z16, Z19
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z16
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z20
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z21
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z14
+	VADDPS       Z14, Z17, Z11
+	VFMADD213PS  Z21, Z12, Z15
+	VADDPS       Z15, Z18, Z12
+	VFMADD213PS  Z22, Z13, Z16
+	VADDPS       Z16, Z19, Z13
+	VMULPS       Z23, Z3, Z14
+	VMULPS       Z24, Z4, Z15
+	VMULPS       Z25, Z5, Z16
+	VMOVAPS      Z14, Z17
+	VMOVAPS      Z15, Z18
+	VMOVAPS      Z16, Z19
+	VFMSUB231PS  Z3, Z23, Z17
+	VMOVAPS      Z17, Z17
+	VFMSUB231PS  Z4, Z24, Z18
+	VMOVAPS      Z18, Z18
+	VFMSUB231PS  Z5, Z25, Z19
+	VMOVAPS      Z19, Z19
+	VFMADD231PS  Z3, Z11, Z17
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z11
+	VFMADD231PS  Z4, Z12, Z18
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z12
+	VFMADD231PS  Z5, Z13, Z19
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z13
+	VBROADCASTSS bits4b400000<>+0(SB), Z20
+	VBROADCASTSS bits4b400000<>+0(SB), Z21
+	VBROADCASTSS bits4b400000<>+0(SB), Z22
+	VMOVAPS      Z20, Z20
+	VMOVAPS      Z21, Z21
+	VMOVAPS      Z22, Z22
+	VFMADD231PS  Z14, Z11, Z20
+	VBROADCASTSS bits4b400000<>+0(SB), Z11
+	VFMADD231PS  Z15, Z12, Z21
+	VBROADCASTSS bits4b400000<>+0(SB), Z12
+	VFMADD231PS  Z16, Z13, Z22
+	VBROADCASTSS bits4b400000<>+0(SB), Z13
+	VSUBPS       Z11, Z20, Z11
+	VSUBPS       Z12, Z21, Z12
+	VSUBPS       Z13, Z22, Z13
+	VBROADCASTSS bits3f317218<>+0(SB), Z20
+	VBROADCASTSS bits3f317218<>+0(SB), Z21
+	VBROADCASTSS bits3f317218<>+0(SB), Z22
+	VMOVAPS      Z14, Z14
+	VMOVAPS      Z15, Z15
+	VMOVAPS      Z16, Z16
+	VFNMADD231PS Z11, Z20, Z14
+	VBROADCASTSS bitsb102e308<>+0(SB), Z20
+	VFNMADD231PS Z12, Z21, Z15
+	VBROADCASTSS bitsb102e308<>+0(SB), Z21
+	VFNMADD231PS Z13, Z22, Z16
+	VBROADCASTSS bitsb102e308<>+0(SB), Z22
+	VMOVAPS      Z14, Z14
+	VMOVAPS      Z15, Z15
+	VMOVAPS      Z16, Z16
+	VFNMADD231PS Z11, Z20, Z14
+	VADDPS       Z17, Z14, Z14
+	VFNMADD231PS Z12, Z21, Z15
+	VADDPS       Z18, Z15, Z15
+	VFNMADD231PS Z13, Z22, Z16
+	VADDPS       Z19, Z16, Z16
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z17
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z18
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z19
+	VBROADCASTSS bits3c090660<>+0(SB), Z20
+	VBROADCASTSS bits3c090660<>+0(SB), Z21
+	VBROADCASTSS bits3c090660<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3f000000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3f000000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3f000000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z15, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z16, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z14, Z17
+	VSCALEFPS    Z11, Z17, Z14
+	VFMADD213PS  Z21, Z15, Z18
+	VSCALEFPS    Z12, Z18, Z15
+	VFMADD213PS  Z22, Z16, Z19
+	VSCALEFPS    Z13, Z19, Z16
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VADDPS       Z20, Z14, Z14
+	VADDPS       Z21, Z15, Z15
+	VADDPS       Z22, Z16, Z16
+	VDIVPS       Z14, Z3, Z3
+	VDIVPS       Z15, Z4, Z4
+	VDIVPS       Z16, Z5, Z5
+	VMULPS       Z3, Z17, Z3
+	VMULPS       Z4, Z18, Z4
+	VMULPS       Z5, Z19, Z5
+	VSCALEFPS    Z11, Z3, Z3
+	VSCALEFPS    Z12, Z4, Z4
+	VSCALEFPS    Z13, Z5, Z5
+	VPMOVD2M     Z0, K1
+	VBROADCASTSS bits80000000<>+0(SB), Z11
+	VPMOVD2M     Z1, K2
+	VBROADCASTSS bits80000000<>+0(SB), Z12
+	VPMOVD2M     Z2, K3
+	VBROADCASTSS bits80000000<>+0(SB), Z13
+	VXORPS       Z11, Z3, Z11
+	VXORPS       Z12, Z4, Z12
+	VXORPS       Z13, Z5, Z13
+	VSUBPS       Z3, Z0, Z0
+	VSUBPS       Z4, Z1, Z1
+	VSUBPS       Z5, Z2, Z2
+	VBLENDMPS    Z11, Z0, K1, Z6
+	VBLENDMPS    Z12, Z1, K2, Z7
+	VBLENDMPS    Z13, Z2, K3, Z8
+	VMOVUPS      Z6, (CX)
+	VMOVUPS      Z7, 64(CX)
+	VMOVUPS      Z8, 128(CX)
+	ADDQ         $0x000000c0, CX
+	ADDQ         $0x000000c0, DX
+	SUBQ         $0x00000030, AX
+	CMPQ         AX, $0x00000030
+	JGE          while463
+
+done464:
+	CMPQ AX, $0x00000010
+	JLT  done466
+
+while465:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
-	VBROADCASTSS bits41400000<>+0(SB), Z4
-	VMINPS       Z1, Z4, Z1
-	VMULPS       Z1, Z1, Z4
-	VMOVAPS      Z4, Z5
-	VFMSUB231PS  Z1, Z1, Z5
-	VBROADCASTSS bitsbfcc4200<>+0(SB), Z6
-	VBROADCASTSS bitsbd922279<>+0(SB), Z7
-	VMOVAPS      Z6, Z8
-	VFMADD231PS  Z7, Z4, Z8
-	VSUBPS       Z8, Z6, Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z7, Z4, Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z7, Z5, Z6
-	VBROADCASTSS bitsb124d8b5<>+0(SB), Z5
-	VBROADCASTSS bitsb6a67a87<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z5
-	VADDPS       Z5, Z6, Z4
-	VMULPS       Z8, Z1, Z5
-	VMOVAPS      Z5, Z6
-	VFMSUB231PS  Z1, Z8, Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z1, Z4, Z6
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z4
-	VBROADCASTSS bits4b400000<>+0(SB), Z7
-	VMOVAPS      Z7, Z7
-	VFMADD231PS  Z5, Z4, Z7
-	VBROADCASTSS bits4b400000<>+0(SB), Z4
-	VSUBPS       Z4, Z7, Z4
-	VBROADCASTSS bits3f317218<>+0(SB), Z7
+	VBROADCASTSS bits41400000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VMULPS       Z1, Z1, Z2
+	VMOVAPS      Z2, Z3
+	VFMSUB231PS  Z1, Z1, Z3
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z4
+	VBROADCASTSS bitsbd922279<>+0(SB), Z5
+	VMOVAPS      Z4, Z6
+	VFMADD231PS  Z5, Z2, Z6
+	VSUBPS       Z6, Z4, Z4
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z5, Z2, Z4
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z5, Z3, Z4
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z3
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z3
+	VADDPS       Z3, Z4, Z2
+	VMULPS       Z6, Z1, Z3
+	VMOVAPS      Z3, Z4
+	VFMSUB231PS  Z1, Z6, Z4
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z1, Z2, Z4
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z2
+	VBROADCASTSS bits4b400000<>+0(SB), Z5
 	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z4, Z7, Z5
-	VBROADCASTSS bitsb102e308<>+0(SB), Z7
-	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z4, Z7, Z5
-	VADDPS       Z6, Z5, Z5
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z6
-	VBROADCASTSS bits3c090660<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f000000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VSCALEFPS    Z4, Z6, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VADDPS       Z7, Z5, Z5
-	VDIVPS       Z5, Z1, Z1
-	VMULPS       Z1, Z6, Z1
-	VSCALEFPS    Z4, Z1, Z1
+	VFMADD231PS  Z3, Z2, Z5
+	VBROADCASTSS bits4b400000<>+0(SB), Z2
+	VSUBPS       Z2, Z5, Z2
+	VBROADCASTSS bits3f317218<>+0(SB), Z5
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z2, Z5, Z3
+	VBROADCASTSS bitsb102e308<>+0(SB), Z5
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z2, Z5, Z3
+	VADDPS       Z4, Z3, Z3
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z4
+	VBROADCASTSS bits3c090660<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f000000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VSCALEFPS    Z2, Z4, Z3
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VDIVPS       Z3, Z1, Z1
+	VMULPS       Z1, Z4, Z1
+	VSCALEFPS    Z2, Z1, Z1
 	VPMOVD2M     Z0, K1
-	VBROADCASTSS bits80000000<>+0(SB), Z4
-	VXORPS       Z4, Z1, Z4
+	VBROADCASTSS bits80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z2
 	VSUBPS       Z1, Z0, Z0
-	VBLENDMPS    Z4, Z0, K1, Z2
-	VMOVUPS      Z2, (CX)
+	VBLENDMPS    Z2, Z0, K1, Z9
+	VMOVUPS      Z9, (CX)
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while450
+	JGE          while465
 
-done451:
+done466:
 	CMPQ         AX, $0x00000000
-	JEQ          skip452
+	JEQ          skip467
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11531,66 +12704,66 @@ done451:
 	VBROADCASTSS bits41400000<>+0(SB), Z2
 	VMINPS       Z1, Z2, Z1
 	VMULPS       Z1, Z1, Z2
-	VMOVAPS      Z2, Z4
-	VFMSUB231PS  Z1, Z1, Z4
-	VBROADCASTSS bitsbfcc4200<>+0(SB), Z5
-	VBROADCASTSS bitsbd922279<>+0(SB), Z6
-	VMOVAPS      Z5, Z7
-	VFMADD231PS  Z6, Z2, Z7
-	VSUBPS       Z7, Z5, Z5
-	VMOVAPS      Z5, Z5
-	VFMADD231PS  Z6, Z2, Z5
-	VMOVAPS      Z5, Z5
-	VFMADD231PS  Z6, Z4, Z5
-	VBROADCASTSS bitsb124d8b5<>+0(SB), Z4
-	VBROADCASTSS bitsb6a67a87<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z4
-	VADDPS       Z4, Z5, Z2
-	VMULPS       Z7, Z1, Z4
-	VMOVAPS      Z4, Z5
-	VFMSUB231PS  Z1, Z7, Z5
-	VMOVAPS      Z5, Z5
-	VFMADD231PS  Z1, Z2, Z5
+	VMOVAPS      Z2, Z3
+	VFMSUB231PS  Z1, Z1, Z3
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z4
+	VBROADCASTSS bitsbd922279<>+0(SB), Z5
+	VMOVAPS      Z4, Z6
+	VFMADD231PS  Z5, Z2, Z6
+	VSUBPS       Z6, Z4, Z4
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z5, Z2, Z4
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z5, Z3, Z4
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z3
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z3
+	VADDPS       Z3, Z4, Z2
+	VMULPS       Z6, Z1, Z3
+	VMOVAPS      Z3, Z4
+	VFMSUB231PS  Z1, Z6, Z4
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z1, Z2, Z4
 	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z2
-	VBROADCASTSS bits4b400000<>+0(SB), Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z4, Z2, Z6
+	VBROADCASTSS bits4b400000<>+0(SB), Z5
+	VMOVAPS      Z5, Z5
+	VFMADD231PS  Z3, Z2, Z5
 	VBROADCASTSS bits4b400000<>+0(SB), Z2
-	VSUBPS       Z2, Z6, Z2
-	VBROADCASTSS bits3f317218<>+0(SB), Z6
-	VMOVAPS      Z4, Z4
-	VFNMADD231PS Z2, Z6, Z4
-	VBROADCASTSS bitsb102e308<>+0(SB), Z6
-	VMOVAPS      Z4, Z4
-	VFNMADD231PS Z2, Z6, Z4
-	VADDPS       Z5, Z4, Z4
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
-	VBROADCASTSS bits3c090660<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3f000000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z4, Z5
-	VSCALEFPS    Z2, Z5, Z4
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VADDPS       Z6, Z4, Z4
-	VDIVPS       Z4, Z1, Z1
-	VMULPS       Z1, Z5, Z1
+	VSUBPS       Z2, Z5, Z2
+	VBROADCASTSS bits3f317218<>+0(SB), Z5
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z2, Z5, Z3
+	VBROADCASTSS bitsb102e308<>+0(SB), Z5
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z2, Z5, Z3
+	VADDPS       Z4, Z3, Z3
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z4
+	VBROADCASTSS bits3c090660<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f000000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VSCALEFPS    Z2, Z4, Z3
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VDIVPS       Z3, Z1, Z1
+	VMULPS       Z1, Z4, Z1
 	VSCALEFPS    Z2, Z1, Z1
 	VPMOVD2M     Z0, K2
 	VBROADCASTSS bits80000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z2
 	VSUBPS       Z1, Z0, Z0
-	VBLENDMPS    Z2, Z0, K2, Z3
-	VMOVUPS      Z3, K1, (CX)
+	VBLENDMPS    Z2, Z0, K2, Z10
+	VMOVUPS      Z10, K1, (CX)
 
-skip452:
+skip467:
 	VZEROUPPER
 	RET
 
@@ -11607,96 +12780,336 @@ TEXT ·geluTanhGradAVX512(SB), NOSPLIT, $0-72
 	MOVQ    b_len+56(FP), SI
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
-	CMPQ    AX, $0x00000010
-	JLT     done454
+	CMPQ    AX, $0x00000030
+	JLT     done469
 
-while453:
+while468:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      (BX), Z3
+	VMOVUPS      64(BX), Z4
+	VMOVUPS      128(BX), Z5
+	VBROADCASTSS bits7fffffff<>+0(SB), Z6
+	VBROADCASTSS bits7fffffff<>+0(SB), Z7
+	VBROADCASTSS bits7fffffff<>+0(SB), Z8
+	VANDPS       Z6, Z0, Z6
+	VANDPS       Z7, Z1, Z7
+	VANDPS       Z8, Z2, Z8
+	VBROADCASTSS bits41400000<>+0(SB), Z14
+	VBROADCASTSS bits41400000<>+0(SB), Z15
+	VBROADCASTSS bits41400000<>+0(SB), Z16
+	VMINPS       Z6, Z14, Z6
+	VMINPS       Z7, Z15, Z7
+	VMINPS       Z8, Z16, Z8
+	VMULPS       Z6, Z6, Z14
+	VMULPS       Z7, Z7, Z15
+	VMULPS       Z8, Z8, Z16
+	VMOVAPS      Z14, Z17
+	VMOVAPS      Z15, Z18
+	VMOVAPS      Z16, Z19
+	VFMSUB231PS  Z6, Z6, Z17
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z20
+	VFMSUB231PS  Z7, Z7, Z18
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z21
+	VFMSUB231PS  Z8, Z8, Z19
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z22
+	VBROADCASTSS bitsbd922279<>+0(SB), Z23
+	VBROADCASTSS bitsbd922279<>+0(SB), Z24
+	VBROADCASTSS bitsbd922279<>+0(SB), Z25
+	VMOVAPS      Z20, Z26
+	VMOVAPS      Z21, Z27
+	VMOVAPS      Z22, Z28
+	VFMADD231PS  Z23, Z14, Z26
+	VSUBPS       Z26, Z20, Z20
+	VFMADD231PS  Z24, Z15, Z27
+	VSUBPS       Z27, Z21, Z21
+	VFMADD231PS  Z25, Z16, Z28
+	VSUBPS       Z28, Z22, Z22
+	VMOVAPS      Z20, Z20
+	VMOVAPS      Z21, Z21
+	VMOVAPS      Z22, Z22
+	VFMADD231PS  Z23, Z14, Z20
+	VMOVAPS      Z20, Z20
+	VFMADD231PS  Z24, Z15, Z21
+	VMOVAPS      Z21, Z21
+	VFMADD231PS  Z25, Z16, Z22
+	VMOVAPS      Z22, Z22
+	VFMADD231PS  Z23, Z17, Z20
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z17
+	VFMADD231PS  Z24, Z18, Z21
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z18
+	VFMADD231PS  Z25, Z19, Z22
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z19
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z23
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z24
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z25
+	VFMADD213PS  Z23, Z14, Z17
+	VADDPS       Z17, Z20, Z14
+	VFMADD213PS  Z24, Z15, Z18
+	VADDPS       Z18, Z21, Z15
+	VFMADD213PS  Z25, Z16, Z19
+	VADDPS       Z19, Z22, Z16
+	VMULPS       Z26, Z6, Z17
+	VMULPS       Z27, Z7, Z18
+	VMULPS       Z28, Z8, Z19
+	VMOVAPS      Z17, Z20
+	VMOVAPS      Z18, Z21
+	VMOVAPS      Z19, Z22
+	VFMSUB231PS  Z6, Z26, Z20
+	VMOVAPS      Z20, Z20
+	VFMSUB231PS  Z7, Z27, Z21
+	VMOVAPS      Z21, Z21
+	VFMSUB231PS  Z8, Z28, Z22
+	VMOVAPS      Z22, Z22
+	VFMADD231PS  Z6, Z14, Z20
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z14
+	VFMADD231PS  Z7, Z15, Z21
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z15
+	VFMADD231PS  Z8, Z16, Z22
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z16
+	VBROADCASTSS bits4b400000<>+0(SB), Z23
+	VBROADCASTSS bits4b400000<>+0(SB), Z24
+	VBROADCASTSS bits4b400000<>+0(SB), Z25
+	VMOVAPS      Z23, Z23
+	VMOVAPS      Z24, Z24
+	VMOVAPS      Z25, Z25
+	VFMADD231PS  Z17, Z14, Z23
+	VBROADCASTSS bits4b400000<>+0(SB), Z14
+	VFMADD231PS  Z18, Z15, Z24
+	VBROADCASTSS bits4b400000<>+0(SB), Z15
+	VFMADD231PS  Z19, Z16, Z25
+	VBROADCASTSS bits4b400000<>+0(SB), Z16
+	VSUBPS       Z14, Z23, Z14
+	VSUBPS       Z15, Z24, Z15
+	VSUBPS       Z16, Z25, Z16
+	VBROADCASTSS bits3f317218<>+0(SB), Z23
+	VBROADCASTSS bits3f317218<>+0(SB), Z24
+	VBROADCASTSS bits3f317218<>+0(SB), Z25
+	VMOVAPS      Z17, Z17
+	VMOVAPS      Z18, Z18
+	VMOVAPS      Z19, Z19
+	VFNMADD231PS Z14, Z23, Z17
+	VBROADCASTSS bitsb102e308<>+0(SB), Z23
+	VFNMADD231PS Z15, Z24, Z18
+	VBROADCASTSS bitsb102e308<>+0(SB), Z24
+	VFNMADD231PS Z16, Z25, Z19
+	VBROADCASTSS bitsb102e308<>+0(SB), Z25
+	VMOVAPS      Z17, Z17
+	VMOVAPS      Z18, Z18
+	VMOVAPS      Z19, Z19
+	VFNMADD231PS Z14, Z23, Z17
+	VADDPS       Z20, Z17, Z17
+	VFNMADD231PS Z15, Z24, Z18
+	VADDPS       Z21, Z18, Z18
+	VFNMADD231PS Z16, Z25, Z19
+	VADDPS       Z22, Z19, Z19
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z20
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z21
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z22
+	VBROADCASTSS bits3c090660<>+0(SB), Z23
+	VBROADCASTSS bits3c090660<>+0(SB), Z24
+	VBROADCASTSS bits3c090660<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3f000000<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3f000000<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3f000000<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VFMADD213PS  Z24, Z18, Z21
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VFMADD213PS  Z25, Z19, Z22
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VFMADD213PS  Z23, Z17, Z20
+	VSCALEFPS    Z14, Z20, Z17
+	VFMADD213PS  Z24, Z18, Z21
+	VSCALEFPS    Z15, Z21, Z18
+	VFMADD213PS  Z25, Z19, Z22
+	VSCALEFPS    Z16, Z22, Z19
+	VMULPS       Z6, Z6, Z23
+	VMULPS       Z7, Z7, Z24
+	VMULPS       Z8, Z8, Z25
+	VBROADCASTSS bits3e5b33b6<>+0(SB), Z26
+	VBROADCASTSS bits3e5b33b6<>+0(SB), Z27
+	VBROADCASTSS bits3e5b33b6<>+0(SB), Z28
+	VBROADCASTSS bits3fcc422a<>+0(SB), Z29
+	VBROADCASTSS bits3fcc422a<>+0(SB), Z30
+	VBROADCASTSS bits3fcc422a<>+0(SB), Z31
+	VFMADD213PS  Z29, Z23, Z26
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VFMADD213PS  Z30, Z24, Z27
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VFMADD213PS  Z31, Z25, Z28
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VMOVAPS      Z23, Z23
+	VMOVAPS      Z24, Z24
+	VMOVAPS      Z25, Z25
+	VFNMADD231PS Z6, Z26, Z23
+	VADDPS       Z17, Z23, Z6
+	VFNMADD231PS Z7, Z27, Z24
+	VADDPS       Z18, Z24, Z7
+	VFNMADD231PS Z8, Z28, Z25
+	VADDPS       Z19, Z25, Z8
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VBROADCASTSS bits40000000<>+0(SB), Z26
+	VBROADCASTSS bits40000000<>+0(SB), Z27
+	VBROADCASTSS bits40000000<>+0(SB), Z28
+	VFMADD213PS  Z26, Z17, Z23
+	VBROADCASTSS bits3f800000<>+0(SB), Z26
+	VFMADD213PS  Z27, Z18, Z24
+	VBROADCASTSS bits3f800000<>+0(SB), Z27
+	VFMADD213PS  Z28, Z19, Z25
+	VBROADCASTSS bits3f800000<>+0(SB), Z28
+	VFMADD213PS  Z26, Z17, Z23
+	VDIVPS       Z23, Z6, Z6
+	VFMADD213PS  Z27, Z18, Z24
+	VDIVPS       Z24, Z7, Z7
+	VFMADD213PS  Z28, Z19, Z25
+	VDIVPS       Z25, Z8, Z8
+	VMULPS       Z6, Z20, Z6
+	VMULPS       Z7, Z21, Z7
+	VMULPS       Z8, Z22, Z8
+	VSCALEFPS    Z14, Z6, Z6
+	VSCALEFPS    Z15, Z7, Z7
+	VSCALEFPS    Z16, Z8, Z8
+	VPMOVD2M     Z0, K1
+	VBROADCASTSS bits3f800000<>+0(SB), Z0
+	VPMOVD2M     Z1, K2
+	VBROADCASTSS bits3f800000<>+0(SB), Z1
+	VPMOVD2M     Z2, K3
+	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VSUBPS       Z6, Z0, Z0
+	VSUBPS       Z7, Z1, Z1
+	VSUBPS       Z8, Z2, Z2
+	VBLENDMPS    Z6, Z0, K1, Z9
+	VBLENDMPS    Z7, Z1, K2, Z10
+	VBLENDMPS    Z8, Z2, K3, Z11
+	VMULPS       Z3, Z9, Z0
+	VMULPS       Z4, Z10, Z1
+	VMULPS       Z5, Z11, Z2
+	VMOVUPS      Z0, (CX)
+	VMOVUPS      Z1, 64(CX)
+	VMOVUPS      Z2, 128(CX)
+	ADDQ         $0x000000c0, CX
+	ADDQ         $0x000000c0, DX
+	ADDQ         $0x000000c0, BX
+	SUBQ         $0x00000030, AX
+	CMPQ         AX, $0x00000030
+	JGE          while468
+
+done469:
+	CMPQ AX, $0x00000010
+	JLT  done471
+
+while470:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
 	VANDPS       Z2, Z0, Z2
-	VBROADCASTSS bits41400000<>+0(SB), Z5
-	VMINPS       Z2, Z5, Z2
-	VMULPS       Z2, Z2, Z5
-	VMOVAPS      Z5, Z6
-	VFMSUB231PS  Z2, Z2, Z6
-	VBROADCASTSS bitsbfcc4200<>+0(SB), Z7
-	VBROADCASTSS bitsbd922279<>+0(SB), Z8
-	VMOVAPS      Z7, Z9
-	VFMADD231PS  Z8, Z5, Z9
-	VSUBPS       Z9, Z7, Z7
-	VMOVAPS      Z7, Z7
-	VFMADD231PS  Z8, Z5, Z7
-	VMOVAPS      Z7, Z7
-	VFMADD231PS  Z8, Z6, Z7
-	VBROADCASTSS bitsb124d8b5<>+0(SB), Z6
-	VBROADCASTSS bitsb6a67a87<>+0(SB), Z8
-	VFMADD213PS  Z8, Z5, Z6
-	VADDPS       Z6, Z7, Z5
-	VMULPS       Z9, Z2, Z6
-	VMOVAPS      Z6, Z7
-	VFMSUB231PS  Z2, Z9, Z7
-	VMOVAPS      Z7, Z7
-	VFMADD231PS  Z2, Z5, Z7
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z5
-	VBROADCASTSS bits4b400000<>+0(SB), Z8
-	VMOVAPS      Z8, Z8
-	VFMADD231PS  Z6, Z5, Z8
-	VBROADCASTSS bits4b400000<>+0(SB), Z5
-	VSUBPS       Z5, Z8, Z5
-	VBROADCASTSS bits3f317218<>+0(SB), Z8
+	VBROADCASTSS bits41400000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VMULPS       Z2, Z2, Z3
+	VMOVAPS      Z3, Z4
+	VFMSUB231PS  Z2, Z2, Z4
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z5
+	VBROADCASTSS bitsbd922279<>+0(SB), Z6
+	VMOVAPS      Z5, Z7
+	VFMADD231PS  Z6, Z3, Z7
+	VSUBPS       Z7, Z5, Z5
+	VMOVAPS      Z5, Z5
+	VFMADD231PS  Z6, Z3, Z5
+	VMOVAPS      Z5, Z5
+	VFMADD231PS  Z6, Z4, Z5
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z4
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z4
+	VADDPS       Z4, Z5, Z3
+	VMULPS       Z7, Z2, Z4
+	VMOVAPS      Z4, Z5
+	VFMSUB231PS  Z2, Z7, Z5
+	VMOVAPS      Z5, Z5
+	VFMADD231PS  Z2, Z3, Z5
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z3
+	VBROADCASTSS bits4b400000<>+0(SB), Z6
 	VMOVAPS      Z6, Z6
-	VFNMADD231PS Z5, Z8, Z6
-	VBROADCASTSS bitsb102e308<>+0(SB), Z8
+	VFMADD231PS  Z4, Z3, Z6
+	VBROADCASTSS bits4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z6, Z3
+	VBROADCASTSS bits3f317218<>+0(SB), Z6
+	VMOVAPS      Z4, Z4
+	VFNMADD231PS Z3, Z6, Z4
+	VBROADCASTSS bitsb102e308<>+0(SB), Z6
+	VMOVAPS      Z4, Z4
+	VFNMADD231PS Z3, Z6, Z4
+	VADDPS       Z5, Z4, Z4
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
+	VBROADCASTSS bits3c090660<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f000000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VSCALEFPS    Z3, Z5, Z4
+	VMULPS       Z2, Z2, Z6
+	VBROADCASTSS bits3e5b33b6<>+0(SB), Z7
+	VBROADCASTSS bits3fcc422a<>+0(SB), Z8
+	VFMADD213PS  Z8, Z6, Z7
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
 	VMOVAPS      Z6, Z6
-	VFNMADD231PS Z5, Z8, Z6
-	VADDPS       Z7, Z6, Z6
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z7
-	VBROADCASTSS bits3c090660<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f000000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z6, Z7
-	VSCALEFPS    Z5, Z7, Z6
-	VMULPS       Z2, Z2, Z8
-	VBROADCASTSS bits3e5b33b6<>+0(SB), Z9
-	VBROADCASTSS bits3fcc422a<>+0(SB), Z10
-	VFMADD213PS  Z10, Z8, Z9
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VMOVAPS      Z8, Z8
-	VFNMADD231PS Z2, Z9, Z8
-	VADDPS       Z6, Z8, Z2
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VBROADCASTSS bits40000000<>+0(SB), Z9
-	VFMADD213PS  Z9, Z6, Z8
-	VBROADCASTSS bits3f800000<>+0(SB), Z9
-	VFMADD213PS  Z9, Z6, Z8
-	VDIVPS       Z8, Z2, Z2
-	VMULPS       Z2, Z7, Z2
-	VSCALEFPS    Z5, Z2, Z2
+	VFNMADD231PS Z2, Z7, Z6
+	VADDPS       Z4, Z6, Z2
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VBROADCASTSS bits40000000<>+0(SB), Z7
+	VFMADD213PS  Z7, Z4, Z6
+	VBROADCASTSS bits3f800000<>+0(SB), Z7
+	VFMADD213PS  Z7, Z4, Z6
+	VDIVPS       Z6, Z2, Z2
+	VMULPS       Z2, Z5, Z2
+	VSCALEFPS    Z3, Z2, Z2
 	VPMOVD2M     Z0, K1
 	VBROADCASTSS bits3f800000<>+0(SB), Z0
 	VSUBPS       Z2, Z0, Z0
-	VBLENDMPS    Z2, Z0, K1, Z3
-	VMULPS       Z1, Z3, Z0
+	VBLENDMPS    Z2, Z0, K1, Z12
+	VMULPS       Z1, Z12, Z0
 	VMOVUPS      Z0, (CX)
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while453
+	JGE          while470
 
-done454:
+done471:
 	CMPQ         AX, $0x00000000
-	JEQ          skip455
+	JEQ          skip472
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -11708,77 +13121,77 @@ done454:
 	VBROADCASTSS bits41400000<>+0(SB), Z3
 	VMINPS       Z2, Z3, Z2
 	VMULPS       Z2, Z2, Z3
-	VMOVAPS      Z3, Z5
-	VFMSUB231PS  Z2, Z2, Z5
-	VBROADCASTSS bitsbfcc4200<>+0(SB), Z6
-	VBROADCASTSS bitsbd922279<>+0(SB), Z7
-	VMOVAPS      Z6, Z8
-	VFMADD231PS  Z7, Z3, Z8
-	VSUBPS       Z8, Z6, Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z7, Z3, Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z7, Z5, Z6
-	VBROADCASTSS bitsb124d8b5<>+0(SB), Z5
-	VBROADCASTSS bitsb6a67a87<>+0(SB), Z7
-	VFMADD213PS  Z7, Z3, Z5
-	VADDPS       Z5, Z6, Z3
-	VMULPS       Z8, Z2, Z5
-	VMOVAPS      Z5, Z6
-	VFMSUB231PS  Z2, Z8, Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z2, Z3, Z6
+	VMOVAPS      Z3, Z4
+	VFMSUB231PS  Z2, Z2, Z4
+	VBROADCASTSS bitsbfcc4200<>+0(SB), Z5
+	VBROADCASTSS bitsbd922279<>+0(SB), Z6
+	VMOVAPS      Z5, Z7
+	VFMADD231PS  Z6, Z3, Z7
+	VSUBPS       Z7, Z5, Z5
+	VMOVAPS      Z5, Z5
+	VFMADD231PS  Z6, Z3, Z5
+	VMOVAPS      Z5, Z5
+	VFMADD231PS  Z6, Z4, Z5
+	VBROADCASTSS bitsb124d8b5<>+0(SB), Z4
+	VBROADCASTSS bitsb6a67a87<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z4
+	VADDPS       Z4, Z5, Z3
+	VMULPS       Z7, Z2, Z4
+	VMOVAPS      Z4, Z5
+	VFMSUB231PS  Z2, Z7, Z5
+	VMOVAPS      Z5, Z5
+	VFMADD231PS  Z2, Z3, Z5
 	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z3
-	VBROADCASTSS bits4b400000<>+0(SB), Z7
-	VMOVAPS      Z7, Z7
-	VFMADD231PS  Z5, Z3, Z7
+	VBROADCASTSS bits4b400000<>+0(SB), Z6
+	VMOVAPS      Z6, Z6
+	VFMADD231PS  Z4, Z3, Z6
 	VBROADCASTSS bits4b400000<>+0(SB), Z3
-	VSUBPS       Z3, Z7, Z3
-	VBROADCASTSS bits3f317218<>+0(SB), Z7
-	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z3, Z7, Z5
-	VBROADCASTSS bitsb102e308<>+0(SB), Z7
-	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z3, Z7, Z5
-	VADDPS       Z6, Z5, Z5
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z6
-	VBROADCASTSS bits3c090660<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f000000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
+	VSUBPS       Z3, Z6, Z3
+	VBROADCASTSS bits3f317218<>+0(SB), Z6
+	VMOVAPS      Z4, Z4
+	VFNMADD231PS Z3, Z6, Z4
+	VBROADCASTSS bitsb102e308<>+0(SB), Z6
+	VMOVAPS      Z4, Z4
+	VFNMADD231PS Z3, Z6, Z4
+	VADDPS       Z5, Z4, Z4
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
+	VBROADCASTSS bits3c090660<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f000000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VSCALEFPS    Z3, Z5, Z4
+	VMULPS       Z2, Z2, Z6
+	VBROADCASTSS bits3e5b33b6<>+0(SB), Z7
+	VBROADCASTSS bits3fcc422a<>+0(SB), Z8
+	VFMADD213PS  Z8, Z6, Z7
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VMOVAPS      Z6, Z6
+	VFNMADD231PS Z2, Z7, Z6
+	VADDPS       Z4, Z6, Z2
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VBROADCASTSS bits40000000<>+0(SB), Z7
+	VFMADD213PS  Z7, Z4, Z6
 	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z5, Z6
-	VSCALEFPS    Z3, Z6, Z5
-	VMULPS       Z2, Z2, Z7
-	VBROADCASTSS bits3e5b33b6<>+0(SB), Z8
-	VBROADCASTSS bits3fcc422a<>+0(SB), Z9
-	VFMADD213PS  Z9, Z7, Z8
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VMOVAPS      Z7, Z7
-	VFNMADD231PS Z2, Z8, Z7
-	VADDPS       Z5, Z7, Z2
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VBROADCASTSS bits40000000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z5, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z5, Z7
-	VDIVPS       Z7, Z2, Z2
-	VMULPS       Z2, Z6, Z2
+	VFMADD213PS  Z7, Z4, Z6
+	VDIVPS       Z6, Z2, Z2
+	VMULPS       Z2, Z5, Z2
 	VSCALEFPS    Z3, Z2, Z2
 	VPMOVD2M     Z0, K2
 	VBROADCASTSS bits3f800000<>+0(SB), Z0
 	VSUBPS       Z2, Z0, Z0
-	VBLENDMPS    Z2, Z0, K2, Z4
-	VMULPS       Z1, Z4, Z0
+	VBLENDMPS    Z2, Z0, K2, Z13
+	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip455:
+skip472:
 	VZEROUPPER
 	RET
 
@@ -11791,63 +13204,206 @@ TEXT ·siluAVX512(SB), NOSPLIT, $0-48
 	MOVQ    a_len+32(FP), BX
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
-	CMPQ    AX, $0x00000010
-	JLT     done457
+	CMPQ    AX, $0x00000030
+	JLT     done474
 
-while456:
+while473:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VBROADCASTSS bits7fffffff<>+0(SB), Z3
+	VBROADCASTSS bits7fffffff<>+0(SB), Z4
+	VBROADCASTSS bits7fffffff<>+0(SB), Z5
+	VANDPS       Z3, Z0, Z3
+	VANDPS       Z4, Z1, Z4
+	VANDPS       Z5, Z2, Z5
+	VBROADCASTSS bits42f00000<>+0(SB), Z11
+	VBROADCASTSS bits42f00000<>+0(SB), Z12
+	VBROADCASTSS bits42f00000<>+0(SB), Z13
+	VMINPS       Z3, Z11, Z3
+	VMINPS       Z4, Z12, Z4
+	VMINPS       Z5, Z13, Z5
+	VBROADCASTSS bits80000000<>+0(SB), Z11
+	VBROADCASTSS bits80000000<>+0(SB), Z12
+	VBROADCASTSS bits80000000<>+0(SB), Z13
+	VXORPS       Z11, Z3, Z11
+	VXORPS       Z12, Z4, Z12
+	VXORPS       Z13, Z5, Z13
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z14
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z15
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z16
+	VBROADCASTSS bits4b400000<>+0(SB), Z17
+	VBROADCASTSS bits4b400000<>+0(SB), Z18
+	VBROADCASTSS bits4b400000<>+0(SB), Z19
+	VMOVAPS      Z17, Z17
+	VMOVAPS      Z18, Z18
+	VMOVAPS      Z19, Z19
+	VFMADD231PS  Z11, Z14, Z17
+	VBROADCASTSS bits4b400000<>+0(SB), Z14
+	VFMADD231PS  Z12, Z15, Z18
+	VBROADCASTSS bits4b400000<>+0(SB), Z15
+	VFMADD231PS  Z13, Z16, Z19
+	VBROADCASTSS bits4b400000<>+0(SB), Z16
+	VSUBPS       Z14, Z17, Z14
+	VSUBPS       Z15, Z18, Z15
+	VSUBPS       Z16, Z19, Z16
+	VBROADCASTSS bits3f317218<>+0(SB), Z17
+	VBROADCASTSS bits3f317218<>+0(SB), Z18
+	VBROADCASTSS bits3f317218<>+0(SB), Z19
+	VMOVAPS      Z11, Z11
+	VMOVAPS      Z12, Z12
+	VMOVAPS      Z13, Z13
+	VFNMADD231PS Z14, Z17, Z11
+	VBROADCASTSS bitsb102e308<>+0(SB), Z17
+	VFNMADD231PS Z15, Z18, Z12
+	VBROADCASTSS bitsb102e308<>+0(SB), Z18
+	VFNMADD231PS Z16, Z19, Z13
+	VBROADCASTSS bitsb102e308<>+0(SB), Z19
+	VMOVAPS      Z11, Z11
+	VMOVAPS      Z12, Z12
+	VMOVAPS      Z13, Z13
+	VFNMADD231PS Z14, Z17, Z11
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z17
+	VFNMADD231PS Z15, Z18, Z12
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z18
+	VFNMADD231PS Z16, Z19, Z13
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z19
+	VBROADCASTSS bits3c090660<>+0(SB), Z20
+	VBROADCASTSS bits3c090660<>+0(SB), Z21
+	VBROADCASTSS bits3c090660<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3f000000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3f000000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3f000000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VFMADD213PS  Z21, Z12, Z18
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VFMADD213PS  Z22, Z13, Z19
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VFMADD213PS  Z20, Z11, Z17
+	VSCALEFPS    Z14, Z17, Z11
+	VFMADD213PS  Z21, Z12, Z18
+	VSCALEFPS    Z15, Z18, Z12
+	VFMADD213PS  Z22, Z13, Z19
+	VSCALEFPS    Z16, Z19, Z13
+	VBROADCASTSS bits3f800000<>+0(SB), Z20
+	VBROADCASTSS bits3f800000<>+0(SB), Z21
+	VBROADCASTSS bits3f800000<>+0(SB), Z22
+	VADDPS       Z20, Z11, Z11
+	VADDPS       Z21, Z12, Z12
+	VADDPS       Z22, Z13, Z13
+	VDIVPS       Z11, Z3, Z3
+	VDIVPS       Z12, Z4, Z4
+	VDIVPS       Z13, Z5, Z5
+	VMULPS       Z3, Z17, Z3
+	VMULPS       Z4, Z18, Z4
+	VMULPS       Z5, Z19, Z5
+	VSCALEFPS    Z14, Z3, Z3
+	VSCALEFPS    Z15, Z4, Z4
+	VSCALEFPS    Z16, Z5, Z5
+	VPMOVD2M     Z0, K1
+	VBROADCASTSS bits80000000<>+0(SB), Z11
+	VPMOVD2M     Z1, K2
+	VBROADCASTSS bits80000000<>+0(SB), Z12
+	VPMOVD2M     Z2, K3
+	VBROADCASTSS bits80000000<>+0(SB), Z13
+	VXORPS       Z11, Z3, Z11
+	VXORPS       Z12, Z4, Z12
+	VXORPS       Z13, Z5, Z13
+	VSUBPS       Z3, Z0, Z0
+	VSUBPS       Z4, Z1, Z1
+	VSUBPS       Z5, Z2, Z2
+	VBLENDMPS    Z11, Z0, K1, Z6
+	VBLENDMPS    Z12, Z1, K2, Z7
+	VBLENDMPS    Z13, Z2, K3, Z8
+	VMOVUPS      Z6, (CX)
+	VMOVUPS      Z7, 64(CX)
+	VMOVUPS      Z8, 128(CX)
+	ADDQ         $0x000000c0, CX
+	ADDQ         $0x000000c0, DX
+	SUBQ         $0x00000030, AX
+	CMPQ         AX, $0x00000030
+	JGE          while473
+
+done474:
+	CMPQ AX, $0x00000010
+	JLT  done476
+
+while475:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
-	VBROADCASTSS bits42f00000<>+0(SB), Z4
-	VMINPS       Z1, Z4, Z1
-	VBROADCASTSS bits80000000<>+0(SB), Z4
-	VXORPS       Z4, Z1, Z4
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z5
-	VBROADCASTSS bits4b400000<>+0(SB), Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z4, Z5, Z6
-	VBROADCASTSS bits4b400000<>+0(SB), Z5
-	VSUBPS       Z5, Z6, Z5
-	VBROADCASTSS bits3f317218<>+0(SB), Z6
+	VBROADCASTSS bits42f00000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS bits80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z3
+	VBROADCASTSS bits4b400000<>+0(SB), Z4
 	VMOVAPS      Z4, Z4
-	VFNMADD231PS Z5, Z6, Z4
-	VBROADCASTSS bitsb102e308<>+0(SB), Z6
-	VMOVAPS      Z4, Z4
-	VFNMADD231PS Z5, Z6, Z4
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z6
-	VBROADCASTSS bits3c090660<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3f000000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z4, Z6
-	VSCALEFPS    Z5, Z6, Z4
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VADDPS       Z7, Z4, Z4
-	VDIVPS       Z4, Z1, Z1
-	VMULPS       Z1, Z6, Z1
-	VSCALEFPS    Z5, Z1, Z1
+	VFMADD231PS  Z2, Z3, Z4
+	VBROADCASTSS bits4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z4, Z3
+	VBROADCASTSS bits3f317218<>+0(SB), Z4
+	VMOVAPS      Z2, Z2
+	VFNMADD231PS Z3, Z4, Z2
+	VBROADCASTSS bitsb102e308<>+0(SB), Z4
+	VMOVAPS      Z2, Z2
+	VFNMADD231PS Z3, Z4, Z2
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z4
+	VBROADCASTSS bits3c090660<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f000000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VSCALEFPS    Z3, Z4, Z2
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VDIVPS       Z2, Z1, Z1
+	VMULPS       Z1, Z4, Z1
+	VSCALEFPS    Z3, Z1, Z1
 	VPMOVD2M     Z0, K1
-	VBROADCASTSS bits80000000<>+0(SB), Z4
-	VXORPS       Z4, Z1, Z4
+	VBROADCASTSS bits80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z2
 	VSUBPS       Z1, Z0, Z0
-	VBLENDMPS    Z4, Z0, K1, Z2
-	VMOVUPS      Z2, (CX)
+	VBLENDMPS    Z2, Z0, K1, Z9
+	VMOVUPS      Z9, (CX)
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while456
+	JGE          while475
 
-done457:
+done476:
 	CMPQ         AX, $0x00000000
-	JEQ          skip458
+	JEQ          skip477
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11859,45 +13415,45 @@ done457:
 	VMINPS       Z1, Z2, Z1
 	VBROADCASTSS bits80000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z2
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z4
-	VBROADCASTSS bits4b400000<>+0(SB), Z5
-	VMOVAPS      Z5, Z5
-	VFMADD231PS  Z2, Z4, Z5
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z3
 	VBROADCASTSS bits4b400000<>+0(SB), Z4
-	VSUBPS       Z4, Z5, Z4
-	VBROADCASTSS bits3f317218<>+0(SB), Z5
+	VMOVAPS      Z4, Z4
+	VFMADD231PS  Z2, Z3, Z4
+	VBROADCASTSS bits4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z4, Z3
+	VBROADCASTSS bits3f317218<>+0(SB), Z4
 	VMOVAPS      Z2, Z2
-	VFNMADD231PS Z4, Z5, Z2
-	VBROADCASTSS bitsb102e308<>+0(SB), Z5
+	VFNMADD231PS Z3, Z4, Z2
+	VBROADCASTSS bitsb102e308<>+0(SB), Z4
 	VMOVAPS      Z2, Z2
-	VFNMADD231PS Z4, Z5, Z2
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
-	VBROADCASTSS bits3c090660<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3f000000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VFMADD213PS  Z6, Z2, Z5
-	VSCALEFPS    Z4, Z5, Z2
-	VBROADCASTSS bits3f800000<>+0(SB), Z6
-	VADDPS       Z6, Z2, Z2
+	VFNMADD231PS Z3, Z4, Z2
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z4
+	VBROADCASTSS bits3c090660<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f000000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VFMADD213PS  Z5, Z2, Z4
+	VSCALEFPS    Z3, Z4, Z2
+	VBROADCASTSS bits3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
 	VDIVPS       Z2, Z1, Z1
-	VMULPS       Z1, Z5, Z1
-	VSCALEFPS    Z4, Z1, Z1
+	VMULPS       Z1, Z4, Z1
+	VSCALEFPS    Z3, Z1, Z1
 	VPMOVD2M     Z0, K2
 	VBROADCASTSS bits80000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z2
 	VSUBPS       Z1, Z0, Z0
-	VBLENDMPS    Z2, Z0, K2, Z3
-	VMOVUPS      Z3, K1, (CX)
+	VBLENDMPS    Z2, Z0, K2, Z10
+	VMOVUPS      Z10, K1, (CX)
 
-skip458:
+skip477:
 	VZEROUPPER
 	RET
 
@@ -11914,71 +13470,236 @@ TEXT ·siluGradAVX512(SB), NOSPLIT, $0-72
 	MOVQ    b_len+56(FP), SI
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
-	CMPQ    AX, $0x00000010
-	JLT     done460
+	CMPQ    AX, $0x00000030
+	JLT     done479
 
-while459:
+while478:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      (BX), Z3
+	VMOVUPS      64(BX), Z4
+	VMOVUPS      128(BX), Z5
+	VBROADCASTSS bits7fffffff<>+0(SB), Z6
+	VBROADCASTSS bits7fffffff<>+0(SB), Z7
+	VBROADCASTSS bits7fffffff<>+0(SB), Z8
+	VANDPS       Z6, Z0, Z6
+	VANDPS       Z7, Z1, Z7
+	VANDPS       Z8, Z2, Z8
+	VBROADCASTSS bits42f00000<>+0(SB), Z14
+	VBROADCASTSS bits42f00000<>+0(SB), Z15
+	VBROADCASTSS bits42f00000<>+0(SB), Z16
+	VMINPS       Z6, Z14, Z6
+	VMINPS       Z7, Z15, Z7
+	VMINPS       Z8, Z16, Z8
+	VBROADCASTSS bits80000000<>+0(SB), Z14
+	VBROADCASTSS bits80000000<>+0(SB), Z15
+	VBROADCASTSS bits80000000<>+0(SB), Z16
+	VXORPS       Z14, Z6, Z14
+	VXORPS       Z15, Z7, Z15
+	VXORPS       Z16, Z8, Z16
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z17
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z18
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z19
+	VBROADCASTSS bits4b400000<>+0(SB), Z20
+	VBROADCASTSS bits4b400000<>+0(SB), Z21
+	VBROADCASTSS bits4b400000<>+0(SB), Z22
+	VMOVAPS      Z20, Z20
+	VMOVAPS      Z21, Z21
+	VMOVAPS      Z22, Z22
+	VFMADD231PS  Z14, Z17, Z20
+	VBROADCASTSS bits4b400000<>+0(SB), Z17
+	VFMADD231PS  Z15, Z18, Z21
+	VBROADCASTSS bits4b400000<>+0(SB), Z18
+	VFMADD231PS  Z16, Z19, Z22
+	VBROADCASTSS bits4b400000<>+0(SB), Z19
+	VSUBPS       Z17, Z20, Z17
+	VSUBPS       Z18, Z21, Z18
+	VSUBPS       Z19, Z22, Z19
+	VBROADCASTSS bits3f317218<>+0(SB), Z20
+	VBROADCASTSS bits3f317218<>+0(SB), Z21
+	VBROADCASTSS bits3f317218<>+0(SB), Z22
+	VMOVAPS      Z14, Z14
+	VMOVAPS      Z15, Z15
+	VMOVAPS      Z16, Z16
+	VFNMADD231PS Z17, Z20, Z14
+	VBROADCASTSS bitsb102e308<>+0(SB), Z20
+	VFNMADD231PS Z18, Z21, Z15
+	VBROADCASTSS bitsb102e308<>+0(SB), Z21
+	VFNMADD231PS Z19, Z22, Z16
+	VBROADCASTSS bitsb102e308<>+0(SB), Z22
+	VMOVAPS      Z14, Z14
+	VMOVAPS      Z15, Z15
+	VMOVAPS      Z16, Z16
+	VFNMADD231PS Z17, Z20, Z14
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z20
+	VFNMADD231PS Z18, Z21, Z15
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z21
+	VFNMADD231PS Z19, Z22, Z16
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z22
+	VBROADCASTSS bits3c090660<>+0(SB), Z23
+	VBROADCASTSS bits3c090660<>+0(SB), Z24
+	VBROADCASTSS bits3c090660<>+0(SB), Z25
+	VFMADD213PS  Z23, Z14, Z20
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z23
+	VFMADD213PS  Z24, Z15, Z21
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z24
+	VFMADD213PS  Z25, Z16, Z22
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z25
+	VFMADD213PS  Z23, Z14, Z20
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z23
+	VFMADD213PS  Z24, Z15, Z21
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z24
+	VFMADD213PS  Z25, Z16, Z22
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z25
+	VFMADD213PS  Z23, Z14, Z20
+	VBROADCASTSS bits3f000000<>+0(SB), Z23
+	VFMADD213PS  Z24, Z15, Z21
+	VBROADCASTSS bits3f000000<>+0(SB), Z24
+	VFMADD213PS  Z25, Z16, Z22
+	VBROADCASTSS bits3f000000<>+0(SB), Z25
+	VFMADD213PS  Z23, Z14, Z20
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VFMADD213PS  Z24, Z15, Z21
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VFMADD213PS  Z25, Z16, Z22
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VFMADD213PS  Z23, Z14, Z20
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VFMADD213PS  Z24, Z15, Z21
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VFMADD213PS  Z25, Z16, Z22
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VFMADD213PS  Z23, Z14, Z20
+	VSCALEFPS    Z17, Z20, Z14
+	VFMADD213PS  Z24, Z15, Z21
+	VSCALEFPS    Z18, Z21, Z15
+	VFMADD213PS  Z25, Z16, Z22
+	VSCALEFPS    Z19, Z22, Z16
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VSUBPS       Z6, Z23, Z6
+	VSUBPS       Z7, Z24, Z7
+	VSUBPS       Z8, Z25, Z8
+	VADDPS       Z14, Z6, Z6
+	VADDPS       Z15, Z7, Z7
+	VADDPS       Z16, Z8, Z8
+	VBROADCASTSS bits3f800000<>+0(SB), Z23
+	VBROADCASTSS bits3f800000<>+0(SB), Z24
+	VBROADCASTSS bits3f800000<>+0(SB), Z25
+	VBROADCASTSS bits40000000<>+0(SB), Z26
+	VBROADCASTSS bits40000000<>+0(SB), Z27
+	VBROADCASTSS bits40000000<>+0(SB), Z28
+	VFMADD213PS  Z26, Z14, Z23
+	VBROADCASTSS bits3f800000<>+0(SB), Z26
+	VFMADD213PS  Z27, Z15, Z24
+	VBROADCASTSS bits3f800000<>+0(SB), Z27
+	VFMADD213PS  Z28, Z16, Z25
+	VBROADCASTSS bits3f800000<>+0(SB), Z28
+	VFMADD213PS  Z26, Z14, Z23
+	VDIVPS       Z23, Z6, Z6
+	VFMADD213PS  Z27, Z15, Z24
+	VDIVPS       Z24, Z7, Z7
+	VFMADD213PS  Z28, Z16, Z25
+	VDIVPS       Z25, Z8, Z8
+	VMULPS       Z6, Z20, Z6
+	VMULPS       Z7, Z21, Z7
+	VMULPS       Z8, Z22, Z8
+	VSCALEFPS    Z17, Z6, Z6
+	VSCALEFPS    Z18, Z7, Z7
+	VSCALEFPS    Z19, Z8, Z8
+	VPMOVD2M     Z0, K1
+	VBROADCASTSS bits3f800000<>+0(SB), Z0
+	VPMOVD2M     Z1, K2
+	VBROADCASTSS bits3f800000<>+0(SB), Z1
+	VPMOVD2M     Z2, K3
+	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VSUBPS       Z6, Z0, Z0
+	VSUBPS       Z7, Z1, Z1
+	VSUBPS       Z8, Z2, Z2
+	VBLENDMPS    Z6, Z0, K1, Z9
+	VBLENDMPS    Z7, Z1, K2, Z10
+	VBLENDMPS    Z8, Z2, K3, Z11
+	VMULPS       Z3, Z9, Z0
+	VMULPS       Z4, Z10, Z1
+	VMULPS       Z5, Z11, Z2
+	VMOVUPS      Z0, (CX)
+	VMOVUPS      Z1, 64(CX)
+	VMOVUPS      Z2, 128(CX)
+	ADDQ         $0x000000c0, CX
+	ADDQ         $0x000000c0, DX
+	ADDQ         $0x000000c0, BX
+	SUBQ         $0x00000030, AX
+	CMPQ         AX, $0x00000030
+	JGE          while478
+
+done479:
+	CMPQ AX, $0x00000010
+	JLT  done481
+
+while480:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
 	VANDPS       Z2, Z0, Z2
-	VBROADCASTSS bits42f00000<>+0(SB), Z5
-	VMINPS       Z2, Z5, Z2
-	VBROADCASTSS bits80000000<>+0(SB), Z5
-	VXORPS       Z5, Z2, Z5
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z6
-	VBROADCASTSS bits4b400000<>+0(SB), Z7
-	VMOVAPS      Z7, Z7
-	VFMADD231PS  Z5, Z6, Z7
-	VBROADCASTSS bits4b400000<>+0(SB), Z6
-	VSUBPS       Z6, Z7, Z6
-	VBROADCASTSS bits3f317218<>+0(SB), Z7
+	VBROADCASTSS bits42f00000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VBROADCASTSS bits80000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z3
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z4
+	VBROADCASTSS bits4b400000<>+0(SB), Z5
 	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z6, Z7, Z5
-	VBROADCASTSS bitsb102e308<>+0(SB), Z7
-	VMOVAPS      Z5, Z5
-	VFNMADD231PS Z6, Z7, Z5
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z7
-	VBROADCASTSS bits3c090660<>+0(SB), Z8
-	VFMADD213PS  Z8, Z5, Z7
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z8
-	VFMADD213PS  Z8, Z5, Z7
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z8
-	VFMADD213PS  Z8, Z5, Z7
-	VBROADCASTSS bits3f000000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z5, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z5, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z5, Z7
-	VSCALEFPS    Z6, Z7, Z5
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VSUBPS       Z2, Z8, Z2
-	VADDPS       Z5, Z2, Z2
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VBROADCASTSS bits40000000<>+0(SB), Z9
-	VFMADD213PS  Z9, Z5, Z8
-	VBROADCASTSS bits3f800000<>+0(SB), Z9
-	VFMADD213PS  Z9, Z5, Z8
-	VDIVPS       Z8, Z2, Z2
-	VMULPS       Z2, Z7, Z2
-	VSCALEFPS    Z6, Z2, Z2
+	VFMADD231PS  Z3, Z4, Z5
+	VBROADCASTSS bits4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z5, Z4
+	VBROADCASTSS bits3f317218<>+0(SB), Z5
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z4, Z5, Z3
+	VBROADCASTSS bitsb102e308<>+0(SB), Z5
+	VMOVAPS      Z3, Z3
+	VFNMADD231PS Z4, Z5, Z3
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
+	VBROADCASTSS bits3c090660<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3f000000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VSCALEFPS    Z4, Z5, Z3
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VSUBPS       Z2, Z6, Z2
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VBROADCASTSS bits40000000<>+0(SB), Z7
+	VFMADD213PS  Z7, Z3, Z6
+	VBROADCASTSS bits3f800000<>+0(SB), Z7
+	VFMADD213PS  Z7, Z3, Z6
+	VDIVPS       Z6, Z2, Z2
+	VMULPS       Z2, Z5, Z2
+	VSCALEFPS    Z4, Z2, Z2
 	VPMOVD2M     Z0, K1
 	VBROADCASTSS bits3f800000<>+0(SB), Z0
 	VSUBPS       Z2, Z0, Z0
-	VBLENDMPS    Z2, Z0, K1, Z3
-	VMULPS       Z1, Z3, Z0
+	VBLENDMPS    Z2, Z0, K1, Z12
+	VMULPS       Z1, Z12, Z0
 	VMOVUPS      Z0, (CX)
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while459
+	JGE          while480
 
-done460:
+done481:
 	CMPQ         AX, $0x00000000
-	JEQ          skip461
+	JEQ          skip482
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -11991,51 +13712,51 @@ done460:
 	VMINPS       Z2, Z3, Z2
 	VBROADCASTSS bits80000000<>+0(SB), Z3
 	VXORPS       Z3, Z2, Z3
-	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z5
-	VBROADCASTSS bits4b400000<>+0(SB), Z6
-	VMOVAPS      Z6, Z6
-	VFMADD231PS  Z3, Z5, Z6
+	VBROADCASTSS bits3fb8aa3b<>+0(SB), Z4
 	VBROADCASTSS bits4b400000<>+0(SB), Z5
-	VSUBPS       Z5, Z6, Z5
-	VBROADCASTSS bits3f317218<>+0(SB), Z6
+	VMOVAPS      Z5, Z5
+	VFMADD231PS  Z3, Z4, Z5
+	VBROADCASTSS bits4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z5, Z4
+	VBROADCASTSS bits3f317218<>+0(SB), Z5
 	VMOVAPS      Z3, Z3
-	VFNMADD231PS Z5, Z6, Z3
-	VBROADCASTSS bitsb102e308<>+0(SB), Z6
+	VFNMADD231PS Z4, Z5, Z3
+	VBROADCASTSS bitsb102e308<>+0(SB), Z5
 	VMOVAPS      Z3, Z3
-	VFNMADD231PS Z5, Z6, Z3
-	VBROADCASTSS bits3ab699dc<>+0(SB), Z6
-	VBROADCASTSS bits3c090660<>+0(SB), Z7
-	VFMADD213PS  Z7, Z3, Z6
-	VBROADCASTSS bits3d2aaa80<>+0(SB), Z7
-	VFMADD213PS  Z7, Z3, Z6
-	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z7
-	VFMADD213PS  Z7, Z3, Z6
-	VBROADCASTSS bits3f000000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z3, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z3, Z6
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VFMADD213PS  Z7, Z3, Z6
-	VSCALEFPS    Z5, Z6, Z3
-	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VSUBPS       Z2, Z7, Z2
+	VFNMADD231PS Z4, Z5, Z3
+	VBROADCASTSS bits3ab699dc<>+0(SB), Z5
+	VBROADCASTSS bits3c090660<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3d2aaa80<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3e2aaa6e<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3f000000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VFMADD213PS  Z6, Z3, Z5
+	VSCALEFPS    Z4, Z5, Z3
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VSUBPS       Z2, Z6, Z2
 	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS bits3f800000<>+0(SB), Z6
+	VBROADCASTSS bits40000000<>+0(SB), Z7
+	VFMADD213PS  Z7, Z3, Z6
 	VBROADCASTSS bits3f800000<>+0(SB), Z7
-	VBROADCASTSS bits40000000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z3, Z7
-	VBROADCASTSS bits3f800000<>+0(SB), Z8
-	VFMADD213PS  Z8, Z3, Z7
-	VDIVPS       Z7, Z2, Z2
-	VMULPS       Z2, Z6, Z2
-	VSCALEFPS    Z5, Z2, Z2
+	VFMADD213PS  Z7, Z3, Z6
+	VDIVPS       Z6, Z2, Z2
+	VMULPS       Z2, Z5, Z2
+	VSCALEFPS    Z4, Z2, Z2
 	VPMOVD2M     Z0, K2
 	VBROADCASTSS bits3f800000<>+0(SB), Z0
 	VSUBPS       Z2, Z0, Z0
-	VBLENDMPS    Z2, Z0, K2, Z4
-	VMULPS       Z1, Z4, Z0
+	VBLENDMPS    Z2, Z0, K2, Z13
+	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip461:
+skip482:
 	VZEROUPPER
 	RET
 
@@ -12053,9 +13774,9 @@ TEXT ·reluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done463
+	JLT     done484
 
-while462:
+while483:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits00000000<>+0(SB), Z2
@@ -12068,11 +13789,11 @@ while462:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while462
+	JGE          while483
 
-done463:
+done484:
 	CMPQ         AX, $0x00000000
-	JEQ          skip464
+	JEQ          skip485
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -12085,7 +13806,7 @@ done463:
 	VBLENDMPS    Z0, Z1, K2, Z4
 	VMOVUPS      Z4, K1, (CX)
 
-skip464:
+skip485:
 	VZEROUPPER
 	RET
 
@@ -12099,9 +13820,9 @@ TEXT ·sinAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done466
+	JLT     done487
 
-while465:
+while486:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -12157,11 +13878,11 @@ while465:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while465
+	JGE          while486
 
-done466:
+done487:
 	CMPQ         AX, $0x00000000
-	JEQ          skip467
+	JEQ          skip488
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -12218,7 +13939,7 @@ done466:
 	VBLENDMPS    Z0, Z1, K2, Z5
 	VMOVUPS      Z5, K1, (CX)
 
-skip467:
+skip488:
 	VZEROUPPER
 	RET
 
@@ -12232,9 +13953,9 @@ TEXT ·cosAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done469
+	JLT     done490
 
-while468:
+while489:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -12291,11 +14012,11 @@ while468:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while468
+	JGE          while489
 
-done469:
+done490:
 	CMPQ         AX, $0x00000000
-	JEQ          skip470
+	JEQ          skip491
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -12353,7 +14074,57 @@ done469:
 	VBLENDMPS    Z0, Z1, K2, Z6
 	VMOVUPS      Z6, K1, (CX)
 
-skip470:
+skip491:
+	VZEROUPPER
+	RET
+
+// func tanhGradAVX512(out []float32, a []float32, b []float32)
+// Requires: AVX, AVX512F, CMOV
+TEXT ·tanhGradAVX512(SB), NOSPLIT, $0-72
+	MOVQ    out_len+8(FP), AX
+	MOVQ    out_base+0(FP), CX
+	MOVQ    a_base+24(FP), DX
+	MOVQ    a_len+32(FP), BX
+	CMPQ    BX, AX
+	CMOVQLT BX, AX
+	MOVQ    b_base+48(FP), BX
+	MOVQ    b_len+56(FP), SI
+	CMPQ    SI, AX
+	CMOVQLT SI, AX
+	CMPQ    AX, $0x00000010
+	JLT     done493
+
+while492:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      (BX), Z1
+	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VMOVAPS      Z2, Z2
+	VFNMADD231PS Z0, Z0, Z2
+	VMULPS       Z1, Z2, Z0
+	VMOVUPS      Z0, (CX)
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x00000010, AX
+	CMPQ         AX, $0x00000010
+	JGE          while492
+
+done493:
+	CMPQ         AX, $0x00000000
+	JEQ          skip494
+	XORL         SI, SI
+	BTSQ         AX, SI
+	DECQ         SI
+	KMOVW        SI, K1
+	VMOVUPS.Z    (DX), K1, Z0
+	VMOVUPS.Z    (BX), K1, Z1
+	VBROADCASTSS bits3f800000<>+0(SB), Z2
+	VMOVAPS      Z2, Z2
+	VFNMADD231PS Z0, Z0, Z2
+	VMULPS       Z1, Z2, Z0
+	VMOVUPS      Z0, K1, (CX)
+
+skip494:
 	VZEROUPPER
 	RET
 
@@ -12370,9 +14141,9 @@ TEXT ·affineAVX512(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000010
-	JLT          done472
+	JLT          done496
 
-while471:
+while495:
 	VMOVUPS     (DX), Z3
 	VSUBPS      Z0, Z3, Z3
 	VMOVAPS     Z2, Z4
@@ -12382,11 +14153,11 @@ while471:
 	ADDQ        $0x00000040, DX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while471
+	JGE         while495
 
-done472:
+done496:
 	CMPQ        AX, $0x00000000
-	JEQ         skip473
+	JEQ         skip497
 	XORL        BX, BX
 	BTSQ        AX, BX
 	DECQ        BX
@@ -12397,7 +14168,7 @@ done472:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip473:
+skip497:
 	VZEROUPPER
 	RET
 
@@ -12416,9 +14187,9 @@ TEXT ·addScaledAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done475
+	JLT          done499
 
-while474:
+while498:
 	VMOVUPS     (BX), Z1
 	VMOVUPS     (DX), Z2
 	VMOVAPS     Z2, Z2
@@ -12429,11 +14200,11 @@ while474:
 	ADDQ        $0x00000040, BX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while474
+	JGE         while498
 
-done475:
+done499:
 	CMPQ        AX, $0x00000000
-	JEQ         skip476
+	JEQ         skip500
 	XORL        SI, SI
 	BTSQ        AX, SI
 	DECQ        SI
@@ -12444,7 +14215,7 @@ done475:
 	VFMADD231PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip476:
+skip500:
 	VZEROUPPER
 	RET
 
@@ -12463,9 +14234,9 @@ TEXT ·weighAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done478
+	JLT          done502
 
-while477:
+while501:
 	VMOVUPS (DX), Z1
 	VSUBPS  Z0, Z1, Z1
 	VMOVUPS (BX), Z2
@@ -12476,11 +14247,11 @@ while477:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while477
+	JGE     while501
 
-done478:
+done502:
 	CMPQ      AX, $0x00000000
-	JEQ       skip479
+	JEQ       skip503
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -12491,7 +14262,7 @@ done478:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip479:
+skip503:
 	VZEROUPPER
 	RET
 
@@ -12508,16 +14279,16 @@ TEXT ·dotAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block480:
+block504:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done482
+	JLT     done506
 
-while481:
+while505:
 	VMOVUPS (CX), Z4
 	VSUBPS  Z0, Z4, Z4
 	VMOVUPS (DX), Z6
@@ -12528,11 +14299,11 @@ while481:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     while481
+	JGE     while505
 
-done482:
+done506:
 	CMPQ      BX, $0x00000000
-	JEQ       skip483
+	JEQ       skip507
 	XORL      SI, SI
 	BTSQ      BX, SI
 	DECQ      SI
@@ -12546,13 +14317,13 @@ done482:
 	VBLENDMPS Z4, Z6, K1, Z5
 	VADDPS    Z5, Z3, Z3
 
-skip483:
+skip507:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block480
+	JNZ        block504
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -12577,16 +14348,16 @@ TEXT ·scaledExpAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block484:
+block508:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done486
+	JLT     done510
 
-while485:
+while509:
 	VMOVUPS      (DX), Z4
 	VSUBPS       Z0, Z4, Z4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z8
@@ -12630,11 +14401,11 @@ while485:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          while485
+	JGE          while509
 
-done486:
+done510:
 	CMPQ         BX, $0x00000000
-	JEQ          skip487
+	JEQ          skip511
 	XORL         SI, SI
 	BTSQ         BX, SI
 	DECQ         SI
@@ -12681,13 +14452,13 @@ done486:
 	VBLENDMPS    Z4, Z8, K1, Z7
 	VADDPS       Z7, Z3, Z3
 
-skip487:
+skip511:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block484
+	JNZ        block508
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -12707,16 +14478,16 @@ TEXT ·sumExpAVX512(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Z1, Z1, Z1
 
-block488:
+block512:
 	VXORPS  Z2, Z2, Z2
 	MOVQ    $0x00000200, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000010
-	JLT     done490
+	JLT     done514
 
-while489:
+while513:
 	VMOVUPS      (CX), Z3
 	VSUBPS       Z0, Z3, Z3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z7
@@ -12757,11 +14528,11 @@ while489:
 	ADDQ         $0x00000040, CX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          while489
+	JGE          while513
 
-done490:
+done514:
 	CMPQ         DX, $0x00000000
-	JEQ          skip491
+	JEQ          skip515
 	XORL         BX, BX
 	BTSQ         DX, BX
 	DECQ         BX
@@ -12806,13 +14577,13 @@ done490:
 	VBLENDMPS    Z3, Z7, K1, Z6
 	VADDPS       Z6, Z2, Z2
 
-skip491:
+skip515:
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VADDPS     Z3, Z2, Z2
 	VCVTPS2PD  Y2, Z2
 	VADDPD     Z2, Z1, Z1
 	TESTQ      AX, AX
-	JNZ        block488
+	JNZ        block512
 	VSHUFF32X4 $0x4e, Z1, Z1, Z0
 	VADDPD     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -12835,9 +14606,9 @@ TEXT ·keepAVX512(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Z0
 	CMPQ         AX, $0x00000010
-	JLT          done493
+	JLT          done517
 
-while492:
+while516:
 	VBROADCASTSS bits00000001<>+0(SB), Z1
 	VPMOVZXBD    (DX), Z2
 	VPSUBD       Z1, Z2, Z1
@@ -12849,9 +14620,9 @@ while492:
 	ADDQ         $0x00000010, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while492
+	JGE          while516
 
-done493:
+done517:
 	VZEROUPPER
 	RET
 
@@ -12875,9 +14646,9 @@ TEXT ·normalizeAVX512(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done495
+	JLT          done519
 
-while494:
+while518:
 	VMOVUPS     (DX), Z2
 	VSUBPS      Z0, Z2, Z2
 	VMULPS      Z1, Z2, Z2
@@ -12892,11 +14663,11 @@ while494:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while494
+	JGE         while518
 
-done495:
+done519:
 	CMPQ        AX, $0x00000000
-	JEQ         skip496
+	JEQ         skip520
 	XORL        DI, DI
 	BTSQ        AX, DI
 	DECQ        DI
@@ -12910,7 +14681,7 @@ done495:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip496:
+skip520:
 	VZEROUPPER
 	RET
 
@@ -12940,7 +14711,7 @@ TEXT ·normTotalsAVX512(SB), NOSPLIT, $0-136
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 
-block497:
+block521:
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
 	MOVQ    $0x00000200, R8
@@ -12948,9 +14719,9 @@ block497:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000010
-	JLT     done499
+	JLT     done523
 
-while498:
+while522:
 	VMOVUPS     (BX), Z6
 	VSUBPS      Z0, Z6, Z6
 	VMULPS      Z1, Z6, Z6
@@ -12974,11 +14745,11 @@ while498:
 	ADDQ        $0x00000040, DI
 	SUBQ        $0x00000010, R8
 	CMPQ        R8, $0x00000010
-	JGE         while498
+	JGE         while522
 
-done499:
+done523:
 	CMPQ        R8, $0x00000000
-	JEQ         skip500
+	JEQ         skip524
 	XORL        R9, R9
 	BTSQ        R8, R9
 	DECQ        R9
@@ -13004,7 +14775,7 @@ done499:
 	VBLENDMPS   Z6, Z9, K1, Z8
 	VADDPS      Z8, Z5, Z5
 
-skip500:
+skip524:
 	VSHUFF32X4 $0x4e, Z4, Z4, Z6
 	VADDPS     Z6, Z4, Z4
 	VCVTPS2PD  Y4, Z4
@@ -13014,7 +14785,7 @@ skip500:
 	VCVTPS2PD  Y4, Z4
 	VADDPD     Z4, Z3, Z3
 	TESTQ      AX, AX
-	JNZ        block497
+	JNZ        block521
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -13056,9 +14827,9 @@ TEXT ·normGradAVX512(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done502
+	JLT          done526
 
-while501:
+while525:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      (SI), Z5
 	VMULPS       Z5, Z4, Z4
@@ -13076,11 +14847,11 @@ while501:
 	ADDQ         $0x00000040, SI
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while501
+	JGE          while525
 
-done502:
+done526:
 	CMPQ         AX, $0x00000000
-	JEQ          skip503
+	JEQ          skip527
 	XORL         DI, DI
 	BTSQ         AX, DI
 	DECQ         DI
@@ -13097,7 +14868,7 @@ done502:
 	VMULPS       Z1, Z2, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip503:
+skip527:
 	VZEROUPPER
 	RET
 
@@ -13114,9 +14885,9 @@ TEXT ·philoxAVX512(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000020
-	JLT          done505
+	JLT          done529
 
-while504:
+while528:
 	VBROADCASTSD number+32(FP), Z5
 	VBROADCASTSD seed+40(FP), Z6
 	VPSRLQ       $0x20, Z0, Z7
@@ -13238,9 +15009,9 @@ while504:
 	VPADDQ       Z5, Z0, Z0
 	SUBQ         $0x00000020, AX
 	CMPQ         AX, $0x00000020
-	JGE          while504
+	JGE          while528
 
-done505:
+done529:
 	VZEROUPPER
 	RET
 
@@ -13274,9 +15045,9 @@ TEXT ·dropAVX512(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done507
+	JLT          done531
 
-while506:
+while530:
 	VMOVUPS   (BX), Z3
 	VPSRLD    $0x01, Z3, Z3
 	VPCMPGTD  Z0, Z3, K1
@@ -13289,11 +15060,11 @@ while506:
 	ADDQ      $0x00000040, BX
 	SUBQ      $0x00000010, AX
 	CMPQ      AX, $0x00000010
-	JGE       while506
+	JGE       while530
 
-done507:
+done531:
 	CMPQ      AX, $0x00000000
-	JEQ       skip508
+	JEQ       skip532
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -13306,7 +15077,7 @@ done507:
 	VBLENDMPS Z0, Z2, K2, Z5
 	VMOVUPS   Z5, K1, (CX)
 
-skip508:
+skip532:
 	VZEROUPPER
 	RET
 
@@ -13317,26 +15088,40 @@ TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVQ         out_base+0(FP), CX
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Z0
-	CMPQ         AX, $0x00000010
-	JLT          done510
+	CMPQ         AX, $0x00000040
+	JLT          done534
 
-while509:
+while533:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z0, 64(CX)
+	VMOVUPS Z0, 128(CX)
+	VMOVUPS Z0, 192(CX)
+	ADDQ    $0x00000100, CX
+	SUBQ    $0x00000040, AX
+	CMPQ    AX, $0x00000040
+	JGE     while533
+
+done534:
+	CMPQ AX, $0x00000010
+	JLT  done536
+
+while535:
 	VMOVUPS Z0, (CX)
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while509
+	JGE     while535
 
-done510:
+done536:
 	CMPQ    AX, $0x00000000
-	JEQ     skip511
+	JEQ     skip537
 	XORL    DX, DX
 	BTSQ    AX, DX
 	DECQ    DX
 	KMOVW   DX, K1
 	VMOVUPS Z0, K1, (CX)
 
-skip511:
+skip537:
 	VZEROUPPER
 	RET
 
@@ -13348,9 +15133,9 @@ TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	CMPQ   AX, $0x00000040
-	JLT    done513
+	JLT    done539
 
-while512:
+while538:
 	VMOVUPS    (CX), Z2
 	VMOVUPS    64(CX), Z3
 	VADDPS     Z3, Z2, Z2
@@ -13366,13 +15151,13 @@ while512:
 	ADDQ       $0x00000100, CX
 	SUBQ       $0x00000040, AX
 	CMPQ       AX, $0x00000040
-	JGE        while512
+	JGE        while538
 
-done513:
+done539:
 	CMPQ AX, $0x00000010
-	JLT  done515
+	JLT  done541
 
-while514:
+while540:
 	VMOVUPS    (CX), Z2
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VCVTPS2PD  Y2, Z2
@@ -13382,11 +15167,11 @@ while514:
 	ADDQ       $0x00000040, CX
 	SUBQ       $0x00000010, AX
 	CMPQ       AX, $0x00000010
-	JGE        while514
+	JGE        while540
 
-done515:
+done541:
 	CMPQ       AX, $0x00000000
-	JEQ        skip516
+	JEQ        skip542
 	XORL       DX, DX
 	BTSQ       AX, DX
 	DECQ       DX
@@ -13398,7 +15183,7 @@ done515:
 	VCVTPS2PD  Y3, Z2
 	VADDPD     Z2, Z1, Z1
 
-skip516:
+skip542:
 	VADDPD     Z0, Z1, Z0
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPD     Z0, Z1, Z0
@@ -13419,9 +15204,9 @@ TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits80000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done518
+	JLT          done544
 
-while517:
+while543:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -13446,13 +15231,13 @@ while517:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while517
+	JGE     while543
 
-done518:
+done544:
 	CMPQ AX, $0x00000010
-	JLT  done520
+	JLT  done546
 
-while519:
+while545:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -13462,11 +15247,11 @@ while519:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while519
+	JGE     while545
 
-done520:
+done546:
 	CMPQ      AX, $0x00000000
-	JEQ       skip521
+	JEQ       skip547
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -13479,7 +15264,7 @@ done520:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip521:
+skip547:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -13509,9 +15294,9 @@ TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits00000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done523
+	JLT          done549
 
-while522:
+while548:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -13536,13 +15321,13 @@ while522:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while522
+	JGE     while548
 
-done523:
+done549:
 	CMPQ AX, $0x00000010
-	JLT  done525
+	JLT  done551
 
-while524:
+while550:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -13552,11 +15337,11 @@ while524:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while524
+	JGE     while550
 
-done525:
+done551:
 	CMPQ      AX, $0x00000000
-	JEQ       skip526
+	JEQ       skip552
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -13569,7 +15354,7 @@ done525:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip526:
+skip552:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -13599,14 +15384,14 @@ TEXT ·doubleTileAVX2(SB), NOSPLIT, $0-112
 	DECQ CX
 	ANDQ $-8, CX
 	CMPQ AX, $0x00000006
-	JNE  skip527
+	JNE  skip553
 	CMPQ CX, $0x00000008
-	JNE  skip528
+	JNE  skip554
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat529:
+repeat555:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -13647,7 +15432,7 @@ repeat529:
 	VXORPS     Y11, Y11, Y11
 	MOVQ       depth+16(FP), R11
 
-repeat530:
+repeat556:
 	VMOVUPS      (BX), Y12
 	VMOVUPS      32(BX), Y13
 	VBROADCASTSD (SI), Y14
@@ -13672,7 +15457,7 @@ repeat530:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat530
+	JNZ          repeat556
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -13681,9 +15466,9 @@ repeat530:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip531
+	JNE          skip557
 	CMPQ         R8, $0x00000000
-	JEQ          skip532
+	JEQ          skip558
 	VMOVUPS      (CX), Y12
 	VADDPD       Y12, Y0, Y0
 	VMOVUPS      32(CX), Y12
@@ -13709,10 +15494,10 @@ repeat530:
 	VMOVUPS      32(SI)(BX*2), Y12
 	VADDPD       Y12, Y11, Y11
 
-skip532:
+skip558:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip533
+	JEQ     skip559
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -13731,7 +15516,7 @@ skip532:
 	VADDPD  Y12, Y9, Y9
 	VADDPD  Y12, Y11, Y11
 
-skip533:
+skip559:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -13745,15 +15530,15 @@ skip533:
 	VMOVUPS Y10, (SI)(BX*2)
 	VMOVUPS Y11, 32(SI)(BX*2)
 
-skip531:
+skip557:
 	CMPQ       DI, $0x00000008
-	JEQ        skip534
+	JEQ        skip560
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y12
 	CMPQ       R8, $0x00000000
-	JEQ        skip535
+	JEQ        skip561
 	VMOVUPS    (CX), Y13
 	VADDPD     Y13, Y0, Y0
 	VMASKMOVPS 32(CX), Y12, Y13
@@ -13779,10 +15564,10 @@ skip531:
 	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
 	VADDPD     Y13, Y11, Y11
 
-skip535:
+skip561:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip536
+	JEQ        skip562
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -13801,7 +15586,7 @@ skip535:
 	VADDPD     Y13, Y9, Y9
 	VADDPD     Y13, Y11, Y11
 
-skip536:
+skip562:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y12, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -13815,24 +15600,24 @@ skip536:
 	VMOVUPS    Y10, (SI)(BX*2)
 	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
 
-skip534:
+skip560:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat529
+	JNZ  repeat555
 	VZEROUPPER
 	RET
 
-skip528:
+skip554:
 	CMPQ CX, $0x00000000
-	JNE  skip537
+	JNE  skip563
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat538:
+repeat564:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -13861,7 +15646,7 @@ repeat538:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R11
 
-repeat539:
+repeat565:
 	VMOVUPS      (BX), Y6
 	VBROADCASTSD (SI), Y7
 	VFMADD231PD  Y6, Y7, Y0
@@ -13879,7 +15664,7 @@ repeat539:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat539
+	JNZ          repeat565
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -13888,9 +15673,9 @@ repeat539:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip540
+	JNE          skip566
 	CMPQ         R8, $0x00000000
-	JEQ          skip541
+	JEQ          skip567
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y6
@@ -13904,10 +15689,10 @@ repeat539:
 	VMOVUPS      (SI)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip541:
+skip567:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip542
+	JEQ     skip568
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -13919,7 +15704,7 @@ skip541:
 	VADDPD  Y6, Y4, Y4
 	VADDPD  Y6, Y5, Y5
 
-skip542:
+skip568:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
@@ -13927,15 +15712,15 @@ skip542:
 	VMOVUPS Y4, (SI)(BX*1)
 	VMOVUPS Y5, (SI)(BX*2)
 
-skip540:
+skip566:
 	CMPQ       DI, $0x00000008
-	JEQ        skip543
+	JEQ        skip569
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y6
 	CMPQ       R8, $0x00000000
-	JEQ        skip544
+	JEQ        skip570
 	VMASKMOVPS (CX), Y6, Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y6, Y7
@@ -13949,10 +15734,10 @@ skip540:
 	VMASKMOVPS (SI)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip544:
+skip570:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip545
+	JEQ        skip571
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -13964,7 +15749,7 @@ skip544:
 	VADDPD     Y7, Y4, Y4
 	VADDPD     Y7, Y5, Y5
 
-skip545:
+skip571:
 	VMASKMOVPS Y0, Y6, (CX)
 	VMASKMOVPS Y1, Y6, (CX)(BX*1)
 	VMASKMOVPS Y2, Y6, (CX)(BX*2)
@@ -13972,27 +15757,27 @@ skip545:
 	VMASKMOVPS Y4, Y6, (SI)(BX*1)
 	VMASKMOVPS Y5, Y6, (SI)(BX*2)
 
-skip543:
+skip569:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat538
+	JNZ  repeat564
 	VZEROUPPER
 	RET
 
-skip537:
-skip527:
+skip563:
+skip553:
 	CMPQ AX, $0x00000005
-	JNE  skip546
+	JNE  skip572
 	CMPQ CX, $0x00000008
-	JNE  skip547
+	JNE  skip573
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat548:
+repeat574:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -14029,7 +15814,7 @@ repeat548:
 	VXORPS     Y9, Y9, Y9
 	MOVQ       depth+16(FP), R11
 
-repeat549:
+repeat575:
 	VMOVUPS      (BX), Y10
 	VMOVUPS      32(BX), Y11
 	VBROADCASTSD (SI), Y12
@@ -14051,7 +15836,7 @@ repeat549:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat549
+	JNZ          repeat575
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -14060,9 +15845,9 @@ repeat549:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip550
+	JNE          skip576
 	CMPQ         R8, $0x00000000
-	JEQ          skip551
+	JEQ          skip577
 	VMOVUPS      (CX), Y10
 	VADDPD       Y10, Y0, Y0
 	VMOVUPS      32(CX), Y10
@@ -14084,10 +15869,10 @@ repeat549:
 	VMOVUPS      32(SI)(BX*1), Y10
 	VADDPD       Y10, Y9, Y9
 
-skip551:
+skip577:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip552
+	JEQ     skip578
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -14104,7 +15889,7 @@ skip551:
 	VADDPD  Y10, Y7, Y7
 	VADDPD  Y10, Y9, Y9
 
-skip552:
+skip578:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -14116,15 +15901,15 @@ skip552:
 	VMOVUPS Y8, (SI)(BX*1)
 	VMOVUPS Y9, 32(SI)(BX*1)
 
-skip550:
+skip576:
 	CMPQ       DI, $0x00000008
-	JEQ        skip553
+	JEQ        skip579
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y10
 	CMPQ       R8, $0x00000000
-	JEQ        skip554
+	JEQ        skip580
 	VMOVUPS    (CX), Y11
 	VADDPD     Y11, Y0, Y0
 	VMASKMOVPS 32(CX), Y10, Y11
@@ -14146,10 +15931,10 @@ skip550:
 	VMASKMOVPS 32(SI)(BX*1), Y10, Y11
 	VADDPD     Y11, Y9, Y9
 
-skip554:
+skip580:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip555
+	JEQ        skip581
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -14166,7 +15951,7 @@ skip554:
 	VADDPD     Y11, Y7, Y7
 	VADDPD     Y11, Y9, Y9
 
-skip555:
+skip581:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y10, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -14178,24 +15963,24 @@ skip555:
 	VMOVUPS    Y8, (SI)(BX*1)
 	VMASKMOVPS Y9, Y10, 32(SI)(BX*1)
 
-skip553:
+skip579:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat548
+	JNZ  repeat574
 	VZEROUPPER
 	RET
 
-skip547:
+skip573:
 	CMPQ CX, $0x00000000
-	JNE  skip556
+	JNE  skip582
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat557:
+repeat583:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -14222,7 +16007,7 @@ repeat557:
 	VXORPS     Y4, Y4, Y4
 	MOVQ       depth+16(FP), R11
 
-repeat558:
+repeat584:
 	VMOVUPS      (BX), Y5
 	VBROADCASTSD (SI), Y6
 	VFMADD231PD  Y5, Y6, Y0
@@ -14238,7 +16023,7 @@ repeat558:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat558
+	JNZ          repeat584
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -14247,9 +16032,9 @@ repeat558:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip559
+	JNE          skip585
 	CMPQ         R8, $0x00000000
-	JEQ          skip560
+	JEQ          skip586
 	VMOVUPS      (CX), Y5
 	VADDPD       Y5, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y5
@@ -14261,10 +16046,10 @@ repeat558:
 	VMOVUPS      (SI)(BX*1), Y5
 	VADDPD       Y5, Y4, Y4
 
-skip560:
+skip586:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip561
+	JEQ     skip587
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -14275,22 +16060,22 @@ skip560:
 	VADDPD  Y5, Y3, Y3
 	VADDPD  Y5, Y4, Y4
 
-skip561:
+skip587:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 	VMOVUPS Y4, (SI)(BX*1)
 
-skip559:
+skip585:
 	CMPQ       DI, $0x00000008
-	JEQ        skip562
+	JEQ        skip588
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y5
 	CMPQ       R8, $0x00000000
-	JEQ        skip563
+	JEQ        skip589
 	VMASKMOVPS (CX), Y5, Y6
 	VADDPD     Y6, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y5, Y6
@@ -14302,10 +16087,10 @@ skip559:
 	VMASKMOVPS (SI)(BX*1), Y5, Y6
 	VADDPD     Y6, Y4, Y4
 
-skip563:
+skip589:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip564
+	JEQ        skip590
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -14316,34 +16101,34 @@ skip563:
 	VADDPD     Y6, Y3, Y3
 	VADDPD     Y6, Y4, Y4
 
-skip564:
+skip590:
 	VMASKMOVPS Y0, Y5, (CX)
 	VMASKMOVPS Y1, Y5, (CX)(BX*1)
 	VMASKMOVPS Y2, Y5, (CX)(BX*2)
 	VMASKMOVPS Y3, Y5, (SI)
 	VMASKMOVPS Y4, Y5, (SI)(BX*1)
 
-skip562:
+skip588:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat557
+	JNZ  repeat583
 	VZEROUPPER
 	RET
 
-skip556:
-skip546:
+skip582:
+skip572:
 	CMPQ AX, $0x00000004
-	JNE  skip565
+	JNE  skip591
 	CMPQ CX, $0x00000008
-	JNE  skip566
+	JNE  skip592
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat567:
+repeat593:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -14376,7 +16161,7 @@ repeat567:
 	VXORPS     Y7, Y7, Y7
 	MOVQ       depth+16(FP), R11
 
-repeat568:
+repeat594:
 	VMOVUPS      (BX), Y8
 	VMOVUPS      32(BX), Y9
 	VBROADCASTSD (SI), Y10
@@ -14395,7 +16180,7 @@ repeat568:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat568
+	JNZ          repeat594
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -14404,9 +16189,9 @@ repeat568:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip569
+	JNE          skip595
 	CMPQ         R8, $0x00000000
-	JEQ          skip570
+	JEQ          skip596
 	VMOVUPS      (CX), Y8
 	VADDPD       Y8, Y0, Y0
 	VMOVUPS      32(CX), Y8
@@ -14424,10 +16209,10 @@ repeat568:
 	VMOVUPS      32(SI), Y8
 	VADDPD       Y8, Y7, Y7
 
-skip570:
+skip596:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip571
+	JEQ     skip597
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -14442,7 +16227,7 @@ skip570:
 	VADDPD  Y8, Y5, Y5
 	VADDPD  Y8, Y7, Y7
 
-skip571:
+skip597:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -14452,15 +16237,15 @@ skip571:
 	VMOVUPS Y6, (SI)
 	VMOVUPS Y7, 32(SI)
 
-skip569:
+skip595:
 	CMPQ       DI, $0x00000008
-	JEQ        skip572
+	JEQ        skip598
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y8
 	CMPQ       R8, $0x00000000
-	JEQ        skip573
+	JEQ        skip599
 	VMOVUPS    (CX), Y9
 	VADDPD     Y9, Y0, Y0
 	VMASKMOVPS 32(CX), Y8, Y9
@@ -14478,10 +16263,10 @@ skip569:
 	VMASKMOVPS 32(SI), Y8, Y9
 	VADDPD     Y9, Y7, Y7
 
-skip573:
+skip599:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip574
+	JEQ        skip600
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -14496,7 +16281,7 @@ skip573:
 	VADDPD     Y9, Y5, Y5
 	VADDPD     Y9, Y7, Y7
 
-skip574:
+skip600:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y8, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -14506,24 +16291,24 @@ skip574:
 	VMOVUPS    Y6, (SI)
 	VMASKMOVPS Y7, Y8, 32(SI)
 
-skip572:
+skip598:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat567
+	JNZ  repeat593
 	VZEROUPPER
 	RET
 
-skip566:
+skip592:
 	CMPQ CX, $0x00000000
-	JNE  skip575
+	JNE  skip601
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat576:
+repeat602:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -14548,7 +16333,7 @@ repeat576:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R11
 
-repeat577:
+repeat603:
 	VMOVUPS      (BX), Y4
 	VBROADCASTSD (SI), Y5
 	VFMADD231PD  Y4, Y5, Y0
@@ -14562,7 +16347,7 @@ repeat577:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat577
+	JNZ          repeat603
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -14571,9 +16356,9 @@ repeat577:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip578
+	JNE          skip604
 	CMPQ         R8, $0x00000000
-	JEQ          skip579
+	JEQ          skip605
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y4
@@ -14583,10 +16368,10 @@ repeat577:
 	VMOVUPS      (SI), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip579:
+skip605:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip580
+	JEQ     skip606
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -14596,21 +16381,21 @@ skip579:
 	VADDPD  Y4, Y2, Y2
 	VADDPD  Y4, Y3, Y3
 
-skip580:
+skip606:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 
-skip578:
+skip604:
 	CMPQ       DI, $0x00000008
-	JEQ        skip581
+	JEQ        skip607
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y4
 	CMPQ       R8, $0x00000000
-	JEQ        skip582
+	JEQ        skip608
 	VMASKMOVPS (CX), Y4, Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y4, Y5
@@ -14620,10 +16405,10 @@ skip578:
 	VMASKMOVPS (SI), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip582:
+skip608:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip583
+	JEQ        skip609
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -14633,33 +16418,33 @@ skip582:
 	VADDPD     Y5, Y2, Y2
 	VADDPD     Y5, Y3, Y3
 
-skip583:
+skip609:
 	VMASKMOVPS Y0, Y4, (CX)
 	VMASKMOVPS Y1, Y4, (CX)(BX*1)
 	VMASKMOVPS Y2, Y4, (CX)(BX*2)
 	VMASKMOVPS Y3, Y4, (SI)
 
-skip581:
+skip607:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat576
+	JNZ  repeat602
 	VZEROUPPER
 	RET
 
-skip575:
-skip565:
+skip601:
+skip591:
 	CMPQ AX, $0x00000003
-	JNE  skip584
+	JNE  skip610
 	CMPQ CX, $0x00000008
-	JNE  skip585
+	JNE  skip611
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat586:
+repeat612:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -14684,7 +16469,7 @@ repeat586:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R10
 
-repeat587:
+repeat613:
 	VMOVUPS      (BX), Y6
 	VMOVUPS      32(BX), Y7
 	VBROADCASTSD (SI), Y8
@@ -14699,16 +16484,16 @@ repeat587:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat587
+	JNZ          repeat613
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip588
+	JNE          skip614
 	CMPQ         DI, $0x00000000
-	JEQ          skip589
+	JEQ          skip615
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      32(CX), Y6
@@ -14722,10 +16507,10 @@ repeat587:
 	VMOVUPS      32(CX)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip589:
+skip615:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip590
+	JEQ     skip616
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -14738,7 +16523,7 @@ skip589:
 	VADDPD  Y6, Y3, Y3
 	VADDPD  Y6, Y5, Y5
 
-skip590:
+skip616:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -14746,15 +16531,15 @@ skip590:
 	VMOVUPS Y4, (CX)(BX*2)
 	VMOVUPS Y5, 32(CX)(BX*2)
 
-skip588:
+skip614:
 	CMPQ       SI, $0x00000008
-	JEQ        skip591
+	JEQ        skip617
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y6
 	CMPQ       DI, $0x00000000
-	JEQ        skip592
+	JEQ        skip618
 	VMOVUPS    (CX), Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS 32(CX), Y6, Y7
@@ -14768,10 +16553,10 @@ skip588:
 	VMASKMOVPS 32(CX)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip592:
+skip618:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip593
+	JEQ        skip619
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -14784,7 +16569,7 @@ skip592:
 	VADDPD     Y7, Y3, Y3
 	VADDPD     Y7, Y5, Y5
 
-skip593:
+skip619:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y6, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -14792,24 +16577,24 @@ skip593:
 	VMOVUPS    Y4, (CX)(BX*2)
 	VMASKMOVPS Y5, Y6, 32(CX)(BX*2)
 
-skip591:
+skip617:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat586
+	JNZ  repeat612
 	VZEROUPPER
 	RET
 
-skip585:
+skip611:
 	CMPQ CX, $0x00000000
-	JNE  skip594
+	JNE  skip620
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat595:
+repeat621:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -14828,7 +16613,7 @@ repeat595:
 	VXORPS     Y2, Y2, Y2
 	MOVQ       depth+16(FP), R10
 
-repeat596:
+repeat622:
 	VMOVUPS      (BX), Y3
 	VBROADCASTSD (SI), Y4
 	VFMADD231PD  Y3, Y4, Y0
@@ -14839,16 +16624,16 @@ repeat596:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat596
+	JNZ          repeat622
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip597
+	JNE          skip623
 	CMPQ         DI, $0x00000000
-	JEQ          skip598
+	JEQ          skip624
 	VMOVUPS      (CX), Y3
 	VADDPD       Y3, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y3
@@ -14856,10 +16641,10 @@ repeat596:
 	VMOVUPS      (CX)(BX*2), Y3
 	VADDPD       Y3, Y2, Y2
 
-skip598:
+skip624:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip599
+	JEQ     skip625
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -14868,20 +16653,20 @@ skip598:
 	VADDPD  Y3, Y1, Y1
 	VADDPD  Y3, Y2, Y2
 
-skip599:
+skip625:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 
-skip597:
+skip623:
 	CMPQ       SI, $0x00000008
-	JEQ        skip600
+	JEQ        skip626
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y3
 	CMPQ       DI, $0x00000000
-	JEQ        skip601
+	JEQ        skip627
 	VMASKMOVPS (CX), Y3, Y4
 	VADDPD     Y4, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y3, Y4
@@ -14889,10 +16674,10 @@ skip597:
 	VMASKMOVPS (CX)(BX*2), Y3, Y4
 	VADDPD     Y4, Y2, Y2
 
-skip601:
+skip627:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip602
+	JEQ        skip628
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -14901,32 +16686,32 @@ skip601:
 	VADDPD     Y4, Y1, Y1
 	VADDPD     Y4, Y2, Y2
 
-skip602:
+skip628:
 	VMASKMOVPS Y0, Y3, (CX)
 	VMASKMOVPS Y1, Y3, (CX)(BX*1)
 	VMASKMOVPS Y2, Y3, (CX)(BX*2)
 
-skip600:
+skip626:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat595
+	JNZ  repeat621
 	VZEROUPPER
 	RET
 
-skip594:
-skip584:
+skip620:
+skip610:
 	CMPQ AX, $0x00000002
-	JNE  skip603
+	JNE  skip629
 	CMPQ CX, $0x00000008
-	JNE  skip604
+	JNE  skip630
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat605:
+repeat631:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -14947,7 +16732,7 @@ repeat605:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R10
 
-repeat606:
+repeat632:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      32(BX), Y5
 	VBROADCASTSD (SI), Y6
@@ -14959,16 +16744,16 @@ repeat606:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat606
+	JNZ          repeat632
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip607
+	JNE          skip633
 	CMPQ         DI, $0x00000000
-	JEQ          skip608
+	JEQ          skip634
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      32(CX), Y4
@@ -14978,10 +16763,10 @@ repeat606:
 	VMOVUPS      32(CX)(BX*1), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip608:
+skip634:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip609
+	JEQ     skip635
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -14992,21 +16777,21 @@ skip608:
 	VADDPD  Y4, Y1, Y1
 	VADDPD  Y4, Y3, Y3
 
-skip609:
+skip635:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
 	VMOVUPS Y3, 32(CX)(BX*1)
 
-skip607:
+skip633:
 	CMPQ       SI, $0x00000008
-	JEQ        skip610
+	JEQ        skip636
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y4
 	CMPQ       DI, $0x00000000
-	JEQ        skip611
+	JEQ        skip637
 	VMOVUPS    (CX), Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS 32(CX), Y4, Y5
@@ -15016,10 +16801,10 @@ skip607:
 	VMASKMOVPS 32(CX)(BX*1), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip611:
+skip637:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip612
+	JEQ        skip638
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -15030,30 +16815,30 @@ skip611:
 	VADDPD     Y5, Y1, Y1
 	VADDPD     Y5, Y3, Y3
 
-skip612:
+skip638:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y4, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
 	VMASKMOVPS Y3, Y4, 32(CX)(BX*1)
 
-skip610:
+skip636:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat605
+	JNZ  repeat631
 	VZEROUPPER
 	RET
 
-skip604:
+skip630:
 	CMPQ CX, $0x00000000
-	JNE  skip613
+	JNE  skip639
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat614:
+repeat640:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -15070,7 +16855,7 @@ repeat614:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R10
 
-repeat615:
+repeat641:
 	VMOVUPS      (BX), Y2
 	VBROADCASTSD (SI), Y3
 	VFMADD231PD  Y2, Y3, Y0
@@ -15079,25 +16864,25 @@ repeat615:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat615
+	JNZ          repeat641
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip616
+	JNE          skip642
 	CMPQ         DI, $0x00000000
-	JEQ          skip617
+	JEQ          skip643
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip617:
+skip643:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip618
+	JEQ     skip644
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -15105,28 +16890,28 @@ skip617:
 	VADDPD  Y2, Y0, Y0
 	VADDPD  Y2, Y1, Y1
 
-skip618:
+skip644:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 
-skip616:
+skip642:
 	CMPQ       SI, $0x00000008
-	JEQ        skip619
+	JEQ        skip645
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y2
 	CMPQ       DI, $0x00000000
-	JEQ        skip620
+	JEQ        skip646
 	VMASKMOVPS (CX), Y2, Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip620:
+skip646:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip621
+	JEQ        skip647
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -15134,31 +16919,31 @@ skip620:
 	VADDPD     Y3, Y0, Y0
 	VADDPD     Y3, Y1, Y1
 
-skip621:
+skip647:
 	VMASKMOVPS Y0, Y2, (CX)
 	VMASKMOVPS Y1, Y2, (CX)(BX*1)
 
-skip619:
+skip645:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat614
+	JNZ  repeat640
 	VZEROUPPER
 	RET
 
-skip613:
-skip603:
+skip639:
+skip629:
 	CMPQ AX, $0x00000001
-	JNE  skip622
+	JNE  skip648
 	CMPQ CX, $0x00000008
-	JNE  skip623
+	JNE  skip649
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat624:
+repeat650:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -15175,7 +16960,7 @@ repeat624:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R9
 
-repeat625:
+repeat651:
 	VMOVUPS      (BX), Y2
 	VMOVUPS      32(BX), Y3
 	VBROADCASTSD (SI), Y4
@@ -15184,25 +16969,25 @@ repeat625:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat625
+	JNZ          repeat651
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip626
+	JNE          skip652
 	CMPQ         SI, $0x00000000
-	JEQ          skip627
+	JEQ          skip653
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      32(CX), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip627:
+skip653:
 	MOVQ    bias+104(FP), DI
 	CMPQ    DI, $0x00000000
-	JEQ     skip628
+	JEQ     skip654
 	ADDQ    CX, DI
 	MOVQ    c+80(FP), R8
 	SUBQ    R8, DI
@@ -15211,28 +16996,28 @@ skip627:
 	VMOVUPS 32(DI), Y2
 	VADDPD  Y2, Y1, Y1
 
-skip628:
+skip654:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 
-skip626:
+skip652:
 	CMPQ       BX, $0x00000008
-	JEQ        skip629
+	JEQ        skip655
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y2
 	CMPQ       SI, $0x00000000
-	JEQ        skip630
+	JEQ        skip656
 	VMOVUPS    (CX), Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS 32(CX), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip630:
+skip656:
 	MOVQ       bias+104(FP), BX
 	CMPQ       BX, $0x00000000
-	JEQ        skip631
+	JEQ        skip657
 	ADDQ       CX, BX
 	MOVQ       c+80(FP), SI
 	SUBQ       SI, BX
@@ -15241,28 +17026,28 @@ skip630:
 	VMASKMOVPS 32(BX), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip631:
+skip657:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y2, 32(CX)
 
-skip629:
+skip655:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat624
+	JNZ  repeat650
 	VZEROUPPER
 	RET
 
-skip623:
+skip649:
 	CMPQ CX, $0x00000000
-	JNE  skip632
+	JNE  skip658
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat633:
+repeat659:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -15277,76 +17062,76 @@ repeat633:
 	VXORPS     Y0, Y0, Y0
 	MOVQ       depth+16(FP), R9
 
-repeat634:
+repeat660:
 	VMOVUPS      (BX), Y1
 	VBROADCASTSD (SI), Y2
 	VFMADD231PD  Y1, Y2, Y0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat634
+	JNZ          repeat660
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000000, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip635
+	JNE          skip661
 	CMPQ         SI, $0x00000000
-	JEQ          skip636
+	JEQ          skip662
 	VMOVUPS      (CX), Y1
 	VADDPD       Y1, Y0, Y0
 
-skip636:
+skip662:
 	MOVQ    bias+104(FP), DI
 	CMPQ    DI, $0x00000000
-	JEQ     skip637
+	JEQ     skip663
 	ADDQ    CX, DI
 	MOVQ    c+80(FP), R8
 	SUBQ    R8, DI
 	VMOVUPS (DI), Y1
 	VADDPD  Y1, Y0, Y0
 
-skip637:
+skip663:
 	VMOVUPS Y0, (CX)
 
-skip635:
+skip661:
 	CMPQ       BX, $0x00000008
-	JEQ        skip638
+	JEQ        skip664
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y1
 	CMPQ       SI, $0x00000000
-	JEQ        skip639
+	JEQ        skip665
 	VMASKMOVPS (CX), Y1, Y2
 	VADDPD     Y2, Y0, Y0
 
-skip639:
+skip665:
 	MOVQ       bias+104(FP), BX
 	CMPQ       BX, $0x00000000
-	JEQ        skip640
+	JEQ        skip666
 	ADDQ       CX, BX
 	MOVQ       c+80(FP), SI
 	SUBQ       SI, BX
 	VMASKMOVPS (BX), Y1, Y2
 	VADDPD     Y2, Y0, Y0
 
-skip640:
+skip666:
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip638:
+skip664:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat633
+	JNZ  repeat659
 	VZEROUPPER
 	RET
 
-skip632:
-skip622:
+skip658:
+skip648:
 	RET
 
 // func fromFloat16AVX2(out []float32, a []uint16)
@@ -15359,18 +17144,18 @@ TEXT ·fromFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done642
+	JLT     done668
 
-while641:
+while667:
 	VCVTPH2PS (DX), Y0
 	VMOVUPS   Y0, (CX)
 	ADDQ      $0x00000020, CX
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while641
+	JGE       while667
 
-done642:
+done668:
 	VZEROUPPER
 	RET
 
@@ -15384,18 +17169,18 @@ TEXT ·toFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done644
+	JLT     done670
 
-while643:
+while669:
 	VMOVUPS   (DX), Y0
 	VCVTPS2PH $0x00, Y0, (CX)
 	ADDQ      $0x00000010, CX
 	ADDQ      $0x00000020, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while643
+	JGE       while669
 
-done644:
+done670:
 	VZEROUPPER
 	RET
 
@@ -15409,9 +17194,9 @@ TEXT ·fromBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done646
+	JLT     done672
 
-while645:
+while671:
 	VPMOVZXWD (DX), Y0
 	VPSLLD    $0x10, Y0, Y0
 	VMOVUPS   Y0, (CX)
@@ -15419,9 +17204,9 @@ while645:
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while645
+	JGE       while671
 
-done646:
+done672:
 	VZEROUPPER
 	RET
 
@@ -15435,9 +17220,9 @@ TEXT ·toBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done648
+	JLT     done674
 
-while647:
+while673:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPSRLD       $0x10, Y0, Y2
@@ -15458,9 +17243,9 @@ while647:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while647
+	JGE          while673
 
-done648:
+done674:
 	VZEROUPPER
 	RET
 

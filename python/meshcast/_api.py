@@ -44,7 +44,7 @@ def callback(function: Callable[[tuple[Any, ...]], Sequence[Tensor | None]]) -> 
 
 def ids(tensors: Iterable[Tensor | None]) -> str:
     """Encodes the handles of tensors, which the caller must keep alive during the call."""
-    return json.dumps([0 if t is None else t._handle for t in tensors])
+    return str([0 if t is None else t._handle for t in tensors])
 
 
 def tensors(encoded: str) -> tuple[Any, ...]:

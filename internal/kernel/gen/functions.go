@@ -84,6 +84,10 @@ func (w width) tanh(x vector) vector {
 	return w.xor(w.choose(w.compare(a, less, small), w.oddSeries(math.Tanh, a, small, 5), far), w.sign(x))
 }
 
+func (w width) tanhGrad(y, grad vector) vector {
+	return w.multiply(w.subtractProduct(w.constant(1), y, y), grad)
+}
+
 func (w width) erf(x vector) vector {
 	const small, saturated = 1, 4
 	a := w.atMost(w.abs(x), saturated)

@@ -21,33 +21,50 @@ func slices(names ...string) (starts []reg.Register, n reg.Register) {
 	return starts, n
 }
 
-func (w width) unary(name string, f func(x vector) vector) {
+// A formula that is long runs on several vectors at once, where there are registers for that.
+type length bool
+
+const short, long length = false, true
+
+func (w width) unary(name string, size length, f func(x vector) vector) {
 	w.function(name, "func(out, a []float32)")
-	p, n := slices("out", "a")
-	w.sweep(n, p, func(mask reg.Register) {
-		w.storeMasked(f(w.loadMasked(Mem{Base: p[1]}, mask)), Mem{Base: p[0]}, mask)
-	})
-	finish()
+	w.mapping(size, []string{"out", "a"}, func(p place) { p.write(0, f(p.read(1))) })
 }
 
-func (w width) binary(name string, f func(a, b vector) vector) {
+func (w width) binary(name string, size length, f func(a, b vector) vector) {
 	w.function(name, "func(out, a, b []float32)")
-	p, n := slices("out", "a", "b")
-	w.sweep(n, p, func(mask reg.Register) {
-		w.storeMasked(f(w.loadMasked(Mem{Base: p[1]}, mask), w.loadMasked(Mem{Base: p[2]}, mask)), Mem{Base: p[0]}, mask)
-	})
+	w.mapping(size, []string{"out", "a", "b"}, func(p place) { p.write(0, f(p.read(1), p.read(2))) })
+}
+
+// mapping runs body along the named slices, and finishes the function.
+func (w width) mapping(size length, names []string, body func(p place)) {
+	const ways = 3
+	starts, n := slices(names...)
+	if size == long && w.wide() {
+		while(n, ways*w.lanes, func() {
+			interleave(ways, func(way int) { body(place{w, starts, way * w.bytes(), nil}) })
+			advance(ways*w.bytes(), starts...)
+		})
+	}
+	w.sweep(n, starts, func(mask reg.Register) { body(place{w, starts, 0, mask}) })
 	finish()
 }
 
 // chain writes a loop that multiplies b, a gradient, by the slope at a.
 func (w width) chain(name string, slope func(x vector) vector) {
-	w.binary(name, func(x, grad vector) vector { return w.multiply(slope(x), grad) })
+	w.binary(name, long, func(x, grad vector) vector { return w.multiply(slope(x), grad) })
 }
 
 func (w width) fill() {
 	w.function("fill", "func(out []float32, x float32)")
 	p, n := slices("out")
 	x := w.emit(VBROADCASTSS, Load(Param("x"), reg.X0))
+	while(n, 4*w.lanes, func() {
+		for i := range 4 {
+			VMOVUPS(x, Mem{Base: p[0], Disp: i * w.bytes()})
+		}
+		advance(4*w.bytes(), p...)
+	})
 	w.sweep(n, p, func(mask reg.Register) { w.storeMasked(x, Mem{Base: p[0]}, mask) })
 	finish()
 }

@@ -204,7 +204,7 @@ func (w width) transpose() {
 				}
 			}
 		}
-		interleave := func(high int, a, b vector) vector { return w.emit([]func(...Op){VUNPCKLPS, VUNPCKHPS}[high], b, a) }
+		unpack := func(high int, a, b vector) vector { return w.emit([]func(...Op){VUNPCKLPS, VUNPCKHPS}[high], b, a) }
 		quarters := func(high int, a, b vector) vector {
 			if w.wide() {
 				return w.emit(VSHUFF32X4, []U8{0x88, 0xdd}[high], b, a)
@@ -213,8 +213,8 @@ func (w width) transpose() {
 			VPERM2F128([]U8{0x20, 0x31}[high], b, a, result)
 			return result
 		}
-		exchange(2, interleave)
-		exchange(1, interleave)
+		exchange(2, unpack)
+		exchange(1, unpack)
 		for distance := 4; distance < w.lanes; distance *= 2 {
 			exchange(distance, quarters)
 		}

@@ -10,15 +10,16 @@ import (
 type place struct {
 	width
 	starts []reg.Register
+	offset int
 	mask   reg.Register
 }
 
 func (p place) read(slice int) vector {
-	return p.loadMasked(Mem{Base: p.starts[slice]}, p.mask)
+	return p.loadMasked(Mem{Base: p.starts[slice], Disp: p.offset}, p.mask)
 }
 
 func (p place) write(slice int, v vector) vector {
-	p.storeMasked(v, Mem{Base: p.starts[slice]}, p.mask)
+	p.storeMasked(v, Mem{Base: p.starts[slice], Disp: p.offset}, p.mask)
 	return v
 }
 
@@ -27,42 +28,35 @@ func (w width) scalar(name string) vector {
 	return w.emit(VBROADCASTSS, address(Param(name)))
 }
 
-// each runs body along the named slices, and finishes the function.
-func (w width) each(names []string, body func(p place)) {
-	starts, n := slices(names...)
-	w.sweep(n, starts, func(mask reg.Register) { body(place{w, starts, mask}) })
-	finish()
-}
-
 // A lane adds up this many terms before its total moves on to float64.
 const shortSum = 32
 
-// totals is each for a body that gives terms, whose sums the function returns.
+// totals is mapping for a body that gives terms, whose sums the function returns.
 func (w width) totals(count int, names []string, body func(p place) []vector) {
 	starts, n := slices(names...)
-	long := w.zeros(count)
+	doubles := w.zeros(count)
 	addDoubles := func(a, b vector) vector { return w.emit(VADDPD, a, b) }
 	top := newLabel("block")
 	Label(top)
-	part, short := GP64(), w.zeros(count)
+	part, singles := GP64(), w.zeros(count)
 	MOVQ(U32(shortSum*w.lanes), part)
 	CMPQ(n, part)
 	CMOVQLT(n, part)
 	SUBQ(part, n)
 	w.sweep(part, starts, func(mask reg.Register) {
-		for i, term := range body(place{w, starts, mask}) {
+		for i, term := range body(place{w, starts, 0, mask}) {
 			if mask != nil {
 				term = w.choose(mask, term, w.zeros(1)[0])
 			}
-			VADDPS(term, short[i], short[i])
+			VADDPS(term, singles[i], singles[i])
 		}
 	})
-	for i, v := range short {
-		VADDPD(w.lowerAsDoubles(w.add(v, w.swapHalves(v))), long[i], long[i])
+	for i, v := range singles {
+		VADDPD(w.lowerAsDoubles(w.add(v, w.swapHalves(v))), doubles[i], doubles[i])
 	}
 	TESTQ(n, n)
 	JNZ(LabelRef(top))
-	for i, v := range long {
+	for i, v := range doubles {
 		total := w.foldPairs(v, addDoubles).AsX()
 		VCVTSD2SS(total, total, total)
 		VMOVSS(total, address(ReturnIndex(i)))
@@ -81,15 +75,15 @@ func (w width) lowerAsDoubles(v vector) vector {
 func (w width) rows() {
 	w.function("affine", "func(out, a []float32, from, scale, offset float32)")
 	from, scale, offset := w.scalar("from"), w.scalar("scale"), w.scalar("offset")
-	w.each([]string{"out", "a"}, func(p place) { p.write(0, w.multiplyAdd(w.subtract(p.read(1), from), scale, offset)) })
+	w.mapping(short, []string{"out", "a"}, func(p place) { p.write(0, w.multiplyAdd(w.subtract(p.read(1), from), scale, offset)) })
 
 	w.function("addScaled", "func(out, a, b []float32, scale float32)")
 	scale = w.scalar("scale")
-	w.each([]string{"out", "a", "b"}, func(p place) { p.write(0, w.multiplyAdd(p.read(2), scale, p.read(1))) })
+	w.mapping(short, []string{"out", "a", "b"}, func(p place) { p.write(0, w.multiplyAdd(p.read(2), scale, p.read(1))) })
 
 	w.function("weigh", "func(out, a, weight []float32, from float32)")
 	from = w.scalar("from")
-	w.each([]string{"out", "a", "weight"}, func(p place) { p.write(0, w.multiply(w.subtract(p.read(1), from), p.read(2))) })
+	w.mapping(short, []string{"out", "a", "weight"}, func(p place) { p.write(0, w.multiply(w.subtract(p.read(1), from), p.read(2))) })
 
 	w.function("dot", "func(a, b []float32, fromA, fromB float32) float32")
 	fromA, fromB := w.scalar("fromA"), w.scalar("fromB")
@@ -136,7 +130,7 @@ func (w width) norms() {
 	standard := func(x vector) vector { return w.multiply(w.subtract(x, mean), scale) }
 
 	begin("normalize", "func(out, x, weight, bias []float32, mean, scale float32)")
-	w.each([]string{"out", "x", "weight", "bias"}, func(p place) { p.write(0, w.multiplyAdd(standard(p.read(1)), p.read(2), p.read(3))) })
+	w.mapping(short, []string{"out", "x", "weight", "bias"}, func(p place) { p.write(0, w.multiplyAdd(standard(p.read(1)), p.read(2), p.read(3))) })
 
 	begin("normTotals", "func(weightGrad, biasGrad, x, grad, weight []float32, mean, scale float32) (plain, along float32)")
 	w.totals(2, []string{"weightGrad", "biasGrad", "x", "grad", "weight"}, func(p place) []vector {
@@ -150,7 +144,7 @@ func (w width) norms() {
 
 	begin("normGrad", "func(out, x, grad, weight []float32, mean, scale, plain, along float32)")
 	plain, along := w.scalar("plain"), w.scalar("along")
-	w.each([]string{"out", "x", "grad", "weight"}, func(p place) {
+	w.mapping(short, []string{"out", "x", "grad", "weight"}, func(p place) {
 		centered := w.subtract(w.multiply(p.read(2), p.read(3)), plain)
 		p.write(0, w.multiply(w.subtractProduct(centered, standard(p.read(1)), along), scale))
 	})
@@ -193,7 +187,7 @@ func (w width) philox() {
 func (w width) drop() {
 	w.function("drop", "func(out, a []float32, words []uint32, limit int32, scale float32)")
 	limit, scale, zero := w.scalar("limit"), w.scalar("scale"), w.zeros(1)[0]
-	w.each([]string{"out", "a", "words"}, func(p place) {
+	w.mapping(short, []string{"out", "a", "words"}, func(p place) {
 		var kept reg.Register = YMM()
 		if w.wide() {
 			kept = K()

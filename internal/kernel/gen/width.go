@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"iter"
 
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
@@ -47,7 +48,36 @@ func (w width) vector() vector {
 func (w width) emit(instruction func(...Op), operands ...Op) vector {
 	result := w.vector()
 	instruction(append(operands, result)...)
+	endTurn()
 	return result
+}
+
+// endTurn lets the next of the bodies that are being interleaved go on.
+var endTurn = func() {}
+
+// interleave mixes the instructions of several runs of body. A processor cannot look
+// far enough ahead to overlap one long chain of dependent instructions with the next.
+func interleave(ways int, body func(way int)) {
+	var turns []func() (struct{}, bool)
+	for way := range ways {
+		next, stop := iter.Pull(func(yield func(struct{}) bool) {
+			var own func()
+			own = func() {
+				yield(struct{}{})
+				endTurn = own
+			}
+			endTurn = own
+			body(way)
+		})
+		defer stop()
+		turns = append(turns, next)
+	}
+	for busy := true; busy; {
+		for _, turn := range turns {
+			_, busy = turn()
+		}
+	}
+	endTurn = func() {}
 }
 
 func (w width) load(from Op) vector { return w.emit(VMOVUPS, from) }
