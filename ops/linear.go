@@ -35,6 +35,8 @@ func defineLinear(d *def) {
 			return
 		}
 		summed, biasLabels = dist.Whole, labels[last:]
+	} else if widenShardedProduct(d, "linear", dtype, last, 1) {
+		return
 	}
 	shape := x.Shape.With(last, weight.Shape[0])
 	d.ComputeIn(dtype, 0, 1)

@@ -48,11 +48,7 @@ func defineMatMul(d *def) {
 		d.Expand(func(c *call) *handle { return vectorProduct(c, a, b) })
 		return
 	}
-	// A rank's part of a float16 sum can overflow where the whole sum does not.
-	if dtype == tensor.Float16 && (d.In(0).IsSharded(len(a)-1) || d.In(1).IsSharded(len(bLead))) {
-		d.Expand(func(c *call) *handle {
-			return c.Op("astype", c.Op("matmul", c.Op("astype", c.In(0), tensor.Float32), c.Op("astype", c.In(1), tensor.Float32)), dtype)
-		})
+	if widenShardedProduct(d, "matmul", dtype, len(a)-1, len(bLead)) {
 		return
 	}
 	rows, columns, summed := len(batch), len(batch)+1, len(batch)+2
@@ -71,6 +67,18 @@ func defineMatMul(d *def) {
 		}
 		return c.Op("matmul", c.Op("matrix_transpose", c.In(0)), c.Grad)
 	})
+}
+
+// widenShardedProduct has a float16 product over a sharded axis of either operand run in float32,
+// because a rank's part can overflow where the whole sum does not. It reports whether it did.
+func widenShardedProduct(d *def, op string, dtype tensor.DType, axis1, axis2 int) bool {
+	if dtype != tensor.Float16 || !d.In(0).IsSharded(axis1) && !d.In(1).IsSharded(axis2) {
+		return false
+	}
+	d.Expand(func(c *call) *handle {
+		return c.Op("astype", c.Op(op, c.Op("astype", c.In(0), tensor.Float32), c.Op("astype", c.In(1), tensor.Float32)), dtype)
+	})
+	return true
 }
 
 // vectorProduct treats a vector as one row or one column, and drops that axis from the result.

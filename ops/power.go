@@ -6,11 +6,11 @@ import "math"
 // repeatedly, so its error grows with the exponent: (1 + 1e-9) ** 1e9 keeps eight digits.
 func precisePower(x, y float64) float64 {
 	rough := floatPower(x, y)
-	if size := math.Abs(rough); y == 2 || y == 0.5 || math.Abs(x) == 1 || y == 0 || !(size > 0x1p-1020 && size < 0x1p1020) {
+	if size := math.Abs(rough); y == 2 || y == 0.5 || math.Abs(x) == 1 || y == 0 || !(size > 0x1p-1022 && size < math.MaxFloat64/2) {
 		return rough
 	}
 	exponent := preciseLog(math.Abs(x)).times(twofold{y, 0})
-	precise := math.Exp(exponent.high)
+	precise := exp(exponent.high)
 	precise = math.Copysign(precise+float64(precise*exponent.low), rough)
 	// The rough result is exact where the power is a float, as 10 ** 5 is.
 	if math.Abs(precise-rough) <= 0x1p-51*math.Abs(rough) {

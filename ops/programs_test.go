@@ -85,7 +85,9 @@ func (e *execution) argument(s autograd.Sample, from *autograd.Tensor) *autograd
 // next prefers a call that can take the latest value as it is.
 func (p program) next(e *execution) sample.Case {
 	c := p.cases[e.choices.IntN(len(p.cases))]
-	fits := func(s autograd.Sample) bool { return isReal(s) && s.Shape.Equal(e.values[len(e.values)-1].Spec().Shape) }
+	fits := func(s autograd.Sample) bool {
+		return isReal(s) && s.Shape.Equal(e.values[len(e.values)-1].Spec().Shape)
+	}
 	for tries := 0; tries < 20 && !slices.ContainsFunc(c.Samples(), fits); tries++ {
 		c = p.cases[e.choices.IntN(len(p.cases))]
 	}

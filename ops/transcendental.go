@@ -87,7 +87,7 @@ func reciprocals(out, a []float32) {
 	}
 }
 
-// The standard library's versions of the next six lose digits near 1, or overflow early.
+// The standard library's versions of the next eight lose digits near 1, overflow early, or misread subnormals.
 
 func acos(x float64) float64 { return 2 * math.Atan2(math.Sqrt(1-x), math.Sqrt(1+x)) }
 
@@ -95,6 +95,20 @@ func asin(x float64) float64 { return math.Atan2(x, math.Sqrt((1-x)*(1+x))) }
 
 // From here on, exp(x) is close to overflow and exp(-x) is nothing beside it.
 const hugeExponent = 700
+
+func exp(x float64) float64 {
+	if x > hugeExponent {
+		return math.Exp(x-1) * math.E
+	}
+	return math.Exp(x)
+}
+
+func naturalLog(x float64) float64 {
+	if x < 0x1p-1022 {
+		return math.Log(x*0x1p54) - 54*math.Ln2
+	}
+	return math.Log(x)
+}
 
 func cosh(x float64) float64 {
 	if math.Abs(x) > hugeExponent {

@@ -80,11 +80,11 @@ func init() {
 		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Div(0.5, y) }),
 	})
 	unary(elementwise{
-		name: "exp", doc: "Returns e to the power x.", toFloat: true, loops: floatLoops(math.Exp, vector.Exp),
+		name: "exp", doc: "Returns e to the power x.", toFloat: true, loops: floatLoops(exp, vector.Exp),
 		grads: slopeOfResult(func(_ *call, y *handle) *handle { return y }),
 	})
 	unary(elementwise{
-		name: "log", doc: "Returns the natural logarithm of x.", toFloat: true, domain: positive, loops: floatLoops(math.Log, vector.Log),
+		name: "log", doc: "Returns the natural logarithm of x.", toFloat: true, domain: positive, loops: floatLoops(naturalLog, vector.Log),
 		grads: []formula{{usesIn(0), func(c *call) *handle { return c.Div(c.Grad, c.In(0)) }}},
 	})
 	unary(elementwise{

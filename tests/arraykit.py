@@ -34,7 +34,7 @@ def special_values(dtype):
         return np.array([n for n in some if n >= info.min], dtype)
     info = mc.finfo(getattr(mc, dtype))
     sizes = [0, info.smallest_normal, 1e-3, 0.1, 0.5, 1 - info.eps, 1, 1 + info.eps, 1.5, 2.5, 7]
-    sizes += [20, 710, 1000, info.max, np.inf]
+    sizes += [20, 709.7, 710, 1000, info.smallest_normal / 8, info.max, np.inf]
     return rounded([*sizes, *-np.array(sizes), np.nan], dtype)
 
 

@@ -154,6 +154,7 @@ def test_addends_of_16_bits_do_not_overflow_where_their_sum_would_not():
     assert mc.cumulative_sum(pending(), axis=1).tolist() == [[32, 64]]
     twos = mc.full((1, 2), 2, dtype=mc.float16)
     assert (twos @ on_line(rows)).tolist() == [[64, 64]]
+    assert mc.nn.functional.linear(twos, on_line(rows).T).tolist() == [[64, 64]]
     assert mc.einsum("ij,jk", twos, on_line(rows)).tolist() == [[64, 64]]
 
 
