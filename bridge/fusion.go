@@ -65,6 +65,7 @@ func (d *deferredOp) Ran(g *tensor.Group) {
 		if log.last != g {
 			log.last = g
 			t.launches++
+			t.timeline.addPass(g, d.site)
 			if len(g.Ops) > 1 {
 				log.groups = append(log.groups, FusedGroup{Ops: g.Ops, Stored: g.Stored, Forwarded: g.Forwarded})
 			}

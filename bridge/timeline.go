@@ -5,9 +5,11 @@ import (
 	"encoding/json"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // maxSpans bounds the memory of a trace that is left open. Viewers struggle with more.
@@ -35,13 +37,20 @@ func (s *Settings) TimeOp(op, caller string) (end func()) {
 	run := span{op: op, caller: caller, site: s.host().Site(), start: time.Since(clockStart)}
 	return func() {
 		run.end = time.Since(clockStart)
-		s.record(func(t *Trace) {
-			if len(t.timeline.spans) < maxSpans {
-				t.timeline.spans = append(t.timeline.spans, run)
-			} else {
-				t.timeline.dropped++
-			}
-		})
+		s.record(func(t *Trace) { t.timeline.add(run) })
+	}
+}
+
+// addPass adds deferred work that has just run. The spans of its ops cover only their deferral.
+func (t *timeline) addPass(g *tensor.Group, site Site) {
+	t.add(span{"deferred " + strings.Join(g.Ops, ", "), g.Ops[0], site, g.Start.Sub(clockStart), time.Since(clockStart)})
+}
+
+func (t *timeline) add(run span) {
+	if len(t.spans) < maxSpans {
+		t.spans = append(t.spans, run)
+	} else {
+		t.dropped++
 	}
 }
 

@@ -2,6 +2,7 @@ package tensor
 
 import (
 	"slices"
+	"time"
 
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/pool"
@@ -35,6 +36,7 @@ type Group struct {
 	Ops []string
 	// Stored counts the results written to memory, and Forwarded the reads that took a value directly.
 	Stored, Forwarded int
+	Start             time.Time
 }
 
 // work is a result that has not been computed: a loop over its inputs, or the

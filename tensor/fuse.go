@@ -3,6 +3,7 @@ package tensor
 import (
 	"slices"
 	"sync"
+	"time"
 	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/pool"
@@ -262,9 +263,9 @@ func (g *group) runStep(ws *workspace, index, start, done, n int) {
 }
 
 // report tells the ops' observers of the pass, unless another rank's pass already has.
-func (g *group) report() {
+func (g *group) report(start time.Time) {
 	var launches []*Launch
-	described := &Group{}
+	described := &Group{Start: start}
 	for _, st := range g.steps {
 		if st.stored {
 			described.Stored++

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // The queue runs everything when it passes any of these bounds.
@@ -176,9 +177,10 @@ func (q *workQueue) flush(s *Stream, chosen func(*work) bool) {
 
 func (q *workQueue) run(s *Stream, g *group) {
 	q.paused = g
+	start := time.Now()
 	g.run(s)
 	q.paused = nil
-	g.report()
+	g.report(start)
 	// A temporary is retired before its readers let go of it, so it is not taken for a dead store.
 	for _, step := range g.steps {
 		q.retire(step.work)

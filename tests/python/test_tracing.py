@@ -45,6 +45,16 @@ def test_the_timeline_has_real_times_that_nest(tmp_path):
     assert named["add"]["args"]["site"] == t.conversions[0].site
 
 
+def test_deferred_work_has_a_bar_of_its_own(tmp_path):
+    x = mc.ones(1 << 20)
+    with mc.fusion(True), mc.trace() as t:
+        kept = mc.exp(x + 1)
+    t.save(tmp_path / "t.json")
+    named = {e["name"]: e for e in json.loads((tmp_path / "t.json").read_text())["traceEvents"]}
+    assert named["deferred add, exp"]["ts"] >= named["exp"]["ts"] + named["exp"]["dur"]
+    assert kept.shape == x.shape
+
+
 def test_save_refuses_bad_paths(tmp_path):
     with refused(OSError, "save", "missing"):
         mc.trace().save(tmp_path / "missing" / "t.json")
