@@ -44,7 +44,7 @@ func Load(s *autograd.Scope, targets, sources []Named, strict bool) (missing, un
 		if source == nil {
 			continue
 		}
-		if spec.IsDist() && !source.Spec().IsDist() {
+		if spec.IsDist() != source.Spec().IsDist() {
 			source = inner.ConvertAll(&s.Settings, op, []string{"the tensor to fill", target.Name}, []*autograd.Tensor{target.Tensor, source})[1]
 		}
 		v := inner.Converted(op, source, spec.On(spec.Mesh, spec.Placements.Reduced()))

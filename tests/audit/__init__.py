@@ -16,9 +16,10 @@ trace must show a conversion, the policy "error" and a foreign mesh must each ra
 tensors must stay as they were. Float tensors are leaves that require a gradient. Let the tensors
 meet only in the entry point, or another op's conversion will pass for its own.
 
-``case`` takes ``writes="x"`` for an argument that is changed in place, and ``meets=False`` for
-tensors that never meet in one op. If a name's annotations only look as if it took tensors, list
-it in ``takes_no_tensors``. Select cases with ``pytest tests/audit -k rows``.
+``case`` takes ``writes="x"`` for an argument that is changed in place, ``meets=False`` for
+tensors that never meet in one op, and ``crosses_meshes=True`` where a foreign mesh must give the
+dense answer too. If a name's annotations only look as if it took tensors, list it in
+``takes_no_tensors``. Select cases with ``pytest tests/audit -k rows``.
 """
 
 from .registry import Family, case, flags, indices, reals, takes_no_tensors

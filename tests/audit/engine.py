@@ -33,17 +33,20 @@ def audit(case):
         for layout in _mixes(names, mesh):
             with _blaming(case, layout):
                 _compare(case, _run(case, layout), dense)
-    if not case.meets or len(names) < 2:
+    if len(names) < 2:
         return
     # A 0-d tensor adopts the others' mesh.
     anchored = [name for name in names if case.tensors[name].ndim]
     for name in names:
         others = {other: LINE for other in names if other != name}
-        with _blaming(case, others):
-            _expect_refusal(case, others, mc.ConversionError, "error")
-        if name in anchored and len(anchored) > 1:
-            with _blaming(case, others | {name: FOREIGN}):
-                _expect_refusal(case, others | {name: FOREIGN}, mc.MeshError, "auto")
+        if case.meets:
+            with _blaming(case, others):
+                _expect_refusal(case, others, mc.ConversionError, "error")
+        with _blaming(case, apart := others | {name: FOREIGN}):
+            if case.crosses_meshes:
+                _compare(case, _run(case, apart), dense)
+            elif case.meets and name in anchored and len(anchored) > 1:
+                _expect_refusal(case, apart, mc.MeshError, "auto")
 
 
 def _mixes(names, mesh):

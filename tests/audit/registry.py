@@ -37,6 +37,7 @@ class Case:
     route: Route = Route.PYTHON
     writes: str | None = None
     meets: bool = True
+    crosses_meshes: bool = False
     # If set, the trace must name this op and exactly the dense tensors.
     op: str | None = None
 

@@ -9,7 +9,7 @@ import meshcast as mc
 from ckit import HEADER
 
 # Whatever may hold a tensor counts, so that a loose annotation hides nothing.
-_MAY_HOLD_TENSORS = re.compile(r"Tensor|Operand|Parameter|Module|Optimizer|Any|object|_empty")
+_MAY_HOLD_TENSORS = re.compile(r"Tensor|Operand|Param|Module|Optimizer|Any|object|_empty")
 _NOT_OPERATIONS = {"__class_getitem__", "__init_subclass__", "__new__", "__init__"}
 
 

@@ -33,7 +33,7 @@ def grad_seed(x=reals(5, 7), seed=reals(5, 7)):
     return mc.grad(mc.tanh(x), x, seed, create_graph=True)
 
 
-@case(Family.BACKWARD, "mc.grad", meets=False)
+@case(Family.BACKWARD, "mc.grad", meets=False, crosses_meshes=True)
 def grad_of_unrelated_outputs(x=reals(5, 7), y=reals(7), z=reals()):
     return mc.grad([mc.sin(t).sum() for t in (x, y, z)], [z, y, x], create_graph=True)
 

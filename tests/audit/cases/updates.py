@@ -1,15 +1,88 @@
-"""Updates over a mix of dense and distributed parameters."""
+"""Optimizers and clipping over a mix of dense and distributed parameters."""
 
 import meshcast as mc
 from audit import Family, case, reals
+from audit.engine import GRID
+from meshcast import dist, nn, optim
+
+APART = {"meets": False, "crosses_meshes": True}
 
 
-@case(Family.OPTIMIZERS, "Tensor.__isub__")
-def a_step_written_by_hand(w=reals(5, 7), b=reals(7)):
-    parameters = [p.detach().requires_grad_() for p in (w, b)]
+def backward(parameters):
+    for p in parameters:
+        mc.sin(p).sum().backward()
+
+
+def train(optimizer, parameters):
+    for _ in range(2):
+        optimizer.zero_grad()
+        backward(parameters)
+        optimizer.step()
+    return [p.numpy() for p in parameters]
+
+
+def add_optimizer(name, **settings):
+    covers = f"{name}.__init__", "Optimizer.__init__", "Optimizer.step", "Optimizer.add_param_group"
+
+    @case(Family.OPTIMIZERS, *covers, **APART)
+    def optimizers(w=reals(5, 7), b=reals(7), late=reals(5)):
+        parameters = [nn.Parameter(t) for t in (w, b, late)]
+        optimizer = getattr(optim, name)(parameters[:2], lr=0.1, **settings)
+        optimizer.add_param_group({"params": parameters[2:], "lr": 0.2})
+        trained = train(optimizer, parameters)
+        assert [p.placements for p in parameters] == [t.placements for t in (w, b, late)]
+        return trained
+
+
+add_optimizer("SGD", momentum=0.9)
+add_optimizer("Adam", weight_decay=0.1)
+add_optimizer("AdamW")
+
+
+@case(Family.OPTIMIZERS, "Optimizer.step")
+def a_step_after_a_mixed_loss(w=reals(5, 7), b=reals(7)):
+    parameters = [nn.Parameter(w), nn.Parameter(b)]
     mc.tanh(mc.add(*parameters)).sum().backward()
-    with mc.no_grad():
-        for p in parameters:
-            p -= 0.1 * p.grad
-    assert [p.placements for p in parameters] == [w.placements, b.placements]
+    with mc.conversion_policy("error"):
+        optim.AdamW(parameters, lr=0.1).step()
     return parameters
+
+
+@case(Family.OPTIMIZERS, "WarmupCosineLR.__init__", "WarmupCosineLR.load_state_dict", **APART)
+def schedule(w=reals(5, 7), b=reals(7)):
+    parameters = [nn.Parameter(w), nn.Parameter(b)]
+    optimizer = optim.SGD(parameters, lr=0.1)
+    rates = optim.WarmupCosineLR(optimizer, 2, 9)
+    rates.step()
+    rates.load_state_dict(rates.state_dict())
+    return train(optimizer, parameters)
+
+
+@case(Family.ASSIGNMENT, "Optimizer.load_state_dict", **APART)
+def moments_of_another_layout(saved=reals(5, 7), resumed=reals(5, 7)):
+    old, new = [nn.Parameter(saved)], [nn.Parameter(resumed)]
+    first, second = optim.Adam(old, lr=0.1), optim.Adam(new)
+    train(first, old)
+    second.load_state_dict(first.state_dict())
+    return train(second, new)
+
+
+def add_stage(stage):
+    @case(Family.OPTIMIZERS, "dist.shard_optimizer", meets=False)
+    def sharded_optimizers(w=reals(5, 7), b=reals(7)):
+        parameters = [nn.Parameter(w), nn.Parameter(b)]
+        mesh = w.process_mesh or b.process_mesh or GRID
+        optimizer = dist.shard_optimizer(optim.AdamW(parameters, lr=0.1), stage(0, mesh))
+        assert all(p.process_mesh == mesh for p in parameters)
+        return train(optimizer, parameters)
+
+
+for level in (dist.ShardingStage1, dist.ShardingStage2, dist.ShardingStage3):
+    add_stage(level)
+
+
+@case(Family.OPTIMIZERS, "nn.utils.clip_grad_norm_", **APART)
+def clipping(w=reals(5, 7), b=reals(7), gain=reals()):
+    backward([w, b, gain])
+    norms = [nn.utils.clip_grad_norm_([w, b, gain], *limit) for limit in [(1,), (0.1, "inf")]]
+    return norms, w.grad, b.grad, gain.grad
