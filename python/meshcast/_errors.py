@@ -41,6 +41,18 @@ class OutOfRangeError(Error, IndexError, ValueError):
     """An index or an axis is out of range. As in NumPy, an axis error is a ValueError too."""
 
 
+class MissingKeyError(Error, KeyError):
+    """A container has no member with that name."""
+
+
+class MissingModuleError(Error, AttributeError):
+    """A module has no submodule with that name."""
+
+
+class UndefinedError(Error, NotImplementedError):
+    """A subclass lacks a method that it must define."""
+
+
 class IntegerOverflowError(Error, OverflowError, ValueError):
     """A Python integer does not fit the tensor's dtype."""
 

@@ -85,13 +85,16 @@ def _signature_after_ctx(op: str, forward: Callable[..., Any]) -> inspect.Signat
     return inspect.Signature(parameters[1:] if takes_ctx else parameters)
 
 
+_TENSOR = object()
+
+
 class _FunctionCall:
     """One call of a Function: the two callbacks, and what they share."""
 
     def __init__(self, function: type[Function], arguments: Arguments, ctx: FunctionCtx) -> None:
         self.function, self.arguments, self.ctx = function, arguments, ctx
         self.single = False
-        # Both have ``...`` in the places of tensors, which Go holds.
+        # Both have _TENSOR in the places of tensors, which Go holds.
         self.results: list[Any] = []
         self.saved: list[Any] = []
 
@@ -112,8 +115,8 @@ class _FunctionCall:
         return as_tensor(self.arguments.op, "forward's result", result) if is_array else result
 
     def backward(self, tensors: tuple[Any, ...]) -> list[Tensor | None]:
-        count = self.results.count(...)
-        grads = _put_tensors([r if r is ... else None for r in self.results], tensors[:count])
+        count = sum(result is _TENSOR for result in self.results)
+        grads = _put_tensors([r if r is _TENSOR else None for r in self.results], tensors[:count])
         self.ctx._saved = _put_tensors(self.saved, tensors[count + 1 :])
         try:
             return self.arguments.gradients_by_argument(self.function.backward(self.ctx, *grads))
@@ -122,13 +125,13 @@ class _FunctionCall:
 
 
 def _take_tensors(values: Sequence[Any], rest: list[Any]) -> list[Tensor]:
-    rest.extend(... if isinstance(value, Tensor) else value for value in values)
+    rest.extend(_TENSOR if isinstance(value, Tensor) else value for value in values)
     return [value for value in values if isinstance(value, Tensor)]
 
 
 def _put_tensors(rest: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
     supply = iter(tensors)
-    return [next(supply) if value is ... else value for value in rest]
+    return [next(supply) if value is _TENSOR else value for value in rest]
 
 
 def _name_in(ctx: object) -> str:

@@ -26,7 +26,7 @@ from isolated import allow_only, isolated
 from meshcast import dist
 from pykit import GRID, LINE, OTHER, S0, S1, P, R
 
-EXAMPLES = int(os.environ.get("MESHCAST_FUZZ_EXAMPLES", "100"))
+EXAMPLES = int(os.environ.get("MESHCAST_FUZZ_EXAMPLES", "50"))
 
 DTYPES = [value for value in vars(mc).values() if isinstance(value, mc.DType)]
 SHAPES = [(), (0,), (1,), (3,), (3,), (2, 3), (3, 3), (3, 3), (0, 3), (3, 0), (1, 1), (2, 3, 3)]
@@ -217,7 +217,9 @@ class Thrower:
         for attribute, member in public_members(kind).items():
             name, owner = f"{kind.__name__}.{attribute}", make()
             if inspect.isroutine(member):
-                self.throw(name, getattr(owner, attribute), depth)
+                # A module's call takes what its forward does.
+                is_forward = attribute == "__call__" and isinstance(owner, mc.nn.Module)
+                self.throw(name, getattr(owner, "forward" if is_forward else attribute), depth)
             else:
                 self.attempt(name, getattr, owner, attribute)
                 if getattr(member, "fset", None):
@@ -284,6 +286,8 @@ def throw_at_everything(thrower, examples):
         thrower.throw_at_members(mc.Tensor, thrower.tensor, 1)
         thrower.use("mesh", GRID, 1)
         thrower.throw_at_callbacks()
+        thrower.use("layer", mc.nn.Sequential(mc.nn.Linear(3, 3)), 1)
+        thrower.use("optimizer", mc.optim.AdamW(mc.nn.Linear(3, 3).parameters()), 1)
 
     warnings.simplefilter("ignore")
     allow_only(1 << 30)

@@ -40,6 +40,8 @@ void watch_interrupts(void) {
         action.sa_handler = on_interrupt;
         action.sa_flags |= SA_ONSTACK;
         sigaction(SIGINT, &action, NULL);
+        /* Python alone may have heard a signal since it last looked. */
+        needs_attention |= SIGNALLED;
     }
     if (!handler) PyErr_Clear();
     Py_XDECREF(handler);

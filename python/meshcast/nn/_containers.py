@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
-from .._errors import wrong_type
+from .. import _api
+from .._errors import MissingKeyError, OutOfRangeError, wrong_type
 from ._module import Module
 
 
@@ -34,6 +35,10 @@ class ModuleList(_Container):
 
     def extend(self, modules: Iterable[Module]) -> Self:
         """Adds modules at the end."""
+        try:
+            modules = iter(modules)
+        except TypeError:
+            raise wrong_type(type(self).__name__, "modules", "iterable", modules) from None
         for index, module in enumerate(modules, len(self)):
             self._put(str(index), module)
         return self
@@ -42,11 +47,21 @@ class ModuleList(_Container):
         return iter(self._by_name().values())
 
     def __getitem__(self, index: int | slice) -> Any:
-        found = list(self)[index]
+        found = self._pick(list(self), index)
         return self._of(found) if isinstance(index, slice) else found
 
     def __setitem__(self, index: int, module: Module) -> None:
-        self._put(list(self._by_name())[index], module)
+        position = _api.integer(type(self).__name__, "index", index)
+        self._put(self._pick(list(self._by_name()), position), module)
+
+    def _pick(self, items: list[Any], index: int | slice) -> Any:
+        op = type(self).__name__
+        try:
+            return items[index]
+        except IndexError:
+            raise OutOfRangeError(f"{op}: index {index} is outside {len(items)} modules") from None
+        except (TypeError, ValueError):
+            raise wrong_type(op, "index", "an integer or a slice of integers", index) from None
 
     def _of(self, modules: list[Module]) -> Module:
         return ModuleList(modules)
@@ -76,10 +91,14 @@ class ModuleDict(_Container):
     """Holds modules by name."""
 
     def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
+        if not isinstance(modules, Mapping | ModuleDict | None):
+            raise wrong_type("ModuleDict", "modules", "a dict", modules)
         for name, module in (modules or {}).items():
             self._put(name, module)
 
     def __getitem__(self, name: str) -> Any:
+        if _api.text("ModuleDict", "name", name) not in self._by_name():
+            raise MissingKeyError(f"ModuleDict: there is no module {name!r}")
         return self._by_name()[name]
 
     def __setitem__(self, name: str, module: Module) -> None:

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 from .. import _api
 from .._asarray import as_optional_tensor, as_tensor
 from .._dtypes import DType
-from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
+from .._errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    MissingModuleError,
+    UndefinedError,
+    wrong_type,
+)
 from .._tensor import Tensor
 from ._parameter import Parameter
 
@@ -71,7 +77,7 @@ class Module:
 
     def _undefined(self, *args: Any, **kwargs: Any) -> Any:
         """Computes the module's result."""
-        raise NotImplementedError(f"{type(self).__name__} must define forward")
+        raise UndefinedError(f"{type(self).__name__} must define forward")
 
     forward: Callable[..., Any] = _undefined
 
@@ -187,10 +193,11 @@ class Module:
 
     def get_submodule(self, target: str) -> Module:
         """Returns the module with a dotted name."""
+        _api.text("get_submodule", "target", target)
         for name, module in self._walk("", ()):
             if name == target:
                 return module
-        raise AttributeError(f"get_submodule: {type(self).__name__} has no module {target!r}")
+        raise MissingModuleError(f"get_submodule: {type(self).__name__} has no module {target!r}")
 
     # State
 
@@ -203,6 +210,7 @@ class Module:
 
         Deepcopy it for a snapshot.
         """
+        _api.text("state_dict", "prefix", prefix)
         return {prefix + name: t for name, t in self._collect(Module._own_state, "", True)}
 
     def load_state_dict(
@@ -239,6 +247,8 @@ class Module:
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Calls fn on each module, children first."""
+        if not callable(fn):
+            raise wrong_type("apply", "fn", "callable", fn)
         for child in self.children():
             child.apply(fn)
         fn(self)
