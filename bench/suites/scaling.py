@@ -47,4 +47,4 @@ def rows() -> Iterator[Row]:
     with threads(2):
         for (name, *small), (_, *large) in zip(cases(COUNT), cases(10 * COUNT), strict=True):
             yield from growth(f"{name}, 40M elements", step(*small), step(*large), 10)
-            yield from growth(f"{name}, 20 ranks", step(*large, 2), step(*large, 20), 1)
+            yield from growth(f"{name}, 20 ranks", step(*small, 2), step(*small, 20), 1)
