@@ -17,13 +17,12 @@ SLACK = 1.25
 
 
 def step(
-    shapes: list[tuple[int, ...]], work: Callable[..., Any], ranks: int = 0
+    shapes: list[tuple[int, ...]], work: Callable[..., Any], ranks: int = 0, axis: int = 0
 ) -> Callable[[], Any]:
     inputs = [mc.randn(shape) for shape in shapes]
     if ranks:
         mesh = dist.ProcessMesh(list(range(ranks)))
-        # Cutting the only input on its last axis suits embedding, whose table it is.
-        cut = [dist.Shard(0 if len(shapes) > 1 else 1)]
+        cut = [dist.Shard(axis)]
         inputs = [dist.shard_tensor(x, mesh, cut) if x.ndim > 1 else x for x in inputs]
     for x in inputs:
         x.requires_grad = True
@@ -47,4 +46,6 @@ def rows() -> Iterator[Row]:
     with threads(2):
         for (name, *small), (_, *large) in zip(cases(COUNT), cases(10 * COUNT), strict=True):
             yield from growth(f"{name}, 40M elements", step(*small), step(*large), 10)
-            yield from growth(f"{name}, 20 ranks", step(*small, 2), step(*small, 20), 1)
+            # Cutting these by rows would give every rank an addend of the whole result.
+            axis = int(name in ("sum of each column", "embedding"))
+            yield from growth(f"{name}, 20 ranks", step(*small, 2, axis), step(*small, 20, axis), 1)
