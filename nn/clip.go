@@ -56,7 +56,10 @@ func ClipGradNorm(s *autograd.Scope, parameters []*autograd.Tensor, maxNorm, ord
 // reducedGrads returns each distinct parameter's gradient, if it has one, with no sum left pending. The scope holds them.
 func reducedGrads(s *autograd.Scope, parameters []*autograd.Tensor) (grads []*autograd.Tensor) {
 	flushed, seen := map[autograd.Reducer]bool{nil: true}, map[*autograd.Tensor]bool{}
-	for _, p := range parameters {
+	for i, p := range parameters {
+		if p == nil {
+			fault.Raise(fault.Type, "parameters[%d] is nil", i)
+		}
 		if r := p.Reducer(); !flushed[r] {
 			flushed[r] = true
 			r.Flush(s)

@@ -48,6 +48,8 @@ type Module struct {
 	Name, Kind string
 	// Parameters are the module's own, by attribute name.
 	Parameters []Named
+	// Opaque marks a module that cannot take a Duty.
+	Opaque bool
 }
 
 var cuts = map[Style]map[string]map[string]dist.Placement{
@@ -60,6 +62,7 @@ var cuts = map[Style]map[string]map[string]dist.Placement{
 func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim string, plan map[string]Style) []Duty {
 	const op = "parallelize"
 	defer fault.Name(op)
+	requireMesh(mesh)
 	dim, styles := mesh.Dim(meshDim), matchPlan(modules, plan)
 	type choice struct {
 		name      string
@@ -102,6 +105,12 @@ func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim s
 	return duties
 }
 
+func requireMesh(mesh *dist.Mesh) {
+	if mesh == nil {
+		fault.Raise(fault.Type, "the mesh is nil")
+	}
+}
+
 // matchPlan returns each module's style, which is empty if no pattern matches it.
 func matchPlan(modules []Module, plan map[string]Style) []Style {
 	styles, matchedBy := make([]Style, len(modules)), make([]string, len(modules))
@@ -116,6 +125,8 @@ func matchPlan(modules []Module, plan map[string]Style) []Style {
 				continue
 			case style != Sequence && cuts[style][m.Kind] == nil:
 				fault.Raise(fault.Type, "%s applies to Linear and Embedding, but pattern %q matches %q, which is a %s", style, pattern, m.Name, m.Kind)
+			case style == Sequence && m.Opaque:
+				fault.Raise(fault.Type, "%s applies to the norms, Dropout and Linear, but pattern %q matches %q, which is a %s", style, pattern, m.Name, m.Kind)
 			case styles[i] != "" && styles[i] != style:
 				fault.Raise(fault.Value, "patterns %q and %q both match %q, but one says %s and the other %s", matchedBy[i], pattern, m.Name, styles[i], style)
 			}
@@ -184,6 +195,7 @@ func GatherSequence(s *autograd.Scope, x *autograd.Tensor, mesh *dist.Mesh, mesh
 // Replicate places each dense tensor on mesh, in place, and leaves the others as they are.
 func Replicate(s *autograd.Scope, op string, tensors []*autograd.Tensor, mesh *dist.Mesh) {
 	defer fault.Name(op)
+	requireMesh(mesh)
 	for _, t := range tensors {
 		if spec := t.Spec(); !spec.IsDist() {
 			s.Relocate(op, t, spec.ReplicatedOn(mesh))
@@ -195,6 +207,7 @@ func Replicate(s *autograd.Scope, op string, tensors []*autograd.Tensor, mesh *d
 func ShardBatch(s *autograd.Scope, x *autograd.Tensor, mesh *dist.Mesh, meshDim string) *autograd.Tensor {
 	const op = "shard_dataloader"
 	defer fault.Name(op)
+	requireMesh(mesh)
 	spec := x.Spec()
 	placements, dim := placementsOn(spec, mesh), mesh.Dim(meshDim)
 	if spec.NDim() > 0 {

@@ -1,0 +1,168 @@
+// Train_gpt trains a small GPT on the bytes of a text, on one device or on a mesh.
+//
+//	go run ./examples/train_gpt -text book.txt -mesh 2x2
+package main
+
+import (
+	"bytes"
+	"flag"
+	"fmt"
+	"io"
+	"math"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	mc "github.com/meshcast/meshcast"
+)
+
+const (
+	padding     = -100 // The target that cross entropy ignores.
+	rate        = 6e-3
+	temperature = 0.7
+)
+
+type settings struct {
+	text, mesh                  string
+	stage, steps, batch, sample int
+	sequenceParallel            bool
+}
+
+func main() {
+	var s settings
+	flag.StringVar(&s.text, "text", "", "a file to learn (default: the go command's manual)")
+	flag.StringVar(&s.mesh, "mesh", "", "data-parallel x tensor-parallel ranks, such as 2x2")
+	flag.IntVar(&s.stage, "stage", 1, "how far to shard the optimizer: 1, 2 or 3")
+	flag.BoolVar(&s.sequenceParallel, "sequence-parallel", false, "shard the norms along the sequence")
+	flag.IntVar(&s.steps, "steps", 600, "how many steps to take")
+	flag.IntVar(&s.batch, "batch", 15, "how many windows of the text make a batch")
+	flag.IntVar(&s.sample, "sample", 300, "how many bytes to write at the end")
+	flag.Parse()
+	out := io.Discard
+	if mc.ProcessIndex() == 0 {
+		out = os.Stdout
+	}
+	var err error
+	if raised := mc.Try(func() { _, err = run(s, out) }); raised != nil {
+		err = raised
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "train_gpt:", err)
+		os.Exit(1)
+	}
+}
+
+// run trains, writes a sample, and returns the losses.
+func run(s settings, out io.Writer) (losses []float64, err error) {
+	text, err := readText(s.text)
+	if err != nil {
+		return nil, err
+	}
+	alphabet := slices.Compact(slices.Sorted(slices.Values(text)))
+	c := config{vocabulary: len(alphabet), length: 64, width: 96, heads: 4, layers: 2, dropout: 0.05}
+	if len(text) <= c.length || s.batch < 1 {
+		return nil, fmt.Errorf("the text must have more than %d bytes and the batch at least 1 window, got %d and %d", c.length, len(text), s.batch)
+	}
+	tokens := make([]int64, len(text))
+	for i, b := range text {
+		tokens[i] = int64(bytes.IndexByte(alphabet, b))
+	}
+	mc.ManualSeed(0)
+	model := newGPT(c)
+	optimizer, schedule := newOptimizer(model), mc.WarmupCosine{WarmupSteps: s.steps / 20, TotalSteps: s.steps, MinRatio: 0.1}
+
+	place := func(batch *mc.Tensor) *mc.Tensor { return batch }
+	if s.mesh != "" {
+		var dp, tp int
+		if _, err := fmt.Sscanf(s.mesh+"x1", "%dx%d", &dp, &tp); err != nil {
+			return nil, fmt.Errorf("the mesh must look like 2 or 2x2, got %q", s.mesh)
+		}
+		mesh := mc.NewMesh([]int{dp, tp}, "dp", "tp")
+		mc.Parallelize(model, mesh, "tp", plan(s.sequenceParallel))
+		optimizer.Shard(mc.NewShardingStage(s.stage, mesh, "dp"))
+		place = func(batch *mc.Tensor) *mc.Tensor { return batch.ShardBatch(mesh, "dp") }
+	}
+
+	for step := range s.steps {
+		ids, targets := batchAt(step, tokens, s.batch, c.length)
+		optimizer.SetLR(rate * schedule.Factor(step))
+		losses = append(losses, trainStep(model, optimizer, place(ids), place(targets)))
+		_, _ = fmt.Fprintf(out, "\r[%-24s] %d/%d  loss %.4f", strings.Repeat("#", 24*(step+1)/s.steps), step+1, s.steps, losses[step])
+	}
+	var written []byte
+	for _, token := range sample(model, slices.Clone(tokens[:16]), s.sample, c.length) {
+		written = append(written, alphabet[token])
+	}
+	_, err = fmt.Fprintf(out, "\n\n%s\n", bytes.ToValidUTF8(written, []byte("?")))
+	return losses, err
+}
+
+// newOptimizer decays the matrices, and not the gains and biases.
+func newOptimizer(model *gpt) *mc.Optimizer {
+	byNDim := map[int][]*mc.Tensor{}
+	for _, p := range mc.Parameters(model) {
+		byNDim[p.NDim()] = append(byNDim[p.NDim()], p)
+	}
+	options := mc.AdamW.Defaults()
+	options.Betas[1], options.WeightDecay = 0.95, 0.1
+	optimizer := mc.NewOptimizer(mc.AdamW, byNDim[2], options)
+	options.WeightDecay = 0
+	optimizer.AddGroup(byNDim[1], options)
+	return optimizer
+}
+
+func trainStep(model *gpt, optimizer *mc.Optimizer, ids, targets *mc.Tensor) float64 {
+	scope := mc.NewScope()
+	defer scope.Close()
+	optimizer.ZeroGrad()
+	loss := model.forward(scope, ids).CrossEntropy(targets, mc.WithIgnoreIndex(padding))
+	loss.Backward()
+	mc.ClipGradNorm(mc.Parameters(model), 1)
+	optimizer.Step()
+	return loss.Item()
+}
+
+// batchAt returns windows of the text and the token after each of theirs. Short ones are padded.
+func batchAt(step int, tokens []int64, size, length int) (ids, targets *mc.Tensor) {
+	random := rand.New(rand.NewPCG(0, uint64(step)))
+	windows, next := make([]int64, size*length), slices.Repeat([]int64{padding}, size*length)
+	for row := range size {
+		start, used := random.IntN(len(tokens)-length), length-random.IntN(length/4+1)
+		copy(windows[row*length:], tokens[start:][:used])
+		copy(next[row*length:], tokens[start+1:][:used])
+	}
+	return mc.FromSlice(windows, size, length), mc.FromSlice(next, size, length)
+}
+
+// sample continues the tokens. Every process takes part, because logits are gathered.
+func sample(model *gpt, tokens []int64, count, length int) []int64 {
+	mc.SetTraining(model, false)
+	random := rand.New(rand.NewPCG(0, 0))
+	for range count {
+		scope, recent := mc.NewScope(mc.NoGrad()), tokens[max(len(tokens)-length, 0):]
+		logits := mc.Values[float64](model.forward(scope, mc.FromSlice(recent, 1, len(recent))))
+		scope.Close()
+		scores := logits[len(logits)-len(logits)/len(recent):]
+		for i := range scores {
+			scores[i] = scores[i]/temperature - math.Log(random.ExpFloat64())
+		}
+		tokens = append(tokens, int64(slices.Index(scores, slices.Max(scores))))
+	}
+	return tokens
+}
+
+// readText reads a file, or with no path, the manual that comes with Go.
+func readText(path string) ([]byte, error) {
+	if path != "" {
+		return os.ReadFile(path)
+	}
+	root, err := exec.Command("go", "env", "GOROOT").Output()
+	if err != nil {
+		return nil, fmt.Errorf("finding Go's manual: %w; pass -text", err)
+	}
+	manual, err := os.ReadFile(filepath.Join(string(bytes.TrimSpace(root)), "src", "cmd", "go", "alldocs.go"))
+	return bytes.Join(bytes.Fields(bytes.ReplaceAll(manual, []byte("//"), nil)), []byte(" ")), err
+}
