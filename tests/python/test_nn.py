@@ -1,6 +1,5 @@
 """Modules, and the plans that place them."""
 
-
 import numpy as np
 import pytest
 

@@ -1,0 +1,52 @@
+"""Trains the reference GPT with meshcast: python -m bench.gpt.ours dense|tensor|data STEPS."""
+
+import sys
+from typing import Any
+
+import meshcast as mc
+from meshcast import dist, nn
+from meshcast.nn import functional
+
+from . import common
+from .common import HEADS, LENGTH, WIDTH
+
+
+def attend(*inputs: mc.Tensor) -> mc.Tensor:
+    heads = (x.reshape((-1, LENGTH, HEADS, WIDTH // HEADS)) for x in inputs)
+    q, k, v = (mc.permute_dims(x, (0, 2, 1, 3)) for x in heads)
+    mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return mc.permute_dims(mixed, (0, 2, 1, 3)).reshape((-1, LENGTH, WIDTH))
+
+
+class Training:
+    def __init__(self, mode: str, tensor_fusion: bool = True) -> None:
+        self.mode, self.mesh = mode, dist.ProcessMesh([0, 1], ["x"])
+        self.model = common.model(nn, attend)
+        with mc.no_grad():
+            for index, (name, p) in enumerate(self.model.named_parameters()):
+                p.copy_(common.first_value(index, name, p.shape))
+        self.optimizer = mc.optim.AdamW(self.model.parameters(), common.RATE)
+        if mode == "tensor":
+            plan = {f"blocks.*.{name}": dist.ColWiseParallel() for name in common.COLUMN_WISE}
+            plan |= {f"blocks.*.{name}": dist.RowWiseParallel() for name in common.ROW_WISE}
+            plan |= {"tokens": dist.RowWiseParallel(), "head": dist.ColWiseParallel()}
+            dist.parallelize(self.model, self.mesh, plan, "x")
+        elif mode == "data":
+            dist.shard_optimizer(self.optimizer, dist.ShardingStage1("x", self.mesh, tensor_fusion))
+
+    def step(self, ids: Any, targets: Any) -> float:
+        if self.mode == "data":
+            ((ids, targets),) = dist.shard_dataloader([(ids, targets)], self.mesh, "x")
+        loss = functional.cross_entropy(self.model(ids, mc.arange(LENGTH)), targets)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        mc.sync()
+        return float(loss)
+
+
+if __name__ == "__main__":
+    baseline = common.resident_bytes()
+    mc.set_num_threads(2 // dist.process_count())
+    training = Training(sys.argv[1])
+    common.measure(training.step, int(sys.argv[2]), baseline, dist.process_index() == 0)

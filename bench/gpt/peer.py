@@ -1,0 +1,73 @@
+"""Trains the reference GPT with PyTorch: python -m bench.gpt.peer MODE STEPS [RANK STORE]."""
+
+import contextlib
+import os
+import sys
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
+
+from . import common
+from .common import HEADS, LENGTH, WIDTH
+
+
+def attend(*inputs: torch.Tensor) -> torch.Tensor:
+    # Under tensor parallelism these are local pieces, with fewer heads.
+    q, k, v = (x.unflatten(-1, (-1, WIDTH // HEADS)).transpose(1, 2) for x in inputs)
+    mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def parallelize(model: nn.Module) -> None:
+    plan = {f"blocks.*.{name}": parallel.ColwiseParallel() for name in common.COLUMN_WISE}
+    plan |= {f"blocks.*.{name}": parallel.RowwiseParallel() for name in common.ROW_WISE}
+    plan["tokens"] = parallel.RowwiseParallel(input_layouts=Replicate())
+    plan["head"] = parallel.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
+    parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+
+
+def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
+    # The first optimizer imports much of the compiler, which is no part of a step's memory.
+    torch.optim.AdamW([torch.zeros(1)])
+    baseline, rank = common.resident_bytes(), int(rank_text)
+    torch.set_num_threads(2 if mode == "dense" else 1)
+    model = common.model(nn, attend)
+    with torch.no_grad():
+        for index, (name, p) in enumerate(model.named_parameters()):
+            p.copy_(torch.from_numpy(common.first_value(index, name, tuple(p.shape))))
+    if mode != "dense":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    if mode == "tensor":
+        parallelize(model)
+    elif mode == "data":
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # The fused update cannot mix DTensors and plain tensors in one group.
+    groups = [[p for p in model.parameters() if isinstance(p, DTensor) == on] for on in (0, 1)]
+    optimizer = torch.optim.AdamW([{"params": g} for g in groups if g], common.RATE, fused=True)
+
+    def step(*batch: Any) -> float:
+        ids, targets = (torch.from_numpy(x) for x in batch)
+        if mode == "data":
+            ids, targets = ids.chunk(2)[rank], targets.chunk(2)[rank]
+        with parallel.loss_parallel() if mode == "tensor" else contextlib.nullcontext():
+            logits = model(ids, torch.arange(LENGTH)).flatten(0, 1)
+            loss = nn.functional.cross_entropy(logits, targets.flatten())
+            del logits
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if mode == "data":
+            distributed.all_reduce(loss := loss.detach() / 2)
+        return loss.item()
+
+    common.measure(step, int(steps), baseline, rank == 0)
+    if mode != "dense":
+        distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,76 @@
+package goapi
+
+import mc "github.com/meshcast/meshcast"
+
+// pair is a model with the values and layouts of two tensors.
+type pair struct{ W, B *mc.Tensor }
+
+func newPair(t tensors) *pair { return &pair{mc.NewParameter(t[0]), mc.NewParameter(t[1])} }
+
+func (p *pair) backward() { p.W.Add(p.B).Tanh().Sum().Backward() }
+
+func init() {
+	layer := func(covers string, given shapes, call func(t tensors) *mc.Tensor) {
+		add(entry{family: plainFunctions, covers: covers, tensors: given, call: func(t tensors) tensors { return tensors{call(t)} }})
+	}
+	layer("Linear.Forward", shapes{{5, 7}, {2, 7}, {2}}, func(t tensors) *mc.Tensor {
+		return (&mc.Linear{Weight: t[1], Bias: t[2]}).Forward(t[0])
+	})
+	layer("Embedding.Forward", matrixAndVector, func(t tensors) *mc.Tensor {
+		return (&mc.Embedding{Weight: t[0]}).Forward(t[1].Abs().AsType(mc.Int64))
+	})
+	layer("LayerNorm.Forward", shapes{{5, 7}, {7}, {7}}, func(t tensors) *mc.Tensor {
+		return (&mc.LayerNorm{Weight: t[1], Bias: t[2], Eps: 0.1}).Forward(t[0])
+	})
+	layer("RMSNorm.Forward", matrixAndVector, func(t tensors) *mc.Tensor { return (&mc.RMSNorm{Weight: t[1], Eps: 0.1}).Forward(t[0]) })
+	layer("Dropout.Forward SetTraining", matrix, func(t tensors) *mc.Tensor {
+		dropout := &mc.Dropout{P: 0.5}
+		dropped := dropout.Forward(t[0])
+		mc.SetTraining(dropout, false)
+		return dropped.Add(dropout.Forward(t[0]))
+	})
+	layer("Tensor.ShardBatch", matrix, func(t tensors) *mc.Tensor { return t[0].ShardBatch(foreign, "d0") })
+
+	model := func(family, covers string, call func(p *pair, t tensors) tensors) {
+		add(entry{family: family, covers: covers, tensors: matrixAndVector, apart: true, call: func(t tensors) tensors {
+			p := newPair(t)
+			return append(call(p, t), p.W.Detach(), p.B.Detach())
+		}})
+	}
+	model(assignment, "NewParameter Tensor.FillNormal Tensor.FillUniform CastModule", func(p *pair, _ tensors) tensors {
+		p.W.FillNormal(1, 2)
+		p.B.FillUniform(-1, 3)
+		mc.CastModule(p, mc.Float32)
+		return nil
+	})
+	model(assignment, "LoadState StateDict NamedParameters", func(p *pair, t tensors) tensors {
+		dense := newPair(tensors{mc.Zeros([]int{5, 7}, mc.WithDType(mc.Float64)), mc.Ones([]int{7}, mc.WithDType(mc.Float64))})
+		expect(mc.LoadState(p, map[string]*mc.Tensor{"w": t[0].Add(t[1]), "b": dense.B}) == nil, "the first load failed")
+		expect(mc.LoadState(dense, mc.StateDict(p)) == nil, "the second load failed")
+		expect(layoutOf(p.W) == layoutOf(t[0]) && layoutOf(p.B) == layoutOf(t[1]) && !dense.W.IsDist(), "a load changed a layout")
+		return tensors{mc.NamedParameters(dense)[0].Tensor.Detach()}
+	})
+	model(optimizers, "NewOptimizer Optimizer.AddGroup Optimizer.LoadState", func(p *pair, _ tensors) tensors {
+		var last *mc.Optimizer
+		for range 2 {
+			next := mc.NewOptimizer(mc.AdamW, tensors{p.W}, mc.AdamW.Defaults())
+			next.AddGroup(tensors{p.B}, mc.Adam.Defaults())
+			expect(last == nil || next.LoadState(last.Options(), last.StateDict()) == nil, "the load failed")
+			p.backward()
+			next.Step()
+			last = next
+		}
+		return tensors{last.StateDict()["state.1.exp_avg"]}
+	})
+	model(optimizers, "ClipGradNorm ClipGradNormOfOrder Parameters", func(p *pair, _ tensors) tensors {
+		p.backward()
+		norms := []float64{mc.ClipGradNorm(mc.Parameters(p), 1), mc.ClipGradNormOfOrder(mc.Parameters(p), 1, 1)}
+		return tensors{mc.FromSlice(norms), p.W.Grad(), p.B.Grad()}
+	})
+	model(reading, "Parallelize ShardLayer", func(p *pair, t tensors) tensors {
+		linear := &mc.Linear{Weight: p.W}
+		mc.ShardLayer(linear, foreign, func(string, *mc.Tensor) []mc.Placement { return []mc.Placement{mc.Replicate()} })
+		mc.Parallelize(linear, foreign, "d0", mc.Plan{"": mc.RowWiseParallel})
+		return tensors{linear.Forward(t[1].Unshard())}
+	})
+}
