@@ -132,12 +132,6 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before[1])
 
 
-def resident_bytes(field: str = "VmRSS") -> int:
-    """Returns this process's resident memory, or with ``VmHWM``, its peak."""
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))
-
-
 def peak_bytes(work: Callable[[], Any]) -> int:
     """Returns the most tensor memory that meshcast work holds, beyond what is live before it."""
     mc.sync()

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..memory import resident_bytes
+
 LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 4, 256, 4, 8192, 8, 128
 RATE = 1e-3
 COLUMN_WISE, ROW_WISE = ("q", "k", "v", "up"), ("out", "down")
@@ -21,12 +23,6 @@ def batch_at(step: int) -> tuple[Any, Any]:
     """Draws ids with Zipf's law, so that there is something to learn."""
     ids = np.random.default_rng(step).zipf(1.2, (BATCH, LENGTH + 1)) % VOCABULARY
     return ids[:, :-1].copy(), ids[:, 1:].copy()
-
-
-def resident_bytes(field: str = "VmRSS") -> int:
-    """Returns this process's resident memory, or with ``VmHWM``, its peak."""
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))
 
 
 def measure(step: Callable[[Any, Any], float], steps: int, baseline: int, speaks: bool) -> None:

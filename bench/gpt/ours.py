@@ -7,6 +7,7 @@ import meshcast as mc
 from meshcast import dist, nn
 from meshcast.nn import functional
 
+from ..memory import resident_bytes
 from . import common
 from .common import HEADS, LENGTH, WIDTH
 
@@ -46,7 +47,7 @@ class Training:
 
 
 if __name__ == "__main__":
-    baseline = common.resident_bytes()
+    baseline = resident_bytes()
     mc.set_num_threads(2 // dist.process_count())
     training = Training(sys.argv[1])
     common.measure(training.step, int(sys.argv[2]), baseline, dist.process_index() == 0)

@@ -10,6 +10,7 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 
+from ..memory import resident_bytes
 from . import common
 from .common import HEADS, LENGTH, WIDTH
 
@@ -32,7 +33,7 @@ def parallelize(model: nn.Module) -> None:
 def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
     # The first optimizer imports much of the compiler, which is no part of a step's memory.
     torch.optim.AdamW([torch.zeros(1)])
-    baseline, rank = common.resident_bytes(), int(rank_text)
+    baseline, rank = resident_bytes(), int(rank_text)
     torch.set_num_threads(2 if mode == "dense" else 1)
     model = common.model(nn, attend)
     with torch.no_grad():

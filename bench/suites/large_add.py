@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ..harness import Row, compare, random_pair, resident_bytes, synced, threads
+from ..harness import Row, compare, random_pair, synced, threads
+from ..memory import resident_bytes
 
 
 def rows() -> Iterator[Row]:

@@ -5,10 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-from mpikit import ROOT, launch, run_script
-from trainkit import LAYOUTS, build, counts, dense_losses, train
 
 import meshcast as mc
+from mpikit import ROOT, launch, run_script
+from trainkit import LAYOUTS, build, counts, dense_losses, train
 
 SCRIPT = f"""
     import json
