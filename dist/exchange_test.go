@@ -31,9 +31,9 @@ func drawRange(t *rapid.T, length, count int, repeats bool) dist.Range {
 	return dist.Range{Start: rapid.IntRange(max(-reach, 0), length-1-max(reach, 0)).Draw(t, "start"), Count: count, Step: step}
 }
 
-func TestExchangeMapsAnyRangesBetweenAnyLayouts(t *testing.T) {
-	for range 5 {
-		rapid.Check(t, func(t *rapid.T) {
+func TestConformanceOfExchangeForAnyRangesBetweenAnyLayouts(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		for range 5 {
 			mesh := rapid.SampledFrom(meshesOfThisJob()).Draw(t, "mesh")
 			drawSpec := func() *dist.Spec {
 				specs := matrixLayouts(mesh, rapid.SliceOfN(rapid.SampledFrom([]int{0, 1, 2, 5, 7, 7}), 2, 2).Draw(t, "shape")...)
@@ -68,15 +68,11 @@ func TestExchangeMapsAnyRangesBetweenAnyLayouts(t *testing.T) {
 			got, seen := exchange(to, -7, p)
 			require.Equal(t, want, got)
 			require.LessOrEqual(t, len(seen)-seen.sums(), 1)
-		})
-	}
+		}
+	})
 }
 
-func meshesOfThisJob() []*dist.Mesh {
-	return []*dist.Mesh{kit.Mesh(1), kit.Mesh(2), kit.Mesh(3), kit.Mesh(4), kit.Mesh(2, 2)}
-}
-
-func TestExchangeMovesOnlyWhatChangesHands(t *testing.T) {
+func TestConformanceOfExchangeMovesOnlyWhatChangesHands(t *testing.T) {
 	on := func(rows int, p dist.Placement) *dist.Spec {
 		return dist.DenseSpec(tensor.Int64, tensor.Shape{rows, 2}).On(kit.Mesh(2), dist.Placements{p})
 	}
@@ -97,13 +93,13 @@ func TestExchangeMovesOnlyWhatChangesHands(t *testing.T) {
 	require.Equal(t, []int64{7}, got)
 }
 
-func TestAStartedReshardIsObservedAtItsStart(t *testing.T) {
+func TestConformanceOfAStartedReshardIsObservedAtItsStart(t *testing.T) {
 	specs := matrixLayouts(kit.Mesh(2), 5, 2)
 	var seen collectives
 	c := dist.Context{Observer: &seen}
 	transit := c.StartReshard(scatter(specs[3]), specs[1])
 	c.Stream.Close()
 	require.Equal(t, collectives{{Kind: dist.ReduceScatter, MeshDim: "d0", Bytes: 80}}, seen)
-	require.NoError(t, checkShards(c.Wait(transit), specs[1]))
+	requireMatrix(t, c.Wait(transit), specs[1])
 	require.Len(t, seen, 1)
 }

@@ -4,6 +4,8 @@ import (
 	"flag"
 	"log"
 	"testing"
+
+	mc "github.com/meshcast/meshcast"
 )
 
 // TestMain fixes the seed of the property tests, unless the command line gives one.
@@ -11,5 +13,5 @@ func TestMain(m *testing.M) {
 	if err := flag.Set("rapid.seed", "1"); err != nil {
 		log.Fatal(err)
 	}
-	m.Run()
+	mc.Main(func() { mc.Exit(m.Run()) })
 }

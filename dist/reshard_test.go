@@ -83,9 +83,10 @@ func scatter(spec *dist.Spec) *dist.Value {
 	defer s.Close()
 	source, left := rand.New(rand.NewPCG(0, 0)), map[string]int64{}
 	shards := map[int]tensor.Dense{}
-	for _, position := range slices.Backward(spec.Distinct()) {
+	distinct := originals(spec)
+	for _, position := range slices.Backward(distinct) {
 		elements, group := piece(spec, position)
-		isFirst := !slices.ContainsFunc(spec.Distinct(), func(earlier int) bool {
+		isFirst := !slices.ContainsFunc(distinct, func(earlier int) bool {
 			_, other := piece(spec, earlier)
 			return earlier < position && other == group
 		})
@@ -99,7 +100,27 @@ func scatter(spec *dist.Spec) *dist.Value {
 		}
 		shards[position] = tensor.FromSlice(&s, elements, spec.Boxes()[position].Shape())
 	}
-	return dist.NewValue(spec, func(position int, _ dist.Box) tensor.Dense { return shards[position] })
+	return dist.NewValue(spec, func(position int, _ dist.Box) tensor.Dense { return shards[original(spec, position)] })
+}
+
+// original returns the first position, in any process, with the same data.
+func original(spec *dist.Spec, position int) int {
+	for dim, p := range spec.Placements {
+		shape := spec.Mesh.Shape()
+		if stride := tensor.Shape(shape[dim+1:]).Size(); p.IsReplicate() {
+			position -= position / stride % shape[dim] * stride
+		}
+	}
+	return position
+}
+
+func originals(spec *dist.Spec) (positions []int) {
+	for position := range spec.Boxes() {
+		if original(spec, position) == position {
+			positions = append(positions, position)
+		}
+	}
+	return positions
 }
 
 // checkShards returns an error unless every rank of v holds its part of the matrix.
