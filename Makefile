@@ -4,9 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 GOLANGCI_LINT ?= .tools/golangci-lint
 PEERS ?= bench/.peers
+OPENMPI ?= .tools/openmpi
 LIB ?= build/lib
 
-.PHONY: demo test audit test-go test-python test-install race lint build lib generate wheel bench clean
+.PHONY: demo test audit test-go test-python test-install test-openmpi test-namespaces race lint build lib generate wheel bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -27,6 +28,14 @@ test-python: build
 audit: build
 	$(BIN)/python -m pytest -q -s tests/audit
 	go test -C tests/audit/goapi
+
+# make test runs tests/processes on the mpich wheel, and this runs it on Open MPI.
+test-openmpi: build $(OPENMPI)/bin/mpiexec
+	MPIEXEC="$(abspath $(OPENMPI))/bin/mpiexec" $(BIN)/python -m pytest -q tests/processes
+
+# Needs root and iproute2. Trains across two network namespaces of its own, over TCP.
+test-namespaces: build
+	PYTHONPATH=python:tests $(BIN)/python tests/processes/namespaces.py
 
 # Slow. PYTHONS lists the interpreters to install into; the default is this one.
 test-install:
@@ -59,7 +68,7 @@ wheel: $(VENV)/ready
 	$(BIN)/python -m pip wheel --no-deps --wheel-dir build .
 
 bench: build $(PEERS)/ready
-	PYTHONPATH=python $(PEERS)/bin/python -m bench $(ARGS)
+	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" PYTHONPATH=python $(PEERS)/bin/python -m bench $(ARGS)
 
 clean:
 	rm -rf $(VENV) .tools build $(PEERS) pyapi/_build python/meshcast/_c.abi3.so
@@ -72,6 +81,10 @@ $(VENV)/ready: pyproject.toml
 
 .tools/golangci-lint:
 	GOBIN="$(CURDIR)/.tools" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+
+.tools/openmpi/bin/mpiexec:
+	@command -v micromamba >/dev/null || { echo "install micromamba, or set OPENMPI to Open MPI's prefix"; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/openmpi" --channel conda-forge openmpi
 
 # PyPI's PyTorch brings gigabytes of CUDA, so the peers come from conda-forge.
 $(PEERS)/ready:

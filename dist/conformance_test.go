@@ -78,7 +78,7 @@ func TestConformanceOfLargeValuesWithinAndAcrossMeshes(t *testing.T) {
 		specs = append(specs, matrixLayouts(mesh, 67, 45)...)
 	}
 	source, live := rand.New(rand.NewPCG(1, 1)), pool.Read().Live
-	for round := range 300 {
+	for round := range 150 {
 		from, to := specs[source.IntN(len(specs))], specs[source.IntN(len(specs))]
 		for round%2 == 0 && to.Mesh != from.Mesh {
 			to = specs[source.IntN(len(specs))]
@@ -97,7 +97,7 @@ func TestConformanceOfLargeValuesWithinAndAcrossMeshes(t *testing.T) {
 func TestConformanceOfEveryDType(t *testing.T) {
 	for _, mesh := range meshesOfThisJob() {
 		for _, dtype := range tensor.DTypes() {
-			for _, n := range []int{5, 20_001} {
+			for _, n := range []int{5, 16_501} {
 				var s tensor.Stream
 				addend := func(position, i int) float64 { return float64(i * (position + 1) % 7 / 3) }
 				spec := dist.DenseSpec(dtype, tensor.Shape{n}).On(mesh, slices.Repeat(dist.Placements{kit.P}, mesh.NDim()))

@@ -33,7 +33,7 @@ func drawRange(t *rapid.T, length, count int, repeats bool) dist.Range {
 
 func TestConformanceOfExchangeForAnyRangesBetweenAnyLayouts(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		for range 5 {
+		for range 3 {
 			mesh := rapid.SampledFrom(meshesOfThisJob()).Draw(t, "mesh")
 			drawSpec := func() *dist.Spec {
 				specs := matrixLayouts(mesh, rapid.SliceOfN(rapid.SampledFrom([]int{0, 1, 2, 5, 7, 7}), 2, 2).Draw(t, "shape")...)

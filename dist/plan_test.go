@@ -65,8 +65,15 @@ func checkPlans(t *testing.T, cases []planCase) {
 
 var (
 	r, p, s0, s1, s2 = kit.R, kit.P, kit.S0, kit.S1, kit.S2
-	m2, m4, m2x3     = kit.Mesh(2), kit.Mesh(4), kit.Mesh(2, 3)
+	m2, m4, m2x3     *dist.Mesh
 )
+
+// Under mpiexec only the conformance tests run, and the job may be too small for these.
+func init() {
+	if dist.ProcessCount() == 1 {
+		m2, m4, m2x3 = kit.Mesh(2), kit.Mesh(4), kit.Mesh(2, 3)
+	}
+}
 
 func TestLayoutsThatNeedNoCollective(t *testing.T) {
 	checkPlans(t, []planCase{

@@ -98,7 +98,7 @@ func join(l *launcher) (err error) {
 	if pid := os.Getpid(); library.Owned() {
 		mpi.OnExit(func(status int) {
 			if os.Getpid() == pid {
-				leave(status)
+				Leave(status)
 			}
 		})
 	}

@@ -17,8 +17,8 @@ const timeForLastWords = 1500 * time.Millisecond
 // LeaveBeforeOthersFinalize takes this process out of the job, if something else
 // started MPI and is about to end it. Otherwise that happens at exit.
 func LeaveBeforeOthersFinalize(status int) {
-	if peers != nil && !library.Owned() {
-		leave(status)
+	if library != nil && !library.Owned() {
+		Leave(status)
 	}
 }
 
@@ -33,9 +33,9 @@ func Exit(status int) {
 
 var leaving atomic.Bool
 
-// leave waits for the other processes and ends MPI, or ends the job if this process has failed.
-func leave(status int) {
-	if leaving.Swap(true) || library.Finalized() {
+// Leave waits for the other processes and ends MPI, or ends the job if this process has failed.
+func Leave(status int) {
+	if peers == nil || leaving.Swap(true) || library.Finalized() {
 		return
 	}
 	me := Names([]int{Here.Index})

@@ -13,11 +13,15 @@ const (
 	// MPI's own waits spin, which starves the process that they wait for if it shares the core.
 	// So a wait yields the core for this long, and then sleeps between polls.
 	yieldTime      = 2 * time.Millisecond
+	crowdedTime    = 50 * time.Millisecond
 	shortestNap    = 50 * time.Microsecond
 	longestNap     = 2 * time.Millisecond
 	listenInterval = 10 * time.Millisecond
 	timeForAnswers = time.Second
 )
+
+// crowdedUntil is set when a yield lost the core to long work. A sleeper gets it back sooner.
+var crowdedUntil time.Time
 
 // wait is one spell of waiting for other processes.
 type wait struct {
@@ -49,8 +53,10 @@ func (w *wait) idle() {
 	if now.Sub(w.listened) > listenInterval {
 		w.listened = now
 		w.review(now)
-	} else if waited < yieldTime && (w.waiter.Turn == nil || awaited.Load() > 0) {
-		mpi.Yield()
+	} else if waited < yieldTime && now.After(crowdedUntil) && (w.waiter.Turn == nil || awaited.Load() > 0) {
+		if mpi.Yield(); time.Since(now) > yieldTime {
+			crowdedUntil = now.Add(crowdedTime)
+		}
 	} else {
 		mpi.Nap(min(max(waited/32, shortestNap), longestNap))
 	}

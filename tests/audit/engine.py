@@ -8,9 +8,18 @@ import numpy as np
 import meshcast as mc
 from meshcast import dist
 
-LINE = dist.ProcessMesh([0, 1, 2])
-GRID = dist.ProcessMesh([[0, 1], [2, 3]])
-FOREIGN = dist.ProcessMesh([3, 2, 1])
+
+def _first_that_fits(*choices):
+    """Under mpiexec, the job may have too few ranks for the first choice."""
+    for ids in choices[:-1]:
+        with contextlib.suppress(mc.MeshError):
+            return dist.ProcessMesh(ids)
+    return dist.ProcessMesh(choices[-1])
+
+
+LINE = _first_that_fits([0, 1, 2], [0, 1])
+GRID = _first_that_fits([[0, 1], [2, 3]], [[2, 1]], [[1]])
+FOREIGN = _first_that_fits([3, 2, 1], [1, 0])
 
 _TOLERANCES = {"float32": 2e-5, "float16": 1e-2}
 

@@ -1,14 +1,17 @@
-"""The transport's conformance suite and the op checker, under a real mpiexec."""
+"""The transport's conformance suite, the op checker and the audit, under a real mpiexec."""
 
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
 import mpikit
 from mpikit import JOBS, launch
 
-# Each job checks its own part of the ops' cases. OP_PARTS=1 gives every job all of them.
+# Each job checks its own part of the cases. With 1 part, every job checks them all.
 OP_PARTS = int(os.environ.get("OP_PARTS", "12"))
+AUDIT_PARTS = int(os.environ.get("AUDIT_PARTS", "4"))
 
 
 def conformance(go_build, processes, ranks, **variables):
@@ -36,6 +39,13 @@ def test_the_op_checkers_cases(go_build, job):
     binary = go_build("tests/processes", "test", "-c")
     command = [binary, f"-part={job % OP_PARTS}", f"-parts={OP_PARTS}"]
     assert launch(command, *JOBS[job], timeout=1500 // OP_PARTS).succeeded().count("PASS") > 1
+
+
+@pytest.mark.parametrize("job", range(len(JOBS)))
+def test_the_audit(job):
+    script = Path(__file__).with_name("audit_part.py")
+    command = [sys.executable, script, job % AUDIT_PARTS, AUDIT_PARTS]
+    assert launch(command, *JOBS[job], timeout=600).succeeded() == ["sound"] * JOBS[job][0]
 
 
 def test_a_go_program_gives_the_results_of_one_process(go_build):

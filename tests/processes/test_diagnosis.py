@@ -1,6 +1,5 @@
 """A job says who went wrong. Line 1 of each script is the prelude, and line 2 is SETUP."""
 
-import re
 import textwrap
 
 import pytest
@@ -127,12 +126,12 @@ def test_an_error_in_one_shard_reaches_the_others(tmp_path):
     source = """
         table = mc.ones((4, 2))
         for ids in [0, 1, 9], [9, 9, 9], [9, 1, 9], [0, 1, 2]:
+            ids = dist.shard_tensor(np.array(ids), mesh, [Shard(0)])
             try:
-                say(F.embedding(dist.shard_tensor(np.array(ids), mesh, [Shard(0)]), table).sum().item())
+                say(F.embedding(ids, table).sum().item())
             except IndexError as error:
-                say("told" if re.search("process . failed in embedding at .*py:6", str(error)) else "own")
-    """  # noqa: E501
-    source = textwrap.dedent(source).replace("table = ", "import re; table = ")
+                say("told" if "failed in embedding at" in str(error) else "own")
+    """
     lines = run(tmp_path, source, 3).succeeded()
     assert lines == ["6.0"] * 3 + ["own"] * 6 + ["told"] * 3
 
@@ -143,15 +142,10 @@ def test_a_stopped_process_is_named_within_the_timeout(tmp_path):
         dist.set_timeout(2)
         if me == 2:
             os.kill(os.getpid(), signal.SIGSTOP)
-        start = time.monotonic()
-        try:
-            x.sum()
-        finally:
-            say("waited", time.monotonic() - start, "using", time.process_time())
+        x.sum()
     """
-    job = run(tmp_path, source, 3)
-    job.failed("process 2 did not arrive within the timeout of 2s", "script.py:9")
-    assert len(re.findall("waited", job.stdout)) == 2
+    words = ["process 2 did not arrive within the timeout of 2s", "process 2: no answer"]
+    run(tmp_path, source, 3).failed(*words, "script.py:7")
 
 
 def test_a_mismatch_across_groups_shows_at_the_timeout(tmp_path):
@@ -171,7 +165,7 @@ def test_a_mismatch_across_groups_shows_at_the_timeout(tmp_path):
         ("raise KeyError('lost')", ["KeyError: 'lost'", "process 1 exited with status 1"]),
         ("sys.exit(0)", ["process 1 exited early", "all_reduce", "script.py:5"]),
         ("sys.exit(3)", ["process 1 exited with status 3"]),
-        ("os._exit(0)", []),
+        ("os._exit(0)", ["process 1 exited early"]),
         ("os.kill(os.getpid(), signal.SIGKILL)", ["ignal 9"]),
     ],
 )

@@ -23,10 +23,14 @@ func Job() (description string, err error) {
 	return encode(map[string]any{"Library": job.Library(), "Environment": environment}), nil
 }
 
-// LeaveJob takes this process out of its job, if something else started MPI and is about to end it.
-func LeaveJob(status int64) (ok bool, err error) {
+// LeaveJob takes this process out of its job: now, or only if something else started MPI and is about to end it.
+func LeaveJob(status int64, now bool) (ok bool, err error) {
 	defer guard(&err)
-	job.LeaveBeforeOthersFinalize(int(status))
+	if now {
+		job.Leave(int(status))
+	} else {
+		job.LeaveBeforeOthersFinalize(int(status))
+	}
 	return true, nil
 }
 

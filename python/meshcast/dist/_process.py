@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import os
 import sys
 from numbers import Real
+from typing import NoReturn
 
 from .. import _api
 from .._errors import wrong_type
@@ -15,15 +17,27 @@ from .._errors import wrong_type
 def join() -> None:
     """Raises if a launcher started this process but it could not join the others."""
     job = json.loads(_api.call("Job"))
-    if job["Library"]:
-        os.environ.update(job["Environment"])
-        atexit.register(_leave, os.getpid())
+    if not job["Library"]:
+        return
+    os.environ.update(job["Environment"])
+    pid, exit_at_once = os.getpid(), os._exit
 
+    def leave(status: int, now: bool) -> None:
+        if os.getpid() == pid:
+            _api.call("LeaveJob", status, now)
 
-def _leave(pid: int) -> None:
-    if os.getpid() == pid:
-        # The interpreter keeps an uncaught exception there.
-        _api.call("LeaveJob", int(hasattr(sys, "last_value")))
+    # MPICH's launcher would kill the other processes, and report success.
+    @functools.wraps(exit_at_once)
+    def leave_and_exit(status: int) -> NoReturn:
+        try:
+            if status == 0:
+                leave(0, True)
+        finally:
+            exit_at_once(status)
+
+    os._exit = leave_and_exit
+    # The interpreter keeps an uncaught exception in last_value.
+    atexit.register(lambda: leave(int(hasattr(sys, "last_value")), False))
 
 
 def process_index() -> int:
