@@ -84,6 +84,21 @@ func (v *Value) inherit(from *Value) *Value {
 	return v
 }
 
+// DerivedFrom records that v, which NewValue has just made for an op, has data
+// from the sources, so that processes go on checking what those were made from.
+func (v *Value) DerivedFrom(op string, sources ...*Value) {
+	if !job.Checked || !v.Spec.IsDist() {
+		return
+	}
+	parents := []*origin{v.origin.Load()}
+	for _, source := range sources {
+		if source.Spec.IsDist() {
+			parents = append(parents, source.origin.Load())
+		}
+	}
+	v.origin.Store(derive(0, job.Call{Op: op}, parents))
+}
+
 func (r *Runner) originOf(plan *Plan) *origin {
 	if !job.Checked {
 		return nil

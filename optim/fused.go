@@ -55,6 +55,9 @@ func startFused(c *dist.Context, dim int, moves []move) *fused {
 	defer stream.Close()
 	flat := dist.NewValue(from, func(position int, box dist.Box) tensor.Dense { return f.pack(stream, moves, position, box) })
 	defer flat.Release()
+	for _, m := range moves {
+		flat.DerivedFrom("a bucket", m.value)
+	}
 	f.start(flat, to)
 	return f
 }

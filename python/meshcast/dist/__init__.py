@@ -3,6 +3,7 @@
 from .._generated.dist import *  # noqa: F403
 from .._generated.dist import __all__ as _generated
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
+from ._place import shard_tensor
 from ._plan import (
     ColWiseParallel,
     ParallelStyle,
@@ -12,32 +13,31 @@ from ._plan import (
     shard_dataloader,
     shard_layer,
 )
-from ._stage import ShardingStage1, ShardingStage2, ShardingStage3, shard_optimizer
-from ._place import shard_tensor
 from ._process import barrier, process_count, process_index, set_timeout
+from ._stage import ShardingStage1, ShardingStage2, ShardingStage3, shard_optimizer
 from ._visualize import visualize
 
 __all__ = [
+    "ColWiseParallel",
     "ParallelStyle",
     "Partial",
-    "ColWiseParallel",
-    "RowWiseParallel",
-    "SequenceParallel",
-    "parallelize",
-    "shard_dataloader",
-    "shard_layer",
-    "ShardingStage1",
-    "ShardingStage2",
-    "ShardingStage3",
-    "shard_optimizer",
     "Placement",
     "ProcessMesh",
     "Replicate",
+    "RowWiseParallel",
+    "SequenceParallel",
     "Shard",
+    "ShardingStage1",
+    "ShardingStage2",
+    "ShardingStage3",
     "barrier",
+    "parallelize",
     "process_count",
     "process_index",
     "set_timeout",
+    "shard_dataloader",
+    "shard_layer",
+    "shard_optimizer",
     "shard_tensor",
     "visualize",
 ]
