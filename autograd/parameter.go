@@ -8,7 +8,8 @@ import (
 
 // extras is what few tensors need, behind a pointer to keep the others small.
 type extras struct {
-	reducer Reducer
+	optimized Optimized
+	reducer   Reducer
 	// moved is the last result of MoveOnce, and source what it was made from, without a hold.
 	moved  *Tensor
 	source state

@@ -168,7 +168,9 @@ func (t *Tensor) SetRequiresGrad(on bool) {
 }
 
 // MarkParameter has the planner keep t in place, whether or not it requires a gradient.
-func (t *Tensor) MarkParameter() { t.change(func() { t.parameter, t.pinned = true, max(t.pinned, inPlace) }) }
+func (t *Tensor) MarkParameter() {
+	t.change(func() { t.parameter, t.pinned = true, max(t.pinned, inPlace) })
+}
 
 // change runs fn, which must not use t's methods, with t locked.
 func (t *Tensor) change(fn func()) {

@@ -49,11 +49,10 @@ func Save(s *autograd.Scope, tensors []Named, path string, options Options) {
 	c.Force(values...)
 	out := &export{}
 	defer out.discard()
-	// write keeps the first failure, since the other processes wait for this one in each gather.
-	var failure error
-	write := func(work func()) {
-		if failure == nil && (isLeader() || !shared) {
-			failure = attempt(work)
+	var steps patient
+	write := func(step func()) {
+		if isLeader() || !shared {
+			steps.do(step)
 		}
 	}
 	write(func() { out.begin(entries, path, options) })
@@ -68,15 +67,10 @@ func Save(s *autograd.Scope, tensors []Named, path string, options Options) {
 		c.Stream.Close()
 	}
 	write(out.commit)
-	report := func() {
-		if failure != nil {
-			panic(failure)
-		}
-	}
 	if shared {
-		everyone(c, "save", report)
+		everyone(c, "the end of a save", steps.raise)
 	}
-	report()
+	steps.raise()
 }
 
 // export is a file or a model folder on its way to the disk.
@@ -112,6 +106,9 @@ func (x *export) begin(entries []*safetensors.Entry, path string, options Option
 		x.folder = filepath.Dir(path)
 		x.add(path, entries, options.Metadata)
 		return
+	}
+	if isCheckpoint(path) {
+		fault.Raise(fault.Value, "%s holds a checkpoint, which load would find first; name a file, or another folder", path)
 	}
 	x.folder = path
 	durable.MakeFolder(path)

@@ -3,26 +3,19 @@ package checkpoint
 import (
 	"encoding/binary"
 	"errors"
-	"hash/crc32"
 	"io"
 	"io/fs"
 	"os"
 	"slices"
 
 	"github.com/meshcast/meshcast/checkpoint/internal/durable"
+	"github.com/meshcast/meshcast/checkpoint/internal/index"
 	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/checkpoint/internal/safetensors"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/tensor"
 )
-
-// blockBytes is what one checksum covers, and so the least that is read.
-const blockBytes = 64 << 10
-
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
-
-func checksum(data []byte) uint32 { return crc32.Checksum(data, castagnoli) }
 
 // refuse raises an error about a file that cannot be loaded.
 func refuse(path, format string, args ...any) {
@@ -74,17 +67,23 @@ type dataFile struct {
 }
 
 // fileSet opens each file once.
-type fileSet map[string]*dataFile
+type fileSet struct {
+	byPath map[string]*dataFile
+	unlock func()
+}
 
-func (files fileSet) open(path string) *dataFile {
-	if files[path] != nil {
-		return files[path]
+func (files *fileSet) open(path string) *dataFile {
+	if files.byPath[path] != nil {
+		return files.byPath[path]
+	}
+	if files.byPath == nil {
+		files.byPath = map[string]*dataFile{}
 	}
 	sizeOf(path)
 	file, err := os.Open(path)
 	checkRead(path, err)
 	f := &dataFile{File: file, entries: map[string]*safetensors.Entry{}}
-	files[path] = f
+	files.byPath[path] = f
 	info, err := file.Stat()
 	checkRead(path, err)
 	f.header, err = safetensors.Read(file, int(info.Size()))
@@ -95,9 +94,12 @@ func (files fileSet) open(path string) *dataFile {
 	return f
 }
 
-func (files fileSet) close() {
-	for _, f := range files {
+func (files *fileSet) close() {
+	for _, f := range files.byPath {
 		_ = f.Close()
+	}
+	if files.unlock != nil {
+		files.unlock()
 	}
 }
 
@@ -137,13 +139,13 @@ func fill(s *tensor.Stream, items []incoming) {
 		}
 		for start := at.start; start < at.stop; {
 			stop := start
-			for stop < at.stop && item.needs(stop, min(stop+blockBytes, at.stop)) {
-				stop = min(stop+blockBytes, at.stop)
+			for stop < at.stop && item.needs(stop, min(stop+index.BlockBytes, at.stop)) {
+				stop = min(stop+index.BlockBytes, at.stop)
 			}
 			if start < stop {
 				item.scatter(s, start, stop)
 			}
-			start = stop + blockBytes
+			start = stop + index.BlockBytes
 		}
 	})
 }
@@ -168,8 +170,8 @@ func (in *incoming) scatter(s *tensor.Stream, start, stop int) {
 func (c *chunk) read(data []byte, start int) {
 	_, err := c.file.ReadAt(data, int64(c.entry.Offset+start))
 	checkRead(c.file.Name(), err)
-	for at := 0; c.sums != nil && at < len(data); at += blockBytes {
-		if checksum(data[at:min(at+blockBytes, len(data))]) != binary.BigEndian.Uint32(c.sums[(start+at)/blockBytes*4:]) {
+	for at := 0; c.sums != nil && at < len(data); at += index.BlockBytes {
+		if index.Sum(data[at:min(at+index.BlockBytes, len(data))]) != binary.BigEndian.Uint32(c.sums[index.SumBytes(start+at):]) {
 			refuse(c.file.Name(), "it is damaged: the checksum of %q does not match, in the block at byte %d", c.entry.Name, c.entry.Offset+start+at)
 		}
 	}

@@ -8,11 +8,13 @@ import (
 	"strings"
 
 	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/checkpoint/internal/index"
 	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/checkpoint/internal/safetensors"
 	"github.com/meshcast/meshcast/checkpoint/internal/strictjson"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // The names that Hugging Face gives to a model's files.
@@ -40,13 +42,14 @@ func storedEntry(file *dataFile, e *safetensors.Entry) stored {
 	return stored{e.Name, dist.DenseSpec(e.DType, e.Shape), []chunk{{box: region.Whole(e.Shape), file: file, entry: e}}}
 }
 
-// Load returns the dense tensors of a safetensors file or a model folder, which the caller holds. It never communicates.
+// Load returns the dense tensors of a safetensors file, a model folder or a checkpoint,
+// which the caller holds. It never communicates.
 func Load(s *autograd.Scope, path string) []Named {
 	defer fault.Name("load")
-	c, files := s.Context("load"), fileSet{}
+	c, files := s.Context("load"), &fileSet{}
 	defer c.Stream.Close()
 	defer files.close()
-	tensors := files.tensorsAt(path)
+	tensors := files.tensorsAt(&c.Stream, path)
 	var values []*dist.Value
 	defer releaseValues(&values)
 	var reads []incoming
@@ -78,8 +81,8 @@ func requirePath(path string) {
 	}
 }
 
-// tensorsAt opens a file or a model folder. As in transformers, a single file goes before an index.
-func (files fileSet) tensorsAt(path string) (tensors []stored) {
+// tensorsAt opens a file, a model folder or a checkpoint. As in transformers, a single file goes before an index.
+func (files *fileSet) tensorsAt(s *tensor.Stream, path string) (tensors []stored) {
 	requirePath(path)
 	switch {
 	case strings.HasSuffix(path, ".safetensors.index.json"):
@@ -91,8 +94,11 @@ func (files fileSet) tensorsAt(path string) (tensors []stored) {
 		}
 		slices.SortFunc(tensors, func(a, b stored) int { return strings.Compare(a.name, b.name) })
 		return tensors
+	case isCheckpoint(path):
+		files.holdStill(s, path)
+		return files.checkpoint(path).allTensors()
 	case exists(filepath.Join(path, modelFile)):
-		return files.tensorsAt(filepath.Join(path, modelFile))
+		return files.tensorsAt(s, filepath.Join(path, modelFile))
 	case exists(filepath.Join(path, modelIndex)):
 		return files.tensorsOfModel(filepath.Join(path, modelIndex))
 	}
@@ -102,7 +108,7 @@ func (files fileSet) tensorsAt(path string) (tensors []stored) {
 			refuse(filepath.Join(path, name), "the folder has its weights only as a pickle, and pickles can run code; convert it to %s", modelFile)
 		}
 	}
-	refuse(path, "the folder has neither %s nor %s", modelFile, modelIndex)
+	refuse(path, "%s is missing from the folder, and so are %s and %s", modelFile, modelIndex, index.Name)
 	return nil
 }
 
@@ -110,25 +116,25 @@ func (files fileSet) tensorsAt(path string) (tensors []stored) {
 func weightMap(indexPath string) map[string]string {
 	text := strictjson.WithoutMark(readText(indexPath))
 	checkRead(indexPath, safetensors.Recognise(text))
-	var index struct {
+	var parsed struct {
 		WeightMap map[string]string `json:"weight_map"`
 	}
-	if _, err := strictjson.Unmarshal(text, &index); err != nil {
+	if _, err := strictjson.Unmarshal(text, &parsed); err != nil {
 		refuse(indexPath, "it is not a valid index: %v", err)
 	}
-	if index.WeightMap == nil {
+	if parsed.WeightMap == nil {
 		refuse(indexPath, "it has no weight_map")
 	}
-	for _, name := range slices.Sorted(maps.Keys(index.WeightMap)) {
+	for _, name := range slices.Sorted(maps.Keys(parsed.WeightMap)) {
 		// Links may lead anywhere, since Hugging Face's cache is made of them.
-		if file := index.WeightMap[name]; !filepath.IsLocal(file) {
+		if file := parsed.WeightMap[name]; !filepath.IsLocal(file) {
 			refuse(indexPath, "it puts %q in %q, which is outside its folder", name, file)
 		}
 	}
-	return index.WeightMap
+	return parsed.WeightMap
 }
 
-func (files fileSet) tensorsOfModel(indexPath string) (tensors []stored) {
+func (files *fileSet) tensorsOfModel(indexPath string) (tensors []stored) {
 	places := weightMap(indexPath)
 	for _, name := range slices.Sorted(maps.Keys(places)) {
 		file := files.open(filepath.Join(filepath.Dir(indexPath), places[name]))

@@ -41,3 +41,19 @@ func everyone(c *dist.Context, topic string, work func()) {
 }
 
 func isLeader() bool { return dist.ProcessIndex() == 0 }
+
+// patient runs steps that lie between collectives. It keeps the first failure and
+// skips the rest, since raising at once would leave the other processes waiting.
+type patient struct{ failure error }
+
+func (p *patient) do(step func()) {
+	if p.failure == nil {
+		p.failure = attempt(step)
+	}
+}
+
+func (p *patient) raise() {
+	if p.failure != nil {
+		panic(p.failure)
+	}
+}

@@ -43,6 +43,7 @@ func (o *Optimizer) entries(s *autograd.Scope, groups []Options) (entries []Entr
 		options := &groups[slot.group]
 		o.conform(s, slot, options)
 		for _, key := range o.stateKeys(slot, options) {
+			slot.state[key].MarkOptimized(autograd.Optimized{Parameter: slot.parameter, Movable: o.stage != nil && o.stage.BalancedSaveLoad})
 			entries = append(entries, Entry{i, slot.parameter, key, slot.state[key]})
 		}
 	}

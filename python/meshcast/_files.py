@@ -69,7 +69,7 @@ def save(
 
 
 def load(path: PathLike) -> dict[str, Tensor]:
-    """Returns the tensors of a safetensors file or a Hugging Face model folder. They are dense."""
+    """Returns the tensors of a safetensors file, a model folder or a checkpoint, all dense."""
     with reading(path):
         handles = json.loads(_api.scoped("LoadFile", encoded_path("load", path)))
     return {name: _c.adopt(handle) for name, handle in handles.items()}

@@ -12,6 +12,7 @@ import safetensors
 from safetensors.numpy import load_file, save_file
 
 import meshcast as mc
+from checkpointkit import assert_same
 from meshcast import dist
 from pykit import GRID, GRID_LAYOUTS, kinds, refused, values
 
@@ -23,14 +24,6 @@ def arrays():
     found = {name: (np.arange(15).reshape(3, 5) % 7).astype(name) for name in NUMPY_DTYPES}
     odd = {"scalar": np.array(2.5), "empty": np.zeros((0, 3), "int8"), 'é/"<\n': values(1)}
     return found | odd | {"large": values(700, 1001), "nan": np.array([np.nan, -0.0], "float32")}
-
-
-def assert_same(got, want):
-    assert sorted(got) == sorted(want)
-    for name, array in want.items():
-        mine = np.asarray(got[name])
-        assert (mine.dtype, mine.shape) == (array.dtype, array.shape), name
-        assert mine.tobytes() == array.tobytes(), name
 
 
 def raw_file(header, data=b""):

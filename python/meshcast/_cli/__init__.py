@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 from .._version import __version__
-from . import audit
+from . import audit, checkpoint
 
-_COMMANDS = {"audit": audit}
+_COMMANDS = {"audit": audit, "checkpoint": checkpoint}
 
 
 def main() -> int:

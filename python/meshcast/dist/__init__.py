@@ -4,6 +4,7 @@ from .._generated.dist import *  # noqa: F403
 from .._generated.dist import __all__ as _generated
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
 from ._place import shard_tensor
+from ._checkpoint import load_state_dict, save_state_dict
 from ._plan import (
     ColWiseParallel,
     ParallelStyle,
@@ -32,8 +33,10 @@ __all__ = [
     "ShardingStage3",
     "barrier",
     "parallelize",
+    "load_state_dict",
     "process_count",
     "process_index",
+    "save_state_dict",
     "set_timeout",
     "shard_dataloader",
     "shard_layer",

@@ -1,0 +1,6 @@
+//go:build !unix
+
+package durable
+
+// Lock does nothing on this system.
+func Lock(string, bool, func()) (unlock func()) { return func() {} }

@@ -1,0 +1,47 @@
+"""Inspects, verifies or merges a checkpoint, a model folder or a safetensors file."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from .. import _api
+from .._errors import Error
+from .._paths import encoded_path
+
+_ACTIONS = {
+    "inspect": "list the tensors, plain values and files, without reading the data",
+    "verify": "read everything, and check every checksum",
+    "merge": "write the tensors as one plain safetensors file",
+}
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    """Adds the subcommand's arguments."""
+    actions = parser.add_subparsers(dest="action", required=True)
+    for name, text in _ACTIONS.items():
+        action = actions.add_parser(name, help=text, description=text)
+        action.add_argument("path")
+        if name == "merge":
+            action.add_argument("output")
+            action.add_argument("--key", default="", help="take only what is under it, as in model")
+
+
+def run(options: argparse.Namespace) -> int:
+    """Returns 1, with the cause on stderr, if the files cannot be used."""
+    try:
+        print(_report(options).rstrip())
+    except Error as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _report(options: argparse.Namespace) -> str:
+    path = encoded_path(options.action, options.path)
+    if options.action == "inspect":
+        return str(_api.call("InspectCheckpoint", path))
+    if options.action == "verify":
+        return str(_api.scoped("VerifyCheckpoint", path))
+    output, key = encoded_path("merge", options.output), _api.text("merge", "key", options.key)
+    return str(_api.scoped("MergeCheckpoint", path, output, key))

@@ -1,0 +1,69 @@
+"""Checkpoints that load on any mesh."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, MutableMapping
+from typing import Any, Protocol
+
+from .. import _api
+from .._errors import CheckpointError, wrong_type
+from .._files import PathLike, reading
+from .._paths import encoded_path
+from ._state import Changes, Described
+
+
+class Stateful(Protocol):
+    """A module, an optimizer, a schedule, or any object of yours with these two methods."""
+
+    def state_dict(self) -> Mapping[Any, Any]: ...
+
+    def load_state_dict(self, state_dict: Any, /) -> object: ...
+
+
+def save_state_dict(state: Mapping[Any, Any] | Stateful, path: PathLike) -> None:
+    """Writes a checkpoint into a folder, where it replaces any old one whole or not at all.
+
+    ``state`` is a nested dict of tensors, arrays, plain values, generators, modules, optimizers
+    and schedules. The default generator's position is saved too. Every process must call it.
+    """
+    where, described = encoded_path("save_state_dict", path), Described(state)
+    _api.scoped("SaveState", *described.arguments(), where)
+
+
+def load_state_dict(
+    state: MutableMapping[Any, Any] | Stateful, path: PathLike, *, random_state: bool | None = None
+) -> None:
+    """Fills ``state`` in place, in whatever layout it has now. A failed load changes nothing.
+
+    The default generator is restored if ``state`` takes every top-level key that holds tensors,
+    or as ``random_state`` says. Every process must call it.
+    """
+    op = "load_state_dict"
+    if isinstance(state, Mapping) and not isinstance(state, MutableMapping):
+        raise wrong_type(op, "state", "a dict that can be changed", state)
+    choice = 0 if random_state is None else 1 if _api.flag(op, "random_state", random_state) else 2
+    where, described = encoded_path(op, path), Described(state)
+    with reading(path):
+        loaded = _api.Handle(_api.scoped("LoadState", *described.arguments(), where, choice))
+    changes = Changes(described.root, json.loads(_api.call("LoadedTree", loaded._word)))
+    try:
+        _api.call("PlaceLoaded", loaded._word, True)
+        _load_objects(changes, where)
+    except BaseException:
+        _api.call("PlaceLoaded", loaded._word, False)
+        changes.undo()
+        raise
+    changes.write()
+
+
+def _load_objects(changes: Changes, where: str) -> None:
+    cause, problem = None, ""
+    try:
+        changes.load_objects()
+    except Exception as error:
+        cause, problem = error, f"the state refuses it: {type(error).__name__}: {error}"
+    try:
+        _api.scoped("ConfirmLoad", where, json.dumps(problem))
+    except CheckpointError as error:
+        raise error from cause

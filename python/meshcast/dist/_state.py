@@ -1,0 +1,226 @@
+"""Turns a state into the tree of docs/checkpoints.md, and a loaded tree back into values."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from .. import _api
+from .._asarray import from_foreign, is_tensor
+from .._errors import Error
+from .._random import Generator
+
+if TYPE_CHECKING:
+    from .._tensor import Tensor
+
+Node: TypeAlias = dict[str, Any]
+
+_MAX_DEPTH = 100
+_PLAIN: dict[type, tuple[str, Callable[[Any], str]]] = {
+    type(None): ("none", lambda _: ""),
+    bool: ("bool", json.dumps),
+    int: ("int", str),
+    float: ("float", repr),
+    str: ("str", lambda text: text.encode().decode()),
+    bytes: ("bytes", lambda data: base64.b64encode(data).decode()),
+}
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "none": lambda _: None,
+    "bool": json.loads,
+    "int": int,
+    "float": float,
+    "str": str,
+    "bytes": base64.b64decode,
+}
+_NUMPY_SCALARS = {np.dtype(code).name: np.dtype(code).type for code in "?bhiqBHIQefd"}
+
+
+@dataclass
+class Item:
+    """A value of the state, as it was before the load."""
+
+    value: Any
+    node: Node
+    children: dict[Any, Item] = field(default_factory=dict)
+    # What state_dict() returned, or the tensor that stands in for a NumPy array.
+    inner: Any = None
+
+
+def _is_stateful(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+def _refused(reason: str) -> Node:
+    return {"type": "refused", "value": reason.encode(errors="replace").decode()}
+
+
+def _plain(value: object) -> Node:
+    if isinstance(value, np.generic) and value.dtype.name in _NUMPY_SCALARS:
+        return _plain(value.item()) | {"dtype": value.dtype.name}
+    if isinstance(value, np.str_):
+        value = str(value)
+    if type(value) not in _PLAIN:
+        return _refused(
+            "must be a tensor, an array, a generator, a plain value, a list, a tuple, a dict, "
+            f"or have state_dict and load_state_dict; got {type(value).__name__}"
+        )
+    name, spell = _PLAIN[type(value)]
+    try:
+        return {"type": name, "value": spell(value)}
+    except ValueError as error:
+        return _refused(f"cannot be stored: {error}")
+
+
+def _parsed(node: Node) -> Any:
+    value = _PARSERS[node["type"]](node.get("value", ""))
+    return _NUMPY_SCALARS[node["dtype"]](value) if "dtype" in node else value
+
+
+class Described:
+    """A state, with what Go needs to know of it. Go reports any mistake, in every process."""
+
+    def __init__(self, state: object) -> None:
+        self._tensors: list[Tensor] = []
+        self._generators: list[Generator] = []
+        self._around: list[int] = []
+        self.root = self._item(state)
+
+    def arguments(self) -> tuple[str, str, str]:
+        """Returns the tree, and the handles that it refers to."""
+        generators = json.dumps([generator._word for generator in self._generators])
+        return json.dumps(self.root.node), _api.ids(self._tensors), generators
+
+    def _item(self, value: object) -> Item:
+        if id(value) in self._around or len(self._around) > _MAX_DEPTH:
+            return Item(value, _refused(f"holds itself, or is over {_MAX_DEPTH} levels deep"))
+        self._around.append(id(value))
+        try:
+            return self._describe(value)
+        finally:
+            self._around.pop()
+
+    def _describe(self, value: Any) -> Item:
+        if is_tensor(value) or isinstance(value, np.ndarray):
+            try:
+                tensor = value if is_tensor(value) else _as_tensor(value)
+            except Error as error:
+                return Item(value, _refused(f"cannot be stored: {str(error).partition(': ')[2]}"))
+            self._tensors.append(tensor)
+            return Item(value, {"type": "tensor", "value": str(len(self._tensors) - 1)}, {}, tensor)
+        if isinstance(value, Generator):
+            self._generators.append(value)
+            return Item(value, {"type": "generator", "value": str(len(self._generators) - 1)})
+        if _is_stateful(value):
+            inner = self._item(value.state_dict())
+            if inner.node["type"] not in ("dict", "refused"):
+                return Item(value, _refused("has a state_dict that does not return a dict"))
+            return Item(value, {"value": "whole"} | inner.node, inner.children, inner)
+        if isinstance(value, Mapping):
+            children = {key: self._item(child) for key, child in value.items()}
+            items = [child.node | {"key": _plain(key)} for key, child in children.items()]
+            if any(item["key"]["type"] not in ("str", "int") for item in items):
+                return Item(value, _refused("must have only valid strings and integers as keys"))
+            return Item(value, {"type": "dict", "items": items}, children)
+        if isinstance(value, list | tuple):
+            children = dict(enumerate(map(self._item, value)))
+            kind = "list" if isinstance(value, list) else "tuple"
+            return Item(value, {"type": kind, "items": [c.node for c in children.values()]}, children)
+        return Item(value, _plain(value))
+
+
+def _as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
+    try:
+        return from_foreign("asarray", "it", array, borrow=True)
+    except ValueError:
+        return from_foreign("asarray", "it", array)
+
+
+class Changes:
+    """What a load does in Python: calls that may fail and can be undone, then plain writes."""
+
+    def __init__(self, root: Item, loaded: Node) -> None:
+        self._undo: list[tuple[Any, Any]] = []
+        self._writes: list[Callable[[], object]] = []
+        self._filled: set[int] = set()
+        self._root, self._loaded = root, loaded
+
+    def load_objects(self) -> None:
+        """Gives each module, optimizer and the like its loaded state dict."""
+        self._value(self._root, self._loaded, in_place=True)
+
+    def undo(self) -> None:
+        """Gives them their old state dicts back."""
+        for stateful, state_dict in reversed(self._undo):
+            stateful.load_state_dict(state_dict)
+
+    def write(self) -> None:
+        """Fills the caller's own dicts, lists and arrays."""
+        for write in self._writes:
+            write()
+
+    def _value(self, old: Item | None, node: Node, *, in_place: bool) -> Any:
+        mine, kind = old and old.value, node["type"]
+        if old and isinstance(old.inner, Item):
+            before = _snapshot(old.inner)
+            state_dict = self._value(old.inner, node, in_place=False)
+            self._undo.append((mine, before))
+            mine.load_state_dict(state_dict)
+            return mine
+        if old and isinstance(mine, np.ndarray):
+            if not (in_place and mine.flags.writeable):
+                return np.array(old.inner)
+            self._writes.append(lambda: np.copyto(mine, old.inner.numpy()))
+            return mine
+        if kind in ("tensor", "generator"):
+            return mine
+        if kind in _PARSERS:
+            return _parsed(node)
+        children, items = old.children if old else {}, node.get("items", [])
+        keys = [_parsed(item["key"]) for item in items] if kind == "dict" else range(len(items))
+        values = {
+            key: self._value(children.get(key), item, in_place=in_place)
+            for key, item in zip(keys, items, strict=True)
+        }
+        return self._container(kind, mine, values, in_place)
+
+    def _container(self, kind: str, mine: Any, values: dict[Any, Any], in_place: bool) -> Any:
+        # One placeholder may stand in several places, as in [[]] * 3.
+        in_place = in_place and id(mine) not in self._filled
+        self._filled.add(id(mine))
+        if kind == "dict" and in_place and isinstance(mine, MutableMapping):
+            self._writes.append(lambda: _update(mine, values))
+            return mine
+        if kind == "dict":
+            return values
+        items = list(values.values())
+        if kind == "list" and in_place and isinstance(mine, list):
+            self._writes.append(lambda: mine.__setitem__(slice(None), items))
+            return mine
+        if kind == "list":
+            return items
+        named = hasattr(mine, "_make") and len(mine) == len(items)
+        return mine._make(items) if named else tuple(items)
+
+
+def _update(mapping: MutableMapping[Any, Any], values: dict[Any, Any]) -> None:
+    # A Counter's own update would add.
+    for key, value in values.items():
+        mapping[key] = value
+
+
+def _snapshot(item: Item) -> Any:
+    """Copies the containers and arrays of a state dict, which its object may go on to change."""
+    if isinstance(item.inner, Item):
+        return item.value
+    if isinstance(item.value, np.ndarray):
+        return item.value.copy()
+    children = {key: _snapshot(child) for key, child in item.children.items()}
+    if item.node["type"] == "dict":
+        return children
+    return list(children.values()) if item.node["type"] == "list" else item.value
