@@ -93,7 +93,7 @@ def uneven_optimizer(ranks, **settings):
     return parameters, dist.shard_optimizer(optimizer, stage) if ranks > 1 else optimizer
 
 
-@pytest.mark.parametrize(("ranks", "balanced"), itertools.product([2, 3, 4], [True, False]))
+@pytest.mark.parametrize(("ranks", "balanced"), [*itertools.product([2, 3, 4], [True, False])])
 def test_balanced_files_are_even_and_unbalanced_ones_move_nothing(tmp_path, ranks, balanced):
     parameters, optimizer = uneven_optimizer(ranks, balanced_save_load=balanced)
     sum((p * p).sum() for p in parameters).backward()
