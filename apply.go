@@ -1,6 +1,8 @@
 package meshcast
 
 import (
+	"slices"
+
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
@@ -60,13 +62,15 @@ func bind(name string, options []Option, required ...any) (*autograd.Op, []bridg
 	return op, args
 }
 
-//nolint:unused // The generated code calls it for ops with several results.
 func applyAll(name string, options []Option, required ...any) []*Tensor {
 	op, args := bind(name, options, required...)
 	return fromInner(autograd.ScopeOf(args).Apply(nil, op, args))
 }
 
 func apply(name string, options []Option, required ...any) *Tensor {
+	if i := slices.IndexFunc(options, func(o Option) bool { return o.name == onOption }); i >= 0 {
+		return createOn(options[i].value.(layout), name, slices.Concat(options[:i], options[i+1:]), required)
+	}
 	op, args := bind(name, options, required...)
 	var results [1]*autograd.Tensor
 	return (*Tensor)(autograd.ScopeOf(args).Apply(results[:0], op, args)[0])

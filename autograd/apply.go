@@ -59,6 +59,7 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, target *Tensor) 
 	}
 	if p.move != nil {
 		f.runner.Out = append(f.runner.Out, f.runner.Reshard(f.call.Operands[0].Value, p.move))
+		f.ownResult(op)
 	} else {
 		f.run(op, p)
 	}
@@ -88,7 +89,11 @@ func (f *frame) run(op *Op, p *plan) {
 		}
 	}
 	r.Payload, r.CheckReplicas = f.call.Payload, f.scope.CheckReplicas
-	r.Place(p.Plan)
+	if p.exchange == nil {
+		r.Place(p.Plan)
+	} else if f.exchanges(op, p) {
+		return
+	}
 	if f.defers(p) {
 		f.runDeferred(op, p)
 		return

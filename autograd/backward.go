@@ -201,6 +201,10 @@ func (p *pass) visit(n *node, g *graph) {
 	}
 	saved := n.takeSaved(p.options.RetainGraph)
 	defer saved.release()
+	if saved != nil && saved.redo != nil {
+		saved = saved.redo.take(c.Scope, saved.place)
+		defer saved.release()
+	}
 	n.restore(c, saved)
 	for i, grad := range n.differentiate(c) {
 		if grad != nil && c.needed[i] {

@@ -22,6 +22,7 @@ type Def struct {
 	op      *Op
 	call    *bridge.Call
 	outputs []*dist.Spec
+	revise  func(p *dist.Plan)
 	*plan
 }
 

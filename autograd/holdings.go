@@ -89,6 +89,11 @@ func appendHeld(parts []any, object any) []any {
 			defer o.lock.Unlock()
 			parts = o.appendHeld(parts)
 		}
+	case *recomputation:
+		parts = appendCounted(parts, o.fn)
+		for _, st := range o.inputs {
+			parts = appendNode(parts, st.node)
+		}
 	case *keptTensors:
 		parts = appendCounted(parts, o.backward)
 		for _, st := range o.states {
@@ -107,6 +112,9 @@ func (n *node) appendHeld(parts []any) []any {
 	}
 	if n.saved != nil {
 		parts = appendCounted(parts, n.saved.payload)
+		if n.saved.redo != nil {
+			parts = append(parts, n.saved.redo)
+		}
 	}
 	return parts
 }

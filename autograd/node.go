@@ -55,6 +55,9 @@ type input struct {
 type savedValues struct {
 	inputs, outputs []*dist.Value
 	payload         bridge.Payload
+	// redo, if set, stands in for the values, and has them at this place in its list.
+	redo  *recomputation
+	place int
 }
 
 func (s *savedValues) each(visit func(*dist.Value)) {
@@ -72,6 +75,9 @@ func (s *savedValues) retain() {
 	if s.payload != nil {
 		s.payload.Retain()
 	}
+	if s.redo != nil {
+		s.redo.Retain()
+	}
 }
 
 func (s *savedValues) release() {
@@ -81,6 +87,9 @@ func (s *savedValues) release() {
 	s.each((*dist.Value).Release)
 	if s.payload != nil {
 		s.payload.Release()
+	}
+	if s.redo != nil {
+		s.redo.Release()
 	}
 }
 

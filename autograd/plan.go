@@ -11,9 +11,10 @@ import (
 // plan is all that Apply needs for one kind of call.
 type plan struct {
 	*dist.Plan
-	kernel dist.Kernel
-	expand func(c *Call) []*Tensor
-	move   *dist.Spec
+	kernel   dist.Kernel
+	expand   func(c *Call) []*Tensor
+	move     *dist.Spec
+	exchange func(r *dist.Runner)
 
 	dtypes                     []tensor.DType
 	constant                   []bool
@@ -79,6 +80,9 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 		problem.Rule.Signatures = slices.DeleteFunc(d.Rule.Signatures, d.castsAddends)
 		d.Plan = dist.Solve(problem)
 		d.StartFrom(f.specs)
+		if mesh != nil && d.revise != nil {
+			d.revise(d.Plan)
+		}
 	}
 	return d.plan
 }

@@ -22,6 +22,7 @@ type Tensor struct {
 	scope     *Scope
 	grad      *Tensor
 	extras    *extras
+	ties      *ties
 }
 
 // state is what a Tensor points at. Whoever has a state from acquire holds its value and node.
@@ -59,6 +60,9 @@ func (t *Tensor) acquire() state {
 		raiseReleased()
 	}
 	st := t.retain()
+	if t.ties != nil {
+		t.ties.unread = false
+	}
 	t.lock.Unlock()
 	return st
 }
@@ -105,7 +109,7 @@ func (t *Tensor) Release() {
 	}
 	t.lock.Lock()
 	st, grad, more := t.state, t.grad, t.extras
-	t.state, t.grad = state{}, nil
+	t.state, t.grad, t.ties = state{}, nil, nil
 	t.lock.Unlock()
 	st.release()
 	grad.Release()

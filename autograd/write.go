@@ -25,6 +25,9 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 	defer steps.Close()
 
 	want := before.value.Spec
+	if op.Params[len(op.Params)-1].Kind == bridge.KindIndex {
+		s.separateSlices(target, want.Bytes())
+	}
 	result := steps.apply(nil, op, args, target)[0]
 	switch got := result.Spec(); {
 	case !got.Shape.Equal(want.Shape):

@@ -31,6 +31,8 @@ type Settings struct {
 	CheckReplicas bool
 	// NoFusion runs every op at once.
 	NoFusion bool
+	// Creation is set inside dtensor_from_fn, local_map and recompute.
+	Creation *Creation
 	// Host is the calling language, or nil for Go.
 	Host Host
 	// Interrupt, once it is true, stops long work.

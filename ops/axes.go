@@ -65,9 +65,9 @@ func init() {
 		},
 	})
 	register(&record{
-		Name: "broadcast_each", Results: autograd.ListResult, View: true, Doc: "Returns each tensor repeated to the shape that they broadcast to.",
-		Params:  params{param("arrays", bridge.KindTensorList)},
-		Samples: samples{{[]any{reals(5, 1), reals(2)}}}, Define: defineBroadcastEach,
+		Name: "broadcast_arrays", Go: "BroadcastArrays", Results: autograd.ListResult, View: true, Doc: "Returns each tensor repeated to the shape that they broadcast to.",
+		Params:  params{arraysParam},
+		Samples: samples{{[]any{reals(5, 1), reals(2)}}}, Define: defineBroadcastArrays,
 	})
 }
 
@@ -137,7 +137,7 @@ func defineSqueeze(d *def) {
 	d.Grad(0, 0, func(c *call) *handle { return c.Op("reshape", c.Grad, x.Shape) })
 }
 
-func defineBroadcastEach(d *def) {
+func defineBroadcastArrays(d *def) {
 	shape := tensor.Shape{}
 	for i := range d.Operands() {
 		joint, ok := tensor.BroadcastShapes(shape, d.In(i).Shape)

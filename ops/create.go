@@ -13,7 +13,7 @@ import (
 // Every creator fills a template: a tensor that takes no memory and gives the
 // result's shape and layout. A rank then makes its own shard and nothing else.
 func template(c *call, dtype tensor.DType, shape tensor.Shape) *handle {
-	return c.Uniform(dist.DenseSpec(dtype, shape), 0)
+	return c.Uniform(c.Creation.Place(dist.DenseSpec(dtype, shape)), 0)
 }
 
 // defineFill describes an op whose first operand gives only the result's shape and layout.

@@ -176,21 +176,15 @@ func padFromWithin(c *call, mode string, widths [][2]int) *handle {
 		borders := c.Op("take", padded, c.FromDense(sources), axis)
 		s.Close()
 		// A pending sum is reduced here, or concat would cut the borders and the middle alike.
-		borders = c.MoveLike(borders, borders.Spec().On(padded.Spec().Mesh, withoutShard(padded.Spec().Placements, axis)))
+		borders = c.MoveLike(borders, borders.Spec().On(padded.Spec().Mesh, mapShards(padded.Spec().Placements, func(cut int) dist.Placement {
+			if cut == axis {
+				return dist.Replicate()
+			}
+			return dist.Shard(cut)
+		})))
 		padded = c.Op("concat", []*handle{c.Op("narrow", borders, axis, 0, before), padded, c.Op("narrow", borders, axis, before, after)}, axis)
 	}
 	return padded
-}
-
-// withoutShard returns placements with Replicate in place of each Shard of an axis.
-func withoutShard(placements dist.Placements, axis int) dist.Placements {
-	placements = slices.Clone(placements)
-	for dim, p := range placements {
-		if p == dist.Shard(axis) {
-			placements[dim] = dist.Replicate()
-		}
-	}
-	return placements
 }
 
 // borderSource returns the position on an axis of length n that a position outside it copies.

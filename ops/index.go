@@ -151,6 +151,7 @@ func defineSliceRead(d *def, s *selection, index func(*call) []any) {
 	d.Out(d.In(0).DType, s.shape)
 	d.Labels(in, out)
 	d.Linear(0)
+	s.readAcross(d)
 	d.Kernel(func(l *local) {
 		view := l.In[0]
 		for axis := range s.picks {
@@ -260,6 +261,7 @@ func defineSliceWrite(d *def, ontoZeros bool) {
 	in[0], in[1] = sequence(len(s.from)), valueLabels(d, s.shape, selected)
 	defineTarget(d)
 	d.Labels(in, in[0])
+	s.writeAcross(d, ontoZeros)
 	d.Kernel(func(l *local) {
 		var room [4]span
 		spans := room[:0]

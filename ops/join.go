@@ -63,6 +63,7 @@ func defineStretches(d *def, dtype tensor.DType, axis int, stretches []stretch) 
 	d.Out(dtype, shape.With(axis, total))
 	d.Labels(slices.Repeat([][]int{labels}, len(all)), labels)
 	d.Linear(all...)
+	joinAcross(d, axis, stretches)
 	d.Kernel(func(l *local) {
 		out, at := l.NewOut(0), 0
 		for _, s := range stretches {

@@ -18,7 +18,7 @@ func nextDraw(c *call) (seed, number int64) {
 	if !ok {
 		generator = random.Default
 	}
-	draw := generator.Next()
+	draw := c.Creation.Next(generator)
 	return int64(draw.Seed), int64(draw.Number)
 }
 

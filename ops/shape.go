@@ -12,9 +12,17 @@ import (
 func init() {
 	register(&record{
 		Name: "reshape", Go: "Reshape", Python: inMain, View: true,
-		Doc:     "Returns the elements of x in a new shape, in which one length may be -1.",
-		Gathers: "when the shards do not line up with any axis of the new shape",
-		Params:  params{xParam, shapeParam}, Define: func(d *def) { defineReshape(d, resolveShape(d)) },
+		Doc:    "Returns the elements of x in a new shape, in which one length may be -1.",
+		Copies: func(args []bridge.Arg) bool { return len(args) > 2 && args[2].Scalar.Bits() != 0 },
+		Params: params{xParam, shapeParam, param("copy", bridge.KindBool).Or(nil).Keyword()},
+		Define: func(d *def) {
+			shape := resolveShape(d)
+			if d.Bool("copy") {
+				d.Expand(func(c *call) *handle { return c.Op("clone", c.Op("reshape", c.In(0), shape)) })
+			} else {
+				defineReshape(d, shape, d.Attr("copy").IsNone())
+			}
+		},
 		Samples: samples{{reals(5, 2), []int{-1}}, {reals(6, 2), []int{3, 1, 4}}, {reals(2, 6), []int{2, 2, 3}}, {reals(0, 2), []int{2, 0}}},
 	})
 	register(&record{
@@ -34,7 +42,7 @@ func defineFlatten(d *def) {
 	if first > last {
 		fault.Raise(fault.Value, "start_axis must not come after end_axis, got %d and %d for shape %v", d.Int("start_axis"), d.Int("end_axis"), shape)
 	}
-	defineReshape(d, slices.Concat(shape[:first], tensor.Shape{shape[first : last+1].Size()}, shape[last+1:]))
+	defineReshape(d, slices.Concat(shape[:first], tensor.Shape{shape[first : last+1].Size()}, shape[last+1:]), true)
 }
 
 // resolveShape reads the shape attribute and fills in a length of -1.
@@ -56,8 +64,13 @@ func resolveShape(d *def) tensor.Shape {
 	return shape
 }
 
-func defineReshape(d *def, shape tensor.Shape) {
+func defineReshape(d *def, shape tensor.Shape, mayCopy bool) {
 	x := d.In(0)
+	refuseCopy := func() {
+		if !mayCopy && shape.Size() > 0 {
+			fault.Raise(fault.Value, "x, which is %v, needs a copy to take shape %v, but copy is False", x, shape)
+		}
+	}
 	d.Out(x.DType, shape)
 	d.Linear(0)
 	// An axis can stay cut as a new one that has as many elements before it.
@@ -73,7 +86,18 @@ func defineReshape(d *def, shape tensor.Shape) {
 			return slices.Equal(flatPattern(x.Shape, a), flatPattern(shape, b))
 		})
 	}
-	d.Kernel(func(l *local) { l.Out[0] = l.Reshape(l.In[0], l.OutBox(0).Shape()) })
+	d.Planned(func(plan *dist.Plan) {
+		if !plan.In[0].SameLayout(x) && shape.Size() > 0 {
+			refuseCopy()
+			reshapeAcross(d, shape)
+		}
+	})
+	d.Kernel(func(l *local) {
+		l.Out[0] = l.Reshape(l.In[0], l.OutBox(0).Shape())
+		if !mayCopy && l.Out[0].Size() > 0 && l.Out[0].Pointer() != l.In[0].Pointer() {
+			refuseCopy()
+		}
+	})
 	d.Grad(0, 0, func(c *call) *handle { return c.Op("reshape", c.Grad, x.Shape) })
 }
 

@@ -58,7 +58,7 @@ func goSource(ops []*autograd.Op) string {
 		if first.Kind != bridge.KindTensor {
 			source.WriteString(goFunction(op, false))
 		}
-		for _, p := range op.Params {
+		for _, p := range goParams(op) {
 			if p.Optional {
 				options[p.Name] = widerOptionType(options[p.Name], p)
 			}
@@ -79,6 +79,11 @@ func goSource(ops []*autograd.Op) string {
 	return string(formatted)
 }
 
+// goParams leaves out copy, since only Python's view rule can tell a copy from a view.
+func goParams(op *autograd.Op) []bridge.Param {
+	return slices.DeleteFunc(slices.Clone(op.Params), func(p bridge.Param) bool { return p.Name == "copy" })
+}
+
 // widerOptionType returns a type that serves p and the other parameters of its name.
 func widerOptionType(others string, p bridge.Param) string {
 	own := goTypes[p.Kind]
@@ -93,7 +98,7 @@ func widerOptionType(others string, p bridge.Param) string {
 
 func goFunction(op *autograd.Op, method bool) string {
 	var declared, passed, options []string
-	for _, p := range op.Params {
+	for _, p := range goParams(op) {
 		if p.Optional {
 			options = append(options, "[With"+upperCamel(p.Name)+"]")
 		} else {

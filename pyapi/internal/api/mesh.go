@@ -65,5 +65,8 @@ func TensorPlacements(tensor int64) (placements string, err error) {
 func LocalShards(scope, tensor int64) (shards string, err error) {
 	defer guard(&err)
 	ranks, pieces := handles.Scope(scope).LocalShards(handles.Tensor(tensor))
+	for _, piece := range pieces {
+		piece.MarkViewOf(handles.Tensor(tensor))
+	}
 	return encode(map[string]any{"Ranks": ranks, "Shards": handles.AddTensors(pieces)}), nil
 }

@@ -69,11 +69,14 @@ func mcpy_apply(call *C.mcpy_call) (status C.mc_status) {
 	var argsRoom [4]bridge.Arg
 	args := handles.Unpack(argsRoom[:0], unsafe.Pointer(call.args), int(call.nargs))
 	if call.in_place != 0 {
-		scope.ApplyInPlace(op, args)
+		write(call, scope, op, args)
 		return C.MC_OK
 	}
 	var resultsRoom [1]*autograd.Tensor
 	results := scope.Apply(resultsRoom[:0], op, args)
+	if op.View {
+		autograd.MarkViews(op, args, results)
+	}
 	if call.count = C.int32_t(len(results)); len(results) == 1 {
 		if op.View || !results[0].IsSmall() {
 			call.is_large = 1
@@ -83,5 +86,26 @@ func mcpy_apply(call *C.mcpy_call) (status C.mc_status) {
 	}
 	call.results = (*C.mc_handle)(C.malloc(C.size_t(len(results)) * C.sizeof_mc_handle))
 	copy(unsafe.Slice((*handles.ID)(call.results), len(results)), handles.AddTensors(results))
+	return C.MC_OK
+}
+
+// write runs an op in place, under the rule for views.
+func write(call *C.mcpy_call, scope *autograd.Scope, op *autograd.Op, args []bridge.Arg) {
+	augmented := call.in_place == C.MCPY_AUGMENTED
+	if !augmented && len(args) > 0 {
+		autograd.RefuseWriteToView(op, args)
+	}
+	scope.ApplyInPlace(op, args)
+	if augmented && args[0].Object.(*autograd.Tensor).NoteAugmented() {
+		call.is_changed_view = 1
+	}
+}
+
+//export mcpy_has_unread_write
+func mcpy_has_unread_write(view C.mc_handle, unread *C.int32_t) (status C.mc_status) {
+	defer report(&status)
+	if handles.Tensor(handles.ID(view)).HasUnreadWrite() {
+		*unread = 1
+	}
 	return C.MC_OK
 }

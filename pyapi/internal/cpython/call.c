@@ -8,11 +8,13 @@
 PyObject *call_packed(mc_handle op, const mc_value *args, Py_ssize_t nargs, CallMode mode) {
     Thread *t = &thread;
     mc_handle releases[MAX_PENDING];
-    mcpy_call call = {.scope = t->scope, .op = op, .args = args, .nargs = (int32_t)nargs, .in_place = mode == IN_PLACE};
+    mcpy_call call = {.scope = t->scope, .op = op, .args = args, .nargs = (int32_t)nargs,
+                      .in_place = mode == AUGMENTED ? MCPY_AUGMENTED : mode == IN_PLACE};
     if (begin_call(t) < 0) return NULL;
     take_pending(&call, releases);
     if (end_call(t, mcpy_apply(&call)) < 0) return NULL;
     if (mode == IN_PLACE) Py_RETURN_NONE;
+    if (mode == AUGMENTED) return PyBool_FromLong(call.is_changed_view);
     if (mode == ONE_RESULT && call.count == 1) return wrap_tensor(call.result, call.is_large);
     PyObject *results = wrap_tensors(call.count == 1 ? &call.result : call.results, call.count);
     free(call.results);

@@ -4,6 +4,9 @@
 
 #include "meshcast.h"
 
+/* The value of in_place for an operator such as +=, which unlike a method may change a view. */
+#define MCPY_AUGMENTED 2
+
 /* One op call. Handles to release travel with it, which saves a call for each. */
 typedef struct {
     mc_handle scope, op;
@@ -11,7 +14,7 @@ typedef struct {
     const mc_handle *releases;
     int32_t nargs, nreleases, in_place;
     /* Go sets the rest. With several results, or none, the caller frees results. */
-    int32_t count, is_large;
+    int32_t count, is_large, is_changed_view;
     mc_handle result, *results;
 } mcpy_call;
 

@@ -18,6 +18,8 @@ typedef struct {
     mc_handle handle;
     /* A large tensor is released at once, and a small one with the next call. */
     int is_large;
+    /* Set on a view that has taken an augmented assignment. */
+    int is_changed_view;
 } Tensor;
 
 /* An argument that is one word: a dtype, a placement, or a handle, which it owns. */
@@ -108,7 +110,7 @@ int pack(Packer *packer, PyObject *object, mc_value *value, int depth);
 PyObject *packed_as_python(const mc_value *value);
 
 /* call.c */
-typedef enum { ONE_RESULT, TUPLE_RESULT, IN_PLACE } CallMode;
+typedef enum { ONE_RESULT, TUPLE_RESULT, IN_PLACE, AUGMENTED } CallMode;
 PyObject *call_packed(mc_handle op, const mc_value *args, Py_ssize_t nargs, CallMode mode);
 PyObject *call_op(mc_handle op, PyObject *const *args, Py_ssize_t nargs, CallMode mode);
 mc_handle find_op(const char *name);

@@ -30,12 +30,27 @@ PyObject *wrap_tensors(const mc_handle *handles, Py_ssize_t count) {
     return all;
 }
 
+static void warn_if_unread(mc_handle view) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    int32_t unread = 0;
+    if (CALL_GO(&thread, mcpy_has_unread_write(view, &unread)) < 0) {
+        PyErr_Clear();
+    } else if (unread && PyErr_WarnEx(PyExc_UserWarning,
+                                      "a view was changed and then dropped unread; tensors are values, so the one that it "
+                                      "came from is as it was. Write to that, as in x[i] += 1", 1) < 0) {
+        PyErr_WriteUnraisable(NULL);
+    }
+    PyErr_Restore(type, error, traceback);
+}
+
 static void tensor_dealloc(PyObject *object) {
     Tensor *self = (Tensor *)object;
     PyTypeObject *type = Py_TYPE(object);
     mc_handle handle = self->handle;
     int is_large = self->is_large;
     PyObject_GC_UnTrack(object);
+    if (self->is_changed_view) warn_if_unread(handle);
     PyObject_GC_Del(object);
     Py_DECREF(type);
     if (handle) release_later(handle);
@@ -69,7 +84,8 @@ static PyObject *call_operator(Operator *operator, PyObject *left, PyObject *rig
         result = defers ? Py_NewRef(Py_NotImplemented) : call_packed(operator->found, packed, 2, mode);
     }
     Py_XDECREF(packer.kept);
-    if (result != Py_None) return result;
+    if (mode != AUGMENTED || !result || result == Py_NotImplemented) return result;
+    ((Tensor *)left)->is_changed_view = result == Py_True;
     Py_DECREF(result);
     return Py_NewRef(left);
 }
@@ -80,7 +96,7 @@ static PyObject *call_operator(Operator *operator, PyObject *left, PyObject *rig
         return call_operator(&slot##_operator, left, right, Py_nb_##slot, ONE_RESULT); \
     }                                                                               \
     static PyObject *tensor_inplace_##slot(PyObject *left, PyObject *right) {       \
-        return call_operator(&slot##_operator, left, right, 0, IN_PLACE);           \
+        return call_operator(&slot##_operator, left, right, 0, AUGMENTED);          \
     }
 #define OPERATOR_SLOTS(slot) {Py_nb_##slot, tensor_##slot}, {Py_nb_inplace_##slot, tensor_inplace_##slot}
 
@@ -106,7 +122,7 @@ static PyObject *tensor_power(PyObject *left, PyObject *right, PyObject *modulus
 
 static PyObject *tensor_inplace_power(PyObject *left, PyObject *right, PyObject *modulus) {
     if (modulus != Py_None) Py_RETURN_NOTIMPLEMENTED;
-    return call_operator(&power_operator, left, right, 0, IN_PLACE);
+    return call_operator(&power_operator, left, right, 0, AUGMENTED);
 }
 
 static PyObject *tensor_compare(PyObject *left, PyObject *right, int how) {

@@ -775,9 +775,9 @@ def repeat(x: _t.TensorLike, repeats: _t.Operand, axis: int | None = None) -> _t
     return _repeat(x, repeats, axis)
 
 
-def reshape(x: _t.TensorLike, shape: _t.Ints) -> _t.Tensor:
+def reshape(x: _t.TensorLike, shape: _t.Ints, *, copy: bool | None = None) -> _t.Tensor:
     """Returns the elements of x in a new shape, in which one length may be -1."""
-    return _reshape(x, shape)
+    return _reshape(x, shape, copy)
 
 
 def roll(x: _t.TensorLike, shift: _t.Ints, axis: _t.Ints | None = None) -> _t.Tensor:

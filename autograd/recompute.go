@@ -1,0 +1,217 @@
+package autograd
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/random"
+)
+
+// recomputation can run a function again, for the values that its nodes gave up.
+// The graph itself stays, so closures, hooks and higher derivatives need nothing special.
+type recomputation struct {
+	fn      Callback
+	holders atomic.Int32
+	inputs  []state
+	// draws has what each random op drew, and firstDraw the default generator's position before them.
+	draws     []random.Draw
+	firstDraw random.Draw
+	noFusion  bool
+	// names and checksums tell whether a second run did as the first did.
+	names     []string
+	checksums []uint64
+
+	lock sync.Mutex
+	// values has, for each node, what the last run saved and backward has not yet taken.
+	values []*savedValues
+}
+
+// Recompute returns fn's results, and keeps only its inputs for backward, which runs fn again with the same random numbers.
+func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
+	defer fault.Name("recompute")
+	if slices.Contains(inputs, nil) {
+		fault.Raise(fault.Type, "each input must be a tensor, got None")
+	}
+	inner := s.Inner("recompute")
+	defer inner.Close()
+	if s.NoGrad {
+		return s.aliases(inner.CallUser(fn, inputs...))
+	}
+	r := &recomputation{fn: fn, firstDraw: random.Default.Peek(), noFusion: s.NoFusion}
+	r.Retain()
+	defer r.Release()
+	context := s.Context("")
+	defer context.Stream.Close()
+	for _, t := range inputs {
+		st := inner.Alias(t).state
+		r.inputs = append(r.inputs, state{st.value.Owned(&context.Stream), edge{st.node.retain(), st.slot}, st.pinned})
+	}
+	inner.Creation = &bridge.Creation{Draw: func(generator *random.Generator) random.Draw {
+		draw := s.Creation.Next(generator)
+		if inner.carriesDraws(generator) {
+			r.draws = append(r.draws, draw)
+		}
+		return draw
+	}}
+	results, nodes := r.run(inner)
+	if len(nodes) > 0 {
+		r.checksums = inner.checksums(results)
+	}
+	for i, n := range nodes {
+		standIn := &savedValues{payload: n.saved.payload, redo: r, place: i}
+		standIn.retain()
+		n.swapSaved(standIn).release()
+		r.names = append(r.names, n.name)
+	}
+	return s.aliases(results)
+}
+
+// carriesDraws reports whether all of a generator's draws pass through the scope. In
+// Go, a creator has no argument to carry one, so the default generator is wound back instead.
+func (s *Scope) carriesDraws(generator *random.Generator) bool {
+	return s.Host != nil || generator != random.Default
+}
+
+func (n *node) swapSaved(saved *savedValues) *savedValues {
+	n.lock.Lock()
+	defer n.lock.Unlock()
+	n.saved, saved = saved, n.saved
+	return saved
+}
+
+// run calls the function, and lists its nodes that saved values. Those of a Function keep theirs.
+func (r *recomputation) run(s *Scope) (results []*Tensor, saving []*node) {
+	inputs := make([]*Tensor, len(r.inputs))
+	for i, st := range r.inputs {
+		inputs[i] = s.handle(st.retain())
+	}
+	start := nodeCount.Load()
+	results = s.CallUser(r.fn, inputs...)
+	nodes, _ := recordedSince(start, results)
+	return results, slices.DeleteFunc(nodes, func(n *node) bool { return n.saved == nil || n.saved.inputs == nil })
+}
+
+// recordedSince returns the nodes behind the tensors that came after a count, oldest first, and the older ones that they point at.
+func recordedSince(count uint64, tensors []*Tensor) (newer, older []*node) {
+	seen := map[*node]bool{nil: true}
+	reach := func(n *node) {
+		switch {
+		case seen[n]:
+		case n.order > count:
+			newer = append(newer, n)
+		default:
+			older = append(older, n)
+		}
+		seen[n] = true
+	}
+	for _, t := range tensors {
+		if t != nil {
+			reach(t.peek().node)
+		}
+	}
+	for i := 0; i < len(newer); i++ {
+		for _, in := range newer[i].inputs {
+			reach(in.node)
+		}
+	}
+	slices.SortFunc(newer, func(a, b *node) int { return cmp.Compare(a.order, b.order) })
+	return newer, older
+}
+
+func (s *Scope) checksums(tensors []*Tensor) (all []uint64) {
+	context := s.Context("")
+	defer context.Stream.Close()
+	for _, t := range tensors {
+		if t == nil {
+			continue
+		}
+		v := s.Alias(t).value
+		for _, position := range v.Spec.Distinct() {
+			all = append(all, context.Checksum(v.Shard(position)))
+		}
+	}
+	return all
+}
+
+// take hands the caller the values of one node.
+func (r *recomputation) take(s *Scope, place int) *savedValues {
+	var saved *savedValues
+	r.lock.Lock()
+	if r.values != nil {
+		saved, r.values[place] = r.values[place], nil
+	}
+	r.lock.Unlock()
+	if saved != nil {
+		return saved
+	}
+	values := r.again(s)
+	saved, values[place] = values[place], nil
+	r.keep(values)
+	return saved
+}
+
+func (r *recomputation) keep(values []*savedValues) {
+	r.lock.Lock()
+	r.values, values = values, r.values
+	r.lock.Unlock()
+	for _, saved := range values {
+		saved.release()
+	}
+}
+
+func (r *recomputation) again(s *Scope) []*savedValues {
+	defer fault.Name("recompute")
+	inner, draws := s.Inner("recompute"), r.draws
+	defer inner.Close()
+	inner.NoGrad, inner.NoFusion, inner.Policy = false, r.noFusion, bridge.PolicyAuto
+	inner.Creation = &bridge.Creation{Draw: func(generator *random.Generator) (draw random.Draw) {
+		if !inner.carriesDraws(generator) {
+			return generator.Next()
+		}
+		if len(draws) == 0 {
+			raiseDiverged()
+		}
+		draw, draws = draws[0], draws[1:]
+		return draw
+	}}
+	if !inner.carriesDraws(random.Default) {
+		defer random.Default.Seek(random.Default.Peek())
+		random.Default.Seek(r.firstDraw)
+	}
+	results, nodes := r.run(inner)
+	if !slices.EqualFunc(nodes, r.names, func(n *node, name string) bool { return n.name == name }) || !slices.Equal(inner.checksums(results), r.checksums) {
+		raiseDiverged()
+	}
+	values := make([]*savedValues, len(nodes))
+	for i, n := range nodes {
+		values[i] = n.takeSaved(true)
+	}
+	return values
+}
+
+func raiseDiverged() {
+	defer fault.Name("recompute")
+	fault.Raise(fault.Autograd, "fn gave another result when backward ran it again; change nothing that it closes over before backward, or pass that as an argument")
+}
+
+func (r *recomputation) Holders() int { return int(r.holders.Load()) }
+
+func (r *recomputation) Retain() {
+	if r.holders.Add(1) == 1 {
+		r.fn.Retain()
+	}
+}
+
+func (r *recomputation) Release() {
+	if r.holders.Add(-1) == 0 {
+		r.fn.Release()
+		r.keep(nil)
+		for _, st := range r.inputs {
+			st.release()
+		}
+	}
+}

@@ -1,0 +1,177 @@
+package autograd
+
+import (
+	"strings"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/pool"
+)
+
+// Tensors are values, so a write to a view never reaches its base. In a host
+// language whose users expect that it does, these checks keep it from being lost in silence.
+
+// ties links a tensor to those that it was cut from, and that were cut from it. Its lock guards them.
+type ties struct {
+	origin *origin
+	// unread is set from an augmented assignment until the next use.
+	unread bool
+	// slices has the latest few that were cut from the tensor.
+	slices [4]*Tensor
+	next   int
+}
+
+// origin lists the tensors that a view was made from, nearest first. It holds none of them, and never changes.
+type origin struct {
+	base *Tensor
+	// index is what base was indexed with, or None.
+	index bridge.Arg
+	older *origin
+}
+
+// held returns the first entry whose base somebody still holds.
+func (o *origin) held() *origin {
+	for o != nil && o.base.sharers.Load() < 0 {
+		o = o.older
+	}
+	return o
+}
+
+func (t *Tensor) origin() *origin {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	if t.ties == nil {
+		return nil
+	}
+	return t.ties.origin
+}
+
+// MarkViews records that the new results of a View op are views of its first argument.
+func MarkViews(op *Op, args []bridge.Arg, results []*Tensor) {
+	if op.Copies != nil && op.Copies(args) {
+		return
+	}
+	for i, result := range results {
+		base := args[0]
+		if list, ok := base.Object.(bridge.List); ok {
+			base = list[i]
+		}
+		result.MarkViewOf(base.Object.(*Tensor))
+		if len(op.Params) > 1 && op.Params[1].Kind == bridge.KindIndex {
+			result.ties.origin.index = args[1]
+			base.Object.(*Tensor).NoteSlice(result)
+		}
+	}
+}
+
+// MarkViewOf records that t, which no other goroutine has yet, is a view of base.
+func (t *Tensor) MarkViewOf(base *Tensor) {
+	t.ties = &ties{origin: &origin{base: base, older: base.origin().held()}}
+}
+
+// NoteSlice records that part shares t's memory, so that a write to t can copy the part in place of the whole.
+func (t *Tensor) NoteSlice(part *Tensor) {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	if t.ties == nil {
+		t.ties = &ties{}
+	}
+	t.ties.slices[t.ties.next], t.ties.next = part, (t.ties.next+1)%len(t.ties.slices)
+}
+
+// separateSlices gives the small slices that are still held memory of their own.
+func (s *Scope) separateSlices(t *Tensor, bytes int) {
+	var parts [len(ties{}.slices)]*Tensor
+	t.lock.Lock()
+	if t.ties != nil {
+		parts, t.ties.slices = t.ties.slices, parts
+	}
+	t.lock.Unlock()
+	for _, part := range parts {
+		if part != nil && bytes >= pool.MinBytes {
+			s.separate(part, bytes/(2*len(parts)))
+		}
+	}
+}
+
+func (s *Scope) separate(t *Tensor, mostBytes int) {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	if shared := t.value; shared != nil && shared.Spec.Bytes() <= mostBytes && !shared.Spec.IsPartial() {
+		c := s.Context("")
+		defer c.Stream.Close()
+		t.value = shared.Clone(&c.Stream)
+		shared.Release()
+	}
+}
+
+// RefuseWriteToView raises an error if the target of an in-place op is a view whose base is still held.
+func RefuseWriteToView(op *Op, args []bridge.Arg) {
+	target, ok := args[0].Object.(*Tensor)
+	if !ok {
+		return
+	}
+	if nearest := target.origin(); nearest.held() != nil {
+		defer fault.Name(op.Name)
+		fault.Raise(fault.Value, "the tensor is a view, and tensors are values, so the write would not reach the one that it came from; "+
+			"write to that, as in %s, or write to a clone() of the view", spelling(op, args, nearest))
+	}
+}
+
+var augmentedOperators = map[string]string{"add": "+=", "subtract": "-=", "multiply": "*=", "divide": "/=", "pow": "**="}
+
+// spelling returns the assignment that does what a write to a view was meant to.
+func spelling(op *Op, args []bridge.Arg, view *origin) string {
+	index, operator, value := "index", "=", "value"
+	if !view.index.IsNone() && view.older.held() == nil {
+		index = indexText(view.index)
+	}
+	if len(op.Params) > 2 && op.Params[2].Kind == bridge.KindIndex {
+		// Only after integers do the entries of a second index simply follow.
+		if strings.Trim(index, "-0123456789, ") != "" {
+			return "x[index] = value, with one index that does the work of both"
+		}
+		index += ", " + indexText(args[2])
+	} else if known, ok := augmentedOperators[op.Name]; ok {
+		operator = known
+	} else if op.Name != "copy_" {
+		return "x[" + index + "] = value"
+	}
+	if len(args) > 1 && args[1].IsScalar() {
+		value = args[1].String()
+	}
+	return "x[" + index + "] " + operator + " " + value
+}
+
+func indexText(index bridge.Arg) string {
+	var entries []string
+	for _, entry := range index.Entries() {
+		text := entry.String()
+		switch object := entry.Object.(type) {
+		case bridge.Slice:
+			text = strings.ReplaceAll(object[0].String()+":"+object[1].String()+strings.TrimSuffix(":"+object[2].String(), ":None"), "None", "")
+		case bridge.Tensor:
+			text = "i"
+		}
+		entries = append(entries, text)
+	}
+	return strings.Join(entries, ", ")
+}
+
+// NoteAugmented records that t has taken an augmented assignment, and reports
+// whether it is a view whose base is held, so that dropping it unread would lose the write.
+func (t *Tensor) NoteAugmented() bool {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	if t.ties != nil {
+		t.ties.unread = t.ties.origin.held() != nil
+	}
+	return t.ties != nil && t.ties.unread
+}
+
+// HasUnreadWrite reports whether NoteAugmented was true of t, and nothing has used t since.
+func (t *Tensor) HasUnreadWrite() bool {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	return t.ties != nil && t.ties.unread
+}

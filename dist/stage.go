@@ -1,0 +1,20 @@
+package dist
+
+import "github.com/meshcast/meshcast/tensor"
+
+// Temporary takes over the caller's hold on v until the runner is reset, and returns v.
+func (r *Runner) Temporary(v *Value) *Value {
+	r.moved = append(r.moved, v)
+	return v
+}
+
+// Relabel returns v under a spec whose boxes have the same elements as v's, in
+// another shape or dtype. The caller holds the result. It communicates nothing.
+func (c *Context) Relabel(v *Value, to *Spec) *Value {
+	return NewValue(to, func(position int, box Box) tensor.Dense {
+		return c.Stream.Reshape(c.Stream.Cast(v.shards[position], to.DType), box.Shape())
+	})
+}
+
+// IsOriginal reports whether a position is the first of those that hold its data.
+func (s *Spec) IsOriginal(position int) bool { return s.Boxes()[position].original == position }
