@@ -158,6 +158,11 @@ func BitwiseXor(x1 Operand, x2 Operand) *Tensor {
 	return apply("bitwise_xor", nil, x1, x2)
 }
 
+// BroadcastArrays returns each tensor repeated to the shape that they broadcast to.
+func BroadcastArrays(arrays ...*Tensor) []*Tensor {
+	return applyAll("broadcast_arrays", nil, arrays)
+}
+
 // BroadcastTo returns x repeated to the given shape. Here x is t.
 func (t *Tensor) BroadcastTo(shape ...int) *Tensor {
 	return apply("broadcast_to", nil, t, shape)

@@ -20,7 +20,7 @@ from . import (
     optim,
     testing,
 )
-from ._asarray import asarray
+from ._asarray import asarray, from_dlpack
 from ._custom_op import CustomOp, custom_op
 from ._dtypes import (
     DType,
@@ -58,6 +58,8 @@ from ._inspection import (
     isdtype,
     result_type,
 )
+from ._local import recompute
+from ._manipulation import broadcast_arrays
 from ._op_library import get_include, load_op_library
 from ._random import Generator, manual_seed
 from ._runtime import (
@@ -101,6 +103,7 @@ __all__ = [
     "autograd",
     "bfloat16",
     "bool",
+    "broadcast_arrays",
     "broadcast_shapes",
     "can_cast",
     "conversion_policy",
@@ -114,6 +117,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "from_dlpack",
     "fusion",
     "get_include",
     "get_num_threads",
@@ -138,6 +142,7 @@ __all__ = [
     "no_grad",
     "optim",
     "pi",
+    "recompute",
     "reset_peak_memory",
     "result_type",
     "save",

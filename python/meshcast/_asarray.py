@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _api, _c, _dtypes
-from ._device import Device, new_leaf
+from . import _api, _c, _dlpack, _dtypes
+from ._device import Device, check_device, new_leaf
 from ._dtypes import DType
-from ._errors import ArgumentTypeError, ArgumentValueError, IntegerOverflowError, wrong_type
-from ._nested import MAX_DIMS, checked_array, first_leaf, is_masked
+from ._errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    Error,
+    ExchangeError,
+    IntegerOverflowError,
+    renamed,
+    wrong_type,
+)
+from ._nested import MAX_DIMS, checked_array, first_leaf, is_masked, is_sequence
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -54,21 +63,52 @@ def _from_tensor(tensor: Tensor, dtype: DType, copy: bool | None, requires_grad:
     if copy:
         return tensor.clone()
     # The caller's own tensor must not start to require a gradient.
-    return tensor.detach() if requires_grad is True and not tensor.requires_grad else tensor
+    return tensor.astype(dtype) if requires_grad is True and not tensor.requires_grad else tensor
+
+
+def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
+    """Returns a tensor on the memory of any array that speaks DLPack, cut off from any graph.
+
+    What the array's owner writes later shows in the tensor, unless ``copy=True``.
+    """
+    check_device("from_dlpack", device)
+    if copy is not None:
+        _api.flag("from_dlpack", "copy", copy)
+    if is_tensor(x):
+        return x.detach().clone() if copy else x.detach()
+    if not hasattr(x, "__dlpack__"):
+        raise wrong_type("from_dlpack", "x", "an array with __dlpack__", x)
+    array, dtype = _dlpack.borrow("from_dlpack", "x", x, copy)
+    usable = _usable(array)
+    if copy is False and usable is not array:
+        raise ExchangeError("from_dlpack: x cannot be shared as it is, but copy is False")
+    return _c.from_buffer(usable, dtype._word, not copy and usable is array)
 
 
 def from_foreign(
     op: str, name: str, obj: Any, dtype: DType | None = None, *, borrow: bool = False
 ) -> Tensor:
-    """Returns a dense tensor for anything but a tensor. Errors name the op and the argument."""
+    """Returns a tensor for anything but a tensor. Errors name the op and the argument."""
     leaf = first_leaf(op, name, obj)
     if is_masked(type(leaf)):
         raise ArgumentTypeError(f"{op}: {name} must not be a masked array; fill it with filled()")
-    from_python = not isinstance(leaf, np.generic) and isinstance(leaf, int | float | list | tuple)
-    array = checked_array(op, name, memoryview(obj) if isinstance(obj, bytes) else obj)
-    if from_python:
-        array, dtype = _from_python_numbers(op, name, obj, array, dtype)
-    found = _dtypes.BY_NUMPY.get((array.dtype.kind, array.itemsize))
+    if is_tensor(leaf) and leaf is not obj:
+        return _from_tensors(op, name, obj, dtype, borrow)
+    found = None
+    if leaf is obj and not isinstance(obj, np.ndarray) and _needs_dlpack(obj):
+        array, found = _dlpack.borrow(op, name, obj, False if borrow else None)
+    else:
+        array = checked_array(op, name, memoryview(obj) if isinstance(obj, bytes) else obj)
+    if isinstance(obj, _ALWAYS_COPIED) or leaf is not obj:
+        kinds, arrays = _leaves(obj, array.ndim)
+        if any(map(is_tensor, arrays)):
+            return _from_tensors(op, name, obj, dtype, borrow)
+        if not arrays or any(_is_python_number(kind) for kind in kinds):
+            array, dtype = _from_python_numbers(op, name, obj, array, dtype, _float_among(arrays))
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+        # JAX gives NumPy this dtype.
+        array, found = array.view(np.uint16), _dtypes.bfloat16
+    found = found or _dtypes.BY_NUMPY.get((array.dtype.kind, array.itemsize))
     if found is None:
         what = f"dtype {array.dtype}" if isinstance(obj, np.ndarray) else type(obj).__name__
         raise ArgumentTypeError(f"{op}: {name} must hold bools, integers or floats, got {what}")
@@ -82,10 +122,75 @@ def from_foreign(
 
 
 _ALWAYS_COPIED = (int, float, list, tuple, range)
+_stack = _c.op("stack")
+
+
+def _needs_dlpack(obj: object) -> bool:
+    """Returns whether an array is one that NumPy cannot read."""
+    if not hasattr(obj, "__dlpack__"):
+        return False
+    return not hasattr(obj, "__array__") or str(getattr(obj, "dtype", "")).endswith(".bfloat16")
+
+
+def _is_python_number(kind: type) -> bool:
+    return issubclass(kind, int | float) and not issubclass(kind, np.generic)
+
+
+def _leaves(obj: Any, depth: int) -> tuple[set[type], list[Any]]:
+    """Returns the types in nested sequences, and one of each type and dtype of what has a dtype."""
+    kinds: set[type] = set()
+    arrays, level = {}, [obj]
+    for _ in range(depth + 1):
+        kinds |= (here := set(map(type, level)))
+        if all(map(_is_python_number, here)):
+            break
+        arrays.update({(type(x), x.dtype): x for x in level if hasattr(x, "dtype")})
+        rows = {id(row): row for row in level if is_sequence(type(row))}
+        level = list(itertools.chain.from_iterable(rows.values()))
+    return kinds, list(arrays.values())
+
+
+def _float_among(arrays: list[Any]) -> DType:
+    """Returns the dtype of Python floats beside these arrays, which they never widen."""
+    known = [a.dtype if is_tensor(a) else coerce(a.dtype) for a in arrays]
+    floats = {d for d in known if isinstance(d, DType) and d._numpy.kind == "f"}
+    if len(floats) == 1:
+        return floats.pop()
+    return _dtypes.float64 if _dtypes.float64 in floats else _dtypes.float32
+
+
+def _from_tensors(op: str, name: str, obj: Any, dtype: DType | None, borrow: bool) -> Tensor:
+    """Stacks nested sequences with tensors in them, so that gradients and layouts are kept."""
+    if borrow:
+        raise ArgumentValueError(f"{op}: {name} cannot be shared as it is, but copy is False")
+    floats = _float_among(_leaves(obj, MAX_DIMS)[1])
+    # A row that occurs many times is built once.
+    built: dict[int, tuple[object, Tensor]] = {}
+
+    def build(item: Any, depth: int) -> Tensor:
+        if is_tensor(item):
+            return item.astype(dtype) if dtype else item
+        if not is_sequence(type(item)) or not len(item):
+            return from_foreign(op, name, item, dtype or (floats if type(item) is float else None))
+        if depth == MAX_DIMS:
+            raise ArgumentValueError(f"{op}: {name} nests more than {MAX_DIMS} deep")
+        if id(item) not in built:
+            parts = [build(part, depth + 1) for part in item]
+            try:
+                built[id(item)] = item, _stack(parts)
+            except Error as error:
+                raise renamed(error, op, arrays=name) from None
+        return built[id(item)][1]
+
+    try:
+        return build(obj, 0)
+    finally:
+        # The function refers to itself, so it would keep these until the next collection.
+        built.clear()
 
 
 def _from_python_numbers(
-    op: str, name: str, obj: Any, array: NDArray[Any], dtype: DType | None
+    op: str, name: str, obj: Any, array: NDArray[Any], dtype: DType | None, floats: DType
 ) -> tuple[NDArray[Any], DType | None]:
     """Applies the default dtypes, and keeps NumPy from wrapping or rounding large integers."""
     kind = array.dtype.kind
@@ -97,7 +202,7 @@ def _from_python_numbers(
             raise IntegerOverflowError(f"{op}: {name} has an integer that does not fit in int64")
         kind = "f"
     if dtype is None and kind == "f":
-        dtype = _dtypes.float32
+        dtype = floats
     if dtype is None or kind not in "biuf":
         return array, dtype
     exact = np.float64 if dtype is _dtypes.bfloat16 else dtype._numpy
@@ -148,7 +253,7 @@ def as_tensor(op: str, name: str, value: object) -> Tensor:
     raise wrong_type(op, name, "a tensor", value)
 
 
-def as_value(op: str, name: str, value: Any, dtype: DType) -> Tensor:
+def as_value(op: str, name: str, value: Any, dtype: DType | None) -> Tensor:
     """Returns what is to be written to a tensor. Python's numbers go straight to its dtype."""
     return from_foreign(op, name, value, None if isinstance(value, np.ndarray) else dtype)
 

@@ -111,6 +111,14 @@ def pack(*args: object) -> tuple[dict[str, Any], object]:
 def from_buffer(exporter: object, dtype: int, borrow: bool, /) -> Tensor:
     """Copies or shares aligned memory in native byte order."""
 
+def make_capsule(tensor: Tensor, code: int, versioned: bool, flags: int, /) -> object:
+    """Returns a DLPack capsule on the tensor's memory, or None if a stride is negative."""
+
+def open_capsule(
+    capsule: object, /
+) -> tuple[object, int, tuple[int, ...], tuple[int, ...] | None, tuple[int, int, int]]:
+    """Uses up a DLPack capsule, and returns the owner, address, shape, strides and type."""
+
 def callback(function: Callable[[tuple[Any, ...]], Sequence[Tensor | None]], /) -> int:
     """Returns a handle through which Go can call the function."""
 

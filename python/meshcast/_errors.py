@@ -65,6 +65,10 @@ class FileError(Error, OSError):
     """A file cannot be read or written."""
 
 
+class ExchangeError(Error, BufferError):
+    """Memory cannot be passed to or from another library in the way that was asked."""
+
+
 class StateError(Error, RuntimeError):
     """The call is not possible now, as a second backward through a freed graph is not."""
 

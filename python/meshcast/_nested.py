@@ -41,7 +41,7 @@ def require_memory_for_lists(op: str, shape: Sequence[int]) -> None:
     require_memory(op, rows * _ROW_BYTES + math.prod(shape) * _ELEMENT_BYTES)
 
 
-def _is_sequence(kind: type) -> bool:
+def is_sequence(kind: type) -> bool:
     """Returns whether NumPy reads such an object item by item."""
     if kind in (list, tuple, int, float):
         return kind in (list, tuple)
@@ -61,7 +61,7 @@ def _length(sequence: Any) -> int:
 def _first_path(op: str, name: str, obj: Any, limit: int) -> tuple[list[int], object]:
     """Returns the lengths of the first sequence at each depth, and the first element."""
     lengths: list[int] = []
-    while _is_sequence(type(obj)) and lengths[-1:] != [0]:
+    while is_sequence(type(obj)) and lengths[-1:] != [0]:
         if len(lengths) == MAX_DIMS:
             raise ArgumentValueError(
                 f"{op}: {name} nests more than {MAX_DIMS} deep, or contains itself"
@@ -86,7 +86,7 @@ def _check_rows(op: str, name: str, obj: Any, shape: Sequence[int]) -> None:
         kinds = set(map(type, level))
         if any(map(is_masked, kinds)):
             raise ArgumentTypeError(f"{op}: {name} must not hold a masked array; use filled()")
-        rows = level if kinds == {list} else [row for row in level if _is_sequence(type(row))]
+        rows = level if kinds == {list} else [row for row in level if is_sequence(type(row))]
         if wrong := set(map(_length, rows)) - {length}:
             raise ArgumentValueError(
                 f"{op}: {name} must be a regular array, "

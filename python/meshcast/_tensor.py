@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import json
-import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from . import _api, _asarray, _c, _dtypes
+from . import _api, _asarray, _c, _pickle
 from ._device import CPU, Device, check_device
 from ._errors import ArgumentTypeError, ArgumentValueError, Error, renamed, wrong_type
-from ._generated.methods import Methods
 from ._index import as_index
 from ._inspection import API_VERSIONS
 from ._mesh import Placement, ProcessMesh, described_mesh, described_placement
-from ._nested import require_memory_for_lists
+from ._reading import Reading
+from ._writing import Writing
 
 if TYPE_CHECKING:
-    from ._types import Ints, Operand, TensorLike
+    from ._types import Ints, TensorLike
 
-_copy = _c.in_place_op("copy_")
+_expand_dims = _c.op("expand_dims")
 _getitem = _c.op("getitem")
-_setitem = _c.in_place_op("setitem")
 _matrix_transpose = _c.op("matrix_transpose")
 _permute_dims = _c.op("permute_dims")
 _reshape = _c.op("reshape")
@@ -43,7 +41,7 @@ class HookHandle:
         _api.call("RemoveHook", self._hook._word)
 
 
-class Tensor(Methods):
+class Tensor(Reading, Writing):
     """A dense or distributed array. Make one with ``mc.asarray`` or a creation function.
 
     Tensors are values: a write changes the tensor that it is made on and no other.
@@ -86,17 +84,40 @@ class Tensor(Methods):
         """The tensor with its last two axes exchanged."""
         return _matrix_transpose(self)
 
-    def reshape(self, shape: Ints, *lengths: int) -> Tensor:
+    def reshape(self, shape: Ints, *lengths: int, copy: bool | None = None) -> Tensor:
         """Returns the elements in a new shape, given as a tuple or as separate lengths."""
-        return _reshape(self, (shape, *lengths) if lengths else shape)
+        return _reshape(self, (shape, *lengths) if lengths else shape, copy)
+
+    def transpose(self, axes: Ints | None = None, *more: int) -> Tensor:
+        """Returns the tensor with its axes in the given order, or reversed, as in NumPy.
+
+        To exchange two axes, as PyTorch's ``transpose`` does, use ``swapaxes``.
+        """
+        try:
+            return self.T if axes is None else _permute_dims(self, (axes, *more) if more else axes)
+        except Error as error:
+            raise renamed(error, "transpose") from None
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        """Returns the tensor with a new axis of length 1 at that position."""
+        try:
+            return _expand_dims(self, axis)
+        except Error as error:
+            raise renamed(error, "unsqueeze") from None
 
     def __getitem__(self, key: Any) -> Tensor:
         return _getitem(self, key if type(key) is int else as_index("getitem", key))
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if not isinstance(value, Tensor | int | float):
-            value = _asarray.as_value("setitem", "value", value, self.dtype)
-        _setitem(self, value, key if type(key) is int else as_index("setitem", key))
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.ndim:
+            raise ArgumentTypeError("iter: a 0-d tensor has no rows")
+        return (_getitem(self, i) for i in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            value = _asarray.as_value("contains", "value", value, None)
+        equal = self == value
+        return isinstance(equal, Tensor) and bool(equal.any())
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -126,95 +147,36 @@ class Tensor(Methods):
         local = json.loads(_api.scoped("LocalShards", self._handle))
         return dict(zip(local["Ranks"], map(_c.adopt, local["Shards"]), strict=True))
 
-    # Writing
-
-    def copy_(self, src: Operand) -> Self:
-        """Takes the values of src, broadcast and cast, and keeps its own layout."""
-        _copy(self, src)
-        return self
-
-    def fill_(self, value: Operand) -> Self:
-        """Sets every element to the value."""
-        return self._fill("fill_", value)
-
-    def zero_(self) -> Self:
-        """Sets every element to zero."""
-        return self._fill("zero_", 0)
-
-    def _fill(self, op: str, value: Operand) -> Self:
-        try:
-            return self.copy_(value)
-        except Error as error:
-            raise renamed(error, op, src="value") from None
-
-    # Reading
-
-    def numpy(self) -> NDArray[Any]:
-        """Returns the global value, read-only and without a copy where possible.
-
-        NumPy has no bfloat16, so that arrives as float32.
-        """
-        readable = self.astype(_dtypes.float32) if self.dtype is _dtypes.bfloat16 else self
-        return np.asarray(memoryview(readable))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        array = self.numpy()
-        if copy is False and dtype is not None and array.dtype != dtype:
-            raise ArgumentValueError(f"__array__: {self.dtype} needs a copy to become {dtype}")
-        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
-
-    def tolist(self) -> Any:
-        """Returns the global value as nested lists."""
-        require_memory_for_lists("tolist", self.shape)
-        return self.numpy().tolist()
-
-    def item(self) -> Any:
-        """Returns the only element as a Python number."""
-        return self._only_element("item")
-
-    def _only_element(self, op: str) -> Any:
-        if self.size != 1:
-            raise ArgumentValueError(
-                f"{op}: the tensor must have one element, got shape {self.shape}"
-            )
-        return self.numpy().item()
-
-    def __bool__(self) -> bool:
-        return bool(self._only_element("bool"))
-
-    def __int__(self) -> int:
-        return int(self._only_element("int"))
-
-    def __float__(self) -> float:
-        return float(self._only_element("float"))
-
-    def __complex__(self) -> complex:
-        return complex(self._only_element("complex"))
-
-    def __index__(self) -> int:
-        if self.ndim or self.dtype._numpy.kind not in "iu":
-            raise ArgumentTypeError(
-                f"index: the tensor must be a 0-d integer, got {self.dtype.name} {self.shape}"
-            )
-        return operator.index(self.item())
-
-    def __format__(self, spec: str) -> str:
-        if not _api.text("format", "spec", spec):
-            return str(self)
-        number = self._only_element("format")
-        try:
-            return format(number, spec)
-        except (ValueError, OverflowError) as error:
-            raise ArgumentValueError(f"format: spec does not suit {self.dtype}: {error}") from None
-
     def __repr__(self) -> str:
-        layout = f", placements={self.placements}, mesh={self.process_mesh}" * self._is_dist
-        grad = ", requires_grad=True" * self.requires_grad
-        # Reading a distributed value would communicate.
-        values = f"shape={self.shape}"
-        if not self._is_dist or not self.ndim:
-            values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
-        return f"Tensor({values}, dtype={self.dtype.name}{layout}{grad})"
+        parts = [f"dtype={self.dtype.name}"]
+        readable = _api.call("IsReadableHere", self._handle)
+        if not readable or not 0 < self.size <= np.get_printoptions()["threshold"]:
+            parts.insert(0, f"shape={self.shape}")
+        if readable:
+            values = _c.adopt(_api.scoped("ReadHere", self._handle)).numpy()
+            parts.insert(0, np.array2string(values, separator=", ", prefix="Tensor("))
+        if self._is_dist:
+            parts += [f"placements={self.placements}", f"mesh={self.process_mesh}"]
+        return f"Tensor({', '.join(parts)}{', requires_grad=True' * self.requires_grad})"
+
+    # Copies
+
+    def __copy__(self) -> Tensor:
+        twin = _pickle.as_leaf(type(self), self.detach().astype(self.dtype), self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin = memo[id(self)] = self.__copy__()
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        if (grad := self.grad) is not None:
+            twin.grad = grad
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        layout = (self.process_mesh, self.placements) if self._is_dist else None
+        described = type(self), self.numpy(), self.dtype, layout, self.requires_grad
+        return _pickle.restore, described, vars(self) or None
 
     # Gradients
 

@@ -91,6 +91,8 @@ static PyMethodDef functions[] = {
     {"adopt", adopt, METH_O, NULL},
     {"pack", pack_arguments, METH_VARARGS, NULL},
     {"from_buffer", tensor_from_buffer, METH_VARARGS, NULL},
+    {"make_capsule", make_capsule, METH_VARARGS, NULL},
+    {"open_capsule", open_capsule, METH_O, NULL},
     {"callback", callback, METH_O, NULL},
     {"take_raised", take_raised, METH_NOARGS, NULL},
     {"scope", scope, METH_NOARGS, NULL},

@@ -129,6 +129,10 @@ int tensor_get_buffer(PyObject *self, Py_buffer *view, int flags);
 void tensor_release_buffer(PyObject *self, Py_buffer *view);
 PyObject *tensor_from_buffer(PyObject *module, PyObject *args);
 
+/* dlpack.c */
+PyObject *make_capsule(PyObject *module, PyObject *args);
+PyObject *open_capsule(PyObject *module, PyObject *capsule);
+
 #pragma GCC visibility pop
 
 #endif

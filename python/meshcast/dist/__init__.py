@@ -2,6 +2,7 @@
 
 from .._generated.dist import *  # noqa: F403
 from .._generated.dist import __all__ as _generated
+from .._local import dtensor_from_fn, dtensor_from_local, local_map
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
 from ._place import shard_tensor
 from ._checkpoint import load_state_dict, save_state_dict
@@ -34,6 +35,9 @@ __all__ = [
     "barrier",
     "parallelize",
     "load_state_dict",
+    "dtensor_from_fn",
+    "dtensor_from_local",
+    "local_map",
     "process_count",
     "process_index",
     "save_state_dict",

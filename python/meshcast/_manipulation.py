@@ -1,0 +1,17 @@
+"""The manipulation functions whose arguments are spread out, as no op's are."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from . import _c
+
+if TYPE_CHECKING:
+    from ._types import Tensor, TensorLike
+
+_broadcast_arrays = _c.tuple_op("broadcast_arrays")
+
+
+def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
+    """Returns each tensor repeated to the shape that they all broadcast to."""
+    return list(_broadcast_arrays(arrays))

@@ -1,0 +1,34 @@
+"""Makes copies of tensors, for pickle and the copy module. Each is a new leaf."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from . import _c
+from ._asarray import from_foreign
+
+if TYPE_CHECKING:
+    from ._types import DType, Placements, ProcessMesh, Tensor
+
+_shard_tensor = _c.op("shard_tensor")
+
+
+def as_leaf(kind: type[Tensor], fresh: Tensor, requires_grad: bool) -> Tensor:
+    """Gives a tensor that nobody else has a class, and says whether it requires a gradient."""
+    fresh.requires_grad = requires_grad
+    fresh.__class__ = kind
+    return fresh
+
+
+def restore(
+    kind: type[Tensor],
+    values: NDArray[Any],
+    dtype: DType,
+    layout: tuple[ProcessMesh, Placements] | None,
+    requires_grad: bool,
+) -> Tensor:
+    """Returns a pickled tensor. Pickles name this function, so its arguments must not change."""
+    dense = from_foreign("pickle", "the values", values, dtype)
+    return as_leaf(kind, _shard_tensor(dense, *layout) if layout else dense, requires_grad)

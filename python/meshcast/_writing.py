@@ -1,0 +1,95 @@
+"""The methods that change a tensor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from . import _c
+from ._asarray import as_value
+from ._errors import ArgumentTypeError, Error, renamed
+from ._generated.methods import Methods
+from ._index import as_index
+
+if TYPE_CHECKING:
+    from ._types import Operand
+
+_setitem = _c.in_place_op("setitem")
+_in_place: Callable[[str], Callable[..., Any]] = functools.cache(_c.in_place_op)
+
+
+class Writing(Methods):
+    """Each write changes this tensor and no other, and keeps its shape, dtype and layout.
+
+    A view refuses them while its base is held, since they would not reach the base.
+    """
+
+    __slots__ = ()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not isinstance(value, _c.TensorBase | int | float):
+            value = as_value("setitem", "value", value, self.dtype)
+        _setitem(self, value, key if type(key) is int else as_index("setitem", key))
+
+    def __delitem__(self, key: Any) -> None:
+        raise ArgumentTypeError("delitem: a tensor keeps its shape; index the part to keep")
+
+    def _write(self, method: str, op: str, *operands: Operand | None, **names: str) -> Self:
+        try:
+            _in_place(op)(self, *operands)
+        except Error as error:
+            raise renamed(error, method, **names) from None
+        return self
+
+    def copy_(self, src: Operand) -> Self:
+        """Takes the values of src, broadcast and cast, and keeps its own layout."""
+        return self._write("copy_", "copy_", src)
+
+    def fill_(self, value: Operand) -> Self:
+        """Sets every element to the value."""
+        return self._write("fill_", "copy_", value, src="value")
+
+    def zero_(self) -> Self:
+        """Sets every element to zero."""
+        return self._write("zero_", "copy_", 0)
+
+    def add_(self, other: Operand) -> Self:
+        """Adds other."""
+        return self._write("add_", "add", other, x1="self", x2="other")
+
+    def sub_(self, other: Operand) -> Self:
+        """Subtracts other."""
+        return self._write("sub_", "subtract", other, x1="self", x2="other")
+
+    def mul_(self, other: Operand) -> Self:
+        """Multiplies by other."""
+        return self._write("mul_", "multiply", other, x1="self", x2="other")
+
+    def div_(self, other: Operand) -> Self:
+        """Divides by other."""
+        return self._write("div_", "divide", other, x1="self", x2="other")
+
+    def pow_(self, exponent: Operand) -> Self:
+        """Raises each element to the exponent."""
+        return self._write("pow_", "pow", exponent, x1="self", x2="exponent")
+
+    def clip_(self, min: Operand | None = None, max: Operand | None = None) -> Self:
+        """Limits each element to the range from min to max."""
+        return self._write("clip_", "clip", min, max)
+
+    def neg_(self) -> Self:
+        """Changes the sign of each element."""
+        return self._write("neg_", "negative")
+
+    def abs_(self) -> Self:
+        """Replaces each element with its absolute value."""
+        return self._write("abs_", "abs")
+
+    def sqrt_(self) -> Self:
+        """Replaces each element with its square root."""
+        return self._write("sqrt_", "sqrt")
+
+    def exp_(self) -> Self:
+        """Replaces each element with its exponential."""
+        return self._write("exp_", "exp")
