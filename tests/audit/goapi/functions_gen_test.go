@@ -13,6 +13,7 @@ var functions = []any{
 	mc.BitwiseOr,
 	mc.BitwiseRightShift,
 	mc.BitwiseXor,
+	mc.BroadcastArrays,
 	mc.Concat,
 	mc.CopySign,
 	mc.Div,
