@@ -10,15 +10,13 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
-
 // Checksum returns a number that is the same, in every process, for tensors with the same bytes.
 func (c *Context) Checksum(d tensor.Dense) uint64 {
 	s := c.Stream.Fork()
 	defer s.Close()
 	data := bytesOf(s.Contiguous(d))
 	// Processors have an instruction for each of the two.
-	return uint64(crc32.Checksum(data, castagnoli))<<32 | uint64(crc32.ChecksumIEEE(data))
+	return uint64(crc32.Checksum(data, castagnoli()))<<32 | uint64(crc32.ChecksumIEEE(data))
 }
 
 // pieceFacts is what processes tell each other about the piece at a position.

@@ -1,0 +1,83 @@
+"""In-place methods, views, copies, exchange with other libraries, and local computation."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import meshcast as mc
+from audit import Family, case, reals
+from meshcast import dist
+
+
+def in_place(name):
+    register = case(Family.OPERATORS, f"Tensor.{name}", writes="x")
+    register(lambda x=reals(5, 7, low=0.5), y=reals(7, low=0.5): getattr(x, name)(y))
+
+
+for method in "add_", "sub_", "mul_", "div_", "pow_", "clip_":
+    in_place(method)
+
+
+@case(Family.OPERATORS, "Tensor.neg_", "Tensor.abs_", "Tensor.sqrt_", "Tensor.exp_", writes="x")
+def unary_writes(x=reals(5, 7)):
+    x.neg_().abs_().sqrt_().exp_()
+
+
+@case(Family.FUNCTIONS, "Tensor.transpose", "Tensor.unsqueeze")
+def other_spellings_of_views(x=reals(5, 7)):
+    return x.transpose(), x.transpose(1, 0), x.unsqueeze(1)
+
+
+@case(Family.FUNCTIONS, "mc.broadcast_arrays")
+def broadcast_together(x=reals(5, 1), y=reals(7)):
+    return tuple(mc.broadcast_arrays(x, y))
+
+
+@case(Family.INDEXING, "Tensor.__iter__", "Tensor.__delitem__")
+def rows(x=reals(3, 7)):
+    with pytest.raises(TypeError):
+        del x[0]
+    return tuple(x)
+
+
+@case(Family.INDEXING, "Tensor.__contains__")
+def membership(x=reals(5, 7), y=reals(7)):
+    return y in x
+
+
+@case(Family.READING, "Tensor.__copy__", "Tensor.__deepcopy__", "Tensor.__reduce__")
+def copies(x=reals(5, 7)):
+    return [t.numpy() for t in (copy.copy(x), copy.deepcopy(x), pickle.loads(pickle.dumps(x)))]
+
+
+@case(
+    Family.READING,
+    "Tensor.__dlpack__",
+    "Tensor.__dlpack_device__",
+    "Tensor.__array_function__",
+    "mc.from_dlpack",
+)
+def exchange(x=reals(5, 7)):
+    return np.from_dlpack(x), x.__dlpack_device__()[0], np.sum(x, 0), mc.from_dlpack(x).numpy()
+
+
+@case(Family.CALLBACKS, "mc.recompute")
+def recompute_a_product(x=reals(5, 7), w=reals(7)):
+    return mc.recompute(lambda a, b: mc.tanh(a * b), x, w)
+
+
+@case(Family.CALLBACKS, "dist.local_map")
+def local_product(x=reals(5, 7), w=reals(7)):
+    mesh = x.process_mesh or w.process_mesh
+    whole = [dist.Replicate()] * (mesh.ndim if mesh else 1)
+    return dist.local_map(mc.multiply, [whole], [whole, whole])(x, w)
+
+
+@case(Family.READING, "dist.dtensor_from_fn", "dist.dtensor_from_local")
+def placed_by_hand(x=reals(6, 7)):
+    mesh, dense = dist.ProcessMesh([0, 1]), dist.unshard_dtensor(x)
+    made = dist.dtensor_from_fn(lambda: x, mesh, [dist.Shard(1)])
+    joined = dist.dtensor_from_local({0: dense[:3], 1: dense[3:]}, mesh, [dist.Shard(0)])
+    return made.numpy(), joined.numpy()
