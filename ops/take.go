@@ -21,6 +21,33 @@ func init() {
 		Params:  params{xParam, tensorParam("indices"), lastAxisParam},
 		Samples: samples{{reals(5, 3), indices(3, 5, 2)}, {reals(5, 1), indices(5, 2, 3), 0}}, Define: defineTakeAlongAxis,
 	})
+	register(&record{
+		Name: "true_positions", Results: -1, Doc: "Returns, for each axis of a mask, the indices of its true elements.",
+		Params: params{xParam}, Samples: samples{{flags(5, 2)}},
+		Define: func(d *def) {
+			requireDType(d, 0, func(dtype tensor.DType) bool { return dtype == tensor.Bool }, "the bool")
+			requireDims(d, 0, 1)
+			d.Kernel(func(l *local) { l.Out = appendTruePositions(l, l.Out, l.In[0]) })
+		},
+	})
+}
+
+func appendTruePositions(l *local, vectors []tensor.Dense, mask tensor.Dense) []tensor.Dense {
+	var flat []int64
+	for i, set := range tensor.Data[bool](l.Contiguous(mask)) {
+		if set {
+			flat = append(flat, int64(i))
+		}
+	}
+	for axis, n := range mask.Shape() {
+		vector, inner := l.New(tensor.Int64, tensor.Shape{len(flat)}), int64(mask.Shape()[axis+1:].Size())
+		positions := tensor.Data[int64](vector)
+		for i, at := range flat {
+			positions[i] = at / inner % int64(n)
+		}
+		vectors = append(vectors, vector)
+	}
+	return vectors
 }
 
 func defineTake(d *def) {
@@ -125,7 +152,7 @@ func resolveArrays(c *call, terms []term, index []any) tensor.Shape {
 				include(tensor.Shape{c.Item("", mask).Int()})
 				continue
 			}
-			for i, positions := range c.OpAll("nonzero", mask) {
+			for i, positions := range c.OpAll("true_positions", mask) {
 				index[t.axis+i] = positions
 				include(positions.Spec().Shape)
 			}
