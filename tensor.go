@@ -75,7 +75,7 @@ func fromSlice[T Element](data []T, shape tensor.Shape) *Tensor {
 	}
 	var s tensor.Stream
 	defer s.Close()
-	return (*Tensor)(autograd.Default.FromDense(tensor.FromSlice(&s, data, shape)))
+	return (*Tensor)(autograd.Default.Constant(tensor.FromSlice(&s, data, shape)))
 }
 
 // Values returns a row-major copy of t's global value, converted to T.

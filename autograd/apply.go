@@ -32,6 +32,9 @@ var frames = sync.Pool{New: func() any { return new(frame) }}
 
 // Apply runs an op and appends its results to dst.
 func (s *Scope) Apply(dst []*Tensor, op *Op, args []bridge.Arg) []*Tensor {
+	if s.Recorder != nil {
+		return s.applyRecorded(dst, op, args)
+	}
 	return s.apply(dst, op, args, nil)
 }
 
@@ -138,6 +141,7 @@ func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
 
 func (f *frame) expand(dst []*Tensor, p *plan) []*Tensor {
 	c := &Call{Scope: f.scope.Inner(f.reporter.op), Payload: f.call.Payload, inputs: make([]any, len(f.origins)), expanding: f}
+	c.Recorder = nil
 	defer c.Close()
 	for i, o := range f.call.Operands {
 		if converted := f.origins[i]; o.Value != nil {

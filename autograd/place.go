@@ -31,6 +31,9 @@ func (s *Scope) FromDense(d tensor.Dense) *Tensor { return s.Wrap(dist.FromDense
 // Read returns t's global value, which the caller must release. op names the read in traces.
 func (s *Scope) Read(op string, t *Tensor) tensor.Dense {
 	defer fault.Name(op)
+	if s.Recorder != nil {
+		s.Recorder.Read(op)
+	}
 	v := t.Value()
 	defer v.Release()
 	if v.IsDeferred() || v.Spec.IsDist() && v.Spec.Shape.Size() >= longWork {

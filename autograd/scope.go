@@ -18,6 +18,9 @@ type Scope struct {
 	// Owning scopes release the tensors made in them when they close.
 	Owning bool
 
+	// Recorder, if set, hears of each op that is called in the scope.
+	Recorder Recorder
+
 	// within names the op that the user called, inside its formulas.
 	within string
 	parent *Scope
@@ -34,7 +37,7 @@ var scopeCount atomic.Uint64
 
 // Nest returns a scope that starts with s's settings and owns nothing.
 func (s *Scope) Nest() *Scope {
-	return &Scope{Settings: s.Settings, NoGrad: s.NoGrad, within: s.within, parent: s, order: scopeCount.Add(1)}
+	return &Scope{Settings: s.Settings, NoGrad: s.NoGrad, Recorder: s.Recorder, within: s.within, parent: s, order: scopeCount.Add(1)}
 }
 
 // Inner returns the scope for the steps of a built-in op. It owns their

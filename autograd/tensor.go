@@ -19,6 +19,7 @@ type Tensor struct {
 	sharers atomic.Int32
 	// parameter is set on a leaf that stays pinned even when it is frozen.
 	parameter bool
+	born      Epoch
 	scope     *Scope
 	grad      *Tensor
 	extras    *extras
@@ -48,7 +49,7 @@ func (s *Scope) Wrap(v *dist.Value) *Tensor { return s.handle(state{value: v}) }
 
 // handle returns a tensor that takes over a state.
 func (s *Scope) handle(st state) *Tensor {
-	t := &Tensor{state: st}
+	t := &Tensor{state: st, born: Epoch(epoch.Load())}
 	s.adopt(t)
 	return t
 }
@@ -130,7 +131,11 @@ func (s *Scope) Alias(t *Tensor) *Tensor {
 	if t == nil {
 		return nil
 	}
-	return s.handle(t.acquire())
+	alias := s.handle(t.acquire())
+	if s.Recorder != nil {
+		s.Recorder.Aliased(alias, t)
+	}
+	return alias
 }
 
 func (s *Scope) aliases(tensors []*Tensor) []*Tensor {

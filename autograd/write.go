@@ -1,6 +1,8 @@
 package autograd
 
 import (
+	"slices"
+
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 )
@@ -21,7 +23,7 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 		fault.Raise(fault.Autograd, "%s is a leaf that requires a gradient, so it can be written only under no_grad", name)
 	}
 	steps := s.Nest()
-	steps.Owning, steps.within = true, s.nameOf(op.Name)
+	steps.Owning, steps.within, steps.Recorder = true, s.nameOf(op.Name), nil
 	defer steps.Close()
 
 	want := before.value.Spec
@@ -38,6 +40,9 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 		result = steps.Op("astype", result, want.DType)
 	}
 	steps.assign(target, steps.MoveLike(result, reduced(want)))
+	if s.Recorder != nil {
+		s.Recorder.Wrote(op, slices.Clone(args), before.value)
+	}
 }
 
 // Overwrite is the last step of an expansion. It runs an op whose first argument

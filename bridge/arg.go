@@ -155,15 +155,15 @@ func (a Arg) String() string {
 	}
 }
 
-// appendKey adds bytes that differ for any two arguments that could plan differently.
-func (a Arg) appendKey(key []byte) []byte {
+// AppendKey adds bytes that differ for any two arguments that could plan differently.
+func (a Arg) AppendKey(key []byte) []byte {
 	text := func(tag byte, s string) []byte {
 		return append(binary.AppendUvarint(append(key, tag), uint64(len(s))), s...)
 	}
 	items := func(tag byte, all []Arg) []byte {
 		key = binary.AppendUvarint(append(key, tag), uint64(len(all)))
 		for _, item := range all {
-			key = item.appendKey(key)
+			key = item.AppendKey(key)
 		}
 		return key
 	}

@@ -87,7 +87,7 @@ func (c *Call) bindOne(p *Param, a *Arg) {
 		p.Check(*a)
 		c.Payload, _ = a.Object.(Payload)
 	default:
-		c.Key = a.appendKey(c.Key)
+		c.Key = a.AppendKey(c.Key)
 	}
 }
 

@@ -34,7 +34,7 @@ func (c *Call) bindIndex(p *Param, a *Arg) {
 	for i, entry := range entries {
 		t, isTensor := entry.Object.(Tensor)
 		if !isTensor && !entry.IsInt() {
-			c.Key = entry.appendKey(c.Key)
+			c.Key = entry.AppendKey(c.Key)
 			continue
 		}
 		c.Key = append(c.Key, 't')

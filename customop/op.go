@@ -160,7 +160,7 @@ func (op *Op) runKernel(l *dist.Local) {
 		return
 	}
 	s := code.scope.Inner(op.record.Name)
-	s.NoGrad = true
+	s.NoGrad, s.Recorder = true, nil
 	defer s.Close()
 	pieces := make([]*autograd.Tensor, len(l.In))
 	for i, d := range l.In {

@@ -32,6 +32,10 @@ type Head[T kernel.Float] struct {
 	// Bias, which is added to the scores, and Allowed, which is zero where a query may not look, are (Queries, Keys) or unset.
 	Bias    kernel.Matrix[T]
 	Allowed kernel.Matrix[uint8]
+	// Fill, if it is set, replaces a score that is not allowed, in place of -Inf.
+	Fill *T
+	// Blind is each weight of a query whose scores are all -Inf.
+	Blind T
 	// DropoutIndex is the global index of the first score.
 	Dropout      kernel.Dropout
 	DropoutIndex int
@@ -174,7 +178,7 @@ func (w *worker[T]) weigh(first, count int) int {
 			peak = w.rows.Max(scores)
 		}
 		if peak == never {
-			clear(all)
+			kernel.Fill(all, w.Blind)
 			continue
 		}
 		w.rows.Softmax(scores, scores, peak)
@@ -191,6 +195,11 @@ func (w *worker[T]) mask(scores []T, query int, never T) {
 		for j := range scores {
 			scores[j] += *w.Bias.From(query, j).First
 		}
+	}
+	if w.Fill != nil {
+		never = *w.Fill
+	}
+	switch {
 	case w.Allowed.First != nil && w.Allowed.Column == 1:
 		w.rows.Keep(scores, row(w.Allowed, query, len(scores)), never)
 	case w.Allowed.First != nil:

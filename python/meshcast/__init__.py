@@ -21,6 +21,7 @@ from . import (
     testing,
 )
 from ._asarray import asarray, from_dlpack
+from ._compile import Compiled, compile
 from ._custom_op import CustomOp, custom_op
 from ._dtypes import (
     DType,
@@ -85,6 +86,7 @@ dist._process.join()
 
 __all__ = [
     "CheckpointError",
+    "Compiled",
     "ConversionError",
     "ConversionWarning",
     "CustomOp",
@@ -106,6 +108,7 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_shapes",
     "can_cast",
+    "compile",
     "conversion_policy",
     "custom_op",
     "dist",

@@ -15,9 +15,9 @@ func changeScope(scope int64, change func(*autograd.Scope)) int64 {
 	old, root := handles.Scope(scope), handles.RootScope
 	// Nesting in the root keeps a thread's earlier scopes from piling up as parents.
 	s := root.Nest()
-	s.Settings, s.NoGrad = old.Settings, old.NoGrad
+	s.Settings, s.NoGrad, s.Recorder = old.Settings, old.NoGrad, old.Recorder
 	change(s)
-	if s.NoGrad == root.NoGrad && s.Policy == root.Policy && s.NoFusion == root.NoFusion && s.Traces == nil && s.Creation == nil {
+	if s.NoGrad == root.NoGrad && s.Policy == root.Policy && s.NoFusion == root.NoFusion && s.Traces == nil && s.Creation == nil && s.Recorder == nil {
 		return 0
 	}
 	return handles.Add(s)

@@ -76,6 +76,6 @@ func mcpy_import(scope C.mc_handle, memory *C.mcpy_memory, lender C.uintptr_t, r
 		}
 		d = s.Clone(d)
 	}
-	*result = C.mc_handle(handles.Add(host.FromDense(d)))
+	*result = C.mc_handle(handles.Add(host.Constant(d)))
 	return C.MC_OK
 }

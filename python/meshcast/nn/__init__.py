@@ -1,6 +1,7 @@
 """Building blocks of neural networks, with PyTorch's names, defaults and state-dict keys."""
 
 from . import functional, init, utils
+from ._cache import KVCache
 from ._containers import ModuleDict, ModuleList, Sequential
 from ._layers import GELU, Dropout, Embedding, Identity, LayerNorm, Linear, ReLU, RMSNorm, SiLU
 from ._module import Module
@@ -11,6 +12,7 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Identity",
+    "KVCache",
     "LayerNorm",
     "Linear",
     "Module",

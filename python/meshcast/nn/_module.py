@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from .. import _api
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from .._types import TensorLike
 
 _Member = TypeVar("_Member")
+
+# While mc.compile captures a call, this hears of each module that runs.
+watcher: ContextVar[Callable[[Module], None] | None] = ContextVar("watcher", default=None)
 
 
 class IncompatibleKeys(NamedTuple):
@@ -82,6 +86,8 @@ class Module:
     forward: Callable[..., Any] = _undefined
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (watch := watcher.get()) is not None:
+            watch(self)
         for hook in tuple(self._pre_hooks.values()):
             if (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)

@@ -1,0 +1,49 @@
+package autograd
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Recorder hears of the ops that are called in a scope, but not of their steps.
+type Recorder interface {
+	Applied(op *Op, args []bridge.Arg, results []*Tensor)
+	// Wrote follows an op in place, whose target had the value before.
+	Wrote(op *Op, args []bridge.Arg, before *dist.Value)
+	Aliased(alias, original *Tensor)
+	// Read says that the caller looked at a tensor's elements.
+	Read(op string)
+}
+
+// Epoch orders the making of tensors. A recorder uses it to tell a weight, which
+// existed before, from a tensor that was computed behind its back.
+type Epoch uint32
+
+var epoch atomic.Uint32
+
+// NewEpoch returns an epoch that no existing tensor was made in.
+func NewEpoch() Epoch { return Epoch(epoch.Add(1)) }
+
+// Predates reports whether t was made before the epoch, or from data that no tensor computed.
+func (t *Tensor) Predates(e Epoch) bool { return t.born < e }
+
+// Constant is FromDense for data that does not come from a tensor.
+func (s *Scope) Constant(d tensor.Dense) *Tensor {
+	t := s.FromDense(d)
+	t.born = 0
+	return t
+}
+
+// Holds reports whether t points at v, which the caller need not hold.
+func (t *Tensor) Holds(v *dist.Value) bool { return t.peek().value == v }
+
+// The copies keep the callers' slices on their stacks.
+func (s *Scope) applyRecorded(dst []*Tensor, op *Op, args []bridge.Arg) []*Tensor {
+	results := s.apply(nil, op, args, nil)
+	s.Recorder.Applied(op, slices.Clone(args), results)
+	return append(dst, results...)
+}

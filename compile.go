@@ -1,0 +1,91 @@
+package meshcast
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/compile"
+)
+
+// Compiled is a function for inference whose ops are captured once, optimised and replayed.
+type Compiled struct {
+	programs compile.Compiled
+	body     func(inputs []*Tensor, caches []*KVCache) []*Tensor
+}
+
+// Compile returns fn as a compiled function, which runs without gradients. A new
+// shape, dtype or layout captures again, and changed weights are seen. Anything
+// else that fn depends on, such as a training flag, is frozen until Reset.
+//
+// Only ops in the inputs' scope are seen, so start an op on weights alone from
+// w.In(x.Scope()). A call that cannot be captured runs eagerly, and Explain says why.
+func Compile(fn func(inputs []*Tensor, caches []*KVCache) []*Tensor) *Compiled {
+	if fn == nil {
+		panic(&Error{Kind: ErrType, Op: "compile", Message: "fn is nil"})
+	}
+	return &Compiled{body: fn}
+}
+
+// Call runs the function without caches.
+func (c *Compiled) Call(inputs ...*Tensor) []*Tensor { return c.CallWithCaches(nil, inputs...) }
+
+// CallWithCaches runs the function. The caches' lengths may differ from call to call.
+func (c *Compiled) CallWithCaches(caches []*KVCache, inputs ...*Tensor) []*Tensor {
+	if i := slices.Index(inputs, nil); i >= 0 {
+		panic(&Error{Kind: ErrType, Op: "compile", Message: fmt.Sprintf("inputs[%d] must be a tensor, got nil", i)})
+	}
+	in := compile.Inputs{Tensors: toInner(inputs)}
+	for _, cache := range caches {
+		in.Caches = append(in.Caches, cache.inner())
+	}
+	body := callback(func(args []*Tensor) []*Tensor {
+		results := c.body(args, caches)
+		if i := slices.Index(results, nil); i >= 0 {
+			panic(&Error{Kind: ErrType, Op: "compile", Message: fmt.Sprintf("result %d must be a tensor, got nil", i)})
+		}
+		return results
+	})
+	results, _ := c.programs.Call(scopeOf(inputs...), compile.Function{Body: body}, in)
+	return fromInner(results)
+}
+
+// OpCounts returns how often each op runs in the last call's program. It is empty if that call ran eagerly.
+func (c *Compiled) OpCounts() map[string]int { return c.programs.OpCounts() }
+
+// Explain says what each pass did to the last call's program, or why the call ran eagerly.
+func (c *Compiled) Explain() string { return c.programs.Explain() }
+
+// Reset frees the programs and the packed weights. The next call captures again.
+func (c *Compiled) Reset() { c.programs.Release() }
+
+// Scope returns the scope that t is in.
+func (t *Tensor) Scope() *Scope { return (*Scope)(t.inner().Scope()) }
+
+// KVCache holds the keys and values that one attention layer has seen, for decoding. The zero KVCache is empty.
+type KVCache compile.KVCache
+
+func (c *KVCache) inner() *compile.KVCache {
+	if c == nil {
+		panic(&Error{Kind: ErrType, Op: "cached_attention", Message: "the cache is nil"})
+	}
+	return (*compile.KVCache)(c)
+}
+
+// Attend adds keys and values to the cache, and returns causal attention over all
+// that it then holds, scaled by 1 / sqrt(width). All are (batch, heads, tokens, width).
+func (c *KVCache) Attend(query, key, value *Tensor) *Tensor {
+	return (*Tensor)(c.inner().Attend(scopeOf(query, key, value), pack(query), pack(key), pack(value), bridge.Arg{}))
+}
+
+// Positions returns, in a scope, the positions of the next count tokens, which must lie below the limit.
+func (c *KVCache) Positions(s *Scope, count, limit int) *Tensor {
+	return (*Tensor)(c.inner().Positions(s.inner(), pack(count), pack(limit)))
+}
+
+// Len returns the number of tokens in the cache. A compiled function must use Positions, since this is frozen there.
+func (c *KVCache) Len() int { return c.inner().Len(autograd.Default) }
+
+// Truncate forgets all but the first tokens.
+func (c *KVCache) Truncate(length int) { c.inner().Truncate(autograd.Default, length) }

@@ -1,0 +1,206 @@
+package compile
+
+import (
+	"math"
+	"slices"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// affine is a product with a weight, and perhaps a bias.
+type affine struct {
+	weight, bias *value
+	// inputFirst says that the weight is (in, out), where linear has it (out, in).
+	inputFirst bool
+}
+
+// product matches input times the weight, with a bias only if linear adds it.
+func (f *affine) product(input pattern) pattern {
+	return provided(either(
+		is("linear", input, weight(&f.weight), optional(weight(&f.bias))),
+		setting(&f.inputFirst, true, is("matmul", input, weight(&f.weight)))),
+		"a weight is not a matrix", func() bool { return f.weight.spec.NDim() == 2 })
+}
+
+// biased matches p plus the bias, which p must not have added yet.
+func (f *affine) biased(p pattern) pattern {
+	var unbiased pattern = func(m *match, a bridge.Arg, rest func() bool) bool {
+		return p(m, a, func() bool { return f.bias == nil && rest() })
+	}
+	return either(is("add", unbiased, weight(&f.bias)), func(m *match, a bridge.Arg, rest func() bool) bool {
+		n := producer(a)
+		return n != nil && n.op.Name == "add" &&
+			m.cover(n, func() bool {
+				return m.all([]pattern{unbiased, weight(&f.bias)}, []bridge.Arg{n.args[1], n.args[0]}, rest)
+			})
+	})
+}
+
+func (f *affine) of(input pattern) pattern {
+	return either(f.product(input), f.biased(f.product(input)))
+}
+
+// plus matches the residual connection around f, however its additions are grouped.
+func (f *affine) plus(residual, input pattern) pattern {
+	return either(commutes("add", f.of(input), residual), f.biased(commutes("add", f.product(input), residual)))
+}
+
+func (f *affine) outputs() int {
+	if f.inputFirst {
+		return f.weight.spec.Shape[1]
+	}
+	return f.weight.spec.Shape[0]
+}
+
+func (f *affine) hasRowBias() bool {
+	return f.bias == nil || f.bias.spec.NDim() > 0 && f.bias.spec.Shape.Size() == f.outputs() && f.bias.spec.Shape[f.bias.spec.NDim()-1] == f.outputs()
+}
+
+// maskStep is one mask of spelled-out attention: an addend, or a condition and what replaces the scores.
+type maskStep struct {
+	mask *value
+	// inverted says that an addend is subtracted, or that a true condition means masked.
+	selects, inverted bool
+	fill              float64
+}
+
+// projection is the queries, the keys or the values.
+type projection struct {
+	affine
+	split   chain
+	columns []int
+}
+
+// attention is what the pattern finds between the projections and the merge of the heads.
+type attention struct {
+	query, key, value projection
+	merge             chain
+	shape             headShape
+	// factor multiplies the scores. call is the op that attends, if it is one op.
+	factor   float64
+	call     *node
+	products *node
+	softmax  *node
+	// masks are listed last first.
+	masks []maskStep
+}
+
+// of matches the merged heads of attention over the input.
+func (at *attention) of(input pattern) pattern {
+	at.factor = 1
+	heads := func(p *projection, factor *float64) pattern { return rearranged(&p.split, factor, p.of(input)) }
+	query, key, value := heads(&at.query, &at.factor), heads(&at.key, &at.factor), heads(&at.value, nil)
+	scores := at.masked(scaledBy(&at.factor, isNode(&at.products, "matmul", query, key)), 3)
+	weights := provided(isNode(&at.softmax, "softmax", scores), "softmax is not over the keys", func() bool { return alongLastAxis(at.softmax) })
+	return rearranged(&at.merge, nil, either(
+		is("matmul", weights, value),
+		provided(isNode(&at.call, "scaled_dot_product_attention", query, key, value), "attention has dropout", func() bool { return !at.call.hasEffects() }),
+		// Keys go into the cache as they are, so they must not be scaled.
+		isNode(&at.call, cachedAttention.Name, query, heads(&at.key, nil), value)))
+}
+
+// masked matches p under some masks.
+func (at *attention) masked(p pattern, most int) pattern {
+	if most == 0 {
+		return p
+	}
+	var step maskStep
+	inner, mask, fill := at.masked(p, most-1), bind(&step.mask), number(&step.fill)
+	anyMask := either(
+		commutes("add", inner, mask),
+		setting(&step.inverted, true, is("subtract", inner, mask)),
+		setting(&step.selects, true, either(is("where", mask, inner, fill), setting(&step.inverted, true, is("where", mask, fill, inner)))))
+	return either(p, func(m *match, a bridge.Arg, rest func() bool) bool {
+		return anyMask(m, a, func() bool { return assume(&at.masks, append([]maskStep{step}, at.masks...), rest) })
+	})
+}
+
+// problem works out the heads, given the layer's input, and says why they cannot be fused, if so.
+func (at *attention) problem(input tensor.Shape, known rearrangements) string {
+	queries := at.query.split.result.spec.Shape
+	if len(queries) < 2 || len(input) < 2 || queries.Size() == 0 || queries[len(queries)-2] != input[len(input)-2] {
+		return "the queries are not a matrix of tokens for each head"
+	}
+	lead, h := queries[:len(queries)-2], &at.shape
+	h.batch, h.tokens, h.width = input[:len(input)-2].Size(), queries[len(queries)-2], queries[len(queries)-1]
+	h.heads = lead.Size() / h.batch
+	for _, p := range []*projection{&at.query, &at.key, &at.value} {
+		want, transposed := slices.Clone(queries), p == &at.key && at.call == nil
+		if transposed {
+			slices.Reverse(want[len(lead):])
+		}
+		if !p.split.result.spec.Shape.Equal(want) || !p.hasRowBias() || h.size() != queries.Size() {
+			return "the queries, keys and values differ in shape"
+		}
+		if p.columns = known.headColumns(p.split, *h, transposed); p.columns == nil {
+			return "the split into heads mixes tokens"
+		}
+	}
+	if !known.joinsHeads(at.merge, *h) {
+		return "the heads are not merged side by side"
+	}
+	return at.maskProblem(lead)
+}
+
+func (at *attention) maskProblem(lead tensor.Shape) string {
+	h := at.shape
+	standard := lead.Equal(tensor.Shape{h.batch, h.heads}) || h.batch == 1 && lead.Equal(tensor.Shape{h.heads})
+	if at.call != nil && at.call.op != cachedAttention {
+		if mask := origin(at.call.attr("attn_mask")); mask != nil {
+			at.masks = []maskStep{{mask: mask, selects: mask.spec.DType == tensor.Bool, fill: math.Inf(-1)}}
+		}
+	} else if at.call != nil && !lead.Equal(tensor.Shape{h.batch, h.heads}) {
+		return "the cache is not laid out by batch and head"
+	} else if at.call == nil && !at.softmax.results[0].spec.Shape.Equal(at.products.results[0].spec.Shape) {
+		return "a mask has more axes than the scores"
+	}
+	var selected *maskStep
+	for i := range slices.Backward(at.masks) {
+		switch step := &at.masks[i]; {
+		case !standard && step.mask.spec.NDim() > 2:
+			return "a mask is not laid out by batch and head"
+		case selected != nil && (step.selects && step.fill != selected.fill || !step.selects && !math.IsInf(selected.fill, -1)):
+			return "its masks cannot be combined"
+		case step.selects:
+			selected = step
+		}
+	}
+	return ""
+}
+
+// settings returns how the fused kernel attends, and the nodes that combine the masks for it.
+func (at *attention) settings() (s attentionSettings, nodes []*node) {
+	s = attentionSettings{scale: at.factor, fill: math.Inf(-1), blind: math.NaN()}
+	if call := at.call; call != nil {
+		s.blind, s.causal = 0, call.op == cachedAttention || call.attr("is_causal").Scalar.Bits() != 0
+		if scale := call.attr("scale"); scale.IsNone() {
+			s.scale /= math.Sqrt(float64(at.shape.width))
+		} else {
+			s.scale *= scale.Scalar.Float()
+		}
+		if call.op == cachedAttention {
+			s.cache = valueOf(call.attr("cache"))
+		}
+	}
+	emit := func(name string, args ...any) *value {
+		nodes = append(nodes, apply(&value{}, name, args...))
+		return nodes[len(nodes)-1].results[0]
+	}
+	for _, step := range slices.Backward(at.masks) {
+		combined, invert, join, mask := &s.bias, "negative", "add", step.mask
+		if step.selects {
+			combined, invert, join, s.fill = &s.allowed, "logical_not", "logical_and", step.fill
+		} else if mask.spec.DType != tensor.Float32 {
+			mask = emit("astype", mask, tensor.Float32)
+		}
+		if step.inverted {
+			mask = emit(invert, mask)
+		}
+		if *combined != nil {
+			mask = emit(join, *combined, mask)
+		}
+		*combined = mask
+	}
+	return s, nodes
+}

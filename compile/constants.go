@@ -1,0 +1,150 @@
+package compile
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+)
+
+// digest identifies how a constant is computed, so that programs for different shapes share one copy of the packed weights.
+type digest [sha256.Size]byte
+
+type constant struct {
+	*value
+	digest digest
+}
+
+func constantsAmong(values []*value) (found []constant) {
+	digests := map[*value]digest{}
+	for _, v := range values {
+		if v.constant && v.node != nil && !slices.ContainsFunc(found, func(c constant) bool { return c.value == v }) {
+			found = append(found, constant{v, digestOf(v, digests)})
+		}
+	}
+	return found
+}
+
+func digestOf(v *value, known map[*value]digest) digest {
+	if d, ok := known[v]; ok {
+		return d
+	}
+	text := fmt.Appendf(nil, "%p %v", v.external, v.spec)
+	if n := v.node; n != nil {
+		text = fmt.Appendf(text, "%v", n.inPlace)
+		text = appendRecipe(text, n, v, func(operand *value) string { return fmt.Sprintf("%x", digestOf(operand, known)) })
+	}
+	known[v] = sha256.Sum256(text)
+	return known[v]
+}
+
+// appendRecipe adds bytes that identify one result of a node, given names for its operands.
+func appendRecipe(text []byte, n *node, result *value, name func(*value) string) []byte {
+	args := mapArgs(n.args, func(a bridge.Arg) bridge.Arg {
+		if v := valueOf(a); v != nil {
+			a.Object = name(v)
+		}
+		return a
+	})
+	text = fmt.Appendf(text, " %p %d ", n.op, slices.Index(n.results, result))
+	return bridge.Arg{Object: bridge.List(args)}.AppendKey(text)
+}
+
+// constants holds what has been computed from externals.
+type constants map[digest]*computed
+
+// computed holds the values that it was made from. A write to one of those
+// externals then cannot be in place, and so shows as a new value.
+type computed struct {
+	tensor  *autograd.Tensor
+	sources map[*autograd.Tensor]*dist.Value
+}
+
+func (c *computed) isStale() bool {
+	for external, data := range c.sources {
+		if !external.Holds(data) {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *computed) release() {
+	c.tensor.Release()
+	for external, data := range c.sources {
+		data.Release()
+		external.Release()
+	}
+}
+
+// resolve returns a program's externals and constants, computing those that are missing or stale. The scope holds them.
+func (all *constants) resolve(s *autograd.Scope, p *program) map[*value]any {
+	if *all == nil {
+		*all = constants{}
+	}
+	known := make(map[*value]any, len(p.externals)+len(p.ahead)+len(p.nodes))
+	for _, v := range p.externals {
+		known[v] = s.Own([]*autograd.Tensor{v.external.Retain()})[0]
+	}
+	for _, c := range p.ahead {
+		if old := (*all)[c.digest]; old != nil && old.isStale() {
+			old.release()
+			delete(*all, c.digest)
+		}
+		if (*all)[c.digest] == nil {
+			(*all)[c.digest] = compute(s, c.value)
+		}
+		known[c.value] = s.Own([]*autograd.Tensor{(*all)[c.digest].tensor.Retain()})[0]
+	}
+	return known
+}
+
+func compute(s *autograd.Scope, wanted *value) *computed {
+	temporaries := s.Nest()
+	temporaries.Owning = true
+	defer temporaries.Close()
+	steps, known := temporaries.Nest(), map[*value]any{}
+	var evaluate func(v *value)
+	evaluate = func(v *value) {
+		switch {
+		case known[v] != nil:
+		case v.node == nil:
+			// The alias keeps this value, whatever another thread writes meanwhile.
+			known[v] = temporaries.Alias(v.external)
+		default:
+			for _, operand := range v.node.operands() {
+				evaluate(operand)
+			}
+			for i, t := range v.node.run(steps, known) {
+				known[v.node.results[i]] = temporaries.Own([]*autograd.Tensor{placed(steps, t, v.node.results[i])})[0]
+			}
+		}
+	}
+	evaluate(wanted)
+	c := &computed{autograd.Default.Alias(known[wanted].(*autograd.Tensor)), map[*autograd.Tensor]*dist.Value{}}
+	for v, t := range known {
+		if v.node == nil {
+			c.sources[v.external.Retain()] = t.(*autograd.Tensor).Value()
+		}
+	}
+	return c
+}
+
+// sweep frees the constants that none of the programs reads.
+func (all *constants) sweep(programs []*program) {
+	read := map[digest]bool{}
+	for _, p := range programs {
+		for _, c := range p.ahead {
+			read[c.digest] = true
+		}
+	}
+	for key, c := range *all {
+		if !read[key] {
+			c.release()
+			delete(*all, key)
+		}
+	}
+}

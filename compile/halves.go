@@ -1,0 +1,168 @@
+package compile
+
+import (
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// These are the kernels of a fused layer. They are not registered, and trust the pass to have checked their operands.
+
+// The labels of the axes that can be cut.
+const (
+	byBatch = iota
+	byGroup
+)
+
+var (
+	streamLabels = []int{byBatch, dist.Whole, dist.Whole}
+	weightLabels = []int{byGroup, dist.Whole, dist.Whole}
+	headLabels   = []int{byBatch, byGroup, dist.Whole, dist.Whole}
+)
+
+func required(name string) bridge.Param { return bridge.Param{Name: name} }
+
+func nullable(name string) bridge.Param { return bridge.Param{Name: name, Nullable: true} }
+
+func attribute(name string, kind bridge.Kind) bridge.Param {
+	return bridge.Param{Name: name, Kind: kind}
+}
+
+// labelled gives the op labels for those of its operands that are present.
+func labelled(d *autograd.Def, in [][]int, out ...[]int) {
+	all := make([][]int, d.Operands())
+	for i, labels := range in {
+		if d.In(i) != nil {
+			all[i] = labels
+		}
+	}
+	d.Labels(all, out...)
+}
+
+// floats returns the elements of an operand, or nil for None.
+func floats(l *dist.Local, operand int) []float32 {
+	if !l.In[operand].Valid() {
+		return nil
+	}
+	return tensor.Data[float32](l.Contiguous(l.Cast(l.In[operand], tensor.Float32)))
+}
+
+// productWork estimates a half's cost in the elements of an elementwise op.
+func productWork(d *autograd.Def) int {
+	return d.In(0).Shape[:2].Size()*d.In(1).Shape.Size()/16 + d.In(1).Shape.Size()
+}
+
+var attentionHalf = &autograd.Op{
+	Name: "fused_attention",
+	Params: []bridge.Param{
+		required("x"), required("qkv"), required("qkv_bias"), required("output"), nullable("bias"), nullable("allowed"),
+		nullable("keys"), nullable("values"), attribute("position", bridge.KindOperand),
+		attribute("scale", bridge.KindFloat), attribute("causal", bridge.KindBool), attribute("fill", bridge.KindFloat), attribute("blind", bridge.KindFloat),
+	},
+	Define: func(d *autograd.Def) {
+		x, heads := d.In(0).Shape, d.In(1).Shape[0]
+		maskLabels := func(operand int) []int {
+			if d.In(operand) == nil {
+				return nil
+			}
+			return append(autograd.BroadcastLabels(d.In(operand).Shape[:2], tensor.Shape{x[0], heads}), dist.Whole, dist.Whole)
+		}
+		d.Out(tensor.Float32, x)
+		labelled(d, [][]int{streamLabels, weightLabels, weightLabels, weightLabels, maskLabels(4), maskLabels(5), headLabels, headLabels}, streamLabels)
+		d.Work(productWork(d))
+		settings := headsJob[float32]{scale: d.Float("scale"), causal: d.Bool("causal"), fill: d.Float("fill"), blind: d.Float("blind")}
+		d.Kernel(func(l *dist.Local) {
+			bias := floats(l, 2)
+			projected := multiply(l.Stream, l.In[0], l.In[1], false, func(part []float32, column int) {
+				kernel.Float32.Add(part, part, bias[column:][:len(part)])
+			})
+			batch, tokens, heads, width := l.In[0].Shape()[0], x[1], l.In[3].Shape()[0], l.In[3].Shape()[1]
+			split := l.Reshape(projected, tensor.Shape{batch, tokens, heads, 3 * width}).SwapAxes(1, 2)
+			merged := l.New(tensor.Float32, tensor.Shape{batch, tokens, heads, width})
+			job := settings
+			job.query, job.key, job.value = split.Slice(3, 0, width, 1), split.Slice(3, width, width, 1), split.Slice(3, 2*width, width, 1)
+			job.bias, job.allowed, job.out = l.In[4], l.In[5], merged.SwapAxes(1, 2)
+			if l.In[6].Valid() {
+				job.appendTo(l.Stream, l.In[6], l.In[7], l.In[8].Item().Int())
+			}
+			job.run(l.Stream)
+			l.Out[0] = multiply(l.Stream, l.Reshape(merged, tensor.Shape{batch, tokens, heads * width}), l.In[3], true, nil)
+		})
+	},
+}
+
+var feedForwardHalf = &autograd.Op{
+	Name:   "fused_feed_forward",
+	Params: []bridge.Param{required("x"), required("up"), nullable("bias"), required("down"), attribute("activation", bridge.KindString)},
+	Define: func(d *autograd.Def) {
+		vector := &kernel.Float32
+		activate := map[any]func(out, a []float32){"relu": vector.ReLU, "gelu": vector.GELU, "gelu_tanh": vector.GELUTanh}[d.Attr("activation").Object]
+		d.Out(tensor.Float32, d.In(0).Shape)
+		labelled(d, [][]int{streamLabels, weightLabels, {byGroup}, weightLabels}, streamLabels)
+		d.Work(productWork(d))
+		d.Kernel(func(l *dist.Local) {
+			bias := floats(l, 2)
+			hidden := multiply(l.Stream, l.In[0], l.In[1], false, func(part []float32, column int) {
+				if bias != nil {
+					vector.Add(part, part, bias[column:][:len(part)])
+				}
+				activate(part, part)
+			})
+			l.Out[0] = multiply(l.Stream, hidden, l.In[3], true, nil)
+		})
+	},
+}
+
+var addAndNorm = &autograd.Op{
+	Name: "fused_add_and_norm", Results: autograd.ListResult,
+	Params: []bridge.Param{
+		required("stream"), nullable("product"), nullable("bias"), nullable("gain"), nullable("offset"), attribute("normalize", bridge.KindBool),
+		attribute("centered", bridge.KindBool), attribute("eps", bridge.KindFloat), attribute("keep_sum", bridge.KindBool),
+	},
+	Define: func(d *autograd.Def) {
+		shape, normalize, n := d.In(0).Shape, d.Bool("normalize"), kernel.Norm{Centered: d.Bool("centered"), Eps: d.Float("eps")}
+		out := [][]int{streamLabels}
+		if d.Bool("keep_sum") {
+			out = append(out, streamLabels)
+		}
+		for range out {
+			d.Out(tensor.Float32, shape)
+		}
+		labelled(d, [][]int{streamLabels, streamLabels}, out...)
+		d.Kernel(func(l *dist.Local) { addAndNormRows(l, shape[2], normalize, n) })
+	},
+}
+
+func addAndNormRows(l *dist.Local, width int, normalize bool, n kernel.Norm) {
+	rowOr := func(operand int, value int64) []float32 {
+		if l.In[operand].Valid() || !normalize {
+			return floats(l, operand)
+		}
+		return tensor.Data[float32](l.Full(tensor.Float32, tensor.Shape{width}, tensor.IntScalar(value)))
+	}
+	stream, product, bias, gain, offset := floats(l, 0), floats(l, 1), floats(l, 2), rowOr(3, 1), rowOr(4, 0)
+	results := tensor.Data[float32](l.NewOut(0))
+	sums := results
+	if len(l.Out) > 1 {
+		sums = tensor.Data[float32](l.NewOut(1))
+	}
+	rows := kernel.Rows[float32]()
+	l.ForRange(len(stream)/width, width, func(first, stop int) {
+		for i := first * width; i < stop*width; i += width {
+			sum := stream[i:][:width]
+			if l.In[1].Valid() {
+				addend := product[i:][:width]
+				if sum = sums[i:][:width]; bias != nil {
+					rows.Add(sum, addend, bias)
+					addend = sum
+				}
+				rows.Add(sum, stream[i:][:width], addend)
+			}
+			if normalize {
+				rows.Normalize(n, results[i:][:width], sum, gain, offset)
+			}
+		}
+	})
+}

@@ -1,0 +1,72 @@
+package compile
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// optimise runs the passes in order, and returns what each did.
+func optimise(g *graph) (notes []string) {
+	note := func(pass string, count int, what string) {
+		notes = append(notes, fmt.Sprintf("%s: %d %s", pass, count, what))
+	}
+	note("identities", removeIdentities(g), "removed")
+	note("unused ops", g.prune(), "removed")
+	for _, pass := range []struct {
+		name string
+		rule rule
+	}{{"layer norms", spelledLayerNorm}, {"softmaxes", spelledSoftmax}, {"GELUs", spelledGELU}, {"ReLUs", spelledReLU}} {
+		count, _ := g.rewrite(pass.rule)
+		note(pass.name, count, "recognised among plain ops")
+	}
+	count, misses := g.rewrite(transformerLayer(rearrangements{}))
+	note("transformer layers", count, "fused")
+	notes = append(notes, explainUnfused(g, misses)...)
+	count, _ = g.rewrite(consecutiveLayers)
+	note("consecutive layers", count, "joined to the one before")
+	return notes
+}
+
+// removeIdentities drops inactive dropout, and casts that change nothing.
+func removeIdentities(g *graph) (count int) {
+	for _, n := range g.nodes {
+		if (n.op.Name != "dropout" && n.op.Name != "astype") || n.hasEffects() {
+			continue
+		}
+		// An external can be written, and borrowed memory changed, while the result is held.
+		if x := valueOf(n.args[0]); x.spec.Equal(n.results[0].spec) && (x.node != nil || !slices.Contains(g.outputs, n.results[0])) {
+			g.substitute(n.results[0], x)
+			count++
+		}
+	}
+	return count
+}
+
+// explainUnfused gives, for each attention that is left, the reason of the attempt that came nearest to it.
+func explainUnfused(g *graph, misses []*match) (notes []string) {
+	for i, n := range g.nodes {
+		if !slices.Contains([]string{"softmax", "scaled_dot_product_attention", cachedAttention.Name}, n.op.Name) {
+			continue
+		}
+		nearest, distance := &match{miss: "no residual and feed-forward pair follow it"}, len(g.nodes)
+		for _, m := range misses {
+			for _, covered := range m.reach {
+				after := slices.Index(g.nodes, covered) - i
+				if after >= 0 && len(m.reach) >= 2 && (after < distance || after == distance && len(m.reach) > len(nearest.reach)) {
+					nearest, distance = m, after
+				}
+			}
+		}
+		notes = append(notes, fmt.Sprintf("  the layer around %s (op %d) was left alone: %s", n.op.Name, i, nearest.miss))
+	}
+	return notes
+}
+
+// isPlainFloat reports whether the values have one dtype, in which fused kernels round as the plain ops do.
+func isPlainFloat(values ...*value) bool {
+	dtype := values[0].spec.DType
+	return (dtype == tensor.Float32 || dtype == tensor.Float64) &&
+		!slices.ContainsFunc(values, func(v *value) bool { return v != nil && v.spec.DType != dtype })
+}

@@ -1,0 +1,250 @@
+package compile
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// A pattern matches an argument by the dataflow that makes it, and then tries the
+// rest of the match. If that fails it undoes what it bound and tries its other choices.
+type pattern func(m *match, a bridge.Arg, rest func() bool) bool
+
+// match is one attempt at one root.
+type match struct {
+	covered []*node
+	// miss is the reason for the failure that came furthest, and reach the nodes covered by then.
+	miss  string
+	reach []*node
+}
+
+func (m *match) fail(format string, args ...any) bool {
+	if len(m.covered) > len(m.reach) {
+		m.miss, m.reach = fmt.Sprintf(format, args...), slices.Clone(m.covered)
+	}
+	return false
+}
+
+// cover counts n as part of the match while rest runs.
+func (m *match) cover(n *node, rest func() bool) bool {
+	if m.covered = append(m.covered, n); rest() {
+		return true
+	}
+	m.covered = m.covered[:len(m.covered)-1]
+	return false
+}
+
+// onlyMoves reports whether n gives its operand another layout on the same mesh. Patterns look through such nodes.
+func (n *node) onlyMoves() bool {
+	return n != nil && n.op.Name == "reshard" && valueOf(n.args[0]).spec.Mesh.Equal(n.results[0].spec.Mesh)
+}
+
+// origin returns the value that an argument is, or nil if it is no tensor.
+func origin(a bridge.Arg) *value {
+	v := valueOf(a)
+	for v != nil && v.node.onlyMoves() {
+		v = valueOf(v.node.args[0])
+	}
+	return v
+}
+
+// producer returns the op that makes an argument in each call, or nil.
+func producer(a bridge.Arg) *node {
+	if v := origin(a); v != nil && !v.constant {
+		return v.node
+	}
+	return nil
+}
+
+// is matches the result of an op whose first arguments match the operands.
+func is(name string, operands ...pattern) pattern { return isNode(new(*node), name, operands...) }
+
+// isNode is like is, and binds the node.
+func isNode(bound **node, name string, operands ...pattern) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		n := producer(a)
+		if n == nil {
+			return m.fail("an argument or a weight stands where %s should", name)
+		}
+		if n.op.Name != name {
+			return m.fail("%s stands where %s should", n.op.Name, name)
+		}
+		return assume(bound, n, func() bool { return m.cover(n, func() bool { return m.all(operands, n.args, rest) }) })
+	}
+}
+
+func (m *match) all(patterns []pattern, args []bridge.Arg, rest func() bool) bool {
+	if len(patterns) == 0 {
+		return rest()
+	}
+	return patterns[0](m, args[0], func() bool { return m.all(patterns[1:], args[1:], rest) })
+}
+
+// assume sets a variable while rest runs, and leaves it set if that succeeds.
+func assume[T any](variable *T, value T, rest func() bool) bool {
+	previous := *variable
+	if *variable = value; rest() {
+		return true
+	}
+	*variable = previous
+	return false
+}
+
+// either tries its choices in order.
+func either(choices ...pattern) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		return slices.ContainsFunc(choices, func(choice pattern) bool { return choice(m, a, rest) })
+	}
+}
+
+// commutes is is for two operands in either order.
+func commutes(name string, a, b pattern) pattern { return either(is(name, a, b), is(name, b, a)) }
+
+// bind matches any tensor the first time, and after that only the same one.
+func bind(bound **value) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		v := origin(a)
+		if v == nil || (*bound != nil && *bound != v) {
+			return m.fail("two operands that should be one tensor are not")
+		}
+		return assume(bound, v, rest)
+	}
+}
+
+// optional also matches None.
+func optional(p pattern) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		if a.IsNone() {
+			return rest()
+		}
+		return p(m, a, rest)
+	}
+}
+
+// weight is bind for a tensor that is the same in every call.
+func weight(bound **value) pattern {
+	return provided(bind(bound), "a weight or a bias differs from call to call", func() bool { return (*bound).constant })
+}
+
+// number matches a scalar operand, and binds it.
+func number(bound *float64) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		if !a.IsScalar() || a.Scalar.DType() == tensor.Bool {
+			return m.fail("a tensor stands where a number should")
+		}
+		return assume(bound, a.Scalar.Float(), rest)
+	}
+}
+
+// exactly matches one number.
+func exactly(want float64) pattern {
+	var got float64
+	return provided(number(&got), fmt.Sprintf("a number is not %v", want), func() bool { return got == want })
+}
+
+// provided adds a condition, which is checked once p has matched. Its absence is reported as the problem.
+func provided(p pattern, problem string, holds func() bool) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		return p(m, a, func() bool {
+			if !holds() {
+				// A condition says more than a wrong op that was met as far in.
+				if len(m.covered) == len(m.reach) {
+					m.reach = nil
+				}
+				return m.fail("%s", problem)
+			}
+			return rest()
+		})
+	}
+}
+
+// setting assigns to a variable if p matches, to tell which choice that was.
+func setting[T any](variable *T, value T, p pattern) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		return assume(variable, value, func() bool { return p(m, a, rest) })
+	}
+}
+
+// alongLastAxis reports whether n's axis attribute is the last axis of its first operand, and no other.
+func alongLastAxis(n *node) bool {
+	axis, ndim := n.attr("axis"), valueOf(n.args[0]).spec.NDim()
+	return !axis.IsNone() && (slices.Equal(axis.Ints(), []int{-1}) || slices.Equal(axis.Ints(), []int{ndim - 1}))
+}
+
+// rule returns a fresh pattern, and what makes the nodes that replace a match of it.
+// The last of those must have the root's result as its own.
+type rule func(root *value) (pattern, func() []*node)
+
+// rewrite replaces each match of a rule, last first so that the longest wins.
+// It returns how many there were, and the failed attempts.
+func (g *graph) rewrite(r rule) (count int, misses []*match) {
+	users := g.users()
+	for i := len(g.nodes) - 1; i >= 0; i-- {
+		root := g.nodes[i]
+		if len(root.results) != 1 || root.results[0].constant || root.results[0].spec == nil || root.onlyMoves() {
+			continue
+		}
+		p, replacement := r(root.results[0])
+		m := &match{}
+		if !p(m, root.results[0].arg(), func() bool { return m.isSealed(g, users, root) }) {
+			misses = append(misses, m)
+			continue
+		}
+		added := replacement()
+		g.nodes = slices.DeleteFunc(slices.Insert(g.nodes, i, added...), func(n *node) bool { return slices.Contains(m.covered, n) })
+		g.prune()
+		// The new node may be the start of another match.
+		count, users, i = count+1, g.users(), slices.Index(g.nodes, added[len(added)-1])+1
+		if i == 0 {
+			i = len(g.nodes)
+		}
+	}
+	return count, misses
+}
+
+// isSealed reports whether the covered nodes can go, with their work done where the root is.
+func (m *match) isSealed(g *graph, users map[*value][]*node, root *node) bool {
+	var escapes func(v *value) bool
+	escapes = func(v *value) bool {
+		return slices.ContainsFunc(users[v], func(user *node) bool {
+			return !slices.Contains(m.covered, user) && (!user.onlyMoves() || escapes(user.results[0]))
+		})
+	}
+	for _, n := range m.covered {
+		if n != root && slices.ContainsFunc(n.results, escapes) {
+			m.reach = nil
+			return m.fail("the result of its %s is used elsewhere", n.op.Name)
+		}
+		if !n.hasEffects() {
+			continue
+		}
+		for _, later := range g.nodes[slices.Index(g.nodes, n):slices.Index(g.nodes, root)] {
+			shares := func(v *value) bool { return v.isCache && slices.Contains(n.operands(), v) }
+			if !slices.Contains(m.covered, later) && slices.ContainsFunc(later.operands(), shares) {
+				m.reach = nil
+				return m.fail("%s uses its cache in between", later.op.Name)
+			}
+		}
+	}
+	return true
+}
+
+// apply returns a node for a built-in op. A *value among the arguments stands for itself.
+func apply(result *value, name string, args ...any) *node {
+	return applyOp(result, autograd.Lookup(name), args...)
+}
+
+func applyOp(result *value, op *autograd.Op, args ...any) *node {
+	packed := make([]bridge.Arg, len(args))
+	for i, a := range args {
+		if v, ok := a.(*value); ok {
+			packed[i] = v.arg()
+		} else {
+			packed[i] = bridge.Pack(a)
+		}
+	}
+	return newNode(op, packed, result)
+}

@@ -1,0 +1,142 @@
+package compile
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+)
+
+// program is an optimised graph, or with a refusal, a note that the call must run eagerly.
+type program struct {
+	key, label string
+	report
+	// graph has only the nodes that run in each replay.
+	graph
+	// ahead lists the constants that those read, and that are not externals themselves.
+	ahead []constant
+	// lastUse has the node after which each value can go.
+	lastUse map[*value]*node
+}
+
+// newProgram optimises what a recorder saw, and takes holds of its own on the externals.
+func newProgram(key string, r *recorder) *program {
+	if r.refusal != "" {
+		return &program{key: key, report: report{refusal: r.refusal}}
+	}
+	p := &program{key: key, graph: r.graph, lastUse: map[*value]*node{}}
+	captured := len(p.nodes)
+	p.notes = optimise(&p.graph)
+	all := len(p.nodes)
+	p.nodes = slices.DeleteFunc(p.nodes, func(n *node) bool { return len(n.results) > 0 && n.results[0].constant })
+	p.notes = slices.Concat([]string{fmt.Sprintf("captured %d ops, of which a replay runs %d", captured, len(p.nodes))}, p.notes,
+		[]string{fmt.Sprintf("constants: %d ops depend on weights alone, and run only when those change", all-len(p.nodes))})
+
+	p.counts = map[string]int{}
+	var read []*value
+	for _, n := range p.nodes {
+		p.counts[n.op.Name]++
+		read = append(read, n.operands()...)
+		for _, v := range slices.Concat(n.operands(), n.results) {
+			p.lastUse[v] = n
+		}
+	}
+	for _, v := range p.outputs {
+		delete(p.lastUse, v)
+	}
+	p.ahead = constantsAmong(append(read, p.outputs...))
+	for _, v := range p.externals {
+		v.external.Retain()
+	}
+	return p
+}
+
+func (g *graph) releaseExternals() {
+	for _, v := range g.externals {
+		v.external.Release()
+	}
+}
+
+// fitsExternals reports whether the weights still have the shapes, dtypes and layouts of the capture.
+func (p *program) fitsExternals() bool {
+	return !slices.ContainsFunc(p.externals, func(v *value) bool { return !v.external.Spec().Equal(v.spec) })
+}
+
+// replay runs the program, given its externals and constants. The scope owns the
+// results. It gives up, with the reason, if a shape turns out to depend on the data.
+func (p *program) replay(s *autograd.Scope, in Inputs, known map[*value]any) (results []*autograd.Tensor, refusal string) {
+	for i, t := range in.Tensors {
+		known[p.inputs[i]] = t
+	}
+	for i, cache := range in.Caches {
+		known[p.inputs[len(in.Tensors)+i]] = cache
+	}
+	steps, made := s.Nest(), map[*value]*autograd.Tensor{}
+	defer func() {
+		for _, t := range made {
+			t.Release()
+		}
+	}()
+	for _, n := range p.nodes {
+		outputs := n.run(steps, known)
+		if len(outputs) != len(n.results) {
+			autograd.ReleaseAll(outputs)
+			return nil, "the number of results of " + n.op.Name + " depends on the data"
+		}
+		for i, v := range n.results {
+			made[v] = outputs[i]
+		}
+		for _, v := range n.results {
+			if v.spec != nil && !made[v].Spec().Shape.Equal(v.spec.Shape) {
+				return nil, "the shape of the result of " + n.op.Name + " depends on the data"
+			}
+			made[v] = placed(steps, made[v], v)
+			known[v] = made[v]
+		}
+		for _, v := range slices.Concat(n.operands(), n.results) {
+			if p.lastUse[v] == n {
+				made[v].Release()
+				delete(made, v)
+			}
+		}
+	}
+	for _, v := range p.outputs {
+		results = append(results, s.Alias(known[v].(*autograd.Tensor)))
+	}
+	return results, ""
+}
+
+// run applies n's op to the known values, in a scope that owns nothing. The caller holds the results.
+func (n *node) run(s *autograd.Scope, known map[*value]any) []*autograd.Tensor {
+	args := mapArgs(n.args, func(a bridge.Arg) bridge.Arg {
+		if v := valueOf(a); v != nil {
+			a.Object = known[v]
+		}
+		return a
+	})
+	if n.layers != nil {
+		args[len(args)-1].Object = cacheListOf(args[len(args)-1])
+	}
+	if !n.inPlace {
+		return s.Apply(nil, n.op, args)
+	}
+	written := s.Nest()
+	written.Owning = true
+	defer written.Close()
+	// Writing to a handle of its own leaves the operand as it was.
+	target := written.Wrap(args[0].Object.(*autograd.Tensor).Value())
+	args[0].Object = target
+	s.ApplyInPlace(n.op, args)
+	return []*autograd.Tensor{target.Retain()}
+}
+
+// placed takes over t, and returns it with the layout that the capture saw for v.
+func placed(s *autograd.Scope, t *autograd.Tensor, v *value) *autograd.Tensor {
+	if v.spec == nil || t.Spec().SameLayout(v.spec) {
+		return t
+	}
+	moved := s.MoveLike(t, v.spec)
+	t.Release()
+	return moved
+}

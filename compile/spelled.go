@@ -1,0 +1,145 @@
+package compile
+
+import (
+	"math"
+	"slices"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/kernel"
+)
+
+// These rules recognise layers that are spelled out in plain ops.
+
+// perRow matches a reduction of the last axis that keeps it.
+func perRow(name string, operand pattern) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		var n *node
+		return provided(isNode(&n, name, operand), "a reduction is not along the last axis", func() bool {
+			return alongLastAxis(n) && n.attr("keepdims").Scalar.Bits() != 0 && (name != "var" || n.attr("correction").Scalar.Float() == 0)
+		})(m, a, rest)
+	}
+}
+
+func spelledLayerNorm(root *value) (pattern, func() []*node) {
+	var x, gain, bias *value
+	var eps float64
+	centred := is("subtract", bind(&x), perRow("mean", bind(&x)))
+	squared := either(is("multiply", centred, centred), is("square", centred), is("pow", centred, exactly(2)))
+	variance := commutes("add", either(perRow("mean", squared), perRow("var", bind(&x))), number(&eps))
+	deviation := either(is("sqrt", variance), is("pow", variance, exactly(0.5)))
+	inverse := either(is("rsqrt", variance), is("pow", variance, exactly(-0.5)), is("divide", exactly(1), deviation))
+	normal := either(is("divide", centred, deviation), commutes("multiply", centred, inverse))
+	scaled := either(commutes("multiply", normal, bind(&gain)), is("divide", commutes("multiply", centred, bind(&gain)), deviation), normal)
+	fits := func() bool {
+		row := x.spec.Shape[x.spec.NDim()-1:]
+		return eps >= 0 && isPlainFloat(root, x, gain, bias) && (gain == nil || gain.spec.Shape.Equal(row)) && (bias == nil || bias.spec.Shape.Equal(row))
+	}
+	return provided(either(commutes("add", scaled, bind(&bias)), scaled), "the gain or the bias is not one row", fits), func() []*node {
+		return []*node{apply(root, "layer_norm", x, x.spec.Shape[x.spec.NDim()-1:], gain, bias, eps)}
+	}
+}
+
+func spelledSoftmax(root *value) (pattern, func() []*node) {
+	var x *value
+	weights := is("exp", is("subtract", bind(&x), perRow("max", bind(&x))))
+	return provided(is("divide", weights, perRow("sum", weights)), "the dtype changes", func() bool { return isPlainFloat(root, x) }),
+		func() []*node { return []*node{apply(root, "softmax", x, -1)} }
+}
+
+func spelledReLU(root *value) (pattern, func() []*node) {
+	var x *value
+	return provided(commutes("maximum", bind(&x), exactly(0)), "the dtype changes", func() bool { return isPlainFloat(root, x) }),
+		func() []*node { return []*node{apply(root, "relu", x)} }
+}
+
+func spelledGELU(root *value) (pattern, func() []*node) {
+	var x *value
+	var factor float64
+	var argument polynomial
+	var approximate string
+	curve := func(name string, want polynomial) pattern {
+		return is(name, provided(polynomialOf(&x, &argument, 8), "the constants are not GELU's", func() bool { return argument.isNear(want) }))
+	}
+	gate := commutes("add", exactly(1), either(
+		setting(&approximate, "none", curve("erf", polynomial{1: 1 / math.Sqrt2})),
+		setting(&approximate, "tanh", curve("tanh", polynomial{1: kernel.GELUTanhScale, 3: kernel.GELUTanhScale * kernel.GELUTanhCubic}))))
+	factor = 1
+	product := scaledBy(&factor, commutes("multiply", scaledBy(&factor, bind(&x)), scaledBy(&factor, gate)))
+	return provided(product, "the constants are not GELU's", func() bool { return factor == 0.5 && isPlainFloat(root, x) }),
+		func() []*node { return []*node{apply(root, "gelu", x, approximate)} }
+}
+
+// scaling returns the operand and the factor of a node that multiplies or divides by a number.
+func scaling(n *node) (operand bridge.Arg, factor float64, ok bool) {
+	switch {
+	case n == nil:
+	case n.op.Name == "multiply" && n.args[0].IsScalar():
+		operand, factor = n.args[1], n.args[0].Scalar.Float()
+	case n.op.Name == "multiply" && n.args[1].IsScalar():
+		operand, factor = n.args[0], n.args[1].Scalar.Float()
+	case n.op.Name == "divide" && n.args[1].IsScalar():
+		operand, factor = n.args[0], 1/n.args[1].Scalar.Float()
+	}
+	return operand, factor, factor != 0 && !math.IsInf(factor, 0) && !math.IsNaN(factor)
+}
+
+// scaledBy matches p times any numbers, by which it multiplies the factor.
+func scaledBy(factor *float64, p pattern) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		if p(m, a, rest) {
+			return true
+		}
+		n := producer(a)
+		operand, by, ok := scaling(n)
+		return ok && m.cover(n, func() bool {
+			return assume(factor, *factor*by, func() bool { return scaledBy(factor, p)(m, operand, rest) })
+		})
+	}
+}
+
+// polynomial has the coefficient of each power up to the third.
+type polynomial [4]float64
+
+// isNear allows for constants that were written with seven digits.
+func (p polynomial) isNear(want polynomial) bool {
+	return slices.EqualFunc(p[:], want[:], func(a, b float64) bool { return math.Abs(a-b) <= 2e-7*math.Abs(b) })
+}
+
+func (p polynomial) times(q polynomial) (product polynomial) {
+	for i, a := range p {
+		for j, b := range q {
+			if i+j < len(product) {
+				product[i+j] += a * b
+			} else if a*b != 0 {
+				return polynomial{math.NaN()}
+			}
+		}
+	}
+	return product
+}
+
+// polynomialOf matches sums and products of numbers and x, which is already bound or is bound first, up to some depth.
+func polynomialOf(x **value, result *polynomial, depth int) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		n := producer(a)
+		switch {
+		case a.IsScalar():
+			return assume(result, polynomial{a.Scalar.Float()}, rest)
+		case bind(x)(m, a, func() bool { return assume(result, polynomial{1: 1}, rest) }):
+			return true
+		case n == nil || depth == 0:
+			return false
+		}
+		var p, q polynomial
+		left, right := polynomialOf(x, &p, depth-1), polynomialOf(x, &q, depth-1)
+		form := func(op pattern, combine func() polynomial) bool {
+			return op(m, a, func() bool { return assume(result, combine(), rest) })
+		}
+		var divisor float64
+		return form(is("add", left, right), func() polynomial { return polynomial{p[0] + q[0], p[1] + q[1], p[2] + q[2], p[3] + q[3]} }) ||
+			form(is("multiply", left, right), func() polynomial { return p.times(q) }) ||
+			form(is("divide", left, number(&divisor)), func() polynomial { return p.times(polynomial{1 / divisor}) }) ||
+			form(either(is("square", left), is("pow", left, exactly(2))), func() polynomial { return p.times(p) }) ||
+			form(is("pow", left, exactly(3)), func() polynomial { return p.times(p).times(p) })
+	}
+}

@@ -1,0 +1,58 @@
+package meshcast_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	mc "github.com/meshcast/meshcast"
+)
+
+func ExampleCompile() {
+	w := mc.FromSlice([]float32{1, 2, 3, 4}, 2, 2)
+	model := mc.Compile(func(in []*mc.Tensor, _ []*mc.KVCache) []*mc.Tensor {
+		x := in[0]
+		return []*mc.Tensor{x.MatMul(w.In(x.Scope()).T()).ReLU()}
+	})
+	model.Call(mc.Ones([]int{1, 2}))
+	w.Update(w.Mul(10))
+	fmt.Println(mc.Values[float32](model.Call(mc.Ones([]int{1, 2}))[0]), model.OpCounts())
+	// Output: [30 70] map[matmul:1 relu:1]
+}
+
+func TestAnOpOutsideTheScopeIsNotFrozen(t *testing.T) {
+	w := mc.Ones([]int{2})
+	model := mc.Compile(func(in []*mc.Tensor, _ []*mc.KVCache) []*mc.Tensor { return []*mc.Tensor{in[0].Add(w.Mul(2))} })
+	model.Call(mc.Ones([]int{2}))
+	w.Update(5)
+	assert.Equal(t, []float32{11, 11}, mc.Values[float32](model.Call(mc.Ones([]int{2}))[0]))
+	assert.Contains(t, model.Explain(), "not by an op in its scope")
+}
+
+func TestACompiledDecoderIsOneOpAndCapturesOnce(t *testing.T) {
+	const heads, width = 3, 12
+	mesh, seeded := mc.NewMesh([]int{2}, "tp"), mc.WithGenerator(mc.NewGenerator(1))
+	weight := func(out, in, axis int) *mc.Tensor {
+		return mc.Randn([]int{out, in}, seeded).Mul(0.3).Distribute(mesh, mc.Shard(axis))
+	}
+	q, k, v, out := weight(width, width, 0), weight(width, width, 0), weight(width, width, 0), weight(width, width, 1)
+	up, down, captures := weight(20, width, 0), weight(width, 20, 1), 0
+	decode := func(in []*mc.Tensor, caches []*mc.KVCache) []*mc.Tensor {
+		captures++
+		x := in[0]
+		normed := x.LayerNorm([]int{width})
+		split := func(w *mc.Tensor) *mc.Tensor { return normed.Linear(w).Reshape(1, 1, heads, -1).PermuteDims(0, 2, 1, 3) }
+		x = x.Add(caches[0].Attend(split(q), split(k), split(v)).Reshape(1, 1, width).Linear(out))
+		return []*mc.Tensor{x.Add(x.LayerNorm([]int{width}).Linear(up).GELU().Linear(down))}
+	}
+	compiled, fused, eager := mc.Compile(decode), []*mc.KVCache{{}}, []*mc.KVCache{{}}
+	const steps = 70
+	for range steps {
+		x := mc.Randn([]int{1, 1, width}, seeded)
+		assert.InDeltaSlice(t, mc.Values[float32](decode([]*mc.Tensor{x}, eager)[0]), mc.Values[float32](compiled.CallWithCaches(fused, x)[0]), 1e-4)
+	}
+	assert.Equal(t, steps+1, captures)
+	assert.Equal(t, map[string]int{"fused_multi_transformer": 1}, compiled.OpCounts(), compiled.Explain())
+	assert.Equal(t, steps, fused[0].Len())
+}

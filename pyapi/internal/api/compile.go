@@ -1,0 +1,89 @@
+package api
+
+import (
+	"github.com/meshcast/meshcast/compile"
+	"github.com/meshcast/meshcast/pyapi/internal/handles"
+)
+
+func compiledOf(id int64) *compile.Compiled {
+	return handles.Get[*compile.Compiled](id, "a compiled function")
+}
+
+func cacheOf(id int64) *compile.KVCache { return handles.Get[*compile.KVCache](id, "a KVCache") }
+
+// NewCompiled returns the id of an empty set of programs.
+func NewCompiled() (compiled int64, err error) { return handles.Add(&compile.Compiled{}), nil }
+
+// callState is what the host says that a call depends on, besides its tensors.
+type callState struct {
+	text, label string
+}
+
+// NewCallState returns the id of the state for one CallCompiled.
+func NewCallState(text string) (state int64, err error) {
+	return handles.Add(&callState{text: text}), nil
+}
+
+// SetCallState lets the body of a call revise the state, by what it saw while it ran, and label its program.
+func SetCallState(state int64, text, label string) (ok bool, err error) {
+	defer guard(&err)
+	*handles.Get[*callState](state, "a call's state") = callState{text, label}
+	return true, nil
+}
+
+// CallCompiled returns the ids of the Results, and after a replay, the Label of their program.
+func CallCompiled(scope, compiled, body, state int64, tensors, caches string) (outcome string, err error) {
+	defer guard(&err)
+	in, current := compile.Inputs{}, handles.Get[*callState](state, "a call's state")
+	for _, id := range decode[[]handles.ID](tensors) {
+		in.Tensors = append(in.Tensors, handles.Tensor(id))
+	}
+	for _, id := range decode[[]handles.ID](caches) {
+		in.Caches = append(in.Caches, cacheOf(id))
+	}
+	fn := compile.Function{Body: requiredCallback(body), State: current.text, Captured: func() (string, string) { return current.text, current.label }}
+	results, label := compiledOf(compiled).Call(handles.Scope(scope), fn, in)
+	return encode(map[string]any{"Results": handles.AddTensors(results), "Label": label}), nil
+}
+
+// CompiledOpCounts returns how often each op runs in the last call's program.
+func CompiledOpCounts(compiled int64) (counts string, err error) {
+	defer guard(&err)
+	return encode(compiledOf(compiled).OpCounts()), nil
+}
+
+// ExplainCompiled says how the last call ran.
+func ExplainCompiled(compiled int64) (text string, err error) {
+	defer guard(&err)
+	return compiledOf(compiled).Explain(), nil
+}
+
+// NewKVCache returns the id of an empty cache.
+func NewKVCache() (cache int64, err error) { return handles.Add(&compile.KVCache{}), nil }
+
+// KVCacheLength returns the number of tokens in a cache.
+func KVCacheLength(scope, cache int64) (length int64, err error) {
+	defer guard(&err)
+	return int64(cacheOf(cache).Len(handles.Scope(scope))), nil
+}
+
+// TruncateKVCache keeps only the first tokens of a cache.
+func TruncateKVCache(scope, cache, length int64) (ok bool, err error) {
+	defer guard(&err)
+	cacheOf(cache).Truncate(handles.Scope(scope), int(length))
+	return true, nil
+}
+
+// KVCachePositions takes a count and a limit, and returns the id of the next tokens' positions.
+func KVCachePositions(scope, cache int64, args string) (positions int64, err error) {
+	defer guard(&err)
+	given := decodeArgs(args)
+	return handles.Add(cacheOf(cache).Positions(handles.Scope(scope), given[0], given[1])), nil
+}
+
+// AttendToKVCache takes queries, keys, values and a scale, and returns the id of the result.
+func AttendToKVCache(scope, cache int64, args string) (result int64, err error) {
+	defer guard(&err)
+	given := decodeArgs(args)
+	return handles.Add(cacheOf(cache).Attend(handles.Scope(scope), given[0], given[1], given[2], given[3])), nil
+}

@@ -1,0 +1,242 @@
+"""A compiled call gives what the eager one does, or runs eagerly and says why."""
+
+import dataclasses
+import gc
+import threading
+
+import numpy as np
+import pytest
+
+import meshcast as mc
+from meshcast import dist, nn
+
+MESH = dist.ProcessMesh([0, 1])
+
+
+def values(seed, shape=(5, 3)):
+    return mc.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def counted(function):
+    calls = []
+
+    def wrapper(*args, **kwargs):
+        calls.append(1)
+        return function(*args, **kwargs)
+
+    return mc.compile(wrapper), calls
+
+
+@dataclasses.dataclass
+class Pair:
+    first: object
+    second: object
+
+
+def test_python_runs_once_and_structure_survives():
+    w = values(9, (3, 3)).requires_grad_()
+
+    def function(x, extra, *, gain):
+        y = mc.tanh(x @ w.T) * gain + extra["b"][0]
+        y[0] = 0
+        y += mc.asarray([1.0, 2.0, 3.0])
+        mc.exp(y)
+        return {"y": y, "rest": (Pair(x, "text"), None)}
+
+    compiled, calls = counted(function)
+    for seed in range(3):
+        x, extra = values(seed), {"b": [values(seed + 5).numpy()]}
+        got = compiled(x, extra, gain=2)
+        np.testing.assert_array_equal(got["y"], function(x, extra, gain=2)["y"])
+        np.testing.assert_array_equal(got["rest"][0].first, x)
+        assert (got["rest"][0].second, got["y"].requires_grad) == ("text", False)
+    assert len(calls) == 1
+    assert compiled.op_counts() == {"matmul": 1, "tanh": 1, "multiply": 1, "add": 2, "setitem": 1}
+
+
+def test_each_kind_of_call_is_captured_into_a_bounded_cache():
+    compiled, calls = counted(lambda x, k=1: x * k)
+    x = values(0)
+    sharded = dist.shard_tensor(x, MESH, [dist.Shard(0)])
+    kinds = [
+        (x,),
+        (x[:2],),
+        (x.astype(mc.float64),),
+        (sharded,),
+        (x, 2),
+        (x, 2.5),
+        (x, -0.0),
+        (x, 0.0),
+    ]
+    for args in kinds * 2:
+        got, want = compiled(*args), args[0] * (*args, 1)[1]
+        assert (got.numpy().tobytes(), got.placements) == (want.numpy().tobytes(), want.placements)
+    assert len(calls) == len(kinds)
+    for k in range(100, 116):
+        compiled(x, k)
+    compiled(x)
+    assert len(calls) == len(kinds) + 17
+
+
+def test_an_argument_is_never_taken_for_another_or_for_a_weight():
+    w, other = values(0), values(1)
+    compiled = mc.compile(lambda a, b: a - 2 * b + 3 * w)
+    for a, b in (w, w), (other, other), (w, other), (other, w):
+        np.testing.assert_array_equal(compiled(a, b), a - 2 * b + 3 * w)
+
+
+def test_arguments_pass_through_the_casting_layer_in_a_replay():
+    w = dist.shard_tensor(values(0), MESH, [dist.Shard(0)])
+    compiled = mc.compile(lambda x: x + w)
+    compiled(values(1))
+    with mc.trace() as t:
+        compiled(values(2))
+    assert [(c.op, c.argument) for c in t.conversions] == [("add", "x1")]
+    with mc.conversion_policy("error"), pytest.raises(mc.ConversionError):
+        compiled(values(2))
+    with pytest.raises(mc.MeshError):
+        compiled(dist.shard_tensor(values(2), dist.ProcessMesh([2, 3]), [dist.Shard(0)]))
+
+
+def test_modules_are_followed_through_a_closure():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5))
+    model.register_buffer("shift", values(1))
+    compiled, calls = counted(lambda x: model(x) + mc.exp(model.shift))
+
+    def check():
+        for _ in range(2):
+            mc.manual_seed(3)
+            got = compiled(values(0))
+            mc.manual_seed(3)
+            np.testing.assert_array_equal(got, model(values(0)) + mc.exp(model.shift))
+
+    check()
+    assert not np.array_equal(compiled(values(0)), compiled(values(0)))
+    model.eval()
+    check()
+    model.shift += 1
+    check()
+    assert len(calls) == 2
+    model.shift = values(2)
+    check()
+    model[0].weight = nn.Parameter(values(3, (3, 3)))
+    check()
+
+
+def test_borrowed_memory_is_read_in_each_call():
+    lent = np.ones(3, np.float32)
+    w = mc.asarray(lent, copy=False)
+    compiled = mc.compile(lambda x: x * (w + 1))
+    compiled(values(0))
+    lent[:] = 4
+    np.testing.assert_array_equal(compiled(values(0)), values(0) * 5)
+
+
+class Twice(mc.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+
+@mc.custom_op("halve", signature="...->...")
+def halve(x):
+    return x.numpy() / 2
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x * 2 if x.sum() > 0 else x, "reads a value"),
+        (lambda x: x + x.numpy()[0, 0], "reads a value"),
+        (lambda x: x.local_shards()[0] + 1, "not by an op"),
+        (Twice.apply, "not by an op"),
+        (halve, "halve is a custom op"),
+        (lambda x: x[x > 0].sum() / x[x > 0].shape[0], "depends on the data"),
+    ],
+)
+def test_what_cannot_be_replayed_runs_eagerly(function, reason):
+    compiled = mc.compile(function)
+    for seed in range(6):
+        np.testing.assert_array_equal(compiled(values(seed)), function(values(seed)))
+    assert reason in compiled.explain()
+    assert compiled.op_counts() == {}
+
+
+def test_writes_to_arguments_weights_and_modules_happen_in_every_call():
+    total, x, module = mc.zeros((5, 3)), mc.ones((5, 3)), nn.ReLU()
+    module.register_buffer("count", mc.zeros(()))
+
+    def count(*_):
+        module.count = module.count + 1
+
+    module.register_forward_hook(count)
+    functions = lambda x: x.__imul__(2), lambda x: total.__iadd__(x), module
+    for compiled in map(mc.compile, functions):
+        for _ in range(3):
+            compiled(x)
+        assert compiled.explain().startswith("ran eagerly, because")
+    assert (x[0, 0].item(), total[0, 0].item(), module.count.item()) == (8, 24, 3)
+
+
+def test_an_argument_that_requires_a_gradient_gets_one():
+    compiled, x = mc.compile(lambda x: (x * x).sum()), values(0).requires_grad_()
+    compiled(x).backward()
+    np.testing.assert_array_equal(x.grad, 2 * x.numpy())
+    assert "requires a gradient" in compiled.explain()
+
+
+def test_other_objects_run_eagerly():
+    compiled = mc.compile(lambda x, seen: x * len(seen))
+    for seen in {1}, {1, 2}:
+        np.testing.assert_array_equal(compiled(values(0), seen), values(0) * len(seen))
+    assert "an argument is a set" in compiled.explain()
+    compiled = mc.compile(lambda x: iter([x + 1]))
+    for seed in range(2):
+        np.testing.assert_array_equal(next(compiled(values(seed))), values(seed) + 1)
+
+
+def test_errors_reach_the_caller_and_leave_it_usable():
+    table = values(0)
+    compiled = mc.compile(lambda ids: nn.functional.embedding(ids, table))
+    for _ in range(2):
+        with pytest.raises(IndexError, match="embedding"):
+            compiled(mc.asarray([7]))
+        np.testing.assert_array_equal(compiled(mc.asarray([1])), table[1:2])
+    with pytest.raises(TypeError, match="compile: fn_or_module must be callable"):
+        mc.compile(3)
+
+
+def test_compiled_functions_nest_and_serve_threads():
+    inner = mc.compile(lambda x: x * 2)
+    outer, got = mc.compile(lambda x: inner(x) + 1), {}
+
+    def work(seed):
+        got[seed] = [outer(values(seed, (seed % 3 + 1, 2))) for _ in range(20)][-1]
+
+    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for seed in range(6):
+        np.testing.assert_array_equal(got[seed], values(seed, (seed % 3 + 1, 2)) * 2 + 1)
+    assert outer.op_counts() == {"multiply": 1, "add": 1}
+
+
+def test_nothing_outlives_the_compiled_function():
+    def use():
+        w = values(0, (64, 64))
+        compiled, cache = (
+            mc.compile(lambda x, cache: cache.attend(*[x @ mc.exp(w)] * 3)),
+            nn.KVCache(),
+        )
+        for rows in [*range(1, 20), 19, 19]:
+            compiled(values(1, (1, 2, rows, 64)), cache)
+
+    use()
+    gc.collect()
+    before = mc.memory_stats()
+    use()
+    gc.collect()
+    after = mc.memory_stats()
+    assert (after["live_bytes"], after["handles"]) == (before["live_bytes"], before["handles"])
