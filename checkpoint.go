@@ -69,7 +69,9 @@ func describeState(state State) checkpoint.State {
 
 func leafNode(kind, value string) *checkpoint.Node { return &checkpoint.Node{Type: kind, Value: value} }
 
-func isBytes(v reflect.Value) bool { return v.Kind() == reflect.Slice && v.Type().Elem().Kind() == reflect.Uint8 }
+func isBytes(v reflect.Value) bool {
+	return v.Kind() == reflect.Slice && v.Type().Elem().Kind() == reflect.Uint8
+}
 
 // node describes v. above has the addresses of the maps, slices and pointers that lead to it.
 func (d *describer) node(v reflect.Value, above []uintptr) *checkpoint.Node {

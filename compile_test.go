@@ -42,7 +42,9 @@ func TestACompiledDecoderIsOneOpAndCapturesOnce(t *testing.T) {
 		captures++
 		x := in[0]
 		normed := x.LayerNorm([]int{width})
-		split := func(w *mc.Tensor) *mc.Tensor { return normed.Linear(w).Reshape(1, 1, heads, -1).PermuteDims(0, 2, 1, 3) }
+		split := func(w *mc.Tensor) *mc.Tensor {
+			return normed.Linear(w).Reshape(1, 1, heads, -1).PermuteDims(0, 2, 1, 3)
+		}
 		x = x.Add(caches[0].Attend(split(q), split(k), split(v)).Reshape(1, 1, width).Linear(out))
 		return []*mc.Tensor{x.Add(x.LayerNorm([]int{width}).Linear(up).GELU().Linear(down))}
 	}

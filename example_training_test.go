@@ -68,20 +68,20 @@ func ExampleOptimizer_Shard() {
 	// AdamW.step all_gather
 }
 
-func ExampleLoadState() {
+func ExampleLoadStateDict() {
 	model := newPerceptron()
 	mc.CastModule(model, mc.BFloat16)
 	state := mc.StateDict(newPerceptron())
 	state["gain"] = mc.Full([]int{1}, 3)
-	fmt.Println(mc.LoadState(model, state), model.Scale.Item(), model.Scale.DType())
+	fmt.Println(mc.LoadStateDict(model, state), model.Scale.Item(), model.Scale.DType())
 	delete(state, "gain")
-	fmt.Println(mc.LoadState(model, state))
+	fmt.Println(mc.LoadStateDict(model, state))
 	// Output:
 	// <nil> 3 bfloat16
 	// load_state_dict: the keys do not match: missing ["gain"]
 }
 
-func ExampleOptimizer_LoadState() {
+func ExampleOptimizer_LoadStateDict() {
 	w := mc.NewParameter(mc.Zeros([]int{2}))
 	old := mc.NewOptimizer(mc.Adam, []*mc.Tensor{w}, mc.Adam.Defaults())
 	old.SetLR(0.5)
@@ -89,7 +89,7 @@ func ExampleOptimizer_LoadState() {
 	old.Step()
 
 	resumed := mc.NewOptimizer(mc.Adam, []*mc.Tensor{w}, mc.Adam.Defaults())
-	err := resumed.LoadState(old.Options(), old.StateDict())
+	err := resumed.LoadStateDict(old.Options(), old.StateDict())
 	fmt.Println(err, resumed.Options()[0].LR, resumed.StateDict()["state.0.step"].Item())
 	// Output: <nil> 0.5 1
 }

@@ -146,9 +146,9 @@ func toNamed(state map[string]*Tensor) (named []nn.Named) {
 	return named
 }
 
-// LoadState gives the model values of any layout, and keeps its own layouts, dtypes
+// LoadStateDict gives the model values of any layout, and keeps its own layouts, dtypes
 // and ties. The names and shapes must match. A failed load changes nothing.
-func LoadState(model Module, state map[string]*Tensor) error {
+func LoadStateDict(model Module, state map[string]*Tensor) error {
 	return Try(func() { nn.Load(autograd.Default, stateOf(model), toNamed(state), true) })
 }
 

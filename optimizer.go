@@ -90,8 +90,8 @@ func (o *Optimizer) StateDict() map[string]*Tensor {
 	return state
 }
 
-// LoadState takes each group's options, and state of any layout. A failed load changes nothing.
-func (o *Optimizer) LoadState(groups []OptimizerOptions, state map[string]*Tensor) error {
+// LoadStateDict takes each group's options, and state of any layout. A failed load changes nothing.
+func (o *Optimizer) LoadStateDict(groups []OptimizerOptions, state map[string]*Tensor) error {
 	return Try(func() { o.inner().Load(autograd.Default, groups, toNamed(state)) })
 }
 

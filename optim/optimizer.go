@@ -97,11 +97,12 @@ func (o *Optimizer) SetOptions(s *autograd.Scope, groups []Options) {
 	defer fault.Name(string(o.algorithm))
 	_, leave := o.enter(s, "")
 	defer leave()
-	o.checkGroups(groups)
+	o.CheckOptions(groups)
 	copy(o.groups, groups)
 }
 
-func (o *Optimizer) checkGroups(groups []Options) {
+// CheckOptions raises unless SetOptions would accept the groups.
+func (o *Optimizer) CheckOptions(groups []Options) {
 	if len(groups) != len(o.groups) {
 		fault.Raise(fault.Value, "param_groups must have the optimizer's %d groups, got %d", len(o.groups), len(groups))
 	}

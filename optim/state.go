@@ -19,6 +19,7 @@ const (
 type Entry struct {
 	// Index counts the parameters through all the groups.
 	Index     int
+	Group     int
 	Parameter *autograd.Tensor
 	// Key is "step", which is a dense 0-d int64, or names a tensor of the parameter's shape.
 	Key    string
@@ -44,7 +45,7 @@ func (o *Optimizer) entries(s *autograd.Scope, groups []Options) (entries []Entr
 		o.conform(s, slot, options)
 		for _, key := range o.stateKeys(slot, options) {
 			slot.state[key].MarkOptimized(autograd.Optimized{Parameter: slot.parameter, Movable: o.stage != nil && o.stage.BalancedSaveLoad})
-			entries = append(entries, Entry{i, slot.parameter, key, slot.state[key]})
+			entries = append(entries, Entry{i, slot.group, slot.parameter, key, slot.state[key]})
 		}
 	}
 	return entries
@@ -56,7 +57,7 @@ func (o *Optimizer) Load(s *autograd.Scope, groups []Options, state []nn.Named) 
 	defer fault.Name("load_state_dict")
 	inner, leave := o.enter(s, "load_state_dict")
 	defer leave()
-	o.checkGroups(groups)
+	o.CheckOptions(groups)
 	var targets []nn.Named
 	for _, e := range o.entries(inner, groups) {
 		targets = append(targets, nn.Named{Name: e.Name(), Tensor: e.Tensor})

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
+from train_gpt import TENSOR_PLAN, train_step
 
 import meshcast as mc
 import trainkit
 from meshcast import dist
-from train_gpt import TENSOR_PLAN, train_step
 
 INDEX = "meshcast-index.json"
 # Arguments of trainkit.build. The meshes have 2, 3 and 2x2 ranks.
@@ -42,7 +42,9 @@ class Run:
         model, moments = self.state["model"], self.state["optimizer"].state
         tensors = {f"model.{name}": t for name, t in model.state_dict().items()}
         for name, parameter in model.named_parameters():
-            tensors |= {f"optimizer.state.model.{name}.{k}": t for k, t in moments[parameter].items()}
+            tensors |= {
+                f"optimizer.state.model.{name}.{k}": t for k, t in moments[parameter].items()
+            }
         return {name: t.numpy().copy() for name, t in tensors.items()}
 
 
@@ -80,7 +82,9 @@ def assemble(folder):
     for name, stored in index["tensors"].items():
         for chunk in stored["chunks"]:
             data = files[chunk["file"]][chunk["entry"]]
-            box = tuple(slice(at, at + n) for at, n in zip(chunk["corner"], data.shape, strict=True))
+            box = tuple(
+                slice(at, at + n) for at, n in zip(chunk["corner"], data.shape, strict=True)
+            )
             tensors.setdefault(name, np.zeros(stored["shape"], data.dtype))[box] = data
     return tensors
 

@@ -275,7 +275,9 @@ for limit, write in [
 
 def test_saves_and_loads_of_one_folder_may_overlap(tmp_path):
     def save_and_load(generation):
-        dist.save_state_dict({"x": mc.full((2**17,), generation), "generation": generation}, tmp_path)
+        dist.save_state_dict(
+            {"x": mc.full((2**17,), generation), "generation": generation}, tmp_path
+        )
         return whole_generation(tmp_path)
 
     with concurrent.futures.ThreadPoolExecutor(3) as threads:

@@ -167,16 +167,21 @@ SCALARS = st.one_of(
 )
 PLAIN = st.recursive(
     SCALARS,
-    lambda inner: st.lists(inner)
-    | st.lists(inner).map(tuple)
-    | st.dictionaries(st.text() | st.integers(), inner),
+    lambda inner: (
+        st.lists(inner)
+        | st.lists(inner).map(tuple)
+        | st.dictionaries(st.text() | st.integers(), inner)
+    ),
 )
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(PLAIN)
 def test_plain_values_keep_their_types(tmp_path_factory, value):
-    folder, odd = tmp_path_factory.mktemp("plain"), [math.nan, -0.0, 2**53 + 1, "\0", {1: 1, "1": 2}]
+    folder, odd = (
+        tmp_path_factory.mktemp("plain"),
+        [math.nan, -0.0, 2**53 + 1, "\0", {1: 1, "1": 2}],
+    )
     dist.save_state_dict({"value": value, "odd": odd}, folder)
     state = {"value": None, "odd": []}
     dist.load_state_dict(state, folder)
@@ -201,7 +206,12 @@ def test_containers_and_arrays_are_filled_in_place(tmp_path):
     pair = collections.namedtuple("pair", "tensor count")
     saved = {"log": [1, 2], "counts": {"a": 2, "b": 3}, "array": values(2, 3), "lists": [[1], [2]]}
     dist.save_state_dict(saved | {"pair": (mc.ones((2,)), 7), "unasked": 1}, tmp_path)
-    log, counts, array, x = [], collections.Counter(a=5), np.zeros((3, 2), "float32"), mc.zeros((2,))
+    log, counts, array, x = (
+        [],
+        collections.Counter(a=5),
+        np.zeros((3, 2), "float32"),
+        mc.zeros((2,)),
+    )
     state = {"log": log, "counts": counts, "array": array.T, "lists": [[]] * 2, "pair": pair(x, 0)}
     dist.load_state_dict(state, tmp_path)
     assert (log, counts, state["lists"]) == ([1, 2], {"a": 2, "b": 3}, [[1], [2]])
@@ -270,7 +280,10 @@ def test_the_checksums_are_the_documented_ones(tmp_path):
     start = 8 + struct.unpack("<Q", raw[:8])[0]
     assert kit.crc32c(b"123456789") == "e3069283"
     assert index["checksum"] == kit.index_checksum(index)
-    assert index["files"][file.name] == {"bytes": len(raw), "header_checksum": kit.crc32c(raw[:start])}
+    assert index["files"][file.name] == {
+        "bytes": len(raw),
+        "header_checksum": kit.crc32c(raw[:start]),
+    }
     [chunk] = index["tensors"]["é"]["chunks"]
     assert chunk["checksums"] == kit.crc32c(raw[start:-4]) + kit.crc32c(raw[-4:])
 

@@ -45,6 +45,16 @@ type Node struct {
 // IsSequence reports whether n is a list or a tuple.
 func (n *Node) IsSequence() bool { return n.Type == List || n.Type == Tuple }
 
+// Item returns the item of a dict that has this string for its key, or nil.
+func (n *Node) Item(key string) *Node {
+	for _, item := range n.Items {
+		if item.Key != nil && item.Key.Type == String && item.Key.Value == key {
+			return item
+		}
+	}
+	return nil
+}
+
 // Holds reports whether n, or anything inside it, has one of the types.
 func (n *Node) Holds(types ...string) bool {
 	return slices.Contains(types, n.Type) || slices.ContainsFunc(n.Items, func(item *Node) bool { return item.Holds(types...) })

@@ -43,19 +43,19 @@ func init() {
 		mc.CastModule(p, mc.Float32)
 		return nil
 	})
-	model(assignment, "LoadState StateDict NamedParameters", func(p *pair, t tensors) tensors {
+	model(assignment, "LoadStateDict StateDict NamedParameters", func(p *pair, t tensors) tensors {
 		dense := newPair(tensors{mc.Zeros([]int{5, 7}, mc.WithDType(mc.Float64)), mc.Ones([]int{7}, mc.WithDType(mc.Float64))})
-		expect(mc.LoadState(p, map[string]*mc.Tensor{"w": t[0].Add(t[1]), "b": dense.B}) == nil, "the first load failed")
-		expect(mc.LoadState(dense, mc.StateDict(p)) == nil, "the second load failed")
+		expect(mc.LoadStateDict(p, map[string]*mc.Tensor{"w": t[0].Add(t[1]), "b": dense.B}) == nil, "the first load failed")
+		expect(mc.LoadStateDict(dense, mc.StateDict(p)) == nil, "the second load failed")
 		expect(layoutOf(p.W) == layoutOf(t[0]) && layoutOf(p.B) == layoutOf(t[1]) && !dense.W.IsDist(), "a load changed a layout")
 		return tensors{mc.NamedParameters(dense)[0].Tensor.Detach()}
 	})
-	model(optimizers, "NewOptimizer Optimizer.AddGroup Optimizer.LoadState", func(p *pair, _ tensors) tensors {
+	model(optimizers, "NewOptimizer Optimizer.AddGroup Optimizer.LoadStateDict", func(p *pair, _ tensors) tensors {
 		var last *mc.Optimizer
 		for range 2 {
 			next := mc.NewOptimizer(mc.AdamW, tensors{p.W}, mc.AdamW.Defaults())
 			next.AddGroup(tensors{p.B}, mc.Adam.Defaults())
-			expect(last == nil || next.LoadState(last.Options(), last.StateDict()) == nil, "the load failed")
+			expect(last == nil || next.LoadStateDict(last.Options(), last.StateDict()) == nil, "the load failed")
 			p.backward()
 			next.Step()
 			last = next
