@@ -6,8 +6,9 @@ import copy
 import json
 import sys
 from collections.abc import Callable, Iterator
+from numbers import Integral
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -30,6 +31,18 @@ _permute_dims = _c.op("permute_dims")
 _reshape = _c.op("reshape")
 
 
+def _in_order(first: object, second: object) -> bool:
+    are_integers = isinstance(first, Integral) and isinstance(second, Integral)
+    return are_integers and first in (0, -2) and second in (1, -1)
+
+
+def _refused(name: str, remedy: str) -> property:
+    def refuse(self: object, *_: object) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} has no {name}: {remedy}")
+
+    return property(refuse, refuse, doc=f"Raises AttributeError: {remedy}.")
+
+
 class HookHandle:
     """What ``register_hook`` returns. The hook stays on when this is dropped."""
 
@@ -49,6 +62,11 @@ class Tensor(Reading, Writing):
 
     # NumPy's operators then leave ``ndarray + tensor`` to the tensor.
     __array_priority__ = 1000
+
+    # Assigning to these, as in PyTorch or Paddle, would otherwise change nothing, in silence.
+    data = _refused("data", "read it with detach(), and write it with copy_ under no_grad")
+    stop_gradient = _refused("stop_gradient", "use requires_grad, which is its opposite")
+    trainable = _refused("trainable", "use requires_grad")
 
     if not TYPE_CHECKING:
 
@@ -93,6 +111,12 @@ class Tensor(Reading, Writing):
 
         To exchange two axes, as PyTorch's ``transpose`` does, use ``swapaxes``.
         """
+        # On a matrix PyTorch exchanges these two, and NumPy would leave them.
+        if len(more) == 1 and (self.ndim > 2 or (self.ndim == 2 and _in_order(axes, more[0]))):
+            raise ArgumentValueError(
+                f"transpose: axes must be the new order of all {self.ndim} axes, as in NumPy, got "
+                f"{(axes, *more)}; to exchange two use swapaxes, and to keep the order give a tuple"
+            )
         try:
             return self.T if axes is None else _permute_dims(self, (axes, *more) if more else axes)
         except Error as error:

@@ -3,18 +3,33 @@
 from . import functional, init, utils
 from ._cache import KVCache
 from ._containers import ModuleDict, ModuleList, Sequential
-from ._layers import GELU, Dropout, Embedding, Identity, LayerNorm, Linear, ReLU, RMSNorm, SiLU
+from ._functions import (
+    GELU,
+    CrossEntropyLoss,
+    Flatten,
+    Identity,
+    MSELoss,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Tanh,
+)
+from ._layers import Dropout, Embedding, LayerNorm, Linear, RMSNorm
 from ._module import Module
 from ._parameter import Parameter
 
 __all__ = [
     "GELU",
+    "CrossEntropyLoss",
     "Dropout",
     "Embedding",
+    "Flatten",
     "Identity",
     "KVCache",
     "LayerNorm",
     "Linear",
+    "MSELoss",
     "Module",
     "ModuleDict",
     "ModuleList",
@@ -23,6 +38,9 @@ __all__ = [
     "ReLU",
     "Sequential",
     "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
     "functional",
     "init",
     "utils",

@@ -167,38 +167,3 @@ class Dropout(Module):
     def extra_repr(self) -> str:
         """Returns the settings that ``repr`` shows."""
         return f"p={self.p}"
-
-
-class GELU(Module):
-    """Is ``F.gelu`` as a module."""
-
-    def __init__(self, approximate: str = "none") -> None:
-        self.approximate = approximate
-
-    def forward(self, input: TensorLike) -> Tensor:
-        """Applies the function."""
-        return F.gelu(input, self.approximate)
-
-
-class ReLU(Module):
-    """Is ``F.relu`` as a module."""
-
-    def forward(self, input: TensorLike) -> Tensor:
-        """Applies the function."""
-        return F.relu(input)
-
-
-class SiLU(Module):
-    """Is ``F.silu`` as a module."""
-
-    def forward(self, input: TensorLike) -> Tensor:
-        """Applies the function."""
-        return F.silu(input)
-
-
-class Identity(Module):
-    """Stands in for a module that is not wanted."""
-
-    def forward(self, input: Any) -> Any:
-        """Returns input."""
-        return input

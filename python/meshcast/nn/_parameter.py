@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .. import _api, _c
 from .._asarray import as_tensor
@@ -40,11 +40,3 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
-
-    def _refuse_data(self, *_: object) -> NoReturn:
-        raise AttributeError(
-            "Parameter has no data: read it with detach(), and write it with copy_ under no_grad"
-        )
-
-    # Without this, assigning to it as in PyTorch would change nothing, in silence.
-    data = property(_refuse_data, _refuse_data)

@@ -5,8 +5,8 @@ from audit import Family, case, indices, reals, takes_no_tensors
 from audit.engine import GRID
 from meshcast import dist, nn
 
-# Reading or setting it always raises.
-takes_no_tensors("Parameter.data")
+# Reading or setting them always raises.
+takes_no_tensors("Tensor.data", "Tensor.stop_gradient", "Tensor.trainable")
 
 
 def holding(module, **tensors):
@@ -53,6 +53,21 @@ def layers_in_containers(x=reals(5, 7)):
     listed[0], named["b"] = nn.SiLU(), nn.ReLU()
     named.add_module("c", nn.SiLU())
     return nn.Sequential(*listed, *named.values()).apply(nn.Module.train)(x)
+
+
+@case(Family.FUNCTIONS, *(f"{name}.forward" for name in ["Tanh", "Sigmoid", "Softmax", "Flatten"]))
+def plain_layers(x=reals(5, 3, 2)):
+    return nn.Sequential(nn.Tanh(), nn.Softmax(1), nn.Flatten(), nn.Sigmoid())(x)
+
+
+@case(Family.FUNCTIONS, "CrossEntropyLoss.__init__", "CrossEntropyLoss.forward")
+def cross_entropy_layer(x=reals(5, 7), target=indices(7, 5), weight=reals(7)):
+    return nn.CrossEntropyLoss(weight.detach(), reduction="sum")(x, target)
+
+
+@case(Family.FUNCTIONS, "MSELoss.forward")
+def mse_layer(x=reals(5, 7), target=reals(5, 7)):
+    return nn.MSELoss()(x, target)
 
 
 @case(Family.CALLBACKS, "Module.register_forward_pre_hook", "Module.register_forward_hook")

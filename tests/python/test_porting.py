@@ -1,0 +1,51 @@
+"""Habits from PyTorch and Paddle either work or raise; none is ignored."""
+
+import numpy as np
+import pytest
+
+import meshcast as mc
+from meshcast import nn
+from pykit import assert_close, on_line, refused, values
+
+
+@pytest.mark.parametrize("make", [mc.asarray, nn.Parameter])
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [("data", "copy_"), ("stop_gradient", "requires_grad"), ("trainable", "requires_grad")],
+)
+def test_another_librarys_attribute_is_not_set_in_silence(make, name, remedy):
+    x = make(values(3))
+    with pytest.raises(AttributeError, match=remedy):
+        setattr(x, name, True)
+    assert not hasattr(x, name)
+
+
+def test_a_transpose_that_numpy_and_pytorch_read_differently_is_refused():
+    square, cube = mc.asarray(values(3, 3)), mc.ones((2, 3, 4))
+    for x, axes in (square, (0, 1)), (square, (-2, -1)), (square, (np.int8(0), -1)), (cube, (1, 2)):
+        with refused(ValueError, "transpose", "swapaxes"):
+            x.transpose(*axes)
+    assert square.transpose(1, 0).tolist() == square.transpose(-1, -2).tolist() == square.T.tolist()
+    assert square.transpose((0, 1)).tolist() == square.tolist()
+    assert cube.transpose(0, 1, 2).shape == cube.shape
+
+
+def test_activations_as_modules():
+    array = values(5, 3, 2)
+    exponentials = np.exp(array)
+    assert_close(nn.Tanh()(on_line(array)), np.tanh(array))
+    assert_close(nn.Sigmoid()(on_line(array)), exponentials / (1 + exponentials))
+    assert_close(nn.Softmax(0)(on_line(array)), exponentials / exponentials.sum(0))
+    assert_close(nn.Flatten()(array), array.reshape(5, 6))
+    assert nn.Flatten(0, 1)(array).shape == (15, 2)
+
+
+def test_losses_as_modules():
+    logits, target, weight = values(3, 2), np.array([1, 0, 7]), np.array([1, 3], "float32")
+    surprise = np.log(np.exp(logits).sum(1, keepdims=True)) - logits
+    weighted = nn.CrossEntropyLoss(weight, ignore_index=7)
+    assert_close(weighted(on_line(logits), target), (3 * surprise[0, 1] + surprise[1, 0]) / 4)
+    assert list(weighted.state_dict()) == ["weight"]
+    smoothed = nn.CrossEntropyLoss(reduction="none", label_smoothing=1.0)
+    assert_close(smoothed(logits, target % 2), surprise.mean(1))
+    assert_close(nn.MSELoss(reduction="sum")(on_line(logits), 3 * logits), (4 * logits**2).sum())
