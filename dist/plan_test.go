@@ -134,7 +134,7 @@ func TestWhatMovesWhenSomethingMust(t *testing.T) {
 		{"a small parameter stays", "matmul", m2, []any{at(on{s0}, 64, 4), parameter(at(on{s1}, 4, 2))}, on{s1}, gather},
 		{"a transposed parameter stays", "linear", m2, []any{at(on{s0}, 64, 4), parameter(at(on{s0}, 2, 4))}, on{s1}, gather},
 		{"adds its bias once", "linear", m2, []any{at(on{s1}, 3, 4), at(on{s1}, 2, 4), at(on{r}, 2)}, on{r}, []string{"all_reduce"}},
-		{"shards that do not line up", "reshape", m2, []any{at(on{s0}, 5, 2), []int{-1}}, on{r}, gather},
+		{"shards that do not line up", "reshape", m2, []any{at(on{s0}, 5, 2), []int{-1}}, on{s0}, []string{"all_to_all"}},
 		{"of everything, with an empty shard", "max", kit.Mesh(3), []any{at(on{s0}, 2)}, on{r}, []string{"all_reduce"}},
 		{"of everything", "min", m2x3, []any{at(on{s0, s1}, 5, 2)}, on{r, r}, []string{"all_reduce", "all_reduce"}},
 	})

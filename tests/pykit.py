@@ -57,3 +57,5 @@ def refused(builtin, op, *words, unchanged=()):
     assert message.startswith(f"{op}: "), message
     assert all(word in message for word in words), message
     assert [_state(tensor) for tensor in unchanged] == before
+    # Its traceback leads back here, and that cycle would keep the tensors held.
+    del caught

@@ -136,6 +136,10 @@ def _is_python_number(kind: type) -> bool:
     return issubclass(kind, int | float) and not issubclass(kind, np.generic)
 
 
+def _may_hold_arrays(obj: object) -> bool:
+    return is_sequence(type(obj)) and not isinstance(obj, range)
+
+
 def _leaves(obj: Any, depth: int) -> tuple[set[type], list[Any]]:
     """Returns the types in nested sequences, and one of each type and dtype of what has a dtype."""
     kinds: set[type] = set()
@@ -145,7 +149,9 @@ def _leaves(obj: Any, depth: int) -> tuple[set[type], list[Any]]:
         if all(map(_is_python_number, here)):
             break
         arrays.update({(type(x), x.dtype): x for x in level if hasattr(x, "dtype")})
-        rows = {id(row): row for row in level if is_sequence(type(row))}
+        if range in here:
+            kinds.add(int)
+        rows = {id(row): row for row in level if _may_hold_arrays(row)}
         level = list(itertools.chain.from_iterable(rows.values()))
     return kinds, list(arrays.values())
 
@@ -170,7 +176,7 @@ def _from_tensors(op: str, name: str, obj: Any, dtype: DType | None, borrow: boo
     def build(item: Any, depth: int) -> Tensor:
         if is_tensor(item):
             return item.astype(dtype) if dtype else item
-        if not is_sequence(type(item)) or not len(item):
+        if not _may_hold_arrays(item) or not len(item):
             return from_foreign(op, name, item, dtype or (floats if type(item) is float else None))
         if depth == MAX_DIMS:
             raise ArgumentValueError(f"{op}: {name} nests more than {MAX_DIMS} deep")

@@ -106,7 +106,7 @@ class Tensor(Reading, Writing):
         """Returns the elements in a new shape, given as a tuple or as separate lengths."""
         return _reshape(self, (shape, *lengths) if lengths else shape, copy)
 
-    def transpose(self, axes: Ints | None = None, *more: int) -> Tensor:
+    def transpose(self, axes: Ints | None = None, /, *more: int) -> Tensor:
         """Returns the tensor with its axes in the given order, or reversed, as in NumPy.
 
         To exchange two axes, as PyTorch's ``transpose`` does, use ``swapaxes``.

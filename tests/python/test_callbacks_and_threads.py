@@ -11,7 +11,7 @@ import pytest
 
 import meshcast as mc
 from isolated import isolated
-from pykit import assert_close, leaf, on_line, refused, values
+from pykit import S0, assert_close, leaf, on_line, refused, values
 
 X = values(4, 4)
 
@@ -49,7 +49,15 @@ def in_op_backward(callback):
     op(leaf(X)).sum().backward()
 
 
-PLACES = [in_hook, in_forward, in_backward, in_kernel, in_op_backward]
+def in_local_map(callback):
+    mc.dist.local_map(callback, [[S0]])(on_line(X))
+
+
+def in_recompute(callback):
+    mc.recompute(callback, leaf(X))
+
+
+PLACES = [in_hook, in_forward, in_backward, in_kernel, in_op_backward, in_local_map, in_recompute]
 
 
 @pytest.mark.parametrize("place", PLACES)

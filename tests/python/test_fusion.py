@@ -19,6 +19,7 @@ LAYOUTS = [
     [dist.Replicate(), dist.Shard(1)],
     [dist.Partial(), dist.Shard(0)],
 ]
+INDICES = [3, np.s_[1:], np.s_[:, ::-1], np.s_[5:40, 7], np.s_[...], [0, 66, 2]]
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ class Program:
         self.rng = np.random.default_rng(seed)
         self.lent = self.rng.standard_normal(SHAPE, np.float32)
         self.held = [self.fresh() for _ in range(4)]
-        self.reads = []
+        self.reads, self.views = [], []
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]
@@ -76,7 +77,7 @@ class Program:
 
     def step(self):
         i = self.rng.integers(len(self.held))
-        match self.rng.integers(10):
+        match self.rng.integers(13):
             case 0 | 1 | 2:
                 self.held[i] = self.value()
             case 3:
@@ -96,11 +97,19 @@ class Program:
                 leaf = self.held[i].clone().requires_grad_()
                 (grad,) = mc.grad((mc.sin(leaf) * self.value(1) + leaf * leaf).sum(), leaf)
                 self.held[i] = grad + 0
+            case 10:
+                index = self.pick(INDICES)
+                self.held[i][index] = self.pick([1.5, self.value(1)[index]])
+            case 11:
+                self.held[i][self.pick(INDICES)] += 1
+            case 12:
+                # A view keeps the value that its base has now, whatever is written later.
+                self.views.append(self.pick([self.held[i], self.value(1)])[self.pick(INDICES)])
 
     def run(self):
         for _ in range(30):
             self.step()
-        return self.reads + [t.numpy() for t in self.held]
+        return self.reads + [t.numpy() for t in self.held + self.views]
 
 
 def results(seed, fused):
@@ -248,7 +257,7 @@ def test_errors_are_raised_at_their_own_line():
         x.astype(mc.int32).__iadd__(x)
     with pytest.raises(ValueError, match="pow: x2 must not be negative"):
         x.astype(mc.int32) ** -1
-    with pytest.raises(IndexError, match="embedding: ids"):
+    with pytest.raises(IndexError, match="embedding: each id"):
         mc.nn.functional.embedding(mc.full(SHAPE, 66) + 1, x)
     with pytest.raises(MemoryError):
         mc.zeros(1 << 45)

@@ -74,6 +74,8 @@ def test_absurd_lists_are_refused_in_any_position():
         for obj in (bad, [bad, 0], [0, bad], [[0], bad], [[], bad], [np.ones((1, 1)), [bad]]):
             with refused((ValueError, TypeError), "asarray", "obj"):
                 mc.asarray(obj)
+            with pytest.raises(mc.Error):
+                mc.asarray([mc.ones(1), obj])
             with refused((ValueError, TypeError), "ProcessMesh", "ids"):
                 dist.ProcessMesh(obj)
             with pytest.raises(mc.Error):
