@@ -23,6 +23,8 @@ test-go:
 
 test-python: build
 	$(BIN)/python -m pytest -q
+	MESHCAST_FUSION=0 $(BIN)/python -m pytest -q tests/audit
+	MESHCAST_FUSION=all $(BIN)/python -m pytest -q tests/audit
 
 # The conversion audit alone, with its tables. The two targets above include it.
 audit: build

@@ -11,6 +11,9 @@ import (
 // fusionOff is the default that MESHCAST_FUSION=0 sets.
 var fusionOff = os.Getenv("MESHCAST_FUSION") == "0"
 
+// deferAll is set by MESHCAST_FUSION=all, so that tests on small tensors reach the queue.
+var deferAll = os.Getenv("MESHCAST_FUSION") == "all"
+
 // DeferrableKernel is Kernel for one that cannot raise, and makes its result only
 // with MapOut, Compute, Convert, Cast, Reduce and views. On large operands it queues its work.
 func (d *Def) DeferrableKernel(kernel dist.Kernel) {
@@ -27,7 +30,7 @@ func (s *Scope) Sync() {
 }
 
 func (f *frame) defers(p *plan) bool {
-	return p.deferrable && p.work >= tensor.DeferElements && !f.scope.NoFusion && !f.scope.CheckReplicas
+	return p.deferrable && (p.work >= tensor.DeferElements || deferAll) && !f.scope.NoFusion && !f.scope.CheckReplicas
 }
 
 // runDeferred lets the kernel queue its work. The launch is counted when that runs.
