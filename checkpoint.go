@@ -46,7 +46,7 @@ func LoadState(state State, path string, options ...LoadOption) error {
 		}
 		loaded := checkpoint.LoadState(autograd.Default, describeState(state), path, random)
 		defer loaded.Release()
-		var f filler
+		f := filler{filled: map[uintptr]bool{}}
 		problem := ""
 		if err := Try(func() { f.fill("state", loaded.Root, reflect.ValueOf(state)) }); err != nil {
 			problem = err.Error()

@@ -11,7 +11,13 @@ import (
 )
 
 // filler works out the plain values of a load. Nothing changes until its writes, which cannot fail, are run.
-type filler struct{ writes []func() }
+type filler struct {
+	writes []func()
+	// filled has the addresses of the maps that the writes go to.
+	filled map[uintptr]bool
+	// partial lets a struct keep the fields that were not saved.
+	partial bool
+}
 
 // The Go types of values that take the place of nil.
 var naturalValues = map[string]any{
@@ -89,23 +95,26 @@ func (f *filler) fillSequence(at string, n *checkpoint.Node, old, v reflect.Valu
 }
 
 func (f *filler) fillMap(at string, n *checkpoint.Node, m reflect.Value) reflect.Value {
-	fresh := m.IsNil()
-	if fresh {
-		m = reflect.MakeMap(m.Type())
-	}
+	loaded := reflect.MakeMap(m.Type())
 	for _, item := range n.Items {
 		key := f.fill("a key of "+at, item.Key, reflect.Zero(m.Type().Key()))
 		before := m.MapIndex(key)
 		if !before.IsValid() {
 			before = reflect.Zero(m.Type().Elem())
 		}
-		value := f.fill(at+"["+item.Key.Spelling()+"]", item, before)
-		if fresh {
-			m.SetMapIndex(key, value)
-		} else {
-			f.writes = append(f.writes, func() { m.SetMapIndex(key, value) })
-		}
+		loaded.SetMapIndex(key, f.fill(at+"["+item.Key.Spelling()+"]", item, before))
 	}
+	// One placeholder may stand in several places.
+	if m.IsNil() || f.filled[m.Pointer()] {
+		return loaded
+	}
+	f.filled[m.Pointer()] = true
+	f.writes = append(f.writes, func() {
+		m.Clear()
+		for key, value := range loaded.Seq2() {
+			m.SetMapIndex(key, value)
+		}
+	})
 	return m
 }
 
@@ -114,6 +123,8 @@ func (f *filler) fillStruct(at string, n *checkpoint.Node, old, v reflect.Value)
 	for field, value := range v.Fields() {
 		if item := n.Item(fieldKey(field)); item != nil && field.IsExported() {
 			value.Set(f.fill(at+"."+field.Name, item, value))
+		} else if !f.partial {
+			fault.Raise(fault.Checkpoint, "%s.%s is missing from the checkpoint", at, field.Name)
 		}
 	}
 }
@@ -143,7 +154,8 @@ func (f *filler) fillOptimizer(at string, saved *checkpoint.Node, o *Optimizer) 
 	}) {
 		fault.Raise(fault.Checkpoint, "%s must have as many groups, of the same sizes, as the checkpoint's %v", at, theirs)
 	}
-	options := f.fill(at, saved, reflect.ValueOf(o.Options())).Interface().([]OptimizerOptions)
+	// Python saves only the options that its algorithm uses.
+	options := (&filler{partial: true}).fill(at, saved, reflect.ValueOf(o.Options())).Interface().([]OptimizerOptions)
 	o.inner().CheckOptions(options)
 	f.writes = append(f.writes, func() { o.SetOptions(options) })
 }

@@ -16,13 +16,16 @@ import (
 )
 
 var (
-	journalName = regexp.MustCompile(`^\.meshcast-[0-9a-f]{16}\.saving$`)
-	ownName     = regexp.MustCompile(`^(rank-[0-9]+-[0-9a-f]{16}\.safetensors|\.meshcast-[0-9a-f]{16}\.tmp)$`)
+	journalName  = regexp.MustCompile(`^\.meshcast-[0-9a-f]{16}\.saving$`)
+	rankFileName = regexp.MustCompile(`^rank-[0-9]+-([0-9a-f]{16})\.safetensors$`)
+	ownName      = regexp.MustCompile(`^(rank-[0-9]+-[0-9a-f]{16}\.safetensors|\.meshcast-[0-9a-f]{16}\.tmp)$`)
 )
 
 func rankFile(rank int, token string) string {
 	return fmt.Sprintf("rank-%05d-%s.safetensors", rank, token)
 }
+
+func journalOf(token string) string { return ".meshcast-" + token + ".saving" }
 
 // replacement is the leader's part in putting a new checkpoint in a folder.
 //
@@ -40,7 +43,7 @@ func (r *replacement) path(name string) string { return filepath.Join(r.folder, 
 
 func (r *replacement) temporaryIndex() string { return ".meshcast-" + r.token + ".tmp" }
 
-func (r *replacement) journal() string { return r.path(".meshcast-" + r.token + ".saving") }
+func (r *replacement) journal() string { return r.path(journalOf(r.token)) }
 
 func (r *replacement) begin(s *tensor.Stream, folder string, ranks []int) {
 	durable.MakeFolder(folder)

@@ -2,20 +2,54 @@ package checkpoint
 
 import (
 	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 
 	"github.com/meshcast/meshcast/checkpoint/internal/durable"
 	"github.com/meshcast/meshcast/checkpoint/internal/index"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/tensor"
 )
 
 func isCheckpoint(path string) bool { return exists(filepath.Join(path, index.Name)) }
 
+// NothingSavedAt reports whether path does not exist, or is a folder with no index and no
+// weights, apart from those of a first save that did not finish.
+func NothingSavedAt(path string) bool {
+	entries, err := os.ReadDir(path)
+	if err != nil {
+		_, err = os.Lstat(path)
+		return errors.Is(err, fs.ErrNotExist)
+	}
+	return !slices.ContainsFunc(entries, func(entry fs.DirEntry) bool {
+		name := entry.Name()
+		if token := rankFileName.FindStringSubmatch(name); token != nil {
+			return !exists(filepath.Join(path, journalOf(token[1])))
+		}
+		return name == index.Name || name == modelIndex || isPickledModel(name) || filepath.Ext(name) == ".safetensors"
+	})
+}
+
+func requireSaved(path string) {
+	requirePath(path)
+	if !NothingSavedAt(path) {
+		return
+	}
+	failure := fault.New(fault.Checkpoint, "%s: it is missing", path)
+	if failure.Cause = fs.ErrNotExist; exists(path) {
+		failure.Message = fmt.Sprintf("%s: no save to the folder has finished: %s and %s are missing", path, index.Name, modelFile)
+	}
+	panic(failure)
+}
+
 func readIndex(folder string) *index.Index {
-	requirePath(folder)
+	requireSaved(folder)
 	if exists(folder) && !isFolder(folder) {
 		// A pickle or a pointer is named as such.
 		files := &fileSet{}
@@ -25,6 +59,9 @@ func readIndex(folder string) *index.Index {
 	}
 	if !isCheckpoint(folder) && (exists(filepath.Join(folder, modelFile)) || exists(filepath.Join(folder, modelIndex))) {
 		refuse(folder, "%s is missing: this is a model folder, not a checkpoint; read it with load", index.Name)
+	}
+	if !isCheckpoint(folder) {
+		refusePickledModel(folder)
 	}
 	path := filepath.Join(folder, index.Name)
 	x, err := index.Parse(readText(path))

@@ -29,7 +29,8 @@ func checkRead(path string, err error) {
 	failure := fault.New(fault.Checkpoint, "%s: %v", path, err)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		failure.Message = path + ": it is missing"
+		// Only a path with nothing saved is an fs.ErrNotExist, or a run would start afresh over a damaged checkpoint.
+		refuse(path, "it is missing")
 	case errors.Is(err, io.EOF):
 		failure.Message = path + ": it was truncated while it was being read"
 	case errors.As(err, new(*fs.PathError)):

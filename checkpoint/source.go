@@ -83,7 +83,7 @@ func requirePath(path string) {
 
 // tensorsAt opens a file, a model folder or a checkpoint. As in transformers, a single file goes before an index.
 func (files *fileSet) tensorsAt(s *tensor.Stream, path string) (tensors []stored) {
-	requirePath(path)
+	requireSaved(path)
 	switch {
 	case strings.HasSuffix(path, ".safetensors.index.json"):
 		return files.tensorsOfModel(path)
@@ -102,14 +102,22 @@ func (files *fileSet) tensorsAt(s *tensor.Stream, path string) (tensors []stored
 	case exists(filepath.Join(path, modelIndex)):
 		return files.tensorsOfModel(filepath.Join(path, modelIndex))
 	}
-	others, _ := os.ReadDir(path)
-	for _, other := range others {
-		if name := other.Name(); strings.HasPrefix(name, "pytorch_model") && strings.HasSuffix(name, ".bin") {
-			refuse(filepath.Join(path, name), "the folder has its weights only as a pickle, and pickles can run code; convert it to %s", modelFile)
-		}
-	}
+	refusePickledModel(path)
 	refuse(path, "%s is missing from the folder, and so are %s and %s", modelFile, modelIndex, index.Name)
 	return nil
+}
+
+func isPickledModel(name string) bool {
+	return strings.HasPrefix(name, "pytorch_model") && strings.HasSuffix(name, ".bin")
+}
+
+func refusePickledModel(folder string) {
+	entries, _ := os.ReadDir(folder)
+	for _, entry := range entries {
+		if isPickledModel(entry.Name()) {
+			refuse(filepath.Join(folder, entry.Name()), "the folder has its weights only as a pickle, and pickles can run code; convert it to %s", modelFile)
+		}
+	}
 }
 
 // weightMap returns the file of each tensor, inside the index's folder.

@@ -2,7 +2,7 @@
 
     python examples/train_gpt.py
     python examples/train_gpt.py --text book.txt --mesh 2x2
-    mpiexec -n 4 python examples/train_gpt.py --mesh 2x2
+    mpiexec -n 4 python examples/train_gpt.py --mesh 2x2 --checkpoint runs/gpt
 
 The model is written once, for one device. Only the plan, the batches and the
 optimizer mention the mesh, and the losses are the same on any.
@@ -132,6 +132,21 @@ def sample(model: GPT, prompt: list[int], count: int, length: int) -> list[int]:
     return tokens
 
 
+def resume(state: dict[str, Any], folder: Path) -> None:
+    """Loads the last save, if there is one. A damaged one is an error, and is never overwritten."""
+    schedule = state["schedule"]
+    lengths = {"warmup_steps": schedule.warmup_steps, "total_steps": schedule.total_steps}
+    try:
+        dist.load_state_dict(state, folder)
+    except FileNotFoundError:
+        return
+    except mc.CheckpointError as error:
+        sys.exit(str(error))
+    # The schedule follows --steps, so that a finished run can be made longer.
+    schedule.load_state_dict(schedule.state_dict() | lengths)
+    say(f"resumed from {folder} after step {state['step']}")
+
+
 def say(text: str, end: str = "\n") -> None:
     if dist.process_index() == 0:
         print(text, end=end, flush=True)
@@ -169,6 +184,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=positive, default=600)
     add("--batch", type=positive, default=15)
     add("--sample", type=positive, default=300, help="how many bytes to write at the end")
+    add("--checkpoint", type=Path, help="a folder to save to, and to resume from on any mesh")
+    add("--save-every", type=positive, default=50, help="how many steps lie between saves")
     args = parser.parse_args()
     try:
         args.text = args.text.read_bytes() if args.text else reference_manual()
@@ -193,23 +210,34 @@ def main() -> None:
     model = GPT(config)
     optimizer = make_optimizer(model, rate=6e-3)
     schedule = mc.optim.WarmupCosineLR(optimizer, args.steps // 20, args.steps, min_ratio=0.1)
-    batches: Iterable[Any] = (
-        batch_at(step, tokens, args.batch, config.length) for step in range(args.steps)
-    )
 
     if args.mesh:
         mesh = dist.ProcessMesh(np.arange(np.prod(args.mesh)).reshape(args.mesh), ["dp", "tp"])
         dist.parallelize(model, mesh, SEQUENCE_PLAN if args.sequence_parallel else TENSOR_PLAN)
         optimizer = dist.shard_optimizer(optimizer, STAGES[args.stage]("dp", mesh))
+
+    state: dict[str, Any] = {
+        "model": model,
+        "optimizer": optimizer,
+        "schedule": schedule,
+        "step": 0,
+    }
+    if args.checkpoint:
+        resume(state, args.checkpoint)
+    steps = range(state["step"], args.steps)
+    batches: Iterable[Any] = (batch_at(step, tokens, args.batch, config.length) for step in steps)
+    if args.mesh:
         batches = dist.shard_dataloader(batches, mesh, "dp")
 
     size = sum(p.size for p in model.parameters())
     say(f"{size:,} parameters, {len(tokens):,} bytes of text, {len(alphabet)} of them distinct")
     start = time.monotonic()
-    for done, (ids, targets) in enumerate(batches, 1):
+    for done, (ids, targets) in enumerate(batches, steps.start + 1):
         loss = train_step(model, optimizer, ids, targets)
         schedule.step()
         show_progress(done, args.steps, loss, time.monotonic() - start)
+        if args.checkpoint and (done % args.save_every == 0 or done == args.steps):
+            dist.save_state_dict(state | {"step": done}, args.checkpoint)
     written = sample(model, tokens[:16].tolist(), args.sample, config.length)
     say("\n" + alphabet[written].tobytes().decode(errors="replace"))
 

@@ -1,13 +1,15 @@
 // Train_gpt trains a small GPT on the bytes of a text, on one device or on a mesh.
 //
-//	go run ./examples/train_gpt -text book.txt -mesh 2x2
+//	go run ./examples/train_gpt -text book.txt -mesh 2x2 -checkpoint runs/gpt
 package main
 
 import (
 	"bytes"
+	"errors"
 	"flag"
 	"fmt"
 	"io"
+	"io/fs"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -26,12 +28,14 @@ const (
 )
 
 type settings struct {
-	text, mesh                  string
-	stage, steps, batch, sample int
-	sequenceParallel            bool
+	text, mesh, checkpoint                 string
+	stage, steps, batch, sample, saveEvery int
+	sequenceParallel                       bool
 }
 
-func main() {
+func main() { mc.Main(train) }
+
+func train() {
 	var s settings
 	flag.StringVar(&s.text, "text", "", "a file to learn (default: the go command's manual)")
 	flag.StringVar(&s.mesh, "mesh", "", "data-parallel x tensor-parallel ranks, such as 2x2")
@@ -40,6 +44,8 @@ func main() {
 	flag.IntVar(&s.steps, "steps", 600, "how many steps to take")
 	flag.IntVar(&s.batch, "batch", 15, "how many windows of the text make a batch")
 	flag.IntVar(&s.sample, "sample", 300, "how many bytes to write at the end")
+	flag.StringVar(&s.checkpoint, "checkpoint", "", "a folder to save to, and to resume from on any mesh")
+	flag.IntVar(&s.saveEvery, "save-every", 50, "how many steps lie between saves")
 	flag.Parse()
 	out := io.Discard
 	if mc.ProcessIndex() == 0 {
@@ -51,11 +57,11 @@ func main() {
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "train_gpt:", err)
-		os.Exit(1)
+		mc.Exit(1)
 	}
 }
 
-// run trains, writes a sample, and returns the losses.
+// run trains, writes a sample, and returns the losses of the steps that it took.
 func run(s settings, out io.Writer) (losses []float64, err error) {
 	text, err := readText(s.text)
 	if err != nil {
@@ -65,6 +71,9 @@ func run(s settings, out io.Writer) (losses []float64, err error) {
 	c := config{vocabulary: len(alphabet), length: 64, width: 96, heads: 4, layers: 2, dropout: 0.05}
 	if len(text) <= c.length || s.batch < 1 {
 		return nil, fmt.Errorf("the text must have more than %d bytes and the batch at least 1 window, got %d and %d", c.length, len(text), s.batch)
+	}
+	if s.checkpoint != "" && s.saveEvery < 1 {
+		return nil, fmt.Errorf("-save-every must be at least 1, got %d", s.saveEvery)
 	}
 	tokens := make([]int64, len(text))
 	for i, b := range text {
@@ -86,11 +95,26 @@ func run(s settings, out io.Writer) (losses []float64, err error) {
 		place = func(batch *mc.Tensor) *mc.Tensor { return batch.ShardBatch(mesh, "dp") }
 	}
 
-	for step := range s.steps {
+	step := 0
+	state := mc.State{"model": model, "optimizer": optimizer, "step": &step}
+	if s.checkpoint != "" {
+		if err := mc.LoadState(state, s.checkpoint); err == nil {
+			_, _ = fmt.Fprintf(out, "resumed from %s after step %d\n", s.checkpoint, step)
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
+		}
+	}
+	for step < s.steps {
 		ids, targets := batchAt(step, tokens, s.batch, c.length)
 		optimizer.SetLR(rate * schedule.Factor(step))
-		losses = append(losses, trainStep(model, optimizer, place(ids), place(targets)))
-		_, _ = fmt.Fprintf(out, "\r[%-24s] %d/%d  loss %.4f", strings.Repeat("#", 24*(step+1)/s.steps), step+1, s.steps, losses[step])
+		loss := trainStep(model, optimizer, place(ids), place(targets))
+		losses, step = append(losses, loss), step+1
+		_, _ = fmt.Fprintf(out, "\r[%-24s] %d/%d  loss %.4f", strings.Repeat("#", 24*step/s.steps), step, s.steps, loss)
+		if s.checkpoint != "" && (step%s.saveEvery == 0 || step == s.steps) {
+			if err := mc.SaveState(state, s.checkpoint); err != nil {
+				return nil, err
+			}
+		}
 	}
 	var written []byte
 	for _, token := range sample(model, slices.Clone(tokens[:16]), s.sample, c.length) {

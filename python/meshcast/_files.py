@@ -20,16 +20,16 @@ PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class NothingSavedError(CheckpointError, FileNotFoundError):
-    """The path to load from does not exist."""
+    """No save to the path has ever finished."""
 
 
 @contextlib.contextmanager
-def reading(path: PathLike) -> Iterator[None]:
+def reading(where: str) -> Iterator[None]:
     """Lets ``except FileNotFoundError`` tell a first run from a damaged checkpoint."""
     try:
         yield
     except CheckpointError as error:
-        if os.path.lexists(path):
+        if not _api.call("NothingSavedAt", where):
             raise
         raise NothingSavedError(str(error)) from None
 
@@ -70,6 +70,6 @@ def save(
 
 def load(path: PathLike) -> dict[str, Tensor]:
     """Returns the tensors of a safetensors file, a model folder or a checkpoint, all dense."""
-    with reading(path):
-        handles = json.loads(_api.scoped("LoadFile", encoded_path("load", path)))
+    with reading(where := encoded_path("load", path)):
+        handles = json.loads(_api.scoped("LoadFile", where))
     return {name: _c.adopt(handle) for name, handle in handles.items()}

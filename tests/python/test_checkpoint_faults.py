@@ -100,8 +100,29 @@ def test_other_things_than_checkpoints_are_named(tmp_path):
     assert_refused(tmp_path, "model folder")
     assert_refused(tmp_path / "model.safetensors", "single safetensors file")
     assert_refused(tmp_path / "model.bin", "model.bin", "pickle")
-    with refused(FileNotFoundError, "load_state_dict", "absent"):
-        dist.load_state_dict({}, tmp_path / "absent")
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    assert_refused(tmp_path, "pytorch_model.bin", "pickle")
+
+
+def test_a_first_run_is_told_from_a_damaged_checkpoint(tmp_path):
+    def is_first_run():
+        with pytest.raises(mc.CheckpointError, match="missing") as caught:
+            dist.load_state_dict({}, folder)
+        return isinstance(caught.value, FileNotFoundError)
+
+    folder = tmp_path / "run"
+    assert is_first_run()
+    folder.mkdir()
+    (folder / "log.txt").touch()
+    assert is_first_run()
+    dist.save_state_dict({"x": on_line(values(4))}, folder)
+    lost = rank_files(folder)[0]
+    for path in lost, folder / INDEX:
+        path.unlink()
+        assert not is_first_run()
+    # With its journal, this is what a first save leaves if it is killed.
+    (folder / f".meshcast-{lost.stem[-16:]}.saving").touch()
+    assert is_first_run()
 
 
 def test_an_index_that_lies_is_refused_even_with_a_good_checksum(folder):

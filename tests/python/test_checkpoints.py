@@ -1,9 +1,11 @@
 """What a checkpoint brings back, on which layouts, and from which files."""
 
 import collections
+import contextlib
 import itertools
 import math
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import train_gpt as gpt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
@@ -220,6 +223,13 @@ def test_containers_and_arrays_are_filled_in_place(tmp_path):
     np.testing.assert_array_equal(array.T, values(2, 3))
 
 
+def test_a_list_of_plain_values_keeps_nothing_of_the_old_one(tmp_path):
+    dist.save_state_dict({"log": [{"loss": 1.0}]}, tmp_path)
+    state = {"log": [{"loss": 2.0, "stale": 1}, {}]}
+    dist.load_state_dict(state, tmp_path)
+    assert state == {"log": [{"loss": 1.0}]}
+
+
 def test_the_default_generator_comes_back_only_on_a_resume(tmp_path):
     own = mc.Generator(2**64 - 1)
     mc.rand((1,), generator=own)
@@ -286,6 +296,31 @@ def test_the_checksums_are_the_documented_ones(tmp_path):
     }
     [chunk] = index["tensors"]["é"]["chunks"]
     assert chunk["checksums"] == kit.crc32c(raw[start:-4]) + kit.crc32c(raw[-4:])
+
+
+def test_the_example_resumes_by_itself_on_any_mesh(tmp_path, monkeypatch):
+    def losses(mesh, folder, stop_after=None, steps=5):
+        def show_progress(done, _steps, loss, _seconds):
+            found.append(loss)
+            if done == stop_after:
+                raise KeyboardInterrupt
+
+        found, flags = [], f"--steps {steps} --batch 2 --sample 1 --save-every 2 --mesh {mesh}"
+        monkeypatch.setattr(gpt, "show_progress", show_progress)
+        monkeypatch.setattr("sys.argv", ["", *flags.split(), f"--checkpoint={tmp_path / folder}"])
+        with contextlib.suppress(KeyboardInterrupt):
+            gpt.main()
+        return found
+
+    want = losses("2", "unbroken")
+    assert losses("2", "same", stop_after=3) == want[:3]
+    shutil.copytree(tmp_path / "same", tmp_path / "other")
+    assert losses("2", "same") == want[2:]
+    np.testing.assert_allclose(losses("1x2", "other"), want[2:], rtol=1e-5)
+    assert len(losses("2", "same", steps=6)) == 1
+    rank_files(tmp_path / "same")[0].unlink()
+    with pytest.raises(SystemExit, match="missing"):
+        losses("2", "same")
 
 
 def python(*arguments):

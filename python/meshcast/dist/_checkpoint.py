@@ -37,14 +37,15 @@ def load_state_dict(
     """Fills ``state`` in place, in whatever layout it has now. A failed load changes nothing.
 
     The default generator is restored if ``state`` takes every top-level key that holds tensors,
-    or as ``random_state`` says. Every process must call it.
+    or as ``random_state`` says. If nothing was saved at the path, the error is also a
+    ``FileNotFoundError``. Every process must call it.
     """
     op = "load_state_dict"
     if isinstance(state, Mapping) and not isinstance(state, MutableMapping):
         raise wrong_type(op, "state", "a dict that can be changed", state)
     choice = 0 if random_state is None else 1 if _api.flag(op, "random_state", random_state) else 2
     where, described = encoded_path(op, path), Described(state)
-    with reading(path):
+    with reading(where):
         loaded = _api.Handle(_api.scoped("LoadState", *described.arguments(), where, choice))
     changes = Changes(described.root, json.loads(_api.call("LoadedTree", loaded._word)))
     try:

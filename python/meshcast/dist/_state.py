@@ -37,7 +37,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "str": str,
     "bytes": base64.b64decode,
 }
-_NUMPY_SCALARS = {np.dtype(code).name: np.dtype(code).type for code in "?bhiqBHIQefd"}
+_NUMPY_SCALARS = {"bool", "float16", "float32", "float64"}
+_NUMPY_SCALARS |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 @dataclass
@@ -79,7 +80,7 @@ def _plain(value: object) -> Node:
 
 def _parsed(node: Node) -> Any:
     value = _PARSERS[node["type"]](node.get("value", ""))
-    return _NUMPY_SCALARS[node["dtype"]](value) if "dtype" in node else value
+    return np.dtype(node["dtype"]).type(value) if node.get("dtype") in _NUMPY_SCALARS else value
 
 
 class Described:
@@ -108,7 +109,7 @@ class Described:
     def _describe(self, value: Any) -> Item:
         if is_tensor(value) or isinstance(value, np.ndarray):
             try:
-                tensor = value if is_tensor(value) else _as_tensor(value)
+                tensor = _as_tensor(value) if isinstance(value, np.ndarray) else value
             except Error as error:
                 return Item(value, _refused(f"cannot be stored: {str(error).partition(': ')[2]}"))
             self._tensors.append(tensor)
@@ -165,7 +166,8 @@ class Changes:
             write()
 
     def _value(self, old: Item | None, node: Node, *, in_place: bool) -> Any:
-        mine, kind = old and old.value, node["type"]
+        mine: Any = old.value if old else None
+        kind = node["type"]
         if old and isinstance(old.inner, Item):
             before = _snapshot(old.inner)
             state_dict = self._value(old.inner, node, in_place=False)
@@ -209,6 +211,9 @@ class Changes:
 
 
 def _update(mapping: MutableMapping[Any, Any], values: dict[Any, Any]) -> None:
+    # Only a dict in a list of plain values can have keys that were not saved.
+    for key in mapping.keys() - values.keys():
+        del mapping[key]
     # A Counter's own update would add.
     for key, value in values.items():
         mapping[key] = value

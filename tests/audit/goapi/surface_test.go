@@ -17,7 +17,7 @@ import (
 const root = "../../.."
 
 // Whatever may hold a tensor counts, so that a loose type hides nothing.
-var mayHoldTensors = regexp.MustCompile(`Tensor|Operand|Module|Parameter|\bany\b`)
+var mayHoldTensors = regexp.MustCompile(`Tensor|Operand|Module|Parameter|\bState\b|\bany\b`)
 
 func parseFolder(t *testing.T, folder string) (files []*ast.File) {
 	paths, err := filepath.Glob(filepath.Join(folder, "*.go"))
