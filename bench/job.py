@@ -21,11 +21,11 @@ from meshcast.nn import functional as F
 SIZES = {"4 B": 4, "4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 
 
-def measure(task: str, processes: int, **variables: str) -> Any:
+def measure(task: str, processes: int, module: str = __name__, **variables: str) -> Any:
     """Runs a task under the launcher that MPIEXEC names, and returns process 0's result."""
     launcher = [*shlex.split(os.environ.get("MPIEXEC", "mpiexec")), "-n", str(processes)]
     with tempfile.TemporaryDirectory() as folder:
-        command = [*launcher * (processes > 1), sys.executable, "-m", __name__, task, folder]
+        command = [*launcher * (processes > 1), sys.executable, "-m", module, task, folder]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
         return json.loads(subprocess.check_output(command, env=environment, timeout=300))
 
