@@ -12,6 +12,6 @@ if TYPE_CHECKING:
 _broadcast_arrays = _c.tuple_op("broadcast_arrays")
 
 
-def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
+def broadcast_arrays(*arrays: TensorLike) -> tuple[Tensor, ...]:
     """Returns each tensor repeated to the shape that they all broadcast to."""
-    return list(_broadcast_arrays(arrays))
+    return tuple(_broadcast_arrays(arrays))
