@@ -25,6 +25,10 @@ func (t *Tensor) more() *extras {
 
 // MoveOnce is MoveLike that keeps its result for as long as t lives, and moves again only if t has changed.
 func (s *Scope) MoveOnce(t *Tensor, layout *dist.Spec) *Tensor {
+	if s.Recorder != nil {
+		// A replay could not tell when the kept result goes stale.
+		return s.MoveLike(t, layout)
+	}
 	var last *Tensor
 	var source state
 	t.change(func() {

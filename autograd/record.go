@@ -17,6 +17,8 @@ type Recorder interface {
 	Aliased(alias, original *Tensor)
 	// Read says that the caller looked at a tensor's elements.
 	Read(op string)
+	// Bypassed says that something other than an op, which may have no name, is about to use tensors' data.
+	Bypassed(name string)
 }
 
 // Epoch orders the making of tensors. A recorder uses it to tell a weight, which

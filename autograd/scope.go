@@ -153,6 +153,9 @@ func (r *reporter) Block() { r.scope.Block() }
 
 // Context returns what moving data on behalf of op needs. The caller closes its Stream.
 func (s *Scope) Context(op string) *dist.Context {
+	if s.Recorder != nil {
+		s.Recorder.Bypassed(s.nameOf(op))
+	}
 	c := &dist.Context{Observer: &reporter{scope: s, op: s.nameOf(op)}}
 	c.Stream.Interrupt = s.Interrupt
 	return c

@@ -69,6 +69,13 @@ func (t *Tensor) MarkViewOf(base *Tensor) {
 	t.ties = &ties{origin: &origin{base: base, older: base.origin().held()}}
 }
 
+// MarkLike records that t, which no other goroutine has yet, is a view of whatever other is a view of.
+func (t *Tensor) MarkLike(other *Tensor) {
+	if o := other.origin(); o != nil {
+		t.ties = &ties{origin: o}
+	}
+}
+
 // NoteSlice records that part shares t's memory, so that a write to t can copy the part in place of the whole.
 func (t *Tensor) NoteSlice(part *Tensor) {
 	t.lock.Lock()

@@ -28,13 +28,7 @@ func (f *affine) biased(p pattern) pattern {
 	var unbiased pattern = func(m *match, a bridge.Arg, rest func() bool) bool {
 		return p(m, a, func() bool { return f.bias == nil && rest() })
 	}
-	return either(is("add", unbiased, weight(&f.bias)), func(m *match, a bridge.Arg, rest func() bool) bool {
-		n := producer(a)
-		return n != nil && n.op.Name == "add" &&
-			m.cover(n, func() bool {
-				return m.all([]pattern{unbiased, weight(&f.bias)}, []bridge.Arg{n.args[1], n.args[0]}, rest)
-			})
-	})
+	return commutes("add", unbiased, weight(&f.bias))
 }
 
 func (f *affine) of(input pattern) pattern {

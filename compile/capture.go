@@ -1,6 +1,7 @@
 package compile
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sync"
@@ -133,6 +134,12 @@ func (r *recorder) Read(op string) {
 	r.refuse("the call reads a value (%s), and what it does next may depend on that", op)
 }
 
+func (r *recorder) Bypassed(name string) {
+	r.lock.Lock()
+	defer r.lock.Unlock()
+	r.refuse("%s uses tensors' data, but not by an op", cmp.Or(name, "the call"))
+}
+
 // capture runs fn on handles of its own, so that an argument is never taken for an
 // external that happens to be the same tensor. The scope owns the results.
 func (r *recorder) capture(s *autograd.Scope, in Inputs, fn autograd.Callback) []*autograd.Tensor {
@@ -169,6 +176,7 @@ func aliasesOf(s *autograd.Scope, tensors []*autograd.Tensor) []*autograd.Tensor
 			aliases[i] = aliases[first].Retain()
 		} else {
 			aliases[i] = s.Alias(t)
+			aliases[i].MarkLike(t)
 		}
 	}
 	return aliases

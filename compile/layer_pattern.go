@@ -100,8 +100,7 @@ func transformerLayer(known rearrangements) rule {
 			}
 			return l.pattern()(m, a, func() bool {
 				if problem := l.problem(root, m, known); problem != "" {
-					m.reach = nil
-					return m.fail("%s", problem)
+					return m.refuse("%s", problem)
 				}
 				return rest()
 			})

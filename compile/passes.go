@@ -14,6 +14,8 @@ func optimise(g *graph) (notes []string) {
 	}
 	note("identities", removeIdentities(g), "removed")
 	note("unused ops", g.prune(), "removed")
+	products, _ := g.rewrite(einsumAsMatMul)
+	note("einsums", products, "turned into matrix products")
 	for _, pass := range []struct {
 		name string
 		rule rule
@@ -44,13 +46,17 @@ func removeIdentities(g *graph) (count int) {
 	return count
 }
 
+func (n *node) attends() bool {
+	return n.op.Name == "softmax" || n.op.Name == "scaled_dot_product_attention" || n.op == cachedAttention
+}
+
 // explainUnfused gives, for each attention that is left, the reason of the attempt that came nearest to it.
-func explainUnfused(g *graph, misses []*match) (notes []string) {
+func explainUnfused(g *graph, misses []miss) (notes []string) {
 	for i, n := range g.nodes {
-		if !slices.Contains([]string{"softmax", "scaled_dot_product_attention", cachedAttention.Name}, n.op.Name) {
+		if !n.attends() {
 			continue
 		}
-		nearest, distance := &match{miss: "no residual and feed-forward pair follow it"}, len(g.nodes)
+		nearest, distance := miss{reason: "no residual and feed-forward pair follow it"}, len(g.nodes)
 		for _, m := range misses {
 			for _, covered := range m.reach {
 				after := slices.Index(g.nodes, covered) - i
@@ -59,7 +65,7 @@ func explainUnfused(g *graph, misses []*match) (notes []string) {
 				}
 			}
 		}
-		notes = append(notes, fmt.Sprintf("  the layer around %s (op %d) was left alone: %s", n.op.Name, i, nearest.miss))
+		notes = append(notes, fmt.Sprintf("  the layer around %s (op %d) was left alone: %s", n.op.Name, i, nearest.reason))
 	}
 	return notes
 }

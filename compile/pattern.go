@@ -16,15 +16,42 @@ type pattern func(m *match, a bridge.Arg, rest func() bool) bool
 // match is one attempt at one root.
 type match struct {
 	covered []*node
-	// miss is the reason for the failure that came furthest, and reach the nodes covered by then.
-	miss  string
-	reach []*node
+	// misses has the failure that came furthest, apart for each attention, since a
+	// choice that strays into the layer before says nothing about this one.
+	misses []miss
+}
+
+// miss is the reason for a failure, with the nodes covered by then.
+type miss struct {
+	reason    string
+	reach     []*node
+	attention *node
+}
+
+// current returns the miss that a failure now would compete with.
+func (m *match) current() *miss {
+	var attention *node
+	if i := slices.IndexFunc(m.covered, (*node).attends); i >= 0 {
+		attention = m.covered[i]
+	}
+	i := slices.IndexFunc(m.misses, func(old miss) bool { return old.attention == attention })
+	if i < 0 {
+		i, m.misses = len(m.misses), append(m.misses, miss{attention: attention})
+	}
+	return &m.misses[i]
 }
 
 func (m *match) fail(format string, args ...any) bool {
-	if len(m.covered) > len(m.reach) {
-		m.miss, m.reach = fmt.Sprintf(format, args...), slices.Clone(m.covered)
+	if len(m.covered) > len(m.current().reach) {
+		m.refuse(format, args...)
 	}
+	return false
+}
+
+// refuse is fail for a reason that says more than any before it.
+func (m *match) refuse(format string, args ...any) bool {
+	best := m.current()
+	best.reason, best.reach = fmt.Sprintf(format, args...), slices.Clone(m.covered)
 	return false
 }
 
@@ -100,8 +127,15 @@ func either(choices ...pattern) pattern {
 	}
 }
 
-// commutes is is for two operands in either order.
-func commutes(name string, a, b pattern) pattern { return either(is(name, a, b), is(name, b, a)) }
+// commutes is is for two operands in either order. Either way, a is matched before b.
+func commutes(name string, a, b pattern) pattern {
+	return func(m *match, arg bridge.Arg, rest func() bool) bool {
+		var n *node
+		return isNode(&n, name)(m, arg, func() bool {
+			return m.all([]pattern{a, b}, n.args, rest) || m.all([]pattern{a, b}, []bridge.Arg{n.args[1], n.args[0]}, rest)
+		})
+	}
+}
 
 // bind matches any tensor the first time, and after that only the same one.
 func bind(bound **value) pattern {
@@ -151,10 +185,7 @@ func provided(p pattern, problem string, holds func() bool) pattern {
 		return p(m, a, func() bool {
 			if !holds() {
 				// A condition says more than a wrong op that was met as far in.
-				if len(m.covered) == len(m.reach) {
-					m.reach = nil
-				}
-				return m.fail("%s", problem)
+				return len(m.covered) >= len(m.current().reach) && m.refuse("%s", problem)
 			}
 			return rest()
 		})
@@ -180,7 +211,7 @@ type rule func(root *value) (pattern, func() []*node)
 
 // rewrite replaces each match of a rule, last first so that the longest wins.
 // It returns how many there were, and the failed attempts.
-func (g *graph) rewrite(r rule) (count int, misses []*match) {
+func (g *graph) rewrite(r rule) (count int, misses []miss) {
 	users := g.users()
 	for i := len(g.nodes) - 1; i >= 0; i-- {
 		root := g.nodes[i]
@@ -190,7 +221,7 @@ func (g *graph) rewrite(r rule) (count int, misses []*match) {
 		p, replacement := r(root.results[0])
 		m := &match{}
 		if !p(m, root.results[0].arg(), func() bool { return m.isSealed(g, users, root) }) {
-			misses = append(misses, m)
+			misses = append(misses, m.misses...)
 			continue
 		}
 		added := replacement()
@@ -215,8 +246,7 @@ func (m *match) isSealed(g *graph, users map[*value][]*node, root *node) bool {
 	}
 	for _, n := range m.covered {
 		if n != root && slices.ContainsFunc(n.results, escapes) {
-			m.reach = nil
-			return m.fail("the result of its %s is used elsewhere", n.op.Name)
+			return m.refuse("the result of its %s is used elsewhere", n.op.Name)
 		}
 		if !n.hasEffects() {
 			continue
@@ -224,8 +254,7 @@ func (m *match) isSealed(g *graph, users map[*value][]*node, root *node) bool {
 		for _, later := range g.nodes[slices.Index(g.nodes, n):slices.Index(g.nodes, root)] {
 			shares := func(v *value) bool { return v.isCache && slices.Contains(n.operands(), v) }
 			if !slices.Contains(m.covered, later) && slices.ContainsFunc(later.operands(), shares) {
-				m.reach = nil
-				return m.fail("%s uses its cache in between", later.op.Name)
+				return m.refuse("%s uses its cache in between", later.op.Name)
 			}
 		}
 	}

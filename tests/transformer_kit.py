@@ -25,7 +25,7 @@ class Style:
 CHOICES = {
     "pre_norm": [False, True],
     "qkv": ["separate", "split", "sliced", "interleaved"],
-    "attention": ["call", "scale_q", "scale_scores"],
+    "attention": ["call", "scale_q", "scale_scores", "einsum"],
     "mask": ["none", "padding", "added", "causal", "both"],
     "activation": ["relu", "gelu", "tanh"],
     "plain": [False, True],
@@ -105,6 +105,8 @@ class Layer(nn.Module):
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=style.mask == "causal")
         if style.attention == "scale_q":
             scores = (q * HEAD_WIDTH**-0.5) @ k.mT
+        elif style.attention == "einsum":
+            scores = mc.einsum("bkhd,bhqd->bhqk", mc.swapaxes(k, 1, 2), q) / math.sqrt(HEAD_WIDTH)
         else:
             scores = q @ mc.permute_dims(k, (0, 1, 3, 2)) / math.sqrt(HEAD_WIDTH)
         if style.mask in ("added", "both"):
@@ -119,6 +121,8 @@ class Layer(nn.Module):
         else:
             weights = F.softmax(scores, axis=-2 if style.flaw == "axis" else -1)
         self.inner.append(weights)
+        if style.attention == "einsum":
+            return mc.swapaxes(mc.einsum("bhqk,bhkd->bqhd", self.drop(weights), v), 1, 2)
         return self.drop(weights) @ v
 
     def attend(self, x, keep, cache):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import functools
 import json
@@ -53,8 +52,9 @@ class _Parts:
         if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
             items = self._take_all(value, depth)
             return lambda tensors: getattr(kind, "_make", kind)([each(tensors) for each in items])
-        if kind is dict or (dataclasses.is_dataclass(kind) and hasattr(value, "__dict__")):
-            entries = value if kind is dict else vars(value)
+        is_record = hasattr(kind, "__dataclass_fields__") and hasattr(value, "__dict__")
+        if kind is dict or (is_record and not isinstance(value, dict)):
+            entries = vars(value) if is_record else value
             keys, items = self._take_all(entries, depth), self._take_all(entries.values(), depth)
             return functools.partial(_rebuild_mapping, kind, list(zip(keys, items, strict=True)))
         if isinstance(value, _PLAIN):
@@ -141,6 +141,7 @@ class _Body:
             self.result, self.refusal, results.tensors = lambda _: returned, str(reason), []
         for key, (module, before) in self.first_seen.items():
             self.owner._modules[key] = module
+            self.owner._hooks.update(module._pre_hooks, module._post_hooks)
             if _fingerprint(module) != before:
                 self.refusal = f"the call changes a {type(module).__name__} that it uses"
         # Results of one form share an entry, so there are few.
@@ -160,6 +161,8 @@ class Compiled:
         # The modules that captures have used, and how to make each form of result.
         self._modules: dict[int, Module] = {}
         self._results: dict[str, _Rebuild] = {}
+        # Held so that no later hook gets the id of one that a program was captured with.
+        self._hooks: set[object] = set()
         self._refusal = ""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import pickle
 import threading
 
 import numpy as np
@@ -143,12 +144,30 @@ def halve(x):
     return x.numpy() / 2
 
 
+def by_rows(x):
+    return dist.shard_tensor(x, MESH, [dist.Shard(0)])
+
+
+def through_scratch_memory(x):
+    scratch = np.zeros(3, np.float32)
+    shared = mc.from_dlpack(scratch)
+    before = x + shared
+    scratch[:] = 7
+    return before * shared
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (lambda x: x * 2 if x.sum() > 0 else x, "reads a value"),
         (lambda x: x + x.numpy()[0, 0], "reads a value"),
         (lambda x: x.local_shards()[0] + 1, "not by an op"),
+        (dist.local_map(lambda x: x * 2, [dist.Shard(0)]), "not by an op"),
+        (lambda x: dist.local_map(mc.exp, [dist.Shard(0)])(by_rows(x)), "not by an op"),
+        (lambda x: dist.dtensor_from_local({0: x, 1: -x}, MESH, [dist.Shard(0)]), "not by an op"),
+        (lambda x: mc.asarray(np.from_dlpack(x)) + 1, "reads a value"),
+        (lambda x: pickle.loads(pickle.dumps(x)), "reads a value"),
+        (through_scratch_memory, "not by an op"),
         (Twice.apply, "not by an op"),
         (halve, "halve is a custom op"),
         (lambda x: x[x > 0].sum() / x[x > 0].shape[0], "depends on the data"),
@@ -176,6 +195,95 @@ def test_writes_to_arguments_weights_and_modules_happen_in_every_call():
             compiled(x)
         assert compiled.explain().startswith("ran eagerly, because")
     assert (x[0, 0].item(), total[0, 0].item(), module.count.item()) == (8, 24, 3)
+
+
+def test_files_are_read_and_written_in_every_call(tmp_path):
+    path, folder, w = tmp_path / "x.safetensors", tmp_path / "state", values(9)
+    save = mc.compile(lambda x: mc.save({"x": x}, path))
+    load = mc.compile(lambda y: y + mc.load(path)["x"])
+    save_state = mc.compile(lambda x: dist.save_state_dict({"w": x}, folder))
+    load_state = mc.compile(lambda y: (dist.load_state_dict({"w": w}, folder), y + w)[1])
+    for seed in range(3):
+        save(values(seed))
+        save_state(-values(seed))
+        np.testing.assert_array_equal(load(values(7)), values(7) + values(seed))
+        np.testing.assert_array_equal(load_state(values(7)), values(7) - values(seed))
+    assert save.explain() == "ran eagerly, because save uses tensors' data, but not by an op"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.load_state_dict({"weight": mc.ones((3, 3))}),
+        lambda layer: nn.init.ones_(layer.weight),
+        lambda layer: mc.optim.SGD(layer.parameters(), 0.5).step(),
+        lambda layer: nn.utils.clip_grad_norm_(layer.parameters(), 0.1),
+    ],
+)
+def test_a_change_to_a_weight_that_is_no_op_happens_in_every_call(change):
+    def run(wrap):
+        layer, seen = nn.Linear(3, 3, bias=False), []
+        function = wrap(lambda x: (change(layer), layer(x))[1])
+        for seed in range(3):
+            layer.load_state_dict({"weight": values(seed, (3, 3))})
+            layer.weight.grad = values(seed + 5, (3, 3))
+            seen += [function(values(0)).tolist(), layer.weight.grad.tolist()]
+        return seen
+
+    assert run(mc.compile) == run(lambda function: function)
+
+
+def test_views_recompute_and_foreign_arrays_are_captured():
+    table = np.arange(3, dtype=np.float32)
+
+    def function(x):
+        y = mc.recompute(lambda a: mc.tanh(a) * mc.asarray(table), x)
+        row = y[1]
+        y[1] += 5
+        y[:, 0] *= 2
+        return y + row + mc.from_dlpack(x) + mc.from_dlpack(table, copy=True)
+
+    compiled, calls = counted(function)
+    for seed in range(3):
+        np.testing.assert_array_equal(compiled(values(seed)), function(values(seed)))
+    assert len(calls) == 1
+
+
+def test_a_write_to_a_view_is_refused_as_it_is_eagerly():
+    x = values(0)
+    for function in lambda a: a.add_(1), lambda a: a[0].zero_():
+        with pytest.raises(ValueError, match="the tensor is a view"):
+            mc.compile(function)(x[1:])
+    np.testing.assert_array_equal(x, values(0))
+
+
+def test_a_hook_that_replaces_another_is_seen():
+    module = nn.Identity()
+    compiled = mc.compile(module)
+    for gain in range(5):
+        handle = module.register_forward_hook(lambda _, args, y, gain=gain: y * gain)
+        np.testing.assert_array_equal(compiled(values(0)), values(0) * gain)
+        handle.remove()
+        del handle
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "is_product"),
+    [
+        *((s, True) for s in ["ij,jk->ik", "ij,kj->ki", "bij,kj->ibk", "ibj,kjb->kbi"]),
+        *((s, False) for s in ["ii,ij->j", "ij,jk->i", "ij,ij->ij", "ijk,jkl->il", "iij,jk->ik"]),
+        *((s, False) for s in ["ij,jk", "ij,jkk->ik", "bij,bjk->ik", "ij,j->i", "ijj,jk->ik"]),
+    ],
+)
+def test_an_einsum_becomes_a_matrix_product_only_if_it_is_one(subscripts, is_product):
+    shapes = [(3,) * len(term) for term in subscripts.partition("->")[0].split(",")]
+    compiled = mc.compile(lambda a, b: mc.einsum(subscripts, a, b))
+    for seed, place in enumerate([mc.asarray, mc.asarray, by_rows, by_rows]):
+        a, b = place(values(seed, shapes[0])), place(values(seed + 9, shapes[1]))
+        got = compiled(a, b)
+        np.testing.assert_allclose(got, np.einsum(subscripts, a.numpy(), b.numpy()), atol=1e-5)
+        assert got.placements == mc.einsum(subscripts, a, b).placements
+        assert ("matmul" in compiled.op_counts()) == is_product
 
 
 def test_an_argument_that_requires_a_gradient_gets_one():

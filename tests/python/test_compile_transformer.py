@@ -50,6 +50,9 @@ def test_any_spelling_becomes_one_op_with_two_all_reduces_a_layer(seed):
     assert counts.get(FUSED) == 1, compiled.explain()
     assert not {"matmul", "linear", "softmax", "layer_norm", "gelu"} & set(counts)
     expected = [] if mesh is None else [("all_reduce", "tp")] * 6
+    if mesh is GRID and got.placements != x.placements:
+        # Eager ops spread a batch of one along its tokens, and the result is placed as theirs is.
+        expected.append(("all_to_all", "dp"))
     assert [(c.kind, c.mesh_dim) for c in t.collectives] == expected
     with mc.no_grad():
         assert got.placements == model(x, keep).placements
@@ -61,8 +64,8 @@ def test_any_spelling_becomes_one_op_with_two_all_reduces_a_layer(seed):
         ("leak", "the result of its softmax is used elsewhere"),
         ("heads", "the split into heads mixes tokens"),
         ("axis", "softmax is not over the keys"),
-        ("activation", "stands where"),
-        ("residual", "should"),
+        ("activation", "multiply stands where"),
+        ("residual", "two operands that should be one tensor are not"),
     ],
 )
 def test_a_layer_that_nearly_matches_is_left_alone(flaw, reason):

@@ -70,12 +70,14 @@ func mcpy_import(scope C.mc_handle, memory *C.mcpy_memory, lender C.uintptr_t, r
 		}
 	})
 	shape.Check("obj")
-	if lender == 0 {
-		if d.Bytes() >= longCopy {
-			host.Block()
-		}
-		d = s.Clone(d)
+	if lender != 0 {
+		// Its owner may write to it, so a capture must not take it for a constant.
+		*result = C.mc_handle(handles.Add(host.FromDense(d)))
+		return C.MC_OK
 	}
-	*result = C.mc_handle(handles.Add(host.Constant(d)))
+	if d.Bytes() >= longCopy {
+		host.Block()
+	}
+	*result = C.mc_handle(handles.Add(host.Constant(s.Clone(d))))
 	return C.MC_OK
 }

@@ -1,0 +1,118 @@
+"""The BERT encoder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from .. import nn
+from .._errors import ArgumentValueError
+from .._generated.main import arange
+from ..nn import functional as F
+from ._base import Pretrained, as_ids, as_rows, merge_heads, require_positions, split_heads
+from ._config import Config
+from ._weights import Weights
+
+if TYPE_CHECKING:
+    from .._types import Tensor, TensorLike
+
+
+class _Settings:
+    def __init__(self, config: Config) -> None:
+        config.require(position_embedding_type="absolute", is_decoder=False)
+        self.vocabulary = config.size("vocab_size", 30522)
+        self.positions = config.size("max_position_embeddings", 512)
+        self.token_types = config.size("type_vocab_size", 2)
+        self.layers = config.size("num_hidden_layers", 12)
+        self.width = config.size("hidden_size", 768)
+        self.heads = config.heads("num_attention_heads", self.width)
+        self.hidden = config.size("intermediate_size", 3072)
+        self.activation = config.activation("hidden_act", "gelu")
+        self.eps = config.number("layer_norm_eps", 1e-12)
+        self.dropout = config.rate("hidden_dropout_prob")
+        self.attention_dropout = config.rate("attention_probs_dropout_prob")
+
+
+class BertLayer(nn.Module):
+    """Attention and a feed-forward pair, each followed by its residual and a norm."""
+
+    def __init__(self, settings: _Settings, weights: Weights, name: str) -> None:
+        width, hidden, eps = settings.width, settings.hidden, settings.eps
+        self.heads, self.attention_dropout = settings.heads, settings.attention_dropout
+        self.query = weights.linear(f"{name}.attention.self.query", width, width)
+        self.key = weights.linear(f"{name}.attention.self.key", width, width)
+        self.value = weights.linear(f"{name}.attention.self.value", width, width)
+        self.out = weights.linear(f"{name}.attention.output.dense", width, width)
+        self.attention_norm = weights.norm(f"{name}.attention.output.LayerNorm", width, eps)
+        self.up = weights.linear(f"{name}.intermediate.dense", width, hidden)
+        self.down = weights.linear(f"{name}.output.dense", hidden, width)
+        self.feed_forward_norm = weights.norm(f"{name}.output.LayerNorm", width, eps)
+        self.activation, self.dropout = settings.activation(), nn.Dropout(settings.dropout)
+
+    def forward(self, x: Tensor, allowed: Tensor | None) -> Any:
+        q, k, v = (split_heads(part(x), self.heads) for part in (self.query, self.key, self.value))
+        rate = self.attention_dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(q, k, v, allowed, rate)
+        x = self.attention_norm(x + self.dropout(self.out(merge_heads(mixed))))
+        return self.feed_forward_norm(x + self.dropout(self.down(self.activation(self.up(x)))))
+
+
+class Bert(Pretrained):
+    """The BERT encoder, without a pooler or a task's head.
+
+    ``config`` has the keys of a Hugging Face config.json, and ``weights`` those of its
+    checkpoint. Without weights it starts random.
+    """
+
+    _model_type = "bert"
+    _read_settings = staticmethod(_Settings)
+
+    def __init__(
+        self, config: Mapping[str, Any], weights: Mapping[str, TensorLike] | None = None
+    ) -> None:
+        checked = Config("Bert", self._model_type, config)
+        settings, source = _Settings(checked), Weights(checked, "bert.", weights)
+
+        def table(name: str, rows: int) -> nn.Embedding:
+            return source.embedding(f"embeddings.{name}_embeddings", rows, settings.width)
+
+        self.config = dict(config)
+        self.tokens = table("word", settings.vocabulary)
+        self.positions = table("position", settings.positions)
+        self.token_types = table("token_type", settings.token_types)
+        self.norm = source.norm("embeddings.LayerNorm", settings.width, settings.eps)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.layers = nn.ModuleList(
+            BertLayer(settings, source, f"encoder.layer.{i}") for i in range(settings.layers)
+        )
+        source.refuse_unused(r"encoder\..*")
+
+    def forward(
+        self,
+        input_ids: TensorLike | list[list[int]],
+        attention_mask: TensorLike | list[list[int]] | None = None,
+        token_type_ids: TensorLike | list[list[int]] | None = None,
+    ) -> Tensor:
+        """Returns the last hidden state, (batch, tokens, width). The mask is 0 at padding."""
+        ids = as_ids("Bert", "input_ids", input_ids)
+        require_positions("Bert", ids.shape[1], self.positions)
+        allowed = None
+        if attention_mask is not None:
+            allowed = (_shaped_like(ids, "attention_mask", attention_mask) != 0)[:, None, None]
+        if token_type_ids is None:
+            types = self.token_types(arange(1))
+        else:
+            types = self.token_types(_shaped_like(ids, "token_type_ids", token_type_ids))
+        places = types + self.positions(arange(ids.shape[1]))
+        x: Tensor = self.dropout(self.norm(self.tokens(ids) + places))
+        for layer in self.layers:
+            x = layer(x, allowed)
+        return x
+
+
+def _shaped_like(ids: Tensor, name: str, value: object) -> Tensor:
+    if (tensor := as_rows("Bert", name, value)).shape != ids.shape:
+        raise ArgumentValueError(
+            f"Bert: {name} must have the shape of input_ids, {ids.shape}, got {tensor.shape}"
+        )
+    return tensor

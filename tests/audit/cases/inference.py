@@ -1,0 +1,40 @@
+"""Compiled functions, the key-value cache and the models."""
+
+import meshcast as mc
+import modelkit as kit
+from audit import Family, case, flags, indices, reals
+from meshcast import nn
+from meshcast.models import GPT2, Bert
+
+
+@case(Family.FUNCTIONS, "Compiled.__call__", "Compiled.__init__", "mc.compile")
+def replay(x=reals(5, 7), y=reals(7), w=reals(7, 2)):
+    compiled = mc.compile(lambda x, y: mc.tanh(x + y) @ w)
+    with mc.conversion_policy("auto"):
+        compiled(-x.detach(), y.detach())
+    result = compiled(x.detach(), y.detach())
+    assert compiled.op_counts(), compiled.explain()
+    return result, compiled(x, y)
+
+
+@case(Family.FUNCTIONS, "KVCache.attend")
+def cached_attention(q=reals(2, 3, 2, 5), k=reals(2, 3, 2, 5), v=reals(2, 3, 2, 5)):
+    cache = nn.KVCache()
+    with mc.no_grad():
+        return cache.attend(q, k, v), cache.attend(q, -k, v)
+
+
+def table():
+    return reals(kit.VOCABULARY, kit.WIDTH, dtype="float32")
+
+
+@case(Family.FUNCTIONS, "Bert.forward", "Bert.__init__")
+def bert(ids=indices(9, 2, 5), mask=flags(2, 5), types=indices(2, 2, 5), words=table()):
+    weights = kit.bert_weights() | {"embeddings.word_embeddings.weight": words}
+    return Bert(kit.BERT, weights).eval()(ids, mask, types)
+
+
+@case(Family.FUNCTIONS, "GPT2.forward", "GPT2.generate", "GPT2.__init__")
+def gpt2(ids=indices(9, 2, 5), words=table()):
+    model = GPT2(kit.GPT2, kit.gpt2_weights() | {"wte.weight": words}).eval()
+    return model(ids), model.generate(ids, 3)

@@ -1,0 +1,37 @@
+"""Runs a real model, compiled and not: python ours.py NAME RANKS INPUTS RESULTS."""
+
+import sys
+
+import numpy as np
+
+import meshcast as mc
+from meshcast import dist
+from meshcast.models import GPT2, Bert
+
+NEW_TOKENS = 32
+
+
+def run(name, ranks, inputs):
+    model = (GPT2 if "gpt2" in name else Bert).from_pretrained(name)
+    if ranks:
+        mesh = dist.ProcessMesh(list(range(ranks)), ["tp"])
+        dist.parallelize(model, mesh, model.tensor_parallel_plan())
+    compiled = mc.compile(model)
+    # The first call captures, so only the second runs the fused op.
+    compiled(**{key: np.ones_like(value) for key, value in inputs.items()})
+    with mc.no_grad(), mc.trace() as trace:
+        results = {"output compiled": compiled(**inputs), "output eager": model(**inputs)}
+    fused = [c.kind for c in trace.collectives if c.op == "fused_multi_transformer"]
+    assert compiled.op_counts()["fused_multi_transformer"] == 1, compiled.explain()
+    assert fused == ["all_reduce"] * (2 * len(model.layers) if ranks else 0)
+    del compiled
+    if isinstance(model, GPT2):
+        for how in "compiled", "eager":
+            tokens = model.generate(inputs["input_ids"], NEW_TOKENS, compile=how == "compiled")
+            results[f"tokens {how}"] = tokens
+    return {key: value.numpy() for key, value in results.items()}
+
+
+if __name__ == "__main__":
+    name, ranks, inputs, results = sys.argv[1:]
+    np.savez(f"{results}{dist.process_index()}", **run(name, int(ranks), dict(np.load(inputs))))
