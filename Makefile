@@ -7,7 +7,7 @@ PEERS ?= bench/.peers
 OPENMPI ?= .tools/openmpi
 LIB ?= build/lib
 
-.PHONY: demo test audit test-go test-python test-install test-openmpi test-namespaces race lint build lib generate wheel bench clean
+.PHONY: demo test audit test-go test-python test-install test-models test-openmpi test-namespaces race lint build lib generate wheel bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -34,6 +34,10 @@ audit: build
 # make test runs tests/processes on the mpich wheel, and this runs it on Open MPI.
 test-openmpi: build $(OPENMPI)/bin/mpiexec
 	MPIEXEC="$(abspath $(OPENMPI))/bin/mpiexec" $(BIN)/python -m pytest -q tests/processes
+
+# Downloads four models, 1.5 GB in all, and checks them against the transformers library.
+test-models: build $(PEERS)/ready
+	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" $(PEERS)/bin/python -m pytest -q tests/models/real_weights.py $(ARGS)
 
 # Needs root and iproute2. Trains across two network namespaces of its own, over TCP.
 test-namespaces: build
@@ -90,7 +94,7 @@ $(VENV)/ready: pyproject.toml
 
 # PyPI's PyTorch brings gigabytes of CUDA, so the peers come from conda-forge.
 $(PEERS)/ready:
-	@command -v micromamba >/dev/null || { echo "make bench needs micromamba, to install PyTorch's CPU build"; exit 1; }
+	@command -v micromamba >/dev/null || { echo "this target needs micromamba, to install PyTorch's CPU build"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(abspath $(PEERS))" --channel conda-forge python=3.11 pytorch-cpu numpy pip
-	$(PEERS)/bin/python -m pip install --quiet jax
+	$(PEERS)/bin/python -m pip install --quiet jax onnx onnxruntime pytest transformers
 	touch $@

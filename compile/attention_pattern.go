@@ -25,10 +25,15 @@ func (f *affine) product(input pattern) pattern {
 
 // biased matches p plus the bias, which p must not have added yet.
 func (f *affine) biased(p pattern) pattern {
-	var unbiased pattern = func(m *match, a bridge.Arg, rest func() bool) bool {
-		return p(m, a, func() bool { return f.bias == nil && rest() })
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		var bias *value
+		sum := commutes("add", weight(&bias), func(m *match, a bridge.Arg, rest func() bool) bool {
+			return p(m, a, func() bool { return f.bias == nil && assume(&f.bias, bias, rest) })
+		})
+		// A residual is an addition too, and failing inside it would hide the real reason.
+		n := producer(a)
+		return n != nil && slices.ContainsFunc(n.operands(), func(v *value) bool { return v.constant }) && sum(m, a, rest)
 	}
-	return commutes("add", unbiased, weight(&f.bias))
 }
 
 func (f *affine) of(input pattern) pattern {

@@ -50,22 +50,33 @@ func (n *node) attends() bool {
 	return n.op.Name == "softmax" || n.op.Name == "scaled_dot_product_attention" || n.op == cachedAttention
 }
 
-// explainUnfused gives, for each attention that is left, the reason of the attempt that came nearest to it.
+// projects reports whether n multiplies by a weight.
+func (n *node) projects() bool {
+	return n.op.Name == "linear" || n.op.Name == "matmul" && valueOf(n.args[1]).constant
+}
+
+// explainUnfused gives, for each attention that is left, the reason of the attempt at its layer that came furthest.
 func explainUnfused(g *graph, misses []miss) (notes []string) {
 	for i, n := range g.nodes {
 		if !n.attends() {
 			continue
 		}
-		nearest, distance := miss{reason: "no residual and feed-forward pair follow it"}, len(g.nodes)
+		following := g.nodes[i+1:]
+		if next := slices.IndexFunc(following, (*node).attends); next >= 0 {
+			following = following[:next]
+		}
+		// An attempt that stops short of the attention counts if it stays in the feed-forward half.
+		following = following[slices.IndexFunc(following, (*node).projects)+1:]
+		inFeedForward := func(m miss) bool {
+			return !slices.ContainsFunc(m.reach, func(n *node) bool { return !slices.Contains(following, n) })
+		}
+		best := miss{reason: "no residual and feed-forward pair follow it", reach: []*node{n}}
 		for _, m := range misses {
-			for _, covered := range m.reach {
-				after := slices.Index(g.nodes, covered) - i
-				if after >= 0 && len(m.reach) >= 2 && (after < distance || after == distance && len(m.reach) > len(nearest.reach)) {
-					nearest, distance = m, after
-				}
+			if len(m.reach) > len(best.reach) && (m.attention == n || m.attention == nil && inFeedForward(m)) {
+				best = m
 			}
 		}
-		notes = append(notes, fmt.Sprintf("  the layer around %s (op %d) was left alone: %s", n.op.Name, i, nearest.reason))
+		notes = append(notes, fmt.Sprintf("  the layer around %s (op %d) was left alone: %s", n.op.Name, i, best.reason))
 	}
 	return notes
 }

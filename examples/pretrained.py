@@ -1,6 +1,7 @@
 """What embed.py and generate.py share: the options, and loading a model onto a mesh."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,11 +42,9 @@ def load(kind: type[Model], args: argparse.Namespace) -> tuple[Model, Any]:
         path = Path(hf_hub_download(args.model, path.name))
     if not path.exists():
         sys.exit(f"{path} is missing")
-    tokenizer = Tokenizer.from_file(str(path))
     # Some files ask for these, which would hide padding among the ids, or cut a text in silence.
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return model, tokenizer
+    settings = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
+    return model, Tokenizer.from_str(json.dumps(settings))
 
 
 def say(text: str) -> None:

@@ -80,6 +80,14 @@ def test_a_layer_that_nearly_matches_is_left_alone(flaw, reason):
     assert reason in compiled.explain()
 
 
+@pytest.mark.parametrize("pre_norm", [False, True])
+@pytest.mark.parametrize("plain", [False, True])
+def test_explain_blames_the_activation_however_the_layer_is_spelled(pre_norm, plain):
+    compiled = mc.compile(Transformer(Style(pre_norm=pre_norm, plain=plain, flaw="activation")))
+    compiled(*inputs(0))
+    assert "left alone: multiply stands where" in compiled.explain()
+
+
 @pytest.mark.parametrize("attention", ["call", "scale_q"])
 def test_a_query_that_sees_nothing_gets_what_it_does_eagerly(attention):
     model = Transformer(Style(attention=attention, mask="both"))
