@@ -155,8 +155,10 @@ class _Body:
 class Compiled:
     """What ``mc.compile`` returns. Call it as you would call the function or the module."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, fn_or_module: Callable[..., Any]) -> None:
+        if not callable(fn_or_module):
+            raise wrong_type("compile", "fn_or_module", "callable", fn_or_module)
+        self._function = fn_or_module
         self._programs = _api.Handle(_api.call("NewCompiled"))
         # The modules that captures have used, and how to make each form of result.
         self._modules: dict[int, Module] = {}
@@ -207,6 +209,4 @@ def compile(fn_or_module: Callable[..., Any]) -> Compiled:
     captures again, and changed weights and buffers are seen. Other Python state is frozen
     at capture. A call that cannot be captured runs eagerly, and ``explain()`` says why.
     """
-    if not callable(fn_or_module):
-        raise wrong_type("compile", "fn_or_module", "callable", fn_or_module)
     return Compiled(fn_or_module)

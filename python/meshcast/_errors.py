@@ -45,8 +45,8 @@ class MissingKeyError(Error, KeyError):
     """A container has no member with that name."""
 
 
-class MissingModuleError(Error, AttributeError):
-    """A module has no submodule with that name."""
+class MissingAttributeError(Error, AttributeError):
+    """A module or a tensor has nothing with that name."""
 
 
 class UndefinedError(Error, NotImplementedError):

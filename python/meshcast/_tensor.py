@@ -14,7 +14,14 @@ import numpy as np
 
 from . import _api, _asarray, _c, _pickle
 from ._device import CPU, Device, check_device
-from ._errors import ArgumentTypeError, ArgumentValueError, Error, renamed, wrong_type
+from ._errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    Error,
+    MissingAttributeError,
+    renamed,
+    wrong_type,
+)
 from ._index import as_index
 from ._inspection import API_VERSIONS
 from ._mesh import Placement, ProcessMesh, described_mesh, described_placement
@@ -38,7 +45,7 @@ def _in_order(first: object, second: object) -> bool:
 
 def _refused(name: str, remedy: str) -> property:
     def refuse(self: object, *_: object) -> NoReturn:
-        raise AttributeError(f"{type(self).__name__} has no {name}: {remedy}")
+        raise MissingAttributeError(f"{type(self).__name__} has no {name}: {remedy}")
 
     return property(refuse, refuse, doc=f"Raises AttributeError: {remedy}.")
 

@@ -290,6 +290,8 @@ def throw_at_everything(thrower, examples):
         thrower.use("optimizer", mc.optim.AdamW(mc.nn.Linear(3, 3).parameters()), 1)
 
     warnings.simplefilter("ignore")
+    # An arbitrary string must not be looked up as a model's name.
+    os.environ["HF_HUB_OFFLINE"] = "1"
     allow_only(1 << 30)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         throw_once_at_each()

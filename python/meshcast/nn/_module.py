@@ -14,7 +14,7 @@ from .._dtypes import DType
 from .._errors import (
     ArgumentTypeError,
     ArgumentValueError,
-    MissingModuleError,
+    MissingAttributeError,
     UndefinedError,
     wrong_type,
 )
@@ -203,7 +203,9 @@ class Module:
         for name, module in self._walk("", ()):
             if name == target:
                 return module
-        raise MissingModuleError(f"get_submodule: {type(self).__name__} has no module {target!r}")
+        raise MissingAttributeError(
+            f"get_submodule: {type(self).__name__} has no module {target!r}"
+        )
 
     # State
 
