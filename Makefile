@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 GOLANGCI_LINT ?= .tools/golangci-lint
 PEERS ?= bench/.peers
 OPENMPI ?= .tools/openmpi
+PACKAGER ?= .tools/packager
 LIB ?= build/lib
 
-.PHONY: demo test audit test-go test-python test-install test-models test-openmpi test-namespaces race lint build lib generate wheel bench clean
+.PHONY: demo test audit test-go test-python test-install test-models test-openmpi test-namespaces race lint build lib generate wheel record-api bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -70,8 +71,17 @@ generate:
 	go run ./internal/gen
 	go -C internal/kernel/gen run .
 
-wheel: $(VENV)/ready
-	$(BIN)/python -m pip wheel --no-deps --wheel-dir build .
+# An sdist, and a wheel built from it. auditwheel picks the oldest manylinux that this machine's libc allows.
+wheel: $(PACKAGER)/ready
+	rm -rf build/untagged build/meshcast-*.whl build/meshcast-*.tar.gz
+	$(PACKAGER)/bin/python -m build --outdir build/untagged .
+	PATH="$$(cd "$(PACKAGER)" && pwd)/bin:$$PATH" auditwheel repair --wheel-dir build build/untagged/*.whl
+	mv build/untagged/*.tar.gz build
+	rm -r build/untagged
+
+# Adds new public names to tests/api, and fails if an old one is gone or has changed.
+record-api: build
+	PYTHONPATH=python:tests $(BIN)/python -m api $(ARGS)
 
 bench: build $(PEERS)/ready
 	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" PYTHONPATH=python $(PEERS)/bin/python -m bench $(ARGS)
@@ -83,6 +93,12 @@ $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
+
+$(PACKAGER)/ready: pyproject.toml
+	$(PYTHON) -m venv $(PACKAGER)
+	$(PACKAGER)/bin/python -m pip install --quiet "pip>=25.1"
+	$(PACKAGER)/bin/python -m pip install --quiet --group package
 	touch $@
 
 .tools/golangci-lint:

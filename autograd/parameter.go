@@ -60,7 +60,7 @@ func (s *Scope) NewParameter(data *Tensor, requiresGrad bool) *Tensor {
 	defer inner.Close()
 	p := inner.keepGrad(inner.MoveLike(data, reduced(data.Spec())))
 	p.pinned = data.peek().pinned
-	p.MarkParameter()
+	p.markParameter()
 	p.SetRequiresGrad(requiresGrad)
 	return p
 }

@@ -176,8 +176,8 @@ func (t *Tensor) SetRequiresGrad(on bool) {
 	})
 }
 
-// MarkParameter has the planner keep t in place, whether or not it requires a gradient.
-func (t *Tensor) MarkParameter() {
+// markParameter has the planner keep t in place, whether or not it requires a gradient.
+func (t *Tensor) markParameter() {
 	t.change(func() { t.parameter, t.pinned = true, max(t.pinned, inPlace) })
 }
 

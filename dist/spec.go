@@ -161,12 +161,6 @@ func (s *Spec) findHolders() {
 	}
 }
 
-// AllLocal reports whether this process holds every shard, or a replica of it.
-func (s *Spec) AllLocal() bool {
-	s.cut.Do(s.cutBoxes)
-	return !slices.Contains(s.holders, elsewhere)
-}
-
 func (s *Spec) boxAt(position int) Box {
 	shape, corner := slices.Clone(s.Shape), make([]int, len(s.Shape))
 	for dim, p := range s.Placements {

@@ -15,14 +15,15 @@ try() {
     "$python" -m venv "$venv"
     "$venv/bin/pip" install --quiet "$source"
     (cd "$venv" && bin/python "$clone/examples/quickstart.py" | grep "losses agree")
+    (cd "$venv" && bin/python -c 'import importlib.metadata as m, meshcast; assert m.version("meshcast") == meshcast.__version__')
     echo "ok: $("$python" --version) from $source"
 }
 
 inspect() {
-    local wheel=$1 contents libraries
-    [[ $wheel == *-cp311-abi3-* ]] || { echo "$wheel is not cp311-abi3"; exit 1; }
+    local wheel=$1 contents libraries bytes
+    [[ $wheel == *-cp311-abi3-manylinux* ]] || { echo "$wheel is not cp311-abi3-manylinux"; exit 1; }
     contents=$(mktemp -d "$work/wheel.XXXX")
-    "$builder" -m zipfile --extract "$wheel" "$contents"
+    "$clone/.tools/packager/bin/python" -m zipfile --extract "$wheel" "$contents"
     ls "$contents"/meshcast/{py.typed,_c.pyi,include/meshcast.h} >/dev/null
     libraries=$(readelf --dynamic "$contents/meshcast/_c.abi3.so" | sed -n 's/.*NEEDED.*\[\(.*\)\]/\1/p')
     # The loader, and on older systems these three libraries, are parts of libc.
@@ -30,19 +31,15 @@ inspect() {
         echo "$wheel links more than libc"
         exit 1
     fi
-    echo "ok: ${wheel##*/} links" $libraries
+    bytes=$(wc -c <"$wheel")
+    ((bytes < 15000000)) || { echo "$wheel has $bytes bytes, which is 15 MB or more"; exit 1; }
+    echo "ok: ${wheel##*/} has $bytes bytes and links" $libraries
 }
 
-"$1" -m venv "$work/builder"
-builder="$work/builder/bin/python"
-"$builder" -m pip wheel --quiet --no-deps --wheel-dir "$work/wheel" "$clone"
-inspect "$work"/wheel/*.whl
+# The wheel is built from the sdist, so this tries both.
+make --silent -C "$clone" wheel PYTHON="$1" >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
+inspect "$clone"/build/*.whl
 for python in "$@"; do
-    try "$python" "$work"/wheel/*.whl
+    try "$python" "$clone"/build/*.whl
     try "$python" "git+file://$repository"
 done
-
-"$builder" -m pip install --quiet hatchling
-(cd "$clone" && "$builder" -m hatchling build --target sdist --directory "$work/sdist")
-"$builder" -m pip wheel --quiet --no-deps --wheel-dir "$work/rebuilt" "$work"/sdist/*.tar.gz
-inspect "$work"/rebuilt/*.whl

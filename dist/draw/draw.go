@@ -1,4 +1,3 @@
-// Package draw shows which rank holds which block of a tensor.
 package draw
 
 import (

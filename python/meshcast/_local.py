@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
-def _signature(op: str, fn: object) -> inspect.Signature:
+def _signature(op: str, fn: Any) -> inspect.Signature:
     if not callable(fn):
         raise wrong_type(op, "fn", "callable", fn)
     try:

@@ -1,0 +1,2 @@
+// Package draw shows which rank holds which block of a tensor.
+package draw
