@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -20,10 +21,15 @@ func eachSpan(s *tensor.Stream, sizes []int, visit func(s *tensor.Stream, at spa
 			spans = append(spans, span{item, start, min(start+taskBytes, size)})
 		}
 	}
-	s.For(len(spans), func(task int) {
+	// Threads on neighbouring spans would fault in the same huge page, and each would clear it.
+	step := min(max(len(spans)/(4*parallel.Threads()), 1), 8)
+	s.For((len(spans)+step-1)/step, func(task int) {
 		own := s.Fork()
 		defer own.Close()
-		visit(own, spans[task])
+		for _, at := range spans[task*step : min((task+1)*step, len(spans))] {
+			visit(own, at)
+			own.Close()
+		}
 	})
 }
 
