@@ -47,6 +47,15 @@ func Save(s *autograd.Scope, tensors []Named, path string, options Options) {
 		shared = shared || values[i].Spec.IsDist()
 	}
 	c.Force(values...)
+	if shared {
+		// Tensors in another order would be gathered into mixtures of each other.
+		requireAgreement(c, "the tensors", func() (text []byte) {
+			for i, t := range tensors {
+				text = fmt.Appendf(text, "%q (%v)\n", t.Name, values[i].Spec)
+			}
+			return text
+		})
+	}
 	out := &export{}
 	defer out.discard()
 	var steps patient
@@ -55,7 +64,7 @@ func Save(s *autograd.Scope, tensors []Named, path string, options Options) {
 			steps.do(step)
 		}
 	}
-	write(func() { out.begin(entries, path, options) })
+	write(func() { out.begin(&c.Stream, entries, path, options) })
 	for i, v := range values {
 		spec := withoutSums(v.Spec)
 		if dist.ProcessCount() > 1 {
@@ -81,6 +90,7 @@ type export struct {
 	// index is the text of a sharded model's index, and replaced lists the files of the model that was there.
 	index    []byte
 	replaced []string
+	unlock   func()
 }
 
 func checkNames(entries []*safetensors.Entry, metadata map[string]string) {
@@ -98,7 +108,7 @@ func checkNames(entries []*safetensors.Entry, metadata map[string]string) {
 	}
 }
 
-func (x *export) begin(entries []*safetensors.Entry, path string, options Options) {
+func (x *export) begin(s *tensor.Stream, entries []*safetensors.Entry, path string, options Options) {
 	requirePath(path)
 	checkNames(entries, options.Metadata)
 	x.fileOf = map[*safetensors.Entry]*durable.File{}
@@ -112,6 +122,8 @@ func (x *export) begin(entries []*safetensors.Entry, path string, options Option
 	}
 	x.folder = path
 	durable.MakeFolder(path)
+	// Each process of a job may save the same dense model here, and one must not remove the shards of another.
+	x.unlock = durable.Lock(path, true, s.CheckInterrupt)
 	// transformers refuses a file that names no framework.
 	metadata := map[string]string{"format": "pt"}
 	maps.Copy(metadata, options.Metadata)
@@ -208,5 +220,8 @@ func (x *export) commit() {
 func (x *export) discard() {
 	for _, file := range x.files {
 		file.Discard()
+	}
+	if x.unlock != nil {
+		x.unlock()
 	}
 }

@@ -61,7 +61,7 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 		m.read(c, &read)
 		return []byte(m.Checksum)
 	})
-	if other := slices.IndexFunc(checksums, func(sum []byte) bool { return !bytes.Equal(sum, checksums[0]) }); other >= 0 {
+	if other := firstToDiffer(checksums); other >= 0 {
 		fault.Raise(fault.Checkpoint, "processes 0 and %d found different checkpoints; all must name the same folder, on a file system that they share", other)
 	}
 	for i, w := range m.tensors {
@@ -69,7 +69,7 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 		loaded.targets, loaded.values = append(loaded.targets, w.target.Retain()), append(loaded.values, c.Reshard(read[i], w.spec))
 	}
 	if _, given := m.draws[random.Default]; !given && (choice == RandomRestored || choice == RandomIfResuming && m.resumes()) {
-		m.draws[random.Default], _ = index.ParseDraw(m.Random)
+		m.draws[random.Default], _ = index.ParseDraw(m.RandomOf(dist.ProcessIndex(), dist.ProcessCount()))
 	}
 	return loaded
 }

@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -48,7 +49,12 @@ func (m *matcher) match(at index.Path, mine, saved *Node, whole bool) *Node {
 		target := listed(m.state.Tensors, mine)
 		m.tensors = append(m.tensors, wanted{target, target.Spec(), saved.Value, at})
 	case Generator:
-		m.draws[listed(m.state.Generators, mine)], _ = index.ParseDraw(saved.Value)
+		g := listed(m.state.Generators, mine)
+		draw, _ := index.ParseDraw(saved.Value)
+		if earlier, tied := m.draws[g]; tied && earlier != draw {
+			refuse(m.folder, "%v is a generator that the state has twice, but the checkpoint has different values for them", at)
+		}
+		m.draws[g] = draw
 	case Dict:
 		filled.Items = m.matchKeys(at, mine, saved, whole || mine.Value == Whole)
 	default:
@@ -123,7 +129,7 @@ func underParameter(at index.Path, parameter string) index.Path {
 
 // followParameters gives each parameter its own optimizer state, even if the optimizer now lists them in another order.
 func (m *matcher) followParameters() {
-	saved, nameOf := map[string]string{}, map[*autograd.Tensor]string{}
+	saved, nameOf, group := map[string]string{}, map[*autograd.Tensor]string{}, groupsOf(m.State)
 	m.State.Walk(nil, func(at index.Path, n *Node) {
 		if n.Type == Tensor {
 			saved[underParameter(at, m.Tensors[n.Value].Parameter).String()] = n.Value
@@ -141,8 +147,33 @@ func (m *matcher) followParameters() {
 		if !found {
 			refuse(m.folder, "%v belongs to the parameter %q, whose state is missing from the checkpoint", w.at, mine)
 		}
+		if group[name] != group[w.name] {
+			// A group's options load by position, so they would go to other parameters.
+			refuse(m.folder, "the parameter %q is in group %d of its optimizer, but the checkpoint has it in group %d; make the groups as they were",
+				mine, group[w.name], group[name])
+		}
 		m.tensors[i].name = name
 	}
+}
+
+// groupsOf returns the parameter group of each optimizer's tensor, by its stored name.
+func groupsOf(root *Node) map[string]int {
+	group := map[string]int{}
+	root.Walk(nil, func(_ index.Path, n *Node) {
+		state, groups := n.Item("state"), n.Item("param_groups")
+		if state == nil || state.Type != Dict || groups == nil {
+			return
+		}
+		byPosition := byKey(state)
+		for i, options := range groups.Items {
+			for _, position := range cmp.Or(options.Item("params"), &Node{}).Items {
+				for _, t := range cmp.Or(byPosition[position.Value], &Node{}).Items {
+					group[t.Value] = i
+				}
+			}
+		}
+	})
+	return group
 }
 
 func (m *matcher) checkTensors() {

@@ -78,7 +78,7 @@ type opened struct {
 
 // holdStill keeps saves out of the folder until the files close.
 func (files *fileSet) holdStill(s *tensor.Stream, folder string) {
-	if isFolder(folder) {
+	if files.unlock == nil && isFolder(folder) {
 		files.unlock = durable.Lock(folder, false, s.CheckInterrupt)
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/meshcast/meshcast/checkpoint/internal/safetensors"
 	"github.com/meshcast/meshcast/checkpoint/internal/share"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -41,7 +42,7 @@ type rankFiles struct {
 // write has each rank write and sync its pieces, and returns every process's report.
 func (snap *snapshot) write(c *dist.Context, folder, token string, ranks []int, pieces []share.Piece) [][]byte {
 	w := &rankFiles{snapshot: snap, token: token, pieces: pieces, slots: make([]*slot, len(pieces))}
-	w.report = report{map[string]index.File{}, map[int][]index.Chunk{}}
+	w.report = report{index.FormatDraw(random.Default.Peek()), map[string]index.File{}, map[int][]index.Chunk{}}
 	defer w.close()
 	var steps patient
 	steps.do(func() {

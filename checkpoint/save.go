@@ -1,14 +1,11 @@
 package checkpoint
 
 import (
-	"bytes"
-	"crypto/sha256"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/checkpoint/internal/index"
@@ -16,7 +13,6 @@ import (
 	"github.com/meshcast/meshcast/checkpoint/internal/share"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -35,7 +31,7 @@ func SaveState(s *autograd.Scope, state State, folder string) {
 		snap.root = snap.take(state.Root)
 		c.Force(snap.values...)
 	})
-	snap.requireAgreement(c)
+	requireAgreement(c, "the state", func() []byte { return snap.describe(&c.Stream) })
 	for i, v := range snap.values {
 		snap.values[i] = c.Reshard(v, snap.tensors[i].Spec)
 		v.Release()
@@ -107,31 +103,6 @@ func (snap *snapshot) take(n *Node) *Node {
 	return taken
 }
 
-// requireAgreement refuses a state that differs between processes, since only one version could come back.
-func (snap *snapshot) requireAgreement(c *dist.Context) {
-	if dist.ProcessCount() == 1 {
-		return
-	}
-	var description []byte
-	digests := together(c, "a digest of the state to save", func() []byte {
-		description = snap.describe(&c.Stream)
-		digest := sha256.Sum256(description)
-		return digest[:]
-	})
-	other := slices.IndexFunc(digests, func(digest []byte) bool { return !bytes.Equal(digest, digests[0]) })
-	if other < 0 {
-		return
-	}
-	all := c.AllGatherBytes("a description of the state to save", description)
-	first, second := strings.Split(string(all[0]), "\n"), strings.Split(string(all[other]), "\n")
-	line := 0
-	for first[line] == second[line] {
-		line++
-	}
-	fault.Raise(fault.Distributed, "the state must be the same in every process, in the same order, but process 0 has %s where process %d has %s; "+
-		"keep what differs by rank in a sharded tensor", first[line], other, second[line])
-}
-
 // describe returns a line for each node. It covers the contents of dense tensors, which no layout promises to be equal.
 func (snap *snapshot) describe(s *tensor.Stream) (text []byte) {
 	details := map[string]string{}
@@ -155,7 +126,7 @@ func (snap *snapshot) describe(s *tensor.Stream) (text []byte) {
 		}
 		text = append(text, '\n')
 	})
-	return append(text, "nothing more"...)
+	return text
 }
 
 // sumBlocks records the checksums of data, which starts on a block.
@@ -168,23 +139,27 @@ func sumBlocks(sums []byte, start int, data []byte) {
 
 // report is what one process has written. Chunks are by the tensor's position in the snapshot.
 type report struct {
+	Random string
 	Files  map[string]index.File
 	Chunks map[int][]index.Chunk
 }
 
 func (snap *snapshot) index(reports [][]byte) *index.Index {
-	x := &index.Index{Random: index.FormatDraw(random.Default.Peek()), State: snap.root, Files: map[string]index.File{}, Tensors: map[string]index.Stored{}}
+	x := &index.Index{State: snap.root, Files: map[string]index.File{}, Tensors: map[string]index.Stored{}}
 	chunks := map[int][]index.Chunk{}
+	var draws []string
 	for _, text := range reports {
 		var r report
 		if err := json.Unmarshal(text, &r); err != nil {
 			panic(err)
 		}
+		draws = append(draws, r.Random)
 		maps.Copy(x.Files, r.Files)
 		for i, more := range r.Chunks {
 			chunks[i] = append(chunks[i], more...)
 		}
 	}
+	x.SetRandom(draws)
 	for i, t := range snap.tensors {
 		// The copies make empty lists, where nil would be null.
 		x.Tensors[t.Name] = index.Stored{

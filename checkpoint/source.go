@@ -83,6 +83,7 @@ func requirePath(path string) {
 
 // tensorsAt opens a file, a model folder or a checkpoint. As in transformers, a single file goes before an index.
 func (files *fileSet) tensorsAt(s *tensor.Stream, path string) (tensors []stored) {
+	files.holdStill(s, path)
 	requireSaved(path)
 	switch {
 	case strings.HasSuffix(path, ".safetensors.index.json"):
@@ -95,7 +96,6 @@ func (files *fileSet) tensorsAt(s *tensor.Stream, path string) (tensors []stored
 		slices.SortFunc(tensors, func(a, b stored) int { return strings.Compare(a.name, b.name) })
 		return tensors
 	case isCheckpoint(path):
-		files.holdStill(s, path)
 		return files.checkpoint(path).allTensors()
 	case exists(filepath.Join(path, modelFile)):
 		return files.tensorsAt(s, filepath.Join(path, modelFile))

@@ -1,6 +1,11 @@
 package checkpoint
 
 import (
+	"bytes"
+	"crypto/sha256"
+	"slices"
+	"strings"
+
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 )
@@ -56,4 +61,35 @@ func (p *patient) raise() {
 	if p.failure != nil {
 		panic(p.failure)
 	}
+}
+
+// requireAgreement refuses to save what differs between processes, since only one version
+// could come back. describe returns a line for each item.
+func requireAgreement(c *dist.Context, what string, describe func() []byte) {
+	if dist.ProcessCount() == 1 {
+		return
+	}
+	var description []byte
+	digests := together(c, "a digest of what to save", func() []byte {
+		description = append(describe(), "nothing more"...)
+		digest := sha256.Sum256(description)
+		return digest[:]
+	})
+	other := firstToDiffer(digests)
+	if other < 0 {
+		return
+	}
+	all := c.AllGatherBytes("a description of what to save", description)
+	first, second := strings.Split(string(all[0]), "\n"), strings.Split(string(all[other]), "\n")
+	line := 0
+	for first[line] == second[line] {
+		line++
+	}
+	fault.Raise(fault.Distributed, "%s must be the same in every process, in the same order, but process 0 has %s where process %d has %s; "+
+		"keep what differs by rank in a sharded tensor", what, first[line], other, second[line])
+}
+
+// firstToDiffer returns a process that gave something else than process 0, or -1.
+func firstToDiffer(given [][]byte) int {
+	return slices.IndexFunc(given, func(theirs []byte) bool { return !bytes.Equal(theirs, given[0]) })
 }

@@ -114,7 +114,7 @@ func Merge(s *autograd.Scope, path, output, key string) string {
 		refuse(path, "it has no tensor under the key %q; inspect lists what it has", key)
 	}
 	requireApart(output, path, files)
-	out.begin(entries, output, Options{Metadata: map[string]string{"format": "pt"}})
+	out.begin(&c.Stream, entries, output, Options{Metadata: map[string]string{"format": "pt"}})
 	for i, t := range tensors {
 		func() {
 			v := allocate(t.spec)
@@ -133,9 +133,14 @@ func requireApart(output, input string, files *fileSet) {
 	if err != nil {
 		return
 	}
-	for _, path := range slices.AppendSeq([]string{input, filepath.Join(input, index.Name), filepath.Join(input, modelIndex)}, maps.Keys(files.byPath)) {
+	parts := []string{input, filepath.Join(input, index.Name), filepath.Join(input, modelIndex)}
+	for path := range files.byPath {
+		// Writing to a folder replaces the model in it.
+		parts = append(parts, path, filepath.Dir(path))
+	}
+	for _, path := range parts {
 		if info, err := os.Stat(path); err == nil && os.SameFile(info, target) {
-			fault.Raise(fault.Value, "the output %s is part of the input; name a new file", output)
+			fault.Raise(fault.Value, "the output %s is part of the input, or its folder; name a new file", output)
 		}
 	}
 }

@@ -126,10 +126,27 @@ def test_what_goes_wrong_in_one_process_is_raised_in_all(tmp_path):
         assert mine["step"] == 0 and (mine["x"].numpy() == 0).all()
 
         mc.save({"x": state(3)["x"]}, "file")
+        parts = [dist.dtensor_from_local(mc.full((2,), n), kit.line(2), [Shard(0)]) for n in (4, 5)]
+        pairs = list(zip("ab", parts))
+        with pytest.raises(mc.DistributedError, match='same order.*"a".*"b"'):
+            mc.save(dict(pairs[::-1] if me else pairs), "file")
         assert (mc.load("file")["x"].numpy() == 3).all()
         say("done")
     """
     assert run(tmp_path, source) == ["done"] * 2
+
+
+def test_each_process_gets_its_own_default_generator_back(tmp_path):
+    source = """
+        mc.manual_seed(10 + me)
+        dist.save_state_dict({"step": 1}, "run")
+        want = mc.rand((3,)).tolist()
+        dist.load_state_dict({"step": 0}, "run")
+        say(mc.rand((3,)).tolist() == want)
+    """
+    assert run(tmp_path, source) == ["True"] * 2
+    dist.load_state_dict({"step": 0}, tmp_path / "run")
+    assert mc.rand((3,)).tolist() == mc.rand((3,), generator=mc.Generator(10)).tolist()
 
 
 def python_run(**options):

@@ -177,6 +177,29 @@ def test_a_tie_takes_only_equal_values(tmp_path):
     assert_same({"a": tied}, {"a": values(3)})
 
 
+@pytest.mark.parametrize("make", [lambda n: np.full(2, n), mc.Generator], ids=["array", "generator"])
+def test_one_object_in_two_places_takes_only_equal_values(tmp_path, make):
+    def seen(value):
+        return (value if isinstance(value, np.ndarray) else mc.rand((2,), generator=value)).tolist()
+
+    dist.save_state_dict({"equal": [make(1), make(1)], "unequal": [make(1), make(2)]}, tmp_path)
+    with refused(mc.CheckpointError, "load_state_dict", '["unequal"][1]', "different values"):
+        dist.load_state_dict({"unequal": [make(0)] * 2}, tmp_path)
+    dist.load_state_dict({"equal": [mine := make(0)] * 2}, tmp_path)
+    assert seen(mine) == seen(make(1))
+
+
+def test_a_parameter_never_takes_the_options_of_another_group(tmp_path):
+    def state(order):
+        model = nn.Linear(2, 2)
+        groups = [{"params": [model.weight], "weight_decay": 0.5}, {"params": [model.bias]}]
+        return {"model": model, "optimizer": mc.optim.AdamW(groups[::order])}
+
+    dist.save_state_dict(state(1), tmp_path)
+    with refused(mc.CheckpointError, "load_state_dict", '"model.bias"', "group 0", "group 1"):
+        dist.load_state_dict(state(-1), tmp_path)
+
+
 class Cursor:
     """Takes its new position before it looks at it."""
 

@@ -128,6 +128,16 @@ def test_optimizer_state_follows_its_parameter_into_another_order(tmp_path):
         assert_same(backwards.state[mine], optimizer.state[theirs])
 
 
+@pytest.mark.parametrize("layout", RUNS)
+def test_a_run_that_went_on_rolls_back(tmp_path, layout):
+    run = Run(layout)
+    run.train(2)
+    dist.save_state_dict(run.state, tmp_path)
+    losses = run.train(2)
+    dist.load_state_dict(run.state, tmp_path)
+    assert run.train(2) == losses
+
+
 def test_only_what_is_asked_for_is_read(tmp_path):
     dist.save_state_dict({"large": on_line(values(2**20)), "small": on_line(values(8))}, tmp_path)
     state, before = {"small": mc.zeros((8,))}, kit.bytes_read()
@@ -349,3 +359,11 @@ def test_the_command_line_inspects_verifies_and_merges(tmp_path):
     for failed in checkpoint("verify", folder), checkpoint("merge", folder, merged):
         assert (failed.returncode, damaged.name in failed.stderr) == (1, True)
     assert_same(load_file(merged), run.state["model"].state_dict())
+
+
+def test_a_merge_never_replaces_the_model_that_it_reads(tmp_path):
+    mc.save(want := {"a.x": values(2), "b": values(3)}, tmp_path)
+    file = tmp_path / "model.safetensors"
+    failed = python("-m", "meshcast", "checkpoint", "merge", file, tmp_path, "--key", "a")
+    assert (failed.returncode, "part of the input" in failed.stderr) == (1, True)
+    assert_same(load_file(file), want)

@@ -1,5 +1,6 @@
 """mc.save and mc.load, against the official safetensors package."""
 
+import concurrent.futures
 import json
 import os
 import pickle
@@ -78,6 +79,16 @@ def test_model_folders_replace_each_other_and_keep_other_files(tmp_path):
             assert (index["metadata"]["total_size"], len({*places.values()})) == (320, 400 // limit)
             files = {"model.safetensors.index.json", *places.values()}
         assert set(os.listdir(tmp_path)) == {"config.json", *files}
+
+
+def test_saves_and_loads_of_one_model_folder_may_overlap(tmp_path):
+    def save_and_load(generation):
+        mc.save({name: np.full(8, generation) for name in "abc"}, tmp_path, max_shard_bytes=64)
+        return len({value for t in mc.load(tmp_path).values() for value in t.tolist()})
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(save_and_load, range(24))) == {1}
+    assert len(os.listdir(tmp_path)) == 4
 
 
 def test_a_model_index_may_be_edited_and_linked_but_not_point_outside(tmp_path):

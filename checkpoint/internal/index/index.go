@@ -35,11 +35,29 @@ type Index struct {
 	Format   string `json:"format"`
 	Version  int    `json:"version"`
 	Checksum string `json:"checksum"`
-	// Random is the position of the default generator.
-	Random  string            `json:"random"`
-	State   *Node             `json:"state"`
-	Files   map[string]File   `json:"files"`
-	Tensors map[string]Stored `json:"tensors"`
+	// Random is the position of the default generator in process 0.
+	Random string `json:"random"`
+	// RandomByProcess has every process's, if they differ.
+	RandomByProcess []string          `json:"random_by_process,omitempty"`
+	State           *Node             `json:"state"`
+	Files           map[string]File   `json:"files"`
+	Tensors         map[string]Stored `json:"tensors"`
+}
+
+// SetRandom records the position of each process's default generator.
+func (x *Index) SetRandom(draws []string) {
+	x.Random = draws[0]
+	if slices.ContainsFunc(draws, func(draw string) bool { return draw != x.Random }) {
+		x.RandomByProcess = draws
+	}
+}
+
+// RandomOf returns a process's own position in a job of the size that saved it, or else process 0's.
+func (x *Index) RandomOf(process, processes int) string {
+	if len(x.RandomByProcess) == processes {
+		return x.RandomByProcess[process]
+	}
+	return x.Random
 }
 
 // File describes a safetensors file in the index's folder.
@@ -180,8 +198,13 @@ func (x *Index) check() error {
 			return fmt.Errorf("tensor %q: %w", name, err)
 		}
 	}
-	if _, ok := ParseDraw(x.Random); !ok || x.State == nil || x.State.Type != Dict {
-		return errors.New("it needs a dict as its state, and the position of the default generator")
+	for _, draw := range append([]string{x.Random}, x.RandomByProcess...) {
+		if _, ok := ParseDraw(draw); !ok {
+			return errors.New("it needs the position of the default generator")
+		}
+	}
+	if x.State == nil || x.State.Type != Dict {
+		return errors.New("it needs a dict as its state")
 	}
 	return x.State.Check(nil, func(n *Node) error {
 		_, isStored := x.Tensors[n.Value]

@@ -90,6 +90,8 @@ class Described:
         self._tensors: list[Tensor] = []
         self._generators: list[Generator] = []
         self._around: list[int] = []
+        # An array in several places is one tensor, so that Go sees the tie.
+        self._arrays: dict[int, tuple[object, Tensor]] = {}
         self.root = self._item(state)
 
     def arguments(self) -> tuple[str, str, str]:
@@ -106,10 +108,15 @@ class Described:
         finally:
             self._around.pop()
 
+    def _array(self, array: np.ndarray[Any, Any]) -> Tensor:
+        if id(array) not in self._arrays:
+            self._arrays[id(array)] = array, _as_tensor(array)
+        return self._arrays[id(array)][1]
+
     def _describe(self, value: Any) -> Item:
         if is_tensor(value) or isinstance(value, np.ndarray):
             try:
-                tensor = _as_tensor(value) if isinstance(value, np.ndarray) else value
+                tensor = self._array(value) if isinstance(value, np.ndarray) else value
             except Error as error:
                 return Item(value, _refused(f"cannot be stored: {str(error).partition(': ')[2]}"))
             self._tensors.append(tensor)
