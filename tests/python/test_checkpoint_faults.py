@@ -177,7 +177,9 @@ def test_a_tie_takes_only_equal_values(tmp_path):
     assert_same({"a": tied}, {"a": values(3)})
 
 
-@pytest.mark.parametrize("make", [lambda n: np.full(2, n), mc.Generator], ids=["array", "generator"])
+@pytest.mark.parametrize(
+    "make", [lambda n: np.full(2, n), mc.Generator], ids=["array", "generator"]
+)
 def test_one_object_in_two_places_takes_only_equal_values(tmp_path, make):
     def seen(value):
         return (value if isinstance(value, np.ndarray) else mc.rand((2,), generator=value)).tolist()

@@ -367,3 +367,9 @@ def test_a_merge_never_replaces_the_model_that_it_reads(tmp_path):
     failed = python("-m", "meshcast", "checkpoint", "merge", file, tmp_path, "--key", "a")
     assert (failed.returncode, "part of the input" in failed.stderr) == (1, True)
     assert_same(load_file(file), want)
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    mc.save({"año": values(2)}, tmp_path)
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert python("-m", "meshcast", "checkpoint", "inspect", tmp_path).stdout.startswith(r"a\xf1o")

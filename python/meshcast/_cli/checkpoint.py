@@ -30,10 +30,13 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """Returns 1, with the cause on stderr, if the files cannot be used."""
     try:
-        print(_report(options).rstrip())
+        report = _report(options).rstrip()
     except Error as error:
         print(error, file=sys.stderr)
         return 1
+    # A name may have letters that the terminal's encoding lacks.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(report.encode(encoding, "backslashreplace").decode(encoding))
     return 0
 
 
