@@ -1,39 +1,54 @@
-"""Runs the suites that are named, or all of them, and prints a table for each."""
+"""Runs the suites that are named, or all of them, and writes a table of ratios and a chart."""
 
 import argparse
 import importlib
 import os
-import pkgutil
 import subprocess
 import sys
-from pathlib import Path
+
+from . import report
+from .row import HEADER
+from .suites import SUITES
 
 # OpenMP's threads would otherwise spin for 200 ms, into meshcast's turn. NumPy only checks results.
 os.environ.update(KMP_BLOCKTIME="5", OPENBLAS_NUM_THREADS="1")
 
-SUITES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "suites")])]
-
 
 def run(name: str) -> None:
-    from .harness import HEADER
-
     suite = importlib.import_module(f".suites.{name}", __package__)
-    print(f"\n### {str(suite.__doc__).splitlines()[0].rstrip('.')}\n\n{HEADER}")
+    title, _, method = str(suite.__doc__).strip().partition("\n\n")
+    table = report.Table(title.rstrip("."), method, [])
+    print(f"\n### {table.title}\n\n{HEADER}")
     for row in suite.rows():
         print(row, flush=True)
+        table.rows.append(row)
+    report.keep(name, table)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=", ".join(SUITES))
-    names = parser.parse_args().suites or SUITES
-    if unknown := set(names) - set(SUITES):
+    parser.add_argument(
+        "--publish",
+        action="store_true",
+        help="run only the suites named, then put every suite's latest results in the manual",
+    )
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no suite is named {', '.join(sorted(unknown))}")
-    if len(names) == 1:
-        run(names[0])
+    if args.child:
+        run(*args.suites)
         return 0
     # A process for each, so that one suite's memory and process groups cannot affect the next.
-    return max(subprocess.call([sys.executable, "-m", "bench", name]) for name in names)
+    names = args.suites if args.suites or args.publish else SUITES
+    child = [sys.executable, "-m", "bench", "--child"]
+    for name in names:
+        report.forget(name)
+    if failed := [name for name in names if subprocess.call([*child, name])]:
+        print(f"\nfailed: {', '.join(failed)}", file=sys.stderr)
+    print(f"\nwrote {report.publish() if args.publish else report.write()}")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import time
 import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,51 +13,13 @@ import torch
 
 import meshcast as mc
 
+from .row import Row
+
 # A round is long enough to include the collectors' work.
 ROUND_SECONDS = 0.04
 ROUNDS = 15
 # Long enough for one side's threads to stop spinning before the other starts.
 PAUSE_SECONDS = 0.012
-
-
-@dataclass(frozen=True)
-class Row:
-    """One line of the report. The target is the largest acceptable ratio."""
-
-    work: str
-    ours: float
-    peer: float
-    peer_name: str
-    target: float | None
-    unit: str = "s"
-
-    @property
-    def ratio(self) -> float:
-        return self.ours / self.peer
-
-    @property
-    def missed(self) -> bool:
-        return self.target is not None and self.ratio > self.target
-
-    def __str__(self) -> str:
-        target = "" if self.target is None else f"{self.target:g}" + " (missed)" * self.missed
-        ours, peer = (quantity(value, self.unit) for value in (self.ours, self.peer))
-        return f"| {self.work} | {ours} | {self.peer_name} | {peer} | {self.ratio:.3g} | {target} |"
-
-
-HEADER = "| Work | meshcast | Peer | Peer's | Ratio | Target |\n|---|---|---|---|---|---|"
-
-_PREFIXES = {
-    "s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
-    "B": [(2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B")],
-}
-
-
-def quantity(value: float, unit: str) -> str:
-    """Formats seconds, bytes or a count."""
-    scales = _PREFIXES.get(unit, [(1, unit)])
-    scale, name = next((each for each in scales if value >= each[0]), scales[-1])
-    return f"{float(f'{value / scale:.3g}'):g} {name}".strip()
 
 
 def best_times(*timers: timeit.Timer, rounds: int = ROUNDS) -> list[float]:

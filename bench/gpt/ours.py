@@ -1,6 +1,7 @@
 """Trains the reference GPT with meshcast: python -m bench.gpt.ours dense|tensor|data STEPS."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import meshcast as mc
@@ -9,7 +10,7 @@ from meshcast.nn import functional
 
 from ..memory import resident_bytes
 from . import common
-from .common import HEADS, LENGTH, WIDTH
+from .common import BATCH, HEADS, LAYERS, LENGTH, VOCABULARY, WIDTH
 
 
 def attend(*inputs: mc.Tensor) -> mc.Tensor:
@@ -17,6 +18,26 @@ def attend(*inputs: mc.Tensor) -> mc.Tensor:
     q, k, v = (mc.permute_dims(x, (0, 2, 1, 3)) for x in heads)
     mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     return mc.permute_dims(mixed, (0, 2, 1, 3)).reshape((-1, LENGTH, WIDTH))
+
+
+def products_alone() -> Callable[[], None]:
+    """Returns work that makes only a step's matrix products: each one and its two gradients."""
+    rows, heads, size = (BATCH * LENGTH,), (BATCH * HEADS, LENGTH), WIDTH // HEADS
+    layer = [(rows, WIDTH, WIDTH)] * 4 + [(rows, WIDTH, 4 * WIDTH), (rows, 4 * WIDTH, WIDTH)]
+    layer += [(heads, size, LENGTH), (heads, LENGTH, size)]
+    operands = {
+        (m, k, n): [mc.randn(shape) for shape in ((*m, k), (*m[:-1], k, n), (*m, n))]
+        for m, k, n in [*layer, (rows, WIDTH, VOCABULARY)]
+    }
+    order = [operands[each] for each in [*layer * LAYERS, (rows, WIDTH, VOCABULARY)]]
+
+    def work() -> None:
+        for x, w, seed in order:
+            kept = x @ w, seed @ w.mT, x.mT @ seed
+            mc.sync()
+            del kept
+
+    return work
 
 
 class Training:

@@ -1,1 +1,21 @@
-"""Each module here is a suite: its ``rows()`` yields the lines of one table."""
+"""Each suite has ``rows()``, and a docstring that gives its table a title and a method."""
+
+# In the order of the report.
+SUITES = [
+    "training",
+    "models",
+    "dispatch",
+    "paddle_peer",
+    "matmul",
+    "large_add",
+    "kernels",
+    "fusion",
+    "cross_entropy",
+    "tensor_fusion",
+    "all_reduce",
+    "processes",
+    "checkpoint",
+    "tracing",
+    "footprint",
+    "scaling",
+]

@@ -12,17 +12,23 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..harness import Row
+import meshcast as mc
+
+from ..gpt.common import batch_at
+from ..gpt.ours import Training, products_alone
+from ..harness import Row, best_times, peak_bytes, synced, threads
 
 ROOT = Path(__file__).resolve().parents[2]
-DENSE_STEPS, PARALLEL_STEPS = 20, 10
+DENSE_STEPS, PARALLEL_STEPS, ROUNDS = 20, 10, 3
 
 
 def job(*commands: list[str]) -> Any:
@@ -43,13 +49,36 @@ def command(side: str, mode: str, *more: object) -> list[str]:
     return [sys.executable, "-m", f"bench.gpt.{side}", mode, *map(str, (steps, *more))]
 
 
-def timed(work: str, ours: Any, peer: Any, peer_name: str, target: float) -> Row:
+def timed(work: str, ours: Any, peer: Any, peer_name: str, target: float | None) -> Row:
     np.testing.assert_allclose(ours["losses"], peer["losses"], rtol=1e-4, err_msg=work)
     return Row(work, ours["seconds"], peer["seconds"], peer_name, target)
 
 
+def in_turns(*sides: Callable[[], Any]) -> list[Any]:
+    """Runs the sides' jobs in alternation, and returns each side's fastest."""
+    rounds = [[side() for side in sides] for _ in range(ROUNDS)]
+    return [min(runs, key=itemgetter("seconds")) for runs in zip(*rounds, strict=True)]
+
+
+def parallel_peer(mode: str) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        return job(*(command("peer", mode, rank, Path(folder, "store")) for rank in (0, 1)))
+
+
+def against_itself() -> Iterator[Row]:
+    with threads(2):
+        fused, unfused = (
+            mc.fusion(on)(partial(Training("dense").step, *batch_at(0))) for on in (True, False)
+        )
+        np.testing.assert_allclose([fused(), fused()], [unfused(), unfused()], rtol=1e-6)
+        step, plain, products = best_times(*map(synced, (fused, unfused, products_alone())))
+        yield Row("dense, 2 threads", step, products, "its matrix products alone", 1.15)
+        yield Row("dense, 2 threads", step, plain, "fusion off", 1.0)
+        yield Row("dense: tensor memory", *map(peak_bytes, (fused, unfused)), "fusion off", 1, "B")
+
+
 def rows() -> Iterator[Row]:
-    ours, peer = job(command("ours", "dense")), job(command("peer", "dense"))
+    ours, peer = in_turns(*(partial(job, command(side, "dense")) for side in ("ours", "peer")))
     yield timed("dense, 2 threads", ours, peer, "PyTorch", 0.9)
     yield Row(
         "dense: peak memory above the import's", ours["peak"], peer["peak"], "PyTorch", 0.8, "B"
@@ -59,9 +88,11 @@ def rows() -> Iterator[Row]:
         ("tensor", "tensor-parallel", "DTensor", (0.7, 0.85)),
         ("data", "data-parallel with stage 1", "DDP", (0.95, 1.0)),
     ]:
-        together = job(command("ours", mode))
-        with tempfile.TemporaryDirectory() as folder:
-            peer = job(*(command("peer", mode, rank, Path(folder, "store")) for rank in (0, 1)))
+        together, peer, apart = in_turns(
+            partial(job, command("ours", mode)),
+            partial(parallel_peer, mode),
+            partial(job, [*launcher, *command("ours", mode)]),
+        )
         yield timed(f"{work}, 2 ranks", together, peer, peer_name, targets[0])
-        apart = job([*launcher, *command("ours", mode)])
         yield timed(f"{work}, 2 processes", apart, peer, peer_name, targets[1])
+    yield from against_itself()
