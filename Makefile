@@ -108,9 +108,11 @@ $(PACKAGER)/ready: pyproject.toml
 	@command -v micromamba >/dev/null || { echo "install micromamba, or set OPENMPI to Open MPI's prefix"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/openmpi" --channel conda-forge openmpi
 
-# PyPI's PyTorch brings gigabytes of CUDA, so the peers come from conda-forge.
+# PyPI's PyTorch brings gigabytes of CUDA, so it comes from conda-forge. NumPy does not, because
+# that build loads an MKL that breaks Paddle's.
 $(PEERS)/ready:
 	@command -v micromamba >/dev/null || { echo "this target needs micromamba, to install PyTorch's CPU build"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(abspath $(PEERS))" --channel conda-forge python=3.11 pytorch-cpu numpy pip
-	$(PEERS)/bin/python -m pip install --quiet jax onnx onnxruntime pytest transformers
+	$(PEERS)/bin/python -m pip install --quiet jax matplotlib onnx onnxruntime paddlepaddle pytest transformers
+	$(PEERS)/bin/python -m pip install --quiet --force-reinstall --no-deps numpy
 	touch $@

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from contextlib import redirect_stderr
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ from .common import HEADS, LENGTH, VOCABULARY, WIDTH
 
 # Paddle reads these as it loads, and takes one thread without them.
 os.environ.update(OMP_NUM_THREADS="2", MKL_NUM_THREADS="2", FLAGS_paddle_num_threads="2")
-with warnings.catch_warnings(action="ignore"):
+with warnings.catch_warnings(action="ignore"), redirect_stderr(None):
     import paddle
 
 NAMES = SimpleNamespace(

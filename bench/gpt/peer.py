@@ -67,7 +67,10 @@ def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
 
     common.measure(step, int(steps), baseline, rank == 0)
     if mode != "dense":
-        distributed.destroy_process_group()
+        # Tearing gloo down sometimes hangs.
+        distributed.barrier()
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Importing and installing.
 
-Each import is timed inside a fresh interpreter, with the files in the page cache.
+The wheel is built and installed. Each import, NumPy's included, is timed inside a fresh
+interpreter, with the files in the page cache.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,18 +14,22 @@ from pathlib import Path
 from ..row import Row
 
 ROOT = Path(__file__).resolve().parents[2]
+PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
-def import_seconds(name: str) -> float:
+def import_seconds(name: str, folder: str) -> float:
     program = f"from time import perf_counter as now; t = now(); import {name}; print(now() - t)"
-    return float(subprocess.check_output([sys.executable, "-c", program]))
+    environment = os.environ | {"PYTHONPATH": folder}
+    return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
 
 
 def rows() -> Iterator[Row]:
-    rounds = [[import_seconds(name) for name in ("meshcast", "torch")] for _ in range(7)]
-    yield Row("`import`", *map(min, zip(*rounds, strict=True)), "PyTorch", 0.1)
     with tempfile.TemporaryDirectory() as folder:
-        build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, ROOT]
-        subprocess.check_call(build)
+        subprocess.check_call([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT])
         (wheel,) = Path(folder).iterdir()
         yield Row("the wheel", wheel.stat().st_size, 15e6, "15 MB", 1, "B")
+        subprocess.check_call([*PIP, "install", "--no-deps", "--target", folder, wheel])
+        rounds = [
+            [import_seconds(name, folder) for name in ("meshcast", "torch")] for _ in range(9)
+        ]
+        yield Row("`import`", *map(min, zip(*rounds, strict=True)), "PyTorch", 0.1)
