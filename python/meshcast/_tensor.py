@@ -22,6 +22,7 @@ from ._errors import (
     renamed,
     wrong_type,
 )
+from ._foreign import Foreign
 from ._index import as_index
 from ._inspection import API_VERSIONS
 from ._mesh import Placement, ProcessMesh, described_mesh, described_placement
@@ -61,7 +62,7 @@ class HookHandle:
         _api.call("RemoveHook", self._hook._word)
 
 
-class Tensor(Reading, Writing):
+class Tensor(Reading, Writing, Foreign):
     """A dense or distributed array. Make one with ``mc.asarray`` or a creation function.
 
     Tensors are values: a write changes the tensor that it is made on and no other.

@@ -8,6 +8,7 @@ import pkgutil
 import re
 
 import meshcast as mc
+from meshcast._foreign import Foreign
 
 # Only Python calls these, and its versions differ in which it adds to a class.
 _MACHINERY = re.compile(
@@ -32,7 +33,7 @@ def members(cls, exported):
     """Yields what the class defines or has from a base that is not exported."""
     is_constructed = cls in exported and cls.__name__ not in _NOT_CONSTRUCTED
     for base in cls.__mro__:
-        if not _is_ours(base) or (base is not cls and base in exported):
+        if not _is_ours(base) or base is Foreign or (base is not cls and base in exported):
             continue
         if any(base in other.__mro__ for other in cls.__mro__[1:] if other in exported):
             continue

@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 import meshcast as mc
 from isolated import allow_only, isolated
 from meshcast import dist
+from meshcast._foreign import Foreign
 from pykit import GRID, LINE, OTHER, S0, S1, P, R
 
 EXAMPLES = int(os.environ.get("MESHCAST_FUZZ_EXAMPLES", "50"))
@@ -92,7 +93,7 @@ def public_members(kind):
     return {
         name: member
         for base in reversed(kind.__mro__)
-        if is_ours(base)
+        if is_ours(base) and base is not Foreign
         for name, member in vars(base).items()
         if not name.startswith("_") or (name.endswith("__") and name[2:-2] not in PROTOCOLS)
         if inspect.isroutine(member) or (inspect.isdatadescriptor(member) and name[0] != "_")

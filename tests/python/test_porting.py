@@ -1,10 +1,14 @@
 """Habits from PyTorch and Paddle either work or raise; none is ignored."""
 
+import operator
+import re
+
 import numpy as np
 import pytest
 
 import meshcast as mc
-from meshcast import nn
+from meshcast import dist, nn
+from meshcast._foreign import REMEDIES
 from pykit import assert_close, on_line, refused, values
 
 
@@ -18,6 +22,18 @@ def test_another_librarys_attribute_is_not_set_in_silence(make, name, remedy):
     with pytest.raises(AttributeError, match=remedy):
         setattr(x, name, True)
     assert not hasattr(x, name)
+
+
+@pytest.mark.parametrize("name", REMEDIES)
+def test_another_librarys_method_is_missing_and_says_what_to_use(name):
+    x = mc.ones(3)
+    with pytest.raises(AttributeError, match=f"Tensor has no {name}: (use|leave)") as caught:
+        getattr(x, name)
+    owners = {"x": x, "mc": mc, "dist": dist, "F": nn.functional}
+    for owner, path in re.findall(r"\b(x|mc|dist|F)\.([\w.]+)", str(caught.value)):
+        assert operator.attrgetter(path)(owners[owner]) is not None
+    setattr(x, name, "the user's")
+    assert getattr(x, name) == "the user's"
 
 
 def test_a_transpose_that_numpy_and_pytorch_read_differently_is_refused():
