@@ -20,7 +20,7 @@ func (f *affine) product(input pattern) pattern {
 	return provided(either(
 		is("linear", input, weight(&f.weight), optional(weight(&f.bias))),
 		setting(&f.inputFirst, true, is("matmul", input, weight(&f.weight)))),
-		"a weight is not a matrix", func() bool { return f.weight.spec.NDim() == 2 })
+		"a weight is not a matrix", func() bool { return f.weight.spec != nil && f.weight.spec.NDim() == 2 })
 }
 
 // biased matches p plus the bias, which p must not have added yet.

@@ -74,10 +74,7 @@ var attentionHalf = &autograd.Op{
 		d.Work(productWork(d))
 		settings := headsJob[float32]{scale: d.Float("scale"), causal: d.Bool("causal"), fill: d.Float("fill"), blind: d.Float("blind")}
 		d.Kernel(func(l *dist.Local) {
-			bias := floats(l, 2)
-			projected := multiply(l.Stream, l.In[0], l.In[1], false, func(part []float32, column int) {
-				kernel.Float32.Add(part, part, bias[column:][:len(part)])
-			})
+			projected := multiply(l.Stream, l.In[0], l.In[1], false, floats(l, 2), nil)
 			batch, tokens, heads, width := l.In[0].Shape()[0], x[1], l.In[3].Shape()[0], l.In[3].Shape()[1]
 			split := l.Reshape(projected, tensor.Shape{batch, tokens, heads, 3 * width}).SwapAxes(1, 2)
 			merged := l.New(tensor.Float32, tensor.Shape{batch, tokens, heads, width})
@@ -88,7 +85,7 @@ var attentionHalf = &autograd.Op{
 				job.appendTo(l.Stream, l.In[6], l.In[7], l.In[8].Item().Int())
 			}
 			job.run(l.Stream)
-			l.Out[0] = multiply(l.Stream, l.Reshape(merged, tensor.Shape{batch, tokens, heads * width}), l.In[3], true, nil)
+			l.Out[0] = multiply(l.Stream, l.Reshape(merged, tensor.Shape{batch, tokens, heads * width}), l.In[3], true, nil, nil)
 		})
 	},
 }
@@ -103,14 +100,8 @@ var feedForwardHalf = &autograd.Op{
 		labelled(d, [][]int{streamLabels, weightLabels, {byGroup}, weightLabels}, streamLabels)
 		d.Work(productWork(d))
 		d.Kernel(func(l *dist.Local) {
-			bias := floats(l, 2)
-			hidden := multiply(l.Stream, l.In[0], l.In[1], false, func(part []float32, column int) {
-				if bias != nil {
-					vector.Add(part, part, bias[column:][:len(part)])
-				}
-				activate(part, part)
-			})
-			l.Out[0] = multiply(l.Stream, hidden, l.In[3], true, nil)
+			hidden := multiply(l.Stream, l.In[0], l.In[1], false, floats(l, 2), activate)
+			l.Out[0] = multiply(l.Stream, hidden, l.In[3], true, nil, nil)
 		})
 	},
 }

@@ -2,6 +2,7 @@ package compile
 
 import (
 	"slices"
+	"unsafe"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
@@ -100,9 +101,9 @@ var packWeight = &autograd.Op{
 	},
 }
 
-// multiply returns the rows of x times a packed weight. finish, if set, gets each
-// part of a row of the result, with its first column, while that is still in the cache.
-func multiply(s *tensor.Stream, x, weight tensor.Dense, summed bool, finish func(part []float32, column int)) tensor.Dense {
+// multiply returns the rows of x times a packed weight, plus the bias if there is one.
+// activate, if set, is applied to each part of the result while that is still in the cache.
+func multiply(s *tensor.Stream, x, weight tensor.Dense, summed bool, bias []float32, activate func(out, a []float32)) tensor.Dense {
 	p, lead := prepacked(weight.Shape(), summed), x.Shape()[:x.NDim()-1]
 	rows, shape := lead.Size(), append(slices.Clip(lead), p.N)
 	if rows == 0 || weight.Size() == 0 {
@@ -113,7 +114,7 @@ func multiply(s *tensor.Stream, x, weight tensor.Dense, summed bool, finish func
 	results := tensor.Data[float32](out)
 	a, c := kernel.MatrixOf(tensor.Data[float32](s.Contiguous(x)), p.K, 1), kernel.MatrixOf(results, p.N, 1)
 	// A task's block of the result and of the weight fit the second-level cache together.
-	const mostRows, blockColumns = 48 * kernel.RowStep, 3 * kernel.ColumnStep
+	const mostRows, blockColumns = 24 * kernel.RowStep, 3 * kernel.ColumnStep
 	down, across := ceilDiv(rows, mostRows), ceilDiv(p.N, blockColumns)
 	blockRows := ceilDiv(rows, down*kernel.RowStep) * kernel.RowStep
 	s.For(down*across, func(task int) {
@@ -122,9 +123,10 @@ func multiply(s *tensor.Stream, x, weight tensor.Dense, summed bool, finish func
 		if count <= 0 {
 			return
 		}
-		p.Multiply(c.From(row, 0), a.From(row, 0), count, column, columns)
-		for i := row; finish != nil && i < row+count; i++ {
-			finish(results[i*p.N+column:][:columns], column)
+		p.Multiply(c.From(row, 0), a.From(row, 0), unsafe.SliceData(bias), count, column, columns)
+		for i := row; activate != nil && i < row+count; i++ {
+			part := results[i*p.N+column:][:columns]
+			activate(part, part)
 		}
 	})
 	return out

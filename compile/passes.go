@@ -28,6 +28,8 @@ func optimise(g *graph) (notes []string) {
 	notes = append(notes, explainUnfused(g, misses)...)
 	count, _ = g.rewrite(consecutiveLayers)
 	note("consecutive layers", count, "joined to the one before")
+	count, _ = g.rewrite(largeProduct)
+	note("other large weights", count, "packed")
 	return notes
 }
 

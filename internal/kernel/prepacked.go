@@ -19,17 +19,47 @@ func (p Prepacked[T]) Fill(b Matrix[T], column, columns int) {
 	}
 }
 
-// Multiply sets some columns of c, which has contiguous rows, to a times those of the matrix. column is a multiple of ColumnStep.
-func (p Prepacked[T]) Multiply(c, a Matrix[T], rows, column, columns int) {
-	width, depthStep := p.Set.panel, blockDepth
+// Multiply sets some columns of c to a times those of the matrix, plus those of the bias unless
+// that is nil. a and c have contiguous rows, and column is a multiple of ColumnStep.
+func (p Prepacked[T]) Multiply(c, a Matrix[T], bias *T, rows, column, columns int) {
+	depthStep := 4 * blockDepth
 	if rows <= tileRows {
 		// One tile reads each strip once, so it should stream it whole.
 		depthStep = DepthStep
+	} else if rows <= packedRows {
+		// Nothing fetches the first block ahead, and few rows would wait long for a large one.
+		depthStep = blockDepth
 	}
 	buffers := p.Set.scratch.get()
-	for start := 0; start < p.K; start += depthStep {
-		block := Product[T]{M: rows, K: min(depthStep, p.K-start), A: a.From(0, start), C: c, set: p.Set}
-		block.multiply(column, columns, panels[T]{step(p.First, column*p.K+start*width), width, width * p.K}, buffers, start > 0)
+	for j := column; j < column+columns; j += ColumnStep {
+		for start := 0; start < p.K; start += depthStep {
+			block := Product[T]{M: rows, K: min(depthStep, p.K-start), A: a.From(0, start), C: c, set: p.Set}
+			if start+block.K == p.K {
+				block.Bias = bias
+			}
+			p.runBlock(&block, start, j, min(ColumnStep, column+columns-j), buffers)
+		}
 	}
 	p.Set.scratch.Put(buffers)
+}
+
+// runBlock computes some columns of a product with the matrix's rows from start on. The
+// matrix comes from memory, so the first tiles fetch the next block while they work on this one.
+func (p Prepacked[T]) runBlock(block *Product[T], start, column, columns int, buffers *scratch[T]) {
+	const lineElements = 16
+	width, depth := p.Set.panel, block.K
+	b, ahead := panels[T]{step(p.First, column*p.K+start*width), width, width * p.K}, depth*width
+	if start+depth == p.K {
+		ahead = columns*p.K - start*width
+	}
+	canFetch := p.Set.fetchingTile != nil && columns%width == 0
+	for fetched := 0; canFetch && fetched < width && block.M >= tileRows; fetched += lineElements {
+		a, c := block.A, block.C
+		p.Set.fetchingTile(width, depth, columns/width, a.First, a.Row, a.Column, b.first, b.step, b.next,
+			c.at(0, column), c.Row, start > 0, block.biasFrom(column), ahead+fetched*depth)
+		if block.M -= tileRows; block.M > 0 {
+			block.A, block.C = a.From(tileRows, 0), c.From(tileRows, 0)
+		}
+	}
+	block.multiply(column, columns, b, buffers, start > 0)
 }

@@ -31,7 +31,7 @@ func avx2Set() Float32Set {
 		Sin: sinAVX2, Cos: cosAVX2,
 		Sum: sumAVX2, Max: maxAVX2, Min: minAVX2, Fill: fillAVX2,
 		Matrices: &MatrixSet[float32]{
-			lanes: 8, panel: 16, tile: tileAVX2, dots: dotsAVX2, copyRows: copyRowsAVX2, transpose: transposeAVX2,
+			lanes: 8, panel: 16, tile: tileAVX2, fetchingTile: fetchingTileAVX2, dots: dotsAVX2, copyRows: copyRowsAVX2, transpose: transposeAVX2,
 		},
 		Rows: &RowSet[float32]{
 			Sum: sumAVX2, Max: maxAVX2, Add: addAVX2, Affine: affineAVX2, AddScaled: addScaledAVX2, Dot: dotAVX2,
@@ -53,7 +53,7 @@ func avx512Set() Float32Set {
 		Sin: sinAVX512, Cos: cosAVX512,
 		Sum: sumAVX512, Max: maxAVX512, Min: minAVX512, Fill: fillAVX512,
 		Matrices: &MatrixSet[float32]{
-			lanes: 16, panel: 64, tile: tileAVX512, dots: dotsAVX512, copyRows: copyRowsAVX512, transpose: transposeAVX512,
+			lanes: 16, panel: 64, tile: tileAVX512, fetchingTile: fetchingTileAVX512, dots: dotsAVX512, copyRows: copyRowsAVX512, transpose: transposeAVX512,
 		},
 		Rows: &RowSet[float32]{
 			Sum: sumAVX512, Max: maxAVX512, Add: addAVX512, Affine: affineAVX512, AddScaled: addScaledAVX512, Dot: dotAVX512,

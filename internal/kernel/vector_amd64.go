@@ -6,6 +6,9 @@ package kernel
 func tileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 
 //go:noescape
+func fetchingTileAVX2(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+
+//go:noescape
 func dotsAVX2(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
 
 //go:noescape
@@ -139,6 +142,9 @@ func minAVX2(a []float32) float32
 
 //go:noescape
 func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
+
+//go:noescape
+func fetchingTileAVX512(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
 
 //go:noescape
 func dotsAVX512(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)

@@ -1770,12 +1770,243 @@ skip106:
 skip96:
 	RET
 
+// func fetchingTileAVX2(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+// Requires: AVX, FMA3, MMX+
+TEXT ·fetchingTileAVX2(SB), NOSPLIT, $0-112
+	MOVQ b+48(FP), AX
+	MOVQ c+72(FP), CX
+	MOVQ panels+16(FP), DX
+
+repeat115:
+	MOVQ       cRow+80(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 32(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 32(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 32(SI)(BX*1)
+	PREFETCHT0 (SI)(BX*2)
+	PREFETCHT0 32(SI)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+24(FP), SI
+	MOVQ       aRow+32(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+40(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+56(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	VXORPS     Y7, Y7, Y7
+	VXORPS     Y8, Y8, Y8
+	VXORPS     Y9, Y9, Y9
+	VXORPS     Y10, Y10, Y10
+	VXORPS     Y11, Y11, Y11
+	MOVQ       ahead+104(FP), R11
+	SHLQ       $0x02, R11
+	ADDQ       BX, R11
+	MOVQ       depth+8(FP), R12
+
+repeat116:
+	PREFETCHT1   (R11)
+	ADDQ         $0x00000040, R11
+	VMOVUPS      (BX), Y12
+	VMOVUPS      32(BX), Y13
+	VBROADCASTSS (SI), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (SI)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (SI)(DI*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (R8)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (R8)(DI*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R12
+	JNZ          repeat116
+	MOVQ         cRow+80(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+0(FP), DI
+	MOVBQZX      accumulate+88(FP), R8
+	SUBQ         $0x00000008, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip117
+	CMPQ         R8, $0x00000000
+	JEQ          skip118
+	VMOVUPS      (CX), Y12
+	VADDPS       Y12, Y0, Y0
+	VMOVUPS      32(CX), Y12
+	VADDPS       Y12, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y12
+	VADDPS       Y12, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y12
+	VADDPS       Y12, Y3, Y3
+	VMOVUPS      (CX)(BX*2), Y12
+	VADDPS       Y12, Y4, Y4
+	VMOVUPS      32(CX)(BX*2), Y12
+	VADDPS       Y12, Y5, Y5
+	VMOVUPS      (SI), Y12
+	VADDPS       Y12, Y6, Y6
+	VMOVUPS      32(SI), Y12
+	VADDPS       Y12, Y7, Y7
+	VMOVUPS      (SI)(BX*1), Y12
+	VADDPS       Y12, Y8, Y8
+	VMOVUPS      32(SI)(BX*1), Y12
+	VADDPS       Y12, Y9, Y9
+	VMOVUPS      (SI)(BX*2), Y12
+	VADDPS       Y12, Y10, Y10
+	VMOVUPS      32(SI)(BX*2), Y12
+	VADDPS       Y12, Y11, Y11
+
+skip118:
+	MOVQ    bias+96(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip119
+	ADDQ    CX, R9
+	MOVQ    c+72(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y12
+	VADDPS  Y12, Y0, Y0
+	VADDPS  Y12, Y2, Y2
+	VADDPS  Y12, Y4, Y4
+	VADDPS  Y12, Y6, Y6
+	VADDPS  Y12, Y8, Y8
+	VADDPS  Y12, Y10, Y10
+	VMOVUPS 32(R9), Y12
+	VADDPS  Y12, Y1, Y1
+	VADDPS  Y12, Y3, Y3
+	VADDPS  Y12, Y5, Y5
+	VADDPS  Y12, Y7, Y7
+	VADDPS  Y12, Y9, Y9
+	VADDPS  Y12, Y11, Y11
+
+skip119:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+	VMOVUPS Y4, (CX)(BX*2)
+	VMOVUPS Y5, 32(CX)(BX*2)
+	VMOVUPS Y6, (SI)
+	VMOVUPS Y7, 32(SI)
+	VMOVUPS Y8, (SI)(BX*1)
+	VMOVUPS Y9, 32(SI)(BX*1)
+	VMOVUPS Y10, (SI)(BX*2)
+	VMOVUPS Y11, 32(SI)(BX*2)
+
+skip117:
+	CMPQ       DI, $0x00000008
+	JEQ        skip120
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y12
+	CMPQ       R8, $0x00000000
+	JEQ        skip121
+	VMOVUPS    (CX), Y13
+	VADDPS     Y13, Y0, Y0
+	VMASKMOVPS 32(CX), Y12, Y13
+	VADDPS     Y13, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y13
+	VADDPS     Y13, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y12, Y13
+	VADDPS     Y13, Y3, Y3
+	VMOVUPS    (CX)(BX*2), Y13
+	VADDPS     Y13, Y4, Y4
+	VMASKMOVPS 32(CX)(BX*2), Y12, Y13
+	VADDPS     Y13, Y5, Y5
+	VMOVUPS    (SI), Y13
+	VADDPS     Y13, Y6, Y6
+	VMASKMOVPS 32(SI), Y12, Y13
+	VADDPS     Y13, Y7, Y7
+	VMOVUPS    (SI)(BX*1), Y13
+	VADDPS     Y13, Y8, Y8
+	VMASKMOVPS 32(SI)(BX*1), Y12, Y13
+	VADDPS     Y13, Y9, Y9
+	VMOVUPS    (SI)(BX*2), Y13
+	VADDPS     Y13, Y10, Y10
+	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
+	VADDPS     Y13, Y11, Y11
+
+skip121:
+	MOVQ       bias+96(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip122
+	ADDQ       CX, DI
+	MOVQ       c+72(FP), R8
+	SUBQ       R8, DI
+	VMOVUPS    (DI), Y13
+	VADDPS     Y13, Y0, Y0
+	VADDPS     Y13, Y2, Y2
+	VADDPS     Y13, Y4, Y4
+	VADDPS     Y13, Y6, Y6
+	VADDPS     Y13, Y8, Y8
+	VADDPS     Y13, Y10, Y10
+	VMASKMOVPS 32(DI), Y12, Y13
+	VADDPS     Y13, Y1, Y1
+	VADDPS     Y13, Y3, Y3
+	VADDPS     Y13, Y5, Y5
+	VADDPS     Y13, Y7, Y7
+	VADDPS     Y13, Y9, Y9
+	VADDPS     Y13, Y11, Y11
+
+skip122:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y12, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y12, 32(CX)(BX*1)
+	VMOVUPS    Y4, (CX)(BX*2)
+	VMASKMOVPS Y5, Y12, 32(CX)(BX*2)
+	VMOVUPS    Y6, (SI)
+	VMASKMOVPS Y7, Y12, 32(SI)
+	VMOVUPS    Y8, (SI)(BX*1)
+	VMASKMOVPS Y9, Y12, 32(SI)(BX*1)
+	VMOVUPS    Y10, (SI)(BX*2)
+	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
+
+skip120:
+	MOVQ bPanel+64(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat115
+	VZEROUPPER
+	RET
+
 // func dotsAVX2(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
 // Requires: AVX, FMA3
 TEXT ·dotsAVX2(SB), NOSPLIT, $0-56
 	MOVQ   rows+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JNE    skip115
+	JNE    skip123
 	MOVQ   a+16(FP), CX
 	MOVQ   aRow+24(FP), DX
 	SHLQ   $0x02, DX
@@ -1790,9 +2021,9 @@ TEXT ·dotsAVX2(SB), NOSPLIT, $0-56
 	VXORPS Y3, Y3, Y3
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000008
-	JLT    done117
+	JLT    done125
 
-while116:
+while124:
 	VMOVUPS     (CX), Y4
 	VMOVUPS     (DX), Y5
 	VFMADD231PS Y5, Y4, Y0
@@ -1807,11 +2038,11 @@ while116:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, DI
 	CMPQ        DI, $0x00000008
-	JGE         while116
+	JGE         while124
 
-done117:
+done125:
 	CMPQ        DI, $0x00000000
-	JEQ         skip118
+	JEQ         skip126
 	MOVQ        DI, R8
 	NEGQ        R8
 	LEAQ        laneMasks<>+0(SB), DI
@@ -1826,7 +2057,7 @@ done117:
 	VMASKMOVPS  (SI), Y4, Y4
 	VFMADD231PS Y4, Y5, Y3
 
-skip118:
+skip126:
 	MOVQ       out+48(FP), CX
 	VPERM2F128 $0x01, Y0, Y0, Y4
 	VADDPS     Y4, Y0, Y0
@@ -1857,9 +2088,9 @@ skip118:
 	VADDPS     Y1, Y0, Y0
 	VMOVSS     X0, 12(CX)
 
-skip115:
+skip123:
 	CMPQ   AX, $0x00000002
-	JNE    skip119
+	JNE    skip127
 	MOVQ   a+16(FP), AX
 	MOVQ   aRow+24(FP), CX
 	SHLQ   $0x02, CX
@@ -1878,9 +2109,9 @@ skip115:
 	VXORPS Y7, Y7, Y7
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000008
-	JLT    done121
+	JLT    done129
 
-while120:
+while128:
 	VMOVUPS     (AX), Y8
 	VMOVUPS     (AX)(CX*1), Y9
 	VMOVUPS     (DX), Y10
@@ -1900,11 +2131,11 @@ while120:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, DI
 	CMPQ        DI, $0x00000008
-	JGE         while120
+	JGE         while128
 
-done121:
+done129:
 	CMPQ        DI, $0x00000000
-	JEQ         skip122
+	JEQ         skip130
 	MOVQ        DI, R8
 	NEGQ        R8
 	LEAQ        laneMasks<>+0(SB), DI
@@ -1924,7 +2155,7 @@ done121:
 	VFMADD231PS Y8, Y9, Y3
 	VFMADD231PS Y8, Y10, Y7
 
-skip122:
+skip130:
 	MOVQ       out+48(FP), AX
 	VPERM2F128 $0x01, Y0, Y0, Y8
 	VADDPS     Y8, Y0, Y0
@@ -1983,7 +2214,7 @@ skip122:
 	VADDPS     Y1, Y0, Y0
 	VMOVSS     X0, 28(AX)
 
-skip119:
+skip127:
 	VZEROUPPER
 	RET
 
@@ -1999,14 +2230,14 @@ TEXT ·copyRowsAVX2(SB), NOSPLIT, $0-48
 	MOVQ columns+8(FP), SI
 	MOVQ rows+0(FP), DI
 
-repeat123:
+repeat131:
 	MOVQ AX, R8
 	MOVQ DX, R9
 	MOVQ SI, R10
 	CMPQ R10, $0x00000010
-	JLT  done125
+	JLT  done133
 
-while124:
+while132:
 	VMOVUPS (R9), Y0
 	VMOVUPS Y0, (R8)
 	VMOVUPS 32(R9), Y0
@@ -2015,24 +2246,24 @@ while124:
 	ADDQ    $0x00000040, R9
 	SUBQ    $0x00000010, R10
 	CMPQ    R10, $0x00000010
-	JGE     while124
+	JGE     while132
 
-done125:
+done133:
 	CMPQ R10, $0x00000008
-	JLT  done127
+	JLT  done135
 
-while126:
+while134:
 	VMOVUPS (R9), Y0
 	VMOVUPS Y0, (R8)
 	ADDQ    $0x00000020, R8
 	ADDQ    $0x00000020, R9
 	SUBQ    $0x00000008, R10
 	CMPQ    R10, $0x00000008
-	JGE     while126
+	JGE     while134
 
-done127:
+done135:
 	CMPQ       R10, $0x00000000
-	JEQ        skip128
+	JEQ        skip136
 	MOVQ       R10, R11
 	NEGQ       R11
 	LEAQ       laneMasks<>+0(SB), R10
@@ -2040,11 +2271,11 @@ done127:
 	VMASKMOVPS (R9), Y0, Y0
 	VMOVUPS    Y0, (R8)
 
-skip128:
+skip136:
 	ADDQ CX, AX
 	ADDQ BX, DX
 	DECQ DI
-	JNZ  repeat123
+	JNZ  repeat131
 	VZEROUPPER
 	RET
 
@@ -2059,7 +2290,7 @@ TEXT ·transposeAVX2(SB), NOSPLIT, $0-40
 	SHLQ $0x02, BX
 	MOVQ squares+0(FP), SI
 
-repeat129:
+repeat137:
 	MOVQ       DX, DI
 	VMOVUPS    (DI), Y0
 	ADDQ       BX, DI
@@ -2119,7 +2350,7 @@ repeat129:
 	ADDQ       CX, AX
 	ADDQ       $0x00000020, DX
 	DECQ       SI
-	JNZ        repeat129
+	JNZ        repeat137
 	VZEROUPPER
 	RET
 
@@ -2137,9 +2368,9 @@ TEXT ·addAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done131
+	JLT     done139
 
-while130:
+while138:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VADDPS  Y1, Y0, Y0
@@ -2149,11 +2380,11 @@ while130:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while130
+	JGE     while138
 
-done131:
+done139:
 	CMPQ       AX, $0x00000000
-	JEQ        skip132
+	JEQ        skip140
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2163,7 +2394,7 @@ done131:
 	VADDPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip132:
+skip140:
 	VZEROUPPER
 	RET
 
@@ -2181,9 +2412,9 @@ TEXT ·subtractAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done134
+	JLT     done142
 
-while133:
+while141:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VSUBPS  Y1, Y0, Y0
@@ -2193,11 +2424,11 @@ while133:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while133
+	JGE     while141
 
-done134:
+done142:
 	CMPQ       AX, $0x00000000
-	JEQ        skip135
+	JEQ        skip143
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2207,7 +2438,7 @@ done134:
 	VSUBPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip135:
+skip143:
 	VZEROUPPER
 	RET
 
@@ -2225,9 +2456,9 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done137
+	JLT     done145
 
-while136:
+while144:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VMULPS  Y1, Y0, Y0
@@ -2237,11 +2468,11 @@ while136:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while136
+	JGE     while144
 
-done137:
+done145:
 	CMPQ       AX, $0x00000000
-	JEQ        skip138
+	JEQ        skip146
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2251,7 +2482,7 @@ done137:
 	VMULPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip138:
+skip146:
 	VZEROUPPER
 	RET
 
@@ -2269,9 +2500,9 @@ TEXT ·divideAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done140
+	JLT     done148
 
-while139:
+while147:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VDIVPS  Y1, Y0, Y0
@@ -2281,11 +2512,11 @@ while139:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while139
+	JGE     while147
 
-done140:
+done148:
 	CMPQ       AX, $0x00000000
-	JEQ        skip141
+	JEQ        skip149
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2295,7 +2526,7 @@ done140:
 	VDIVPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip141:
+skip149:
 	VZEROUPPER
 	RET
 
@@ -2313,9 +2544,9 @@ TEXT ·maximumAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done143
+	JLT     done151
 
-while142:
+while150:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits80000000<>+0(SB), Y2
@@ -2333,11 +2564,11 @@ while142:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while142
+	JGE          while150
 
-done143:
+done151:
 	CMPQ         AX, $0x00000000
-	JEQ          skip144
+	JEQ          skip152
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2355,7 +2586,7 @@ done143:
 	VXORPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip144:
+skip152:
 	VZEROUPPER
 	RET
 
@@ -2376,9 +2607,9 @@ TEXT ·minimumAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done146
+	JLT     done154
 
-while145:
+while153:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VMINPS  Y0, Y1, Y2
@@ -2390,11 +2621,11 @@ while145:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while145
+	JGE     while153
 
-done146:
+done154:
 	CMPQ       AX, $0x00000000
-	JEQ        skip147
+	JEQ        skip155
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2406,7 +2637,7 @@ done146:
 	VORPS      Y3, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip147:
+skip155:
 	VZEROUPPER
 	RET
 
@@ -2420,9 +2651,9 @@ TEXT ·negativeAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done149
+	JLT     done157
 
-while148:
+while156:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
@@ -2431,11 +2662,11 @@ while148:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while148
+	JGE          while156
 
-done149:
+done157:
 	CMPQ         AX, $0x00000000
-	JEQ          skip150
+	JEQ          skip158
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2445,7 +2676,7 @@ done149:
 	VXORPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip150:
+skip158:
 	VZEROUPPER
 	RET
 
@@ -2459,9 +2690,9 @@ TEXT ·absAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done152
+	JLT     done160
 
-while151:
+while159:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -2470,11 +2701,11 @@ while151:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while151
+	JGE          while159
 
-done152:
+done160:
 	CMPQ         AX, $0x00000000
-	JEQ          skip153
+	JEQ          skip161
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2484,7 +2715,7 @@ done152:
 	VANDPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip153:
+skip161:
 	VZEROUPPER
 	RET
 
@@ -2501,9 +2732,9 @@ TEXT ·sqrtAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done155
+	JLT     done163
 
-while154:
+while162:
 	VMOVUPS (DX), Y0
 	VSQRTPS Y0, Y0
 	VMOVUPS Y0, (CX)
@@ -2511,11 +2742,11 @@ while154:
 	ADDQ    $0x00000020, DX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while154
+	JGE     while162
 
-done155:
+done163:
 	CMPQ       AX, $0x00000000
-	JEQ        skip156
+	JEQ        skip164
 	MOVQ       AX, BX
 	NEGQ       BX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2524,7 +2755,7 @@ done155:
 	VSQRTPS    Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip156:
+skip164:
 	VZEROUPPER
 	RET
 
@@ -2538,9 +2769,9 @@ TEXT ·expAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done158
+	JLT     done166
 
-while157:
+while165:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y1
@@ -2591,11 +2822,11 @@ while157:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while157
+	JGE          while165
 
-done158:
+done166:
 	CMPQ         AX, $0x00000000
-	JEQ          skip159
+	JEQ          skip167
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2647,7 +2878,7 @@ done158:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip159:
+skip167:
 	VZEROUPPER
 	RET
 
@@ -2703,9 +2934,9 @@ TEXT ·logAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done161
+	JLT     done169
 
-while160:
+while168:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00800000<>+0(SB), Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
@@ -2767,11 +2998,11 @@ while160:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while160
+	JGE          while168
 
-done161:
+done169:
 	CMPQ         AX, $0x00000000
-	JEQ          skip162
+	JEQ          skip170
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2834,7 +3065,7 @@ done161:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip162:
+skip170:
 	VZEROUPPER
 	RET
 
@@ -2896,9 +3127,9 @@ TEXT ·tanhAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done164
+	JLT     done172
 
-while163:
+while171:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -2972,11 +3203,11 @@ while163:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while163
+	JGE          while171
 
-done164:
+done172:
 	CMPQ         AX, $0x00000000
-	JEQ          skip165
+	JEQ          skip173
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3051,7 +3282,7 @@ done164:
 	VXORPS       Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip165:
+skip173:
 	VZEROUPPER
 	RET
 
@@ -3092,9 +3323,9 @@ TEXT ·sigmoidAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done167
+	JLT     done175
 
-while166:
+while174:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y1
@@ -3152,11 +3383,11 @@ while166:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while166
+	JGE          while174
 
-done167:
+done175:
 	CMPQ         AX, $0x00000000
-	JEQ          skip168
+	JEQ          skip176
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3215,7 +3446,7 @@ done167:
 	VDIVPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip168:
+skip176:
 	VZEROUPPER
 	RET
 
@@ -3229,9 +3460,9 @@ TEXT ·erfAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done170
+	JLT     done178
 
-while169:
+while177:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -3321,11 +3552,11 @@ while169:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while169
+	JGE          while177
 
-done170:
+done178:
 	CMPQ         AX, $0x00000000
-	JEQ          skip171
+	JEQ          skip179
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3416,7 +3647,7 @@ done170:
 	VXORPS       Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip171:
+skip179:
 	VZEROUPPER
 	RET
 
@@ -3481,9 +3712,9 @@ TEXT ·reluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done173
+	JLT     done181
 
-while172:
+while180:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000000<>+0(SB), Y1
 	VCMPPS       $0x12, Y1, Y0, Y1
@@ -3494,11 +3725,11 @@ while172:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while172
+	JGE          while180
 
-done173:
+done181:
 	CMPQ         AX, $0x00000000
-	JEQ          skip174
+	JEQ          skip182
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3510,7 +3741,7 @@ done173:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip174:
+skip182:
 	VZEROUPPER
 	RET
 
@@ -3524,9 +3755,9 @@ TEXT ·geluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done176
+	JLT     done184
 
-while175:
+while183:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -3615,11 +3846,11 @@ while175:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while175
+	JGE          while183
 
-done176:
+done184:
 	CMPQ         AX, $0x00000000
-	JEQ          skip177
+	JEQ          skip185
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3709,7 +3940,7 @@ done176:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip177:
+skip185:
 	VZEROUPPER
 	RET
 
@@ -3766,9 +3997,9 @@ TEXT ·geluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done179
+	JLT     done187
 
-while178:
+while186:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -3861,11 +4092,11 @@ while178:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while178
+	JGE          while186
 
-done179:
+done187:
 	CMPQ         AX, $0x00000000
-	JEQ          skip180
+	JEQ          skip188
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3958,7 +4189,7 @@ done179:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip180:
+skip188:
 	VZEROUPPER
 	RET
 
@@ -3975,9 +4206,9 @@ TEXT ·geluTanhAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done182
+	JLT     done190
 
-while181:
+while189:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -4065,11 +4296,11 @@ while181:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while181
+	JGE          while189
 
-done182:
+done190:
 	CMPQ         AX, $0x00000000
-	JEQ          skip183
+	JEQ          skip191
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4158,7 +4389,7 @@ done182:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip183:
+skip191:
 	VZEROUPPER
 	RET
 
@@ -4191,9 +4422,9 @@ TEXT ·geluTanhGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done185
+	JLT     done193
 
-while184:
+while192:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -4294,11 +4525,11 @@ while184:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while184
+	JGE          while192
 
-done185:
+done193:
 	CMPQ         AX, $0x00000000
-	JEQ          skip186
+	JEQ          skip194
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4399,7 +4630,7 @@ done185:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip186:
+skip194:
 	VZEROUPPER
 	RET
 
@@ -4419,9 +4650,9 @@ TEXT ·siluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done188
+	JLT     done196
 
-while187:
+while195:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -4489,11 +4720,11 @@ while187:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while187
+	JGE          while195
 
-done188:
+done196:
 	CMPQ         AX, $0x00000000
-	JEQ          skip189
+	JEQ          skip197
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4562,7 +4793,7 @@ done188:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip189:
+skip197:
 	VZEROUPPER
 	RET
 
@@ -4583,9 +4814,9 @@ TEXT ·siluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done191
+	JLT     done199
 
-while190:
+while198:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -4661,11 +4892,11 @@ while190:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while190
+	JGE          while198
 
-done191:
+done199:
 	CMPQ         AX, $0x00000000
-	JEQ          skip192
+	JEQ          skip200
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4741,7 +4972,7 @@ done191:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip192:
+skip200:
 	VZEROUPPER
 	RET
 
@@ -4759,9 +4990,9 @@ TEXT ·reluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done194
+	JLT     done202
 
-while193:
+while201:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits00000000<>+0(SB), Y2
@@ -4774,11 +5005,11 @@ while193:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while193
+	JGE          while201
 
-done194:
+done202:
 	CMPQ         AX, $0x00000000
-	JEQ          skip195
+	JEQ          skip203
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4791,7 +5022,7 @@ done194:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip195:
+skip203:
 	VZEROUPPER
 	RET
 
@@ -4805,9 +5036,9 @@ TEXT ·sinAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done197
+	JLT     done205
 
-while196:
+while204:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -4862,11 +5093,11 @@ while196:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while196
+	JGE          while204
 
-done197:
+done205:
 	CMPQ         AX, $0x00000000
-	JEQ          skip198
+	JEQ          skip206
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4922,7 +5153,7 @@ done197:
 	VBLENDVPS    Y4, Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip198:
+skip206:
 	VZEROUPPER
 	RET
 
@@ -4975,9 +5206,9 @@ TEXT ·cosAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done200
+	JLT     done208
 
-while199:
+while207:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000000<>+0(SB), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -5033,11 +5264,11 @@ while199:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while199
+	JGE          while207
 
-done200:
+done208:
 	CMPQ         AX, $0x00000000
-	JEQ          skip201
+	JEQ          skip209
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5094,7 +5325,7 @@ done200:
 	VBLENDVPS    Y5, Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip201:
+skip209:
 	VZEROUPPER
 	RET
 
@@ -5115,9 +5346,9 @@ TEXT ·tanhGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done203
+	JLT     done211
 
-while202:
+while210:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits3f800000<>+0(SB), Y2
@@ -5130,11 +5361,11 @@ while202:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while202
+	JGE          while210
 
-done203:
+done211:
 	CMPQ         AX, $0x00000000
-	JEQ          skip204
+	JEQ          skip212
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5147,7 +5378,7 @@ done203:
 	VMULPS       Y2, Y3, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip204:
+skip212:
 	VZEROUPPER
 	RET
 
@@ -5164,9 +5395,9 @@ TEXT ·affineAVX2(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000008
-	JLT          done206
+	JLT          done214
 
-while205:
+while213:
 	VMOVUPS     (DX), Y3
 	VSUBPS      Y0, Y3, Y3
 	VMOVAPS     Y2, Y4
@@ -5176,11 +5407,11 @@ while205:
 	ADDQ        $0x00000020, DX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while205
+	JGE         while213
 
-done206:
+done214:
 	CMPQ        AX, $0x00000000
-	JEQ         skip207
+	JEQ         skip215
 	MOVQ        AX, BX
 	NEGQ        BX
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5191,7 +5422,7 @@ done206:
 	VFMADD231PS Y0, Y1, Y2
 	VMASKMOVPS  Y2, Y3, (CX)
 
-skip207:
+skip215:
 	VZEROUPPER
 	RET
 
@@ -5210,9 +5441,9 @@ TEXT ·addScaledAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done209
+	JLT          done217
 
-while208:
+while216:
 	VMOVUPS     (BX), Y1
 	VMOVUPS     (DX), Y2
 	VMOVAPS     Y2, Y2
@@ -5223,11 +5454,11 @@ while208:
 	ADDQ        $0x00000020, BX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while208
+	JGE         while216
 
-done209:
+done217:
 	CMPQ        AX, $0x00000000
-	JEQ         skip210
+	JEQ         skip218
 	MOVQ        AX, SI
 	NEGQ        SI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5238,7 +5469,7 @@ done209:
 	VFMADD231PS Y2, Y0, Y3
 	VMASKMOVPS  Y3, Y1, (CX)
 
-skip210:
+skip218:
 	VZEROUPPER
 	RET
 
@@ -5257,9 +5488,9 @@ TEXT ·weighAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done212
+	JLT          done220
 
-while211:
+while219:
 	VMOVUPS (DX), Y1
 	VSUBPS  Y0, Y1, Y1
 	VMOVUPS (BX), Y2
@@ -5270,11 +5501,11 @@ while211:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while211
+	JGE     while219
 
-done212:
+done220:
 	CMPQ       AX, $0x00000000
-	JEQ        skip213
+	JEQ        skip221
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -5285,7 +5516,7 @@ done212:
 	VMULPS     Y2, Y0, Y0
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip213:
+skip221:
 	VZEROUPPER
 	RET
 
@@ -5302,16 +5533,16 @@ TEXT ·dotAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block214:
+block222:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done216
+	JLT     done224
 
-while215:
+while223:
 	VMOVUPS (CX), Y4
 	VSUBPS  Y0, Y4, Y4
 	VMOVUPS (DX), Y5
@@ -5322,11 +5553,11 @@ while215:
 	ADDQ    $0x00000020, DX
 	SUBQ    $0x00000008, BX
 	CMPQ    BX, $0x00000008
-	JGE     while215
+	JGE     while223
 
-done216:
+done224:
 	CMPQ       BX, $0x00000000
-	JEQ        skip217
+	JEQ        skip225
 	MOVQ       BX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), BX
@@ -5340,13 +5571,13 @@ done216:
 	VBLENDVPS  Y4, Y5, Y6, Y4
 	VADDPS     Y4, Y3, Y3
 
-skip217:
+skip225:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block214
+	JNZ        block222
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5369,16 +5600,16 @@ TEXT ·scaledExpAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block218:
+block226:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done220
+	JLT     done228
 
-while219:
+while227:
 	VMOVUPS      (DX), Y4
 	VSUBPS       Y0, Y4, Y4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y5
@@ -5432,11 +5663,11 @@ while219:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          while219
+	JGE          while227
 
-done220:
+done228:
 	CMPQ         BX, $0x00000000
-	JEQ          skip221
+	JEQ          skip229
 	MOVQ         BX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), BX
@@ -5493,13 +5724,13 @@ done220:
 	VBLENDVPS    Y4, Y5, Y6, Y4
 	VADDPS       Y4, Y3, Y3
 
-skip221:
+skip229:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block218
+	JNZ        block226
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5517,16 +5748,16 @@ TEXT ·sumExpAVX2(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Y1, Y1, Y1
 
-block222:
+block230:
 	VXORPS  Y2, Y2, Y2
 	MOVQ    $0x00000100, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000008
-	JLT     done224
+	JLT     done232
 
-while223:
+while231:
 	VMOVUPS      (CX), Y3
 	VSUBPS       Y0, Y3, Y3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y4
@@ -5577,11 +5808,11 @@ while223:
 	ADDQ         $0x00000020, CX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          while223
+	JGE          while231
 
-done224:
+done232:
 	CMPQ         DX, $0x00000000
-	JEQ          skip225
+	JEQ          skip233
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), DX
@@ -5636,13 +5867,13 @@ done224:
 	VBLENDVPS    Y3, Y4, Y5, Y3
 	VADDPS       Y3, Y2, Y2
 
-skip225:
+skip233:
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VADDPS     Y3, Y2, Y2
 	VCVTPS2PD  X2, Y2
 	VADDPD     Y2, Y1, Y1
 	TESTQ      AX, AX
-	JNZ        block222
+	JNZ        block230
 	VPERM2F128 $0x01, Y1, Y1, Y0
 	VADDPD     Y1, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5663,9 +5894,9 @@ TEXT ·keepAVX2(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Y0
 	CMPQ         AX, $0x00000008
-	JLT          done227
+	JLT          done235
 
-while226:
+while234:
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPMOVZXBD    (DX), Y2
 	VPSUBD       Y1, Y2, Y1
@@ -5676,9 +5907,9 @@ while226:
 	ADDQ         $0x00000008, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while226
+	JGE          while234
 
-done227:
+done235:
 	VZEROUPPER
 	RET
 
@@ -5705,9 +5936,9 @@ TEXT ·normalizeAVX2(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done229
+	JLT          done237
 
-while228:
+while236:
 	VMOVUPS     (DX), Y2
 	VSUBPS      Y0, Y2, Y2
 	VMULPS      Y1, Y2, Y2
@@ -5722,11 +5953,11 @@ while228:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while228
+	JGE         while236
 
-done229:
+done237:
 	CMPQ        AX, $0x00000000
-	JEQ         skip230
+	JEQ         skip238
 	MOVQ        AX, DI
 	NEGQ        DI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5740,7 +5971,7 @@ done229:
 	VFMADD231PS Y0, Y1, Y3
 	VMASKMOVPS  Y3, Y2, (CX)
 
-skip230:
+skip238:
 	VZEROUPPER
 	RET
 
@@ -5770,7 +6001,7 @@ TEXT ·normTotalsAVX2(SB), NOSPLIT, $0-136
 	VXORPS       Y2, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 
-block231:
+block239:
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	MOVQ    $0x00000100, R8
@@ -5778,9 +6009,9 @@ block231:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000008
-	JLT     done233
+	JLT     done241
 
-while232:
+while240:
 	VMOVUPS     (BX), Y6
 	VSUBPS      Y0, Y6, Y6
 	VMULPS      Y1, Y6, Y6
@@ -5804,11 +6035,11 @@ while232:
 	ADDQ        $0x00000020, DI
 	SUBQ        $0x00000008, R8
 	CMPQ        R8, $0x00000008
-	JGE         while232
+	JGE         while240
 
-done233:
+done241:
 	CMPQ        R8, $0x00000000
-	JEQ         skip234
+	JEQ         skip242
 	MOVQ        R8, R9
 	NEGQ        R9
 	LEAQ        laneMasks<>+0(SB), R8
@@ -5834,7 +6065,7 @@ done233:
 	VBLENDVPS   Y6, Y7, Y8, Y6
 	VADDPS      Y6, Y5, Y5
 
-skip234:
+skip242:
 	VPERM2F128 $0x01, Y4, Y4, Y6
 	VADDPS     Y6, Y4, Y4
 	VCVTPS2PD  X4, Y4
@@ -5844,7 +6075,7 @@ skip234:
 	VCVTPS2PD  X4, Y4
 	VADDPD     Y4, Y3, Y3
 	TESTQ      AX, AX
-	JNZ        block231
+	JNZ        block239
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5882,9 +6113,9 @@ TEXT ·normGradAVX2(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done236
+	JLT          done244
 
-while235:
+while243:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      (SI), Y5
 	VMULPS       Y5, Y4, Y4
@@ -5902,11 +6133,11 @@ while235:
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while235
+	JGE          while243
 
-done236:
+done244:
 	CMPQ         AX, $0x00000000
-	JEQ          skip237
+	JEQ          skip245
 	MOVQ         AX, DI
 	NEGQ         DI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5923,7 +6154,7 @@ done236:
 	VMULPS       Y1, Y2, Y0
 	VMASKMOVPS   Y0, Y4, (CX)
 
-skip237:
+skip245:
 	VZEROUPPER
 	RET
 
@@ -5940,9 +6171,9 @@ TEXT ·philoxAVX2(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000010
-	JLT          done239
+	JLT          done247
 
-while238:
+while246:
 	VBROADCASTSD number+32(FP), Y5
 	VBROADCASTSD seed+40(FP), Y6
 	VPSRLQ       $0x20, Y0, Y7
@@ -6064,9 +6295,9 @@ while238:
 	VPADDQ       Y5, Y0, Y0
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while238
+	JGE          while246
 
-done239:
+done247:
 	VZEROUPPER
 	RET
 
@@ -6108,9 +6339,9 @@ TEXT ·dropAVX2(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done241
+	JLT          done249
 
-while240:
+while248:
 	VMOVUPS   (BX), Y3
 	VPSRLD    $0x01, Y3, Y3
 	VPCMPGTD  Y0, Y3, Y3
@@ -6123,11 +6354,11 @@ while240:
 	ADDQ      $0x00000020, BX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while240
+	JGE       while248
 
-done241:
+done249:
 	CMPQ       AX, $0x00000000
-	JEQ        skip242
+	JEQ        skip250
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6140,7 +6371,7 @@ done241:
 	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMASKMOVPS Y0, Y3, (CX)
 
-skip242:
+skip250:
 	VZEROUPPER
 	RET
 
@@ -6152,9 +6383,9 @@ TEXT ·fillAVX2(SB), NOSPLIT, $0-28
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Y0
 	CMPQ         AX, $0x00000020
-	JLT          done244
+	JLT          done252
 
-while243:
+while251:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y0, 32(CX)
 	VMOVUPS Y0, 64(CX)
@@ -6162,29 +6393,29 @@ while243:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while243
+	JGE     while251
 
-done244:
+done252:
 	CMPQ AX, $0x00000008
-	JLT  done246
+	JLT  done254
 
-while245:
+while253:
 	VMOVUPS Y0, (CX)
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while245
+	JGE     while253
 
-done246:
+done254:
 	CMPQ       AX, $0x00000000
-	JEQ        skip247
+	JEQ        skip255
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
 	VMOVUPS    32(AX)(DX*4), Y1
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip247:
+skip255:
 	VZEROUPPER
 	RET
 
@@ -6196,9 +6427,9 @@ TEXT ·sumAVX2(SB), NOSPLIT, $0-28
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	CMPQ   AX, $0x00000020
-	JLT    done249
+	JLT    done257
 
-while248:
+while256:
 	VMOVUPS    (CX), Y2
 	VMOVUPS    32(CX), Y3
 	VADDPS     Y3, Y2, Y2
@@ -6214,13 +6445,13 @@ while248:
 	ADDQ       $0x00000080, CX
 	SUBQ       $0x00000020, AX
 	CMPQ       AX, $0x00000020
-	JGE        while248
+	JGE        while256
 
-done249:
+done257:
 	CMPQ AX, $0x00000008
-	JLT  done251
+	JLT  done259
 
-while250:
+while258:
 	VMOVUPS    (CX), Y2
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VCVTPS2PD  X2, Y2
@@ -6230,11 +6461,11 @@ while250:
 	ADDQ       $0x00000020, CX
 	SUBQ       $0x00000008, AX
 	CMPQ       AX, $0x00000008
-	JGE        while250
+	JGE        while258
 
-done251:
+done259:
 	CMPQ       AX, $0x00000000
-	JEQ        skip252
+	JEQ        skip260
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6246,7 +6477,7 @@ done251:
 	VCVTPS2PD  X3, Y2
 	VADDPD     Y2, Y1, Y1
 
-skip252:
+skip260:
 	VADDPD     Y0, Y1, Y0
 	VPERM2F128 $0x01, Y0, Y0, Y1
 	VADDPD     Y0, Y1, Y0
@@ -6265,9 +6496,9 @@ TEXT ·maxAVX2(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits80000000<>+0(SB), Y0
 	VBROADCASTSS bits7f800000<>+0(SB), Y1
 	CMPQ         AX, $0x00000020
-	JLT          done254
+	JLT          done262
 
-while253:
+while261:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMOVUPS 32(CX), Y3
@@ -6292,13 +6523,13 @@ while253:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while253
+	JGE     while261
 
-done254:
+done262:
 	CMPQ AX, $0x00000008
-	JLT  done256
+	JLT  done264
 
-while255:
+while263:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMINPS  Y1, Y2, Y3
@@ -6308,11 +6539,11 @@ while255:
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while255
+	JGE     while263
 
-done256:
+done264:
 	CMPQ       AX, $0x00000000
-	JEQ        skip257
+	JEQ        skip265
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6325,7 +6556,7 @@ done256:
 	VORPS      Y3, Y1, Y1
 	VMOVAPS    Y1, Y1
 
-skip257:
+skip265:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VMINPS     Y1, Y2, Y3
 	VMINPS     Y2, Y1, Y1
@@ -6351,9 +6582,9 @@ TEXT ·minAVX2(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits00000000<>+0(SB), Y0
 	VBROADCASTSS bits7f800000<>+0(SB), Y1
 	CMPQ         AX, $0x00000020
-	JLT          done259
+	JLT          done267
 
-while258:
+while266:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMOVUPS 32(CX), Y3
@@ -6378,13 +6609,13 @@ while258:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while258
+	JGE     while266
 
-done259:
+done267:
 	CMPQ AX, $0x00000008
-	JLT  done261
+	JLT  done269
 
-while260:
+while268:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMINPS  Y1, Y2, Y3
@@ -6394,11 +6625,11 @@ while260:
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while260
+	JGE     while268
 
-done261:
+done269:
 	CMPQ       AX, $0x00000000
-	JEQ        skip262
+	JEQ        skip270
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6411,7 +6642,7 @@ done261:
 	VORPS      Y3, Y1, Y1
 	VMOVAPS    Y1, Y1
 
-skip262:
+skip270:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VMINPS     Y1, Y2, Y3
 	VMINPS     Y2, Y1, Y1
@@ -6437,14 +6668,14 @@ TEXT ·tileAVX512(SB), NOSPLIT, $0-112
 	DECQ CX
 	ANDQ $-16, CX
 	CMPQ AX, $0x00000006
-	JNE  skip263
+	JNE  skip271
 	CMPQ CX, $0x00000030
-	JNE  skip264
+	JNE  skip272
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat265:
+repeat273:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6509,7 +6740,7 @@ repeat265:
 	VXORPS     Z23, Z23, Z23
 	MOVQ       depth+16(FP), R11
 
-repeat266:
+repeat274:
 	VMOVUPS      (BX), Z24
 	VMOVUPS      64(BX), Z25
 	VMOVUPS      128(BX), Z26
@@ -6548,7 +6779,7 @@ repeat266:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat266
+	JNZ          repeat274
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6561,7 +6792,7 @@ repeat266:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip267
+	JEQ          skip275
 	VMOVUPS      (CX), Z24
 	VADDPS       Z24, Z0, Z0
 	VMOVUPS      64(CX), Z24
@@ -6611,10 +6842,10 @@ repeat266:
 	VMOVUPS.Z    192(SI)(BX*2), K1, Z24
 	VADDPS       Z24, Z23, Z23
 
-skip267:
+skip275:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip268
+	JEQ       skip276
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -6647,7 +6878,7 @@ skip267:
 	VADDPS    Z24, Z19, Z19
 	VADDPS    Z24, Z23, Z23
 
-skip268:
+skip276:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -6677,18 +6908,18 @@ skip268:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat265
+	JNZ     repeat273
 	VZEROUPPER
 	RET
 
-skip264:
+skip272:
 	CMPQ CX, $0x00000020
-	JNE  skip269
+	JNE  skip277
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat270:
+repeat278:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6741,7 +6972,7 @@ repeat270:
 	VXORPS     Z17, Z17, Z17
 	MOVQ       depth+16(FP), R11
 
-repeat271:
+repeat279:
 	VMOVUPS      (BX), Z18
 	VMOVUPS      64(BX), Z19
 	VMOVUPS      128(BX), Z20
@@ -6773,7 +7004,7 @@ repeat271:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat271
+	JNZ          repeat279
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6786,7 +7017,7 @@ repeat271:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip272
+	JEQ          skip280
 	VMOVUPS      (CX), Z18
 	VADDPS       Z18, Z0, Z0
 	VMOVUPS      64(CX), Z18
@@ -6824,10 +7055,10 @@ repeat271:
 	VMOVUPS.Z    128(SI)(BX*2), K1, Z18
 	VADDPS       Z18, Z17, Z17
 
-skip272:
+skip280:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip273
+	JEQ       skip281
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -6853,7 +7084,7 @@ skip272:
 	VADDPS    Z18, Z14, Z14
 	VADDPS    Z18, Z17, Z17
 
-skip273:
+skip281:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -6877,18 +7108,18 @@ skip273:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat270
+	JNZ     repeat278
 	VZEROUPPER
 	RET
 
-skip269:
+skip277:
 	CMPQ CX, $0x00000010
-	JNE  skip274
+	JNE  skip282
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat275:
+repeat283:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6929,7 +7160,7 @@ repeat275:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat276:
+repeat284:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VBROADCASTSS (SI), Z14
@@ -6954,7 +7185,7 @@ repeat276:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat276
+	JNZ          repeat284
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6967,7 +7198,7 @@ repeat276:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip277
+	JEQ          skip285
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z12
@@ -6993,10 +7224,10 @@ repeat276:
 	VMOVUPS.Z    64(SI)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip277:
+skip285:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip278
+	JEQ       skip286
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7015,7 +7246,7 @@ skip277:
 	VADDPS    Z12, Z9, Z9
 	VADDPS    Z12, Z11, Z11
 
-skip278:
+skip286:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -7033,18 +7264,18 @@ skip278:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat275
+	JNZ     repeat283
 	VZEROUPPER
 	RET
 
-skip274:
+skip282:
 	CMPQ CX, $0x00000000
-	JNE  skip279
+	JNE  skip287
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat280:
+repeat288:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7073,7 +7304,7 @@ repeat280:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R11
 
-repeat281:
+repeat289:
 	VMOVUPS      (BX), Z6
 	VBROADCASTSS (SI), Z7
 	VFMADD231PS  Z6, Z7, Z0
@@ -7091,7 +7322,7 @@ repeat281:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat281
+	JNZ          repeat289
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7104,7 +7335,7 @@ repeat281:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip282
+	JEQ          skip290
 	VMOVUPS.Z    (CX), K1, Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z6
@@ -7118,10 +7349,10 @@ repeat281:
 	VMOVUPS.Z    (SI)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip282:
+skip290:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip283
+	JEQ       skip291
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7133,7 +7364,7 @@ skip282:
 	VADDPS    Z6, Z4, Z4
 	VADDPS    Z6, Z5, Z5
 
-skip283:
+skip291:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -7145,21 +7376,21 @@ skip283:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat280
+	JNZ     repeat288
 	VZEROUPPER
 	RET
 
-skip279:
-skip263:
+skip287:
+skip271:
 	CMPQ AX, $0x00000005
-	JNE  skip284
+	JNE  skip292
 	CMPQ CX, $0x00000030
-	JNE  skip285
+	JNE  skip293
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat286:
+repeat294:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7216,7 +7447,7 @@ repeat286:
 	VXORPS     Z19, Z19, Z19
 	MOVQ       depth+16(FP), R11
 
-repeat287:
+repeat295:
 	VMOVUPS      (BX), Z20
 	VMOVUPS      64(BX), Z21
 	VMOVUPS      128(BX), Z22
@@ -7250,7 +7481,7 @@ repeat287:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat287
+	JNZ          repeat295
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7263,7 +7494,7 @@ repeat287:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip288
+	JEQ          skip296
 	VMOVUPS      (CX), Z20
 	VADDPS       Z20, Z0, Z0
 	VMOVUPS      64(CX), Z20
@@ -7305,10 +7536,10 @@ repeat287:
 	VMOVUPS.Z    192(SI)(BX*1), K1, Z20
 	VADDPS       Z20, Z19, Z19
 
-skip288:
+skip296:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip289
+	JEQ       skip297
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7337,7 +7568,7 @@ skip288:
 	VADDPS    Z20, Z15, Z15
 	VADDPS    Z20, Z19, Z19
 
-skip289:
+skip297:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -7363,18 +7594,18 @@ skip289:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat286
+	JNZ     repeat294
 	VZEROUPPER
 	RET
 
-skip285:
+skip293:
 	CMPQ CX, $0x00000020
-	JNE  skip290
+	JNE  skip298
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat291:
+repeat299:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7421,7 +7652,7 @@ repeat291:
 	VXORPS     Z14, Z14, Z14
 	MOVQ       depth+16(FP), R11
 
-repeat292:
+repeat300:
 	VMOVUPS      (BX), Z15
 	VMOVUPS      64(BX), Z16
 	VMOVUPS      128(BX), Z17
@@ -7449,7 +7680,7 @@ repeat292:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat292
+	JNZ          repeat300
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7462,7 +7693,7 @@ repeat292:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip293
+	JEQ          skip301
 	VMOVUPS      (CX), Z15
 	VADDPS       Z15, Z0, Z0
 	VMOVUPS      64(CX), Z15
@@ -7494,10 +7725,10 @@ repeat292:
 	VMOVUPS.Z    128(SI)(BX*1), K1, Z15
 	VADDPS       Z15, Z14, Z14
 
-skip293:
+skip301:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip294
+	JEQ       skip302
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7520,7 +7751,7 @@ skip293:
 	VADDPS    Z15, Z11, Z11
 	VADDPS    Z15, Z14, Z14
 
-skip294:
+skip302:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -7541,18 +7772,18 @@ skip294:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat291
+	JNZ     repeat299
 	VZEROUPPER
 	RET
 
-skip290:
+skip298:
 	CMPQ CX, $0x00000010
-	JNE  skip295
+	JNE  skip303
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat296:
+repeat304:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7589,7 +7820,7 @@ repeat296:
 	VXORPS     Z9, Z9, Z9
 	MOVQ       depth+16(FP), R11
 
-repeat297:
+repeat305:
 	VMOVUPS      (BX), Z10
 	VMOVUPS      64(BX), Z11
 	VBROADCASTSS (SI), Z12
@@ -7611,7 +7842,7 @@ repeat297:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat297
+	JNZ          repeat305
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7624,7 +7855,7 @@ repeat297:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip298
+	JEQ          skip306
 	VMOVUPS      (CX), Z10
 	VADDPS       Z10, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z10
@@ -7646,10 +7877,10 @@ repeat297:
 	VMOVUPS.Z    64(SI)(BX*1), K1, Z10
 	VADDPS       Z10, Z9, Z9
 
-skip298:
+skip306:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip299
+	JEQ       skip307
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7666,7 +7897,7 @@ skip298:
 	VADDPS    Z10, Z7, Z7
 	VADDPS    Z10, Z9, Z9
 
-skip299:
+skip307:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -7682,18 +7913,18 @@ skip299:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat296
+	JNZ     repeat304
 	VZEROUPPER
 	RET
 
-skip295:
+skip303:
 	CMPQ CX, $0x00000000
-	JNE  skip300
+	JNE  skip308
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat301:
+repeat309:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7720,7 +7951,7 @@ repeat301:
 	VXORPS     Z4, Z4, Z4
 	MOVQ       depth+16(FP), R11
 
-repeat302:
+repeat310:
 	VMOVUPS      (BX), Z5
 	VBROADCASTSS (SI), Z6
 	VFMADD231PS  Z5, Z6, Z0
@@ -7736,7 +7967,7 @@ repeat302:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat302
+	JNZ          repeat310
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7749,7 +7980,7 @@ repeat302:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip303
+	JEQ          skip311
 	VMOVUPS.Z    (CX), K1, Z5
 	VADDPS       Z5, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z5
@@ -7761,10 +7992,10 @@ repeat302:
 	VMOVUPS.Z    (SI)(BX*1), K1, Z5
 	VADDPS       Z5, Z4, Z4
 
-skip303:
+skip311:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip304
+	JEQ       skip312
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7775,7 +8006,7 @@ skip303:
 	VADDPS    Z5, Z3, Z3
 	VADDPS    Z5, Z4, Z4
 
-skip304:
+skip312:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -7786,21 +8017,21 @@ skip304:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat301
+	JNZ     repeat309
 	VZEROUPPER
 	RET
 
-skip300:
-skip284:
+skip308:
+skip292:
 	CMPQ AX, $0x00000004
-	JNE  skip305
+	JNE  skip313
 	CMPQ CX, $0x00000030
-	JNE  skip306
+	JNE  skip314
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat307:
+repeat315:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7849,7 +8080,7 @@ repeat307:
 	VXORPS     Z15, Z15, Z15
 	MOVQ       depth+16(FP), R11
 
-repeat308:
+repeat316:
 	VMOVUPS      (BX), Z16
 	VMOVUPS      64(BX), Z17
 	VMOVUPS      128(BX), Z18
@@ -7878,7 +8109,7 @@ repeat308:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat308
+	JNZ          repeat316
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7891,7 +8122,7 @@ repeat308:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip309
+	JEQ          skip317
 	VMOVUPS      (CX), Z16
 	VADDPS       Z16, Z0, Z0
 	VMOVUPS      64(CX), Z16
@@ -7925,10 +8156,10 @@ repeat308:
 	VMOVUPS.Z    192(SI), K1, Z16
 	VADDPS       Z16, Z15, Z15
 
-skip309:
+skip317:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip310
+	JEQ       skip318
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7953,7 +8184,7 @@ skip309:
 	VADDPS    Z16, Z11, Z11
 	VADDPS    Z16, Z15, Z15
 
-skip310:
+skip318:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -7975,18 +8206,18 @@ skip310:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat307
+	JNZ     repeat315
 	VZEROUPPER
 	RET
 
-skip306:
+skip314:
 	CMPQ CX, $0x00000020
-	JNE  skip311
+	JNE  skip319
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat312:
+repeat320:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8027,7 +8258,7 @@ repeat312:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat313:
+repeat321:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -8051,7 +8282,7 @@ repeat313:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat313
+	JNZ          repeat321
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8064,7 +8295,7 @@ repeat313:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip314
+	JEQ          skip322
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -8090,10 +8321,10 @@ repeat313:
 	VMOVUPS.Z    128(SI), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip314:
+skip322:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip315
+	JEQ       skip323
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8113,7 +8344,7 @@ skip314:
 	VADDPS    Z12, Z8, Z8
 	VADDPS    Z12, Z11, Z11
 
-skip315:
+skip323:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8131,18 +8362,18 @@ skip315:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat312
+	JNZ     repeat320
 	VZEROUPPER
 	RET
 
-skip311:
+skip319:
 	CMPQ CX, $0x00000010
-	JNE  skip316
+	JNE  skip324
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat317:
+repeat325:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8175,7 +8406,7 @@ repeat317:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R11
 
-repeat318:
+repeat326:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VBROADCASTSS (SI), Z10
@@ -8194,7 +8425,7 @@ repeat318:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat318
+	JNZ          repeat326
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8207,7 +8438,7 @@ repeat318:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip319
+	JEQ          skip327
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z8
@@ -8225,10 +8456,10 @@ repeat318:
 	VMOVUPS.Z    64(SI), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip319:
+skip327:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip320
+	JEQ       skip328
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8243,7 +8474,7 @@ skip319:
 	VADDPS    Z8, Z5, Z5
 	VADDPS    Z8, Z7, Z7
 
-skip320:
+skip328:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -8257,18 +8488,18 @@ skip320:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat317
+	JNZ     repeat325
 	VZEROUPPER
 	RET
 
-skip316:
+skip324:
 	CMPQ CX, $0x00000000
-	JNE  skip321
+	JNE  skip329
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat322:
+repeat330:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8293,7 +8524,7 @@ repeat322:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R11
 
-repeat323:
+repeat331:
 	VMOVUPS      (BX), Z4
 	VBROADCASTSS (SI), Z5
 	VFMADD231PS  Z4, Z5, Z0
@@ -8307,7 +8538,7 @@ repeat323:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat323
+	JNZ          repeat331
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8320,7 +8551,7 @@ repeat323:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip324
+	JEQ          skip332
 	VMOVUPS.Z    (CX), K1, Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z4
@@ -8330,10 +8561,10 @@ repeat323:
 	VMOVUPS.Z    (SI), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip324:
+skip332:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip325
+	JEQ       skip333
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8343,7 +8574,7 @@ skip324:
 	VADDPS    Z4, Z2, Z2
 	VADDPS    Z4, Z3, Z3
 
-skip325:
+skip333:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -8353,21 +8584,21 @@ skip325:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat322
+	JNZ     repeat330
 	VZEROUPPER
 	RET
 
-skip321:
-skip305:
+skip329:
+skip313:
 	CMPQ AX, $0x00000003
-	JNE  skip326
+	JNE  skip334
 	CMPQ CX, $0x00000030
-	JNE  skip327
+	JNE  skip335
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat328:
+repeat336:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8404,7 +8635,7 @@ repeat328:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R10
 
-repeat329:
+repeat337:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -8427,7 +8658,7 @@ repeat329:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat329
+	JNZ          repeat337
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8438,7 +8669,7 @@ repeat329:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip330
+	JEQ          skip338
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -8464,10 +8695,10 @@ repeat329:
 	VMOVUPS.Z    192(CX)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip330:
+skip338:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip331
+	JEQ       skip339
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8488,7 +8719,7 @@ skip330:
 	VADDPS    Z12, Z7, Z7
 	VADDPS    Z12, Z11, Z11
 
-skip331:
+skip339:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -8506,18 +8737,18 @@ skip331:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat328
+	JNZ     repeat336
 	VZEROUPPER
 	RET
 
-skip327:
+skip335:
 	CMPQ CX, $0x00000020
-	JNE  skip332
+	JNE  skip340
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat333:
+repeat341:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8548,7 +8779,7 @@ repeat333:
 	VXORPS     Z8, Z8, Z8
 	MOVQ       depth+16(FP), R10
 
-repeat334:
+repeat342:
 	VMOVUPS      (BX), Z9
 	VMOVUPS      64(BX), Z10
 	VMOVUPS      128(BX), Z11
@@ -8567,7 +8798,7 @@ repeat334:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat334
+	JNZ          repeat342
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8578,7 +8809,7 @@ repeat334:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip335
+	JEQ          skip343
 	VMOVUPS      (CX), Z9
 	VADDPS       Z9, Z0, Z0
 	VMOVUPS      64(CX), Z9
@@ -8598,10 +8829,10 @@ repeat334:
 	VMOVUPS.Z    128(CX)(BX*2), K1, Z9
 	VADDPS       Z9, Z8, Z8
 
-skip335:
+skip343:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip336
+	JEQ       skip344
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8618,7 +8849,7 @@ skip335:
 	VADDPS    Z9, Z5, Z5
 	VADDPS    Z9, Z8, Z8
 
-skip336:
+skip344:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8633,18 +8864,18 @@ skip336:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat333
+	JNZ     repeat341
 	VZEROUPPER
 	RET
 
-skip332:
+skip340:
 	CMPQ CX, $0x00000010
-	JNE  skip337
+	JNE  skip345
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat338:
+repeat346:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8669,7 +8900,7 @@ repeat338:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat339:
+repeat347:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VBROADCASTSS (SI), Z8
@@ -8684,7 +8915,7 @@ repeat339:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat339
+	JNZ          repeat347
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8695,7 +8926,7 @@ repeat339:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip340
+	JEQ          skip348
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z6
@@ -8709,10 +8940,10 @@ repeat339:
 	VMOVUPS.Z    64(CX)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip340:
+skip348:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip341
+	JEQ       skip349
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8725,7 +8956,7 @@ skip340:
 	VADDPS    Z6, Z3, Z3
 	VADDPS    Z6, Z5, Z5
 
-skip341:
+skip349:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -8737,18 +8968,18 @@ skip341:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat338
+	JNZ     repeat346
 	VZEROUPPER
 	RET
 
-skip337:
+skip345:
 	CMPQ CX, $0x00000000
-	JNE  skip342
+	JNE  skip350
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat343:
+repeat351:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8767,7 +8998,7 @@ repeat343:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R10
 
-repeat344:
+repeat352:
 	VMOVUPS      (BX), Z3
 	VBROADCASTSS (SI), Z4
 	VFMADD231PS  Z3, Z4, Z0
@@ -8778,7 +9009,7 @@ repeat344:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat344
+	JNZ          repeat352
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8789,7 +9020,7 @@ repeat344:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip345
+	JEQ          skip353
 	VMOVUPS.Z    (CX), K1, Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z3
@@ -8797,10 +9028,10 @@ repeat344:
 	VMOVUPS.Z    (CX)(BX*2), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip345:
+skip353:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip346
+	JEQ       skip354
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8809,7 +9040,7 @@ skip345:
 	VADDPS    Z3, Z1, Z1
 	VADDPS    Z3, Z2, Z2
 
-skip346:
+skip354:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -8818,21 +9049,21 @@ skip346:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat343
+	JNZ     repeat351
 	VZEROUPPER
 	RET
 
-skip342:
-skip326:
+skip350:
+skip334:
 	CMPQ AX, $0x00000002
-	JNE  skip347
+	JNE  skip355
 	CMPQ CX, $0x00000030
-	JNE  skip348
+	JNE  skip356
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat349:
+repeat357:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8861,7 +9092,7 @@ repeat349:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R10
 
-repeat350:
+repeat358:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VMOVUPS      128(BX), Z10
@@ -8879,7 +9110,7 @@ repeat350:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat350
+	JNZ          repeat358
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8890,7 +9121,7 @@ repeat350:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip351
+	JEQ          skip359
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS      64(CX), Z8
@@ -8908,10 +9139,10 @@ repeat350:
 	VMOVUPS.Z    192(CX)(BX*1), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip351:
+skip359:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip352
+	JEQ       skip360
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8928,7 +9159,7 @@ skip351:
 	VADDPS    Z8, Z3, Z3
 	VADDPS    Z8, Z7, Z7
 
-skip352:
+skip360:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -8942,18 +9173,18 @@ skip352:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat349
+	JNZ     repeat357
 	VZEROUPPER
 	RET
 
-skip348:
+skip356:
 	CMPQ CX, $0x00000020
-	JNE  skip353
+	JNE  skip361
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat354:
+repeat362:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8978,7 +9209,7 @@ repeat354:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat355:
+repeat363:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VMOVUPS      128(BX), Z8
@@ -8993,7 +9224,7 @@ repeat355:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat355
+	JNZ          repeat363
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9004,7 +9235,7 @@ repeat355:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip356
+	JEQ          skip364
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS      64(CX), Z6
@@ -9018,10 +9249,10 @@ repeat355:
 	VMOVUPS.Z    128(CX)(BX*1), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip356:
+skip364:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip357
+	JEQ       skip365
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9035,7 +9266,7 @@ skip356:
 	VADDPS    Z6, Z2, Z2
 	VADDPS    Z6, Z5, Z5
 
-skip357:
+skip365:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -9047,18 +9278,18 @@ skip357:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat354
+	JNZ     repeat362
 	VZEROUPPER
 	RET
 
-skip353:
+skip361:
 	CMPQ CX, $0x00000010
-	JNE  skip358
+	JNE  skip366
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat359:
+repeat367:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9079,7 +9310,7 @@ repeat359:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R10
 
-repeat360:
+repeat368:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VBROADCASTSS (SI), Z6
@@ -9091,7 +9322,7 @@ repeat360:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat360
+	JNZ          repeat368
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9102,7 +9333,7 @@ repeat360:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip361
+	JEQ          skip369
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z4
@@ -9112,10 +9343,10 @@ repeat360:
 	VMOVUPS.Z    64(CX)(BX*1), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip361:
+skip369:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip362
+	JEQ       skip370
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9126,7 +9357,7 @@ skip361:
 	VADDPS    Z4, Z1, Z1
 	VADDPS    Z4, Z3, Z3
 
-skip362:
+skip370:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -9136,18 +9367,18 @@ skip362:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat359
+	JNZ     repeat367
 	VZEROUPPER
 	RET
 
-skip358:
+skip366:
 	CMPQ CX, $0x00000000
-	JNE  skip363
+	JNE  skip371
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat364:
+repeat372:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9164,7 +9395,7 @@ repeat364:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R10
 
-repeat365:
+repeat373:
 	VMOVUPS      (BX), Z2
 	VBROADCASTSS (SI), Z3
 	VFMADD231PS  Z2, Z3, Z0
@@ -9173,7 +9404,7 @@ repeat365:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat365
+	JNZ          repeat373
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9184,16 +9415,16 @@ repeat365:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip366
+	JEQ          skip374
 	VMOVUPS.Z    (CX), K1, Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip366:
+skip374:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip367
+	JEQ       skip375
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9201,7 +9432,7 @@ skip366:
 	VADDPS    Z2, Z0, Z0
 	VADDPS    Z2, Z1, Z1
 
-skip367:
+skip375:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	MOVQ    bPanel+72(FP), BX
@@ -9209,21 +9440,21 @@ skip367:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat364
+	JNZ     repeat372
 	VZEROUPPER
 	RET
 
-skip363:
-skip347:
+skip371:
+skip355:
 	CMPQ AX, $0x00000001
-	JNE  skip368
+	JNE  skip376
 	CMPQ CX, $0x00000030
-	JNE  skip369
+	JNE  skip377
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat370:
+repeat378:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9244,7 +9475,7 @@ repeat370:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R9
 
-repeat371:
+repeat379:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VMOVUPS      128(BX), Z6
@@ -9257,7 +9488,7 @@ repeat371:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat371
+	JNZ          repeat379
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9268,7 +9499,7 @@ repeat371:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip372
+	JEQ          skip380
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS      64(CX), Z4
@@ -9278,10 +9509,10 @@ repeat371:
 	VMOVUPS.Z    192(CX), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip372:
+skip380:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip373
+	JEQ       skip381
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -9294,7 +9525,7 @@ skip372:
 	VMOVUPS.Z 192(BX), K1, Z4
 	VADDPS    Z4, Z3, Z3
 
-skip373:
+skip381:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -9304,18 +9535,18 @@ skip373:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat370
+	JNZ     repeat378
 	VZEROUPPER
 	RET
 
-skip369:
+skip377:
 	CMPQ CX, $0x00000020
-	JNE  skip374
+	JNE  skip382
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat375:
+repeat383:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9334,7 +9565,7 @@ repeat375:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R9
 
-repeat376:
+repeat384:
 	VMOVUPS      (BX), Z3
 	VMOVUPS      64(BX), Z4
 	VMOVUPS      128(BX), Z5
@@ -9345,7 +9576,7 @@ repeat376:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat376
+	JNZ          repeat384
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9356,7 +9587,7 @@ repeat376:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip377
+	JEQ          skip385
 	VMOVUPS      (CX), Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS      64(CX), Z3
@@ -9364,10 +9595,10 @@ repeat376:
 	VMOVUPS.Z    128(CX), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip377:
+skip385:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip378
+	JEQ       skip386
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -9378,7 +9609,7 @@ skip377:
 	VMOVUPS.Z 128(BX), K1, Z3
 	VADDPS    Z3, Z2, Z2
 
-skip378:
+skip386:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -9387,18 +9618,18 @@ skip378:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat375
+	JNZ     repeat383
 	VZEROUPPER
 	RET
 
-skip374:
+skip382:
 	CMPQ CX, $0x00000010
-	JNE  skip379
+	JNE  skip387
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat380:
+repeat388:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9415,7 +9646,7 @@ repeat380:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R9
 
-repeat381:
+repeat389:
 	VMOVUPS      (BX), Z2
 	VMOVUPS      64(BX), Z3
 	VBROADCASTSS (SI), Z4
@@ -9424,7 +9655,7 @@ repeat381:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat381
+	JNZ          repeat389
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9435,16 +9666,16 @@ repeat381:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip382
+	JEQ          skip390
 	VMOVUPS      (CX), Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip382:
+skip390:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip383
+	JEQ       skip391
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -9453,7 +9684,7 @@ skip382:
 	VMOVUPS.Z 64(BX), K1, Z2
 	VADDPS    Z2, Z1, Z1
 
-skip383:
+skip391:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	MOVQ    bPanel+72(FP), BX
@@ -9461,18 +9692,18 @@ skip383:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat380
+	JNZ     repeat388
 	VZEROUPPER
 	RET
 
-skip379:
+skip387:
 	CMPQ CX, $0x00000000
-	JNE  skip384
+	JNE  skip392
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat385:
+repeat393:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9487,14 +9718,14 @@ repeat385:
 	VXORPS     Z0, Z0, Z0
 	MOVQ       depth+16(FP), R9
 
-repeat386:
+repeat394:
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS (SI), Z2
 	VFMADD231PS  Z1, Z2, Z0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat386
+	JNZ          repeat394
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9505,33 +9736,282 @@ repeat386:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip387
+	JEQ          skip395
 	VMOVUPS.Z    (CX), K1, Z1
 	VADDPS       Z1, Z0, Z0
 
-skip387:
+skip395:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip388
+	JEQ       skip396
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
 	VMOVUPS.Z (BX), K1, Z1
 	VADDPS    Z1, Z0, Z0
 
-skip388:
+skip396:
 	VMOVUPS Z0, K1, (CX)
 	MOVQ    bPanel+72(FP), BX
 	SHLQ    $0x02, BX
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat385
+	JNZ     repeat393
 	VZEROUPPER
 	RET
 
-skip384:
-skip368:
+skip392:
+skip376:
+	RET
+
+// func fetchingTileAVX512(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·fetchingTileAVX512(SB), NOSPLIT, $0-112
+	MOVQ b+48(FP), AX
+	MOVQ c+72(FP), CX
+	MOVQ panels+16(FP), DX
+
+repeat397:
+	MOVQ       cRow+80(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 192(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	PREFETCHT0 192(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 128(CX)(BX*2)
+	PREFETCHT0 192(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	PREFETCHT0 128(SI)
+	PREFETCHT0 192(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 64(SI)(BX*1)
+	PREFETCHT0 128(SI)(BX*1)
+	PREFETCHT0 192(SI)(BX*1)
+	PREFETCHT0 (SI)(BX*2)
+	PREFETCHT0 64(SI)(BX*2)
+	PREFETCHT0 128(SI)(BX*2)
+	PREFETCHT0 192(SI)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+24(FP), SI
+	MOVQ       aRow+32(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+40(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+56(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	VXORPS     Z21, Z21, Z21
+	VXORPS     Z22, Z22, Z22
+	VXORPS     Z23, Z23, Z23
+	MOVQ       ahead+104(FP), R11
+	SHLQ       $0x02, R11
+	ADDQ       BX, R11
+	MOVQ       depth+8(FP), R12
+
+repeat398:
+	PREFETCHT1   (R11)
+	ADDQ         $0x00000040, R11
+	VMOVUPS      (BX), Z24
+	VMOVUPS      64(BX), Z25
+	VMOVUPS      128(BX), Z26
+	VMOVUPS      192(BX), Z27
+	VBROADCASTSS (SI), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (SI)(DI*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (SI)(DI*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (R8)(DI*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (R8)(DI*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R12
+	JNZ          repeat398
+	MOVQ         cRow+80(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+0(FP), DI
+	MOVBQZX      accumulate+88(FP), R8
+	SUBQ         $0x00000030, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip399
+	VMOVUPS      (CX), Z24
+	VADDPS       Z24, Z0, Z0
+	VMOVUPS      64(CX), Z24
+	VADDPS       Z24, Z1, Z1
+	VMOVUPS      128(CX), Z24
+	VADDPS       Z24, Z2, Z2
+	VMOVUPS.Z    192(CX), K1, Z24
+	VADDPS       Z24, Z3, Z3
+	VMOVUPS      (CX)(BX*1), Z24
+	VADDPS       Z24, Z4, Z4
+	VMOVUPS      64(CX)(BX*1), Z24
+	VADDPS       Z24, Z5, Z5
+	VMOVUPS      128(CX)(BX*1), Z24
+	VADDPS       Z24, Z6, Z6
+	VMOVUPS.Z    192(CX)(BX*1), K1, Z24
+	VADDPS       Z24, Z7, Z7
+	VMOVUPS      (CX)(BX*2), Z24
+	VADDPS       Z24, Z8, Z8
+	VMOVUPS      64(CX)(BX*2), Z24
+	VADDPS       Z24, Z9, Z9
+	VMOVUPS      128(CX)(BX*2), Z24
+	VADDPS       Z24, Z10, Z10
+	VMOVUPS.Z    192(CX)(BX*2), K1, Z24
+	VADDPS       Z24, Z11, Z11
+	VMOVUPS      (SI), Z24
+	VADDPS       Z24, Z12, Z12
+	VMOVUPS      64(SI), Z24
+	VADDPS       Z24, Z13, Z13
+	VMOVUPS      128(SI), Z24
+	VADDPS       Z24, Z14, Z14
+	VMOVUPS.Z    192(SI), K1, Z24
+	VADDPS       Z24, Z15, Z15
+	VMOVUPS      (SI)(BX*1), Z24
+	VADDPS       Z24, Z16, Z16
+	VMOVUPS      64(SI)(BX*1), Z24
+	VADDPS       Z24, Z17, Z17
+	VMOVUPS      128(SI)(BX*1), Z24
+	VADDPS       Z24, Z18, Z18
+	VMOVUPS.Z    192(SI)(BX*1), K1, Z24
+	VADDPS       Z24, Z19, Z19
+	VMOVUPS      (SI)(BX*2), Z24
+	VADDPS       Z24, Z20, Z20
+	VMOVUPS      64(SI)(BX*2), Z24
+	VADDPS       Z24, Z21, Z21
+	VMOVUPS      128(SI)(BX*2), Z24
+	VADDPS       Z24, Z22, Z22
+	VMOVUPS.Z    192(SI)(BX*2), K1, Z24
+	VADDPS       Z24, Z23, Z23
+
+skip399:
+	MOVQ      bias+96(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip400
+	ADDQ      CX, DI
+	MOVQ      c+72(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z24
+	VADDPS    Z24, Z0, Z0
+	VADDPS    Z24, Z4, Z4
+	VADDPS    Z24, Z8, Z8
+	VADDPS    Z24, Z12, Z12
+	VADDPS    Z24, Z16, Z16
+	VADDPS    Z24, Z20, Z20
+	VMOVUPS   64(DI), Z24
+	VADDPS    Z24, Z1, Z1
+	VADDPS    Z24, Z5, Z5
+	VADDPS    Z24, Z9, Z9
+	VADDPS    Z24, Z13, Z13
+	VADDPS    Z24, Z17, Z17
+	VADDPS    Z24, Z21, Z21
+	VMOVUPS   128(DI), Z24
+	VADDPS    Z24, Z2, Z2
+	VADDPS    Z24, Z6, Z6
+	VADDPS    Z24, Z10, Z10
+	VADDPS    Z24, Z14, Z14
+	VADDPS    Z24, Z18, Z18
+	VADDPS    Z24, Z22, Z22
+	VMOVUPS.Z 192(DI), K1, Z24
+	VADDPS    Z24, Z3, Z3
+	VADDPS    Z24, Z7, Z7
+	VADDPS    Z24, Z11, Z11
+	VADDPS    Z24, Z15, Z15
+	VADDPS    Z24, Z19, Z19
+	VADDPS    Z24, Z23, Z23
+
+skip400:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, 128(CX)
+	VMOVUPS Z3, K1, 192(CX)
+	VMOVUPS Z4, (CX)(BX*1)
+	VMOVUPS Z5, 64(CX)(BX*1)
+	VMOVUPS Z6, 128(CX)(BX*1)
+	VMOVUPS Z7, K1, 192(CX)(BX*1)
+	VMOVUPS Z8, (CX)(BX*2)
+	VMOVUPS Z9, 64(CX)(BX*2)
+	VMOVUPS Z10, 128(CX)(BX*2)
+	VMOVUPS Z11, K1, 192(CX)(BX*2)
+	VMOVUPS Z12, (SI)
+	VMOVUPS Z13, 64(SI)
+	VMOVUPS Z14, 128(SI)
+	VMOVUPS Z15, K1, 192(SI)
+	VMOVUPS Z16, (SI)(BX*1)
+	VMOVUPS Z17, 64(SI)(BX*1)
+	VMOVUPS Z18, 128(SI)(BX*1)
+	VMOVUPS Z19, K1, 192(SI)(BX*1)
+	VMOVUPS Z20, (SI)(BX*2)
+	VMOVUPS Z21, 64(SI)(BX*2)
+	VMOVUPS Z22, 128(SI)(BX*2)
+	VMOVUPS Z23, K1, 192(SI)(BX*2)
+	MOVQ    bPanel+64(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000100, CX
+	DECQ    DX
+	JNZ     repeat397
+	VZEROUPPER
 	RET
 
 // func dotsAVX512(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
@@ -9539,7 +10019,7 @@ skip368:
 TEXT ·dotsAVX512(SB), NOSPLIT, $0-56
 	MOVQ   rows+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JNE    skip389
+	JNE    skip401
 	MOVQ   a+16(FP), CX
 	MOVQ   aRow+24(FP), DX
 	SHLQ   $0x02, DX
@@ -9554,9 +10034,9 @@ TEXT ·dotsAVX512(SB), NOSPLIT, $0-56
 	VXORPS Z3, Z3, Z3
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000010
-	JLT    done391
+	JLT    done403
 
-while390:
+while402:
 	VMOVUPS     (CX), Z4
 	VMOVUPS     (DX), Z5
 	VFMADD231PS Z5, Z4, Z0
@@ -9571,11 +10051,11 @@ while390:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, DI
 	CMPQ        DI, $0x00000010
-	JGE         while390
+	JGE         while402
 
-done391:
+done403:
 	CMPQ        DI, $0x00000000
-	JEQ         skip392
+	JEQ         skip404
 	XORL        R8, R8
 	BTSQ        DI, R8
 	DECQ        R8
@@ -9590,7 +10070,7 @@ done391:
 	VMOVUPS.Z   (SI), K1, Z5
 	VFMADD231PS Z5, Z4, Z3
 
-skip392:
+skip404:
 	MOVQ       out+48(FP), CX
 	VSHUFF32X4 $0x4e, Z0, Z0, Z4
 	VADDPS     Z4, Z0, Z0
@@ -9629,9 +10109,9 @@ skip392:
 	VADDPS     Z1, Z0, Z0
 	VMOVSS     X0, 12(CX)
 
-skip389:
+skip401:
 	CMPQ   AX, $0x00000002
-	JNE    skip393
+	JNE    skip405
 	MOVQ   a+16(FP), AX
 	MOVQ   aRow+24(FP), CX
 	SHLQ   $0x02, CX
@@ -9650,9 +10130,9 @@ skip389:
 	VXORPS Z7, Z7, Z7
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000010
-	JLT    done395
+	JLT    done407
 
-while394:
+while406:
 	VMOVUPS     (AX), Z8
 	VMOVUPS     (AX)(CX*1), Z9
 	VMOVUPS     (DX), Z10
@@ -9672,11 +10152,11 @@ while394:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, DI
 	CMPQ        DI, $0x00000010
-	JGE         while394
+	JGE         while406
 
-done395:
+done407:
 	CMPQ        DI, $0x00000000
-	JEQ         skip396
+	JEQ         skip408
 	XORL        R8, R8
 	BTSQ        DI, R8
 	DECQ        R8
@@ -9696,7 +10176,7 @@ done395:
 	VFMADD231PS Z10, Z8, Z3
 	VFMADD231PS Z10, Z9, Z7
 
-skip396:
+skip408:
 	MOVQ       out+48(FP), AX
 	VSHUFF32X4 $0x4e, Z0, Z0, Z8
 	VADDPS     Z8, Z0, Z0
@@ -9771,7 +10251,7 @@ skip396:
 	VADDPS     Z1, Z0, Z0
 	VMOVSS     X0, 28(AX)
 
-skip393:
+skip405:
 	VZEROUPPER
 	RET
 
@@ -9787,14 +10267,14 @@ TEXT ·copyRowsAVX512(SB), NOSPLIT, $0-48
 	MOVQ columns+8(FP), SI
 	MOVQ rows+0(FP), DI
 
-repeat397:
+repeat409:
 	MOVQ AX, R8
 	MOVQ DX, R9
 	MOVQ SI, R10
 	CMPQ R10, $0x00000040
-	JLT  done399
+	JLT  done411
 
-while398:
+while410:
 	VMOVUPS (R9), Z0
 	VMOVUPS Z0, (R8)
 	VMOVUPS 64(R9), Z0
@@ -9807,24 +10287,24 @@ while398:
 	ADDQ    $0x00000100, R9
 	SUBQ    $0x00000040, R10
 	CMPQ    R10, $0x00000040
-	JGE     while398
+	JGE     while410
 
-done399:
+done411:
 	CMPQ R10, $0x00000010
-	JLT  done401
+	JLT  done413
 
-while400:
+while412:
 	VMOVUPS (R9), Z0
 	VMOVUPS Z0, (R8)
 	ADDQ    $0x00000040, R8
 	ADDQ    $0x00000040, R9
 	SUBQ    $0x00000010, R10
 	CMPQ    R10, $0x00000010
-	JGE     while400
+	JGE     while412
 
-done401:
+done413:
 	CMPQ      R10, $0x00000000
-	JEQ       skip402
+	JEQ       skip414
 	XORL      R11, R11
 	BTSQ      R10, R11
 	DECQ      R11
@@ -9832,11 +10312,11 @@ done401:
 	VMOVUPS.Z (R9), K1, Z0
 	VMOVUPS   Z0, (R8)
 
-skip402:
+skip414:
 	ADDQ CX, AX
 	ADDQ BX, DX
 	DECQ DI
-	JNZ  repeat397
+	JNZ  repeat409
 	VZEROUPPER
 	RET
 
@@ -9851,7 +10331,7 @@ TEXT ·transposeAVX512(SB), NOSPLIT, $0-40
 	SHLQ $0x02, BX
 	MOVQ squares+0(FP), SI
 
-repeat403:
+repeat415:
 	MOVQ       DX, DI
 	VMOVUPS    (DI), Z0
 	ADDQ       BX, DI
@@ -9983,7 +10463,7 @@ repeat403:
 	ADDQ       CX, AX
 	ADDQ       $0x00000040, DX
 	DECQ       SI
-	JNZ        repeat403
+	JNZ        repeat415
 	VZEROUPPER
 	RET
 
@@ -10001,9 +10481,9 @@ TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done405
+	JLT     done417
 
-while404:
+while416:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VADDPS  Z1, Z0, Z0
@@ -10013,11 +10493,11 @@ while404:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while404
+	JGE     while416
 
-done405:
+done417:
 	CMPQ      AX, $0x00000000
-	JEQ       skip406
+	JEQ       skip418
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10027,7 +10507,7 @@ done405:
 	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip406:
+skip418:
 	VZEROUPPER
 	RET
 
@@ -10045,206 +10525,12 @@ TEXT ·subtractAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done408
-
-while407:
-	VMOVUPS (DX), Z0
-	VMOVUPS (BX), Z1
-	VSUBPS  Z1, Z0, Z0
-	VMOVUPS Z0, (CX)
-	ADDQ    $0x00000040, CX
-	ADDQ    $0x00000040, DX
-	ADDQ    $0x00000040, BX
-	SUBQ    $0x00000010, AX
-	CMPQ    AX, $0x00000010
-	JGE     while407
-
-done408:
-	CMPQ      AX, $0x00000000
-	JEQ       skip409
-	XORL      SI, SI
-	BTSQ      AX, SI
-	DECQ      SI
-	KMOVW     SI, K1
-	VMOVUPS.Z (DX), K1, Z0
-	VMOVUPS.Z (BX), K1, Z1
-	VSUBPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (CX)
-
-skip409:
-	VZEROUPPER
-	RET
-
-// func multiplyAVX512(out []float32, a []float32, b []float32)
-// Requires: AVX, AVX512F, CMOV
-TEXT ·multiplyAVX512(SB), NOSPLIT, $0-72
-	MOVQ    out_len+8(FP), AX
-	MOVQ    out_base+0(FP), CX
-	MOVQ    a_base+24(FP), DX
-	MOVQ    a_len+32(FP), BX
-	CMPQ    BX, AX
-	CMOVQLT BX, AX
-	MOVQ    b_base+48(FP), BX
-	MOVQ    b_len+56(FP), SI
-	CMPQ    SI, AX
-	CMOVQLT SI, AX
-	CMPQ    AX, $0x00000010
-	JLT     done411
-
-while410:
-	VMOVUPS (DX), Z0
-	VMOVUPS (BX), Z1
-	VMULPS  Z1, Z0, Z0
-	VMOVUPS Z0, (CX)
-	ADDQ    $0x00000040, CX
-	ADDQ    $0x00000040, DX
-	ADDQ    $0x00000040, BX
-	SUBQ    $0x00000010, AX
-	CMPQ    AX, $0x00000010
-	JGE     while410
-
-done411:
-	CMPQ      AX, $0x00000000
-	JEQ       skip412
-	XORL      SI, SI
-	BTSQ      AX, SI
-	DECQ      SI
-	KMOVW     SI, K1
-	VMOVUPS.Z (DX), K1, Z0
-	VMOVUPS.Z (BX), K1, Z1
-	VMULPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (CX)
-
-skip412:
-	VZEROUPPER
-	RET
-
-// func divideAVX512(out []float32, a []float32, b []float32)
-// Requires: AVX, AVX512F, CMOV
-TEXT ·divideAVX512(SB), NOSPLIT, $0-72
-	MOVQ    out_len+8(FP), AX
-	MOVQ    out_base+0(FP), CX
-	MOVQ    a_base+24(FP), DX
-	MOVQ    a_len+32(FP), BX
-	CMPQ    BX, AX
-	CMOVQLT BX, AX
-	MOVQ    b_base+48(FP), BX
-	MOVQ    b_len+56(FP), SI
-	CMPQ    SI, AX
-	CMOVQLT SI, AX
-	CMPQ    AX, $0x00000010
-	JLT     done414
-
-while413:
-	VMOVUPS (DX), Z0
-	VMOVUPS (BX), Z1
-	VDIVPS  Z1, Z0, Z0
-	VMOVUPS Z0, (CX)
-	ADDQ    $0x00000040, CX
-	ADDQ    $0x00000040, DX
-	ADDQ    $0x00000040, BX
-	SUBQ    $0x00000010, AX
-	CMPQ    AX, $0x00000010
-	JGE     while413
-
-done414:
-	CMPQ      AX, $0x00000000
-	JEQ       skip415
-	XORL      SI, SI
-	BTSQ      AX, SI
-	DECQ      SI
-	KMOVW     SI, K1
-	VMOVUPS.Z (DX), K1, Z0
-	VMOVUPS.Z (BX), K1, Z1
-	VDIVPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (CX)
-
-skip415:
-	VZEROUPPER
-	RET
-
-// func maximumAVX512(out []float32, a []float32, b []float32)
-// Requires: AVX, AVX512DQ, AVX512F, CMOV
-TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
-	MOVQ    out_len+8(FP), AX
-	MOVQ    out_base+0(FP), CX
-	MOVQ    a_base+24(FP), DX
-	MOVQ    a_len+32(FP), BX
-	CMPQ    BX, AX
-	CMOVQLT BX, AX
-	MOVQ    b_base+48(FP), BX
-	MOVQ    b_len+56(FP), SI
-	CMPQ    SI, AX
-	CMOVQLT SI, AX
-	CMPQ    AX, $0x00000010
-	JLT     done417
-
-while416:
-	VMOVUPS      (DX), Z0
-	VMOVUPS      (BX), Z1
-	VBROADCASTSS bits80000000<>+0(SB), Z2
-	VXORPS       Z2, Z0, Z0
-	VBROADCASTSS bits80000000<>+0(SB), Z2
-	VXORPS       Z2, Z1, Z1
-	VMINPS       Z0, Z1, Z2
-	VMINPS       Z1, Z0, Z0
-	VORPS        Z2, Z0, Z0
-	VBROADCASTSS bits80000000<>+0(SB), Z1
-	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)
-	ADDQ         $0x00000040, CX
-	ADDQ         $0x00000040, DX
-	ADDQ         $0x00000040, BX
-	SUBQ         $0x00000010, AX
-	CMPQ         AX, $0x00000010
-	JGE          while416
-
-done417:
-	CMPQ         AX, $0x00000000
-	JEQ          skip418
-	XORL         SI, SI
-	BTSQ         AX, SI
-	DECQ         SI
-	KMOVW        SI, K1
-	VMOVUPS.Z    (DX), K1, Z0
-	VMOVUPS.Z    (BX), K1, Z1
-	VBROADCASTSS bits80000000<>+0(SB), Z2
-	VXORPS       Z2, Z0, Z0
-	VBROADCASTSS bits80000000<>+0(SB), Z2
-	VXORPS       Z2, Z1, Z1
-	VMINPS       Z0, Z1, Z2
-	VMINPS       Z1, Z0, Z0
-	VORPS        Z2, Z0, Z0
-	VBROADCASTSS bits80000000<>+0(SB), Z1
-	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)
-
-skip418:
-	VZEROUPPER
-	RET
-
-// func minimumAVX512(out []float32, a []float32, b []float32)
-// Requires: AVX, AVX512DQ, AVX512F, CMOV
-TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
-	MOVQ    out_len+8(FP), AX
-	MOVQ    out_base+0(FP), CX
-	MOVQ    a_base+24(FP), DX
-	MOVQ    a_len+32(FP), BX
-	CMPQ    BX, AX
-	CMOVQLT BX, AX
-	MOVQ    b_base+48(FP), BX
-	MOVQ    b_len+56(FP), SI
-	CMPQ    SI, AX
-	CMOVQLT SI, AX
-	CMPQ    AX, $0x00000010
 	JLT     done420
 
 while419:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
-	VMINPS  Z0, Z1, Z2
-	VMINPS  Z1, Z0, Z0
-	VORPS   Z2, Z0, Z0
+	VSUBPS  Z1, Z0, Z0
 	VMOVUPS Z0, (CX)
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
@@ -10262,12 +10548,206 @@ done420:
 	KMOVW     SI, K1
 	VMOVUPS.Z (DX), K1, Z0
 	VMOVUPS.Z (BX), K1, Z1
+	VSUBPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (CX)
+
+skip421:
+	VZEROUPPER
+	RET
+
+// func multiplyAVX512(out []float32, a []float32, b []float32)
+// Requires: AVX, AVX512F, CMOV
+TEXT ·multiplyAVX512(SB), NOSPLIT, $0-72
+	MOVQ    out_len+8(FP), AX
+	MOVQ    out_base+0(FP), CX
+	MOVQ    a_base+24(FP), DX
+	MOVQ    a_len+32(FP), BX
+	CMPQ    BX, AX
+	CMOVQLT BX, AX
+	MOVQ    b_base+48(FP), BX
+	MOVQ    b_len+56(FP), SI
+	CMPQ    SI, AX
+	CMOVQLT SI, AX
+	CMPQ    AX, $0x00000010
+	JLT     done423
+
+while422:
+	VMOVUPS (DX), Z0
+	VMOVUPS (BX), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	ADDQ    $0x00000040, BX
+	SUBQ    $0x00000010, AX
+	CMPQ    AX, $0x00000010
+	JGE     while422
+
+done423:
+	CMPQ      AX, $0x00000000
+	JEQ       skip424
+	XORL      SI, SI
+	BTSQ      AX, SI
+	DECQ      SI
+	KMOVW     SI, K1
+	VMOVUPS.Z (DX), K1, Z0
+	VMOVUPS.Z (BX), K1, Z1
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (CX)
+
+skip424:
+	VZEROUPPER
+	RET
+
+// func divideAVX512(out []float32, a []float32, b []float32)
+// Requires: AVX, AVX512F, CMOV
+TEXT ·divideAVX512(SB), NOSPLIT, $0-72
+	MOVQ    out_len+8(FP), AX
+	MOVQ    out_base+0(FP), CX
+	MOVQ    a_base+24(FP), DX
+	MOVQ    a_len+32(FP), BX
+	CMPQ    BX, AX
+	CMOVQLT BX, AX
+	MOVQ    b_base+48(FP), BX
+	MOVQ    b_len+56(FP), SI
+	CMPQ    SI, AX
+	CMOVQLT SI, AX
+	CMPQ    AX, $0x00000010
+	JLT     done426
+
+while425:
+	VMOVUPS (DX), Z0
+	VMOVUPS (BX), Z1
+	VDIVPS  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	ADDQ    $0x00000040, BX
+	SUBQ    $0x00000010, AX
+	CMPQ    AX, $0x00000010
+	JGE     while425
+
+done426:
+	CMPQ      AX, $0x00000000
+	JEQ       skip427
+	XORL      SI, SI
+	BTSQ      AX, SI
+	DECQ      SI
+	KMOVW     SI, K1
+	VMOVUPS.Z (DX), K1, Z0
+	VMOVUPS.Z (BX), K1, Z1
+	VDIVPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (CX)
+
+skip427:
+	VZEROUPPER
+	RET
+
+// func maximumAVX512(out []float32, a []float32, b []float32)
+// Requires: AVX, AVX512DQ, AVX512F, CMOV
+TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
+	MOVQ    out_len+8(FP), AX
+	MOVQ    out_base+0(FP), CX
+	MOVQ    a_base+24(FP), DX
+	MOVQ    a_len+32(FP), BX
+	CMPQ    BX, AX
+	CMOVQLT BX, AX
+	MOVQ    b_base+48(FP), BX
+	MOVQ    b_len+56(FP), SI
+	CMPQ    SI, AX
+	CMOVQLT SI, AX
+	CMPQ    AX, $0x00000010
+	JLT     done429
+
+while428:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      (BX), Z1
+	VBROADCASTSS bits80000000<>+0(SB), Z2
+	VXORPS       Z2, Z0, Z0
+	VBROADCASTSS bits80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VMINPS       Z0, Z1, Z2
+	VMINPS       Z1, Z0, Z0
+	VORPS        Z2, Z0, Z0
+	VBROADCASTSS bits80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x00000010, AX
+	CMPQ         AX, $0x00000010
+	JGE          while428
+
+done429:
+	CMPQ         AX, $0x00000000
+	JEQ          skip430
+	XORL         SI, SI
+	BTSQ         AX, SI
+	DECQ         SI
+	KMOVW        SI, K1
+	VMOVUPS.Z    (DX), K1, Z0
+	VMOVUPS.Z    (BX), K1, Z1
+	VBROADCASTSS bits80000000<>+0(SB), Z2
+	VXORPS       Z2, Z0, Z0
+	VBROADCASTSS bits80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VMINPS       Z0, Z1, Z2
+	VMINPS       Z1, Z0, Z0
+	VORPS        Z2, Z0, Z0
+	VBROADCASTSS bits80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)
+
+skip430:
+	VZEROUPPER
+	RET
+
+// func minimumAVX512(out []float32, a []float32, b []float32)
+// Requires: AVX, AVX512DQ, AVX512F, CMOV
+TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
+	MOVQ    out_len+8(FP), AX
+	MOVQ    out_base+0(FP), CX
+	MOVQ    a_base+24(FP), DX
+	MOVQ    a_len+32(FP), BX
+	CMPQ    BX, AX
+	CMOVQLT BX, AX
+	MOVQ    b_base+48(FP), BX
+	MOVQ    b_len+56(FP), SI
+	CMPQ    SI, AX
+	CMOVQLT SI, AX
+	CMPQ    AX, $0x00000010
+	JLT     done432
+
+while431:
+	VMOVUPS (DX), Z0
+	VMOVUPS (BX), Z1
+	VMINPS  Z0, Z1, Z2
+	VMINPS  Z1, Z0, Z0
+	VORPS   Z2, Z0, Z0
+	VMOVUPS Z0, (CX)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	ADDQ    $0x00000040, BX
+	SUBQ    $0x00000010, AX
+	CMPQ    AX, $0x00000010
+	JGE     while431
+
+done432:
+	CMPQ      AX, $0x00000000
+	JEQ       skip433
+	XORL      SI, SI
+	BTSQ      AX, SI
+	DECQ      SI
+	KMOVW     SI, K1
+	VMOVUPS.Z (DX), K1, Z0
+	VMOVUPS.Z (BX), K1, Z1
 	VMINPS    Z0, Z1, Z2
 	VMINPS    Z1, Z0, Z0
 	VORPS     Z2, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip421:
+skip433:
 	VZEROUPPER
 	RET
 
@@ -10281,9 +10761,9 @@ TEXT ·negativeAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done423
+	JLT     done435
 
-while422:
+while434:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
@@ -10292,11 +10772,11 @@ while422:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while422
+	JGE          while434
 
-done423:
+done435:
 	CMPQ         AX, $0x00000000
-	JEQ          skip424
+	JEQ          skip436
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10306,7 +10786,7 @@ done423:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip424:
+skip436:
 	VZEROUPPER
 	RET
 
@@ -10320,9 +10800,9 @@ TEXT ·absAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done426
+	JLT     done438
 
-while425:
+while437:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -10331,11 +10811,11 @@ while425:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while425
+	JGE          while437
 
-done426:
+done438:
 	CMPQ         AX, $0x00000000
-	JEQ          skip427
+	JEQ          skip439
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10345,7 +10825,7 @@ done426:
 	VANDPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip427:
+skip439:
 	VZEROUPPER
 	RET
 
@@ -10359,9 +10839,9 @@ TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done429
+	JLT     done441
 
-while428:
+while440:
 	VMOVUPS (DX), Z0
 	VSQRTPS Z0, Z0
 	VMOVUPS Z0, (CX)
@@ -10369,11 +10849,11 @@ while428:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while428
+	JGE     while440
 
-done429:
+done441:
 	CMPQ      AX, $0x00000000
-	JEQ       skip430
+	JEQ       skip442
 	XORL      BX, BX
 	BTSQ      AX, BX
 	DECQ      BX
@@ -10382,7 +10862,7 @@ done429:
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip430:
+skip442:
 	VZEROUPPER
 	RET
 
@@ -10396,9 +10876,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done432
+	JLT     done444
 
-while431:
+while443:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z1
@@ -10439,11 +10919,11 @@ while431:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while431
+	JGE          while443
 
-done432:
+done444:
 	CMPQ         AX, $0x00000000
-	JEQ          skip433
+	JEQ          skip445
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10485,7 +10965,7 @@ done432:
 	VSCALEFPS    Z2, Z3, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip433:
+skip445:
 	VZEROUPPER
 	RET
 
@@ -10499,9 +10979,9 @@ TEXT ·logAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done435
+	JLT     done447
 
-while434:
+while446:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00800000<>+0(SB), Z1
 	VCMPPS       $0x11, Z1, Z0, K1
@@ -10563,11 +11043,11 @@ while434:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while434
+	JGE          while446
 
-done435:
+done447:
 	CMPQ         AX, $0x00000000
-	JEQ          skip436
+	JEQ          skip448
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10630,7 +11110,7 @@ done435:
 	VBLENDMPS    Z0, Z10, K2, Z11
 	VMOVUPS      Z11, K1, (CX)
 
-skip436:
+skip448:
 	VZEROUPPER
 	RET
 
@@ -10644,9 +11124,9 @@ TEXT ·tanhAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done438
+	JLT     done450
 
-while437:
+while449:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -10828,13 +11308,13 @@ while437:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while437
+	JGE          while449
 
-done438:
+done450:
 	CMPQ AX, $0x00000010
-	JLT  done440
+	JLT  done452
 
-while439:
+while451:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -10898,11 +11378,11 @@ while439:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while439
+	JGE          while451
 
-done440:
+done452:
 	CMPQ         AX, $0x00000000
-	JEQ          skip441
+	JEQ          skip453
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10967,7 +11447,7 @@ done440:
 	VXORPS       Z0, Z10, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip441:
+skip453:
 	VZEROUPPER
 	RET
 
@@ -10981,9 +11461,9 @@ TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done443
+	JLT     done455
 
-while442:
+while454:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z1
@@ -11032,11 +11512,11 @@ while442:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while442
+	JGE          while454
 
-done443:
+done455:
 	CMPQ         AX, $0x00000000
-	JEQ          skip444
+	JEQ          skip456
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11086,7 +11566,7 @@ done443:
 	VDIVPS       Z0, Z5, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip444:
+skip456:
 	VZEROUPPER
 	RET
 
@@ -11100,9 +11580,9 @@ TEXT ·erfAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done446
+	JLT     done458
 
-while445:
+while457:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -11332,13 +11812,13 @@ while445:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while445
+	JGE          while457
 
-done446:
+done458:
 	CMPQ AX, $0x00000010
-	JLT  done448
+	JLT  done460
 
-while447:
+while459:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -11418,11 +11898,11 @@ while447:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while447
+	JGE          while459
 
-done448:
+done460:
 	CMPQ         AX, $0x00000000
-	JEQ          skip449
+	JEQ          skip461
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11503,7 +11983,7 @@ done448:
 	VXORPS       Z0, Z10, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip449:
+skip461:
 	VZEROUPPER
 	RET
 
@@ -11517,9 +11997,9 @@ TEXT ·reluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done451
+	JLT     done463
 
-while450:
+while462:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VCMPPS       $0x12, Z1, Z0, K1
@@ -11530,11 +12010,11 @@ while450:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while450
+	JGE          while462
 
-done451:
+done463:
 	CMPQ         AX, $0x00000000
-	JEQ          skip452
+	JEQ          skip464
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11546,7 +12026,7 @@ done451:
 	VBLENDMPS    Z1, Z0, K2, Z3
 	VMOVUPS      Z3, K1, (CX)
 
-skip452:
+skip464:
 	VZEROUPPER
 	RET
 
@@ -11560,9 +12040,9 @@ TEXT ·geluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done454
+	JLT     done466
 
-while453:
+while465:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -11792,13 +12272,13 @@ while453:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while453
+	JGE          while465
 
-done454:
+done466:
 	CMPQ AX, $0x00000010
-	JLT  done456
+	JLT  done468
 
-while455:
+while467:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -11878,11 +12358,11 @@ while455:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while455
+	JGE          while467
 
-done456:
+done468:
 	CMPQ         AX, $0x00000000
-	JEQ          skip457
+	JEQ          skip469
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11963,7 +12443,7 @@ done456:
 	VBLENDMPS    Z2, Z0, K2, Z10
 	VMOVUPS      Z10, K1, (CX)
 
-skip457:
+skip469:
 	VZEROUPPER
 	RET
 
@@ -11981,9 +12461,9 @@ TEXT ·geluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000030
-	JLT     done459
+	JLT     done471
 
-while458:
+while470:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -12223,13 +12703,13 @@ while458:
 	ADDQ         $0x000000c0, BX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while458
+	JGE          while470
 
-done459:
+done471:
 	CMPQ AX, $0x00000010
-	JLT  done461
+	JLT  done473
 
-while460:
+while472:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -12313,11 +12793,11 @@ while460:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while460
+	JGE          while472
 
-done461:
+done473:
 	CMPQ         AX, $0x00000000
-	JEQ          skip462
+	JEQ          skip474
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -12401,7 +12881,7 @@ done461:
 	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip462:
+skip474:
 	VZEROUPPER
 	RET
 
@@ -12415,9 +12895,9 @@ TEXT ·geluTanhAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done464
+	JLT     done476
 
-while463:
+while475:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -12614,13 +13094,13 @@ while463:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while463
+	JGE          while475
 
-done464:
+done476:
 	CMPQ AX, $0x00000010
-	JLT  done466
+	JLT  done478
 
-while465:
+while477:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -12689,11 +13169,11 @@ while465:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while465
+	JGE          while477
 
-done466:
+done478:
 	CMPQ         AX, $0x00000000
-	JEQ          skip467
+	JEQ          skip479
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -12763,7 +13243,7 @@ done466:
 	VBLENDMPS    Z2, Z0, K2, Z10
 	VMOVUPS      Z10, K1, (CX)
 
-skip467:
+skip479:
 	VZEROUPPER
 	RET
 
@@ -12781,9 +13261,9 @@ TEXT ·geluTanhGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000030
-	JLT     done469
+	JLT     done481
 
-while468:
+while480:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -13017,13 +13497,13 @@ while468:
 	ADDQ         $0x000000c0, BX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while468
+	JGE          while480
 
-done469:
+done481:
 	CMPQ AX, $0x00000010
-	JLT  done471
+	JLT  done483
 
-while470:
+while482:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -13105,11 +13585,11 @@ while470:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while470
+	JGE          while482
 
-done471:
+done483:
 	CMPQ         AX, $0x00000000
-	JEQ          skip472
+	JEQ          skip484
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -13191,7 +13671,7 @@ done471:
 	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip472:
+skip484:
 	VZEROUPPER
 	RET
 
@@ -13205,9 +13685,9 @@ TEXT ·siluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done474
+	JLT     done486
 
-while473:
+while485:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -13344,13 +13824,13 @@ while473:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while473
+	JGE          while485
 
-done474:
+done486:
 	CMPQ AX, $0x00000010
-	JLT  done476
+	JLT  done488
 
-while475:
+while487:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -13399,11 +13879,11 @@ while475:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while475
+	JGE          while487
 
-done476:
+done488:
 	CMPQ         AX, $0x00000000
-	JEQ          skip477
+	JEQ          skip489
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -13453,7 +13933,7 @@ done476:
 	VBLENDMPS    Z2, Z0, K2, Z10
 	VMOVUPS      Z10, K1, (CX)
 
-skip477:
+skip489:
 	VZEROUPPER
 	RET
 
@@ -13471,9 +13951,9 @@ TEXT ·siluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000030
-	JLT     done479
+	JLT     done491
 
-while478:
+while490:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -13632,13 +14112,13 @@ while478:
 	ADDQ         $0x000000c0, BX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while478
+	JGE          while490
 
-done479:
+done491:
 	CMPQ AX, $0x00000010
-	JLT  done481
+	JLT  done493
 
-while480:
+while492:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -13695,11 +14175,11 @@ while480:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while480
+	JGE          while492
 
-done481:
+done493:
 	CMPQ         AX, $0x00000000
-	JEQ          skip482
+	JEQ          skip494
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -13756,7 +14236,7 @@ done481:
 	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip482:
+skip494:
 	VZEROUPPER
 	RET
 
@@ -13774,9 +14254,9 @@ TEXT ·reluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done484
+	JLT     done496
 
-while483:
+while495:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits00000000<>+0(SB), Z2
@@ -13789,11 +14269,11 @@ while483:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while483
+	JGE          while495
 
-done484:
+done496:
 	CMPQ         AX, $0x00000000
-	JEQ          skip485
+	JEQ          skip497
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -13806,7 +14286,7 @@ done484:
 	VBLENDMPS    Z0, Z1, K2, Z4
 	VMOVUPS      Z4, K1, (CX)
 
-skip485:
+skip497:
 	VZEROUPPER
 	RET
 
@@ -13820,9 +14300,9 @@ TEXT ·sinAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done487
+	JLT     done499
 
-while486:
+while498:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -13878,11 +14358,11 @@ while486:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while486
+	JGE          while498
 
-done487:
+done499:
 	CMPQ         AX, $0x00000000
-	JEQ          skip488
+	JEQ          skip500
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -13939,7 +14419,7 @@ done487:
 	VBLENDMPS    Z0, Z1, K2, Z5
 	VMOVUPS      Z5, K1, (CX)
 
-skip488:
+skip500:
 	VZEROUPPER
 	RET
 
@@ -13953,9 +14433,9 @@ TEXT ·cosAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done490
+	JLT     done502
 
-while489:
+while501:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -14012,11 +14492,11 @@ while489:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while489
+	JGE          while501
 
-done490:
+done502:
 	CMPQ         AX, $0x00000000
-	JEQ          skip491
+	JEQ          skip503
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -14074,7 +14554,7 @@ done490:
 	VBLENDMPS    Z0, Z1, K2, Z6
 	VMOVUPS      Z6, K1, (CX)
 
-skip491:
+skip503:
 	VZEROUPPER
 	RET
 
@@ -14092,9 +14572,9 @@ TEXT ·tanhGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done493
+	JLT     done505
 
-while492:
+while504:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits3f800000<>+0(SB), Z2
@@ -14107,11 +14587,11 @@ while492:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while492
+	JGE          while504
 
-done493:
+done505:
 	CMPQ         AX, $0x00000000
-	JEQ          skip494
+	JEQ          skip506
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -14124,7 +14604,7 @@ done493:
 	VMULPS       Z1, Z2, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip494:
+skip506:
 	VZEROUPPER
 	RET
 
@@ -14141,9 +14621,9 @@ TEXT ·affineAVX512(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000010
-	JLT          done496
+	JLT          done508
 
-while495:
+while507:
 	VMOVUPS     (DX), Z3
 	VSUBPS      Z0, Z3, Z3
 	VMOVAPS     Z2, Z4
@@ -14153,11 +14633,11 @@ while495:
 	ADDQ        $0x00000040, DX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while495
+	JGE         while507
 
-done496:
+done508:
 	CMPQ        AX, $0x00000000
-	JEQ         skip497
+	JEQ         skip509
 	XORL        BX, BX
 	BTSQ        AX, BX
 	DECQ        BX
@@ -14168,7 +14648,7 @@ done496:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip497:
+skip509:
 	VZEROUPPER
 	RET
 
@@ -14187,9 +14667,9 @@ TEXT ·addScaledAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done499
+	JLT          done511
 
-while498:
+while510:
 	VMOVUPS     (BX), Z1
 	VMOVUPS     (DX), Z2
 	VMOVAPS     Z2, Z2
@@ -14200,11 +14680,11 @@ while498:
 	ADDQ        $0x00000040, BX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while498
+	JGE         while510
 
-done499:
+done511:
 	CMPQ        AX, $0x00000000
-	JEQ         skip500
+	JEQ         skip512
 	XORL        SI, SI
 	BTSQ        AX, SI
 	DECQ        SI
@@ -14215,7 +14695,7 @@ done499:
 	VFMADD231PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip500:
+skip512:
 	VZEROUPPER
 	RET
 
@@ -14234,9 +14714,9 @@ TEXT ·weighAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done502
+	JLT          done514
 
-while501:
+while513:
 	VMOVUPS (DX), Z1
 	VSUBPS  Z0, Z1, Z1
 	VMOVUPS (BX), Z2
@@ -14247,11 +14727,11 @@ while501:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while501
+	JGE     while513
 
-done502:
+done514:
 	CMPQ      AX, $0x00000000
-	JEQ       skip503
+	JEQ       skip515
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -14262,7 +14742,7 @@ done502:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip503:
+skip515:
 	VZEROUPPER
 	RET
 
@@ -14279,16 +14759,16 @@ TEXT ·dotAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block504:
+block516:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done506
+	JLT     done518
 
-while505:
+while517:
 	VMOVUPS (CX), Z4
 	VSUBPS  Z0, Z4, Z4
 	VMOVUPS (DX), Z6
@@ -14299,11 +14779,11 @@ while505:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     while505
+	JGE     while517
 
-done506:
+done518:
 	CMPQ      BX, $0x00000000
-	JEQ       skip507
+	JEQ       skip519
 	XORL      SI, SI
 	BTSQ      BX, SI
 	DECQ      SI
@@ -14317,13 +14797,13 @@ done506:
 	VBLENDMPS Z4, Z6, K1, Z5
 	VADDPS    Z5, Z3, Z3
 
-skip507:
+skip519:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block504
+	JNZ        block516
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -14348,16 +14828,16 @@ TEXT ·scaledExpAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block508:
+block520:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done510
+	JLT     done522
 
-while509:
+while521:
 	VMOVUPS      (DX), Z4
 	VSUBPS       Z0, Z4, Z4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z8
@@ -14401,11 +14881,11 @@ while509:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          while509
+	JGE          while521
 
-done510:
+done522:
 	CMPQ         BX, $0x00000000
-	JEQ          skip511
+	JEQ          skip523
 	XORL         SI, SI
 	BTSQ         BX, SI
 	DECQ         SI
@@ -14452,13 +14932,13 @@ done510:
 	VBLENDMPS    Z4, Z8, K1, Z7
 	VADDPS       Z7, Z3, Z3
 
-skip511:
+skip523:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block508
+	JNZ        block520
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -14478,16 +14958,16 @@ TEXT ·sumExpAVX512(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Z1, Z1, Z1
 
-block512:
+block524:
 	VXORPS  Z2, Z2, Z2
 	MOVQ    $0x00000200, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000010
-	JLT     done514
+	JLT     done526
 
-while513:
+while525:
 	VMOVUPS      (CX), Z3
 	VSUBPS       Z0, Z3, Z3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z7
@@ -14528,11 +15008,11 @@ while513:
 	ADDQ         $0x00000040, CX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          while513
+	JGE          while525
 
-done514:
+done526:
 	CMPQ         DX, $0x00000000
-	JEQ          skip515
+	JEQ          skip527
 	XORL         BX, BX
 	BTSQ         DX, BX
 	DECQ         BX
@@ -14577,13 +15057,13 @@ done514:
 	VBLENDMPS    Z3, Z7, K1, Z6
 	VADDPS       Z6, Z2, Z2
 
-skip515:
+skip527:
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VADDPS     Z3, Z2, Z2
 	VCVTPS2PD  Y2, Z2
 	VADDPD     Z2, Z1, Z1
 	TESTQ      AX, AX
-	JNZ        block512
+	JNZ        block524
 	VSHUFF32X4 $0x4e, Z1, Z1, Z0
 	VADDPD     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -14606,9 +15086,9 @@ TEXT ·keepAVX512(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Z0
 	CMPQ         AX, $0x00000010
-	JLT          done517
+	JLT          done529
 
-while516:
+while528:
 	VBROADCASTSS bits00000001<>+0(SB), Z1
 	VPMOVZXBD    (DX), Z2
 	VPSUBD       Z1, Z2, Z1
@@ -14620,9 +15100,9 @@ while516:
 	ADDQ         $0x00000010, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while516
+	JGE          while528
 
-done517:
+done529:
 	VZEROUPPER
 	RET
 
@@ -14646,9 +15126,9 @@ TEXT ·normalizeAVX512(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done519
+	JLT          done531
 
-while518:
+while530:
 	VMOVUPS     (DX), Z2
 	VSUBPS      Z0, Z2, Z2
 	VMULPS      Z1, Z2, Z2
@@ -14663,11 +15143,11 @@ while518:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while518
+	JGE         while530
 
-done519:
+done531:
 	CMPQ        AX, $0x00000000
-	JEQ         skip520
+	JEQ         skip532
 	XORL        DI, DI
 	BTSQ        AX, DI
 	DECQ        DI
@@ -14681,7 +15161,7 @@ done519:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip520:
+skip532:
 	VZEROUPPER
 	RET
 
@@ -14711,7 +15191,7 @@ TEXT ·normTotalsAVX512(SB), NOSPLIT, $0-136
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 
-block521:
+block533:
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
 	MOVQ    $0x00000200, R8
@@ -14719,9 +15199,9 @@ block521:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000010
-	JLT     done523
+	JLT     done535
 
-while522:
+while534:
 	VMOVUPS     (BX), Z6
 	VSUBPS      Z0, Z6, Z6
 	VMULPS      Z1, Z6, Z6
@@ -14745,11 +15225,11 @@ while522:
 	ADDQ        $0x00000040, DI
 	SUBQ        $0x00000010, R8
 	CMPQ        R8, $0x00000010
-	JGE         while522
+	JGE         while534
 
-done523:
+done535:
 	CMPQ        R8, $0x00000000
-	JEQ         skip524
+	JEQ         skip536
 	XORL        R9, R9
 	BTSQ        R8, R9
 	DECQ        R9
@@ -14775,7 +15255,7 @@ done523:
 	VBLENDMPS   Z6, Z9, K1, Z8
 	VADDPS      Z8, Z5, Z5
 
-skip524:
+skip536:
 	VSHUFF32X4 $0x4e, Z4, Z4, Z6
 	VADDPS     Z6, Z4, Z4
 	VCVTPS2PD  Y4, Z4
@@ -14785,7 +15265,7 @@ skip524:
 	VCVTPS2PD  Y4, Z4
 	VADDPD     Z4, Z3, Z3
 	TESTQ      AX, AX
-	JNZ        block521
+	JNZ        block533
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -14827,9 +15307,9 @@ TEXT ·normGradAVX512(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done526
+	JLT          done538
 
-while525:
+while537:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      (SI), Z5
 	VMULPS       Z5, Z4, Z4
@@ -14847,11 +15327,11 @@ while525:
 	ADDQ         $0x00000040, SI
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while525
+	JGE          while537
 
-done526:
+done538:
 	CMPQ         AX, $0x00000000
-	JEQ          skip527
+	JEQ          skip539
 	XORL         DI, DI
 	BTSQ         AX, DI
 	DECQ         DI
@@ -14868,7 +15348,7 @@ done526:
 	VMULPS       Z1, Z2, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip527:
+skip539:
 	VZEROUPPER
 	RET
 
@@ -14885,9 +15365,9 @@ TEXT ·philoxAVX512(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000020
-	JLT          done529
+	JLT          done541
 
-while528:
+while540:
 	VBROADCASTSD number+32(FP), Z5
 	VBROADCASTSD seed+40(FP), Z6
 	VPSRLQ       $0x20, Z0, Z7
@@ -15009,9 +15489,9 @@ while528:
 	VPADDQ       Z5, Z0, Z0
 	SUBQ         $0x00000020, AX
 	CMPQ         AX, $0x00000020
-	JGE          while528
+	JGE          while540
 
-done529:
+done541:
 	VZEROUPPER
 	RET
 
@@ -15045,9 +15525,9 @@ TEXT ·dropAVX512(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done531
+	JLT          done543
 
-while530:
+while542:
 	VMOVUPS   (BX), Z3
 	VPSRLD    $0x01, Z3, Z3
 	VPCMPGTD  Z0, Z3, K1
@@ -15060,11 +15540,11 @@ while530:
 	ADDQ      $0x00000040, BX
 	SUBQ      $0x00000010, AX
 	CMPQ      AX, $0x00000010
-	JGE       while530
+	JGE       while542
 
-done531:
+done543:
 	CMPQ      AX, $0x00000000
-	JEQ       skip532
+	JEQ       skip544
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -15077,7 +15557,7 @@ done531:
 	VBLENDMPS Z0, Z2, K2, Z5
 	VMOVUPS   Z5, K1, (CX)
 
-skip532:
+skip544:
 	VZEROUPPER
 	RET
 
@@ -15089,9 +15569,9 @@ TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Z0
 	CMPQ         AX, $0x00000040
-	JLT          done534
+	JLT          done546
 
-while533:
+while545:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z0, 64(CX)
 	VMOVUPS Z0, 128(CX)
@@ -15099,29 +15579,29 @@ while533:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while533
+	JGE     while545
 
-done534:
+done546:
 	CMPQ AX, $0x00000010
-	JLT  done536
+	JLT  done548
 
-while535:
+while547:
 	VMOVUPS Z0, (CX)
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while535
+	JGE     while547
 
-done536:
+done548:
 	CMPQ    AX, $0x00000000
-	JEQ     skip537
+	JEQ     skip549
 	XORL    DX, DX
 	BTSQ    AX, DX
 	DECQ    DX
 	KMOVW   DX, K1
 	VMOVUPS Z0, K1, (CX)
 
-skip537:
+skip549:
 	VZEROUPPER
 	RET
 
@@ -15133,9 +15613,9 @@ TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	CMPQ   AX, $0x00000040
-	JLT    done539
+	JLT    done551
 
-while538:
+while550:
 	VMOVUPS    (CX), Z2
 	VMOVUPS    64(CX), Z3
 	VADDPS     Z3, Z2, Z2
@@ -15151,13 +15631,13 @@ while538:
 	ADDQ       $0x00000100, CX
 	SUBQ       $0x00000040, AX
 	CMPQ       AX, $0x00000040
-	JGE        while538
+	JGE        while550
 
-done539:
+done551:
 	CMPQ AX, $0x00000010
-	JLT  done541
+	JLT  done553
 
-while540:
+while552:
 	VMOVUPS    (CX), Z2
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VCVTPS2PD  Y2, Z2
@@ -15167,11 +15647,11 @@ while540:
 	ADDQ       $0x00000040, CX
 	SUBQ       $0x00000010, AX
 	CMPQ       AX, $0x00000010
-	JGE        while540
+	JGE        while552
 
-done541:
+done553:
 	CMPQ       AX, $0x00000000
-	JEQ        skip542
+	JEQ        skip554
 	XORL       DX, DX
 	BTSQ       AX, DX
 	DECQ       DX
@@ -15183,7 +15663,7 @@ done541:
 	VCVTPS2PD  Y3, Z2
 	VADDPD     Z2, Z1, Z1
 
-skip542:
+skip554:
 	VADDPD     Z0, Z1, Z0
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPD     Z0, Z1, Z0
@@ -15204,9 +15684,9 @@ TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits80000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done544
+	JLT          done556
 
-while543:
+while555:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -15231,13 +15711,13 @@ while543:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while543
+	JGE     while555
 
-done544:
+done556:
 	CMPQ AX, $0x00000010
-	JLT  done546
+	JLT  done558
 
-while545:
+while557:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -15247,11 +15727,11 @@ while545:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while545
+	JGE     while557
 
-done546:
+done558:
 	CMPQ      AX, $0x00000000
-	JEQ       skip547
+	JEQ       skip559
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -15264,7 +15744,7 @@ done546:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip547:
+skip559:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -15294,9 +15774,9 @@ TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits00000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done549
+	JLT          done561
 
-while548:
+while560:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -15321,13 +15801,13 @@ while548:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while548
+	JGE     while560
 
-done549:
+done561:
 	CMPQ AX, $0x00000010
-	JLT  done551
+	JLT  done563
 
-while550:
+while562:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -15337,11 +15817,11 @@ while550:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while550
+	JGE     while562
 
-done551:
+done563:
 	CMPQ      AX, $0x00000000
-	JEQ       skip552
+	JEQ       skip564
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -15354,7 +15834,7 @@ done551:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip552:
+skip564:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -15384,14 +15864,14 @@ TEXT ·doubleTileAVX2(SB), NOSPLIT, $0-112
 	DECQ CX
 	ANDQ $-8, CX
 	CMPQ AX, $0x00000006
-	JNE  skip553
+	JNE  skip565
 	CMPQ CX, $0x00000008
-	JNE  skip554
+	JNE  skip566
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat555:
+repeat567:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -15432,7 +15912,7 @@ repeat555:
 	VXORPS     Y11, Y11, Y11
 	MOVQ       depth+16(FP), R11
 
-repeat556:
+repeat568:
 	VMOVUPS      (BX), Y12
 	VMOVUPS      32(BX), Y13
 	VBROADCASTSD (SI), Y14
@@ -15457,7 +15937,7 @@ repeat556:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat556
+	JNZ          repeat568
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -15466,9 +15946,9 @@ repeat556:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip557
+	JNE          skip569
 	CMPQ         R8, $0x00000000
-	JEQ          skip558
+	JEQ          skip570
 	VMOVUPS      (CX), Y12
 	VADDPD       Y12, Y0, Y0
 	VMOVUPS      32(CX), Y12
@@ -15494,10 +15974,10 @@ repeat556:
 	VMOVUPS      32(SI)(BX*2), Y12
 	VADDPD       Y12, Y11, Y11
 
-skip558:
+skip570:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip559
+	JEQ     skip571
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -15516,7 +15996,7 @@ skip558:
 	VADDPD  Y12, Y9, Y9
 	VADDPD  Y12, Y11, Y11
 
-skip559:
+skip571:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -15530,15 +16010,15 @@ skip559:
 	VMOVUPS Y10, (SI)(BX*2)
 	VMOVUPS Y11, 32(SI)(BX*2)
 
-skip557:
+skip569:
 	CMPQ       DI, $0x00000008
-	JEQ        skip560
+	JEQ        skip572
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y12
 	CMPQ       R8, $0x00000000
-	JEQ        skip561
+	JEQ        skip573
 	VMOVUPS    (CX), Y13
 	VADDPD     Y13, Y0, Y0
 	VMASKMOVPS 32(CX), Y12, Y13
@@ -15564,10 +16044,10 @@ skip557:
 	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
 	VADDPD     Y13, Y11, Y11
 
-skip561:
+skip573:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip562
+	JEQ        skip574
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -15586,7 +16066,7 @@ skip561:
 	VADDPD     Y13, Y9, Y9
 	VADDPD     Y13, Y11, Y11
 
-skip562:
+skip574:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y12, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -15600,24 +16080,24 @@ skip562:
 	VMOVUPS    Y10, (SI)(BX*2)
 	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
 
-skip560:
+skip572:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat555
+	JNZ  repeat567
 	VZEROUPPER
 	RET
 
-skip554:
+skip566:
 	CMPQ CX, $0x00000000
-	JNE  skip563
+	JNE  skip575
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat564:
+repeat576:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -15646,7 +16126,7 @@ repeat564:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R11
 
-repeat565:
+repeat577:
 	VMOVUPS      (BX), Y6
 	VBROADCASTSD (SI), Y7
 	VFMADD231PD  Y6, Y7, Y0
@@ -15664,7 +16144,7 @@ repeat565:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat565
+	JNZ          repeat577
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -15673,9 +16153,9 @@ repeat565:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip566
+	JNE          skip578
 	CMPQ         R8, $0x00000000
-	JEQ          skip567
+	JEQ          skip579
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y6
@@ -15689,10 +16169,10 @@ repeat565:
 	VMOVUPS      (SI)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip567:
+skip579:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip568
+	JEQ     skip580
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -15704,7 +16184,7 @@ skip567:
 	VADDPD  Y6, Y4, Y4
 	VADDPD  Y6, Y5, Y5
 
-skip568:
+skip580:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
@@ -15712,15 +16192,15 @@ skip568:
 	VMOVUPS Y4, (SI)(BX*1)
 	VMOVUPS Y5, (SI)(BX*2)
 
-skip566:
+skip578:
 	CMPQ       DI, $0x00000008
-	JEQ        skip569
+	JEQ        skip581
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y6
 	CMPQ       R8, $0x00000000
-	JEQ        skip570
+	JEQ        skip582
 	VMASKMOVPS (CX), Y6, Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y6, Y7
@@ -15734,10 +16214,10 @@ skip566:
 	VMASKMOVPS (SI)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip570:
+skip582:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip571
+	JEQ        skip583
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -15749,7 +16229,7 @@ skip570:
 	VADDPD     Y7, Y4, Y4
 	VADDPD     Y7, Y5, Y5
 
-skip571:
+skip583:
 	VMASKMOVPS Y0, Y6, (CX)
 	VMASKMOVPS Y1, Y6, (CX)(BX*1)
 	VMASKMOVPS Y2, Y6, (CX)(BX*2)
@@ -15757,27 +16237,27 @@ skip571:
 	VMASKMOVPS Y4, Y6, (SI)(BX*1)
 	VMASKMOVPS Y5, Y6, (SI)(BX*2)
 
-skip569:
+skip581:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat564
+	JNZ  repeat576
 	VZEROUPPER
 	RET
 
-skip563:
-skip553:
+skip575:
+skip565:
 	CMPQ AX, $0x00000005
-	JNE  skip572
+	JNE  skip584
 	CMPQ CX, $0x00000008
-	JNE  skip573
+	JNE  skip585
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat574:
+repeat586:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -15814,7 +16294,7 @@ repeat574:
 	VXORPS     Y9, Y9, Y9
 	MOVQ       depth+16(FP), R11
 
-repeat575:
+repeat587:
 	VMOVUPS      (BX), Y10
 	VMOVUPS      32(BX), Y11
 	VBROADCASTSD (SI), Y12
@@ -15836,7 +16316,7 @@ repeat575:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat575
+	JNZ          repeat587
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -15845,9 +16325,9 @@ repeat575:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip576
+	JNE          skip588
 	CMPQ         R8, $0x00000000
-	JEQ          skip577
+	JEQ          skip589
 	VMOVUPS      (CX), Y10
 	VADDPD       Y10, Y0, Y0
 	VMOVUPS      32(CX), Y10
@@ -15869,10 +16349,10 @@ repeat575:
 	VMOVUPS      32(SI)(BX*1), Y10
 	VADDPD       Y10, Y9, Y9
 
-skip577:
+skip589:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip578
+	JEQ     skip590
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -15889,7 +16369,7 @@ skip577:
 	VADDPD  Y10, Y7, Y7
 	VADDPD  Y10, Y9, Y9
 
-skip578:
+skip590:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -15901,15 +16381,15 @@ skip578:
 	VMOVUPS Y8, (SI)(BX*1)
 	VMOVUPS Y9, 32(SI)(BX*1)
 
-skip576:
+skip588:
 	CMPQ       DI, $0x00000008
-	JEQ        skip579
+	JEQ        skip591
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y10
 	CMPQ       R8, $0x00000000
-	JEQ        skip580
+	JEQ        skip592
 	VMOVUPS    (CX), Y11
 	VADDPD     Y11, Y0, Y0
 	VMASKMOVPS 32(CX), Y10, Y11
@@ -15931,10 +16411,10 @@ skip576:
 	VMASKMOVPS 32(SI)(BX*1), Y10, Y11
 	VADDPD     Y11, Y9, Y9
 
-skip580:
+skip592:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip581
+	JEQ        skip593
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -15951,7 +16431,7 @@ skip580:
 	VADDPD     Y11, Y7, Y7
 	VADDPD     Y11, Y9, Y9
 
-skip581:
+skip593:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y10, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -15963,24 +16443,24 @@ skip581:
 	VMOVUPS    Y8, (SI)(BX*1)
 	VMASKMOVPS Y9, Y10, 32(SI)(BX*1)
 
-skip579:
+skip591:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat574
+	JNZ  repeat586
 	VZEROUPPER
 	RET
 
-skip573:
+skip585:
 	CMPQ CX, $0x00000000
-	JNE  skip582
+	JNE  skip594
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat583:
+repeat595:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -16007,7 +16487,7 @@ repeat583:
 	VXORPS     Y4, Y4, Y4
 	MOVQ       depth+16(FP), R11
 
-repeat584:
+repeat596:
 	VMOVUPS      (BX), Y5
 	VBROADCASTSD (SI), Y6
 	VFMADD231PD  Y5, Y6, Y0
@@ -16023,7 +16503,7 @@ repeat584:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat584
+	JNZ          repeat596
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -16032,9 +16512,9 @@ repeat584:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip585
+	JNE          skip597
 	CMPQ         R8, $0x00000000
-	JEQ          skip586
+	JEQ          skip598
 	VMOVUPS      (CX), Y5
 	VADDPD       Y5, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y5
@@ -16046,10 +16526,10 @@ repeat584:
 	VMOVUPS      (SI)(BX*1), Y5
 	VADDPD       Y5, Y4, Y4
 
-skip586:
+skip598:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip587
+	JEQ     skip599
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -16060,22 +16540,22 @@ skip586:
 	VADDPD  Y5, Y3, Y3
 	VADDPD  Y5, Y4, Y4
 
-skip587:
+skip599:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 	VMOVUPS Y4, (SI)(BX*1)
 
-skip585:
+skip597:
 	CMPQ       DI, $0x00000008
-	JEQ        skip588
+	JEQ        skip600
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y5
 	CMPQ       R8, $0x00000000
-	JEQ        skip589
+	JEQ        skip601
 	VMASKMOVPS (CX), Y5, Y6
 	VADDPD     Y6, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y5, Y6
@@ -16087,10 +16567,10 @@ skip585:
 	VMASKMOVPS (SI)(BX*1), Y5, Y6
 	VADDPD     Y6, Y4, Y4
 
-skip589:
+skip601:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip590
+	JEQ        skip602
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -16101,34 +16581,34 @@ skip589:
 	VADDPD     Y6, Y3, Y3
 	VADDPD     Y6, Y4, Y4
 
-skip590:
+skip602:
 	VMASKMOVPS Y0, Y5, (CX)
 	VMASKMOVPS Y1, Y5, (CX)(BX*1)
 	VMASKMOVPS Y2, Y5, (CX)(BX*2)
 	VMASKMOVPS Y3, Y5, (SI)
 	VMASKMOVPS Y4, Y5, (SI)(BX*1)
 
-skip588:
+skip600:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat583
+	JNZ  repeat595
 	VZEROUPPER
 	RET
 
-skip582:
-skip572:
+skip594:
+skip584:
 	CMPQ AX, $0x00000004
-	JNE  skip591
+	JNE  skip603
 	CMPQ CX, $0x00000008
-	JNE  skip592
+	JNE  skip604
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat593:
+repeat605:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -16161,7 +16641,7 @@ repeat593:
 	VXORPS     Y7, Y7, Y7
 	MOVQ       depth+16(FP), R11
 
-repeat594:
+repeat606:
 	VMOVUPS      (BX), Y8
 	VMOVUPS      32(BX), Y9
 	VBROADCASTSD (SI), Y10
@@ -16180,7 +16660,7 @@ repeat594:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat594
+	JNZ          repeat606
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -16189,9 +16669,9 @@ repeat594:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip595
+	JNE          skip607
 	CMPQ         R8, $0x00000000
-	JEQ          skip596
+	JEQ          skip608
 	VMOVUPS      (CX), Y8
 	VADDPD       Y8, Y0, Y0
 	VMOVUPS      32(CX), Y8
@@ -16209,10 +16689,10 @@ repeat594:
 	VMOVUPS      32(SI), Y8
 	VADDPD       Y8, Y7, Y7
 
-skip596:
+skip608:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip597
+	JEQ     skip609
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -16227,7 +16707,7 @@ skip596:
 	VADDPD  Y8, Y5, Y5
 	VADDPD  Y8, Y7, Y7
 
-skip597:
+skip609:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -16237,15 +16717,15 @@ skip597:
 	VMOVUPS Y6, (SI)
 	VMOVUPS Y7, 32(SI)
 
-skip595:
+skip607:
 	CMPQ       DI, $0x00000008
-	JEQ        skip598
+	JEQ        skip610
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y8
 	CMPQ       R8, $0x00000000
-	JEQ        skip599
+	JEQ        skip611
 	VMOVUPS    (CX), Y9
 	VADDPD     Y9, Y0, Y0
 	VMASKMOVPS 32(CX), Y8, Y9
@@ -16263,10 +16743,10 @@ skip595:
 	VMASKMOVPS 32(SI), Y8, Y9
 	VADDPD     Y9, Y7, Y7
 
-skip599:
+skip611:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip600
+	JEQ        skip612
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -16281,7 +16761,7 @@ skip599:
 	VADDPD     Y9, Y5, Y5
 	VADDPD     Y9, Y7, Y7
 
-skip600:
+skip612:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y8, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -16291,24 +16771,24 @@ skip600:
 	VMOVUPS    Y6, (SI)
 	VMASKMOVPS Y7, Y8, 32(SI)
 
-skip598:
+skip610:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat593
+	JNZ  repeat605
 	VZEROUPPER
 	RET
 
-skip592:
+skip604:
 	CMPQ CX, $0x00000000
-	JNE  skip601
+	JNE  skip613
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat602:
+repeat614:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -16333,7 +16813,7 @@ repeat602:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R11
 
-repeat603:
+repeat615:
 	VMOVUPS      (BX), Y4
 	VBROADCASTSD (SI), Y5
 	VFMADD231PD  Y4, Y5, Y0
@@ -16347,7 +16827,7 @@ repeat603:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat603
+	JNZ          repeat615
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -16356,9 +16836,9 @@ repeat603:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip604
+	JNE          skip616
 	CMPQ         R8, $0x00000000
-	JEQ          skip605
+	JEQ          skip617
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y4
@@ -16368,10 +16848,10 @@ repeat603:
 	VMOVUPS      (SI), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip605:
+skip617:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip606
+	JEQ     skip618
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -16381,21 +16861,21 @@ skip605:
 	VADDPD  Y4, Y2, Y2
 	VADDPD  Y4, Y3, Y3
 
-skip606:
+skip618:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 
-skip604:
+skip616:
 	CMPQ       DI, $0x00000008
-	JEQ        skip607
+	JEQ        skip619
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y4
 	CMPQ       R8, $0x00000000
-	JEQ        skip608
+	JEQ        skip620
 	VMASKMOVPS (CX), Y4, Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y4, Y5
@@ -16405,10 +16885,10 @@ skip604:
 	VMASKMOVPS (SI), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip608:
+skip620:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip609
+	JEQ        skip621
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -16418,33 +16898,33 @@ skip608:
 	VADDPD     Y5, Y2, Y2
 	VADDPD     Y5, Y3, Y3
 
-skip609:
+skip621:
 	VMASKMOVPS Y0, Y4, (CX)
 	VMASKMOVPS Y1, Y4, (CX)(BX*1)
 	VMASKMOVPS Y2, Y4, (CX)(BX*2)
 	VMASKMOVPS Y3, Y4, (SI)
 
-skip607:
+skip619:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat602
+	JNZ  repeat614
 	VZEROUPPER
 	RET
 
-skip601:
-skip591:
+skip613:
+skip603:
 	CMPQ AX, $0x00000003
-	JNE  skip610
+	JNE  skip622
 	CMPQ CX, $0x00000008
-	JNE  skip611
+	JNE  skip623
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat612:
+repeat624:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -16469,7 +16949,7 @@ repeat612:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R10
 
-repeat613:
+repeat625:
 	VMOVUPS      (BX), Y6
 	VMOVUPS      32(BX), Y7
 	VBROADCASTSD (SI), Y8
@@ -16484,16 +16964,16 @@ repeat613:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat613
+	JNZ          repeat625
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip614
+	JNE          skip626
 	CMPQ         DI, $0x00000000
-	JEQ          skip615
+	JEQ          skip627
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      32(CX), Y6
@@ -16507,10 +16987,10 @@ repeat613:
 	VMOVUPS      32(CX)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip615:
+skip627:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip616
+	JEQ     skip628
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -16523,7 +17003,7 @@ skip615:
 	VADDPD  Y6, Y3, Y3
 	VADDPD  Y6, Y5, Y5
 
-skip616:
+skip628:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -16531,15 +17011,15 @@ skip616:
 	VMOVUPS Y4, (CX)(BX*2)
 	VMOVUPS Y5, 32(CX)(BX*2)
 
-skip614:
+skip626:
 	CMPQ       SI, $0x00000008
-	JEQ        skip617
+	JEQ        skip629
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y6
 	CMPQ       DI, $0x00000000
-	JEQ        skip618
+	JEQ        skip630
 	VMOVUPS    (CX), Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS 32(CX), Y6, Y7
@@ -16553,10 +17033,10 @@ skip614:
 	VMASKMOVPS 32(CX)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip618:
+skip630:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip619
+	JEQ        skip631
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -16569,7 +17049,7 @@ skip618:
 	VADDPD     Y7, Y3, Y3
 	VADDPD     Y7, Y5, Y5
 
-skip619:
+skip631:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y6, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -16577,24 +17057,24 @@ skip619:
 	VMOVUPS    Y4, (CX)(BX*2)
 	VMASKMOVPS Y5, Y6, 32(CX)(BX*2)
 
-skip617:
+skip629:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat612
+	JNZ  repeat624
 	VZEROUPPER
 	RET
 
-skip611:
+skip623:
 	CMPQ CX, $0x00000000
-	JNE  skip620
+	JNE  skip632
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat621:
+repeat633:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -16613,7 +17093,7 @@ repeat621:
 	VXORPS     Y2, Y2, Y2
 	MOVQ       depth+16(FP), R10
 
-repeat622:
+repeat634:
 	VMOVUPS      (BX), Y3
 	VBROADCASTSD (SI), Y4
 	VFMADD231PD  Y3, Y4, Y0
@@ -16624,16 +17104,16 @@ repeat622:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat622
+	JNZ          repeat634
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip623
+	JNE          skip635
 	CMPQ         DI, $0x00000000
-	JEQ          skip624
+	JEQ          skip636
 	VMOVUPS      (CX), Y3
 	VADDPD       Y3, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y3
@@ -16641,10 +17121,10 @@ repeat622:
 	VMOVUPS      (CX)(BX*2), Y3
 	VADDPD       Y3, Y2, Y2
 
-skip624:
+skip636:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip625
+	JEQ     skip637
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -16653,20 +17133,20 @@ skip624:
 	VADDPD  Y3, Y1, Y1
 	VADDPD  Y3, Y2, Y2
 
-skip625:
+skip637:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 
-skip623:
+skip635:
 	CMPQ       SI, $0x00000008
-	JEQ        skip626
+	JEQ        skip638
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y3
 	CMPQ       DI, $0x00000000
-	JEQ        skip627
+	JEQ        skip639
 	VMASKMOVPS (CX), Y3, Y4
 	VADDPD     Y4, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y3, Y4
@@ -16674,10 +17154,10 @@ skip623:
 	VMASKMOVPS (CX)(BX*2), Y3, Y4
 	VADDPD     Y4, Y2, Y2
 
-skip627:
+skip639:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip628
+	JEQ        skip640
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -16686,32 +17166,32 @@ skip627:
 	VADDPD     Y4, Y1, Y1
 	VADDPD     Y4, Y2, Y2
 
-skip628:
+skip640:
 	VMASKMOVPS Y0, Y3, (CX)
 	VMASKMOVPS Y1, Y3, (CX)(BX*1)
 	VMASKMOVPS Y2, Y3, (CX)(BX*2)
 
-skip626:
+skip638:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat621
+	JNZ  repeat633
 	VZEROUPPER
 	RET
 
-skip620:
-skip610:
+skip632:
+skip622:
 	CMPQ AX, $0x00000002
-	JNE  skip629
+	JNE  skip641
 	CMPQ CX, $0x00000008
-	JNE  skip630
+	JNE  skip642
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat631:
+repeat643:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -16732,7 +17212,7 @@ repeat631:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R10
 
-repeat632:
+repeat644:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      32(BX), Y5
 	VBROADCASTSD (SI), Y6
@@ -16744,16 +17224,16 @@ repeat632:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat632
+	JNZ          repeat644
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip633
+	JNE          skip645
 	CMPQ         DI, $0x00000000
-	JEQ          skip634
+	JEQ          skip646
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      32(CX), Y4
@@ -16763,10 +17243,10 @@ repeat632:
 	VMOVUPS      32(CX)(BX*1), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip634:
+skip646:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip635
+	JEQ     skip647
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -16777,21 +17257,21 @@ skip634:
 	VADDPD  Y4, Y1, Y1
 	VADDPD  Y4, Y3, Y3
 
-skip635:
+skip647:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
 	VMOVUPS Y3, 32(CX)(BX*1)
 
-skip633:
+skip645:
 	CMPQ       SI, $0x00000008
-	JEQ        skip636
+	JEQ        skip648
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y4
 	CMPQ       DI, $0x00000000
-	JEQ        skip637
+	JEQ        skip649
 	VMOVUPS    (CX), Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS 32(CX), Y4, Y5
@@ -16801,10 +17281,10 @@ skip633:
 	VMASKMOVPS 32(CX)(BX*1), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip637:
+skip649:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip638
+	JEQ        skip650
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -16815,30 +17295,30 @@ skip637:
 	VADDPD     Y5, Y1, Y1
 	VADDPD     Y5, Y3, Y3
 
-skip638:
+skip650:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y4, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
 	VMASKMOVPS Y3, Y4, 32(CX)(BX*1)
 
-skip636:
+skip648:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat631
+	JNZ  repeat643
 	VZEROUPPER
 	RET
 
-skip630:
+skip642:
 	CMPQ CX, $0x00000000
-	JNE  skip639
+	JNE  skip651
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat640:
+repeat652:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -16855,7 +17335,7 @@ repeat640:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R10
 
-repeat641:
+repeat653:
 	VMOVUPS      (BX), Y2
 	VBROADCASTSD (SI), Y3
 	VFMADD231PD  Y2, Y3, Y0
@@ -16864,25 +17344,25 @@ repeat641:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat641
+	JNZ          repeat653
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip642
+	JNE          skip654
 	CMPQ         DI, $0x00000000
-	JEQ          skip643
+	JEQ          skip655
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip643:
+skip655:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip644
+	JEQ     skip656
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -16890,28 +17370,28 @@ skip643:
 	VADDPD  Y2, Y0, Y0
 	VADDPD  Y2, Y1, Y1
 
-skip644:
+skip656:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 
-skip642:
+skip654:
 	CMPQ       SI, $0x00000008
-	JEQ        skip645
+	JEQ        skip657
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y2
 	CMPQ       DI, $0x00000000
-	JEQ        skip646
+	JEQ        skip658
 	VMASKMOVPS (CX), Y2, Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip646:
+skip658:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip647
+	JEQ        skip659
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -16919,31 +17399,31 @@ skip646:
 	VADDPD     Y3, Y0, Y0
 	VADDPD     Y3, Y1, Y1
 
-skip647:
+skip659:
 	VMASKMOVPS Y0, Y2, (CX)
 	VMASKMOVPS Y1, Y2, (CX)(BX*1)
 
-skip645:
+skip657:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat640
+	JNZ  repeat652
 	VZEROUPPER
 	RET
 
-skip639:
-skip629:
+skip651:
+skip641:
 	CMPQ AX, $0x00000001
-	JNE  skip648
+	JNE  skip660
 	CMPQ CX, $0x00000008
-	JNE  skip649
+	JNE  skip661
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat650:
+repeat662:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -16960,7 +17440,7 @@ repeat650:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R9
 
-repeat651:
+repeat663:
 	VMOVUPS      (BX), Y2
 	VMOVUPS      32(BX), Y3
 	VBROADCASTSD (SI), Y4
@@ -16969,25 +17449,25 @@ repeat651:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat651
+	JNZ          repeat663
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip652
+	JNE          skip664
 	CMPQ         SI, $0x00000000
-	JEQ          skip653
+	JEQ          skip665
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      32(CX), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip653:
+skip665:
 	MOVQ    bias+104(FP), DI
 	CMPQ    DI, $0x00000000
-	JEQ     skip654
+	JEQ     skip666
 	ADDQ    CX, DI
 	MOVQ    c+80(FP), R8
 	SUBQ    R8, DI
@@ -16996,28 +17476,28 @@ skip653:
 	VMOVUPS 32(DI), Y2
 	VADDPD  Y2, Y1, Y1
 
-skip654:
+skip666:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 
-skip652:
+skip664:
 	CMPQ       BX, $0x00000008
-	JEQ        skip655
+	JEQ        skip667
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y2
 	CMPQ       SI, $0x00000000
-	JEQ        skip656
+	JEQ        skip668
 	VMOVUPS    (CX), Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS 32(CX), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip656:
+skip668:
 	MOVQ       bias+104(FP), BX
 	CMPQ       BX, $0x00000000
-	JEQ        skip657
+	JEQ        skip669
 	ADDQ       CX, BX
 	MOVQ       c+80(FP), SI
 	SUBQ       SI, BX
@@ -17026,28 +17506,28 @@ skip656:
 	VMASKMOVPS 32(BX), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip657:
+skip669:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y2, 32(CX)
 
-skip655:
+skip667:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat650
+	JNZ  repeat662
 	VZEROUPPER
 	RET
 
-skip649:
+skip661:
 	CMPQ CX, $0x00000000
-	JNE  skip658
+	JNE  skip670
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat659:
+repeat671:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -17062,76 +17542,76 @@ repeat659:
 	VXORPS     Y0, Y0, Y0
 	MOVQ       depth+16(FP), R9
 
-repeat660:
+repeat672:
 	VMOVUPS      (BX), Y1
 	VBROADCASTSD (SI), Y2
 	VFMADD231PD  Y1, Y2, Y0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat660
+	JNZ          repeat672
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000000, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip661
+	JNE          skip673
 	CMPQ         SI, $0x00000000
-	JEQ          skip662
+	JEQ          skip674
 	VMOVUPS      (CX), Y1
 	VADDPD       Y1, Y0, Y0
 
-skip662:
+skip674:
 	MOVQ    bias+104(FP), DI
 	CMPQ    DI, $0x00000000
-	JEQ     skip663
+	JEQ     skip675
 	ADDQ    CX, DI
 	MOVQ    c+80(FP), R8
 	SUBQ    R8, DI
 	VMOVUPS (DI), Y1
 	VADDPD  Y1, Y0, Y0
 
-skip663:
+skip675:
 	VMOVUPS Y0, (CX)
 
-skip661:
+skip673:
 	CMPQ       BX, $0x00000008
-	JEQ        skip664
+	JEQ        skip676
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y1
 	CMPQ       SI, $0x00000000
-	JEQ        skip665
+	JEQ        skip677
 	VMASKMOVPS (CX), Y1, Y2
 	VADDPD     Y2, Y0, Y0
 
-skip665:
+skip677:
 	MOVQ       bias+104(FP), BX
 	CMPQ       BX, $0x00000000
-	JEQ        skip666
+	JEQ        skip678
 	ADDQ       CX, BX
 	MOVQ       c+80(FP), SI
 	SUBQ       SI, BX
 	VMASKMOVPS (BX), Y1, Y2
 	VADDPD     Y2, Y0, Y0
 
-skip666:
+skip678:
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip664:
+skip676:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat659
+	JNZ  repeat671
 	VZEROUPPER
 	RET
 
-skip658:
-skip648:
+skip670:
+skip660:
 	RET
 
 // func fromFloat16AVX2(out []float32, a []uint16)
@@ -17144,18 +17624,18 @@ TEXT ·fromFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done668
+	JLT     done680
 
-while667:
+while679:
 	VCVTPH2PS (DX), Y0
 	VMOVUPS   Y0, (CX)
 	ADDQ      $0x00000020, CX
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while667
+	JGE       while679
 
-done668:
+done680:
 	VZEROUPPER
 	RET
 
@@ -17169,18 +17649,18 @@ TEXT ·toFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done670
+	JLT     done682
 
-while669:
+while681:
 	VMOVUPS   (DX), Y0
 	VCVTPS2PH $0x00, Y0, (CX)
 	ADDQ      $0x00000010, CX
 	ADDQ      $0x00000020, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while669
+	JGE       while681
 
-done670:
+done682:
 	VZEROUPPER
 	RET
 
@@ -17194,9 +17674,9 @@ TEXT ·fromBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done672
+	JLT     done684
 
-while671:
+while683:
 	VPMOVZXWD (DX), Y0
 	VPSLLD    $0x10, Y0, Y0
 	VMOVUPS   Y0, (CX)
@@ -17204,9 +17684,9 @@ while671:
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while671
+	JGE       while683
 
-done672:
+done684:
 	VZEROUPPER
 	RET
 
@@ -17220,9 +17700,9 @@ TEXT ·toBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done674
+	JLT     done686
 
-while673:
+while685:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPSRLD       $0x10, Y0, Y2
@@ -17243,9 +17723,9 @@ while673:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while673
+	JGE          while685
 
-done674:
+done686:
 	VZEROUPPER
 	RET
 
@@ -17283,9 +17763,9 @@ TEXT ·adamAVX2(SB), NOSPLIT, $0-104
 	VBROADCASTSS 28(DI), Y7
 	VBROADCASTSS 32(DI), Y8
 	CMPQ         AX, $0x00000008
-	JLT          done484
+	JLT          done688
 
-while483:
+while687:
 	VMOVUPS      (CX), Y9
 	VMOVUPS      (DX), Y10
 	VMOVUPS      (BX), Y11
@@ -17316,11 +17796,11 @@ while483:
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while483
+	JGE          while687
 
-done484:
+done688:
 	CMPQ         AX, $0x00000000
-	JEQ          skip485
+	JEQ          skip689
 	MOVQ         AX, DI
 	NEGQ         DI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -17350,7 +17830,7 @@ done484:
 	VMASKMOVPS   Y11, Y9, (BX)
 	VMASKMOVPS   Y3, Y9, (SI)
 
-skip485:
+skip689:
 	VZEROUPPER
 	RET
 
@@ -17368,9 +17848,9 @@ TEXT ·descendAVX2(SB), NOSPLIT, $0-56
 	VBROADCASTSS 4(BX), Y1
 	VBROADCASTSS 8(BX), Y2
 	CMPQ         AX, $0x00000008
-	JLT          done487
+	JLT          done691
 
-while486:
+while690:
 	VMOVUPS      (CX), Y3
 	VMOVUPS      (DX), Y4
 	VMULPS       Y4, Y0, Y4
@@ -17383,11 +17863,11 @@ while486:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while486
+	JGE          while690
 
-done487:
+done691:
 	CMPQ         AX, $0x00000000
-	JEQ          skip488
+	JEQ          skip692
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -17401,7 +17881,7 @@ done487:
 	VFNMADD231PS Y2, Y0, Y1
 	VMASKMOVPS   Y1, Y3, (CX)
 
-skip488:
+skip692:
 	VZEROUPPER
 	RET
 
@@ -17426,9 +17906,9 @@ TEXT ·momentumAVX2(SB), NOSPLIT, $0-80
 	VBROADCASTSS 16(SI), Y4
 	VBROADCASTSS 20(SI), Y5
 	CMPQ         AX, $0x00000008
-	JLT          done490
+	JLT          done694
 
-while489:
+while693:
 	VMOVUPS      (CX), Y6
 	VMOVUPS      (DX), Y7
 	VMOVUPS      (BX), Y8
@@ -17449,11 +17929,11 @@ while489:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while489
+	JGE          while693
 
-done490:
+done694:
 	CMPQ         AX, $0x00000000
-	JEQ          skip491
+	JEQ          skip695
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -17474,7 +17954,7 @@ done490:
 	VMASKMOVPS   Y0, Y6, (CX)
 	VMASKMOVPS   Y1, Y6, (BX)
 
-skip491:
+skip695:
 	VZEROUPPER
 	RET
 
@@ -17492,9 +17972,9 @@ TEXT ·sumSquaresWideAVX2(SB), NOSPLIT, $0-32
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
 	CMPQ   AX, $0x00000020
-	JLT    done493
+	JLT    done697
 
-while492:
+while696:
 	VCVTPS2PD   (CX), Y8
 	VFMADD231PD Y8, Y8, Y0
 	VCVTPS2PD   16(CX), Y8
@@ -17514,13 +17994,13 @@ while492:
 	ADDQ        $0x00000080, CX
 	SUBQ        $0x00000020, AX
 	CMPQ        AX, $0x00000020
-	JGE         while492
+	JGE         while696
 
-done493:
+done697:
 	CMPQ AX, $0x00000008
-	JLT  done495
+	JLT  done699
 
-while494:
+while698:
 	VMOVUPS     (CX), Y8
 	VCVTPS2PD   X8, Y9
 	VFMADD231PD Y9, Y9, Y0
@@ -17530,11 +18010,11 @@ while494:
 	ADDQ        $0x00000020, CX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while494
+	JGE         while698
 
-done495:
+done699:
 	CMPQ        AX, $0x00000000
-	JEQ         skip496
+	JEQ         skip700
 	MOVQ        AX, DX
 	NEGQ        DX
 	LEAQ        laneMasks<>+0(SB), AX
@@ -17546,7 +18026,7 @@ done495:
 	VCVTPS2PD   X8, Y8
 	VFMADD231PD Y8, Y8, Y1
 
-skip496:
+skip700:
 	VADDPD     Y0, Y1, Y0
 	VADDPD     Y0, Y2, Y0
 	VADDPD     Y0, Y3, Y0

@@ -18,6 +18,7 @@ func main() {
 	}
 	for _, w := range []width{avx2, avx512} {
 		w.tile("tile", single)
+		w.fetchingTile()
 		w.dots()
 		w.copyRows()
 		w.transpose()

@@ -54,21 +54,27 @@ func (w width) tile(name string, p precision) {
 	for rows := tileRows; rows > 0; rows-- {
 		when(rowCount, rows, func() {
 			for vectors := w.tileVectors; vectors > 0; vectors-- {
-				when(vectorCount, (vectors-1)*w.lanes, func() { w.tilesOf(p, rows, vectors) })
+				when(vectorCount, (vectors-1)*w.lanes, func() { w.tilesOf(p, rows, vectors, false) })
 			}
 		})
 	}
 	RET()
 }
 
-func (w width) tilesOf(p precision, rows, vectors int) {
+// fetchingTile is the loop for whole tiles. At each step it also fetches one cache line, starting some elements ahead of the panel.
+func (w width) fetchingTile() {
+	w.function("fetchingTile", "func(columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)")
+	w.tilesOf(single, tileRows, w.tileVectors, true)
+}
+
+func (w width) tilesOf(p precision, rows, vectors int, fetches bool) {
 	panel, c := argument("b"), argument("c")
 	repeat(argument("panels"), func() {
 		results := newRowSet(c, stride("cRow"), rows)
 		for i := range rows * vectors {
 			PREFETCHT0(results.at(i / vectors).Offset(i % vectors * w.bytes()))
 		}
-		totals := w.tileTotals(p, rows, vectors, clone(panel))
+		totals := w.tileTotals(p, rows, vectors, clone(panel), fetches)
 		results = newRowSet(c, stride("cRow"), rows)
 		lastLanes, accumulate := argument("columns"), Load(Param("accumulate"), GP64())
 		SUBQ(U32((vectors-1)*w.lanes), lastLanes)
@@ -116,10 +122,19 @@ func (w width) tilesOf(p precision, rows, vectors int) {
 	finish()
 }
 
-func (w width) tileTotals(p precision, rows, vectors int, b reg.Register) []vector {
+func (w width) tileTotals(p precision, rows, vectors int, b reg.Register, fetches bool) []vector {
 	a, aStep, bStep := newRowSet(argument("a"), stride("aRow"), rows), stride("aStep"), stride("bStep")
 	totals := w.zeros(rows * vectors)
+	var ahead reg.Register
+	if fetches {
+		ahead = stride("ahead")
+		ADDQ(b, ahead)
+	}
 	repeat(argument("depth"), func() {
+		if fetches {
+			PREFETCHT1(Mem{Base: ahead})
+			advance(64, ahead)
+		}
 		right := make([]vector, vectors)
 		for j := range right {
 			right[j] = w.load(Mem{Base: b, Disp: j * w.bytes()})
