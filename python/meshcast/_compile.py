@@ -101,11 +101,22 @@ def _fingerprint(module: Module) -> list[int]:
     return marks
 
 
+class _Marks:
+    """Describes the modules that a compiled function has used, once, when first asked."""
+
+    def __init__(self, owner: Compiled) -> None:
+        self.modules, self.known = owner._modules, ""
+
+    def __str__(self) -> str:
+        self.known = self.known or str([_fingerprint(m) for m in tuple(self.modules.values())])
+        return self.known
+
+
 class _Body:
     """One call, for Go to run if it has no program."""
 
-    def __init__(self, owner: Compiled, arguments: _Parts, rebuild: _Rebuild) -> None:
-        self.owner, self.text, self.rebuild = owner, arguments.text, rebuild
+    def __init__(self, owner: Compiled, arguments: _Parts, rebuild: _Rebuild, marks: _Marks) -> None:
+        self.owner, self.text, self.rebuild, self.marks = owner, arguments.text, rebuild, marks
         self.state = _api.Handle(_api.call("NewCallState", self.describe()))
         self.first_seen: dict[int, tuple[Module, list[int]]] = {}
         self.given = arguments.modules
@@ -114,7 +125,7 @@ class _Body:
         self.refusal = ""
 
     def describe(self) -> str:
-        return ascii((self.text, [_fingerprint(m) for m in tuple(self.owner._modules.values())]))
+        return f"{self.text!a}{self.marks}"
 
     def watch(self, root: Module) -> None:
         if self.outer is not None:
@@ -148,6 +159,7 @@ class _Body:
         label = "" if self.refusal else ascii(results.text)
         if label:
             self.owner._results[label] = self.result
+        self.marks.known = ""
         _api.call("SetCallState", self.state._word, self.describe(), label)
         return results.tensors
 
@@ -168,6 +180,13 @@ class Compiled:
         self._refusal = ""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(_Marks(self), *args, **kwargs)
+
+    def _for_loop(self) -> Callable[..., Any]:
+        """Returns a quicker callable, for a loop that changes no module between its calls."""
+        return functools.partial(self._call, _Marks(self))
+
+    def _call(self, marks: _Marks, /, *args: Any, **kwargs: Any) -> Any:
         arguments = _Parts("an argument")
         try:
             rebuild = arguments.take((args, kwargs))
@@ -177,7 +196,7 @@ class Compiled:
                 return self._function(*args, **kwargs)
             with no_grad():
                 return self._function(*args, **kwargs)
-        body = _Body(self, arguments, rebuild)
+        body = _Body(self, arguments, rebuild, marks)
         callback = _api.callback(body)
         handles = self._programs._word, callback._word, body.state._word
         caches = json.dumps([cache._cache._word for cache in arguments.caches])

@@ -170,7 +170,8 @@ class GPT2(Pretrained):
         end = None if eos_token_id is None else _api.integer(op, "eos_token_id", eos_token_id)
         step: Any = self._next_logits
         if _api.flag(op, "compile", compile):
-            step = self._compiled_step = self._compiled_step or Compiled(step)
+            self._compiled_step = self._compiled_step or Compiled(step)
+            step = self._compiled_step._for_loop()
         parts, caches = [ids], [nn.KVCache() for _ in self.layers]
         with no_grad():
             for _ in range(count):
