@@ -3,11 +3,16 @@ package meshcast
 import (
 	"fmt"
 	"slices"
+	"strconv"
+	"sync/atomic"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/compile"
 )
+
+// modeChanges counts changes of training mode. A closure does not tell which models it uses, so all count.
+var modeChanges atomic.Uint64
 
 // Compiled is a function for inference whose ops are captured once, optimised and replayed.
 type Compiled struct {
@@ -16,8 +21,8 @@ type Compiled struct {
 }
 
 // Compile returns fn as a compiled function, which runs without gradients. A new
-// shape, dtype or layout captures again, and changed weights are seen. Anything
-// else that fn depends on, such as a training flag, is frozen until Reset.
+// shape, dtype or layout captures again, as does SetTraining on any model, and
+// changed weights are seen. Anything else that fn depends on is frozen until Reset.
 //
 // Only ops in the inputs' scope are seen, so start an op on weights alone from
 // w.In(x.Scope()). A call that cannot be captured runs eagerly, and Explain says why.
@@ -47,7 +52,7 @@ func (c *Compiled) CallWithCaches(caches []*KVCache, inputs ...*Tensor) []*Tenso
 		}
 		return results
 	})
-	results, _ := c.programs.Call(scopeOf(inputs...), compile.Function{Body: body}, in)
+	results, _ := c.programs.Call(scopeOf(inputs...), compile.Function{Body: body, State: strconv.FormatUint(modeChanges.Load(), 10)}, in)
 	return fromInner(results)
 }
 

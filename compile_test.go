@@ -30,6 +30,16 @@ func TestAnOpOutsideTheScopeIsNotFrozen(t *testing.T) {
 	assert.Contains(t, model.Explain(), "not by an op in its scope")
 }
 
+func TestACompiledCallFollowsTheTrainingMode(t *testing.T) {
+	drop, x := &mc.Dropout{P: 1}, mc.Ones([]int{2})
+	model := mc.Compile(func(in []*mc.Tensor, _ []*mc.KVCache) []*mc.Tensor { return []*mc.Tensor{drop.Forward(in[0])} })
+	assert.Equal(t, []float32{0, 0}, mc.Values[float32](model.Call(x)[0]))
+	mc.SetTraining(drop, false)
+	assert.Equal(t, []float32{1, 1}, mc.Values[float32](model.Call(x)[0]))
+	drop.SetTraining(true)
+	assert.Equal(t, []float32{0, 0}, mc.Values[float32](model.Call(x)[0]))
+}
+
 func TestACompiledDecoderIsOneOpAndCapturesOnce(t *testing.T) {
 	const heads, width = 3, 12
 	mesh, seeded := mc.NewMesh([]int{2}, "tp"), mc.WithGenerator(mc.NewGenerator(1))

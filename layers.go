@@ -126,7 +126,12 @@ type Dropout struct {
 }
 
 // SetTraining turns the layer on or off.
-func (d *Dropout) SetTraining(on bool) { d.off = !on }
+func (d *Dropout) SetTraining(on bool) {
+	if d.off == on {
+		d.off = !on
+		modeChanges.Add(1)
+	}
+}
 
 // Forward draws a mask, which is the same on every layout.
 func (d *Dropout) Forward(x *Tensor) *Tensor {

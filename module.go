@@ -165,6 +165,7 @@ func (m member) pointer() any {
 
 // SetTraining calls SetTraining on each struct in the model that has that method, as Dropout does.
 func SetTraining(model Module, on bool) {
+	defer modeChanges.Add(1)
 	for _, m := range members(model) {
 		if layer, ok := m.pointer().(interface{ SetTraining(bool) }); ok {
 			layer.SetTraining(on)
