@@ -45,8 +45,9 @@ type MatrixSet[T Number] struct {
 	lanes, panel int
 	// tile computes tiles that lie side by side in c. It reads b's rows in whole vectors. The bias may be nil.
 	tile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T)
-	// fetchingTile, which may be nil, is tile for whole tiles. For each panel it also starts to load depth cache lines, from some elements ahead of it.
-	fetchingTile func(columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T, ahead int)
+	// fetchingTile, which may be nil, is tile for whole panels. It also fetches memory that starts some elements
+	// ahead of each: a cache line a step if it has tileRows rows, and with fewer, as much as it reads.
+	fetchingTile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T, ahead int)
 	// dots sets out to the (rows, dotColumns) dot products of contiguous rows of a and columns of b.
 	dots func(rows, depth int, a *T, aRow int, b *T, bColumn int, out *T)
 	// copyRows may fill up the last vector of each row. It may be nil, and so may transpose.

@@ -46,20 +46,24 @@ func (p Prepacked[T]) Multiply(c, a Matrix[T], bias *T, rows, column, columns in
 // runBlock computes some columns of a product with the matrix's rows from start on. The
 // matrix comes from memory, so the first tiles fetch the next block while they work on this one.
 func (p Prepacked[T]) runBlock(block *Product[T], start, column, columns int, buffers *scratch[T]) {
-	const lineElements = 16
-	width, depth := p.Set.panel, block.K
+	const lineElements, streamAhead = 16, 2048
+	width, depth, a, c := p.Set.panel, block.K, block.A, block.C
 	b, ahead := panels[T]{step(p.First, column*p.K+start*width), width, width * p.K}, depth*width
-	if start+depth == p.K {
+	rows, tiles := tileRows, min(block.M/tileRows, width/lineElements)
+	if block.M < tileRows {
+		rows, tiles, ahead = block.M, 1, streamAhead
+	} else if start+depth == p.K {
 		ahead = columns*p.K - start*width
 	}
-	canFetch := p.Set.fetchingTile != nil && columns%width == 0
-	for fetched := 0; canFetch && fetched < width && block.M >= tileRows; fetched += lineElements {
-		a, c := block.A, block.C
-		p.Set.fetchingTile(width, depth, columns/width, a.First, a.Row, a.Column, b.first, b.step, b.next,
-			c.at(0, column), c.Row, start > 0, block.biasFrom(column), ahead+fetched*depth)
-		if block.M -= tileRows; block.M > 0 {
-			block.A, block.C = a.From(tileRows, 0), c.From(tileRows, 0)
-		}
+	if p.Set.fetchingTile == nil || columns%width != 0 {
+		tiles = 0
 	}
-	block.multiply(column, columns, b, buffers, start > 0)
+	for i := range tiles {
+		p.Set.fetchingTile(rows, width, depth, columns/width, a.at(i*rows, 0), a.Row, a.Column, b.first, b.step, b.next,
+			c.at(i*rows, column), c.Row, start > 0, block.biasFrom(column), ahead+i*depth*lineElements)
+	}
+	if done := tiles * rows; done < block.M {
+		block.M, block.A, block.C = block.M-done, a.From(done, 0), c.From(done, 0)
+		block.multiply(column, columns, b, buffers, start > 0)
+	}
 }

@@ -11,7 +11,7 @@ func TestPrepackedProducts(t *testing.T) {
 	eachSet(t, func(t *testing.T, set Float32Set) {
 		r := rand.New(rand.NewPCG(1, 1))
 		// Each size crosses the edge of a tile, a strip or a block of the summed axis.
-		for _, size := range [][3]int{{1, 130, 4100}, {6, 64, 3}, {7, 209, 261}, {24, 128, 513}, {32, 5, 40}, {55, 144, 1030}} {
+		for _, size := range [][3]int{{1, 130, 4100}, {2, 64, 9}, {3, 64, 1}, {4, 65, 9}, {5, 128, 70}, {6, 64, 3}, {7, 209, 261}, {24, 128, 513}, {32, 5, 40}, {55, 144, 1030}} {
 			m, n, k := size[0], size[1], size[2]
 			a, b, bias := randomMatrix[float32](r, m, k, 0), randomMatrix[float32](r, k, n, r.IntN(2)), randomMatrix[float32](r, 1, n, 0)
 			p := Prepacked[float32]{Set: set.Matrices, K: k, N: n}

@@ -6,7 +6,7 @@ package kernel
 func tileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 
 //go:noescape
-func fetchingTileAVX2(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+func fetchingTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
 
 //go:noescape
 func dotsAVX2(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
@@ -144,7 +144,7 @@ func minAVX2(a []float32) float32
 func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 
 //go:noescape
-func fetchingTileAVX512(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+func fetchingTileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
 
 //go:noescape
 func dotsAVX512(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)

@@ -1770,15 +1770,18 @@ skip106:
 skip96:
 	RET
 
-// func fetchingTileAVX2(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+// func fetchingTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·fetchingTileAVX2(SB), NOSPLIT, $0-112
-	MOVQ b+48(FP), AX
-	MOVQ c+72(FP), CX
-	MOVQ panels+16(FP), DX
+TEXT ·fetchingTileAVX2(SB), NOSPLIT, $0-120
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000006
+	JNE  skip115
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
 
-repeat115:
-	MOVQ       cRow+80(FP), BX
+repeat116:
+	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
 	ADDQ       BX, SI
@@ -1795,14 +1798,14 @@ repeat115:
 	PREFETCHT0 (SI)(BX*2)
 	PREFETCHT0 32(SI)(BX*2)
 	MOVQ       AX, BX
-	MOVQ       a+24(FP), SI
-	MOVQ       aRow+32(FP), DI
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
 	SHLQ       $0x02, DI
 	LEAQ       (SI)(DI*2), R8
 	ADDQ       DI, R8
-	MOVQ       aStep+40(FP), R9
+	MOVQ       aStep+48(FP), R9
 	SHLQ       $0x02, R9
-	MOVQ       bStep+56(FP), R10
+	MOVQ       bStep+64(FP), R10
 	SHLQ       $0x02, R10
 	VXORPS     Y0, Y0, Y0
 	VXORPS     Y1, Y1, Y1
@@ -1816,12 +1819,12 @@ repeat115:
 	VXORPS     Y9, Y9, Y9
 	VXORPS     Y10, Y10, Y10
 	VXORPS     Y11, Y11, Y11
-	MOVQ       ahead+104(FP), R11
+	MOVQ       ahead+112(FP), R11
 	SHLQ       $0x02, R11
 	ADDQ       BX, R11
-	MOVQ       depth+8(FP), R12
+	MOVQ       depth+16(FP), R12
 
-repeat116:
+repeat117:
 	PREFETCHT1   (R11)
 	ADDQ         $0x00000040, R11
 	VMOVUPS      (BX), Y12
@@ -1848,18 +1851,18 @@ repeat116:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R12
-	JNZ          repeat116
-	MOVQ         cRow+80(FP), BX
+	JNZ          repeat117
+	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
 	ADDQ         BX, SI
-	MOVQ         columns+0(FP), DI
-	MOVBQZX      accumulate+88(FP), R8
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip117
+	JNE          skip118
 	CMPQ         R8, $0x00000000
-	JEQ          skip118
+	JEQ          skip119
 	VMOVUPS      (CX), Y12
 	VADDPS       Y12, Y0, Y0
 	VMOVUPS      32(CX), Y12
@@ -1885,12 +1888,12 @@ repeat116:
 	VMOVUPS      32(SI)(BX*2), Y12
 	VADDPS       Y12, Y11, Y11
 
-skip118:
-	MOVQ    bias+96(FP), R9
+skip119:
+	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip119
+	JEQ     skip120
 	ADDQ    CX, R9
-	MOVQ    c+72(FP), R10
+	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
 	VMOVUPS (R9), Y12
 	VADDPS  Y12, Y0, Y0
@@ -1907,7 +1910,7 @@ skip118:
 	VADDPS  Y12, Y9, Y9
 	VADDPS  Y12, Y11, Y11
 
-skip119:
+skip120:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -1921,15 +1924,15 @@ skip119:
 	VMOVUPS Y10, (SI)(BX*2)
 	VMOVUPS Y11, 32(SI)(BX*2)
 
-skip117:
+skip118:
 	CMPQ       DI, $0x00000008
-	JEQ        skip120
+	JEQ        skip121
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y12
 	CMPQ       R8, $0x00000000
-	JEQ        skip121
+	JEQ        skip122
 	VMOVUPS    (CX), Y13
 	VADDPS     Y13, Y0, Y0
 	VMASKMOVPS 32(CX), Y12, Y13
@@ -1955,12 +1958,12 @@ skip117:
 	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
 	VADDPS     Y13, Y11, Y11
 
-skip121:
-	MOVQ       bias+96(FP), DI
+skip122:
+	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip122
+	JEQ        skip123
 	ADDQ       CX, DI
-	MOVQ       c+72(FP), R8
+	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
 	VMOVUPS    (DI), Y13
 	VADDPS     Y13, Y0, Y0
@@ -1977,7 +1980,7 @@ skip121:
 	VADDPS     Y13, Y9, Y9
 	VADDPS     Y13, Y11, Y11
 
-skip122:
+skip123:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y12, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -1991,14 +1994,806 @@ skip122:
 	VMOVUPS    Y10, (SI)(BX*2)
 	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
 
-skip120:
-	MOVQ bPanel+64(FP), BX
+skip121:
+	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat115
+	JNZ  repeat116
 	VZEROUPPER
+	RET
+
+skip115:
+	CMPQ AX, $0x00000005
+	JNE  skip124
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat125:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 32(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 32(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 32(SI)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	VXORPS     Y7, Y7, Y7
+	VXORPS     Y8, Y8, Y8
+	VXORPS     Y9, Y9, Y9
+	MOVQ       ahead+112(FP), R11
+	SHLQ       $0x02, R11
+	ADDQ       BX, R11
+	MOVQ       depth+16(FP), R12
+
+repeat126:
+	PREFETCHT1   (R11)
+	ADDQ         $0x00000040, R11
+	VMOVUPS      (BX), Y10
+	VMOVUPS      32(BX), Y11
+	VBROADCASTSS (SI), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (SI)(DI*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (SI)(DI*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (R8)(DI*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R12
+	JNZ          repeat126
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000008, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip127
+	CMPQ         R8, $0x00000000
+	JEQ          skip128
+	VMOVUPS      (CX), Y10
+	VADDPS       Y10, Y0, Y0
+	VMOVUPS      32(CX), Y10
+	VADDPS       Y10, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y10
+	VADDPS       Y10, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y10
+	VADDPS       Y10, Y3, Y3
+	VMOVUPS      (CX)(BX*2), Y10
+	VADDPS       Y10, Y4, Y4
+	VMOVUPS      32(CX)(BX*2), Y10
+	VADDPS       Y10, Y5, Y5
+	VMOVUPS      (SI), Y10
+	VADDPS       Y10, Y6, Y6
+	VMOVUPS      32(SI), Y10
+	VADDPS       Y10, Y7, Y7
+	VMOVUPS      (SI)(BX*1), Y10
+	VADDPS       Y10, Y8, Y8
+	VMOVUPS      32(SI)(BX*1), Y10
+	VADDPS       Y10, Y9, Y9
+
+skip128:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip129
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y10
+	VADDPS  Y10, Y0, Y0
+	VADDPS  Y10, Y2, Y2
+	VADDPS  Y10, Y4, Y4
+	VADDPS  Y10, Y6, Y6
+	VADDPS  Y10, Y8, Y8
+	VMOVUPS 32(R9), Y10
+	VADDPS  Y10, Y1, Y1
+	VADDPS  Y10, Y3, Y3
+	VADDPS  Y10, Y5, Y5
+	VADDPS  Y10, Y7, Y7
+	VADDPS  Y10, Y9, Y9
+
+skip129:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+	VMOVUPS Y4, (CX)(BX*2)
+	VMOVUPS Y5, 32(CX)(BX*2)
+	VMOVUPS Y6, (SI)
+	VMOVUPS Y7, 32(SI)
+	VMOVUPS Y8, (SI)(BX*1)
+	VMOVUPS Y9, 32(SI)(BX*1)
+
+skip127:
+	CMPQ       DI, $0x00000008
+	JEQ        skip130
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y10
+	CMPQ       R8, $0x00000000
+	JEQ        skip131
+	VMOVUPS    (CX), Y11
+	VADDPS     Y11, Y0, Y0
+	VMASKMOVPS 32(CX), Y10, Y11
+	VADDPS     Y11, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y11
+	VADDPS     Y11, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y10, Y11
+	VADDPS     Y11, Y3, Y3
+	VMOVUPS    (CX)(BX*2), Y11
+	VADDPS     Y11, Y4, Y4
+	VMASKMOVPS 32(CX)(BX*2), Y10, Y11
+	VADDPS     Y11, Y5, Y5
+	VMOVUPS    (SI), Y11
+	VADDPS     Y11, Y6, Y6
+	VMASKMOVPS 32(SI), Y10, Y11
+	VADDPS     Y11, Y7, Y7
+	VMOVUPS    (SI)(BX*1), Y11
+	VADDPS     Y11, Y8, Y8
+	VMASKMOVPS 32(SI)(BX*1), Y10, Y11
+	VADDPS     Y11, Y9, Y9
+
+skip131:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip132
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMOVUPS    (DI), Y11
+	VADDPS     Y11, Y0, Y0
+	VADDPS     Y11, Y2, Y2
+	VADDPS     Y11, Y4, Y4
+	VADDPS     Y11, Y6, Y6
+	VADDPS     Y11, Y8, Y8
+	VMASKMOVPS 32(DI), Y10, Y11
+	VADDPS     Y11, Y1, Y1
+	VADDPS     Y11, Y3, Y3
+	VADDPS     Y11, Y5, Y5
+	VADDPS     Y11, Y7, Y7
+	VADDPS     Y11, Y9, Y9
+
+skip132:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y10, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y10, 32(CX)(BX*1)
+	VMOVUPS    Y4, (CX)(BX*2)
+	VMASKMOVPS Y5, Y10, 32(CX)(BX*2)
+	VMOVUPS    Y6, (SI)
+	VMASKMOVPS Y7, Y10, 32(SI)
+	VMOVUPS    Y8, (SI)(BX*1)
+	VMASKMOVPS Y9, Y10, 32(SI)(BX*1)
+
+skip130:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat125
+	VZEROUPPER
+	RET
+
+skip124:
+	CMPQ AX, $0x00000004
+	JNE  skip133
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat134:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 32(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 32(SI)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	VXORPS     Y7, Y7, Y7
+	MOVQ       ahead+112(FP), R11
+	SHLQ       $0x02, R11
+	ADDQ       BX, R11
+	MOVQ       depth+16(FP), R12
+
+repeat135:
+	PREFETCHT1   (R11)
+	ADDQ         $0x00000040, R11
+	VMOVUPS      (BX), Y8
+	VMOVUPS      32(BX), Y9
+	VBROADCASTSS (SI), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (SI)(DI*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (SI)(DI*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R12
+	JNZ          repeat135
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000008, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip136
+	CMPQ         R8, $0x00000000
+	JEQ          skip137
+	VMOVUPS      (CX), Y8
+	VADDPS       Y8, Y0, Y0
+	VMOVUPS      32(CX), Y8
+	VADDPS       Y8, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y8
+	VADDPS       Y8, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y8
+	VADDPS       Y8, Y3, Y3
+	VMOVUPS      (CX)(BX*2), Y8
+	VADDPS       Y8, Y4, Y4
+	VMOVUPS      32(CX)(BX*2), Y8
+	VADDPS       Y8, Y5, Y5
+	VMOVUPS      (SI), Y8
+	VADDPS       Y8, Y6, Y6
+	VMOVUPS      32(SI), Y8
+	VADDPS       Y8, Y7, Y7
+
+skip137:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip138
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y8
+	VADDPS  Y8, Y0, Y0
+	VADDPS  Y8, Y2, Y2
+	VADDPS  Y8, Y4, Y4
+	VADDPS  Y8, Y6, Y6
+	VMOVUPS 32(R9), Y8
+	VADDPS  Y8, Y1, Y1
+	VADDPS  Y8, Y3, Y3
+	VADDPS  Y8, Y5, Y5
+	VADDPS  Y8, Y7, Y7
+
+skip138:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+	VMOVUPS Y4, (CX)(BX*2)
+	VMOVUPS Y5, 32(CX)(BX*2)
+	VMOVUPS Y6, (SI)
+	VMOVUPS Y7, 32(SI)
+
+skip136:
+	CMPQ       DI, $0x00000008
+	JEQ        skip139
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y8
+	CMPQ       R8, $0x00000000
+	JEQ        skip140
+	VMOVUPS    (CX), Y9
+	VADDPS     Y9, Y0, Y0
+	VMASKMOVPS 32(CX), Y8, Y9
+	VADDPS     Y9, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y9
+	VADDPS     Y9, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y8, Y9
+	VADDPS     Y9, Y3, Y3
+	VMOVUPS    (CX)(BX*2), Y9
+	VADDPS     Y9, Y4, Y4
+	VMASKMOVPS 32(CX)(BX*2), Y8, Y9
+	VADDPS     Y9, Y5, Y5
+	VMOVUPS    (SI), Y9
+	VADDPS     Y9, Y6, Y6
+	VMASKMOVPS 32(SI), Y8, Y9
+	VADDPS     Y9, Y7, Y7
+
+skip140:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip141
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMOVUPS    (DI), Y9
+	VADDPS     Y9, Y0, Y0
+	VADDPS     Y9, Y2, Y2
+	VADDPS     Y9, Y4, Y4
+	VADDPS     Y9, Y6, Y6
+	VMASKMOVPS 32(DI), Y8, Y9
+	VADDPS     Y9, Y1, Y1
+	VADDPS     Y9, Y3, Y3
+	VADDPS     Y9, Y5, Y5
+	VADDPS     Y9, Y7, Y7
+
+skip141:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y8, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y8, 32(CX)(BX*1)
+	VMOVUPS    Y4, (CX)(BX*2)
+	VMASKMOVPS Y5, Y8, 32(CX)(BX*2)
+	VMOVUPS    Y6, (SI)
+	VMASKMOVPS Y7, Y8, 32(SI)
+
+skip139:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat134
+	VZEROUPPER
+	RET
+
+skip133:
+	CMPQ AX, $0x00000003
+	JNE  skip142
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat143:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 32(CX)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	MOVQ       ahead+112(FP), R10
+	SHLQ       $0x02, R10
+	ADDQ       BX, R10
+	MOVQ       depth+16(FP), R11
+
+repeat144:
+	PREFETCHT1   (R10)
+	ADDQ         $0x00000040, R10
+	VMOVUPS      (BX), Y6
+	VMOVUPS      32(BX), Y7
+	VBROADCASTSS (SI), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (SI)(DI*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (SI)(DI*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R11
+	JNZ          repeat144
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000008, SI
+	CMPQ         SI, $0x00000008
+	JNE          skip145
+	CMPQ         DI, $0x00000000
+	JEQ          skip146
+	VMOVUPS      (CX), Y6
+	VADDPS       Y6, Y0, Y0
+	VMOVUPS      32(CX), Y6
+	VADDPS       Y6, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y6
+	VADDPS       Y6, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y6
+	VADDPS       Y6, Y3, Y3
+	VMOVUPS      (CX)(BX*2), Y6
+	VADDPS       Y6, Y4, Y4
+	VMOVUPS      32(CX)(BX*2), Y6
+	VADDPS       Y6, Y5, Y5
+
+skip146:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip147
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y6
+	VADDPS  Y6, Y0, Y0
+	VADDPS  Y6, Y2, Y2
+	VADDPS  Y6, Y4, Y4
+	VMOVUPS 32(R8), Y6
+	VADDPS  Y6, Y1, Y1
+	VADDPS  Y6, Y3, Y3
+	VADDPS  Y6, Y5, Y5
+
+skip147:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+	VMOVUPS Y4, (CX)(BX*2)
+	VMOVUPS Y5, 32(CX)(BX*2)
+
+skip145:
+	CMPQ       SI, $0x00000008
+	JEQ        skip148
+	MOVQ       SI, R8
+	NEGQ       R8
+	LEAQ       laneMasks<>+0(SB), SI
+	VMOVUPS    32(SI)(R8*4), Y6
+	CMPQ       DI, $0x00000000
+	JEQ        skip149
+	VMOVUPS    (CX), Y7
+	VADDPS     Y7, Y0, Y0
+	VMASKMOVPS 32(CX), Y6, Y7
+	VADDPS     Y7, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y7
+	VADDPS     Y7, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y6, Y7
+	VADDPS     Y7, Y3, Y3
+	VMOVUPS    (CX)(BX*2), Y7
+	VADDPS     Y7, Y4, Y4
+	VMASKMOVPS 32(CX)(BX*2), Y6, Y7
+	VADDPS     Y7, Y5, Y5
+
+skip149:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip150
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMOVUPS    (SI), Y7
+	VADDPS     Y7, Y0, Y0
+	VADDPS     Y7, Y2, Y2
+	VADDPS     Y7, Y4, Y4
+	VMASKMOVPS 32(SI), Y6, Y7
+	VADDPS     Y7, Y1, Y1
+	VADDPS     Y7, Y3, Y3
+	VADDPS     Y7, Y5, Y5
+
+skip150:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y6, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y6, 32(CX)(BX*1)
+	VMOVUPS    Y4, (CX)(BX*2)
+	VMASKMOVPS Y5, Y6, 32(CX)(BX*2)
+
+skip148:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat143
+	VZEROUPPER
+	RET
+
+skip142:
+	CMPQ AX, $0x00000002
+	JNE  skip151
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat152:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 32(CX)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	MOVQ       ahead+112(FP), R10
+	SHLQ       $0x02, R10
+	ADDQ       BX, R10
+	MOVQ       depth+16(FP), R11
+
+repeat153:
+	PREFETCHT1   (R10)
+	ADDQ         $0x00000040, R10
+	VMOVUPS      (BX), Y4
+	VMOVUPS      32(BX), Y5
+	VBROADCASTSS (SI), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (SI)(DI*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R11
+	JNZ          repeat153
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000008, SI
+	CMPQ         SI, $0x00000008
+	JNE          skip154
+	CMPQ         DI, $0x00000000
+	JEQ          skip155
+	VMOVUPS      (CX), Y4
+	VADDPS       Y4, Y0, Y0
+	VMOVUPS      32(CX), Y4
+	VADDPS       Y4, Y1, Y1
+	VMOVUPS      (CX)(BX*1), Y4
+	VADDPS       Y4, Y2, Y2
+	VMOVUPS      32(CX)(BX*1), Y4
+	VADDPS       Y4, Y3, Y3
+
+skip155:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip156
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y4
+	VADDPS  Y4, Y0, Y0
+	VADDPS  Y4, Y2, Y2
+	VMOVUPS 32(R8), Y4
+	VADDPS  Y4, Y1, Y1
+	VADDPS  Y4, Y3, Y3
+
+skip156:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	VMOVUPS Y2, (CX)(BX*1)
+	VMOVUPS Y3, 32(CX)(BX*1)
+
+skip154:
+	CMPQ       SI, $0x00000008
+	JEQ        skip157
+	MOVQ       SI, R8
+	NEGQ       R8
+	LEAQ       laneMasks<>+0(SB), SI
+	VMOVUPS    32(SI)(R8*4), Y4
+	CMPQ       DI, $0x00000000
+	JEQ        skip158
+	VMOVUPS    (CX), Y5
+	VADDPS     Y5, Y0, Y0
+	VMASKMOVPS 32(CX), Y4, Y5
+	VADDPS     Y5, Y1, Y1
+	VMOVUPS    (CX)(BX*1), Y5
+	VADDPS     Y5, Y2, Y2
+	VMASKMOVPS 32(CX)(BX*1), Y4, Y5
+	VADDPS     Y5, Y3, Y3
+
+skip158:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip159
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMOVUPS    (SI), Y5
+	VADDPS     Y5, Y0, Y0
+	VADDPS     Y5, Y2, Y2
+	VMASKMOVPS 32(SI), Y4, Y5
+	VADDPS     Y5, Y1, Y1
+	VADDPS     Y5, Y3, Y3
+
+skip159:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y4, 32(CX)
+	VMOVUPS    Y2, (CX)(BX*1)
+	VMASKMOVPS Y3, Y4, 32(CX)(BX*1)
+
+skip157:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat152
+	VZEROUPPER
+	RET
+
+skip151:
+	CMPQ AX, $0x00000001
+	JNE  skip160
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat161:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 32(CX)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       bStep+64(FP), R8
+	SHLQ       $0x02, R8
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	MOVQ       ahead+112(FP), R9
+	SHLQ       $0x02, R9
+	ADDQ       BX, R9
+	MOVQ       depth+16(FP), R10
+
+repeat162:
+	PREFETCHT1   (R9)
+	ADDQ         $0x00000040, R9
+	VMOVUPS      (BX), Y2
+	VMOVUPS      32(BX), Y3
+	VBROADCASTSS (SI), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         DI, SI
+	ADDQ         R8, BX
+	DECQ         R10
+	JNZ          repeat162
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), BX
+	MOVBQZX      accumulate+96(FP), SI
+	SUBQ         $0x00000008, BX
+	CMPQ         BX, $0x00000008
+	JNE          skip163
+	CMPQ         SI, $0x00000000
+	JEQ          skip164
+	VMOVUPS      (CX), Y2
+	VADDPS       Y2, Y0, Y0
+	VMOVUPS      32(CX), Y2
+	VADDPS       Y2, Y1, Y1
+
+skip164:
+	MOVQ    bias+104(FP), DI
+	CMPQ    DI, $0x00000000
+	JEQ     skip165
+	ADDQ    CX, DI
+	MOVQ    c+80(FP), R8
+	SUBQ    R8, DI
+	VMOVUPS (DI), Y2
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS 32(DI), Y2
+	VADDPS  Y2, Y1, Y1
+
+skip165:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+
+skip163:
+	CMPQ       BX, $0x00000008
+	JEQ        skip166
+	MOVQ       BX, DI
+	NEGQ       DI
+	LEAQ       laneMasks<>+0(SB), BX
+	VMOVUPS    32(BX)(DI*4), Y2
+	CMPQ       SI, $0x00000000
+	JEQ        skip167
+	VMOVUPS    (CX), Y3
+	VADDPS     Y3, Y0, Y0
+	VMASKMOVPS 32(CX), Y2, Y3
+	VADDPS     Y3, Y1, Y1
+
+skip167:
+	MOVQ       bias+104(FP), BX
+	CMPQ       BX, $0x00000000
+	JEQ        skip168
+	ADDQ       CX, BX
+	MOVQ       c+80(FP), SI
+	SUBQ       SI, BX
+	VMOVUPS    (BX), Y3
+	VADDPS     Y3, Y0, Y0
+	VMASKMOVPS 32(BX), Y2, Y3
+	VADDPS     Y3, Y1, Y1
+
+skip168:
+	VMOVUPS    Y0, (CX)
+	VMASKMOVPS Y1, Y2, 32(CX)
+
+skip166:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000040, CX
+	DECQ DX
+	JNZ  repeat161
+	VZEROUPPER
+	RET
+
+skip160:
 	RET
 
 // func dotsAVX2(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
@@ -2006,7 +2801,7 @@ skip120:
 TEXT ·dotsAVX2(SB), NOSPLIT, $0-56
 	MOVQ   rows+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JNE    skip123
+	JNE    skip169
 	MOVQ   a+16(FP), CX
 	MOVQ   aRow+24(FP), DX
 	SHLQ   $0x02, DX
@@ -2021,9 +2816,9 @@ TEXT ·dotsAVX2(SB), NOSPLIT, $0-56
 	VXORPS Y3, Y3, Y3
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000008
-	JLT    done125
+	JLT    done171
 
-while124:
+while170:
 	VMOVUPS     (CX), Y4
 	VMOVUPS     (DX), Y5
 	VFMADD231PS Y5, Y4, Y0
@@ -2038,11 +2833,11 @@ while124:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, DI
 	CMPQ        DI, $0x00000008
-	JGE         while124
+	JGE         while170
 
-done125:
+done171:
 	CMPQ        DI, $0x00000000
-	JEQ         skip126
+	JEQ         skip172
 	MOVQ        DI, R8
 	NEGQ        R8
 	LEAQ        laneMasks<>+0(SB), DI
@@ -2057,7 +2852,7 @@ done125:
 	VMASKMOVPS  (SI), Y4, Y4
 	VFMADD231PS Y4, Y5, Y3
 
-skip126:
+skip172:
 	MOVQ       out+48(FP), CX
 	VPERM2F128 $0x01, Y0, Y0, Y4
 	VADDPS     Y4, Y0, Y0
@@ -2088,9 +2883,9 @@ skip126:
 	VADDPS     Y1, Y0, Y0
 	VMOVSS     X0, 12(CX)
 
-skip123:
+skip169:
 	CMPQ   AX, $0x00000002
-	JNE    skip127
+	JNE    skip173
 	MOVQ   a+16(FP), AX
 	MOVQ   aRow+24(FP), CX
 	SHLQ   $0x02, CX
@@ -2109,9 +2904,9 @@ skip123:
 	VXORPS Y7, Y7, Y7
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000008
-	JLT    done129
+	JLT    done175
 
-while128:
+while174:
 	VMOVUPS     (AX), Y8
 	VMOVUPS     (AX)(CX*1), Y9
 	VMOVUPS     (DX), Y10
@@ -2131,11 +2926,11 @@ while128:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, DI
 	CMPQ        DI, $0x00000008
-	JGE         while128
+	JGE         while174
 
-done129:
+done175:
 	CMPQ        DI, $0x00000000
-	JEQ         skip130
+	JEQ         skip176
 	MOVQ        DI, R8
 	NEGQ        R8
 	LEAQ        laneMasks<>+0(SB), DI
@@ -2155,7 +2950,7 @@ done129:
 	VFMADD231PS Y8, Y9, Y3
 	VFMADD231PS Y8, Y10, Y7
 
-skip130:
+skip176:
 	MOVQ       out+48(FP), AX
 	VPERM2F128 $0x01, Y0, Y0, Y8
 	VADDPS     Y8, Y0, Y0
@@ -2214,7 +3009,7 @@ skip130:
 	VADDPS     Y1, Y0, Y0
 	VMOVSS     X0, 28(AX)
 
-skip127:
+skip173:
 	VZEROUPPER
 	RET
 
@@ -2230,14 +3025,14 @@ TEXT ·copyRowsAVX2(SB), NOSPLIT, $0-48
 	MOVQ columns+8(FP), SI
 	MOVQ rows+0(FP), DI
 
-repeat131:
+repeat177:
 	MOVQ AX, R8
 	MOVQ DX, R9
 	MOVQ SI, R10
 	CMPQ R10, $0x00000010
-	JLT  done133
+	JLT  done179
 
-while132:
+while178:
 	VMOVUPS (R9), Y0
 	VMOVUPS Y0, (R8)
 	VMOVUPS 32(R9), Y0
@@ -2246,24 +3041,24 @@ while132:
 	ADDQ    $0x00000040, R9
 	SUBQ    $0x00000010, R10
 	CMPQ    R10, $0x00000010
-	JGE     while132
+	JGE     while178
 
-done133:
+done179:
 	CMPQ R10, $0x00000008
-	JLT  done135
+	JLT  done181
 
-while134:
+while180:
 	VMOVUPS (R9), Y0
 	VMOVUPS Y0, (R8)
 	ADDQ    $0x00000020, R8
 	ADDQ    $0x00000020, R9
 	SUBQ    $0x00000008, R10
 	CMPQ    R10, $0x00000008
-	JGE     while134
+	JGE     while180
 
-done135:
+done181:
 	CMPQ       R10, $0x00000000
-	JEQ        skip136
+	JEQ        skip182
 	MOVQ       R10, R11
 	NEGQ       R11
 	LEAQ       laneMasks<>+0(SB), R10
@@ -2271,11 +3066,11 @@ done135:
 	VMASKMOVPS (R9), Y0, Y0
 	VMOVUPS    Y0, (R8)
 
-skip136:
+skip182:
 	ADDQ CX, AX
 	ADDQ BX, DX
 	DECQ DI
-	JNZ  repeat131
+	JNZ  repeat177
 	VZEROUPPER
 	RET
 
@@ -2290,7 +3085,7 @@ TEXT ·transposeAVX2(SB), NOSPLIT, $0-40
 	SHLQ $0x02, BX
 	MOVQ squares+0(FP), SI
 
-repeat137:
+repeat183:
 	MOVQ       DX, DI
 	VMOVUPS    (DI), Y0
 	ADDQ       BX, DI
@@ -2350,7 +3145,7 @@ repeat137:
 	ADDQ       CX, AX
 	ADDQ       $0x00000020, DX
 	DECQ       SI
-	JNZ        repeat137
+	JNZ        repeat183
 	VZEROUPPER
 	RET
 
@@ -2368,9 +3163,9 @@ TEXT ·addAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done139
+	JLT     done185
 
-while138:
+while184:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VADDPS  Y1, Y0, Y0
@@ -2380,11 +3175,11 @@ while138:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while138
+	JGE     while184
 
-done139:
+done185:
 	CMPQ       AX, $0x00000000
-	JEQ        skip140
+	JEQ        skip186
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2394,7 +3189,7 @@ done139:
 	VADDPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip140:
+skip186:
 	VZEROUPPER
 	RET
 
@@ -2412,9 +3207,9 @@ TEXT ·subtractAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done142
+	JLT     done188
 
-while141:
+while187:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VSUBPS  Y1, Y0, Y0
@@ -2424,11 +3219,11 @@ while141:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while141
+	JGE     while187
 
-done142:
+done188:
 	CMPQ       AX, $0x00000000
-	JEQ        skip143
+	JEQ        skip189
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2438,7 +3233,7 @@ done142:
 	VSUBPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip143:
+skip189:
 	VZEROUPPER
 	RET
 
@@ -2456,9 +3251,9 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done145
+	JLT     done191
 
-while144:
+while190:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VMULPS  Y1, Y0, Y0
@@ -2468,11 +3263,11 @@ while144:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while144
+	JGE     while190
 
-done145:
+done191:
 	CMPQ       AX, $0x00000000
-	JEQ        skip146
+	JEQ        skip192
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2482,7 +3277,7 @@ done145:
 	VMULPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip146:
+skip192:
 	VZEROUPPER
 	RET
 
@@ -2500,9 +3295,9 @@ TEXT ·divideAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done148
+	JLT     done194
 
-while147:
+while193:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VDIVPS  Y1, Y0, Y0
@@ -2512,11 +3307,11 @@ while147:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while147
+	JGE     while193
 
-done148:
+done194:
 	CMPQ       AX, $0x00000000
-	JEQ        skip149
+	JEQ        skip195
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2526,7 +3321,7 @@ done148:
 	VDIVPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip149:
+skip195:
 	VZEROUPPER
 	RET
 
@@ -2544,9 +3339,9 @@ TEXT ·maximumAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done151
+	JLT     done197
 
-while150:
+while196:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits80000000<>+0(SB), Y2
@@ -2564,11 +3359,11 @@ while150:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while150
+	JGE          while196
 
-done151:
+done197:
 	CMPQ         AX, $0x00000000
-	JEQ          skip152
+	JEQ          skip198
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2586,7 +3381,7 @@ done151:
 	VXORPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip152:
+skip198:
 	VZEROUPPER
 	RET
 
@@ -2607,9 +3402,9 @@ TEXT ·minimumAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done154
+	JLT     done200
 
-while153:
+while199:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VMINPS  Y0, Y1, Y2
@@ -2621,11 +3416,11 @@ while153:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while153
+	JGE     while199
 
-done154:
+done200:
 	CMPQ       AX, $0x00000000
-	JEQ        skip155
+	JEQ        skip201
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2637,7 +3432,7 @@ done154:
 	VORPS      Y3, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip155:
+skip201:
 	VZEROUPPER
 	RET
 
@@ -2651,9 +3446,9 @@ TEXT ·negativeAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done157
+	JLT     done203
 
-while156:
+while202:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
@@ -2662,11 +3457,11 @@ while156:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while156
+	JGE          while202
 
-done157:
+done203:
 	CMPQ         AX, $0x00000000
-	JEQ          skip158
+	JEQ          skip204
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2676,7 +3471,7 @@ done157:
 	VXORPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip158:
+skip204:
 	VZEROUPPER
 	RET
 
@@ -2690,9 +3485,9 @@ TEXT ·absAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done160
+	JLT     done206
 
-while159:
+while205:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -2701,11 +3496,11 @@ while159:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while159
+	JGE          while205
 
-done160:
+done206:
 	CMPQ         AX, $0x00000000
-	JEQ          skip161
+	JEQ          skip207
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2715,7 +3510,7 @@ done160:
 	VANDPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip161:
+skip207:
 	VZEROUPPER
 	RET
 
@@ -2732,9 +3527,9 @@ TEXT ·sqrtAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done163
+	JLT     done209
 
-while162:
+while208:
 	VMOVUPS (DX), Y0
 	VSQRTPS Y0, Y0
 	VMOVUPS Y0, (CX)
@@ -2742,11 +3537,11 @@ while162:
 	ADDQ    $0x00000020, DX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while162
+	JGE     while208
 
-done163:
+done209:
 	CMPQ       AX, $0x00000000
-	JEQ        skip164
+	JEQ        skip210
 	MOVQ       AX, BX
 	NEGQ       BX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -2755,7 +3550,7 @@ done163:
 	VSQRTPS    Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip164:
+skip210:
 	VZEROUPPER
 	RET
 
@@ -2769,9 +3564,9 @@ TEXT ·expAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done166
+	JLT     done212
 
-while165:
+while211:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y1
@@ -2822,11 +3617,11 @@ while165:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while165
+	JGE          while211
 
-done166:
+done212:
 	CMPQ         AX, $0x00000000
-	JEQ          skip167
+	JEQ          skip213
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -2878,7 +3673,7 @@ done166:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip167:
+skip213:
 	VZEROUPPER
 	RET
 
@@ -2934,9 +3729,9 @@ TEXT ·logAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done169
+	JLT     done215
 
-while168:
+while214:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00800000<>+0(SB), Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
@@ -2998,11 +3793,11 @@ while168:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while168
+	JGE          while214
 
-done169:
+done215:
 	CMPQ         AX, $0x00000000
-	JEQ          skip170
+	JEQ          skip216
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3065,7 +3860,7 @@ done169:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip170:
+skip216:
 	VZEROUPPER
 	RET
 
@@ -3127,9 +3922,9 @@ TEXT ·tanhAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done172
+	JLT     done218
 
-while171:
+while217:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -3203,11 +3998,11 @@ while171:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while171
+	JGE          while217
 
-done172:
+done218:
 	CMPQ         AX, $0x00000000
-	JEQ          skip173
+	JEQ          skip219
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3282,7 +4077,7 @@ done172:
 	VXORPS       Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip173:
+skip219:
 	VZEROUPPER
 	RET
 
@@ -3323,9 +4118,9 @@ TEXT ·sigmoidAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done175
+	JLT     done221
 
-while174:
+while220:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y1
@@ -3383,11 +4178,11 @@ while174:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while174
+	JGE          while220
 
-done175:
+done221:
 	CMPQ         AX, $0x00000000
-	JEQ          skip176
+	JEQ          skip222
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3446,7 +4241,7 @@ done175:
 	VDIVPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip176:
+skip222:
 	VZEROUPPER
 	RET
 
@@ -3460,9 +4255,9 @@ TEXT ·erfAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done178
+	JLT     done224
 
-while177:
+while223:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -3552,11 +4347,11 @@ while177:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while177
+	JGE          while223
 
-done178:
+done224:
 	CMPQ         AX, $0x00000000
-	JEQ          skip179
+	JEQ          skip225
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3647,7 +4442,7 @@ done178:
 	VXORPS       Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip179:
+skip225:
 	VZEROUPPER
 	RET
 
@@ -3712,9 +4507,9 @@ TEXT ·reluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done181
+	JLT     done227
 
-while180:
+while226:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000000<>+0(SB), Y1
 	VCMPPS       $0x12, Y1, Y0, Y1
@@ -3725,11 +4520,11 @@ while180:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while180
+	JGE          while226
 
-done181:
+done227:
 	CMPQ         AX, $0x00000000
-	JEQ          skip182
+	JEQ          skip228
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3741,7 +4536,7 @@ done181:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip182:
+skip228:
 	VZEROUPPER
 	RET
 
@@ -3755,9 +4550,9 @@ TEXT ·geluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done184
+	JLT     done230
 
-while183:
+while229:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -3846,11 +4641,11 @@ while183:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while183
+	JGE          while229
 
-done184:
+done230:
 	CMPQ         AX, $0x00000000
-	JEQ          skip185
+	JEQ          skip231
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3940,7 +4735,7 @@ done184:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip185:
+skip231:
 	VZEROUPPER
 	RET
 
@@ -3997,9 +4792,9 @@ TEXT ·geluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done187
+	JLT     done233
 
-while186:
+while232:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -4092,11 +4887,11 @@ while186:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while186
+	JGE          while232
 
-done187:
+done233:
 	CMPQ         AX, $0x00000000
-	JEQ          skip188
+	JEQ          skip234
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4189,7 +4984,7 @@ done187:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip188:
+skip234:
 	VZEROUPPER
 	RET
 
@@ -4206,9 +5001,9 @@ TEXT ·geluTanhAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done190
+	JLT     done236
 
-while189:
+while235:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -4296,11 +5091,11 @@ while189:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while189
+	JGE          while235
 
-done190:
+done236:
 	CMPQ         AX, $0x00000000
-	JEQ          skip191
+	JEQ          skip237
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4389,7 +5184,7 @@ done190:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip191:
+skip237:
 	VZEROUPPER
 	RET
 
@@ -4422,9 +5217,9 @@ TEXT ·geluTanhGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done193
+	JLT     done239
 
-while192:
+while238:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -4525,11 +5320,11 @@ while192:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while192
+	JGE          while238
 
-done193:
+done239:
 	CMPQ         AX, $0x00000000
-	JEQ          skip194
+	JEQ          skip240
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4630,7 +5425,7 @@ done193:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip194:
+skip240:
 	VZEROUPPER
 	RET
 
@@ -4650,9 +5445,9 @@ TEXT ·siluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done196
+	JLT     done242
 
-while195:
+while241:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -4720,11 +5515,11 @@ while195:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while195
+	JGE          while241
 
-done196:
+done242:
 	CMPQ         AX, $0x00000000
-	JEQ          skip197
+	JEQ          skip243
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4793,7 +5588,7 @@ done196:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip197:
+skip243:
 	VZEROUPPER
 	RET
 
@@ -4814,9 +5609,9 @@ TEXT ·siluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done199
+	JLT     done245
 
-while198:
+while244:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -4892,11 +5687,11 @@ while198:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while198
+	JGE          while244
 
-done199:
+done245:
 	CMPQ         AX, $0x00000000
-	JEQ          skip200
+	JEQ          skip246
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4972,7 +5767,7 @@ done199:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip200:
+skip246:
 	VZEROUPPER
 	RET
 
@@ -4990,9 +5785,9 @@ TEXT ·reluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done202
+	JLT     done248
 
-while201:
+while247:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits00000000<>+0(SB), Y2
@@ -5005,11 +5800,11 @@ while201:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while201
+	JGE          while247
 
-done202:
+done248:
 	CMPQ         AX, $0x00000000
-	JEQ          skip203
+	JEQ          skip249
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5022,7 +5817,7 @@ done202:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip203:
+skip249:
 	VZEROUPPER
 	RET
 
@@ -5036,9 +5831,9 @@ TEXT ·sinAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done205
+	JLT     done251
 
-while204:
+while250:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -5093,11 +5888,11 @@ while204:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while204
+	JGE          while250
 
-done205:
+done251:
 	CMPQ         AX, $0x00000000
-	JEQ          skip206
+	JEQ          skip252
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5153,7 +5948,7 @@ done205:
 	VBLENDVPS    Y4, Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip206:
+skip252:
 	VZEROUPPER
 	RET
 
@@ -5206,9 +6001,9 @@ TEXT ·cosAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done208
+	JLT     done254
 
-while207:
+while253:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000000<>+0(SB), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -5264,11 +6059,11 @@ while207:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while207
+	JGE          while253
 
-done208:
+done254:
 	CMPQ         AX, $0x00000000
-	JEQ          skip209
+	JEQ          skip255
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5325,7 +6120,7 @@ done208:
 	VBLENDVPS    Y5, Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip209:
+skip255:
 	VZEROUPPER
 	RET
 
@@ -5346,9 +6141,9 @@ TEXT ·tanhGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done211
+	JLT     done257
 
-while210:
+while256:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits3f800000<>+0(SB), Y2
@@ -5361,11 +6156,11 @@ while210:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while210
+	JGE          while256
 
-done211:
+done257:
 	CMPQ         AX, $0x00000000
-	JEQ          skip212
+	JEQ          skip258
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5378,7 +6173,7 @@ done211:
 	VMULPS       Y2, Y3, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip212:
+skip258:
 	VZEROUPPER
 	RET
 
@@ -5395,9 +6190,9 @@ TEXT ·affineAVX2(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000008
-	JLT          done214
+	JLT          done260
 
-while213:
+while259:
 	VMOVUPS     (DX), Y3
 	VSUBPS      Y0, Y3, Y3
 	VMOVAPS     Y2, Y4
@@ -5407,11 +6202,11 @@ while213:
 	ADDQ        $0x00000020, DX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while213
+	JGE         while259
 
-done214:
+done260:
 	CMPQ        AX, $0x00000000
-	JEQ         skip215
+	JEQ         skip261
 	MOVQ        AX, BX
 	NEGQ        BX
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5422,7 +6217,7 @@ done214:
 	VFMADD231PS Y0, Y1, Y2
 	VMASKMOVPS  Y2, Y3, (CX)
 
-skip215:
+skip261:
 	VZEROUPPER
 	RET
 
@@ -5441,9 +6236,9 @@ TEXT ·addScaledAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done217
+	JLT          done263
 
-while216:
+while262:
 	VMOVUPS     (BX), Y1
 	VMOVUPS     (DX), Y2
 	VMOVAPS     Y2, Y2
@@ -5454,11 +6249,11 @@ while216:
 	ADDQ        $0x00000020, BX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while216
+	JGE         while262
 
-done217:
+done263:
 	CMPQ        AX, $0x00000000
-	JEQ         skip218
+	JEQ         skip264
 	MOVQ        AX, SI
 	NEGQ        SI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5469,7 +6264,7 @@ done217:
 	VFMADD231PS Y2, Y0, Y3
 	VMASKMOVPS  Y3, Y1, (CX)
 
-skip218:
+skip264:
 	VZEROUPPER
 	RET
 
@@ -5488,9 +6283,9 @@ TEXT ·weighAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done220
+	JLT          done266
 
-while219:
+while265:
 	VMOVUPS (DX), Y1
 	VSUBPS  Y0, Y1, Y1
 	VMOVUPS (BX), Y2
@@ -5501,11 +6296,11 @@ while219:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while219
+	JGE     while265
 
-done220:
+done266:
 	CMPQ       AX, $0x00000000
-	JEQ        skip221
+	JEQ        skip267
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -5516,7 +6311,7 @@ done220:
 	VMULPS     Y2, Y0, Y0
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip221:
+skip267:
 	VZEROUPPER
 	RET
 
@@ -5533,16 +6328,16 @@ TEXT ·dotAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block222:
+block268:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done224
+	JLT     done270
 
-while223:
+while269:
 	VMOVUPS (CX), Y4
 	VSUBPS  Y0, Y4, Y4
 	VMOVUPS (DX), Y5
@@ -5553,11 +6348,11 @@ while223:
 	ADDQ    $0x00000020, DX
 	SUBQ    $0x00000008, BX
 	CMPQ    BX, $0x00000008
-	JGE     while223
+	JGE     while269
 
-done224:
+done270:
 	CMPQ       BX, $0x00000000
-	JEQ        skip225
+	JEQ        skip271
 	MOVQ       BX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), BX
@@ -5571,13 +6366,13 @@ done224:
 	VBLENDVPS  Y4, Y5, Y6, Y4
 	VADDPS     Y4, Y3, Y3
 
-skip225:
+skip271:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block222
+	JNZ        block268
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5600,16 +6395,16 @@ TEXT ·scaledExpAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block226:
+block272:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done228
+	JLT     done274
 
-while227:
+while273:
 	VMOVUPS      (DX), Y4
 	VSUBPS       Y0, Y4, Y4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y5
@@ -5663,11 +6458,11 @@ while227:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          while227
+	JGE          while273
 
-done228:
+done274:
 	CMPQ         BX, $0x00000000
-	JEQ          skip229
+	JEQ          skip275
 	MOVQ         BX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), BX
@@ -5724,13 +6519,13 @@ done228:
 	VBLENDVPS    Y4, Y5, Y6, Y4
 	VADDPS       Y4, Y3, Y3
 
-skip229:
+skip275:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block226
+	JNZ        block272
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5748,16 +6543,16 @@ TEXT ·sumExpAVX2(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Y1, Y1, Y1
 
-block230:
+block276:
 	VXORPS  Y2, Y2, Y2
 	MOVQ    $0x00000100, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000008
-	JLT     done232
+	JLT     done278
 
-while231:
+while277:
 	VMOVUPS      (CX), Y3
 	VSUBPS       Y0, Y3, Y3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y4
@@ -5808,11 +6603,11 @@ while231:
 	ADDQ         $0x00000020, CX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          while231
+	JGE          while277
 
-done232:
+done278:
 	CMPQ         DX, $0x00000000
-	JEQ          skip233
+	JEQ          skip279
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), DX
@@ -5867,13 +6662,13 @@ done232:
 	VBLENDVPS    Y3, Y4, Y5, Y3
 	VADDPS       Y3, Y2, Y2
 
-skip233:
+skip279:
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VADDPS     Y3, Y2, Y2
 	VCVTPS2PD  X2, Y2
 	VADDPD     Y2, Y1, Y1
 	TESTQ      AX, AX
-	JNZ        block230
+	JNZ        block276
 	VPERM2F128 $0x01, Y1, Y1, Y0
 	VADDPD     Y1, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -5894,9 +6689,9 @@ TEXT ·keepAVX2(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Y0
 	CMPQ         AX, $0x00000008
-	JLT          done235
+	JLT          done281
 
-while234:
+while280:
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPMOVZXBD    (DX), Y2
 	VPSUBD       Y1, Y2, Y1
@@ -5907,9 +6702,9 @@ while234:
 	ADDQ         $0x00000008, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while234
+	JGE          while280
 
-done235:
+done281:
 	VZEROUPPER
 	RET
 
@@ -5936,9 +6731,9 @@ TEXT ·normalizeAVX2(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done237
+	JLT          done283
 
-while236:
+while282:
 	VMOVUPS     (DX), Y2
 	VSUBPS      Y0, Y2, Y2
 	VMULPS      Y1, Y2, Y2
@@ -5953,11 +6748,11 @@ while236:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while236
+	JGE         while282
 
-done237:
+done283:
 	CMPQ        AX, $0x00000000
-	JEQ         skip238
+	JEQ         skip284
 	MOVQ        AX, DI
 	NEGQ        DI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -5971,7 +6766,7 @@ done237:
 	VFMADD231PS Y0, Y1, Y3
 	VMASKMOVPS  Y3, Y2, (CX)
 
-skip238:
+skip284:
 	VZEROUPPER
 	RET
 
@@ -6001,7 +6796,7 @@ TEXT ·normTotalsAVX2(SB), NOSPLIT, $0-136
 	VXORPS       Y2, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 
-block239:
+block285:
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	MOVQ    $0x00000100, R8
@@ -6009,9 +6804,9 @@ block239:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000008
-	JLT     done241
+	JLT     done287
 
-while240:
+while286:
 	VMOVUPS     (BX), Y6
 	VSUBPS      Y0, Y6, Y6
 	VMULPS      Y1, Y6, Y6
@@ -6035,11 +6830,11 @@ while240:
 	ADDQ        $0x00000020, DI
 	SUBQ        $0x00000008, R8
 	CMPQ        R8, $0x00000008
-	JGE         while240
+	JGE         while286
 
-done241:
+done287:
 	CMPQ        R8, $0x00000000
-	JEQ         skip242
+	JEQ         skip288
 	MOVQ        R8, R9
 	NEGQ        R9
 	LEAQ        laneMasks<>+0(SB), R8
@@ -6065,7 +6860,7 @@ done241:
 	VBLENDVPS   Y6, Y7, Y8, Y6
 	VADDPS      Y6, Y5, Y5
 
-skip242:
+skip288:
 	VPERM2F128 $0x01, Y4, Y4, Y6
 	VADDPS     Y6, Y4, Y4
 	VCVTPS2PD  X4, Y4
@@ -6075,7 +6870,7 @@ skip242:
 	VCVTPS2PD  X4, Y4
 	VADDPD     Y4, Y3, Y3
 	TESTQ      AX, AX
-	JNZ        block239
+	JNZ        block285
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -6113,9 +6908,9 @@ TEXT ·normGradAVX2(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done244
+	JLT          done290
 
-while243:
+while289:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      (SI), Y5
 	VMULPS       Y5, Y4, Y4
@@ -6133,11 +6928,11 @@ while243:
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while243
+	JGE          while289
 
-done244:
+done290:
 	CMPQ         AX, $0x00000000
-	JEQ          skip245
+	JEQ          skip291
 	MOVQ         AX, DI
 	NEGQ         DI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -6154,7 +6949,7 @@ done244:
 	VMULPS       Y1, Y2, Y0
 	VMASKMOVPS   Y0, Y4, (CX)
 
-skip245:
+skip291:
 	VZEROUPPER
 	RET
 
@@ -6171,9 +6966,9 @@ TEXT ·philoxAVX2(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000010
-	JLT          done247
+	JLT          done293
 
-while246:
+while292:
 	VBROADCASTSD number+32(FP), Y5
 	VBROADCASTSD seed+40(FP), Y6
 	VPSRLQ       $0x20, Y0, Y7
@@ -6295,9 +7090,9 @@ while246:
 	VPADDQ       Y5, Y0, Y0
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while246
+	JGE          while292
 
-done247:
+done293:
 	VZEROUPPER
 	RET
 
@@ -6339,9 +7134,9 @@ TEXT ·dropAVX2(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done249
+	JLT          done295
 
-while248:
+while294:
 	VMOVUPS   (BX), Y3
 	VPSRLD    $0x01, Y3, Y3
 	VPCMPGTD  Y0, Y3, Y3
@@ -6354,11 +7149,11 @@ while248:
 	ADDQ      $0x00000020, BX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while248
+	JGE       while294
 
-done249:
+done295:
 	CMPQ       AX, $0x00000000
-	JEQ        skip250
+	JEQ        skip296
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6371,7 +7166,7 @@ done249:
 	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMASKMOVPS Y0, Y3, (CX)
 
-skip250:
+skip296:
 	VZEROUPPER
 	RET
 
@@ -6383,9 +7178,9 @@ TEXT ·fillAVX2(SB), NOSPLIT, $0-28
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Y0
 	CMPQ         AX, $0x00000020
-	JLT          done252
+	JLT          done298
 
-while251:
+while297:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y0, 32(CX)
 	VMOVUPS Y0, 64(CX)
@@ -6393,29 +7188,29 @@ while251:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while251
+	JGE     while297
 
-done252:
+done298:
 	CMPQ AX, $0x00000008
-	JLT  done254
+	JLT  done300
 
-while253:
+while299:
 	VMOVUPS Y0, (CX)
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while253
+	JGE     while299
 
-done254:
+done300:
 	CMPQ       AX, $0x00000000
-	JEQ        skip255
+	JEQ        skip301
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
 	VMOVUPS    32(AX)(DX*4), Y1
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip255:
+skip301:
 	VZEROUPPER
 	RET
 
@@ -6427,9 +7222,9 @@ TEXT ·sumAVX2(SB), NOSPLIT, $0-28
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	CMPQ   AX, $0x00000020
-	JLT    done257
+	JLT    done303
 
-while256:
+while302:
 	VMOVUPS    (CX), Y2
 	VMOVUPS    32(CX), Y3
 	VADDPS     Y3, Y2, Y2
@@ -6445,13 +7240,13 @@ while256:
 	ADDQ       $0x00000080, CX
 	SUBQ       $0x00000020, AX
 	CMPQ       AX, $0x00000020
-	JGE        while256
+	JGE        while302
 
-done257:
+done303:
 	CMPQ AX, $0x00000008
-	JLT  done259
+	JLT  done305
 
-while258:
+while304:
 	VMOVUPS    (CX), Y2
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VCVTPS2PD  X2, Y2
@@ -6461,11 +7256,11 @@ while258:
 	ADDQ       $0x00000020, CX
 	SUBQ       $0x00000008, AX
 	CMPQ       AX, $0x00000008
-	JGE        while258
+	JGE        while304
 
-done259:
+done305:
 	CMPQ       AX, $0x00000000
-	JEQ        skip260
+	JEQ        skip306
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6477,7 +7272,7 @@ done259:
 	VCVTPS2PD  X3, Y2
 	VADDPD     Y2, Y1, Y1
 
-skip260:
+skip306:
 	VADDPD     Y0, Y1, Y0
 	VPERM2F128 $0x01, Y0, Y0, Y1
 	VADDPD     Y0, Y1, Y0
@@ -6496,9 +7291,9 @@ TEXT ·maxAVX2(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits80000000<>+0(SB), Y0
 	VBROADCASTSS bits7f800000<>+0(SB), Y1
 	CMPQ         AX, $0x00000020
-	JLT          done262
+	JLT          done308
 
-while261:
+while307:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMOVUPS 32(CX), Y3
@@ -6523,13 +7318,13 @@ while261:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while261
+	JGE     while307
 
-done262:
+done308:
 	CMPQ AX, $0x00000008
-	JLT  done264
+	JLT  done310
 
-while263:
+while309:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMINPS  Y1, Y2, Y3
@@ -6539,11 +7334,11 @@ while263:
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while263
+	JGE     while309
 
-done264:
+done310:
 	CMPQ       AX, $0x00000000
-	JEQ        skip265
+	JEQ        skip311
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6556,7 +7351,7 @@ done264:
 	VORPS      Y3, Y1, Y1
 	VMOVAPS    Y1, Y1
 
-skip265:
+skip311:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VMINPS     Y1, Y2, Y3
 	VMINPS     Y2, Y1, Y1
@@ -6582,9 +7377,9 @@ TEXT ·minAVX2(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits00000000<>+0(SB), Y0
 	VBROADCASTSS bits7f800000<>+0(SB), Y1
 	CMPQ         AX, $0x00000020
-	JLT          done267
+	JLT          done313
 
-while266:
+while312:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMOVUPS 32(CX), Y3
@@ -6609,13 +7404,13 @@ while266:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while266
+	JGE     while312
 
-done267:
+done313:
 	CMPQ AX, $0x00000008
-	JLT  done269
+	JLT  done315
 
-while268:
+while314:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMINPS  Y1, Y2, Y3
@@ -6625,11 +7420,11 @@ while268:
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while268
+	JGE     while314
 
-done269:
+done315:
 	CMPQ       AX, $0x00000000
-	JEQ        skip270
+	JEQ        skip316
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6642,7 +7437,7 @@ done269:
 	VORPS      Y3, Y1, Y1
 	VMOVAPS    Y1, Y1
 
-skip270:
+skip316:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VMINPS     Y1, Y2, Y3
 	VMINPS     Y2, Y1, Y1
@@ -6668,14 +7463,14 @@ TEXT ·tileAVX512(SB), NOSPLIT, $0-112
 	DECQ CX
 	ANDQ $-16, CX
 	CMPQ AX, $0x00000006
-	JNE  skip271
+	JNE  skip317
 	CMPQ CX, $0x00000030
-	JNE  skip272
+	JNE  skip318
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat273:
+repeat319:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6740,7 +7535,7 @@ repeat273:
 	VXORPS     Z23, Z23, Z23
 	MOVQ       depth+16(FP), R11
 
-repeat274:
+repeat320:
 	VMOVUPS      (BX), Z24
 	VMOVUPS      64(BX), Z25
 	VMOVUPS      128(BX), Z26
@@ -6779,7 +7574,7 @@ repeat274:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat274
+	JNZ          repeat320
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -6792,7 +7587,7 @@ repeat274:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip275
+	JEQ          skip321
 	VMOVUPS      (CX), Z24
 	VADDPS       Z24, Z0, Z0
 	VMOVUPS      64(CX), Z24
@@ -6842,10 +7637,10 @@ repeat274:
 	VMOVUPS.Z    192(SI)(BX*2), K1, Z24
 	VADDPS       Z24, Z23, Z23
 
-skip275:
+skip321:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip276
+	JEQ       skip322
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -6878,7 +7673,7 @@ skip275:
 	VADDPS    Z24, Z19, Z19
 	VADDPS    Z24, Z23, Z23
 
-skip276:
+skip322:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -6908,18 +7703,18 @@ skip276:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat273
+	JNZ     repeat319
 	VZEROUPPER
 	RET
 
-skip272:
+skip318:
 	CMPQ CX, $0x00000020
-	JNE  skip277
+	JNE  skip323
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat278:
+repeat324:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -6972,7 +7767,7 @@ repeat278:
 	VXORPS     Z17, Z17, Z17
 	MOVQ       depth+16(FP), R11
 
-repeat279:
+repeat325:
 	VMOVUPS      (BX), Z18
 	VMOVUPS      64(BX), Z19
 	VMOVUPS      128(BX), Z20
@@ -7004,7 +7799,7 @@ repeat279:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat279
+	JNZ          repeat325
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7017,7 +7812,7 @@ repeat279:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip280
+	JEQ          skip326
 	VMOVUPS      (CX), Z18
 	VADDPS       Z18, Z0, Z0
 	VMOVUPS      64(CX), Z18
@@ -7055,10 +7850,10 @@ repeat279:
 	VMOVUPS.Z    128(SI)(BX*2), K1, Z18
 	VADDPS       Z18, Z17, Z17
 
-skip280:
+skip326:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip281
+	JEQ       skip327
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7084,7 +7879,7 @@ skip280:
 	VADDPS    Z18, Z14, Z14
 	VADDPS    Z18, Z17, Z17
 
-skip281:
+skip327:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -7108,18 +7903,18 @@ skip281:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat278
+	JNZ     repeat324
 	VZEROUPPER
 	RET
 
-skip277:
+skip323:
 	CMPQ CX, $0x00000010
-	JNE  skip282
+	JNE  skip328
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat283:
+repeat329:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7160,7 +7955,7 @@ repeat283:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat284:
+repeat330:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VBROADCASTSS (SI), Z14
@@ -7185,7 +7980,7 @@ repeat284:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat284
+	JNZ          repeat330
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7198,7 +7993,7 @@ repeat284:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip285
+	JEQ          skip331
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z12
@@ -7224,10 +8019,10 @@ repeat284:
 	VMOVUPS.Z    64(SI)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip285:
+skip331:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip286
+	JEQ       skip332
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7246,7 +8041,7 @@ skip285:
 	VADDPS    Z12, Z9, Z9
 	VADDPS    Z12, Z11, Z11
 
-skip286:
+skip332:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -7264,18 +8059,18 @@ skip286:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat283
+	JNZ     repeat329
 	VZEROUPPER
 	RET
 
-skip282:
+skip328:
 	CMPQ CX, $0x00000000
-	JNE  skip287
+	JNE  skip333
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat288:
+repeat334:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7304,7 +8099,7 @@ repeat288:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R11
 
-repeat289:
+repeat335:
 	VMOVUPS      (BX), Z6
 	VBROADCASTSS (SI), Z7
 	VFMADD231PS  Z6, Z7, Z0
@@ -7322,7 +8117,7 @@ repeat289:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat289
+	JNZ          repeat335
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7335,7 +8130,7 @@ repeat289:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip290
+	JEQ          skip336
 	VMOVUPS.Z    (CX), K1, Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z6
@@ -7349,10 +8144,10 @@ repeat289:
 	VMOVUPS.Z    (SI)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip290:
+skip336:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip291
+	JEQ       skip337
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7364,7 +8159,7 @@ skip290:
 	VADDPS    Z6, Z4, Z4
 	VADDPS    Z6, Z5, Z5
 
-skip291:
+skip337:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -7376,21 +8171,21 @@ skip291:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat288
+	JNZ     repeat334
 	VZEROUPPER
 	RET
 
-skip287:
-skip271:
+skip333:
+skip317:
 	CMPQ AX, $0x00000005
-	JNE  skip292
+	JNE  skip338
 	CMPQ CX, $0x00000030
-	JNE  skip293
+	JNE  skip339
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat294:
+repeat340:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7447,7 +8242,7 @@ repeat294:
 	VXORPS     Z19, Z19, Z19
 	MOVQ       depth+16(FP), R11
 
-repeat295:
+repeat341:
 	VMOVUPS      (BX), Z20
 	VMOVUPS      64(BX), Z21
 	VMOVUPS      128(BX), Z22
@@ -7481,7 +8276,7 @@ repeat295:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat295
+	JNZ          repeat341
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7494,7 +8289,7 @@ repeat295:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip296
+	JEQ          skip342
 	VMOVUPS      (CX), Z20
 	VADDPS       Z20, Z0, Z0
 	VMOVUPS      64(CX), Z20
@@ -7536,10 +8331,10 @@ repeat295:
 	VMOVUPS.Z    192(SI)(BX*1), K1, Z20
 	VADDPS       Z20, Z19, Z19
 
-skip296:
+skip342:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip297
+	JEQ       skip343
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7568,7 +8363,7 @@ skip296:
 	VADDPS    Z20, Z15, Z15
 	VADDPS    Z20, Z19, Z19
 
-skip297:
+skip343:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -7594,18 +8389,18 @@ skip297:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat294
+	JNZ     repeat340
 	VZEROUPPER
 	RET
 
-skip293:
+skip339:
 	CMPQ CX, $0x00000020
-	JNE  skip298
+	JNE  skip344
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat299:
+repeat345:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7652,7 +8447,7 @@ repeat299:
 	VXORPS     Z14, Z14, Z14
 	MOVQ       depth+16(FP), R11
 
-repeat300:
+repeat346:
 	VMOVUPS      (BX), Z15
 	VMOVUPS      64(BX), Z16
 	VMOVUPS      128(BX), Z17
@@ -7680,7 +8475,7 @@ repeat300:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat300
+	JNZ          repeat346
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7693,7 +8488,7 @@ repeat300:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip301
+	JEQ          skip347
 	VMOVUPS      (CX), Z15
 	VADDPS       Z15, Z0, Z0
 	VMOVUPS      64(CX), Z15
@@ -7725,10 +8520,10 @@ repeat300:
 	VMOVUPS.Z    128(SI)(BX*1), K1, Z15
 	VADDPS       Z15, Z14, Z14
 
-skip301:
+skip347:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip302
+	JEQ       skip348
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7751,7 +8546,7 @@ skip301:
 	VADDPS    Z15, Z11, Z11
 	VADDPS    Z15, Z14, Z14
 
-skip302:
+skip348:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -7772,18 +8567,18 @@ skip302:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat299
+	JNZ     repeat345
 	VZEROUPPER
 	RET
 
-skip298:
+skip344:
 	CMPQ CX, $0x00000010
-	JNE  skip303
+	JNE  skip349
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat304:
+repeat350:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7820,7 +8615,7 @@ repeat304:
 	VXORPS     Z9, Z9, Z9
 	MOVQ       depth+16(FP), R11
 
-repeat305:
+repeat351:
 	VMOVUPS      (BX), Z10
 	VMOVUPS      64(BX), Z11
 	VBROADCASTSS (SI), Z12
@@ -7842,7 +8637,7 @@ repeat305:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat305
+	JNZ          repeat351
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7855,7 +8650,7 @@ repeat305:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip306
+	JEQ          skip352
 	VMOVUPS      (CX), Z10
 	VADDPS       Z10, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z10
@@ -7877,10 +8672,10 @@ repeat305:
 	VMOVUPS.Z    64(SI)(BX*1), K1, Z10
 	VADDPS       Z10, Z9, Z9
 
-skip306:
+skip352:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip307
+	JEQ       skip353
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7897,7 +8692,7 @@ skip306:
 	VADDPS    Z10, Z7, Z7
 	VADDPS    Z10, Z9, Z9
 
-skip307:
+skip353:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -7913,18 +8708,18 @@ skip307:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat304
+	JNZ     repeat350
 	VZEROUPPER
 	RET
 
-skip303:
+skip349:
 	CMPQ CX, $0x00000000
-	JNE  skip308
+	JNE  skip354
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat309:
+repeat355:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7951,7 +8746,7 @@ repeat309:
 	VXORPS     Z4, Z4, Z4
 	MOVQ       depth+16(FP), R11
 
-repeat310:
+repeat356:
 	VMOVUPS      (BX), Z5
 	VBROADCASTSS (SI), Z6
 	VFMADD231PS  Z5, Z6, Z0
@@ -7967,7 +8762,7 @@ repeat310:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat310
+	JNZ          repeat356
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7980,7 +8775,7 @@ repeat310:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip311
+	JEQ          skip357
 	VMOVUPS.Z    (CX), K1, Z5
 	VADDPS       Z5, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z5
@@ -7992,10 +8787,10 @@ repeat310:
 	VMOVUPS.Z    (SI)(BX*1), K1, Z5
 	VADDPS       Z5, Z4, Z4
 
-skip311:
+skip357:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip312
+	JEQ       skip358
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8006,7 +8801,7 @@ skip311:
 	VADDPS    Z5, Z3, Z3
 	VADDPS    Z5, Z4, Z4
 
-skip312:
+skip358:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -8017,21 +8812,21 @@ skip312:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat309
+	JNZ     repeat355
 	VZEROUPPER
 	RET
 
-skip308:
-skip292:
+skip354:
+skip338:
 	CMPQ AX, $0x00000004
-	JNE  skip313
+	JNE  skip359
 	CMPQ CX, $0x00000030
-	JNE  skip314
+	JNE  skip360
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat315:
+repeat361:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8080,7 +8875,7 @@ repeat315:
 	VXORPS     Z15, Z15, Z15
 	MOVQ       depth+16(FP), R11
 
-repeat316:
+repeat362:
 	VMOVUPS      (BX), Z16
 	VMOVUPS      64(BX), Z17
 	VMOVUPS      128(BX), Z18
@@ -8109,7 +8904,7 @@ repeat316:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat316
+	JNZ          repeat362
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8122,7 +8917,7 @@ repeat316:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip317
+	JEQ          skip363
 	VMOVUPS      (CX), Z16
 	VADDPS       Z16, Z0, Z0
 	VMOVUPS      64(CX), Z16
@@ -8156,10 +8951,10 @@ repeat316:
 	VMOVUPS.Z    192(SI), K1, Z16
 	VADDPS       Z16, Z15, Z15
 
-skip317:
+skip363:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip318
+	JEQ       skip364
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8184,7 +8979,7 @@ skip317:
 	VADDPS    Z16, Z11, Z11
 	VADDPS    Z16, Z15, Z15
 
-skip318:
+skip364:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -8206,18 +9001,18 @@ skip318:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat315
+	JNZ     repeat361
 	VZEROUPPER
 	RET
 
-skip314:
+skip360:
 	CMPQ CX, $0x00000020
-	JNE  skip319
+	JNE  skip365
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat320:
+repeat366:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8258,7 +9053,7 @@ repeat320:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat321:
+repeat367:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -8282,7 +9077,7 @@ repeat321:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat321
+	JNZ          repeat367
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8295,7 +9090,7 @@ repeat321:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip322
+	JEQ          skip368
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -8321,10 +9116,10 @@ repeat321:
 	VMOVUPS.Z    128(SI), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip322:
+skip368:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip323
+	JEQ       skip369
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8344,7 +9139,7 @@ skip322:
 	VADDPS    Z12, Z8, Z8
 	VADDPS    Z12, Z11, Z11
 
-skip323:
+skip369:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8362,18 +9157,18 @@ skip323:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat320
+	JNZ     repeat366
 	VZEROUPPER
 	RET
 
-skip319:
+skip365:
 	CMPQ CX, $0x00000010
-	JNE  skip324
+	JNE  skip370
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat325:
+repeat371:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8406,7 +9201,7 @@ repeat325:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R11
 
-repeat326:
+repeat372:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VBROADCASTSS (SI), Z10
@@ -8425,7 +9220,7 @@ repeat326:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat326
+	JNZ          repeat372
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8438,7 +9233,7 @@ repeat326:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip327
+	JEQ          skip373
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z8
@@ -8456,10 +9251,10 @@ repeat326:
 	VMOVUPS.Z    64(SI), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip327:
+skip373:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip328
+	JEQ       skip374
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8474,7 +9269,7 @@ skip327:
 	VADDPS    Z8, Z5, Z5
 	VADDPS    Z8, Z7, Z7
 
-skip328:
+skip374:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -8488,18 +9283,18 @@ skip328:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat325
+	JNZ     repeat371
 	VZEROUPPER
 	RET
 
-skip324:
+skip370:
 	CMPQ CX, $0x00000000
-	JNE  skip329
+	JNE  skip375
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat330:
+repeat376:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8524,7 +9319,7 @@ repeat330:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R11
 
-repeat331:
+repeat377:
 	VMOVUPS      (BX), Z4
 	VBROADCASTSS (SI), Z5
 	VFMADD231PS  Z4, Z5, Z0
@@ -8538,7 +9333,7 @@ repeat331:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat331
+	JNZ          repeat377
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8551,7 +9346,7 @@ repeat331:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip332
+	JEQ          skip378
 	VMOVUPS.Z    (CX), K1, Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z4
@@ -8561,10 +9356,10 @@ repeat331:
 	VMOVUPS.Z    (SI), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip332:
+skip378:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip333
+	JEQ       skip379
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8574,7 +9369,7 @@ skip332:
 	VADDPS    Z4, Z2, Z2
 	VADDPS    Z4, Z3, Z3
 
-skip333:
+skip379:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -8584,21 +9379,21 @@ skip333:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat330
+	JNZ     repeat376
 	VZEROUPPER
 	RET
 
-skip329:
-skip313:
+skip375:
+skip359:
 	CMPQ AX, $0x00000003
-	JNE  skip334
+	JNE  skip380
 	CMPQ CX, $0x00000030
-	JNE  skip335
+	JNE  skip381
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat336:
+repeat382:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8635,7 +9430,7 @@ repeat336:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R10
 
-repeat337:
+repeat383:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -8658,7 +9453,7 @@ repeat337:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat337
+	JNZ          repeat383
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8669,7 +9464,7 @@ repeat337:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip338
+	JEQ          skip384
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -8695,10 +9490,10 @@ repeat337:
 	VMOVUPS.Z    192(CX)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip338:
+skip384:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip339
+	JEQ       skip385
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8719,7 +9514,7 @@ skip338:
 	VADDPS    Z12, Z7, Z7
 	VADDPS    Z12, Z11, Z11
 
-skip339:
+skip385:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -8737,18 +9532,18 @@ skip339:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat336
+	JNZ     repeat382
 	VZEROUPPER
 	RET
 
-skip335:
+skip381:
 	CMPQ CX, $0x00000020
-	JNE  skip340
+	JNE  skip386
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat341:
+repeat387:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8779,7 +9574,7 @@ repeat341:
 	VXORPS     Z8, Z8, Z8
 	MOVQ       depth+16(FP), R10
 
-repeat342:
+repeat388:
 	VMOVUPS      (BX), Z9
 	VMOVUPS      64(BX), Z10
 	VMOVUPS      128(BX), Z11
@@ -8798,7 +9593,7 @@ repeat342:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat342
+	JNZ          repeat388
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8809,7 +9604,7 @@ repeat342:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip343
+	JEQ          skip389
 	VMOVUPS      (CX), Z9
 	VADDPS       Z9, Z0, Z0
 	VMOVUPS      64(CX), Z9
@@ -8829,10 +9624,10 @@ repeat342:
 	VMOVUPS.Z    128(CX)(BX*2), K1, Z9
 	VADDPS       Z9, Z8, Z8
 
-skip343:
+skip389:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip344
+	JEQ       skip390
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8849,7 +9644,7 @@ skip343:
 	VADDPS    Z9, Z5, Z5
 	VADDPS    Z9, Z8, Z8
 
-skip344:
+skip390:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8864,18 +9659,18 @@ skip344:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat341
+	JNZ     repeat387
 	VZEROUPPER
 	RET
 
-skip340:
+skip386:
 	CMPQ CX, $0x00000010
-	JNE  skip345
+	JNE  skip391
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat346:
+repeat392:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8900,7 +9695,7 @@ repeat346:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat347:
+repeat393:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VBROADCASTSS (SI), Z8
@@ -8915,7 +9710,7 @@ repeat347:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat347
+	JNZ          repeat393
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -8926,7 +9721,7 @@ repeat347:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip348
+	JEQ          skip394
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z6
@@ -8940,10 +9735,10 @@ repeat347:
 	VMOVUPS.Z    64(CX)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip348:
+skip394:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip349
+	JEQ       skip395
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -8956,7 +9751,7 @@ skip348:
 	VADDPS    Z6, Z3, Z3
 	VADDPS    Z6, Z5, Z5
 
-skip349:
+skip395:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -8968,18 +9763,18 @@ skip349:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat346
+	JNZ     repeat392
 	VZEROUPPER
 	RET
 
-skip345:
+skip391:
 	CMPQ CX, $0x00000000
-	JNE  skip350
+	JNE  skip396
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat351:
+repeat397:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -8998,7 +9793,7 @@ repeat351:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R10
 
-repeat352:
+repeat398:
 	VMOVUPS      (BX), Z3
 	VBROADCASTSS (SI), Z4
 	VFMADD231PS  Z3, Z4, Z0
@@ -9009,7 +9804,7 @@ repeat352:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat352
+	JNZ          repeat398
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9020,7 +9815,7 @@ repeat352:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip353
+	JEQ          skip399
 	VMOVUPS.Z    (CX), K1, Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z3
@@ -9028,10 +9823,10 @@ repeat352:
 	VMOVUPS.Z    (CX)(BX*2), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip353:
+skip399:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip354
+	JEQ       skip400
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9040,7 +9835,7 @@ skip353:
 	VADDPS    Z3, Z1, Z1
 	VADDPS    Z3, Z2, Z2
 
-skip354:
+skip400:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -9049,21 +9844,21 @@ skip354:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat351
+	JNZ     repeat397
 	VZEROUPPER
 	RET
 
-skip350:
-skip334:
+skip396:
+skip380:
 	CMPQ AX, $0x00000002
-	JNE  skip355
+	JNE  skip401
 	CMPQ CX, $0x00000030
-	JNE  skip356
+	JNE  skip402
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat357:
+repeat403:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9092,7 +9887,7 @@ repeat357:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R10
 
-repeat358:
+repeat404:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VMOVUPS      128(BX), Z10
@@ -9110,7 +9905,7 @@ repeat358:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat358
+	JNZ          repeat404
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9121,7 +9916,7 @@ repeat358:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip359
+	JEQ          skip405
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS      64(CX), Z8
@@ -9139,10 +9934,10 @@ repeat358:
 	VMOVUPS.Z    192(CX)(BX*1), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip359:
+skip405:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip360
+	JEQ       skip406
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9159,7 +9954,7 @@ skip359:
 	VADDPS    Z8, Z3, Z3
 	VADDPS    Z8, Z7, Z7
 
-skip360:
+skip406:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -9173,18 +9968,18 @@ skip360:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat357
+	JNZ     repeat403
 	VZEROUPPER
 	RET
 
-skip356:
+skip402:
 	CMPQ CX, $0x00000020
-	JNE  skip361
+	JNE  skip407
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat362:
+repeat408:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9209,7 +10004,7 @@ repeat362:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat363:
+repeat409:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VMOVUPS      128(BX), Z8
@@ -9224,7 +10019,7 @@ repeat363:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat363
+	JNZ          repeat409
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9235,7 +10030,7 @@ repeat363:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip364
+	JEQ          skip410
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS      64(CX), Z6
@@ -9249,10 +10044,10 @@ repeat363:
 	VMOVUPS.Z    128(CX)(BX*1), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip364:
+skip410:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip365
+	JEQ       skip411
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9266,7 +10061,7 @@ skip364:
 	VADDPS    Z6, Z2, Z2
 	VADDPS    Z6, Z5, Z5
 
-skip365:
+skip411:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -9278,18 +10073,18 @@ skip365:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat362
+	JNZ     repeat408
 	VZEROUPPER
 	RET
 
-skip361:
+skip407:
 	CMPQ CX, $0x00000010
-	JNE  skip366
+	JNE  skip412
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat367:
+repeat413:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9310,7 +10105,7 @@ repeat367:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R10
 
-repeat368:
+repeat414:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VBROADCASTSS (SI), Z6
@@ -9322,7 +10117,7 @@ repeat368:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat368
+	JNZ          repeat414
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9333,7 +10128,7 @@ repeat368:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip369
+	JEQ          skip415
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z4
@@ -9343,10 +10138,10 @@ repeat368:
 	VMOVUPS.Z    64(CX)(BX*1), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip369:
+skip415:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip370
+	JEQ       skip416
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9357,7 +10152,7 @@ skip369:
 	VADDPS    Z4, Z1, Z1
 	VADDPS    Z4, Z3, Z3
 
-skip370:
+skip416:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -9367,18 +10162,18 @@ skip370:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat367
+	JNZ     repeat413
 	VZEROUPPER
 	RET
 
-skip366:
+skip412:
 	CMPQ CX, $0x00000000
-	JNE  skip371
+	JNE  skip417
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat372:
+repeat418:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9395,7 +10190,7 @@ repeat372:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R10
 
-repeat373:
+repeat419:
 	VMOVUPS      (BX), Z2
 	VBROADCASTSS (SI), Z3
 	VFMADD231PS  Z2, Z3, Z0
@@ -9404,7 +10199,7 @@ repeat373:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat373
+	JNZ          repeat419
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9415,16 +10210,16 @@ repeat373:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip374
+	JEQ          skip420
 	VMOVUPS.Z    (CX), K1, Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip374:
+skip420:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip375
+	JEQ       skip421
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9432,7 +10227,7 @@ skip374:
 	VADDPS    Z2, Z0, Z0
 	VADDPS    Z2, Z1, Z1
 
-skip375:
+skip421:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	MOVQ    bPanel+72(FP), BX
@@ -9440,21 +10235,21 @@ skip375:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat372
+	JNZ     repeat418
 	VZEROUPPER
 	RET
 
-skip371:
-skip355:
+skip417:
+skip401:
 	CMPQ AX, $0x00000001
-	JNE  skip376
+	JNE  skip422
 	CMPQ CX, $0x00000030
-	JNE  skip377
+	JNE  skip423
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat378:
+repeat424:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9475,7 +10270,7 @@ repeat378:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R9
 
-repeat379:
+repeat425:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VMOVUPS      128(BX), Z6
@@ -9488,7 +10283,7 @@ repeat379:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat379
+	JNZ          repeat425
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9499,7 +10294,7 @@ repeat379:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip380
+	JEQ          skip426
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS      64(CX), Z4
@@ -9509,10 +10304,10 @@ repeat379:
 	VMOVUPS.Z    192(CX), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip380:
+skip426:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip381
+	JEQ       skip427
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -9525,7 +10320,7 @@ skip380:
 	VMOVUPS.Z 192(BX), K1, Z4
 	VADDPS    Z4, Z3, Z3
 
-skip381:
+skip427:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -9535,18 +10330,18 @@ skip381:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat378
+	JNZ     repeat424
 	VZEROUPPER
 	RET
 
-skip377:
+skip423:
 	CMPQ CX, $0x00000020
-	JNE  skip382
+	JNE  skip428
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat383:
+repeat429:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9565,7 +10360,7 @@ repeat383:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R9
 
-repeat384:
+repeat430:
 	VMOVUPS      (BX), Z3
 	VMOVUPS      64(BX), Z4
 	VMOVUPS      128(BX), Z5
@@ -9576,7 +10371,7 @@ repeat384:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat384
+	JNZ          repeat430
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9587,7 +10382,7 @@ repeat384:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip385
+	JEQ          skip431
 	VMOVUPS      (CX), Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS      64(CX), Z3
@@ -9595,10 +10390,10 @@ repeat384:
 	VMOVUPS.Z    128(CX), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip385:
+skip431:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip386
+	JEQ       skip432
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -9609,7 +10404,7 @@ skip385:
 	VMOVUPS.Z 128(BX), K1, Z3
 	VADDPS    Z3, Z2, Z2
 
-skip386:
+skip432:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -9618,18 +10413,18 @@ skip386:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat383
+	JNZ     repeat429
 	VZEROUPPER
 	RET
 
-skip382:
+skip428:
 	CMPQ CX, $0x00000010
-	JNE  skip387
+	JNE  skip433
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat388:
+repeat434:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9646,7 +10441,7 @@ repeat388:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R9
 
-repeat389:
+repeat435:
 	VMOVUPS      (BX), Z2
 	VMOVUPS      64(BX), Z3
 	VBROADCASTSS (SI), Z4
@@ -9655,7 +10450,7 @@ repeat389:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat389
+	JNZ          repeat435
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9666,16 +10461,16 @@ repeat389:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip390
+	JEQ          skip436
 	VMOVUPS      (CX), Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip390:
+skip436:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip391
+	JEQ       skip437
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -9684,7 +10479,7 @@ skip390:
 	VMOVUPS.Z 64(BX), K1, Z2
 	VADDPS    Z2, Z1, Z1
 
-skip391:
+skip437:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	MOVQ    bPanel+72(FP), BX
@@ -9692,18 +10487,18 @@ skip391:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat388
+	JNZ     repeat434
 	VZEROUPPER
 	RET
 
-skip387:
+skip433:
 	CMPQ CX, $0x00000000
-	JNE  skip392
+	JNE  skip438
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat393:
+repeat439:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9718,14 +10513,14 @@ repeat393:
 	VXORPS     Z0, Z0, Z0
 	MOVQ       depth+16(FP), R9
 
-repeat394:
+repeat440:
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS (SI), Z2
 	VFMADD231PS  Z1, Z2, Z0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat394
+	JNZ          repeat440
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -9736,44 +10531,47 @@ repeat394:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip395
+	JEQ          skip441
 	VMOVUPS.Z    (CX), K1, Z1
 	VADDPS       Z1, Z0, Z0
 
-skip395:
+skip441:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip396
+	JEQ       skip442
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
 	VMOVUPS.Z (BX), K1, Z1
 	VADDPS    Z1, Z0, Z0
 
-skip396:
+skip442:
 	VMOVUPS Z0, K1, (CX)
 	MOVQ    bPanel+72(FP), BX
 	SHLQ    $0x02, BX
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat393
+	JNZ     repeat439
 	VZEROUPPER
 	RET
 
-skip392:
-skip376:
+skip438:
+skip422:
 	RET
 
-// func fetchingTileAVX512(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+// func fetchingTileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·fetchingTileAVX512(SB), NOSPLIT, $0-112
-	MOVQ b+48(FP), AX
-	MOVQ c+72(FP), CX
-	MOVQ panels+16(FP), DX
+TEXT ·fetchingTileAVX512(SB), NOSPLIT, $0-120
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000006
+	JNE  skip443
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
 
-repeat397:
-	MOVQ       cRow+80(FP), BX
+repeat444:
+	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
 	ADDQ       BX, SI
@@ -9802,14 +10600,14 @@ repeat397:
 	PREFETCHT0 128(SI)(BX*2)
 	PREFETCHT0 192(SI)(BX*2)
 	MOVQ       AX, BX
-	MOVQ       a+24(FP), SI
-	MOVQ       aRow+32(FP), DI
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
 	SHLQ       $0x02, DI
 	LEAQ       (SI)(DI*2), R8
 	ADDQ       DI, R8
-	MOVQ       aStep+40(FP), R9
+	MOVQ       aStep+48(FP), R9
 	SHLQ       $0x02, R9
-	MOVQ       bStep+56(FP), R10
+	MOVQ       bStep+64(FP), R10
 	SHLQ       $0x02, R10
 	VXORPS     Z0, Z0, Z0
 	VXORPS     Z1, Z1, Z1
@@ -9835,12 +10633,12 @@ repeat397:
 	VXORPS     Z21, Z21, Z21
 	VXORPS     Z22, Z22, Z22
 	VXORPS     Z23, Z23, Z23
-	MOVQ       ahead+104(FP), R11
+	MOVQ       ahead+112(FP), R11
 	SHLQ       $0x02, R11
 	ADDQ       BX, R11
-	MOVQ       depth+8(FP), R12
+	MOVQ       depth+16(FP), R12
 
-repeat398:
+repeat445:
 	PREFETCHT1   (R11)
 	ADDQ         $0x00000040, R11
 	VMOVUPS      (BX), Z24
@@ -9881,20 +10679,20 @@ repeat398:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R12
-	JNZ          repeat398
-	MOVQ         cRow+80(FP), BX
+	JNZ          repeat445
+	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
 	ADDQ         BX, SI
-	MOVQ         columns+0(FP), DI
-	MOVBQZX      accumulate+88(FP), R8
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000030, DI
 	XORL         R9, R9
 	BTSQ         DI, R9
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip399
+	JEQ          skip446
 	VMOVUPS      (CX), Z24
 	VADDPS       Z24, Z0, Z0
 	VMOVUPS      64(CX), Z24
@@ -9944,12 +10742,12 @@ repeat398:
 	VMOVUPS.Z    192(SI)(BX*2), K1, Z24
 	VADDPS       Z24, Z23, Z23
 
-skip399:
-	MOVQ      bias+96(FP), DI
+skip446:
+	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip400
+	JEQ       skip447
 	ADDQ      CX, DI
-	MOVQ      c+72(FP), R8
+	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
 	VMOVUPS   (DI), Z24
 	VADDPS    Z24, Z0, Z0
@@ -9980,7 +10778,7 @@ skip399:
 	VADDPS    Z24, Z19, Z19
 	VADDPS    Z24, Z23, Z23
 
-skip400:
+skip447:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -10005,13 +10803,820 @@ skip400:
 	VMOVUPS Z21, 64(SI)(BX*2)
 	VMOVUPS Z22, 128(SI)(BX*2)
 	VMOVUPS Z23, K1, 192(SI)(BX*2)
-	MOVQ    bPanel+64(FP), BX
+	MOVQ    bPanel+72(FP), BX
 	SHLQ    $0x02, BX
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat397
+	JNZ     repeat444
 	VZEROUPPER
+	RET
+
+skip443:
+	CMPQ AX, $0x00000005
+	JNE  skip448
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat449:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 192(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	PREFETCHT0 192(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 128(CX)(BX*2)
+	PREFETCHT0 192(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	PREFETCHT0 128(SI)
+	PREFETCHT0 192(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 64(SI)(BX*1)
+	PREFETCHT0 128(SI)(BX*1)
+	PREFETCHT0 192(SI)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	MOVQ       ahead+112(FP), R11
+	SHLQ       $0x02, R11
+	ADDQ       BX, R11
+	MOVQ       depth+16(FP), R12
+
+repeat450:
+	PREFETCHT1   (R11)
+	PREFETCHT1   64(R11)
+	PREFETCHT1   128(R11)
+	PREFETCHT1   192(R11)
+	ADDQ         $0x00000100, R11
+	VMOVUPS      (BX), Z20
+	VMOVUPS      64(BX), Z21
+	VMOVUPS      128(BX), Z22
+	VMOVUPS      192(BX), Z23
+	VBROADCASTSS (SI), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (SI)(DI*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (SI)(DI*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (R8)(DI*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R12
+	JNZ          repeat450
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000030, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip451
+	VMOVUPS      (CX), Z20
+	VADDPS       Z20, Z0, Z0
+	VMOVUPS      64(CX), Z20
+	VADDPS       Z20, Z1, Z1
+	VMOVUPS      128(CX), Z20
+	VADDPS       Z20, Z2, Z2
+	VMOVUPS.Z    192(CX), K1, Z20
+	VADDPS       Z20, Z3, Z3
+	VMOVUPS      (CX)(BX*1), Z20
+	VADDPS       Z20, Z4, Z4
+	VMOVUPS      64(CX)(BX*1), Z20
+	VADDPS       Z20, Z5, Z5
+	VMOVUPS      128(CX)(BX*1), Z20
+	VADDPS       Z20, Z6, Z6
+	VMOVUPS.Z    192(CX)(BX*1), K1, Z20
+	VADDPS       Z20, Z7, Z7
+	VMOVUPS      (CX)(BX*2), Z20
+	VADDPS       Z20, Z8, Z8
+	VMOVUPS      64(CX)(BX*2), Z20
+	VADDPS       Z20, Z9, Z9
+	VMOVUPS      128(CX)(BX*2), Z20
+	VADDPS       Z20, Z10, Z10
+	VMOVUPS.Z    192(CX)(BX*2), K1, Z20
+	VADDPS       Z20, Z11, Z11
+	VMOVUPS      (SI), Z20
+	VADDPS       Z20, Z12, Z12
+	VMOVUPS      64(SI), Z20
+	VADDPS       Z20, Z13, Z13
+	VMOVUPS      128(SI), Z20
+	VADDPS       Z20, Z14, Z14
+	VMOVUPS.Z    192(SI), K1, Z20
+	VADDPS       Z20, Z15, Z15
+	VMOVUPS      (SI)(BX*1), Z20
+	VADDPS       Z20, Z16, Z16
+	VMOVUPS      64(SI)(BX*1), Z20
+	VADDPS       Z20, Z17, Z17
+	VMOVUPS      128(SI)(BX*1), Z20
+	VADDPS       Z20, Z18, Z18
+	VMOVUPS.Z    192(SI)(BX*1), K1, Z20
+	VADDPS       Z20, Z19, Z19
+
+skip451:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip452
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z20
+	VADDPS    Z20, Z0, Z0
+	VADDPS    Z20, Z4, Z4
+	VADDPS    Z20, Z8, Z8
+	VADDPS    Z20, Z12, Z12
+	VADDPS    Z20, Z16, Z16
+	VMOVUPS   64(DI), Z20
+	VADDPS    Z20, Z1, Z1
+	VADDPS    Z20, Z5, Z5
+	VADDPS    Z20, Z9, Z9
+	VADDPS    Z20, Z13, Z13
+	VADDPS    Z20, Z17, Z17
+	VMOVUPS   128(DI), Z20
+	VADDPS    Z20, Z2, Z2
+	VADDPS    Z20, Z6, Z6
+	VADDPS    Z20, Z10, Z10
+	VADDPS    Z20, Z14, Z14
+	VADDPS    Z20, Z18, Z18
+	VMOVUPS.Z 192(DI), K1, Z20
+	VADDPS    Z20, Z3, Z3
+	VADDPS    Z20, Z7, Z7
+	VADDPS    Z20, Z11, Z11
+	VADDPS    Z20, Z15, Z15
+	VADDPS    Z20, Z19, Z19
+
+skip452:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, 128(CX)
+	VMOVUPS Z3, K1, 192(CX)
+	VMOVUPS Z4, (CX)(BX*1)
+	VMOVUPS Z5, 64(CX)(BX*1)
+	VMOVUPS Z6, 128(CX)(BX*1)
+	VMOVUPS Z7, K1, 192(CX)(BX*1)
+	VMOVUPS Z8, (CX)(BX*2)
+	VMOVUPS Z9, 64(CX)(BX*2)
+	VMOVUPS Z10, 128(CX)(BX*2)
+	VMOVUPS Z11, K1, 192(CX)(BX*2)
+	VMOVUPS Z12, (SI)
+	VMOVUPS Z13, 64(SI)
+	VMOVUPS Z14, 128(SI)
+	VMOVUPS Z15, K1, 192(SI)
+	VMOVUPS Z16, (SI)(BX*1)
+	VMOVUPS Z17, 64(SI)(BX*1)
+	VMOVUPS Z18, 128(SI)(BX*1)
+	VMOVUPS Z19, K1, 192(SI)(BX*1)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000100, CX
+	DECQ    DX
+	JNZ     repeat449
+	VZEROUPPER
+	RET
+
+skip448:
+	CMPQ AX, $0x00000004
+	JNE  skip453
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat454:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 192(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	PREFETCHT0 192(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 128(CX)(BX*2)
+	PREFETCHT0 192(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	PREFETCHT0 128(SI)
+	PREFETCHT0 192(SI)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	MOVQ       ahead+112(FP), R11
+	SHLQ       $0x02, R11
+	ADDQ       BX, R11
+	MOVQ       depth+16(FP), R12
+
+repeat455:
+	PREFETCHT1   (R11)
+	PREFETCHT1   64(R11)
+	PREFETCHT1   128(R11)
+	PREFETCHT1   192(R11)
+	ADDQ         $0x00000100, R11
+	VMOVUPS      (BX), Z16
+	VMOVUPS      64(BX), Z17
+	VMOVUPS      128(BX), Z18
+	VMOVUPS      192(BX), Z19
+	VBROADCASTSS (SI), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (SI)(DI*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (SI)(DI*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R12
+	JNZ          repeat455
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000030, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip456
+	VMOVUPS      (CX), Z16
+	VADDPS       Z16, Z0, Z0
+	VMOVUPS      64(CX), Z16
+	VADDPS       Z16, Z1, Z1
+	VMOVUPS      128(CX), Z16
+	VADDPS       Z16, Z2, Z2
+	VMOVUPS.Z    192(CX), K1, Z16
+	VADDPS       Z16, Z3, Z3
+	VMOVUPS      (CX)(BX*1), Z16
+	VADDPS       Z16, Z4, Z4
+	VMOVUPS      64(CX)(BX*1), Z16
+	VADDPS       Z16, Z5, Z5
+	VMOVUPS      128(CX)(BX*1), Z16
+	VADDPS       Z16, Z6, Z6
+	VMOVUPS.Z    192(CX)(BX*1), K1, Z16
+	VADDPS       Z16, Z7, Z7
+	VMOVUPS      (CX)(BX*2), Z16
+	VADDPS       Z16, Z8, Z8
+	VMOVUPS      64(CX)(BX*2), Z16
+	VADDPS       Z16, Z9, Z9
+	VMOVUPS      128(CX)(BX*2), Z16
+	VADDPS       Z16, Z10, Z10
+	VMOVUPS.Z    192(CX)(BX*2), K1, Z16
+	VADDPS       Z16, Z11, Z11
+	VMOVUPS      (SI), Z16
+	VADDPS       Z16, Z12, Z12
+	VMOVUPS      64(SI), Z16
+	VADDPS       Z16, Z13, Z13
+	VMOVUPS      128(SI), Z16
+	VADDPS       Z16, Z14, Z14
+	VMOVUPS.Z    192(SI), K1, Z16
+	VADDPS       Z16, Z15, Z15
+
+skip456:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip457
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z16
+	VADDPS    Z16, Z0, Z0
+	VADDPS    Z16, Z4, Z4
+	VADDPS    Z16, Z8, Z8
+	VADDPS    Z16, Z12, Z12
+	VMOVUPS   64(DI), Z16
+	VADDPS    Z16, Z1, Z1
+	VADDPS    Z16, Z5, Z5
+	VADDPS    Z16, Z9, Z9
+	VADDPS    Z16, Z13, Z13
+	VMOVUPS   128(DI), Z16
+	VADDPS    Z16, Z2, Z2
+	VADDPS    Z16, Z6, Z6
+	VADDPS    Z16, Z10, Z10
+	VADDPS    Z16, Z14, Z14
+	VMOVUPS.Z 192(DI), K1, Z16
+	VADDPS    Z16, Z3, Z3
+	VADDPS    Z16, Z7, Z7
+	VADDPS    Z16, Z11, Z11
+	VADDPS    Z16, Z15, Z15
+
+skip457:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, 128(CX)
+	VMOVUPS Z3, K1, 192(CX)
+	VMOVUPS Z4, (CX)(BX*1)
+	VMOVUPS Z5, 64(CX)(BX*1)
+	VMOVUPS Z6, 128(CX)(BX*1)
+	VMOVUPS Z7, K1, 192(CX)(BX*1)
+	VMOVUPS Z8, (CX)(BX*2)
+	VMOVUPS Z9, 64(CX)(BX*2)
+	VMOVUPS Z10, 128(CX)(BX*2)
+	VMOVUPS Z11, K1, 192(CX)(BX*2)
+	VMOVUPS Z12, (SI)
+	VMOVUPS Z13, 64(SI)
+	VMOVUPS Z14, 128(SI)
+	VMOVUPS Z15, K1, 192(SI)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000100, CX
+	DECQ    DX
+	JNZ     repeat454
+	VZEROUPPER
+	RET
+
+skip453:
+	CMPQ AX, $0x00000003
+	JNE  skip458
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat459:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 192(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	PREFETCHT0 192(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 128(CX)(BX*2)
+	PREFETCHT0 192(CX)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       ahead+112(FP), R10
+	SHLQ       $0x02, R10
+	ADDQ       BX, R10
+	MOVQ       depth+16(FP), R11
+
+repeat460:
+	PREFETCHT1   (R10)
+	PREFETCHT1   64(R10)
+	PREFETCHT1   128(R10)
+	PREFETCHT1   192(R10)
+	ADDQ         $0x00000100, R10
+	VMOVUPS      (BX), Z12
+	VMOVUPS      64(BX), Z13
+	VMOVUPS      128(BX), Z14
+	VMOVUPS      192(BX), Z15
+	VBROADCASTSS (SI), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (SI)(DI*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (SI)(DI*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R11
+	JNZ          repeat460
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000030, SI
+	XORL         R8, R8
+	BTSQ         SI, R8
+	DECQ         R8
+	KMOVW        R8, K1
+	CMPQ         DI, $0x00000000
+	JEQ          skip461
+	VMOVUPS      (CX), Z12
+	VADDPS       Z12, Z0, Z0
+	VMOVUPS      64(CX), Z12
+	VADDPS       Z12, Z1, Z1
+	VMOVUPS      128(CX), Z12
+	VADDPS       Z12, Z2, Z2
+	VMOVUPS.Z    192(CX), K1, Z12
+	VADDPS       Z12, Z3, Z3
+	VMOVUPS      (CX)(BX*1), Z12
+	VADDPS       Z12, Z4, Z4
+	VMOVUPS      64(CX)(BX*1), Z12
+	VADDPS       Z12, Z5, Z5
+	VMOVUPS      128(CX)(BX*1), Z12
+	VADDPS       Z12, Z6, Z6
+	VMOVUPS.Z    192(CX)(BX*1), K1, Z12
+	VADDPS       Z12, Z7, Z7
+	VMOVUPS      (CX)(BX*2), Z12
+	VADDPS       Z12, Z8, Z8
+	VMOVUPS      64(CX)(BX*2), Z12
+	VADDPS       Z12, Z9, Z9
+	VMOVUPS      128(CX)(BX*2), Z12
+	VADDPS       Z12, Z10, Z10
+	VMOVUPS.Z    192(CX)(BX*2), K1, Z12
+	VADDPS       Z12, Z11, Z11
+
+skip461:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip462
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z12
+	VADDPS    Z12, Z0, Z0
+	VADDPS    Z12, Z4, Z4
+	VADDPS    Z12, Z8, Z8
+	VMOVUPS   64(SI), Z12
+	VADDPS    Z12, Z1, Z1
+	VADDPS    Z12, Z5, Z5
+	VADDPS    Z12, Z9, Z9
+	VMOVUPS   128(SI), Z12
+	VADDPS    Z12, Z2, Z2
+	VADDPS    Z12, Z6, Z6
+	VADDPS    Z12, Z10, Z10
+	VMOVUPS.Z 192(SI), K1, Z12
+	VADDPS    Z12, Z3, Z3
+	VADDPS    Z12, Z7, Z7
+	VADDPS    Z12, Z11, Z11
+
+skip462:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, 128(CX)
+	VMOVUPS Z3, K1, 192(CX)
+	VMOVUPS Z4, (CX)(BX*1)
+	VMOVUPS Z5, 64(CX)(BX*1)
+	VMOVUPS Z6, 128(CX)(BX*1)
+	VMOVUPS Z7, K1, 192(CX)(BX*1)
+	VMOVUPS Z8, (CX)(BX*2)
+	VMOVUPS Z9, 64(CX)(BX*2)
+	VMOVUPS Z10, 128(CX)(BX*2)
+	VMOVUPS Z11, K1, 192(CX)(BX*2)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000100, CX
+	DECQ    DX
+	JNZ     repeat459
+	VZEROUPPER
+	RET
+
+skip458:
+	CMPQ AX, $0x00000002
+	JNE  skip463
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat464:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 192(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	PREFETCHT0 192(CX)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       ahead+112(FP), R10
+	SHLQ       $0x02, R10
+	ADDQ       BX, R10
+	MOVQ       depth+16(FP), R11
+
+repeat465:
+	PREFETCHT1   (R10)
+	PREFETCHT1   64(R10)
+	PREFETCHT1   128(R10)
+	PREFETCHT1   192(R10)
+	ADDQ         $0x00000100, R10
+	VMOVUPS      (BX), Z8
+	VMOVUPS      64(BX), Z9
+	VMOVUPS      128(BX), Z10
+	VMOVUPS      192(BX), Z11
+	VBROADCASTSS (SI), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (SI)(DI*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R11
+	JNZ          repeat465
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000030, SI
+	XORL         R8, R8
+	BTSQ         SI, R8
+	DECQ         R8
+	KMOVW        R8, K1
+	CMPQ         DI, $0x00000000
+	JEQ          skip466
+	VMOVUPS      (CX), Z8
+	VADDPS       Z8, Z0, Z0
+	VMOVUPS      64(CX), Z8
+	VADDPS       Z8, Z1, Z1
+	VMOVUPS      128(CX), Z8
+	VADDPS       Z8, Z2, Z2
+	VMOVUPS.Z    192(CX), K1, Z8
+	VADDPS       Z8, Z3, Z3
+	VMOVUPS      (CX)(BX*1), Z8
+	VADDPS       Z8, Z4, Z4
+	VMOVUPS      64(CX)(BX*1), Z8
+	VADDPS       Z8, Z5, Z5
+	VMOVUPS      128(CX)(BX*1), Z8
+	VADDPS       Z8, Z6, Z6
+	VMOVUPS.Z    192(CX)(BX*1), K1, Z8
+	VADDPS       Z8, Z7, Z7
+
+skip466:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip467
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z8
+	VADDPS    Z8, Z0, Z0
+	VADDPS    Z8, Z4, Z4
+	VMOVUPS   64(SI), Z8
+	VADDPS    Z8, Z1, Z1
+	VADDPS    Z8, Z5, Z5
+	VMOVUPS   128(SI), Z8
+	VADDPS    Z8, Z2, Z2
+	VADDPS    Z8, Z6, Z6
+	VMOVUPS.Z 192(SI), K1, Z8
+	VADDPS    Z8, Z3, Z3
+	VADDPS    Z8, Z7, Z7
+
+skip467:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, 128(CX)
+	VMOVUPS Z3, K1, 192(CX)
+	VMOVUPS Z4, (CX)(BX*1)
+	VMOVUPS Z5, 64(CX)(BX*1)
+	VMOVUPS Z6, 128(CX)(BX*1)
+	VMOVUPS Z7, K1, 192(CX)(BX*1)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000100, CX
+	DECQ    DX
+	JNZ     repeat464
+	VZEROUPPER
+	RET
+
+skip463:
+	CMPQ AX, $0x00000001
+	JNE  skip468
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat469:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 192(CX)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       bStep+64(FP), R8
+	SHLQ       $0x02, R8
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       ahead+112(FP), R9
+	SHLQ       $0x02, R9
+	ADDQ       BX, R9
+	MOVQ       depth+16(FP), R10
+
+repeat470:
+	PREFETCHT1   (R9)
+	PREFETCHT1   64(R9)
+	PREFETCHT1   128(R9)
+	PREFETCHT1   192(R9)
+	ADDQ         $0x00000100, R9
+	VMOVUPS      (BX), Z4
+	VMOVUPS      64(BX), Z5
+	VMOVUPS      128(BX), Z6
+	VMOVUPS      192(BX), Z7
+	VBROADCASTSS (SI), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         DI, SI
+	ADDQ         R8, BX
+	DECQ         R10
+	JNZ          repeat470
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), BX
+	MOVBQZX      accumulate+96(FP), SI
+	SUBQ         $0x00000030, BX
+	XORL         DI, DI
+	BTSQ         BX, DI
+	DECQ         DI
+	KMOVW        DI, K1
+	CMPQ         SI, $0x00000000
+	JEQ          skip471
+	VMOVUPS      (CX), Z4
+	VADDPS       Z4, Z0, Z0
+	VMOVUPS      64(CX), Z4
+	VADDPS       Z4, Z1, Z1
+	VMOVUPS      128(CX), Z4
+	VADDPS       Z4, Z2, Z2
+	VMOVUPS.Z    192(CX), K1, Z4
+	VADDPS       Z4, Z3, Z3
+
+skip471:
+	MOVQ      bias+104(FP), BX
+	CMPQ      BX, $0x00000000
+	JEQ       skip472
+	ADDQ      CX, BX
+	MOVQ      c+80(FP), SI
+	SUBQ      SI, BX
+	VMOVUPS   (BX), Z4
+	VADDPS    Z4, Z0, Z0
+	VMOVUPS   64(BX), Z4
+	VADDPS    Z4, Z1, Z1
+	VMOVUPS   128(BX), Z4
+	VADDPS    Z4, Z2, Z2
+	VMOVUPS.Z 192(BX), K1, Z4
+	VADDPS    Z4, Z3, Z3
+
+skip472:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, 128(CX)
+	VMOVUPS Z3, K1, 192(CX)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000100, CX
+	DECQ    DX
+	JNZ     repeat469
+	VZEROUPPER
+	RET
+
+skip468:
 	RET
 
 // func dotsAVX512(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
@@ -10019,7 +11624,7 @@ skip400:
 TEXT ·dotsAVX512(SB), NOSPLIT, $0-56
 	MOVQ   rows+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JNE    skip401
+	JNE    skip473
 	MOVQ   a+16(FP), CX
 	MOVQ   aRow+24(FP), DX
 	SHLQ   $0x02, DX
@@ -10034,9 +11639,9 @@ TEXT ·dotsAVX512(SB), NOSPLIT, $0-56
 	VXORPS Z3, Z3, Z3
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000010
-	JLT    done403
+	JLT    done475
 
-while402:
+while474:
 	VMOVUPS     (CX), Z4
 	VMOVUPS     (DX), Z5
 	VFMADD231PS Z5, Z4, Z0
@@ -10051,11 +11656,11 @@ while402:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, DI
 	CMPQ        DI, $0x00000010
-	JGE         while402
+	JGE         while474
 
-done403:
+done475:
 	CMPQ        DI, $0x00000000
-	JEQ         skip404
+	JEQ         skip476
 	XORL        R8, R8
 	BTSQ        DI, R8
 	DECQ        R8
@@ -10070,7 +11675,7 @@ done403:
 	VMOVUPS.Z   (SI), K1, Z5
 	VFMADD231PS Z5, Z4, Z3
 
-skip404:
+skip476:
 	MOVQ       out+48(FP), CX
 	VSHUFF32X4 $0x4e, Z0, Z0, Z4
 	VADDPS     Z4, Z0, Z0
@@ -10109,9 +11714,9 @@ skip404:
 	VADDPS     Z1, Z0, Z0
 	VMOVSS     X0, 12(CX)
 
-skip401:
+skip473:
 	CMPQ   AX, $0x00000002
-	JNE    skip405
+	JNE    skip477
 	MOVQ   a+16(FP), AX
 	MOVQ   aRow+24(FP), CX
 	SHLQ   $0x02, CX
@@ -10130,9 +11735,9 @@ skip401:
 	VXORPS Z7, Z7, Z7
 	MOVQ   depth+8(FP), DI
 	CMPQ   DI, $0x00000010
-	JLT    done407
+	JLT    done479
 
-while406:
+while478:
 	VMOVUPS     (AX), Z8
 	VMOVUPS     (AX)(CX*1), Z9
 	VMOVUPS     (DX), Z10
@@ -10152,11 +11757,11 @@ while406:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, DI
 	CMPQ        DI, $0x00000010
-	JGE         while406
+	JGE         while478
 
-done407:
+done479:
 	CMPQ        DI, $0x00000000
-	JEQ         skip408
+	JEQ         skip480
 	XORL        R8, R8
 	BTSQ        DI, R8
 	DECQ        R8
@@ -10176,7 +11781,7 @@ done407:
 	VFMADD231PS Z10, Z8, Z3
 	VFMADD231PS Z10, Z9, Z7
 
-skip408:
+skip480:
 	MOVQ       out+48(FP), AX
 	VSHUFF32X4 $0x4e, Z0, Z0, Z8
 	VADDPS     Z8, Z0, Z0
@@ -10251,7 +11856,7 @@ skip408:
 	VADDPS     Z1, Z0, Z0
 	VMOVSS     X0, 28(AX)
 
-skip405:
+skip477:
 	VZEROUPPER
 	RET
 
@@ -10267,14 +11872,14 @@ TEXT ·copyRowsAVX512(SB), NOSPLIT, $0-48
 	MOVQ columns+8(FP), SI
 	MOVQ rows+0(FP), DI
 
-repeat409:
+repeat481:
 	MOVQ AX, R8
 	MOVQ DX, R9
 	MOVQ SI, R10
 	CMPQ R10, $0x00000040
-	JLT  done411
+	JLT  done483
 
-while410:
+while482:
 	VMOVUPS (R9), Z0
 	VMOVUPS Z0, (R8)
 	VMOVUPS 64(R9), Z0
@@ -10287,24 +11892,24 @@ while410:
 	ADDQ    $0x00000100, R9
 	SUBQ    $0x00000040, R10
 	CMPQ    R10, $0x00000040
-	JGE     while410
+	JGE     while482
 
-done411:
+done483:
 	CMPQ R10, $0x00000010
-	JLT  done413
+	JLT  done485
 
-while412:
+while484:
 	VMOVUPS (R9), Z0
 	VMOVUPS Z0, (R8)
 	ADDQ    $0x00000040, R8
 	ADDQ    $0x00000040, R9
 	SUBQ    $0x00000010, R10
 	CMPQ    R10, $0x00000010
-	JGE     while412
+	JGE     while484
 
-done413:
+done485:
 	CMPQ      R10, $0x00000000
-	JEQ       skip414
+	JEQ       skip486
 	XORL      R11, R11
 	BTSQ      R10, R11
 	DECQ      R11
@@ -10312,11 +11917,11 @@ done413:
 	VMOVUPS.Z (R9), K1, Z0
 	VMOVUPS   Z0, (R8)
 
-skip414:
+skip486:
 	ADDQ CX, AX
 	ADDQ BX, DX
 	DECQ DI
-	JNZ  repeat409
+	JNZ  repeat481
 	VZEROUPPER
 	RET
 
@@ -10331,7 +11936,7 @@ TEXT ·transposeAVX512(SB), NOSPLIT, $0-40
 	SHLQ $0x02, BX
 	MOVQ squares+0(FP), SI
 
-repeat415:
+repeat487:
 	MOVQ       DX, DI
 	VMOVUPS    (DI), Z0
 	ADDQ       BX, DI
@@ -10463,7 +12068,7 @@ repeat415:
 	ADDQ       CX, AX
 	ADDQ       $0x00000040, DX
 	DECQ       SI
-	JNZ        repeat415
+	JNZ        repeat487
 	VZEROUPPER
 	RET
 
@@ -10481,9 +12086,9 @@ TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done417
+	JLT     done489
 
-while416:
+while488:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VADDPS  Z1, Z0, Z0
@@ -10493,11 +12098,11 @@ while416:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while416
+	JGE     while488
 
-done417:
+done489:
 	CMPQ      AX, $0x00000000
-	JEQ       skip418
+	JEQ       skip490
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10507,7 +12112,7 @@ done417:
 	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip418:
+skip490:
 	VZEROUPPER
 	RET
 
@@ -10525,9 +12130,9 @@ TEXT ·subtractAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done420
+	JLT     done492
 
-while419:
+while491:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VSUBPS  Z1, Z0, Z0
@@ -10537,11 +12142,11 @@ while419:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while419
+	JGE     while491
 
-done420:
+done492:
 	CMPQ      AX, $0x00000000
-	JEQ       skip421
+	JEQ       skip493
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10551,7 +12156,7 @@ done420:
 	VSUBPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip421:
+skip493:
 	VZEROUPPER
 	RET
 
@@ -10569,9 +12174,9 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done423
+	JLT     done495
 
-while422:
+while494:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VMULPS  Z1, Z0, Z0
@@ -10581,11 +12186,11 @@ while422:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while422
+	JGE     while494
 
-done423:
+done495:
 	CMPQ      AX, $0x00000000
-	JEQ       skip424
+	JEQ       skip496
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10595,7 +12200,7 @@ done423:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip424:
+skip496:
 	VZEROUPPER
 	RET
 
@@ -10613,9 +12218,9 @@ TEXT ·divideAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done426
+	JLT     done498
 
-while425:
+while497:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VDIVPS  Z1, Z0, Z0
@@ -10625,11 +12230,11 @@ while425:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while425
+	JGE     while497
 
-done426:
+done498:
 	CMPQ      AX, $0x00000000
-	JEQ       skip427
+	JEQ       skip499
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10639,7 +12244,7 @@ done426:
 	VDIVPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip427:
+skip499:
 	VZEROUPPER
 	RET
 
@@ -10657,9 +12262,9 @@ TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done429
+	JLT     done501
 
-while428:
+while500:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits80000000<>+0(SB), Z2
@@ -10677,11 +12282,11 @@ while428:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while428
+	JGE          while500
 
-done429:
+done501:
 	CMPQ         AX, $0x00000000
-	JEQ          skip430
+	JEQ          skip502
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -10699,7 +12304,7 @@ done429:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip430:
+skip502:
 	VZEROUPPER
 	RET
 
@@ -10717,9 +12322,9 @@ TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done432
+	JLT     done504
 
-while431:
+while503:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VMINPS  Z0, Z1, Z2
@@ -10731,11 +12336,11 @@ while431:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while431
+	JGE     while503
 
-done432:
+done504:
 	CMPQ      AX, $0x00000000
-	JEQ       skip433
+	JEQ       skip505
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -10747,7 +12352,7 @@ done432:
 	VORPS     Z2, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip433:
+skip505:
 	VZEROUPPER
 	RET
 
@@ -10761,9 +12366,9 @@ TEXT ·negativeAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done435
+	JLT     done507
 
-while434:
+while506:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
@@ -10772,11 +12377,11 @@ while434:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while434
+	JGE          while506
 
-done435:
+done507:
 	CMPQ         AX, $0x00000000
-	JEQ          skip436
+	JEQ          skip508
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10786,7 +12391,7 @@ done435:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip436:
+skip508:
 	VZEROUPPER
 	RET
 
@@ -10800,9 +12405,9 @@ TEXT ·absAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done438
+	JLT     done510
 
-while437:
+while509:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -10811,11 +12416,11 @@ while437:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while437
+	JGE          while509
 
-done438:
+done510:
 	CMPQ         AX, $0x00000000
-	JEQ          skip439
+	JEQ          skip511
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10825,7 +12430,7 @@ done438:
 	VANDPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip439:
+skip511:
 	VZEROUPPER
 	RET
 
@@ -10839,9 +12444,9 @@ TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done441
+	JLT     done513
 
-while440:
+while512:
 	VMOVUPS (DX), Z0
 	VSQRTPS Z0, Z0
 	VMOVUPS Z0, (CX)
@@ -10849,11 +12454,11 @@ while440:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while440
+	JGE     while512
 
-done441:
+done513:
 	CMPQ      AX, $0x00000000
-	JEQ       skip442
+	JEQ       skip514
 	XORL      BX, BX
 	BTSQ      AX, BX
 	DECQ      BX
@@ -10862,7 +12467,7 @@ done441:
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip442:
+skip514:
 	VZEROUPPER
 	RET
 
@@ -10876,9 +12481,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done444
+	JLT     done516
 
-while443:
+while515:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z1
@@ -10919,11 +12524,11 @@ while443:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while443
+	JGE          while515
 
-done444:
+done516:
 	CMPQ         AX, $0x00000000
-	JEQ          skip445
+	JEQ          skip517
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -10965,7 +12570,7 @@ done444:
 	VSCALEFPS    Z2, Z3, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip445:
+skip517:
 	VZEROUPPER
 	RET
 
@@ -10979,9 +12584,9 @@ TEXT ·logAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done447
+	JLT     done519
 
-while446:
+while518:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00800000<>+0(SB), Z1
 	VCMPPS       $0x11, Z1, Z0, K1
@@ -11043,11 +12648,11 @@ while446:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while446
+	JGE          while518
 
-done447:
+done519:
 	CMPQ         AX, $0x00000000
-	JEQ          skip448
+	JEQ          skip520
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11110,7 +12715,7 @@ done447:
 	VBLENDMPS    Z0, Z10, K2, Z11
 	VMOVUPS      Z11, K1, (CX)
 
-skip448:
+skip520:
 	VZEROUPPER
 	RET
 
@@ -11124,9 +12729,9 @@ TEXT ·tanhAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done450
+	JLT     done522
 
-while449:
+while521:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -11308,13 +12913,13 @@ while449:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while449
+	JGE          while521
 
-done450:
+done522:
 	CMPQ AX, $0x00000010
-	JLT  done452
+	JLT  done524
 
-while451:
+while523:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -11378,11 +12983,11 @@ while451:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while451
+	JGE          while523
 
-done452:
+done524:
 	CMPQ         AX, $0x00000000
-	JEQ          skip453
+	JEQ          skip525
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11447,7 +13052,7 @@ done452:
 	VXORPS       Z0, Z10, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip453:
+skip525:
 	VZEROUPPER
 	RET
 
@@ -11461,9 +13066,9 @@ TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done455
+	JLT     done527
 
-while454:
+while526:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z1
@@ -11512,11 +13117,11 @@ while454:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while454
+	JGE          while526
 
-done455:
+done527:
 	CMPQ         AX, $0x00000000
-	JEQ          skip456
+	JEQ          skip528
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11566,7 +13171,7 @@ done455:
 	VDIVPS       Z0, Z5, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip456:
+skip528:
 	VZEROUPPER
 	RET
 
@@ -11580,9 +13185,9 @@ TEXT ·erfAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done458
+	JLT     done530
 
-while457:
+while529:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -11812,13 +13417,13 @@ while457:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while457
+	JGE          while529
 
-done458:
+done530:
 	CMPQ AX, $0x00000010
-	JLT  done460
+	JLT  done532
 
-while459:
+while531:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -11898,11 +13503,11 @@ while459:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while459
+	JGE          while531
 
-done460:
+done532:
 	CMPQ         AX, $0x00000000
-	JEQ          skip461
+	JEQ          skip533
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -11983,7 +13588,7 @@ done460:
 	VXORPS       Z0, Z10, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip461:
+skip533:
 	VZEROUPPER
 	RET
 
@@ -11997,9 +13602,9 @@ TEXT ·reluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done463
+	JLT     done535
 
-while462:
+while534:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VCMPPS       $0x12, Z1, Z0, K1
@@ -12010,11 +13615,11 @@ while462:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while462
+	JGE          while534
 
-done463:
+done535:
 	CMPQ         AX, $0x00000000
-	JEQ          skip464
+	JEQ          skip536
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -12026,7 +13631,7 @@ done463:
 	VBLENDMPS    Z1, Z0, K2, Z3
 	VMOVUPS      Z3, K1, (CX)
 
-skip464:
+skip536:
 	VZEROUPPER
 	RET
 
@@ -12040,9 +13645,9 @@ TEXT ·geluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done466
+	JLT     done538
 
-while465:
+while537:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -12272,13 +13877,13 @@ while465:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while465
+	JGE          while537
 
-done466:
+done538:
 	CMPQ AX, $0x00000010
-	JLT  done468
+	JLT  done540
 
-while467:
+while539:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -12358,11 +13963,11 @@ while467:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while467
+	JGE          while539
 
-done468:
+done540:
 	CMPQ         AX, $0x00000000
-	JEQ          skip469
+	JEQ          skip541
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -12443,7 +14048,7 @@ done468:
 	VBLENDMPS    Z2, Z0, K2, Z10
 	VMOVUPS      Z10, K1, (CX)
 
-skip469:
+skip541:
 	VZEROUPPER
 	RET
 
@@ -12461,9 +14066,9 @@ TEXT ·geluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000030
-	JLT     done471
+	JLT     done543
 
-while470:
+while542:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -12703,13 +14308,13 @@ while470:
 	ADDQ         $0x000000c0, BX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while470
+	JGE          while542
 
-done471:
+done543:
 	CMPQ AX, $0x00000010
-	JLT  done473
+	JLT  done545
 
-while472:
+while544:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -12793,11 +14398,11 @@ while472:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while472
+	JGE          while544
 
-done473:
+done545:
 	CMPQ         AX, $0x00000000
-	JEQ          skip474
+	JEQ          skip546
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -12881,7 +14486,7 @@ done473:
 	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip474:
+skip546:
 	VZEROUPPER
 	RET
 
@@ -12895,9 +14500,9 @@ TEXT ·geluTanhAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done476
+	JLT     done548
 
-while475:
+while547:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -13094,13 +14699,13 @@ while475:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while475
+	JGE          while547
 
-done476:
+done548:
 	CMPQ AX, $0x00000010
-	JLT  done478
+	JLT  done550
 
-while477:
+while549:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -13169,11 +14774,11 @@ while477:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while477
+	JGE          while549
 
-done478:
+done550:
 	CMPQ         AX, $0x00000000
-	JEQ          skip479
+	JEQ          skip551
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -13243,7 +14848,7 @@ done478:
 	VBLENDMPS    Z2, Z0, K2, Z10
 	VMOVUPS      Z10, K1, (CX)
 
-skip479:
+skip551:
 	VZEROUPPER
 	RET
 
@@ -13261,9 +14866,9 @@ TEXT ·geluTanhGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000030
-	JLT     done481
+	JLT     done553
 
-while480:
+while552:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -13497,13 +15102,13 @@ while480:
 	ADDQ         $0x000000c0, BX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while480
+	JGE          while552
 
-done481:
+done553:
 	CMPQ AX, $0x00000010
-	JLT  done483
+	JLT  done555
 
-while482:
+while554:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -13585,11 +15190,11 @@ while482:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while482
+	JGE          while554
 
-done483:
+done555:
 	CMPQ         AX, $0x00000000
-	JEQ          skip484
+	JEQ          skip556
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -13671,7 +15276,7 @@ done483:
 	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip484:
+skip556:
 	VZEROUPPER
 	RET
 
@@ -13685,9 +15290,9 @@ TEXT ·siluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done486
+	JLT     done558
 
-while485:
+while557:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -13824,13 +15429,13 @@ while485:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while485
+	JGE          while557
 
-done486:
+done558:
 	CMPQ AX, $0x00000010
-	JLT  done488
+	JLT  done560
 
-while487:
+while559:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -13879,11 +15484,11 @@ while487:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while487
+	JGE          while559
 
-done488:
+done560:
 	CMPQ         AX, $0x00000000
-	JEQ          skip489
+	JEQ          skip561
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -13933,7 +15538,7 @@ done488:
 	VBLENDMPS    Z2, Z0, K2, Z10
 	VMOVUPS      Z10, K1, (CX)
 
-skip489:
+skip561:
 	VZEROUPPER
 	RET
 
@@ -13951,9 +15556,9 @@ TEXT ·siluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000030
-	JLT     done491
+	JLT     done563
 
-while490:
+while562:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -14112,13 +15717,13 @@ while490:
 	ADDQ         $0x000000c0, BX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while490
+	JGE          while562
 
-done491:
+done563:
 	CMPQ AX, $0x00000010
-	JLT  done493
+	JLT  done565
 
-while492:
+while564:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -14175,11 +15780,11 @@ while492:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while492
+	JGE          while564
 
-done493:
+done565:
 	CMPQ         AX, $0x00000000
-	JEQ          skip494
+	JEQ          skip566
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -14236,7 +15841,7 @@ done493:
 	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip494:
+skip566:
 	VZEROUPPER
 	RET
 
@@ -14254,9 +15859,9 @@ TEXT ·reluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done496
+	JLT     done568
 
-while495:
+while567:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits00000000<>+0(SB), Z2
@@ -14269,11 +15874,11 @@ while495:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while495
+	JGE          while567
 
-done496:
+done568:
 	CMPQ         AX, $0x00000000
-	JEQ          skip497
+	JEQ          skip569
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -14286,7 +15891,7 @@ done496:
 	VBLENDMPS    Z0, Z1, K2, Z4
 	VMOVUPS      Z4, K1, (CX)
 
-skip497:
+skip569:
 	VZEROUPPER
 	RET
 
@@ -14300,9 +15905,9 @@ TEXT ·sinAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done499
+	JLT     done571
 
-while498:
+while570:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -14358,11 +15963,11 @@ while498:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while498
+	JGE          while570
 
-done499:
+done571:
 	CMPQ         AX, $0x00000000
-	JEQ          skip500
+	JEQ          skip572
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -14419,7 +16024,7 @@ done499:
 	VBLENDMPS    Z0, Z1, K2, Z5
 	VMOVUPS      Z5, K1, (CX)
 
-skip500:
+skip572:
 	VZEROUPPER
 	RET
 
@@ -14433,9 +16038,9 @@ TEXT ·cosAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done502
+	JLT     done574
 
-while501:
+while573:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -14492,11 +16097,11 @@ while501:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while501
+	JGE          while573
 
-done502:
+done574:
 	CMPQ         AX, $0x00000000
-	JEQ          skip503
+	JEQ          skip575
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -14554,7 +16159,7 @@ done502:
 	VBLENDMPS    Z0, Z1, K2, Z6
 	VMOVUPS      Z6, K1, (CX)
 
-skip503:
+skip575:
 	VZEROUPPER
 	RET
 
@@ -14572,9 +16177,9 @@ TEXT ·tanhGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done505
+	JLT     done577
 
-while504:
+while576:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits3f800000<>+0(SB), Z2
@@ -14587,11 +16192,11 @@ while504:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while504
+	JGE          while576
 
-done505:
+done577:
 	CMPQ         AX, $0x00000000
-	JEQ          skip506
+	JEQ          skip578
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -14604,7 +16209,7 @@ done505:
 	VMULPS       Z1, Z2, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip506:
+skip578:
 	VZEROUPPER
 	RET
 
@@ -14621,9 +16226,9 @@ TEXT ·affineAVX512(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000010
-	JLT          done508
+	JLT          done580
 
-while507:
+while579:
 	VMOVUPS     (DX), Z3
 	VSUBPS      Z0, Z3, Z3
 	VMOVAPS     Z2, Z4
@@ -14633,11 +16238,11 @@ while507:
 	ADDQ        $0x00000040, DX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while507
+	JGE         while579
 
-done508:
+done580:
 	CMPQ        AX, $0x00000000
-	JEQ         skip509
+	JEQ         skip581
 	XORL        BX, BX
 	BTSQ        AX, BX
 	DECQ        BX
@@ -14648,7 +16253,7 @@ done508:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip509:
+skip581:
 	VZEROUPPER
 	RET
 
@@ -14667,9 +16272,9 @@ TEXT ·addScaledAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done511
+	JLT          done583
 
-while510:
+while582:
 	VMOVUPS     (BX), Z1
 	VMOVUPS     (DX), Z2
 	VMOVAPS     Z2, Z2
@@ -14680,11 +16285,11 @@ while510:
 	ADDQ        $0x00000040, BX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while510
+	JGE         while582
 
-done511:
+done583:
 	CMPQ        AX, $0x00000000
-	JEQ         skip512
+	JEQ         skip584
 	XORL        SI, SI
 	BTSQ        AX, SI
 	DECQ        SI
@@ -14695,7 +16300,7 @@ done511:
 	VFMADD231PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip512:
+skip584:
 	VZEROUPPER
 	RET
 
@@ -14714,9 +16319,9 @@ TEXT ·weighAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done514
+	JLT          done586
 
-while513:
+while585:
 	VMOVUPS (DX), Z1
 	VSUBPS  Z0, Z1, Z1
 	VMOVUPS (BX), Z2
@@ -14727,11 +16332,11 @@ while513:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while513
+	JGE     while585
 
-done514:
+done586:
 	CMPQ      AX, $0x00000000
-	JEQ       skip515
+	JEQ       skip587
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -14742,7 +16347,7 @@ done514:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip515:
+skip587:
 	VZEROUPPER
 	RET
 
@@ -14759,16 +16364,16 @@ TEXT ·dotAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block516:
+block588:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done518
+	JLT     done590
 
-while517:
+while589:
 	VMOVUPS (CX), Z4
 	VSUBPS  Z0, Z4, Z4
 	VMOVUPS (DX), Z6
@@ -14779,11 +16384,11 @@ while517:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     while517
+	JGE     while589
 
-done518:
+done590:
 	CMPQ      BX, $0x00000000
-	JEQ       skip519
+	JEQ       skip591
 	XORL      SI, SI
 	BTSQ      BX, SI
 	DECQ      SI
@@ -14797,13 +16402,13 @@ done518:
 	VBLENDMPS Z4, Z6, K1, Z5
 	VADDPS    Z5, Z3, Z3
 
-skip519:
+skip591:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block516
+	JNZ        block588
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -14828,16 +16433,16 @@ TEXT ·scaledExpAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block520:
+block592:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done522
+	JLT     done594
 
-while521:
+while593:
 	VMOVUPS      (DX), Z4
 	VSUBPS       Z0, Z4, Z4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z8
@@ -14881,11 +16486,11 @@ while521:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          while521
+	JGE          while593
 
-done522:
+done594:
 	CMPQ         BX, $0x00000000
-	JEQ          skip523
+	JEQ          skip595
 	XORL         SI, SI
 	BTSQ         BX, SI
 	DECQ         SI
@@ -14932,13 +16537,13 @@ done522:
 	VBLENDMPS    Z4, Z8, K1, Z7
 	VADDPS       Z7, Z3, Z3
 
-skip523:
+skip595:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block520
+	JNZ        block592
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -14958,16 +16563,16 @@ TEXT ·sumExpAVX512(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Z1, Z1, Z1
 
-block524:
+block596:
 	VXORPS  Z2, Z2, Z2
 	MOVQ    $0x00000200, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000010
-	JLT     done526
+	JLT     done598
 
-while525:
+while597:
 	VMOVUPS      (CX), Z3
 	VSUBPS       Z0, Z3, Z3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z7
@@ -15008,11 +16613,11 @@ while525:
 	ADDQ         $0x00000040, CX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          while525
+	JGE          while597
 
-done526:
+done598:
 	CMPQ         DX, $0x00000000
-	JEQ          skip527
+	JEQ          skip599
 	XORL         BX, BX
 	BTSQ         DX, BX
 	DECQ         BX
@@ -15057,13 +16662,13 @@ done526:
 	VBLENDMPS    Z3, Z7, K1, Z6
 	VADDPS       Z6, Z2, Z2
 
-skip527:
+skip599:
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VADDPS     Z3, Z2, Z2
 	VCVTPS2PD  Y2, Z2
 	VADDPD     Z2, Z1, Z1
 	TESTQ      AX, AX
-	JNZ        block524
+	JNZ        block596
 	VSHUFF32X4 $0x4e, Z1, Z1, Z0
 	VADDPD     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -15086,9 +16691,9 @@ TEXT ·keepAVX512(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Z0
 	CMPQ         AX, $0x00000010
-	JLT          done529
+	JLT          done601
 
-while528:
+while600:
 	VBROADCASTSS bits00000001<>+0(SB), Z1
 	VPMOVZXBD    (DX), Z2
 	VPSUBD       Z1, Z2, Z1
@@ -15100,9 +16705,9 @@ while528:
 	ADDQ         $0x00000010, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while528
+	JGE          while600
 
-done529:
+done601:
 	VZEROUPPER
 	RET
 
@@ -15126,9 +16731,9 @@ TEXT ·normalizeAVX512(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done531
+	JLT          done603
 
-while530:
+while602:
 	VMOVUPS     (DX), Z2
 	VSUBPS      Z0, Z2, Z2
 	VMULPS      Z1, Z2, Z2
@@ -15143,11 +16748,11 @@ while530:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while530
+	JGE         while602
 
-done531:
+done603:
 	CMPQ        AX, $0x00000000
-	JEQ         skip532
+	JEQ         skip604
 	XORL        DI, DI
 	BTSQ        AX, DI
 	DECQ        DI
@@ -15161,7 +16766,7 @@ done531:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip532:
+skip604:
 	VZEROUPPER
 	RET
 
@@ -15191,7 +16796,7 @@ TEXT ·normTotalsAVX512(SB), NOSPLIT, $0-136
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 
-block533:
+block605:
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
 	MOVQ    $0x00000200, R8
@@ -15199,9 +16804,9 @@ block533:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000010
-	JLT     done535
+	JLT     done607
 
-while534:
+while606:
 	VMOVUPS     (BX), Z6
 	VSUBPS      Z0, Z6, Z6
 	VMULPS      Z1, Z6, Z6
@@ -15225,11 +16830,11 @@ while534:
 	ADDQ        $0x00000040, DI
 	SUBQ        $0x00000010, R8
 	CMPQ        R8, $0x00000010
-	JGE         while534
+	JGE         while606
 
-done535:
+done607:
 	CMPQ        R8, $0x00000000
-	JEQ         skip536
+	JEQ         skip608
 	XORL        R9, R9
 	BTSQ        R8, R9
 	DECQ        R9
@@ -15255,7 +16860,7 @@ done535:
 	VBLENDMPS   Z6, Z9, K1, Z8
 	VADDPS      Z8, Z5, Z5
 
-skip536:
+skip608:
 	VSHUFF32X4 $0x4e, Z4, Z4, Z6
 	VADDPS     Z6, Z4, Z4
 	VCVTPS2PD  Y4, Z4
@@ -15265,7 +16870,7 @@ skip536:
 	VCVTPS2PD  Y4, Z4
 	VADDPD     Z4, Z3, Z3
 	TESTQ      AX, AX
-	JNZ        block533
+	JNZ        block605
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -15307,9 +16912,9 @@ TEXT ·normGradAVX512(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done538
+	JLT          done610
 
-while537:
+while609:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      (SI), Z5
 	VMULPS       Z5, Z4, Z4
@@ -15327,11 +16932,11 @@ while537:
 	ADDQ         $0x00000040, SI
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while537
+	JGE          while609
 
-done538:
+done610:
 	CMPQ         AX, $0x00000000
-	JEQ          skip539
+	JEQ          skip611
 	XORL         DI, DI
 	BTSQ         AX, DI
 	DECQ         DI
@@ -15348,7 +16953,7 @@ done538:
 	VMULPS       Z1, Z2, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip539:
+skip611:
 	VZEROUPPER
 	RET
 
@@ -15365,9 +16970,9 @@ TEXT ·philoxAVX512(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000020
-	JLT          done541
+	JLT          done613
 
-while540:
+while612:
 	VBROADCASTSD number+32(FP), Z5
 	VBROADCASTSD seed+40(FP), Z6
 	VPSRLQ       $0x20, Z0, Z7
@@ -15489,9 +17094,9 @@ while540:
 	VPADDQ       Z5, Z0, Z0
 	SUBQ         $0x00000020, AX
 	CMPQ         AX, $0x00000020
-	JGE          while540
+	JGE          while612
 
-done541:
+done613:
 	VZEROUPPER
 	RET
 
@@ -15525,9 +17130,9 @@ TEXT ·dropAVX512(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done543
+	JLT          done615
 
-while542:
+while614:
 	VMOVUPS   (BX), Z3
 	VPSRLD    $0x01, Z3, Z3
 	VPCMPGTD  Z0, Z3, K1
@@ -15540,11 +17145,11 @@ while542:
 	ADDQ      $0x00000040, BX
 	SUBQ      $0x00000010, AX
 	CMPQ      AX, $0x00000010
-	JGE       while542
+	JGE       while614
 
-done543:
+done615:
 	CMPQ      AX, $0x00000000
-	JEQ       skip544
+	JEQ       skip616
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -15557,7 +17162,7 @@ done543:
 	VBLENDMPS Z0, Z2, K2, Z5
 	VMOVUPS   Z5, K1, (CX)
 
-skip544:
+skip616:
 	VZEROUPPER
 	RET
 
@@ -15569,9 +17174,9 @@ TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Z0
 	CMPQ         AX, $0x00000040
-	JLT          done546
+	JLT          done618
 
-while545:
+while617:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z0, 64(CX)
 	VMOVUPS Z0, 128(CX)
@@ -15579,29 +17184,29 @@ while545:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while545
+	JGE     while617
 
-done546:
+done618:
 	CMPQ AX, $0x00000010
-	JLT  done548
+	JLT  done620
 
-while547:
+while619:
 	VMOVUPS Z0, (CX)
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while547
+	JGE     while619
 
-done548:
+done620:
 	CMPQ    AX, $0x00000000
-	JEQ     skip549
+	JEQ     skip621
 	XORL    DX, DX
 	BTSQ    AX, DX
 	DECQ    DX
 	KMOVW   DX, K1
 	VMOVUPS Z0, K1, (CX)
 
-skip549:
+skip621:
 	VZEROUPPER
 	RET
 
@@ -15613,9 +17218,9 @@ TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	CMPQ   AX, $0x00000040
-	JLT    done551
+	JLT    done623
 
-while550:
+while622:
 	VMOVUPS    (CX), Z2
 	VMOVUPS    64(CX), Z3
 	VADDPS     Z3, Z2, Z2
@@ -15631,13 +17236,13 @@ while550:
 	ADDQ       $0x00000100, CX
 	SUBQ       $0x00000040, AX
 	CMPQ       AX, $0x00000040
-	JGE        while550
+	JGE        while622
 
-done551:
+done623:
 	CMPQ AX, $0x00000010
-	JLT  done553
+	JLT  done625
 
-while552:
+while624:
 	VMOVUPS    (CX), Z2
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VCVTPS2PD  Y2, Z2
@@ -15647,11 +17252,11 @@ while552:
 	ADDQ       $0x00000040, CX
 	SUBQ       $0x00000010, AX
 	CMPQ       AX, $0x00000010
-	JGE        while552
+	JGE        while624
 
-done553:
+done625:
 	CMPQ       AX, $0x00000000
-	JEQ        skip554
+	JEQ        skip626
 	XORL       DX, DX
 	BTSQ       AX, DX
 	DECQ       DX
@@ -15663,7 +17268,7 @@ done553:
 	VCVTPS2PD  Y3, Z2
 	VADDPD     Z2, Z1, Z1
 
-skip554:
+skip626:
 	VADDPD     Z0, Z1, Z0
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPD     Z0, Z1, Z0
@@ -15684,9 +17289,9 @@ TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits80000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done556
+	JLT          done628
 
-while555:
+while627:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -15711,13 +17316,13 @@ while555:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while555
+	JGE     while627
 
-done556:
+done628:
 	CMPQ AX, $0x00000010
-	JLT  done558
+	JLT  done630
 
-while557:
+while629:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -15727,11 +17332,11 @@ while557:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while557
+	JGE     while629
 
-done558:
+done630:
 	CMPQ      AX, $0x00000000
-	JEQ       skip559
+	JEQ       skip631
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -15744,7 +17349,7 @@ done558:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip559:
+skip631:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -15774,9 +17379,9 @@ TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits00000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done561
+	JLT          done633
 
-while560:
+while632:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -15801,13 +17406,13 @@ while560:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while560
+	JGE     while632
 
-done561:
+done633:
 	CMPQ AX, $0x00000010
-	JLT  done563
+	JLT  done635
 
-while562:
+while634:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -15817,11 +17422,11 @@ while562:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while562
+	JGE     while634
 
-done563:
+done635:
 	CMPQ      AX, $0x00000000
-	JEQ       skip564
+	JEQ       skip636
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -15834,7 +17439,7 @@ done563:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip564:
+skip636:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -15864,14 +17469,14 @@ TEXT ·doubleTileAVX2(SB), NOSPLIT, $0-112
 	DECQ CX
 	ANDQ $-8, CX
 	CMPQ AX, $0x00000006
-	JNE  skip565
+	JNE  skip637
 	CMPQ CX, $0x00000008
-	JNE  skip566
+	JNE  skip638
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat567:
+repeat639:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -15912,7 +17517,7 @@ repeat567:
 	VXORPS     Y11, Y11, Y11
 	MOVQ       depth+16(FP), R11
 
-repeat568:
+repeat640:
 	VMOVUPS      (BX), Y12
 	VMOVUPS      32(BX), Y13
 	VBROADCASTSD (SI), Y14
@@ -15937,7 +17542,7 @@ repeat568:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat568
+	JNZ          repeat640
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -15946,9 +17551,9 @@ repeat568:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip569
+	JNE          skip641
 	CMPQ         R8, $0x00000000
-	JEQ          skip570
+	JEQ          skip642
 	VMOVUPS      (CX), Y12
 	VADDPD       Y12, Y0, Y0
 	VMOVUPS      32(CX), Y12
@@ -15974,10 +17579,10 @@ repeat568:
 	VMOVUPS      32(SI)(BX*2), Y12
 	VADDPD       Y12, Y11, Y11
 
-skip570:
+skip642:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip571
+	JEQ     skip643
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -15996,7 +17601,7 @@ skip570:
 	VADDPD  Y12, Y9, Y9
 	VADDPD  Y12, Y11, Y11
 
-skip571:
+skip643:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -16010,15 +17615,15 @@ skip571:
 	VMOVUPS Y10, (SI)(BX*2)
 	VMOVUPS Y11, 32(SI)(BX*2)
 
-skip569:
+skip641:
 	CMPQ       DI, $0x00000008
-	JEQ        skip572
+	JEQ        skip644
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y12
 	CMPQ       R8, $0x00000000
-	JEQ        skip573
+	JEQ        skip645
 	VMOVUPS    (CX), Y13
 	VADDPD     Y13, Y0, Y0
 	VMASKMOVPS 32(CX), Y12, Y13
@@ -16044,10 +17649,10 @@ skip569:
 	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
 	VADDPD     Y13, Y11, Y11
 
-skip573:
+skip645:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip574
+	JEQ        skip646
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -16066,7 +17671,7 @@ skip573:
 	VADDPD     Y13, Y9, Y9
 	VADDPD     Y13, Y11, Y11
 
-skip574:
+skip646:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y12, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -16080,24 +17685,24 @@ skip574:
 	VMOVUPS    Y10, (SI)(BX*2)
 	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
 
-skip572:
+skip644:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat567
+	JNZ  repeat639
 	VZEROUPPER
 	RET
 
-skip566:
+skip638:
 	CMPQ CX, $0x00000000
-	JNE  skip575
+	JNE  skip647
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat576:
+repeat648:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -16126,7 +17731,7 @@ repeat576:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R11
 
-repeat577:
+repeat649:
 	VMOVUPS      (BX), Y6
 	VBROADCASTSD (SI), Y7
 	VFMADD231PD  Y6, Y7, Y0
@@ -16144,7 +17749,7 @@ repeat577:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat577
+	JNZ          repeat649
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -16153,9 +17758,9 @@ repeat577:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip578
+	JNE          skip650
 	CMPQ         R8, $0x00000000
-	JEQ          skip579
+	JEQ          skip651
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y6
@@ -16169,10 +17774,10 @@ repeat577:
 	VMOVUPS      (SI)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip579:
+skip651:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip580
+	JEQ     skip652
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -16184,7 +17789,7 @@ skip579:
 	VADDPD  Y6, Y4, Y4
 	VADDPD  Y6, Y5, Y5
 
-skip580:
+skip652:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
@@ -16192,15 +17797,15 @@ skip580:
 	VMOVUPS Y4, (SI)(BX*1)
 	VMOVUPS Y5, (SI)(BX*2)
 
-skip578:
+skip650:
 	CMPQ       DI, $0x00000008
-	JEQ        skip581
+	JEQ        skip653
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y6
 	CMPQ       R8, $0x00000000
-	JEQ        skip582
+	JEQ        skip654
 	VMASKMOVPS (CX), Y6, Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y6, Y7
@@ -16214,10 +17819,10 @@ skip578:
 	VMASKMOVPS (SI)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip582:
+skip654:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip583
+	JEQ        skip655
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -16229,7 +17834,7 @@ skip582:
 	VADDPD     Y7, Y4, Y4
 	VADDPD     Y7, Y5, Y5
 
-skip583:
+skip655:
 	VMASKMOVPS Y0, Y6, (CX)
 	VMASKMOVPS Y1, Y6, (CX)(BX*1)
 	VMASKMOVPS Y2, Y6, (CX)(BX*2)
@@ -16237,27 +17842,27 @@ skip583:
 	VMASKMOVPS Y4, Y6, (SI)(BX*1)
 	VMASKMOVPS Y5, Y6, (SI)(BX*2)
 
-skip581:
+skip653:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat576
+	JNZ  repeat648
 	VZEROUPPER
 	RET
 
-skip575:
-skip565:
+skip647:
+skip637:
 	CMPQ AX, $0x00000005
-	JNE  skip584
+	JNE  skip656
 	CMPQ CX, $0x00000008
-	JNE  skip585
+	JNE  skip657
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat586:
+repeat658:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -16294,7 +17899,7 @@ repeat586:
 	VXORPS     Y9, Y9, Y9
 	MOVQ       depth+16(FP), R11
 
-repeat587:
+repeat659:
 	VMOVUPS      (BX), Y10
 	VMOVUPS      32(BX), Y11
 	VBROADCASTSD (SI), Y12
@@ -16316,7 +17921,7 @@ repeat587:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat587
+	JNZ          repeat659
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -16325,9 +17930,9 @@ repeat587:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip588
+	JNE          skip660
 	CMPQ         R8, $0x00000000
-	JEQ          skip589
+	JEQ          skip661
 	VMOVUPS      (CX), Y10
 	VADDPD       Y10, Y0, Y0
 	VMOVUPS      32(CX), Y10
@@ -16349,10 +17954,10 @@ repeat587:
 	VMOVUPS      32(SI)(BX*1), Y10
 	VADDPD       Y10, Y9, Y9
 
-skip589:
+skip661:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip590
+	JEQ     skip662
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -16369,7 +17974,7 @@ skip589:
 	VADDPD  Y10, Y7, Y7
 	VADDPD  Y10, Y9, Y9
 
-skip590:
+skip662:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -16381,15 +17986,15 @@ skip590:
 	VMOVUPS Y8, (SI)(BX*1)
 	VMOVUPS Y9, 32(SI)(BX*1)
 
-skip588:
+skip660:
 	CMPQ       DI, $0x00000008
-	JEQ        skip591
+	JEQ        skip663
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y10
 	CMPQ       R8, $0x00000000
-	JEQ        skip592
+	JEQ        skip664
 	VMOVUPS    (CX), Y11
 	VADDPD     Y11, Y0, Y0
 	VMASKMOVPS 32(CX), Y10, Y11
@@ -16411,10 +18016,10 @@ skip588:
 	VMASKMOVPS 32(SI)(BX*1), Y10, Y11
 	VADDPD     Y11, Y9, Y9
 
-skip592:
+skip664:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip593
+	JEQ        skip665
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -16431,7 +18036,7 @@ skip592:
 	VADDPD     Y11, Y7, Y7
 	VADDPD     Y11, Y9, Y9
 
-skip593:
+skip665:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y10, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -16443,24 +18048,24 @@ skip593:
 	VMOVUPS    Y8, (SI)(BX*1)
 	VMASKMOVPS Y9, Y10, 32(SI)(BX*1)
 
-skip591:
+skip663:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat586
+	JNZ  repeat658
 	VZEROUPPER
 	RET
 
-skip585:
+skip657:
 	CMPQ CX, $0x00000000
-	JNE  skip594
+	JNE  skip666
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat595:
+repeat667:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -16487,7 +18092,7 @@ repeat595:
 	VXORPS     Y4, Y4, Y4
 	MOVQ       depth+16(FP), R11
 
-repeat596:
+repeat668:
 	VMOVUPS      (BX), Y5
 	VBROADCASTSD (SI), Y6
 	VFMADD231PD  Y5, Y6, Y0
@@ -16503,7 +18108,7 @@ repeat596:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat596
+	JNZ          repeat668
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -16512,9 +18117,9 @@ repeat596:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip597
+	JNE          skip669
 	CMPQ         R8, $0x00000000
-	JEQ          skip598
+	JEQ          skip670
 	VMOVUPS      (CX), Y5
 	VADDPD       Y5, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y5
@@ -16526,10 +18131,10 @@ repeat596:
 	VMOVUPS      (SI)(BX*1), Y5
 	VADDPD       Y5, Y4, Y4
 
-skip598:
+skip670:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip599
+	JEQ     skip671
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -16540,22 +18145,22 @@ skip598:
 	VADDPD  Y5, Y3, Y3
 	VADDPD  Y5, Y4, Y4
 
-skip599:
+skip671:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 	VMOVUPS Y4, (SI)(BX*1)
 
-skip597:
+skip669:
 	CMPQ       DI, $0x00000008
-	JEQ        skip600
+	JEQ        skip672
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y5
 	CMPQ       R8, $0x00000000
-	JEQ        skip601
+	JEQ        skip673
 	VMASKMOVPS (CX), Y5, Y6
 	VADDPD     Y6, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y5, Y6
@@ -16567,10 +18172,10 @@ skip597:
 	VMASKMOVPS (SI)(BX*1), Y5, Y6
 	VADDPD     Y6, Y4, Y4
 
-skip601:
+skip673:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip602
+	JEQ        skip674
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -16581,34 +18186,34 @@ skip601:
 	VADDPD     Y6, Y3, Y3
 	VADDPD     Y6, Y4, Y4
 
-skip602:
+skip674:
 	VMASKMOVPS Y0, Y5, (CX)
 	VMASKMOVPS Y1, Y5, (CX)(BX*1)
 	VMASKMOVPS Y2, Y5, (CX)(BX*2)
 	VMASKMOVPS Y3, Y5, (SI)
 	VMASKMOVPS Y4, Y5, (SI)(BX*1)
 
-skip600:
+skip672:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat595
+	JNZ  repeat667
 	VZEROUPPER
 	RET
 
-skip594:
-skip584:
+skip666:
+skip656:
 	CMPQ AX, $0x00000004
-	JNE  skip603
+	JNE  skip675
 	CMPQ CX, $0x00000008
-	JNE  skip604
+	JNE  skip676
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat605:
+repeat677:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -16641,7 +18246,7 @@ repeat605:
 	VXORPS     Y7, Y7, Y7
 	MOVQ       depth+16(FP), R11
 
-repeat606:
+repeat678:
 	VMOVUPS      (BX), Y8
 	VMOVUPS      32(BX), Y9
 	VBROADCASTSD (SI), Y10
@@ -16660,7 +18265,7 @@ repeat606:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat606
+	JNZ          repeat678
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -16669,9 +18274,9 @@ repeat606:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip607
+	JNE          skip679
 	CMPQ         R8, $0x00000000
-	JEQ          skip608
+	JEQ          skip680
 	VMOVUPS      (CX), Y8
 	VADDPD       Y8, Y0, Y0
 	VMOVUPS      32(CX), Y8
@@ -16689,10 +18294,10 @@ repeat606:
 	VMOVUPS      32(SI), Y8
 	VADDPD       Y8, Y7, Y7
 
-skip608:
+skip680:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip609
+	JEQ     skip681
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -16707,7 +18312,7 @@ skip608:
 	VADDPD  Y8, Y5, Y5
 	VADDPD  Y8, Y7, Y7
 
-skip609:
+skip681:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -16717,15 +18322,15 @@ skip609:
 	VMOVUPS Y6, (SI)
 	VMOVUPS Y7, 32(SI)
 
-skip607:
+skip679:
 	CMPQ       DI, $0x00000008
-	JEQ        skip610
+	JEQ        skip682
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y8
 	CMPQ       R8, $0x00000000
-	JEQ        skip611
+	JEQ        skip683
 	VMOVUPS    (CX), Y9
 	VADDPD     Y9, Y0, Y0
 	VMASKMOVPS 32(CX), Y8, Y9
@@ -16743,10 +18348,10 @@ skip607:
 	VMASKMOVPS 32(SI), Y8, Y9
 	VADDPD     Y9, Y7, Y7
 
-skip611:
+skip683:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip612
+	JEQ        skip684
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -16761,7 +18366,7 @@ skip611:
 	VADDPD     Y9, Y5, Y5
 	VADDPD     Y9, Y7, Y7
 
-skip612:
+skip684:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y8, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -16771,24 +18376,24 @@ skip612:
 	VMOVUPS    Y6, (SI)
 	VMASKMOVPS Y7, Y8, 32(SI)
 
-skip610:
+skip682:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat605
+	JNZ  repeat677
 	VZEROUPPER
 	RET
 
-skip604:
+skip676:
 	CMPQ CX, $0x00000000
-	JNE  skip613
+	JNE  skip685
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat614:
+repeat686:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -16813,7 +18418,7 @@ repeat614:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R11
 
-repeat615:
+repeat687:
 	VMOVUPS      (BX), Y4
 	VBROADCASTSD (SI), Y5
 	VFMADD231PD  Y4, Y5, Y0
@@ -16827,7 +18432,7 @@ repeat615:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat615
+	JNZ          repeat687
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -16836,9 +18441,9 @@ repeat615:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip616
+	JNE          skip688
 	CMPQ         R8, $0x00000000
-	JEQ          skip617
+	JEQ          skip689
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y4
@@ -16848,10 +18453,10 @@ repeat615:
 	VMOVUPS      (SI), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip617:
+skip689:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip618
+	JEQ     skip690
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -16861,21 +18466,21 @@ skip617:
 	VADDPD  Y4, Y2, Y2
 	VADDPD  Y4, Y3, Y3
 
-skip618:
+skip690:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 
-skip616:
+skip688:
 	CMPQ       DI, $0x00000008
-	JEQ        skip619
+	JEQ        skip691
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y4
 	CMPQ       R8, $0x00000000
-	JEQ        skip620
+	JEQ        skip692
 	VMASKMOVPS (CX), Y4, Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y4, Y5
@@ -16885,10 +18490,10 @@ skip616:
 	VMASKMOVPS (SI), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip620:
+skip692:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip621
+	JEQ        skip693
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -16898,33 +18503,33 @@ skip620:
 	VADDPD     Y5, Y2, Y2
 	VADDPD     Y5, Y3, Y3
 
-skip621:
+skip693:
 	VMASKMOVPS Y0, Y4, (CX)
 	VMASKMOVPS Y1, Y4, (CX)(BX*1)
 	VMASKMOVPS Y2, Y4, (CX)(BX*2)
 	VMASKMOVPS Y3, Y4, (SI)
 
-skip619:
+skip691:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat614
+	JNZ  repeat686
 	VZEROUPPER
 	RET
 
-skip613:
-skip603:
+skip685:
+skip675:
 	CMPQ AX, $0x00000003
-	JNE  skip622
+	JNE  skip694
 	CMPQ CX, $0x00000008
-	JNE  skip623
+	JNE  skip695
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat624:
+repeat696:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -16949,7 +18554,7 @@ repeat624:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R10
 
-repeat625:
+repeat697:
 	VMOVUPS      (BX), Y6
 	VMOVUPS      32(BX), Y7
 	VBROADCASTSD (SI), Y8
@@ -16964,16 +18569,16 @@ repeat625:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat625
+	JNZ          repeat697
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip626
+	JNE          skip698
 	CMPQ         DI, $0x00000000
-	JEQ          skip627
+	JEQ          skip699
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      32(CX), Y6
@@ -16987,10 +18592,10 @@ repeat625:
 	VMOVUPS      32(CX)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip627:
+skip699:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip628
+	JEQ     skip700
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -17003,7 +18608,7 @@ skip627:
 	VADDPD  Y6, Y3, Y3
 	VADDPD  Y6, Y5, Y5
 
-skip628:
+skip700:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -17011,15 +18616,15 @@ skip628:
 	VMOVUPS Y4, (CX)(BX*2)
 	VMOVUPS Y5, 32(CX)(BX*2)
 
-skip626:
+skip698:
 	CMPQ       SI, $0x00000008
-	JEQ        skip629
+	JEQ        skip701
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y6
 	CMPQ       DI, $0x00000000
-	JEQ        skip630
+	JEQ        skip702
 	VMOVUPS    (CX), Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS 32(CX), Y6, Y7
@@ -17033,10 +18638,10 @@ skip626:
 	VMASKMOVPS 32(CX)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip630:
+skip702:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip631
+	JEQ        skip703
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -17049,7 +18654,7 @@ skip630:
 	VADDPD     Y7, Y3, Y3
 	VADDPD     Y7, Y5, Y5
 
-skip631:
+skip703:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y6, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -17057,24 +18662,24 @@ skip631:
 	VMOVUPS    Y4, (CX)(BX*2)
 	VMASKMOVPS Y5, Y6, 32(CX)(BX*2)
 
-skip629:
+skip701:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat624
+	JNZ  repeat696
 	VZEROUPPER
 	RET
 
-skip623:
+skip695:
 	CMPQ CX, $0x00000000
-	JNE  skip632
+	JNE  skip704
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat633:
+repeat705:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -17093,7 +18698,7 @@ repeat633:
 	VXORPS     Y2, Y2, Y2
 	MOVQ       depth+16(FP), R10
 
-repeat634:
+repeat706:
 	VMOVUPS      (BX), Y3
 	VBROADCASTSD (SI), Y4
 	VFMADD231PD  Y3, Y4, Y0
@@ -17104,16 +18709,16 @@ repeat634:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat634
+	JNZ          repeat706
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip635
+	JNE          skip707
 	CMPQ         DI, $0x00000000
-	JEQ          skip636
+	JEQ          skip708
 	VMOVUPS      (CX), Y3
 	VADDPD       Y3, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y3
@@ -17121,10 +18726,10 @@ repeat634:
 	VMOVUPS      (CX)(BX*2), Y3
 	VADDPD       Y3, Y2, Y2
 
-skip636:
+skip708:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip637
+	JEQ     skip709
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -17133,20 +18738,20 @@ skip636:
 	VADDPD  Y3, Y1, Y1
 	VADDPD  Y3, Y2, Y2
 
-skip637:
+skip709:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 
-skip635:
+skip707:
 	CMPQ       SI, $0x00000008
-	JEQ        skip638
+	JEQ        skip710
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y3
 	CMPQ       DI, $0x00000000
-	JEQ        skip639
+	JEQ        skip711
 	VMASKMOVPS (CX), Y3, Y4
 	VADDPD     Y4, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y3, Y4
@@ -17154,10 +18759,10 @@ skip635:
 	VMASKMOVPS (CX)(BX*2), Y3, Y4
 	VADDPD     Y4, Y2, Y2
 
-skip639:
+skip711:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip640
+	JEQ        skip712
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -17166,32 +18771,32 @@ skip639:
 	VADDPD     Y4, Y1, Y1
 	VADDPD     Y4, Y2, Y2
 
-skip640:
+skip712:
 	VMASKMOVPS Y0, Y3, (CX)
 	VMASKMOVPS Y1, Y3, (CX)(BX*1)
 	VMASKMOVPS Y2, Y3, (CX)(BX*2)
 
-skip638:
+skip710:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat633
+	JNZ  repeat705
 	VZEROUPPER
 	RET
 
-skip632:
-skip622:
+skip704:
+skip694:
 	CMPQ AX, $0x00000002
-	JNE  skip641
+	JNE  skip713
 	CMPQ CX, $0x00000008
-	JNE  skip642
+	JNE  skip714
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat643:
+repeat715:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -17212,7 +18817,7 @@ repeat643:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R10
 
-repeat644:
+repeat716:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      32(BX), Y5
 	VBROADCASTSD (SI), Y6
@@ -17224,16 +18829,16 @@ repeat644:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat644
+	JNZ          repeat716
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip645
+	JNE          skip717
 	CMPQ         DI, $0x00000000
-	JEQ          skip646
+	JEQ          skip718
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      32(CX), Y4
@@ -17243,10 +18848,10 @@ repeat644:
 	VMOVUPS      32(CX)(BX*1), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip646:
+skip718:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip647
+	JEQ     skip719
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -17257,21 +18862,21 @@ skip646:
 	VADDPD  Y4, Y1, Y1
 	VADDPD  Y4, Y3, Y3
 
-skip647:
+skip719:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
 	VMOVUPS Y3, 32(CX)(BX*1)
 
-skip645:
+skip717:
 	CMPQ       SI, $0x00000008
-	JEQ        skip648
+	JEQ        skip720
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y4
 	CMPQ       DI, $0x00000000
-	JEQ        skip649
+	JEQ        skip721
 	VMOVUPS    (CX), Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS 32(CX), Y4, Y5
@@ -17281,10 +18886,10 @@ skip645:
 	VMASKMOVPS 32(CX)(BX*1), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip649:
+skip721:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip650
+	JEQ        skip722
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -17295,30 +18900,30 @@ skip649:
 	VADDPD     Y5, Y1, Y1
 	VADDPD     Y5, Y3, Y3
 
-skip650:
+skip722:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y4, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
 	VMASKMOVPS Y3, Y4, 32(CX)(BX*1)
 
-skip648:
+skip720:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat643
+	JNZ  repeat715
 	VZEROUPPER
 	RET
 
-skip642:
+skip714:
 	CMPQ CX, $0x00000000
-	JNE  skip651
+	JNE  skip723
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat652:
+repeat724:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -17335,7 +18940,7 @@ repeat652:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R10
 
-repeat653:
+repeat725:
 	VMOVUPS      (BX), Y2
 	VBROADCASTSD (SI), Y3
 	VFMADD231PD  Y2, Y3, Y0
@@ -17344,25 +18949,25 @@ repeat653:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat653
+	JNZ          repeat725
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip654
+	JNE          skip726
 	CMPQ         DI, $0x00000000
-	JEQ          skip655
+	JEQ          skip727
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip655:
+skip727:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip656
+	JEQ     skip728
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -17370,28 +18975,28 @@ skip655:
 	VADDPD  Y2, Y0, Y0
 	VADDPD  Y2, Y1, Y1
 
-skip656:
+skip728:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 
-skip654:
+skip726:
 	CMPQ       SI, $0x00000008
-	JEQ        skip657
+	JEQ        skip729
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y2
 	CMPQ       DI, $0x00000000
-	JEQ        skip658
+	JEQ        skip730
 	VMASKMOVPS (CX), Y2, Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip658:
+skip730:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip659
+	JEQ        skip731
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -17399,31 +19004,31 @@ skip658:
 	VADDPD     Y3, Y0, Y0
 	VADDPD     Y3, Y1, Y1
 
-skip659:
+skip731:
 	VMASKMOVPS Y0, Y2, (CX)
 	VMASKMOVPS Y1, Y2, (CX)(BX*1)
 
-skip657:
+skip729:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat652
+	JNZ  repeat724
 	VZEROUPPER
 	RET
 
-skip651:
-skip641:
+skip723:
+skip713:
 	CMPQ AX, $0x00000001
-	JNE  skip660
+	JNE  skip732
 	CMPQ CX, $0x00000008
-	JNE  skip661
+	JNE  skip733
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat662:
+repeat734:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -17440,7 +19045,7 @@ repeat662:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R9
 
-repeat663:
+repeat735:
 	VMOVUPS      (BX), Y2
 	VMOVUPS      32(BX), Y3
 	VBROADCASTSD (SI), Y4
@@ -17449,25 +19054,25 @@ repeat663:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat663
+	JNZ          repeat735
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip664
+	JNE          skip736
 	CMPQ         SI, $0x00000000
-	JEQ          skip665
+	JEQ          skip737
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      32(CX), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip665:
+skip737:
 	MOVQ    bias+104(FP), DI
 	CMPQ    DI, $0x00000000
-	JEQ     skip666
+	JEQ     skip738
 	ADDQ    CX, DI
 	MOVQ    c+80(FP), R8
 	SUBQ    R8, DI
@@ -17476,28 +19081,28 @@ skip665:
 	VMOVUPS 32(DI), Y2
 	VADDPD  Y2, Y1, Y1
 
-skip666:
+skip738:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 
-skip664:
+skip736:
 	CMPQ       BX, $0x00000008
-	JEQ        skip667
+	JEQ        skip739
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y2
 	CMPQ       SI, $0x00000000
-	JEQ        skip668
+	JEQ        skip740
 	VMOVUPS    (CX), Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS 32(CX), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip668:
+skip740:
 	MOVQ       bias+104(FP), BX
 	CMPQ       BX, $0x00000000
-	JEQ        skip669
+	JEQ        skip741
 	ADDQ       CX, BX
 	MOVQ       c+80(FP), SI
 	SUBQ       SI, BX
@@ -17506,28 +19111,28 @@ skip668:
 	VMASKMOVPS 32(BX), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip669:
+skip741:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y2, 32(CX)
 
-skip667:
+skip739:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat662
+	JNZ  repeat734
 	VZEROUPPER
 	RET
 
-skip661:
+skip733:
 	CMPQ CX, $0x00000000
-	JNE  skip670
+	JNE  skip742
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat671:
+repeat743:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -17542,76 +19147,76 @@ repeat671:
 	VXORPS     Y0, Y0, Y0
 	MOVQ       depth+16(FP), R9
 
-repeat672:
+repeat744:
 	VMOVUPS      (BX), Y1
 	VBROADCASTSD (SI), Y2
 	VFMADD231PD  Y1, Y2, Y0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat672
+	JNZ          repeat744
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000000, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip673
+	JNE          skip745
 	CMPQ         SI, $0x00000000
-	JEQ          skip674
+	JEQ          skip746
 	VMOVUPS      (CX), Y1
 	VADDPD       Y1, Y0, Y0
 
-skip674:
+skip746:
 	MOVQ    bias+104(FP), DI
 	CMPQ    DI, $0x00000000
-	JEQ     skip675
+	JEQ     skip747
 	ADDQ    CX, DI
 	MOVQ    c+80(FP), R8
 	SUBQ    R8, DI
 	VMOVUPS (DI), Y1
 	VADDPD  Y1, Y0, Y0
 
-skip675:
+skip747:
 	VMOVUPS Y0, (CX)
 
-skip673:
+skip745:
 	CMPQ       BX, $0x00000008
-	JEQ        skip676
+	JEQ        skip748
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y1
 	CMPQ       SI, $0x00000000
-	JEQ        skip677
+	JEQ        skip749
 	VMASKMOVPS (CX), Y1, Y2
 	VADDPD     Y2, Y0, Y0
 
-skip677:
+skip749:
 	MOVQ       bias+104(FP), BX
 	CMPQ       BX, $0x00000000
-	JEQ        skip678
+	JEQ        skip750
 	ADDQ       CX, BX
 	MOVQ       c+80(FP), SI
 	SUBQ       SI, BX
 	VMASKMOVPS (BX), Y1, Y2
 	VADDPD     Y2, Y0, Y0
 
-skip678:
+skip750:
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip676:
+skip748:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat671
+	JNZ  repeat743
 	VZEROUPPER
 	RET
 
-skip670:
-skip660:
+skip742:
+skip732:
 	RET
 
 // func fromFloat16AVX2(out []float32, a []uint16)
@@ -17624,18 +19229,18 @@ TEXT ·fromFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done680
+	JLT     done752
 
-while679:
+while751:
 	VCVTPH2PS (DX), Y0
 	VMOVUPS   Y0, (CX)
 	ADDQ      $0x00000020, CX
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while679
+	JGE       while751
 
-done680:
+done752:
 	VZEROUPPER
 	RET
 
@@ -17649,18 +19254,18 @@ TEXT ·toFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done682
+	JLT     done754
 
-while681:
+while753:
 	VMOVUPS   (DX), Y0
 	VCVTPS2PH $0x00, Y0, (CX)
 	ADDQ      $0x00000010, CX
 	ADDQ      $0x00000020, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while681
+	JGE       while753
 
-done682:
+done754:
 	VZEROUPPER
 	RET
 
@@ -17674,9 +19279,9 @@ TEXT ·fromBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done684
+	JLT     done756
 
-while683:
+while755:
 	VPMOVZXWD (DX), Y0
 	VPSLLD    $0x10, Y0, Y0
 	VMOVUPS   Y0, (CX)
@@ -17684,9 +19289,9 @@ while683:
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while683
+	JGE       while755
 
-done684:
+done756:
 	VZEROUPPER
 	RET
 
@@ -17700,9 +19305,9 @@ TEXT ·toBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done686
+	JLT     done758
 
-while685:
+while757:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPSRLD       $0x10, Y0, Y2
@@ -17723,9 +19328,9 @@ while685:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while685
+	JGE          while757
 
-done686:
+done758:
 	VZEROUPPER
 	RET
 
@@ -17763,9 +19368,9 @@ TEXT ·adamAVX2(SB), NOSPLIT, $0-104
 	VBROADCASTSS 28(DI), Y7
 	VBROADCASTSS 32(DI), Y8
 	CMPQ         AX, $0x00000008
-	JLT          done688
+	JLT          done760
 
-while687:
+while759:
 	VMOVUPS      (CX), Y9
 	VMOVUPS      (DX), Y10
 	VMOVUPS      (BX), Y11
@@ -17796,11 +19401,11 @@ while687:
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while687
+	JGE          while759
 
-done688:
+done760:
 	CMPQ         AX, $0x00000000
-	JEQ          skip689
+	JEQ          skip761
 	MOVQ         AX, DI
 	NEGQ         DI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -17830,7 +19435,7 @@ done688:
 	VMASKMOVPS   Y11, Y9, (BX)
 	VMASKMOVPS   Y3, Y9, (SI)
 
-skip689:
+skip761:
 	VZEROUPPER
 	RET
 
@@ -17848,9 +19453,9 @@ TEXT ·descendAVX2(SB), NOSPLIT, $0-56
 	VBROADCASTSS 4(BX), Y1
 	VBROADCASTSS 8(BX), Y2
 	CMPQ         AX, $0x00000008
-	JLT          done691
+	JLT          done763
 
-while690:
+while762:
 	VMOVUPS      (CX), Y3
 	VMOVUPS      (DX), Y4
 	VMULPS       Y4, Y0, Y4
@@ -17863,11 +19468,11 @@ while690:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while690
+	JGE          while762
 
-done691:
+done763:
 	CMPQ         AX, $0x00000000
-	JEQ          skip692
+	JEQ          skip764
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -17881,7 +19486,7 @@ done691:
 	VFNMADD231PS Y2, Y0, Y1
 	VMASKMOVPS   Y1, Y3, (CX)
 
-skip692:
+skip764:
 	VZEROUPPER
 	RET
 
@@ -17906,9 +19511,9 @@ TEXT ·momentumAVX2(SB), NOSPLIT, $0-80
 	VBROADCASTSS 16(SI), Y4
 	VBROADCASTSS 20(SI), Y5
 	CMPQ         AX, $0x00000008
-	JLT          done694
+	JLT          done766
 
-while693:
+while765:
 	VMOVUPS      (CX), Y6
 	VMOVUPS      (DX), Y7
 	VMOVUPS      (BX), Y8
@@ -17929,11 +19534,11 @@ while693:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while693
+	JGE          while765
 
-done694:
+done766:
 	CMPQ         AX, $0x00000000
-	JEQ          skip695
+	JEQ          skip767
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -17954,7 +19559,7 @@ done694:
 	VMASKMOVPS   Y0, Y6, (CX)
 	VMASKMOVPS   Y1, Y6, (BX)
 
-skip695:
+skip767:
 	VZEROUPPER
 	RET
 
@@ -17972,9 +19577,9 @@ TEXT ·sumSquaresWideAVX2(SB), NOSPLIT, $0-32
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
 	CMPQ   AX, $0x00000020
-	JLT    done697
+	JLT    done769
 
-while696:
+while768:
 	VCVTPS2PD   (CX), Y8
 	VFMADD231PD Y8, Y8, Y0
 	VCVTPS2PD   16(CX), Y8
@@ -17994,13 +19599,13 @@ while696:
 	ADDQ        $0x00000080, CX
 	SUBQ        $0x00000020, AX
 	CMPQ        AX, $0x00000020
-	JGE         while696
+	JGE         while768
 
-done697:
+done769:
 	CMPQ AX, $0x00000008
-	JLT  done699
+	JLT  done771
 
-while698:
+while770:
 	VMOVUPS     (CX), Y8
 	VCVTPS2PD   X8, Y9
 	VFMADD231PD Y9, Y9, Y0
@@ -18010,11 +19615,11 @@ while698:
 	ADDQ        $0x00000020, CX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while698
+	JGE         while770
 
-done699:
+done771:
 	CMPQ        AX, $0x00000000
-	JEQ         skip700
+	JEQ         skip772
 	MOVQ        AX, DX
 	NEGQ        DX
 	LEAQ        laneMasks<>+0(SB), AX
@@ -18026,7 +19631,7 @@ done699:
 	VCVTPS2PD   X8, Y8
 	VFMADD231PD Y8, Y8, Y1
 
-skip700:
+skip772:
 	VADDPD     Y0, Y1, Y0
 	VADDPD     Y0, Y2, Y0
 	VADDPD     Y0, Y3, Y0

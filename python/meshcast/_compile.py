@@ -115,7 +115,9 @@ class _Marks:
 class _Body:
     """One call, for Go to run if it has no program."""
 
-    def __init__(self, owner: Compiled, arguments: _Parts, rebuild: _Rebuild, marks: _Marks) -> None:
+    def __init__(
+        self, owner: Compiled, arguments: _Parts, rebuild: _Rebuild, marks: _Marks
+    ) -> None:
         self.owner, self.text, self.rebuild, self.marks = owner, arguments.text, rebuild, marks
         self.state = _api.Handle(_api.call("NewCallState", self.describe()))
         self.first_seen: dict[int, tuple[Module, list[int]]] = {}

@@ -10,6 +10,7 @@ const (
 	tileRows   = 6
 	dotRows    = 2
 	dotColumns = 4
+	lineBytes  = 64
 )
 
 // rowSet addresses evenly spaced rows with one register for every three.
@@ -61,10 +62,14 @@ func (w width) tile(name string, p precision) {
 	RET()
 }
 
-// fetchingTile is the loop for whole tiles. At each step it also fetches one cache line, starting some elements ahead of the panel.
+// fetchingTile is tile for whole panels, and also fetches memory that starts some elements ahead of each.
 func (w width) fetchingTile() {
-	w.function("fetchingTile", "func(columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)")
-	w.tilesOf(single, tileRows, w.tileVectors, true)
+	w.function("fetchingTile", "func(rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)")
+	rowCount := argument("rows")
+	for rows := tileRows; rows > 0; rows-- {
+		when(rowCount, rows, func() { w.tilesOf(single, rows, w.tileVectors, true) })
+	}
+	RET()
 }
 
 func (w width) tilesOf(p precision, rows, vectors int, fetches bool) {
@@ -132,8 +137,14 @@ func (w width) tileTotals(p precision, rows, vectors int, b reg.Register, fetche
 	}
 	repeat(argument("depth"), func() {
 		if fetches {
-			PREFETCHT1(Mem{Base: ahead})
-			advance(64, ahead)
+			bytes := vectors * w.bytes()
+			if rows == tileRows {
+				bytes = lineBytes
+			}
+			for line := 0; line < bytes; line += lineBytes {
+				PREFETCHT1(Mem{Base: ahead, Disp: line})
+			}
+			advance(bytes, ahead)
 		}
 		right := make([]vector, vectors)
 		for j := range right {
