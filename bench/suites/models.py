@@ -1,0 +1,123 @@
+"""BERT-base and GPT-2 with their real weights, on two cores.
+
+PyTorch runs the transformers library's models, and ONNX Runtime their export for each shape.
+DTensor is two processes on gloo, whose jobs alternate with meshcast's.
+A token's time is that of generating 33 after a prompt of 8, less that of generating 1, over 32.
+A pass over the weights is the faster of PyTorch's sum and its matrix-vector product, over as many
+bytes as a token reads.
+"""
+
+import os
+import shlex
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+import transformers
+
+import meshcast as mc
+
+from ..harness import assert_agree, best_times, eager, synced, threads
+from ..pretrained import BERT, GPT2, REPETITIONS, token_ids
+from ..row import Row
+from .training import job
+
+PROMPT, NEW_TOKENS = 8, 32
+JOB_ROUNDS = 3
+
+
+class LastState(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bert = transformers.BertModel.from_pretrained(BERT, add_pooling_layer=False)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.bert(ids).last_hidden_state
+
+
+def exported(model: LastState, ids: torch.Tensor) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    # Its threads spin within a run as usual, but not on into the next side's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        path = Path(folder, "bert.onnx")
+        torch.onnx.export(model, (ids,), path, input_names=["ids"], dynamo=False)
+        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def dense_bert(ours: mc.Compiled, peer: LastState, shape: tuple[int, int]) -> Iterator[Row]:
+    ids = token_ids(shape)
+    given, session = torch.from_numpy(ids), exported(peer, torch.from_numpy(ids))
+    peers = (lambda: peer(given)), (lambda: session.run(None, {"ids": ids})[0])
+    ours(ids)
+    for other in peers:
+        assert_agree(ours(ids), other())
+    times = best_times(synced(lambda: ours(ids)), *map(eager, peers), rounds=REPETITIONS[shape])
+    work = "BERT-base, {} x {}, compiled".format(*shape)
+    yield Row(work, times[0], times[1], "PyTorch", 0.95)
+    yield Row(work, times[0], times[2], "ONNX Runtime", 1.1)
+
+
+def on_dtensor() -> Any:
+    command = [sys.executable, "-m", "bench.pretrained.peer"]
+    with tempfile.TemporaryDirectory() as folder:
+        return job(*([*command, rank, f"{folder}/store"] for rank in "01"))
+
+
+def parallel_bert() -> Iterator[Row]:
+    ours = [sys.executable, "-m", "bench.pretrained.ours"]
+    launched = [*shlex.split(os.environ.get("MPIEXEC", "mpiexec")), "-n", "2", *ours]
+    rounds = [(job(ours), job(launched), on_dtensor()) for _ in range(JOB_ROUNDS)]
+    for side, (where, targets) in enumerate(
+        [("2 ranks", (0.9, 0.7)), ("2 processes", (None, None))]
+    ):
+        for i, (shape, target) in enumerate(zip(REPETITIONS, targets, strict=True)):
+            got, want = ([each[which][i] for each in rounds] for which in (side, -1))
+            assert_agree(*([np.array(run["states"]) for run in runs] for runs in (got, want)))
+            seconds, peer = (min(run["seconds"] for run in runs) for runs in (got, want))
+            work = "BERT-base, {} x {}, tensor-parallel, {}".format(*shape, where)
+            yield Row(work, seconds, peer, "DTensor", target)
+
+
+def decoding() -> Iterator[Row]:
+    model, ids = mc.models.GPT2.from_pretrained(GPT2), token_ids((1, PROMPT))
+    peer, given = transformers.GPT2LMHeadModel.from_pretrained(GPT2), torch.from_numpy(ids)
+
+    def theirs(count: int) -> Any:
+        mask = torch.ones_like(given)
+        return peer.generate(given, attention_mask=mask, max_new_tokens=count, do_sample=False)
+
+    np.testing.assert_array_equal(model.generate(ids, NEW_TOKENS + 1), theirs(NEW_TOKENS + 1))
+    read = [p.flatten() for name, p in peer.named_parameters() if "wpe" not in name]
+    weights = torch.cat(read).view(-1, peer.config.n_embd)
+    vector = torch.ones(peer.config.n_embd)
+    # Passes are timed in a run as long as the tokens', so that both meet the same noise.
+    long, short, peer_long, peer_short, *passes = best_times(
+        *(synced(lambda n=n: model.generate(ids, n)) for n in (NEW_TOKENS + 1, 1)),
+        *(eager(lambda n=n: theirs(n)) for n in (NEW_TOKENS + 1, 1)),
+        eager(lambda: [weights.sum() for _ in range(NEW_TOKENS)]),
+        eager(lambda: [weights @ vector for _ in range(NEW_TOKENS)]),
+        rounds=5,
+    )
+    work, token = "GPT-2, a generated token", (long - short) / NEW_TOKENS
+    yield Row(work, token, (peer_long - peer_short) / NEW_TOKENS, "transformers", 0.9)
+    yield Row(work, token, min(passes) / NEW_TOKENS, "one pass over the weights", 1.15)
+
+
+def rows() -> Iterator[Row]:
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with threads(2), torch.no_grad():
+        ours, peer = mc.compile(mc.models.Bert.from_pretrained(BERT)), LastState().eval()
+        for shape in REPETITIONS:
+            yield from dense_bert(ours, peer, shape)
+        yield from parallel_bert()
+        yield from decoding()
