@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -200,12 +201,16 @@ func (p *pass) visit(n *node, g *graph) {
 		c.needed[i] = g.needs(in.edge)
 	}
 	saved := n.takeSaved(p.options.RetainGraph)
-	defer saved.release()
 	if saved != nil && saved.redo != nil {
-		saved = saved.redo.take(c.Scope, saved.place)
 		defer saved.release()
+		saved = saved.redo.take(c.Scope, saved.place)
 	}
 	n.restore(c, saved)
+	if saved != nil {
+		// The formula's handles hold the values now, so it may be their last holder.
+		saved.each((*dist.Value).Release)
+		defer saved.releaseRest()
+	}
 	for i, grad := range n.differentiate(c) {
 		if grad != nil && c.needed[i] {
 			p.deliver(c.Scope, n.inputs[i].edge, c.fit(grad, n.inputs[i].spec))

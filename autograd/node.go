@@ -85,6 +85,11 @@ func (s *savedValues) release() {
 		return
 	}
 	s.each((*dist.Value).Release)
+	s.releaseRest()
+}
+
+// releaseRest lets go of all but the values.
+func (s *savedValues) releaseRest() {
 	if s.payload != nil {
 		s.payload.Release()
 	}

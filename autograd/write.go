@@ -62,6 +62,12 @@ func (c *Call) Overwrite(name string, args ...any) *Tensor {
 	return c.apply(nil, Lookup(name), packed, f.target)[0]
 }
 
+// Consume is a gradient formula's last use of operand 0. It runs an op whose first
+// argument is that operand, and which may write over it if nothing else holds it.
+func (c *Call) Consume(op *Op, args ...any) []*Tensor {
+	return c.apply(nil, op, bridge.PackAll(append([]any{c.In(0)}, args...)), c.Tensor(0))
+}
+
 // unshardAll makes the tensors in args dense, so that a dense target need not join their mesh.
 func (s *Scope) unshardAll(args []bridge.Arg) {
 	for i, arg := range args {

@@ -202,7 +202,8 @@ func defineClassSums(d *def) {
 			peak = c.Op("detach", c.Out(1))
 		}
 		if c.NoGrad && !c.Needs(2) {
-			return runFused(c, classSumsGrad, c.In(0), c.In(1), c.In(2), peak, c.Grad, e.ignored, e.smoothing)
+			// Logits are often a model's largest tensor, so their gradient takes their memory.
+			return c.Consume(classSumsGrad, c.In(1), c.In(2), peak, c.Grad, e.ignored, e.smoothing)
 		}
 		return gradsOfSteps(c, func(in []*handle) *handle { return e.stepsForIDs(c, in[0], peak, in[1], in[2]) })
 	})
@@ -278,7 +279,13 @@ func sumClasses[T kernel.Float](l *local, e classLoss) {
 func classGrads[T kernel.Float](l *local, e classLoss) {
 	h, rows := classesOf[T](l, e), kernel.Rows[T]()
 	n, peaks, grads := len(h.ids), floatsOf[T](l, l.In[3]), floatsOf[T](l, l.In[4])
-	result, all := newFloats[T](l.Stream, l.In[0].Shape())
+	var result tensor.Dense
+	if e.dtype == e.dtype.Compute() {
+		result = l.ReuseOut()
+	} else {
+		result = l.New(e.dtype.Compute(), l.In[0].Shape())
+	}
+	all := tensor.Data[T](result)
 	forEachRow(l, len(all), h.width, func(start, stop int) {
 		i, out := start/h.width, all[start:stop]
 		if h.ids[i] == int64(e.ignored) {

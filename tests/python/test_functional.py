@@ -253,6 +253,36 @@ def test_cross_entropy_at_the_edges(layout):
             F.cross_entropy(logits, np.array([0, 0, bad]))
 
 
+@pytest.mark.parametrize("layout", [None, [S0, S1], [R, S1]])
+@pytest.mark.parametrize("holder", ["nothing", "name", "view", "array", "graph", "formula"])
+def test_the_gradient_overwrites_logits_only_if_nothing_holds_them(layout, holder):
+    start = np.random.default_rng(0).normal(size=(64, 1024))
+    target = np.arange(64)
+    x = mc.asarray(start) if layout is None else dist.shard_tensor(start, GRID, layout)
+    x.requires_grad = True
+    logits = mc.exp(x) if holder == "formula" else x * 2
+    want, slope = (np.exp(start),) * 2 if holder == "formula" else (start * 2, 2)
+    held = {"name": lambda t: t, "view": lambda t: t.T, "array": lambda t: t.detach().numpy()}
+    kept = held.get(holder, id)(logits)
+    loss = F.cross_entropy(logits, target, reduction="sum")
+    seen = []
+    logits.register_hook(lambda _: seen.append(mc.memory_stats()["peak_bytes"]))
+    del logits
+    mc.sync()
+    mc.reset_peak_memory()
+    before = mc.memory_stats()["live_bytes"]
+    loss.backward(retain_graph=holder == "graph")
+    if holder == "graph":
+        x.grad = None
+        loss.backward()
+    gradient = (np.exp(log_softmax(want)) - np.eye(64, 1024)) * slope
+    np.testing.assert_allclose(x.grad.numpy(), gradient, atol=1e-12)
+    if holder in held:
+        np.testing.assert_array_equal(np.asarray(kept.T if holder == "view" else kept), want)
+    if holder == "nothing":
+        assert seen[0] - before < start.nbytes / 4
+
+
 def test_cross_entropy_with_probabilities():
     x, target = values(5, 7), np.exp(log_softmax(values(5, 7, seed=1)))
     check(F.cross_entropy, lambda x, q: np.asarray(-(q * log_softmax(x)).sum() / 5), x, target)
