@@ -34,9 +34,6 @@ const (
 // Whole is the Value of a Dict that loads only if the checkpoint has just the same keys, as a module's does.
 const Whole = "whole"
 
-// MaxDepth bounds how deep a state may nest.
-const MaxDepth = index.MaxDepth
-
 // State is a tree of values to save, or to load into. The Value of a Tensor or
 // a Generator node is a position in one of the lists.
 type State struct {

@@ -14,7 +14,6 @@ const (
 	AllGather     CollectiveKind = "all_gather"
 	ReduceScatter CollectiveKind = "reduce_scatter"
 	AllToAll      CollectiveKind = "all_to_all"
-	Broadcast     CollectiveKind = "broadcast"
 	SendRecv      CollectiveKind = "send_recv"
 )
 

@@ -87,16 +87,6 @@ func (o *Optimizer) Shard(s *autograd.Scope, stage Stage) {
 	o.entries(s, o.groups)
 }
 
-// Stage returns the stage that Shard was given, if it was called.
-func (o *Optimizer) Stage() (stage Stage, sharded bool) {
-	o.lock.Lock()
-	defer o.lock.Unlock()
-	if o.stage == nil {
-		return stage, false
-	}
-	return *o.stage, true
-}
-
 func (o *Optimizer) checkMeshes(stage *Stage) {
 	for i, slot := range o.slots {
 		if stage != nil && !stage.Mesh.Equal(slot.parameter.Spec().Mesh) {

@@ -18,9 +18,8 @@ const (
 // Entry is one tensor of an optimizer's state.
 type Entry struct {
 	// Index counts the parameters through all the groups.
-	Index     int
-	Group     int
-	Parameter *autograd.Tensor
+	Index int
+	Group int
 	// Key is "step", which is a dense 0-d int64, or names a tensor of the parameter's shape.
 	Key    string
 	Tensor *autograd.Tensor
@@ -45,7 +44,7 @@ func (o *Optimizer) entries(s *autograd.Scope, groups []Options) (entries []Entr
 		o.conform(s, slot, options)
 		for _, key := range o.stateKeys(slot, options) {
 			slot.state[key].MarkOptimized(autograd.Optimized{Parameter: slot.parameter, Movable: o.stage != nil && o.stage.BalancedSaveLoad})
-			entries = append(entries, Entry{i, slot.group, slot.parameter, key, slot.state[key]})
+			entries = append(entries, Entry{i, slot.group, key, slot.state[key]})
 		}
 	}
 	return entries

@@ -133,15 +133,6 @@ def test_the_state_dict_is_live_and_complete_before_any_step():
     np.testing.assert_allclose(state["exp_avg"].numpy(), 0.9)
 
 
-def reload(saved):
-    params, _, _ = fresh = training(dist.ShardingStage3("x", LINE), lr=7)
-    with mc.no_grad():
-        params[0].copy_(saved[0][0])
-    fresh[2].load_state_dict(saved[2].state_dict())
-    fresh[1].load_state_dict(saved[1].state_dict())
-    return fresh
-
-
 def training(stage, lr=0.1):
     params = [nn.Parameter(values(5, 3))]
     optimizer = dist.shard_optimizer(AdamW(params, lr), stage)

@@ -38,13 +38,6 @@ func Apply(scope int64, name, args string) (results string, err error) {
 	return encode(handles.AddTensors(handles.Scope(scope).Apply(nil, handles.Op(name), decodeArgs(args)))), nil
 }
 
-// ApplyInPlace runs a built-in op by name, and writes the result to its first argument.
-func ApplyInPlace(scope int64, name, args string) (ok bool, err error) {
-	defer guard(&err)
-	handles.Scope(scope).ApplyInPlace(handles.Op(name), decodeArgs(args))
-	return true, nil
-}
-
 // DeclareOp returns the id of a custom op, from a customop.Declaration.
 func DeclareOp(declaration string) (op int64, err error) {
 	defer guard(&err)
