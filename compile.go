@@ -66,7 +66,7 @@ func (c *Compiled) Explain() string { return c.programs.Explain() }
 func (c *Compiled) Reset() { c.programs.Release() }
 
 // Scope returns the scope that t is in.
-func (t *Tensor) Scope() *Scope { return (*Scope)(t.inner().Scope()) }
+func (t *Tensor) Scope() *Scope { return outerScope(t.inner().Scope()) }
 
 // KVCache holds the keys and values that one attention layer has seen, for decoding. The zero KVCache is empty.
 type KVCache compile.KVCache

@@ -68,3 +68,9 @@ func TestACompiledDecoderIsOneOpAndCapturesOnce(t *testing.T) {
 	assert.Equal(t, map[string]int{"fused_multi_transformer": 1}, compiled.OpCounts(), compiled.Explain())
 	assert.Equal(t, steps, fused[0].Len())
 }
+
+func TestATensorCarriesTheScopeThatItWasPutIn(t *testing.T) {
+	scope := mc.NewScope()
+	defer scope.Close()
+	assert.Same(t, scope, mc.FromSlice([]float32{1}).In(scope).Add(1).Scope())
+}

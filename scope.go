@@ -1,6 +1,8 @@
 package meshcast
 
 import (
+	"unsafe"
+
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
@@ -9,13 +11,17 @@ import (
 // Scope holds the settings of a computation, and owns the tensors that it
 // makes. Put a tensor [Tensor.In] a scope, and whatever is computed from it is
 // in that scope too. An op whose arguments are in several takes the newest.
-type Scope autograd.Scope
+type Scope struct{ scope autograd.Scope }
+
+// outerScope converts the pointer, so that a scope equals itself however it was reached. Scope
+// wraps its value, since a type defined as autograd.Scope would export that one's fields.
+func outerScope(s *autograd.Scope) *Scope { return (*Scope)(unsafe.Pointer(s)) }
 
 // ScopeOption is a setting of a new scope.
 type ScopeOption struct{ set func(*autograd.Scope) }
 
 // NewScope returns a scope with the given settings.
-func NewScope(options ...ScopeOption) *Scope { return (*Scope)(autograd.Default).Nest(options...) }
+func NewScope(options ...ScopeOption) *Scope { return outerScope(autograd.Default).Nest(options...) }
 
 // Nest returns a scope that starts with the settings of s.
 func (s *Scope) Nest(options ...ScopeOption) *Scope {
@@ -24,14 +30,14 @@ func (s *Scope) Nest(options ...ScopeOption) *Scope {
 	for _, option := range options {
 		option.set(nested)
 	}
-	return (*Scope)(nested)
+	return outerScope(nested)
 }
 
 func (s *Scope) inner() *autograd.Scope {
 	if s == nil {
 		fault.Raise(fault.Type, "the scope is nil")
 	}
-	return (*autograd.Scope)(s)
+	return &s.scope
 }
 
 // Close frees the scope's tensors, apart from kept ones. Using one afterwards is an error.

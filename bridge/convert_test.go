@@ -105,7 +105,7 @@ func TestPolicies(t *testing.T) {
 func TestValidationComesBeforeAnyWork(t *testing.T) {
 	scope, trace := kit.Traced(t)
 	x := kit.Count(4, 2).Distribute(left, kit.P).In(scope)
-	byName := func(name string, args ...any) func() { return func() { (*autograd.Scope)(scope).Op(name, args...) } }
+	byName := func(name string, args ...any) func() { return func() { kit.InnerScope(scope).Op(name, args...) } }
 	for _, c := range []struct {
 		kind    mc.ErrorKind
 		call    func()

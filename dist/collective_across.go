@@ -49,7 +49,7 @@ var nativeTypes = map[tensor.DType]mpi.Type{tensor.Int32: mpi.Int32, tensor.Int6
 // crossNatively returns this process's only shard of the result, if one of the library's collectives fits the hop.
 func (c *Context) crossNatively(l *link, h *hop, v *Value) (out tensor.Dense) {
 	line, from := h.crossing.lines[0], h.from.Placements[h.dim]
-	mine := line[slices.IndexFunc(line, h.to.Mesh.IsLocal)]
+	mine := line[slices.IndexFunc(line, h.to.Mesh.isLocal)]
 	element, summable := nativeTypes[h.to.DType]
 	summable = summable && from.reduction == tensor.Sum
 	// stretches returns the size of each rank's part, if those lie end to end in the whole.
@@ -165,7 +165,7 @@ func (c *Context) reduceAcross(l *link, h *hop, v *Value) *Value {
 		}
 		for _, position := range line {
 			box := h.to.Boxes()[position]
-			if h.to.Mesh.IsLocal(position) {
+			if h.to.Mesh.isLocal(position) {
 				results[position] = c.Stream.Allocate(box.Geometry)
 			}
 			inside, _, _ := v.Spec.boxes[position].overlap(box)

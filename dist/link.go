@@ -123,7 +123,7 @@ func newLane(m *Mesh, dim int) *lane {
 		if !joined[first] {
 			continue
 		}
-		if line := group(m, first, dim); slices.ContainsFunc(line, m.IsLocal) {
+		if line := group(m, first, dim); slices.ContainsFunc(line, m.isLocal) {
 			l.lines = append(l.lines, line)
 		}
 	}

@@ -54,7 +54,7 @@ func NewMesh(shape, ranks []int, names []string) *Mesh {
 		m.reach = newReach(m)
 	}
 	for position := range m.ranks {
-		if m.IsLocal(position) {
+		if m.isLocal(position) {
 			m.local = append(m.local, position)
 		}
 	}
@@ -110,8 +110,8 @@ func (m *Mesh) Ranks() []int { return slices.Clone(m.ranks) }
 // holds, in order. A process outside the mesh has none.
 func (m *Mesh) LocalPositions() []int { return slices.Clone(m.local) }
 
-// IsLocal reports whether this process holds the rank at a position.
-func (m *Mesh) IsLocal(position int) bool { return m.process(position) == job.Here.Index }
+// isLocal reports whether this process holds the rank at a position.
+func (m *Mesh) isLocal(position int) bool { return m.process(position) == job.Here.Index }
 
 func (m *Mesh) process(position int) int { return job.ProcessOf(m.ranks[position]) }
 

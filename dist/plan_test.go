@@ -52,7 +52,7 @@ func (c planCase) check(t *testing.T) {
 		dense, sharded = append(dense, kit.Inner(x)), append(sharded, kit.Inner(moved))
 	}
 	scope, trace := kit.Traced(t)
-	got := (*mc.Tensor)((*autograd.Scope)(scope).Op(c.op, sharded...))
+	got := (*mc.Tensor)(kit.InnerScope(scope).Op(c.op, sharded...))
 	require.Equal(t, c.moves, kit.Moves(trace))
 	kit.Holds(t, got, kit.Floats((*mc.Tensor)(autograd.Default.Op(c.op, dense...))), c.want...)
 }

@@ -160,7 +160,7 @@ func (r *Runner) compareReplicas(plan *Plan, kernel Kernel) {
 			differs := func(in *Spec) bool {
 				return in != nil && in.Boxes()[position].original != in.Boxes()[holder].original
 			}
-			if plan.mesh == nil || !plan.mesh.IsLocal(position) || !slices.ContainsFunc(plan.In, differs) {
+			if plan.mesh == nil || !plan.mesh.isLocal(position) || !slices.ContainsFunc(plan.In, differs) {
 				continue
 			}
 			r.load(&r.local, plan, position)

@@ -43,6 +43,9 @@ func Pending(addends ...*mc.Tensor) *mc.Tensor {
 // Inner returns the handle behind t.
 func Inner(t *mc.Tensor) *autograd.Tensor { return (*autograd.Tensor)(t) }
 
+// InnerScope returns the scope behind s, which must be open.
+func InnerScope(s *mc.Scope) *autograd.Scope { return Inner(Vector(0).In(s)).Scope() }
+
 // Traced returns a scope, which closes with the test, and its trace.
 func Traced(t testing.TB, options ...mc.ScopeOption) (*mc.Scope, *mc.Trace) {
 	trace := mc.NewTrace()
