@@ -5,6 +5,7 @@ from .._generated.dist import __all__ as _generated
 from .._local import dtensor_from_fn, dtensor_from_local, local_map
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
 from ._place import shard_tensor
+from ._batches import shard_dataloader
 from ._checkpoint import load_state_dict, save_state_dict
 from ._plan import (
     ColWiseParallel,
@@ -12,7 +13,6 @@ from ._plan import (
     RowWiseParallel,
     SequenceParallel,
     parallelize,
-    shard_dataloader,
     shard_layer,
 )
 from ._process import barrier, process_count, process_index, set_timeout

@@ -1,9 +1,9 @@
-"""Places a model's parameters, and its batches, on a mesh."""
+"""Places a model's parameters on a mesh."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -55,7 +55,7 @@ def dim_name(op: str, mesh: ProcessMesh, mesh_dim: str | int) -> str:
 
 
 @dataclass(frozen=True)
-class _Cut:
+class Cut:
     """Moves tensors along a mesh dim, by the Go function with that name."""
 
     function: str
@@ -70,14 +70,6 @@ class _Cut:
 
     def first_argument(self, module: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*map(self, args[:1]), *args[1:])
-
-    def nested(self, batch: Any) -> Any:
-        if isinstance(batch, Mapping):
-            return {key: self.nested(value) for key, value in batch.items()}
-        if isinstance(batch, list | tuple):
-            rebuild = getattr(batch, "_make", type(batch))
-            return rebuild(map(self.nested, batch))
-        return self(batch)
 
 
 def _describe(name: str, module: Module) -> dict[str, Any]:
@@ -100,7 +92,7 @@ def parallelize(
     op = "parallelize"
     if not isinstance(module, Module):
         raise wrong_type(op, "module", "a Module", module)
-    cut = _Cut("CutSequence", mesh, dim_name(op, mesh, mesh_dim))
+    cut = Cut("CutSequence", mesh, dim_name(op, mesh, mesh_dim))
     if not isinstance(plan, Mapping):
         raise wrong_type(op, "plan", "a dict from patterns to styles", plan)
     styles = {}
@@ -112,7 +104,7 @@ def parallelize(
     named = list(module.named_modules(remove_duplicate=False))
     described = json.dumps([_describe(*entry) for entry in named])
     duties = _api.scoped("Parallelize", described, mesh._word, cut.dim, json.dumps(styles))
-    moves = {"cut_input": cut, "gather_input": _Cut("GatherSequence", mesh, cut.dim)}
+    moves = {"cut_input": cut, "gather_input": Cut("GatherSequence", mesh, cut.dim)}
     for (_, member), duty in zip(named, json.loads(duties), strict=True):
         if duty == "cut_product":
             member._place_product = cut
@@ -170,30 +162,3 @@ def _run_shard_fn(root: Module, mesh: ProcessMesh, shard_fn: Callable[..., objec
     ]
     targets = json.dumps(named_ids((path, old) for path, old, _ in changed))
     _api.scoped("AdoptLayouts", targets, _api.ids(new for _, _, new in changed))
-
-
-class _ShardedBatches:
-    def __init__(self, batches: Any, cut: _Cut) -> None:
-        self._batches, self._cut = batches, cut
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self._cut.nested, self._batches)
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-
-def shard_dataloader(
-    batches: Iterable[Any], mesh: ProcessMesh, mesh_dim: str | int
-) -> Iterable[Any]:
-    """Returns the batches with axis 0 of each tensor or array sharded along a mesh dim.
-
-    A batch may nest them in tuples, lists and dicts. Every process must get the same batches.
-    """
-    op = "shard_dataloader"
-    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise wrong_type(op, "batches", "iterable", batches)
-    cut = _Cut("ShardBatch", mesh, dim_name(op, mesh, mesh_dim))
-    if isinstance(batches, Iterator):
-        return map(cut.nested, batches)
-    return _ShardedBatches(batches, cut)

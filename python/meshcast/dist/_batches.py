@@ -1,0 +1,47 @@
+"""Places batches on a mesh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from .._errors import wrong_type
+from .._mesh import ProcessMesh
+from ._plan import Cut, dim_name
+
+
+def _shard(cut: Cut, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _shard(cut, value) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        rebuild = getattr(batch, "_make", type(batch))
+        return rebuild(_shard(cut, item) for item in batch)
+    return cut(batch)
+
+
+class _ShardedBatches:
+    def __init__(self, batches: Any, shard: Callable[[Any], Any]) -> None:
+        self._batches, self._shard = batches, shard
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._shard, self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+def shard_dataloader(
+    batches: Iterable[Any], mesh: ProcessMesh, mesh_dim: str | int
+) -> Iterable[Any]:
+    """Returns the batches with axis 0 of each tensor or array sharded along a mesh dim.
+
+    A batch may nest them in tuples, lists and dicts. Every process must get the same batches.
+    """
+    op = "shard_dataloader"
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise wrong_type(op, "batches", "iterable", batches)
+    shard = functools.partial(_shard, Cut("ShardBatch", mesh, dim_name(op, mesh, mesh_dim)))
+    if isinstance(batches, Iterator):
+        return map(shard, batches)
+    return _ShardedBatches(batches, shard)
