@@ -74,3 +74,30 @@ func TestATensorCarriesTheScopeThatItWasPutIn(t *testing.T) {
 	defer scope.Close()
 	assert.Same(t, scope, mc.FromSlice([]float32{1}).In(scope).Add(1).Scope())
 }
+
+func TestResetHasTheNextCallCaptureAgain(t *testing.T) {
+	x, captures := mc.Ones([]int{2}), 0
+	model := mc.Compile(func(in []*mc.Tensor, _ []*mc.KVCache) []*mc.Tensor {
+		captures++
+		return []*mc.Tensor{in[0].Add(1)}
+	})
+	model.Call(x)
+	model.Call(x)
+	model.Reset()
+	assert.Equal(t, []float32{2, 2}, mc.Values[float32](model.Call(x)[0]))
+	assert.Equal(t, 2, captures)
+}
+
+func TestATruncatedCacheForgetsItsLastTokens(t *testing.T) {
+	var cache mc.KVCache
+	// With zero queries and keys, attention is the mean of the values.
+	mean := func(value float32) float64 {
+		zero := mc.Zeros([]int{1, 1, 1, 1})
+		return cache.Attend(zero, zero, mc.FromSlice([]float32{value}, 1, 1, 1, 1)).Item()
+	}
+	mean(2)
+	mean(100)
+	cache.Truncate(1)
+	assert.Equal(t, []int64{1, 2}, mc.Values[int64](cache.Positions(mc.NewScope(), 2, 8)))
+	assert.InDelta(t, 3, mean(4), 1e-6)
+}
