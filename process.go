@@ -12,6 +12,9 @@ import (
 	"github.com/meshcast/meshcast/internal/job"
 )
 
+// ErrDistributed is the kind of Error for processes that disagree, stall, leave or cannot start.
+const ErrDistributed = fault.Distributed
+
 // Main runs a program's main function so that it also works under a launcher, where
 // it then waits for the other processes and exits. Go runs no library's code when
 // main returns, and a launcher kills the job when one process leaves without notice.
