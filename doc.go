@@ -11,8 +11,6 @@
 // Nothing is a process-wide switch. A [Scope] holds the gradient mode, the
 // conversion policy and the traces; tensors carry it, and results inherit it.
 // Closing a scope frees its tensors at once, and the collector frees the rest.
-//
-// Import only this package. The module's others may change in any release.
 package meshcast
 
 //go:generate go run ./internal/gen

@@ -1,4 +1,4 @@
-"""The exported names of the root Go package, and of the types that it exposes."""
+"""The exported names of the Go packages that another module can import."""
 
 import json
 

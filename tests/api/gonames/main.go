@@ -1,4 +1,4 @@
-// Gonames prints, as JSON, the exported names of the root package and of the types that it exposes, with their types.
+// Gonames prints, as JSON, the exported names of the packages that another module can import, with their types.
 package main
 
 import (
@@ -10,19 +10,16 @@ import (
 	"log"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 )
 
 const module = "github.com/meshcast/meshcast"
 
-// machinery is exported only so that meshcast's own packages can call it.
-var machinery = map[string]bool{
-	"dist.Mesh.Key": true, "optim.Stage.Check": true, "tensor.DType.Compute": true, "tensor.Scalar.DefaultDType": true,
-	"tensor.Scalar.Dense": true, "tensor.Shape.Check": true, "tensor.Shape.With": true,
-}
+var private = regexp.MustCompile(`/(internal|tests|examples|bench|libmeshcast)(/|$)`)
 
 func main() {
-	list := exec.Command("go", "list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}", module)
+	list := exec.Command("go", "list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}", "./...")
 	list.Env, list.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
 	output, err := list.Output()
 	if err != nil {
@@ -35,14 +32,19 @@ func main() {
 	}
 	packages := importer.ForCompiler(token.NewFileSet(), "gc", func(path string) (io.ReadCloser, error) { return os.Open(compiled[path]) })
 
-	root, err := packages.Import(module)
-	if err != nil {
-		log.Fatal(err)
-	}
 	found := names{}
-	for _, name := range root.Scope().Names() {
-		if object := root.Scope().Lookup(name); object.Exported() {
-			found.add(object)
+	for path := range compiled {
+		if !strings.HasPrefix(path, module) || private.MatchString(path) {
+			continue
+		}
+		pkg, err := packages.Import(path)
+		if err != nil {
+			log.Fatal(err)
+		}
+		for _, name := range pkg.Scope().Names() {
+			if object := pkg.Scope().Lookup(name); object.Exported() {
+				found.add(pkg.Name()+"."+name, object)
+			}
 		}
 	}
 	if err := json.NewEncoder(os.Stdout).Encode(found); err != nil {
@@ -52,11 +54,7 @@ func main() {
 
 type names map[string]string
 
-func (n names) add(object types.Object) {
-	name := object.Pkg().Name() + "." + object.Name()
-	if _, seen := n[name]; seen {
-		return
-	}
+func (n names) add(name string, object types.Object) {
 	switch object := object.(type) {
 	case *types.Const:
 		n[name] = "const " + spell(object.Type()) + " = " + object.Val().ExactString()
@@ -65,40 +63,15 @@ func (n names) add(object types.Object) {
 	default:
 		n[name] = spell(object.Type())
 	}
-	n.follow(object.Type())
 }
-
-// follow adds the module's types that t mentions, since a caller can use them without importing them.
-func (n names) follow(t types.Type) {
-	switch t := types.Unalias(t).(type) {
-	case *types.Named:
-		if pkg := t.Obj().Pkg(); pkg != nil && strings.HasPrefix(pkg.Path(), module) && !isInternal(pkg) {
-			n.add(t.Obj())
-		}
-	case *types.Signature:
-		n.follow(t.Params())
-		n.follow(t.Results())
-	case *types.Tuple:
-		for v := range t.Variables() {
-			n.follow(v.Type())
-		}
-	case *types.Map:
-		n.follow(t.Key())
-		n.follow(t.Elem())
-	case interface{ Elem() types.Type }:
-		n.follow(t.Elem())
-	}
-}
-
-func isInternal(pkg *types.Package) bool { return strings.Contains(pkg.Path(), "/internal/") }
 
 // addType gives fields and methods lines of their own, so that more may come. An interface may not grow.
 func (n names) addType(name string, object *types.TypeName) {
 	t := types.Unalias(object.Type())
 	if object.IsAlias() {
 		n[name] = "type = " + spell(t)
-		// Only an internal type is listed under its alias.
-		if named, ok := t.(*types.Named); !ok || !isInternal(named.Obj().Pkg()) {
+		// A public type is listed in its own package.
+		if named, ok := t.(*types.Named); !ok || !private.MatchString(named.Obj().Pkg().Path()) {
 			return
 		}
 	} else {
@@ -109,19 +82,17 @@ func (n names) addType(name string, object *types.TypeName) {
 		for field := range fields.Fields() {
 			if field.Exported() {
 				n[name+"."+field.Name()] = "field " + spell(field.Type())
-				n.follow(field.Type())
 			}
 		}
 	}
 	ofValue := types.NewMethodSet(t)
 	for method := range types.NewMethodSet(types.NewPointer(t)).Methods() {
-		if method.Obj().Exported() && !machinery[name+"."+method.Obj().Name()] {
+		if method.Obj().Exported() {
 			receiver := "(value) "
 			if ofValue.Lookup(nil, method.Obj().Name()) == nil {
 				receiver = "(pointer) "
 			}
 			n[name+"."+method.Obj().Name()] = receiver + spell(method.Type())
-			n.follow(method.Type())
 		}
 	}
 }
