@@ -175,7 +175,7 @@ func defineSetItem(d *def) {
 			return
 		}
 		d.Expand(func(c *call) *handle { return c.Overwrite("write_slice", withoutSpareAxes(c, shape), index(c)) })
-	case terms[0].kind == maskTerm && len(terms) == 2 && value.NDim() == 0:
+	case terms[0].kind == maskTerm && len(terms) == 2 && value.NDim() == 0 && d.In(2).Shape.Equal(x.Shape):
 		// The mask covers x, so no rank needs to know which elements the others select.
 		d.Expand(func(c *call) *handle {
 			if c.Tensor(1) == nil {

@@ -62,7 +62,8 @@ type ranker struct {
 }
 
 func newRanker(s *tensor.Stream, k, rowLength int) *ranker {
-	room := min(2*k+8, rowLength)
+	// Even an empty row gets room, so that the pointer below is to a whole entry.
+	room := max(min(2*k+8, rowLength), 1)
 	both := kernel.Slice[entry](s.New(tensor.Uint64, tensor.Shape{2 * room, 2}).Pointer(), 2*room)
 	return &ranker{s, k, both[:room:room], both[room:]}
 }

@@ -1,6 +1,8 @@
 package ops
 
 import (
+	"slices"
+
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/tensor"
@@ -151,7 +153,7 @@ func parseIndex(d *def, operand int) (terms []term, basic bool) {
 		if t.kind == sliceTerm {
 			t.span = resolveSlice(entries[i].Object.(bridge.Slice), x.Shape[t.axis])
 		}
-		if covered := x.Shape[t.axis:axis]; t.kind == maskTerm && !d.In(t.operand).Shape.Equal(covered) {
+		if covered := x.Shape[t.axis:axis]; t.kind == maskTerm && !slices.EqualFunc(d.In(t.operand).Shape, covered, masks) {
 			fault.Raise(fault.Index, "%s is a mask of shape %v, but the axes of x from %d have shape %v", d.Label(t.operand), d.In(t.operand).Shape, t.axis, covered)
 		}
 		terms, basic = append(terms, t), basic && t.kind <= integerTerm
@@ -161,6 +163,9 @@ func parseIndex(d *def, operand int) (terms []term, basic bool) {
 	}
 	return terms, basic
 }
+
+// masks reports whether a mask's axis fits an axis of x. As in the array API standard, an empty one fits any.
+func masks(length, covered int) bool { return length == covered || length == 0 }
 
 // termOf returns an entry's term, and how many axes of x it names.
 func termOf(d *def, entry bridge.Arg, operand int) (t term, width int) {

@@ -277,3 +277,13 @@ def test_reshape_copies_as_told():
     for awkward in x.T, on_line(x):
         with refused(ValueError, "reshape", "copy is False"):
             mc.reshape(awkward, (12,), copy=False)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("shape", [(0,), (0, 2), (3, 0), (0, 0)])
+def test_an_empty_mask_axis_fits_any_axis(mesh, shape):
+    rng, array, mask = np.random.default_rng(0), np.arange(6.0).reshape(3, 2), np.ones(shape, bool)
+    x = place(rng, mesh, array)
+    assert x[mask].shape == array[mask].shape
+    x[mask] = 7
+    np.testing.assert_array_equal(x.numpy(), array)
