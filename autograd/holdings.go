@@ -83,6 +83,9 @@ func appendHeld(parts []any, object any) []any {
 			if parts = appendNode(parts, o.node); o.grad != nil {
 				parts = append(parts, o.grad)
 			}
+			if o.extras != nil {
+				parts = appendNode(parts, o.extras.frozen)
+			}
 		}
 	case *node:
 		if o.lock.TryLock() {

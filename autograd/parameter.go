@@ -13,6 +13,8 @@ type extras struct {
 	// moved is the last result of MoveOnce, and source what it was made from, without a hold.
 	moved  *Tensor
 	source state
+	// frozen is the leaf's node while it requires no gradient. Hooks and earlier graphs still point at it.
+	frozen *node
 }
 
 // more needs t locked.

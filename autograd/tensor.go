@@ -116,6 +116,7 @@ func (t *Tensor) Release() {
 	grad.Release()
 	if more != nil {
 		more.moved.Release()
+		more.frozen.release()
 	}
 }
 
@@ -164,16 +165,32 @@ func (t *Tensor) SetRequiresGrad(on bool) {
 		case on && !spec.DType.IsFloat():
 			fault.Raise(fault.Type, "requires_grad needs a floating-point tensor, got %v", spec.DType)
 		case on:
-			t.edge, t.pinned = edge{node: newLeaf(t, t.pinned.seen(spec))}, max(t.pinned, inPlace)
+			t.edge, t.pinned = edge{node: t.leafNode(t.pinned.seen(spec))}, max(t.pinned, inPlace)
 		case t.node.leaf == nil:
 			fault.Raise(fault.Autograd, "requires_grad can be turned off on a leaf only; use detach")
 		default:
-			t.node.release()
+			if t.node.leaf == t {
+				t.more().frozen = t.node
+			} else {
+				t.node.release()
+			}
 			if t.edge = (edge{}); !t.parameter && t.pinned == inPlace {
 				t.pinned = unpinned
 			}
 		}
 	})
+}
+
+// leafNode returns the node that t had before it was frozen, or else a new one. It needs t locked.
+func (t *Tensor) leafNode(spec *dist.Spec) *node {
+	if t.extras == nil || t.extras.frozen == nil {
+		return newLeaf(t, spec)
+	}
+	n := t.extras.frozen
+	n.lock.Lock()
+	defer n.lock.Unlock()
+	n.outputs[0], t.extras.frozen = spec, nil
+	return n
 }
 
 // markParameter has the planner keep t in place, whether or not it requires a gradient.
