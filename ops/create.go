@@ -2,6 +2,7 @@ package ops
 
 import (
 	"math"
+	"math/big"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
@@ -135,43 +136,59 @@ func defineArange(d *def) {
 	if step.Scalar.Float() == 0 || math.IsNaN(count) || count > tensor.MaxElements {
 		fault.Raise(fault.Value, "start %v, stop %v and step %v must give a finite length, at most 2**56", start, stop, step)
 	}
-	length := int(max(count, 0))
-	if start.IsInt() && stop.IsInt() && step.IsInt() {
-		dtype, length = tensor.Int64, integerCount(start.Scalar.Int(), stop.Scalar.Int(), step.Scalar.Int())
+	length, integers := int(max(count, 0)), start.Scalar.DType().IsInteger() && step.Scalar.DType().IsInteger()
+	if integers && stop.Scalar.DType().IsInteger() {
+		dtype, length = tensor.Int64, integerCount(start.Scalar, stop.Scalar, step.Scalar)
 	}
-	if dtype = d.DType("dtype", dtype); length > 0 && start.IsInt() && step.IsInt() {
+	if dtype = d.DType("dtype", dtype); length > 0 && integers {
 		autograd.CheckFits("start", start.Scalar, dtype)
-		autograd.CheckFits("stop", tensor.IntScalar(int64(start.Scalar.Int()+(length-1)*step.Scalar.Int())), dtype)
+		last := big.NewInt(int64(length - 1))
+		last.Add(last.Mul(last, exactly(step.Scalar)), exactly(start.Scalar))
+		fits := last.IsInt64() && tensor.IntScalar(last.Int64()).Fits(dtype) || last.IsUint64() && dtype == tensor.Uint64
+		if !fits && dtype.IsInteger() {
+			fault.Raise(fault.Overflow, "the last value before stop must fit in %v, got %v", dtype, last)
+		}
+		if !last.IsInt64() && dtype.IsFloat() {
+			step = bridge.Pack(step.Scalar.Float())
+		}
 	}
 	d.Expand(func(c *call) *handle {
 		return c.Op("progression", template(c, dtype, tensor.Shape{length}), start, step)
 	})
 }
 
+func exactly(integer tensor.Scalar) *big.Int {
+	if integer.DType() == tensor.Uint64 {
+		return new(big.Int).SetUint64(integer.Bits())
+	}
+	return big.NewInt(int64(integer.Int()))
+}
+
 // integerCount is exact where floats would round.
-func integerCount(start, stop, step int) int {
-	switch {
-	case step > 0 && start < stop:
-		return int((uint64(stop-start)-1)/uint64(step)) + 1
-	case step < 0 && start > stop:
-		return int((uint64(start-stop)-1)/uint64(-step)) + 1
-	default:
+func integerCount(start, stop, step tensor.Scalar) int {
+	span, stride := new(big.Int).Sub(exactly(stop), exactly(start)), exactly(step)
+	if span.Sign() != stride.Sign() {
 		return 0
 	}
+	span.Sub(span, big.NewInt(int64(stride.Sign())))
+	return int(span.Quo(span, stride).Int64()) + 1
 }
 
 func defineProgression(d *def) {
 	x, start, step := d.In(0), d.Attr("start").Scalar, d.Attr("step").Scalar
 	defineFill(d, x.DType, func(l *local, out tensor.Dense) {
-		if start.DType() == tensor.Int64 && step.DType() == tensor.Int64 {
+		switch integers := start.DType().IsInteger() && step.DType().IsInteger(); {
+		case integers && x.DType == tensor.Uint64:
+			fillByIndex(l, out, x.Shape, progression(start.Bits(), step.Bits()))
+		case integers && (start.DType() == tensor.Int64 || x.DType.IsInteger()):
 			fillByIndex(l, out, x.Shape, progression(int64(start.Int()), int64(step.Int())))
-		} else {
+		default:
 			fillByIndex(l, out, x.Shape, progression(start.Float(), step.Float()))
 		}
 	})
 }
 
-func progression[T int64 | float64](start, step T) func([]T, int) {
+func progression[T int64 | uint64 | float64](start, step T) func([]T, int) {
 	return func(run []T, globalIndex int) {
 		for i := range run {
 			run[i] = start + T(step*T(globalIndex+i)) //nolint:unconvert // It forbids a fused multiply-add, which only some CPUs have.

@@ -106,6 +106,10 @@ var divideLoops = loops{f32: kernel.Binary(vector.Divide), f64: kernel.Binary(ke
 
 func defineMean(d *def) {
 	r, dtype := reductionOf(d), floatOr(d.In(0).DType)
+	if exactFloat(d.In(0).DType) != dtype.Compute() {
+		expandStatistic(d, func(c *call, r statistic, x *handle) *handle { return r.over(c, "mean", x) })
+		return
+	}
 	if r.widenAcrossRanks(d, "mean", dtype) {
 		return
 	}

@@ -98,10 +98,19 @@ func (r statistic) over(c *call, op string, t *handle) *handle {
 	return c.Op(op, t, r.axes, r.keepdims)
 }
 
-// expandStatistic runs steps on x as a float of 32 bits or more, and rounds only their result.
+// exactFloat returns the float of 32 bits or more that best holds the values of a dtype.
+func exactFloat(dtype tensor.DType) tensor.DType {
+	if dtype.IsInteger() && dtype.Size() >= 4 {
+		return tensor.Float64
+	}
+	return floatOr(dtype).Compute()
+}
+
+// expandStatistic runs steps on x as its exactFloat, and rounds only their result.
 func expandStatistic(d *def, steps func(c *call, r statistic, x *handle) *handle) {
 	r, dtype := statistic{reductionOf(d), d.Bool("keepdims")}, floatOr(d.In(0).DType)
-	d.Expand(func(c *call) *handle { return asDType(c, steps(c, r, asDType(c, c.Tensor(0), dtype.Compute())), dtype) })
+	wide := exactFloat(d.In(0).DType)
+	d.Expand(func(c *call) *handle { return asDType(c, steps(c, r, asDType(c, c.Tensor(0), wide)), dtype) })
 }
 
 func spread(name, what string, finish func(c *call, variance *handle) *handle) {

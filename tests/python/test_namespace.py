@@ -99,3 +99,13 @@ def test_refusals():
         mc.linspace(0, 1, -1)
     with refused(ValueError, "meshgrid", "arrays[0]", "(1, 1)"):
         mc.meshgrid(mc.ones((1, 1)))
+
+
+@pytest.mark.parametrize(
+    "bounds", [(2**64 - 3, 2**64 - 1, 1), (2**63 + 1, 2**63 - 3, -1), (1, 2**64 - 1, 2**63 + 1)]
+)
+def test_arange_is_exact_beyond_int64(bounds):
+    assert mc.arange(*bounds, dtype=mc.uint64).tolist() == list(range(*bounds))
+    assert mc.arange(*bounds, dtype=mc.float64).tolist() == [float(i) for i in range(*bounds)]
+    with pytest.raises(OverflowError, match="must fit in int64"):
+        mc.arange(*bounds)

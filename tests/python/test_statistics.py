@@ -281,3 +281,19 @@ def test_refusals():
         mc.diff(x, prepend=count(3))
     with refused(ValueError, "nonzero", "()"):
         x.sum().nonzero()
+
+
+@pytest.mark.parametrize("name", ["mean", "var", "std"])
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array([1, 64, 2**31 - 1, 7, 1 - 2**31, 3], "int32"),
+        np.array([1, 3, 8], "int64") + 1_700_000_000,
+        np.array([1, 3, 8], "uint32") + 2**31,
+    ],
+)
+def test_statistics_of_integers_that_float32_cannot_hold(name, array):
+    for x in mc.asarray(array), on_line(array):
+        result = getattr(mc, name)(x)
+        assert result.dtype == mc.float32
+        assert result.item() == np.float32(getattr(np, name)(array))
