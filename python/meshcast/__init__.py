@@ -11,6 +11,7 @@ from . import (
     _c,
     _dtypes,
     _errors,
+    _foreign,
     _inspection,
     _site,
     autograd,
@@ -81,6 +82,8 @@ from .autograd import grad
 
 __array_api_version__ = _inspection.API_VERSIONS[-1]
 newaxis = None
+# Hidden from type checkers, which would otherwise accept any name.
+globals()["__getattr__"] = _foreign.missing_function
 
 _c.configure(Tensor, _dtypes.ALL, _errors.make_error, _asarray.coerce, _site.site, _site.warn)
 dist._process.join()

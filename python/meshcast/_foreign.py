@@ -1,4 +1,4 @@
-"""Tensor methods of PyTorch and Paddle that have another name here, which the error gives."""
+"""What PyTorch and Paddle call by another name, so that the error can give ours."""
 
 from typing import NoReturn
 
@@ -34,6 +34,24 @@ REMEDIES = {
     "unbind": "use mc.unstack",
     "view": "use x.reshape",
 }
+
+FUNCTION_REMEDIES = {
+    **{name: REMEDIES[name] for name in ("clamp", "cumsum", "gather", "norm", "permute", "unbind")},
+    **{name: REMEDIES[name] for name in ("chunk", "index_select", "relu", "softmax")},
+    **dict.fromkeys(("array", "as_tensor", "from_numpy", "tensor", "to_tensor"), "use mc.asarray"),
+    **dict.fromkeys(("cat", "concatenate"), "use mc.concat"),
+    **dict.fromkeys(("bmm", "dot", "mm"), "use mc.matmul"),
+    "cumprod": "use mc.cumulative_prod",
+    "seed": "use mc.manual_seed",
+    "transpose": "use mc.swapaxes for PyTorch's, and mc.permute_dims for NumPy's",
+    "unsqueeze": "use mc.expand_dims",
+}
+
+
+def missing_function(name: str) -> NoReturn:
+    """Serves as the package's ``__getattr__``."""
+    remedy = f": {FUNCTION_REMEDIES[name]}" if name in FUNCTION_REMEDIES else ""
+    raise MissingAttributeError(f"module 'meshcast' has no attribute {name!r}{remedy}")
 
 
 class _Missing:

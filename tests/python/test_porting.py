@@ -8,7 +8,7 @@ import pytest
 
 import meshcast as mc
 from meshcast import dist, nn
-from meshcast._foreign import REMEDIES
+from meshcast._foreign import FUNCTION_REMEDIES, REMEDIES
 from pykit import assert_close, on_line, refused, values
 
 
@@ -34,6 +34,14 @@ def test_another_librarys_method_is_missing_and_says_what_to_use(name):
         assert operator.attrgetter(path)(owners[owner]) is not None
     setattr(x, name, "the user's")
     assert getattr(x, name) == "the user's"
+
+
+@pytest.mark.parametrize("name", FUNCTION_REMEDIES)
+def test_another_librarys_function_is_missing_and_says_what_to_use(name):
+    with pytest.raises(AttributeError, match=f"no attribute '{name}': use") as caught:
+        getattr(mc, name)
+    for path in re.findall(r"\bmc\.([\w.]+)", str(caught.value)):
+        assert callable(operator.attrgetter(path)(mc))
 
 
 def test_a_transpose_that_numpy_and_pytorch_read_differently_is_refused():
