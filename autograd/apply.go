@@ -51,7 +51,7 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, target *Tensor) 
 	f.origins = acquireOperands(f.origins, f.call.Operands)
 	p := f.plan(op, bridge.Convert(&s.Settings, f.reporter.op, f.call.Operands))
 	if p.expand != nil {
-		return f.expand(dst, p)
+		return f.expand(dst, op, p)
 	}
 	if p.work >= longWork && !op.View {
 		s.Block()
@@ -62,7 +62,6 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, target *Tensor) 
 	}
 	if p.move != nil {
 		f.runner.Out = append(f.runner.Out, f.runner.Reshard(f.call.Operands[0].Value, p.move))
-		f.ownResult(op)
 	} else {
 		f.run(op, p)
 	}
@@ -94,7 +93,7 @@ func (f *frame) run(op *Op, p *plan) {
 	r.Payload, r.CheckReplicas = f.call.Payload, f.scope.CheckReplicas
 	if p.exchange == nil {
 		r.Place(p.Plan)
-	} else if f.exchanges(op, p) {
+	} else if f.exchanges(p) {
 		return
 	}
 	if f.defers(p) {
@@ -123,6 +122,13 @@ func CheckFits(name string, v tensor.Scalar, dtype tensor.DType) {
 }
 
 func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
+	for slot, v := range f.runner.Out {
+		// An op with nothing to do, such as a sum of one row, may hand back its input's memory.
+		if !op.View && v.IsBorrowed() {
+			f.runner.Out[slot] = v.Clone(&f.runner.Stream)
+			v.Release()
+		}
+	}
 	if f.node != nil {
 		f.node.finish(&f.runner)
 	}
@@ -139,7 +145,7 @@ func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
 	return dst
 }
 
-func (f *frame) expand(dst []*Tensor, p *plan) []*Tensor {
+func (f *frame) expand(dst []*Tensor, op *Op, p *plan) []*Tensor {
 	c := &Call{Scope: f.scope.Inner(f.reporter.op), Payload: f.call.Payload, inputs: make([]any, len(f.origins)), expanding: f}
 	c.Recorder = nil
 	defer c.Close()
@@ -151,7 +157,11 @@ func (f *frame) expand(dst []*Tensor, p *plan) []*Tensor {
 			c.inputs[i] = o.Scalar
 		}
 	}
-	for _, t := range p.expand(c) {
+	results := p.expand(c)
+	if !op.View {
+		c.copyBorrowed(results...)
+	}
+	for _, t := range results {
 		result := t.acquire()
 		if f.scope.NoGrad {
 			// A step may hand back its input.

@@ -127,6 +127,7 @@ func (p *pass) seed(outputName string, output *Tensor, seedName string, seed *Te
 	switch {
 	case seed != nil:
 		seed = step.admit(p.name, seedName, seed, outputName, spec)
+		step.copyBorrowed(seed)
 	case spec.Shape.Size() == 1:
 		seed = step.Uniform(spec, 1)
 	default:

@@ -10,23 +10,12 @@ func (d *Def) Planned(revise func(p *dist.Plan)) { d.revise = revise }
 func (d *Def) Exchange(step func(r *dist.Runner)) { d.exchange = step }
 
 // exchanges runs the plan's exchange, and reports whether that made the result.
-func (f *frame) exchanges(op *Op, p *plan) bool {
+func (f *frame) exchanges(p *plan) bool {
 	r := &f.runner
 	if p.work >= longWork {
 		f.scope.Block()
 	}
 	r.Force(r.In...)
 	p.exchange(r)
-	if len(r.Out) > 0 {
-		f.ownResult(op)
-	}
 	return len(r.Out) > 0
-}
-
-// ownResult keeps a result that no kernel made from sharing borrowed memory, unless it is a view.
-func (f *frame) ownResult(op *Op) {
-	if shared := f.runner.Out[0]; !op.View {
-		defer shared.Release()
-		f.runner.Out[0] = shared.Owned(&f.runner.Stream)
-	}
 }

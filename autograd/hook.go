@@ -45,7 +45,17 @@ func (f Func) Call(s *Scope, args []*Tensor) []*Tensor {
 func (s *Scope) CallUser(callback Callback, args ...*Tensor) []*Tensor {
 	user := s.ForUser()
 	defer user.Close()
-	return s.Own(callback.Call(user, user.aliases(args)))
+	given, during := user.aliases(args), new(Tensor)
+	defer during.Release()
+	for _, t := range given {
+		if t != nil {
+			t.markArgument(during)
+		}
+	}
+	results := s.Own(callback.Call(user, given))
+	// A result may be in a buffer that the callback's next run fills again.
+	s.copyBorrowed(results...)
+	return results
 }
 
 type hook struct {

@@ -14,7 +14,7 @@ import (
 // ties links a tensor to those that it was cut from, and that were cut from it. Its lock guards them.
 type ties struct {
 	origin *origin
-	// unread is set from an augmented assignment until the next use.
+	// unread is set from a write until the next use.
 	unread bool
 	// slices has the latest few that were cut from the tensor.
 	slices [4]*Tensor
@@ -27,6 +27,8 @@ type origin struct {
 	// index is what base was indexed with, or None.
 	index bridge.Arg
 	older *origin
+	// argument marks a callback's own handle on its caller's tensor. It may be written, if it is then used.
+	argument bool
 }
 
 // held returns the first entry whose base somebody still holds.
@@ -67,6 +69,11 @@ func MarkViews(op *Op, args []bridge.Arg, results []*Tensor) {
 // MarkViewOf records that t, which no other goroutine has yet, is a view of base.
 func (t *Tensor) MarkViewOf(base *Tensor) {
 	t.ties = &ties{origin: &origin{base: base, older: base.origin().held()}}
+}
+
+// markArgument records that t, which no other goroutine has yet, is a callback's argument for as long as during is held.
+func (t *Tensor) markArgument(during *Tensor) {
+	t.ties = &ties{origin: &origin{base: during, argument: true}}
 }
 
 // MarkLike records that t, which no other goroutine has yet, is a view of whatever other is a view of.
@@ -118,7 +125,7 @@ func RefuseWriteToView(op *Op, args []bridge.Arg) {
 	if !ok {
 		return
 	}
-	if nearest := target.origin(); nearest.held() != nil {
+	if nearest := target.origin(); nearest.held() != nil && !nearest.argument {
 		defer fault.Name(op.Name)
 		fault.Raise(fault.Value, "the tensor is a view, and tensors are values, so the write would not reach the one that it came from; "+
 			"write to that, as in %s, or write to a clone() of the view", spelling(op, args, nearest))
@@ -165,7 +172,7 @@ func indexText(index bridge.Arg) string {
 	return strings.Join(entries, ", ")
 }
 
-// NoteAugmented records that t has taken an augmented assignment, and reports
+// NoteAugmented records that t has been written, as by an augmented assignment, and reports
 // whether it is a view whose base is held, so that dropping it unread would lose the write.
 func (t *Tensor) NoteAugmented() bool {
 	t.lock.Lock()

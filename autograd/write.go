@@ -98,6 +98,26 @@ func (s *Scope) assign(target, source *Tensor) {
 	})
 }
 
+// copyBorrowed gives memory of their own to those tensors whose memory someone else
+// can write. No other goroutine may have them yet. Tensors with one value still have one.
+func (s *Scope) copyBorrowed(tensors ...*Tensor) {
+	for i, t := range tensors {
+		if t == nil || !t.value.IsBorrowed() {
+			continue
+		}
+		c, shared := s.Context(""), t.value
+		defer c.Stream.Close()
+		copied := shared.Clone(&c.Stream)
+		defer copied.Release()
+		for _, same := range tensors[i:] {
+			if same != nil && same.value == shared {
+				same.value = copied.Retain()
+				shared.Release()
+			}
+		}
+	}
+}
+
 // lockForWriting locks the target, if nothing but it and this call holds its
 // value and the result has the same layout. Readers then wait for the new value.
 func (f *frame) lockForWriting(p *plan) bool {

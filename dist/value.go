@@ -114,9 +114,12 @@ func (v *Value) everywhere() tensor.Dense {
 	return v.shards[0]
 }
 
-// Owned returns v, or a copy of it if someone else can write to its memory.
+// IsBorrowed reports whether someone else can write to v's memory.
+func (v *Value) IsBorrowed() bool { return slices.ContainsFunc(v.shards, tensor.Dense.IsBorrowed) }
+
+// Owned returns v, or a copy of it if it is borrowed.
 func (v *Value) Owned(s *tensor.Stream) *Value {
-	if !slices.ContainsFunc(v.shards, tensor.Dense.IsBorrowed) {
+	if !v.IsBorrowed() {
 		return v.Retain()
 	}
 	return v.Clone(s)

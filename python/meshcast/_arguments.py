@@ -48,6 +48,13 @@ class _Group:
         return getattr(self.kind, "_make", self.kind)(values)
 
 
+def _filled(value: Any, tensors: Sequence[Any]) -> Any:
+    # As a closure that calls itself, this would keep the tensors until the next collection.
+    if isinstance(value, _Group):
+        return value.rebuild([_filled(item, tensors) for item in value.items.values()])
+    return tensors[value.index] if isinstance(value, _Slot) else value
+
+
 class Arguments:
     """One call's arguments, with the tensors taken out in the order of the parameters.
 
@@ -109,14 +116,9 @@ class Arguments:
 
     def fill(self, tensors: Sequence[Any]) -> inspect.BoundArguments:
         """Returns the call again, with other values in the places of its tensors."""
-
-        def filled(value: Any) -> Any:
-            if isinstance(value, _Group):
-                return value.rebuild([filled(item) for item in value.items.values()])
-            return tensors[value.index] if isinstance(value, _Slot) else value
-
         bound = self._signature.bind_partial()
-        bound.arguments.update((name, filled(value)) for name, value in self._template.items())
+        for name, value in self._template.items():
+            bound.arguments[name] = _filled(value, tensors)
         return bound
 
     def call(self, function: Callable[..., Any], tensors: Sequence[Any], *leading: Any) -> Any:

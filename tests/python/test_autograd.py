@@ -138,3 +138,32 @@ def test_function_refuses_a_gradient_of_the_wrong_shape():
     y = function(lambda ctx, x: x * 1, lambda ctx, grad: grad.T)(x)
     with refused(ValueError, "Mine_backward", "of x", "(2, 5)", unchanged=[x]):
         y.backward(X)
+
+
+@LEAVES
+def test_a_leaf_that_was_frozen_for_a_while_keeps_its_graphs_and_hooks(new):
+    x = new(X)
+    x.register_hook(lambda grad: grad * 10)
+    earlier = (x * x).sum()
+    x.requires_grad = False
+    frozen = (x * 7).sum()
+    x.requires_grad = True
+    (earlier + frozen + x.sum()).backward()
+    assert_close(x.grad, 10 * (2 * X + 1))
+    later, x.grad = x.sum(), None
+    x.requires_grad = False
+    later.backward()
+    assert x.grad is None
+
+
+@LEAVES
+def test_a_hook_that_writes_to_the_gradient_must_return_it(new):
+    def mask(grad):
+        grad[0] = 0
+
+    x = new(X)
+    x.register_hook(mask)
+    x.register_hook(lambda grad: grad.mul_(2))
+    with pytest.warns(UserWarning, match="return the argument"):
+        x.backward(Y)
+    assert_close(x.grad, 2 * Y)

@@ -212,3 +212,28 @@ def test_repr_reads_like_numpys_and_never_communicates():
     assert repr(pending).startswith("Tensor([0, 1], dtype=int64, placements=[Partial()]")
     assert repr(mc.zeros((0, 3))) == "Tensor([], shape=(0, 3), dtype=float32)"
     assert "..., 1997, 1998, 1999], shape=(2000,)" in repr(mc.arange(2000))
+
+
+def _gradient_with_seed(seed):
+    x = leaf(np.ones(seed.shape, "float32"))
+    return mc.grad(x + 1, x, seed)[0]
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: x.sum(axis=0, keepdims=True),
+        lambda x: x.sum(axis=()),
+        lambda x: x.max(axis=0),
+        lambda x: x.prod(axis=0),
+        lambda x: mc.diff(x, n=0),
+        lambda x: mc.einsum("ij->ji", x),
+        lambda x: mc.meshgrid(x[0], mc.ones(1))[0],
+        _gradient_with_seed,
+    ],
+)
+def test_an_op_with_nothing_to_compute_does_not_share_borrowed_memory(compute):
+    array = np.array([[1, 2, 3]], "float32")
+    result = compute(mc.from_dlpack(array))
+    array[:] = 9
+    assert result.reshape(-1).tolist() == [1, 2, 3]

@@ -283,6 +283,16 @@ def test_the_gradient_overwrites_logits_only_if_nothing_holds_them(layout, holde
         assert seen[0] - before < start.nbytes / 4
 
 
+@pytest.mark.parametrize("classes", [3, 17, 1027])
+def test_the_gradient_overwrites_float32_rows_of_any_width(classes):
+    start, target = values(20, classes), np.arange(20) % classes
+    x = mc.asarray(start, requires_grad=True)
+    loss = F.cross_entropy(x * 2, target, reduction="sum")
+    loss.backward()
+    gradient = 2 * (np.exp(log_softmax(start * 2)) - np.eye(classes)[target])
+    np.testing.assert_allclose(x.grad.numpy(), gradient, atol=2e-6)
+
+
 def test_cross_entropy_with_probabilities():
     x, target = values(5, 7), np.exp(log_softmax(values(5, 7, seed=1)))
     check(F.cross_entropy, lambda x, q: np.asarray(-(q * log_softmax(x)).sum() / 5), x, target)

@@ -91,12 +91,11 @@ func mcpy_apply(call *C.mcpy_call) (status C.mc_status) {
 
 // write runs an op in place, under the rule for views.
 func write(call *C.mcpy_call, scope *autograd.Scope, op *autograd.Op, args []bridge.Arg) {
-	augmented := call.in_place == C.MCPY_AUGMENTED
-	if !augmented && len(args) > 0 {
+	if call.in_place != C.MCPY_AUGMENTED && len(args) > 0 {
 		autograd.RefuseWriteToView(op, args)
 	}
 	scope.ApplyInPlace(op, args)
-	if augmented && args[0].Object.(*autograd.Tensor).NoteAugmented() {
+	if args[0].Object.(*autograd.Tensor).NoteAugmented() {
 		call.is_changed_view = 1
 	}
 }

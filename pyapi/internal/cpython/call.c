@@ -13,8 +13,7 @@ PyObject *call_packed(mc_handle op, const mc_value *args, Py_ssize_t nargs, Call
     if (begin_call(t) < 0) return NULL;
     take_pending(&call, releases);
     if (end_call(t, mcpy_apply(&call)) < 0) return NULL;
-    if (mode == IN_PLACE) Py_RETURN_NONE;
-    if (mode == AUGMENTED) return PyBool_FromLong(call.is_changed_view);
+    if (mode == IN_PLACE || mode == AUGMENTED) return PyBool_FromLong(call.is_changed_view);
     if (mode == ONE_RESULT && call.count == 1) return wrap_tensor(call.result, call.is_large);
     PyObject *results = wrap_tensors(call.count == 1 ? &call.result : call.results, call.count);
     free(call.results);
@@ -30,6 +29,7 @@ PyObject *call_op(mc_handle op, PyObject *const *args, Py_ssize_t nargs, CallMod
     PyObject *result = done == nargs ? call_packed(op, packed, nargs, mode) : NULL;
     Py_XDECREF(packer.kept);
     if (!result || mode != IN_PLACE) return result;
+    if (result == Py_True && is_tensor(args[0])) ((Tensor *)args[0])->is_changed_view = 1;
     Py_DECREF(result);
     return Py_NewRef(args[0]);
 }

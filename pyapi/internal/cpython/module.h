@@ -18,7 +18,7 @@ typedef struct {
     mc_handle handle;
     /* A large tensor is released at once, and a small one with the next call. */
     int is_large;
-    /* Set on a view that has taken an augmented assignment. */
+    /* Set on a view, or a callback's argument, that has been written. */
     int is_changed_view;
 } Tensor;
 

@@ -37,8 +37,9 @@ static void warn_if_unread(mc_handle view) {
     if (CALL_GO(&thread, mcpy_has_unread_write(view, &unread)) < 0) {
         PyErr_Clear();
     } else if (unread && PyErr_WarnEx(PyExc_UserWarning,
-                                      "a view was changed and then dropped unread; tensors are values, so the one that it "
-                                      "came from is as it was. Write to that, as in x[i] += 1", 1) < 0) {
+                                      "a view, or a callback's argument, was changed and then dropped unread; tensors are "
+                                      "values, so the one that it came from is as it was. Write to that, as in "
+                                      "x[i] += 1, or return the argument", 1) < 0) {
         PyErr_WriteUnraisable(NULL);
     }
     PyErr_Restore(type, error, traceback);
