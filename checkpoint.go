@@ -2,9 +2,7 @@ package meshcast
 
 import (
 	"encoding/base64"
-	"errors"
 	"fmt"
-	"io/fs"
 	"reflect"
 	"slices"
 	"strconv"
@@ -41,7 +39,7 @@ func RestoreRandom(restore bool) LoadOption {
 // type, so give a pointer or read the map again. A failed load changes nothing, and if nothing
 // was saved at path, the error is an fs.ErrNotExist. Every process must call it.
 func LoadState(state State, path string, options ...LoadOption) error {
-	err := Try(func() {
+	return Try(func() {
 		random := checkpoint.RandomIfResuming
 		for _, option := range options {
 			random = option.random
@@ -59,11 +57,6 @@ func LoadState(state State, path string, options ...LoadOption) error {
 			write()
 		}
 	})
-	// One process reads the index, and only its error's kind and message reach the others.
-	if failure, ok := errors.AsType[*Error](err); ok && failure.Kind == ErrCheckpoint && checkpoint.NothingSavedAt(path) {
-		failure.Cause = fs.ErrNotExist
-	}
-	return err
 }
 
 type describer struct{ checkpoint.State }

@@ -2,6 +2,7 @@ package checkpoint
 
 import (
 	"bytes"
+	"fmt"
 	"slices"
 
 	"github.com/meshcast/meshcast/autograd"
@@ -52,7 +53,12 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 	loaded := &Loaded{draws: m.draws}
 	var read []*dist.Value
 	defer releaseValues(&read)
+	var absent error
 	checksums := together(c, "a checkpoint's contents", func() []byte {
+		// Nothing was saved only if no process finds anything, or a run would start afresh over a checkpoint.
+		if absent = nothingSaved(folder); absent != nil {
+			return nil
+		}
 		m.opened = files.checkpoint(folder)
 		loaded.Root = m.match(nil, state.Root, m.State, false)
 		m.followParameters()
@@ -62,7 +68,14 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 		return []byte(m.Checksum)
 	})
 	if other := firstToDiffer(checksums); other >= 0 {
-		fault.Raise(fault.Checkpoint, "processes 0 and %d found different checkpoints; all must name the same folder, on a file system that they share", other)
+		problem := fmt.Sprintf("processes 0 and %d found different checkpoints", other)
+		if blind := slices.IndexFunc(checksums, func(sum []byte) bool { return len(sum) == 0 }); blind >= 0 {
+			problem = fmt.Sprintf("process %d found no checkpoint, though another did", blind)
+		}
+		refuse(folder, "%s; all must name the same folder, on a file system that they share", problem)
+	}
+	if absent != nil {
+		panic(absent)
 	}
 	for i, w := range m.tensors {
 		// This makes a pending sum one again, and moves nothing.

@@ -36,20 +36,20 @@ func NothingSavedAt(path string) bool {
 	})
 }
 
-func requireSaved(path string) {
+// nothingSaved returns the one error that is an fs.ErrNotExist, or nil if path has anything saved.
+func nothingSaved(path string) error {
 	requirePath(path)
 	if !NothingSavedAt(path) {
-		return
+		return nil
 	}
 	failure := fault.New(fault.Checkpoint, "%s: it is missing", path)
 	if failure.Cause = fs.ErrNotExist; exists(path) {
 		failure.Message = fmt.Sprintf("%s: no save to the folder has finished: %s and %s are missing", path, index.Name, modelFile)
 	}
-	panic(failure)
+	return failure
 }
 
 func readIndex(folder string) *index.Index {
-	requireSaved(folder)
 	if exists(folder) && !isFolder(folder) {
 		// A pickle or a pointer is named as such.
 		files := &fileSet{}

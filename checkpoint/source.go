@@ -84,7 +84,9 @@ func requirePath(path string) {
 // tensorsAt opens a file, a model folder or a checkpoint. As in transformers, a single file goes before an index.
 func (files *fileSet) tensorsAt(s *tensor.Stream, path string) (tensors []stored) {
 	files.holdStill(s, path)
-	requireSaved(path)
+	if err := nothingSaved(path); err != nil {
+		panic(err)
+	}
 	switch {
 	case strings.HasSuffix(path, ".safetensors.index.json"):
 		return files.tensorsOfModel(path)

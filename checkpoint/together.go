@@ -3,8 +3,12 @@ package checkpoint
 import (
 	"bytes"
 	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"io/fs"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
@@ -23,8 +27,7 @@ func together(c *dist.Context, topic string, work func() []byte) [][]byte {
 	var mine []byte
 	err := attempt(func() { mine = append([]byte{0}, work()...) })
 	if err != nil {
-		failure := fault.From(err)
-		mine = append([]byte{byte(failure.Kind)}, failure.Message...)
+		mine = encodeFailure(fault.From(err))
 	}
 	all := c.AllGatherBytes(topic, mine)
 	for process, theirs := range all {
@@ -34,10 +37,28 @@ func together(c *dist.Context, topic string, work func() []byte) [][]byte {
 		case process == dist.ProcessIndex():
 			panic(err)
 		default:
-			fault.Raise(fault.Kind(theirs[0]), "%s", theirs[1:])
+			panic(decodeFailure(theirs))
 		}
 	}
 	return all
+}
+
+// encodeFailure gives the kind, the cause as an errno or 0, and the message. That is all that
+// errors.Is can ask about a file, so every process takes the same branch on the error.
+func encodeFailure(failure *fault.Error) []byte {
+	errno, found := errors.AsType[syscall.Errno](failure)
+	if !found && errors.Is(failure, fs.ErrNotExist) {
+		errno = syscall.ENOENT
+	}
+	return append(binary.BigEndian.AppendUint16([]byte{byte(failure.Kind)}, uint16(errno)), failure.Message...)
+}
+
+func decodeFailure(data []byte) *fault.Error {
+	failure := fault.New(fault.Kind(data[0]), "%s", data[3:])
+	if errno := syscall.Errno(binary.BigEndian.Uint16(data[1:])); errno != 0 {
+		failure.Cause = errno
+	}
+	return failure
 }
 
 // everyone is together for work that gives nothing.

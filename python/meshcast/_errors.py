@@ -25,6 +25,10 @@ class CheckpointError(Error, ValueError):
     """A checkpoint or a tensor file is damaged, or does not fit what it is loaded into."""
 
 
+class NothingSavedError(CheckpointError, FileNotFoundError):
+    """No save to the path has ever finished."""
+
+
 class ConversionWarning(UserWarning):
     """A dense tensor met a distributed one under ``conversion_policy("warn")``."""
 
@@ -73,7 +77,7 @@ class StateError(Error, RuntimeError):
     """The call is not possible now, as a second backward through a freed graph is not."""
 
 
-# By the status codes of meshcast.h.
+# By the status codes of meshcast.h, and one of the package that gopy binds.
 _BY_STATUS: dict[int, type[BaseException]] = {
     1: ArgumentTypeError,
     2: ArgumentValueError,
@@ -86,6 +90,7 @@ _BY_STATUS: dict[int, type[BaseException]] = {
     9: CheckpointError,
     11: KeyboardInterrupt,
     15: IntegerOverflowError,
+    100: NothingSavedError,
 }
 
 

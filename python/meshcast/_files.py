@@ -2,36 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _api, _c
 from ._asarray import as_tensor
-from ._errors import ArgumentValueError, CheckpointError, wrong_type
+from ._errors import ArgumentValueError, wrong_type
 from ._paths import encoded_path
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-
-
-class NothingSavedError(CheckpointError, FileNotFoundError):
-    """No save to the path has ever finished."""
-
-
-@contextlib.contextmanager
-def reading(where: str) -> Iterator[None]:
-    """Lets ``except FileNotFoundError`` tell a first run from a damaged checkpoint."""
-    try:
-        yield
-    except CheckpointError as error:
-        if not _api.call("NothingSavedAt", where):
-            raise
-        raise NothingSavedError(str(error)) from None
 
 
 def save(
@@ -70,6 +54,5 @@ def save(
 
 def load(path: PathLike) -> dict[str, Tensor]:
     """Returns the tensors of a safetensors file, a model folder or a checkpoint, all dense."""
-    with reading(where := encoded_path("load", path)):
-        handles = json.loads(_api.scoped("LoadFile", where))
+    handles = json.loads(_api.scoped("LoadFile", encoded_path("load", path)))
     return {name: _c.adopt(handle) for name, handle in handles.items()}

@@ -119,6 +119,10 @@ def test_what_goes_wrong_in_one_process_is_raised_in_all(tmp_path):
         assert mine["step"] == 1 and (mine["x"].numpy() == 1).all()
         with pytest.raises(FileNotFoundError):
             dist.load_state_dict(mine, "absent")
+        for blind in range(2):
+            with pytest.raises(mc.CheckpointError, match=f"process {blind} found no") as caught:
+                dist.load_state_dict(mine, "absent" if me == blind else "run")
+            assert not isinstance(caught.value, FileNotFoundError)
         if me == 0:
             kit.flip(kit.rank_files("run")[1], -1)
         with pytest.raises(mc.CheckpointError, match="rank-00001.*checksum"):
@@ -134,6 +138,11 @@ def test_what_goes_wrong_in_one_process_is_raised_in_all(tmp_path):
         say("done")
     """
     assert run(tmp_path, source) == ["done"] * 2
+
+
+def test_every_go_process_gets_an_errors_cause(tmp_path, go_build):
+    program = go_build("tests/processes/testdata/causes", "build")
+    assert launch([program], cwd=tmp_path).succeeded() == ["true true false"] * 2
 
 
 def test_each_process_gets_its_own_default_generator_back(tmp_path):

@@ -8,19 +8,28 @@ package api
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io/fs"
 	"strings"
 
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
+// nothingSaved is the status of Python's NothingSavedError. The C ABI never returns it.
+const nothingSaved = 100
+
 // failure prints its kind first, because gopy passes on only an error's text.
 type failure struct{ cause *fault.Error }
 
 func (f failure) Error() string {
 	text := strings.ReplaceAll(strings.ToValidUTF8(f.cause.Error(), "?"), "\x00", "?")
-	return fmt.Sprintf("%d:%s", int(f.cause.Kind), text)
+	status := int(f.cause.Kind)
+	if f.cause.Kind == fault.Checkpoint && errors.Is(f.cause, fs.ErrNotExist) {
+		status = nothingSaved
+	}
+	return fmt.Sprintf("%d:%s", status, text)
 }
 
 func (f failure) Unwrap() error { return f.cause }

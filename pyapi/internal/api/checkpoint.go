@@ -54,12 +54,6 @@ func ConfirmLoad(scope int64, path, problem string) (ok bool, err error) {
 	return true, nil
 }
 
-// NothingSavedAt tells a first run from a damaged checkpoint.
-func NothingSavedAt(path string) (nothing bool, err error) {
-	defer guard(&err)
-	return checkpoint.NothingSavedAt(decodePath(path)), nil
-}
-
 // InspectCheckpoint describes a checkpoint, a model folder or a safetensors file.
 func InspectCheckpoint(path string) (text string, err error) {
 	defer guard(&err)

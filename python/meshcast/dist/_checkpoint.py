@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from .. import _api
 from .._errors import CheckpointError, wrong_type
-from .._files import PathLike, reading
+from .._files import PathLike
 from .._paths import encoded_path
 from ._state import Changes, Described
 
@@ -45,8 +45,7 @@ def load_state_dict(
         raise wrong_type(op, "state", "a dict that can be changed", state)
     choice = 0 if random_state is None else 1 if _api.flag(op, "random_state", random_state) else 2
     where, described = encoded_path(op, path), Described(state)
-    with reading(where):
-        loaded = _api.Handle(_api.scoped("LoadState", *described.arguments(), where, choice))
+    loaded = _api.Handle(_api.scoped("LoadState", *described.arguments(), where, choice))
     changes = Changes(described.root, json.loads(_api.call("LoadedTree", loaded._word)))
     try:
         _api.call("PlaceLoaded", loaded._word, True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import _api
-from .._errors import CheckpointError, Error, renamed, wrong_type
-from .._files import NothingSavedError, load
+from .._errors import CheckpointError, Error, NothingSavedError, renamed, wrong_type
+from .._files import load
 from .._tensor import Tensor
 
 _OP = "from_pretrained"
