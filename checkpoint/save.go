@@ -62,6 +62,7 @@ type snapshot struct {
 	values  []*dist.Value
 	// parameters has the name of each tensor's parameter, if it is an optimizer's.
 	parameters []string
+	optimized  []bool
 	names      map[*autograd.Tensor]string
 }
 
@@ -81,6 +82,7 @@ func (snap *snapshot) takeTensors() {
 			v, parameter := t.Value(), snap.names[role.Parameter]
 			snap.names[t] = taken.claim(underParameter(at, parameter).Dotted())
 			snap.values, snap.parameters = append(snap.values, v), append(snap.parameters, parameter)
+			snap.optimized = append(snap.optimized, optimized)
 			snap.tensors = append(snap.tensors, share.Tensor{Name: snap.names[t], Spec: withoutSums(v.Spec), Movable: role.Movable})
 		})
 	}
@@ -103,7 +105,7 @@ func (snap *snapshot) take(n *Node) *Node {
 	return taken
 }
 
-// describe returns a line for each node. It covers the contents of dense tensors, which no layout promises to be equal.
+// describe returns a line for each node. It covers the contents of dense tensors, and what distributed ones were made from.
 func (snap *snapshot) describe(s *tensor.Stream) (text []byte) {
 	details := map[string]string{}
 	for i, t := range snap.tensors {
@@ -115,6 +117,9 @@ func (snap *snapshot) describe(s *tensor.Stream) (text []byte) {
 			sums := make([]byte, index.SumBytes(t.Spec.Bytes()))
 			emit(s, []outgoing{allOf(snap.values[i])}, func(at span, data []byte) { sumBlocks(sums, at.start, data) })
 			details[t.Name] += " with checksum " + index.HexSum(sums)
+		} else if !snap.optimized[i] {
+			// Each holder of a replica writes a part of it. An optimizer's state shows in its parameter's digest.
+			details[t.Name] += fmt.Sprintf(", made from data with digest %08x", uint32(snap.values[i].Digest()))
 		}
 	}
 	snap.root.Walk(nil, func(at index.Path, n *Node) {

@@ -84,6 +84,10 @@ func (v *Value) inherit(from *Value) *Value {
 	return v
 }
 
+// Digest sums up the dense tensors, scalars and ops that a distributed value was made from.
+// Every process of a job should have the same. It is 0 where processes are not checked.
+func (v *Value) Digest() uint64 { return v.origin.Load().sum() }
+
 // DerivedFrom records that v, which NewValue has just made for an op, has data
 // from the sources, so that processes go on checking what those were made from.
 func (v *Value) DerivedFrom(op string, sources ...*Value) {
@@ -96,7 +100,23 @@ func (v *Value) DerivedFrom(op string, sources ...*Value) {
 			parents = append(parents, source.origin.Load())
 		}
 	}
-	v.origin.Store(derive(0, job.Call{Op: op}, parents))
+	v.origin.Store(derive(job.Hash(op), job.Call{Op: op}, parents))
+}
+
+// RecordWrite records that the running op has written values of one layout in place, from sources and
+// from settings that print alike in every process. The caller must not hold a tensor's lock.
+func (c *Context) RecordWrite(written, sources []*Value, settings ...any) {
+	if !job.Checked || !written[0].Spec.IsDist() {
+		return
+	}
+	parents := make([]*origin, len(sources))
+	for i, source := range sources {
+		parents[i] = source.origin.Load()
+	}
+	from := derive(job.Hash(fmt.Sprint(settings...)), c.call(""), parents)
+	for slot, v := range written {
+		v.origin.Store(from.result(slot))
+	}
 }
 
 func (r *Runner) originOf(plan *Plan) *origin {

@@ -2,6 +2,7 @@ package optim
 
 import (
 	"slices"
+	"strconv"
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/grid"
@@ -159,6 +160,7 @@ func (f *fused) wait() []*dist.Value {
 			}
 			return whole
 		})
+		moved[i].DerivedFrom("part "+strconv.Itoa(i)+" of a bucket", flat)
 	}
 	return moved
 }

@@ -195,7 +195,9 @@ func (o *Optimizer) update(s *autograd.Scope, slot *slot, weights *autograd.Tens
 	}
 	var stream tensor.Stream
 	defer stream.Close()
+	var updated []*dist.Value
 	autograd.Overwrite(&stream, written, func(values []*dist.Value) {
+		updated = values
 		for _, position := range grad.Spec.Distinct() {
 			shards := make([]tensor.Dense, len(values))
 			for i, v := range values {
@@ -204,6 +206,12 @@ func (o *Optimizer) update(s *autograd.Scope, slot *slot, weights *autograd.Tens
 			o.algorithm.updateShard(&stream, options, step, grad.Shard(position), shards)
 		}
 	})
+	sources := updated
+	if step == 1 {
+		// Unused state may have been made at another moment, by a state_dict in one process alone.
+		sources = updated[:1]
+	}
+	s.Context("").RecordWrite(updated, append([]*dist.Value{grad}, sources...), o.algorithm, *options, step)
 	slot.state[stepKey].Replace(stepValue(step))
 }
 

@@ -102,6 +102,9 @@ def test_what_goes_wrong_in_one_process_is_raised_in_all(tmp_path):
         files = sorted(os.listdir("run"))
         with pytest.raises(mc.DistributedError, match="same in every process"):
             dist.save_state_dict(state(2) | {"step": me}, "run")
+        replicas = dist.shard_tensor(mc.full((2**16,), me), kit.line(2), [Replicate()])
+        with pytest.raises(mc.DistributedError, match='"x".*made from data'):
+            dist.save_state_dict({"x": replicas}, "run")
         with pytest.raises(TypeError, match="set"):
             dist.save_state_dict(state(2) | {"step": {1} if me else 1}, "run")
         with pytest.raises(OSError, match="other"):

@@ -52,8 +52,28 @@ def written():
     (z * w).sum()
     w[7] = me
     (z * w).sum()  # written
+def train(stage=None, lr=0.1, limit=1.0, steps=1, moment=0.0):
+    ws = [dist.shard_tensor(np.ones(12), mesh, [Replicate()], requires_grad=True) for _ in "ab"]
+    optimizer = dist.shard_optimizer(mc.optim.Adam(ws, lr=lr), stage and stage("d0", mesh))
+    optimizer.state[ws[0]]["step"].fill_(1)
+    optimizer.state[ws[0]]["exp_avg"].fill_(moment)
+    (ws[0] * ws[1] * x).sum().backward()
+    mc.nn.utils.clip_grad_norm_(ws, limit)
+    for _ in range(steps):
+        optimizer.step()  # step
+    (ws[0] * x).sum()
+def rate():
+    train(lr=0.1 + me)
+def sharded_rate():
+    train(dist.ShardingStage1, lr=0.1 + me)
+def clip():
+    train(dist.ShardingStage3, limit=1 + me)
+def skipped_step():
+    train(steps=me % 2)
+def moments():
+    train(dist.ShardingStage1, moment=me)
 for mistake in (dense, placed, scalar, seed, tensors, ops, lines, shapes, dtypes,
-                only_one_gathers, written):
+                only_one_gathers, written, rate, sharded_rate, clip, skipped_step, moments):
     try:
         mistake()
     except mc.DistributedError as error:
@@ -87,6 +107,11 @@ def messages(tmp_path_factory):
         ("dtypes", ["float32", "int64"]),
         ("only_one_gathers", ["all_gather", at("lone gather"), "barrier", at("lone barrier")]),
         ("written", ["the dense argument", at("written")]),
+        ("rate", ["process 1: Adam.step at", at("# step")]),
+        ("sharded_rate", ["process 1: Adam.step at", at("# step")]),
+        ("clip", ["different data", "process 1: clip_grad_norm_ at"]),
+        ("skipped_step", ["different data", "process 1: "]),
+        ("moments", ["different data", "process 1: "]),
     ],
 )
 def test_every_process_raises_and_the_job_goes_on(messages, mistake, words):
@@ -112,6 +137,21 @@ def test_what_one_process_does_alone_raises_no_alarm(tmp_path):
         say((x @ mc.asarray(np.asfortranarray(same) if me else same, copy=False)).sum().item())
     """
     assert run(tmp_path, source).succeeded() == ["2090.0"] * 2
+
+
+def test_reading_an_optimizers_state_in_one_process_raises_no_alarm(tmp_path):
+    source = """
+        model = mc.nn.Linear(12, 1).to(mc.bfloat16)
+        optimizer = mc.optim.Adam(model.parameters())
+        if me == 0:
+            optimizer.state_dict()
+        dist.shard_layer(model, mesh)
+        for _ in range(3):
+            model(x.astype(mc.bfloat16)).sum().backward()
+            optimizer.step()
+        say("done")
+    """
+    assert run(tmp_path, source).succeeded() == ["done"] * 2
 
 
 def test_checks_can_be_turned_off_but_shapes_are_still_compared(tmp_path):
