@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import mpikit
@@ -38,6 +39,11 @@ def ip(*words):
     return done.stdout
 
 
+def wire(space):
+    [link] = json.loads(ip("-n", space, "-json", "-statistics", "link", "show", "wire"))
+    return link
+
+
 @contextlib.contextmanager
 def namespaces():
     first, second = SPACES
@@ -50,6 +56,11 @@ def namespaces():
             ip("-n", space, "address", "add", f"{address}/24", "dev", "wire")
             for link in "lo", "wire":
                 ip("-n", space, "link", "set", link, "up")
+        # The kernel takes up to a second to mark a link as running, and until then UCX ignores it.
+        deadline = time.monotonic() + 10
+        while any(wire(space)["operstate"] != "UP" for space in SPACES):
+            assert time.monotonic() < deadline, "the link between the namespaces did not come up"
+            time.sleep(0.05)
         yield
 
 
@@ -75,9 +86,8 @@ def main():
         command += ["-hosts", ",".join(SPACES.values()), sys.executable, script]
         tcp = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "wire", "FI_PROVIDER": "tcp"}
         lines = mpikit.launch(command, 0, timeout=60, **tcp).succeeded()
-        [link] = json.loads(ip("-n", second, "-json", "-statistics", "link", "show", "wire"))
+        received = wire(second)["stats64"]["rx"]["bytes"]
     places, losses = zip(*(line.split(" ", 1) for line in lines), strict=True)
-    received = link["stats64"]["rx"]["bytes"]
     assert len(set(places)) == 2, places
     assert set(losses) == {alone.split(" ", 1)[1]}, (alone, lines)
     assert received > 10 << 20, f"only {received} bytes crossed the link"
