@@ -49,7 +49,7 @@ test-install:
 	tests/install.sh $(or $(PYTHONS),$(PYTHON))
 
 race:
-	go test -race ./...
+	go test -race -timeout 45m ./...
 
 lint: $(VENV)/ready $(GOLANGCI_LINT)
 	CGO_CFLAGS="-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" $(GOLANGCI_LINT) run

@@ -28,7 +28,7 @@ func defineFill(d *def, dtype tensor.DType, fill func(l *local, out tensor.Dense
 	unread := dist.Signature{In: make(dist.Placements, d.Operands()).With(0, dist.Partial()), Out: dist.Placements{dist.Replicate()}}
 	d.Rule.Signatures = append(d.Rule.Signatures, unread)
 	d.Kernel(func(l *local) { fill(l, l.ReuseOut()) })
-	d.Constant()
+	d.Constant(0)
 }
 
 // forEachRun calls visit, in parallel, for runs of a shard whose global row-major indices are consecutive.
@@ -70,7 +70,7 @@ func init() {
 	register(&record{
 		Name: "full_like", Go: "FullLike", Python: inMain, Creates: true,
 		Doc:    "Returns a tensor with the shape and layout of x, filled with one value.",
-		Params: params{xParam, param("fill_value", bridge.KindOperand), dtypeParam}, Samples: samples{{reals(5, 2), 1.5}},
+		Params: params{xParam, param("fill_value", bridge.KindOperand), dtypeParam}, Samples: samples{{reals(5, 2), 1.5}, {reals(5, 2), reals()}},
 		Define: func(d *def) {
 			dtype := d.DType("dtype", d.In(0).DType)
 			if d.In(1).NDim() > 0 {
@@ -79,6 +79,7 @@ func init() {
 			d.ComputeIn(dtype, 1)
 			defineFill(d, dtype, nil)
 			d.DeferrableKernel(func(l *local) { l.Out[0] = l.Convert(l.OutBox(0).Geometry, l.In[1]) })
+			d.Grad(1, 0, func(c *call) *handle { return c.Grad })
 		},
 	})
 	register(&record{

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import meshcast as mc
+from meshcast import dist
 from pykit import assert_close, leaf, on_line, refused, values
 
 X, Y = values(5, 2), values(5, 2, seed=1)
@@ -167,3 +168,10 @@ def test_a_hook_that_writes_to_the_gradient_must_return_it(new):
     with pytest.warns(UserWarning, match="return the argument"):
         x.backward(Y)
     assert_close(x.grad, 2 * Y)
+
+
+def test_a_fill_value_gets_its_gradient():
+    value = mc.asarray(2.0, requires_grad=True)
+    like = dist.shard_tensor(np.ones((5, 2), "float32"), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
+    (mc.full((3,), value).sum() + mc.full_like(like, value).sum()).backward()
+    assert float(value.grad) == 13
