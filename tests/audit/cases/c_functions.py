@@ -136,7 +136,7 @@ def c_layout(x=reals(5, 7)):
     call("mc_tensor_placements", x, (Value * 8)(), c.byref(count))
     call("mc_tensor_visualize", x, text, c.byref(c.c_int64(len(text))))
     assert count.value == len(x.placements or ())
-    assert bool(mesh) == x.is_dist() == (b"rank 2" in text.value)
+    assert bool(mesh) == x.is_dist() == (b"rank 1" in text.value)
     for rank, piece in x.local_shards().items():
         [shard] = giving(1, scoped, "mc_tensor_shard", x, c.c_int64(rank))
         assert shard.tolist() == piece.tolist()
