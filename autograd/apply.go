@@ -46,8 +46,7 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, target *Tensor) 
 		defer s.TimeOp(op.Name, f.reporter.op)()
 	}
 
-	signature := op.Signature()
-	f.call.Bind(&signature, args)
+	f.call.Bind(&bridge.Signature{Name: op.Name, Params: op.Params}, args)
 	f.origins = acquireOperands(f.origins, f.call.Operands)
 	p := f.plan(op, bridge.Convert(&s.Settings, f.reporter.op, f.call.Operands))
 	if p.expand != nil {
@@ -133,14 +132,16 @@ func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
 		f.node.finish(&f.runner)
 	}
 	for slot, v := range f.runner.Out {
-		result := state{value: v}
+		// Filling the handle in place is measurably cheaper than copying a state in.
+		result := newTensor(v)
 		if op.View {
 			result.pinned = f.origins[0].pinned
 		}
 		if f.node != nil && v.Spec.DType.IsFloat() {
 			result.edge, f.node.outputs[slot] = edge{f.node.retain(), slot}, result.pinned.seen(v.Spec)
 		}
-		dst = append(dst, f.scope.handle(result))
+		f.scope.adopt(result)
+		dst = append(dst, result)
 	}
 	return dst
 }

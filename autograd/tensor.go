@@ -47,9 +47,17 @@ func (s state) release() {
 // Wrap returns a tensor that takes over the caller's hold on v.
 func (s *Scope) Wrap(v *dist.Value) *Tensor { return s.handle(state{value: v}) }
 
+// newTensor returns a tensor that no scope has adopted yet.
+func newTensor(v *dist.Value) *Tensor {
+	t := &Tensor{born: Epoch(epoch.Load())}
+	t.value = v
+	return t
+}
+
 // handle returns a tensor that takes over a state.
 func (s *Scope) handle(st state) *Tensor {
-	t := &Tensor{state: st, born: Epoch(epoch.Load())}
+	t := newTensor(st.value)
+	t.edge, t.pinned = st.edge, st.pinned
 	s.adopt(t)
 	return t
 }

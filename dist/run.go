@@ -33,8 +33,9 @@ func (l *Local) OutBox(i int) Box { return l.plan.Out[i].Boxes()[l.position] }
 
 // NewOut sets result i to a buffer with arbitrary contents, and returns it.
 func (l *Local) NewOut(i int) tensor.Dense {
-	l.Out[i] = l.Allocate(l.plan.Out[i].boxes[l.position].Geometry)
-	return l.Out[i]
+	out := l.Allocate(l.plan.Out[i].boxes[l.position].Geometry)
+	l.Out[i] = out
+	return out
 }
 
 // ReuseOut is NewOut(0) for a kernel that cannot fail and can write over In[0]. It does so if that is Writable.

@@ -8,6 +8,7 @@ import (
 	"runtime/debug"
 	"runtime/metrics"
 	"sync/atomic"
+	"time"
 
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/pool"
@@ -15,6 +16,10 @@ import (
 
 // Garbage may grow by this much between collections, or by as much as the collector has to scan.
 const garbageBytes = 16 << 20
+
+// A loop of small ops makes that much in less than this time, and gets twice the room:
+// each cycle slows it for a few milliseconds, however little there is to scan.
+const busyCycle = 100 * time.Millisecond
 
 // paceCollector adjusts the collector after each cycle. By default it lets
 // garbage grow as large as the live heap, which here is mostly tensor buffers
@@ -25,8 +30,13 @@ func paceCollector() {
 	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/heap:bytes"}}
 	metrics.Read(samples)
 	live, scanned := int(samples[0].Value.Uint64()), int(samples[1].Value.Uint64())
+	wanted := scanned
+	if time.Since(lastCycle) < busyCycle {
+		wanted = max(wanted, 2*garbageBytes)
+	}
+	lastCycle = time.Now()
 	// Go's smallest heap goal is 4 MiB at 100 percent.
-	percent := max(100*max(garbageBytes, min(scanned, spare/2))/max(live, 4<<20), 1)
+	percent := max(100*max(garbageBytes, min(wanted, spare/2))/max(live, 4<<20), 1)
 	if percent != lastPercent && os.Getenv("GOGC") == "" {
 		lastPercent = percent
 		debug.SetGCPercent(percent)
@@ -34,7 +44,10 @@ func paceCollector() {
 	runtime.AddCleanup(new(*int), func(struct{}) { paceCollector() }, struct{}{})
 }
 
-var lastPercent int
+var (
+	lastPercent int
+	lastCycle   time.Time
+)
 
 // memoryIsShort stands in for a check on small tensors and graphs, which do not come from the pool.
 var memoryIsShort atomic.Bool
