@@ -8,7 +8,7 @@ OPENMPI ?= .tools/openmpi
 PACKAGER ?= .tools/packager
 LIB ?= build/lib
 
-.PHONY: demo test audit test-go test-python test-install test-models test-openmpi test-namespaces race lint build lib generate wheel record-api bench clean
+.PHONY: demo test audit test-go test-python test-install test-models test-openmpi test-namespaces race lint build lib generate profile wheel record-api bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -82,6 +82,11 @@ wheel: $(PACKAGER)/ready
 # Adds new public names to tests/api, and fails if an old one is gone or has changed.
 record-api: build
 	PYTHONPATH=python:tests $(BIN)/python -m api $(ARGS)
+
+# The profile that guides the extension's build. A stale one costs only speed.
+profile:
+	mkdir -p build
+	go test -trimpath -run '^$$' -bench SmallOps -benchtime 20s -o build/profile.test -cpuprofile pyapi/small_ops.pgo ./pyapi/internal/handles
 
 bench: build $(PEERS)/ready
 	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" PYTHONPATH=python $(PEERS)/bin/python -m bench $(ARGS)

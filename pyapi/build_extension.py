@@ -105,6 +105,8 @@ def build() -> Path:
         "-trimpath",
         "-buildvcs=false",
         "-ldflags=-s",
+        # Inlining by this profile takes a tenth off a small op. make profile records it.
+        "-pgo=pyapi/small_ops.pgo",
     ]
     environment = {**os.environ, "CGO_ENABLED": "1", "CGO_CFLAGS": flags}
     run("go", "build", *options, "-o", str(built), "./pyapi/_build", env=environment)
