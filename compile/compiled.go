@@ -10,8 +10,8 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 )
 
-// MaxPrograms is how many programs a Compiled keeps. The one that ran longest ago makes room.
-const MaxPrograms = 16
+// maxPrograms is how many programs a Compiled keeps. The one that ran longest ago makes room.
+const maxPrograms = 16
 
 // Inputs are the arguments of a call that a replay can vary.
 type Inputs struct {
@@ -132,7 +132,7 @@ func (c *Compiled) keep(s *autograd.Scope, p *program) {
 	c.report = p.report
 	if i := slices.IndexFunc(c.programs, func(old *program) bool { return old.key == p.key }); i >= 0 {
 		c.evict(i)
-	} else if len(c.programs) == MaxPrograms {
+	} else if len(c.programs) == maxPrograms {
 		c.evict(0)
 	}
 	c.programs = append(c.programs, p)

@@ -58,16 +58,16 @@ func defineRepeat(d *def) {
 		fault.Raise(fault.Value, "repeats must be one count, or one for each of the %d slices, got shape %v", x.Shape[axis], d.In(1).Shape)
 	}
 	d.Expand(func(c *call) *handle {
-		counts, total := repeatCounts(c)
+		s := tensor.Stream{Interrupt: c.Interrupt}
+		defer s.Close()
+		counts, total := repeatCounts(c, &s)
 		if len(counts) == 1 {
 			return c.Op("astype", repeated(c, c.Tensor(0), axis, axis+1, total), x.DType)
 		}
-		var s tensor.Stream
-		defer s.Close()
 		sources := s.New(tensor.Int64, tensor.Shape{total})
 		rest := tensor.Data[int64](sources)
-		for i, count := range counts {
-			for j := range count {
+		for i, count := range interruptibly(&s, counts) {
+			for j := range interruptibly(&s, rest[:count]) {
 				rest[j] = int64(i)
 			}
 			rest = rest[count:]
@@ -76,15 +76,15 @@ func defineRepeat(d *def) {
 	})
 }
 
-func repeatCounts(c *call) (counts []int64, total int) {
+func repeatCounts(c *call, s *tensor.Stream) (counts []int64, total int) {
 	if scalar, ok := c.In(1).(tensor.Scalar); ok {
 		counts = []int64{int64(scalar.Int())}
 	} else {
 		global := c.Read("", c.Tensor(1))
 		defer global.Release()
-		counts = tensor.ToSlice[int64](global)
+		counts = tensor.Data[int64](s.Hold(s.Contiguous(s.Cast(global, tensor.Int64))))
 	}
-	for _, count := range counts {
+	for _, count := range interruptibly(s, counts) {
 		if count < 0 || count > int64(tensor.MaxElements-total) {
 			fault.Raise(fault.Value, "repeats must not be negative, nor add up to more than 2**56, got %d", count)
 		}

@@ -116,7 +116,7 @@ func defineScatter(d *def) {
 		if !l.Writable {
 			target = l.Clone(target)
 		}
-		k.address(l, target).write(target, value.Broadcast(k.localShape(l)))
+		k.address(l, target).write(l, target, value.Broadcast(k.localShape(l)))
 		l.Out[0] = target
 	})
 	d.Grad(0, k.arrays, func(c *call) *handle { return c.Op("scatter", c.Grad, 0, k.index(c), k.axes, k.shape) })
@@ -151,7 +151,7 @@ func defineScatterSums(d *def) {
 	d.Linear(1)
 	d.Kernel(func(l *local) {
 		sums := l.Zeros(x.DType.Compute(), l.In[0].Shape())
-		k.address(l, sums).add(sums, l.Cast(l.In[1], sums.DType()))
+		k.address(l, sums).add(l, sums, l.Cast(l.In[1], sums.DType()))
 		l.Out[0] = l.Cast(sums, x.DType)
 	})
 	d.Constant(0)

@@ -38,7 +38,7 @@ func (k *lookup) address(l *local, held tensor.Dense) addresses {
 		}
 		given, n := l.In[p.operand], k.from[axis]
 		corner, length, stride := l.InBox(0).Corner[axis], held.Shape()[axis], held.Strides()[axis]
-		for i, index := range tensor.Data[int](l.Contiguous(l.Cast(given, tensor.Int64).Broadcast(table))) {
+		for i, index := range interruptibly(l.Stream, tensor.Data[int](l.Contiguous(l.Cast(given, tensor.Int64).Broadcast(table)))) {
 			if uint(index) >= uint(n) {
 				if given.DType() == tensor.Uint64 {
 					fault.Raise(fault.Index, "index %d is out of range for axis %d with size %d", uint(index), axis, n)
@@ -143,15 +143,23 @@ func readRows[T uint8 | uint16 | uint32 | uint64](w *walk, start, stop int, fill
 	})
 }
 
-var writers = [...]func(w *walk, count int){1: writeRows[uint8], 2: writeRows[uint16], 4: writeRows[uint32], 8: writeRows[uint64]}
+var writers = [...]func(w *walk, start, stop int){1: writeRows[uint8], 2: writeRows[uint16], 4: writeRows[uint32], 8: writeRows[uint64]}
 
 // write stores values in held. One goroutine does so, in order, so that the last write wins.
-func (a addresses) write(held, values tensor.Dense) {
-	writers[held.DType().Size()](a.walk(held, values), values.Size())
+func (a addresses) write(l *local, held, values tensor.Dense) {
+	a.inOrder(l, held, values, writers[held.DType().Size()])
 }
 
-func writeRows[T any](w *walk, count int) {
-	w.rows(0, count, func(at, step stride, n int) {
+func (a addresses) inOrder(l *local, held, values tensor.Dense, visit func(w *walk, start, stop int)) {
+	w := a.walk(held, values)
+	for start := 0; start < values.Size(); start += pollElements {
+		l.CheckInterrupt()
+		visit(w, start, min(start+pollElements, values.Size()))
+	}
+}
+
+func writeRows[T any](w *walk, start, stop int) {
+	w.rows(start, stop, func(at, step stride, n int) {
 		if w.isRun(at, step) {
 			copy(unsafe.Slice(elementAt[T](w.held, at.held+w.offsets[at.table]), n), unsafe.Slice(elementAt[T](w.looked, at.looked), n))
 			return
@@ -165,16 +173,16 @@ func writeRows[T any](w *walk, count int) {
 }
 
 // add adds values, in order, to held, which is float32 or float64.
-func (a addresses) add(held, values tensor.Dense) {
+func (a addresses) add(l *local, held, values tensor.Dense) {
 	if held.DType() == tensor.Float64 {
-		addAll[float64](a.walk(held, values), values.Size())
+		a.inOrder(l, held, values, addAll[float64])
 	} else {
-		addAll[float32](a.walk(held, values), values.Size())
+		a.inOrder(l, held, values, addAll[float32])
 	}
 }
 
-func addAll[T float32 | float64](w *walk, count int) {
-	w.rows(0, count, func(at, step stride, n int) {
+func addAll[T float32 | float64](w *walk, start, stop int) {
+	w.rows(start, stop, func(at, step stride, n int) {
 		for ; n > 0; n, at = n-1, at.plus(step) {
 			if offset := w.offsets[at.table]; offset != elsewhere {
 				*elementAt[T](w.held, at.held+offset) += *elementAt[T](w.looked, at.looked)

@@ -78,7 +78,7 @@ func (r *ranker) first(keys []uint64, descending bool) []entry {
 		flip = math.MaxUint64
 	}
 	kept, limit, pruned := r.entries[:0], uint64(0), false
-	for i, key := range keys {
+	for i, key := range interruptibly(r.stream, keys) {
 		if key ^= flip; pruned && key >= limit {
 			continue
 		}
@@ -105,7 +105,7 @@ func (r *ranker) sort(entries []entry) {
 		return
 	}
 	var differing uint64
-	for _, e := range entries {
+	for _, e := range interruptibly(r.stream, entries) {
 		differing |= e.key ^ entries[0].key
 	}
 	from, to := entries, r.spare[:len(entries)]
@@ -113,23 +113,26 @@ func (r *ranker) sort(entries []entry) {
 		if byte(differing>>shift) == 0 {
 			continue
 		}
-		r.stream.CheckInterrupt()
 		var next [256]int
-		for _, e := range from {
+		for _, e := range interruptibly(r.stream, from) {
 			next[byte(e.key>>shift)]++
 		}
 		total := 0
 		for digit, count := range next {
 			next[digit], total = total, total+count
 		}
-		for _, e := range from {
+		for _, e := range interruptibly(r.stream, from) {
 			digit := byte(e.key >> shift)
 			to[next[digit]] = e
 			next[digit]++
 		}
 		from, to = to, from
 	}
-	copy(entries, from)
+	if &from[0] != &entries[0] {
+		for i, e := range interruptibly(r.stream, from) {
+			entries[i] = e
+		}
+	}
 }
 
 // rankAlong returns the indices, counted from offset, of the first k elements along an axis of t.
@@ -143,7 +146,7 @@ func rankAlong(l *local, t tensor.Dense, axis, k, offset int, descending bool) t
 		defer s.Close()
 		r := newRanker(s, k, n)
 		for row := start; row < stop; row++ {
-			for i, e := range r.first(keys[row*n:][:n], descending) {
+			for i, e := range interruptibly(s, r.first(keys[row*n:][:n], descending)) {
 				found[row*k+i] = e.index + int64(offset)
 			}
 		}

@@ -105,7 +105,9 @@ func defineIsIn(d *def) {
 	}
 	d.Kernel(func(l *local) {
 		sought, set, out := keysOf(l, l.In[0], dtype), keysOf(l, l.In[1], dtype), tensor.Data[bool](l.NewOut(0))
-		slices.Sort(set)
+		for i, e := range interruptibly(l.Stream, newRanker(l.Stream, len(set), len(set)).first(set, false)) {
+			set[i] = e.key
+		}
 		l.ForRange(len(sought), searchCost, func(start, stop int) {
 			for i, key := range sought[start:stop] {
 				_, found := slices.BinarySearch(set, key)
@@ -150,14 +152,14 @@ func groupEqual(l *local) {
 		return i == 0 || sorted[i].key != sorted[i-1].key || sorted[i].key == nanKey && x.DType().IsFloat()
 	}
 	groups := 0
-	for i := range sorted {
+	for i := range interruptibly(l.Stream, sorted) {
 		if begins(i) {
 			groups++
 		}
 	}
 	l.Out = append(l.Out, l.New(tensor.Int64, tensor.Shape{groups}), l.New(tensor.Int64, x.Shape()), l.Zeros(tensor.Int64, tensor.Shape{groups}))
 	firsts, inverse, counts, group := tensor.Data[int64](l.Out[0]), tensor.Data[int64](l.Out[1]), tensor.Data[int64](l.Out[2]), -1
-	for i, e := range sorted {
+	for i, e := range interruptibly(l.Stream, sorted) {
 		if begins(i) {
 			group++
 			firsts[group] = e.index

@@ -33,8 +33,14 @@ func init() {
 }
 
 func appendTruePositions(l *local, vectors []tensor.Dense, mask tensor.Dense) []tensor.Dense {
-	var flat []int64
-	for i, set := range tensor.Data[bool](l.Contiguous(mask)) {
+	flags, count := tensor.Data[bool](l.Contiguous(mask)), 0
+	for _, set := range interruptibly(l.Stream, flags) {
+		if set {
+			count++
+		}
+	}
+	flat := tensor.Data[int64](l.New(tensor.Int64, tensor.Shape{count}))[:0:count]
+	for i, set := range interruptibly(l.Stream, flags) {
 		if set {
 			flat = append(flat, int64(i))
 		}
@@ -42,7 +48,7 @@ func appendTruePositions(l *local, vectors []tensor.Dense, mask tensor.Dense) []
 	for axis, n := range mask.Shape() {
 		vector, inner := l.New(tensor.Int64, tensor.Shape{len(flat)}), int64(mask.Shape()[axis+1:].Size())
 		positions := tensor.Data[int64](vector)
-		for i, at := range flat {
+		for i, at := range interruptibly(l.Stream, flat) {
 			positions[i] = at / inner % int64(n)
 		}
 		vectors = append(vectors, vector)

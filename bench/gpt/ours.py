@@ -25,14 +25,13 @@ def products_alone() -> Callable[[], None]:
     rows, heads, size = (BATCH * LENGTH,), (BATCH * HEADS, LENGTH), WIDTH // HEADS
     layer = [(rows, WIDTH, WIDTH)] * 4 + [(rows, WIDTH, 4 * WIDTH), (rows, 4 * WIDTH, WIDTH)]
     layer += [(heads, size, LENGTH), (heads, LENGTH, size)]
-    operands = {
-        (m, k, n): [mc.randn(shape) for shape in ((*m, k), (*m[:-1], k, n), (*m, n))]
-        for m, k, n in [*layer, (rows, WIDTH, VOCABULARY)]
-    }
-    order = [operands[each] for each in [*layer * LAYERS, (rows, WIDTH, VOCABULARY)]]
+    operands = [
+        [mc.randn(shape) for shape in ((*m, k), (*m[:-1], k, n), (*m, n))]
+        for m, k, n in [*layer * LAYERS, (rows, WIDTH, VOCABULARY)]
+    ]
 
     def work() -> None:
-        for x, w, seed in order:
+        for x, w, seed in operands:
             kept = x @ w, seed @ w.mT, x.mT @ seed
             mc.sync()
             del kept

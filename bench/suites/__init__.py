@@ -16,6 +16,7 @@ SUITES = [
     "processes",
     "checkpoint",
     "tracing",
+    "interrupts",
     "footprint",
     "scaling",
 ]

@@ -28,7 +28,9 @@ def rows() -> Iterator[Row]:
         subprocess.check_call([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT])
         (wheel,) = Path(folder).iterdir()
         yield Row("the wheel", wheel.stat().st_size, 15e6, "15 MB", 1, "B")
-        subprocess.check_call([*PIP, "install", "--no-deps", "--target", folder, wheel])
+        subprocess.check_call(
+            [*PIP, "install", "--no-deps", "--root-user-action=ignore", "--target", folder, wheel]
+        )
         rounds = [
             [import_seconds(name, folder) for name in ("meshcast", "torch")] for _ in range(9)
         ]

@@ -14,7 +14,7 @@ from meshcast.nn import functional
 from ..harness import Row, compare, random_pair, threads
 
 WIDTH = 1024
-ROUNDS = 5
+ROUNDS = 9
 
 
 def cases(count: int) -> Iterator[tuple[str, list[tuple[int, ...]], Callable[..., Any]]]:

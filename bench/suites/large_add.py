@@ -10,6 +10,10 @@ def rows() -> Iterator[Row]:
     (a, peer_a), (b, peer_b) = random_pair(4 << 20), random_pair(4 << 20, seed=1)
     with threads(2):
         yield compare("`a + b` on 16 MB", lambda: a + b, lambda: peer_a + peer_b, 1.1)
+        # By then the collector has begun to reuse the memory of small objects.
+        synced(lambda: a + b).timeit(10_000)
         before = resident_bytes()
-        synced(lambda: a + b).timeit(2000)
-        yield Row("resident memory after 2,000 more", resident_bytes(), before, "before", 1.01, "B")
+        synced(lambda: a + b).timeit(10_000)
+        yield Row(
+            "resident memory after 10,000 more", resident_bytes(), before, "before", 1.01, "B"
+        )

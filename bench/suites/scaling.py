@@ -10,8 +10,8 @@ from meshcast.nn import functional
 from ..harness import Row, best_times, peak_bytes, synced, threads
 from .kernels import cases
 
-# 4M elements. With fewer, the ratio would mostly show the larger size leaving the cache.
-COUNT = 4096
+# 16M elements. With fewer, the ratio would mostly show the larger size leaving the cache.
+COUNT = 16384
 # Room for the timer's noise and for each rank's own working memory.
 SLACK = 1.25
 
@@ -37,7 +37,7 @@ def step(
 def growth(
     name: str, small: Callable[[], Any], large: Callable[[], Any], work: int
 ) -> Iterator[Row]:
-    before, after = best_times(synced(small), synced(large), rounds=2)
+    before, after = best_times(synced(small), synced(large), rounds=3)
     yield Row(f"{name}: time", after, before, "a tenth", work * SLACK)
     yield Row(f"{name}: memory", peak_bytes(large), peak_bytes(small), "a tenth", work * SLACK, "B")
 
@@ -45,7 +45,7 @@ def growth(
 def rows() -> Iterator[Row]:
     with threads(2):
         for (name, *small), (_, *large) in zip(cases(COUNT), cases(10 * COUNT), strict=True):
-            yield from growth(f"{name}, 40M elements", step(*small), step(*large), 10)
+            yield from growth(f"{name}, 160M elements", step(*small), step(*large), 10)
             # Cutting these by rows would give every rank an addend of the whole result.
             axis = int(name in ("sum of each column", "embedding"))
             yield from growth(f"{name}, 20 ranks", step(*small, 2, axis), step(*small, 20, axis), 1)

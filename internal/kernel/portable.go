@@ -105,19 +105,19 @@ func Sigmoid(x float64) float64 {
 	return 1 / (1 + math.Exp(-x))
 }
 
-// NormalCDF is the standard normal distribution function.
-func NormalCDF(x float64) float64 { return 0.5 * math.Erfc(-x/math.Sqrt2) }
+// normalCDF is the standard normal distribution function.
+func normalCDF(x float64) float64 { return 0.5 * math.Erfc(-x/math.Sqrt2) }
 
 // Beyond this, both GELUs' gates are exactly 0 or 1. Stopping here keeps infinity times zero out of them.
 const gateLimit = 40
 
-// GELU is x times NormalCDF(x).
-func GELU(x float64) float64 { return max(x, -gateLimit) * NormalCDF(x) }
+// GELU is x times normalCDF(x).
+func GELU(x float64) float64 { return max(x, -gateLimit) * normalCDF(x) }
 
 // GELUSlope is the derivative of GELU.
 func GELUSlope(x float64) float64 {
 	x = min(max(x, -gateLimit), gateLimit)
-	return NormalCDF(x) + x*math.Exp(-x*x/2)*NormalPeak
+	return normalCDF(x) + x*math.Exp(-x*x/2)*NormalPeak
 }
 
 // The constants of GELU and of its tanh approximation.

@@ -60,14 +60,8 @@ type Product[T Number] struct {
 	method  method
 }
 
-// Gemm sets c to a b, or adds that to it, on the calling goroutine. a is (m, k),
-// b is (k, n), and c, which overlaps neither, has contiguous rows.
-func Gemm(m, n, k int, a, b, c Matrix[float32], accumulate bool) {
-	p := Float32.Matrices.Product(m, n, k, a, b, c)
-	p.Run(accumulate)
-}
-
-// Product plans a product, with the arguments of Gemm. A single column is planned as a row.
+// Product plans c = a b. a is (m, k), b is (k, n), and c, which overlaps neither,
+// has contiguous rows. A single column is planned as a row.
 func (s *MatrixSet[T]) Product(m, n, k int, a, b, c Matrix[T]) Product[T] {
 	swapped := n == 1 && c.Row == 1
 	if swapped {

@@ -97,10 +97,12 @@ func TestZeroTimesInfinityIsNaNInItsColumnOnly(t *testing.T) {
 	})
 }
 
-func TestGemmOverwritesOrAccumulates(t *testing.T) {
+func TestRunOverwritesOrAccumulates(t *testing.T) {
 	a, c := MatrixOf([]float32{1, 2, 3, 4}, 2, 1), []float32{float32(math.NaN()), 9, 9, 9}
-	Gemm(2, 2, 2, a, a.Transposed(), MatrixOf(c, 2, 1), false)
+	product := Float32.Matrices.Product(2, 2, 2, a, a.Transposed(), MatrixOf(c, 2, 1))
+	product.Run(false)
 	require.Equal(t, []float32{5, 11, 11, 25}, c)
-	Gemm(2, 2, 2, a, a, MatrixOf(c, 2, 1), true)
+	product = Float32.Matrices.Product(2, 2, 2, a, a, MatrixOf(c, 2, 1))
+	product.Run(true)
 	require.Equal(t, []float32{12, 21, 26, 47}, c)
 }
