@@ -11,6 +11,7 @@ LEAST = 1 / 32
 
 
 def draw(suites: dict[str, list[Row]], path: Path) -> None:
+    suites = {title: rows for title, rows in suites.items() if any(row.target for row in rows)}
     figure = Figure(figsize=(9, 1 + 0.32 * len(suites)), layout="constrained")
     axes = figure.subplots()
     for missed, colour, marker in (False, "#1b6ca8", "o"), (True, "#d1495b", "X"):
@@ -25,7 +26,8 @@ def draw(suites: dict[str, list[Row]], path: Path) -> None:
             axes.scatter(
                 *zip(*points, strict=True), c=colour, marker=marker, alpha=0.6, label=label
             )
-            axes.legend(loc="lower left")
+    if suites:
+        figure.legend(loc="outside upper right", ncols=2)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.set_xticks([LEAST, 1 / 8, 1 / 4, 1 / 2, 1, 2], ["≤ 1/32", "1/8", "1/4", "1/2", "1", "2"])
