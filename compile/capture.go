@@ -20,6 +20,9 @@ type recorder struct {
 	epoch   autograd.Epoch
 	tensors map[*autograd.Tensor]sighting
 	caches  map[*KVCache]*value
+	// generators has those that the call may draw from, none of which may start after it began.
+	generators []*random.Generator
+	began      random.Moment
 	// refusal says why the call cannot be captured.
 	refusal string
 }
@@ -31,7 +34,10 @@ type sighting struct {
 }
 
 func newRecorder() *recorder {
-	return &recorder{epoch: autograd.NewEpoch(), tensors: map[*autograd.Tensor]sighting{}, caches: map[*KVCache]*value{}}
+	return &recorder{
+		epoch: autograd.NewEpoch(), tensors: map[*autograd.Tensor]sighting{}, caches: map[*KVCache]*value{},
+		generators: []*random.Generator{random.Default}, began: random.Now(),
+	}
 }
 
 func (r *recorder) refuse(format string, args ...any) {
@@ -78,6 +84,7 @@ func (r *recorder) add(op *autograd.Op, args []bridge.Arg, results []*autograd.T
 			}
 			return r.caches[object].arg()
 		case *random.Generator:
+			r.generators = append(r.generators, object)
 		case bridge.Payload:
 			r.refuse("%s is a custom op, whose kernel is not Go's to replay", op.Name)
 		}
@@ -90,6 +97,10 @@ func (r *recorder) add(op *autograd.Op, args []bridge.Arg, results []*autograd.T
 		}
 	}
 	n := newNode(op, args, values...)
+	if n.isShapedByData() {
+		// A replay would find out too late: after a draw or a write to a cache, or never if only the shape is used.
+		r.refuse("the shape of the result of %s depends on the data", op.Name)
+	}
 	r.nodes = append(r.nodes, n)
 	return n
 }
@@ -164,6 +175,9 @@ func (r *recorder) capture(s *autograd.Scope, in Inputs, fn autograd.Callback) [
 	results := s.Own(fn.Call(recording, aliases))
 	for _, t := range results {
 		r.outputs = append(r.outputs, r.find(t, "the result"))
+	}
+	if slices.ContainsFunc(r.generators, func(g *random.Generator) bool { return g.StartedAfter(r.began) }) {
+		r.refuse("the call makes or seeds a random generator")
 	}
 	return results
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // value is a tensor or a KVCache in a graph. It stands in a node's arguments as an Arg's Object.
@@ -84,6 +85,19 @@ func (n *node) hasEffects() bool {
 	}
 	return slices.ContainsFunc(n.op.Params, func(p bridge.Param) bool { return p.Kind == bridge.KindGenerator }) ||
 		slices.ContainsFunc(n.operands(), func(v *value) bool { return v.isCache })
+}
+
+// isShapedByData reports whether the elements of n's operands decide the shape of a result.
+func (n *node) isShapedByData() bool {
+	switch n.op.Name {
+	case "nonzero", "unique_values", "unique_counts", "unique_inverse", "unique_all":
+		return true
+	case "repeat":
+		return valueOf(n.attr("repeats")) != nil
+	case "getitem":
+		return slices.ContainsFunc(n.operands()[1:], func(v *value) bool { return v.spec.DType == tensor.Bool })
+	}
+	return false
 }
 
 // mapArgs returns a copy of args with f applied to everything but the containers.

@@ -225,7 +225,10 @@ func (g *graph) rewrite(r rule) (count int, misses []miss) {
 			continue
 		}
 		added := replacement()
-		g.nodes = slices.DeleteFunc(slices.Insert(g.nodes, i, added...), func(n *node) bool { return slices.Contains(m.covered, n) })
+		// The other covered nodes are left to prune, since one may also be bound as a gain or a mask.
+		g.nodes = slices.DeleteFunc(slices.Insert(g.nodes, i, added...), func(n *node) bool {
+			return n == root || n.hasEffects() && slices.Contains(m.covered, n)
+		})
 		g.prune()
 		// The new node may be the start of another match.
 		count, users, i = count+1, g.users(), slices.Index(g.nodes, added[len(added)-1])+1

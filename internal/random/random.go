@@ -6,6 +6,7 @@ import (
 	"math"
 	"math/bits"
 	"sync"
+	"sync/atomic"
 
 	"github.com/meshcast/meshcast/internal/job"
 )
@@ -14,7 +15,17 @@ import (
 type Generator struct {
 	lock sync.Mutex
 	next Draw
+	// started is when it was made or last moved by Seek.
+	started Moment
 }
+
+// Moment orders the starts of generators.
+type Moment uint64
+
+var clock atomic.Uint64
+
+// Now returns a moment after every start so far.
+func Now() Moment { return Moment(clock.Add(1)) }
 
 // Draw identifies the random numbers of one op.
 type Draw struct{ Seed, Number uint64 }
@@ -23,7 +34,7 @@ type Draw struct{ Seed, Number uint64 }
 var Default = New(job.Seed)
 
 // New returns a generator at its first draw.
-func New(seed uint64) *Generator { return &Generator{next: Draw{Seed: seed}} }
+func New(seed uint64) *Generator { return &Generator{next: Draw{Seed: seed}, started: Now()} }
 
 // Next returns a draw and moves past it.
 func (g *Generator) Next() Draw {
@@ -45,7 +56,14 @@ func (g *Generator) Peek() Draw {
 func (g *Generator) Seek(draw Draw) {
 	g.lock.Lock()
 	defer g.lock.Unlock()
-	g.next = draw
+	g.next, g.started = draw, Now()
+}
+
+// StartedAfter reports whether g was made, or moved by Seek, after a moment.
+func (g *Generator) StartedAfter(moment Moment) bool {
+	g.lock.Lock()
+	defer g.lock.Unlock()
+	return g.started > moment
 }
 
 // Retain does nothing; it lets a Generator travel as an op's payload.

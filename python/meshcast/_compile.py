@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import json
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -101,6 +103,26 @@ def _fingerprint(module: Module) -> list[int]:
     return marks
 
 
+def _modules_named_by(value: Any, depth: int = 4) -> Iterator[Module]:
+    """Finds the modules that a callable refers to, which it may use without calling them."""
+    named: list[Any] = []
+    if isinstance(value, Module):
+        yield value
+    elif isinstance(value, types.MethodType):
+        named = [value.__self__, value.__func__]
+    elif isinstance(value, functools.partial):
+        named = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.FunctionType):
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        named += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        for cell in value.__closure__ or ():
+            # A variable that is not assigned yet has an empty cell.
+            with contextlib.suppress(ValueError):
+                named.append(cell.cell_contents)
+    for each in named if depth else ():
+        yield from _modules_named_by(each, depth - 1)
+
+
 class _Marks:
     """Describes the modules that a compiled function has used, once, when first asked."""
 
@@ -138,9 +160,8 @@ class _Body:
 
     def __call__(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
         function = self.owner._function
-        for module in (*self.given, getattr(function, "__self__", None)):
-            if isinstance(module, Module):
-                self.watch(module)
+        for module in (*self.given, *_modules_named_by(function)):
+            self.watch(module)
         args, kwargs = self.rebuild(iter(tensors))
         token = watcher.set(self.watch)
         try:

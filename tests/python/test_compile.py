@@ -1,6 +1,7 @@
 """A compiled call gives what the eager one does, or runs eagerly and says why."""
 
 import dataclasses
+import functools
 import gc
 import pickle
 import threading
@@ -171,6 +172,12 @@ def through_scratch_memory(x):
         (Twice.apply, "not by an op"),
         (halve, "halve is a custom op"),
         (lambda x: x[x > 0].sum() / x[x > 0].shape[0], "depends on the data"),
+        (lambda x: x * x[x > 0].shape[0], "depends on the data"),
+        (lambda x: x * mc.nonzero(x > 0)[0].shape[0], "depends on the data"),
+        (lambda x: x * mc.unique_values(mc.round(x * 3)).shape[0], "depends on the data"),
+        (lambda x: x * mc.repeat(x[0], (x[0] > 0).astype(mc.int64)).size, "depends on the data"),
+        (lambda x: x + mc.randn(x.shape, generator=mc.Generator(3)), "seeds a random generator"),
+        (lambda x: (mc.manual_seed(3), x + mc.randn(x.shape))[1], "seeds a random generator"),
     ],
 )
 def test_what_cannot_be_replayed_runs_eagerly(function, reason):
@@ -179,6 +186,64 @@ def test_what_cannot_be_replayed_runs_eagerly(function, reason):
         np.testing.assert_array_equal(compiled(values(seed)), function(values(seed)))
     assert reason in compiled.explain()
     assert compiled.op_counts() == {}
+
+
+def test_a_shape_that_depends_on_values_repeats_no_draw_and_no_write_to_a_cache():
+    def run(wrap):
+        cache, generator = nn.KVCache(), mc.Generator(1)
+
+        @wrap
+        def step(x, cache):
+            q = (x + mc.randn(x.shape, generator=generator))[None, None]
+            return cache.attend(q, q, q).sum() + x[x > 0].sum()
+
+        return [step(values(seed), cache).item() for seed in range(6)], cache.length
+
+    assert run(mc.compile) == run(lambda function: function)
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.inner = nn.Parameter(values(1)), nn.Linear(3, 3)
+
+    def encode(self, x):
+        return self.inner(x) * self.gain + (1 if self.training else 2)
+
+
+@pytest.mark.parametrize(
+    "refer",
+    [
+        lambda model: lambda x: model.encode(x),
+        lambda model: lambda x, model=model: model.encode(x),
+        lambda model: eval("lambda x: model.encode(x)", {"model": model}),
+        lambda model: functools.partial(model.encode),
+        lambda model: functools.partial(Encoder.encode, model),
+        lambda model: mc.no_grad()(model.encode),
+    ],
+)
+def test_a_module_that_is_used_but_not_called_is_followed(refer):
+    model = Encoder()
+    compiled = mc.compile(refer(model))
+    changes = {"gain": nn.Parameter(values(2)), "inner": nn.Linear(3, 3), "training": False}
+    compiled(values(0))
+    for name, value in changes.items():
+        setattr(model, name, value)
+        for _ in range(2):
+            np.testing.assert_array_equal(compiled(values(0)), model.encode(values(0)))
+    assert compiled.op_counts()["linear"] == 1
+
+
+@pytest.mark.parametrize("finish", [lambda n, c: n * n, lambda n, c: n + c, lambda n, c: n * c])
+def test_an_inner_value_of_a_pattern_can_be_its_gain_or_bias(finish):
+    def function(x):
+        centred = x - x.mean(-1, keepdims=True)
+        variance = (centred * centred).mean(-1, keepdims=True)
+        return finish(centred / mc.sqrt(variance + 1e-5), centred)
+
+    compiled = mc.compile(function)
+    for x in (values(seed, (7,)) for seed in range(3)):
+        np.testing.assert_allclose(compiled(x), function(x), atol=1e-5)
 
 
 def test_writes_to_arguments_weights_and_modules_happen_in_every_call():
