@@ -15,8 +15,8 @@ import meshcast as mc
 def run_python(code, timeout=120):
     """Returns the finished process."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    # OpenBLAS would start a thread for each core.
-    environment["OPENBLAS_NUM_THREADS"] = "1"
+    # Every thread takes address space, which some tests ration: its stack, and 64 MiB for malloc.
+    environment |= {"OPENBLAS_NUM_THREADS": "1", "GOMAXPROCS": "2", "MALLOC_ARENA_MAX": "1"}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.run(command, env=environment, text=True, capture_output=True, timeout=timeout)
 

@@ -26,7 +26,7 @@ const busyCycle = 100 * time.Millisecond
 // that Python releases itself: a large model would double resident memory.
 func paceCollector() {
 	spare := pool.Spare()
-	memoryIsShort.Store(spare < garbageBytes)
+	memoryIsShort.Store(spare < smallObjectBytes)
 	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/heap:bytes"}}
 	metrics.Read(samples)
 	live, scanned := int(samples[0].Value.Uint64()), int(samples[1].Value.Uint64())
@@ -49,11 +49,15 @@ var (
 	lastCycle   time.Time
 )
 
+// Spare already leaves a margin that holds a cycle's garbage. Asking for much more would refuse
+// small ops for good when address space is short, however much of the heap had been freed.
+const smallObjectBytes = 1 << 20
+
 // memoryIsShort stands in for a check on small tensors and graphs, which do not come from the pool.
 var memoryIsShort atomic.Bool
 
 func requireRoomForSmallObjects(op string) {
 	defer fault.Name(op)
-	pool.Require(garbageBytes)
+	pool.Require(smallObjectBytes)
 	memoryIsShort.Store(false)
 }
