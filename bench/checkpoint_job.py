@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 import meshcast as mc
 from meshcast import dist
 
+from .job import largest
 from .memory import resident_bytes
 
 COUNT, SHAPE = 64, (4096, 1024)
@@ -75,11 +76,6 @@ def cost(work: Callable[[], Any]) -> tuple[float, int]:
     work()
     dist.barrier()
     return time.perf_counter() - start, resident_bytes("VmHWM") - before
-
-
-def largest(value: int) -> int:
-    mesh = dist.ProcessMesh(list(range(dist.process_count())))
-    return int(dist.dtensor_from_local(mc.asarray([value]), mesh, [dist.Shard(0)]).max())
 
 
 def measure(folder: Path) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -18,14 +17,17 @@ import meshcast as mc
 from meshcast import dist
 from meshcast.nn import functional as F
 
+from .launch import launcher
+from .memory import resident_bytes
+
 SIZES = {"4 B": 4, "4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 
 
 def measure(task: str, processes: int, module: str = __name__, **variables: str) -> Any:
     """Runs a task under the launcher that MPIEXEC names, and returns process 0's result."""
-    launcher = [*shlex.split(os.environ.get("MPIEXEC", "mpiexec")), "-n", str(processes)]
     with tempfile.TemporaryDirectory() as folder:
-        command = [*launcher * (processes > 1), sys.executable, "-m", module, task, folder]
+        start = launcher(processes) if processes > 1 else []
+        command = [*start, sys.executable, "-m", module, task, folder]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
         return json.loads(subprocess.check_output(command, env=environment, timeout=300))
 
@@ -80,18 +82,17 @@ def gloo(folder: str) -> dict[str, float]:
     return times
 
 
+def largest(value: int) -> int:
+    mesh = dist.ProcessMesh(list(range(dist.process_count())))
+    return int(dist.dtensor_from_local(mc.asarray([value]), mesh, [dist.Shard(0)]).max())
+
+
 def memory(_: str) -> list[int]:
     """Returns a tensor's size, and the most that making it added to any process's peak."""
-
-    def peak() -> int:
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
-
-    mesh, before = dist.ProcessMesh(list(range(dist.process_count()))), peak()
+    mesh, before = dist.ProcessMesh(list(range(dist.process_count()))), resident_bytes("VmHWM")
     x = dist.dtensor_from_fn(mc.randn, mesh, [dist.Shard(0)], (8192, 8192))
     mc.sync()
-    grown = mc.asarray([peak() - before])
-    return [4 * x.size, int(dist.dtensor_from_local(grown, mesh, [dist.Shard(0)]).max())]
+    return [4 * x.size, largest(resident_bytes("VmHWM") - before)]
 
 
 def training_step(_: str) -> float:

@@ -8,7 +8,6 @@ bytes as a token reads.
 """
 
 import os
-import shlex
 import sys
 import tempfile
 import warnings
@@ -24,9 +23,9 @@ import transformers
 import meshcast as mc
 
 from ..harness import assert_agree, best_times, eager, synced, threads
+from ..launch import gloo_job, job, launcher
 from ..pretrained import BERT, GPT2, REPETITIONS, token_ids
 from ..row import Row
-from .training import job
 
 PROMPT, NEW_TOKENS = 8, 32
 JOB_ROUNDS = 3
@@ -65,16 +64,9 @@ def dense_bert(ours: mc.Compiled, peer: LastState, shape: tuple[int, int]) -> It
     yield Row(work, times[0], times[2], "ONNX Runtime", 1.1)
 
 
-def on_dtensor() -> Any:
-    command = [sys.executable, "-m", "bench.pretrained.peer"]
-    with tempfile.TemporaryDirectory() as folder:
-        return job(*([*command, rank, f"{folder}/store"] for rank in "01"))
-
-
 def parallel_bert() -> Iterator[Row]:
-    ours = [sys.executable, "-m", "bench.pretrained.ours"]
-    launched = [*shlex.split(os.environ.get("MPIEXEC", "mpiexec")), "-n", "2", *ours]
-    rounds = [(job(ours), job(launched), on_dtensor()) for _ in range(JOB_ROUNDS)]
+    ours, theirs = ([sys.executable, "-m", f"bench.pretrained.{x}"] for x in ("ours", "peer"))
+    rounds = [(job(ours), job([*launcher(2), *ours]), gloo_job(theirs)) for _ in range(JOB_ROUNDS)]
     for side, (where, targets) in enumerate(
         [("2 ranks", (0.9, 0.7)), ("2 processes", (None, None))]
     ):

@@ -16,7 +16,8 @@ import meshcast as mc
 from meshcast import dist
 
 from ..harness import Row, assert_agree, best_times
-from .training import command, in_turns, job, timed
+from ..launch import job
+from .training import command, in_turns, timed
 
 
 def additions() -> Iterator[Row]:
