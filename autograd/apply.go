@@ -46,6 +46,7 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, target *Tensor) 
 		defer s.TimeOp(op.Name, f.reporter.op)()
 	}
 
+	// Copying op.Signature() here shows in a small op's profile.
 	f.call.Bind(&bridge.Signature{Name: op.Name, Params: op.Params}, args)
 	f.origins = acquireOperands(f.origins, f.call.Operands)
 	p := f.plan(op, bridge.Convert(&s.Settings, f.reporter.op, f.call.Operands))

@@ -19,9 +19,9 @@ import (
 
 func isCheckpoint(path string) bool { return exists(filepath.Join(path, index.Name)) }
 
-// NothingSavedAt reports whether path does not exist, or is a folder with no index and no
+// nothingSavedAt reports whether path does not exist, or is a folder with no index and no
 // weights, apart from those of a first save that did not finish.
-func NothingSavedAt(path string) bool {
+func nothingSavedAt(path string) bool {
 	entries, err := os.ReadDir(path)
 	if err != nil {
 		_, err = os.Lstat(path)
@@ -39,7 +39,7 @@ func NothingSavedAt(path string) bool {
 // nothingSaved returns the one error that is an fs.ErrNotExist, or nil if path has anything saved.
 func nothingSaved(path string) error {
 	requirePath(path)
-	if !NothingSavedAt(path) {
+	if !nothingSavedAt(path) {
 		return nil
 	}
 	failure := fault.New(fault.Checkpoint, "%s: it is missing", path)
