@@ -68,8 +68,8 @@ func applyAll(name string, options []Option, required ...any) []*Tensor {
 }
 
 func apply(name string, options []Option, required ...any) *Tensor {
-	if i := slices.IndexFunc(options, func(o Option) bool { return o.name == onOption }); i >= 0 {
-		return createOn(options[i].value.(layout), name, slices.Concat(options[:i], options[i+1:]), required)
+	if slices.ContainsFunc(options, Option.places) {
+		return create(name, options, required)
 	}
 	op, args := bind(name, options, required...)
 	var results [1]*autograd.Tensor

@@ -14,10 +14,11 @@ import (
 // modeChanges counts changes of training mode. A closure does not tell which models it uses, so all count.
 var modeChanges atomic.Uint64
 
-// Compiled is a function for inference whose ops are captured once, optimised and replayed.
+// Compiled is a function whose ops are captured once, optimised and replayed.
 type Compiled struct {
-	programs compile.Compiled
-	body     func(inputs []*Tensor, caches []*KVCache) []*Tensor
+	programs      compile.Compiled
+	body          func(inputs []*Tensor, caches []*KVCache) []*Tensor
+	train, strict bool
 }
 
 // Compile returns fn as a compiled function, which runs without gradients. A new
@@ -32,6 +33,32 @@ func Compile(fn func(inputs []*Tensor, caches []*KVCache) []*Tensor) *Compiled {
 	}
 	return &Compiled{body: fn}
 }
+
+// CompileStep returns a training step as a compiled function: forward, backward, clipping and the update
+// become one program. Each call is exactly one step, and one that fails changes no parameter or state.
+//
+// The optimizers' options, step counts and random state are read at each call, so set the rate between
+// calls. All that fn does to tensors on its own goroutine is seen, in any scope. Reading a value, as
+// [Tensor.Item] and [ClipGradNorm] do, makes it run eagerly: return the loss, and use [ClipGrads].
+// What captures again, and what is frozen, is as for [Compile].
+func CompileStep(fn func(inputs []*Tensor) []*Tensor) *Compiled {
+	if fn == nil {
+		panic(&Error{Kind: ErrType, Op: "compile", Message: "fn is nil"})
+	}
+	return &Compiled{body: func(inputs []*Tensor, _ []*KVCache) []*Tensor { return fn(inputs) }, train: true}
+}
+
+// Strict has calls that cannot be captured panic, in place of running eagerly. Call it first; it returns c.
+func (c *Compiled) Strict() *Compiled {
+	c.strict = true
+	return c
+}
+
+// Captures counts the programs that have been captured so far.
+func (c *Compiled) Captures() int { return c.programs.Captures() }
+
+// EagerCalls counts the calls that could not be captured, and so ran eagerly.
+func (c *Compiled) EagerCalls() int { return c.programs.EagerCalls() }
 
 // Call runs the function without caches.
 func (c *Compiled) Call(inputs ...*Tensor) []*Tensor { return c.CallWithCaches(nil, inputs...) }
@@ -52,7 +79,8 @@ func (c *Compiled) CallWithCaches(caches []*KVCache, inputs ...*Tensor) []*Tenso
 		}
 		return results
 	})
-	results, _ := c.programs.Call(scopeOf(inputs...), compile.Function{Body: body, State: strconv.FormatUint(modeChanges.Load(), 10)}, in)
+	fn := compile.Function{Body: body, State: strconv.FormatUint(modeChanges.Load(), 10), Train: c.train, Strict: c.strict}
+	results, _ := c.programs.Call(scopeOf(inputs...), fn, in)
 	return fromInner(results)
 }
 

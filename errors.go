@@ -18,6 +18,8 @@ const (
 	ErrIndex = fault.Index
 	// ErrOverflow is an integer that does not fit a tensor's dtype.
 	ErrOverflow = fault.Overflow
+	// ErrDevice is a device that does not work here, tensors on two devices, or a read of a meta tensor.
+	ErrDevice = fault.Device
 	// ErrMemory is an allocation that cannot be met.
 	ErrMemory = fault.Memory
 	// ErrMesh is arguments on different meshes.

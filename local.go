@@ -1,6 +1,8 @@
 package meshcast
 
 import (
+	"slices"
+
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
@@ -29,12 +31,34 @@ func (c creator) Call(s *autograd.Scope, _ []*autograd.Tensor) []*autograd.Tenso
 	return s.Apply(nil, c.op, c.args)
 }
 
-func createOn(on layout, name string, options []Option, required []any) *Tensor {
-	op, args := bind(name, options, required...)
-	if !op.Creates {
-		panic(&Error{Kind: fault.Type, Op: name, Message: "takes no option " + onOption})
+func (o Option) places() bool { return o.name == onOption || o.name == deviceOption }
+
+// create runs a creator with the options that say where its result goes.
+func create(name string, options []Option, required []any) *Tensor {
+	op, args := bind(name, slices.DeleteFunc(slices.Clone(options), Option.places), required...)
+	s := autograd.ScopeOf(args)
+	steps := s.Nest()
+	steps.Owning = true
+	defer steps.Close()
+	var on *layout
+	for _, option := range options {
+		if option.places() && !op.Creates {
+			panic(&Error{Kind: fault.Type, Op: name, Message: "takes no option " + option.name})
+		}
+		switch value := option.value.(type) {
+		case layout:
+			on = &value
+		case Device:
+			steps.Device = value
+			if like, ok := args[0].Object.(*autograd.Tensor); ok {
+				args[0].Object = tape.Template(steps, like, value)
+			}
+		}
 	}
-	return (*Tensor)(autograd.ScopeOf(args).FromFunction(creator{op: op, args: args}, true, bridge.Pack(on.mesh), bridge.Pack(on.placements)))
+	if on == nil {
+		return (*Tensor)(s.Alias(steps.Apply(nil, op, args)[0]))
+	}
+	return (*Tensor)(s.Wrap(steps.FromFunction(creator{op: op, args: args}, true, bridge.Pack(on.mesh), bridge.Pack(on.placements)).Value()))
 }
 
 // FromLocal returns the tensor whose pieces are the given dense ones, by rank. A process uses those of its

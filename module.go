@@ -9,6 +9,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/nn"
 )
 
@@ -166,6 +167,7 @@ func (m member) pointer() any {
 // SetTraining calls SetTraining on each struct in the model that has that method, as Dropout does.
 func SetTraining(model Module, on bool) {
 	defer modeChanges.Add(1)
+	tap.Refuse("the call sets a training mode")
 	for _, m := range members(model) {
 		if layer, ok := m.pointer().(interface{ SetTraining(bool) }); ok {
 			layer.SetTraining(on)

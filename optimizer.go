@@ -101,6 +101,14 @@ func ClipGradNorm(parameters []*Tensor, maxNorm float64, options ...ScopeOption)
 	return ClipGradNormOfOrder(parameters, maxNorm, 2, options...)
 }
 
+// ClipGrads is ClipGradNorm that returns the norm as a 0-d tensor. It reads no value, so it
+// waits for no device, and [CompileStep] can capture it.
+func ClipGrads(parameters []*Tensor, maxNorm float64, options ...ScopeOption) *Tensor {
+	s := NewScope(options...).inner()
+	s.Owning = false
+	return (*Tensor)(nn.ClipGrads(s, toInner(parameters), maxNorm, 2, false))
+}
+
 // ClipGradNormOfOrder is ClipGradNorm for a norm of any order above 0, infinity included.
 func ClipGradNormOfOrder(parameters []*Tensor, maxNorm, order float64, options ...ScopeOption) float64 {
 	return nn.ClipGradNorm(NewScope(options...).inner(), toInner(parameters), maxNorm, order, false)

@@ -1,6 +1,8 @@
 package meshcast
 
 import (
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/internal/random"
@@ -19,6 +21,14 @@ type MemoryStats = pool.Stats
 func ReadMemoryStats() MemoryStats {
 	Sync()
 	return pool.Read()
+}
+
+// ReadRankMemoryStats returns what a rank of this process would hold on a device of its own, meta tensors
+// included. Replicas and dense tensors count on every rank. Pooled is 0.
+func ReadRankMemoryStats(rank int) MemoryStats {
+	Sync()
+	live, peak := dist.Internal(friend.Key{}).RankMemory(rank)
+	return MemoryStats{Live: live, Peak: peak}
 }
 
 // ResetPeakMemory starts the peak again from the bytes that are live now.

@@ -75,7 +75,12 @@ func fromSlice[T Element](data []T, shape tensor.Shape) *Tensor {
 	}
 	var s tensor.Stream
 	defer s.Close()
-	return (*Tensor)(autograd.Default.Constant(tensor.FromSlice(&s, data, shape)))
+	t := autograd.Default.Constant(tensor.FromSlice(&s, data, shape))
+	if device := autograd.Default.Device; device != CPU {
+		defer t.Release()
+		return (*Tensor)(tape.MoveTo(autograd.Default, t, device))
+	}
+	return (*Tensor)(t)
 }
 
 // Values returns a row-major copy of t's global value, converted to T.

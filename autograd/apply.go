@@ -6,17 +6,16 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/launch"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
 )
-
-// From this many elements, ranks run in parallel and the host lets other threads run.
-const longWork = 1 << 15
 
 // frame is the working memory of one Apply. Frames are pooled, so a small op
 // allocates only its result. The pool empties at each collection, so stale pointers in them do no harm.
 type frame struct {
 	scope    *Scope
-	reporter reporter
+	reporter launch.Reporter
 	call     bridge.Call
 	// origins has each operand's place in the graph. Their values are in call.
 	origins []state
@@ -24,8 +23,17 @@ type frame struct {
 	runner  dist.Runner
 	// node is held from when it is made until the results hold it.
 	node *node
+	// locked keeps the list of one locked target off the heap.
+	locked [1]*Tensor
+	writes
+}
+
+// writes lists the tensors that an op may write over.
+type writes struct {
 	// target is the tensor that will take the result, in an in-place op.
 	target *Tensor
+	// updated has a tensor for each result of an update, and those are its first operands.
+	updated []*Tensor
 }
 
 var frames = sync.Pool{New: func() any { return new(frame) }}
@@ -35,37 +43,39 @@ func (s *Scope) Apply(dst []*Tensor, op *Op, args []bridge.Arg) []*Tensor {
 	if s.Recorder != nil {
 		return s.applyRecorded(dst, op, args)
 	}
-	return s.apply(dst, op, args, nil)
+	return s.apply(dst, op, args, writes{})
 }
 
-func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, target *Tensor) []*Tensor {
+func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*Tensor {
 	f := frames.Get().(*frame)
-	f.scope, f.target, f.reporter = s, target, reporter{scope: s, op: s.nameOf(op.Name)}
+	f.scope, f.reporter.Settings, f.reporter.Op = s, &s.Settings, s.nameOf(op.Name)
 	defer f.finish()
 	if s.Traces != nil {
-		defer s.TimeOp(op.Name, f.reporter.op)()
+		defer s.TimeOp(op.Name, f.reporter.Op)()
 	}
-
 	// Copying op.Signature() here shows in a small op's profile.
 	f.call.Bind(&bridge.Signature{Name: op.Name, Params: op.Params}, args)
 	f.origins = acquireOperands(f.origins, f.call.Operands)
-	p := f.plan(op, bridge.Convert(&s.Settings, f.reporter.op, f.call.Operands))
+	if w.target != nil || w.updated != nil {
+		f.willWrite(w)
+	}
+	p := f.plan(op, convert(&s.Settings, f.reporter.Op, f.call.Operands))
 	if p.expand != nil {
 		return f.expand(dst, op, p)
 	}
-	if p.work >= longWork && !op.View {
+	if p.work.Elements >= launch.LongWork && !op.View {
 		s.Block()
 	}
-	f.runner.Observer, f.runner.Stream.Interrupt, f.reporter.noRule = &f.reporter, s.Interrupt, p.noRule
+	f.runner.Observer, f.runner.Stream.Interrupt, f.reporter.NoRule = &f.reporter, s.Interrupt, p.noRule
 	if !s.NoGrad {
 		f.record(p)
 	}
 	if p.move != nil {
 		f.runner.Out = append(f.runner.Out, f.runner.Reshard(f.call.Operands[0].Value, p.move))
 	} else {
-		f.run(op, p)
+		f.run(p)
 	}
-	return f.results(dst, op)
+	return f.results(dst, op, p)
 }
 
 // acquireOperands gives each tensor operand its value, and its place in the graph in origins, which starts empty.
@@ -80,38 +90,28 @@ func acquireOperands(origins []state, operands []bridge.Operand) []state {
 	return origins
 }
 
-func (f *frame) run(op *Op, p *plan) {
+func (f *frame) run(p *plan) {
 	r := &f.runner
 	for i := range f.call.Operands {
 		o := &f.call.Operands[i]
 		r.In, r.Constants = append(r.In, o.Value), append(r.Constants, tensor.Dense{})
-		if o.Scalar.DType() != 0 {
+		if o.Value != nil {
+			r.Stream.Device = o.Value.Device()
+		} else if o.Scalar.DType() != 0 {
 			CheckFits(o.Name, o.Scalar, p.dtypes[i])
 			r.Constants[i] = o.Scalar.Dense(p.dtypes[i])
 		}
 	}
 	r.Payload, r.CheckReplicas = f.call.Payload, f.scope.CheckReplicas
-	if p.exchange == nil {
-		r.Place(p.Plan)
-	} else if f.exchanges(p) {
+	if !launch.Begin(&f.scope.Settings, r, &p.work, f.target != nil && r.Stream.Device == tensor.Meta && f.mayOverwrite(p, 1)) {
 		return
 	}
-	if f.defers(p) {
-		f.runDeferred(op, p)
-		return
-	}
-	if tensor.AnyDeferred() && !op.View {
-		f.catchUp(p)
-	}
-	if f.scope.Traces != nil && !op.View {
-		f.scope.RecordLaunch()
-	}
-	if f.target != nil && !r.CheckReplicas && f.lockForWriting(p) {
-		defer f.target.lock.Unlock()
+	if written := f.lockForWriting(p); written != nil {
+		defer unlockAll(written)
 		// Half a write could not be undone.
 		r.Writable, r.Stream.Interrupt = true, nil
 	}
-	r.Run(p.Plan, p.kernel, p.work >= longWork && !p.serial && !op.View)
+	launch.RunKernel(r, &p.work)
 }
 
 // CheckFits raises an error if the argument v is an integer outside the range of dtype.
@@ -121,13 +121,19 @@ func CheckFits(name string, v tensor.Scalar, dtype tensor.DType) {
 	}
 }
 
-func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
+func (f *frame) results(dst []*Tensor, op *Op, p *plan) []*Tensor {
 	for slot, v := range f.runner.Out {
 		// An op with nothing to do, such as a sum of one row, may hand back its input's memory.
 		if !op.View && v.IsBorrowed() {
 			f.runner.Out[slot] = v.Clone(&f.runner.Stream)
 			v.Release()
 		}
+	}
+	if tap.Any() {
+		f.tellRan(op, p)
+	}
+	if f.runner.Stream.Device == tensor.Meta && op != toDevice {
+		f.logRecipes(op)
 	}
 	if f.node != nil {
 		f.node.finish(&f.runner)
@@ -148,12 +154,16 @@ func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
 }
 
 func (f *frame) expand(dst []*Tensor, op *Op, p *plan) []*Tensor {
-	c := &Call{Scope: f.scope.Inner(f.reporter.op), Payload: f.call.Payload, inputs: make([]any, len(f.origins)), expanding: f}
+	c := &Call{Scope: f.scope.Inner(f.reporter.Op), Payload: f.call.Payload, inputs: make([]any, len(f.origins)), expanding: f}
 	c.Recorder = nil
+	if tap.Any() {
+		f.tellExpanded()
+	}
 	defer c.Close()
 	for i, o := range f.call.Operands {
 		if converted := f.origins[i]; o.Value != nil {
 			converted.value = o.Value
+			c.workOn(o.Value.Device())
 			c.inputs[i] = c.handle(converted.retain())
 		} else if o.Scalar.DType() != 0 {
 			c.inputs[i] = o.Scalar
@@ -176,14 +186,17 @@ func (f *frame) expand(dst []*Tensor, op *Op, p *plan) []*Tensor {
 }
 
 func (f *frame) finish() {
-	name := f.reporter.op
+	name := f.reporter.Op
 	f.runner.Reset()
 	f.call.Reset()
 	for _, origin := range f.origins {
 		origin.node.release()
 	}
 	f.node.release()
-	f.origins, f.specs, f.node, f.scope, f.target, f.reporter = f.origins[:0], f.specs[:0], nil, nil, nil, reporter{}
+	f.origins, f.specs, f.node, f.scope = f.origins[:0], f.specs[:0], nil, nil
+	if f.target != nil || f.updated != nil {
+		f.writes, f.locked = writes{}, [1]*Tensor{}
+	}
 	frames.Put(f)
 	if r := recover(); r != nil {
 		panic(fault.Named(r, name))

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -27,6 +28,7 @@ func (s *Scope) Backward(output, seed *Tensor, options GradOptions) {
 	p := s.newPass("backward", options)
 	defer p.close()
 	p.seed("the tensor", output, "gradient", seed)
+	tap.Tell(tap.Listener.RanBackward)
 	p.run()
 	p.awaitReductions()
 	// An interrupt now would leave some leaves updated and others not.
@@ -63,13 +65,14 @@ func (s *Scope) Grad(outputs, inputs, seeds []*Tensor, options GradOptions) []*T
 	for i, t := range outputs {
 		p.seed(fmt.Sprintf("outputs[%d]", i), t, fmt.Sprintf("grad_outputs[%d]", i), seeds[i])
 	}
+	tap.Tell(tap.Listener.RanBackward)
 	p.run()
 	grads := make([]*Tensor, len(inputs))
 	for i, e := range p.wanted {
 		if g := p.captured[e]; g != nil {
 			grads[i] = s.Alias(g)
 		} else if !options.AllowUnused {
-			grads[i] = s.Uniform(e.spec(), 0)
+			grads[i] = s.uniformOn(e.device(), e.spec(), 0)
 		}
 	}
 	return grads
@@ -129,7 +132,7 @@ func (p *pass) seed(outputName string, output *Tensor, seedName string, seed *Te
 		seed = step.admit(p.name, seedName, seed, outputName, spec)
 		step.copyBorrowed(seed)
 	case spec.Shape.Size() == 1:
-		seed = step.Uniform(spec, 1)
+		seed = step.uniformOn(output.Device(), spec, 1)
 	default:
 		fault.Raise(fault.Value, "%s is needed, because %s has shape %v and not one element", seedName, outputName, spec.Shape)
 	}
@@ -139,6 +142,7 @@ func (p *pass) seed(outputName string, output *Tensor, seedName string, seed *Te
 
 // deliver adds a gradient to those that have arrived along an edge. It communicates nothing.
 func (p *pass) deliver(step *Scope, e edge, g *Tensor) {
+	g = step.moveTo(g, e.device(), "gradient")
 	parts := p.arrived[e]
 	i := slices.IndexFunc(parts, func(part *Tensor) bool { return part.Spec().SameLayout(g.Spec()) })
 	if i < 0 {
@@ -146,7 +150,7 @@ func (p *pass) deliver(step *Scope, e edge, g *Tensor) {
 		return
 	}
 	// The pass holds parts[i] alone, so the sum may overwrite it.
-	total := step.apply(nil, Lookup("add_gradients"), []bridge.Arg{{Object: parts[i]}, {Object: g}}, parts[i])[0]
+	total := step.apply(nil, Lookup("add_gradients"), []bridge.Arg{{Object: parts[i]}, {Object: g}}, writes{target: parts[i]})[0]
 	parts[i].Release()
 	parts[i] = step.escape(total)
 }
@@ -186,6 +190,7 @@ func (p *pass) visit(n *node, g *graph) {
 	defer fault.Name(name)
 	c := &Call{Scope: p.Inner(name), Grads: make([]*Tensor, len(n.outputs))}
 	defer c.Close()
+	c.workOn(edge{node: n}.device())
 	for slot := range c.Grads {
 		c.Grads[slot] = p.collect(c.Scope, edge{n, slot}, g)
 	}

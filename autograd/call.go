@@ -56,7 +56,11 @@ func (c *Call) Like(i int) *Tensor { return c.Uniform(c.specs[i], 0) }
 
 // Uniform returns a constant that takes no memory, with spec's shape and layout, but never a pending sum.
 func (s *Scope) Uniform(spec *dist.Spec, element int64) *Tensor {
-	return s.handle(state{value: dist.Uniform(reduced(spec), tensor.IntScalar(element)), pinned: inPlace})
+	return s.uniformOn(s.deviceForNew(), spec, element)
+}
+
+func (s *Scope) uniformOn(device tensor.Device, spec *dist.Spec, element int64) *Tensor {
+	return constant(s.handle(state{value: values.Uniform(reduced(spec), tensor.IntScalar(element), device), pinned: inPlace}))
 }
 
 func reduced(spec *dist.Spec) *dist.Spec {

@@ -91,6 +91,7 @@ func defineBroadcast(d *Def) {
 	d.Labels([][]int{BroadcastLabels(x.Shape, shape)}, Sequence(len(shape)))
 	d.Linear(0)
 	d.Kernel(func(l *dist.Local) { l.Out[0] = l.In[0].Broadcast(l.OutBox(0).Shape()) })
+	d.work.Form = d.work.Kernel
 	d.Grad(0, 0, Identity)
 }
 
@@ -112,6 +113,7 @@ func defineSumTo(d *Def) {
 	d.DeferrableKernel(func(l *dist.Local) {
 		l.Out[0] = l.Reshape(l.Reduce(tensor.Sum, l.In[0], axes, x.DType), l.OutBox(0).Shape())
 	})
+	d.work.Form = d.work.Kernel
 	d.Grad(0, 0, Identity)
 }
 
@@ -121,6 +123,7 @@ func DefineCast(d *Def, dtype tensor.DType) {
 	d.Out(dtype, x.Shape)
 	d.Labels([][]int{Sequence(x.NDim())}, Sequence(x.NDim()))
 	d.DeferrableKernel(func(l *dist.Local) { l.Out[0] = l.Convert(l.OutBox(0).Geometry, l.In[0]) })
+	d.work.Form = d.work.Kernel
 	d.Grad(0, 0, Identity)
 }
 
@@ -135,6 +138,7 @@ func defineAddGradients(d *Def) {
 	d.Linear(0, 1)
 	add := tensor.Sum.Pairwise(x.DType)
 	d.DeferrableKernel(func(l *dist.Local) { l.MapOut(add, l.In...) })
+	d.work.Form = d.work.Kernel
 	d.Grad(0, 0, Identity)
 	d.Grad(1, 0, Identity)
 }

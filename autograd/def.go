@@ -226,13 +226,22 @@ func (d *Def) Linear(operands ...int) {
 
 // Kernel sets the function that computes one rank's results. If Out was never
 // called, the inputs are replicated and the kernel appends results of any shape.
-func (d *Def) Kernel(kernel dist.Kernel) { d.kernel, d.deferrable = kernel, false }
+func (d *Def) Kernel(kernel dist.Kernel) {
+	d.work.Kernel, d.work.Form, d.work.Deferrable = kernel, nil, false
+}
+
+// DeferrableKernel is Kernel for one that cannot raise, and makes its result only
+// with MapOut, Compute, Convert, Cast, Reduce and views. On large operands it queues its work.
+func (d *Def) DeferrableKernel(kernel dist.Kernel) {
+	d.Kernel(kernel)
+	d.work.Deferrable = true
+}
 
 // Work overrides the estimate of the op's cost, which is the number of elements that it touches.
-func (d *Def) Work(elements int) { d.work = elements }
+func (d *Def) Work(elements int) { d.work.Elements = elements }
 
 // Serial keeps the kernel on the calling goroutine, one rank after another.
-func (d *Def) Serial() { d.serial = true }
+func (d *Def) Serial() { d.work.Serial = true }
 
 // NoRule marks the collectives of this call as caused by the lack of a sharding rule.
 func (d *Def) NoRule() { d.noRule = true }

@@ -1,21 +1,40 @@
 package autograd
 
-import "github.com/meshcast/meshcast/dist"
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/dist"
+)
 
 // Planned has revise called once the planner has chosen layouts on a mesh. It may set another kernel, or an exchange.
 func (d *Def) Planned(revise func(p *dist.Plan)) { d.revise = revise }
 
 // Exchange sets a step that moves elements between ranks, in place of putting the
 // operands where the plan wants them. If it adds the result, no kernel runs.
-func (d *Def) Exchange(step func(r *dist.Runner)) { d.exchange = step }
+func (d *Def) Exchange(step func(r *dist.Runner)) { d.work.Exchange = step }
 
-// exchanges runs the plan's exchange, and reports whether that made the result.
-func (f *frame) exchanges(p *plan) bool {
-	r := &f.runner
-	if p.work >= longWork {
-		f.scope.Block()
+func (d *Def) fixLayouts(results []*dist.Spec) {
+	for _, spec := range results {
+		d.Out(spec.DType, spec.Shape)
 	}
-	r.Force(r.In...)
-	p.exchange(r)
-	return len(r.Out) > 0
+	if d.Mesh == nil {
+		return
+	}
+	operands := make([]*dist.Spec, d.Operands())
+	for i := range operands {
+		operands[i] = d.In(i)
+	}
+	along := func(specs []*dist.Spec, dim int) dist.Placements {
+		placements := make(dist.Placements, len(specs))
+		for i, spec := range specs {
+			placements[i] = spec.Placements[dim]
+		}
+		return placements
+	}
+	for dim := range d.Mesh.NDim() {
+		d.Rule.Signatures = append(d.Rule.Signatures, dist.Signature{In: along(operands, dim), Out: along(results, dim)})
+	}
+	d.Rule.Legal = func(in, out []*dist.Spec) bool {
+		return slices.EqualFunc(slices.Concat(in, out), slices.Concat(operands, results), (*dist.Spec).SameLayout)
+	}
 }

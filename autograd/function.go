@@ -70,7 +70,7 @@ func (s *Scope) ConvertAll(settings *bridge.Settings, op string, names []string,
 		v := t.Value()
 		operands[i] = bridge.Operand{Name: names[i], Spec: v.Spec, Value: v}
 	}
-	bridge.Convert(settings, op, operands)
+	convert(settings, op, operands)
 	converted := make([]*Tensor, len(tensors))
 	for i, t := range tensors {
 		st := t.acquire()
@@ -87,9 +87,9 @@ func (s *Scope) recordFunction(fn Function, inputs, outputs, placed, saved []*Te
 		n.inputs = append(n.inputs, input{edge: edge{t.node.retain(), t.slot}, spec: t.value.Spec, pinned: t.pinned})
 	}
 	for _, t := range placed {
-		n.outputs = append(n.outputs, t.value.Spec)
+		n.outputs, n.device = append(n.outputs, t.value.Spec), t.value.Device()
 	}
-	c := s.Context("")
+	c := s.context("")
 	defer c.Stream.Close()
 	kept := &keptTensors{backward: fn.Backward}
 	n.saved = &savedValues{outputs: make([]*dist.Value, len(placed)), payload: kept}
@@ -99,9 +99,9 @@ func (s *Scope) recordFunction(fn Function, inputs, outputs, placed, saved []*Te
 		slot := slices.IndexFunc(outputs, func(output *Tensor) bool { return output.value == t.value && t.node == nil })
 		var st state
 		if slot < 0 {
-			st = state{t.value.Owned(&c.Stream), edge{t.node.retain(), t.slot}, t.pinned}
+			st = state{owned(&c.Stream, t.value), edge{t.node.retain(), t.slot}, t.pinned}
 		} else if n.saved.outputs[slot] == nil {
-			n.saved.outputs[slot] = placed[slot].value.Owned(&c.Stream)
+			n.saved.outputs[slot] = owned(&c.Stream, placed[slot].value)
 		}
 		kept.states, kept.slots = append(kept.states, st), append(kept.slots, slot)
 	}

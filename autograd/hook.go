@@ -101,7 +101,8 @@ func (s *Scope) runHooks(e edge, g *Tensor) *Tensor {
 	e.node.lock.Unlock()
 	for _, callback := range callbacks {
 		if results := s.CallUser(callback, g); len(results) > 0 && results[0] != nil {
-			g = s.place(e, []*Tensor{s.admit("hook", "result", results[0], "the gradient", g.Spec())})
+			given := s.admit("hook", "result", results[0], "the gradient", g.Spec())
+			g = s.place(e, []*Tensor{s.moveTo(given, e.device(), "gradient")})
 		}
 	}
 	return g
@@ -122,7 +123,7 @@ func (s *Scope) admit(op, name string, g *Tensor, ownerName string, owner *dist.
 	}
 	settings := s.Settings
 	settings.Quiet = false
-	bridge.Convert(&settings, op, operands)
+	convert(&settings, op, operands)
 	given.value = operands[1].Value
 	return s.fit(s.handle(given.retain()), owner)
 }

@@ -8,6 +8,7 @@ import (
 // Grad returns the gradient that backward has collected for t, or nil. The
 // caller holds it, and writing to it changes t's gradient.
 func (t *Tensor) Grad() *Tensor {
+	t.useGrad(false)
 	t.lock.Lock()
 	defer t.lock.Unlock()
 	if t.grad == nil {
@@ -29,7 +30,8 @@ func (s *Scope) SetGrad(t, g *Tensor) {
 	inner := s.Inner("grad")
 	inner.NoGrad = true
 	defer inner.Close()
-	g = inner.admit("grad", "value", g, "the tensor", t.Spec())
+	t.touch()
+	g = inner.moveTo(inner.admit("grad", "value", g, "the tensor", t.Spec()), t.Device(), "gradient")
 	t.storeGrad(inner.keepGrad(inner.sumAs(t.Spec(), true, []*Tensor{g})))
 }
 
@@ -42,6 +44,7 @@ func (s *Scope) keepGrad(g *Tensor) *Tensor {
 
 // storeGrad takes over the caller's hold on g.
 func (t *Tensor) storeGrad(g *Tensor) {
+	t.useGrad(true)
 	t.lock.Lock()
 	if t.value != nil {
 		t.grad, g = g, t.grad

@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -16,8 +17,8 @@ var (
 	placementsParam = bridge.Param{Name: "placements", Kind: bridge.KindPlacements}
 )
 
-// recordStep returns tensors for values, whose holds it takes over, with one formula for the gradients of all the inputs.
-func (s *Scope) recordStep(inputs []*Tensor, values []*dist.Value, formula func(c *Call) []*Tensor) []*Tensor {
+// recordStep returns tensors for new values, whose holds it takes over, with one formula for the gradients of all the inputs.
+func (s *Scope) recordStep(inputs []*Tensor, made []*dist.Value, formula func(c *Call) []*Tensor) []*Tensor {
 	var n *node
 	if !s.NoGrad && slices.ContainsFunc(inputs, (*Tensor).RequiresGrad) {
 		n = newNode(s.within, &gradient{joint: formula})
@@ -28,11 +29,11 @@ func (s *Scope) recordStep(inputs []*Tensor, values []*dist.Value, formula func(
 			st.value.Release()
 		}
 	}
-	results := make([]*Tensor, len(values))
-	for slot, v := range values {
+	results := make([]*Tensor, len(made))
+	for slot, v := range made {
 		result := state{value: v}
 		if n != nil {
-			if n.outputs = append(n.outputs, v.Spec); v.Spec.DType.IsFloat() {
+			if n.outputs, n.device = append(n.outputs, v.Spec), v.Device(); v.Spec.DType.IsFloat() {
 				result.edge = edge{n.retain(), slot}
 			}
 		}
@@ -47,13 +48,14 @@ func (s *Scope) takeApart(t *Tensor) (pieces []*Tensor, anchor *Tensor) {
 	v := t.Value()
 	defer v.Release()
 	spec := v.Spec
-	var values []*dist.Value
+	tap.Refuse("local_map runs on each rank's piece")
+	var made []*dist.Value
 	for _, position := range spec.Mesh.LocalPositions() {
-		values = append(values, dist.FromDense(v.Shard(position)))
+		made = append(made, values.Piece(v, position))
 	}
-	count := len(values)
-	values = append(values, dist.Uniform(dist.DenseSpec(spec.DType, tensor.Shape{0}), tensor.IntScalar(0)))
-	results := s.recordStep([]*Tensor{t}, values, func(c *Call) []*Tensor {
+	count := len(made)
+	made = append(made, values.Uniform(dist.DenseSpec(spec.DType, tensor.Shape{0}), tensor.IntScalar(0), v.Device()))
+	results := s.recordStep([]*Tensor{t}, made, func(c *Call) []*Tensor {
 		// Each replica has given its own part of the gradient.
 		placements := slices.Clone(spec.Placements)
 		for dim, p := range placements {
@@ -70,6 +72,7 @@ func (s *Scope) takeApart(t *Tensor) (pieces []*Tensor, anchor *Tensor) {
 func (s *Scope) putTogether(spec *dist.Spec, pieces, anchors []*Tensor) *Tensor {
 	context := s.Context("")
 	defer context.Stream.Close()
+	context.Stream.Device = deviceOfPieces(slices.Concat(pieces, anchors))
 	v := context.FromPieces(spec, holdPieces(context, pieces))
 	return s.recordStep(slices.Concat(pieces, anchors), []*dist.Value{v}, func(c *Call) []*Tensor {
 		grads, anchor := c.takeApart(c.MoveLike(c.Grad, reduced(spec)))
@@ -88,6 +91,19 @@ func (s *Scope) putTogether(spec *dist.Spec, pieces, anchors []*Tensor) *Tensor 
 		}
 		return grads
 	})[0]
+}
+
+// deviceOfPieces returns the device of those that are not on the CPU.
+func deviceOfPieces(pieces []*Tensor) (device tensor.Device) {
+	for _, t := range pieces {
+		if t != nil && t.Device() != tensor.CPU {
+			if device != tensor.CPU && device != t.Device() {
+				fault.Raise(fault.Device, "the pieces are on both %v and %v", device, t.Device())
+			}
+			device = t.Device()
+		}
+	}
+	return device
 }
 
 // holdPieces returns the data of dense tensors, or of none for nil, until the context's stream closes.

@@ -24,6 +24,13 @@ func (e edge) spec() *dist.Spec {
 	return e.node.outputs[e.slot]
 }
 
+// device returns where a gradient along the edge is headed for.
+func (e edge) device() tensor.Device {
+	e.node.lock.Lock()
+	defer e.node.lock.Unlock()
+	return e.node.device
+}
+
 // node is one recorded op, or a leaf that collects gradients.
 type node struct {
 	name     string
@@ -35,6 +42,7 @@ type node struct {
 
 	lock    sync.Mutex
 	outputs []*dist.Spec
+	device  tensor.Device
 	saved   *savedValues
 	// spent is set once backward has freed what the node saved.
 	spent bool
@@ -108,7 +116,7 @@ func newNode(name string, g *gradient) *node {
 
 func newLeaf(t *Tensor, spec *dist.Spec) *node {
 	n := newNode("backward", nil)
-	n.leaf, n.outputs = t, []*dist.Spec{spec}
+	n.leaf, n.outputs, n.device = t, []*dist.Spec{spec}, t.value.Device()
 	return n
 }
 
@@ -156,7 +164,7 @@ func (f *frame) record(p *plan) {
 	flows := func(i int) bool { return f.origins[i].node != nil && !p.constant[i] }
 	for i := range f.origins {
 		if flows(i) && f.node == nil {
-			f.node = newNode(f.reporter.op, &p.gradient)
+			f.node = newNode(f.reporter.Op, &p.gradient)
 		}
 	}
 	n := f.node
@@ -179,7 +187,7 @@ func (f *frame) record(p *plan) {
 	n.saved.inputs = make([]*dist.Value, len(n.inputs))
 	for i, o := range f.call.Operands {
 		if o.Value != nil && uses&UsesIn(i) != 0 {
-			n.saved.inputs[i] = o.Value.Owned(&f.runner.Stream)
+			n.saved.inputs[i] = owned(&f.runner.Stream, o.Value)
 		}
 	}
 }
@@ -202,9 +210,9 @@ func (n *node) finish(r *dist.Runner) {
 		n.saved.outputs = make([]*dist.Value, len(r.Out))
 	}
 	for slot, v := range r.Out {
-		n.outputs[slot] = v.Spec
+		n.outputs[slot], n.device = v.Spec, v.Device()
 		if uses&UsesOut(slot) != 0 {
-			n.saved.outputs[slot] = v.Owned(&r.Stream)
+			n.saved.outputs[slot] = owned(&r.Stream, v)
 		}
 	}
 }

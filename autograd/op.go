@@ -22,6 +22,8 @@ type Op struct {
 	// Define validates one kind of call and states its results, sharding rule,
 	// kernel and gradient. It is cached by the operands' metadata and the attributes.
 	Define func(d *Def)
+	// Effects, if set, returns what a call does besides computing its results, given its arguments by name.
+	Effects func(argument func(name string) bridge.Arg) Effects
 	// View marks an op that only describes its first operand's memory anew.
 	View bool
 	// Copies, if set, picks out the calls of a View whose result is no view after all.

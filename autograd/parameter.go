@@ -3,6 +3,7 @@ package autograd
 import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -31,16 +32,25 @@ func (s *Scope) MoveOnce(t *Tensor, layout *dist.Spec) *Tensor {
 		// A replay could not tell when the kept result goes stale.
 		return s.MoveLike(t, layout)
 	}
-	var last *Tensor
+	var last, known *Tensor
 	var source state
 	t.change(func() {
 		if source = t.state; s.NoGrad {
 			source.edge = edge{}
 		}
 		if more := t.more(); more.moved != nil && more.source == source && more.moved.Spec().SameLayout(layout) {
-			last = s.Alias(more.moved)
+			known = more.moved.Retain()
 		}
 	})
+	defer known.Release()
+	if known != nil && !tap.Tell(func(l tap.Listener) {
+		// A replay could not tell when a result from before the capture goes stale.
+		if l.IsNew(known) {
+			last = s.Alias(known)
+		}
+	}) {
+		last = s.Alias(known)
+	}
 	if last != nil {
 		return last
 	}
@@ -78,12 +88,13 @@ func (t *Tensor) Replace(v *dist.Value) {
 }
 
 func (t *Tensor) replace(v *dist.Value, repin func(old pin) pin) {
+	t.touch()
 	defer func() { v.Release() }()
 	t.change(func() {
 		t.pinned = repin(t.pinned)
 		if n := t.node; n != nil && n.leaf == t {
 			n.lock.Lock()
-			n.outputs[0] = t.pinned.seen(v.Spec)
+			n.outputs[0], n.device = t.pinned.seen(v.Spec), v.Device()
 			n.lock.Unlock()
 		}
 		t.value, v = v, t.value
@@ -100,13 +111,13 @@ func (s *Scope) Converted(op string, t *Tensor, spec *dist.Spec) *dist.Value {
 	if moved.Spec().DType != spec.DType {
 		moved = inner.MoveLike(inner.Op("astype", moved, spec.DType), spec)
 	}
-	v, c := moved.Value(), inner.Context(op)
+	v, c := moved.Value(), inner.context(op)
 	defer v.Release()
 	defer c.Stream.Close()
 	if moved != t && !t.Spec().SameLayout(spec) {
-		return v.Clone(&c.Stream)
+		return cloned(&c.Stream, v)
 	}
-	return v.Owned(&c.Stream)
+	return owned(&c.Stream, v)
 }
 
 // Relocate gives the leaf t, and its gradient, the dtype and layout of spec. Every reference to t stays good.
@@ -125,6 +136,7 @@ func (s *Scope) Relocate(op string, t *Tensor, spec *dist.Spec) {
 // Overwrite calls write with the values of distinct tensors, contiguous and seen by
 // nothing else: one that is shared is copied first. Readers wait until write returns.
 func Overwrite(s *tensor.Stream, tensors []*Tensor, write func(values []*dist.Value)) {
+	tap.Refuse("a tensor is overwritten, but not by an op")
 	values := make([]*dist.Value, len(tensors))
 	var shared []*dist.Value
 	// A release may call the host, so it waits until nothing is locked.

@@ -4,6 +4,8 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/launch"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -17,9 +19,9 @@ func init() {
 			d.Expand(func(c *Call) *Tensor {
 				moved := c.Op("reshard", c.In(0), mesh, placements).Value()
 				defer moved.Release()
-				context := c.Context("")
+				context := c.context("")
 				defer context.Stream.Close()
-				return c.Wrap(moved.Clone(&context.Stream))
+				return c.Wrap(cloned(&context.Stream, moved))
 			})
 		},
 	})
@@ -34,12 +36,13 @@ func (s *Scope) Read(op string, t *Tensor) tensor.Dense {
 	if s.Recorder != nil {
 		s.Recorder.Read(op)
 	}
+	tap.Refuse("the call reads a value (" + s.nameOf(op) + "), and what it does next may depend on that")
 	v := t.Value()
 	defer v.Release()
-	if v.IsDeferred() || v.Spec.IsDist() && v.Spec.Shape.Size() >= longWork {
+	if v.IsDeferred() || v.Spec.IsDist() && v.Spec.Shape.Size() >= launch.LongWork {
 		s.Block()
 	}
-	c := s.Context(op)
+	c := s.context(op)
 	defer c.Stream.Close()
 	c.Force(v)
 	global := c.Gather(v)
@@ -63,12 +66,12 @@ func (s *Scope) LocalShards(t *Tensor) (ranks []int, shards []*Tensor) {
 	v := t.Value()
 	defer v.Release()
 	if !v.Spec.IsDist() {
-		return []int{0}, []*Tensor{s.FromDense(v.Shard(0))}
+		return []int{0}, []*Tensor{s.Wrap(values.Piece(v, 0))}
 	}
 	all := v.Spec.Mesh.Ranks()
 	ranks = []int{}
 	for _, position := range v.Spec.Mesh.LocalPositions() {
-		ranks, shards = append(ranks, all[position]), append(shards, s.FromDense(v.Shard(position)))
+		ranks, shards = append(ranks, all[position]), append(shards, s.Wrap(values.Piece(v, position)))
 	}
 	return ranks, shards
 }

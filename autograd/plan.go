@@ -5,22 +5,23 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/launch"
 	"github.com/meshcast/meshcast/tensor"
 )
 
 // plan is all that Apply needs for one kind of call.
 type plan struct {
 	*dist.Plan
-	kernel   dist.Kernel
-	expand   func(c *Call) []*Tensor
-	move     *dist.Spec
-	exchange func(r *dist.Runner)
+	// A call expands into other ops, only moves its operand, or else does work.
+	expand func(c *Call) []*Tensor
+	move   *dist.Spec
+	work   launch.Work
 
-	dtypes                     []tensor.DType
-	constant                   []bool
-	gradient                   gradient
-	work                       int
-	serial, noRule, deferrable bool
+	dtypes          []tensor.DType
+	constant        []bool
+	gradient        gradient
+	signatures      []dist.Signature
+	noRule, onePass bool
 }
 
 var plans dist.Cache[plan]
@@ -51,7 +52,8 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 	signature := op.Signature()
 	f.call.Validate(&signature)
 	n := len(f.specs)
-	d := &Def{Mesh: mesh, op: op, call: &f.call, plan: &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n), work: -1}}
+	d := &Def{Mesh: mesh, op: op, call: &f.call, plan: &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n)}}
+	d.work = launch.Work{Name: op.Name, View: op.View, Elements: -1}
 	d.gradient.each = make([]operandFormula, n)
 	problem := &dist.Problem{Mesh: mesh, In: slices.Clone(f.specs), Op: op.Name, Attributes: attributes}
 	elements := 0
@@ -72,14 +74,15 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 	for _, out := range d.outputs {
 		elements = max(elements, out.Shape.Size())
 	}
-	if d.work < 0 {
-		d.work = elements
+	if d.work.Elements < 0 {
+		d.work.Elements, d.onePass = elements, d.work.Kernel != nil && !op.View
 	}
-	if d.kernel != nil {
+	if d.work.Kernel != nil {
 		problem.Out, problem.Rule = d.outputs, d.Rule
 		problem.Rule.Signatures = slices.DeleteFunc(d.Rule.Signatures, d.castsAddends)
 		d.Plan = dist.Solve(problem)
 		d.StartFrom(f.specs)
+		d.work.Plan, d.signatures = d.Plan, problem.Rule.Signatures
 		if mesh != nil && d.revise != nil {
 			d.revise(d.Plan)
 		}

@@ -44,11 +44,11 @@ func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
 	r := &recomputation{fn: fn, firstDraw: random.Default.Peek(), noFusion: s.NoFusion}
 	r.Retain()
 	defer r.Release()
-	context := s.Context("")
+	context := s.context("")
 	defer context.Stream.Close()
 	for _, t := range inputs {
 		st := inner.Alias(t).state
-		r.inputs = append(r.inputs, state{st.value.Owned(&context.Stream), edge{st.node.retain(), st.slot}, st.pinned})
+		r.inputs = append(r.inputs, state{owned(&context.Stream, st.value), edge{st.node.retain(), st.slot}, st.pinned})
 	}
 	inner.Creation = &bridge.Creation{Draw: func(generator *random.Generator) random.Draw {
 		draw := s.Creation.Next(generator)
@@ -123,16 +123,13 @@ func recordedSince(count uint64, tensors []*Tensor) (newer, older []*node) {
 }
 
 func (s *Scope) checksums(tensors []*Tensor) (all []uint64) {
-	context := s.Context("")
+	context := s.context("")
 	defer context.Stream.Close()
 	for _, t := range tensors {
 		if t == nil {
 			continue
 		}
-		v := s.Alias(t).value
-		for _, position := range v.Spec.Distinct() {
-			all = append(all, context.Checksum(v.Shard(position)))
-		}
+		all = append(all, values.Fingerprint(context, s.Alias(t).value)...)
 	}
 	return all
 }
@@ -179,8 +176,8 @@ func (r *recomputation) again(s *Scope) []*savedValues {
 		return draw
 	}}
 	if !inner.carriesDraws(random.Default) {
-		defer random.Default.Seek(random.Default.Peek())
-		random.Default.Seek(r.firstDraw)
+		defer random.Default.Rewind(random.Default.Peek())
+		random.Default.Rewind(r.firstDraw)
 	}
 	results, nodes := r.run(inner)
 	if !slices.EqualFunc(nodes, r.names, func(n *node, name string) bool { return n.name == name }) || !slices.Equal(inner.checksums(results), r.checksums) {

@@ -37,7 +37,7 @@ func (t *Tensor) Predates(e Epoch) bool { return t.born < e }
 func (s *Scope) Constant(d tensor.Dense) *Tensor {
 	t := s.FromDense(d)
 	t.born = 0
-	return t
+	return constant(t)
 }
 
 // Holds reports whether t points at v, which the caller need not hold.
@@ -45,7 +45,7 @@ func (t *Tensor) Holds(v *dist.Value) bool { return t.peek().value == v }
 
 // The copies keep the callers' slices on their stacks.
 func (s *Scope) applyRecorded(dst []*Tensor, op *Op, args []bridge.Arg) []*Tensor {
-	results := s.apply(nil, op, args, nil)
+	results := s.apply(nil, op, args, writes{})
 	s.Recorder.Applied(op, slices.Clone(args), results)
 	return append(dst, results...)
 }

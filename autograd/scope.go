@@ -1,12 +1,20 @@
 package autograd
 
 import (
+	"cmp"
+	"math"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/clib"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/launch"
+	"github.com/meshcast/meshcast/internal/tap"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // Scope holds the settings of a call: there is no process-wide switch. Python
@@ -22,22 +30,30 @@ type Scope struct {
 	Recorder Recorder
 
 	// within names the op that the user called, inside its formulas.
-	within string
-	parent *Scope
-	order  uint64
-	closed atomic.Bool
-	lock   sync.Mutex
-	owned  []*Tensor
+	within  string
+	working working
+	parent  *Scope
+	order   uint64
+	closed  atomic.Bool
+	lock    sync.Mutex
+	owned   []*Tensor
 }
 
 // Default is the scope of a call that is given none.
-var Default = &Scope{Settings: bridge.Settings{NoFusion: fusionOff}}
+var Default = &Scope{Settings: bridge.Settings{NoFusion: os.Getenv("MESHCAST_FUSION") == "0", Device: deviceFromEnvironment()}}
+
+// deviceFromEnvironment returns, for a bad name, a device that raises an error when it is first used.
+func deviceFromEnvironment() tensor.Device {
+	device := tensor.Device(math.MaxUint8)
+	_ = fault.Try(func() { device = tensor.ParseDevice(cmp.Or(clib.Setting("MESHCAST_DEVICE"), "cpu")) })
+	return device
+}
 
 var scopeCount atomic.Uint64
 
 // Nest returns a scope that starts with s's settings and owns nothing.
 func (s *Scope) Nest() *Scope {
-	return &Scope{Settings: s.Settings, NoGrad: s.NoGrad, Recorder: s.Recorder, within: s.within, parent: s, order: scopeCount.Add(1)}
+	return &Scope{Settings: s.Settings, NoGrad: s.NoGrad, Recorder: s.Recorder, within: s.within, working: s.working, parent: s, order: scopeCount.Add(1)}
 }
 
 // Inner returns the scope for the steps of a built-in op. It owns their
@@ -51,7 +67,7 @@ func (s *Scope) Inner(op string) *Scope {
 // ForUser returns the scope for a user's callback, whose calls are the user's own again.
 func (s *Scope) ForUser() *Scope {
 	user := s.Nest()
-	user.Quiet, user.within = false, ""
+	user.Quiet, user.within, user.working = false, "", working{}
 	return user
 }
 
@@ -133,30 +149,19 @@ func ScopeOf(args []bridge.Arg) *Scope {
 // Record adds a trace to those that the scope writes to.
 func (s *Scope) Record(t *bridge.Trace) { s.Traces = append(slices.Clip(s.Traces), t) }
 
-// reporter passes collectives on to the scope's traces.
-type reporter struct {
-	scope  *Scope
-	op     string
-	noRule bool
-}
-
-func (r *reporter) Collective(c dist.Collective) {
-	r.scope.RecordCollective(bridge.Collective{Collective: c, Op: r.op, NoRule: r.noRule})
-}
-
-func (r *reporter) Call() (op, file string, line int) {
-	site := r.scope.SiteForProcesses()
-	return r.op, site.File, site.Line
-}
-
-func (r *reporter) Block() { r.scope.Block() }
+// Sync computes every result that is still held, on every device, and raises any fault that one has found.
+func (s *Scope) Sync() { launch.Sync(&s.Settings) }
 
 // Context returns what moving data on behalf of op needs. The caller closes its Stream.
 func (s *Scope) Context(op string) *dist.Context {
+	tap.Refuse(cmp.Or(s.nameOf(op), "the call") + " uses tensors' data, but not by an op")
+	return s.context(op)
+}
+
+// context is Context for work that tells the thread's listener what it makes.
+func (s *Scope) context(op string) *dist.Context {
 	if s.Recorder != nil {
 		s.Recorder.Bypassed(s.nameOf(op))
 	}
-	c := &dist.Context{Observer: &reporter{scope: s, op: s.nameOf(op)}}
-	c.Stream.Interrupt = s.Interrupt
-	return c
+	return launch.NewContext(&s.Settings, s.nameOf(op))
 }

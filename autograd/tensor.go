@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/pool"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // Tensor is a handle on a dense or distributed value, and on its place in the
@@ -63,6 +64,7 @@ func (s *Scope) handle(st state) *Tensor {
 }
 
 func (t *Tensor) acquire() state {
+	t.touch()
 	t.lock.Lock()
 	if t.value == nil {
 		t.lock.Unlock()
@@ -102,7 +104,9 @@ func (t *Tensor) Value() *dist.Value {
 func (t *Tensor) Spec() *dist.Spec { return t.peek().value.Spec }
 
 // IsSmall reports whether releasing t, which no other goroutine has yet, would free next to nothing.
-func (t *Tensor) IsSmall() bool { return t.node == nil && t.value.Spec.Bytes() < pool.MinBytes }
+func (t *Tensor) IsSmall() bool {
+	return t.node == nil && t.value.Spec.Bytes() < pool.MinBytes && t.value.Device() == tensor.CPU
+}
 
 // Retain adds a holder, and returns t.
 func (t *Tensor) Retain() *Tensor {
@@ -167,6 +171,7 @@ func (t *Tensor) IsLeaf() bool {
 // SetRequiresGrad says whether backward should give the leaf t a gradient.
 func (t *Tensor) SetRequiresGrad(on bool) {
 	defer fault.Name("requires_grad")
+	t.touch()
 	t.change(func() {
 		switch spec := t.value.Spec; {
 		case on == (t.node != nil):
@@ -197,7 +202,7 @@ func (t *Tensor) leafNode(spec *dist.Spec) *node {
 	n := t.extras.frozen
 	n.lock.Lock()
 	defer n.lock.Unlock()
-	n.outputs[0], t.extras.frozen = spec, nil
+	n.outputs[0], n.device, t.extras.frozen = spec, t.value.Device(), nil
 	return n
 }
 

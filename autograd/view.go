@@ -112,9 +112,9 @@ func (s *Scope) separate(t *Tensor, mostBytes int) {
 	t.lock.Lock()
 	defer t.lock.Unlock()
 	if shared := t.value; shared != nil && shared.Spec.Bytes() <= mostBytes && !shared.Spec.IsPartial() {
-		c := s.Context("")
+		c := s.context("")
 		defer c.Stream.Close()
-		t.value = shared.Clone(&c.Stream)
+		t.value = cloned(&c.Stream, shared)
 		shared.Release()
 	}
 }

@@ -5,6 +5,8 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/pool"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // ApplyInPlace runs an op and makes the result the new value of its first
@@ -30,7 +32,7 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 	if op.Params[len(op.Params)-1].Kind == bridge.KindIndex {
 		s.separateSlices(target, want.Bytes())
 	}
-	result := steps.apply(nil, op, args, target)[0]
+	result := steps.apply(nil, op, args, writes{target: target})[0]
 	switch got := result.Spec(); {
 	case !got.Shape.Equal(want.Shape):
 		fault.Raise(fault.Value, "%s has shape %v, so it cannot take a result of shape %v in place", name, want.Shape, got.Shape)
@@ -39,7 +41,7 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 	case got.DType != want.DType:
 		result = steps.Op("astype", result, want.DType)
 	}
-	steps.assign(target, steps.MoveLike(result, reduced(want)))
+	steps.assign(target, steps.moveTo(steps.MoveLike(result, reduced(want)), before.value.Device(), "value"))
 	if s.Recorder != nil {
 		s.Recorder.Wrote(op, slices.Clone(args), before.value)
 	}
@@ -59,13 +61,13 @@ func (c *Call) Overwrite(name string, args ...any) *Tensor {
 	c.Tensor(0).Release()
 	f.call.Operands[0].Value.Release()
 	f.call.Operands[0].Value, packed[0].Object = nil, f.target
-	return c.apply(nil, Lookup(name), packed, f.target)[0]
+	return c.apply(nil, Lookup(name), packed, writes{target: f.target})[0]
 }
 
 // Consume is a gradient formula's last use of operand 0. It runs an op whose first
 // argument is that operand, and which may write over it if nothing else holds it.
 func (c *Call) Consume(op *Op, args ...any) []*Tensor {
-	return c.apply(nil, op, bridge.PackAll(append([]any{c.In(0)}, args...)), c.Tensor(0))
+	return c.apply(nil, op, bridge.PackAll(append([]any{c.In(0)}, args...)), writes{target: c.Tensor(0)})
 }
 
 // unshardAll makes the tensors in args dense, so that a dense target need not join their mesh.
@@ -85,11 +87,12 @@ func (s *Scope) assign(target, source *Tensor) {
 	next := source.acquire()
 	// After the swap, next is what the target pointed at before.
 	defer func() { next.release() }()
-	c := s.Context("")
+	c := s.context("")
 	defer c.Stream.Close()
-	owned := next.value.Owned(&c.Stream)
+	private := owned(&c.Stream, next.value)
 	next.value.Release()
-	next.value = owned
+	next.value = private
+	target.touch()
 	target.change(func() {
 		target.value, next.value = next.value, target.value
 		if !s.NoGrad {
@@ -105,9 +108,9 @@ func (s *Scope) copyBorrowed(tensors ...*Tensor) {
 		if t == nil || !t.value.IsBorrowed() {
 			continue
 		}
-		c, shared := s.Context(""), t.value
+		c, shared := s.context(""), t.value
 		defer c.Stream.Close()
-		copied := shared.Clone(&c.Stream)
+		copied := cloned(&c.Stream, shared)
 		defer copied.Release()
 		for _, same := range tensors[i:] {
 			if same != nil && same.value == shared {
@@ -120,15 +123,74 @@ func (s *Scope) copyBorrowed(tensors ...*Tensor) {
 
 // lockForWriting locks the target, if nothing but it and this call holds its
 // value and the result has the same layout. Readers then wait for the new value.
-func (f *frame) lockForWriting(p *plan) bool {
-	v := f.runner.In[0]
-	if len(p.Out) != 1 || !p.Out[0].Equal(v.Spec) || !v.HeldOnlyBy(2) || p.serial {
+func (f *frame) willWrite(w writes) {
+	f.writes = w
+	// An update works on the shards that are there, also where other ops would gather them.
+	for i := range w.updated {
+		f.origins[i].pinned = unpinned
+	}
+}
+
+// mayOverwrite reports whether only their tensors and this call hold the first operands, and the results are laid out as they are.
+func (f *frame) mayOverwrite(p *plan, count int) bool {
+	if p.Plan == nil || len(p.Out) != count || p.work.Serial || f.runner.CheckReplicas {
 		return false
 	}
-	f.target.lock.Lock()
-	if f.target.value == v && v.HeldOnlyBy(2) {
-		return true
+	for i, v := range f.runner.In[:count] {
+		if !p.Out[i].Equal(v.Spec) || !v.HeldOnlyBy(2) {
+			return false
+		}
 	}
-	f.target.lock.Unlock()
-	return false
+	return true
+}
+
+// lockForWriting locks the tensors that the op may write over, and returns them. Readers then wait for the new values.
+func (f *frame) lockForWriting(p *plan) []*Tensor {
+	written := f.updated
+	if f.target != nil {
+		f.locked[0], written = f.target, f.locked[:]
+	}
+	if written == nil || !f.mayOverwrite(p, len(written)) {
+		return nil
+	}
+	for i, t := range written {
+		t.lock.Lock()
+		if v := f.runner.In[i]; t.value != v || !v.HeldOnlyBy(2) {
+			unlockAll(written[:i+1])
+			return nil
+		}
+	}
+	return written
+}
+
+func unlockAll(tensors []*Tensor) {
+	for _, t := range tensors {
+		t.lock.Unlock()
+	}
+}
+
+func (s *Scope) update(op *Op, count int, args []bridge.Arg) {
+	var updated []*Tensor
+	settings.MapArgs(args, func(a bridge.Arg) bridge.Arg {
+		if t, ok := a.Object.(*Tensor); ok && len(updated) < count {
+			updated = append(updated, t)
+		}
+		return a
+	})
+	steps := s.Inner(op.Name)
+	steps.NoGrad = true
+	defer steps.Close()
+	for i, result := range steps.apply(nil, op, args, writes{updated: updated}) {
+		steps.assign(updated[i], result)
+	}
+}
+
+func (s *Scope) unshare(t *Tensor) {
+	v := t.Value()
+	defer v.Release()
+	if v.Device() == tensor.CPU && v.Spec.Bytes() >= pool.MinBytes && !v.HeldOnlyBy(2) {
+		stream := tensor.Stream{Interrupt: s.Interrupt}
+		defer stream.Close()
+		t.Replace(v.Clone(&stream))
+	}
 }

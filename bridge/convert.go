@@ -6,17 +6,28 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/job"
+	"github.com/meshcast/meshcast/tensor"
 )
 
-// Convert puts all the operands on one mesh, and returns it, or nil if all are
-// dense. Dense operands become replicated and 0-d ones adopt the mesh; both
-// share storage and communicate nothing. Only the operands change, never the
-// tensors that they were read from.
-func Convert(s *Settings, op string, operands []Operand) *dist.Mesh {
-	leader := findLeader(operands)
-	if leader == nil {
-		return nil
+// Convert puts all the operands on one mesh and one device, and returns the mesh, or nil if all are
+// dense. Dense operands become replicated and 0-d ones adopt the mesh; both share storage and
+// communicate nothing. Operands on the CPU are copied to the device of the others. Only the
+// operands change, never the tensors that they were read from.
+func Convert(s *Settings, op string, operands []Operand) (mesh *dist.Mesh) {
+	if leader := findLeader(operands); leader != nil {
+		mesh = leader.Spec.Mesh
+		convertLayouts(s, op, operands, leader)
 	}
+	for i := range operands {
+		if v := operands[i].Value; v != nil && v.Device() != tensor.CPU {
+			convertDevices(s, op, operands)
+			break
+		}
+	}
+	return mesh
+}
+
+func convertLayouts(s *Settings, op string, operands []Operand, leader *Operand) {
 	mesh := leader.Spec.Mesh
 	for i := range operands {
 		o := &operands[i]
@@ -38,7 +49,6 @@ func Convert(s *Settings, op string, operands []Operand) *dist.Mesh {
 			converted.NameConversion(op, o.Label(), site.File, site.Line)
 		}
 	}
-	return mesh
 }
 
 // findLeader returns the operand whose mesh the others take.
@@ -61,10 +71,14 @@ func findLeader(operands []Operand) *Operand {
 func (s *Settings) admit(op string, dense, leader *Operand) {
 	if s.Policy != PolicyAuto {
 		facts := fmt.Sprintf("%s is dense but %s is on mesh %v", dense.Label(), leader.Label(), leader.Spec.Mesh)
-		if s.Policy == PolicyError {
-			fault.Raise(fault.Conversion, "%s, and the conversion policy is \"error\"; place it with dist.shard_tensor or dist.reshard", facts)
-		}
-		s.host().Warn(fmt.Sprintf("%s: %s, so it is treated as replicated", op, facts))
+		s.applyPolicy(op, facts, "place it with dist.shard_tensor or dist.reshard", "it is treated as replicated")
 	}
 	s.recordConversion(Conversion{Op: op, Argument: dense.Label(), Mesh: leader.Spec.Mesh})
+}
+
+func (s *Settings) applyPolicy(op, facts, remedy, outcome string) {
+	if s.Policy == PolicyError {
+		fault.Raise(fault.Conversion, "%s, and the conversion policy is \"error\"; %s", facts, remedy)
+	}
+	s.host().Warn(fmt.Sprintf("%s: %s, so %s", op, facts, outcome))
 }

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/meshcast/meshcast/internal/job"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // Policy says what an implicit conversion does.
@@ -31,6 +32,8 @@ type Settings struct {
 	CheckReplicas bool
 	// NoFusion runs every op at once.
 	NoFusion bool
+	// Device is where creators make their results.
+	Device tensor.Device
 	// Creation is set inside dtensor_from_fn, local_map and recompute.
 	Creation *Creation
 	// Host is the calling language, or nil for Go.

@@ -36,6 +36,9 @@ func (t *Trace) Summary() string {
 		add(summaryRow{c.Site, c.Op, c.describe()}, c.Bytes)
 		moved += c.Bytes
 	}
+	for _, c := range t.Transfers() {
+		add(summaryRow{c.Site, c.Op, c.describe()}, c.Bytes)
+	}
 	for _, g := range t.FusedGroups() {
 		add(summaryRow{g.Site, g.Ops[len(g.Ops)-1], fmt.Sprintf("fuse %d ops: %d stored, %d forwarded", len(g.Ops), g.Stored, g.Forwarded)}, 0)
 	}
@@ -94,6 +97,8 @@ func (c Collective) describe() string {
 	}
 	return text
 }
+
+func (c Transfer) describe() string { return fmt.Sprintf("copy from %v to %v", c.From, c.To) }
 
 func formatBytes(bytes int) string {
 	size, unit := float64(bytes), ""

@@ -25,11 +25,11 @@ type span struct {
 	start, end time.Duration
 }
 
-// timeline says when things happened. converted and exchanged follow the trace's conversions and collectives.
+// timeline says when things happened. Its lists follow the trace's conversions, collectives and transfers.
 type timeline struct {
-	spans                []span
-	dropped              int
-	converted, exchanged []time.Duration
+	spans                        []span
+	dropped                      int
+	converted, exchanged, copied []time.Duration
 }
 
 // TimeOp starts an op's span in the open traces, and returns the function that ends it.
@@ -110,6 +110,12 @@ func (t *Trace) document() map[string]any {
 			Name: string(c.Kind), Category: "collective", Phase: "i", Scope: "t",
 			Time: microseconds(t.timeline.exchanged[i]), Track: collectiveTrack,
 			Args: map[string]any{"op": c.Op, "mesh_dim": c.MeshDim, "nbytes": c.Bytes, "no_rule": c.NoRule, "site": c.Site.String()},
+		})
+	}
+	for i, c := range t.transfers {
+		events = append(events, event{
+			Name: c.describe(), Category: "transfer", Phase: "i", Scope: "t", Time: microseconds(t.timeline.copied[i]), Track: conversionTrack,
+			Args: map[string]any{"op": c.Op, "nbytes": c.Bytes, "site": c.Site.String()},
 		})
 	}
 	events = append(events, spanEvents(t.timeline.spans)...)

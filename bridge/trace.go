@@ -29,6 +29,7 @@ type Trace struct {
 	lock        sync.Mutex
 	conversions []Conversion
 	collectives []Collective
+	transfers   []Transfer
 	launches    int
 	fusion      fusionLog
 	timeline    timeline

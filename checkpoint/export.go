@@ -42,7 +42,7 @@ func Save(s *autograd.Scope, tensors []Named, path string, options Options) {
 	defer releaseValues(&values)
 	entries, shared := make([]*safetensors.Entry, len(tensors)), false
 	for i, t := range tensors {
-		values = append(values, t.Tensor.Value())
+		values = append(values, onHost(c, t.Tensor))
 		entries[i] = &safetensors.Entry{Name: t.Name, DType: values[i].Spec.DType, Shape: values[i].Spec.Shape}
 		shared = shared || values[i].Spec.IsDist()
 	}

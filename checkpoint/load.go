@@ -10,6 +10,7 @@ import (
 	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/materialize"
 	"github.com/meshcast/meshcast/internal/random"
 )
 
@@ -79,7 +80,10 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 	}
 	for i, w := range m.tensors {
 		// This makes a pending sum one again, and moves nothing.
-		loaded.targets, loaded.values = append(loaded.targets, w.target.Retain()), append(loaded.values, c.Reshard(read[i], w.spec))
+		placed := c.Reshard(read[i], w.spec)
+		moved := devices.Transfer(c, placed, materialize.DeviceFor(s, w.target))
+		placed.Release()
+		loaded.targets, loaded.values = append(loaded.targets, w.target.Retain()), append(loaded.values, moved)
 	}
 	if _, given := m.draws[random.Default]; !given && (choice == RandomRestored || choice == RandomIfResuming && m.resumes()) {
 		m.draws[random.Default], _ = index.ParseDraw(m.RandomOf(dist.ProcessIndex(), dist.ProcessCount()))

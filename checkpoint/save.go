@@ -27,7 +27,7 @@ func SaveState(s *autograd.Scope, state State, folder string) {
 	everyone(c, "the state to save", func() {
 		requirePath(folder)
 		state.check()
-		snap.takeTensors()
+		snap.takeTensors(c)
 		snap.root = snap.take(state.Root)
 		c.Force(snap.values...)
 	})
@@ -67,7 +67,7 @@ type snapshot struct {
 }
 
 // takeTensors takes a tied tensor once. An optimizer's tensors come last, since they are named after their parameters.
-func (snap *snapshot) takeTensors() {
+func (snap *snapshot) takeTensors(c *dist.Context) {
 	taken := names{}
 	for _, optimized := range []bool{false, true} {
 		snap.state.Root.Walk(nil, func(at index.Path, n *Node) {
@@ -79,7 +79,7 @@ func (snap *snapshot) takeTensors() {
 			if _, tied := snap.names[t]; tied || (role.Parameter != nil) != optimized {
 				return
 			}
-			v, parameter := t.Value(), snap.names[role.Parameter]
+			v, parameter := onHost(c, t), snap.names[role.Parameter]
 			snap.names[t] = taken.claim(underParameter(at, parameter).Dotted())
 			snap.values, snap.parameters = append(snap.values, v), append(snap.parameters, parameter)
 			snap.optimized = append(snap.optimized, optimized)

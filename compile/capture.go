@@ -49,7 +49,7 @@ func (r *recorder) refuse(format string, args ...any) {
 func (r *recorder) see(t *autograd.Tensor, v *value) *value {
 	data := t.Value()
 	defer data.Release()
-	r.tensors[t], v.spec = sighting{v, data}, data.Spec
+	r.tensors[t], v.spec, v.device = sighting{v, data}, data.Spec, data.Device()
 	return v
 }
 
@@ -74,7 +74,7 @@ func (r *recorder) find(t *autograd.Tensor, reader string) *value {
 }
 
 func (r *recorder) add(op *autograd.Op, args []bridge.Arg, results []*autograd.Tensor) *node {
-	args = mapArgs(args, func(a bridge.Arg) bridge.Arg {
+	args = settings.MapArgs(args, func(a bridge.Arg) bridge.Arg {
 		switch object := a.Object.(type) {
 		case *autograd.Tensor:
 			return r.find(object, op.Name).arg()

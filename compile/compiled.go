@@ -6,8 +6,12 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/tap"
 )
 
 // maxPrograms is how many programs a Compiled keeps. The one that ran longest ago makes room.
@@ -24,7 +28,7 @@ func (in Inputs) key() string {
 	var key strings.Builder
 	for _, t := range in.Tensors {
 		spec := t.Spec()
-		fmt.Fprintln(&key, slices.Index(in.Tensors, t), spec.DType, []int(spec.Shape), spec.Placements, spec.Mesh.Key())
+		fmt.Fprintln(&key, slices.Index(in.Tensors, t), spec.DType, []int(spec.Shape), spec.Placements, spec.Mesh.Key(), t.Device())
 	}
 	for _, cache := range in.Caches {
 		fmt.Fprintln(&key, slices.Index(in.Caches, cache))
@@ -40,6 +44,11 @@ type Compiled struct {
 	constants constants
 	// report describes the last call.
 	report report
+
+	captures, eagerCalls atomic.Int64
+	// stepping is held while a training step is captured or replayed. It guards meshes, which those have used.
+	stepping sync.Mutex
+	meshes   []*dist.Mesh
 }
 
 // Function is what a Compiled calls when it cannot replay.
@@ -51,6 +60,23 @@ type Function struct {
 	// Captured, if set, runs after a capture. It returns the state to keep the program
 	// under, and a label for its replays to return. An empty label says not to keep it.
 	Captured func() (state, label string)
+	// Train says that the body is a training step. Its gradients and its writes to tensors are then part of the program.
+	Train bool
+	// Strict raises an error where the call would otherwise run eagerly.
+	Strict bool
+}
+
+func (fn Function) captured() (state, label string) {
+	if fn.Captured == nil {
+		return fn.State, ""
+	}
+	return fn.Captured()
+}
+
+func (fn Function) refuseIfStrict(reason string) {
+	if fn.Strict {
+		panic(&fault.Error{Kind: fault.Autograd, Op: "compile", Message: "the call cannot be captured, because " + reason})
+	}
 }
 
 // Call returns the function's results, from a program if there is one for
@@ -58,16 +84,22 @@ type Function struct {
 func (c *Compiled) Call(s *autograd.Scope, fn Function, in Inputs) (results []*autograd.Tensor, label string) {
 	s.Block()
 	steps := s.Nest()
-	steps.Owning, steps.NoGrad = true, true
+	steps.Owning, steps.NoGrad = true, s.NoGrad || !fn.Train
 	defer steps.Close()
 	switch i := slices.IndexFunc(in.Tensors, (*autograd.Tensor).RequiresGrad); {
-	case i >= 0:
-		c.publish(report{refusal: fmt.Sprintf("tensor argument %d requires a gradient", i)})
-		steps.NoGrad = s.NoGrad
-		results = runEagerly(steps, fn.Body, in)
-	case s.Recorder != nil:
+	case s.Recorder != nil || tap.IsCapturing():
 		c.publish(report{refusal: "it was called inside another compiled function, which captured its ops"})
+		if i >= 0 {
+			steps.NoGrad = s.NoGrad
+		}
 		results = runEagerly(steps, fn.Body, in)
+	case i >= 0:
+		steps.NoGrad = s.NoGrad
+		results = c.fallBack(steps, fn, in, fmt.Sprintf("tensor argument %d requires a gradient", i))
+	case fn.Train && s.Creation != nil:
+		results = c.fallBack(steps, fn, in, "it was called inside recompute, local_map or dtensor_from_fn")
+	case fn.Train:
+		results, label = c.callStep(steps, fn, in)
 	default:
 		results, label = c.replayOrCapture(steps, fn, in)
 	}
@@ -75,6 +107,13 @@ func (c *Compiled) Call(s *autograd.Scope, fn Function, in Inputs) (results []*a
 		results[i] = s.Alias(t)
 	}
 	return results, label
+}
+
+func (c *Compiled) fallBack(s *autograd.Scope, fn Function, in Inputs, reason string) []*autograd.Tensor {
+	c.publish(report{refusal: reason})
+	fn.refuseIfStrict(reason)
+	c.eagerCalls.Add(1)
+	return runEagerly(s, fn.Body, in)
 }
 
 func runEagerly(s *autograd.Scope, body autograd.Callback, in Inputs) []*autograd.Tensor {
@@ -86,51 +125,77 @@ func runEagerly(s *autograd.Scope, body autograd.Callback, in Inputs) []*autogra
 }
 
 func (c *Compiled) replayOrCapture(s *autograd.Scope, fn Function, in Inputs) ([]*autograd.Tensor, string) {
-	key := in.key()
-	p, known := c.find(s, key+fn.State)
-	if p == nil {
-		r := newRecorder()
-		defer r.releaseExternals()
-		results, state, label := slices.Clone(r.capture(s, in, fn.Body)), fn.State, ""
-		if fn.Captured != nil {
-			if state, label = fn.Captured(); label == "" {
-				return results, ""
-			}
+	key := fmt.Sprint(in.key(), s.Device)
+	var known map[*value]any
+	p := c.find(key+fn.State, func(p *program) bool {
+		if p.fitsExternals() {
+			known = c.constants.resolve(s, p)
 		}
-		p = newProgram(key+state, r)
-		p.label = label
-		c.keep(s, p)
-		return results, ""
+		return known != nil
+	})
+	if p == nil {
+		return c.capture(s, fn, in, key), ""
 	}
-	if p.refusal == "" {
-		results, refusal := p.replay(s, in, known)
-		if refusal == "" {
+	refusal := p.refusal
+	if refusal == "" {
+		var results []*autograd.Tensor
+		if results, refusal = p.replay(s, in, known); refusal == "" {
 			return results, p.label
 		}
-		c.keep(s, &program{key: p.key, report: report{refusal: refusal}})
+		c.store(s, &program{key: p.key, report: report{refusal: refusal}})
 	}
-	return runEagerly(s, fn.Body, in), ""
+	return c.fallBack(s, fn, in, refusal), ""
 }
 
-// find returns the program for a key, if it is still good, with its externals and constants. The scope holds those.
-func (c *Compiled) find(s *autograd.Scope, key string) (*program, map[*value]any) {
+func (c *Compiled) capture(s *autograd.Scope, fn Function, in Inputs, key string) []*autograd.Tensor {
+	r := newRecorder()
+	defer r.releaseExternals()
+	results := slices.Clone(r.capture(s, in, fn.Body))
+	state, label := fn.captured()
+	if fn.Captured != nil && label == "" {
+		c.eagerCalls.Add(1)
+		return results
+	}
+	if r.refusal != "" {
+		c.publish(report{refusal: r.refusal})
+		fn.refuseIfStrict(r.refusal)
+	}
+	p := newProgram(key+state, r)
+	p.label = label
+	c.keep(s, p)
+	return results
+}
+
+// find returns the most recent program for a key that is still good. The test runs with c locked.
+func (c *Compiled) find(key string, isGood func(*program) bool) *program {
 	c.lock.Lock()
 	defer c.lock.Unlock()
-	i := slices.IndexFunc(c.programs, func(p *program) bool { return p.key == key })
-	if i < 0 || !c.programs[i].fitsExternals() {
-		return nil, nil
+	for i, p := range slices.Backward(c.programs) {
+		if p.key == key && isGood(p) {
+			c.programs, c.report = append(slices.Delete(c.programs, i, i+1), p), p.report
+			return p
+		}
 	}
-	p := c.programs[i]
-	c.programs, c.report = append(slices.Delete(c.programs, i, i+1), p), p.report
-	return p, c.constants.resolve(s, p)
+	return nil
 }
 
-// keep stores a program, and computes its constants now so that its first replay is like the rest.
+// keep stores what came of a capture, and counts it.
 func (c *Compiled) keep(s *autograd.Scope, p *program) {
+	if p.refusal == "" {
+		c.captures.Add(1)
+	} else {
+		c.eagerCalls.Add(1)
+	}
+	c.store(s, p)
+}
+
+// store adds a program, and computes its constants now so that its first replay is like the rest.
+// A step may have several for one key, such as with gradients to add to and without.
+func (c *Compiled) store(s *autograd.Scope, p *program) {
 	c.lock.Lock()
 	defer c.lock.Unlock()
 	c.report = p.report
-	if i := slices.IndexFunc(c.programs, func(old *program) bool { return old.key == p.key }); i >= 0 {
+	if i := slices.IndexFunc(c.programs, func(old *program) bool { return old.key == p.key }); i >= 0 && p.step == nil {
 		c.evict(i)
 	} else if len(c.programs) == maxPrograms {
 		c.evict(0)
@@ -141,7 +206,7 @@ func (c *Compiled) keep(s *autograd.Scope, p *program) {
 }
 
 func (c *Compiled) evict(i int) {
-	c.programs[i].releaseExternals()
+	c.programs[i].release()
 	c.programs = slices.Delete(c.programs, i, i+1)
 }
 
@@ -153,6 +218,8 @@ func (c *Compiled) publish(r report) {
 
 // Release frees the programs and the packed weights. The next call captures again.
 func (c *Compiled) Release() {
+	c.stepping.Lock()
+	defer c.stepping.Unlock()
 	c.lock.Lock()
 	defer c.lock.Unlock()
 	for len(c.programs) > 0 {
@@ -160,6 +227,12 @@ func (c *Compiled) Release() {
 	}
 	c.constants.sweep(nil)
 }
+
+// Captures counts the programs that have been captured so far.
+func (c *Compiled) Captures() int { return int(c.captures.Load()) }
+
+// EagerCalls counts the calls that could not be captured, and so ran eagerly.
+func (c *Compiled) EagerCalls() int { return int(c.eagerCalls.Load()) }
 
 // report says how a call ran.
 type report struct {

@@ -18,9 +18,9 @@ type constant struct {
 	digest digest
 }
 
-func constantsAmong(values []*value) (found []constant) {
+func constantsAmong(read []*value) (found []constant) {
 	digests := map[*value]digest{}
-	for _, v := range values {
+	for _, v := range read {
 		if v.constant && v.node != nil && !slices.ContainsFunc(found, func(c constant) bool { return c.value == v }) {
 			found = append(found, constant{v, digestOf(v, digests)})
 		}
@@ -43,7 +43,7 @@ func digestOf(v *value, known map[*value]digest) digest {
 
 // appendRecipe adds bytes that identify one result of a node, given names for its operands.
 func appendRecipe(text []byte, n *node, result *value, name func(*value) string) []byte {
-	args := mapArgs(n.args, func(a bridge.Arg) bridge.Arg {
+	args := settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
 		if v := valueOf(a); v != nil {
 			a.Object = name(v)
 		}

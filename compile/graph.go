@@ -6,18 +6,29 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
+)
+
+var (
+	values   = dist.Internal(friend.Key{})
+	settings = bridge.Internal(friend.Key{})
+	tape     = autograd.Internal(friend.Key{})
 )
 
 // value is a tensor or a KVCache in a graph. It stands in a node's arguments as an Arg's Object.
 type value struct {
 	// spec is what the capture saw. It is nil for a cache, and for what a pass added.
-	spec *dist.Spec
+	spec   *dist.Spec
+	device tensor.Device
 	// node is nil for an argument and for an external.
 	node     *node
 	external *autograd.Tensor
 	// constant values depend on externals alone.
 	constant, isCache bool
+	// isSource marks the first value of a tensor that a training step finds.
+	isSource bool
 }
 
 func (v *value) arg() bridge.Arg {
@@ -40,6 +51,9 @@ type node struct {
 	inPlace bool
 	// layers describes a fused transformer.
 	layers []layer
+	// call is set in a training step, whose nodes are the ops that ran kernels, and inForward before its backward pass.
+	call      *tap.Call
+	inForward bool
 }
 
 // newNode fills in defaults, and makes n the producer of its results.
@@ -65,15 +79,17 @@ func (n *node) attr(name string) bridge.Arg {
 }
 
 // operands returns the values in n's arguments.
-func (n *node) operands() (values []*value) {
-	mapArgs(n.args, func(a bridge.Arg) bridge.Arg {
+func (n *node) operands() (found []*value) {
+	settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
 		if v := valueOf(a); v != nil {
-			values = append(values, v)
+			found = append(found, v)
 		}
 		return a
 	})
-	return values
+	return found
 }
+
+func (n *node) effects() autograd.Effects { return n.op.EffectsOf(n.args) }
 
 // hasEffects reports whether n draws random numbers or uses a cache.
 func (n *node) hasEffects() bool {
@@ -98,22 +114,6 @@ func (n *node) isShapedByData() bool {
 		return slices.ContainsFunc(n.operands()[1:], func(v *value) bool { return v.spec.DType == tensor.Bool })
 	}
 	return false
-}
-
-// mapArgs returns a copy of args with f applied to everything but the containers.
-func mapArgs(args []bridge.Arg, f func(bridge.Arg) bridge.Arg) []bridge.Arg {
-	mapped := make([]bridge.Arg, len(args))
-	for i, a := range args {
-		switch items := a.Object.(type) {
-		case bridge.List:
-			mapped[i].Object = bridge.List(mapArgs(items, f))
-		case bridge.Slice:
-			mapped[i].Object = bridge.Slice(mapArgs(items[:], f))
-		default:
-			mapped[i] = f(a)
-		}
-	}
-	return mapped
 }
 
 // graph is a program in the order that it runs.
@@ -141,7 +141,7 @@ func (g *graph) users() map[*value][]*node {
 func (g *graph) substitute(old, replacement *value) {
 	for _, n := range g.nodes {
 		if slices.Contains(n.operands(), old) {
-			n.args = mapArgs(n.args, func(a bridge.Arg) bridge.Arg {
+			n.args = settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
 				if valueOf(a) == old {
 					return replacement.arg()
 				}
@@ -163,7 +163,7 @@ func (g *graph) prune() int {
 		read[v] = true
 	}
 	for _, n := range slices.Backward(g.nodes) {
-		if !n.hasEffects() && !slices.ContainsFunc(n.results, func(v *value) bool { return read[v] }) {
+		if !n.hasEffects() && (n.call == nil || n.effects() == 0) && !slices.ContainsFunc(n.results, func(v *value) bool { return read[v] }) {
 			dead[n] = true
 			continue
 		}

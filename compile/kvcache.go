@@ -150,14 +150,17 @@ var cachedAttention = &autograd.Op{
 		}
 		layout := dist.DenseSpec(dtype.Compute(), query.Shape).On(d.Mesh, cutByBatchOrHead(d))
 		d.Expand(func(c *autograd.Call) (result *autograd.Tensor) {
-			in := c.Inputs()
+			// Only the CPU's kernels write to a cache in place.
+			in, device := c.Inputs(), c.Tensor(0).Device()
 			for i, t := range in {
-				in[i] = c.MoveLike(c.Op("astype", t, layout.DType), layout)
+				if in[i] = c.MoveLike(c.Op("astype", t, layout.DType), layout); device != tensor.CPU {
+					in[i] = c.Op("to_device", in[i], tensor.CPU.String())
+				}
 			}
 			c.Payload.(*KVCache).extend(c.Scope, layout, func(keys, values *autograd.Tensor, position int) {
 				result = c.Apply(nil, attendToCache, bridge.PackAll([]any{in[0], in[1], in[2], keys, values, position, scale}))[0]
 			})
-			return c.Op("astype", result, dtype)
+			return tape.MoveTo(c.Scope, c.Op("astype", result, dtype), device)
 		})
 	},
 }

@@ -23,6 +23,9 @@ func optimise(g *graph) (notes []string) {
 		count, _ := g.rewrite(pass.rule)
 		note(pass.name, count, "recognised among plain ops")
 	}
+	if slices.ContainsFunc(g.nodes, func(n *node) bool { return slices.ContainsFunc(n.results, isOffCPU) }) {
+		return append(notes, "transformer layers: left to the device's own compiler")
+	}
 	count, misses := g.rewrite(transformerLayer(rearrangements{}))
 	note("transformer layers", count, "fused")
 	notes = append(notes, explainUnfused(g, misses)...)
@@ -89,3 +92,5 @@ func isPlainFloat(values ...*value) bool {
 	return (dtype == tensor.Float32 || dtype == tensor.Float64) &&
 		!slices.ContainsFunc(values, func(v *value) bool { return v != nil && v.spec.DType != dtype })
 }
+
+func isOffCPU(v *value) bool { return v.device != tensor.CPU }

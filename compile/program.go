@@ -6,6 +6,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
 )
 
 // program is an optimised graph, or with a refusal, a note that the call must run eagerly.
@@ -18,6 +19,13 @@ type program struct {
 	ahead []constant
 	// lastUse has the node after which each value can go.
 	lastUse map[*value]*node
+
+	// The rest serves a training step. Its second phase has the nodes from firstPhase on.
+	step                         *stepState
+	meshes                       []*dist.Mesh
+	firstPhase, secondPhaseBytes int
+	// donated has the index of each source that an update may overwrite.
+	donated map[*value]int
 }
 
 // newProgram optimises what a recorder saw, and takes holds of its own on the externals.
@@ -25,7 +33,7 @@ func newProgram(key string, r *recorder) *program {
 	if r.refusal != "" {
 		return &program{key: key, report: report{refusal: r.refusal}}
 	}
-	p := &program{key: key, graph: r.graph, lastUse: map[*value]*node{}}
+	p := &program{key: key, graph: r.graph}
 	captured := len(p.nodes)
 	p.notes = optimise(&p.graph)
 	all := len(p.nodes)
@@ -33,11 +41,23 @@ func newProgram(key string, r *recorder) *program {
 	p.notes = slices.Concat([]string{fmt.Sprintf("captured %d ops, of which a replay runs %d", captured, len(p.nodes))}, p.notes,
 		[]string{fmt.Sprintf("constants: %d ops depend on weights alone, and run only when those change", all-len(p.nodes))})
 
-	p.counts = map[string]int{}
+	p.planLives()
 	var read []*value
 	for _, n := range p.nodes {
-		p.counts[n.op.Name]++
 		read = append(read, n.operands()...)
+	}
+	p.ahead = constantsAmong(append(read, p.outputs...))
+	for _, v := range p.externals {
+		v.external.Retain()
+	}
+	return p
+}
+
+// planLives finds the node after which each value can go, and counts the ops.
+func (p *program) planLives() {
+	p.counts, p.lastUse = map[string]int{}, map[*value]*node{}
+	for _, n := range p.nodes {
+		p.counts[n.op.Name]++
 		for _, v := range slices.Concat(n.operands(), n.results) {
 			p.lastUse[v] = n
 		}
@@ -45,11 +65,12 @@ func newProgram(key string, r *recorder) *program {
 	for _, v := range p.outputs {
 		delete(p.lastUse, v)
 	}
-	p.ahead = constantsAmong(append(read, p.outputs...))
-	for _, v := range p.externals {
-		v.external.Retain()
+}
+
+func (p *program) release() {
+	if p.releaseExternals(); p.step != nil {
+		p.step.releaseAll()
 	}
-	return p
 }
 
 func (g *graph) releaseExternals() {
@@ -60,7 +81,7 @@ func (g *graph) releaseExternals() {
 
 // fitsExternals reports whether the weights still have the shapes, dtypes and layouts of the capture.
 func (p *program) fitsExternals() bool {
-	return !slices.ContainsFunc(p.externals, func(v *value) bool { return !v.external.Spec().Equal(v.spec) })
+	return !slices.ContainsFunc(p.externals, func(v *value) bool { return !v.external.Spec().Equal(v.spec) || v.external.Device() != v.device })
 }
 
 // replay runs the program, given its externals and constants. The scope owns the
@@ -72,33 +93,12 @@ func (p *program) replay(s *autograd.Scope, in Inputs, known map[*value]any) (re
 	for i, cache := range in.Caches {
 		known[p.inputs[len(in.Tensors)+i]] = cache
 	}
-	steps, made := s.Nest(), map[*value]*autograd.Tensor{}
-	defer func() {
-		for _, t := range made {
-			t.Release()
-		}
-	}()
+	r := p.newRun(s)
+	defer r.release()
+	r.known = known
 	for _, n := range p.nodes {
-		outputs := n.run(steps, known)
-		if len(outputs) != len(n.results) {
-			autograd.ReleaseAll(outputs)
-			return nil, "the number of results of " + n.op.Name + " depends on the data"
-		}
-		for i, v := range n.results {
-			made[v] = outputs[i]
-		}
-		for _, v := range n.results {
-			if v.spec != nil && !made[v].Spec().Shape.Equal(v.spec.Shape) {
-				return nil, "the shape of the result of " + n.op.Name + " depends on the data"
-			}
-			made[v] = placed(steps, made[v], v)
-			known[v] = made[v]
-		}
-		for _, v := range slices.Concat(n.operands(), n.results) {
-			if p.lastUse[v] == n {
-				made[v].Release()
-				delete(made, v)
-			}
+		if refusal := r.apply(n); refusal != "" {
+			return nil, refusal
 		}
 	}
 	for _, v := range p.outputs {
@@ -109,7 +109,7 @@ func (p *program) replay(s *autograd.Scope, in Inputs, known map[*value]any) (re
 
 // run applies n's op to the known values, in a scope that owns nothing. The caller holds the results.
 func (n *node) run(s *autograd.Scope, known map[*value]any) []*autograd.Tensor {
-	args := mapArgs(n.args, func(a bridge.Arg) bridge.Arg {
+	args := settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
 		if v := valueOf(a); v != nil {
 			a.Object = known[v]
 		}

@@ -53,7 +53,7 @@ func (known rearrangements) indices(c chain) []int64 {
 	}
 	if known[string(key)] == nil {
 		s := autograd.Default.Nest()
-		s.Owning = true
+		s.Owning, s.Device = true, tensor.CPU
 		defer s.Close()
 		t := s.Op("reshape", s.Op("arange", c.source.spec.Shape.Size()), c.source.spec.Shape)
 		for _, v := range slices.Backward(c.views) {

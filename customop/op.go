@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -20,6 +21,8 @@ type Declaration struct {
 	// be sharded and Summed those that, when sharded, leave a pending sum.
 	Signature, Split, Summed string
 }
+
+var tape = autograd.Internal(friend.Key{})
 
 // Op is a declared custom op.
 type Op struct {
@@ -59,6 +62,7 @@ func Declare(declaration Declaration) *Op {
 			declaration.Signature, len(op.labelling.in), declaration.Inputs)
 	}
 	op.record = &autograd.Op{Name: declaration.Name, Results: autograd.ListResult, Define: op.define}
+	op.record.Effects = (autograd.WritesState | autograd.MayRaise).Always
 	for _, name := range declaration.Inputs {
 		op.record.Params = append(op.record.Params, bridge.Param{Name: name})
 	}
@@ -103,6 +107,14 @@ func (b *binding) Release() {
 		b.Backward.Release()
 	}
 }
+
+// In returns the binding for a replay of its call, which needs no gradient.
+func (b *binding) In(s *autograd.Scope) bridge.Payload {
+	return &binding{Implementation{Kernel: b.Kernel, Fill: b.Fill}, s}
+}
+
+// Code returns what a program must hold in order to replay the call. It may be nil.
+func (b *binding) Code() autograd.Callback { return b.Kernel }
 
 func (b *binding) Forwarded() autograd.Callback { return b.Backward }
 
@@ -160,7 +172,7 @@ func (op *Op) runKernel(l *dist.Local) {
 		return
 	}
 	s := code.scope.Inner(op.record.Name)
-	s.NoGrad, s.Recorder = true, nil
+	s.NoGrad, s.Recorder, s.Device = true, nil, tensor.CPU
 	defer s.Close()
 	pieces := make([]*autograd.Tensor, len(l.In))
 	for i, d := range l.In {
@@ -172,6 +184,9 @@ func (op *Op) runKernel(l *dist.Local) {
 	}
 	l.Out = l.Out[:0]
 	for i, result := range results {
+		if result != nil {
+			result = tape.MoveTo(s, result, tensor.CPU)
+		}
 		if result == nil || result.Spec().IsDist() {
 			fault.Raise(fault.Type, "the kernel must return dense tensors, but result %d is not one", i)
 		}

@@ -53,18 +53,24 @@ func (c *Context) announceHop(h *hop) {
 
 // take runs one hop.
 func (c *Context) take(h *hop, v *Value) (moved *Value) {
+	defer c.leave(c.enter(v.device))
 	c.announceHop(h)
 	switch mesh := h.to.Mesh; {
+	case v.absent != nil && h.kind == "" && !h.to.Placements[h.dim].partial:
+		return v.absentView(h.to)
+	case v.absent != nil:
+		return build(&c.Stream, h.to, nil).inherit(v)
 	case h.crossing != nil:
-		moved = c.cross(h, v)
+		moved = c.throughHost([]*Value{v}, func(staged []*Value) *Value { return c.cross(h, staged[0]) })
 	case mesh.reach != nil && len(mesh.local) == 0:
-		moved = newValue(h.to)
+		moved = build(&c.Stream, h.to, func(int, Box) tensor.Dense { return tensor.Dense{} })
 	default:
 		moved = c.takeLocally(h, v)
 	}
 	if to := h.to; to.NDim() == 0 && !to.IsPartial() && to.Mesh.reach != nil {
 		defer moved.Release()
-		return whole(to, c.spread(to, moved.shards[0], v.origin.Load())).inherit(v)
+		d := c.spread(to, moved.shards[0], v.origin.Load())
+		return build(&c.Stream, to, func(int, Box) tensor.Dense { return d }).inherit(v)
 	}
 	return moved.inherit(v)
 }
@@ -73,7 +79,7 @@ func (c *Context) take(h *hop, v *Value) (moved *Value) {
 func (c *Context) takeLocally(h *hop, v *Value) *Value {
 	mesh := h.to.Mesh
 	from, to := h.from.Placements[h.dim], h.to.Placements[h.dim]
-	return NewValue(h.to, func(position int, box Box) tensor.Dense {
+	return build(&c.Stream, h.to, func(position int, box Box) tensor.Dense {
 		c.Stream.CheckInterrupt()
 		switch {
 		case mesh.shape[h.dim] == 1:

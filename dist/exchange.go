@@ -33,7 +33,9 @@ func (c *Context) Exchange(to *Spec, pieces []Piece, fill tensor.Scalar) *Value 
 		}
 		one := c.exchange(AllToAll, vector, pieces, fill)
 		defer one.Release()
-		element := FromDense(c.Stream.Reshape(c.Gather(one), nil))
+		dense := c.unshard(one, vector.On(nil, nil))
+		defer dense.Release()
+		element := c.Relabel(dense, to.On(nil, nil))
 		defer element.Release()
 		return c.Reshard(element, to)
 	}
@@ -62,6 +64,9 @@ func readyFor(source, to *Spec) *Spec {
 
 // exchange serves sources that are ready, on to's mesh or, if nothing is a pending sum, on another.
 func (c *Context) exchange(kind CollectiveKind, to *Spec, pieces []Piece, fill tensor.Scalar) *Value {
+	if len(pieces) > 0 {
+		defer c.leave(c.enter(pieces[0].Source.device))
+	}
 	s := newSchedule(to, pieces)
 	collective := Collective{Kind: kind, Bytes: s.bytes}
 	if kind == SendRecv {
@@ -72,19 +77,32 @@ func (c *Context) exchange(kind CollectiveKind, to *Spec, pieces []Piece, fill t
 	if s.moves {
 		c.announce(collective)
 	}
+	if c.Stream.Device == tensor.Meta {
+		return build(&c.Stream, to, nil)
+	}
 	if !to.IsDist() || to.Mesh.reach == nil {
 		return c.deliver(nil, s, to, pieces, fill)
 	}
 	what, from, group := describeExchange(kind, to, pieces, fill)
-	var l *link
+	var v *Value
 	if s.moves && group.Involves() {
-		for _, p := range pieces {
-			c.Force(p.Source)
+		sources := make([]*Value, len(pieces))
+		for i, p := range pieces {
+			sources[i] = p.Source
 		}
-		l = c.connect(group, what, from)
-		defer l.end()
+		v = c.throughHost(sources, func(staged []*Value) *Value {
+			pieces := slices.Clone(pieces)
+			for i := range pieces {
+				pieces[i].Source = staged[i]
+			}
+			c.Force(staged...)
+			l := c.connect(group, what, from)
+			defer l.end()
+			return c.deliver(l, s, to, pieces, fill)
+		})
+	} else {
+		v = c.deliver(nil, s, to, pieces, fill)
 	}
-	v := c.deliver(l, s, to, pieces, fill)
 	v.origin.Store(from)
 	return v
 }
@@ -109,6 +127,7 @@ func describeExchange(kind CollectiveKind, to *Spec, pieces []Piece, fill tensor
 // deliver does this process's part of a schedule. The link is nil if that needs no other process.
 func (c *Context) deliver(l *link, s *schedule, to *Spec, pieces []Piece, fill tensor.Scalar) *Value {
 	v := newValue(to)
+	v.device = c.Stream.Device
 	read := func(t transfer) tensor.Dense { return t.read(&c.Stream, pieces[t.piece].Source.shards[t.from]) }
 	var partial []transfer
 	for _, t := range s.copies {

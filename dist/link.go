@@ -139,6 +139,10 @@ func (c *Context) spread(spec *Spec, d tensor.Dense, from *origin) tensor.Dense 
 	if mesh.reach == nil || !mesh.reach.outsiders.Involves() {
 		return d
 	}
+	defer c.leave(c.enter(tensor.CPU))
+	if d.Valid() {
+		d = tensors.Download(&c.Stream, d)
+	}
 	what := fmt.Sprintf("a broadcast of %v %v from mesh %v", spec.DType, spec.Shape, mesh)
 	l := c.connect(mesh.reach.outsiders, what, from)
 	defer l.end()

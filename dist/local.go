@@ -12,9 +12,9 @@ import (
 
 // Checksum returns a number that is the same, in every process, for tensors with the same bytes.
 func (c *Context) Checksum(d tensor.Dense) uint64 {
-	s := c.Stream.Fork()
+	s := tensor.Stream{Interrupt: c.Stream.Interrupt}
 	defer s.Close()
-	data := bytesOf(s.Contiguous(d))
+	data := bytesOf(s.Contiguous(tensors.Download(&s, d)))
 	// Processors have an instruction for each of the two.
 	return uint64(crc32.Checksum(data, castagnoli()))<<32 | uint64(crc32.ChecksumIEEE(data))
 }
@@ -148,9 +148,12 @@ func (p Pieces) compareReplicas(spec *Spec, all []pieceFacts) {
 // FromPieces returns a value with a piece for each local position, and copies those that are borrowed. The caller holds it.
 func (c *Context) FromPieces(spec *Spec, local []tensor.Dense) *Value {
 	positions := spec.Mesh.LocalPositions()
-	build := func(spec *Spec) *Value {
-		return NewValue(spec, func(position int, box Box) tensor.Dense {
+	assemble := func(spec *Spec) *Value {
+		return build(&c.Stream, spec, func(position int, box Box) tensor.Dense {
 			i, _ := slices.BinarySearch(positions, position)
+			if tensors.IsCounted(&local[i]) {
+				tensors.Charge(&local[i], spec.ownersOf(position), true)
+			}
 			if local[i].IsBorrowed() {
 				return c.Stream.Reshape(c.Stream.Clone(local[i]), box.Shape())
 			}
@@ -159,17 +162,20 @@ func (c *Context) FromPieces(spec *Spec, local []tensor.Dense) *Value {
 	}
 	if spec.NDim() == 0 && ProcessCount() > 1 {
 		// The value must reach the processes that have no rank of the mesh too.
-		vector := build(DenseSpec(spec.DType, tensor.Shape{1}).On(spec.Mesh, spec.Placements))
+		vector := assemble(DenseSpec(spec.DType, tensor.Shape{1}).On(spec.Mesh, spec.Placements))
 		defer vector.Release()
 		return c.Exchange(spec, []Piece{FlatPiece(vector, 0, 0, 1)}, tensor.Scalar{})
 	}
-	v := build(spec)
+	v := assemble(spec)
 	c.settle(v)
 	return v
 }
 
 // IsAtHand reports whether this process has all of v, and no sum is left to take.
 func (v *Value) IsAtHand() bool {
+	if v.absent != nil {
+		return false
+	}
 	at := v.reducedSoFar()
 	defer at.Release()
 	return !at.Spec.IsDist() || at.Spec.NDim() == 0 || !at.Spec.IsPartial() && len(at.Spec.Distinct()) == len(replicaGroups(at.Spec))
@@ -183,7 +189,9 @@ func (c *Context) ReadAtHand(v *Value) tensor.Dense {
 	if !v.Spec.IsDist() || v.Spec.NDim() == 0 {
 		return c.Gather(v)
 	}
-	at := v.reducedSoFar()
+	reduced := v.reducedSoFar()
+	defer reduced.Release()
+	at := c.transfer(reduced, tensor.CPU)
 	defer at.Release()
 	if held := at.Spec.Distinct(); len(held) == 1 {
 		return c.Stream.Hold(at.shards[held[0]])

@@ -6,9 +6,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/job"
+	"github.com/meshcast/meshcast/internal/ledger"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -30,6 +32,8 @@ type Mesh struct {
 	local []int
 	// reach is nil in a job of one process.
 	reach *reach
+	// accounts has each rank's place in the ledger.
+	accounts func() []*ledger.Account
 }
 
 // NewMesh returns a mesh of ranks in row-major order. Nil ranks count up from
@@ -58,6 +62,7 @@ func NewMesh(shape, ranks []int, names []string) *Mesh {
 			m.local = append(m.local, position)
 		}
 	}
+	m.accounts = sync.OnceValue(func() []*ledger.Account { return ledger.Accounts(m.ranks) })
 	m.grid = fmt.Sprint([]int(m.shape), m.ranks)
 	m.identity = fmt.Sprintf("%s%q", m.grid, m.names)
 	return m

@@ -77,7 +77,11 @@ func (o *origin) madeFrom() []*origin {
 	return nil
 }
 
+// inherit records that v, which is new, has the global value of another.
 func (v *Value) inherit(from *Value) *Value {
+	if v.absent != nil && from.absent != nil {
+		v.absent.recipe, v.absent.failure = from.absent.recipe.Retain(), from.absent.failure
+	}
 	if job.Checked && from.Spec.IsDist() {
 		v.origin.Store(from.origin.Load())
 	}
@@ -167,8 +171,10 @@ func checksum(d tensor.Dense) uint64 {
 	if d.Size() == 0 {
 		return 0
 	}
-	var s tensor.Stream
+	var s, downloaded tensor.Stream
 	defer s.Close()
+	defer downloaded.Close()
+	d = tensors.Download(&downloaded, d)
 	size := d.DType().Size()
 	first := bytesOf(s.Clone(d.Region(make([]int, d.NDim()), slices.Repeat(tensor.Shape{1}, d.NDim()))))
 	crc, uniform := uint32(0), true

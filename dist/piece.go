@@ -3,6 +3,7 @@ package dist
 import (
 	"fmt"
 
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -181,6 +182,9 @@ func (p *parcel) read(s *tensor.Stream, shard tensor.Dense) tensor.Dense {
 	if len(p.runs) == 1 {
 		return flat.Slice(0, p.runs[0].from, p.runs[0].count, 1)
 	}
+	if s.Device != tensor.CPU {
+		return tensors.FromNode(s, tensors.Node(s, flat).Take(p.indices(s, func(r run) int { return r.from })))
+	}
 	packed := s.New(shard.DType(), p.shape)
 	size, from, to := shard.DType().Size(), bytesOf(flat), bytesOf(packed)
 	for _, r := range p.runs {
@@ -207,8 +211,27 @@ func (p *parcel) write(s *tensor.Stream, out, data tensor.Dense) {
 		s.Copy(view, data)
 		return
 	}
+	if s.Device != tensor.CPU {
+		flat, places := flattened(s, out), p.indices(s, func(r run) int { return r.to })
+		s.Copy(flat, tensors.FromNode(s, tensors.Node(s, flat).Scatter(prim.Put, places, tensors.Node(s, data))))
+		return
+	}
 	size, from, to := out.DType().Size(), bytesOf(data), bytesOf(out)
 	for _, r := range p.runs {
 		from = from[copy(to[r.to*size:(r.to+r.count)*size], from):]
 	}
+}
+
+// indices lists, for a device, the elements of the runs on one side.
+func (p *parcel) indices(s *tensor.Stream, start func(run) int) *prim.Node {
+	var host tensor.Stream
+	defer host.Close()
+	all := host.New(tensor.Int64, p.shape)
+	list := tensor.Data[int](all)[:0]
+	for _, r := range p.runs {
+		for i := range r.count {
+			list = append(list, start(r)+i)
+		}
+	}
+	return tensors.Node(s, all)
 }

@@ -13,14 +13,42 @@ func (c *Context) Reshard(v *Value, to *Spec) *Value {
 	return moved
 }
 
-// Gather returns the global value, which is good until the context's stream closes.
+// Gather returns the global value in the host's memory. It is good until the context's stream closes.
 func (c *Context) Gather(v *Value) tensor.Dense {
+	if v.device != tensor.CPU {
+		c.requirePresent(v)
+		// The sum is taken on the device, so that it is kept there.
+		reduced := c.move(v, v.Spec.On(v.Spec.Mesh, v.Spec.Placements.Reduced()))
+		defer reduced.Release()
+		v = c.transfer(reduced, tensor.CPU)
+		defer v.Release()
+	}
+	return c.gather(v)
+}
+
+// gather is Gather on the value's own device.
+func (c *Context) gather(v *Value) tensor.Dense {
 	if !v.Spec.IsDist() || v.Spec.NDim() == 0 {
 		return c.Stream.Hold(v.everywhere())
 	}
 	replicated := c.moveOnMesh(v, v.Spec.ReplicatedOn(v.Spec.Mesh))
 	defer replicated.Release()
 	return c.Stream.Hold(c.spread(replicated.Spec, replicated.shards[0], v.origin.Load()))
+}
+
+// unshard returns the global value under a dense spec.
+func (c *Context) unshard(v *Value, to *Spec) *Value {
+	if v.absent == nil {
+		dense := whole(to, c.gather(v))
+		dense.device = v.device
+		return dense
+	}
+	if !v.Spec.IsDist() || v.Spec.NDim() == 0 {
+		return v.absentView(to)
+	}
+	replicated := c.moveOnMesh(v, v.Spec.ReplicatedOn(v.Spec.Mesh))
+	defer replicated.Release()
+	return replicated.absentView(to)
 }
 
 // settle reduces a new 0-d pending sum at once, so that reading it is never a collective.
@@ -37,7 +65,7 @@ func (c *Context) move(v *Value, to *Spec) *Value {
 	case from.Equal(to):
 		return v.Retain()
 	case !to.IsDist():
-		return whole(to, c.Gather(v))
+		return c.unshard(v, to)
 	case !from.IsDist() || from.NDim() == 0:
 		arrived = v.Replicate(to.Mesh)
 		if job.Checked && !from.IsDist() {
@@ -50,6 +78,9 @@ func (c *Context) move(v *Value, to *Spec) *Value {
 		reduced := c.moveOnMesh(v, from.On(from.Mesh, from.Placements.Reduced()))
 		defer reduced.Release()
 		arrived = c.exchange(SendRecv, to.On(to.Mesh, to.Placements.Reduced()), []Piece{allOf(reduced)}, tensor.Scalar{})
+		if arrived.absent != nil {
+			arrived.inherit(reduced)
+		}
 	}
 	defer arrived.Release()
 	moved := c.moveOnMesh(arrived, to)
@@ -96,7 +127,11 @@ func (c *Context) follow(r *route, at *Value, to *Spec, reduced func(*Value)) *V
 		}
 	}
 	if at.Spec.Mesh.Key() != to.Mesh.Key() {
-		return NewValue(to, func(position int, _ Box) tensor.Dense { return at.shards[position] }).inherit(at)
+		if at.absent != nil {
+			return at.absentView(to)
+		}
+		defer c.leave(c.enter(at.device))
+		return build(&c.Stream, to, func(position int, _ Box) tensor.Dense { return at.shards[position] }).inherit(at)
 	}
 	return at.Retain()
 }

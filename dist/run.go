@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -20,6 +21,9 @@ type Local struct {
 
 	plan     *Plan
 	position int
+	// On a device, checks has the faults that would spoil the results, and context knows the user's line.
+	checks  []*prim.Node
+	context *Context
 }
 
 // Kernel computes one rank's results.
@@ -82,6 +86,8 @@ func (r *Runner) Place(plan *Plan) {
 // the same results, and with parallel set, on all cores at once.
 func (r *Runner) Run(plan *Plan, kernel Kernel, parallel bool) {
 	switch {
+	case r.Stream.Device == tensor.Meta:
+		r.runAbsent(plan)
 	case plan.across:
 		r.runAcross(plan, kernel, parallel)
 	case plan.Out == nil:
@@ -90,7 +96,9 @@ func (r *Runner) Run(plan *Plan, kernel Kernel, parallel bool) {
 		r.runPlanned(plan, kernel, parallel)
 	}
 	for _, v := range r.Out {
-		v.seal()
+		if v.device = r.Stream.Device; v.absent == nil {
+			v.seal()
+		}
 	}
 	for i, v := range r.Out {
 		if plan.reduceNow {
@@ -144,7 +152,11 @@ func (r *Runner) load(l *Local, plan *Plan, position int) {
 
 func (r *Runner) runAt(l *Local, plan *Plan, kernel Kernel, position int) {
 	r.load(l, plan, position)
-	kernel(l)
+	if l.Device == tensor.CPU {
+		kernel(l)
+	} else {
+		r.runForm(l, kernel)
+	}
 	for i, v := range r.Out {
 		got, want := &l.Out[i], v.Spec.boxes[position].Geometry
 		if got.Geometry != want && (got.DType() != want.DType() || !got.Shape().Equal(want.Shape())) {
@@ -202,4 +214,5 @@ func (r *Runner) Reset() {
 	r.forks = r.forks[:0]
 	r.In, r.Out, r.moved, r.Constants = r.In[:0], r.Out[:0], r.moved[:0], r.Constants[:0]
 	r.Payload, r.local.Payload, r.Writable = nil, nil, false
+	r.Stream.Device, r.local.checks, r.local.context = tensor.CPU, nil, nil
 }

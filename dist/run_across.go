@@ -37,7 +37,7 @@ func (r *Runner) runAcross(plan *Plan, kernel Kernel, parallel bool) {
 }
 
 // sharingErrors runs kernels, whose errors may depend on data that only this process has.
-func (r *Runner) sharingErrors(work func()) {
+func (c *Context) sharingErrors(work func()) {
 	defer func() {
 		recovered := recover()
 		if recovered == nil {
@@ -49,10 +49,10 @@ func (r *Runner) sharingErrors(work func()) {
 			if kind == fault.Callback {
 				kind = fault.Distributed
 			} else {
-				call = r.call("")
+				call = c.call("")
 			}
 			text := fmt.Sprintf("process %d failed in %s%s: %s", job.Here.Index, call.Op, call.At(), e.Message)
-			job.Fail(kind, text, r.waiter())
+			job.Fail(kind, text, c.waiter())
 		}
 		panic(recovered)
 	}()

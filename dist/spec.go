@@ -24,6 +24,7 @@ type Spec struct {
 	distinct   []int
 	holders    []int
 	replicated atomic.Pointer[Spec]
+	accounts   atomic.Pointer[accounts]
 }
 
 // Box is the block of a value that one rank holds.

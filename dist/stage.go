@@ -11,7 +11,11 @@ func (r *Runner) Temporary(v *Value) *Value {
 // Relabel returns v under a spec whose boxes have the same elements as v's, in
 // another shape or dtype. The caller holds the result. It communicates nothing.
 func (c *Context) Relabel(v *Value, to *Spec) *Value {
-	return NewValue(to, func(position int, box Box) tensor.Dense {
+	if v.absent != nil && v.Spec.DType == to.DType {
+		return absentValue(to, v.absent.room)
+	}
+	defer c.leave(c.enter(v.device))
+	return build(&c.Stream, to, func(position int, box Box) tensor.Dense {
 		return c.Stream.Reshape(c.Stream.Cast(v.shards[position], to.DType), box.Shape())
 	})
 }

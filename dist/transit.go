@@ -3,6 +3,7 @@ package dist
 import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/job"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // Transit is a reshard that has started. Its owner must call Wait once, or Discard.
@@ -17,7 +18,7 @@ type Transit struct {
 // moves while the caller computes. Its collectives are observed now, and keep
 // their place in program order. It holds v, and c is free for other work.
 func (c *Context) StartReshard(v *Value, to *Spec) *Transit {
-	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) || to.NDim() == 0 {
+	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) || to.NDim() == 0 || v.device != tensor.CPU {
 		return &Transit{result: c.Reshard(v, to)}
 	}
 	c.Force(v)

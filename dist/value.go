@@ -19,13 +19,20 @@ type Value struct {
 	inline [2]tensor.Dense
 	// sharers counts the holders beyond the first.
 	sharers atomic.Int32
-
-	// sum is what a pending sum has been reduced to.
-	sumLock sync.Mutex
-	sum     *Value
+	device  tensor.Device
+	// sum is what a pending sum has been reduced to. sumLock guards it.
+	sum *Value
+	// absent is set if the value has no shards.
+	absent *absence
 
 	origin atomic.Pointer[origin]
 }
+
+// One lock serves all values, since a field of its own would make every small op allocate more.
+var sumLock sync.Mutex
+
+// Device returns where the value's elements are.
+func (v *Value) Device() tensor.Device { return v.device }
 
 func newValue(spec *Spec) *Value {
 	v := &Value{Spec: spec}
@@ -42,6 +49,9 @@ func (v *Value) seal() *Value {
 	for position, holder := range v.Spec.holders {
 		if holder == position {
 			v.shards[position].Retain()
+			if tensors.IsCounted(&v.shards[position]) {
+				tensors.Charge(&v.shards[position], v.Spec.ownersOf(position), false)
+			}
 		} else if holder != elsewhere {
 			v.shards[position] = v.shards[holder]
 		}
@@ -87,23 +97,42 @@ func (v *Value) Release() {
 	if v == nil || v.sharers.Add(-1) != -1 {
 		return
 	}
-	for _, position := range v.Spec.distinct {
-		v.shards[position].Release()
+	if v.absent != nil {
+		v.absent.release()
+	} else {
+		for _, position := range v.Spec.distinct {
+			v.shards[position].Release()
+		}
 	}
 	v.sum.Release()
 }
 
-// Shard returns the data at a position of the mesh; a dense value's is at 0.
-// It is good while the caller holds v, and is not Valid if only other processes have it.
-func (v *Value) Shard(position int) tensor.Dense { return v.shards[position] }
+// Shard returns the data at a position of the mesh; a dense value's is at 0. It is good while the
+// caller holds v, and is not Valid if only other processes have it. Only on the CPU can its memory be read.
+func (v *Value) Shard(position int) tensor.Dense {
+	if v.absent != nil {
+		v.raiseAbsent("")
+	}
+	return v.shards[position]
+}
 
 // Replicate returns a dense or 0-d value as replicated on mesh. It shares storage and communicates nothing.
 func (v *Value) Replicate(mesh *Mesh) *Value {
-	replicas := whole(v.Spec.ReplicatedOn(mesh), v.everywhere())
-	if job.Checked && !v.Spec.IsDist() {
+	replicas := v.wholeAs(v.Spec.ReplicatedOn(mesh))
+	if job.Checked && !v.Spec.IsDist() && v.absent == nil {
 		replicas.origin.Store(v.converted())
 	}
 	return replicas.inherit(v)
+}
+
+// wholeAs returns a dense or 0-d value under a spec that is dense or replicated.
+func (v *Value) wholeAs(spec *Spec) *Value {
+	if v.absent != nil {
+		return v.absentView(spec)
+	}
+	same := whole(spec, v.everywhere())
+	same.device = v.device
+	return same
 }
 
 // everywhere returns the data of a dense or 0-d value, which every process has.
@@ -127,7 +156,9 @@ func (v *Value) Owned(s *tensor.Stream) *Value {
 
 // Clone returns a copy of v in which each distinct shard has a contiguous buffer of its own.
 func (v *Value) Clone(s *tensor.Stream) *Value {
-	clone := NewValue(v.Spec, func(position int, _ Box) tensor.Dense { return s.Clone(v.shards[position]) })
+	defer func(before tensor.Device) { s.Device = before }(s.Device)
+	s.Device = v.device
+	clone := build(s, v.Spec, func(position int, _ Box) tensor.Dense { return s.Clone(v.shards[position]) })
 	if v.Spec.NDim() == 0 && v.Spec.IsPartial() {
 		clone.sum = v.sum.Clone(s)
 	}
@@ -139,6 +170,9 @@ func (v *Value) Clone(s *tensor.Stream) *Value {
 func (v *Value) HeldOnlyBy(holders int) bool {
 	if int(v.sharers.Load())+1 != holders || v.Spec.IsPartial() {
 		return false
+	}
+	if v.device != tensor.CPU {
+		return v.absent != nil && v.absent.room != nil && v.absent.room.holders.Load() == 1
 	}
 	for _, position := range v.Spec.distinct {
 		if d := v.shards[position]; d.Size() > 0 && !d.HeldOnlyBy(1) {
@@ -153,8 +187,8 @@ func (v *Value) HeldOnlyBy(holders int) bool {
 
 // reducedSoFar returns the kept sum of v, or else v. The caller holds the result.
 func (v *Value) reducedSoFar() *Value {
-	v.sumLock.Lock()
-	defer v.sumLock.Unlock()
+	sumLock.Lock()
+	defer sumLock.Unlock()
 	if v.sum != nil {
 		return v.sum.Retain()
 	}
@@ -162,8 +196,8 @@ func (v *Value) reducedSoFar() *Value {
 }
 
 func (v *Value) keepSum(sum *Value) {
-	v.sumLock.Lock()
-	defer v.sumLock.Unlock()
-	v.sum.Release()
-	v.sum = sum.Retain()
+	sumLock.Lock()
+	sum, v.sum = v.sum, sum.Retain()
+	sumLock.Unlock()
+	sum.Release()
 }

@@ -2,6 +2,7 @@
 
     python examples/train_gpt.py
     python examples/train_gpt.py --text book.txt --mesh 2x2
+    python examples/train_gpt.py --mesh 2x2 --compile --device cuda
     mpiexec -n 4 python examples/train_gpt.py --mesh 2x2 --checkpoint runs/gpt
 
 The model is written once, for one device. Only the plan, the batches and the
@@ -112,13 +113,18 @@ def make_optimizer(model: GPT, rate: float) -> mc.optim.AdamW:
     return mc.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95))
 
 
-def train_step(model: GPT, optimizer: mc.optim.AdamW, ids: Any, targets: Any) -> float:
+def take_step(model: GPT, optimizer: mc.optim.AdamW, ids: Any, targets: Any) -> mc.Tensor:
+    """Reads no value, so that ``mc.compile`` can make one program of it."""
     optimizer.zero_grad()
     loss = F.cross_entropy(model(ids), targets, ignore_index=PADDING)
     loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
-    return float(loss)
+    return loss
+
+
+def train_step(model: GPT, optimizer: mc.optim.AdamW, ids: Any, targets: Any) -> float:
+    return float(take_step(model, optimizer, ids, targets))
 
 
 @mc.no_grad()
@@ -181,12 +187,18 @@ def parse_arguments() -> argparse.Namespace:
     add("--mesh", type=mesh_shape, help="data-parallel x tensor-parallel ranks, such as 2x2")
     add("--stage", type=int, choices=STAGES, default=1, help="how far to shard the optimizer")
     add("--sequence-parallel", action="store_true", help="shard the norms along the sequence")
+    add("--compile", action="store_true", help="run each step as one program")
+    add("--device", help="cpu, xla_cpu or cuda (default: MESHCAST_DEVICE, or cpu)")
     add("--steps", type=positive, default=600)
     add("--batch", type=positive, default=15)
     add("--sample", type=positive, default=300, help="how many bytes to write at the end")
     add("--checkpoint", type=Path, help="a folder to save to, and to resume from on any mesh")
     add("--save-every", type=positive, default=50, help="how many steps lie between saves")
     args = parser.parse_args()
+    try:
+        args.device = mc.default_device(args.device or mc.get_default_device())
+    except mc.Error as error:
+        parser.error(str(error))
     try:
         args.text = args.text.read_bytes() if args.text else reference_manual()
     except OSError as error:
@@ -204,10 +216,17 @@ def reference_manual() -> bytes:
 
 def main() -> None:
     args = parse_arguments()
+    with args.device:
+        train(args)
+
+
+def train(args: argparse.Namespace) -> None:
     alphabet, tokens = np.unique(np.frombuffer(args.text, np.uint8), return_inverse=True)
     config = Config(vocabulary=len(alphabet))
     mc.manual_seed(0)
-    model = GPT(config)
+    # The weights are built only once they are placed, so no process ever holds the whole model.
+    with mc.default_device("meta"):
+        model = GPT(config)
     optimizer = make_optimizer(model, rate=6e-3)
     schedule = mc.optim.WarmupCosineLR(optimizer, args.steps // 20, args.steps, min_ratio=0.1)
 
@@ -216,6 +235,7 @@ def main() -> None:
         dist.parallelize(model, mesh, SEQUENCE_PLAN if args.sequence_parallel else TENSOR_PLAN)
         optimizer = dist.shard_optimizer(optimizer, STAGES[args.stage]("dp", mesh))
 
+    model.materialize()
     state: dict[str, Any] = {
         "model": model,
         "optimizer": optimizer,
@@ -225,15 +245,16 @@ def main() -> None:
     if args.checkpoint:
         resume(state, args.checkpoint)
     steps = range(state["step"], args.steps)
-    batches: Iterable[Any] = (batch_at(step, tokens, args.batch, config.length) for step in steps)
+    batches: Iterable[Any] = (batch_at(i, tokens, args.batch, config.length) for i in steps)
     if args.mesh:
         batches = dist.shard_dataloader(batches, mesh, "dp")
 
     size = sum(p.size for p in model.parameters())
     say(f"{size:,} parameters, {len(tokens):,} bytes of text, {len(alphabet)} of them distinct")
+    step = mc.compile(take_step, train=True, strict=True) if args.compile else take_step
     start = time.monotonic()
     for done, (ids, targets) in enumerate(batches, steps.start + 1):
-        loss = train_step(model, optimizer, ids, targets)
+        loss = float(step(model, optimizer, ids, targets))
         schedule.step()
         show_progress(done, args.steps, loss, time.monotonic() - start)
         if args.checkpoint and (done % args.save_every == 0 or done == args.steps):

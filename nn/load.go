@@ -2,11 +2,13 @@ package nn
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/meshcast/meshcast/autograd"
-	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/materialize"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // Named is a tensor with its key in a state dict.
@@ -18,7 +20,14 @@ type Named struct {
 // Load gives each target the value of the source with its name, in the target's own
 // dtype and layout. It returns the names that only one side has, which with strict
 // set are an error. A failed load changes nothing.
+//
+// A target on meta goes to the scope's default device, or the CPU, and those without a source are then materialized.
 func Load(s *autograd.Scope, targets, sources []Named, strict bool) (missing, unexpected []string) {
+	return LoadBeside(s, targets, nil, sources, strict)
+}
+
+// LoadBeside is Load for a module with other tensors that no state dict has. If it is on meta, they are materialized too.
+func LoadBeside(s *autograd.Scope, targets, others, sources []Named, strict bool) (missing, unexpected []string) {
 	const op = "load_state_dict"
 	defer fault.Name(op)
 	missing, unexpected = namesOnlyIn(targets, sources), namesOnlyIn(sources, targets)
@@ -33,27 +42,30 @@ func Load(s *autograd.Scope, targets, sources []Named, strict bool) (missing, un
 	}
 	inner := withoutGrad(s, op)
 	defer inner.Close()
-	loaded := map[*autograd.Tensor]*dist.Value{}
-	defer func() {
-		for _, v := range loaded {
-			v.Release()
-		}
-	}()
+	loaded := replacements{}
+	defer loaded.release()
+	device := func(t *autograd.Tensor) tensor.Device { return materialize.DeviceFor(s, t) }
+	building := false
 	for _, target := range targets {
 		source, spec := given[target.Name], target.Tensor.Spec()
 		if source == nil {
 			continue
 		}
 		if spec.IsDist() != source.Spec().IsDist() {
-			source = inner.ConvertAll(&s.Settings, op, []string{"the tensor to fill", target.Name}, []*autograd.Tensor{target.Tensor, source})[1]
+			tape.WorkOn(inner, source.Device())
+			source = inner.ConvertAll(&s.Settings, op, []string{"the tensor to fill", target.Name}, []*autograd.Tensor{inner.Uniform(spec, 0), source})[1]
 		}
 		v := inner.Converted(op, source, spec.On(spec.Mesh, spec.Placements.Reduced()))
-		loaded[target.Tensor].Release()
-		loaded[target.Tensor] = v
+		if v.Device() != tensor.Meta || target.Tensor.Device() != tensor.Meta {
+			v = tape.MoveTo(inner, inner.Wrap(v), device(target.Tensor)).Value()
+			building = true
+		}
+		loaded.set(target.Tensor, v)
 	}
-	for t, v := range loaded {
-		t.Replace(v.Retain())
+	if building {
+		loaded.build(inner, slices.Concat(targets, others), device)
 	}
+	loaded.commit()
 	return missing, unexpected
 }
 

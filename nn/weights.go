@@ -98,9 +98,10 @@ func fillRandom(s *autograd.Scope, op, distribution string, t *autograd.Tensor, 
 	s = withoutGrad(s, op)
 	defer s.Close()
 	// Each rank draws only its own shard.
+	tape.WorkOn(s, t.Device())
 	like := s.Uniform(dist.DenseSpec(spec.DType.Compute(), spec.Shape).On(spec.Mesh, spec.Placements), 0)
-	draw := random.Default.Next()
-	values := s.Op(distribution+"_fill", like, int64(draw.Seed), int64(draw.Number))
+	seed, number := tape.Draw(s, random.Default)
+	values := s.Op(distribution+"_fill", like, seed, number)
 	Fill(s, op, t, s.Op("add", s.Op("multiply", values, scale), shift))
 }
 

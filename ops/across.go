@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -118,7 +119,7 @@ func (s *selection) writeAcross(d *def, ontoZeros bool) {
 				r.In[1] = r.Temporary(s.stage(r, value, out))
 			}
 		})
-		d.Kernel(func(l *local) {
+		form.Portable(d, func(l *local) {
 			view, box, staged := writableOut(l), l.OutBox(0), l.In[1]
 			for axis := range s.picks {
 				part, _ := s.spanAt(axis, l.In).within(box.Corner[axis], box.Shape()[axis])

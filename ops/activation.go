@@ -3,31 +3,34 @@ package ops
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/prim"
 )
 
 func init() {
 	unary(elementwise{
 		name: "sigmoid", doc: "Returns 1 / (1 + exp(-x)).", python: []string{"mc", "F"}, toFloat: true,
+		form:  ofOne(sigmoidForm),
 		loops: floatLoops(kernel.Sigmoid, vector.Sigmoid),
 		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Mul(y, c.Sub(1, y)) }),
 	})
-	rectify := hiddenGrad("relu", kernel.ReLUGrad[float64], vector.ReLUGrad, flat)
+	rectify := hiddenGrad("relu", kernel.ReLUGrad[float64], vector.ReLUGrad, reluGradForm, flat)
 	elementwise{
 		name: "relu", goName: "ReLU", doc: "Returns input where it is positive, and 0 elsewhere.", python: inFunctional,
+		form:  ofOne(func(x *node) *node { return prim.Map(prim.Maximum, x, 0) }),
 		loops: floatLoops(relu[float64], vector.ReLU).withIntegers(relu[int64], relu[uint64]),
 		grads: []formula{{usesOut(0), func(c *call) *handle { return c.Op(rectify, c.Out(0), c.Grad) }}},
 	}.register(params{inputParam}, samples{{reals(5, 2)}})
 
-	hiddenGrad("tanh", kernel.Chain[float64](kernel.TanhSlope), vector.TanhGrad, formula{usesIn(0) | usesIn(1), func(c *call) *handle {
+	hiddenGrad("tanh", kernel.Chain[float64](kernel.TanhSlope), vector.TanhGrad, chained(tanhSlopeForm), formula{usesIn(0) | usesIn(1), func(c *call) *handle {
 		return c.Mul(c.Mul(c.Grad, c.In(1)), c.Mul(c.In(0), -2))
 	}})
 
-	silu := activation("silu", floatLoops(kernel.SiLU, vector.SiLU), kernel.SiLUSlope, vector.SiLUGrad, siluCurvature)
+	silu := activation("silu", siluCurve, floatLoops(kernel.SiLU, vector.SiLU), kernel.SiLUSlope, vector.SiLUGrad, siluCurvature)
 	silu.goName, silu.doc, silu.python = "SiLU", "Returns input times its sigmoid.", inFunctional
 	silu.register(params{inputParam}, samples{{reals(5, 2)}})
 
-	exact := activation("gelu_exact", floatLoops(kernel.GELU, vector.GELU), kernel.GELUSlope, vector.GELUGrad, geluCurvature)
-	approximate := activation("gelu_tanh", floatLoops(kernel.GELUTanh, vector.GELUTanh), kernel.GELUTanhSlope, vector.GELUTanhGrad, geluTanhCurvature)
+	exact := activation("gelu_exact", geluCurve, floatLoops(kernel.GELU, vector.GELU), kernel.GELUSlope, vector.GELUGrad, geluCurvature)
+	approximate := activation("gelu_tanh", geluTanhCurve, floatLoops(kernel.GELUTanh, vector.GELUTanh), kernel.GELUTanhSlope, vector.GELUTanhGrad, geluTanhCurvature)
 	register(&record{
 		Name: "gelu", Go: "GELU", Python: inFunctional,
 		Doc:     `Returns input times its normal distribution function, or with approximate="tanh", its tanh approximation.`,
@@ -46,11 +49,11 @@ func init() {
 func relu[T kernel.Number](x T) T { return max(x, 0) }
 
 // hiddenGrad registers the op that multiplies a gradient by a function's slope in one pass, and returns its name.
-func hiddenGrad(function string, f64 func(out, a, grad []float64), f32 func(out, a, grad []float32), bend formula) string {
+func hiddenGrad(function string, f64 func(out, a, grad []float64), f32 func(out, a, grad []float32), f elementForm, bend formula) string {
 	name := function + "_grad"
 	elementwise{
 		name: name, doc: "Returns grad times the derivative of " + function + ", from x, which is its argument or its result.", hidden: true, toFloat: true,
-		loops: loops{f32: kernel.Binary(f32), f64: kernel.Binary(f64)},
+		loops: loops{f32: kernel.Binary(f32), f64: kernel.Binary(f64)}, form: f,
 		grads: []formula{bend, {usesIn(0), func(c *call) *handle { return c.Op(name, c.In(0), c.Grad) }}},
 	}.register(params{xParam, tensorParam("grad")}, samples{{reals(5, 2), reals(5, 2)}})
 	return name
@@ -58,13 +61,13 @@ func hiddenGrad(function string, f64 func(out, a, grad []float64), f32 func(out,
 
 // activation returns a smooth function of floats, given its first two derivatives.
 func activation(
-	name string, value loops, slope func(float64) float64, vectorGrad func(out, a, grad []float32), curvature func(c *call, x *handle) *handle,
+	name string, forms curve, value loops, slope func(float64) float64, vectorGrad func(out, a, grad []float32), curvature func(c *call, x *handle) *handle,
 ) elementwise {
-	grad := hiddenGrad(name, kernel.Chain[float64](slope), vectorGrad, formula{usesIn(0) | usesIn(1), func(c *call) *handle {
+	grad := hiddenGrad(name, kernel.Chain[float64](slope), vectorGrad, chained(forms.slope), formula{usesIn(0) | usesIn(1), func(c *call) *handle {
 		return c.Mul(c.Mul(c.Grad, c.In(1)), curvature(c, widened(c, c.Tensor(0))))
 	}})
 	return elementwise{
-		name: name, toFloat: true, loops: value,
+		name: name, toFloat: true, loops: value, form: ofOne(forms.value),
 		grads: []formula{{usesIn(0), func(c *call) *handle { return c.Op(grad, c.In(0), c.Grad) }}},
 	}
 }

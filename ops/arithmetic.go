@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/prim"
 )
 
 var vector = &kernel.Float32
@@ -19,6 +20,7 @@ func init() {
 	or, and := kernel.Binary(kernel.Maximum[uint8]), kernel.Binary(kernel.Minimum[uint8])
 	binary(elementwise{
 		name: "add", doc: "Returns x1 + x2.", linear: linearInAll, grads: []formula{passOn, passOn},
+		form: primitive(prim.Add),
 		loops: loops{
 			kernel.Binary(vector.Add), kernel.Binary(kernel.Add[float64]),
 			kernel.Binary(kernel.Add[int64]), kernel.Binary(kernel.Add[uint64]), or,
@@ -26,6 +28,7 @@ func init() {
 	})
 	binary(elementwise{
 		name: "subtract", goName: "Sub", doc: "Returns x1 - x2.", linear: linearInAll, grads: []formula{passOn, negate},
+		form: primitive(prim.Subtract),
 		loops: loops{
 			kernel.Binary(vector.Subtract), kernel.Binary(kernel.Subtract[float64]),
 			kernel.Binary(kernel.Subtract[int64]), kernel.Binary(kernel.Subtract[uint64]), nil,
@@ -33,6 +36,7 @@ func init() {
 	})
 	binary(elementwise{
 		name: "multiply", goName: "Mul", doc: "Returns x1 * x2.",
+		form: primitive(prim.Multiply),
 		loops: loops{
 			kernel.Binary(vector.Multiply), kernel.Binary(kernel.Multiply[float64]),
 			kernel.Binary(kernel.Multiply[int64]), kernel.Binary(kernel.Multiply[uint64]), and,
@@ -51,6 +55,7 @@ func init() {
 	})
 	binary(elementwise{
 		name: "divide", goName: "Div", doc: "Returns x1 / x2. Integers give float32.", toFloat: true, domain: [2]float64{0.5, 2},
+		form:  primitive(prim.Divide),
 		loops: divideLoops,
 		linear: func(d *def) {
 			if d.IsFiniteScalar(1, true) {
@@ -64,6 +69,7 @@ func init() {
 	})
 	binary(elementwise{
 		name: "pow", doc: "Returns x1 to the power x2. An integer to a negative power is an error.", domain: [2]float64{0.5, 2},
+		form:          primitive(prim.Power),
 		signedMayFail: true,
 		loops: loops{
 			kernel.EachPair(func(x, y float32) float32 { return float32(floatPower(float64(x), float64(y))) }),
@@ -73,6 +79,7 @@ func init() {
 	})
 	binary(elementwise{
 		name: "maximum", doc: "Returns the larger of x1 and x2, or NaN if either is. Ties share the gradient.",
+		form: primitive(prim.Maximum),
 		loops: loops{
 			kernel.Binary(vector.Maximum), kernel.Binary(kernel.Maximum[float64]),
 			kernel.Binary(kernel.Maximum[int64]), kernel.Binary(kernel.Maximum[uint64]), or,
@@ -81,6 +88,7 @@ func init() {
 	})
 	binary(elementwise{
 		name: "minimum", doc: "Returns the smaller of x1 and x2, or NaN if either is. Ties share the gradient.",
+		form: primitive(prim.Minimum),
 		loops: loops{
 			kernel.Binary(vector.Minimum), kernel.Binary(kernel.Minimum[float64]),
 			kernel.Binary(kernel.Minimum[int64]), kernel.Binary(kernel.Minimum[uint64]), and,

@@ -19,7 +19,7 @@ var (
 
 func init() {
 	register(&record{
-		Name: "scaled_dot_product_attention", Go: "ScaledDotProductAttention", Python: inFunctional,
+		Name: "scaled_dot_product_attention", Go: "ScaledDotProductAttention", Python: inFunctional, Effects: attentionEffects,
 		Doc: "Returns softmax(query @ key.mT * scale + attn_mask) @ value, where scale is 1 / sqrt(width) unless it is given. " +
 			"A bool mask is true where a query may look, is_causal lets query i see keys 0 to i, and a query that sees nothing gets zeros. " +
 			"With enable_gqa, each key and value head serves a group of query heads.",
@@ -112,7 +112,7 @@ func defineAttention(d *def) {
 			}
 			in[i] = t
 		}
-		var seed, number int64
+		var seed, number any = 0, 0
 		if a.dropout > 0 {
 			seed, number = nextDraw(c)
 		}
@@ -149,4 +149,8 @@ func (a attention) steps(c *call, in []*handle, seed, number any) *handle {
 		scores = runFused(c, dropByDraw, scores, seed, number, a.dropout)[0]
 	}
 	return c.Op("astype", c.Op("matmul", scores, wide(2)), a.dtype)
+}
+
+func attentionEffects(argument func(string) bridge.Arg) autograd.Effects {
+	return when(argument("dropout_p").Scalar.Float() != 0, autograd.Draws)
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/attend"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -42,6 +43,7 @@ func defineAttendHeads(d *def) {
 	d.Labels(labels, labels[0])
 	d.Work(productWork(scores.Size(), 2*d.In(0).Shape[last]))
 	d.Kernel(byPrecision(a.dtype, func(l *local) { attendForward[float32](l, a, scores) }, func(l *local) { attendForward[float64](l, a, scores) }))
+	form.SetOne(d, func(l form.Local) *node { return a.form(l, scores) })
 	d.GradAll(autograd.UsesInputs, func(c *call) []*handle {
 		if c.NoGrad && !c.Needs(3) {
 			return runFused(c, attendHeadsGrad, c.In(0), c.In(1), c.In(2), c.In(3), c.In(4), c.In(5), c.Grad, a.dropout, a.causal, a.scale)
@@ -59,6 +61,7 @@ func defineAttendHeadsGrad(d *def) {
 	d.Labels(labels, labels[:3]...)
 	d.Work(productWork(scores.Size(), 5*d.In(0).Shape[len(scores)-1]))
 	d.Kernel(byPrecision(a.dtype, func(l *local) { attendBackward[float32](l, a, scores) }, func(l *local) { attendBackward[float64](l, a, scores) }))
+	form.Set(d, func(l form.Local) []*node { return a.gradForm(l, scores) })
 }
 
 // heads is a rank's part of an attention.

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -80,7 +81,7 @@ func definePermute(d *def, axes []int) {
 	d.Out(x.DType, shape)
 	d.Labels([][]int{sequence(len(axes))}, axes)
 	d.Linear(0)
-	d.Kernel(func(l *local) { l.Out[0] = l.In[0].Permute(axes) })
+	form.Portable(d, func(l *local) { l.Out[0] = l.In[0].Permute(axes) })
 	d.Grad(0, 0, func(c *call) *handle { return c.Op("permute_dims", c.Grad, inverse) })
 }
 
@@ -116,7 +117,7 @@ func defineExpandDims(d *def) {
 	d.Out(x.DType, shape)
 	d.Labels([][]int{sequence(x.NDim())}, labels)
 	d.Linear(0)
-	d.Kernel(func(l *local) { l.Out[0] = l.Reshape(l.In[0], l.OutBox(0).Shape()) })
+	form.Portable(d, func(l *local) { l.Out[0] = l.Reshape(l.In[0], l.OutBox(0).Shape()) })
 	d.Grad(0, 0, func(c *call) *handle { return c.Op("squeeze", c.Grad, added) })
 }
 

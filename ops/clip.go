@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -34,6 +35,7 @@ func init() {
 	})
 	elementwise{
 		name: "clip_between", doc: "Is clip with both bounds.", hidden: true,
+		form:  func(in ...*node) *node { return prim.Map(prim.Minimum, prim.Map(prim.Maximum, in[0], in[1]), in[2]) },
 		loops: loops{kernel.Ternary(clipFloat32), clipLoop[float64](), clipLoop[int64](), clipLoop[uint64](), clipLoop[uint8]()},
 		grads: []formula{
 			clipGrad(func(c *call, below, above *handle) *handle {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -74,8 +75,8 @@ func promotionIsExact(d *def) bool {
 
 func comparison(name, symbol string, o outcomes) {
 	promoted := elementwise{
-		predicate: true,
-		loops:     loops{compareLoop[float32](o), compareLoop[float64](o), compareLoop[int64](o), compareLoop[uint64](o), compareLoop[uint8](o)},
+		predicate: true, form: o.form,
+		loops: loops{compareLoop[float32](o), compareLoop[float64](o), compareLoop[int64](o), compareLoop[uint64](o), compareLoop[uint8](o)},
 	}
 	const i, u, f = tensor.Int64, tensor.Uint64, tensor.Float64
 	exact := map[[3]tensor.DType]kernel.Loop{
@@ -95,7 +96,11 @@ func comparison(name, symbol string, o outcomes) {
 			in := [3]tensor.DType{widest(d.In(0).DType), widest(d.In(1).DType)}
 			d.ComputeIn(in[0], 0)
 			d.ComputeIn(in[1], 1)
-			defineMap(d, tensor.Bool, &tensor.Elementwise{Loop: exact[in], In: in, Out: tensor.Bool})
+			f := &tensor.Elementwise{Loop: exact[in], In: in, Out: tensor.Bool}
+			if in[0] == in[1] {
+				f.Form = o.form
+			}
+			defineMap(d, tensor.Bool, f)
 			d.Constant()
 		},
 	})
@@ -122,7 +127,10 @@ func init() {
 			requireDType(d, 0, func(dtype tensor.DType) bool { return dtype == tensor.Bool }, "the bool")
 			dtype := d.Promote(1, 2)
 			d.ComputeIn(dtype, 1, 2)
-			defineMap(d, dtype, &tensor.Elementwise{Loop: selectLoops[dtype.Size()], In: [3]tensor.DType{tensor.Bool, dtype, dtype}, Out: dtype})
+			defineMap(d, dtype, &tensor.Elementwise{
+				Loop: selectLoops[dtype.Size()], In: [3]tensor.DType{tensor.Bool, dtype, dtype}, Out: dtype,
+				Form: func(in ...*node) *node { return prim.Where(in[0], in[1], in[2]) },
+			})
 			d.Linear(1, 2)
 			d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("where", c.In(0), c.Grad, 0) })
 			d.Grad(2, usesIn(0), func(c *call) *handle { return c.Op("where", c.In(0), 0, c.Grad) })

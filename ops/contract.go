@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -76,7 +77,7 @@ func defineContract(d *def) {
 	d.Out(dtype, shape)
 	d.Labels([][]int{a, b}, out)
 	d.Work(productWork(shape.Size(), lengthsOf(d.In(0).Shape, positions(a, inner)).Size()))
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		matrices := func(t tensor.Dense, labels, rows, columns []int) tensor.Dense {
 			size := func(group []int) int { return lengthsOf(t.Shape(), positions(labels, group)).Size() }
 			merged := append(lengthsOf(t.Shape(), positions(labels, batch)), size(rows), size(columns))

@@ -4,6 +4,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -46,7 +47,7 @@ func init() {
 // defineCopy shares the operand's memory unless it is borrowed: tensors are values, so nobody can tell.
 func defineCopy(d *def) {
 	d.Linear(0)
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		if l.Out[0] = l.In[0]; l.In[0].IsBorrowed() {
 			l.Out[0] = l.Clone(l.In[0])
 		}

@@ -8,6 +8,8 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -78,7 +80,7 @@ func init() {
 			}
 			d.ComputeIn(dtype, 1)
 			defineFill(d, dtype, nil)
-			d.DeferrableKernel(func(l *local) { l.Out[0] = l.Convert(l.OutBox(0).Geometry, l.In[1]) })
+			form.Deferrable(d, func(l *local) { l.Out[0] = l.Convert(l.OutBox(0).Geometry, l.In[1]) })
 			d.Grad(1, 0, func(c *call) *handle { return c.Grad })
 		},
 	})
@@ -177,15 +179,22 @@ func integerCount(start, stop, step tensor.Scalar) int {
 
 func defineProgression(d *def) {
 	x, start, step := d.In(0), d.Attr("start").Scalar, d.Attr("step").Scalar
-	defineFill(d, x.DType, func(l *local, out tensor.Dense) {
-		switch integers := start.DType().IsInteger() && step.DType().IsInteger(); {
-		case integers && x.DType == tensor.Uint64:
-			fillByIndex(l, out, x.Shape, progression(start.Bits(), step.Bits()))
-		case integers && (start.DType() == tensor.Int64 || x.DType.IsInteger()):
-			fillByIndex(l, out, x.Shape, progression(int64(start.Int()), int64(step.Int())))
-		default:
-			fillByIndex(l, out, x.Shape, progression(start.Float(), step.Float()))
-		}
+	switch integers := start.DType().IsInteger() && step.DType().IsInteger(); {
+	case integers && x.DType == tensor.Uint64:
+		defineSteps(d, start.Bits(), step.Bits())
+	case integers && (start.DType() == tensor.Int64 || x.DType.IsInteger()):
+		defineSteps(d, int64(start.Int()), int64(step.Int()))
+	default:
+		defineSteps(d, start.Float(), step.Float())
+	}
+}
+
+// defineSteps describes a progression that is computed in T.
+func defineSteps[T int64 | uint64 | float64](d *def, start, step T) {
+	x := d.In(0)
+	defineFill(d, x.DType, func(l *local, out tensor.Dense) { fillByIndex(l, out, x.Shape, progression(start, step)) })
+	form.SetOne(d, func(l form.Local) *node {
+		return patchOfResult(l, x.Shape).indices().As(prim.DType(tensor.DTypeOf[T]())).Mul(step).Add(start)
 	})
 }
 

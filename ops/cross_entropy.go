@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -162,11 +163,11 @@ func (e classLoss) stepsForIDs(c *call, logits, peak, target, weight *handle) *h
 var (
 	// classSums returns the sums, and then the rows' peaks. It finds those itself if it is given none, and then needs whole rows.
 	classSums = &record{
-		Name: "class_sums", Results: 2, Define: defineClassSums,
+		Name: "class_sums", Results: 2, Define: defineClassSums, Effects: autograd.MayRaise.Always,
 		Params: append(classOperands[:3:3], tensorParam("peak").Or(nil), ignoreIndexParam, smoothingParam),
 	}
 	classSumsGrad = &record{
-		Name: "class_sums_grad", Define: defineClassSumsGrad,
+		Name: "class_sums_grad", Define: defineClassSumsGrad, Effects: autograd.MayRaise.Always,
 		Params: append(classOperands[:3:3], tensorParam("peak"), tensorParam("grad"), ignoreIndexParam, smoothingParam),
 	}
 )
@@ -195,6 +196,7 @@ func defineClassSums(d *def) {
 		d.Labels(labels[:4], labels[4])
 	}
 	d.Kernel(byPrecision(e.dtype, func(l *local) { sumClasses[float32](l, e) }, func(l *local) { sumClasses[float64](l, e) }))
+	form.Set(d, e.sumsForm)
 	d.GradAll(autograd.UsesInputs|usesOut(1), func(c *call) []*handle {
 		peak := c.Tensor(3)
 		if peak == nil {
@@ -214,6 +216,7 @@ func defineClassSumsGrad(d *def) {
 	d.Out(e.dtype, d.In(0).Shape)
 	d.Labels(labels, labels[0])
 	d.Kernel(byPrecision(e.dtype, func(l *local) { classGrads[float32](l, e) }, func(l *local) { classGrads[float64](l, e) }))
+	form.SetOne(d, e.gradForm)
 }
 
 // heldClasses is a rank's part of a cross entropy's operands.
@@ -226,13 +229,17 @@ type heldClasses[T kernel.Float] struct {
 	sharp, even T
 }
 
+func (e classLoss) badTarget(id int64) *fault.Error {
+	return fault.New(fault.Index, "target must be in [0, %d) or be ignore_index, %d, got %d", e.classes, e.ignored, id)
+}
+
 func classesOf[T kernel.Float](l *local, e classLoss) heldClasses[T] {
 	box := l.InBox(0)
 	first, width := box.Corner[box.NDim()-1], box.Shape()[box.NDim()-1]
 	ids := tensor.Data[int64](l.Contiguous(l.Cast(l.In[1], tensor.Int64)))
 	for _, id := range ids {
 		if (id < 0 || id >= int64(e.classes)) && id != int64(e.ignored) {
-			fault.Raise(fault.Index, "target must be in [0, %d) or be ignore_index, %d, got %d", e.classes, e.ignored, id)
+			panic(e.badTarget(id))
 		}
 	}
 	return heldClasses[T]{

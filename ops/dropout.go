@@ -1,7 +1,9 @@
 package ops
 
 import (
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/tensor"
@@ -13,7 +15,7 @@ var dropByDraw = &record{Name: "drop_by_draw", Params: append(drawParams[:3:3], 
 func init() {
 	dropByDraw.Define = defineDropByDraw
 	register(&record{
-		Name: "dropout", Go: "Dropout", Python: inFunctional,
+		Name: "dropout", Go: "Dropout", Python: inFunctional, Effects: dropoutEffects,
 		Doc: "Returns input with each element zeroed with probability p and the rest divided by 1 - p, or unchanged if training is false. " +
 			"The mask is the same on every layout.",
 		Params:  params{inputParam, param("p", bridge.KindFloat).Or(0.5), param("training", bridge.KindBool).Or(true), generatorParam},
@@ -40,7 +42,14 @@ func defineDropByDraw(d *def) {
 		d.Linear(0)
 	}
 	d.Kernel(byPrecision(x.DType, func(l *local) { dropRuns[float32](l, p, x.Shape) }, func(l *local) { dropRuns[float64](l, p, x.Shape) }))
-	d.Grad(0, 0, func(c *call) *handle { return runFused(c, dropByDraw, c.Grad, c.In(1), c.In(2), p)[0] })
+	form.SetOne(d, func(l form.Local) *node {
+		return drawnAt(l, 1).dropout(patchOfResult(l, x.Shape), p)(l.As(0, x.DType.Compute()))
+	})
+	var draw autograd.Uses
+	if !d.IsScalar(1) {
+		draw = usesIn(1) | usesIn(2)
+	}
+	d.Grad(0, draw, func(c *call) *handle { return runFused(c, dropByDraw, c.Grad, c.In(1), c.In(2), p)[0] })
 }
 
 // dropoutOf reads a draw from its two scalar operands.
@@ -53,4 +62,8 @@ func dropRuns[T kernel.Float](l *local, p float64, global tensor.Shape) {
 	result, out := newFloats[T](l.Stream, l.In[0].Shape())
 	forEachRun(l, global, func(start, globalIndex, n int) { rows.Drop(dropout, out[start:][:n], x[start:][:n], globalIndex) })
 	l.Out[0] = l.Cast(result, l.In[0].DType())
+}
+
+func dropoutEffects(argument func(string) bridge.Arg) autograd.Effects {
+	return when(argument("training").Scalar.Bits() != 0 && argument("p").Scalar.Float() != 0, autograd.Draws)
 }

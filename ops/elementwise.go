@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -54,6 +55,8 @@ type elementwise struct {
 	python []string
 	hidden bool
 	loops  loops
+	// form, if set, serves the devices other than the CPU.
+	form elementForm
 	// toFloat makes integers and bools compute in float32.
 	toFloat bool
 	// predicate makes the result a bool.
@@ -132,7 +135,10 @@ func (e elementwise) define(d *def) {
 			d.ComputeIn(dtype.Compute(), i)
 		}
 	}
-	f := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed, computed}, Out: computed}
+	f := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed, computed}, Out: computed, Form: e.form}
+	if e.signedMayFail && !computed.IsFloat() {
+		f.Form = nil
+	}
 	if e.predicate {
 		dtype, f.Out = tensor.Bool, tensor.Bool
 	}
@@ -164,7 +170,11 @@ func defineMap(d *def, dtype tensor.DType, f *tensor.Elementwise) {
 	}
 	d.Out(dtype, shape)
 	d.Labels(labels, sequence(len(shape)))
-	d.DeferrableKernel(func(l *local) { l.MapOut(f, l.In...) })
+	if loop := func(l *local) { l.MapOut(f, l.In...) }; f.Form == nil {
+		d.DeferrableKernel(loop)
+	} else {
+		form.Deferrable(d, loop)
+	}
 }
 
 // broadcastOperands returns the shape that all the operands broadcast to.

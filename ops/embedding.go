@@ -3,9 +3,11 @@ package ops
 import (
 	"slices"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -15,13 +17,17 @@ func init() {
 		Name: "embedding", Go: "Embedding", Python: inFunctional,
 		Doc:     "Returns the rows of weight that input names. An id outside the table is an IndexError. Row padding_idx gets no gradient.",
 		Params:  params{inputParam, tensorParam("weight"), param("padding_idx", bridge.KindInt).Or(nil)},
-		Samples: samples{{indices(7, 2, 5), reals(7, 2)}, {indices(4, 7), reals(5, 2), -1}}, Define: defineEmbedding,
+		Samples: samples{{indices(7, 2, 5), reals(7, 2)}, {indices(4, 7), reals(5, 2), -1}}, Define: defineEmbedding, Effects: autograd.MayRaise.Always,
 	})
 	register(&record{
 		Name: "embedding_sums", Doc: "Returns a table like weight, in which each row is the sum of the rows of x with its id.",
 		Params:  params{tensorParam("ids"), tensorParam("weight"), xParam},
-		Samples: samples{{indices(7, 2, 5), reals(7, 2), reals(2, 5, 2)}}, Define: defineEmbeddingSums,
+		Samples: samples{{indices(7, 2, 5), reals(7, 2), reals(2, 5, 2)}}, Define: defineEmbeddingSums, Effects: autograd.MayRaise.Always,
 	})
+}
+
+func badID(name string, count int, id int64) *fault.Error {
+	return fault.New(fault.Index, "each id in %s must be in [0, %d), got %d", name, count, id)
 }
 
 // checkedIDs returns a rank's ids, each of which must be below the global count.
@@ -29,7 +35,7 @@ func checkedIDs(l *local, name string, ids tensor.Dense, count int) []int64 {
 	flat := tensor.Data[int64](l.Contiguous(l.Cast(ids, tensor.Int64)))
 	for _, id := range flat {
 		if id < 0 || id >= int64(count) {
-			fault.Raise(fault.Index, "each id in %s must be in [0, %d), got %d", name, count, id)
+			panic(badID(name, count, id))
 		}
 	}
 	return flat
@@ -68,6 +74,7 @@ func defineEmbedding(d *def) {
 			}
 		})
 	})
+	form.SetOne(d, func(l form.Local) *node { return embeddingForm(l, weight.Shape[0]) })
 	padding := paddingRow(d, weight.Shape[0])
 	d.Grad(1, usesIn(0), func(c *call) *handle {
 		grad := c.Grad
@@ -110,6 +117,7 @@ func defineEmbeddingSums(d *def) {
 		}
 		l.Out[0] = l.Cast(sums, dtype)
 	})
+	form.SetOne(d, func(l form.Local) *node { return embeddingSumsForm(l, weight.Shape[0]) })
 	d.Constant(1)
 	d.Grad(2, usesIn(0), func(c *call) *handle { return c.Op("embedding", c.In(0), c.Grad) })
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -152,7 +153,7 @@ func defineSliceRead(d *def, s *selection, index func(*call) []any) {
 	d.Labels(in, out)
 	d.Linear(0)
 	s.readAcross(d)
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		view := l.In[0]
 		for axis := range s.picks {
 			if !s.isWhole(axis) {
@@ -262,7 +263,7 @@ func defineSliceWrite(d *def, ontoZeros bool) {
 	defineTarget(d)
 	d.Labels(in, in[0])
 	s.writeAcross(d, ontoZeros)
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		var room [4]span
 		spans := room[:0]
 		for axis := range s.picks {

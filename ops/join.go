@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -64,7 +65,7 @@ func defineStretches(d *def, dtype tensor.DType, axis int, stretches []stretch) 
 	d.Labels(slices.Repeat([][]int{labels}, len(all)), labels)
 	d.Linear(all...)
 	joinAcross(d, axis, stretches)
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		out, at := l.NewOut(0), 0
 		for _, s := range stretches {
 			l.Copy(out.Slice(axis, at, s.count, 1), span{s.start, s.count, 1}.of(l.In[s.operand], axis))
@@ -163,7 +164,7 @@ func defineSplit(d *def) {
 	labels := labelsExcept(x.NDim(), axis)
 	d.Labels([][]int{labels}, slices.Repeat([][]int{labels}, len(parts))...)
 	d.Linear(0)
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		for i, part := range parts {
 			l.Out[i] = part.of(l.In[0], axis)
 		}
@@ -187,7 +188,7 @@ func defineUnstack(d *def) {
 	}
 	d.Labels([][]int{labels}, slices.Repeat([][]int{slices.Delete(slices.Clone(labels), axis, axis+1)}, n)...)
 	d.Linear(0)
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		for i := range n {
 			l.Out[i] = l.Reshape(l.In[0].Slice(axis, i, 1, 1), l.OutBox(i).Shape())
 		}

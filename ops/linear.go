@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 )
 
 func init() {
@@ -43,7 +44,7 @@ func defineLinear(d *def) {
 	d.Out(dtype, shape)
 	d.Labels([][]int{append(rows, summed), {last, summed}, biasLabels}, labels)
 	d.Work(productWork(shape.Size(), x.Shape[last]))
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		l.Out[0] = l.Reshape(l.MatMulAdd(asRows(l, l.In[0]), l.In[1].SwapAxes(0, 1), l.In[2], dtype), l.OutBox(0).Shape())
 	})
 	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("linear", c.Grad, c.Op("matrix_transpose", c.In(1))) })

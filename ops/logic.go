@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -33,22 +34,23 @@ var notLoop = kernel.Unary(func(out, a []bool) {
 })
 
 // connective registers the bitwise and the logical form of an operator.
-func connective(name, symbol string, words func(out, a, b []uint64), bools func(out, a, b []uint8)) {
+func connective(name, symbol string, op prim.Op, words func(out, a, b []uint64), bools func(out, a, b []uint8)) {
 	binary(elementwise{
 		name: "bitwise_" + name, doc: "Returns x1 " + symbol + " x2, for integers or bools.",
 		loops: loops{signed: kernel.Binary(words), unsigned: kernel.Binary(words), bools: kernel.Binary(bools)},
+		form:  primitive(op),
 	})
-	logical(name, "x1 "+name+" x2", kernel.Binary(bools),
+	logical(name, "x1 "+name+" x2", op, kernel.Binary(bools),
 		params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)}, samples{{flags(5, 2), flags(2)}, {indices(2, 7), true}})
 }
 
-func logical(name, what string, loop kernel.Loop, operands params, examples samples) {
+func logical(name, what string, op prim.Op, loop kernel.Loop, operands params, examples samples) {
 	register(&record{
 		Name: "logical_" + name, Go: goName("logical_" + name), Python: inMain,
 		Doc: "Returns " + what + ". A number counts as true unless it is zero.", Params: operands, Samples: examples,
 		Define: func(d *def) {
 			d.ComputeIn(tensor.Bool, sequence(d.Operands())...)
-			defineMap(d, tensor.Bool, &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{tensor.Bool, tensor.Bool}, Out: tensor.Bool})
+			defineMap(d, tensor.Bool, &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{tensor.Bool, tensor.Bool}, Out: tensor.Bool, Form: primitive(op)})
 			d.Constant()
 		},
 	})
@@ -87,10 +89,10 @@ func classification(name, goName, what string, c numberClass) {
 func signBit[T kernel.Number](x T) bool { return math.Signbit(float64(x)) }
 
 func init() {
-	connective("and", "&", bitAnd[uint64], bitAnd[uint8])
-	connective("or", "|", bitOr[uint64], bitOr[uint8])
-	connective("xor", "^", bitXor[uint64], bitXor[uint8])
-	logical("not", "not x", notLoop, params{xParam}, samples{{flags(5, 2)}})
+	connective("and", "&", prim.And, bitAnd[uint64], bitAnd[uint8])
+	connective("or", "|", prim.Or, bitOr[uint64], bitOr[uint8])
+	connective("xor", "^", prim.Xor, bitXor[uint64], bitXor[uint8])
+	logical("not", "not x", prim.Not, notLoop, params{xParam}, samples{{flags(5, 2)}})
 	unary(elementwise{
 		name: "bitwise_invert", doc: "Returns ~x, for integers or bools.",
 		loops: loops{bools: notLoop}.withIntegers(func(x int64) int64 { return ^x }, func(x uint64) uint64 { return ^x }),

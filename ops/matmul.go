@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -59,7 +60,7 @@ func defineMatMul(d *def) {
 		append(autograd.BroadcastLabels(aLead, batch), rows, summed), append(autograd.BroadcastLabels(bLead, batch), summed, columns),
 	}, sequence(len(shape)))
 	d.Work(productWork(shape.Size(), inner))
-	d.Kernel(func(l *local) { l.Out[0] = l.MatMul(l.In[0], l.In[1], dtype) })
+	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(l.In[0], l.In[1], dtype) })
 	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("matmul", c.Grad, c.Op("matrix_transpose", c.In(1))) })
 	d.Grad(1, usesIn(0), func(c *call) *handle {
 		if len(b) == 2 {
@@ -115,7 +116,7 @@ func defineContractRows(d *def) {
 	d.Out(dtype, tensor.Shape{a[lead], b[lead]})
 	d.Labels([][]int{sequence(lead + 1), append(sequence(lead), lead+1)}, []int{lead, lead + 1})
 	d.Work(productWork(a[lead]*b[lead], a[:lead].Size()))
-	d.Kernel(func(l *local) { l.Out[0] = l.MatMul(asRows(l, l.In[0]).SwapAxes(0, 1), asRows(l, l.In[1]), dtype) })
+	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(asRows(l, l.In[0]).SwapAxes(0, 1), asRows(l, l.In[1]), dtype) })
 	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("matmul", c.In(1), c.Op("matrix_transpose", c.Grad)) })
 	d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("matmul", c.In(0), c.Grad) })
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -85,6 +86,7 @@ func defineLayerNorm(d *def, centered bool) {
 	d.Out(n.dtype, d.In(0).Shape)
 	d.Labels([][]int{x, row, row}[:d.Operands()], x)
 	d.Kernel(byPrecision(n.dtype, func(l *local) { normalizeRows[float32](l, n) }, func(l *local) { normalizeRows[float64](l, n) }))
+	form.SetOne(d, n.form)
 	d.GradAll(autograd.UsesInputs, func(c *call) []*handle {
 		if c.NoGrad {
 			return runFused(c, layerNormGrad, c.In(0), c.In(1), c.Grad, n.shape, n.Eps, centered)[:len(c.Inputs())]
@@ -138,6 +140,7 @@ var layerNormGrad = &record{
 		d.Out(n.dtype.Compute(), shape)
 		d.Labels([][]int{x, row, x}, x, row, row)
 		d.Kernel(byPrecision(n.dtype, func(l *local) { normalizeGrads[float32](l, n) }, func(l *local) { normalizeGrads[float64](l, n) }))
+		form.Set(d, n.gradForm)
 	},
 }
 

@@ -3,30 +3,31 @@ package ops
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/tensor"
 )
 
 var generatorParam = param("generator", bridge.KindGenerator).Or(nil).Keyword()
 
-// The draw travels as scalar operands, which unlike attributes do not make each call a new plan.
+// The draw travels as operands, which unlike attributes do not make each call a new plan.
+// They are scalars, or under a capture, 0-d tensors that each replay makes anew.
 var drawParams = params{xParam, param("seed", bridge.KindOperand), param("number", bridge.KindOperand)}
 
 // nextDraw returns the seed and number of the call's generator's next draw.
-func nextDraw(c *call) (seed, number int64) {
+func nextDraw(c *call) (seed, number any) {
 	generator, ok := c.Payload.(*random.Generator)
 	if !ok {
 		generator = random.Default
 	}
-	draw := c.Creation.Next(generator)
-	return int64(draw.Seed), int64(draw.Number)
+	return tape.Draw(c.Scope, generator)
 }
 
 // defineDraw describes an op that fills a template with a function of random words.
 func defineDraw[T int64 | float64](d *def, from func(word uint64) T) {
 	x := d.In(0)
 	for operand := 1; operand <= 2; operand++ {
-		if !d.IsScalar(operand) || d.In(operand).DType != tensor.Int64 {
+		if d.In(operand).NDim() > 0 || d.In(operand).DType != tensor.Int64 {
 			fault.Raise(fault.Type, "%s must be an integer", d.Label(operand))
 		}
 	}
@@ -47,11 +48,11 @@ func defineDraw[T int64 | float64](d *def, from func(word uint64) T) {
 var precisionBits = map[tensor.DType]int{tensor.Float16: 11, tensor.BFloat16: 8, tensor.Float32: 24, tensor.Float64: 53}
 
 func init() {
-	randomFloats("rand", "uniform on [0, 1)", func(dtype tensor.DType) func(uint64) float64 {
+	randomFloats("rand", "uniform on [0, 1)", uniformForm, func(dtype tensor.DType) func(uint64) float64 {
 		precision := precisionBits[dtype]
 		return func(word uint64) float64 { return random.Uniform(word, precision) }
 	})
-	randomFloats("randn", "from the standard normal distribution", func(tensor.DType) func(uint64) float64 { return random.Normal })
+	randomFloats("randn", "from the standard normal distribution", normalForm, func(tensor.DType) func(uint64) float64 { return random.Normal })
 
 	bounds := params{param("low", bridge.KindInt), param("high", bridge.KindInt)}
 	register(&record{
@@ -81,7 +82,7 @@ func init() {
 	})
 }
 
-func randomFloats(name, distribution string, transform func(tensor.DType) func(uint64) float64) {
+func randomFloats(name, distribution string, ofWord func(tensor.DType, *node) *node, transform func(tensor.DType) func(uint64) float64) {
 	register(&record{
 		Name: name, Go: goName(name), Python: inMain, Creates: true, Doc: "Returns random numbers " + distribution + ".",
 		Params: params{shapeParam, dtypeParam, generatorParam}, Samples: samples{{[]int{5, 2}}},
@@ -101,7 +102,9 @@ func randomFloats(name, distribution string, transform func(tensor.DType) func(u
 		Params: drawParams, Samples: samples{{reals(5, 2), 1, 2}},
 		Define: func(d *def) {
 			requireFloat(d, 0)
-			defineDraw(d, transform(d.In(0).DType))
+			x := d.In(0)
+			defineDraw(d, transform(x.DType))
+			form.SetOne(d, func(l form.Local) *node { return ofWord(x.DType, drawnAt(l, 1).wideWords(patchOfResult(l, x.Shape))) })
 		},
 	})
 }

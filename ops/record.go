@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -22,6 +23,7 @@ type (
 )
 
 var (
+	tape     = autograd.Internal(friend.Key{})
 	register = autograd.Register
 	sequence = autograd.Sequence
 	usesIn   = autograd.UsesIn
@@ -109,4 +111,12 @@ func labelsExcept(ndim int, whole ...int) []int {
 		labels[axis] = dist.Whole
 	}
 	return labels
+}
+
+// when returns the effects of a call that has them only under a condition.
+func when(holds bool, effects autograd.Effects) autograd.Effects {
+	if !holds {
+		return 0
+	}
+	return effects
 }

@@ -4,7 +4,9 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -41,7 +43,7 @@ func (r reduction) define(d *def, how tensor.Reduction, dtype tensor.DType, fini
 	if how == tensor.Sum && !dtype.IsHalf() {
 		d.Linear(0)
 	}
-	d.DeferrableKernel(func(l *local) {
+	form.Deferrable(d, func(l *local) {
 		part := l.Reduce(how, l.Cast(l.In[0], dtype), r.axes, dtype.Compute())
 		if finish != nil {
 			part = finish(l, part)
@@ -114,7 +116,7 @@ func defineMean(d *def) {
 		return
 	}
 	loop, computed := divideLoops.forDType(dtype)
-	divide := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed}, Out: computed}
+	divide := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed}, Out: computed, Form: primitive(prim.Divide)}
 	// Every rank divides by the global count, so uneven shards weigh what they should.
 	count := tensor.IntScalar(int64(r.count)).Dense(computed)
 	r.define(d, tensor.Sum, dtype, func(l *local, part tensor.Dense) tensor.Dense {

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -92,9 +93,9 @@ func defineReshape(d *def, shape tensor.Shape, mayCopy bool) {
 			reshapeAcross(d, shape)
 		}
 	})
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		l.Out[0] = l.Reshape(l.In[0], l.OutBox(0).Shape())
-		if !mayCopy && l.Out[0].Size() > 0 && l.Out[0].Pointer() != l.In[0].Pointer() {
+		if !mayCopy && l.Device == tensor.CPU && l.Out[0].Size() > 0 && l.Out[0].Pointer() != l.In[0].Pointer() {
 			refuseCopy()
 		}
 	})

@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -79,6 +80,7 @@ func (s softmax) defineKernel(d *def) {
 	d.Out(s.dtype, d.In(0).Shape)
 	d.Labels([][]int{labels, labels}[:d.Operands()], labels)
 	d.Kernel(byPrecision(s.dtype, func(l *local) { softmaxRows[float32](l, s) }, func(l *local) { softmaxRows[float64](l, s) }))
+	form.SetOne(d, s.form)
 }
 
 func softmaxRows[T kernel.Float](l *local, s softmax) {

@@ -4,6 +4,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -38,7 +39,7 @@ func init() {
 			labels := labelsExcept(x.NDim(), d.Axis("axis", x.NDim()))
 			d.Out(x.DType, x.Shape)
 			d.Labels([][]int{labels}, labels)
-			d.Kernel(func(l *local) { l.Out[0] = l.In[0] })
+			form.Portable(d, func(l *local) { l.Out[0] = l.In[0] })
 			d.Grad(0, 0, autograd.Identity)
 		},
 	})

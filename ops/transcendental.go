@@ -48,11 +48,13 @@ func init() {
 
 	unary(elementwise{
 		name: "reciprocal", doc: "Returns 1 / x.", toFloat: true, domain: positive,
+		form:  ofOne(func(x *node) *node { return x.Into(1) }),
 		loops: floatLoops(func(x float64) float64 { return 1 / x }, reciprocals),
 		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Op("negative", c.Op("square", y)) }),
 	})
 	unary(elementwise{
 		name: "rsqrt", doc: "Returns 1 / sqrt(x).", toFloat: true, domain: positive,
+		form: ofOne(func(x *node) *node { return x.Sqrt().Into(1) }),
 		loops: floatLoops(func(x float64) float64 { return 1 / math.Sqrt(x) }, func(out, a []float32) {
 			vector.Sqrt(out, a)
 			reciprocals(out, out)

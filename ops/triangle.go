@@ -2,6 +2,8 @@ package ops
 
 import (
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -64,6 +66,11 @@ func defineBand(d *def, rows, columns, low, high int) {
 				}
 			}
 		})
+	})
+	form.SetOne(d, func(l form.Local) *node {
+		box := l.OutBox(0)
+		diagonal := prim.Positions(box.Shape(), columns).Sub(prim.Positions(box.Shape(), rows)).Add(box.Corner[columns] - box.Corner[rows])
+		return prim.Where(diagonal.Ge(low).And(diagonal.Le(high)), l.Node(0), 0)
 	})
 	d.Grad(0, 0, func(c *call) *handle { return c.Op("band", c.Grad, rows, columns, low, high) })
 }

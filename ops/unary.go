@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/prim"
 )
 
 var positive = [2]float64{0.2, 2}
@@ -49,6 +50,7 @@ func sign[T kernel.Number](x T) T {
 func init() {
 	unary(elementwise{
 		name: "negative", goName: "Neg", doc: "Returns -x.", linear: linearInAll, grads: []formula{negate},
+		form:  ofOne(negativeForm),
 		loops: floatLoops(negative[float64], vector.Negative).withIntegers(negative[int64], negative[uint64]),
 	})
 	for name, what := range map[string]string{"positive": "+x", "real": "the real part of x, which is x", "conj": "the conjugate of x, which is x"} {
@@ -63,6 +65,7 @@ func init() {
 	})
 	unary(elementwise{
 		name: "abs", doc: "Returns the absolute value of x.",
+		form:  ofOne(absForm),
 		loops: floatLoops(math.Abs, vector.Abs).withIntegers(func(x int64) int64 { return max(x, -x) }, unchanged[uint64]),
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Op("sign", x) }),
 	})
@@ -72,35 +75,43 @@ func init() {
 	})
 	unary(elementwise{
 		name: "square", doc: "Returns x * x.",
+		form:  ofOne(func(x *node) *node { return x.Mul(x) }),
 		loops: floatLoops(square[float64], func(out, a []float32) { vector.Multiply(out, a, a) }).withIntegers(square[int64], square[uint64]),
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Mul(x, 2) }),
 	})
 	unary(elementwise{
 		name: "sqrt", doc: "Returns the square root of x.", toFloat: true, domain: positive, loops: floatLoops(math.Sqrt, vector.Sqrt),
+		form:  primitive(prim.Sqrt),
 		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Div(0.5, y) }),
 	})
 	unary(elementwise{
 		name: "exp", doc: "Returns e to the power x.", toFloat: true, loops: floatLoops(exp, vector.Exp),
+		form:  primitive(prim.Exp),
 		grads: slopeOfResult(func(_ *call, y *handle) *handle { return y }),
 	})
 	unary(elementwise{
 		name: "log", doc: "Returns the natural logarithm of x.", toFloat: true, domain: positive, loops: floatLoops(naturalLog, vector.Log),
+		form:  primitive(prim.Log),
 		grads: []formula{{usesIn(0), func(c *call) *handle { return c.Div(c.Grad, c.In(0)) }}},
 	})
 	unary(elementwise{
 		name: "sin", doc: "Returns the sine of x.", toFloat: true, loops: floatLoops(math.Sin, vector.Sin),
+		form:  primitive(prim.Sin),
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Op("cos", x) }),
 	})
 	unary(elementwise{
 		name: "cos", doc: "Returns the cosine of x.", toFloat: true, loops: floatLoops(math.Cos, vector.Cos),
+		form:  primitive(prim.Cos),
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Op("negative", c.Op("sin", x)) }),
 	})
 	unary(elementwise{
 		name: "tanh", doc: "Returns the hyperbolic tangent of x.", toFloat: true, loops: floatLoops(math.Tanh, vector.Tanh),
+		form:  primitive(prim.Tanh),
 		grads: []formula{{usesOut(0), func(c *call) *handle { return c.Op("tanh_grad", c.Out(0), c.Grad) }}},
 	})
 	unary(elementwise{
 		name: "erf", doc: "Returns the error function of x.", toFloat: true, loops: floatLoops(math.Erf, vector.Erf),
+		form: primitive(prim.Erf),
 		grads: slopeOfInput(func(c *call, x *handle) *handle {
 			return c.Mul(c.Op("exp", c.Op("negative", c.Op("square", x))), 2/math.SqrtPi)
 		}),

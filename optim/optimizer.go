@@ -5,10 +5,9 @@ import (
 	"sync"
 
 	"github.com/meshcast/meshcast/autograd"
-	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/nn"
-	"github.com/meshcast/meshcast/tensor"
 )
 
 // Optimizer updates parameters from their gradients. It follows a parameter
@@ -45,6 +44,7 @@ func New(algorithm Algorithm) *Optimizer {
 func (o *Optimizer) enter(s *autograd.Scope, op string) (inner *autograd.Scope, leave func()) {
 	s.Block()
 	o.lock.Lock()
+	o.guard("structure", func() string { return fmt.Sprint(len(o.slots), len(o.groups), o.stage != nil, o.paused > 0) })
 	inner = s.Inner(op)
 	inner.NoGrad = true
 	return inner, func() {
@@ -53,11 +53,30 @@ func (o *Optimizer) enter(s *autograd.Scope, op string) (inner *autograd.Scope, 
 	}
 }
 
+// aspect names something of an optimizer that a captured step depends on.
+type aspect struct {
+	*Optimizer
+	name string
+}
+
+// guard makes the step that is being captured, if one is, depend on a description of o as it was first used. It needs o locked.
+func (o *Optimizer) guard(name string, describe func() string) {
+	tap.Tell(func(l tap.Listener) {
+		first := describe()
+		l.Guard(aspect{o, name}, func() bool {
+			o.lock.Lock()
+			defer o.lock.Unlock()
+			return describe() == first
+		})
+	})
+}
+
 // AddGroup adds leaves that share their options. A failed call adds none.
 func (o *Optimizer) AddGroup(s *autograd.Scope, parameters []*autograd.Tensor, options Options) {
 	defer fault.Name(string(o.algorithm))
 	s, leave := o.enter(s, string(o.algorithm))
 	defer leave()
+	tap.Refuse("the call gives an optimizer parameters")
 	options.check()
 	seen := map[*autograd.Tensor]int{}
 	for i, p := range parameters {
@@ -97,6 +116,7 @@ func (o *Optimizer) SetOptions(s *autograd.Scope, groups []Options) {
 	defer fault.Name(string(o.algorithm))
 	_, leave := o.enter(s, "")
 	defer leave()
+	tap.Refuse("the call sets an optimizer's options")
 	o.CheckOptions(groups)
 	copy(o.groups, groups)
 }
@@ -122,97 +142,6 @@ func (o *Optimizer) ZeroGrad(s *autograd.Scope, keep bool) {
 			nn.Fill(s, "", s.Own([]*autograd.Tensor{g})[0], 0)
 		}
 	}
-}
-
-// Step updates each parameter that has a gradient. It never changes a tensor that was saved, copied or exported before.
-func (o *Optimizer) Step(s *autograd.Scope) {
-	op := string(o.algorithm) + ".step"
-	defer fault.Name(op)
-	s, leave := o.enter(s, op)
-	defer leave()
-	// Half a step could not be undone.
-	s.Interrupt = nil
-	o.placeParameters(s)
-	o.flush(s)
-	s.RecordLaunch()
-	for _, bucket := range o.buckets(o.withGrads()) {
-		o.stepBucket(s, bucket)
-	}
-}
-
-func (o *Optimizer) withGrads() (slots []*slot) {
-	for _, slot := range o.slots {
-		if g := slot.parameter.Grad(); g != nil {
-			slots = append(slots, slot)
-			g.Release()
-		}
-	}
-	return slots
-}
-
-// stepBucket updates the part of each parameter that a rank has state for, and gathers the parts together.
-func (o *Optimizer) stepBucket(s *autograd.Scope, bucket []*slot) {
-	s = s.Inner("")
-	defer s.Close()
-	c := s.Context("")
-	defer c.Stream.Close()
-	var cut []*autograd.Tensor
-	var parts []move
-	defer func() { releaseMoves(parts) }()
-	for _, slot := range bucket {
-		weights, layout := slot.parameter, o.stateLayout(slot)
-		if !weights.Spec().SameLayout(layout) {
-			weights = s.MoveLike(weights, layout)
-		}
-		o.update(s, slot, weights)
-		if weights != slot.parameter {
-			cut, parts = append(cut, slot.parameter), append(parts, move{weights.Value(), slot.parameter.Spec()})
-		}
-	}
-	if len(parts) > 0 {
-		for i, v := range startFused(c, o.stage.dim(), parts).wait() {
-			cut[i].Replace(v)
-		}
-	}
-}
-
-// update takes one step on weights, which are the slot's parameter in the layout of its state.
-func (o *Optimizer) update(s *autograd.Scope, slot *slot, weights *autograd.Tensor) {
-	s = s.Inner("")
-	defer s.Close()
-	options := &o.groups[slot.group]
-	o.conform(s, slot, options)
-	held := s.Own([]*autograd.Tensor{slot.parameter.Grad()})[0]
-	if held == nil {
-		return
-	}
-	grad := s.MoveLike(held, weights.Spec()).Value()
-	defer grad.Release()
-	step := s.Item("", slot.state[stepKey]).Int() + 1
-	written := []*autograd.Tensor{weights}
-	for _, key := range o.stateKeys(slot, options)[1:] {
-		written = append(written, slot.state[key])
-	}
-	var stream tensor.Stream
-	defer stream.Close()
-	var updated []*dist.Value
-	autograd.Overwrite(&stream, written, func(values []*dist.Value) {
-		updated = values
-		for _, position := range grad.Spec.Distinct() {
-			shards := make([]tensor.Dense, len(values))
-			for i, v := range values {
-				shards[i] = v.Shard(position)
-			}
-			o.algorithm.updateShard(&stream, options, step, grad.Shard(position), shards)
-		}
-	})
-	sources := updated
-	if step == 1 {
-		// Unused state may have been made at another moment, by a state_dict in one process alone.
-		sources = updated[:1]
-	}
-	s.Context("").RecordWrite(updated, append([]*dist.Value{grad}, sources...), o.algorithm, *options, step)
-	slot.state[stepKey].Replace(stepValue(step))
 }
 
 // Release frees the state and lets go of the parameters.

@@ -55,12 +55,13 @@ func (o *Optimizer) flush(s *autograd.Scope) {
 
 // reduction brings gradients to the layout of the state. A bucket starts as soon as its last gradient arrives.
 type reduction struct {
-	context  *dist.Context
+	// scope owns nothing, so that each gradient goes as soon as it has travelled.
+	scope    *autograd.Scope
 	stage    *Stage
 	bucketOf map[*autograd.Tensor]*bucket
 	layouts  map[*autograd.Tensor]*dist.Spec
 	// grads holds each gradient as far as it has come, except while it travels.
-	grads   map[*autograd.Tensor]*dist.Value
+	grads   map[*autograd.Tensor]*autograd.Tensor
 	started []*bucket
 }
 
@@ -68,15 +69,16 @@ type bucket struct {
 	parameters []*autograd.Tensor
 	awaited    int
 	// travelling is the collective under way for the moving parameters, if any is.
-	travelling *fused
+	travelling *journey
 	moving     []*autograd.Tensor
 }
 
 func (o *Optimizer) newReduction(s *autograd.Scope, slots []*slot) *reduction {
 	r := &reduction{
-		context: s.Context("backward"), stage: o.stage, bucketOf: map[*autograd.Tensor]*bucket{},
-		layouts: map[*autograd.Tensor]*dist.Spec{}, grads: map[*autograd.Tensor]*dist.Value{},
+		scope: s.Inner("backward"), stage: o.stage,
+		bucketOf: map[*autograd.Tensor]*bucket{}, layouts: map[*autograd.Tensor]*dist.Spec{}, grads: map[*autograd.Tensor]*autograd.Tensor{},
 	}
+	r.scope.Owning, r.scope.NoGrad = false, true
 	for _, members := range o.buckets(slots) {
 		b := &bucket{awaited: len(members)}
 		for _, slot := range members {
@@ -89,7 +91,7 @@ func (o *Optimizer) newReduction(s *autograd.Scope, slots []*slot) *reduction {
 
 func (r *reduction) Add(leaf *autograd.Tensor, grad *dist.Value) {
 	if grad != nil {
-		r.grads[leaf] = grad
+		r.grads[leaf] = r.scope.Wrap(grad)
 	}
 	b := r.bucketOf[leaf]
 	if b == nil {
@@ -111,23 +113,23 @@ func (r *reduction) start(b *bucket, dim int) {
 	var moves []move
 	b.moving = nil
 	for _, p := range b.parameters {
-		if g := r.grads[p]; g != nil && g.Spec.Placements[dim].IsPartial() {
-			to := g.Spec.On(g.Spec.Mesh, g.Spec.Placements.With(dim, r.layouts[p].Placements[dim]))
+		if g := r.grads[p]; g != nil && g.Spec().Placements[dim].IsPartial() {
+			defer g.Release()
+			to := g.Spec().On(g.Spec().Mesh, g.Spec().Placements.With(dim, r.layouts[p].Placements[dim]))
 			moves, b.moving = append(moves, move{g, to}), append(b.moving, p)
 			delete(r.grads, p)
 		}
 	}
-	defer releaseMoves(moves)
 	if len(moves) > 0 {
-		b.travelling = startFused(r.context, dim, moves)
+		b.travelling = startJourney(r.scope, dim, moves)
 	}
 }
 
 func (r *reduction) arrive(b *bucket) {
-	if f := b.travelling; f != nil {
+	if j := b.travelling; j != nil {
 		b.travelling = nil
-		for i, v := range f.wait() {
-			r.grads[b.moving[i]] = v
+		for i, g := range j.finish(r.scope) {
+			r.grads[b.moving[i]] = g
 		}
 	}
 }
@@ -141,7 +143,7 @@ func (r *reduction) finishStarted() {
 			r.arrive(b)
 		}
 		for _, p := range b.parameters {
-			if g := r.grads[p]; g != nil && !g.Spec.SameLayout(r.layouts[p]) {
+			if g := r.grads[p]; g != nil && !g.Spec().SameLayout(r.layouts[p]) {
 				r.grads[p] = r.ownPart(g, r.layouts[p])
 				g.Release()
 			}
@@ -151,26 +153,31 @@ func (r *reduction) finishStarted() {
 }
 
 // ownPart copies each rank's part out of a gradient that needed no sum.
-func (r *reduction) ownPart(g *dist.Value, layout *dist.Spec) *dist.Value {
-	defer r.context.Stream.Close()
-	view := r.context.Reshard(g, g.Spec.On(layout.Mesh, layout.Placements))
+func (r *reduction) ownPart(g *autograd.Tensor, layout *dist.Spec) *autograd.Tensor {
+	view := r.scope.MoveLike(g, layout)
 	defer view.Release()
-	return view.Clone(&r.context.Stream)
+	return tape.Copy(r.scope, view)
 }
 
 func (r *reduction) Wait() map[*autograd.Tensor]*dist.Value {
 	r.finishStarted()
-	return r.grads
+	reduced := make(map[*autograd.Tensor]*dist.Value, len(r.grads))
+	for p, g := range r.grads {
+		// The tensor holds it until Close.
+		reduced[p] = g.Value()
+		reduced[p].Release()
+	}
+	return reduced
 }
 
 func (r *reduction) Close() {
 	for _, b := range r.started {
 		if b.travelling != nil {
-			b.travelling.transit.Discard()
+			b.travelling.ticket.Release()
 		}
 	}
 	for _, g := range r.grads {
 		g.Release()
 	}
-	r.context.Stream.Close()
+	r.scope.Close()
 }

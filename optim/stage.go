@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -59,7 +60,7 @@ func (st *Stage) cut(spec *dist.Spec) *dist.Spec {
 		return spec
 	}
 	best, least := spec, math.Inf(1)
-	for axis, n := range spec.Boxes()[0].Shape() {
+	for axis, n := range values.FirstBox(spec).Shape() {
 		if slices.Contains(spec.Placements[dim+1:], dist.Shard(axis)) {
 			continue
 		}
@@ -78,6 +79,7 @@ func (o *Optimizer) Shard(s *autograd.Scope, stage Stage) {
 	defer fault.Name(op)
 	s, leave := o.enter(s, op)
 	defer leave()
+	tap.Refuse("the call shards an optimizer")
 	stage.Check()
 	if o.stage != nil {
 		fault.Raise(fault.Value, "the optimizer is sharded already, at stage %d; shard it once", o.stage.Level)
@@ -116,20 +118,25 @@ func (o *Optimizer) placeParameters(s *autograd.Scope) {
 	}
 }
 
-// buckets groups slots of one dtype, in the order given, by the bytes that a rank holds of them.
+// buckets groups slots of one dtype and device, in the order given, by the bytes that a rank holds of them.
 func (o *Optimizer) buckets(slots []*slot) (buckets [][]*slot) {
 	limit := 0.0
 	if o.stage != nil && o.stage.TensorFusion {
 		limit = o.stage.BucketMB * (1 << 20)
 	}
 	type filling struct{ index, bytes int }
-	open := map[tensor.DType]*filling{}
+	type kind struct {
+		tensor.DType
+		tensor.Device
+	}
+	open := map[kind]*filling{}
 	for _, slot := range slots {
 		spec := slot.parameter.Spec()
-		bytes, last := spec.Boxes()[0].Bytes(), open[spec.DType]
+		own := kind{spec.DType, slot.parameter.Device()}
+		bytes, last := values.FirstBox(spec).Bytes(), open[own]
 		if last == nil || float64(last.bytes+bytes) > limit {
 			last = &filling{index: len(buckets)}
-			open[spec.DType], buckets = last, append(buckets, nil)
+			open[own], buckets = last, append(buckets, nil)
 		}
 		buckets[last.index], last.bytes = append(buckets[last.index], slot), last.bytes+bytes
 	}

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/nn"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -54,6 +55,7 @@ func (o *Optimizer) entries(s *autograd.Scope, groups []Options) (entries []Entr
 // Entry names them. A failed load changes nothing.
 func (o *Optimizer) Load(s *autograd.Scope, groups []Options, state []nn.Named) {
 	defer fault.Name("load_state_dict")
+	tap.Refuse("the call loads an optimizer's state")
 	inner, leave := o.enter(s, "load_state_dict")
 	defer leave()
 	o.CheckOptions(groups)
@@ -84,21 +86,46 @@ func (o *Optimizer) stateLayout(slot *slot) *dist.Spec {
 
 // conform makes the state that is missing, and moves the rest to where the parameter now is.
 func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options) {
-	layout := o.stateLayout(slot)
+	layout, device := o.stateLayout(slot), slot.parameter.Device()
 	spec := dist.DenseSpec(layout.DType.Compute(), layout.Shape).On(layout.Mesh, layout.Placements)
-	for _, key := range o.stateKeys(slot, options) {
-		switch t := slot.state[key]; {
-		case t != nil && key == stepKey:
-		case t != nil:
-			s.Relocate("", t, spec)
-		case key == stepKey:
-			slot.state[key] = autograd.Default.Wrap(stepValue(0))
-		case key == masterKey:
-			slot.state[key] = autograd.Default.Wrap(s.Converted("", slot.parameter, spec))
-		default:
-			// These zeros take no memory until a step writes to them.
-			slot.state[key] = autograd.Default.Wrap(dist.Uniform(spec, tensor.IntScalar(0)))
+	keys := o.stateKeys(slot, options)
+	// State that is made now is there for every later step, so it is no part of a captured one.
+	tap.Unheard(func() {
+		for _, key := range keys {
+			switch t := slot.state[key]; {
+			case t == nil:
+				slot.state[key] = autograd.Default.Wrap(firstState(s, key, slot.parameter, spec))
+			case key == stepKey:
+			case t.Device() == tensor.Meta && device != tensor.Meta:
+				// The parameter has been built since, and starts afresh.
+				t.Replace(firstState(s, key, slot.parameter, spec))
+				slot.state[stepKey].Replace(stepValue(0))
+			default:
+				if s.Relocate("", t, spec); t.Device() != device && device != tensor.Meta {
+					nn.Move(s, []*autograd.Tensor{t}, device)
+				}
+			}
 		}
+	})
+	tap.Tell(func(l tap.Listener) {
+		for _, key := range keys {
+			l.Kept(slot.state[key])
+		}
+	})
+}
+
+func firstState(s *autograd.Scope, key string, parameter *autograd.Tensor, spec *dist.Spec) *dist.Value {
+	switch key {
+	case stepKey:
+		return stepValue(0)
+	case masterKey:
+		master := s.Converted("", parameter, spec)
+		// One process alone may have made it early, for a state_dict, and the update replaces what is stale.
+		values.ForgetOrigin(master)
+		return master
+	default:
+		// These zeros take no memory until a step writes to them.
+		return values.Uniform(spec, tensor.IntScalar(0), parameter.Device())
 	}
 }
 

@@ -27,6 +27,10 @@ func copyLoop[T any]() kernel.Loop { return kernel.Unary(func(out, a []T) { copy
 
 // Copy writes src, broadcast and cast, into dst. They must not overlap.
 func (s *Stream) Copy(dst, src Dense) {
+	if s.Device != CPU {
+		s.write(dst, s.node(src))
+		return
+	}
 	if src.dtype == dst.dtype && src.shape.Equal(dst.shape) && dst.strideFromEnd(1) == 1 {
 		if axis := src.transposedAxis(); axis >= 0 {
 			s.copyTransposed(dst, src, axis)

@@ -2,9 +2,11 @@ package tensor
 
 import (
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/ledger"
 	"github.com/meshcast/meshcast/internal/pool"
 )
 
@@ -48,7 +50,8 @@ type work struct {
 	loop      *Elementwise
 	reduction Reduction
 	launch    *Launch
-
+	// owners has the ranks that the ledger is to count the result for.
+	owners atomic.Pointer[[]*ledger.Account]
 	// These belong to the flush in progress.
 	needed, hasReader bool
 	level             int

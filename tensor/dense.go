@@ -23,6 +23,7 @@ type storage struct {
 	holders atomic.Int32
 	block   *pool.Block
 	loan    *foreignLoan
+	remote  *remote
 	bytes   int
 	// work is set until the contents are computed, and readers counts the holders that are queued work.
 	work    atomic.Pointer[work]
@@ -57,10 +58,15 @@ func (s *storage) free() {
 		pool.Put(s.block)
 	} else if s.loan != nil {
 		s.loan.end()
+	} else if s.remote != nil {
+		s.remote.free()
 	}
 }
 
 func (s *storage) computed() unsafe.Pointer {
+	if s.remote != nil {
+		panic("tensor: the host read the memory of a device")
+	}
 	if s.work.Load() != nil {
 		(&Stream{}).Force(Dense{store: s})
 	}
@@ -90,7 +96,7 @@ func (d Dense) IsBorrowed() bool { return d.store != nil && d.store.loan != nil 
 // HeldOnlyBy reports whether d is a pooled, contiguous buffer with just that
 // many holders. If they all agree, it may be written in place.
 func (d Dense) HeldOnlyBy(holders int) bool {
-	if d.store == nil || d.store.loan != nil || !d.contiguous {
+	if d.store == nil || d.store.loan != nil || d.store.remote != nil || !d.contiguous {
 		return false
 	}
 	if readers := d.store.readers.Load(); readers > 0 && int(d.store.holders.Load()-readers) == holders {

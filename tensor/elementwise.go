@@ -5,6 +5,7 @@ import (
 	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/prim"
 )
 
 // Elementwise is an inner loop with the dtypes that it reads and writes.
@@ -12,6 +13,8 @@ type Elementwise struct {
 	Loop kernel.Loop
 	In   [3]DType
 	Out  DType
+	// Form states the loop in primitives, for the other devices.
+	Form func(in ...*prim.Node) *prim.Node
 }
 
 // Operands that are strided or need a cast pass through tiles that fit the first-level cache.
@@ -28,6 +31,10 @@ var tilePool = sync.Pool{New: func() any { return new(tiles) }}
 // An input may be out itself, but must not overlap it otherwise.
 func (s *Stream) Map(f *Elementwise, out Dense, inputs ...Dense) {
 	if out.size == 0 {
+		return
+	}
+	if s.Device != CPU {
+		s.mapOnDevice(f, out, inputs)
 		return
 	}
 	direct := out.size <= taskElements && out.contiguous && out.dtype == f.Out

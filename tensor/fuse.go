@@ -108,6 +108,9 @@ func (g *group) placeResults(reads map[*storage]int32, lastRead map[*storage]int
 			st.out.holders.Add(1)
 			st.out.block, donor.block = donor.block, nil
 			st.target = st.out.block.Pointer()
+			if owners := st.owners.Load(); owners != nil {
+				st.out.block.Entry().Charge(*owners, st.out.bytes)
+			}
 		}
 	}
 }

@@ -21,6 +21,9 @@ func (s *Stream) MatMulAdd(a, b, bias Dense, dtype DType) Dense {
 	batch, _ := BroadcastShapes(a.shape[:a.NDim()-2], b.shape[:b.NDim()-2])
 	shape := append(batch, a.shape[a.NDim()-2], b.shape[b.NDim()-1])
 	empty := a.size == 0 || b.size == 0
+	if s.Device != CPU && !empty {
+		return s.multiplyOnDevice(a, b, bias, dtype, shape)
+	}
 	if bias.Valid() && (empty || bias.size == 1) {
 		// A single column is computed as a row, which the bias does not fit.
 		out := s.New(dtype, shape)

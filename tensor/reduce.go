@@ -93,7 +93,7 @@ func (s *Stream) Combine(r Reduction, out, a, b Dense) {
 // Pairwise returns the loop that reduces pairs of elements of a dtype.
 func (r Reduction) Pairwise(dtype DType) *Elementwise {
 	dtype = dtype.Compute()
-	return &Elementwise{Loop: folders[dtype][r].combineLoop(), In: [3]DType{dtype, dtype}, Out: dtype}
+	return &Elementwise{Loop: folders[dtype][r].combineLoop(), In: [3]DType{dtype, dtype}, Out: dtype, Form: pairwiseForms[r]}
 }
 
 // Long axes are reduced in blocks, and then the blocks' results likewise, so
@@ -115,6 +115,9 @@ func (s *Stream) Reduce(r Reduction, d Dense, axes []int, dtype DType) Dense {
 	}
 	if d.size == 0 {
 		return s.Full(dtype, result, r.Identity(dtype))
+	}
+	if s.Device != CPU {
+		return s.reduceOnDevice(r, d, axes, dtype)
 	}
 	shape := slices.Clone(d.shape)
 	d = s.Contiguous(s.Cast(s.Cast(d, dtype), dtype.Compute()))

@@ -16,11 +16,13 @@ type Stream struct {
 	Interrupt *atomic.Bool
 	// Launch, if set, lets Compute, Convert, Cast and Reduce defer their work.
 	Launch *Launch
+	// Device is where its kernels run, and where the tensors that they make are.
+	Device Device
 	owned  []*storage
 }
 
 // Fork returns a stream that defers nothing, for another goroutine or a shorter life.
-func (s *Stream) Fork() *Stream { return &Stream{Interrupt: s.Interrupt} }
+func (s *Stream) Fork() *Stream { return &Stream{Interrupt: s.Interrupt, Device: s.Device} }
 
 // Close frees the stream's tensors, apart from retained ones. The stream can be used again.
 func (s *Stream) Close() {
@@ -49,6 +51,13 @@ func (s *Stream) New(dtype DType, shape Shape) Dense { return s.Allocate(NewGeom
 
 // Allocate is New for a geometry from NewGeometry.
 func (s *Stream) Allocate(g *Geometry) Dense {
+	if s.Device != CPU && g.size > 0 {
+		return s.adopt(g, s.Device.queue().NewArray(g.primType()))
+	}
+	return s.allocateOnHost(g)
+}
+
+func (s *Stream) allocateOnHost(g *Geometry) Dense {
 	bytes := g.Bytes()
 	if bytes < pool.MinBytes {
 		words := make([]uint64, max((bytes+7)/8, 1))
@@ -64,6 +73,9 @@ func (s *Stream) Zeros(dtype DType, shape Shape) Dense { return s.Full(dtype, sh
 
 // Full returns a row-major tensor in which every element is v.
 func (s *Stream) Full(dtype DType, shape Shape, v Scalar) Dense {
+	if s.Device != CPU {
+		return s.fromNode(literal(v, dtype).BroadcastTo(shape))
+	}
 	d := s.New(dtype, shape)
 	value, size := block{first: v.Dense(dtype).base}, dtype.Size()
 	s.ForRange(d.size, 1, func(start, stop int) {

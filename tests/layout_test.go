@@ -15,9 +15,11 @@ import (
 
 const module = "github.com/meshcast/meshcast"
 
-// layers lists the top folders, each of which may import only from itself and those before it. "." is the module root.
+// layers lists folders, each of which may import only from itself and those before it. "." is the module root.
+// A folder counts as the longest entry that it lies in, so the internal packages that are not named come first.
 var layers = []string{
-	"internal", "tensor", "dist", "bridge", "autograd", "ops", "customop", "nn", "optim", "checkpoint", "compile",
+	"internal", "tensor", "internal/recipe", "dist", "bridge", "internal/tap", "internal/launch", "autograd",
+	"internal/form", "internal/materialize", "ops", "customop", "nn", "optim", "checkpoint", "compile",
 	".", "pyapi", "python", "tests", "examples", "bench", "docs",
 }
 
@@ -29,11 +31,13 @@ func isTool(folder string) bool {
 }
 
 func layerOf(folder string) int {
-	top, _, _ := strings.Cut(folder, "/")
 	if isTool(folder) {
-		top = "tests"
+		folder = "tests"
 	}
-	return slices.Index(layers, top)
+	for !slices.Contains(layers, folder) && strings.Contains(folder, "/") {
+		folder = folder[:strings.LastIndex(folder, "/")]
+	}
+	return slices.Index(layers, folder)
 }
 
 func TestPackagesImportOnlyEarlierLayers(t *testing.T) {

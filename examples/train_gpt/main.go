@@ -28,9 +28,9 @@ const (
 )
 
 type settings struct {
-	text, mesh, checkpoint                 string
+	text, mesh, checkpoint, device         string
 	stage, steps, batch, sample, saveEvery int
-	sequenceParallel                       bool
+	sequenceParallel, compile              bool
 }
 
 func main() { mc.Main(train) }
@@ -41,6 +41,8 @@ func train() {
 	flag.StringVar(&s.mesh, "mesh", "", "data-parallel x tensor-parallel ranks, such as 2x2")
 	flag.IntVar(&s.stage, "stage", 1, "how far to shard the optimizer: 1, 2 or 3")
 	flag.BoolVar(&s.sequenceParallel, "sequence-parallel", false, "shard the norms along the sequence")
+	flag.BoolVar(&s.compile, "compile", false, "run each step as one program")
+	flag.StringVar(&s.device, "device", "", "cpu, xla_cpu or cuda (default: MESHCAST_DEVICE, or cpu)")
 	flag.IntVar(&s.steps, "steps", 600, "how many steps to take")
 	flag.IntVar(&s.batch, "batch", 15, "how many windows of the text make a batch")
 	flag.IntVar(&s.sample, "sample", 300, "how many bytes to write at the end")
@@ -79,8 +81,18 @@ func run(s settings, out io.Writer) (losses []float64, err error) {
 	for i, b := range text {
 		tokens[i] = int64(bytes.IndexByte(alphabet, b))
 	}
+	device := mc.DefaultDevice()
+	defer mc.SetDefaultDevice(device)
+	if s.device != "" {
+		if device, err = mc.ParseDevice(s.device); err != nil {
+			return nil, err
+		}
+	}
 	mc.ManualSeed(0)
+	// The weights are built only once they are placed, so no process ever holds the whole model.
+	mc.SetDefaultDevice(mc.Meta)
 	model := newGPT(c)
+	mc.SetDefaultDevice(device)
 	optimizer, schedule := newOptimizer(model), mc.WarmupCosine{WarmupSteps: s.steps / 20, TotalSteps: s.steps, MinRatio: 0.1}
 
 	place := func(batch *mc.Tensor) *mc.Tensor { return batch }
@@ -95,6 +107,11 @@ func run(s settings, out io.Writer) (losses []float64, err error) {
 		place = func(batch *mc.Tensor) *mc.Tensor { return batch.ShardBatch(mesh, "dp") }
 	}
 
+	mc.Materialize(model, device)
+	train := func(batch ...*mc.Tensor) []*mc.Tensor { return trainStep(model, optimizer, batch) }
+	if s.compile {
+		train = mc.CompileStep(func(batch []*mc.Tensor) []*mc.Tensor { return trainStep(model, optimizer, batch) }).Strict().Call
+	}
 	step := 0
 	state := mc.State{"model": model, "optimizer": optimizer, "step": &step}
 	if s.checkpoint != "" {
@@ -107,7 +124,9 @@ func run(s settings, out io.Writer) (losses []float64, err error) {
 	for step < s.steps {
 		ids, targets := batchAt(step, tokens, s.batch, c.length)
 		optimizer.SetLR(rate * schedule.Factor(step))
-		loss := trainStep(model, optimizer, place(ids), place(targets))
+		scope := mc.NewScope()
+		loss := train(place(ids.In(scope)), place(targets.In(scope)))[0].Item()
+		scope.Close()
 		losses, step = append(losses, loss), step+1
 		_, _ = fmt.Fprintf(out, "\r[%-24s] %d/%d  loss %.4f", strings.Repeat("#", 24*step/s.steps), step, s.steps, loss)
 		if s.checkpoint != "" && (step%s.saveEvery == 0 || step == s.steps) {
@@ -138,15 +157,14 @@ func newOptimizer(model *gpt) *mc.Optimizer {
 	return optimizer
 }
 
-func trainStep(model *gpt, optimizer *mc.Optimizer, ids, targets *mc.Tensor) float64 {
-	scope := mc.NewScope()
-	defer scope.Close()
+// trainStep takes ids and targets, and returns the loss. It reads no value, so that it can be compiled.
+func trainStep(model *gpt, optimizer *mc.Optimizer, batch []*mc.Tensor) []*mc.Tensor {
 	optimizer.ZeroGrad()
-	loss := model.forward(scope, ids).CrossEntropy(targets, mc.WithIgnoreIndex(padding))
+	loss := model.forward(batch[0].Scope(), batch[0]).CrossEntropy(batch[1], mc.WithIgnoreIndex(padding))
 	loss.Backward()
-	mc.ClipGradNorm(mc.Parameters(model), 1)
+	mc.ClipGrads(mc.Parameters(model), 1)
 	optimizer.Step()
-	return loss.Item()
+	return []*mc.Tensor{loss}
 }
 
 // batchAt returns windows of the text and the token after each of theirs. Short ones are padded.

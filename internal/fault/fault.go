@@ -30,13 +30,14 @@ const (
 	Handle
 	Internal
 	Overflow
+	Device
 )
 
 var kindNames = [...]string{
 	Type: "type", Value: "value", Index: "index", Memory: "memory", OS: "os", Mesh: "mesh",
 	Conversion: "conversion", Distributed: "distributed", Checkpoint: "checkpoint",
 	Autograd: "autograd", Interrupted: "interrupted", Callback: "callback", Handle: "handle",
-	Internal: "internal", Overflow: "overflow",
+	Internal: "internal", Overflow: "overflow", Device: "device",
 }
 
 // Error makes a Kind usable as the target of errors.Is.

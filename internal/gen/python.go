@@ -54,7 +54,7 @@ func pythonModule(ops []*autograd.Op, methods bool) string {
 	}
 	imports, exports := "from .. import _c\n", "__all__ = [\n"+names.String()+"]\n\n"
 	if slices.ContainsFunc(ops, func(op *autograd.Op) bool { return op.Creates }) {
-		imports += "from .._device import new_leaf as _new_leaf\n"
+		imports += "from .._device import create as _create\n"
 	}
 	typing := "TYPE_CHECKING"
 	if strings.Contains(functions.String(), "(NamedTuple)") {
@@ -128,7 +128,7 @@ func pythonFunction(op *autograd.Op, method bool) string {
 		result, value = resultClass(op), resultClass(op)+"._make("+value+")"
 	}
 	if op.Creates {
-		value = fmt.Sprintf("_new_leaf(%q, %s, device, requires_grad)", op.Name, value)
+		value = fmt.Sprintf("_create(%q, _%[1]s, device, requires_grad, %s)", op.Name, strings.Join(passed, ", "))
 	}
 	doc := strings.TrimSpace(wrap(op.Doc, indent+"    "))
 	source := fmt.Sprintf("\n%[1]sdef %[2]s(%[3]s) -> %[4]s:\n%[1]s    \"\"\"%[5]s\"\"\"\n%[1]s    return %[6]s\n",

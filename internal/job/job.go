@@ -18,6 +18,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/meshcast/meshcast/internal/clib"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/mpi"
 )
@@ -96,7 +97,7 @@ func join(l *launcher) (err error) {
 	Here.Index, Here.Count = world.Rank, world.Size
 	peers = make([]peer, Here.Count)
 	if pid := os.Getpid(); library.Owned() {
-		mpi.OnExit(func(status int) {
+		clib.OnExit(func(status int) {
 			if os.Getpid() == pid {
 				Leave(status)
 			}
@@ -118,7 +119,7 @@ func agreeOnSettings() error {
 	mine := greeting{map[string]string{}, Seed, fmt.Sprintf("%s %x", host, mpi.Affinity())}
 	settings := [][2]string{{"MESHCAST_RANKS_PER_PROCESS", "1"}, {"MESHCAST_CHECKS", "1"}, {"MESHCAST_COLLECTIVES", "auto"}}
 	for _, setting := range settings {
-		if mine.Settings[setting[0]] = mpi.Getenv(setting[0]); mine.Settings[setting[0]] == "" {
+		if mine.Settings[setting[0]] = clib.Getenv(setting[0]); mine.Settings[setting[0]] == "" {
 			mine.Settings[setting[0]] = setting[1]
 		}
 	}

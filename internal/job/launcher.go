@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/meshcast/meshcast/internal/clib"
 	"github.com/meshcast/meshcast/internal/mpi"
 )
 
@@ -79,7 +80,7 @@ const libraryRemedy = `install the library that belongs to the launcher (pip ins
 
 // openLibrary loads the library that the user named, or the one in the process already, or the launcher's.
 func (l *launcher) openLibrary() (*mpi.Library, error) {
-	if path := mpi.Getenv("MESHCAST_MPI_LIBRARY"); path != "" {
+	if path := clib.Getenv("MESHCAST_MPI_LIBRARY"); path != "" {
 		library, err := mpi.Open(path)
 		if err != nil {
 			return nil, fmt.Errorf("MESHCAST_MPI_LIBRARY must name an MPI library, such as %s: %w", l.libraries[0], err)

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"strings"
 	"unsafe"
+
+	"github.com/meshcast/meshcast/internal/clib"
 )
 
 // Type is an element type that MPI can reduce. MPI has no portable 16-bit float.
@@ -47,7 +49,7 @@ var standardABI = abi{
 
 // openMPIABI reads the handles, which are the addresses of the library's objects.
 func openMPIABI(handle uintptr) abi {
-	object := func(name string) uintptr { return symbol(handle, "ompi_mpi_"+name) }
+	object := func(name string) uintptr { return clib.Symbol(handle, "ompi_mpi_"+name) }
 	return abi{
 		name: "Open MPI", world: object("comm_world"), errorsReturn: object("errors_return"), sum: object("op_sum"),
 		types:   [types]uintptr{object("byte"), object("int32_t"), object("int64_t"), object("float"), object("double")},
@@ -72,18 +74,19 @@ var functionNames = strings.Fields(`Get_library_version Init_thread Initialized 
 // Open loads a library and works out its ABI.
 func Open(path string) (*Library, error) {
 	defer keepSignalHandlers()()
-	handle, err := load(path)
+	// Open MPI's plug-ins look up the library's symbols, so they must be global.
+	handle, err := clib.Load(path, true)
 	if err != nil {
 		return nil, err
 	}
 	l := &Library{Path: path, handle: handle, functions: map[string]uintptr{}}
 	for _, name := range functionNames {
-		if l.functions[name] = symbol(handle, "MPI_"+name); l.functions[name] == 0 {
+		if l.functions[name] = clib.Symbol(handle, "MPI_"+name); l.functions[name] == 0 {
 			return nil, fmt.Errorf("%s has no MPI_%s, so it is not a library for MPI 3 or later", path, name)
 		}
 	}
 	text, length := make([]byte, 8192), new(int32)
-	invoke(l.functions["Get_library_version"], uintptr(unsafe.Pointer(&text[0])), uintptr(unsafe.Pointer(length)))
+	clib.Call(l.functions["Get_library_version"], uintptr(unsafe.Pointer(&text[0])), uintptr(unsafe.Pointer(length)))
 	version, _, _ := strings.Cut(string(text), "\x00")
 	line, _, _ := strings.Cut(version, "\n")
 	line, _, _ = strings.Cut(line, ",")
@@ -91,7 +94,7 @@ func Open(path string) (*Library, error) {
 	switch {
 	case hasStandardABI(handle):
 		l.abi = standardABI
-	case symbol(handle, "ompi_mpi_comm_world") != 0:
+	case clib.Symbol(handle, "ompi_mpi_comm_world") != 0:
 		l.abi = openMPIABI(handle)
 	case strings.Contains(version, "MPICH") || strings.Contains(version, "MVAPICH") || strings.Contains(version, "Intel"):
 		l.abi = mpichABI
@@ -104,8 +107,8 @@ func Open(path string) (*Library, error) {
 // hasStandardABI asks the library. One with an ABI of its own answers -1, or lacks the call.
 func hasStandardABI(handle uintptr) bool {
 	major, minor := new(int32), new(int32)
-	if function := symbol(handle, "MPI_Abi_get_version"); function != 0 {
-		invoke(function, uintptr(unsafe.Pointer(major)), uintptr(unsafe.Pointer(minor)))
+	if function := clib.Symbol(handle, "MPI_Abi_get_version"); function != 0 {
+		clib.Call(function, uintptr(unsafe.Pointer(major)), uintptr(unsafe.Pointer(minor)))
 	}
 	return *major == 1
 }

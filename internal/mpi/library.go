@@ -7,6 +7,7 @@ import (
 	"strings"
 	"unsafe"
 
+	"github.com/meshcast/meshcast/internal/clib"
 	"github.com/meshcast/meshcast/internal/fault"
 )
 
@@ -14,12 +15,12 @@ import (
 //
 //go:uintptrescapes
 func (l *Library) call(name string, args ...uintptr) {
-	code := int32(invoke(l.functions[name], args...))
+	code := int32(clib.Call(l.functions[name], args...))
 	if code == 0 {
 		return
 	}
 	text, length := make([]byte, 1024), new(int32)
-	invoke(l.functions["Error_string"], uintptr(code), uintptr(unsafe.Pointer(&text[0])), uintptr(unsafe.Pointer(length)))
+	clib.Call(l.functions["Error_string"], uintptr(code), uintptr(unsafe.Pointer(&text[0])), uintptr(unsafe.Pointer(length)))
 	message, _, _ := strings.Cut(string(text), "\x00")
 	fault.Raise(fault.Distributed, "MPI_%s failed: %s", name, message)
 }
@@ -62,7 +63,7 @@ func (l *Library) mainThread(started chan<- error) {
 		l.call("Init_thread", 0, 0, uintptr(l.threadMultiple), uintptr(unsafe.Pointer(new(int32))))
 	})
 	done := <-l.finalize
-	invoke(l.functions["Finalize"])
+	clib.Call(l.functions["Finalize"])
 	close(done)
 	// The library's exit handlers may still use this thread's storage.
 	select {}
@@ -82,4 +83,4 @@ func (l *Library) Finalize() {
 }
 
 // Abort ends every process of the job.
-func (l *Library) Abort(status int) { invoke(l.functions["Abort"], l.world, uintptr(status)) }
+func (l *Library) Abort(status int) { clib.Call(l.functions["Abort"], l.world, uintptr(status)) }

@@ -12,6 +12,8 @@ import (
 	"slices"
 	"sync"
 	"unsafe"
+
+	"github.com/meshcast/meshcast/internal/ledger"
 )
 
 const (
@@ -29,7 +31,13 @@ type Block struct {
 }
 
 // loan outlives its Block, so that a collected Block can be written off.
-type loan struct{ bytes int }
+type loan struct {
+	bytes int
+	entry ledger.Entry
+}
+
+// Entry returns the buffer's place in the ledger, which Put closes.
+func (b *Block) Entry() *ledger.Entry { return &b.loan.entry }
 
 // Pointer returns the start of the buffer, aligned to 64 bytes.
 func (b *Block) Pointer() unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(b.data)) }
@@ -104,6 +112,7 @@ func unpool(b *Block, position int) {
 }
 
 func writeOff(l *loan) {
+	l.entry.Close()
 	state.Lock()
 	defer state.Unlock()
 	state.Live -= l.bytes
@@ -111,6 +120,7 @@ func writeOff(l *loan) {
 
 // Put gives a buffer back. The caller must not touch it again.
 func Put(b *Block) {
+	b.loan.entry.Close()
 	state.Lock()
 	defer state.Unlock()
 	state.Live -= b.loan.bytes
@@ -147,6 +157,7 @@ func Read() Stats {
 
 // ResetPeak starts the peak again from the bytes that are live now.
 func ResetPeak() {
+	ledger.ResetPeak()
 	state.Lock()
 	defer state.Unlock()
 	state.Peak = state.Live

@@ -37,13 +37,7 @@ var Default = New(job.Seed)
 func New(seed uint64) *Generator { return &Generator{next: Draw{Seed: seed}, started: Now()} }
 
 // Next returns a draw and moves past it.
-func (g *Generator) Next() Draw {
-	g.lock.Lock()
-	defer g.lock.Unlock()
-	draw := g.next
-	g.next.Number++
-	return draw
-}
+func (g *Generator) Next() Draw { return g.Take(1) }
 
 // Peek returns the next draw, and stays where it is.
 func (g *Generator) Peek() Draw {
@@ -57,6 +51,22 @@ func (g *Generator) Seek(draw Draw) {
 	g.lock.Lock()
 	defer g.lock.Unlock()
 	g.next, g.started = draw, Now()
+}
+
+// Rewind is Seek for a detour, after which the generator is put back. It does not count as a start.
+func (g *Generator) Rewind(draw Draw) {
+	g.lock.Lock()
+	defer g.lock.Unlock()
+	g.next = draw
+}
+
+// Take returns the next draw, and moves past that many.
+func (g *Generator) Take(count uint64) Draw {
+	g.lock.Lock()
+	defer g.lock.Unlock()
+	draw := g.next
+	g.next.Number += count
+	return draw
 }
 
 // StartedAfter reports whether g was made, or moved by Seek, after a moment.

@@ -44,7 +44,8 @@ enum {
     MC_ERROR_CALLBACK,
     MC_ERROR_HANDLE,
     MC_ERROR_INTERNAL,
-    MC_ERROR_OVERFLOW
+    MC_ERROR_OVERFLOW,
+    MC_ERROR_DEVICE
 };
 
 typedef int32_t mc_dtype;

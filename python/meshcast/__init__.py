@@ -25,6 +25,7 @@ from . import (
 from ._asarray import asarray, from_dlpack
 from ._compile import Compiled, compile
 from ._custom_op import CustomOp, custom_op
+from ._device import default_device, devices, get_default_device
 from ._dtypes import (
     DType,
     bfloat16,
@@ -45,6 +46,7 @@ from ._errors import (
     CheckpointError,
     ConversionError,
     ConversionWarning,
+    DeviceError,
     DistributedError,
     Error,
     MeshError,
@@ -95,6 +97,7 @@ __all__ = [
     "ConversionWarning",
     "CustomOp",
     "DType",
+    "DeviceError",
     "DistributedError",
     "Error",
     "Generator",
@@ -115,6 +118,8 @@ __all__ = [
     "compile",
     "conversion_policy",
     "custom_op",
+    "default_device",
+    "devices",
     "dist",
     "e",
     "einsum",
@@ -126,6 +131,7 @@ __all__ = [
     "float64",
     "from_dlpack",
     "fusion",
+    "get_default_device",
     "get_include",
     "get_num_threads",
     "grad",

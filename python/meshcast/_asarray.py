@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _api, _c, _dlpack, _dtypes
-from ._device import Device, check_device, new_leaf
+from ._device import Device, check_device, from_host, get_default_device, moved, new_leaf
 from ._dtypes import DType
 from ._errors import (
     ArgumentTypeError,
@@ -49,10 +49,20 @@ def asarray(
     if copy is not None:
         _api.flag("asarray", "copy", copy)
     if is_tensor(obj):
-        result = _from_tensor(obj, dtype or obj.dtype, copy, requires_grad)
+        found = _from_tensor(obj, dtype or obj.dtype, copy, requires_grad)
+        result = moved("asarray", found, device, remember=True)
     else:
-        result = from_foreign("asarray", "obj", obj, dtype, borrow=copy is False)
-    return new_leaf("asarray", result, device, requires_grad)
+        found = from_foreign("asarray", "obj", obj, dtype, borrow=copy is False)
+        # Shared memory is the host's, and lists of tensors have a device of their own.
+        stays = device is None and (copy is False or not _is_host_data(found))
+        result = found if stays else from_host("asarray", found, device)
+    if copy is False and result is not found:
+        raise ArgumentValueError(f"asarray: obj is on {found.device}, so {device} needs a copy")
+    return new_leaf("asarray", result, requires_grad)
+
+
+def _is_host_data(tensor: Tensor) -> bool:
+    return get_default_device() != "cpu" and tensor.device == "cpu" and tensor.is_leaf
 
 
 def _from_tensor(tensor: Tensor, dtype: DType, copy: bool | None, requires_grad: bool) -> Tensor:
@@ -74,6 +84,14 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     check_device("from_dlpack", device)
     if copy is not None:
         _api.flag("from_dlpack", "copy", copy)
+    shared = _from_dlpack(x, copy)
+    result = moved("from_dlpack", shared, device, remember=True)
+    if copy is False and result is not shared:
+        raise ExchangeError(f"from_dlpack: x is on {shared.device}, so {device} needs a copy")
+    return result
+
+
+def _from_dlpack(x: Any, copy: bool | None) -> Tensor:
     if is_tensor(x):
         return x.detach().clone() if copy else x.detach()
     if not hasattr(x, "__dlpack__"):

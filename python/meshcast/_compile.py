@@ -2,182 +2,96 @@
 
 from __future__ import annotations
 
-import contextlib
-import enum
 import functools
 import json
-import types
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from . import _api, _c
-from ._asarray import as_tensor
-from ._errors import wrong_type
+from . import _api, _c, _replay
+from ._errors import StateError, wrong_type
+from ._guards import Guards, Place, Survey, Uncapturable, global_random_state, is_generator
+from ._parts import Parts, Rebuild
 from ._scope import no_grad
 from ._tensor import Tensor
-from .nn import KVCache, Module
+from .nn import Module
 from .nn._module import watcher
-
-_MAX_DEPTH = 16
-_MAX_ITEMS = 1 << 16
-# Values that their repr describes whole, and that cannot change.
-_PLAIN = (type(None), bool, int, float, str, bytes, slice, np.generic, enum.Enum, _c.Token)
-
-_Rebuild = Callable[[Iterator[Tensor]], Any]
-
-
-class _Uncapturable(Exception):
-    """A value cannot be told apart from others, or cannot be made again."""
-
-
-class _Parts:
-    """The tensors and caches inside nested values, and text that describes the rest."""
-
-    def __init__(self, role: str) -> None:
-        self.role = role
-        self.tensors: list[Tensor] = []
-        self.caches: list[KVCache] = []
-        self.modules: list[Module] = []
-        self.text: list[str] = []
-
-    def take(self, value: Any, depth: int = 0) -> _Rebuild:
-        """Returns what makes the value again around other tensors."""
-        if depth > _MAX_DEPTH or len(self.text) > _MAX_ITEMS:
-            raise _Uncapturable(f"{self.role} nests too deeply or is too long")
-        kind = type(value)
-        self.text.append(kind.__qualname__ if not isinstance(value, Tensor) else "tensor")
-        if isinstance(value, Tensor) or (kind is np.ndarray and self.role == "an argument"):
-            self.tensors.append(as_tensor("compile", self.role, value))
-            return next
-        if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
-            items = self._take_all(value, depth)
-            return lambda tensors: getattr(kind, "_make", kind)([each(tensors) for each in items])
-        is_record = hasattr(kind, "__dataclass_fields__") and hasattr(value, "__dict__")
-        if kind is dict or (is_record and not isinstance(value, dict)):
-            entries = vars(value) if is_record else value
-            keys, items = self._take_all(entries, depth), self._take_all(entries.values(), depth)
-            return functools.partial(_rebuild_mapping, kind, list(zip(keys, items, strict=True)))
-        if isinstance(value, _PLAIN):
-            self.text.append(repr(value) if not isinstance(value, _c.Token) else _token(value))
-        elif isinstance(value, KVCache) and self.role == "an argument":
-            self.caches.append(value)
-        elif isinstance(value, Module):
-            self.modules.append(value)
-            self.text.append(str(id(value)))
-        else:
-            raise _Uncapturable(f"{self.role} is a {kind.__name__}, which a replay cannot follow")
-        return lambda _: value
-
-    def _take_all(self, values: Any, depth: int) -> list[_Rebuild]:
-        self.text.append(str(len(values)))
-        return [self.take(value, depth + 1) for value in values]
-
-
-def _token(value: _c.Token) -> str:
-    """A generator's repr has an address, which a later one could have too."""
-    return repr(value) if type(value).__repr__ is not object.__repr__ else str(value._word)
-
-
-def _rebuild_mapping(
-    kind: type, entries: list[tuple[_Rebuild, _Rebuild]], tensors: Iterator[Tensor]
-) -> Any:
-    keys = [key(tensors) for key, _ in entries]
-    mapping = dict(zip(keys, [item(tensors) for _, item in entries], strict=True))
-    if kind is dict:
-        return mapping
-    instance: object = object.__new__(kind)
-    vars(instance).update(mapping)
-    return instance
-
-
-def _fingerprint(module: Module) -> list[int]:
-    """Changes with the module's mode and hooks, and when a tensor or a child is replaced."""
-    marks = [int(module.training), *map(id, module._pre_hooks), *map(id, module._post_hooks)]
-    for value in vars(module).values():
-        if isinstance(value, Tensor):
-            marks.append(value._handle)
-        elif isinstance(value, Module):
-            marks.append(id(value))
-    return marks
-
-
-def _modules_named_by(value: Any, depth: int = 4) -> Iterator[Module]:
-    """Finds the modules that a callable refers to, which it may use without calling them."""
-    named: list[Any] = []
-    if isinstance(value, Module):
-        yield value
-    elif isinstance(value, types.MethodType):
-        named = [value.__self__, value.__func__]
-    elif isinstance(value, functools.partial):
-        named = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, types.FunctionType):
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        named += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        for cell in value.__closure__ or ():
-            # A variable that is not assigned yet has an empty cell.
-            with contextlib.suppress(ValueError):
-                named.append(cell.cell_contents)
-    for each in named if depth else ():
-        yield from _modules_named_by(each, depth - 1)
+from .optim import Optimizer
 
 
 class _Marks:
-    """Describes the modules that a compiled function has used, once, when first asked."""
+    """Describes the state that a compiled function depends on, once, when first asked."""
 
-    def __init__(self, owner: Compiled) -> None:
-        self.modules, self.known = owner._modules, ""
+    def __init__(self, guards: Guards) -> None:
+        self.guards, self.known = guards, ""
 
-    def __str__(self) -> str:
-        self.known = self.known or str([_fingerprint(m) for m in tuple(self.modules.values())])
+    def describe(self, given: list[object]) -> str:
+        if given or not self.known:
+            self.known = ascii(self.guards.survey(given).marks)
         return self.known
+
+
+def _is_structure(place: Place, holder: object) -> bool:
+    """Reports whether a place holds a module's mode, hooks, tensor or child."""
+    name = place[1]
+    if not isinstance(holder, Module) or name is None:
+        return False
+    is_member = isinstance(vars(holder).get(name), Tensor | Module)
+    return is_member or name in ("training", "_pre_hooks", "_post_hooks")
+
+
+def _spell(place: Place, holder: object) -> str:
+    if place[1] is None:
+        return f"a {type(holder).__name__}"
+    is_variable = isinstance(holder, dict) or type(holder).__name__ == "cell"
+    return place[1] if is_variable else f"{type(holder).__name__}.{place[1]}"
 
 
 class _Body:
     """One call, for Go to run if it has no program."""
 
-    def __init__(
-        self, owner: Compiled, arguments: _Parts, rebuild: _Rebuild, marks: _Marks
-    ) -> None:
-        self.owner, self.text, self.rebuild, self.marks = owner, arguments.text, rebuild, marks
-        self.state = _api.Handle(_api.call("NewCallState", self.describe()))
-        self.first_seen: dict[int, tuple[Module, list[int]]] = {}
-        self.given = arguments.modules
+    def __init__(self, owner: Compiled, arguments: Parts, rebuild: Rebuild, marks: _Marks) -> None:
+        self.owner, self.arguments, self.rebuild, self.marks = owner, arguments, rebuild, marks
+        self.state = _api.Handle(
+            _api.call("NewCallState", self.describe(), owner._train, owner._strict)
+        )
         self.outer = watcher.get()
-        self.result: _Rebuild | None = None
+        self.before: Survey | None = None
+        self.result: Rebuild | None = None
         self.refusal = ""
 
     def describe(self) -> str:
-        return f"{self.text!a}{self.marks}"
+        return f"{self.arguments.text!a}{self.marks.describe(self.arguments.objects)}"
 
-    def watch(self, root: Module) -> None:
+    def watch(self, used: object) -> None:
         if self.outer is not None:
-            self.outer(root)
-        if id(root) not in self.first_seen:
-            for module in root.modules():
-                self.first_seen.setdefault(id(module), (module, _fingerprint(module)))
+            self.outer(used)
+        if isinstance(used, Optimizer):
+            self.owner._guards.optimizers[id(used)] = used
+        elif isinstance(used, Module) and self.before and not self.before.has_seen(used):
+            self.owner._guards.modules[id(used)] = used
+            self.before.mark(used)
 
     def __call__(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
-        function = self.owner._function
-        for module in (*self.given, *_modules_named_by(function)):
-            self.watch(module)
+        guards, given = self.owner._guards, self.arguments.objects
+        self.before, drawn = guards.survey(given, detailed=True), global_random_state()
         args, kwargs = self.rebuild(iter(tensors))
         token = watcher.set(self.watch)
         try:
-            returned = function(*args, **kwargs)
+            returned = guards.function(*args, **kwargs)
         finally:
             watcher.reset(token)
-        results = _Parts("the result")
+        results = Parts("the result")
         try:
             self.result = results.take(returned)
-        except _Uncapturable as reason:
+        except Uncapturable as reason:
             self.result, self.refusal, results.tensors = lambda _: returned, str(reason), []
-        for key, (module, before) in self.first_seen.items():
-            self.owner._modules[key] = module
-            self.owner._hooks.update(module._pre_hooks, module._post_hooks)
-            if _fingerprint(module) != before:
-                self.refusal = f"the call changes a {type(module).__name__} that it uses"
+        self._review(self.before, drawn != global_random_state())
+        # This lets go of the modules that the call made for itself.
+        self.before = None
+        if self.refusal:
+            self.owner._refuse_if_strict(self.refusal)
+            _replay.refuse(self.refusal)
         # Results of one form share an entry, so there are few.
         label = "" if self.refusal else ascii(results.text)
         if label:
@@ -186,40 +100,80 @@ class _Body:
         _api.call("SetCallState", self.state._word, self.describe(), label)
         return results.tensors
 
+    def _review(self, before: Survey, drew: bool) -> None:
+        """Finds what the call did to Python's state, which a replay will not do."""
+        guards, is_step = self.owner._guards, self.owner._train
+        changes = before.changes(guards.survey(self.arguments.objects, detailed=True))
+        for place, holder in changes.items():
+            if _is_structure(place, holder):
+                self.refusal = f"the call changes a {type(holder).__name__} that it uses"
+        if is_step and (drew or any(map(is_generator, changes.values()))):
+            self.refusal = "the call draws random numbers in Python or NumPy"
+        elif is_step and before.unrepeatable:
+            self.refusal = before.unrepeatable
+        if self.refusal or not changes:
+            return
+        if is_step and self.outer is None and _replay.is_capturing():
+            names = ", ".join(dict.fromkeys(_spell(*change) for change in changes.items()))
+            self.owner._refuse_if_strict(f"it changes Python state ({names})")
+            message = f"compile: the step changes Python state ({names}), which replays will not do"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        guards.written |= changes
+
 
 class Compiled:
     """What ``mc.compile`` returns. Call it as you would call the function or the module."""
 
-    def __init__(self, fn_or_module: Callable[..., Any]) -> None:
+    def __init__(
+        self, fn_or_module: Callable[..., Any], *, train: bool = False, strict: bool = False
+    ) -> None:
         if not callable(fn_or_module):
             raise wrong_type("compile", "fn_or_module", "callable", fn_or_module)
-        self._function = fn_or_module
+        self._train = _api.flag("compile", "train", train)
+        self._strict = _api.flag("compile", "strict", strict)
+        self._guards = Guards(fn_or_module)
         self._programs = _api.Handle(_api.call("NewCompiled"))
-        # The modules that captures have used, and how to make each form of result.
-        self._modules: dict[int, Module] = {}
-        self._results: dict[str, _Rebuild] = {}
-        # Held so that no later hook gets the id of one that a program was captured with.
-        self._hooks: set[object] = set()
+        # How to make each form of result.
+        self._results: dict[str, Rebuild] = {}
         self._refusal = ""
+        self._refused_here = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(_Marks(self), *args, **kwargs)
+        if not self._train:
+            return self._call(_Marks(self._guards), *args, **kwargs)
+        outer, undo = _replay.undo.get(), list[Callable[[], object]]()
+        token = _replay.undo.set(undo if outer is None else outer)
+        eager_calls = self.eager_calls
+        try:
+            return self._call(_Marks(self._guards), *args, **kwargs)
+        except BaseException:
+            # An eager call keeps what it did before it failed.
+            for restore in reversed(undo) if self.eager_calls == eager_calls else ():
+                restore()
+            raise
+        finally:
+            _replay.undo.reset(token)
 
     def _for_loop(self) -> Callable[..., Any]:
         """Returns a quicker callable, for a loop that changes no module between its calls."""
-        return functools.partial(self._call, _Marks(self))
+        return functools.partial(self._call, _Marks(self._guards))
+
+    def _refuse_if_strict(self, reason: str) -> None:
+        if self._strict:
+            self._refusal = reason
+            raise StateError(f"compile: the call cannot be captured, because {reason}")
 
     def _call(self, marks: _Marks, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = _Parts("an argument")
+        arguments = Parts("an argument")
         try:
-            rebuild = arguments.take((args, kwargs))
-        except _Uncapturable as reason:
-            self._refusal = str(reason)
-            if any(t.requires_grad for t in arguments.tensors):
-                return self._function(*args, **kwargs)
+            body = _Body(self, arguments, arguments.take((args, kwargs)), marks)
+        except Uncapturable as reason:
+            self._refuse_if_strict(str(reason))
+            self._refusal, self._refused_here = str(reason), self._refused_here + 1
+            if self._train or any(t.requires_grad for t in arguments.tensors):
+                return self._guards.function(*args, **kwargs)
             with no_grad():
-                return self._function(*args, **kwargs)
-        body = _Body(self, arguments, rebuild, marks)
+                return self._guards.function(*args, **kwargs)
         callback = _api.callback(body)
         handles = self._programs._word, callback._word, body.state._word
         caches = json.dumps([cache._cache._word for cache in arguments.caches])
@@ -231,6 +185,17 @@ class Compiled:
         if body.result is not None:
             return body.result(iter(tensors))
         return self._results[outcome["Label"]](iter(tensors))
+
+    @property
+    def captures(self) -> int:
+        """The number of programs that have been captured so far."""
+        return int(json.loads(_api.call("CompiledCounts", self._programs._word))[0])
+
+    @property
+    def eager_calls(self) -> int:
+        """The number of calls that could not be captured, and so ran eagerly."""
+        counted = json.loads(_api.call("CompiledCounts", self._programs._word))[1]
+        return int(counted) + self._refused_here
 
     def op_counts(self) -> dict[str, int]:
         """Returns how often each op runs in the last call's program, or nothing if it had none."""
@@ -244,11 +209,17 @@ class Compiled:
         return str(_api.call("ExplainCompiled", self._programs._word))
 
 
-def compile(fn_or_module: Callable[..., Any]) -> Compiled:
-    """Returns a callable for inference that replays the function's ops, optimised, in Go.
+def compile(
+    fn_or_module: Callable[..., Any], *, train: bool = False, strict: bool = False
+) -> Compiled:
+    """Returns a callable that replays the function's ops, optimised, in Go.
 
-    It runs under ``no_grad``. A new shape, dtype, layout, plain argument or training mode
-    captures again, and changed weights and buffers are seen. Other Python state is frozen
-    at capture. A call that cannot be captured runs eagerly, and ``explain()`` says why.
+    By default it is for inference, and runs under ``no_grad``. With ``train=True`` the function
+    is a whole training step: each call is exactly one, and one that fails changes no parameter.
+
+    Weights, optimizers' options and state, and random state are read at each call. A new shape,
+    dtype, layout or plain argument captures again, as does a change to a module's attributes or
+    to a variable that the function names. Other effects in Python happen only at a capture.
+    A call that cannot be captured runs eagerly, or with ``strict`` raises; ``explain()`` says why.
     """
-    return Compiled(fn_or_module)
+    return Compiled(fn_or_module, train=train, strict=strict)

@@ -1,28 +1,103 @@
-"""The one device that tensors compute on."""
+"""Where tensors are made and computed."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, TypeAlias
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast, get_args
 
-from . import _api
+from . import _api, _c
 from ._errors import ArgumentValueError
+from ._scope import Setting
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
-Device: TypeAlias = Literal["cpu"]
-CPU: Device = "cpu"
+Device: TypeAlias = Literal["cpu", "meta", "cuda", "xla_cpu"]
+
+_NAMES = get_args(Device)
+_to_device = _c.op("to_device")
+
+_api.call(
+    "SetPackageFolders",
+    json.dumps([os.fsencode(folder).hex() for folder in sys.path if isinstance(folder, str)]),
+)
+
+
+def devices() -> list[Device]:
+    """Returns the names of the devices that work here. It loads their plugins to find out."""
+    names: list[Device] = json.loads(_api.call("Devices"))
+    return names
+
+
+class default_device(Setting):
+    """Has this thread make its tensors and layers on a device, as a block or a decorator.
+
+    Outside any block that is the one that ``MESHCAST_DEVICE`` names, or ``"cpu"``.
+    """
+
+    _read, _change = "DefaultDevice", "WithDefaultDevice"
+    # Until this is true, nobody needs to ask Go.
+    _ever_set = _api.scoped("DefaultDevice") != "cpu"
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(named_device("default_device", device))
+        default_device._ever_set = True
+
+
+def get_default_device() -> Device:
+    """Returns the device on which this thread makes its tensors."""
+    return cast(Device, _api.scoped("DefaultDevice")) if default_device._ever_set else "cpu"
+
+
+def named_device(op: str, device: object) -> Device:
+    """Accepts the name of a device that works here."""
+    if not isinstance(device, str) or device not in _NAMES:
+        raise ArgumentValueError(f"{op}: device must be one of {_NAMES}, got {device!r}")
+    _api.call("CheckDevice", op, str(device))
+    return cast(Device, device)
 
 
 def check_device(op: str, device: object) -> None:
-    """Accepts None and the CPU."""
-    if device is not None and not (isinstance(device, str) and device == CPU):
-        raise ArgumentValueError(f"{op}: device must be None or {CPU!r}, got {device!r}")
+    """Accepts None too."""
+    if device is not None:
+        named_device(op, device)
 
 
-def new_leaf(op: str, tensor: Tensor, device: object, requires_grad: bool) -> Tensor:
-    """Applies the arguments that every creation function has."""
-    check_device(op, device)
+def moved(op: str, tensor: Tensor, device: object, *, remember: bool = False) -> Tensor:
+    """Returns the tensor on a device, or itself if it is there or the device is None.
+
+    With ``remember``, a meta result keeps the values for ``materialize``.
+    """
+    if device is None or named_device(op, device) == tensor.device:
+        return tensor
+    return _to_device(tensor, device, remember)
+
+
+def from_host(op: str, tensor: Tensor, device: object) -> Tensor:
+    """Takes a tensor that was just made from the host's data to a device, or the default one."""
+    if device is None and not default_device._ever_set:
+        return tensor
+    return moved(op, tensor, get_default_device() if device is None else device, remember=True)
+
+
+def create(
+    op: str, creator: Callable[..., Tensor], device: object, requires_grad: bool, *args: Any
+) -> Tensor:
+    """Calls a creation op, with the arguments that every one has."""
+    if device is None:
+        return new_leaf(op, creator(*args), requires_grad)
+    name = named_device(op, device)
+    if isinstance(args[0], _c.TensorBase):
+        args = _c.adopt(_api.scoped("TemplateOn", args[0]._handle, name)), *args[1:]
+    with default_device(name):
+        return new_leaf(op, moved(op, creator(*args), name, remember=True), requires_grad)
+
+
+def new_leaf(op: str, tensor: Tensor, requires_grad: bool) -> Tensor:
+    """Has a tensor that was just made require a gradient, if it should."""
     if _api.flag(op, "requires_grad", requires_grad):
         _api.call("MakeLeaf", op, tensor._handle)
     return tensor

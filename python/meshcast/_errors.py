@@ -41,6 +41,10 @@ class ArgumentValueError(Error, ValueError):
     """An argument has the wrong shape, placement or value."""
 
 
+class DeviceError(ArgumentValueError, RuntimeError):
+    """A device does not work here, tensors are on two devices, or a meta tensor was read."""
+
+
 class OutOfRangeError(Error, IndexError, ValueError):
     """An index or an axis is out of range. As in NumPy, an axis error is a ValueError too."""
 
@@ -90,6 +94,7 @@ _BY_STATUS: dict[int, type[BaseException]] = {
     9: CheckpointError,
     11: KeyboardInterrupt,
     15: IntegerOverflowError,
+    16: DeviceError,
     100: NothingSavedError,
 }
 

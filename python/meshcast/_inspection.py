@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _api, _asarray, _c, _dtypes
-from ._device import CPU, Device, check_device
+from ._device import Device, check_device, devices, get_default_device
 from ._dtypes import DType
 from ._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from ._nested import MAX_DIMS
@@ -120,11 +120,11 @@ class NamespaceInfo:
 
     def default_device(self) -> Device:
         """Returns the device of new tensors."""
-        return CPU
+        return get_default_device()
 
     def devices(self) -> tuple[Device, ...]:
-        """Returns every device."""
-        return (CPU,)
+        """Returns every device that works here and holds values."""
+        return tuple(device for device in devices() if device != "meta")
 
     def default_dtypes(self, *, device: Device | None = None) -> dict[str, DType | None]:
         """Returns the dtypes that Python's numbers and indices get. None is complex."""

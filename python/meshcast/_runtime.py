@@ -18,19 +18,24 @@ def get_num_threads() -> int:
 
 
 def sync() -> None:
-    """Computes every deferred result that is still held."""
+    """Computes every result that is still held, and raises any fault that a device has found."""
     _api.scoped("Sync")
 
 
-def memory_stats() -> dict[str, int]:
+def memory_stats(rank: int | None = None) -> dict[str, int]:
     """Returns ``live_bytes``, ``peak_bytes``, ``pooled_bytes`` and ``handles``.
 
-    The bytes are those of tensor buffers of 4 KiB or more, after a ``sync``.
-    ``handles`` counts the
-    Go objects that Python holds.
+    The bytes are those of tensor buffers of 4 KiB or more in the host's memory, after a ``sync``.
+    ``handles`` counts the Go objects that Python holds.
+
+    With one of this process's ranks, the bytes are what that rank would hold on a device of its
+    own, whichever device the tensors are on. Replicas and dense tensors count on every rank.
     """
+    asked = () if rank is None else (_api.integer("memory_stats", "rank", rank),)
     sync()
-    stats: dict[str, int] = json.loads(_api.call("MemoryStats"))
+    stats: dict[str, int] = json.loads(
+        _api.call("RankMemoryStats" if asked else "MemoryStats", *asked)
+    )
     return stats
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from . import _api, _asarray, _c
-from ._device import check_device
+from ._device import moved
 from ._errors import ArgumentValueError, Error, renamed
 from ._nested import MAX_DIMS
 
@@ -26,10 +26,9 @@ def astype(
 
     Floats become integers by truncation. They stop at the ends of the range, and NaN gives 0.
     """
-    check_device("astype", device)
     if not _api.flag("astype", "copy", copy) and _asarray.is_tensor(x) and x.dtype is dtype:
-        return x
-    return _astype(x, dtype)
+        return moved("astype", x, device)
+    return moved("astype", _astype(x, dtype), device)
 
 
 def einsum(subscripts: str, *operands: TensorLike) -> Tensor:

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable, Iterator
 from numbers import Integral
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
 
 from . import _api, _asarray, _c, _pickle
-from ._device import CPU, Device, check_device
+from ._device import Device, moved
 from ._errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -83,15 +83,15 @@ class Tensor(Reading, Writing, Foreign):
 
     @property
     def device(self) -> Device:
-        """Where the tensor computes, which is always ``"cpu"``."""
-        return CPU
+        """The name of the device that has the tensor's elements, and runs the ops on it."""
+        device: Device = _api.call("TensorDevice", self._handle)
+        return device
 
     def to_device(self, device: Device, /, *, stream: None = None) -> Self:
-        """Returns the tensor, which is on the only device already."""
-        check_device("to_device", device)
+        """Returns the tensor on a device, or itself if it is there. Gradients flow through it."""
         if stream is not None:
             raise wrong_type("to_device", "stream", "None", stream)
-        return self
+        return cast(Self, moved("to_device", self, device))
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -187,6 +187,8 @@ class Tensor(Reading, Writing, Foreign):
         if readable:
             values = _c.adopt(_api.scoped("ReadHere", self._handle)).numpy()
             parts.insert(0, np.array2string(values, separator=", ", prefix="Tensor("))
+        if self.device != "cpu":
+            parts.append(f"device={self.device!r}")
         if self._is_dist:
             parts += [f"placements={self.placements}", f"mesh={self.process_mesh}"]
         return f"Tensor({', '.join(parts)}{', requires_grad=True' * self.requires_grad})"

@@ -35,6 +35,17 @@ class Collective(NamedTuple):
     """Whether the op had to gather because it has no sharding rule."""
 
 
+class Transfer(NamedTuple):
+    """A copy between devices."""
+
+    op: str
+    nbytes: int
+    """The size of this process's shards, with replicas counted once."""
+    site: str
+    source: str
+    target: str
+
+
 class FusedGroup(NamedTuple):
     """Ops that ran as one pass over memory."""
 
@@ -80,6 +91,12 @@ class Trace:
         """The collectives, in order."""
         rows = json.loads(_api.call("TraceCollectives", self._trace._word))
         return [Collective(kind, mesh_dim or None, *rest) for kind, mesh_dim, *rest in rows]
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        """The copies between devices, in order."""
+        rows = json.loads(_api.call("TraceTransfers", self._trace._word))
+        return [Transfer(*row) for row in rows]
 
     @property
     def fused_groups(self) -> list[FusedGroup]:

@@ -136,12 +136,20 @@ def _parsed(description):
     return positional, named, function.returns and ast.unparse(function.returns)
 
 
+def _accepts(new, old):
+    """A parameter may gain types, and a default if it had none."""
+    (name, _, types), (old_name, _, old_types) = new[1].partition(": "), old[1].partition(": ")
+    is_wider = set(old_types.split(" | ")) <= set(types.split(" | "))
+    return (new[0], name) == (old[0], old_name) and is_wider and old[2] in (None, new[2])
+
+
 def extends(was, now):
-    """Returns whether a function has only gained optional parameters, after its old ones."""
+    """Returns whether a function only accepts more, such as optional parameters after its old."""
     if not (was.startswith("def ") and now.startswith("def ")):
         return False
     (old, old_named, old_result), (new, new_named, new_result) = _parsed(was), _parsed(now)
     if len(new) > len(old) and any(kind == "*" for kind, _, _ in old_named):
         return False
-    kept = new[: len(old)] == old and old_named <= new_named and old_result == new_result
+    kept = len(new) >= len(old) and all(map(_accepts, new, old))
+    kept = kept and old_named <= new_named and old_result == new_result
     return kept and all(default for _, _, default in [*new[len(old) :], *(new_named - old_named)])

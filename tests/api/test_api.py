@@ -23,6 +23,8 @@ def test_no_recorded_name_is_gone_or_changed(language):
     [
         ("def (x: int, n: int = 1, m: int = 2, *, on: bool = True) -> int", True),
         ("def (x: int, n: int = 1, *, off: bool = False, on: bool = True) -> int", True),
+        ("def (x: int | None = None, n: int = 1, *, on: bool = True) -> int", True),
+        ("def (x: str | None = None, n: int = 1, *, on: bool = True) -> int", False),
         ("def (x: int, m: int = 2, n: int = 1, *, on: bool = True) -> int", False),
         ("def (x: int, n: int = 1, *, on: bool = True, needed: int) -> int", False),
         ("def (x: int, /, n: int = 1, *, on: bool = True) -> int", False),
@@ -42,7 +44,7 @@ def test_a_python_function_may_only_gain_optional_parameters(now, allowed):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("MC_ERROR_OVERFLOW\n", "MC_ERROR_OVERFLOW, MC_ERROR_NEW\n", None),
+        ("MC_ERROR_DEVICE\n", "MC_ERROR_DEVICE, MC_ERROR_NEW\n", None),
         ("X(trace_save)", "X(trace_save) X(new)", None),
         ("MC_ABI_VERSION 1", "MC_ABI_VERSION 2", None),
         ("MC_ERROR_OS,", "MC_ERROR_NEW, MC_ERROR_OS,", "MC_ERROR_OS"),

@@ -1,7 +1,9 @@
 package api
 
 import (
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/compile"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
@@ -16,18 +18,20 @@ func NewCompiled() (compiled int64, err error) { return handles.Add(&compile.Com
 
 // callState is what the host says that a call depends on, besides its tensors.
 type callState struct {
-	text, label string
+	text, label   string
+	train, strict bool
 }
 
 // NewCallState returns the id of the state for one CallCompiled.
-func NewCallState(text string) (state int64, err error) {
-	return handles.Add(&callState{text: text}), nil
+func NewCallState(text string, train, strict bool) (state int64, err error) {
+	return handles.Add(&callState{text: text, train: train, strict: strict}), nil
 }
 
 // SetCallState lets the body of a call revise the state, by what it saw while it ran, and label its program.
 func SetCallState(state int64, text, label string) (ok bool, err error) {
 	defer guard(&err)
-	*handles.Get[*callState](state, "a call's state") = callState{text, label}
+	current := handles.Get[*callState](state, "a call's state")
+	current.text, current.label = text, label
 	return true, nil
 }
 
@@ -41,7 +45,10 @@ func CallCompiled(scope, compiled, body, state int64, tensors, caches string) (o
 	for _, id := range decode[[]handles.ID](caches) {
 		in.Caches = append(in.Caches, cacheOf(id))
 	}
-	fn := compile.Function{Body: requiredCallback(body), State: current.text, Captured: func() (string, string) { return current.text, current.label }}
+	fn := compile.Function{
+		Body: requiredCallback(body), State: current.text, Train: current.train, Strict: current.strict,
+		Captured: func() (string, string) { return current.text, current.label },
+	}
 	results, label := compiledOf(compiled).Call(handles.Scope(scope), fn, in)
 	return encode(map[string]any{"Results": handles.AddTensors(results), "Label": label}), nil
 }
@@ -56,6 +63,39 @@ func CompiledOpCounts(compiled int64) (counts string, err error) {
 func ExplainCompiled(compiled int64) (text string, err error) {
 	defer guard(&err)
 	return compiledOf(compiled).Explain(), nil
+}
+
+// CompiledCounts returns the numbers of captures and of eager calls.
+func CompiledCounts(compiled int64) (counts string, err error) {
+	defer guard(&err)
+	return encode([]int{compiledOf(compiled).Captures(), compiledOf(compiled).EagerCalls()}), nil
+}
+
+// IsCapturingStep reports whether this thread is capturing a training step.
+func IsCapturingStep() (capturing bool, err error) { return tap.IsCapturing(), nil }
+
+// RefuseStep says why the training step that this thread is capturing cannot be replayed.
+func RefuseStep(reason string) (ok bool, err error) {
+	defer guard(&err)
+	tap.Refuse(reason)
+	return true, nil
+}
+
+// hostEffect is a callback without tensors, as a tap.Effect.
+type hostEffect struct{ autograd.Callback }
+
+func (e hostEffect) Run() { e.Call(handles.RootScope, nil) }
+
+// RepeatInReplays runs a callback, and has each replay of the training step that this thread is capturing run it too.
+func RepeatInReplays(callback int64) (ok bool, err error) {
+	defer guard(&err)
+	effect := hostEffect{requiredCallback(callback)}
+	tap.Unheard(effect.Run)
+	tap.Tell(func(l tap.Listener) {
+		effect.Retain()
+		l.Repeat(effect)
+	})
+	return true, nil
 }
 
 // NewKVCache returns the id of an empty cache.

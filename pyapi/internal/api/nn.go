@@ -54,16 +54,17 @@ func CastTensors(scope int64, tensors string, dtype int64) (ok bool, err error) 
 }
 
 // LoadTensors fills named tensors from others, and returns the missing and the unexpected names.
-func LoadTensors(scope int64, targets, sources string, strict bool) (names string, err error) {
+// Those of the unnamed that are on meta are materialized with the rest.
+func LoadTensors(scope int64, targets, unnamed, sources string, strict bool) (names string, err error) {
 	defer guard(&err)
-	missing, unexpected := nn.Load(handles.Scope(scope), decodeNamed(targets), decodeNamed(sources), strict)
+	missing, unexpected := nn.LoadBeside(handles.Scope(scope), decodeNamed(targets), decodeNamed(unnamed), decodeNamed(sources), strict)
 	return encode([][]string{missing, unexpected}), nil
 }
 
-// ClipGradNorm scales the parameters' gradients, and returns the norm that they had.
-func ClipGradNorm(scope int64, parameters string, maxNorm, order float64, mustBeFinite bool) (norm float64, err error) {
+// ClipGradNorm scales the parameters' gradients, and returns the id of the norm that they had.
+func ClipGradNorm(scope int64, parameters string, maxNorm, order float64, mustBeFinite bool) (norm int64, err error) {
 	defer guard(&err)
-	return nn.ClipGradNorm(handles.Scope(scope), decodeTensors(parameters), maxNorm, order, mustBeFinite), nil
+	return handles.AddTensor(nn.ClipGrads(handles.Scope(scope), decodeTensors(parameters), maxNorm, order, mustBeFinite)), nil
 }
 
 // Parallelize applies a plan, and returns each module's duty.

@@ -1,11 +1,14 @@
 package api
 
 import (
+	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
@@ -27,6 +30,13 @@ func MemoryStats() (stats string, err error) {
 	defer guard(&err)
 	bytes := pool.Read()
 	return encode(map[string]int{"live_bytes": bytes.Live, "peak_bytes": bytes.Peak, "pooled_bytes": bytes.Pooled, "handles": handles.Count()}), nil
+}
+
+// RankMemoryStats is MemoryStats for what a rank would hold on a device of its own.
+func RankMemoryStats(rank int64) (stats string, err error) {
+	defer guard(&err)
+	live, peak := dist.Internal(friend.Key{}).RankMemory(int(rank))
+	return encode(map[string]int{"live_bytes": live, "peak_bytes": peak, "pooled_bytes": 0, "handles": handles.Count()}), nil
 }
 
 // ResetPeakMemory starts the peak again from the bytes that are live now.
@@ -57,6 +67,7 @@ func NewGenerator(seed int64) (generator int64, err error) {
 // SeedGenerator restarts a generator, or with id 0, the default one.
 func SeedGenerator(generator, seed int64) (ok bool, err error) {
 	defer guard(&err)
+	tap.Refuse("the call makes or seeds a random generator")
 	generatorOf(generator).Seek(random.Draw{Seed: uint64(seed)})
 	return true, nil
 }

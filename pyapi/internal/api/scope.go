@@ -17,7 +17,7 @@ func changeScope(scope int64, change func(*autograd.Scope)) int64 {
 	s := root.Nest()
 	s.Settings, s.NoGrad, s.Recorder = old.Settings, old.NoGrad, old.Recorder
 	change(s)
-	if s.NoGrad == root.NoGrad && s.Policy == root.Policy && s.NoFusion == root.NoFusion && s.Traces == nil && s.Creation == nil && s.Recorder == nil {
+	if s.NoGrad == root.NoGrad && s.Policy == root.Policy && s.NoFusion == root.NoFusion && s.Device == root.Device && s.Traces == nil && s.Creation == nil && s.Recorder == nil {
 		return 0
 	}
 	return handles.Add(s)

@@ -37,6 +37,16 @@ func TraceCollectives(trace int64) (rows string, err error) {
 	return encode(all), nil
 }
 
+// TraceTransfers returns the op, bytes, site and the two devices of each copy between devices.
+func TraceTransfers(trace int64) (rows string, err error) {
+	defer guard(&err)
+	all := [][]any{}
+	for _, c := range traceOf(trace).Transfers() {
+		all = append(all, []any{c.Op, c.Bytes, c.Site.String(), c.From.String(), c.To.String()})
+	}
+	return encode(all), nil
+}
+
 // TraceLaunches returns the number of compute kernels run.
 func TraceLaunches(trace int64) (launches int64, err error) {
 	defer guard(&err)

@@ -97,7 +97,7 @@ func callOut(role string, run func() C.mc_status) {
 		return
 	}
 	kind, message := fault.Kind(status), C.GoString(C.mc_last_error())
-	if status < C.MC_ERROR_TYPE || status > C.MC_ERROR_OVERFLOW {
+	if status < C.MC_ERROR_TYPE || status > C.MC_ERROR_DEVICE {
 		kind = fault.Callback
 	}
 	if message == "" {

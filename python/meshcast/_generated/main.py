@@ -4,7 +4,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import _c
-from .._device import new_leaf as _new_leaf
+from .._device import create as _create
 
 if TYPE_CHECKING:
     from .. import _types as _t
@@ -315,7 +315,7 @@ def any(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False
 def arange(start: float, stop: float | None = None, step: float = 1, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns evenly spaced values from start up to stop, or from 0 up to start if there is no
     stop."""
-    return _new_leaf("arange", _arange(start, stop, step, dtype), device, requires_grad)
+    return _create("arange", _arange, device, requires_grad, start, stop, step, dtype)
 
 
 def argmax(x: _t.TensorLike, axis: int | None = None, *, keepdims: bool = False) -> _t.Tensor:
@@ -464,12 +464,12 @@ def divide(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
 
 def empty(shape: _t.Ints, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns a tensor of unspecified values."""
-    return _new_leaf("empty", _empty(shape, dtype), device, requires_grad)
+    return _create("empty", _empty, device, requires_grad, shape, dtype)
 
 
 def empty_like(x: _t.TensorLike, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns unspecified values with the shape and layout of x."""
-    return _new_leaf("empty_like", _empty_like(x, dtype), device, requires_grad)
+    return _create("empty_like", _empty_like, device, requires_grad, x, dtype)
 
 
 def equal(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
@@ -499,7 +499,7 @@ def expm1(x: _t.TensorLike) -> _t.Tensor:
 
 def eye(n_rows: int, n_cols: int | None = None, *, k: int = 0, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns a matrix with ones on diagonal k and zeros elsewhere."""
-    return _new_leaf("eye", _eye(n_rows, n_cols, k, dtype), device, requires_grad)
+    return _create("eye", _eye, device, requires_grad, n_rows, n_cols, k, dtype)
 
 
 def flip(x: _t.TensorLike, axis: _t.Ints | None = None) -> _t.Tensor:
@@ -519,12 +519,12 @@ def floor_divide(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
 
 def full(shape: _t.Ints, fill_value: _t.Operand, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns a tensor filled with one value."""
-    return _new_leaf("full", _full(shape, fill_value, dtype), device, requires_grad)
+    return _create("full", _full, device, requires_grad, shape, fill_value, dtype)
 
 
 def full_like(x: _t.TensorLike, fill_value: _t.Operand, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns a tensor with the shape and layout of x, filled with one value."""
-    return _new_leaf("full_like", _full_like(x, fill_value, dtype), device, requires_grad)
+    return _create("full_like", _full_like, device, requires_grad, x, fill_value, dtype)
 
 
 def greater(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
@@ -579,7 +579,7 @@ def less_equal(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
 
 def linspace(start: float, stop: float, num: int, *, dtype: _t.DType | None = None, endpoint: bool = True, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns num evenly spaced values from start to stop, which without endpoint is left out."""
-    return _new_leaf("linspace", _linspace(start, stop, num, dtype, endpoint), device, requires_grad)
+    return _create("linspace", _linspace, device, requires_grad, start, stop, num, dtype, endpoint)
 
 
 def log(x: _t.TensorLike) -> _t.Tensor:
@@ -703,12 +703,12 @@ def not_equal(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
 
 def ones(shape: _t.Ints, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns a tensor of ones."""
-    return _new_leaf("ones", _ones(shape, dtype), device, requires_grad)
+    return _create("ones", _ones, device, requires_grad, shape, dtype)
 
 
 def ones_like(x: _t.TensorLike, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns ones with the shape and layout of x."""
-    return _new_leaf("ones_like", _ones_like(x, dtype), device, requires_grad)
+    return _create("ones_like", _ones_like, device, requires_grad, x, dtype)
 
 
 def pad(x: _t.TensorLike, pad_width: _t.IntPairs, mode: str = "constant", *, constant_values: _t.Scalar = 0) -> _t.Tensor:
@@ -740,17 +740,17 @@ def prod(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = Fals
 
 def rand(shape: _t.Ints, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns random numbers uniform on [0, 1)."""
-    return _new_leaf("rand", _rand(shape, dtype, generator), device, requires_grad)
+    return _create("rand", _rand, device, requires_grad, shape, dtype, generator)
 
 
 def randint(low: int, high: int, shape: _t.Ints, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns random integers, uniform on [low, high)."""
-    return _new_leaf("randint", _randint(low, high, shape, dtype, generator), device, requires_grad)
+    return _create("randint", _randint, device, requires_grad, low, high, shape, dtype, generator)
 
 
 def randn(shape: _t.Ints, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns random numbers from the standard normal distribution."""
-    return _new_leaf("randn", _randn(shape, dtype, generator), device, requires_grad)
+    return _create("randn", _randn, device, requires_grad, shape, dtype, generator)
 
 
 def real(x: _t.TensorLike) -> _t.Tensor:
@@ -1006,9 +1006,9 @@ def where(condition: _t.Operand, x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
 
 def zeros(shape: _t.Ints, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns a tensor of zeros."""
-    return _new_leaf("zeros", _zeros(shape, dtype), device, requires_grad)
+    return _create("zeros", _zeros, device, requires_grad, shape, dtype)
 
 
 def zeros_like(x: _t.TensorLike, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns zeros with the shape and layout of x."""
-    return _new_leaf("zeros_like", _zeros_like(x, dtype), device, requires_grad)
+    return _create("zeros_like", _zeros_like, device, requires_grad, x, dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from .._errors import wrong_type
@@ -28,6 +28,8 @@ class _ShardedBatches:
         return map(self._shard, self._batches)
 
     def __len__(self) -> int:
+        if not isinstance(self._batches, Sized):
+            raise wrong_type("len", "the batches", "sized", self._batches)
         return len(self._batches)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _c
 from .._asarray import from_foreign
-from .._device import new_leaf
+from .._device import from_host, new_leaf
 from .._tensor import Tensor
 
 if TYPE_CHECKING:
@@ -23,8 +23,9 @@ def shard_tensor(
     ``placements`` has an entry for each mesh dim, or is a dict by name with the rest
     replicated. The leaf requires a gradient if data does, unless told otherwise.
     """
-    if not isinstance(data, Tensor):
-        data = from_foreign("shard_tensor", "data", data)
-    if requires_grad is None:
-        requires_grad = data.requires_grad
-    return new_leaf("shard_tensor", _shard_tensor(data, mesh, placements), None, requires_grad)
+    op = "shard_tensor"
+    given = data if isinstance(data, Tensor) else from_foreign(op, "data", data)
+    placed = _shard_tensor(given, mesh, placements)
+    if given is not data and given.device == "cpu":
+        placed = from_host(op, placed, None)
+    return new_leaf(op, placed, given.requires_grad if requires_grad is None else requires_grad)

@@ -6,10 +6,11 @@ import json
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, get_args
 
 from .. import _api
 from .._asarray import as_optional_tensor, as_tensor
+from .._device import Device, named_device
 from .._dtypes import DType
 from .._errors import (
     ArgumentTypeError,
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
 
 _Member = TypeVar("_Member")
 
-# While mc.compile captures a call, this hears of each module that runs.
-watcher: ContextVar[Callable[[Module], None] | None] = ContextVar("watcher", default=None)
+# While mc.compile captures a call, this hears of each module and optimizer that runs.
+watcher: ContextVar[Callable[[object], None] | None] = ContextVar("watcher", default=None)
 
 
 class IncompatibleKeys(NamedTuple):
@@ -209,6 +210,10 @@ class Module:
 
     # State
 
+    def _all_tensors(self) -> list[tuple[str, Tensor]]:
+        """Includes those kept as plain attributes, which would be of no use on meta either."""
+        return list(self._collect(lambda module: module._members(Tensor), "", True))
+
     def _own_state(self) -> list[tuple[str, Tensor]]:
         buffers = [entry for entry in self._own_buffers() if self._buffer_names[entry[0]]]
         return [*self._members(Parameter), *buffers]
@@ -227,6 +232,7 @@ class Module:
         """Takes values of any layout, and keeps its own layouts, dtypes and ties.
 
         With ``strict``, the keys must match. A failed load changes nothing.
+        A module on ``meta`` is built by it, with whatever tensors the dict lacks.
         """
         op = "load_state_dict"
         if not isinstance(state_dict, Mapping):
@@ -235,8 +241,8 @@ class Module:
             (_api.text(op, "each key", name), as_tensor(op, name, value))
             for name, value in state_dict.items()
         ]
-        targets = self.state_dict()
-        lists = json.dumps(named_ids(targets.items())), json.dumps(named_ids(sources))
+        targets, buffers = self.state_dict(), self._all_tensors()
+        lists = [json.dumps(named_ids(each)) for each in (targets.items(), buffers, sources)]
         names = _api.scoped("LoadTensors", *lists, _api.flag(op, "strict", strict))
         return IncompatibleKeys(*json.loads(names))
 
@@ -262,11 +268,33 @@ class Module:
         fn(self)
         return self
 
-    def to(self, dtype: DType) -> Self:
-        """Casts the floating-point parameters and buffers, in place."""
-        if not isinstance(dtype, DType):
+    def to(self, dtype: DType | Device | None = None, *, device: Device | None = None) -> Self:
+        """Casts the floating-point parameters and buffers, or moves all to a device, in place.
+
+        As in PyTorch, the name of a device may stand first.
+        """
+        if isinstance(dtype, str) and device is None and dtype in get_args(Device):
+            dtype, device = None, dtype
+        if not isinstance(dtype, DType) and (dtype is not None or device is None):
             raise wrong_type("to", "dtype", "a dtype", dtype)
-        _api.scoped("CastTensors", _api.ids([*self.parameters(), *self.buffers()]), dtype._word)
+        tensors = [*self.parameters(), *self.buffers()]
+        if device is not None:
+            _api.scoped("MoveTensors", _api.ids(tensors), named_device("to", device))
+        if dtype is not None:
+            _api.scoped("CastTensors", _api.ids(tensors), dtype._word)
+        return self
+
+    def materialize(self, device: Device | None = None) -> Self:
+        """Builds each parameter and buffer that is on ``meta``, in place and in its present layout.
+
+        They get the values that building on the CPU from the same seed gives, and a process makes
+        only its own shards. None means the default device, or ``"cpu"`` if that is ``"meta"``.
+        """
+        op = "materialize"
+        if device is not None and named_device(op, device) == "meta":
+            raise ArgumentValueError(f"{op}: device must be one that holds values, got 'meta'")
+        tensors = self._all_tensors()
+        _api.scoped("MaterializeTensors", json.dumps(named_ids(tensors)), device or "meta")
         return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

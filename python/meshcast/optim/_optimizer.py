@@ -10,12 +10,12 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from .. import _api, _c
+from .. import _api, _c, _replay
 from .._asarray import as_tensor
 from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from .._scope import enable_grad
 from .._tensor import Tensor
-from ..nn._module import named_ids
+from ..nn._module import named_ids, watcher
 
 if TYPE_CHECKING:
     from ..dist._stage import Stage
@@ -44,6 +44,20 @@ def _listed(op: str, params: Any) -> list[Any]:
     return list(params)
 
 
+class _WatchedGroups:
+    """An attribute whose use stops the capture of a step, which would freeze its value."""
+
+    def __get__(self, optimizer: Optimizer, _: object = None) -> list[dict[str, Any]]:
+        if optimizer is None:
+            return self
+        _replay.refuse("the call uses param_groups, which a replay would not read or set again")
+        return optimizer._groups
+
+    def __set__(self, optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+        _replay.refuse("the call sets an optimizer's options")
+        vars(optimizer)["param_groups"] = groups
+
+
 class Optimizer:
     """The base of ``SGD``, ``Adam`` and ``AdamW``.
 
@@ -52,12 +66,13 @@ class Optimizer:
     """
 
     _algorithm: ClassVar[str] = ""
+    param_groups = _WatchedGroups()
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if not self._algorithm:
             raise ArgumentTypeError("Optimizer: make an SGD, an Adam or an AdamW")
         self.defaults = defaults
-        self.param_groups: list[dict[str, Any]] = []
+        self.param_groups = []
         self._parameters: list[list[Tensor]] = []
         self._stage: Stage | None = None
         self._optimizer = _api.Handle(_api.call("NewOptimizer", self._algorithm))
@@ -66,6 +81,11 @@ class Optimizer:
             raise ArgumentValueError(f"{self._algorithm}: params must not be empty")
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = vars(self)["param_groups"]
+        return groups
 
     def _call(self, name: str, *args: float | str) -> Any:
         return _api.scoped(name, self._optimizer._word, *args)
@@ -87,13 +107,17 @@ class Optimizer:
             if not isinstance(param, Tensor):
                 raise wrong_type(op, f"params[{index}]", "a tensor", param)
         self._call("AddParamGroup", _api.ids(params), json.dumps(self._options(op, group)))
-        self.param_groups.append({**group, "params": params})
+        self._groups.append({**group, "params": params})
         self._parameters.append(list(params))
 
+    def _moments(self) -> list[tuple[bool, bool]]:
+        """Describes the options that decide which state a step has."""
+        return [(bool(group.get("momentum")), bool(group.get("amsgrad"))) for group in self._groups]
+
     def _send_options(self, op: str) -> None:
-        options = [self._options(op, group) for group in self.param_groups]
+        options = [self._options(op, group) for group in self._groups]
         self._call("SetOptimizerOptions", json.dumps(options))
-        for group, known in zip(self.param_groups, self._parameters, strict=True):
+        for group, known in zip(self._groups, self._parameters, strict=True):
             params = group["params"]
             if len(params) != len(known) or not all(map(operator.is_, params, known)):
                 raise ArgumentValueError(
@@ -103,7 +127,9 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns the closure's result."""
         loss = None if closure is None else enable_grad()(closure)()
-        self._send_options(f"{self._algorithm}.step")
+        if (watch := watcher.get()) is not None:
+            watch(self)
+        _replay.repeat(lambda: self._send_options(f"{self._algorithm}.step"))
         self._call("OptimizerStep")
         return loss
 
@@ -136,7 +162,7 @@ class Optimizer:
         for index, key, handle in json.loads(self._call("OptimizerState")):
             state.setdefault(index, {})[key] = _c.adopt(handle)
         indices = itertools.count()
-        groups = [{**g, "params": [next(indices) for _ in g["params"]]} for g in self.param_groups]
+        groups = [{**g, "params": [next(indices) for _ in g["params"]]} for g in self._groups]
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -157,7 +183,7 @@ class Optimizer:
         tensors = [(name, as_tensor(op, name, value)) for name, value in named]
         options = [self._options(op, group) for group in groups]
         self._call("LoadOptimizer", json.dumps(options), json.dumps(named_ids(tensors)))
-        for group, loaded in zip(self.param_groups, groups, strict=True):
+        for group, loaded in zip(self._groups, groups, strict=True):
             group.update(loaded)
 
     def _shard(self, stage: Stage) -> None:
@@ -178,5 +204,5 @@ class Optimizer:
         vars(self).update(attributes)
 
     def __repr__(self) -> str:
-        groups = [{**group, "params": len(group["params"])} for group in self.param_groups]
+        groups = [{**group, "params": len(group["params"])} for group in self._groups]
         return f"{type(self).__name__}({groups})"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _api
+from .. import _api, _replay
 from .._errors import ArgumentValueError, wrong_type
 from ._optimizer import Optimizer
 
@@ -24,6 +25,7 @@ class WarmupCosineLR:
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise wrong_type(_OP, "optimizer", "an optimizer", optimizer)
+        _replay.refuse("the call makes a schedule")
         self.optimizer = optimizer
         self._seek(0, warmup_steps, total_steps, min_ratio)
 
@@ -40,11 +42,16 @@ class WarmupCosineLR:
         self._set_rates()
 
     def _set_rates(self) -> None:
-        for group in self.optimizer.param_groups:
+        for group in self.optimizer._groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * self._factor
 
     def step(self) -> None:
         """Sets the rates for the next step."""
+        _replay.repeat(self._advance)
+
+    def _advance(self) -> None:
+        for state in vars(self), *self.optimizer._groups:
+            _replay.on_failure(functools.partial(state.update, dict(state)))
         self._seek(self.last_epoch + 1, self.warmup_steps, self.total_steps, self.min_ratio)
 
     def get_last_lr(self) -> list[float]:

@@ -67,6 +67,24 @@ func init() {
 		norms := []float64{mc.ClipGradNorm(mc.Parameters(p), 1), mc.ClipGradNormOfOrder(mc.Parameters(p), 1, 1)}
 		return tensors{mc.FromSlice(norms), p.W.Grad(), p.B.Grad()}
 	})
+	model(optimizers, "CompileStep ClipGrads", func(p *pair, _ tensors) tensors {
+		optimizer := mc.NewOptimizer(mc.AdamW, mc.Parameters(p), mc.AdamW.Defaults())
+		step := mc.CompileStep(func(tensors) tensors {
+			optimizer.ZeroGrad()
+			p.backward()
+			defer optimizer.Step()
+			return tensors{mc.ClipGrads(mc.Parameters(p), 1)}
+		}).Strict()
+		return append(step.Call(), step.Call()...)
+	})
+	model(reading, "Tensor.Device Tensor.ToDevice MoveModule Materialize", func(p *pair, t tensors) tensors {
+		hollow := &pair{mc.NewParameter(t[0].Add(mc.Zeros(nil, mc.OnDevice(mc.Meta))).Detach()), mc.NewParameter(t[1])}
+		expect(hollow.W.Device() == mc.Meta && t[0].ToDevice(mc.Meta).Device() == mc.Meta, "meta did not spread")
+		mc.MoveModule(p, mc.CPU)
+		hollow.W = mc.NewParameter(t[0].Detach().Add(mc.Ones(nil, mc.OnDevice(mc.Meta))))
+		mc.Materialize(hollow, mc.CPU)
+		return tensors{hollow.W.Detach()}
+	})
 	model(reading, "Parallelize ShardLayer", func(p *pair, t tensors) tensors {
 		linear := &mc.Linear{Weight: p.W}
 		mc.ShardLayer(linear, foreign, func(string, *mc.Tensor) []mc.Placement { return []mc.Placement{mc.Replicate()} })

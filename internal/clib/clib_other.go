@@ -1,0 +1,28 @@
+//go:build !linux && !darwin
+
+package clib
+
+import (
+	"errors"
+	"os"
+)
+
+// Load fails.
+func Load(string, bool) (uintptr, error) {
+	return 0, errors.New("shared libraries can be loaded on Linux and macOS only")
+}
+
+// Symbol finds nothing.
+func Symbol(uintptr, string) uintptr { return 0 }
+
+// Global finds nothing.
+func Global(string) uintptr { return 0 }
+
+// Call has nothing to call.
+func Call(uintptr, ...uintptr) uintptr { return 0 }
+
+// Getenv reads the environment.
+func Getenv(name string) string { return os.Getenv(name) }
+
+// OnExit has nothing to do where no library can be loaded.
+func OnExit(func(status int)) {}
