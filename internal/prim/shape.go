@@ -1,0 +1,146 @@
+package prim
+
+import "slices"
+
+func sequence(first, count int) []int {
+	all := make([]int, count)
+	for i := range all {
+		all[i] = first + i
+	}
+	return all
+}
+
+// Reshape returns the elements in another shape.
+func (n *Node) Reshape(shape ...int) *Node {
+	if slices.Equal(shape, n.Shape) {
+		return n
+	}
+	return newNode(Reshape, Type{n.DType, shape}, nil, n)
+}
+
+// Column gives n a last axis of length 1.
+func (n *Node) Column() *Node { return n.Reshape(append(slices.Clone(n.Shape), 1)...) }
+
+// Permute returns the array whose axis i is n's axes[i]. The attributes are those axes.
+func (n *Node) Permute(axes []int) *Node {
+	if slices.IsSorted(axes) {
+		return n
+	}
+	shape := make([]int, len(axes))
+	for i, axis := range axes {
+		shape[i] = n.Shape[axis]
+	}
+	return newNode(Transpose, Type{n.DType, shape}, axes, n)
+}
+
+// T exchanges the last two axes.
+func (n *Node) T() *Node {
+	axes := sequence(0, len(n.Shape))
+	slices.Reverse(axes[len(axes)-2:])
+	return n.Permute(axes)
+}
+
+// BroadcastTo repeats n to a shape. The attributes say where each of its axes goes.
+func (n *Node) BroadcastTo(shape []int) *Node {
+	if slices.Equal(shape, n.Shape) {
+		return n
+	}
+	return newNode(Broadcast, Type{n.DType, shape}, sequence(len(shape)-len(n.Shape), len(n.Shape)), n)
+}
+
+// Region returns the block with the given corner, which is its attributes, and shape.
+func (n *Node) Region(corner, shape []int) *Node {
+	if slices.Equal(shape, n.Shape) {
+		return n
+	}
+	return newNode(Slice, Type{n.DType, shape}, corner, n)
+}
+
+// At returns the slice at an index of the first axis.
+func (n *Node) At(index int) *Node {
+	corner := make([]int, len(n.Shape))
+	corner[0] = index
+	return n.Region(corner, slices.Concat([]int{1}, n.Shape[1:])).Reshape(n.Shape[1:]...)
+}
+
+// Flip reverses the axes that are its attributes.
+func (n *Node) Flip(axes []int) *Node {
+	if len(axes) == 0 {
+		return n
+	}
+	return newNode(Reverse, n.Type, axes, n)
+}
+
+// Updated returns n with part in the block at a corner, which is its attributes.
+func (n *Node) Updated(corner []int, part *Node) *Node {
+	if slices.Equal(part.Shape, n.Shape) {
+		return part
+	}
+	return newNode(Update, n.Type, corner, n, part)
+}
+
+// Join puts arrays end to end along an axis, which is its only attribute.
+func Join(axis int, parts ...*Node) *Node {
+	shape := slices.Clone(parts[0].Shape)
+	for _, part := range parts[1:] {
+		shape[axis] += part.Shape[axis]
+	}
+	return newNode(Concat, Type{parts[0].DType, shape}, []int{axis}, parts...)
+}
+
+// Stack joins arrays of one shape along a new axis.
+func Stack(axis int, parts ...*Node) *Node {
+	widened := make([]*Node, len(parts))
+	for i, part := range parts {
+		widened[i] = part.Reshape(slices.Insert(slices.Clone(part.Shape), axis, 1)...)
+	}
+	return Join(axis, widened...)
+}
+
+// Fold combines n along some axes, which keep length 1, from an identity. The attributes are the
+// primitive that combines two elements, and then the axes.
+func (n *Node) Fold(combine Op, identity Operand, axes ...int) *Node {
+	if len(axes) == 0 {
+		return n
+	}
+	kept, shape := slices.Clone(n.Shape), []int(nil)
+	for axis, length := range n.Shape {
+		if slices.Contains(axes, axis) {
+			kept[axis] = 1
+		} else {
+			shape = append(shape, length)
+		}
+	}
+	attributes := append([]int{int(combine)}, axes...)
+	return newNode(Reduce, Type{n.DType, shape}, attributes, n, asNode(identity, n.DType)).Reshape(kept...)
+}
+
+// Sum adds along some axes, which keep length 1.
+func (n *Node) Sum(axes ...int) *Node { return n.Fold(Add, 0, axes...) }
+
+// MatMul multiplies stacks of matrices whose leading axes are equal, and adds up in the given dtype.
+func (n *Node) MatMul(other *Node, dtype DType) *Node {
+	shape := slices.Clone(n.Shape)
+	shape[len(shape)-1] = other.Shape[len(shape)-1]
+	return newNode(Product, Type{dtype, shape}, nil, n, other)
+}
+
+// Take returns the slices along the first axis that a vector of indices names. Those out of range are clamped.
+func (n *Node) Take(indices *Node) *Node {
+	shape := slices.Concat(indices.Shape, n.Shape[1:])
+	if n.Size() == 0 || indices.Size() == 0 {
+		return Full(n.DType, shape, 0)
+	}
+	return newNode(Take, Type{n.DType, shape}, nil, n, indices.Column())
+}
+
+// Scatter is the reverse of Take, for Put or AddAt. It skips the indices that are out of range.
+func (n *Node) Scatter(op Op, indices, slices *Node) *Node {
+	if n.Size() == 0 || indices.Size() == 0 {
+		return n
+	}
+	return newNode(op, n.Type, nil, n, indices.Column(), slices)
+}
+
+// After returns n, which a failure of the check spoils.
+func (n *Node) After(check *Node) *Node { return newNode(Checked, n.Type, nil, n, check) }

@@ -1,0 +1,125 @@
+package stablehlo
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/meshcast/meshcast/internal/prim"
+)
+
+// step writes one primitive.
+func (w *writer) step(n *prim.Node) value {
+	in := w.valuesOf(n.Operands)
+	with := func(op, format string, args ...any) value {
+		return w.emit(op, n.Type, "{"+fmt.Sprintf(format, args...)+"}", in...)
+	}
+	switch n.Op {
+	case prim.Constant:
+		return w.constant(n.DType, n.Attributes[0])
+	case prim.Iota:
+		return with("iota", "iota_dimension = %d : i64", n.Attributes[0])
+	case prim.Equal, prim.NotEqual, prim.Less, prim.LessEqual:
+		return with("compare", "comparison_direction = #stablehlo<comparison_direction %s>", directions[n.Op])
+	case prim.Transpose:
+		return with("transpose", "permutation = %s", array(n.Attributes))
+	case prim.Broadcast:
+		return with("broadcast_in_dim", "broadcast_dimensions = %s", array(n.Attributes))
+	case prim.Reverse:
+		return with("reverse", "dimensions = %s", array(n.Attributes))
+	case prim.Concat:
+		return with("concatenate", "dimension = %d : i64", n.Attributes[0])
+	case prim.Slice:
+		return w.slice(in[0], n.Type, n.Attributes)
+	case prim.Update:
+		for _, start := range n.Attributes {
+			in = append(in, w.constant(prim.Int64, start))
+		}
+		return w.emit("dynamic_update_slice", n.Type, "", in...)
+	case prim.Reduce:
+		body := combiner(plainName(prim.Op(n.Attributes[0]), n.DType), n.DType)
+		return w.emit("reduce", n.Type, fmt.Sprintf("%s {dimensions = %s}", body, array(n.Attributes[1:])), in...)
+	case prim.Product:
+		// Without the precision, a GPU rounds float32 operands to TF32.
+		last := len(n.Shape) - 1
+		return with("dot_general", "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [%s], "+
+			"rhs_batching_dimensions = [%[1]s], lhs_contracting_dimensions = [%d], rhs_contracting_dimensions = [%d]>, "+
+			"precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]", axes(0, last-1), last, last-1)
+	case prim.Take:
+		return with("gather", "dimension_numbers = #stablehlo.gather<offset_dims = [%s], collapsed_slice_dims = [0], "+
+			"start_index_map = [0], index_vector_dim = 1>, slice_sizes = %s",
+			axes(1, len(n.Shape)), array(slices.Concat([]int{1}, n.Shape[1:])))
+	case prim.Put, prim.AddAt:
+		return w.scatter(n, in)
+	case prim.Checked:
+		return in[0]
+	default:
+		return w.emit(plainName(n.Op, n.DType), n.Type, "", in...)
+	}
+}
+
+func plainName(op prim.Op, dtype prim.DType) string {
+	switch {
+
+	case op == prim.ShiftRight && dtype.IsSigned():
+		return "shift_right_arithmetic"
+	case dtype == prim.Bool && (op == prim.Add || op == prim.Maximum):
+		return "or"
+	case dtype == prim.Bool && (op == prim.Multiply || op == prim.Minimum):
+		return "and"
+	default:
+		return plainOps[op]
+	}
+}
+
+func axes(first, stop int) string {
+	var all []int
+	for axis := first; axis < stop; axis++ {
+		all = append(all, axis)
+	}
+	return list(all)
+}
+
+// constant spells floats by their bits, so that nothing is rounded and NaN needs no name.
+func (w *writer) constant(dtype prim.DType, bits int) value {
+	literal, t := strconv.FormatUint(uint64(bits), 10), prim.Type{DType: dtype}
+	switch spare := 64 - 8*dtype.Size(); {
+	case dtype == prim.Bool:
+		literal = strconv.FormatBool(bits != 0)
+	case dtype.IsFloat():
+		literal = fmt.Sprintf("0x%0*X", 2*dtype.Size(), uint64(bits))
+	case dtype.IsSigned():
+		literal = strconv.Itoa(bits << spare >> spare)
+	}
+	return w.emit("constant", t, fmt.Sprintf("{value = dense<%s> : %s}", literal, spell(t)))
+}
+
+func (w *writer) slice(whole value, t prim.Type, corner []int) value {
+	limits := slices.Clone(corner)
+	for axis, n := range t.Shape {
+		limits[axis] += n
+	}
+	strides := slices.Repeat([]int{1}, len(corner))
+	details := fmt.Sprintf("{start_indices = %s, limit_indices = %s, strides = %s}", array(corner), array(limits), array(strides))
+	return w.emit("slice", t, details, whole)
+}
+
+// combiner returns a region that combines two elements with an op, or with none, keeps the second.
+func combiner(op string, dtype prim.DType) string {
+	element := spell(prim.Type{DType: dtype})
+	body := fmt.Sprintf("stablehlo.return %%b : %s", element)
+	if op != "" {
+		body = fmt.Sprintf("%%c = stablehlo.%s %%a, %%b : %s\nstablehlo.return %%c : %[2]s", op, element)
+	}
+	return fmt.Sprintf("({\n^bb0(%%a: %s, %%b: %[1]s):\n%s\n})", element, body)
+}
+
+func (w *writer) scatter(n *prim.Node, in []value) value {
+	body := combiner("", n.DType)
+	if n.Op == prim.AddAt {
+		body = combiner("add", n.DType)
+	}
+	details := fmt.Sprintf("%s {scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [%s], "+
+		"inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}", body, axes(1, len(n.Shape)))
+	return w.emit("scatter", n.Type, details, in...)
+}
