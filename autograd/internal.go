@@ -1,0 +1,147 @@
+package autograd
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/internal/tap"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+var (
+	values   = dist.Internal(friend.Key{})
+	settings = bridge.Internal(friend.Key{})
+)
+
+// Internal serves meshcast's own packages.
+func Internal(friend.Key) machinery { return machinery{} }
+
+type machinery struct{}
+
+// SetForm gives the op that is being defined its local form: a kernel that uses only views, the stream's
+// methods and primitives, and so runs on any device. Call it after the kernel is set.
+func (machinery) SetForm(d *Def, form dist.Kernel) { d.work.Form = form }
+
+// Continues has the op that is being defined count as part of the launch before it.
+func (machinery) Continues(d *Def) { d.work.Continues = true }
+
+// FixLayouts gives the op results with the given layouts, and has its operands stay where they are.
+func (machinery) FixLayouts(d *Def, results ...*dist.Spec) { d.fixLayouts(results) }
+
+// WorkOn has the creators in a scope for steps make their results on a device.
+func (machinery) WorkOn(s *Scope, device tensor.Device) { s.workOn(device) }
+
+// MoveTo returns t on the device of a tensor that it is to be written to, or t itself if it is there.
+func (machinery) MoveTo(s *Scope, t *Tensor, device tensor.Device) *Tensor {
+	return s.moveTo(t, device, "value")
+}
+
+// Template returns zeros that take no memory, with the shape, dtype and layout of t, on a device.
+func (machinery) Template(s *Scope, t *Tensor, device tensor.Device) *Tensor {
+	return s.uniformOn(device, t.Spec(), 0)
+}
+
+// Copy returns t in buffers of its own, outside the graph.
+func (machinery) Copy(s *Scope, t *Tensor) *Tensor {
+	return s.Apply(nil, ownCopy, []bridge.Arg{{Object: t}})[0]
+}
+
+// Draw returns the seed and the number of a generator's next draw, as operands for an op.
+func (machinery) Draw(s *Scope, generator *random.Generator) (seed, number any) {
+	draw := s.Creation.Next(generator)
+	seed, number = int64(draw.Seed), int64(draw.Number)
+	if tap.Any() {
+		tap.Tell(func(l tap.Listener) {
+			first, second := l.Drew(generator, draw)
+			seed, number = s.Wrap(first), s.Wrap(second)
+		})
+	}
+	return seed, number
+}
+
+// Update runs an op whose results become the values of its first arguments, which are distinct tensors in the
+// results' layouts. The kernel is told that it may overwrite them if nothing else holds any of them.
+func (machinery) Update(s *Scope, op *Op, count int, args []bridge.Arg) { s.update(op, count, args) }
+
+// Unshare gives t buffers that nothing else holds, so that an Update need not allocate. No reader can tell.
+func (machinery) Unshare(s *Scope, t *Tensor) { s.unshare(t) }
+
+// Consume is Apply for a call after which its first argument is needed no more.
+func (machinery) Consume(s *Scope, op *Op, args []bridge.Arg) []*Tensor {
+	first, _ := args[0].Object.(*Tensor)
+	return s.apply(nil, op, args, writes{target: first})
+}
+
+// Within names the op on whose behalf a scope's ops run.
+func (machinery) Within(s *Scope, op string) { s.within = op }
+
+// Pin sets how the planner treats t, which no other goroutine has, to what a tap.Call recorded.
+func (machinery) Pin(t *Tensor, pinned uint8) { t.pinned = pin(pinned) }
+
+// StoreGrad replaces a leaf's gradient, and takes over the caller's hold on the new one.
+func (machinery) StoreGrad(leaf, grad *Tensor) { leaf.storeGrad(grad) }
+
+// Traits returns a test of whether a tensor is as t is now, in all that a captured step depends on but its elements.
+func (machinery) Traits(t *Tensor) (same func(other *Tensor) bool) {
+	want := t.traits()
+	return func(other *Tensor) bool {
+		got := other.traits()
+		return got.spec.Equal(want.spec) && got.plainTraits == want.plainTraits && slices.Equal(got.hooks, want.hooks)
+	}
+}
+
+type traits struct {
+	plainTraits
+	spec  *dist.Spec
+	hooks []*hook
+}
+
+type plainTraits struct {
+	device             tensor.Device
+	pinned             pin
+	requiresGrad, leaf bool
+	reducer            Reducer
+}
+
+func (t *Tensor) traits() traits {
+	st := t.peek()
+	found := traits{spec: st.value.Spec}
+	found.plainTraits = plainTraits{st.value.Device(), st.pinned, st.node != nil, st.node == nil || st.node.leaf != nil, t.Reducer()}
+	if st.node != nil {
+		st.node.lock.Lock()
+		defer st.node.lock.Unlock()
+		found.hooks = slices.Clone(st.node.hooks)
+	}
+	return found
+}
+
+// Rule returns the signatures of an op for arguments that are on a mesh. It has none if the op expands there.
+func (machinery) Rule(op *Op, args []bridge.Arg, mesh *dist.Mesh) []dist.Signature {
+	f := frames.Get().(*frame)
+	defer f.finish()
+	f.call.Bind(&bridge.Signature{Name: op.Name, Params: op.Params}, args)
+	f.origins = acquireOperands(f.origins, f.call.Operands)
+	var signatures []dist.Signature
+	for _, s := range f.plan(op, mesh).signatures {
+		var in dist.Placements
+		for i, o := range f.call.Operands {
+			if o.Value != nil {
+				in = append(in, s.In[i])
+			}
+		}
+		signatures = append(signatures, dist.Signature{In: in, Out: s.Out})
+	}
+	return signatures
+}
+
+// Lose makes tensors raise an error when they are used, after an update that stopped half way.
+func (machinery) Lose(tensors []*Tensor, recovered any) {
+	failure := "an update failed half way (" + fault.From(recovered).Error() + ")"
+	for _, t := range tensors {
+		t.Replace(values.Lost(t.Spec(), failure))
+	}
+}

@@ -1,0 +1,114 @@
+package bridge
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+var values = dist.Internal(friend.Key{})
+
+// Transfer records a copy between devices.
+type Transfer struct {
+	Op       string
+	From, To tensor.Device
+	// Bytes counts this process's shards, and replicas once.
+	Bytes int
+	Site  Site
+}
+
+// Transfers returns the copies between devices so far, in order.
+func (t *Trace) Transfers() []Transfer {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	return slices.Clone(t.transfers)
+}
+
+func (s *Settings) recordTransfer(copied Transfer) {
+	if s.Traces != nil {
+		copied.Site = s.host().Site()
+		now := time.Since(clockStart)
+		s.record(func(t *Trace) {
+			t.transfers, t.timeline.copied = append(t.transfers, copied), append(t.timeline.copied, now)
+		})
+	}
+}
+
+// convertDevices brings the operands to the device of the one that is not on the CPU, or to meta if any is there.
+func convertDevices(s *Settings, op string, operands []Operand) {
+	leader := findDeviceLeader(operands)
+	device := leader.Value.Device()
+	c := dist.Context{Stream: tensor.Stream{Interrupt: s.Interrupt}}
+	defer c.Stream.Close()
+	for i := range operands {
+		o := &operands[i]
+		if o.Value == nil || o.Value.Device() == device {
+			continue
+		}
+		from := o.Value.Device()
+		if !s.Quiet && s.Policy != PolicyAuto {
+			facts := fmt.Sprintf("%s is on %v but %s is on %v", o.Label(), from, leader.Label(), device)
+			s.applyPolicy(op, facts, "move it with to_device", "it is copied there")
+		}
+		if device != tensor.Meta {
+			s.recordTransfer(Transfer{Op: op, From: from, To: device, Bytes: values.HeldBytes(o.Spec)})
+		}
+		moved := values.Transfer(&c, o.Value, device)
+		values.Remember(moved, o.Value)
+		o.Value.Release()
+		o.Value = moved
+	}
+}
+
+func findDeviceLeader(operands []Operand) (leader *Operand) {
+	var rival *Operand
+	for i := range operands {
+		o := &operands[i]
+		if o.Value == nil || o.Value.Device() == tensor.CPU {
+			continue
+		}
+		values.RaiseIfLost(o.Value)
+		if leader == nil || o.Value.Device() == tensor.Meta {
+			leader = o
+		} else if o.Value.Device() != leader.Value.Device() {
+			rival = o
+		}
+	}
+	if rival != nil && leader.Value.Device() != tensor.Meta {
+		fault.Raise(fault.Device, "%s is on %v but %s is on %v; move one of them with to_device",
+			leader.Label(), leader.Value.Device(), rival.Label(), rival.Value.Device())
+	}
+	return leader
+}
+
+// Internal serves meshcast's own packages.
+func Internal(friend.Key) machinery { return machinery{} }
+
+type machinery struct{}
+
+// RecordTransfer adds a copy, with the user's current line, to the open traces.
+func (machinery) RecordTransfer(s *Settings, copied Transfer) { s.recordTransfer(copied) }
+
+// Site returns the user's line.
+func (machinery) Site(s *Settings) Site { return s.host().Site() }
+
+// MapArgs returns a copy of args with f applied to everything but the containers.
+func (m machinery) MapArgs(args []Arg, f func(Arg) Arg) []Arg {
+	mapped := make([]Arg, len(args))
+	for i, a := range args {
+		switch items := a.Object.(type) {
+		case List:
+			mapped[i].Object = List(m.MapArgs(items, f))
+		case Slice:
+			mapped[i].Object = Slice(m.MapArgs(items[:], f))
+		default:
+			mapped[i] = f(a)
+		}
+	}
+	return mapped
+}

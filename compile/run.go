@@ -1,0 +1,104 @@
+package compile
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+)
+
+// run is one replay of a program. It frees each value after the last node that needs it.
+type run struct {
+	// steps owns nothing.
+	steps   *autograd.Scope
+	lastUse map[*value]*node
+	// known has the tensor or the cache for each value, and made those that the run holds.
+	known map[*value]any
+	made  map[*value]*autograd.Tensor
+	// lent marks the tensors in made that are the user's own, for an update to overwrite.
+	lent map[*value]bool
+}
+
+func (p *program) newRun(s *autograd.Scope) *run {
+	return &run{s.Nest(), p.lastUse, map[*value]any{}, map[*value]*autograd.Tensor{}, map[*value]bool{}}
+}
+
+// set takes over the caller's hold on t.
+func (r *run) set(v *value, t *autograd.Tensor) { r.known[v], r.made[v] = t, t }
+
+func (r *run) release() {
+	for _, t := range r.made {
+		t.Release()
+	}
+}
+
+// apply runs a node. It gives up, with the reason, if a shape turns out to depend on the data.
+func (r *run) apply(n *node) (refusal string) {
+	operands := n.operands()
+	var outputs []*autograd.Tensor
+	if n.call == nil {
+		outputs = n.run(r.steps, r.known)
+	} else {
+		outputs = r.repeat(n, operands)
+	}
+	if len(outputs) != len(n.results) {
+		autograd.ReleaseAll(outputs)
+		return "the number of results of " + n.op.Name + " depends on the data"
+	}
+	for i, v := range n.results {
+		r.set(v, outputs[i])
+	}
+	for _, v := range n.results {
+		if v.spec != nil && !r.made[v].Spec().Shape.Equal(v.spec.Shape) {
+			return "the shape of the result of " + n.op.Name + " depends on the data"
+		}
+		r.set(v, placed(r.steps, r.made[v], v))
+	}
+	for _, v := range slices.Concat(operands, n.results) {
+		if r.lastUse[v] == n {
+			r.made[v].Release()
+			delete(r.made, v)
+		}
+	}
+	return ""
+}
+
+// repeat runs a node of a training step as it ran in the capture, and in the memory of an operand that it reads last.
+func (r *run) repeat(n *node, operands []*value) []*autograd.Tensor {
+	handles := make([]*autograd.Tensor, len(operands))
+	for i, v := range operands {
+		if handles[i] = r.made[v]; r.lent[v] {
+			continue
+		}
+		// An operand that is needed again, or that is given twice, gets a handle of its own.
+		if i < n.call.Updates && r.lastUse[v] != n || slices.Index(operands, v) < i {
+			handles[i] = r.steps.Alias(handles[i])
+			defer handles[i].Release()
+		}
+		tape.Pin(handles[i], n.call.Pins[i])
+	}
+	next := 0
+	args := settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
+		switch object := a.Object.(type) {
+		case *value:
+			a.Object, next = handles[next], next+1
+		case userCode:
+			a.Object = object.In(r.steps)
+		}
+		return a
+	})
+	tape.Within(r.steps, n.call.Within)
+	switch {
+	case n.call.Updates > 0:
+		tape.Update(r.steps, n.op, n.call.Updates, args)
+		results := make([]*autograd.Tensor, n.call.Updates)
+		for i := range results {
+			results[i] = r.steps.Wrap(handles[i].Value())
+		}
+		return results
+	case len(operands) > 0 && valueOf(n.args[0]) == operands[0] && r.lastUse[operands[0]] == n && n.call.OnePass:
+		return tape.Consume(r.steps, n.op, args)
+	default:
+		return r.steps.Apply(nil, n.op, args)
+	}
+}

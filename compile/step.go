@@ -1,0 +1,208 @@
+package compile
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/launch"
+)
+
+const stepOp = "compile"
+
+// callStep is Call for a training step. The scope owns the results.
+func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results []*autograd.Tensor, label string) {
+	key := fmt.Sprint(in.key(), s.NoGrad, s.Policy, s.Device)
+	// A program has room for the draws of one call.
+	c.stepping.Lock()
+	locked := true
+	defer func() {
+		if locked {
+			c.stepping.Unlock()
+		}
+	}()
+	var sources []*autograd.Tensor
+	p := c.find(key+fn.State, func(p *program) bool {
+		sources = p.step.resolve(s, in.Tensors)
+		return sources != nil
+	})
+	// A replay leaves out and reorders collectives, so processes must not mix it with a capture.
+	replays := p != nil && p.refusal == ""
+	if all := values.Unanimous(launch.NewContext(&s.Settings, stepOp), c.meshes, "a compiled step", func() bool { return replays }); all {
+		return p.replayStep(s, sources), p.label
+	}
+	if p == nil || replays {
+		return c.captureStep(s, fn, in, key), ""
+	}
+	locked = false
+	c.stepping.Unlock()
+	return c.fallBack(s, fn, in, p.refusal), ""
+}
+
+// captureStep takes one step as usual, and keeps its program. If that fails, it undoes the step.
+func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, key string) []*autograd.Tensor {
+	r, done := newStepRecorder(), false
+	defer func() {
+		if !done {
+			r.undo()
+			r.releaseAll()
+		}
+		r.release()
+	}()
+	aliases := aliasesOf(s, in.Tensors)
+	for i, alias := range aliases {
+		if slices.Index(aliases, alias) < i {
+			s.Own(aliases[i : i+1])
+		}
+	}
+	passOn := passWritesOn(s, in.Tensors, aliases)
+	results := r.run(s, fn.Body, aliases)
+	r.finish(results)
+	state, label := fn.captured()
+	if r.refusal != "" {
+		c.publish(report{refusal: r.refusal})
+		fn.refuseIfStrict(r.refusal)
+	}
+	values.Unanimous(launch.NewContext(&s.Settings, stepOp), r.meshes, "the end of a captured step", func() bool {
+		launch.SyncDevices(&s.Settings)
+		return true
+	})
+	p := &program{key: key + state, label: label, step: r.stepState, report: report{refusal: r.refusal}}
+	if r.refusal == "" {
+		p.graph, p.meshes = r.graph, r.meshes
+		p.planStep(r.backwardFrom)
+		for i, t := range results {
+			results[i] = s.Wrap(t.Value())
+		}
+	}
+	passOn()
+	done = true
+	for _, mesh := range r.meshes {
+		if r.refusal == "" && !slices.ContainsFunc(c.meshes, mesh.Equal) {
+			c.meshes = append(c.meshes, mesh)
+		}
+	}
+	c.keep(s, p)
+	return results
+}
+
+// replayStep runs a step in two phases. The first may fail, and changes nothing. The second overwrites.
+func (p *program) replayStep(s *autograd.Scope, sources []*autograd.Tensor) (results []*autograd.Tensor) {
+	st := p.step
+	r := p.newRun(s)
+	defer r.release()
+	r.steps.NoGrad, r.steps.Quiet = true, true
+	for i, src := range st.sources {
+		if r.made[src.value] == nil {
+			r.set(src.value, r.steps.Wrap(sources[i].Value()))
+		}
+	}
+	for _, d := range st.draws {
+		d.first = d.generator.Take(d.count)
+	}
+	committed := false
+	defer func() {
+		if !committed {
+			st.rewind()
+		}
+	}()
+	for _, step := range st.prelude {
+		if data := step.make(); data != nil {
+			r.set(step.value, r.steps.Wrap(data))
+		}
+	}
+	for _, g := range st.grads {
+		if !g.read {
+			// As zero_grad does, this frees the old gradient before the new one is made.
+			tape.StoreGrad(g.leaf, nil)
+		}
+	}
+	for _, n := range p.nodes[:p.firstPhase] {
+		r.apply(n)
+	}
+	launch.BeforeUpdate(&s.Settings, stepOp, p.meshes, func() int { return p.makeRoom(r, sources) })
+	committed = true
+	p.secondPhase(r, sources)
+	for _, v := range p.outputs[:st.results] {
+		results = append(results, s.Wrap(r.made[v].Value()))
+	}
+	return results
+}
+
+// makeRoom gives the tensors that will be overwritten buffers of their own, and returns the room that is needed besides.
+func (p *program) makeRoom(r *run, sources []*autograd.Tensor) int {
+	for v, i := range p.donated {
+		if alias := r.made[v]; alias != nil {
+			alias.Release()
+			delete(r.made, v)
+			tape.Unshare(r.steps, sources[i])
+			r.set(v, r.steps.Wrap(sources[i].Value()))
+		}
+	}
+	return p.secondPhaseBytes
+}
+
+func (p *program) secondPhase(r *run, sources []*autograd.Tensor) {
+	st := p.step
+	r.steps.Interrupt = nil
+	defer func() {
+		if recovered := recover(); recovered != nil {
+			var written []*autograd.Tensor
+			for i, src := range st.sources {
+				if src.written >= 0 && sources[i].RequiresGrad() {
+					written = append(written, sources[i])
+				}
+			}
+			tape.Lose(written, recovered)
+			panic(recovered)
+		}
+	}()
+	// Each tensor is written as soon as its value is ready, which frees the old one.
+	waiting := map[*value][]*autograd.Tensor{}
+	for i, src := range st.sources {
+		if src.written >= 0 {
+			waiting[p.outputs[src.written]] = append(waiting[p.outputs[src.written]], sources[i])
+		}
+	}
+	write := func(v *value) {
+		for _, t := range waiting[v] {
+			t.Replace(ownedValue(r.made[v]))
+		}
+	}
+	for v := range waiting {
+		if r.made[v] != nil {
+			write(v)
+		}
+	}
+	for _, n := range p.nodes[p.firstPhase:] {
+		for _, v := range n.overwritten() {
+			if i, ok := p.donated[v]; ok && r.lastUse[v] == n && sameValue(sources[i], r.made[v]) {
+				// Only through the tensor itself can its memory be written.
+				r.made[v].Release()
+				r.set(v, sources[i].Retain())
+				r.lent[v] = true
+			}
+		}
+		r.apply(n)
+		for _, v := range n.results {
+			write(v)
+		}
+	}
+	for _, g := range st.grads {
+		if g.written >= 0 {
+			tape.StoreGrad(g.leaf, autograd.Default.Wrap(ownedValue(r.made[p.outputs[g.written]])))
+		} else if g.replaced {
+			tape.StoreGrad(g.leaf, nil)
+		}
+	}
+	launch.SyncDevices(&r.steps.Settings)
+}
+
+func ownedValue(t *autograd.Tensor) *dist.Value {
+	data := t.Value()
+	defer data.Release()
+	var c dist.Context
+	defer c.Stream.Close()
+	return data.Owned(&c.Stream)
+}

@@ -1,0 +1,130 @@
+package dist
+
+import (
+	"fmt"
+
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/prim"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+var tensors = tensor.Internal(friend.Key{})
+
+// deviceObserver is an Observer that also hears of copies between devices, and knows the user's line.
+type deviceObserver interface {
+	Transfer(from, to tensor.Device, bytes int)
+	Line() (op, site string)
+}
+
+// line returns " (at file:line)", or nothing if that is not known.
+func (c *Context) line() string {
+	if o, ok := c.Observer.(deviceObserver); ok {
+		_, site := o.Line()
+		return fmt.Sprintf(" (at %s)", site)
+	}
+	return ""
+}
+
+// enter has the context work on a device, and returns what leave takes.
+func (c *Context) enter(device tensor.Device) (before tensor.Device) {
+	before, c.Stream.Device = c.Stream.Device, device
+	return before
+}
+
+func (c *Context) leave(before tensor.Device) { c.Stream.Device = before }
+
+// build is NewValue on the stream's device. On the meta device, it calls nothing.
+func build(s *tensor.Stream, spec *Spec, shard func(position int, box Box) tensor.Dense) *Value {
+	if s.Device == tensor.Meta {
+		return absentValue(spec, roomFor(spec))
+	}
+	v := NewValue(spec, shard)
+	v.device = s.Device
+	return v
+}
+
+// transfer returns v, with its layout, on another device. The caller holds the result.
+func (c *Context) transfer(v *Value, to tensor.Device) *Value {
+	if v.device == to {
+		return v.Retain()
+	}
+	c.requirePresent(v)
+	c.beforeTransfer(v, to)
+	defer c.leave(c.enter(to))
+	moved := build(&c.Stream, v.Spec, func(position int, _ Box) tensor.Dense {
+		d := tensors.Download(&c.Stream, v.shards[position])
+		if to == tensor.CPU {
+			return d
+		}
+		return tensors.Upload(&c.Stream, d)
+	})
+	if v.Spec.NDim() == 0 && v.Spec.IsPartial() {
+		moved.sum = c.transfer(v.sum, to)
+	}
+	moved.origin.Store(v.origin.Load())
+	return moved
+}
+
+// beforeTransfer reports the copy, and waits for the device that it comes from.
+func (c *Context) beforeTransfer(v *Value, to tensor.Device) {
+	if o, ok := c.Observer.(deviceObserver); ok && to != tensor.Meta {
+		o.Transfer(v.device, to, v.Spec.heldBytes())
+	}
+	if v.device == tensor.CPU || to == tensor.Meta {
+		return
+	}
+	if caller, ok := c.Observer.(Caller); ok {
+		caller.Block()
+	}
+	if sync := tensors.Queue(v.device).Sync; v.Spec.IsDist() && v.Spec.Mesh.reach != nil {
+		c.sharingErrors(sync)
+	} else {
+		sync()
+	}
+}
+
+// throughHost runs work that needs the host's memory, as MPI does, for values on the context's device.
+func (c *Context) throughHost(values []*Value, work func(staged []*Value) *Value) *Value {
+	device := c.Stream.Device
+	if device == tensor.CPU {
+		return work(values)
+	}
+	staged := make([]*Value, len(values))
+	for i, v := range values {
+		staged[i] = c.transfer(v, tensor.CPU)
+		defer staged[i].Release()
+	}
+	defer c.leave(c.enter(tensor.CPU))
+	result := work(staged)
+	defer result.Release()
+	return c.transfer(result, device)
+}
+
+// runForm is a kernel's run on a device.
+func (r *Runner) runForm(l *Local, form Kernel) {
+	l.context, l.checks = &r.Context, nil
+	form(l)
+	for _, check := range l.checks {
+		for i, out := range l.Out {
+			l.Out[i] = tensors.FromNode(l.Stream, tensors.Node(l.Stream, out).After(check))
+		}
+	}
+}
+
+// check has the next read or sync raise, with the op and its line, if any of a vector of int64 values is wrong.
+func (l *Local) check(values, wrong *prim.Node, fail func(culprit int64) *fault.Error) {
+	if values.Size() == 0 {
+		return
+	}
+	var op, line string
+	if o, ok := l.context.Observer.(deviceObserver); ok {
+		op, line = o.Line()
+		line = fmt.Sprintf(" (at %s)", line)
+	}
+	l.checks = append(l.checks, tensors.Queue(l.Device).Check(values, wrong, func(culprit int64) *fault.Error {
+		failure := fail(culprit)
+		failure.Op, failure.Message = op, failure.Message+line
+		return failure
+	}))
+}

@@ -1,0 +1,127 @@
+// Package tap lets the capture of a training step hear of all that its thread does to tensors.
+//
+// A step reaches optimizers, gradients and backward through calls that carry no scope, so a listener belongs
+// to a thread. Tensors and ops appear as any, because the package that defines them lies above this one.
+package tap
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/random"
+)
+
+// Call is one op that ran a kernel or moved data, and not one that only expanded into others.
+type Call struct {
+	Op any
+	// Args has an Operand in place of each tensor.
+	Args []bridge.Arg
+	// Pins has how the planner was to treat each tensor.
+	Pins []uint8
+	// Within is the op that the user called, which traces and errors name.
+	Within string
+	// Updates counts the first operands that the results replace, in place.
+	Updates int
+	// OnePass says that the op moved nothing between ranks, and cost about one pass over an operand or its result.
+	OnePass bool
+}
+
+// Operand counts the tensors of a call from 0.
+type Operand int
+
+// Listener builds a program. While it is being told something, it hears nothing else.
+type Listener interface {
+	Ran(call *Call, operands, results []*dist.Value)
+	// Touched comes before a tensor is read or written.
+	Touched(tensor any)
+	// Kept says that a tensor which was just made belongs to something that outlives the call.
+	Kept(tensor any)
+	// IsNew reports whether a tensor was made during the call.
+	IsNew(tensor any) bool
+	// UsedGrad comes before a leaf's gradient is read or, with replaced set, replaced.
+	UsedGrad(leaf any, replaced bool)
+	// Made announces a value that no tensor computed, and the tensor for it if there is one. It is the same in
+	// each replay, unless again is set to make the next one.
+	Made(v *dist.Value, tensor any, again func() *dist.Value)
+	// Drew returns values that stand for the seed and the number of a draw. The caller holds them.
+	Drew(generator *random.Generator, draw random.Draw) (seed, number *dist.Value)
+	// Repeat has each replay run an effect of the host, in order with the functions of Made, before any op.
+	Repeat(effect Effect)
+	// Guard makes the program good only while holds is true. Only an owner's first guard counts.
+	Guard(owner any, holds func() bool)
+	RanBackward()
+	Refuse(reason string)
+}
+
+// Effect is something that the host does in each replay. Release says that it is needed no more.
+type Effect interface {
+	Run()
+	Release()
+}
+
+type listening struct {
+	Listener
+	paused bool
+}
+
+var (
+	count   atomic.Int32
+	threads sync.Map
+)
+
+// Listen has a listener hear of what this goroutine does until stop, which it must call itself.
+func Listen(l Listener) (stop func()) {
+	runtime.LockOSThread()
+	thread := threadID()
+	threads.Store(thread, &listening{Listener: l})
+	count.Add(1)
+	return func() {
+		count.Add(-1)
+		threads.Delete(thread)
+		runtime.UnlockOSThread()
+	}
+}
+
+// Any reports whether any thread has a listener. It is cheap enough for every op to ask.
+func Any() bool { return count.Load() > 0 }
+
+func current() *listening {
+	if Any() {
+		if l, ok := threads.Load(threadID()); ok {
+			return l.(*listening)
+		}
+	}
+	return nil
+}
+
+// IsCapturing reports whether this thread has a listener, paused or not.
+func IsCapturing() bool { return current() != nil }
+
+// Tell calls fn with this thread's listener, if it has one that is not paused, and reports whether it did.
+func Tell(fn func(Listener)) bool {
+	l := current()
+	if l == nil || l.paused {
+		return false
+	}
+	l.paused = true
+	defer func() { l.paused = false }()
+	fn(l.Listener)
+	return true
+}
+
+// Unheard runs work that is no part of the program.
+func Unheard(work func()) {
+	if !Tell(func(Listener) { work() }) {
+		work()
+	}
+}
+
+// Refuse says why the call that this thread is capturing, if any, cannot be replayed.
+func Refuse(reason string) {
+	if Any() {
+		Tell(func(l Listener) { l.Refuse(reason) })
+	}
+}

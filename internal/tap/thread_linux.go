@@ -1,0 +1,6 @@
+package tap
+
+import "syscall"
+
+// threadID tells a listening goroutine from all others, since it is locked to its thread.
+func threadID() int { return syscall.Gettid() }

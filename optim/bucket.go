@@ -1,0 +1,104 @@
+package optim
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+var (
+	values = dist.Internal(friend.Key{})
+	tape   = autograd.Internal(friend.Key{})
+)
+
+func apply(s *autograd.Scope, op *autograd.Op, args ...any) []*autograd.Tensor {
+	return s.Apply(nil, op, bridge.PackAll(args))
+}
+
+// move is a tensor, and the layout that it is headed for.
+type move struct {
+	tensor *autograd.Tensor
+	to     *dist.Spec
+}
+
+// journey is one collective along a mesh dim for many tensors of one dtype and device: all pending sums
+// there, or all shards. They travel as one flat tensor, with a row for each group of ranks that hold different data.
+type journey struct {
+	ticket *autograd.Tensor
+	// unpacking has the arguments of unpackBucket after the flat tensor. It is nil for a tensor that travels alone.
+	unpacking []any
+}
+
+// startJourney starts the moves, each of which changes only the placement on dim.
+// The caller must finish the journey, or release its ticket.
+func startJourney(s *autograd.Scope, dim int, moves []move) *journey {
+	s = s.Inner("")
+	defer s.Close()
+	j, traveller, to := &journey{}, moves[0].tensor, moves[0].to
+	if len(moves) > 1 {
+		var parts []*autograd.Tensor
+		var axes []int
+		var shapes []tensor.Shape
+		var layouts []dist.Placements
+		for _, m := range moves {
+			parts, axes = append(parts, m.tensor), append(axes, cutAxis(m.tensor.Spec().Placements[dim], m.to.Placements[dim]))
+			shapes, layouts = append(shapes, m.to.Shape), append(layouts, m.to.Placements)
+		}
+		gathers, arrived := parts[0].Spec().Placements[dim].IsShard(), dist.Replicate()
+		if !gathers && slices.Max(axes) >= 0 {
+			arrived = dist.Shard(1)
+		}
+		traveller = apply(s, packBucket, parts, dim, axes)[0]
+		to = traveller.Spec().On(to.Mesh, traveller.Spec().Placements.With(dim, arrived))
+		j.unpacking = []any{dim, axes, gathers, shapes, slices.Concat(layouts...)}
+	}
+	j.ticket = apply(s, startReshard, traveller, to.Mesh, to.Placements)[0].Retain()
+	return j
+}
+
+// cutAxis returns the axis that either placement cuts, or -1.
+func cutAxis(from, to dist.Placement) int {
+	for _, p := range []dist.Placement{from, to} {
+		if p.IsShard() {
+			return p.Axis()
+		}
+	}
+	return -1
+}
+
+// finish returns the moved tensors, which the caller holds. Sums stay views of the flat result.
+func (j *journey) finish(s *autograd.Scope) []*autograd.Tensor {
+	defer j.ticket.Release()
+	s = s.Nest()
+	arrived := apply(s, finishReshard, j.ticket)
+	if j.unpacking == nil {
+		return arrived
+	}
+	defer arrived[0].Release()
+	return apply(s, unpackBucket, append([]any{arrived[0]}, j.unpacking...)...)
+}
+
+// startReshard returns a ticket for finishReshard. Between processes, the data moves meanwhile.
+var startReshard = &autograd.Op{
+	Name:   "start_reshard",
+	Params: []bridge.Param{{Name: "x"}, {Name: "mesh", Kind: bridge.KindMesh}, {Name: "placements", Kind: bridge.KindPlacements}},
+	Define: func(d *autograd.Def) {
+		mesh := d.Attr("mesh").Object.(*dist.Mesh)
+		to := d.In(0).On(mesh, d.Attr("placements").Placements(mesh, d.In(0).Shape))
+		d.Exchange(func(r *dist.Runner) {
+			r.Out = append(r.Out, values.Ticket(r.StartReshard(r.In[0], to), to, r.In[0].Device()))
+		})
+	},
+}
+
+var finishReshard = &autograd.Op{
+	Name: "finish_reshard", Params: []bridge.Param{{Name: "ticket"}},
+	Define: func(d *autograd.Def) {
+		d.Work(tensor.MaxElements)
+		d.Exchange(func(r *dist.Runner) { r.Out = append(r.Out, values.Redeem(&r.Context, r.In[0])) })
+	},
+}

@@ -1,0 +1,135 @@
+package optim
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/prim"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// The places of the options in the vector that carries them. Whether there are moments shows in the operands.
+const (
+	atLR = iota
+	atWeightDecay
+	atMaximize
+	atMomentum
+	atDampening
+	atNesterov
+	atBeta1
+	atBeta2
+	atEps
+	optionCount
+)
+
+func (o *Options) asValue() *dist.Value {
+	flag := map[bool]float64{true: 1}
+	numbers := []float64{o.LR, o.WeightDecay, flag[o.Maximize], o.Momentum, o.Dampening, flag[o.Nesterov], o.Betas[0], o.Betas[1], o.Eps}
+	var s tensor.Stream
+	defer s.Close()
+	return dist.FromDense(tensor.FromSlice(&s, numbers, tensor.Shape{optionCount}))
+}
+
+func optionsFrom(n []float64, amsGrad bool) *Options {
+	return &Options{
+		LR: n[atLR], WeightDecay: n[atWeightDecay], Maximize: n[atMaximize] != 0,
+		Momentum: n[atMomentum], Dampening: n[atDampening], Nesterov: n[atNesterov] != 0,
+		Betas: [2]float64{n[atBeta1], n[atBeta2]}, Eps: n[atEps], AMSGrad: amsGrad,
+	}
+}
+
+// updateWeights returns the next weights and their next state: the moments, and for 16 bits last the master weights.
+var updateWeights = &autograd.Op{
+	Name: "update_weights", Results: autograd.ListResult,
+	Params: []bridge.Param{
+		{Name: "weights"}, {Name: "state", Kind: bridge.KindTensorList}, {Name: "grad"}, {Name: "step"}, {Name: "options"},
+		{Name: "algorithm", Kind: bridge.KindString}, {Name: "first", Kind: bridge.KindBool},
+	},
+	Define: defineUpdate,
+}
+
+// rule is one kind of update.
+type rule struct {
+	Algorithm
+	// results counts the weights and their state. The gradient, the step and the options follow those.
+	results, moments int
+}
+
+func defineUpdate(d *autograd.Def) {
+	u := rule{Algorithm(d.Attr("algorithm").Object.(string)), d.Operands() - 3, d.Operands() - 4}
+	if d.In(0).DType.IsHalf() {
+		u.moments--
+	}
+	for i := range u.results {
+		d.Out(d.In(i).DType, d.In(i).Shape)
+	}
+	labels := slices.Repeat([][]int{autograd.Sequence(d.In(0).NDim())}, u.results+1)
+	d.Labels(append(labels, nil, nil), labels[1:]...)
+	if !d.Bool("first") {
+		tape.Continues(d)
+	}
+	d.Kernel(u.kernel)
+	tape.SetForm(d, func(l *dist.Local) {
+		form.Of(u.form)(l)
+		form.Replace(l, u.results)
+	})
+}
+
+func (u rule) kernel(l *dist.Local) {
+	for i := range l.Out {
+		if l.Out[i] = l.In[i]; !l.Writable {
+			l.Out[i] = l.Clone(l.In[i])
+		}
+	}
+	grad, step, options := l.In[u.results], l.In[u.results+1], l.In[u.results+2]
+	u.updateShard(l.Stream, optionsFrom(tensor.Data[float64](options), u.moments == 3), step.Item().Int(), grad, l.Out)
+}
+
+func (u rule) form(l form.Local) []*prim.Node {
+	dtype := l.In[0].DType()
+	option, step := l.Node(u.results+2).At, l.As(u.results+1, tensor.Float64)
+	// As in the kernel, coefficients are worked out in float64 and then rounded.
+	rounded := func(n *prim.Node) *prim.Node { return n.As(prim.DType(dtype.Compute())) }
+	w, state := l.As(0, dtype.Compute()), make([]*prim.Node, u.results-1)
+	for i := range state {
+		state[i] = l.Node(1 + i)
+	}
+	if dtype.IsHalf() {
+		// A weight that is no longer its master's rounding was written from outside.
+		master := state[u.moments]
+		w = prim.Where(master.As(prim.DType(dtype)).Eq(l.Node(0)), master, w)
+	}
+	g := rounded(l.As(u.results, dtype)).Mul(rounded(option(atMaximize).Mul(2).From(1)))
+	lr, decay := option(atLR), option(atWeightDecay)
+	if u.Algorithm == AdamW {
+		w = w.Mul(rounded(lr.Mul(decay).From(1)))
+	} else {
+		g = g.Add(w.Mul(rounded(decay)))
+	}
+	switch {
+	case u.Algorithm != SGD:
+		correction := func(beta int) *prim.Node { return prim.Map(prim.Power, option(beta), step).From(1) }
+		state[0] = state[0].Add(g.Sub(state[0]).Mul(rounded(option(atBeta1).From(1))))
+		state[1] = state[1].Mul(rounded(option(atBeta2))).Add(g.Mul(rounded(option(atBeta2).From(1))).Mul(g))
+		if u.moments == 3 {
+			state[2] = prim.Map(prim.Maximum, state[1], state[2])
+		}
+		divisor := state[u.moments-1].Sqrt().Mul(rounded(correction(atBeta2).Sqrt().Into(1))).Add(rounded(option(atEps)))
+		w = w.Sub(state[0].Div(divisor).Mul(rounded(lr.Div(correction(atBeta1)))))
+	case u.moments == 1:
+		gain := prim.Where(step.Eq(1), 1, option(atDampening).From(1))
+		state[0] = state[0].Mul(rounded(option(atMomentum))).Add(g.Mul(rounded(gain)))
+		nesterov := option(atNesterov).Ne(0)
+		ofVelocity := prim.Where(nesterov, lr.Mul(option(atMomentum)), lr)
+		w = w.Sub(g.Mul(rounded(prim.Where(nesterov, lr, 0))).Add(state[0].Mul(rounded(ofVelocity))))
+	default:
+		w = w.Sub(g.Mul(rounded(lr)))
+	}
+	if dtype.IsHalf() {
+		state[u.moments] = w
+	}
+	return append([]*prim.Node{w}, state...)
+}

@@ -1,0 +1,74 @@
+"""Takes the arguments and the results of a compiled call apart, and puts them together again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ._asarray import as_tensor
+from ._guards import MAX_DEPTH, MAX_ITEMS, PLAIN, Uncapturable, describe_plain
+from ._tensor import Tensor
+from .nn import KVCache, Module
+from .optim import Optimizer, WarmupCosineLR
+
+Rebuild = Callable[[Iterator[Tensor]], Any]
+
+
+class Parts:
+    """The tensors and caches inside nested values, and text that describes the rest."""
+
+    def __init__(self, role: str) -> None:
+        self.role = role
+        self.tensors: list[Tensor] = []
+        self.caches: list[KVCache] = []
+        # The modules, optimizers and schedules, which a program knows by identity.
+        self.objects: list[object] = []
+        self.text: list[str] = []
+
+    def take(self, value: Any, depth: int = 0) -> Rebuild:
+        """Returns what makes the value again around other tensors."""
+        if depth > MAX_DEPTH or len(self.text) > MAX_ITEMS:
+            raise Uncapturable(f"{self.role} nests too deeply or is too long")
+        kind = type(value)
+        self.text.append(kind.__qualname__ if not isinstance(value, Tensor) else "tensor")
+        if isinstance(value, Tensor) or (kind is np.ndarray and self.role == "an argument"):
+            self.tensors.append(as_tensor("compile", self.role, value))
+            return next
+        if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+            items = self._take_all(value, depth)
+            return lambda tensors: getattr(kind, "_make", kind)([each(tensors) for each in items])
+        is_record = hasattr(kind, "__dataclass_fields__") and hasattr(value, "__dict__")
+        if kind is dict or (is_record and not isinstance(value, dict)):
+            entries = vars(value) if is_record else value
+            keys, items = self._take_all(entries, depth), self._take_all(entries.values(), depth)
+            return functools.partial(_rebuild_mapping, kind, list(zip(keys, items, strict=True)))
+        if isinstance(value, PLAIN):
+            self.text.append(describe_plain(value))
+        elif isinstance(value, KVCache) and self.role == "an argument":
+            self.caches.append(value)
+        elif isinstance(value, Module | Optimizer | WarmupCosineLR):
+            self.objects.append(value)
+            if self.role != "an argument":
+                self.text.append(str(id(value)))
+        else:
+            raise Uncapturable(f"{self.role} is a {kind.__name__}, which a replay cannot follow")
+        return lambda _: value
+
+    def _take_all(self, values: Any, depth: int) -> list[Rebuild]:
+        self.text.append(str(len(values)))
+        return [self.take(value, depth + 1) for value in values]
+
+
+def _rebuild_mapping(
+    kind: type, entries: list[tuple[Rebuild, Rebuild]], tensors: Iterator[Tensor]
+) -> Any:
+    keys = [key(tensors) for key, _ in entries]
+    mapping = dict(zip(keys, [item(tensors) for _, item in entries], strict=True))
+    if kind is dict:
+        return mapping
+    instance: object = object.__new__(kind)
+    vars(instance).update(mapping)
+    return instance

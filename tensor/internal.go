@@ -1,0 +1,64 @@
+package tensor
+
+import (
+	"github.com/meshcast/meshcast/internal/device"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/ledger"
+	"github.com/meshcast/meshcast/internal/pool"
+	"github.com/meshcast/meshcast/internal/prim"
+)
+
+// Internal serves meshcast's own packages.
+func Internal(friend.Key) machinery { return machinery{} }
+
+type machinery struct{}
+
+// Node returns d's elements as a primitive for the stream's device.
+func (machinery) Node(s *Stream, d Dense) *prim.Node { return s.node(d) }
+
+// FromNode returns a tensor on the stream's device whose elements a primitive computes.
+func (machinery) FromNode(s *Stream, n *prim.Node) Dense { return s.fromNode(n) }
+
+// Upload returns d on the stream's device.
+func (machinery) Upload(s *Stream, d Dense) Dense { return s.upload(d) }
+
+// Download returns d in the host's memory.
+func (machinery) Download(s *Stream, d Dense) Dense { return s.download(d) }
+
+// Queue returns the work of a device that runs programs.
+func (machinery) Queue(d Device) *device.Queue { return d.queue() }
+
+// AnyDeviceIsOpen reports whether a device may have work waiting.
+func (machinery) AnyDeviceIsOpen() bool { return anyDeviceIsOpen() }
+
+// SyncDevices runs the work that waits on every device, and raises the first fault that it finds.
+func (machinery) SyncDevices() { syncDevices() }
+
+// Replaces lets a new tensor on a device take the memory of an old one, if nothing holds that by then.
+func (machinery) Replaces(d, old Dense) {
+	if d.isRemote() && old.isRemote() {
+		d.store.remote.Replaces(old.store.remote.Array)
+	}
+}
+
+// IsCounted reports whether d has a buffer that is large enough for the statistics.
+func (machinery) IsCounted(d *Dense) bool { return d.store != nil && d.store.bytes >= pool.MinBytes }
+
+// Charge counts d's buffer, which IsCounted, for some ranks, or with nil for all. With move, it is theirs alone.
+func (machinery) Charge(d *Dense, owners []*ledger.Account, move bool) {
+	if w := d.store.work.Load(); w != nil {
+		// It takes memory only if it is ever stored.
+		w.owners.CompareAndSwap(nil, &owners)
+		return
+	}
+	var entry *ledger.Entry
+	if d.store.remote != nil {
+		entry = &d.store.remote.entry
+	} else {
+		entry = d.store.block.Entry()
+	}
+	if move {
+		entry.Close()
+	}
+	entry.Charge(owners, d.store.bytes)
+}
