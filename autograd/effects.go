@@ -11,7 +11,7 @@ const (
 	Draws Effects = 1 << iota
 	// WritesState says that it reads or changes something that is not a tensor, or runs a user's code.
 	WritesState
-	// ShapeFromValues says that the elements of its operands decide the shapes of its results.
+	// ShapeFromValues says that the elements of its operands decide the shapes of its results, or of its steps'.
 	ShapeFromValues
 	// MayRaise says that some elements are an error.
 	MayRaise

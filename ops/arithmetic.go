@@ -70,7 +70,7 @@ func init() {
 	binary(elementwise{
 		name: "pow", doc: "Returns x1 to the power x2. An integer to a negative power is an error.", domain: [2]float64{0.5, 2},
 		form:          primitive(prim.Power),
-		signedMayFail: true,
+		signedMayFail: true, effects: powerEffects,
 		loops: loops{
 			kernel.EachPair(func(x, y float32) float32 { return float32(floatPower(float64(x), float64(y))) }),
 			kernel.EachPair(precisePower), kernel.EachPair(integerPower[int64]), kernel.EachPair(integerPower[uint64]), nil,

@@ -150,7 +150,3 @@ func (a attention) steps(c *call, in []*handle, seed, number any) *handle {
 	}
 	return c.Op("astype", c.Op("matmul", scores, wide(2)), a.dtype)
 }
-
-func attentionEffects(argument func(string) bridge.Arg) autograd.Effects {
-	return when(argument("dropout_p").Scalar.Float() != 0, autograd.Draws)
-}

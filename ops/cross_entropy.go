@@ -33,7 +33,7 @@ var (
 
 func init() {
 	register(&record{
-		Name: "cross_entropy", Go: "CrossEntropy", Python: inFunctional,
+		Name: "cross_entropy", Go: "CrossEntropy", Python: inFunctional, Effects: crossEntropyEffects,
 		Doc: "Returns the negative log-likelihood of target, for logits with the classes on the last axis. " +
 			"The target holds class ids, or probabilities in the shape of input. The mean divides by the total weight of the ids that are not ignored. " +
 			"If the classes are sharded, only a few numbers for each row move.",
@@ -163,11 +163,11 @@ func (e classLoss) stepsForIDs(c *call, logits, peak, target, weight *handle) *h
 var (
 	// classSums returns the sums, and then the rows' peaks. It finds those itself if it is given none, and then needs whole rows.
 	classSums = &record{
-		Name: "class_sums", Results: 2, Define: defineClassSums, Effects: autograd.MayRaise.Always,
+		Name: "class_sums", Results: 2, Define: defineClassSums, Effects: checksIndices,
 		Params: append(classOperands[:3:3], tensorParam("peak").Or(nil), ignoreIndexParam, smoothingParam),
 	}
 	classSumsGrad = &record{
-		Name: "class_sums_grad", Define: defineClassSumsGrad, Effects: autograd.MayRaise.Always,
+		Name: "class_sums_grad", Define: defineClassSumsGrad, Effects: checksIndices,
 		Params: append(classOperands[:3:3], tensorParam("peak"), tensorParam("grad"), ignoreIndexParam, smoothingParam),
 	}
 )

@@ -63,7 +63,3 @@ func dropRuns[T kernel.Float](l *local, p float64, global tensor.Shape) {
 	forEachRun(l, global, func(start, globalIndex, n int) { rows.Drop(dropout, out[start:][:n], x[start:][:n], globalIndex) })
 	l.Out[0] = l.Cast(result, l.In[0].DType())
 }
-
-func dropoutEffects(argument func(string) bridge.Arg) autograd.Effects {
-	return when(argument("training").Scalar.Bits() != 0 && argument("p").Scalar.Float() != 0, autograd.Draws)
-}

@@ -63,6 +63,7 @@ type elementwise struct {
 	predicate bool
 	// signedMayFail says that the signed loop raises an error for some values, so it must not write in place.
 	signedMayFail bool
+	effects       func(arguments) autograd.Effects
 	// linear states when pending sums may pass.
 	linear func(d *def)
 	// grads has a formula for each operand, or none if the op is a step function.
@@ -78,7 +79,7 @@ var elementwiseMethods = []string{
 }
 
 func (e elementwise) register(operands params, examples samples) {
-	op := &record{Name: e.name, Doc: e.doc, Params: operands, Samples: examples, Define: e.define}
+	op := &record{Name: e.name, Doc: e.doc, Params: operands, Samples: examples, Define: e.define, Effects: e.effects}
 	if !e.hidden {
 		op.Go, op.Python = cmp.Or(e.goName, goName(e.name)), e.python
 		if e.python == nil {

@@ -3,7 +3,6 @@ package ops
 import (
 	"slices"
 
-	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
@@ -17,12 +16,12 @@ func init() {
 		Name: "embedding", Go: "Embedding", Python: inFunctional,
 		Doc:     "Returns the rows of weight that input names. An id outside the table is an IndexError. Row padding_idx gets no gradient.",
 		Params:  params{inputParam, tensorParam("weight"), param("padding_idx", bridge.KindInt).Or(nil)},
-		Samples: samples{{indices(7, 2, 5), reals(7, 2)}, {indices(4, 7), reals(5, 2), -1}}, Define: defineEmbedding, Effects: autograd.MayRaise.Always,
+		Samples: samples{{indices(7, 2, 5), reals(7, 2)}, {indices(4, 7), reals(5, 2), -1}}, Define: defineEmbedding, Effects: checksIndices,
 	})
 	register(&record{
 		Name: "embedding_sums", Doc: "Returns a table like weight, in which each row is the sum of the rows of x with its id.",
 		Params:  params{tensorParam("ids"), tensorParam("weight"), xParam},
-		Samples: samples{{indices(7, 2, 5), reals(7, 2), reals(2, 5, 2)}}, Define: defineEmbeddingSums, Effects: autograd.MayRaise.Always,
+		Samples: samples{{indices(7, 2, 5), reals(7, 2), reals(2, 5, 2)}}, Define: defineEmbeddingSums, Effects: checksIndices,
 	})
 }
 

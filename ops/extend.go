@@ -14,7 +14,7 @@ import (
 
 func init() {
 	register(&record{
-		Name: "repeat", Go: "Repeat", Python: inMain,
+		Name: "repeat", Go: "Repeat", Python: inMain, Effects: repeatEffects,
 		Doc:     "Repeats each slice of x along an axis, or each element in row-major order if that is None. A tensor of repeats has a count for each.",
 		Gathers: "a tensor of repeats",
 		Params:  params{xParam, param("repeats", bridge.KindOperand), param("axis", bridge.KindInt).Or(nil)},
@@ -26,7 +26,7 @@ func init() {
 		Samples: samples{{reals(5, 2), []int{2, 1}}, {reals(3), []int{2, 2}}, {reals(2, 3), 0}}, Define: defineTile,
 	})
 	register(&record{
-		Name: "pad", Go: "Pad", Python: inMain,
+		Name: "pad", Go: "Pad", Python: inMain, Effects: padEffects,
 		Doc: "Returns x with a border. The width is one number, one pair of before and after, or a pair for each axis. " +
 			"The mode is constant, edge, reflect, symmetric or wrap, as in NumPy.",
 		Params: params{

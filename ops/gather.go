@@ -14,16 +14,19 @@ func init() {
 	lookupParams := params{indexParam, param("axes", bridge.KindInts), shapeParam}
 	register(&record{
 		Name: "gather", Params: append(params{xParam}, lookupParams...), Define: defineGather,
+		Effects: checksIndices,
 		Doc:     "Returns elements of x in the given shape. Each array in index broadcasts to it, and each slice runs along one of its axes.",
 		Samples: samples{{reals(5, 2, 3), []any{indices(5, 4, 1), bridge.Slice{}, indices(3, 1)}, []int{1}, []int{4, 2}}},
 	})
 	register(&record{
 		Name: "scatter", Params: append(params{xParam, valueParam}, lookupParams...), Define: defineScatter,
+		Effects: checksIndices,
 		Doc:     "Returns x with value in the places that gather would read. Of several writes to one place, the last wins.",
 		Samples: samples{{reals(3, 2), reals(5, 2), []any{indices(3, 5, 1)}, []int{1}, []int{5, 2}}},
 	})
 	register(&record{
 		Name: "scatter_sums", Params: append(params{xParam, valueParam}, lookupParams...), Define: defineScatterSums,
+		Effects: checksIndices,
 		Doc:     "Returns zeros like x, to which value is added in the places that gather would read.",
 		Samples: samples{{reals(3, 2), reals(5, 2), []any{indices(3, 5, 1)}, []int{1}, []int{5, 2}}},
 	})

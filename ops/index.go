@@ -24,7 +24,7 @@ func between(start, stop, step any) bridge.Slice {
 func init() {
 	all := bridge.Slice{}
 	register(&record{
-		Name: "getitem", View: true, Doc: "Returns x[index], as NumPy does.",
+		Name: "getitem", View: true, Doc: "Returns x[index], as NumPy does.", Effects: indexEffects,
 		Copies: func(args []bridge.Arg) bool { return !args[1].IsBasicIndex() },
 		Params: params{xParam, indexParam}, Define: defineGetItem,
 		Samples: samples{
@@ -37,7 +37,8 @@ func init() {
 	})
 	register(&record{
 		Name: "setitem", Doc: "Returns x with value in the places that index selects. Of several writes to one place, the last wins.",
-		Params: params{xParam, valueParam, indexParam}, Define: defineSetItem,
+		Effects: setItemEffects,
+		Params:  params{xParam, valueParam, indexParam}, Define: defineSetItem,
 		Samples: samples{
 			{reals(7, 2), reals(2), []any{between(5, 0, -2)}},
 			{reals(3, 2), reals(5), []any{indices(3, 5), 1}},

@@ -57,7 +57,8 @@ func init() {
 	bounds := params{param("low", bridge.KindInt), param("high", bridge.KindInt)}
 	register(&record{
 		Name: "randint", Go: "RandInt", Python: inMain, Creates: true, Doc: "Returns random integers, uniform on [low, high).",
-		Params: append(bounds[:2:2], shapeParam, dtypeParam, generatorParam), Samples: samples{{-2, 5, []int{5, 2}}},
+		Effects: draws,
+		Params:  append(bounds[:2:2], shapeParam, dtypeParam, generatorParam), Samples: samples{{-2, 5, []int{5, 2}}},
 		Define: func(d *def) {
 			low, high, shape, dtype := d.Int("low"), d.Int("high"), d.Shape("shape"), d.DType("dtype", tensor.Int64)
 			if low >= high {
@@ -85,7 +86,8 @@ func init() {
 func randomFloats(name, distribution string, ofWord func(tensor.DType, *node) *node, transform func(tensor.DType) func(uint64) float64) {
 	register(&record{
 		Name: name, Go: goName(name), Python: inMain, Creates: true, Doc: "Returns random numbers " + distribution + ".",
-		Params: params{shapeParam, dtypeParam, generatorParam}, Samples: samples{{[]int{5, 2}}},
+		Effects: draws,
+		Params:  params{shapeParam, dtypeParam, generatorParam}, Samples: samples{{[]int{5, 2}}},
 		Define: func(d *def) {
 			shape, dtype := d.Shape("shape"), d.DType("dtype", tensor.Float32)
 			if !dtype.IsFloat() {

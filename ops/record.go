@@ -112,11 +112,3 @@ func labelsExcept(ndim int, whole ...int) []int {
 	}
 	return labels
 }
-
-// when returns the effects of a call that has them only under a condition.
-func when(holds bool, effects autograd.Effects) autograd.Effects {
-	if !holds {
-		return 0
-	}
-	return effects
-}

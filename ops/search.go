@@ -12,12 +12,12 @@ import (
 
 func init() {
 	register(&record{
-		Name: "nonzero", Go: "Nonzero", Python: mainAndMethod, Results: autograd.ListResult,
+		Name: "nonzero", Go: "Nonzero", Python: mainAndMethod, Results: autograd.ListResult, Effects: findsItsShape,
 		Doc:     "Returns, for each axis, the indices of the elements of x that are not zero, in row-major order.",
 		Gathers: "always, as bools", Params: params{xParam}, Samples: samples{{indices(2, 5, 2)}, {flags(7)}}, Define: defineNonzero,
 	})
 	register(&record{
-		Name: "searchsorted", Go: "SearchSorted", Python: inMain,
+		Name: "searchsorted", Go: "SearchSorted", Python: inMain, Effects: searchSortedEffects,
 		Doc: `Returns where each element of x2 belongs in the sorted vector x1: before equal elements, or with side="right", after them. ` +
 			"If x1 is not sorted, sorter has the indices that sort it.",
 		Params: params{
@@ -38,7 +38,8 @@ func init() {
 	unique("all", distinct+", the row-major index where each first occurs, each element's index among them, and how often each occurs.", uniqueFields...)
 	register(&record{
 		Name: "group_equal", Results: 3, Doc: "Returns the last three results of unique_all.",
-		Params: params{xParam}, Samples: samples{{indices(4, 5, 2)}},
+		Effects: findsItsShape,
+		Params:  params{xParam}, Samples: samples{{indices(4, 5, 2)}},
 		Define: func(d *def) {
 			d.Constant()
 			d.Kernel(groupEqual)
@@ -123,7 +124,8 @@ var uniqueFields = []string{"values", "indices", "inverse_indices", "counts"}
 func unique(name, doc string, fields ...string) {
 	op := &record{
 		Name: "unique_" + name, Go: goName("unique_" + name), Python: inMain, Doc: doc, Gathers: "always",
-		Params: params{xParam}, Samples: samples{{indices(4, 5, 2)}, {reals(5)}},
+		Effects: (autograd.ShapeFromValues | autograd.MayRaise).Always,
+		Params:  params{xParam}, Samples: samples{{indices(4, 5, 2)}, {reals(5)}},
 		Define: func(d *def) {
 			d.ExpandAll(func(c *call) (results []*handle) {
 				x := c.Tensor(0)

@@ -22,7 +22,8 @@ func init() {
 	})
 	register(&record{
 		Name: "sort", Go: "Sort", Python: mainAndMethod, Doc: "Returns x sorted along an axis." + order, Gathers: gathers,
-		Params: sorting, Samples: samples{{reals(5, 2), 0}, {reals(7), -1, true}},
+		Effects: checksIndices,
+		Params:  sorting, Samples: samples{{reals(5, 2), 0}, {reals(7), -1, true}},
 		Define: func(d *def) {
 			axis, descending := d.Axis("axis", d.In(0).NDim()), d.Bool("descending")
 			d.Expand(func(c *call) *handle {
@@ -46,8 +47,9 @@ func init() {
 	selecting := params{xParam, param("k", bridge.KindInt), lastAxisParam, param("largest", bridge.KindBool).Or(true).Keyword()}
 	register(&record{
 		Name: "topk", Go: "TopK", Python: mainAndMethod, Results: 2, Fields: []string{"values", "indices"},
-		Doc:    "Returns the k largest elements along an axis, or the k smallest, in order, and their indices." + order,
-		Params: selecting, Samples: samples{{reals(5, 2), 2, 0}, {reals(2, 7), 3, -1, false}}, Define: defineTopK,
+		Effects: checksIndices,
+		Doc:     "Returns the k largest elements along an axis, or the k smallest, in order, and their indices." + order,
+		Params:  selecting, Samples: samples{{reals(5, 2), 2, 0}, {reals(2, 7), 3, -1, false}}, Define: defineTopK,
 	})
 	register(&record{
 		Name: "top_indices", Doc: "Returns the indices of the top k elements along an axis, or of those in each piece between the cuts.",

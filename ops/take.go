@@ -10,20 +10,21 @@ import (
 
 func init() {
 	register(&record{
-		Name: "take", Go: "Take", Python: mainAndMethod,
+		Name: "take", Go: "Take", Python: mainAndMethod, Effects: checksIndices,
 		Doc:     "Returns the slices of x at the given indices along an axis, or its elements in row-major order if that is None.",
 		Params:  params{xParam, tensorParam("indices"), param("axis", bridge.KindInt).Or(nil)},
 		Samples: samples{{reals(5, 2), indices(5, 3), 0}, {reals(3, 2), indices(6, 4)}}, Define: defineTake,
 	})
 	register(&record{
-		Name: "take_along_axis", Go: "TakeAlongAxis", Python: inMain,
+		Name: "take_along_axis", Go: "TakeAlongAxis", Python: inMain, Effects: checksIndices,
 		Doc:     "Returns for each position of indices the element of x with that index along an axis. The other axes broadcast.",
 		Params:  params{xParam, tensorParam("indices"), lastAxisParam},
 		Samples: samples{{reals(5, 3), indices(3, 5, 2)}, {reals(5, 1), indices(5, 2, 3), 0}}, Define: defineTakeAlongAxis,
 	})
 	register(&record{
 		Name: "true_positions", Results: -1, Doc: "Returns, for each axis of a mask, the indices of its true elements.",
-		Params: params{xParam}, Samples: samples{{flags(5, 2)}},
+		Effects: findsItsShape,
+		Params:  params{xParam}, Samples: samples{{flags(5, 2)}},
 		Define: func(d *def) {
 			requireDType(d, 0, func(dtype tensor.DType) bool { return dtype == tensor.Bool }, "the bool")
 			requireDims(d, 0, 1)
