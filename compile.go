@@ -9,6 +9,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/compile"
+	"github.com/meshcast/meshcast/internal/kvcache"
 )
 
 // modeChanges counts changes of training mode. A closure does not tell which models it uses, so all count.
@@ -97,13 +98,13 @@ func (c *Compiled) Reset() { c.programs.Release() }
 func (t *Tensor) Scope() *Scope { return outerScope(t.inner().Scope()) }
 
 // KVCache holds the keys and values that one attention layer has seen, for decoding. The zero KVCache is empty.
-type KVCache compile.KVCache
+type KVCache kvcache.Cache
 
-func (c *KVCache) inner() *compile.KVCache {
+func (c *KVCache) inner() *kvcache.Cache {
 	if c == nil {
 		panic(&Error{Kind: ErrType, Op: "cached_attention", Message: "the cache is nil"})
 	}
-	return (*compile.KVCache)(c)
+	return (*kvcache.Cache)(c)
 }
 
 // Attend adds keys and values to the cache, and returns causal attention over all

@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fused"
+	"github.com/meshcast/meshcast/internal/kvcache"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -96,7 +98,7 @@ func (at *attention) of(input pattern) pattern {
 		is("matmul", weights, value),
 		provided(isNode(&at.call, "scaled_dot_product_attention", query, key, value), "attention has dropout", func() bool { return !at.call.hasEffects() }),
 		// Keys go into the cache as they are, so they must not be scaled.
-		isNode(&at.call, cachedAttention.Name, query, heads(&at.key, nil), value)))
+		isNode(&at.call, kvcache.Attention.Name, query, heads(&at.key, nil), value)))
 }
 
 // masked matches p under some masks.
@@ -145,7 +147,7 @@ func (at *attention) problem(input tensor.Shape, known rearrangements) string {
 func (at *attention) maskProblem(lead tensor.Shape) string {
 	h := at.shape
 	standard := lead.Equal(tensor.Shape{h.batch, h.heads}) || h.batch == 1 && lead.Equal(tensor.Shape{h.heads})
-	if at.call != nil && at.call.op != cachedAttention {
+	if at.call != nil && at.call.op != kvcache.Attention {
 		if mask := origin(at.call.attr("attn_mask")); mask != nil {
 			at.masks = []maskStep{{mask: mask, selects: mask.spec.DType == tensor.Bool, fill: math.Inf(-1)}}
 		}
@@ -168,18 +170,23 @@ func (at *attention) maskProblem(lead tensor.Shape) string {
 	return ""
 }
 
+// cache returns the one that the keys and values go into, or nil.
+func (at *attention) cache() *value {
+	if at.call == nil || at.call.op != kvcache.Attention {
+		return nil
+	}
+	return valueOf(at.call.attr("cache"))
+}
+
 // settings returns how the fused kernel attends, and the nodes that combine the masks for it.
-func (at *attention) settings() (s attentionSettings, nodes []*node) {
-	s = attentionSettings{scale: at.factor, fill: math.Inf(-1), blind: math.NaN()}
+func (at *attention) settings() (s fused.Attention[*value], nodes []*node) {
+	s = fused.Attention[*value]{Scale: at.factor, Fill: math.Inf(-1), Blind: math.NaN()}
 	if call := at.call; call != nil {
-		s.blind, s.causal = 0, call.op == cachedAttention || call.attr("is_causal").Scalar.Bits() != 0
+		s.Blind, s.Causal = 0, call.op == kvcache.Attention || call.attr("is_causal").Scalar.Bits() != 0
 		if scale := call.attr("scale"); scale.IsNone() {
-			s.scale /= math.Sqrt(float64(at.shape.width))
+			s.Scale /= math.Sqrt(float64(at.shape.width))
 		} else {
-			s.scale *= scale.Scalar.Float()
-		}
-		if call.op == cachedAttention {
-			s.cache = valueOf(call.attr("cache"))
+			s.Scale *= scale.Scalar.Float()
 		}
 	}
 	emit := func(name string, args ...any) *value {
@@ -187,9 +194,9 @@ func (at *attention) settings() (s attentionSettings, nodes []*node) {
 		return nodes[len(nodes)-1].results[0]
 	}
 	for _, step := range slices.Backward(at.masks) {
-		combined, invert, join, mask := &s.bias, "negative", "add", step.mask
+		combined, invert, join, mask := &s.Bias, "negative", "add", step.mask
 		if step.selects {
-			combined, invert, join, s.fill = &s.allowed, "logical_not", "logical_and", step.fill
+			combined, invert, join, s.Fill = &s.Allowed, "logical_not", "logical_and", step.fill
 		} else if mask.spec.DType != tensor.Float32 {
 			mask = emit("astype", mask, tensor.Float32)
 		}

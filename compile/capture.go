@@ -9,6 +9,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/kvcache"
 	"github.com/meshcast/meshcast/internal/random"
 )
 
@@ -19,7 +20,7 @@ type recorder struct {
 	graph
 	epoch   autograd.Epoch
 	tensors map[*autograd.Tensor]sighting
-	caches  map[*KVCache]*value
+	caches  map[*kvcache.Cache]*value
 	// generators has those that the call may draw from, none of which may start after it began.
 	generators []*random.Generator
 	began      random.Moment
@@ -35,7 +36,7 @@ type sighting struct {
 
 func newRecorder() *recorder {
 	return &recorder{
-		epoch: autograd.NewEpoch(), tensors: map[*autograd.Tensor]sighting{}, caches: map[*KVCache]*value{},
+		epoch: autograd.NewEpoch(), tensors: map[*autograd.Tensor]sighting{}, caches: map[*kvcache.Cache]*value{},
 		generators: []*random.Generator{random.Default}, began: random.Now(),
 	}
 }
@@ -66,9 +67,8 @@ func (r *recorder) find(t *autograd.Tensor, reader string) *value {
 	}
 	data := t.Value()
 	defer data.Release()
-	borrowed := slices.ContainsFunc(data.Spec.Distinct(), func(position int) bool { return data.Shard(position).IsBorrowed() })
 	// Nothing tells when the owner of borrowed memory writes to it, so nothing is computed from it ahead.
-	v := r.see(t, &value{external: t.Retain(), constant: !borrowed})
+	v := r.see(t, &value{external: t.Retain(), constant: !data.IsBorrowed()})
 	r.externals = append(r.externals, v)
 	return v
 }
@@ -78,7 +78,7 @@ func (r *recorder) add(op *autograd.Op, args []bridge.Arg, results []*autograd.T
 		switch object := a.Object.(type) {
 		case *autograd.Tensor:
 			return r.find(object, op.Name).arg()
-		case *KVCache:
+		case *kvcache.Cache:
 			if r.caches[object] == nil {
 				r.refuse("%s uses a KVCache that is not an argument of the call", op.Name)
 			}

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fused"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -22,13 +23,14 @@ func (n *matchedNorm) of(input pattern) pattern {
 	}
 }
 
-func (n *matchedNorm) settings() norm {
-	found := norm{Norm: kernel.Norm{Centered: n.node.op.Name == "layer_norm", Eps: 0x1p-23}, gain: origin(n.node.attr("weight"))}
+func (n *matchedNorm) settings() fused.Norm[*value] {
+	found := fused.Norm[*value]{Gain: origin(n.node.attr("weight"))}
+	found.Norm = kernel.Norm{Centered: n.node.op.Name == "layer_norm", Eps: 0x1p-23}
 	if eps := n.node.attr("eps"); !eps.IsNone() {
 		found.Eps = eps.Scalar.Float()
 	}
 	if found.Centered {
-		found.bias = origin(n.node.attr("bias"))
+		found.Bias = origin(n.node.attr("bias"))
 	}
 	return found
 }
@@ -127,27 +129,37 @@ func (l *matchedLayer) replacement(root *value) []*node {
 		}
 		biases = append(biases, emit(attentionCut.group(emit(apply(&value{}, "reshape", bias, []int{-1, 1})), false, p.columns, heads)).arg())
 	}
-	pack := func(grouped *value, summed bool) *value { return emit(applyOp(&value{}, packWeight, grouped, summed)) }
-	fused := layer{
-		preNorm: l.preNorm, first: l.first.settings(), second: l.second.settings(), attention: settings,
-		qkv:     pack(emit(apply(&value{}, "concat", weights, 1)), false),
-		qkvBias: emit(apply(&value{}, "concat", biases, 1)),
-		output:  pack(emit(attentionCut.group(l.output.weight, !l.output.inputFirst, nil, heads)), true),
-		up:      pack(emit(feedForwardCut.group(l.up.weight, l.up.inputFirst, nil, units)), false),
-		down:    pack(emit(feedForwardCut.group(l.down.weight, !l.down.inputFirst, nil, units)), true),
+	pack := func(grouped *value, summed bool) *value {
+		return emit(applyOp(&value{}, fused.PackWeight, grouped, summed))
+	}
+	whole := fused.Layer[*value]{
+		PreNorm: l.preNorm, First: l.first.settings(), Second: l.second.settings(), Attention: settings,
+		QKV:     pack(emit(apply(&value{}, "concat", weights, 1)), false),
+		QKVBias: emit(apply(&value{}, "concat", biases, 1)),
+		Output:  pack(emit(attentionCut.group(l.output.weight, !l.output.inputFirst, nil, heads)), true),
+		Up:      pack(emit(feedForwardCut.group(l.up.weight, l.up.inputFirst, nil, units)), false),
+		Down:    pack(emit(feedForwardCut.group(l.down.weight, !l.down.inputFirst, nil, units)), true),
 
-		outputBias: l.output.bias, upBias: l.up.bias, downBias: l.down.bias, activation: l.activation.op.Name,
+		OutputBias: l.output.bias, UpBias: l.up.bias, DownBias: l.down.bias, Activation: activationOf(l.activation),
 	}
-	if fused.activation == "gelu" && l.activation.attr("approximate").Object == "tanh" {
-		fused.activation = "gelu_tanh"
+	return append(nodes, fusedNode(root, l.input, []layer{{whole, at.cache()}}))
+}
+
+func activationOf(n *node) fused.Activation {
+	switch {
+	case n.op.Name == "relu":
+		return fused.ReLU
+	case n.attr("approximate").Object == "tanh":
+		return fused.GELUTanh
+	default:
+		return fused.GELU
 	}
-	return append(nodes, fusedNode(root, l.input, []layer{fused}))
 }
 
 // consecutiveLayers joins a fused transformer to the one that feeds it and nothing else.
 func consecutiveLayers(root *value) (pattern, func() []*node) {
 	var earlier, later *node
-	return provided(isNode(&later, fusedName, isNode(&earlier, fusedName)), "a layer's result is also a mask", func() bool {
+	return provided(isNode(&later, fused.Transformer.Name, isNode(&earlier, fused.Transformer.Name)), "a layer's result is also a mask", func() bool {
 			return !slices.Contains(later.operands()[1:], earlier.results[0])
 		}), func() []*node {
 			return []*node{fusedNode(root, valueOf(earlier.args[0]), slices.Concat(earlier.layers, later.layers))}

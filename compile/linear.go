@@ -1,9 +1,8 @@
 package compile
 
 import (
-	"github.com/meshcast/meshcast/autograd"
-	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fused"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -16,8 +15,8 @@ func largeProduct(root *value) (pattern, func() []*node) {
 	var x *value
 	return provided(f.product(bind(&x)), "the product cannot be packed", func() bool { return f.canPack(x) }), func() []*node {
 		grouped := cutOf(f.weight).group(f.weight, f.inputFirst, nil, []int{f.outputs(), 1})
-		packed := applyOp(&value{}, packWeight, grouped.results[0], false)
-		return []*node{grouped, packed, applyOp(root, packedLinear, x, packed.results[0], f.bias)}
+		packed := applyOp(&value{}, fused.PackWeight, grouped.results[0], false)
+		return []*node{grouped, packed, applyOp(root, fused.Linear, x, packed.results[0], f.bias)}
 	}
 }
 
@@ -40,16 +39,4 @@ func (f *affine) canPack(x *value) bool {
 		}
 	}
 	return w.Shape.Size() >= largeWeight
-}
-
-var packedLinear = &autograd.Op{
-	Name: "packed_linear", Params: []bridge.Param{required("x"), required("weight"), nullable("bias")},
-	Define: func(d *autograd.Def) {
-		x, weight := d.In(0).Shape, d.In(1).Shape
-		last := len(x) - 1
-		d.Out(tensor.Float32, x.With(last, weight[0]))
-		labelled(d, [][]int{append(autograd.Sequence(last), dist.Whole), {last, dist.Whole, dist.Whole}, {last}}, autograd.Sequence(last+1))
-		d.Work(x[:last].Size()*weight.Size()/16 + weight.Size())
-		d.Kernel(func(l *dist.Local) { l.Out[0] = multiply(l.Stream, l.In[0], l.In[1], false, floats(l, 2), nil) })
-	},
 }

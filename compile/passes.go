@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/meshcast/meshcast/internal/kvcache"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -52,7 +53,7 @@ func removeIdentities(g *graph) (count int) {
 }
 
 func (n *node) attends() bool {
-	return n.op.Name == "softmax" || n.op.Name == "scaled_dot_product_attention" || n.op == cachedAttention
+	return n.op.Name == "softmax" || n.op.Name == "scaled_dot_product_attention" || n.op == kvcache.Attention
 }
 
 // projects reports whether n multiplies by a weight.

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fused"
 )
 
 // program is an optimised graph, or with a refusal, a note that the call must run eagerly.
@@ -115,8 +116,8 @@ func (n *node) run(s *autograd.Scope, known map[*value]any) []*autograd.Tensor {
 		}
 		return a
 	})
-	if n.layers != nil {
-		args[len(args)-1].Object = cacheListOf(args[len(args)-1])
+	if n.op == fused.Transformer {
+		args[len(args)-1] = withCaches(args[len(args)-1])
 	}
 	if !n.inPlace {
 		return s.Apply(nil, n.op, args)

@@ -4,6 +4,7 @@ import (
 	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/parallel"
 )
 
 // Contiguous returns d if it is row-major, and otherwise a copy that is.
@@ -104,8 +105,8 @@ func (d Dense) transposedAxis() int {
 func (s *Stream) copyTransposed(dst, src Dense, axis int) {
 	const side = 64
 	last, size := src.NDim()-1, src.dtype.Size()
-	grid := src.shape.With(axis, ceilDiv(src.shape[axis], side))
-	grid[last] = ceilDiv(src.shape[last], side)
+	grid := src.shape.With(axis, parallel.CeilDiv(src.shape[axis], side))
+	grid[last] = parallel.CeilDiv(src.shape[last], side)
 	s.ForRange(grid.Size(), src.size/grid.Size(), func(start, stop int) {
 		for item := start; item < stop; item++ {
 			to, from := block{dst.Pointer(), dst.strides[axis], 1}, block{src.Pointer(), 1, src.strides[last]}

@@ -6,6 +6,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/internal/pool"
 )
 
@@ -100,7 +101,7 @@ func (g *group) placeResults(reads map[*storage]int32, lastRead map[*storage]int
 	}
 	if r := g.reduce; r != nil && r.sources[0] >= 0 {
 		in := r.inputs[0]
-		g.partials = fresh.New(in.dtype, in.shape.With(1, ceilDiv(in.shape[1], reductionBlock(in.shape[2]))))
+		g.partials = fresh.New(in.dtype, in.shape.With(1, parallel.CeilDiv(in.shape[1], reductionBlock(in.shape[2]))))
 		g.partials.Retain()
 	}
 	for i, donor := range donors {
@@ -141,7 +142,7 @@ func (g *group) run(s *Stream) {
 	r := g.reduce
 	if r == nil {
 		size := g.steps[0].size
-		g.forEachTask(s, ceilDiv(size, taskElements), func(task int) {
+		g.forEachTask(s, parallel.CeilDiv(size, taskElements), func(task int) {
 			g.runRange(task*taskElements, min((task+1)*taskElements, size), nil)
 		})
 		return
@@ -177,11 +178,11 @@ func (g *group) reduceBlocks(s *Stream) {
 	if outerStep > 1 {
 		rowStep = n
 	}
-	parts := ceilDiv(n, rowStep)
-	g.forEachTask(s, ceilDiv(outer, outerStep)*parts, func(task int) {
+	parts := parallel.CeilDiv(n, rowStep)
+	g.forEachTask(s, parallel.CeilDiv(outer, outerStep)*parts, func(task int) {
 		firstOuter, firstRow := task/parts*outerStep, task%parts*rowStep
 		shape := Shape{min(outerStep, outer-firstOuter), min(rowStep, n-firstRow), inner}
-		out := g.partials.Region([]int{firstOuter, firstRow / block, 0}, shape.With(1, ceilDiv(shape[1], block)))
+		out := g.partials.Region([]int{firstOuter, firstRow / block, 0}, shape.With(1, parallel.CeilDiv(shape[1], block)))
 		start := (firstOuter*n + firstRow) * inner
 		g.runRange(start, start+shape.Size(), func(values unsafe.Pointer) {
 			folders[in.dtype][g.reduce.reduction].foldBlocks(&Stream{}, out, Dense{Geometry: NewGeometry(in.dtype, shape), base: values}, block)
@@ -208,7 +209,7 @@ func (g *group) runRange(first, stop int, fold func(values unsafe.Pointer)) {
 	defer workspaces.Put(ws)
 	needed := g.tiles + castTiles
 	if fold != nil {
-		needed += ceilDiv(stop-first, tileElements)
+		needed += parallel.CeilDiv(stop-first, tileElements)
 	}
 	ws.tiles = slices.Grow(ws.tiles[:0], needed)[:needed]
 	ws.walkers, ws.origins = append(ws.walkers[:0], g.walkers...), ws.origins[:0]

@@ -106,8 +106,8 @@ func productBlock(m, n, k, count, burst int) (rows, columns int) {
 		wanted = 2 * threads
 	}
 	for down, across := 1, 1; ; {
-		rows = min(m, ceilDiv(m, down*kernel.RowStep)*kernel.RowStep)
-		columns = min(n, ceilDiv(n, across*kernel.ColumnStep)*kernel.ColumnStep)
+		rows = min(m, parallel.CeilDiv(m, down*kernel.RowStep)*kernel.RowStep)
+		columns = min(n, parallel.CeilDiv(n, across*kernel.ColumnStep)*kernel.ColumnStep)
 		small := productCost(rows, columns, min(k, kernel.DepthStep)) <= float64(burst)
 		enough := count*down*across >= wanted || productCost(rows, columns, k) < 2*productTaskWork
 		switch {
@@ -127,7 +127,7 @@ func productBlock(m, n, k, count, burst int) (rows, columns int) {
 func runProducts[T kernel.Number](s *Stream, first kernel.Product[T], batch []batchAxis, count, burst int) {
 	m, n, k := first.M, first.N, first.K
 	rows, columns := productBlock(m, n, k, count, burst)
-	down, across := ceilDiv(m, rows), ceilDiv(n, columns)
+	down, across := parallel.CeilDiv(m, rows), parallel.CeilDiv(n, columns)
 	cost := int(min(productCost(rows, columns, k)/productTaskWork, 1) * taskElements)
 	s.ForRange(count*down*across, cost, func(start, stop int) {
 		for item := start; item < stop; item++ {

@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/parallel"
 )
 
 // Reduction is a way to combine many elements into one.
@@ -151,7 +152,7 @@ func (s *Stream) reduceMiddle(r Reduction, d Dense) Dense {
 	}
 	block := reductionBlock(d.shape[2])
 	for d.shape[1] > 1 {
-		out := s.New(d.dtype, d.shape.With(1, ceilDiv(d.shape[1], block)))
+		out := s.New(d.dtype, d.shape.With(1, parallel.CeilDiv(d.shape[1], block)))
 		folders[d.dtype][r].foldBlocks(s, out, d, block)
 		d = out
 	}
@@ -163,7 +164,7 @@ func (f typedFolder[T]) combineLoop() kernel.Loop { return kernel.Binary(f.combi
 func (f typedFolder[T]) foldBlocks(s *Stream, out, in Dense, block int) {
 	dst, src := Data[T](out), Data[T](in)
 	n, inner, blocks := in.shape[1], in.shape[2], out.shape[1]
-	strips := ceilDiv(inner, columnsATask)
+	strips := parallel.CeilDiv(inner, columnsATask)
 	s.ForRange(in.shape[0]*blocks*strips, min(n, block)*min(inner, columnsATask), func(start, stop int) {
 		for item := start; item < stop; item++ {
 			result, column := item/strips, item%strips*columnsATask

@@ -106,7 +106,7 @@ func (s *Stream) ForRange(n, cost int, body func(start, stop int)) {
 		body(0, n)
 		return
 	}
-	s.For(ceilDiv(n, step), func(task int) { body(task*step, min((task+1)*step, n)) })
+	s.For(parallel.CeilDiv(n, step), func(task int) { body(task*step, min((task+1)*step, n)) })
 }
 
 // CheckInterrupt raises an error if the stream was interrupted.
@@ -117,5 +117,3 @@ func checkInterrupt(interrupt *atomic.Bool) {
 		fault.Raise(fault.Interrupted, "interrupted")
 	}
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }

@@ -167,3 +167,6 @@ func spin(ready func() bool) bool {
 	}
 	return false
 }
+
+// CeilDiv returns how many tasks of a size it takes to cover n items.
+func CeilDiv(n, size int) int { return (n + size - 1) / size }

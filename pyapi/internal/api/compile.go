@@ -3,6 +3,7 @@ package api
 import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/compile"
+	"github.com/meshcast/meshcast/internal/kvcache"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
@@ -11,7 +12,7 @@ func compiledOf(id int64) *compile.Compiled {
 	return handles.Get[*compile.Compiled](id, "a compiled function")
 }
 
-func cacheOf(id int64) *compile.KVCache { return handles.Get[*compile.KVCache](id, "a KVCache") }
+func cacheOf(id int64) *kvcache.Cache { return handles.Get[*kvcache.Cache](id, "a KVCache") }
 
 // NewCompiled returns the id of an empty set of programs.
 func NewCompiled() (compiled int64, err error) { return handles.Add(&compile.Compiled{}), nil }
@@ -99,7 +100,7 @@ func RepeatInReplays(callback int64) (ok bool, err error) {
 }
 
 // NewKVCache returns the id of an empty cache.
-func NewKVCache() (cache int64, err error) { return handles.Add(&compile.KVCache{}), nil }
+func NewKVCache() (cache int64, err error) { return handles.Add(&kvcache.Cache{}), nil }
 
 // KVCacheLength returns the number of tokens in a cache.
 func KVCacheLength(scope, cache int64) (length int64, err error) {

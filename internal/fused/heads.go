@@ -1,4 +1,4 @@
-package compile
+package fused
 
 import (
 	"github.com/meshcast/meshcast/internal/attend"

@@ -1,4 +1,4 @@
-package compile
+package fused
 
 import (
 	"github.com/meshcast/meshcast/autograd"
@@ -7,47 +7,6 @@ import (
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
-
-// These are the kernels of a fused layer. They are not registered, and trust the pass to have checked their operands.
-
-// The labels of the axes that can be cut.
-const (
-	byBatch = iota
-	byGroup
-)
-
-var (
-	streamLabels = []int{byBatch, dist.Whole, dist.Whole}
-	weightLabels = []int{byGroup, dist.Whole, dist.Whole}
-	headLabels   = []int{byBatch, byGroup, dist.Whole, dist.Whole}
-)
-
-func required(name string) bridge.Param { return bridge.Param{Name: name} }
-
-func nullable(name string) bridge.Param { return bridge.Param{Name: name, Nullable: true} }
-
-func attribute(name string, kind bridge.Kind) bridge.Param {
-	return bridge.Param{Name: name, Kind: kind}
-}
-
-// labelled gives the op labels for those of its operands that are present.
-func labelled(d *autograd.Def, in [][]int, out ...[]int) {
-	all := make([][]int, d.Operands())
-	for i, labels := range in {
-		if d.In(i) != nil {
-			all[i] = labels
-		}
-	}
-	d.Labels(all, out...)
-}
-
-// floats returns the elements of an operand, or nil for None.
-func floats(l *dist.Local, operand int) []float32 {
-	if !l.In[operand].Valid() {
-		return nil
-	}
-	return tensor.Data[float32](l.Contiguous(l.Cast(l.In[operand], tensor.Float32)))
-}
 
 // productWork estimates a half's cost in the elements of an elementwise op.
 func productWork(d *autograd.Def) int {
@@ -59,7 +18,8 @@ var attentionHalf = &autograd.Op{
 	Params: []bridge.Param{
 		required("x"), required("qkv"), required("qkv_bias"), required("output"), nullable("bias"), nullable("allowed"),
 		nullable("keys"), nullable("values"), attribute("position", bridge.KindOperand),
-		attribute("scale", bridge.KindFloat), attribute("causal", bridge.KindBool), attribute("fill", bridge.KindFloat), attribute("blind", bridge.KindFloat),
+		attribute("scale", bridge.KindFloat), attribute("causal", bridge.KindBool),
+		attribute("fill", bridge.KindFloat), attribute("blind", bridge.KindFloat),
 	},
 	Define: func(d *autograd.Def) {
 		x, heads := d.In(0).Shape, d.In(1).Shape[0]
@@ -70,7 +30,9 @@ var attentionHalf = &autograd.Op{
 			return append(autograd.BroadcastLabels(d.In(operand).Shape[:2], tensor.Shape{x[0], heads}), dist.Whole, dist.Whole)
 		}
 		d.Out(tensor.Float32, x)
-		labelled(d, [][]int{streamLabels, weightLabels, weightLabels, weightLabels, maskLabels(4), maskLabels(5), headLabels, headLabels}, streamLabels)
+		labelled(d, [][]int{
+			streamLabels, weightLabels, weightLabels, weightLabels, maskLabels(4), maskLabels(5), headLabels, headLabels,
+		}, streamLabels)
 		d.Work(productWork(d))
 		settings := headsJob[float32]{scale: d.Float("scale"), causal: d.Bool("causal"), fill: d.Float("fill"), blind: d.Float("blind")}
 		d.Kernel(func(l *dist.Local) {
@@ -91,11 +53,14 @@ var attentionHalf = &autograd.Op{
 }
 
 var feedForwardHalf = &autograd.Op{
-	Name:   "fused_feed_forward",
-	Params: []bridge.Param{required("x"), required("up"), nullable("bias"), required("down"), attribute("activation", bridge.KindString)},
+	Name: "fused_feed_forward",
+	Params: []bridge.Param{
+		required("x"), required("up"), nullable("bias"), required("down"), attribute("activation", bridge.KindInt),
+	},
 	Define: func(d *autograd.Def) {
 		vector := &kernel.Float32
-		activate := map[any]func(out, a []float32){"relu": vector.ReLU, "gelu": vector.GELU, "gelu_tanh": vector.GELUTanh}[d.Attr("activation").Object]
+		activations := [...]func(out, a []float32){ReLU: vector.ReLU, GELU: vector.GELU, GELUTanh: vector.GELUTanh}
+		activate := activations[d.Int("activation")]
 		d.Out(tensor.Float32, d.In(0).Shape)
 		labelled(d, [][]int{streamLabels, weightLabels, {byGroup}, weightLabels}, streamLabels)
 		d.Work(productWork(d))
@@ -109,8 +74,9 @@ var feedForwardHalf = &autograd.Op{
 var addAndNorm = &autograd.Op{
 	Name: "fused_add_and_norm", Results: autograd.ListResult,
 	Params: []bridge.Param{
-		required("stream"), nullable("product"), nullable("bias"), nullable("gain"), nullable("offset"), attribute("normalize", bridge.KindBool),
-		attribute("centered", bridge.KindBool), attribute("eps", bridge.KindFloat), attribute("keep_sum", bridge.KindBool),
+		required("stream"), nullable("product"), nullable("bias"), nullable("gain"), nullable("offset"),
+		attribute("normalize", bridge.KindBool), attribute("centered", bridge.KindBool),
+		attribute("eps", bridge.KindFloat), attribute("keep_sum", bridge.KindBool),
 	},
 	Define: func(d *autograd.Def) {
 		shape, normalize, n := d.In(0).Shape, d.Bool("normalize"), kernel.Norm{Centered: d.Bool("centered"), Eps: d.Float("eps")}

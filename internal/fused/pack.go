@@ -1,4 +1,4 @@
-package compile
+package fused
 
 import (
 	"slices"
@@ -8,38 +8,15 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/tensor"
 )
 
 // A fused layer keeps each weight as (groups, rows, width): a group is a head or
 // a hidden unit, and is never cut. So ranks get whole heads, however the user's shards fell.
 
-// cut is the layout of grouped weights: Shard(0) on each mesh dim that cuts any of the user's.
-type cut struct {
-	mesh       *dist.Mesh
-	placements dist.Placements
-}
-
-func cutOf(weights ...*value) (c cut) {
-	for _, w := range weights {
-		for dim, p := range w.spec.Placements {
-			if c.mesh == nil {
-				c = cut{w.spec.Mesh, make(dist.Placements, w.spec.Mesh.NDim())}
-			}
-			if p.IsShard() {
-				c.placements[dim] = dist.Shard(0)
-			}
-		}
-	}
-	return c
-}
-
-// group returns the node that takes some rows of a matrix, or of its transpose, or with nil all of them, in groups.
-func (c cut) group(matrix *value, transpose bool, rows, groups []int) *node {
-	return applyOp(&value{}, groupRows, matrix, transpose, rows, groups, c.mesh, c.placements)
-}
-
-var groupRows = &autograd.Op{
+// GroupRows takes some rows of a matrix, or of its transpose, or with none listed all of them, in groups.
+var GroupRows = &autograd.Op{
 	Name: "group_rows",
 	Params: []bridge.Param{
 		{Name: "matrix"}, {Name: "transpose", Kind: bridge.KindBool}, {Name: "rows", Kind: bridge.KindInts}, {Name: "groups", Kind: bridge.KindInts},
@@ -75,9 +52,9 @@ func prepacked(shape tensor.Shape, summed bool) kernel.Prepacked[float32] {
 	return p
 }
 
-// packWeight lays out each rank's groups as the tile loop reads them. The result
+// PackWeight lays out each rank's groups as the tile loop reads them. The result
 // keeps its shape in name only, and is meaningless in any other layout, so it is never moved.
-var packWeight = &autograd.Op{
+var PackWeight = &autograd.Op{
 	Name: "pack_weight", Params: []bridge.Param{{Name: "weight"}, {Name: "summed", Kind: bridge.KindBool}},
 	Define: func(d *autograd.Def) {
 		summed, labels := d.Bool("summed"), []int{0, dist.Whole, dist.Whole}
@@ -115,8 +92,8 @@ func multiply(s *tensor.Stream, x, weight tensor.Dense, summed bool, bias []floa
 	a, c := kernel.MatrixOf(tensor.Data[float32](s.Contiguous(x)), p.K, 1), kernel.MatrixOf(results, p.N, 1)
 	// A task's block of the result and of the weight fit the second-level cache together.
 	const mostRows, blockColumns = 24 * kernel.RowStep, 3 * kernel.ColumnStep
-	down, across := ceilDiv(rows, mostRows), ceilDiv(p.N, blockColumns)
-	blockRows := ceilDiv(rows, down*kernel.RowStep) * kernel.RowStep
+	down, across := parallel.CeilDiv(rows, mostRows), parallel.CeilDiv(p.N, blockColumns)
+	blockRows := parallel.CeilDiv(rows, down*kernel.RowStep) * kernel.RowStep
 	s.For(down*across, func(task int) {
 		row, column := task/across*blockRows, task%across*blockColumns
 		count, columns := min(blockRows, rows-row), min(blockColumns, p.N-column)
@@ -131,5 +108,3 @@ func multiply(s *tensor.Stream, x, weight tensor.Dense, summed bool, bias []floa
 	})
 	return out
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }

@@ -1,0 +1,80 @@
+package compile
+
+import (
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fused"
+	"github.com/meshcast/meshcast/internal/kvcache"
+)
+
+// layer is one layer of a fused transformer, with its cache if it has one.
+type layer struct {
+	fused.Layer[*value]
+	cache *value
+}
+
+// fusedNode returns the node that runs the layers on the input.
+func fusedNode(result, input *value, layers []layer) *node {
+	var weights, caches bridge.List
+	numbers := map[*value]fused.Operand{nil: 0}
+	number := func(v *value) fused.Operand {
+		if _, known := numbers[v]; !known {
+			weights = append(weights, v.arg())
+			numbers[v] = fused.Operand(len(weights))
+		}
+		return numbers[v]
+	}
+	stack, cached := &fused.Stack{}, false
+	for _, l := range layers {
+		stack.Layers = append(stack.Layers, l.Numbered(number))
+		caches, cached = append(caches, l.cache.arg()), cached || l.cache != nil
+	}
+	payload := bridge.Arg{Object: stack}
+	if cached {
+		// The caches are arguments of the call, so withCaches puts the two together in each replay.
+		payload.Object = append(bridge.List{payload}, caches...)
+	}
+	n := applyOp(result, fused.Transformer, input, weights, payload)
+	n.layers = layers
+	return n
+}
+
+// withCaches returns the payload of a fused transformer, given the last argument of its node in a replay.
+func withCaches(a bridge.Arg) bridge.Arg {
+	parts, cached := a.Object.(bridge.List)
+	if !cached {
+		return a
+	}
+	stack := &fused.Stack{Layers: parts[0].Object.(*fused.Stack).Layers, Caches: make([]fused.Extend, len(parts)-1)}
+	for i, part := range parts[1:] {
+		if cache, ok := part.Object.(*kvcache.Cache); ok {
+			stack.Caches[i] = kvcache.Extender(cache)
+		}
+	}
+	return bridge.Arg{Object: stack}
+}
+
+// cut is the layout of grouped weights: Shard(0) on each mesh dim that cuts any of the user's.
+type cut struct {
+	mesh       *dist.Mesh
+	placements dist.Placements
+}
+
+func cutOf(weights ...*value) (c cut) {
+	for _, w := range weights {
+		for dim, p := range w.spec.Placements {
+			if c.mesh == nil {
+				c = cut{w.spec.Mesh, make(dist.Placements, w.spec.Mesh.NDim())}
+			}
+			if p.IsShard() {
+				c.placements[dim] = dist.Shard(0)
+			}
+		}
+	}
+	return c
+}
+
+// group returns the node that puts rows of a matrix in groups, with this layout.
+func (c cut) group(matrix *value, transpose bool, rows, groups []int) *node {
+	return applyOp(&value{}, fused.GroupRows, matrix, transpose, rows, groups, c.mesh, c.placements)
+}

@@ -1,0 +1,21 @@
+package fused
+
+import (
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// Linear is a product with a weight from PackWeight, plus a bias.
+var Linear = &autograd.Op{
+	Name: "packed_linear", Params: []bridge.Param{required("x"), required("weight"), nullable("bias")},
+	Define: func(d *autograd.Def) {
+		x, weight := d.In(0).Shape, d.In(1).Shape
+		last := len(x) - 1
+		d.Out(tensor.Float32, x.With(last, weight[0]))
+		labelled(d, [][]int{append(autograd.Sequence(last), dist.Whole), {last, dist.Whole, dist.Whole}, {last}}, autograd.Sequence(last+1))
+		d.Work(x[:last].Size()*weight.Size()/16 + weight.Size())
+		d.Kernel(func(l *dist.Local) { l.Out[0] = multiply(l.Stream, l.In[0], l.In[1], false, floats(l, 2), nil) })
+	},
+}

@@ -1,0 +1,137 @@
+// Package kvcache keeps the keys and values of attention layers for decoding. It serves nn.KVCache.
+package kvcache
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/fused"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+var (
+	values   = dist.Internal(friend.Key{})
+	settings = bridge.Internal(friend.Key{})
+	tape     = autograd.Internal(friend.Key{})
+)
+
+// Cache holds the keys and values that one attention layer has seen. It is
+// sharded by batch and head as they are, grows as needed and is written in
+// place. The zero Cache is empty.
+type Cache struct {
+	lock sync.Mutex
+	// keys and values are (batch, heads, capacity, width), and nothing else holds their buffers.
+	// They are on the CPU, whose kernels alone write in place, or on meta.
+	keys, values *dist.Value
+	length       atomic.Int64
+	sharers      atomic.Int32
+}
+
+// Retain adds a holder.
+func (c *Cache) Retain() { c.sharers.Add(1) }
+
+// Release removes a holder. After the last, the cache is empty.
+func (c *Cache) Release() {
+	if c.sharers.Add(-1) == -1 {
+		c.truncate(0)
+	}
+}
+
+// Len returns the number of tokens in the cache. A call that asks cannot be captured; use Positions there.
+func (c *Cache) Len(s *autograd.Scope) int {
+	if s.Recorder != nil {
+		s.Recorder.Read("the length of a KVCache")
+	}
+	return int(c.length.Load())
+}
+
+// Truncate forgets all but the first tokens. With none left, the cache takes any shape again.
+func (c *Cache) Truncate(s *autograd.Scope, length int) {
+	defer fault.Name("truncate")
+	if have := c.Len(s); length < 0 || length > have {
+		fault.Raise(fault.Value, "length must be between 0 and the cache's %d, got %d", have, length)
+	}
+	c.truncate(length)
+}
+
+func (c *Cache) truncate(length int) {
+	c.lock.Lock()
+	defer c.lock.Unlock()
+	if c.length.Store(min(int64(length), c.length.Load())); length == 0 {
+		c.keys.Release()
+		c.values.Release()
+		c.keys, c.values = nil, nil
+	}
+}
+
+// Positions returns the positions of the next count tokens, which must lie below the limit, if that is not None.
+func (c *Cache) Positions(s *autograd.Scope, count, limit bridge.Arg) *autograd.Tensor {
+	return s.Apply(nil, Positions, []bridge.Arg{{Object: c}, count, limit})[0]
+}
+
+// Attend adds keys and values to the cache, and returns causal attention over all that it then holds.
+func (c *Cache) Attend(s *autograd.Scope, query, key, value, scale bridge.Arg) *autograd.Tensor {
+	return s.Apply(nil, Attention, []bridge.Arg{query, key, value, {Object: c}, scale})[0]
+}
+
+// Extender returns how a fused op adds to the cache. A method would be public, through compile.KVCache.
+func Extender(c *Cache) fused.Extend { return c.extend }
+
+// extend is a fused.Extend.
+func (c *Cache) extend(s *autograd.Scope, added *dist.Spec, device tensor.Device, write fused.Write) {
+	// The holder of the lock may need the host's, so nobody waits for it with that in hand.
+	s.Block()
+	c.lock.Lock()
+	defer c.lock.Unlock()
+	position := int(c.length.Load())
+	if c.keys != nil {
+		c.requireFit(s, added, device)
+		device = c.keys.Device()
+	}
+	for _, buffer := range []**dist.Value{&c.keys, &c.values} {
+		if old := *buffer; old == nil || old.Spec.Shape[2] < position+added.Shape[2] || !old.Spec.SameLayout(added) {
+			*buffer = regrown(s, old, added, device, position)
+			old.Release()
+		}
+	}
+	write(s.Wrap(c.keys.Retain()), s.Wrap(c.values.Retain()), position)
+	c.length.Add(int64(added.Shape[2]))
+}
+
+func (c *Cache) requireFit(s *autograd.Scope, added *dist.Spec, device tensor.Device) {
+	have := c.keys.Spec
+	if have.DType != added.DType || !have.Shape.With(2, 0).Equal(added.Shape.With(2, 0)) {
+		fault.Raise(fault.Value, "the cache holds %v keys of shape %v, so it cannot take %v %v",
+			have.DType, have.Shape.With(2, int(c.length.Load())), added.DType, added.Shape)
+	}
+	if device == tensor.Meta && c.keys.Device() != tensor.Meta {
+		fault.Raise(fault.Device, "meta keys cannot be written to a cache that holds real ones (at %v)",
+			settings.Site(&s.Settings))
+	}
+}
+
+// regrown returns a buffer with the layout of added, the first tokens of old, and half as much room again as it needs.
+func regrown(s *autograd.Scope, old *dist.Value, added *dist.Spec, device tensor.Device, tokens int) *dist.Value {
+	const leastCapacity = 64
+	c := s.Context("")
+	c.Stream.Device = device
+	defer c.Stream.Close()
+	if old != nil {
+		old = c.Reshard(old, old.Spec.On(added.Mesh, added.Placements))
+		defer old.Release()
+	}
+	shape := added.Shape.With(2, max((tokens+added.Shape[2])*3/2, leastCapacity))
+	spec := dist.DenseSpec(added.DType, shape).On(added.Mesh, added.Placements)
+	return values.Build(&c.Stream, spec, func(position int, box dist.Box) tensor.Dense {
+		grown := c.Stream.Zeros(box.DType(), box.Shape())
+		if old != nil {
+			c.Stream.Copy(grown.Slice(2, 0, tokens, 1), old.Shard(position).Slice(2, 0, tokens, 1))
+		}
+		return grown
+	})
+}
