@@ -68,7 +68,7 @@ lib:
 	cp pyapi/include/meshcast.h "$(LIB)"
 
 generate:
-	go run ./internal/gen
+	go run ./internal/gen/bootstrap
 	go -C internal/kernel/gen run .
 
 # An sdist, and a wheel built from it. auditwheel picks the oldest manylinux that this machine's libc allows.

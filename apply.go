@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	_ "github.com/meshcast/meshcast/ops" // Registers the built-in ops.
 )
 
@@ -43,8 +44,7 @@ func pack(value any) bridge.Arg {
 }
 
 // bind lays out an op's required arguments and its options by position.
-func bind(name string, options []Option, required ...any) (*autograd.Op, []bridge.Arg) {
-	op := autograd.Lookup(name)
+func bind(op *autograd.Op, options []Option, required ...any) []bridge.Arg {
 	args := make([]bridge.Arg, len(op.Params))
 	for i, p := range op.Params {
 		if args[i] = p.Default; !p.Optional {
@@ -55,52 +55,53 @@ func bind(name string, options []Option, required ...any) (*autograd.Op, []bridg
 	for _, option := range options {
 		i := signature.Find(option.name)
 		if i < 0 || !op.Params[i].Optional {
-			panic(&Error{Kind: fault.Type, Op: name, Message: "takes no option " + option.name})
+			panic(&Error{Kind: fault.Type, Op: op.Name, Message: "takes no option " + option.name})
 		}
 		args[i] = pack(option.value)
 	}
-	return op, args
+	return args
 }
 
-func applyAll(name string, options []Option, required ...any) []*Tensor {
-	op, args := bind(name, options, required...)
+func applyAll(op *autograd.Op, options []Option, required ...any) []*Tensor {
+	args := bind(op, options, required...)
 	return fromInner(autograd.ScopeOf(args).Apply(nil, op, args))
 }
 
-func apply(name string, options []Option, required ...any) *Tensor {
+func apply(op *autograd.Op, options []Option, required ...any) *Tensor {
 	if slices.ContainsFunc(options, Option.places) {
-		return create(name, options, required)
+		return create(op, options, required)
 	}
-	op, args := bind(name, options, required...)
+	args := bind(op, options, required...)
 	var results [1]*autograd.Tensor
 	return (*Tensor)(autograd.ScopeOf(args).Apply(results[:0], op, args)[0])
 }
 
-func (t *Tensor) write(name string, operand Operand) *Tensor {
-	op, args := bind(name, nil, t, operand)
+func (t *Tensor) write(op *autograd.Op, operand Operand) *Tensor {
+	args := bind(op, nil, t, operand)
 	autograd.ScopeOf(args).ApplyInPlace(op, args)
 	return t
 }
 
 // AddInPlace is t += x. Like every write, it changes no other tensor, keeps t's
 // shape, dtype and layout, is differentiable, and returns t.
-func (t *Tensor) AddInPlace(x Operand) *Tensor { return t.write("add", x) }
+func (t *Tensor) AddInPlace(x Operand) *Tensor { return t.write(ref.Add, x) }
 
 // SubInPlace is t -= x.
-func (t *Tensor) SubInPlace(x Operand) *Tensor { return t.write("subtract", x) }
+func (t *Tensor) SubInPlace(x Operand) *Tensor { return t.write(ref.Subtract, x) }
 
 // MulInPlace is t *= x.
-func (t *Tensor) MulInPlace(x Operand) *Tensor { return t.write("multiply", x) }
+func (t *Tensor) MulInPlace(x Operand) *Tensor { return t.write(ref.Multiply, x) }
 
 // DivInPlace is t /= x.
-func (t *Tensor) DivInPlace(x Operand) *Tensor { return t.write("divide", x) }
+func (t *Tensor) DivInPlace(x Operand) *Tensor { return t.write(ref.Divide, x) }
 
 // CopyFrom gives t the values of src, broadcast and cast.
-func (t *Tensor) CopyFrom(src Operand) *Tensor { return t.write("copy_", src) }
+func (t *Tensor) CopyFrom(src Operand) *Tensor { return t.write(ref.Copy, src) }
 
 // Update is CopyFrom without gradients, which is how a weight takes its next value.
 func (t *Tensor) Update(src Operand) *Tensor {
-	op, args := bind("copy_", nil, t, src)
+	op := ref.Copy
+	args := bind(op, nil, t, src)
 	s := autograd.ScopeOf(args).Nest()
 	s.NoGrad = true
 	s.ApplyInPlace(op, args)

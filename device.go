@@ -4,6 +4,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/nn"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -60,7 +61,7 @@ func OnDevice(device Device) Option { return Option{deviceOption, device} }
 func (t *Tensor) Device() Device { return t.inner().Device() }
 
 // ToDevice returns t on a device. Gradients flow through it.
-func (t *Tensor) ToDevice(device Device) *Tensor { return apply("to_device", nil, t, device.String()) }
+func (t *Tensor) ToDevice(device Device) *Tensor { return apply(ref.ToDevice, nil, t, device.String()) }
 
 // MoveModule takes the model's parameters, their gradients and its buffers to a device, in place.
 func MoveModule(model Module, device Device) { nn.Move(autograd.Default, tensorsOf(model), device) }

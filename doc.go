@@ -13,4 +13,4 @@
 // Closing a scope frees its tensors at once, and the collector frees the rest.
 package meshcast
 
-//go:generate go run ./internal/gen
+//go:generate go run ./internal/gen/bootstrap

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op/ref"
 )
 
 // Index is one entry of an index, with NumPy's meaning: an integer, a [Span], [NewAxis],
@@ -72,7 +73,7 @@ func packIndex(index []Index) bridge.List {
 
 // At returns t[index...].
 func (t *Tensor) At(index ...Index) *Tensor {
-	part := apply("getitem", nil, t, packIndex(index))
+	part := apply(ref.GetItem, nil, t, packIndex(index))
 	t.inner().NoteSlice(part.inner())
 	return part
 }
@@ -80,7 +81,8 @@ func (t *Tensor) At(index ...Index) *Tensor {
 // Set is t[index...] = value. Of several writes to one element, the last wins. Like
 // every write, it changes no other tensor, keeps t's layout, and returns t.
 func (t *Tensor) Set(value Operand, index ...Index) *Tensor {
-	op, args := bind("setitem", nil, t, value, packIndex(index))
+	op := ref.SetItem
+	args := bind(op, nil, t, value, packIndex(index))
 	autograd.ScopeOf(args).ApplyInPlace(op, args)
 	return t
 }
@@ -101,5 +103,5 @@ func (t *Tensor) Rows() iter.Seq2[int, *Tensor] {
 
 // Split cuts t along an axis into a number of equal parts. Options: [WithAxis].
 func (t *Tensor) Split(parts int, options ...Option) []*Tensor {
-	return applyAll("split", options, t, parts)
+	return applyAll(ref.Split, options, t, parts)
 }

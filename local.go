@@ -34,8 +34,8 @@ func (c creator) Call(s *autograd.Scope, _ []*autograd.Tensor) []*autograd.Tenso
 func (o Option) places() bool { return o.name == onOption || o.name == deviceOption }
 
 // create runs a creator with the options that say where its result goes.
-func create(name string, options []Option, required []any) *Tensor {
-	op, args := bind(name, slices.DeleteFunc(slices.Clone(options), Option.places), required...)
+func create(op *autograd.Op, options []Option, required []any) *Tensor {
+	args := bind(op, slices.DeleteFunc(slices.Clone(options), Option.places), required...)
 	s := autograd.ScopeOf(args)
 	steps := s.Nest()
 	steps.Owning = true
@@ -43,7 +43,7 @@ func create(name string, options []Option, required []any) *Tensor {
 	var on *layout
 	for _, option := range options {
 		if option.places() && !op.Creates {
-			panic(&Error{Kind: fault.Type, Op: name, Message: "takes no option " + option.name})
+			panic(&Error{Kind: fault.Type, Op: op.Name, Message: "takes no option " + option.name})
 		}
 		switch value := option.value.(type) {
 		case layout:

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/op/ref"
 )
 
 // Mesh is an N-dimensional grid of ranks.
@@ -36,14 +37,14 @@ func Partial() Placement { return dist.Partial() }
 // Distribute returns a copy of t on a mesh, with a placement for each mesh dim.
 // The copy is a new leaf, which requires a gradient if t does.
 func (t *Tensor) Distribute(mesh *Mesh, placements ...Placement) *Tensor {
-	placed := apply("shard_tensor", nil, t, mesh, placements)
+	placed := apply(ref.ShardTensor, nil, t, mesh, placements)
 	placed.SetRequiresGrad(t.RequiresGrad())
 	return placed
 }
 
 // Reshard returns t with another layout, on its own mesh or another. Gradients flow through it.
 func (t *Tensor) Reshard(mesh *Mesh, placements ...Placement) *Tensor {
-	return apply("reshard", nil, t, mesh, placements)
+	return apply(ref.Reshard, nil, t, mesh, placements)
 }
 
 // IsDist reports whether t is on a mesh.

@@ -2,222 +2,224 @@
 
 package meshcast
 
+import "github.com/meshcast/meshcast/internal/op/ref"
+
 // Abs returns the absolute value of x. Here x is t.
 func (t *Tensor) Abs() *Tensor {
-	return apply("abs", nil, t)
+	return apply(ref.Abs, nil, t)
 }
 
 // Acos returns the inverse cosine of x. Here x is t.
 func (t *Tensor) Acos() *Tensor {
-	return apply("acos", nil, t)
+	return apply(ref.Acos, nil, t)
 }
 
 // Acosh returns the inverse hyperbolic cosine of x. Here x is t.
 func (t *Tensor) Acosh() *Tensor {
-	return apply("acosh", nil, t)
+	return apply(ref.Acosh, nil, t)
 }
 
 // Add returns x1 + x2. Here x1 is t.
 func (t *Tensor) Add(x2 Operand) *Tensor {
-	return apply("add", nil, t, x2)
+	return apply(ref.Add, nil, t, x2)
 }
 
 // Add returns x1 + x2.
 func Add(x1 Operand, x2 Operand) *Tensor {
-	return apply("add", nil, x1, x2)
+	return apply(ref.Add, nil, x1, x2)
 }
 
 // All returns whether every element of x along the axes is true, or not zero. Here x is t.
 // Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) All(options ...Option) *Tensor {
-	return apply("all", options, t)
+	return apply(ref.All, options, t)
 }
 
 // Any returns whether any element of x along the axes is true, or not zero. Here x is t.
 // Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) Any(options ...Option) *Tensor {
-	return apply("any", options, t)
+	return apply(ref.Any, options, t)
 }
 
 // Arange returns evenly spaced values from start up to stop, or from 0 up to start if there is
 // no stop. Options: [WithStop], [WithStep], [WithDType].
 func Arange(start Operand, options ...Option) *Tensor {
-	return apply("arange", options, start)
+	return apply(ref.Arange, options, start)
 }
 
 // ArgMax returns the index of the first largest element, or the first NaN, along an axis or in
 // all of x flattened. Here x is t. Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) ArgMax(options ...Option) *Tensor {
-	return apply("argmax", options, t)
+	return apply(ref.ArgMax, options, t)
 }
 
 // ArgMin returns the index of the first smallest element, or the first NaN, along an axis or in
 // all of x flattened. Here x is t. Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) ArgMin(options ...Option) *Tensor {
-	return apply("argmin", options, t)
+	return apply(ref.ArgMin, options, t)
 }
 
 // ArgSort returns the indices that sort x along an axis. NaN counts as the largest, and equal
 // elements keep their order. Here x is t. Options: [WithAxis], [WithDescending], [WithStable].
 func (t *Tensor) ArgSort(options ...Option) *Tensor {
-	return apply("argsort", options, t)
+	return apply(ref.ArgSort, options, t)
 }
 
 // Asin returns the inverse sine of x. Here x is t.
 func (t *Tensor) Asin() *Tensor {
-	return apply("asin", nil, t)
+	return apply(ref.Asin, nil, t)
 }
 
 // Asinh returns the inverse hyperbolic sine of x. Here x is t.
 func (t *Tensor) Asinh() *Tensor {
-	return apply("asinh", nil, t)
+	return apply(ref.Asinh, nil, t)
 }
 
 // AsType returns x with another dtype. Floats become integers by truncation. They stop at the
 // ends of the range, and NaN gives 0. Here x is t.
 func (t *Tensor) AsType(dtype DType) *Tensor {
-	return apply("astype", nil, t, dtype)
+	return apply(ref.AsType, nil, t, dtype)
 }
 
 // Atan returns the inverse tangent of x. Here x is t.
 func (t *Tensor) Atan() *Tensor {
-	return apply("atan", nil, t)
+	return apply(ref.Atan, nil, t)
 }
 
 // Atan2 returns the angle of the point (x2, x1), in radians. Here x1 is t.
 func (t *Tensor) Atan2(x2 Operand) *Tensor {
-	return apply("atan2", nil, t, x2)
+	return apply(ref.Atan2, nil, t, x2)
 }
 
 // Atan2 returns the angle of the point (x2, x1), in radians.
 func Atan2(x1 Operand, x2 Operand) *Tensor {
-	return apply("atan2", nil, x1, x2)
+	return apply(ref.Atan2, nil, x1, x2)
 }
 
 // Atanh returns the inverse hyperbolic tangent of x. Here x is t.
 func (t *Tensor) Atanh() *Tensor {
-	return apply("atanh", nil, t)
+	return apply(ref.Atanh, nil, t)
 }
 
 // BitwiseAnd returns x1 & x2, for integers or bools. Here x1 is t.
 func (t *Tensor) BitwiseAnd(x2 Operand) *Tensor {
-	return apply("bitwise_and", nil, t, x2)
+	return apply(ref.BitwiseAnd, nil, t, x2)
 }
 
 // BitwiseAnd returns x1 & x2, for integers or bools.
 func BitwiseAnd(x1 Operand, x2 Operand) *Tensor {
-	return apply("bitwise_and", nil, x1, x2)
+	return apply(ref.BitwiseAnd, nil, x1, x2)
 }
 
 // BitwiseInvert returns ~x, for integers or bools. Here x is t.
 func (t *Tensor) BitwiseInvert() *Tensor {
-	return apply("bitwise_invert", nil, t)
+	return apply(ref.BitwiseInvert, nil, t)
 }
 
 // BitwiseLeftShift returns x1 << x2. A count that is negative, or the dtype's width or more,
 // shifts every bit out. Here x1 is t.
 func (t *Tensor) BitwiseLeftShift(x2 Operand) *Tensor {
-	return apply("bitwise_left_shift", nil, t, x2)
+	return apply(ref.BitwiseLeftShift, nil, t, x2)
 }
 
 // BitwiseLeftShift returns x1 << x2. A count that is negative, or the dtype's width or more,
 // shifts every bit out.
 func BitwiseLeftShift(x1 Operand, x2 Operand) *Tensor {
-	return apply("bitwise_left_shift", nil, x1, x2)
+	return apply(ref.BitwiseLeftShift, nil, x1, x2)
 }
 
 // BitwiseOr returns x1 | x2, for integers or bools. Here x1 is t.
 func (t *Tensor) BitwiseOr(x2 Operand) *Tensor {
-	return apply("bitwise_or", nil, t, x2)
+	return apply(ref.BitwiseOr, nil, t, x2)
 }
 
 // BitwiseOr returns x1 | x2, for integers or bools.
 func BitwiseOr(x1 Operand, x2 Operand) *Tensor {
-	return apply("bitwise_or", nil, x1, x2)
+	return apply(ref.BitwiseOr, nil, x1, x2)
 }
 
 // BitwiseRightShift returns x1 >> x2, keeping the sign. A count that is negative, or the
 // dtype's width or more, shifts every bit out. Here x1 is t.
 func (t *Tensor) BitwiseRightShift(x2 Operand) *Tensor {
-	return apply("bitwise_right_shift", nil, t, x2)
+	return apply(ref.BitwiseRightShift, nil, t, x2)
 }
 
 // BitwiseRightShift returns x1 >> x2, keeping the sign. A count that is negative, or the
 // dtype's width or more, shifts every bit out.
 func BitwiseRightShift(x1 Operand, x2 Operand) *Tensor {
-	return apply("bitwise_right_shift", nil, x1, x2)
+	return apply(ref.BitwiseRightShift, nil, x1, x2)
 }
 
 // BitwiseXor returns x1 ^ x2, for integers or bools. Here x1 is t.
 func (t *Tensor) BitwiseXor(x2 Operand) *Tensor {
-	return apply("bitwise_xor", nil, t, x2)
+	return apply(ref.BitwiseXor, nil, t, x2)
 }
 
 // BitwiseXor returns x1 ^ x2, for integers or bools.
 func BitwiseXor(x1 Operand, x2 Operand) *Tensor {
-	return apply("bitwise_xor", nil, x1, x2)
+	return apply(ref.BitwiseXor, nil, x1, x2)
 }
 
 // BroadcastArrays returns each tensor repeated to the shape that they broadcast to.
 func BroadcastArrays(arrays ...*Tensor) []*Tensor {
-	return applyAll("broadcast_arrays", nil, arrays)
+	return applyAll(ref.BroadcastArrays, nil, arrays)
 }
 
 // BroadcastTo returns x repeated to the given shape. Here x is t.
 func (t *Tensor) BroadcastTo(shape ...int) *Tensor {
-	return apply("broadcast_to", nil, t, shape)
+	return apply(ref.BroadcastTo, nil, t, shape)
 }
 
 // Ceil returns x rounded up. Here x is t.
 func (t *Tensor) Ceil() *Tensor {
-	return apply("ceil", nil, t)
+	return apply(ref.Ceil, nil, t)
 }
 
 // Clip returns x limited to the range from min to max, or NaN if any of them is. At a bound, x
 // takes the gradient. Here x is t. Options: [WithMin], [WithMax].
 func (t *Tensor) Clip(options ...Option) *Tensor {
-	return apply("clip", options, t)
+	return apply(ref.Clip, options, t)
 }
 
 // Clone returns a copy of x, through which gradients flow. Here x is t.
 func (t *Tensor) Clone() *Tensor {
-	return apply("clone", nil, t)
+	return apply(ref.Clone, nil, t)
 }
 
 // Concat joins tensors along an axis, or end to end if it is None. Options: [WithAxis].
 func Concat(arrays []*Tensor, options ...Option) *Tensor {
-	return apply("concat", options, arrays)
+	return apply(ref.Concat, options, arrays)
 }
 
 // Conj returns the conjugate of x, which is x. Here x is t.
 func (t *Tensor) Conj() *Tensor {
-	return apply("conj", nil, t)
+	return apply(ref.Conj, nil, t)
 }
 
 // CopySign returns the size of x1 with the sign of x2. Here x1 is t.
 func (t *Tensor) CopySign(x2 Operand) *Tensor {
-	return apply("copysign", nil, t, x2)
+	return apply(ref.CopySign, nil, t, x2)
 }
 
 // CopySign returns the size of x1 with the sign of x2.
 func CopySign(x1 Operand, x2 Operand) *Tensor {
-	return apply("copysign", nil, x1, x2)
+	return apply(ref.CopySign, nil, x1, x2)
 }
 
 // Cos returns the cosine of x. Here x is t.
 func (t *Tensor) Cos() *Tensor {
-	return apply("cos", nil, t)
+	return apply(ref.Cos, nil, t)
 }
 
 // Cosh returns the hyperbolic cosine of x. Here x is t.
 func (t *Tensor) Cosh() *Tensor {
-	return apply("cosh", nil, t)
+	return apply(ref.Cosh, nil, t)
 }
 
 // CountNonzero returns how many elements of x along the axes are not zero. Here x is t.
 // Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) CountNonzero(options ...Option) *Tensor {
-	return apply("count_nonzero", options, t)
+	return apply(ref.CountNonzero, options, t)
 }
 
 // CrossEntropy returns the negative log-likelihood of target, for logits with the classes on
@@ -226,563 +228,563 @@ func (t *Tensor) CountNonzero(options ...Option) *Tensor {
 // a few numbers for each row move. Here input is t. Options: [WithWeight], [WithIgnoreIndex],
 // [WithReduction], [WithLabelSmoothing].
 func (t *Tensor) CrossEntropy(target *Tensor, options ...Option) *Tensor {
-	return apply("cross_entropy", options, t, target)
+	return apply(ref.CrossEntropy, options, t, target)
 }
 
 // CumulativeProd returns the running products of x along an axis, which a vector need not name.
 // Integers and bools give 64 bits. Here x is t. Options: [WithAxis], [WithDType],
 // [WithIncludeInitial].
 func (t *Tensor) CumulativeProd(options ...Option) *Tensor {
-	return apply("cumulative_prod", options, t)
+	return apply(ref.CumulativeProd, options, t)
 }
 
 // CumulativeSum returns the running sums of x along an axis, which a vector need not name.
 // Integers and bools give 64 bits. Here x is t. Options: [WithAxis], [WithDType],
 // [WithIncludeInitial].
 func (t *Tensor) CumulativeSum(options ...Option) *Tensor {
-	return apply("cumulative_sum", options, t)
+	return apply(ref.CumulativeSum, options, t)
 }
 
 // Detach returns the value of x, cut off from the graph. Here x is t.
 func (t *Tensor) Detach() *Tensor {
-	return apply("detach", nil, t)
+	return apply(ref.Detach, nil, t)
 }
 
 // Diff returns the differences of neighbours along an axis, taken n times, after joining
 // prepend and append to x. Here x is t. Options: [WithAxis], [WithN], [WithPrepend],
 // [WithAppend].
 func (t *Tensor) Diff(options ...Option) *Tensor {
-	return apply("diff", options, t)
+	return apply(ref.Diff, options, t)
 }
 
 // Div returns x1 / x2. Integers give float32. Here x1 is t.
 func (t *Tensor) Div(x2 Operand) *Tensor {
-	return apply("divide", nil, t, x2)
+	return apply(ref.Divide, nil, t, x2)
 }
 
 // Div returns x1 / x2. Integers give float32.
 func Div(x1 Operand, x2 Operand) *Tensor {
-	return apply("divide", nil, x1, x2)
+	return apply(ref.Divide, nil, x1, x2)
 }
 
 // Dropout returns input with each element zeroed with probability p and the rest divided by 1 -
 // p, or unchanged if training is false. The mask is the same on every layout. Here input is t.
 // Options: [WithP], [WithTraining], [WithGenerator].
 func (t *Tensor) Dropout(options ...Option) *Tensor {
-	return apply("dropout", options, t)
+	return apply(ref.Dropout, options, t)
 }
 
 // Einsum returns the sum of products that subscripts such as "bij,bjk->bik" describe, as NumPy
 // does. Any label can be sharded.
 func Einsum(subscripts string, operands ...*Tensor) *Tensor {
-	return apply("einsum", nil, subscripts, operands)
+	return apply(ref.Einsum, nil, subscripts, operands)
 }
 
 // Embedding returns the rows of weight that input names. An id outside the table is an
 // IndexError. Row padding_idx gets no gradient. Here input is t. Options: [WithPaddingIdx].
 func (t *Tensor) Embedding(weight *Tensor, options ...Option) *Tensor {
-	return apply("embedding", options, t, weight)
+	return apply(ref.Embedding, options, t, weight)
 }
 
 // Empty returns a tensor of unspecified values. Options: [WithDType].
 func Empty(shape []int, options ...Option) *Tensor {
-	return apply("empty", options, shape)
+	return apply(ref.Empty, options, shape)
 }
 
 // EmptyLike returns unspecified values with the shape and layout of x. Here x is t. Options:
 // [WithDType].
 func (t *Tensor) EmptyLike(options ...Option) *Tensor {
-	return apply("empty_like", options, t)
+	return apply(ref.EmptyLike, options, t)
 }
 
 // Equal returns x1 == x2. Here x1 is t.
 func (t *Tensor) Equal(x2 Operand) *Tensor {
-	return apply("equal", nil, t, x2)
+	return apply(ref.Equal, nil, t, x2)
 }
 
 // Equal returns x1 == x2.
 func Equal(x1 Operand, x2 Operand) *Tensor {
-	return apply("equal", nil, x1, x2)
+	return apply(ref.Equal, nil, x1, x2)
 }
 
 // Erf returns the error function of x. Here x is t.
 func (t *Tensor) Erf() *Tensor {
-	return apply("erf", nil, t)
+	return apply(ref.Erf, nil, t)
 }
 
 // Exp returns e to the power x. Here x is t.
 func (t *Tensor) Exp() *Tensor {
-	return apply("exp", nil, t)
+	return apply(ref.Exp, nil, t)
 }
 
 // ExpandDims returns x with a new axis of length 1 at each given position of the result. Here x
 // is t. Options: [WithAxis].
 func (t *Tensor) ExpandDims(options ...Option) *Tensor {
-	return apply("expand_dims", options, t)
+	return apply(ref.ExpandDims, options, t)
 }
 
 // Expm1 returns exp(x) - 1, precisely also near 0. Here x is t.
 func (t *Tensor) Expm1() *Tensor {
-	return apply("expm1", nil, t)
+	return apply(ref.Expm1, nil, t)
 }
 
 // Eye returns a matrix with ones on diagonal k and zeros elsewhere. Options: [WithNCols],
 // [WithK], [WithDType].
 func Eye(nRows int, options ...Option) *Tensor {
-	return apply("eye", options, nRows)
+	return apply(ref.Eye, options, nRows)
 }
 
 // Flatten returns x with the axes from start_axis to end_axis merged into one. Here x is t.
 // Options: [WithStartAxis], [WithEndAxis].
 func (t *Tensor) Flatten(options ...Option) *Tensor {
-	return apply("flatten", options, t)
+	return apply(ref.Flatten, options, t)
 }
 
 // Flip returns x reversed along the given axes, or along all of them. Here x is t. Options:
 // [WithAxis].
 func (t *Tensor) Flip(options ...Option) *Tensor {
-	return apply("flip", options, t)
+	return apply(ref.Flip, options, t)
 }
 
 // Floor returns x rounded down. Here x is t.
 func (t *Tensor) Floor() *Tensor {
-	return apply("floor", nil, t)
+	return apply(ref.Floor, nil, t)
 }
 
 // FloorDivide returns x1 / x2, rounded down. An integer divided by zero gives 0. Here x1 is t.
 func (t *Tensor) FloorDivide(x2 Operand) *Tensor {
-	return apply("floor_divide", nil, t, x2)
+	return apply(ref.FloorDivide, nil, t, x2)
 }
 
 // FloorDivide returns x1 / x2, rounded down. An integer divided by zero gives 0.
 func FloorDivide(x1 Operand, x2 Operand) *Tensor {
-	return apply("floor_divide", nil, x1, x2)
+	return apply(ref.FloorDivide, nil, x1, x2)
 }
 
 // Full returns a tensor filled with one value. Options: [WithDType].
 func Full(shape []int, fillValue Operand, options ...Option) *Tensor {
-	return apply("full", options, shape, fillValue)
+	return apply(ref.Full, options, shape, fillValue)
 }
 
 // FullLike returns a tensor with the shape and layout of x, filled with one value. Here x is t.
 // Options: [WithDType].
 func (t *Tensor) FullLike(fillValue Operand, options ...Option) *Tensor {
-	return apply("full_like", options, t, fillValue)
+	return apply(ref.FullLike, options, t, fillValue)
 }
 
 // GELU returns input times its normal distribution function, or with approximate="tanh", its
 // tanh approximation. Here input is t. Options: [WithApproximate].
 func (t *Tensor) GELU(options ...Option) *Tensor {
-	return apply("gelu", options, t)
+	return apply(ref.GELU, options, t)
 }
 
 // Greater returns x1 > x2. Here x1 is t.
 func (t *Tensor) Greater(x2 Operand) *Tensor {
-	return apply("greater", nil, t, x2)
+	return apply(ref.Greater, nil, t, x2)
 }
 
 // Greater returns x1 > x2.
 func Greater(x1 Operand, x2 Operand) *Tensor {
-	return apply("greater", nil, x1, x2)
+	return apply(ref.Greater, nil, x1, x2)
 }
 
 // GreaterEqual returns x1 >= x2. Here x1 is t.
 func (t *Tensor) GreaterEqual(x2 Operand) *Tensor {
-	return apply("greater_equal", nil, t, x2)
+	return apply(ref.GreaterEqual, nil, t, x2)
 }
 
 // GreaterEqual returns x1 >= x2.
 func GreaterEqual(x1 Operand, x2 Operand) *Tensor {
-	return apply("greater_equal", nil, x1, x2)
+	return apply(ref.GreaterEqual, nil, x1, x2)
 }
 
 // Hypot returns sqrt(x1 * x1 + x2 * x2), without overflow on the way. Here x1 is t.
 func (t *Tensor) Hypot(x2 Operand) *Tensor {
-	return apply("hypot", nil, t, x2)
+	return apply(ref.Hypot, nil, t, x2)
 }
 
 // Hypot returns sqrt(x1 * x1 + x2 * x2), without overflow on the way.
 func Hypot(x1 Operand, x2 Operand) *Tensor {
-	return apply("hypot", nil, x1, x2)
+	return apply(ref.Hypot, nil, x1, x2)
 }
 
 // Imag returns the imaginary part of x, which is 0. Here x is t.
 func (t *Tensor) Imag() *Tensor {
-	return apply("imag", nil, t)
+	return apply(ref.Imag, nil, t)
 }
 
 // IsFinite returns whether x is neither infinite nor NaN. Here x is t.
 func (t *Tensor) IsFinite() *Tensor {
-	return apply("isfinite", nil, t)
+	return apply(ref.IsFinite, nil, t)
 }
 
 // IsIn returns whether each element of x1 is among those of x2, or with invert, is not. Here x1
 // is t. Options: [WithInvert].
 func (t *Tensor) IsIn(x2 Operand, options ...Option) *Tensor {
-	return apply("isin", options, t, x2)
+	return apply(ref.IsIn, options, t, x2)
 }
 
 // IsIn returns whether each element of x1 is among those of x2, or with invert, is not.
 // Options: [WithInvert].
 func IsIn(x1 Operand, x2 Operand, options ...Option) *Tensor {
-	return apply("isin", options, x1, x2)
+	return apply(ref.IsIn, options, x1, x2)
 }
 
 // IsInf returns whether x is infinite. Here x is t.
 func (t *Tensor) IsInf() *Tensor {
-	return apply("isinf", nil, t)
+	return apply(ref.IsInf, nil, t)
 }
 
 // IsNaN returns whether x is NaN. Here x is t.
 func (t *Tensor) IsNaN() *Tensor {
-	return apply("isnan", nil, t)
+	return apply(ref.IsNaN, nil, t)
 }
 
 // LayerNorm returns input with mean 0 and variance 1 over its last axes, which have
 // normalized_shape, times weight, plus bias. Here input is t. Options: [WithWeight],
 // [WithBias], [WithEps].
 func (t *Tensor) LayerNorm(normalizedShape []int, options ...Option) *Tensor {
-	return apply("layer_norm", options, t, normalizedShape)
+	return apply(ref.LayerNorm, options, t, normalizedShape)
 }
 
 // Less returns x1 < x2. Here x1 is t.
 func (t *Tensor) Less(x2 Operand) *Tensor {
-	return apply("less", nil, t, x2)
+	return apply(ref.Less, nil, t, x2)
 }
 
 // Less returns x1 < x2.
 func Less(x1 Operand, x2 Operand) *Tensor {
-	return apply("less", nil, x1, x2)
+	return apply(ref.Less, nil, x1, x2)
 }
 
 // LessEqual returns x1 <= x2. Here x1 is t.
 func (t *Tensor) LessEqual(x2 Operand) *Tensor {
-	return apply("less_equal", nil, t, x2)
+	return apply(ref.LessEqual, nil, t, x2)
 }
 
 // LessEqual returns x1 <= x2.
 func LessEqual(x1 Operand, x2 Operand) *Tensor {
-	return apply("less_equal", nil, x1, x2)
+	return apply(ref.LessEqual, nil, x1, x2)
 }
 
 // Linear returns input @ weight.T + bias, for a weight of shape (out, in). Here input is t.
 // Options: [WithBias].
 func (t *Tensor) Linear(weight *Tensor, options ...Option) *Tensor {
-	return apply("linear", options, t, weight)
+	return apply(ref.Linear, options, t, weight)
 }
 
 // Linspace returns num evenly spaced values from start to stop, which without endpoint is left
 // out. Options: [WithDType], [WithEndpoint].
 func Linspace(start Operand, stop Operand, num int, options ...Option) *Tensor {
-	return apply("linspace", options, start, stop, num)
+	return apply(ref.Linspace, options, start, stop, num)
 }
 
 // Log returns the natural logarithm of x. Here x is t.
 func (t *Tensor) Log() *Tensor {
-	return apply("log", nil, t)
+	return apply(ref.Log, nil, t)
 }
 
 // Log10 returns the base 10 logarithm of x. Here x is t.
 func (t *Tensor) Log10() *Tensor {
-	return apply("log10", nil, t)
+	return apply(ref.Log10, nil, t)
 }
 
 // Log1p returns log(1 + x), precisely also near 0. Here x is t.
 func (t *Tensor) Log1p() *Tensor {
-	return apply("log1p", nil, t)
+	return apply(ref.Log1p, nil, t)
 }
 
 // Log2 returns the base 2 logarithm of x. Here x is t.
 func (t *Tensor) Log2() *Tensor {
-	return apply("log2", nil, t)
+	return apply(ref.Log2, nil, t)
 }
 
 // LogSoftmax returns the logarithm of softmax(input). With a dtype, input is cast to it first.
 // Here input is t. Options: [WithAxis], [WithDType].
 func (t *Tensor) LogSoftmax(options ...Option) *Tensor {
-	return apply("log_softmax", options, t)
+	return apply(ref.LogSoftmax, options, t)
 }
 
 // LogAddExp returns log(exp(x1) + exp(x2)), without overflow on the way. Here x1 is t.
 func (t *Tensor) LogAddExp(x2 Operand) *Tensor {
-	return apply("logaddexp", nil, t, x2)
+	return apply(ref.LogAddExp, nil, t, x2)
 }
 
 // LogAddExp returns log(exp(x1) + exp(x2)), without overflow on the way.
 func LogAddExp(x1 Operand, x2 Operand) *Tensor {
-	return apply("logaddexp", nil, x1, x2)
+	return apply(ref.LogAddExp, nil, x1, x2)
 }
 
 // LogicalAnd returns x1 and x2. A number counts as true unless it is zero. Here x1 is t.
 func (t *Tensor) LogicalAnd(x2 Operand) *Tensor {
-	return apply("logical_and", nil, t, x2)
+	return apply(ref.LogicalAnd, nil, t, x2)
 }
 
 // LogicalAnd returns x1 and x2. A number counts as true unless it is zero.
 func LogicalAnd(x1 Operand, x2 Operand) *Tensor {
-	return apply("logical_and", nil, x1, x2)
+	return apply(ref.LogicalAnd, nil, x1, x2)
 }
 
 // LogicalNot returns not x. A number counts as true unless it is zero. Here x is t.
 func (t *Tensor) LogicalNot() *Tensor {
-	return apply("logical_not", nil, t)
+	return apply(ref.LogicalNot, nil, t)
 }
 
 // LogicalOr returns x1 or x2. A number counts as true unless it is zero. Here x1 is t.
 func (t *Tensor) LogicalOr(x2 Operand) *Tensor {
-	return apply("logical_or", nil, t, x2)
+	return apply(ref.LogicalOr, nil, t, x2)
 }
 
 // LogicalOr returns x1 or x2. A number counts as true unless it is zero.
 func LogicalOr(x1 Operand, x2 Operand) *Tensor {
-	return apply("logical_or", nil, x1, x2)
+	return apply(ref.LogicalOr, nil, x1, x2)
 }
 
 // LogicalXor returns x1 xor x2. A number counts as true unless it is zero. Here x1 is t.
 func (t *Tensor) LogicalXor(x2 Operand) *Tensor {
-	return apply("logical_xor", nil, t, x2)
+	return apply(ref.LogicalXor, nil, t, x2)
 }
 
 // LogicalXor returns x1 xor x2. A number counts as true unless it is zero.
 func LogicalXor(x1 Operand, x2 Operand) *Tensor {
-	return apply("logical_xor", nil, x1, x2)
+	return apply(ref.LogicalXor, nil, x1, x2)
 }
 
 // LogSumExp returns log(sum(exp(x))) along the axes, without overflow on the way. Here x is t.
 // Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) LogSumExp(options ...Option) *Tensor {
-	return apply("logsumexp", options, t)
+	return apply(ref.LogSumExp, options, t)
 }
 
 // MatMul returns the matrix product of x1 and x2. Leading axes broadcast, and a 1-D operand is
 // a vector. Here x1 is t.
 func (t *Tensor) MatMul(x2 *Tensor) *Tensor {
-	return apply("matmul", nil, t, x2)
+	return apply(ref.MatMul, nil, t, x2)
 }
 
 // T returns x with its last two axes exchanged. Here x is t.
 func (t *Tensor) T() *Tensor {
-	return apply("matrix_transpose", nil, t)
+	return apply(ref.MatrixTranspose, nil, t)
 }
 
 // Max returns the largest element of x along the axes, or NaN if there is one. Ties share the
 // gradient evenly. Here x is t. Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) Max(options ...Option) *Tensor {
-	return apply("max", options, t)
+	return apply(ref.Max, options, t)
 }
 
 // Maximum returns the larger of x1 and x2, or NaN if either is. Ties share the gradient. Here
 // x1 is t.
 func (t *Tensor) Maximum(x2 Operand) *Tensor {
-	return apply("maximum", nil, t, x2)
+	return apply(ref.Maximum, nil, t, x2)
 }
 
 // Maximum returns the larger of x1 and x2, or NaN if either is. Ties share the gradient.
 func Maximum(x1 Operand, x2 Operand) *Tensor {
-	return apply("maximum", nil, x1, x2)
+	return apply(ref.Maximum, nil, x1, x2)
 }
 
 // Mean returns the mean of x along the axes, or of all of it. Here x is t. Options: [WithAxis],
 // [WithKeepDims].
 func (t *Tensor) Mean(options ...Option) *Tensor {
-	return apply("mean", options, t)
+	return apply(ref.Mean, options, t)
 }
 
 // Meshgrid returns each vector repeated over the grid that all of them span. Unless indexing is
 // "ij", the first two axes are exchanged. Options: [WithIndexing].
 func Meshgrid(arrays []*Tensor, options ...Option) []*Tensor {
-	return applyAll("meshgrid", options, arrays)
+	return applyAll(ref.Meshgrid, options, arrays)
 }
 
 // Min returns the smallest element of x along the axes, or NaN if there is one. Ties share the
 // gradient evenly. Here x is t. Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) Min(options ...Option) *Tensor {
-	return apply("min", options, t)
+	return apply(ref.Min, options, t)
 }
 
 // Minimum returns the smaller of x1 and x2, or NaN if either is. Ties share the gradient. Here
 // x1 is t.
 func (t *Tensor) Minimum(x2 Operand) *Tensor {
-	return apply("minimum", nil, t, x2)
+	return apply(ref.Minimum, nil, t, x2)
 }
 
 // Minimum returns the smaller of x1 and x2, or NaN if either is. Ties share the gradient.
 func Minimum(x1 Operand, x2 Operand) *Tensor {
-	return apply("minimum", nil, x1, x2)
+	return apply(ref.Minimum, nil, x1, x2)
 }
 
 // MoveAxis returns x with the source axes at their destinations, and the others in their old
 // order. Here x is t.
 func (t *Tensor) MoveAxis(source []int, destination ...int) *Tensor {
-	return apply("moveaxis", nil, t, source, destination)
+	return apply(ref.MoveAxis, nil, t, source, destination)
 }
 
 // MSELoss returns the squared difference of input and target, which have one shape. Here input
 // is t. Options: [WithReduction].
 func (t *Tensor) MSELoss(target *Tensor, options ...Option) *Tensor {
-	return apply("mse_loss", options, t, target)
+	return apply(ref.MSELoss, options, t, target)
 }
 
 // Mul returns x1 * x2. Here x1 is t.
 func (t *Tensor) Mul(x2 Operand) *Tensor {
-	return apply("multiply", nil, t, x2)
+	return apply(ref.Multiply, nil, t, x2)
 }
 
 // Mul returns x1 * x2.
 func Mul(x1 Operand, x2 Operand) *Tensor {
-	return apply("multiply", nil, x1, x2)
+	return apply(ref.Multiply, nil, x1, x2)
 }
 
 // Neg returns -x. Here x is t.
 func (t *Tensor) Neg() *Tensor {
-	return apply("negative", nil, t)
+	return apply(ref.Negative, nil, t)
 }
 
 // NextAfter returns the float that follows x1 in the direction of x2. Here x1 is t.
 func (t *Tensor) NextAfter(x2 Operand) *Tensor {
-	return apply("nextafter", nil, t, x2)
+	return apply(ref.NextAfter, nil, t, x2)
 }
 
 // NextAfter returns the float that follows x1 in the direction of x2.
 func NextAfter(x1 Operand, x2 Operand) *Tensor {
-	return apply("nextafter", nil, x1, x2)
+	return apply(ref.NextAfter, nil, x1, x2)
 }
 
 // Nonzero returns, for each axis, the indices of the elements of x that are not zero, in
 // row-major order. Here x is t.
 func (t *Tensor) Nonzero() []*Tensor {
-	return applyAll("nonzero", nil, t)
+	return applyAll(ref.Nonzero, nil, t)
 }
 
 // NotEqual returns x1 != x2. Here x1 is t.
 func (t *Tensor) NotEqual(x2 Operand) *Tensor {
-	return apply("not_equal", nil, t, x2)
+	return apply(ref.NotEqual, nil, t, x2)
 }
 
 // NotEqual returns x1 != x2.
 func NotEqual(x1 Operand, x2 Operand) *Tensor {
-	return apply("not_equal", nil, x1, x2)
+	return apply(ref.NotEqual, nil, x1, x2)
 }
 
 // Ones returns a tensor of ones. Options: [WithDType].
 func Ones(shape []int, options ...Option) *Tensor {
-	return apply("ones", options, shape)
+	return apply(ref.Ones, options, shape)
 }
 
 // OnesLike returns ones with the shape and layout of x. Here x is t. Options: [WithDType].
 func (t *Tensor) OnesLike(options ...Option) *Tensor {
-	return apply("ones_like", options, t)
+	return apply(ref.OnesLike, options, t)
 }
 
 // Pad returns x with a border. The width is one number, one pair of before and after, or a pair
 // for each axis. The mode is constant, edge, reflect, symmetric or wrap, as in NumPy. Here x is
 // t. Options: [WithMode], [WithConstantValues].
 func (t *Tensor) Pad(padWidth [][]int, options ...Option) *Tensor {
-	return apply("pad", options, t, padWidth)
+	return apply(ref.Pad, options, t, padWidth)
 }
 
 // PermuteDims returns x with its axes in the given order. Here x is t.
 func (t *Tensor) PermuteDims(axes ...int) *Tensor {
-	return apply("permute_dims", nil, t, axes)
+	return apply(ref.PermuteDims, nil, t, axes)
 }
 
 // Positive returns +x. Here x is t.
 func (t *Tensor) Positive() *Tensor {
-	return apply("positive", nil, t)
+	return apply(ref.Positive, nil, t)
 }
 
 // Pow returns x1 to the power x2. An integer to a negative power is an error. Here x1 is t.
 func (t *Tensor) Pow(x2 Operand) *Tensor {
-	return apply("pow", nil, t, x2)
+	return apply(ref.Pow, nil, t, x2)
 }
 
 // Pow returns x1 to the power x2. An integer to a negative power is an error.
 func Pow(x1 Operand, x2 Operand) *Tensor {
-	return apply("pow", nil, x1, x2)
+	return apply(ref.Pow, nil, x1, x2)
 }
 
 // Prod returns the product of x along the axes, or of all of it. Integers and bools multiply in
 // 64 bits. Here x is t. Options: [WithAxis], [WithKeepDims], [WithDType].
 func (t *Tensor) Prod(options ...Option) *Tensor {
-	return apply("prod", options, t)
+	return apply(ref.Prod, options, t)
 }
 
 // Rand returns random numbers uniform on [0, 1). Options: [WithDType], [WithGenerator].
 func Rand(shape []int, options ...Option) *Tensor {
-	return apply("rand", options, shape)
+	return apply(ref.Rand, options, shape)
 }
 
 // RandInt returns random integers, uniform on [low, high). Options: [WithDType],
 // [WithGenerator].
 func RandInt(low int, high int, shape []int, options ...Option) *Tensor {
-	return apply("randint", options, low, high, shape)
+	return apply(ref.RandInt, options, low, high, shape)
 }
 
 // Randn returns random numbers from the standard normal distribution. Options: [WithDType],
 // [WithGenerator].
 func Randn(shape []int, options ...Option) *Tensor {
-	return apply("randn", options, shape)
+	return apply(ref.Randn, options, shape)
 }
 
 // Real returns the real part of x, which is x. Here x is t.
 func (t *Tensor) Real() *Tensor {
-	return apply("real", nil, t)
+	return apply(ref.Real, nil, t)
 }
 
 // Reciprocal returns 1 / x. Here x is t.
 func (t *Tensor) Reciprocal() *Tensor {
-	return apply("reciprocal", nil, t)
+	return apply(ref.Reciprocal, nil, t)
 }
 
 // ReLU returns input where it is positive, and 0 elsewhere. Here input is t.
 func (t *Tensor) ReLU() *Tensor {
-	return apply("relu", nil, t)
+	return apply(ref.ReLU, nil, t)
 }
 
 // Remainder returns what floor_divide leaves over, with the sign of x2. An integer divided by
 // zero leaves 0. Here x1 is t.
 func (t *Tensor) Remainder(x2 Operand) *Tensor {
-	return apply("remainder", nil, t, x2)
+	return apply(ref.Remainder, nil, t, x2)
 }
 
 // Remainder returns what floor_divide leaves over, with the sign of x2. An integer divided by
 // zero leaves 0.
 func Remainder(x1 Operand, x2 Operand) *Tensor {
-	return apply("remainder", nil, x1, x2)
+	return apply(ref.Remainder, nil, x1, x2)
 }
 
 // Repeat repeats each slice of x along an axis, or each element in row-major order if that is
 // None. A tensor of repeats has a count for each. Here x is t. Options: [WithAxis].
 func (t *Tensor) Repeat(repeats Operand, options ...Option) *Tensor {
-	return apply("repeat", options, t, repeats)
+	return apply(ref.Repeat, options, t, repeats)
 }
 
 // Reshape returns the elements of x in a new shape, in which one length may be -1. Here x is t.
 func (t *Tensor) Reshape(shape ...int) *Tensor {
-	return apply("reshape", nil, t, shape)
+	return apply(ref.Reshape, nil, t, shape)
 }
 
 // RMSNorm returns input divided by its root mean square over its last axes, which have
 // normalized_shape, times weight. Without eps, the epsilon of the dtype that it computes in is
 // used. Here input is t. Options: [WithWeight], [WithEps].
 func (t *Tensor) RMSNorm(normalizedShape []int, options ...Option) *Tensor {
-	return apply("rms_norm", options, t, normalizedShape)
+	return apply(ref.RMSNorm, options, t, normalizedShape)
 }
 
 // Roll returns x shifted along the given axes, or in row-major order if there are none. What
 // leaves one end enters at the other. Here x is t. Options: [WithAxis].
 func (t *Tensor) Roll(shift []int, options ...Option) *Tensor {
-	return apply("roll", options, t, shift)
+	return apply(ref.Roll, options, t, shift)
 }
 
 // Round returns x rounded to the nearest integer, and halves to the even one. Here x is t.
 func (t *Tensor) Round() *Tensor {
-	return apply("round", nil, t)
+	return apply(ref.Round, nil, t)
 }
 
 // Rsqrt returns 1 / sqrt(x). Here x is t.
 func (t *Tensor) Rsqrt() *Tensor {
-	return apply("rsqrt", nil, t)
+	return apply(ref.Rsqrt, nil, t)
 }
 
 // ScaledDotProductAttention returns softmax(query @ key.mT * scale + attn_mask) @ value, where
@@ -792,247 +794,247 @@ func (t *Tensor) Rsqrt() *Tensor {
 // [WithAttnMask], [WithDropoutP], [WithIsCausal], [WithScale], [WithEnableGqa],
 // [WithGenerator].
 func (t *Tensor) ScaledDotProductAttention(key *Tensor, value *Tensor, options ...Option) *Tensor {
-	return apply("scaled_dot_product_attention", options, t, key, value)
+	return apply(ref.ScaledDotProductAttention, options, t, key, value)
 }
 
 // SearchSorted returns where each element of x2 belongs in the sorted vector x1: before equal
 // elements, or with side="right", after them. If x1 is not sorted, sorter has the indices that
 // sort it. Here x1 is t. Options: [WithSide], [WithSorter].
 func (t *Tensor) SearchSorted(x2 Operand, options ...Option) *Tensor {
-	return apply("searchsorted", options, t, x2)
+	return apply(ref.SearchSorted, options, t, x2)
 }
 
 // Sigmoid returns 1 / (1 + exp(-x)). Here x is t.
 func (t *Tensor) Sigmoid() *Tensor {
-	return apply("sigmoid", nil, t)
+	return apply(ref.Sigmoid, nil, t)
 }
 
 // Sign returns -1, 0 or 1 for the sign of x, and NaN for NaN. Here x is t.
 func (t *Tensor) Sign() *Tensor {
-	return apply("sign", nil, t)
+	return apply(ref.Sign, nil, t)
 }
 
 // SignBit returns whether x has its sign bit set, as -0.0 does. Here x is t.
 func (t *Tensor) SignBit() *Tensor {
-	return apply("signbit", nil, t)
+	return apply(ref.SignBit, nil, t)
 }
 
 // SiLU returns input times its sigmoid. Here input is t.
 func (t *Tensor) SiLU() *Tensor {
-	return apply("silu", nil, t)
+	return apply(ref.SiLU, nil, t)
 }
 
 // Sin returns the sine of x. Here x is t.
 func (t *Tensor) Sin() *Tensor {
-	return apply("sin", nil, t)
+	return apply(ref.Sin, nil, t)
 }
 
 // Sinh returns the hyperbolic sine of x. Here x is t.
 func (t *Tensor) Sinh() *Tensor {
-	return apply("sinh", nil, t)
+	return apply(ref.Sinh, nil, t)
 }
 
 // Softmax returns exp(input), scaled to sum to 1 along an axis. With a dtype, input is cast to
 // it first. Here input is t. Options: [WithAxis], [WithDType].
 func (t *Tensor) Softmax(options ...Option) *Tensor {
-	return apply("softmax", options, t)
+	return apply(ref.Softmax, options, t)
 }
 
 // Sort returns x sorted along an axis. NaN counts as the largest, and equal elements keep their
 // order. Here x is t. Options: [WithAxis], [WithDescending], [WithStable].
 func (t *Tensor) Sort(options ...Option) *Tensor {
-	return apply("sort", options, t)
+	return apply(ref.Sort, options, t)
 }
 
 // SplitAt cuts x along an axis before each of the given indices, or into a number of equal
 // parts. Here x is t. Options: [WithAxis].
 func (t *Tensor) SplitAt(indicesOrSections []int, options ...Option) []*Tensor {
-	return applyAll("split", options, t, indicesOrSections)
+	return applyAll(ref.Split, options, t, indicesOrSections)
 }
 
 // Sqrt returns the square root of x. Here x is t.
 func (t *Tensor) Sqrt() *Tensor {
-	return apply("sqrt", nil, t)
+	return apply(ref.Sqrt, nil, t)
 }
 
 // Square returns x * x. Here x is t.
 func (t *Tensor) Square() *Tensor {
-	return apply("square", nil, t)
+	return apply(ref.Square, nil, t)
 }
 
 // Squeeze returns x without the given axes of length 1, or without all of them. Here x is t.
 // Options: [WithAxis].
 func (t *Tensor) Squeeze(options ...Option) *Tensor {
-	return apply("squeeze", options, t)
+	return apply(ref.Squeeze, options, t)
 }
 
 // Stack joins tensors of one shape along a new axis. Options: [WithAxis].
 func Stack(arrays []*Tensor, options ...Option) *Tensor {
-	return apply("stack", options, arrays)
+	return apply(ref.Stack, options, arrays)
 }
 
 // Std returns the standard deviation of x along the axes. It divides by the count less
 // correction, and is NaN unless that is positive. Here x is t. Options: [WithAxis],
 // [WithKeepDims], [WithCorrection].
 func (t *Tensor) Std(options ...Option) *Tensor {
-	return apply("std", options, t)
+	return apply(ref.Std, options, t)
 }
 
 // Sub returns x1 - x2. Here x1 is t.
 func (t *Tensor) Sub(x2 Operand) *Tensor {
-	return apply("subtract", nil, t, x2)
+	return apply(ref.Subtract, nil, t, x2)
 }
 
 // Sub returns x1 - x2.
 func Sub(x1 Operand, x2 Operand) *Tensor {
-	return apply("subtract", nil, x1, x2)
+	return apply(ref.Subtract, nil, x1, x2)
 }
 
 // Sum returns the sum of x along the axes, or of all of it. Integers and bools add up in 64
 // bits. Here x is t. Options: [WithAxis], [WithKeepDims], [WithDType].
 func (t *Tensor) Sum(options ...Option) *Tensor {
-	return apply("sum", options, t)
+	return apply(ref.Sum, options, t)
 }
 
 // SwapAxes returns x with two axes exchanged. Here x is t.
 func (t *Tensor) SwapAxes(axis1 int, axis2 int) *Tensor {
-	return apply("swapaxes", nil, t, axis1, axis2)
+	return apply(ref.SwapAxes, nil, t, axis1, axis2)
 }
 
 // Take returns the slices of x at the given indices along an axis, or its elements in row-major
 // order if that is None. Here x is t. Options: [WithAxis].
 func (t *Tensor) Take(indices *Tensor, options ...Option) *Tensor {
-	return apply("take", options, t, indices)
+	return apply(ref.Take, options, t, indices)
 }
 
 // TakeAlongAxis returns for each position of indices the element of x with that index along an
 // axis. The other axes broadcast. Here x is t. Options: [WithAxis].
 func (t *Tensor) TakeAlongAxis(indices *Tensor, options ...Option) *Tensor {
-	return apply("take_along_axis", options, t, indices)
+	return apply(ref.TakeAlongAxis, options, t, indices)
 }
 
 // Tan returns the tangent of x. Here x is t.
 func (t *Tensor) Tan() *Tensor {
-	return apply("tan", nil, t)
+	return apply(ref.Tan, nil, t)
 }
 
 // Tanh returns the hyperbolic tangent of x. Here x is t.
 func (t *Tensor) Tanh() *Tensor {
-	return apply("tanh", nil, t)
+	return apply(ref.Tanh, nil, t)
 }
 
 // TensorDot returns the sum of products over pairs of axes of x1 and x2. The other axes of x1
 // come first. Here x1 is t.
 func (t *Tensor) TensorDot(x2 *Tensor, axes1 []int, axes2 ...int) *Tensor {
-	return apply("tensordot", nil, t, x2, axes1, axes2)
+	return apply(ref.TensorDot, nil, t, x2, axes1, axes2)
 }
 
 // Tile returns whole copies of x, as many along each of the last axes as repetitions says. Here
 // x is t.
 func (t *Tensor) Tile(repetitions ...int) *Tensor {
-	return apply("tile", nil, t, repetitions)
+	return apply(ref.Tile, nil, t, repetitions)
 }
 
 // TopK returns the k largest elements along an axis, or the k smallest, in order, and their
 // indices. NaN counts as the largest, and equal elements keep their order. Here x is t.
 // Options: [WithAxis], [WithLargest].
 func (t *Tensor) TopK(k int, options ...Option) (*Tensor, *Tensor) {
-	results := applyAll("topk", options, t, k)
+	results := applyAll(ref.TopK, options, t, k)
 	return results[0], results[1]
 }
 
 // Tril returns x with zeros above diagonal k of its last two axes. A positive k is above the
 // main diagonal. Here x is t. Options: [WithK].
 func (t *Tensor) Tril(options ...Option) *Tensor {
-	return apply("tril", options, t)
+	return apply(ref.Tril, options, t)
 }
 
 // Triu returns x with zeros below diagonal k of its last two axes. A positive k is above the
 // main diagonal. Here x is t. Options: [WithK].
 func (t *Tensor) Triu(options ...Option) *Tensor {
-	return apply("triu", options, t)
+	return apply(ref.Triu, options, t)
 }
 
 // Trunc returns x rounded toward zero. Here x is t.
 func (t *Tensor) Trunc() *Tensor {
-	return apply("trunc", nil, t)
+	return apply(ref.Trunc, nil, t)
 }
 
 // UniqueAll returns the distinct elements of x in order, with every NaN on its own, the
 // row-major index where each first occurs, each element's index among them, and how often each
 // occurs. Here x is t.
 func (t *Tensor) UniqueAll() (*Tensor, *Tensor, *Tensor, *Tensor) {
-	results := applyAll("unique_all", nil, t)
+	results := applyAll(ref.UniqueAll, nil, t)
 	return results[0], results[1], results[2], results[3]
 }
 
 // UniqueCounts returns the distinct elements of x in order, with every NaN on its own, and how
 // often each occurs. Here x is t.
 func (t *Tensor) UniqueCounts() (*Tensor, *Tensor) {
-	results := applyAll("unique_counts", nil, t)
+	results := applyAll(ref.UniqueCounts, nil, t)
 	return results[0], results[1]
 }
 
 // UniqueInverse returns the distinct elements of x in order, with every NaN on its own, and for
 // each element of x its index among them. Here x is t.
 func (t *Tensor) UniqueInverse() (*Tensor, *Tensor) {
-	results := applyAll("unique_inverse", nil, t)
+	results := applyAll(ref.UniqueInverse, nil, t)
 	return results[0], results[1]
 }
 
 // UniqueValues returns the distinct elements of x in order, with every NaN on its own. Here x
 // is t.
 func (t *Tensor) UniqueValues() *Tensor {
-	return apply("unique_values", nil, t)
+	return apply(ref.UniqueValues, nil, t)
 }
 
 // Unshard returns the global value of x as a dense tensor. Here x is t.
 func (t *Tensor) Unshard() *Tensor {
-	return apply("unshard_dtensor", nil, t)
+	return apply(ref.UnshardDtensor, nil, t)
 }
 
 // Unstack returns the slices of x along an axis. Here x is t. Options: [WithAxis].
 func (t *Tensor) Unstack(options ...Option) []*Tensor {
-	return applyAll("unstack", options, t)
+	return applyAll(ref.Unstack, options, t)
 }
 
 // Var returns the variance of x along the axes. It divides by the count less correction, and is
 // NaN unless that is positive. Here x is t. Options: [WithAxis], [WithKeepDims],
 // [WithCorrection].
 func (t *Tensor) Var(options ...Option) *Tensor {
-	return apply("var", options, t)
+	return apply(ref.Var, options, t)
 }
 
 // VecDot returns the dot products of x1 and x2 along an axis, which is best counted from the
 // end. The other axes broadcast. Here x1 is t. Options: [WithAxis].
 func (t *Tensor) VecDot(x2 *Tensor, options ...Option) *Tensor {
-	return apply("vecdot", options, t, x2)
+	return apply(ref.VecDot, options, t, x2)
 }
 
 // VectorNorm returns the norm of order ord along the axes, or of all of x. Order 0 counts the
 // elements that are not zero. Here x is t. Options: [WithAxis], [WithKeepDims], [WithOrd].
 func (t *Tensor) VectorNorm(options ...Option) *Tensor {
-	return apply("vector_norm", options, t)
+	return apply(ref.VectorNorm, options, t)
 }
 
 // Where returns x1 where the condition holds, and x2 elsewhere. Here condition is t.
 func (t *Tensor) Where(x1 Operand, x2 Operand) *Tensor {
-	return apply("where", nil, t, x1, x2)
+	return apply(ref.Where, nil, t, x1, x2)
 }
 
 // Where returns x1 where the condition holds, and x2 elsewhere.
 func Where(condition Operand, x1 Operand, x2 Operand) *Tensor {
-	return apply("where", nil, condition, x1, x2)
+	return apply(ref.Where, nil, condition, x1, x2)
 }
 
 // Zeros returns a tensor of zeros. Options: [WithDType].
 func Zeros(shape []int, options ...Option) *Tensor {
-	return apply("zeros", options, shape)
+	return apply(ref.Zeros, options, shape)
 }
 
 // ZerosLike returns zeros with the shape and layout of x. Here x is t. Options: [WithDType].
 func (t *Tensor) ZerosLike(options ...Option) *Tensor {
-	return apply("zeros_like", options, t)
+	return apply(ref.ZerosLike, options, t)
 }
 
 // WithAppend sets an op's append.

@@ -150,7 +150,7 @@ func (p *pass) deliver(step *Scope, e edge, g *Tensor) {
 		return
 	}
 	// The pass holds parts[i] alone, so the sum may overwrite it.
-	total := step.apply(nil, Lookup("add_gradients"), []bridge.Arg{{Object: parts[i]}, {Object: g}}, writes{target: parts[i]})[0]
+	total := step.apply(nil, addGradientsOp, []bridge.Arg{{Object: parts[i]}, {Object: g}}, writes{target: parts[i]})[0]
 	parts[i].Release()
 	parts[i] = step.escape(total)
 }

@@ -70,29 +70,20 @@ func reduced(spec *dist.Spec) *dist.Spec {
 	return spec.On(spec.Mesh, spec.Placements.Reduced())
 }
 
-// OpAll runs the built-in op with the given name, and returns all its results.
-func (s *Scope) OpAll(name string, args ...any) []*Tensor {
-	op := Lookup(name)
-	if op == nil {
-		panic("autograd: no op is named " + name)
-	}
-	return s.Apply(nil, op, bridge.PackAll(args))
-}
-
-// Op runs the built-in op with the given name, and returns its first result.
-func (s *Scope) Op(name string, args ...any) *Tensor { return s.OpAll(name, args...)[0] }
+// run applies an op with one result.
+func (s *Scope) run(op *Op, args ...any) *Tensor { return s.Apply(nil, op, bridge.PackAll(args))[0] }
 
 // Add returns a + b.
-func (c *Call) Add(a, b any) *Tensor { return c.Op("add", a, b) }
+func (c *Call) Add(a, b any) *Tensor { return c.run(addOp, a, b) }
 
 // Sub returns a - b.
-func (c *Call) Sub(a, b any) *Tensor { return c.Op("subtract", a, b) }
+func (c *Call) Sub(a, b any) *Tensor { return c.run(subtractOp, a, b) }
 
 // Mul returns a * b.
-func (c *Call) Mul(a, b any) *Tensor { return c.Op("multiply", a, b) }
+func (c *Call) Mul(a, b any) *Tensor { return c.run(multiplyOp, a, b) }
 
 // Div returns a / b.
-func (c *Call) Div(a, b any) *Tensor { return c.Op("divide", a, b) }
+func (c *Call) Div(a, b any) *Tensor { return c.run(divideOp, a, b) }
 
 // Uses says which operands and results a gradient formula reads, so that only those are saved.
 type Uses uint64

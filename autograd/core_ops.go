@@ -146,13 +146,13 @@ func defineAddGradients(d *Def) {
 // fit gives a gradient the shape and dtype of its operand.
 func (s *Scope) fit(g *Tensor, operand *dist.Spec) *Tensor {
 	if shape := g.Spec().Shape; BroadcastsTo(operand.Shape, shape) && !shape.Equal(operand.Shape) {
-		g = s.Op("sum_to", g, operand.Shape)
+		g = s.run(sumToOp, g, operand.Shape)
 	}
 	if g.Spec().DType != operand.DType {
-		g = s.Op("cast_gradient", g, operand.DType)
+		g = s.run(castGradientOp, g, operand.DType)
 	}
 	if !g.Spec().Shape.Equal(operand.Shape) {
-		g = s.Op("broadcast_to", g, operand.Shape)
+		g = s.run(broadcastOp, g, operand.Shape)
 	}
 	return g
 }
@@ -163,8 +163,8 @@ func (s *Scope) MoveLike(t *Tensor, layout *dist.Spec) *Tensor {
 	case t.Spec().SameLayout(layout):
 		return t
 	case layout.IsDist():
-		return s.Op("reshard", t, layout.Mesh, layout.Placements)
+		return s.run(reshardOp, t, layout.Mesh, layout.Placements)
 	default:
-		return s.Op("unshard_dtensor", t)
+		return s.run(unshardOp, t)
 	}
 }

@@ -22,6 +22,12 @@ func Internal(friend.Key) machinery { return machinery{} }
 
 type machinery struct{}
 
+// Builtin returns the record of a built-in op, also before it is registered. Call it only during initialisation.
+func (machinery) Builtin(name string) *Op { return builtin(name) }
+
+// WriteOver is Call.Overwrite for a record.
+func (machinery) WriteOver(c *Call, op *Op, args ...any) *Tensor { return c.overwrite(op, args...) }
+
 // SetForm gives the op that is being defined its local form: a kernel that uses only views, the stream's
 // methods and primitives, and so runs on any device. Call it after the kernel is set.
 func (machinery) SetForm(d *Def, form dist.Kernel) { d.work.Form = form }

@@ -102,7 +102,7 @@ func (s *Scope) sumAs(layout *dist.Spec, pending bool, parts []*Tensor) *Tensor 
 	}
 	total := s.MoveLike(parts[0], layout)
 	for _, part := range parts[1:] {
-		total = s.Op("add_gradients", total, s.MoveLike(part, layout))
+		total = s.run(addGradientsOp, total, s.MoveLike(part, layout))
 	}
 	return s.MoveLike(total, layout)
 }

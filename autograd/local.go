@@ -180,11 +180,11 @@ func (s *Scope) FromFunction(create Callback, direct bool, meshArg, placements b
 		fault.Raise(fault.Type, "fn must return one tensor")
 	}
 	inner.NoGrad, inner.Creation = true, s.Creation
-	how := "shard_tensor"
+	how := shardOp
 	if made[0].Spec().IsDist() {
-		how = "reshard"
+		how = reshardOp
 	}
-	leaf := s.Wrap(inner.Op(how, made[0], mesh, placements).Value())
+	leaf := s.Wrap(inner.run(how, made[0], mesh, placements).Value())
 	leaf.SetRequiresGrad(made[0].RequiresGrad())
 	return leaf
 }

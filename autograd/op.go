@@ -1,7 +1,9 @@
 package autograd
 
 import (
+	"cmp"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -74,17 +76,46 @@ func (op *Op) Signature() bridge.Signature { return bridge.Signature{Name: op.Na
 // builtins is written only while packages initialise.
 var builtins = map[string]*Op{}
 
-// Register adds a built-in op, and returns it. Call it only during initialisation.
+// awaited has the records that were referred to before they were registered.
+var awaited = map[string]*Op{}
+
+// builtin returns the record of a built-in op, which stays empty until it is registered. It is for package variables.
+func builtin(name string) *Op {
+	if builtins[name] == nil && awaited[name] == nil {
+		awaited[name] = &Op{Name: name}
+	}
+	return cmp.Or(builtins[name], awaited[name])
+}
+
+// The ops that this package calls. It lies below internal/op.
+var (
+	addOp          = builtin("add")
+	subtractOp     = builtin("subtract")
+	multiplyOp     = builtin("multiply")
+	divideOp       = builtin("divide")
+	asTypeOp       = builtin("astype")
+	reshardOp      = builtin("reshard")
+	unshardOp      = builtin("unshard_dtensor")
+	shardOp        = builtin("shard_tensor")
+	broadcastOp    = builtin("broadcast_to")
+	sumToOp        = builtin("sum_to")
+	castGradientOp = builtin("cast_gradient")
+	addGradientsOp = builtin("add_gradients")
+)
+
+// Register adds a built-in op, and returns its record. Call it only during initialisation.
 func Register(op *Op) *Op {
 	if builtins[op.Name] != nil {
 		panic("autograd: op " + op.Name + " is registered twice")
 	}
+	if place := awaited[op.Name]; place != nil {
+		// Copying a record is safe only now, before any call has given it an id.
+		reflect.ValueOf(place).Elem().Set(reflect.ValueOf(op).Elem())
+		op = place
+	}
 	builtins[op.Name] = op
 	return op
 }
-
-// Lookup returns the built-in op with the given name, or nil.
-func Lookup(name string) *Op { return builtins[name] }
 
 // Ops returns the built-in ops, sorted by name.
 func Ops() []*Op {

@@ -109,7 +109,7 @@ func (s *Scope) Converted(op string, t *Tensor, spec *dist.Spec) *dist.Value {
 	defer inner.Close()
 	moved := inner.MoveLike(t, spec)
 	if moved.Spec().DType != spec.DType {
-		moved = inner.MoveLike(inner.Op("astype", moved, spec.DType), spec)
+		moved = inner.MoveLike(inner.run(asTypeOp, moved, spec.DType), spec)
 	}
 	v, c := moved.Value(), inner.context(op)
 	defer v.Release()

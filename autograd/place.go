@@ -17,7 +17,7 @@ func init() {
 			mesh := d.Attr("mesh").Object.(*dist.Mesh)
 			placements := d.Attr("placements").Placements(mesh, d.In(0).Shape)
 			d.Expand(func(c *Call) *Tensor {
-				moved := c.Op("reshard", c.In(0), mesh, placements).Value()
+				moved := c.run(reshardOp, c.In(0), mesh, placements).Value()
 				defer moved.Release()
 				context := c.context("")
 				defer context.Stream.Close()

@@ -39,7 +39,7 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 	case kindOf(got.DType) != kindOf(want.DType):
 		fault.Raise(fault.Type, "%s has dtype %v, so it cannot take a result of dtype %v in place", name, want.DType, got.DType)
 	case got.DType != want.DType:
-		result = steps.Op("astype", result, want.DType)
+		result = steps.run(asTypeOp, result, want.DType)
 	}
 	steps.assign(target, steps.moveTo(steps.MoveLike(result, reduced(want)), before.value.Device(), "value"))
 	if s.Recorder != nil {
@@ -47,12 +47,10 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 	}
 }
 
-// Overwrite is the last step of an expansion. It runs an op whose first argument
-// is operand 0, and which may write over that if the expanded op was applied in place.
-func (c *Call) Overwrite(name string, args ...any) *Tensor {
+func (c *Call) overwrite(op *Op, args ...any) *Tensor {
 	f, packed := c.expanding, bridge.PackAll(append([]any{c.In(0)}, args...))
 	if f.target == nil {
-		return c.Apply(nil, Lookup(name), packed)[0]
+		return c.Apply(nil, op, packed)[0]
 	}
 	if !f.target.Spec().IsDist() {
 		c.unshardAll(packed[1:])
@@ -61,7 +59,7 @@ func (c *Call) Overwrite(name string, args ...any) *Tensor {
 	c.Tensor(0).Release()
 	f.call.Operands[0].Value.Release()
 	f.call.Operands[0].Value, packed[0].Object = nil, f.target
-	return c.apply(nil, Lookup(name), packed, writes{target: f.target})[0]
+	return c.apply(nil, op, packed, writes{target: f.target})[0]
 }
 
 // Consume is a gradient formula's last use of operand 0. It runs an op whose first

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -38,7 +39,7 @@ func ClipGrads(s *autograd.Scope, parameters []*autograd.Tensor, maxNorm, order 
 	if mustBeFinite {
 		norm = inner.Apply(nil, requireFinite, []bridge.Arg{{Object: norm}})[0]
 	}
-	scale := inner.Op("divide", maxNorm, inner.Op("add", norm, 1e-6))
+	scale := op.Divide(inner, maxNorm, op.Add(inner, norm, 1e-6))
 	// Stopping now would leave some gradients scaled and others not.
 	inner.Interrupt = nil
 	for _, g := range grads {
@@ -49,27 +50,28 @@ func ClipGrads(s *autograd.Scope, parameters []*autograd.Tensor, maxNorm, order 
 
 // normOf takes one scalar all-reduce for each mesh dim that cuts any of the gradients.
 func normOf(s *autograd.Scope, grads []*autograd.Tensor, order float64) (total *autograd.Tensor) {
-	reduce, combine := "sum", "add"
+	reduce, combine := func(t *autograd.Tensor) *autograd.Tensor { return op.Sum(s, t) }, op.Add
 	if power(order).isMax() {
-		reduce, combine = "max", "maximum"
+		reduce, combine = func(t *autograd.Tensor) *autograd.Tensor { return op.Max(s, t) }, op.Maximum
 	}
 	for rest := slices.Clone(grads); len(rest) > 0; {
 		mesh, device := rest[0].Spec().Mesh, rest[0].Device()
 		beside := func(g *autograd.Tensor) bool { return g.Spec().Mesh.Equal(mesh) && g.Device() == device }
 		together := slices.DeleteFunc(slices.Clone(rest), func(g *autograd.Tensor) bool { return !beside(g) })
-		part := s.Op("unshard_dtensor", s.Op(reduce, s.Apply(nil, powerSums, bridge.PackAll([]any{together, order}))[0]))
+		sums := s.Apply(nil, powerSums, bridge.PackAll([]any{together, order}))[0]
+		part := op.UnshardDtensor(s, reduce(sums))
 		if rest = slices.DeleteFunc(rest, beside); total != nil {
-			part = s.Op(combine, total, part)
+			part = combine(s, total, part)
 		}
 		total = part
 	}
 	switch {
 	case total == nil:
-		return s.Op("zeros", []int{}, tensor.Float64)
+		return op.Zeros(s, []int{}, op.WithDType(tensor.Float64))
 	case math.IsInf(order, 1):
 		return total
 	default:
-		return s.Op("pow", total, 1/order)
+		return op.Pow(s, total, 1/order)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/materialize"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -54,11 +55,11 @@ func (r replacements) build(s *autograd.Scope, tensors []Named, device func(*aut
 // values that it would have had on the CPU. Meta as the device stands for the scope's default, or else the
 // CPU. A process makes only its own shards. A failed call changes nothing.
 func Materialize(s *autograd.Scope, tensors []Named, device tensor.Device) {
-	const op = "materialize"
-	defer fault.Name(op)
+	const name = "materialize"
+	defer fault.Name(name)
 	device.Require()
 	s.Block()
-	inner, built := withoutGrad(s, op), replacements{}
+	inner, built := withoutGrad(s, name), replacements{}
 	defer inner.Close()
 	defer built.release()
 	if device != tensor.Meta {
@@ -70,15 +71,15 @@ func Materialize(s *autograd.Scope, tensors []Named, device tensor.Device) {
 
 // Move takes leaves and their gradients to a device, in place. A failed call changes nothing.
 func Move(s *autograd.Scope, tensors []*autograd.Tensor, device tensor.Device) {
-	const op = "to"
-	defer fault.Name(op)
-	inner, moved := withoutGrad(s, op), replacements{}
+	const name = "to"
+	defer fault.Name(name)
+	inner, moved := withoutGrad(s, name), replacements{}
 	defer inner.Close()
 	defer moved.release()
 	for _, leaf := range tensors {
 		for _, t := range []*autograd.Tensor{leaf, inner.Own([]*autograd.Tensor{leaf.Grad()})[0]} {
 			if t != nil && t.Device() != device && moved[t] == nil {
-				moved.set(t, inner.Op("to_device", t, device.String()).Value())
+				moved.set(t, op.ToDevice(inner, t, device.String()).Value())
 			}
 		}
 	}

@@ -7,6 +7,8 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/internal/random"
 	_ "github.com/meshcast/meshcast/ops" // Registers the built-in ops.
 	"github.com/meshcast/meshcast/tensor"
@@ -62,7 +64,7 @@ func EmbeddingWeight(s *autograd.Scope, rows, width int, dtype tensor.DType) *au
 	checkLayer(dtype, tensor.Shape{rows, width}, "num_embeddings", "embedding_dim")
 	s = withoutGrad(s, "Embedding")
 	defer s.Close()
-	return s.NewParameter(s.Op("randn", []int{rows, width}, dtype), true)
+	return s.NewParameter(op.Randn(s, []int{rows, width}, op.WithDType(dtype)), true)
 }
 
 // NormWeight returns the gain or the bias of the named norm, filled with one value.
@@ -71,7 +73,7 @@ func NormWeight(s *autograd.Scope, layer string, shape []int, value float64, dty
 	checkLayer(dtype, shape, "normalized_shape")
 	s = withoutGrad(s, layer)
 	defer s.Close()
-	return s.NewParameter(s.Op("full", shape, value, dtype), true)
+	return s.NewParameter(op.Full(s, shape, value, op.WithDType(dtype)), true)
 }
 
 // FillNormal gives t, in place and without gradients, values from a normal distribution.
@@ -80,7 +82,7 @@ func FillNormal(s *autograd.Scope, t *autograd.Tensor, mean, std float64) {
 	if !(std >= 0) {
 		fault.Raise(fault.Value, "std must be at least 0, got %v", std)
 	}
-	fillRandom(s, "normal_", "randn", t, std, mean)
+	fillRandom(s, "normal_", op.RandnFill, t, std, mean)
 }
 
 // FillUniform is FillNormal for values between a and b.
@@ -89,27 +91,30 @@ func FillUniform(s *autograd.Scope, t *autograd.Tensor, a, b float64) {
 	if !(a <= b) {
 		fault.Raise(fault.Value, "a must be at most b, got %v and %v", a, b)
 	}
-	fillRandom(s, "uniform_", "rand", t, b-a, a)
+	fillRandom(s, "uniform_", op.RandFill, t, b-a, a)
 }
 
-func fillRandom(s *autograd.Scope, op, distribution string, t *autograd.Tensor, scale, shift float64) {
+// distribution fills a template with one draw.
+type distribution func(c op.Caller, like *autograd.Tensor, seed, number any) *autograd.Tensor
+
+func fillRandom(s *autograd.Scope, name string, draw distribution, t *autograd.Tensor, scale, shift float64) {
 	spec := t.Spec()
 	checkLayer(spec.DType, nil)
-	s = withoutGrad(s, op)
+	s = withoutGrad(s, name)
 	defer s.Close()
 	// Each rank draws only its own shard.
 	tape.WorkOn(s, t.Device())
 	like := s.Uniform(dist.DenseSpec(spec.DType.Compute(), spec.Shape).On(spec.Mesh, spec.Placements), 0)
 	seed, number := tape.Draw(s, random.Default)
-	values := s.Op(distribution+"_fill", like, seed, number)
-	Fill(s, op, t, s.Op("add", s.Op("multiply", values, scale), shift))
+	values := draw(s, like, seed, number)
+	Fill(s, name, t, op.Add(s, op.Multiply(s, values, scale), shift))
 }
 
 // Fill is t.copy_(value) without gradients, on behalf of op.
 func Fill(s *autograd.Scope, op string, t *autograd.Tensor, value any) {
 	s = withoutGrad(s, op)
 	defer s.Close()
-	s.ApplyInPlace(autograd.Lookup("copy_"), bridge.PackAll([]any{t, value}))
+	s.ApplyInPlace(ref.Copy, bridge.PackAll([]any{t, value}))
 }
 
 // Cast gives each floating-point tensor another such dtype, in place.

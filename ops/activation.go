@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/prim"
 )
 
@@ -18,7 +19,7 @@ func init() {
 		name: "relu", goName: "ReLU", doc: "Returns input where it is positive, and 0 elsewhere.", python: inFunctional,
 		form:  ofOne(func(x *node) *node { return prim.Map(prim.Maximum, x, 0) }),
 		loops: floatLoops(relu[float64], vector.ReLU).withIntegers(relu[int64], relu[uint64]),
-		grads: []formula{{usesOut(0), func(c *call) *handle { return c.Op(rectify, c.Out(0), c.Grad) }}},
+		grads: []formula{{usesOut(0), func(c *call) *handle { return rectify(c, c.Out(0), c.Grad) }}},
 	}.register(params{inputParam}, samples{{reals(5, 2)}})
 
 	hiddenGrad("tanh", kernel.Chain[float64](kernel.TanhSlope), vector.TanhGrad, chained(tanhSlopeForm), formula{usesIn(0) | usesIn(1), func(c *call) *handle {
@@ -48,15 +49,19 @@ func init() {
 
 func relu[T kernel.Number](x T) T { return max(x, 0) }
 
-// hiddenGrad registers the op that multiplies a gradient by a function's slope in one pass, and returns its name.
-func hiddenGrad(function string, f64 func(out, a, grad []float64), f32 func(out, a, grad []float32), f elementForm, bend formula) string {
-	name := function + "_grad"
-	elementwise{
-		name: name, doc: "Returns grad times the derivative of " + function + ", from x, which is its argument or its result.", hidden: true, toFloat: true,
+// hiddenGrad registers the op that multiplies a gradient by a function's slope in one pass, and returns its call.
+func hiddenGrad(
+	function string, f64 func(out, a, grad []float64), f32 func(out, a, grad []float32), f elementForm, bend formula,
+) func(c *call, x, grad *handle) *handle {
+	var own *record
+	run := func(c *call, x, grad *handle) *handle { return runFused(c, own, x, grad)[0] }
+	own = elementwise{
+		name: function + "_grad", hidden: true, toFloat: true,
+		doc:   "Returns grad times the derivative of " + function + ", from x, which is its argument or its result.",
 		loops: loops{f32: kernel.Binary(f32), f64: kernel.Binary(f64)}, form: f,
-		grads: []formula{bend, {usesIn(0), func(c *call) *handle { return c.Op(name, c.In(0), c.Grad) }}},
+		grads: []formula{bend, {usesIn(0), func(c *call) *handle { return run(c, c.Tensor(0), c.Grad) }}},
 	}.register(params{xParam, tensorParam("grad")}, samples{{reals(5, 2), reals(5, 2)}})
-	return name
+	return run
 }
 
 // activation returns a smooth function of floats, given its first two derivatives.
@@ -68,26 +73,26 @@ func activation(
 	}})
 	return elementwise{
 		name: name, toFloat: true, loops: value, form: ofOne(forms.value),
-		grads: []formula{{usesIn(0), func(c *call) *handle { return c.Op(grad, c.In(0), c.Grad) }}},
+		grads: []formula{{usesIn(0), func(c *call) *handle { return grad(c, c.Tensor(0), c.Grad) }}},
 	}
 }
 
 func siluCurvature(c *call, x *handle) *handle {
-	s := c.Op("sigmoid", x)
+	s := op.Sigmoid(c, x)
 	return c.Mul(c.Mul(s, c.Sub(1, s)), c.Add(2, c.Mul(x, c.Sub(1, c.Mul(s, 2)))))
 }
 
 func geluCurvature(c *call, x *handle) *handle {
-	squared := c.Op("square", x)
-	return c.Mul(c.Mul(c.Op("exp", c.Mul(squared, -0.5)), kernel.NormalPeak), c.Sub(2, squared))
+	squared := op.Square(c, x)
+	return c.Mul(c.Mul(op.Exp(c, c.Mul(squared, -0.5)), kernel.NormalPeak), c.Sub(2, squared))
 }
 
 // geluTanhCurvature is the second derivative of x * sigmoid(u), with u cubic in x.
 func geluTanhCurvature(c *call, x *handle) *handle {
 	const linear, cubic = 2 * kernel.GELUTanhScale, 2 * kernel.GELUTanhScale * kernel.GELUTanhCubic
-	squared := c.Op("square", x)
-	s := c.Op("sigmoid", c.Mul(x, c.Add(linear, c.Mul(squared, cubic))))
+	squared := op.Square(c, x)
+	s := op.Sigmoid(c, c.Mul(x, c.Add(linear, c.Mul(squared, cubic))))
 	rate := c.Add(linear, c.Mul(squared, 3*cubic))
-	bend := c.Mul(c.Mul(x, c.Op("square", rate)), c.Sub(1, c.Mul(s, 2)))
+	bend := c.Mul(c.Mul(x, op.Square(c, rate)), c.Sub(1, c.Mul(s, 2)))
 	return c.Mul(c.Mul(s, c.Sub(1, s)), c.Add(c.Add(c.Mul(rate, 2), c.Mul(squared, 6*cubic)), bend))
 }

@@ -7,12 +7,13 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
 func init() {
-	position("max", "largest")
-	position("min", "smallest")
+	position("max", "largest", op.Max)
+	position("min", "smallest", op.Min)
 	register(&record{
 		Name: "first_match", Doc: "Returns the first row-major index along the axes at which x is NaN or equals wanted, which has length 1 there.",
 		Params:  params{xParam, tensorParam("wanted"), axesParam, keepdimsParam},
@@ -21,7 +22,7 @@ func init() {
 }
 
 // position registers an op that finds the extremum and then its first place. Each step moves one value for each row.
-func position(extremum, adjective string) {
+func position(extremum, adjective string, find func(op.Caller, *handle, ...op.MaxOption) *handle) {
 	register(&record{
 		Name: "arg" + extremum, Go: "Arg" + goName(extremum), Python: mainAndMethod,
 		Doc:     "Returns the index of the first " + adjective + " element, or the first NaN, along an axis or in all of x flattened.",
@@ -33,8 +34,8 @@ func position(extremum, adjective string) {
 				fault.Raise(fault.Value, "x has shape %v, so there is no %s element along axis %v", d.In(0).Shape, adjective, r.axes)
 			}
 			d.Expand(func(c *call) *handle {
-				x := c.Op("detach", c.In(0))
-				return c.Op("first_match", x, c.Op(extremum, x, r.axes, true), r.axes, keepdims)
+				x := op.Detach(c, c.Tensor(0))
+				return op.FirstMatch(c, x, find(c, x, op.WithAxes(r.axes), op.WithKeepDims(true)), op.WithAxes(r.axes), op.WithKeepDims(keepdims))
 			})
 		},
 	})

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/prim"
 )
 
@@ -13,7 +14,7 @@ var vector = &kernel.Float32
 
 var (
 	passOn = formula{0, autograd.Identity}
-	negate = formula{0, func(c *call) *handle { return c.Op("negative", c.Grad) }}
+	negate = formula{0, func(c *call) *handle { return op.Negative(c, c.Grad) }}
 )
 
 func init() {
@@ -64,7 +65,7 @@ func init() {
 		},
 		grads: []formula{
 			{usesIn(1), func(c *call) *handle { return c.Div(c.Grad, c.In(1)) }},
-			{usesIn(1) | usesOut(0), func(c *call) *handle { return c.Mul(c.Op("negative", c.Grad), c.Div(c.Out(0), c.In(1))) }},
+			{usesIn(1) | usesOut(0), func(c *call) *handle { return c.Mul(op.Negative(c, c.Grad), c.Div(c.Out(0), c.In(1))) }},
 		},
 	})
 	binary(elementwise{
@@ -84,7 +85,7 @@ func init() {
 			kernel.Binary(vector.Maximum), kernel.Binary(kernel.Maximum[float64]),
 			kernel.Binary(kernel.Maximum[int64]), kernel.Binary(kernel.Maximum[uint64]), or,
 		},
-		grads: []formula{winnerGrad("less", 0), winnerGrad("less", 1)},
+		grads: []formula{winnerGrad(op.Less, 0), winnerGrad(op.Less, 1)},
 	})
 	binary(elementwise{
 		name: "minimum", doc: "Returns the smaller of x1 and x2, or NaN if either is. Ties share the gradient.",
@@ -93,7 +94,7 @@ func init() {
 			kernel.Binary(vector.Minimum), kernel.Binary(kernel.Minimum[float64]),
 			kernel.Binary(kernel.Minimum[int64]), kernel.Binary(kernel.Minimum[uint64]), and,
 		},
-		grads: []formula{winnerGrad("greater", 0), winnerGrad("greater", 1)},
+		grads: []formula{winnerGrad(op.Greater, 0), winnerGrad(op.Greater, 1)},
 	})
 }
 
@@ -122,28 +123,28 @@ func integerPower[T int64 | uint64](base, exponent T) T {
 func asResult(c *call, operand int) *handle {
 	dtype := c.Grad.Spec().DType
 	if t := c.Tensor(operand); t != nil {
-		return c.Op("astype", t, dtype)
+		return op.AsType(c, t, dtype)
 	}
-	return c.Op("full", []int{}, c.In(operand), dtype)
+	return op.Full(c, []int{}, c.In(operand), op.WithDType(dtype))
 }
 
 func powerBaseGrad(c *call) *handle {
 	exponent := asResult(c, 1)
 	// A zero exponent gives zero, also where the base is zero.
-	lowered := c.Op("where", c.Op("equal", exponent, 0), 1, c.Sub(exponent, 1))
-	return c.Mul(c.Grad, c.Mul(exponent, c.Op("pow", c.In(0), lowered)))
+	lowered := op.Where(c, op.Equal(c, exponent, 0), 1, c.Sub(exponent, 1))
+	return c.Mul(c.Grad, c.Mul(exponent, op.Pow(c, c.In(0), lowered)))
 }
 
 func powerExponentGrad(c *call) *handle {
 	base := asResult(c, 0)
-	return c.Mul(c.Grad, c.Mul(c.Out(0), c.Op("log", c.Op("where", c.Op("equal", base, 0), 1, base))))
+	return c.Mul(c.Grad, c.Mul(c.Out(0), op.Log(c, op.Where(c, op.Equal(c, base, 0), 1, base))))
 }
 
 // winnerGrad gives an operand nothing where it loses, and half where it ties.
-func winnerGrad(loses string, operand int) formula {
+func winnerGrad(loses func(c op.Caller, x1, x2 any) *handle, operand int) formula {
 	return formula{usesIn(0) | usesIn(1), func(c *call) *handle {
 		own, other := c.In(operand), c.In(1-operand)
-		share := c.Op("where", c.Op("equal", own, other), c.Mul(c.Grad, 0.5), c.Grad)
-		return c.Op("where", c.Op(loses, own, other), 0, share)
+		share := op.Where(c, op.Equal(c, own, other), c.Mul(c.Grad, 0.5), c.Grad)
+		return op.Where(c, loses(c, own, other), 0, share)
 	}}
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -108,7 +109,7 @@ func defineAttention(d *def) {
 				t = repeatHeads(c, t, group)
 			}
 			if lead, rows, columns := lastTwo(t.Spec().Shape); !lead.Equal(batch) {
-				t = c.Op("broadcast_to", t, append(slices.Clone(batch), rows, columns))
+				t = op.BroadcastTo(c, t, append(slices.Clone(batch), rows, columns))
 			}
 			in[i] = t
 		}
@@ -125,28 +126,28 @@ func repeatHeads(c *call, t *handle, copies int) *handle {
 	shape := t.Spec().Shape
 	heads := len(shape) - 3
 	spread := slices.Insert(slices.Clone(shape), heads+1, 1)
-	return c.Op("reshape", c.Op("broadcast_to", c.Op("reshape", t, spread), spread.With(heads+1, copies)), shape.With(heads, shape[heads]*copies))
+	return op.Reshape(c, op.BroadcastTo(c, op.Reshape(c, t, spread), spread.With(heads+1, copies)), shape.With(heads, shape[heads]*copies))
 }
 
 // steps holds all the scores at once. It serves second derivatives and the gradient of a mask.
 func (a attention) steps(c *call, in []*handle, seed, number any) *handle {
-	wide := func(i int) *handle { return c.Op("astype", in[i], a.dtype.Compute()) }
-	scores, never := c.Op("matmul", c.Mul(wide(0), a.scale), c.Op("matrix_transpose", wide(1))), math.Inf(-1)
+	wide := func(i int) *handle { return op.AsType(c, in[i], a.dtype.Compute()) }
+	scores, never := op.MatMul(c, c.Mul(wide(0), a.scale), op.MatrixTranspose(c, wide(1))), math.Inf(-1)
 	_, queries, keys := lastTwo(scores.Spec().Shape)
 	if in[3] != nil && in[3].Spec().DType == tensor.Bool {
-		scores = c.Op("where", in[3], scores, never)
+		scores = op.Where(c, in[3], scores, never)
 	} else if in[3] != nil {
 		scores = c.Add(scores, wide(3))
 	}
 	if a.causal {
-		scores = c.Op("where", c.Op("less_equal", c.Op("arange", keys), withLastAxis(c, c.Op("arange", queries))), scores, never)
+		scores = op.Where(c, op.LessEqual(c, op.Arange(c, keys), withLastAxis(c, op.Arange(c, queries))), scores, never)
 	}
 	if keys > 0 {
-		blind := c.Op("equal", c.Op("max", c.Op("detach", scores), -1, true), never)
-		scores = c.Op("where", blind, 0, c.Op("softmax", c.Op("where", blind, 0, scores)))
+		blind := op.Equal(c, op.Max(c, op.Detach(c, scores), op.WithAxis(-1), op.WithKeepDims(true)), never)
+		scores = op.Where(c, blind, 0, op.Softmax(c, op.Where(c, blind, 0, scores)))
 	}
 	if a.dropout > 0 {
 		scores = runFused(c, dropByDraw, scores, seed, number, a.dropout)[0]
 	}
-	return c.Op("astype", c.Op("matmul", scores, wide(2)), a.dtype)
+	return op.AsType(c, op.MatMul(c, scores, wide(2)), a.dtype)
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -82,7 +83,7 @@ func definePermute(d *def, axes []int) {
 	d.Labels([][]int{sequence(len(axes))}, axes)
 	d.Linear(0)
 	form.Portable(d, func(l *local) { l.Out[0] = l.In[0].Permute(axes) })
-	d.Grad(0, 0, func(c *call) *handle { return c.Op("permute_dims", c.Grad, inverse) })
+	d.Grad(0, 0, func(c *call) *handle { return op.PermuteDims(c, c.Grad, inverse) })
 }
 
 func defineSwap(d *def, a, b int) {
@@ -118,7 +119,7 @@ func defineExpandDims(d *def) {
 	d.Labels([][]int{sequence(x.NDim())}, labels)
 	d.Linear(0)
 	form.Portable(d, func(l *local) { l.Out[0] = l.Reshape(l.In[0], l.OutBox(0).Shape()) })
-	d.Grad(0, 0, func(c *call) *handle { return c.Op("squeeze", c.Grad, added) })
+	d.Grad(0, 0, func(c *call) *handle { return op.Squeeze(c, c.Grad, op.WithAxes(added)) })
 }
 
 func defineSqueeze(d *def) {
@@ -135,7 +136,7 @@ func defineSqueeze(d *def) {
 		}
 	}
 	defineSliceRead(d, newSelection(x.Shape, terms), nil)
-	d.Grad(0, 0, func(c *call) *handle { return c.Op("reshape", c.Grad, x.Shape) })
+	d.Grad(0, 0, func(c *call) *handle { return op.Reshape(c, c.Grad, x.Shape) })
 }
 
 func defineBroadcastArrays(d *def) {
@@ -150,7 +151,7 @@ func defineBroadcastArrays(d *def) {
 	d.ExpandAll(func(c *call) []*handle {
 		all := c.Inputs()
 		for i, t := range all {
-			all[i] = c.Op("broadcast_to", t, shape)
+			all[i] = op.BroadcastTo(c, t, shape)
 		}
 		return all
 	})

@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -39,9 +40,9 @@ func init() {
 		loops: loops{kernel.Ternary(clipFloat32), clipLoop[float64](), clipLoop[int64](), clipLoop[uint64](), clipLoop[uint8]()},
 		grads: []formula{
 			clipGrad(func(c *call, below, above *handle) *handle {
-				return c.Op("logical_not", c.Op("logical_or", below, above))
+				return op.LogicalNot(c, op.LogicalOr(c, below, above))
 			}),
-			clipGrad(func(c *call, below, above *handle) *handle { return c.Op("greater", below, above) }),
+			clipGrad(func(c *call, below, above *handle) *handle { return op.Greater(c, below, above) }),
 			clipGrad(func(_ *call, _, above *handle) *handle { return above }),
 		},
 	}.register(params{xParam, low, high}, samples{{reals(5, 2), reals(2), reals(5, 1)}})
@@ -50,8 +51,8 @@ func init() {
 // clipGrad passes the gradient where chosen says, given where x is raised to min and where the result is lowered to max.
 func clipGrad(chosen func(c *call, below, above *handle) *handle) formula {
 	return formula{usesIn(0) | usesIn(1) | usesIn(2), func(c *call) *handle {
-		below, above := c.Op("less", c.In(0), c.In(1)), c.Op("greater", c.Op("maximum", c.In(0), c.In(1)), c.In(2))
-		return c.Op("where", chosen(c, below, above), c.Grad, 0)
+		below, above := op.Less(c, c.In(0), c.In(1)), op.Greater(c, op.Maximum(c, c.In(0), c.In(1)), c.In(2))
+		return op.Where(c, chosen(c, below, above), c.Grad, 0)
 	}}
 }
 
@@ -66,9 +67,9 @@ func defineClip(d *def) {
 			}
 			return c.In(operand)
 		}
-		clipped := c.Op("clip_between", c.In(0), bound(1, tensor.Max), bound(2, tensor.Min))
+		clipped := op.ClipBetween(c, c.Tensor(0), bound(1, tensor.Max), bound(2, tensor.Min))
 		if x.DType.IsFloat() {
-			return c.Op("astype", clipped, x.DType)
+			return op.AsType(c, clipped, x.DType)
 		}
 		return clipped
 	})

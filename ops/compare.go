@@ -6,6 +6,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -132,8 +133,8 @@ func init() {
 				Form: func(in ...*node) *node { return prim.Where(in[0], in[1], in[2]) },
 			})
 			d.Linear(1, 2)
-			d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("where", c.In(0), c.Grad, 0) })
-			d.Grad(2, usesIn(0), func(c *call) *handle { return c.Op("where", c.In(0), 0, c.Grad) })
+			d.Grad(1, usesIn(0), func(c *call) *handle { return op.Where(c, c.In(0), c.Grad, 0) })
+			d.Grad(2, usesIn(0), func(c *call) *handle { return op.Where(c, c.In(0), 0, c.Grad) })
 		},
 	})
 }

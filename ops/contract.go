@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -86,8 +87,8 @@ func defineContract(d *def) {
 		product := l.MatMul(matrices(l.In[0], a, rows, inner), matrices(l.In[1], b, inner, columns), dtype)
 		l.Out[0] = l.Reshape(product, lengthsOf(l.OutBox(0).Shape(), positions(out, made))).Permute(positions(made, out))
 	})
-	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("contract", c.Grad, c.In(1), out, b, a) })
-	d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("contract", c.In(0), c.Grad, a, out, b) })
+	d.Grad(0, usesIn(1), func(c *call) *handle { return op.Contract(c, c.Grad, c.Tensor(1), out, b, a) })
+	d.Grad(1, usesIn(0), func(c *call) *handle { return op.Contract(c, c.Tensor(0), c.Grad, a, out, b) })
 }
 
 func defineTensorDot(d *def) {
@@ -102,7 +103,7 @@ func defineTensorDot(d *def) {
 	}
 	d.Expand(func(c *call) *handle {
 		left, right := widened(c, asDType(c, c.Tensor(0), dtype)), widened(c, asDType(c, c.Tensor(1), dtype))
-		return asDType(c, c.Op("contract", left, right, a, b, append(except(a, b), except(b, a)...)), dtype)
+		return asDType(c, op.Contract(c, left, right, a, b, append(except(a, b), except(b, a)...)), dtype)
 	})
 }
 
@@ -114,8 +115,8 @@ func defineVecDot(d *def) {
 	}
 	d.Expand(func(c *call) *handle {
 		vectors := func(i int) *handle {
-			return c.Op("permute_dims", widened(c, asDType(c, c.Tensor(i), dtype)), axesLast(c.Tensor(i).Spec().NDim(), axes[i]))
+			return op.PermuteDims(c, widened(c, asDType(c, c.Tensor(i), dtype)), axesLast(c.Tensor(i).Spec().NDim(), axes[i]))
 		}
-		return asDType(c, c.Op("sum", c.Mul(vectors(0), vectors(1)), -1, false, dtype.Compute()), dtype)
+		return asDType(c, op.Sum(c, c.Mul(vectors(0), vectors(1)), op.WithAxis(-1), op.WithDType(dtype.Compute())), dtype)
 	})
 }

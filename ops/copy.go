@@ -5,6 +5,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -61,8 +62,8 @@ func defineOverwrite(d *def) {
 	}
 	d.Expand(func(c *call) *handle {
 		if c.Tensor(1) == nil {
-			return c.Op("full_like", c.In(0), c.In(1))
+			return op.FullLike(c, c.Tensor(0), c.In(1))
 		}
-		return c.Op("broadcast_to", c.Op("astype", c.In(1), x.DType), x.Shape)
+		return op.BroadcastTo(c, op.AsType(c, c.Tensor(1), x.DType), x.Shape)
 	})
 }

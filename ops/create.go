@@ -9,6 +9,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -89,7 +90,7 @@ func init() {
 		Params: params{shapeParam, param("fill_value", bridge.KindOperand), dtypeParam}, Samples: samples{{[]int{5, 2}, 1.5}},
 		Define: func(d *def) {
 			shape, dtype := d.Shape("shape"), d.DType("dtype", d.In(0).DType)
-			d.Expand(func(c *call) *handle { return c.Op("full_like", template(c, dtype, shape), c.In(0)) })
+			d.Expand(func(c *call) *handle { return op.FullLike(c, template(c, dtype, shape), c.In(0)) })
 		},
 	})
 	filledWith("zeros", "zeros", 0)
@@ -116,7 +117,7 @@ func filledWith(name, what string, value int) {
 		Params: params{shapeParam, dtypeParam}, Samples: samples{{[]int{5, 2}}},
 		Define: func(d *def) {
 			shape, dtype := d.Shape("shape"), d.DType("dtype", tensor.Float32)
-			d.Expand(func(c *call) *handle { return c.Op("full_like", template(c, dtype, shape), value) })
+			d.Expand(func(c *call) *handle { return op.FullLike(c, template(c, dtype, shape), value) })
 		},
 	})
 	register(&record{
@@ -125,7 +126,7 @@ func filledWith(name, what string, value int) {
 		Params: params{xParam, dtypeParam}, Samples: samples{{reals(5, 2)}},
 		Define: func(d *def) {
 			dtype := d.DType("dtype", d.In(0).DType)
-			d.Expand(func(c *call) *handle { return c.Op("full_like", c.In(0), value, dtype) })
+			d.Expand(func(c *call) *handle { return op.FullLike(c, c.Tensor(0), value, op.WithDType(dtype)) })
 		},
 	})
 }
@@ -156,7 +157,7 @@ func defineArange(d *def) {
 		}
 	}
 	d.Expand(func(c *call) *handle {
-		return c.Op("progression", template(c, dtype, tensor.Shape{length}), start, step)
+		return op.Progression(c, template(c, dtype, tensor.Shape{length}), start.Scalar, step.Scalar)
 	})
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -82,7 +83,7 @@ func defineCrossEntropy(d *def) {
 		target, weight := besideLogits(c, c.Tensor(1), x, 0), besideLogits(c, c.Tensor(2), x, last)
 		var peak any
 		if soft || x.IsSharded(last) {
-			peak = c.Op("max", c.Op("detach", logits), last)
+			peak = op.Max(c, op.Detach(c, logits), op.WithAxis(last))
 		}
 		if soft {
 			return e.finish(c, e.steps(c, logits, peak.(*handle), target, weight, nil), how)
@@ -111,53 +112,53 @@ func besideLogits(c *call, t *handle, logits *dist.Spec, first int) *handle {
 // finish turns the sums, which are stacked on the first axis, into the result.
 func (e classLoss) finish(c *call, sums *handle, how string) *handle {
 	sums = settled(c, sums)
-	part := func(t *handle, i int) *handle { return c.Op("narrow", t, 0, i, 1) }
-	losses, rows := c.Sub(c.Mul(c.Op("log", part(sums, sumOfExp)), part(sums, sumOfQ)), part(sums, sumOfQZ)), sums.Spec().Shape[1:]
+	part := func(t *handle, i int) *handle { return op.Narrow(c, t, 0, i, 1) }
+	losses, rows := c.Sub(c.Mul(op.Log(c, part(sums, sumOfExp)), part(sums, sumOfQ)), part(sums, sumOfQZ)), sums.Spec().Shape[1:]
 	switch how {
 	case "none":
-		losses = c.Op("reshape", losses, rows)
+		losses = op.Reshape(c, losses, rows)
 	case "sum":
-		losses = c.Op("sum", losses)
+		losses = op.Sum(c, losses)
 	default:
-		totals := settled(c, c.Op("sum", c.Op("concat", []*handle{losses, part(sums, sumOfWeight)}), sequence(len(rows) + 1)[1:]))
-		losses = c.Op("reshape", c.Div(part(totals, 0), part(totals, 1)), tensor.Shape{})
+		totals := settled(c, op.Sum(c, op.Concat(c, []*handle{losses, part(sums, sumOfWeight)}), op.WithAxes(sequence(len(rows) + 1)[1:])))
+		losses = op.Reshape(c, c.Div(part(totals, 0), part(totals, 1)), tensor.Shape{})
 	}
-	return c.Op("astype", losses, e.dtype)
+	return op.AsType(c, losses, e.dtype)
 }
 
 // steps returns the sums for a target of probabilities. Each row counts once, unless counts has terms that add up to its weight.
 func (e classLoss) steps(c *call, logits, peak, target, weight, counts *handle) *handle {
 	dtype := e.dtype.Compute()
-	z := c.Sub(c.Op("astype", logits, dtype), withLastAxis(c, c.Op("astype", peak, dtype)))
-	target = c.Op("astype", target, dtype)
+	z := c.Sub(op.AsType(c, logits, dtype), withLastAxis(c, op.AsType(c, peak, dtype)))
+	target = op.AsType(c, target, dtype)
 	q := c.Add(c.Mul(target, 1-e.smoothing), e.smoothing/float64(e.classes))
 	if weight != nil {
-		q = c.Mul(q, c.Op("astype", weight, dtype))
+		q = c.Mul(q, op.AsType(c, weight, dtype))
 	}
 	if counts == nil {
-		counts = c.Op("full_like", c.Op("detach", z), 1/float64(e.classes))
+		counts = op.FullLike(c, op.Detach(c, z), 1/float64(e.classes))
 	}
 	// A class that is impossible, and has no share of the target, adds nothing.
-	finite := c.Op("where", c.Op("equal", c.Op("where", c.Op("equal", q, 0), z, 0), math.Inf(-1)), 0, z)
-	sums := []*handle{sumOfExp: c.Op("exp", z), sumOfQ: q, sumOfQZ: c.Mul(q, finite), sumOfWeight: counts}
+	finite := op.Where(c, op.Equal(c, op.Where(c, op.Equal(c, q, 0), z, 0), math.Inf(-1)), 0, z)
+	sums := []*handle{sumOfExp: op.Exp(c, z), sumOfQ: q, sumOfQZ: c.Mul(q, finite), sumOfWeight: counts}
 	for i, terms := range sums {
-		total := c.Op("sum", c.MoveLike(terms, z.Spec()), -1)
-		sums[i] = c.Op("reshape", total, append(tensor.Shape{1}, total.Spec().Shape...))
+		total := op.Sum(c, c.MoveLike(terms, z.Spec()), op.WithAxis(-1))
+		sums[i] = op.Reshape(c, total, append(tensor.Shape{1}, total.Spec().Shape...))
 	}
-	return c.Op("concat", sums)
+	return op.Concat(c, sums)
 }
 
 // stepsForIDs is steps for a target of class ids.
 func (e classLoss) stepsForIDs(c *call, logits, peak, target, weight *handle) *handle {
-	ids := c.Op("astype", target, tensor.Int64)
-	ignored := c.Op("equal", ids, e.ignored)
-	chosen := c.Op("astype", c.Op("equal", withLastAxis(c, ids), c.Op("arange", e.classes)), e.dtype.Compute())
+	ids := op.AsType(c, target, tensor.Int64)
+	ignored := op.Equal(c, ids, e.ignored)
+	chosen := op.AsType(c, op.Equal(c, withLastAxis(c, ids), op.Arange(c, e.classes)), e.dtype.Compute())
 	counts := chosen
 	if weight != nil {
-		counts = c.Mul(chosen, c.Op("astype", weight, e.dtype.Compute()))
+		counts = c.Mul(chosen, op.AsType(c, weight, e.dtype.Compute()))
 	}
-	sums := e.steps(c, c.Op("where", withLastAxis(c, ignored), 0, logits), peak, chosen, weight, counts)
-	return c.Op("where", ignored, 0, sums)
+	sums := e.steps(c, op.Where(c, withLastAxis(c, ignored), 0, logits), peak, chosen, weight, counts)
+	return op.Where(c, ignored, 0, sums)
 }
 
 var (
@@ -201,7 +202,7 @@ func defineClassSums(d *def) {
 		peak := c.Tensor(3)
 		if peak == nil {
 			// The loss does not depend on which number is taken from a row.
-			peak = c.Op("detach", c.Out(1))
+			peak = op.Detach(c, c.Out(1))
 		}
 		if c.NoGrad && !c.Needs(2) {
 			// Logits are often a model's largest tensor, so their gradient takes their memory.

@@ -5,6 +5,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -25,7 +26,7 @@ func init() {
 			p, training := probability(d, "p"), d.Bool("training")
 			d.Expand(func(c *call) *handle {
 				if p == 0 || !training {
-					return c.Op("astype", c.In(0), c.Tensor(0).Spec().DType)
+					return op.AsType(c, c.Tensor(0), c.Tensor(0).Spec().DType)
 				}
 				seed, number := nextDraw(c)
 				return runFused(c, dropByDraw, c.In(0), seed, number, p)[0]

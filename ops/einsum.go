@@ -8,6 +8,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -111,7 +112,7 @@ func (t labelled) sumOver(c *call, axes ...int) labelled {
 	if len(axes) == 0 {
 		return t
 	}
-	return labelled{c.Op("sum", t.handle, axes, false, t.Spec().DType), lengthsOf(t.labels, except(sequence(len(t.labels)), axes))}
+	return labelled{op.Sum(c, t.handle, op.WithAxes(axes), op.WithDType(t.Spec().DType)), lengthsOf(t.labels, except(sequence(len(t.labels)), axes))}
 }
 
 // keeping sums over the labels that are not needed.
@@ -127,14 +128,14 @@ func (t labelled) arranged(c *call, labels []int) *handle {
 			shape[i] = t.Spec().Shape[axis]
 		}
 	}
-	return c.Op("reshape", c.Op("permute_dims", t.handle, positions(t.labels, among(labels, t.labels))), shape)
+	return op.Reshape(c, op.PermuteDims(c, t.handle, positions(t.labels, among(labels, t.labels))), shape)
 }
 
 // simplified takes the diagonal for each repeated label, and drops the axes that only broadcast.
 func (e equation) simplified(c *call, t labelled) labelled {
 	for axis := len(t.labels) - 1; axis >= 0; axis-- {
 		if first := slices.Index(t.labels, t.labels[axis]); first < axis {
-			t = labelled{c.Op("band", t.handle, first, axis, 0, 0), t.labels}.sumOver(c, axis)
+			t = labelled{op.Band(c, t.handle, first, axis, 0, 0), t.labels}.sumOver(c, axis)
 		} else if t.Spec().Shape[axis] != e.lengths[t.labels[axis]] {
 			t = t.sumOver(c, axis)
 		}
@@ -180,7 +181,7 @@ func multiplyTerms(c *call, a, b labelled, needed []int) labelled {
 	if len(kept) == len(all) || len(kept) > 0 && len(among(a.labels, b.labels)) == len(all) {
 		return labelled{c.Mul(a.arranged(c, all), b.arranged(c, all)), all}.keeping(c, needed)
 	}
-	return labelled{c.Op("contract", a.handle, b.handle, a.labels, b.labels, kept), kept}
+	return labelled{op.Contract(c, a.handle, b.handle, a.labels, b.labels, kept), kept}
 }
 
 // The search for an order of products grows with the fourth power of the number of operands.

@@ -78,18 +78,18 @@ var elementwiseMethods = []string{
 	"reciprocal", "round", "rsqrt", "sign", "sin", "sqrt", "square", "tanh",
 }
 
-func (e elementwise) register(operands params, examples samples) {
-	op := &record{Name: e.name, Doc: e.doc, Params: operands, Samples: examples, Define: e.define, Effects: e.effects}
+func (e elementwise) register(operands params, examples samples) *record {
+	r := &record{Name: e.name, Doc: e.doc, Params: operands, Samples: examples, Define: e.define, Effects: e.effects}
 	if !e.hidden {
-		op.Go, op.Python = cmp.Or(e.goName, goName(e.name)), e.python
+		r.Go, r.Python = cmp.Or(e.goName, goName(e.name)), e.python
 		if e.python == nil {
-			op.Python = inMain
+			r.Python = inMain
 			if slices.Contains(elementwiseMethods, e.name) {
-				op.Python = mainAndMethod
+				r.Python = mainAndMethod
 			}
 		}
 	}
-	register(op)
+	return register(r)
 }
 
 func (e elementwise) sample(shape ...int) autograd.Sample {

@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -78,10 +79,10 @@ func defineEmbedding(d *def) {
 	d.Grad(1, usesIn(0), func(c *call) *handle {
 		grad := c.Grad
 		if padding >= 0 {
-			ids := c.Op("astype", c.In(0), tensor.Int64)
-			grad = c.Op("where", withLastAxis(c, c.Op("equal", ids, padding)), 0, grad)
+			ids := op.AsType(c, c.Tensor(0), tensor.Int64)
+			grad = op.Where(c, withLastAxis(c, op.Equal(c, ids, padding)), 0, grad)
 		}
-		return c.Op("embedding_sums", c.In(0), c.Like(1), grad)
+		return op.EmbeddingSums(c, c.Tensor(0), c.Like(1), grad)
 	})
 }
 
@@ -118,7 +119,7 @@ func defineEmbeddingSums(d *def) {
 	})
 	form.SetOne(d, func(l form.Local) *node { return embeddingSumsForm(l, weight.Shape[0]) })
 	d.Constant(1)
-	d.Grad(2, usesIn(0), func(c *call) *handle { return c.Op("embedding", c.In(0), c.Grad) })
+	d.Grad(2, usesIn(0), func(c *call) *handle { return op.Embedding(c, c.Tensor(0), c.Grad) })
 }
 
 // addRows gives each task its own rows of the table, so every sum is taken in the order of the ids.

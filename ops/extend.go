@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -42,13 +43,13 @@ func init() {
 // of each slice if the new axis comes after it, and of the whole if it comes before.
 func repeated(c *call, x *handle, axis, newAxis, count int) *handle {
 	shape := x.Spec().Shape
-	copies := c.Op("broadcast_to", c.Op("expand_dims", x, newAxis), slices.Insert(slices.Clone(shape), newAxis, count))
-	return c.Op("reshape", copies, shape.With(axis, shape[axis]*count))
+	copies := op.BroadcastTo(c, op.ExpandDims(c, x, op.WithAxis(newAxis)), slices.Insert(slices.Clone(shape), newAxis, count))
+	return op.Reshape(c, copies, shape.With(axis, shape[axis]*count))
 }
 
 func defineRepeat(d *def) {
 	if d.Attr("axis").IsNone() {
-		d.Expand(func(c *call) *handle { return c.Op("repeat", c.Op("flatten", c.In(0)), c.In(1), 0) })
+		d.Expand(func(c *call) *handle { return op.Repeat(c, op.Flatten(c, c.Tensor(0)), c.In(1), op.WithAxis(0)) })
 		return
 	}
 	x := d.In(0)
@@ -62,7 +63,7 @@ func defineRepeat(d *def) {
 		defer s.Close()
 		counts, total := repeatCounts(c, &s)
 		if len(counts) == 1 {
-			return c.Op("astype", repeated(c, c.Tensor(0), axis, axis+1, total), x.DType)
+			return op.AsType(c, repeated(c, c.Tensor(0), axis, axis+1, total), x.DType)
 		}
 		sources := s.New(tensor.Int64, tensor.Shape{total})
 		rest := tensor.Data[int64](sources)
@@ -72,7 +73,7 @@ func defineRepeat(d *def) {
 			}
 			rest = rest[count:]
 		}
-		return c.Op("take", c.In(0), c.FromDense(sources), axis)
+		return op.Take(c, c.Tensor(0), c.FromDense(sources), op.WithAxis(axis))
 	})
 }
 
@@ -98,17 +99,17 @@ func defineTile(d *def) {
 	ndim := max(x.NDim(), len(counts))
 	counts = append(slices.Repeat(tensor.Shape{1}, ndim-len(counts)), counts...)
 	d.Expand(func(c *call) *handle {
-		tiled := c.Op("expand_dims", c.In(0), sequence(ndim-x.NDim()))
+		tiled := op.ExpandDims(c, c.Tensor(0), op.WithAxes(sequence(ndim-x.NDim())))
 		for axis, count := range slices.Backward(counts) {
 			switch {
 			case count == 1:
 			case count > 1 && count <= maxParts && tiled.Spec().IsSharded(axis):
-				tiled = c.Op("concat", slices.Repeat([]*handle{tiled}, count), axis)
+				tiled = op.Concat(c, slices.Repeat([]*handle{tiled}, count), op.WithAxis(axis))
 			default:
 				tiled = repeated(c, tiled, axis, axis, count)
 			}
 		}
-		return c.Op("astype", tiled, x.DType)
+		return op.AsType(c, tiled, x.DType)
 	})
 }
 
@@ -150,15 +151,15 @@ func definePad(d *def) {
 		}
 		blank := c.Uniform(dist.DenseSpec(x.DType, shape).On(x.Mesh, x.Placements), 0)
 		if fill.Bits() == 0 {
-			return c.Op("spread_slice", blank, c.In(0), inner)
+			return op.SpreadSlice(c, blank, c.In(0), inner)
 		}
-		return c.Op("write_slice", c.Op("full_like", blank, fill), c.In(0), inner)
+		return op.WriteSlice(c, op.FullLike(c, blank, fill), c.In(0), inner)
 	})
 }
 
 // padFromWithin makes each border from elements of x.
 func padFromWithin(c *call, mode string, widths [][2]int) *handle {
-	padded := c.Op("astype", c.In(0), c.Tensor(0).Spec().DType)
+	padded := op.AsType(c, c.Tensor(0), c.Tensor(0).Spec().DType)
 	for axis, n := range padded.Spec().Shape {
 		before, after := widths[axis][0], widths[axis][1]
 		if before+after == 0 {
@@ -173,7 +174,7 @@ func padFromWithin(c *call, mode string, widths [][2]int) *handle {
 			}
 			tensor.Data[int](sources)[i] = borderSource(mode, outside, n)
 		}
-		borders := c.Op("take", padded, c.FromDense(sources), axis)
+		borders := op.Take(c, padded, c.FromDense(sources), op.WithAxis(axis))
 		s.Close()
 		// A pending sum is reduced here, or concat would cut the borders and the middle alike.
 		borders = c.MoveLike(borders, borders.Spec().On(padded.Spec().Mesh, mapShards(padded.Spec().Placements, func(cut int) dist.Placement {
@@ -182,7 +183,7 @@ func padFromWithin(c *call, mode string, widths [][2]int) *handle {
 			}
 			return dist.Shard(cut)
 		})))
-		padded = c.Op("concat", []*handle{c.Op("narrow", borders, axis, 0, before), padded, c.Op("narrow", borders, axis, before, after)}, axis)
+		padded = op.Concat(c, []*handle{op.Narrow(c, borders, axis, 0, before), padded, op.Narrow(c, borders, axis, before, after)}, op.WithAxis(axis))
 	}
 	return padded
 }

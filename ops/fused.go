@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -17,9 +18,9 @@ import (
 
 var inputParam = tensorParam("input")
 
-// runFused runs a record that is not registered.
-func runFused(c *call, op *record, args ...any) []*handle {
-	return c.Apply(nil, op, bridge.PackAll(args))
+// runFused runs a record that has no typed call.
+func runFused(c *call, r *record, args ...any) []*handle {
+	return c.Apply(nil, r, bridge.PackAll(args))
 }
 
 // gradsOfSteps returns the gradients that backward needs, by running steps on the operands and differentiating that.
@@ -32,7 +33,7 @@ func gradsOfSteps(c *call, steps func(in []*handle) *handle) []*handle {
 	for i := range in {
 		if c.Needs(i) {
 			// One tensor may be several operands, and each needs a gradient of its own.
-			in[i] = c.Op("astype", in[i], in[i].Spec().DType)
+			in[i] = op.AsType(c, in[i], in[i].Spec().DType)
 			wanted = append(wanted, in[i])
 		}
 	}
@@ -85,13 +86,13 @@ func forEachRow(l *local, size, width int, body func(start, stop int)) {
 
 // withLastAxis gives t a last axis of length 1.
 func withLastAxis(c *call, t *handle) *handle {
-	return c.Op("reshape", t, append(slices.Clone(t.Spec().Shape), 1))
+	return op.Reshape(c, t, append(slices.Clone(t.Spec().Shape), 1))
 }
 
 // settled reduces a pending sum, so that its parts are not reduced one by one later.
 func settled(c *call, t *handle) *handle {
 	if spec := t.Spec(); spec.IsPartial() {
-		return c.Op("reshard", t, spec.Mesh, spec.Placements.Reduced())
+		return op.Reshard(c, t, spec.Mesh, spec.Placements.Reduced())
 	}
 	return t
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -94,7 +95,7 @@ func defineGather(d *def) {
 	d.Labels(k.labels(d))
 	d.Linear(0)
 	d.Kernel(func(l *local) { k.address(l, l.In[0]).read(l, l.In[0], l.NewOut(0)) })
-	d.Grad(0, k.arrays, func(c *call) *handle { return c.Op("scatter_sums", c.Like(0), c.Grad, k.index(c), k.axes, k.shape) })
+	d.Grad(0, k.arrays, func(c *call) *handle { return op.ScatterSums(c, c.Like(0), c.Grad, k.index(c), k.axes, k.shape) })
 }
 
 func defineScatter(d *def) {
@@ -122,9 +123,9 @@ func defineScatter(d *def) {
 		k.address(l, target).write(l, target, value.Broadcast(k.localShape(l)))
 		l.Out[0] = target
 	})
-	d.Grad(0, k.arrays, func(c *call) *handle { return c.Op("scatter", c.Grad, 0, k.index(c), k.axes, k.shape) })
+	d.Grad(0, k.arrays, func(c *call) *handle { return op.Scatter(c, c.Grad, 0, k.index(c), k.axes, k.shape) })
 	d.Grad(1, k.arrays, func(c *call) *handle {
-		return c.Op("where", k.lastWrites(c), c.Op("gather", c.Grad, k.index(c), k.axes, k.shape), 0)
+		return op.Where(c, k.lastWrites(c), op.Gather(c, c.Grad, k.index(c), k.axes, k.shape), 0)
 	})
 }
 
@@ -134,10 +135,10 @@ func (k *lookup) lastWrites(c *call) *handle {
 	for _, axis := range k.axes {
 		shape[axis] = 1
 	}
-	numbers := c.Op("reshape", c.Op("arange", shape.Size()), shape)
+	numbers := op.Reshape(c, op.Arange(c, shape.Size()), shape)
 	blank := c.Uniform(dist.DenseSpec(tensor.Int64, like.Shape).On(like.Mesh, like.Placements), 0)
-	written := c.Op("scatter", blank, numbers, k.index(c), k.axes, k.shape)
-	return c.Op("equal", c.Op("gather", written, k.index(c), k.axes, k.shape), numbers)
+	written := op.Scatter(c, blank, numbers, k.index(c), k.axes, k.shape)
+	return op.Equal(c, op.Gather(c, written, k.index(c), k.axes, k.shape), numbers)
 }
 
 func defineScatterSums(d *def) {
@@ -158,7 +159,7 @@ func defineScatterSums(d *def) {
 		l.Out[0] = l.Cast(sums, x.DType)
 	})
 	d.Constant(0)
-	d.Grad(1, k.arrays, func(c *call) *handle { return c.Op("gather", c.Grad, k.index(c), k.axes, k.shape) })
+	d.Grad(1, k.arrays, func(c *call) *handle { return op.Gather(c, c.Grad, k.index(c), k.axes, k.shape) })
 }
 
 // localShape returns the part of the shape that a rank writes, if only whole axes of x are cut.

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -22,7 +23,7 @@ func init() {
 			}
 			shape.Check("(n_rows, n_cols)")
 			d.Expand(func(c *call) *handle {
-				return c.Op("band", c.Op("full_like", template(c, dtype, shape), 1), 0, 1, k, k)
+				return op.Band(c, op.FullLike(c, template(c, dtype, shape), 1), 0, 1, k, k)
 			})
 		},
 	})
@@ -33,8 +34,10 @@ func init() {
 		Params: params{start, stop, param("num", bridge.KindInt), dtypeParam, endpoint}, Samples: samples{{-1, 2.5, 7}},
 		Define: func(d *def) {
 			shape, dtype := d.Shape("num"), d.DType("dtype", tensor.Float32)
-			start, stop, endpoint := d.Attr("start"), d.Attr("stop"), d.Bool("endpoint")
-			d.Expand(func(c *call) *handle { return c.Op("linspace_like", template(c, dtype, shape), start, stop, endpoint) })
+			start, stop, endpoint := d.Attr("start").Scalar, d.Attr("stop").Scalar, d.Bool("endpoint")
+			d.Expand(func(c *call) *handle {
+				return op.LinspaceLike(c, template(c, dtype, shape), start, stop, op.WithEndpoint(endpoint))
+			})
 		},
 	})
 	register(&record{
@@ -93,7 +96,7 @@ func defineMeshgrid(d *def) {
 	d.ExpandAll(func(c *call) (grids []*handle) {
 		for i, axis := range axes {
 			along := slices.Repeat(tensor.Shape{1}, len(shape)).With(axis, shape[axis])
-			grids = append(grids, c.Op("broadcast_to", c.Op("reshape", c.In(i), along), shape))
+			grids = append(grids, op.BroadcastTo(c, op.Reshape(c, c.Tensor(i), along), shape))
 		}
 		return grids
 	})

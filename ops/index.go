@@ -8,6 +8,8 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -113,7 +115,7 @@ func defineGetItem(d *def) {
 	if !basic {
 		d.Expand(func(c *call) *handle {
 			l := lowerIndex(c, terms)
-			return c.Op("gather", c.In(0), l.index, l.axes, l.shape)
+			return op.Gather(c, c.Tensor(0), l.index, l.axes, l.shape)
 		})
 		return
 	}
@@ -163,7 +165,7 @@ func defineSliceRead(d *def, s *selection, index func(*call) []any) {
 		}
 		l.Out[0] = l.Reshape(view, l.OutBox(0).Shape())
 	})
-	d.Grad(0, 0, func(c *call) *handle { return c.Op("spread_slice", c.Like(0), c.Grad, index(c)) })
+	d.Grad(0, 0, func(c *call) *handle { return op.SpreadSlice(c, c.Like(0), c.Grad, index(c)) })
 }
 
 func defineSetItem(d *def) {
@@ -176,19 +178,19 @@ func defineSetItem(d *def) {
 			defineSliceWrite(d, false)
 			return
 		}
-		d.Expand(func(c *call) *handle { return c.Overwrite("write_slice", withoutSpareAxes(c, shape), index(c)) })
+		d.Expand(func(c *call) *handle { return tape.WriteOver(c, ref.WriteSlice, withoutSpareAxes(c, shape), index(c)) })
 	case terms[0].kind == maskTerm && len(terms) == 2 && value.NDim() == 0 && d.In(2).Shape.Equal(x.Shape):
 		// The mask covers x, so no rank needs to know which elements the others select.
 		d.Expand(func(c *call) *handle {
 			if c.Tensor(1) == nil {
-				return c.Op("where", c.In(2), c.Op("full", []int{}, c.In(1), x.DType), c.In(0))
+				return op.Where(c, c.In(2), op.Full(c, []int{}, c.In(1), op.WithDType(x.DType)), c.In(0))
 			}
-			return c.Op("where", c.In(2), c.Op("astype", c.In(1), x.DType), c.In(0))
+			return op.Where(c, c.In(2), op.AsType(c, c.Tensor(1), x.DType), c.In(0))
 		})
 	default:
 		d.Expand(func(c *call) *handle {
 			l := lowerIndex(c, terms)
-			return c.Overwrite("scatter", withoutSpareAxes(c, l.shape), l.index, l.axes, l.shape)
+			return tape.WriteOver(c, ref.Scatter, withoutSpareAxes(c, l.shape), l.index, l.axes, l.shape)
 		})
 	}
 }
@@ -198,7 +200,7 @@ func withoutSpareAxes(c *call, shape tensor.Shape) any {
 	if value := c.Tensor(1); value != nil {
 		given := value.Spec().Shape
 		if spare := len(given) - len(shape); spare > 0 && given[:spare].Size() == 1 {
-			return c.Op("reshape", value, given[spare:])
+			return op.Reshape(c, value, given[spare:])
 		}
 	}
 	return c.In(1)
@@ -281,9 +283,9 @@ func defineSliceWrite(d *def, ontoZeros bool) {
 		d.Linear(1)
 		d.Constant(0)
 	} else {
-		d.Grad(0, 0, func(c *call) *handle { return c.Op("write_slice", c.Grad, 0, index(c)) })
+		d.Grad(0, 0, func(c *call) *handle { return op.WriteSlice(c, c.Grad, 0, index(c)) })
 	}
-	d.Grad(1, 0, func(c *call) *handle { return c.Op("getitem", c.Grad, index(c)) })
+	d.Grad(1, 0, func(c *call) *handle { return op.GetItem(c, c.Grad, index(c)) })
 }
 
 // write copies into result 0 the part of operand 1 that belongs in this rank's box.

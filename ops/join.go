@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -80,21 +81,21 @@ func requireArrays(d *def) {
 	}
 }
 
-// concatAfter describes a concat of what an op makes of each operand.
-func concatAfter(d *def, axis int, op string, args ...any) {
+// concatAfter describes a concat of what prepare makes of each operand.
+func concatAfter(d *def, axis int, prepare func(c *call, t *handle) *handle) {
 	d.Expand(func(c *call) *handle {
 		all := c.Inputs()
 		for i, t := range all {
-			all[i] = c.Op(op, append([]any{t}, args...)...)
+			all[i] = prepare(c, t)
 		}
-		return c.Op("concat", all, axis)
+		return op.Concat(c, all, op.WithAxis(axis))
 	})
 }
 
 func defineConcat(d *def) {
 	requireArrays(d)
 	if d.Attr("axis").IsNone() {
-		concatAfter(d, 0, "flatten")
+		concatAfter(d, 0, func(c *call, t *handle) *handle { return op.Flatten(c, t) })
 		return
 	}
 	requireDims(d, 0, 1)
@@ -107,7 +108,7 @@ func defineConcat(d *def) {
 			fault.Raise(fault.Value, "%s has shape %v and %s has shape %v, which may differ on axis %d only", d.Label(0), first.Shape, d.Label(i), in.Shape, axis)
 		}
 		stretches[i], total = stretch{i, 0, in.Shape[axis]}, total+in.Shape[axis]
-		d.Grad(i, 0, func(c *call) *handle { return c.Op("narrow", c.Grad, axis, start, in.Shape[axis]) })
+		d.Grad(i, 0, func(c *call) *handle { return op.Narrow(c, c.Grad, axis, start, in.Shape[axis]) })
 	}
 	defineStretches(d, dtype, axis, stretches)
 }
@@ -120,7 +121,7 @@ func defineStack(d *def) {
 		}
 	}
 	axis := d.Axis("axis", d.In(0).NDim()+1)
-	concatAfter(d, axis, "expand_dims", axis)
+	concatAfter(d, axis, func(c *call, t *handle) *handle { return op.ExpandDims(c, t, op.WithAxis(axis)) })
 }
 
 // splitSpans returns the parts that split makes of an axis of length n.
@@ -152,7 +153,7 @@ func defineSplit(d *def) {
 	if x.IsSharded(axis) || total != x.Shape[axis] {
 		d.ExpandAll(func(c *call) (all []*handle) {
 			for _, part := range parts {
-				all = append(all, c.Op("narrow", c.In(0), axis, part.start, part.count))
+				all = append(all, op.Narrow(c, c.Tensor(0), axis, part.start, part.count))
 			}
 			return all
 		})
@@ -169,7 +170,7 @@ func defineSplit(d *def) {
 			l.Out[i] = part.of(l.In[0], axis)
 		}
 	})
-	d.Grad(0, 0, func(c *call) *handle { return c.Op("concat", c.Grads, axis) })
+	d.Grad(0, 0, func(c *call) *handle { return op.Concat(c, c.Grads, op.WithAxis(axis)) })
 }
 
 func defineUnstack(d *def) {
@@ -193,7 +194,7 @@ func defineUnstack(d *def) {
 			l.Out[i] = l.Reshape(l.In[0].Slice(axis, i, 1, 1), l.OutBox(i).Shape())
 		}
 	})
-	d.Grad(0, 0, func(c *call) *handle { return c.Op("stack", c.Grads, axis) })
+	d.Grad(0, 0, func(c *call) *handle { return op.Stack(c, c.Grads, op.WithAxis(axis)) })
 }
 
 func defineRoll(d *def) {
@@ -203,7 +204,7 @@ func defineRoll(d *def) {
 			fault.Raise(fault.Value, "shift must be one integer when axis is None, got %v", d.Attr("shift"))
 		}
 		d.Expand(func(c *call) *handle {
-			return c.Op("reshape", c.Op("roll", c.Op("flatten", c.In(0)), shifts, 0), x.Shape)
+			return op.Reshape(c, op.Roll(c, op.Flatten(c, c.Tensor(0)), shifts, op.WithAxis(0)), x.Shape)
 		})
 		return
 	}
@@ -218,9 +219,9 @@ func defineRoll(d *def) {
 	}
 	if len(axes) != 1 || len(d.Attr("axis").Ints()) != 1 {
 		d.Expand(func(c *call) *handle {
-			rolled := c.Op("astype", c.In(0), x.DType)
+			rolled := op.AsType(c, c.Tensor(0), x.DType)
 			for i, axis := range axes {
-				rolled = c.Op("roll", rolled, shifts[i], axis)
+				rolled = op.Roll(c, rolled, shifts[i:i+1], op.WithAxis(axis))
 			}
 			return rolled
 		})
@@ -230,5 +231,5 @@ func defineRoll(d *def) {
 	n := max(x.Shape[axis], 1)
 	shift := (shifts[0]%n + n) % n
 	defineStretches(d, x.DType, axis, []stretch{{0, x.Shape[axis] - shift, shift}, {0, 0, x.Shape[axis] - shift}})
-	d.Grad(0, 0, func(c *call) *handle { return c.Op("roll", c.Grad, -shift, axis) })
+	d.Grad(0, 0, func(c *call) *handle { return op.Roll(c, c.Grad, []int{-shift}, op.WithAxis(axis)) })
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 )
 
 func init() {
@@ -32,11 +33,11 @@ func defineLinear(d *def) {
 	summed, biasLabels := last+1, []int(nil)
 	if bias != nil {
 		if d.Promote(0, 1, 2) != dtype || !addsInPlace(x, weight, bias) {
-			d.Expand(func(c *call) *handle { return c.Add(c.Op("linear", c.In(0), c.In(1)), c.In(2)) })
+			d.Expand(func(c *call) *handle { return c.Add(op.Linear(c, c.Tensor(0), c.Tensor(1)), c.In(2)) })
 			return
 		}
 		summed, biasLabels = dist.Whole, labels[last:]
-	} else if widenShardedProduct(d, "linear", dtype, last, 1) {
+	} else if widenShardedProduct(d, withoutBias, dtype, last, 1) {
 		return
 	}
 	shape := x.Shape.With(last, weight.Shape[0])
@@ -47,8 +48,8 @@ func defineLinear(d *def) {
 	form.Portable(d, func(l *local) {
 		l.Out[0] = l.Reshape(l.MatMulAdd(asRows(l, l.In[0]), l.In[1].SwapAxes(0, 1), l.In[2], dtype), l.OutBox(0).Shape())
 	})
-	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("linear", c.Grad, c.Op("matrix_transpose", c.In(1))) })
-	d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("contract_rows", c.Grad, c.In(0)) })
+	d.Grad(0, usesIn(1), func(c *call) *handle { return op.Linear(c, c.Grad, op.MatrixTranspose(c, c.Tensor(1))) })
+	d.Grad(1, usesIn(0), func(c *call) *handle { return op.ContractRows(c, c.Grad, c.Tensor(0)) })
 	d.Grad(2, 0, passOn.of)
 }
 
@@ -64,3 +65,5 @@ func addsInPlace(x, weight, bias *dist.Spec) bool {
 	}
 	return true
 }
+
+func withoutBias(c op.Caller, input, weight *handle) *handle { return op.Linear(c, input, weight) }

@@ -34,23 +34,23 @@ var notLoop = kernel.Unary(func(out, a []bool) {
 })
 
 // connective registers the bitwise and the logical form of an operator.
-func connective(name, symbol string, op prim.Op, words func(out, a, b []uint64), bools func(out, a, b []uint8)) {
+func connective(name, symbol string, operator prim.Op, words func(out, a, b []uint64), bools func(out, a, b []uint8)) {
 	binary(elementwise{
 		name: "bitwise_" + name, doc: "Returns x1 " + symbol + " x2, for integers or bools.",
 		loops: loops{signed: kernel.Binary(words), unsigned: kernel.Binary(words), bools: kernel.Binary(bools)},
-		form:  primitive(op),
+		form:  primitive(operator),
 	})
-	logical(name, "x1 "+name+" x2", op, kernel.Binary(bools),
+	logical(name, "x1 "+name+" x2", operator, kernel.Binary(bools),
 		params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)}, samples{{flags(5, 2), flags(2)}, {indices(2, 7), true}})
 }
 
-func logical(name, what string, op prim.Op, loop kernel.Loop, operands params, examples samples) {
+func logical(name, what string, operator prim.Op, loop kernel.Loop, operands params, examples samples) {
 	register(&record{
 		Name: "logical_" + name, Go: goName("logical_" + name), Python: inMain,
 		Doc: "Returns " + what + ". A number counts as true unless it is zero.", Params: operands, Samples: examples,
 		Define: func(d *def) {
 			d.ComputeIn(tensor.Bool, sequence(d.Operands())...)
-			defineMap(d, tensor.Bool, &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{tensor.Bool, tensor.Bool}, Out: tensor.Bool, Form: primitive(op)})
+			defineMap(d, tensor.Bool, &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{tensor.Bool, tensor.Bool}, Out: tensor.Bool, Form: primitive(operator)})
 			d.Constant()
 		},
 	})

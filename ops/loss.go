@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 )
 
 var reductionParam = param("reduction", bridge.KindString).Or("mean").Keyword()
@@ -19,11 +20,14 @@ func init() {
 			}
 			how, dtype := lossReduction(d), d.Promote(0, 1)
 			d.Expand(func(c *call) *handle {
-				losses := c.Op("square", c.Sub(widened(c, c.Tensor(0)), widened(c, c.Tensor(1))))
-				if how != "none" {
-					losses = c.Op(how, losses)
+				losses := op.Square(c, c.Sub(widened(c, c.Tensor(0)), widened(c, c.Tensor(1))))
+				switch how {
+				case "sum":
+					losses = op.Sum(c, losses)
+				case "mean":
+					losses = op.Mean(c, losses)
 				}
-				return c.Op("astype", losses, dtype)
+				return op.AsType(c, losses, dtype)
 			})
 		},
 	})

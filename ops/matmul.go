@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -49,7 +50,7 @@ func defineMatMul(d *def) {
 		d.Expand(func(c *call) *handle { return vectorProduct(c, a, b) })
 		return
 	}
-	if widenShardedProduct(d, "matmul", dtype, len(a)-1, len(bLead)) {
+	if widenShardedProduct(d, op.MatMul, dtype, len(a)-1, len(bLead)) {
 		return
 	}
 	rows, columns, summed := len(batch), len(batch)+1, len(batch)+2
@@ -61,23 +62,23 @@ func defineMatMul(d *def) {
 	}, sequence(len(shape)))
 	d.Work(productWork(shape.Size(), inner))
 	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(l.In[0], l.In[1], dtype) })
-	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("matmul", c.Grad, c.Op("matrix_transpose", c.In(1))) })
+	d.Grad(0, usesIn(1), func(c *call) *handle { return op.MatMul(c, c.Grad, op.MatrixTranspose(c, c.Tensor(1))) })
 	d.Grad(1, usesIn(0), func(c *call) *handle {
 		if len(b) == 2 {
-			return c.Op("contract_rows", c.In(0), c.Grad)
+			return op.ContractRows(c, c.Tensor(0), c.Grad)
 		}
-		return c.Op("matmul", c.Op("matrix_transpose", c.In(0)), c.Grad)
+		return op.MatMul(c, op.MatrixTranspose(c, c.Tensor(0)), c.Grad)
 	})
 }
 
 // widenShardedProduct has a float16 product over a sharded axis of either operand run in float32,
 // because a rank's part can overflow where the whole sum does not. It reports whether it did.
-func widenShardedProduct(d *def, op string, dtype tensor.DType, axis1, axis2 int) bool {
+func widenShardedProduct(d *def, multiply func(c op.Caller, a, b *handle) *handle, dtype tensor.DType, axis1, axis2 int) bool {
 	if dtype != tensor.Float16 || !d.In(0).IsSharded(axis1) && !d.In(1).IsSharded(axis2) {
 		return false
 	}
 	d.Expand(func(c *call) *handle {
-		return c.Op("astype", c.Op(op, c.Op("astype", c.In(0), tensor.Float32), c.Op("astype", c.In(1), tensor.Float32)), dtype)
+		return op.AsType(c, multiply(c, op.AsType(c, c.Tensor(0), tensor.Float32), op.AsType(c, c.Tensor(1), tensor.Float32)), dtype)
 	})
 	return true
 }
@@ -86,12 +87,12 @@ func widenShardedProduct(d *def, op string, dtype tensor.DType, axis1, axis2 int
 func vectorProduct(c *call, a, b tensor.Shape) *handle {
 	left, right := c.Tensor(0), c.Tensor(1)
 	if len(a) == 1 {
-		left = c.Op("reshape", left, []int{1, a[0]})
+		left = op.Reshape(c, left, []int{1, a[0]})
 	}
 	if len(b) == 1 {
-		right = c.Op("reshape", right, []int{b[0], 1})
+		right = op.Reshape(c, right, []int{b[0], 1})
 	}
-	product := c.Op("matmul", left, right)
+	product := op.MatMul(c, left, right)
 	shape := slices.Clone(product.Spec().Shape)
 	if rows := len(shape) - 2; len(a) == 1 {
 		shape = slices.Delete(shape, rows, rows+1)
@@ -99,7 +100,7 @@ func vectorProduct(c *call, a, b tensor.Shape) *handle {
 	if len(b) == 1 {
 		shape = shape[:len(shape)-1]
 	}
-	return c.Op("reshape", product, shape)
+	return op.Reshape(c, product, shape)
 }
 
 // defineContractRows serves a weight's gradient. Flattening the leading axes
@@ -117,8 +118,8 @@ func defineContractRows(d *def) {
 	d.Labels([][]int{sequence(lead + 1), append(sequence(lead), lead+1)}, []int{lead, lead + 1})
 	d.Work(productWork(a[lead]*b[lead], a[:lead].Size()))
 	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(asRows(l, l.In[0]).SwapAxes(0, 1), asRows(l, l.In[1]), dtype) })
-	d.Grad(0, usesIn(1), func(c *call) *handle { return c.Op("matmul", c.In(1), c.Op("matrix_transpose", c.Grad)) })
-	d.Grad(1, usesIn(0), func(c *call) *handle { return c.Op("matmul", c.In(0), c.Grad) })
+	d.Grad(0, usesIn(1), func(c *call) *handle { return op.MatMul(c, c.Tensor(1), op.MatrixTranspose(c, c.Grad)) })
+	d.Grad(1, usesIn(0), func(c *call) *handle { return op.MatMul(c, c.Tensor(0), c.Grad) })
 }
 
 // asRows merges all of d's axes but the last.

@@ -9,6 +9,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -97,19 +98,21 @@ func defineLayerNorm(d *def, centered bool) {
 
 // steps moves only per-row results along sharded axes.
 func (n layerNorm) steps(c *call, in []*handle) *handle {
-	mean := func(x *handle) *handle { return settled(c, c.Op("mean", x, n.axes(), true)) }
+	mean := func(x *handle) *handle {
+		return settled(c, op.Mean(c, x, op.WithAxes(n.axes()), op.WithKeepDims(true)))
+	}
 	x := widened(c, settled(c, in[0]))
 	if n.Centered {
 		x = c.Sub(x, mean(x))
 	}
-	x = c.Mul(x, c.Div(1, c.Op("sqrt", c.Add(mean(c.Op("square", x)), n.Eps))))
+	x = c.Mul(x, c.Div(1, op.Sqrt(c, c.Add(mean(op.Square(c, x)), n.Eps))))
 	if in[1] != nil {
 		x = c.Mul(x, in[1])
 	}
 	if n.Centered && in[2] != nil {
 		x = c.Add(x, in[2])
 	}
-	return c.Op("astype", x, n.dtype)
+	return op.AsType(c, x, n.dtype)
 }
 
 func normalizeRows[T kernel.Float](l *local, n layerNorm) {

@@ -4,6 +4,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -48,11 +49,11 @@ func defineDraw[T int64 | float64](d *def, from func(word uint64) T) {
 var precisionBits = map[tensor.DType]int{tensor.Float16: 11, tensor.BFloat16: 8, tensor.Float32: 24, tensor.Float64: 53}
 
 func init() {
-	randomFloats("rand", "uniform on [0, 1)", uniformForm, func(dtype tensor.DType) func(uint64) float64 {
+	randomFloats("rand", "uniform on [0, 1)", op.RandFill, uniformForm, func(dtype tensor.DType) func(uint64) float64 {
 		precision := precisionBits[dtype]
 		return func(word uint64) float64 { return random.Uniform(word, precision) }
 	})
-	randomFloats("randn", "from the standard normal distribution", normalForm, func(tensor.DType) func(uint64) float64 { return random.Normal })
+	randomFloats("randn", "from the standard normal distribution", op.RandnFill, normalForm, func(tensor.DType) func(uint64) float64 { return random.Normal })
 
 	bounds := params{param("low", bridge.KindInt), param("high", bridge.KindInt)}
 	register(&record{
@@ -69,7 +70,7 @@ func init() {
 			}
 			d.Expand(func(c *call) *handle {
 				seed, number := nextDraw(c)
-				return c.Op("randint_fill", template(c, dtype, shape), seed, number, low, high)
+				return op.RandintFill(c, template(c, dtype, shape), seed, number, low, high)
 			})
 		},
 	})
@@ -83,7 +84,10 @@ func init() {
 	})
 }
 
-func randomFloats(name, distribution string, ofWord func(tensor.DType, *node) *node, transform func(tensor.DType) func(uint64) float64) {
+func randomFloats(
+	name, distribution string, fill func(c op.Caller, x *handle, seed, number any) *handle,
+	ofWord func(tensor.DType, *node) *node, transform func(tensor.DType) func(uint64) float64,
+) {
 	register(&record{
 		Name: name, Go: goName(name), Python: inMain, Creates: true, Doc: "Returns random numbers " + distribution + ".",
 		Effects: draws,
@@ -95,7 +99,7 @@ func randomFloats(name, distribution string, ofWord func(tensor.DType, *node) *n
 			}
 			d.Expand(func(c *call) *handle {
 				seed, number := nextDraw(c)
-				return c.Op(name+"_fill", template(c, dtype, shape), seed, number)
+				return fill(c, template(c, dtype, shape), seed, number)
 			})
 		},
 	})

@@ -6,6 +6,8 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -53,17 +55,17 @@ func (r reduction) define(d *def, how tensor.Reduction, dtype tensor.DType, fini
 }
 
 // restore puts the reduced axes back into a result or its gradient, with length 1.
-func (r reduction) restore(c *call, t *handle) *handle { return c.Op("reshape", t, r.kept) }
+func (r reduction) restore(c *call, t *handle) *handle { return op.Reshape(c, t, r.kept) }
 
 // widenAcrossRanks has a 16-bit sum over a sharded axis run in float32, where
 // each rank's part can neither overflow nor round. It reports whether it did.
-func (r reduction) widenAcrossRanks(d *def, op string, dtype tensor.DType) bool {
+func (r reduction) widenAcrossRanks(d *def, reduce *record, dtype tensor.DType) bool {
 	if !dtype.IsHalf() || !slices.ContainsFunc(r.axes, d.In(0).IsSharded) {
 		return false
 	}
 	d.Expand(func(c *call) *handle {
-		wide := c.Op(op, c.Op("astype", c.Op("astype", c.In(0), dtype), tensor.Float32), r.axes)
-		return c.Op("reshape", c.Op("astype", wide, dtype), r.shape)
+		wide := runFused(c, reduce, op.AsType(c, op.AsType(c, c.Tensor(0), dtype), tensor.Float32), r.axes)[0]
+		return op.Reshape(c, op.AsType(c, wide, dtype), r.shape)
 	})
 	return true
 }
@@ -79,7 +81,7 @@ func init() {
 		Params: params{xParam, axesParam, keepdimsParam, dtypeParam}, Samples: append(reductionSamples(), []any{reals(0, 2), 0}),
 		Define: func(d *def) {
 			r, dtype := reductionOf(d), d.DType("dtype", accumulatorOf(d.In(0).DType))
-			if !r.widenAcrossRanks(d, "sum", dtype) {
+			if !r.widenAcrossRanks(d, ref.Sum, dtype) {
 				r.define(d, tensor.Sum, dtype, nil)
 				d.Grad(0, 0, func(c *call) *handle { return r.restore(c, c.Grad) })
 			}
@@ -109,10 +111,10 @@ var divideLoops = loops{f32: kernel.Binary(vector.Divide), f64: kernel.Binary(ke
 func defineMean(d *def) {
 	r, dtype := reductionOf(d), floatOr(d.In(0).DType)
 	if exactFloat(d.In(0).DType) != dtype.Compute() {
-		expandStatistic(d, func(c *call, r statistic, x *handle) *handle { return r.over(c, "mean", x) })
+		expandStatistic(d, func(c *call, r statistic, x *handle) *handle { return op.Mean(c, x, r.over, r.keep) })
 		return
 	}
-	if r.widenAcrossRanks(d, "mean", dtype) {
+	if r.widenAcrossRanks(d, ref.Mean, dtype) {
 		return
 	}
 	loop, computed := divideLoops.forDType(dtype)
@@ -128,7 +130,7 @@ func defineMean(d *def) {
 // widened returns t in float32 if it is a 16-bit float.
 func widened(c *call, t *handle) *handle {
 	if dtype := t.Spec().DType; dtype.IsHalf() {
-		return c.Op("astype", t, dtype.Compute())
+		return op.AsType(c, t, dtype.Compute())
 	}
 	return t
 }
@@ -145,9 +147,9 @@ func extremum(name, adjective string, how tensor.Reduction) {
 			}
 			r.define(d, how, d.In(0).DType, nil)
 			d.Grad(0, usesIn(0)|usesOut(0), func(c *call) *handle {
-				isNaN := c.Op("not_equal", c.In(0), c.In(0))
-				chosen := c.Op("maximum", c.Op("equal", c.In(0), r.restore(c, c.Out(0))), isNaN)
-				return c.Op("where", chosen, c.Div(widened(c, r.restore(c, c.Grad)), c.Op("sum", chosen, r.axes, true)), 0)
+				isNaN := op.NotEqual(c, c.In(0), c.In(0))
+				chosen := op.Maximum(c, op.Equal(c, c.In(0), r.restore(c, c.Out(0))), isNaN)
+				return op.Where(c, chosen, c.Div(widened(c, r.restore(c, c.Grad)), op.Sum(c, chosen, op.WithAxes(r.axes), op.WithKeepDims(true))), 0)
 			})
 		},
 	})

@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -35,13 +36,13 @@ func init() {
 		name: "remainder", doc: "Returns what floor_divide leaves over, with the sign of x2. An integer divided by zero leaves 0.",
 		domain: [2]float64{0.5, 2}, loops: pairLoops(remainderOfFloats).withIntegerPairs(remainder[int64], remainder[uint64]),
 		grads: []formula{passOn, {usesIn(0) | usesIn(1), func(c *call) *handle {
-			return c.Mul(c.Op("negative", c.Grad), c.Op("floor_divide", c.In(0), c.In(1)))
+			return c.Mul(op.Negative(c, c.Grad), op.FloorDivide(c, c.In(0), c.In(1)))
 		}}},
 	})
 	binary(elementwise{
 		name: "copysign", goName: "CopySign", doc: "Returns the size of x1 with the sign of x2.", toFloat: true, loops: pairLoops(math.Copysign),
 		grads: []formula{{usesIn(0) | usesOut(0), func(c *call) *handle {
-			return c.Mul(c.Grad, c.Mul(c.Op("sign", c.In(0)), c.Op("sign", c.Out(0))))
+			return c.Mul(c.Grad, c.Mul(op.Sign(c, c.Tensor(0)), op.Sign(c, c.Out(0))))
 		}}, {0, func(c *call) *handle { return c.Like(1) }}},
 	})
 	register(&record{

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -22,8 +23,12 @@ const (
 )
 
 func init() {
-	cumulative("cumulative_sum", "sums", 0, func(c *call, x *handle, axis int) *handle { return c.Op("scan", nil, x, axis, false, true) })
-	cumulative("cumulative_prod", "products", 1, func(c *call, x *handle, axis int) *handle { return c.Mul(c.Op("scan", x, nil, axis), x) })
+	cumulative("cumulative_sum", "sums", 0, func(c *call, x *handle, axis int) *handle {
+		return op.Scan(c, op.WithTerms(x), op.WithAxis(axis), op.WithInclusive(true))
+	})
+	cumulative("cumulative_prod", "products", 1, func(c *call, x *handle, axis int) *handle {
+		return c.Mul(op.Scan(c, op.WithFactors(x), op.WithAxis(axis)), x)
+	})
 	common := params{
 		tensorParam("factors").Or(nil), tensorParam("terms").Or(nil), lastAxisParam, param("reverse", bridge.KindBool).Or(false),
 	}
@@ -56,7 +61,7 @@ func cumulative(name, what string, initial int64, run func(c *call, x *handle, a
 			d.Expand(func(c *call) *handle {
 				result := asDType(c, run(c, widened(c, asDType(c, c.Tensor(0), dtype)), axis), dtype)
 				if includeInitial {
-					return c.Op("concat", []*handle{c.Uniform(dist.DenseSpec(dtype, x.Shape.With(axis, 1)), initial), result}, axis)
+					return op.Concat(c, []*handle{c.Uniform(dist.DenseSpec(dtype, x.Shape.With(axis, 1)), initial), result}, op.WithAxis(axis))
 				}
 				return result
 			})
@@ -69,7 +74,7 @@ func asDType(c *call, t *handle, dtype tensor.DType) *handle {
 	if t.Spec().DType == dtype {
 		return t
 	}
-	return c.Op("astype", t, dtype)
+	return op.AsType(c, t, dtype)
 }
 
 // cutsOf returns where the shards of an axis begin, and then its length. It is nil if one rank has the whole axis.
@@ -230,7 +235,7 @@ func defineScan(d *def) {
 		uses |= usesOut(0)
 	}
 	d.GradAll(uses, func(c *call) []*handle {
-		grads := []*handle{nil, c.Op("scan", c.Tensor(scanFactors), c.Grad, s.axis, !s.reverse, s.inclusive), nil}
+		grads := []*handle{nil, op.Scan(c, op.WithFactors(c.Tensor(scanFactors)), op.WithTerms(c.Grad), op.WithAxis(s.axis), op.WithReverse(!s.reverse), op.WithInclusive(s.inclusive)), nil}
 		if c.Needs(scanFactors) {
 			grads[scanFactors] = c.Mul(grads[scanTerms], c.Out(0))
 		}
@@ -247,8 +252,8 @@ func (s scanner) summariseFirst(d *def) bool {
 		if cuts := cutsOf(d.In(i), s.axis); cuts != nil {
 			d.Expand(func(c *call) *handle {
 				factors, terms := c.Tensor(scanFactors), c.Tensor(scanTerms)
-				summaries := c.Op("scan_summaries", factors, terms, s.axis, s.reverse, cuts)
-				return c.Op("scan", factors, terms, s.axis, s.reverse, s.inclusive, cuts, summaries)
+				summaries := op.ScanSummaries(c, op.WithFactors(factors), op.WithTerms(terms), op.WithAxis(s.axis), op.WithReverse(s.reverse), op.WithCuts(cuts))
+				return op.Scan(c, op.WithFactors(factors), op.WithTerms(terms), op.WithAxis(s.axis), op.WithReverse(s.reverse), op.WithInclusive(s.inclusive), op.WithCuts(cuts), op.WithSummaries(summaries))
 			})
 			return true
 		}

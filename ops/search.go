@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -49,7 +50,7 @@ func init() {
 
 func defineNonzero(d *def) {
 	requireDims(d, 0, 1)
-	d.ExpandAll(func(c *call) []*handle { return c.OpAll("true_positions", asDType(c, c.Tensor(0), tensor.Bool)) })
+	d.ExpandAll(func(c *call) []*handle { return op.TruePositions(c, asDType(c, c.Tensor(0), tensor.Bool)) })
 }
 
 // defineLookup gives the result the shape of one operand. Each rank looks in its own part of the other.
@@ -84,7 +85,7 @@ func defineSearchSorted(d *def) {
 			fault.Raise(fault.Value, "sorter must have the shape of x1, %v, got %v", x1.Shape, sorter.Shape)
 		}
 		d.Expand(func(c *call) *handle {
-			return c.Op("searchsorted", c.Op("take_along_axis", c.In(0), c.In(2), 0), c.In(1), side)
+			return op.SearchSorted(c, op.TakeAlongAxis(c, c.Tensor(0), c.Tensor(2), op.WithAxis(0)), c.In(1), op.WithSide(side))
 		})
 		return
 	}
@@ -122,7 +123,7 @@ var uniqueFields = []string{"values", "indices", "inverse_indices", "counts"}
 
 // unique registers an op that returns some of the uniqueFields. A value's gradient goes to its first occurrence.
 func unique(name, doc string, fields ...string) {
-	op := &record{
+	r := &record{
 		Name: "unique_" + name, Go: goName("unique_" + name), Python: inMain, Doc: doc, Gathers: "always",
 		Effects: (autograd.ShapeFromValues | autograd.MayRaise).Always,
 		Params:  params{xParam}, Samples: samples{{indices(4, 5, 2)}, {reals(5)}},
@@ -132,8 +133,8 @@ func unique(name, doc string, fields ...string) {
 				if spec := x.Spec(); spec.IsDist() {
 					x = c.MoveLike(x, spec.ReplicatedOn(spec.Mesh))
 				}
-				groups := c.OpAll("group_equal", x)
-				all := append([]*handle{c.Op("take_along_axis", c.Op("reshape", x, x.Spec().Shape.Size()), groups[0], 0)}, groups...)
+				groups := op.GroupEqual(c, x)
+				all := append([]*handle{op.TakeAlongAxis(c, op.Reshape(c, x, []int{x.Spec().Shape.Size()}), groups[0], op.WithAxis(0))}, groups...)
 				for _, field := range fields {
 					results = append(results, all[slices.Index(uniqueFields, field)])
 				}
@@ -142,9 +143,9 @@ func unique(name, doc string, fields ...string) {
 		},
 	}
 	if len(fields) > 1 {
-		op.Results, op.Fields = len(fields), fields
+		r.Results, r.Fields = len(fields), fields
 	}
-	register(op)
+	register(r)
 }
 
 func groupEqual(l *local) {

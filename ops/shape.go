@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -19,7 +20,7 @@ func init() {
 		Define: func(d *def) {
 			shape := resolveShape(d)
 			if d.Bool("copy") {
-				d.Expand(func(c *call) *handle { return c.Op("clone", c.Op("reshape", c.In(0), shape)) })
+				d.Expand(func(c *call) *handle { return op.Clone(c, op.Reshape(c, c.Tensor(0), shape)) })
 			} else {
 				defineReshape(d, shape, d.Attr("copy").IsNone())
 			}
@@ -99,7 +100,7 @@ func defineReshape(d *def, shape tensor.Shape, mayCopy bool) {
 			refuseCopy()
 		}
 	})
-	d.Grad(0, 0, func(c *call) *handle { return c.Op("reshape", c.Grad, x.Shape) })
+	d.Grad(0, 0, func(c *call) *handle { return op.Reshape(c, c.Grad, x.Shape) })
 }
 
 // flatPattern describes which row-major indices of a shape a box covers: the

@@ -5,6 +5,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -36,7 +37,11 @@ func defineSoftmax(d *def, name string) {
 		if !s.dtype.IsFloat() {
 			fault.Raise(fault.Type, "dtype must be a floating-point type, got %v", s.dtype)
 		}
-		d.Expand(func(c *call) *handle { return c.Op(name, c.Op("astype", c.In(0), s.dtype), s.axis) })
+		again := op.Softmax
+		if s.logarithm {
+			again = op.LogSoftmax
+		}
+		d.Expand(func(c *call) *handle { return again(c, op.AsType(c, c.Tensor(0), s.dtype), op.WithAxis(s.axis)) })
 		return
 	}
 	requireFloat(d, 0)
@@ -51,9 +56,9 @@ func defineSoftmax(d *def, name string) {
 		}
 		y, grad := widened(c, c.Out(0)), widened(c, c.Grad)
 		if s.logarithm {
-			return c.Sub(grad, c.Mul(c.Op("exp", y), c.Op("sum", grad, s.axis, true)))
+			return c.Sub(grad, c.Mul(op.Exp(c, y), op.Sum(c, grad, op.WithAxis(s.axis), op.WithKeepDims(true))))
 		}
-		return c.Mul(y, c.Sub(grad, c.Op("sum", c.Mul(grad, y), s.axis, true)))
+		return c.Mul(y, c.Sub(grad, op.Sum(c, c.Mul(grad, y), op.WithAxis(s.axis), op.WithKeepDims(true))))
 	})
 }
 
@@ -65,13 +70,13 @@ var softmaxGrad = &record{
 // steps moves only per-row results along a sharded axis.
 func (s softmax) steps(c *call, x *handle) *handle {
 	x = widened(c, settled(c, x))
-	shifted := c.Sub(x, c.Op("max", c.Op("detach", x), s.axis, true))
-	weights := c.Op("exp", shifted)
-	total := settled(c, c.Op("sum", weights, s.axis, true))
+	shifted := c.Sub(x, op.Max(c, op.Detach(c, x), op.WithAxis(s.axis), op.WithKeepDims(true)))
+	weights := op.Exp(c, shifted)
+	total := settled(c, op.Sum(c, weights, op.WithAxis(s.axis), op.WithKeepDims(true)))
 	if s.logarithm {
-		return c.Op("astype", c.Sub(shifted, c.Op("log", total)), s.dtype)
+		return op.AsType(c, c.Sub(shifted, op.Log(c, total)), s.dtype)
 	}
-	return c.Op("astype", c.Div(weights, total), s.dtype)
+	return op.AsType(c, c.Div(weights, total), s.dtype)
 }
 
 // defineKernel serves the function, which has one operand, and its gradient, which has two.

@@ -5,6 +5,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -27,8 +28,8 @@ func init() {
 		Define: func(d *def) {
 			axis, descending := d.Axis("axis", d.In(0).NDim()), d.Bool("descending")
 			d.Expand(func(c *call) *handle {
-				x := c.Op("whole_along", c.In(0), axis)
-				return c.Op("take_along_axis", x, c.Op("argsort", x, axis, descending), axis)
+				x := op.WholeAlong(c, c.Tensor(0), op.WithAxis(axis))
+				return op.TakeAlongAxis(c, x, op.ArgSort(c, x, op.WithAxis(axis), op.WithDescending(descending)), op.WithAxis(axis))
 			})
 		},
 	})
@@ -81,13 +82,13 @@ func defineTopK(d *def) {
 	d.ExpandAll(func(c *call) []*handle {
 		x := summed(c, c.Tensor(0))
 		if cuts == nil {
-			chosen := c.Op("top_indices", x, k, axis, largest)
-			return []*handle{c.Op("take_along_axis", x, chosen, axis), chosen}
+			chosen := op.TopIndices(c, x, k, op.WithAxis(axis), op.WithLargest(largest))
+			return []*handle{op.TakeAlongAxis(c, x, chosen, op.WithAxis(axis)), chosen}
 		}
-		places := c.Op("whole_along", c.Op("top_indices", x, k, axis, largest, cuts), axis)
-		candidates := c.Op("whole_along", c.Op("take_along_axis", x, places, axis), axis)
-		chosen := c.Op("top_indices", candidates, k, axis, largest)
-		return []*handle{c.Op("take_along_axis", candidates, chosen, axis), c.Op("take_along_axis", places, chosen, axis)}
+		places := op.WholeAlong(c, op.TopIndices(c, x, k, op.WithAxis(axis), op.WithLargest(largest), op.WithCuts(cuts)), op.WithAxis(axis))
+		candidates := op.WholeAlong(c, op.TakeAlongAxis(c, x, places, op.WithAxis(axis)), op.WithAxis(axis))
+		chosen := op.TopIndices(c, candidates, k, op.WithAxis(axis), op.WithLargest(largest))
+		return []*handle{op.TakeAlongAxis(c, candidates, chosen, op.WithAxis(axis)), op.TakeAlongAxis(c, places, chosen, op.WithAxis(axis))}
 	})
 }
 

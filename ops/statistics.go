@@ -5,6 +5,8 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -21,7 +23,9 @@ func init() {
 		Params: params{xParam, axesParam, keepdimsParam}, Samples: samples{{indices(2, 5, 2)}, {flags(2, 7), 1, true}},
 		Define: func(d *def) {
 			r, keepdims := reductionOf(d), d.Bool("keepdims")
-			d.Expand(func(c *call) *handle { return c.Op("sum", asDType(c, c.Tensor(0), tensor.Bool), r.axes, keepdims) })
+			d.Expand(func(c *call) *handle {
+				return op.Sum(c, asDType(c, c.Tensor(0), tensor.Bool), op.WithAxes(r.axes), op.WithKeepDims(keepdims))
+			})
 		},
 	})
 	spread("var", "variance", func(_ *call, variance *handle) *handle { return variance })
@@ -59,7 +63,7 @@ func init() {
 
 func defineProd(d *def) {
 	r, dtype := reductionOf(d), d.DType("dtype", accumulatorOf(d.In(0).DType))
-	if r.widenAcrossRanks(d, "prod", dtype) {
+	if r.widenAcrossRanks(d, ref.Prod, dtype) {
 		return
 	}
 	r.define(d, tensor.Product, dtype, nil)
@@ -68,9 +72,9 @@ func defineProd(d *def) {
 		grad, x := r.restore(c, c.Grad), widened(c, asDType(c, c.Tensor(0), dtype))
 		for i, axis := range r.axes {
 			if i > 0 {
-				x = c.Op("prod", x, r.axes[i-1], true)
+				x = op.Prod(c, x, op.WithAxis(r.axes[i-1]), op.WithKeepDims(true))
 			}
-			grad = c.Mul(grad, c.Mul(c.Op("scan", x, nil, axis), c.Op("scan", x, nil, axis, true)))
+			grad = c.Mul(grad, c.Mul(op.Scan(c, op.WithFactors(x), op.WithAxis(axis)), op.Scan(c, op.WithFactors(x), op.WithAxis(axis), op.WithReverse(true))))
 		}
 		return grad
 	})
@@ -90,12 +94,9 @@ func truth(name, quantifier string, how tensor.Reduction) {
 // statistic is a reduction that is made of other ops.
 type statistic struct {
 	reduction
-	keepdims bool
-}
-
-// over applies a reduction op with the call's axes.
-func (r statistic) over(c *call, op string, t *handle) *handle {
-	return c.Op(op, t, r.axes, r.keepdims)
+	// These pass the call's axis and keepdims on.
+	over op.AxesSetting
+	keep op.KeepDimsSetting
 }
 
 // exactFloat returns the float of 32 bits or more that best holds the values of a dtype.
@@ -108,7 +109,8 @@ func exactFloat(dtype tensor.DType) tensor.DType {
 
 // expandStatistic runs steps on x as its exactFloat, and rounds only their result.
 func expandStatistic(d *def, steps func(c *call, r statistic, x *handle) *handle) {
-	r, dtype := statistic{reductionOf(d), d.Bool("keepdims")}, floatOr(d.In(0).DType)
+	r, dtype := statistic{reduction: reductionOf(d)}, floatOr(d.In(0).DType)
+	r.over, r.keep = op.WithAxes(r.axes), op.WithKeepDims(d.Bool("keepdims"))
 	wide := exactFloat(d.In(0).DType)
 	d.Expand(func(c *call) *handle { return asDType(c, steps(c, r, asDType(c, c.Tensor(0), wide)), dtype) })
 }
@@ -126,8 +128,8 @@ func spread(name, what string, finish func(c *call, variance *handle) *handle) {
 				if freedom <= 0 {
 					freedom = math.NaN()
 				}
-				squares := c.Op("square", c.Sub(x, c.Op("mean", x, r.axes, true)))
-				return finish(c, c.Div(r.over(c, "sum", squares), freedom))
+				squares := op.Square(c, c.Sub(x, op.Mean(c, x, op.WithAxes(r.axes), op.WithKeepDims(true))))
+				return finish(c, c.Div(op.Sum(c, squares, r.over, r.keep), freedom))
 			})
 		},
 	})
@@ -137,51 +139,51 @@ func spread(name, what string, finish func(c *call, variance *handle) *handle) {
 func root(c *call, t *handle, degree float64) *handle {
 	take := func(t *handle) *handle {
 		if degree == 2 {
-			return c.Op("sqrt", t)
+			return op.Sqrt(c, t)
 		}
-		return c.Op("pow", t, 1/degree)
+		return op.Pow(c, t, 1/degree)
 	}
 	if !t.RequiresGrad() || degree < 0 {
 		return take(t)
 	}
-	return c.Op("where", c.Op("equal", t, 0), 0, take(nonZeroOr1(c, t)))
+	return op.Where(c, op.Equal(c, t, 0), 0, take(nonZeroOr1(c, t)))
 }
 
 func logSumExp(c *call, r statistic, x *handle) *handle {
 	if r.count == 0 {
-		return c.Op("log", r.over(c, "sum", x))
+		return op.Log(c, op.Sum(c, x, r.over, r.keep))
 	}
-	peak := c.Op("max", c.Op("detach", x), r.axes, true)
-	shift := c.Op("where", c.Op("isfinite", peak), peak, 0)
-	return c.Add(c.Op("log", r.over(c, "sum", c.Op("exp", c.Sub(x, shift)))), c.Op("reshape", shift, r.shape))
+	peak := op.Max(c, op.Detach(c, x), op.WithAxes(r.axes), op.WithKeepDims(true))
+	shift := op.Where(c, op.IsFinite(c, peak), peak, 0)
+	return c.Add(op.Log(c, op.Sum(c, op.Exp(c, c.Sub(x, shift)), r.over, r.keep)), op.Reshape(c, shift, r.shape))
 }
 
 func vectorNorm(c *call, r statistic, x *handle, ord float64) *handle {
 	switch {
 	case ord == 2:
-		return root(c, r.over(c, "sum", c.Op("square", x)), 2)
+		return root(c, op.Sum(c, op.Square(c, x), r.over, r.keep), 2)
 	case ord == 0:
-		return c.Op("astype", r.over(c, "count_nonzero", x), x.Spec().DType)
+		return op.AsType(c, op.CountNonzero(c, x, r.over, r.keep), x.Spec().DType)
 	case ord == 1, math.IsInf(ord, 1) && r.count == 0:
-		return r.over(c, "sum", c.Op("abs", x))
+		return op.Sum(c, op.Abs(c, x), r.over, r.keep)
 	case math.IsInf(ord, 1):
-		return r.over(c, "max", c.Op("abs", x))
+		return op.Max(c, op.Abs(c, x), r.over, r.keep)
 	case math.IsInf(ord, -1):
-		return r.over(c, "min", c.Op("abs", x))
+		return op.Min(c, op.Abs(c, x), r.over, r.keep)
 	default:
-		return root(c, r.over(c, "sum", c.Op("pow", c.Op("abs", x), ord)), ord)
+		return root(c, op.Sum(c, op.Pow(c, op.Abs(c, x), ord), r.over, r.keep), ord)
 	}
 }
 
 func defineDiff(d *def) {
 	requireDims(d, 0, 1)
 	x, n := d.In(0), d.Int("n")
-	axis, difference := d.Axis("axis", x.NDim()), "subtract"
+	axis, difference := d.Axis("axis", x.NDim()), op.Subtract
 	if n < 0 {
 		fault.Raise(fault.Value, "n must not be negative, got %d", n)
 	}
 	if d.Promote(0, 1, 2) == tensor.Bool {
-		difference = "not_equal"
+		difference = op.NotEqual
 	}
 	var joined []int
 	for _, i := range []int{1, 0, 2} {
@@ -199,11 +201,11 @@ func defineDiff(d *def) {
 			for _, i := range joined {
 				parts = append(parts, c.Tensor(i))
 			}
-			t = c.Op("concat", parts, axis)
+			t = op.Concat(c, parts, op.WithAxis(axis))
 		}
 		for range min(n, t.Spec().Shape[axis]) {
 			length := t.Spec().Shape[axis] - 1
-			t = c.Op(difference, c.Op("narrow", t, axis, 1, length), c.Op("narrow", t, axis, 0, length))
+			t = difference(c, op.Narrow(c, t, axis, 1, length), op.Narrow(c, t, axis, 0, length))
 		}
 		return t
 	})

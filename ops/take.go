@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -60,12 +61,12 @@ func appendTruePositions(l *local, vectors []tensor.Dense, mask tensor.Dense) []
 func defineTake(d *def) {
 	if d.Attr("axis").IsNone() {
 		requireInteger(d, 1)
-		d.Expand(func(c *call) *handle { return c.Op("getitem", c.Op("flatten", c.In(0)), c.In(1)) })
+		d.Expand(func(c *call) *handle { return op.GetItem(c, op.Flatten(c, c.Tensor(0)), []any{c.In(1)}) })
 		return
 	}
 	axis := d.Axis("axis", d.In(0).NDim())
 	requireInteger(d, 1)
-	d.Expand(func(c *call) *handle { return c.Op("getitem", c.In(0), along(axis, c.In(1))) })
+	d.Expand(func(c *call) *handle { return op.GetItem(c, c.Tensor(0), along(axis, c.In(1))) })
 }
 
 func defineTakeAlongAxis(d *def) {
@@ -78,7 +79,7 @@ func defineTakeAlongAxis(d *def) {
 	}
 	others := slices.Delete(sequence(x.NDim()), axis, axis+1)
 	d.Expand(func(c *call) *handle {
-		return c.Op("gather", c.Op("broadcast_to", c.In(0), shape.With(axis, x.Shape[axis])), along(axis, c.In(1)), others, shape)
+		return op.Gather(c, op.BroadcastTo(c, c.Tensor(0), shape.With(axis, x.Shape[axis])), along(axis, c.In(1)), others, shape)
 	})
 }
 
@@ -117,7 +118,7 @@ func lowerIndex(c *call, terms []term) lowered {
 		case t.kind != sliceTerm:
 		case x.IsSharded(t.axis) && t.span != wholeSpan(x.Shape[t.axis]):
 			// Ranks can look up the positions of an array that they hold, but cannot cut a slice between them.
-			l.index[t.axis], ends[t.axis] = c.Op("arange", t.start, t.start+t.count*t.step, t.step), len(l.shape)
+			l.index[t.axis], ends[t.axis] = op.Arange(c, t.start, op.WithStop(t.start+t.count*t.step), op.WithStep(t.step)), len(l.shape)
 		default:
 			l.index[t.axis], l.axes = t.slice(), append(l.axes, len(l.shape)-1)
 		}
@@ -128,7 +129,7 @@ func lowerIndex(c *call, terms []term) lowered {
 			ends[axis] = blockEnd
 		}
 		if after := len(l.shape) - ends[axis]; ok && after > 0 {
-			l.index[axis] = c.Op("reshape", array, slices.Concat(array.Spec().Shape, slices.Repeat(tensor.Shape{1}, after)))
+			l.index[axis] = op.Reshape(c, array, slices.Concat(array.Spec().Shape, slices.Repeat(tensor.Shape{1}, after)))
 		}
 	}
 	return l
@@ -159,7 +160,7 @@ func resolveArrays(c *call, terms []term, index []any) tensor.Shape {
 				include(tensor.Shape{c.Item("", mask).Int()})
 				continue
 			}
-			for i, positions := range c.OpAll("true_positions", mask) {
+			for i, positions := range op.TruePositions(c, mask) {
 				index[t.axis+i] = positions
 				include(positions.Spec().Shape)
 			}

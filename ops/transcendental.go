@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 )
 
 // pairLoops serves a function of two floats. Float32 is computed in float64.
@@ -26,22 +27,22 @@ func init() {
 	// This form keeps its precision near 1 and -1.
 	oneLessSquare := func(c *call, x *handle) *handle { return c.Mul(c.Sub(1, x), c.Add(1, x)) }
 	smooth("acos", "the inverse cosine of x", acos, insideOne,
-		func(c *call, x *handle) *handle { return c.Op("negative", c.Op("rsqrt", oneLessSquare(c, x))) })
+		func(c *call, x *handle) *handle { return op.Negative(c, op.Rsqrt(c, oneLessSquare(c, x))) })
 	smooth("asin", "the inverse sine of x", asin, insideOne,
-		func(c *call, x *handle) *handle { return c.Op("rsqrt", oneLessSquare(c, x)) })
+		func(c *call, x *handle) *handle { return op.Rsqrt(c, oneLessSquare(c, x)) })
 	smooth("atan", "the inverse tangent of x", math.Atan, anywhere,
-		func(c *call, x *handle) *handle { return c.Div(1, c.Add(c.Op("square", x), 1)) })
+		func(c *call, x *handle) *handle { return c.Div(1, c.Add(op.Square(c, x), 1)) })
 	smooth("acosh", "the inverse hyperbolic cosine of x", math.Acosh, aboveOne,
-		func(c *call, x *handle) *handle { return c.Mul(c.Op("rsqrt", c.Sub(x, 1)), c.Op("rsqrt", c.Add(x, 1))) })
+		func(c *call, x *handle) *handle { return c.Mul(op.Rsqrt(c, c.Sub(x, 1)), op.Rsqrt(c, c.Add(x, 1))) })
 	smooth("asinh", "the inverse hyperbolic sine of x", math.Asinh, anywhere,
-		func(c *call, x *handle) *handle { return c.Div(1, c.Op("hypot", x, 1)) })
+		func(c *call, x *handle) *handle { return c.Div(1, op.Hypot(c, x, 1)) })
 	smooth("atanh", "the inverse hyperbolic tangent of x", math.Atanh, insideOne,
 		func(c *call, x *handle) *handle { return c.Div(1, oneLessSquare(c, x)) })
-	smooth("cosh", "the hyperbolic cosine of x", cosh, anywhere, func(c *call, x *handle) *handle { return c.Op("sinh", x) })
-	smooth("sinh", "the hyperbolic sine of x", sinh, anywhere, func(c *call, x *handle) *handle { return c.Op("cosh", x) })
+	smooth("cosh", "the hyperbolic cosine of x", cosh, anywhere, func(c *call, x *handle) *handle { return op.Sinh(c, x) })
+	smooth("sinh", "the hyperbolic sine of x", sinh, anywhere, func(c *call, x *handle) *handle { return op.Cosh(c, x) })
 	smooth("tan", "the tangent of x", math.Tan, insideOne,
-		func(c *call, x *handle) *handle { return c.Add(c.Op("square", c.Op("tan", x)), 1) })
-	smooth("expm1", "exp(x) - 1, precisely also near 0", math.Expm1, anywhere, func(c *call, x *handle) *handle { return c.Op("exp", x) })
+		func(c *call, x *handle) *handle { return c.Add(op.Square(c, op.Tan(c, x)), 1) })
+	smooth("expm1", "exp(x) - 1, precisely also near 0", math.Expm1, anywhere, func(c *call, x *handle) *handle { return op.Exp(c, x) })
 	smooth("log1p", "log(1 + x), precisely also near 0", math.Log1p, positive, func(c *call, x *handle) *handle { return c.Div(1, c.Add(x, 1)) })
 	smooth("log2", "the base 2 logarithm of x", log2, positive, func(c *call, x *handle) *handle { return c.Div(math.Log2E, x) })
 	smooth("log10", "the base 10 logarithm of x", log10, positive, func(c *call, x *handle) *handle { return c.Div(math.Log10E, x) })
@@ -50,7 +51,7 @@ func init() {
 		name: "reciprocal", doc: "Returns 1 / x.", toFloat: true, domain: positive,
 		form:  ofOne(func(x *node) *node { return x.Into(1) }),
 		loops: floatLoops(func(x float64) float64 { return 1 / x }, reciprocals),
-		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Op("negative", c.Op("square", y)) }),
+		grads: slopeOfResult(func(c *call, y *handle) *handle { return op.Negative(c, op.Square(c, y)) }),
 	})
 	unary(elementwise{
 		name: "rsqrt", doc: "Returns 1 / sqrt(x).", toFloat: true, domain: positive,
@@ -59,7 +60,7 @@ func init() {
 			vector.Sqrt(out, a)
 			reciprocals(out, out)
 		}),
-		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Mul(c.Mul(y, -0.5), c.Op("square", y)) }),
+		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Mul(c.Mul(y, -0.5), op.Square(c, y)) }),
 	})
 	binary(elementwise{
 		name: "atan2", doc: "Returns the angle of the point (x2, x1), in radians.", toFloat: true, domain: positive,
@@ -153,11 +154,11 @@ func logAddExp(x, y float64) float64 {
 }
 
 // nonZeroOr1 makes a divisor safe where the dividend is zero as well.
-func nonZeroOr1(c *call, t *handle) *handle { return c.Op("where", c.Op("equal", t, 0), 1, t) }
+func nonZeroOr1(c *call, t *handle) *handle { return op.Where(c, op.Equal(c, t, 0), 1, t) }
 
 func angleGrad(other, sign int) formula {
 	return formula{usesIn(0) | usesIn(1), func(c *call) *handle {
-		radius := nonZeroOr1(c, c.Op("hypot", c.In(0), c.In(1)))
+		radius := nonZeroOr1(c, op.Hypot(c, c.In(0), c.In(1)))
 		return c.Mul(c.Mul(c.Grad, sign), c.Div(c.Div(c.In(other), radius), radius))
 	}}
 }
@@ -172,7 +173,7 @@ func logShareGrad(operand int) formula {
 	return formula{usesIn(0) | usesIn(1), func(c *call) *handle {
 		own, other := c.In(operand), c.In(1-operand)
 		// Equal infinities share the gradient, as equal numbers do.
-		tied := c.Op("logical_and", c.Op("equal", own, other), c.Op("isinf", c.Tensor(operand)))
-		return c.Mul(c.Grad, c.Op("sigmoid", c.Op("where", tied, 0, c.Sub(own, other))))
+		tied := op.LogicalAnd(c, op.Equal(c, own, other), op.IsInf(c, c.Tensor(operand)))
+		return c.Mul(c.Grad, op.Sigmoid(c, op.Where(c, tied, 0, c.Sub(own, other))))
 	}}
 }

@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -72,5 +73,5 @@ func defineBand(d *def, rows, columns, low, high int) {
 		diagonal := prim.Positions(box.Shape(), columns).Sub(prim.Positions(box.Shape(), rows)).Add(box.Corner[columns] - box.Corner[rows])
 		return prim.Where(diagonal.Ge(low).And(diagonal.Le(high)), l.Node(0), 0)
 	})
-	d.Grad(0, 0, func(c *call) *handle { return c.Op("band", c.Grad, rows, columns, low, high) })
+	d.Grad(0, 0, func(c *call) *handle { return op.Band(c, c.Grad, rows, columns, low, high) })
 }

@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/prim"
 )
 
@@ -67,7 +68,7 @@ func init() {
 		name: "abs", doc: "Returns the absolute value of x.",
 		form:  ofOne(absForm),
 		loops: floatLoops(math.Abs, vector.Abs).withIntegers(func(x int64) int64 { return max(x, -x) }, unchanged[uint64]),
-		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Op("sign", x) }),
+		grads: slopeOfInput(func(c *call, x *handle) *handle { return op.Sign(c, x) }),
 	})
 	unary(elementwise{
 		name: "sign", doc: "Returns -1, 0 or 1 for the sign of x, and NaN for NaN.", grads: []formula{flat},
@@ -97,23 +98,23 @@ func init() {
 	unary(elementwise{
 		name: "sin", doc: "Returns the sine of x.", toFloat: true, loops: floatLoops(math.Sin, vector.Sin),
 		form:  primitive(prim.Sin),
-		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Op("cos", x) }),
+		grads: slopeOfInput(func(c *call, x *handle) *handle { return op.Cos(c, x) }),
 	})
 	unary(elementwise{
 		name: "cos", doc: "Returns the cosine of x.", toFloat: true, loops: floatLoops(math.Cos, vector.Cos),
 		form:  primitive(prim.Cos),
-		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Op("negative", c.Op("sin", x)) }),
+		grads: slopeOfInput(func(c *call, x *handle) *handle { return op.Negative(c, op.Sin(c, x)) }),
 	})
 	unary(elementwise{
 		name: "tanh", doc: "Returns the hyperbolic tangent of x.", toFloat: true, loops: floatLoops(math.Tanh, vector.Tanh),
 		form:  primitive(prim.Tanh),
-		grads: []formula{{usesOut(0), func(c *call) *handle { return c.Op("tanh_grad", c.Out(0), c.Grad) }}},
+		grads: []formula{{usesOut(0), func(c *call) *handle { return op.TanhGrad(c, c.Out(0), c.Grad) }}},
 	})
 	unary(elementwise{
 		name: "erf", doc: "Returns the error function of x.", toFloat: true, loops: floatLoops(math.Erf, vector.Erf),
 		form: primitive(prim.Erf),
 		grads: slopeOfInput(func(c *call, x *handle) *handle {
-			return c.Mul(c.Op("exp", c.Op("negative", c.Op("square", x))), 2/math.SqrtPi)
+			return c.Mul(op.Exp(c, op.Negative(c, op.Square(c, x))), 2/math.SqrtPi)
 		}),
 	})
 }

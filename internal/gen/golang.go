@@ -45,7 +45,7 @@ func lowerCamel(name string) string {
 
 func goSource(ops []*autograd.Op) string {
 	var source strings.Builder
-	fmt.Fprintf(&source, "// %s\n\npackage meshcast\n", notice)
+	fmt.Fprintf(&source, "// %s\n\npackage meshcast\n\nimport %q\n", notice, "github.com/meshcast/meshcast/internal/op/ref")
 	options := map[string]string{}
 	for _, op := range ops {
 		if op.Go == "" {
@@ -72,11 +72,15 @@ func goSource(ops []*autograd.Op) string {
 		fmt.Fprintf(&source, "\n// With%[1]s sets an op's %[2]s.\nfunc With%[1]s(value %[3]s) Option { return Option{%[2]q, %[4]s} }\n",
 			upperCamel(name), name, options[name], value)
 	}
-	formatted, err := format.Source([]byte(source.String()))
+	return formatted(source.String())
+}
+
+func formatted(source string) string {
+	tidy, err := format.Source([]byte(source))
 	if err != nil {
 		log.Fatal(err)
 	}
-	return string(formatted)
+	return string(tidy)
 }
 
 // goParams leaves out copy, since only Python's view rule can tell a copy from a view.
@@ -116,7 +120,7 @@ func goFunction(op *autograd.Op, method bool) string {
 	} else if last >= 0 {
 		declared[last] = strings.Replace(declared[last], "[]", "...", 1)
 	}
-	args := strings.Join(append([]string{fmt.Sprintf("%q", op.Name), optionsArg}, passed...), ", ")
+	args := strings.Join(append([]string{"ref." + typedName(op), optionsArg}, passed...), ", ")
 	result, body := "*Tensor", "return apply("+args+")"
 	if op.Results == autograd.ListResult {
 		result, body = "[]*Tensor", "return applyAll("+args+")"

@@ -1,4 +1,5 @@
-// Gen writes the Go methods, the Python functions and the op reference from the op records.
+// Gen writes the Go methods, the typed calls, the Python functions and the op reference from the op records.
+// Run it through its bootstrap, as make generate does.
 package main
 
 import (
@@ -19,6 +20,7 @@ func generate() map[string]string {
 	ops := autograd.Ops()
 	files := map[string]string{"ops_gen.go": goSource(ops), "docs/ops.md": reference(ops)}
 	files["tests/audit/goapi/functions_gen_test.go"] = auditSource(files["ops_gen.go"])
+	files["internal/op/op_gen.go"], files["internal/op/ref/ref_gen.go"] = typedSource(ops), refSource(ops)
 	maps.Copy(files, pythonSources(ops))
 	return files
 }
