@@ -123,7 +123,7 @@ func DefineCast(d *Def, dtype tensor.DType) {
 	d.Out(dtype, x.Shape)
 	d.Labels([][]int{Sequence(x.NDim())}, Sequence(x.NDim()))
 	d.DeferrableKernel(func(l *dist.Local) { l.Out[0] = l.Convert(l.OutBox(0).Geometry, l.In[0]) })
-	d.work.Form = d.work.Kernel
+	d.work.Form, d.flops = d.work.Kernel, 0
 	d.Grad(0, 0, Identity)
 }
 

@@ -22,6 +22,7 @@ type plan struct {
 	gradient        gradient
 	signatures      []dist.Signature
 	noRule, onePass bool
+	flops           float64
 }
 
 var plans dist.Cache[plan]
@@ -54,6 +55,7 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 	n := len(f.specs)
 	d := &Def{Mesh: mesh, op: op, call: &f.call, plan: &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n)}}
 	d.work = launch.Work{Name: op.Name, View: op.View, Elements: -1}
+	d.flops = unstated
 	d.gradient.each = make([]operandFormula, n)
 	problem := &dist.Problem{Mesh: mesh, In: slices.Clone(f.specs), Op: op.Name, Attributes: attributes}
 	elements := 0
@@ -76,6 +78,9 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 	}
 	if d.work.Elements < 0 {
 		d.work.Elements, d.onePass = elements, d.work.Kernel != nil && !op.View
+	}
+	if d.flops == unstated {
+		d.flops = d.defaultFLOPs(elements)
 	}
 	if d.work.Kernel != nil {
 		problem.Out, problem.Rule = d.outputs, d.Rule

@@ -33,6 +33,11 @@ var powerSums = &autograd.Op{
 		p := power(d.Float("order"))
 		spec, counted := groupsOfRanks(d)
 		tape.FixLayouts(d, spec)
+		elements := 0.0
+		for i := range d.Operands() {
+			elements += float64(d.In(i).Shape.Size())
+		}
+		tape.SetFLOPs(d, 2*elements)
 		d.Kernel(func(l *dist.Local) {
 			total := 0.0
 			for _, i := range counted(l.OutBox(0).Corner[0]) {

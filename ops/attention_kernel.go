@@ -42,6 +42,7 @@ func defineAttendHeads(d *def) {
 	d.Out(a.dtype, scores.With(last, d.In(2).Shape[last]))
 	d.Labels(labels, labels[0])
 	d.Work(productWork(scores.Size(), 2*d.In(0).Shape[last]))
+	a.countProducts(d, scores, 1, 1)
 	d.Kernel(byPrecision(a.dtype, func(l *local) { attendForward[float32](l, a, scores) }, func(l *local) { attendForward[float64](l, a, scores) }))
 	form.SetOne(d, func(l form.Local) *node { return a.form(l, scores) })
 	d.GradAll(autograd.UsesInputs, func(c *call) []*handle {
@@ -60,6 +61,8 @@ func defineAttendHeadsGrad(d *def) {
 	}
 	d.Labels(labels, labels[:3]...)
 	d.Work(productWork(scores.Size(), 5*d.In(0).Shape[len(scores)-1]))
+	// The scores are computed again.
+	a.countProducts(d, scores, 3, 2)
 	d.Kernel(byPrecision(a.dtype, func(l *local) { attendBackward[float32](l, a, scores) }, func(l *local) { attendBackward[float64](l, a, scores) }))
 	form.Set(d, func(l form.Local) []*node { return a.gradForm(l, scores) })
 }

@@ -77,7 +77,7 @@ func defineContract(d *def) {
 	d.ComputeIn(dtype, 0, 1)
 	d.Out(dtype, shape)
 	d.Labels([][]int{a, b}, out)
-	d.Work(productWork(shape.Size(), lengthsOf(d.In(0).Shape, positions(a, inner)).Size()))
+	costsProduct(d, shape.Size(), lengthsOf(d.In(0).Shape, positions(a, inner)).Size())
 	form.Portable(d, func(l *local) {
 		matrices := func(t tensor.Dense, labels, rows, columns []int) tensor.Dense {
 			size := func(group []int) int { return lengthsOf(t.Shape(), positions(labels, group)).Size() }

@@ -32,6 +32,7 @@ func defineFill(d *def, dtype tensor.DType, fill func(l *local, out tensor.Dense
 	d.Rule.Signatures = append(d.Rule.Signatures, unread)
 	d.Kernel(func(l *local) { fill(l, l.ReuseOut()) })
 	d.Constant(0)
+	onlyCopies(d)
 }
 
 // forEachRun calls visit, in parallel, for runs of a shard whose global row-major indices are consecutive.

@@ -198,6 +198,7 @@ func defineClassSums(d *def) {
 	}
 	d.Kernel(byPrecision(e.dtype, func(l *local) { sumClasses[float32](l, e) }, func(l *local) { sumClasses[float64](l, e) }))
 	form.Set(d, e.sumsForm)
+	flopsPerElement(d, 0, 4)
 	d.GradAll(autograd.UsesInputs|usesOut(1), func(c *call) []*handle {
 		peak := c.Tensor(3)
 		if peak == nil {
@@ -218,6 +219,7 @@ func defineClassSumsGrad(d *def) {
 	d.Labels(labels, labels[0])
 	d.Kernel(byPrecision(e.dtype, func(l *local) { classGrads[float32](l, e) }, func(l *local) { classGrads[float64](l, e) }))
 	form.SetOne(d, e.gradForm)
+	flopsPerElement(d, 0, 3)
 }
 
 // heldClasses is a rank's part of a cross entropy's operands.

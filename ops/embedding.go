@@ -60,6 +60,7 @@ func defineEmbedding(d *def) {
 	d.Out(weight.DType, append(slices.Clone(d.In(0).Shape), weight.Shape[1]))
 	// A rank gives zeros for the rows that it lacks, so a sharded vocabulary makes a pending sum.
 	d.Labels([][]int{ids, table}, rows)
+	onlyCopies(d)
 	d.Kernel(func(l *local) {
 		ids, held := checkedIDs(l, "input", l.In[0], weight.Shape[0]), l.InBox(1)
 		from, to := bytesOf(l.Contiguous(l.In[1])), bytesOf(l.NewOut(0))
@@ -107,6 +108,7 @@ func defineEmbeddingSums(d *def) {
 	d.Out(dtype, weight.Shape)
 	d.Labels([][]int{ids, table, rows}, table)
 	d.Linear(2)
+	flopsPerElement(d, 2, 1)
 	d.Kernel(func(l *local) {
 		ids, held := checkedIDs(l, "ids", l.In[0], weight.Shape[0]), l.OutBox(0)
 		sums, x := l.Zeros(dtype.Compute(), held.Shape()), l.Contiguous(l.Cast(l.In[2], dtype.Compute()))

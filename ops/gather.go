@@ -94,6 +94,7 @@ func defineGather(d *def) {
 	// A rank gives zeros for the elements that it lacks, so looking up a sharded axis makes a pending sum.
 	d.Labels(k.labels(d))
 	d.Linear(0)
+	onlyCopies(d)
 	d.Kernel(func(l *local) { k.address(l, l.In[0]).read(l, l.In[0], l.NewOut(0)) })
 	d.Grad(0, k.arrays, func(c *call) *handle { return op.ScatterSums(c, c.Like(0), c.Grad, k.index(c), k.axes, k.shape) })
 }
@@ -153,6 +154,7 @@ func defineScatterSums(d *def) {
 	d.ComputeIn(x.DType, 1)
 	d.Labels(in, in[0])
 	d.Linear(1)
+	flopsPerElement(d, 1, 1)
 	d.Kernel(func(l *local) {
 		sums := l.Zeros(x.DType.Compute(), l.In[0].Shape())
 		k.address(l, sums).add(l, sums, l.Cast(l.In[1], sums.DType()))

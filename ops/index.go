@@ -231,6 +231,7 @@ func defineTarget(d *def) {
 	x := d.In(0)
 	d.Out(x.DType, x.Shape)
 	d.ComputeIn(x.DType, 1)
+	onlyCopies(d)
 	d.Rule.Legal = func(in, _ []*dist.Spec) bool {
 		for dim, p := range x.Placements {
 			if !p.IsPartial() && p != in[0].Placements[dim] {

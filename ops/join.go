@@ -65,6 +65,7 @@ func defineStretches(d *def, dtype tensor.DType, axis int, stretches []stretch) 
 	d.Out(dtype, shape.With(axis, total))
 	d.Labels(slices.Repeat([][]int{labels}, len(all)), labels)
 	d.Linear(all...)
+	onlyCopies(d)
 	joinAcross(d, axis, stretches)
 	form.Portable(d, func(l *local) {
 		out, at := l.NewOut(0), 0

@@ -44,7 +44,7 @@ func defineLinear(d *def) {
 	d.ComputeIn(dtype, 0, 1)
 	d.Out(dtype, shape)
 	d.Labels([][]int{append(rows, summed), {last, summed}, biasLabels}, labels)
-	d.Work(productWork(shape.Size(), x.Shape[last]))
+	costsProduct(d, shape.Size(), x.Shape[last])
 	form.Portable(d, func(l *local) {
 		l.Out[0] = l.Reshape(l.MatMulAdd(asRows(l, l.In[0]), l.In[1].SwapAxes(0, 1), l.In[2], dtype), l.OutBox(0).Shape())
 	})

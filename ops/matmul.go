@@ -26,11 +26,6 @@ func init() {
 	})
 }
 
-// A multiply-add in a matrix product costs a fraction of what an element of other ops does.
-func productWork(rowsTimesColumns, inner int) int {
-	return int(min(float64(rowsTimesColumns)*float64(inner/16+1), tensor.MaxElements))
-}
-
 func defineMatMul(d *def) {
 	for i := range 2 {
 		requireDims(d, i, 1)
@@ -60,7 +55,7 @@ func defineMatMul(d *def) {
 	d.Labels([][]int{
 		append(autograd.BroadcastLabels(aLead, batch), rows, summed), append(autograd.BroadcastLabels(bLead, batch), summed, columns),
 	}, sequence(len(shape)))
-	d.Work(productWork(shape.Size(), inner))
+	costsProduct(d, shape.Size(), inner)
 	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(l.In[0], l.In[1], dtype) })
 	d.Grad(0, usesIn(1), func(c *call) *handle { return op.MatMul(c, c.Grad, op.MatrixTranspose(c, c.Tensor(1))) })
 	d.Grad(1, usesIn(0), func(c *call) *handle {
@@ -116,7 +111,7 @@ func defineContractRows(d *def) {
 	d.ComputeIn(dtype, 0, 1)
 	d.Out(dtype, tensor.Shape{a[lead], b[lead]})
 	d.Labels([][]int{sequence(lead + 1), append(sequence(lead), lead+1)}, []int{lead, lead + 1})
-	d.Work(productWork(a[lead]*b[lead], a[:lead].Size()))
+	costsProduct(d, a[lead]*b[lead], a[:lead].Size())
 	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(asRows(l, l.In[0]).SwapAxes(0, 1), asRows(l, l.In[1]), dtype) })
 	d.Grad(0, usesIn(1), func(c *call) *handle { return op.MatMul(c, c.Tensor(1), op.MatrixTranspose(c, c.Grad)) })
 	d.Grad(1, usesIn(0), func(c *call) *handle { return op.MatMul(c, c.Tensor(0), c.Grad) })

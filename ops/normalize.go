@@ -67,6 +67,14 @@ func layerNormOf(d *def, centered bool) layerNorm {
 
 func (n layerNorm) axes() []int { return sequence(n.lead + len(n.shape))[n.lead:] }
 
+// flopsForEach counts a square, a sum, a scale and a weight, and with centering, a sum, a difference and a bias.
+func (n layerNorm) flopsForEach() int {
+	if n.Centered {
+		return 7
+	}
+	return 4
+}
+
 // labels labels the input, and a weight or a bias.
 func (n layerNorm) labels() (x, row []int) {
 	x = labelsExcept(n.lead+len(n.shape), n.axes()...)
@@ -88,6 +96,7 @@ func defineLayerNorm(d *def, centered bool) {
 	d.Labels([][]int{x, row, row}[:d.Operands()], x)
 	d.Kernel(byPrecision(n.dtype, func(l *local) { normalizeRows[float32](l, n) }, func(l *local) { normalizeRows[float64](l, n) }))
 	form.SetOne(d, n.form)
+	flopsPerElement(d, 0, n.flopsForEach())
 	d.GradAll(autograd.UsesInputs, func(c *call) []*handle {
 		if c.NoGrad {
 			return runFused(c, layerNormGrad, c.In(0), c.In(1), c.Grad, n.shape, n.Eps, centered)[:len(c.Inputs())]
@@ -144,6 +153,8 @@ var layerNormGrad = &record{
 		d.Labels([][]int{x, row, x}, x, row, row)
 		d.Kernel(byPrecision(n.dtype, func(l *local) { normalizeGrads[float32](l, n) }, func(l *local) { normalizeGrads[float64](l, n) }))
 		form.Set(d, n.gradForm)
+		// It normalizes again, and the gradients take about twice that.
+		flopsPerElement(d, 0, 3*n.flopsForEach())
 	},
 }
 

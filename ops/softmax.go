@@ -86,6 +86,7 @@ func (s softmax) defineKernel(d *def) {
 	d.Labels([][]int{labels, labels}[:d.Operands()], labels)
 	d.Kernel(byPrecision(s.dtype, func(l *local) { softmaxRows[float32](l, s) }, func(l *local) { softmaxRows[float64](l, s) }))
 	form.SetOne(d, s.form)
+	flopsPerElement(d, 0, 5)
 }
 
 func softmaxRows[T kernel.Float](l *local, s softmax) {

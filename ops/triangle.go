@@ -49,6 +49,7 @@ func defineBand(d *def, rows, columns, low, high int) {
 	d.Out(x.DType, x.Shape)
 	d.Labels([][]int{axes}, axes)
 	d.Linear(0)
+	onlyCopies(d)
 	d.Kernel(func(l *local) {
 		in, corner := l.In[0], l.OutBox(0).Corner
 		out, width := l.Zeros(x.DType, in.Shape()), in.Shape()[columns]

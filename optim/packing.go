@@ -79,6 +79,7 @@ var packBucket = &autograd.Op{
 		}
 		tape.FixLayouts(d, dist.DenseSpec(specs[0].DType, tensor.Shape{rows, segments * p.segmentLength()}).On(d.Mesh, placements))
 		form.Portable(d, func(l *dist.Local) { p.pack(l, gathers) })
+		tape.SetFLOPs(d, 0)
 	},
 }
 
@@ -111,6 +112,7 @@ var unpackBucket = &autograd.Op{
 		p, gathered := newPacking(d, specs), d.Bool("gathered")
 		tape.FixLayouts(d, specs...)
 		form.Portable(d, func(l *dist.Local) { p.unpack(l, gathered) })
+		tape.SetFLOPs(d, 0)
 	},
 }
 

@@ -72,11 +72,15 @@ func defineUpdate(d *autograd.Def) {
 		tape.Continues(d)
 	}
 	d.Kernel(u.kernel)
+	tape.SetFLOPs(d, u.flopsForEach()*float64(d.In(0).Shape.Size()))
 	tape.SetForm(d, func(l *dist.Local) {
 		form.Of(u.form)(l)
 		form.Replace(l, u.results)
 	})
 }
+
+// flopsForEach is about the arithmetic for one weight: its decay and its step, and the same again for each moment.
+func (u rule) flopsForEach() float64 { return 4 * float64(1+u.moments) }
 
 func (u rule) kernel(l *dist.Local) {
 	for i := range l.Out {

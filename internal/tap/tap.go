@@ -27,6 +27,8 @@ type Call struct {
 	Updates int
 	// OnePass says that the op moved nothing between ranks, and cost about one pass over an operand or its result.
 	OnePass bool
+	// FLOPs counts the floating-point operations on the global tensors, with work that replicas repeat counted once.
+	FLOPs float64
 }
 
 // Operand counts the tensors of a call from 0.
