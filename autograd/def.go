@@ -19,10 +19,12 @@ type Def struct {
 	// Mesh is nil if every operand is dense.
 	Mesh *dist.Mesh
 
-	op      *Op
-	call    *bridge.Call
-	outputs []*dist.Spec
-	revise  func(p *dist.Plan)
+	op            *Op
+	call          *bridge.Call
+	outputs       []*dist.Spec
+	revise        func(p *dist.Plan)
+	adaptations   []func(d *Def)
+	layoutsHidden bool
 	*plan
 }
 
@@ -31,10 +33,14 @@ func (d *Def) Operands() int { return len(d.call.Operands) }
 
 // In returns an operand's metadata. A scalar looks like a dense 0-d tensor, and None is nil.
 func (d *Def) In(i int) *dist.Spec {
-	if o := &d.call.Operands[i]; o.Spec != nil || !d.IsScalar(i) {
-		return o.Spec
+	switch spec := d.call.Operands[i].Spec; {
+	case spec == nil && d.IsScalar(i):
+		return dist.DenseSpec(d.dtypes[i], tensor.Shape{})
+	case spec != nil && d.layoutsHidden:
+		return spec.On(nil, nil)
+	default:
+		return spec
 	}
-	return dist.DenseSpec(d.dtypes[i], tensor.Shape{})
 }
 
 // Label names an operand for an error message.
@@ -214,7 +220,7 @@ func (d *Def) Out(dtype tensor.DType, shape tensor.Shape) {
 
 // Labels adds signatures from a label for each axis of each operand and result; see [dist.Rule.AddLabels].
 func (d *Def) Labels(in [][]int, out ...[]int) {
-	if d.Mesh != nil {
+	if d.Mesh != nil || d.layoutsHidden {
 		d.Rule.AddLabels(in, out)
 	}
 }

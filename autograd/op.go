@@ -46,7 +46,8 @@ type Op struct {
 	// Go is the name of the Go method or function. An op with none stays out of the Go API.
 	Go string
 
-	id atomic.Uint64
+	id           atomic.Uint64
+	hidesLayouts bool
 }
 
 // ListResult is the Results of an op that returns any number of tensors.

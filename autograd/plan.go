@@ -53,7 +53,7 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 	signature := op.Signature()
 	f.call.Validate(&signature)
 	n := len(f.specs)
-	d := &Def{Mesh: mesh, op: op, call: &f.call, plan: &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n)}}
+	d := &Def{op: op, call: &f.call, plan: &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n)}}
 	d.work = launch.Work{Name: op.Name, View: op.View, Elements: -1}
 	d.flops = unstated
 	d.gradient.each = make([]operandFormula, n)
@@ -72,7 +72,7 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 		}
 		d.gradient.labels = append(d.gradient.labels, o.Label())
 	}
-	op.Define(d)
+	d.describe(mesh)
 	for _, out := range d.outputs {
 		elements = max(elements, out.Shape.Size())
 	}

@@ -34,7 +34,8 @@ func init() {
 		Name: "detach", Go: "Detach", Python: asMethod, View: true, Doc: "Returns the value of x, cut off from the graph.",
 		Params: params{xParam}, Samples: samples{{reals(5, 2)}},
 		Define: func(d *def) {
-			d.Move(d.In(0))
+			handBack(d)
+			onMesh(d, handBack)
 			d.Constant()
 		},
 	})
@@ -44,6 +45,9 @@ func init() {
 		Define: defineOverwrite,
 	})
 }
+
+// handBack makes the operand itself the result.
+func handBack(d *def) { d.Move(d.In(0)) }
 
 // defineCopy shares the operand's memory unless it is borrowed: tensors are values, so nobody can tell.
 func defineCopy(d *def) {

@@ -27,9 +27,7 @@ func defineFill(d *def, dtype tensor.DType, fill func(l *local, out tensor.Dense
 	labels[0] = sequence(x.NDim())
 	d.Out(dtype, x.Shape)
 	d.Labels(labels, labels[0])
-	// Nothing reads x, so a pending sum need not be reduced.
-	unread := dist.Signature{In: make(dist.Placements, d.Operands()).With(0, dist.Partial()), Out: dist.Placements{dist.Replicate()}}
-	d.Rule.Signatures = append(d.Rule.Signatures, unread)
+	onMesh(d, leaveUnreduced)
 	d.Kernel(func(l *local) { fill(l, l.ReuseOut()) })
 	d.Constant(0)
 	onlyCopies(d)

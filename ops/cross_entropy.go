@@ -2,7 +2,6 @@ package ops
 
 import (
 	"math"
-	"slices"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
@@ -78,35 +77,18 @@ func defineCrossEntropy(d *def) {
 			fault.Raise(fault.Value, "weight must have one entry for each class, shape %v, got %v", x.Shape[last:], weight.Shape)
 		}
 	}
-	d.Expand(func(c *call) *handle {
-		logits := c.Tensor(0)
-		target, weight := besideLogits(c, c.Tensor(1), x, 0), besideLogits(c, c.Tensor(2), x, last)
-		var peak any
-		if soft || x.IsSharded(last) {
+	loss := func(c *call, target, weight *handle, peaksFirst bool) *handle {
+		logits, peak := c.Tensor(0), (*handle)(nil)
+		if soft || peaksFirst {
 			peak = op.Max(c, op.Detach(c, logits), op.WithAxis(last))
 		}
 		if soft {
-			return e.finish(c, e.steps(c, logits, peak.(*handle), target, weight, nil), how)
+			return e.finish(c, e.steps(c, logits, peak, target, weight, nil), how)
 		}
 		return e.finish(c, runFused(c, classSums, logits, target, weight, peak, e.ignored, e.smoothing)[0], how)
-	})
-}
-
-// besideLogits moves t, whose axes are those of the logits from first on, so that the logits need not move.
-func besideLogits(c *call, t *handle, logits *dist.Spec, first int) *handle {
-	if t == nil || !logits.IsDist() {
-		return t
 	}
-	spec := t.Spec()
-	placements := slices.Clone(spec.Placements)
-	for dim, p := range logits.Placements {
-		if axis := p.Axis() - first; p.IsShard() && axis >= 0 && axis < spec.NDim() {
-			placements[dim] = dist.Shard(axis)
-		} else if p.IsShard() {
-			placements[dim] = dist.Replicate()
-		}
-	}
-	return c.MoveLike(t, spec.On(logits.Mesh, placements))
+	d.Expand(func(c *call) *handle { return loss(c, c.Tensor(1), c.Tensor(2), false) })
+	onMesh(d, keepLogitsInPlace(loss))
 }
 
 // finish turns the sums, which are stacked on the first axis, into the result.
@@ -142,7 +124,7 @@ func (e classLoss) steps(c *call, logits, peak, target, weight, counts *handle) 
 	finite := op.Where(c, op.Equal(c, op.Where(c, op.Equal(c, q, 0), z, 0), math.Inf(-1)), 0, z)
 	sums := []*handle{sumOfExp: op.Exp(c, z), sumOfQ: q, sumOfQZ: c.Mul(q, finite), sumOfWeight: counts}
 	for i, terms := range sums {
-		total := op.Sum(c, c.MoveLike(terms, z.Spec()), op.WithAxis(-1))
+		total := op.Sum(c, placedLike(c, terms, z), op.WithAxis(-1))
 		sums[i] = op.Reshape(c, total, append(tensor.Shape{1}, total.Spec().Shape...))
 	}
 	return op.Concat(c, sums)

@@ -5,7 +5,6 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
-	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
@@ -98,19 +97,29 @@ func defineTile(d *def) {
 	x, counts := d.In(0), d.Shape("repetitions")
 	ndim := max(x.NDim(), len(counts))
 	counts = append(slices.Repeat(tensor.Shape{1}, ndim-len(counts)), counts...)
+	t := tiling{counts}
+	t.expand(d, wholeCopies)
+	onMesh(d, t.joinAlongCutAxes)
+}
+
+// tiling has the number of copies along each axis of the result.
+type tiling struct{ counts []int }
+
+func (t tiling) expand(d *def, copies func(c *call, x *handle, axis, count int) *handle) {
+	x := d.In(0)
 	d.Expand(func(c *call) *handle {
-		tiled := op.ExpandDims(c, c.Tensor(0), op.WithAxes(sequence(ndim-x.NDim())))
-		for axis, count := range slices.Backward(counts) {
-			switch {
-			case count == 1:
-			case count > 1 && count <= maxParts && tiled.Spec().IsSharded(axis):
-				tiled = op.Concat(c, slices.Repeat([]*handle{tiled}, count), op.WithAxis(axis))
-			default:
-				tiled = repeated(c, tiled, axis, axis, count)
+		tiled := op.ExpandDims(c, c.Tensor(0), op.WithAxes(sequence(len(t.counts)-x.NDim())))
+		for axis, count := range slices.Backward(t.counts) {
+			if count != 1 {
+				tiled = copies(c, tiled, axis, count)
 			}
 		}
 		return op.AsType(c, tiled, x.DType)
 	})
+}
+
+func wholeCopies(c *call, x *handle, axis, count int) *handle {
+	return repeated(c, x, axis, axis, count)
 }
 
 // padWidths returns the width before and after each axis.
@@ -145,16 +154,23 @@ func definePad(d *def) {
 	}
 	shape.Check("the result")
 	autograd.CheckFits("constant_values", fill, x.DType)
-	d.Expand(func(c *call) *handle {
-		if mode != "constant" {
-			return padFromWithin(c, mode, widths)
-		}
-		blank := c.Uniform(dist.DenseSpec(x.DType, shape).On(x.Mesh, x.Placements), 0)
-		if fill.Bits() == 0 {
-			return op.SpreadSlice(c, blank, c.In(0), inner)
-		}
-		return op.WriteSlice(c, op.FullLike(c, blank, fill), c.In(0), inner)
-	})
+	if mode != "constant" {
+		d.Expand(func(c *call) *handle { return padFromWithin(c, mode, widths) })
+		return
+	}
+	inBlank := func(d *def) {
+		x := d.In(0)
+		d.Expand(func(c *call) *handle {
+			blank := blankLike(c, x, x.DType, shape)
+			if fill.Bits() == 0 {
+				return op.SpreadSlice(c, blank, c.In(0), inner)
+			}
+			return op.WriteSlice(c, op.FullLike(c, blank, fill), c.In(0), inner)
+		})
+	}
+	inBlank(d)
+	// On a mesh, the blank takes the layout of x.
+	onMesh(d, inBlank)
 }
 
 // padFromWithin makes each border from elements of x.
@@ -177,12 +193,7 @@ func padFromWithin(c *call, mode string, widths [][2]int) *handle {
 		borders := op.Take(c, padded, c.FromDense(sources), op.WithAxis(axis))
 		s.Close()
 		// A pending sum is reduced here, or concat would cut the borders and the middle alike.
-		borders = c.MoveLike(borders, borders.Spec().On(padded.Spec().Mesh, mapShards(padded.Spec().Placements, func(cut int) dist.Placement {
-			if cut == axis {
-				return dist.Replicate()
-			}
-			return dist.Shard(cut)
-		})))
+		borders = placedLikeButWhole(c, borders, padded, axis)
 		padded = op.Concat(c, []*handle{op.Narrow(c, borders, axis, 0, before), padded, op.Narrow(c, borders, axis, before, after)}, op.WithAxis(axis))
 	}
 	return padded

@@ -89,14 +89,6 @@ func withLastAxis(c *call, t *handle) *handle {
 	return op.Reshape(c, t, append(slices.Clone(t.Spec().Shape), 1))
 }
 
-// settled reduces a pending sum, so that its parts are not reduced one by one later.
-func settled(c *call, t *handle) *handle {
-	if spec := t.Spec(); spec.IsPartial() {
-		return op.Reshard(c, t, spec.Mesh, spec.Placements.Reduced())
-	}
-	return t
-}
-
 // probability reads an attribute that must lie in [0, 1].
 func probability(d *def, name string) float64 {
 	p := d.Float(name)

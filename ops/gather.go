@@ -137,7 +137,7 @@ func (k *lookup) lastWrites(c *call) *handle {
 		shape[axis] = 1
 	}
 	numbers := op.Reshape(c, op.Arange(c, shape.Size()), shape)
-	blank := c.Uniform(dist.DenseSpec(tensor.Int64, like.Shape).On(like.Mesh, like.Placements), 0)
+	blank := blankLike(c, like, tensor.Int64, like.Shape)
 	written := op.Scatter(c, blank, numbers, k.index(c), k.axes, k.shape)
 	return op.Equal(c, op.Gather(c, written, k.index(c), k.axes, k.shape), numbers)
 }

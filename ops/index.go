@@ -155,7 +155,7 @@ func defineSliceRead(d *def, s *selection, index func(*call) []any) {
 	d.Out(d.In(0).DType, s.shape)
 	d.Labels(in, out)
 	d.Linear(0)
-	s.readAcross(d)
+	onMesh(d, s.readAcross)
 	form.Portable(d, func(l *local) {
 		view := l.In[0]
 		for axis := range s.picks {
@@ -174,11 +174,18 @@ func defineSetItem(d *def) {
 	switch {
 	case basic:
 		shape, index := newSelection(x.Shape, terms).shape, savedIndex(d, 2)
-		if d.Mesh == nil && value.NDim() <= len(shape) {
-			defineSliceWrite(d, false)
+		asWriteSlice := func(d *def) {
+			d.Expand(func(c *call) *handle {
+				return tape.WriteOver(c, ref.WriteSlice, withoutSpareAxes(c, shape), index(c))
+			})
+		}
+		if value.NDim() > len(shape) {
+			asWriteSlice(d)
 			return
 		}
-		d.Expand(func(c *call) *handle { return tape.WriteOver(c, ref.WriteSlice, withoutSpareAxes(c, shape), index(c)) })
+		// A dense target must not join the mesh of its value, which WriteOver sees to.
+		onMesh(d, asWriteSlice)
+		defineSliceWrite(d, false)
 	case terms[0].kind == maskTerm && len(terms) == 2 && value.NDim() == 0 && d.In(2).Shape.Equal(x.Shape):
 		// The mask covers x, so no rank needs to know which elements the others select.
 		d.Expand(func(c *call) *handle {
@@ -232,14 +239,7 @@ func defineTarget(d *def) {
 	d.Out(x.DType, x.Shape)
 	d.ComputeIn(x.DType, 1)
 	onlyCopies(d)
-	d.Rule.Legal = func(in, _ []*dist.Spec) bool {
-		for dim, p := range x.Placements {
-			if !p.IsPartial() && p != in[0].Placements[dim] {
-				return false
-			}
-		}
-		return true
-	}
+	onMesh(d, keepTargetInPlace)
 }
 
 // writableOut returns result 0 with the values of operand 0, whose own buffer it is if that may be written.
@@ -266,7 +266,7 @@ func defineSliceWrite(d *def, ontoZeros bool) {
 	in[0], in[1] = sequence(len(s.from)), valueLabels(d, s.shape, selected)
 	defineTarget(d)
 	d.Labels(in, in[0])
-	s.writeAcross(d, ontoZeros)
+	onMesh(d, func(d *def) { s.writeAcross(d, ontoZeros) })
 	form.Portable(d, func(l *local) {
 		var room [4]span
 		spans := room[:0]

@@ -66,7 +66,7 @@ func defineStretches(d *def, dtype tensor.DType, axis int, stretches []stretch) 
 	d.Labels(slices.Repeat([][]int{labels}, len(all)), labels)
 	d.Linear(all...)
 	onlyCopies(d)
-	joinAcross(d, axis, stretches)
+	onMesh(d, func(d *def) { joinAcross(d, axis, stretches) })
 	form.Portable(d, func(l *local) {
 		out, at := l.NewOut(0), 0
 		for _, s := range stretches {
@@ -150,16 +150,20 @@ func defineSplit(d *def) {
 	for _, part := range parts {
 		total += part.count
 	}
-	// Indices that go backwards make parts that overlap.
-	if x.IsSharded(axis) || total != x.Shape[axis] {
+	oneByOne := func(d *def) {
 		d.ExpandAll(func(c *call) (all []*handle) {
 			for _, part := range parts {
 				all = append(all, op.Narrow(c, c.Tensor(0), axis, part.start, part.count))
 			}
 			return all
 		})
+	}
+	// Indices that go backwards make parts that overlap.
+	if total != x.Shape[axis] {
+		oneByOne(d)
 		return
 	}
+	onMesh(d, whenCut(axis, oneByOne))
 	for _, part := range parts {
 		d.Out(x.DType, x.Shape.With(axis, part.count))
 	}

@@ -1,8 +1,6 @@
 package ops
 
 import (
-	"slices"
-
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
@@ -31,14 +29,15 @@ func defineLinear(d *def) {
 	requireFloat(d, 1)
 	dtype, rows, labels := d.Promote(0, 1), sequence(last), sequence(last+1)
 	summed, biasLabels := last+1, []int(nil)
-	if bias != nil {
-		if d.Promote(0, 1, 2) != dtype || !addsInPlace(x, weight, bias) {
-			d.Expand(func(c *call) *handle { return c.Add(op.Linear(c, c.Tensor(0), c.Tensor(1)), c.In(2)) })
-			return
-		}
-		summed, biasLabels = dist.Whole, labels[last:]
-	} else if widenShardedProduct(d, withoutBias, dtype, last, 1) {
+	switch {
+	case bias == nil:
+		onMesh(d, widenCutProduct(withoutBias, dtype, last, 1))
+	case d.Promote(0, 1, 2) != dtype:
+		addBiasAfter(d)
 		return
+	default:
+		summed, biasLabels = dist.Whole, labels[last:]
+		onMesh(d, separateBias)
 	}
 	shape := x.Shape.With(last, weight.Shape[0])
 	d.ComputeIn(dtype, 0, 1)
@@ -53,17 +52,8 @@ func defineLinear(d *def) {
 	d.Grad(2, 0, passOn.of)
 }
 
-// addsInPlace reports whether a product and then an add would move nothing and leave nothing pending.
-func addsInPlace(x, weight, bias *dist.Spec) bool {
-	wholeBias := !slices.ContainsFunc(bias.Placements, func(p dist.Placement) bool { return !p.IsReplicate() })
-	for dim, p := range x.Placements {
-		byRows := weight.Placements[dim].IsReplicate() && !p.IsPartial() && p != dist.Shard(x.NDim()-1)
-		byColumns := weight.Placements[dim] == dist.Shard(0) && p.IsReplicate()
-		if !byRows && !byColumns || !wholeBias && bias.Placements[dim] != weight.Placements[dim] {
-			return false
-		}
-	}
-	return true
-}
-
 func withoutBias(c op.Caller, input, weight *handle) *handle { return op.Linear(c, input, weight) }
+
+func addBiasAfter(d *def) {
+	d.Expand(func(c *call) *handle { return c.Add(withoutBias(c, c.Tensor(0), c.Tensor(1)), c.In(2)) })
+}

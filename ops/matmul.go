@@ -45,9 +45,7 @@ func defineMatMul(d *def) {
 		d.Expand(func(c *call) *handle { return vectorProduct(c, a, b) })
 		return
 	}
-	if widenShardedProduct(d, op.MatMul, dtype, len(a)-1, len(bLead)) {
-		return
-	}
+	onMesh(d, widenCutProduct(op.MatMul, dtype, len(a)-1, len(bLead)))
 	rows, columns, summed := len(batch), len(batch)+1, len(batch)+2
 	shape := append(slices.Clone(batch), a[len(a)-2], b[len(b)-1])
 	d.ComputeIn(dtype, 0, 1)
@@ -64,18 +62,6 @@ func defineMatMul(d *def) {
 		}
 		return op.MatMul(c, op.MatrixTranspose(c, c.Tensor(0)), c.Grad)
 	})
-}
-
-// widenShardedProduct has a float16 product over a sharded axis of either operand run in float32,
-// because a rank's part can overflow where the whole sum does not. It reports whether it did.
-func widenShardedProduct(d *def, multiply func(c op.Caller, a, b *handle) *handle, dtype tensor.DType, axis1, axis2 int) bool {
-	if dtype != tensor.Float16 || !d.In(0).IsSharded(axis1) && !d.In(1).IsSharded(axis2) {
-		return false
-	}
-	d.Expand(func(c *call) *handle {
-		return op.AsType(c, multiply(c, op.AsType(c, c.Tensor(0), tensor.Float32), op.AsType(c, c.Tensor(1), tensor.Float32)), dtype)
-	})
-	return true
 }
 
 // vectorProduct treats a vector as one row or one column, and drops that axis from the result.

@@ -1,11 +1,8 @@
 package ops
 
 import (
-	"slices"
-
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
-	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
@@ -83,14 +80,7 @@ func (n layerNorm) labels() (x, row []int) {
 
 func defineLayerNorm(d *def, centered bool) {
 	n := layerNormOf(d, centered)
-	cut := slices.ContainsFunc(n.axes(), d.In(0).IsSharded)
-	for i := 1; i < d.Operands(); i++ {
-		cut = cut || d.In(i) != nil && slices.ContainsFunc(d.In(i).Placements, dist.Placement.IsShard)
-	}
-	if cut {
-		d.Expand(func(c *call) *handle { return n.steps(c, c.Inputs()) })
-		return
-	}
+	onMesh(d, n.stepsIfRowsAreCut)
 	x, row := n.labels()
 	d.Out(n.dtype, d.In(0).Shape)
 	d.Labels([][]int{x, row, row}[:d.Operands()], x)

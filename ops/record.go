@@ -24,11 +24,17 @@ type (
 
 var (
 	tape     = autograd.Internal(friend.Key{})
-	register = autograd.Register
+	onMesh   = tape.OnMesh
 	sequence = autograd.Sequence
 	usesIn   = autograd.UsesIn
 	usesOut  = autograd.UsesOut
 )
+
+// register adds a built-in op. Its Define sees no layouts: it passes a function from a layout_ file to onMesh.
+func register(r *record) *record {
+	tape.HideLayouts(r)
+	return autograd.Register(r)
+}
 
 // Where a Python function appears.
 var (

@@ -57,19 +57,6 @@ func (r reduction) define(d *def, how tensor.Reduction, dtype tensor.DType, fini
 // restore puts the reduced axes back into a result or its gradient, with length 1.
 func (r reduction) restore(c *call, t *handle) *handle { return op.Reshape(c, t, r.kept) }
 
-// widenAcrossRanks has a 16-bit sum over a sharded axis run in float32, where
-// each rank's part can neither overflow nor round. It reports whether it did.
-func (r reduction) widenAcrossRanks(d *def, reduce *record, dtype tensor.DType) bool {
-	if !dtype.IsHalf() || !slices.ContainsFunc(r.axes, d.In(0).IsSharded) {
-		return false
-	}
-	d.Expand(func(c *call) *handle {
-		wide := runFused(c, reduce, op.AsType(c, op.AsType(c, c.Tensor(0), dtype), tensor.Float32), r.axes)[0]
-		return op.Reshape(c, op.AsType(c, wide, dtype), r.shape)
-	})
-	return true
-}
-
 func reductionSamples() samples {
 	return samples{{reals(5, 2)}, {reals(2, 5, 7), 1}, {reals(5, 1, 2), []int{0, -1}, true}}
 }
@@ -81,10 +68,9 @@ func init() {
 		Params: params{xParam, axesParam, keepdimsParam, dtypeParam}, Samples: append(reductionSamples(), []any{reals(0, 2), 0}),
 		Define: func(d *def) {
 			r, dtype := reductionOf(d), d.DType("dtype", accumulatorOf(d.In(0).DType))
-			if !r.widenAcrossRanks(d, ref.Sum, dtype) {
-				r.define(d, tensor.Sum, dtype, nil)
-				d.Grad(0, 0, func(c *call) *handle { return r.restore(c, c.Grad) })
-			}
+			r.define(d, tensor.Sum, dtype, nil)
+			d.Grad(0, 0, func(c *call) *handle { return r.restore(c, c.Grad) })
+			onMesh(d, r.widenAcrossRanks(ref.Sum, dtype))
 		},
 	})
 	register(&record{
@@ -114,9 +100,7 @@ func defineMean(d *def) {
 		expandStatistic(d, func(c *call, r statistic, x *handle) *handle { return op.Mean(c, x, r.over, r.keep) })
 		return
 	}
-	if r.widenAcrossRanks(d, ref.Mean, dtype) {
-		return
-	}
+	onMesh(d, r.widenAcrossRanks(ref.Mean, dtype))
 	loop, computed := divideLoops.forDType(dtype)
 	divide := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed}, Out: computed, Form: primitive(prim.Divide)}
 	// Every rank divides by the global count, so uneven shards weigh what they should.

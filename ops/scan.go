@@ -77,22 +77,6 @@ func asDType(c *call, t *handle, dtype tensor.DType) *handle {
 	return op.AsType(c, t, dtype)
 }
 
-// cutsOf returns where the shards of an axis begin, and then its length. It is nil if one rank has the whole axis.
-func cutsOf(spec *dist.Spec, axis int) []int {
-	if spec == nil {
-		return nil
-	}
-	cuts := []int{spec.Shape[axis]}
-	for _, box := range spec.Boxes() {
-		cuts = append(cuts, box.Corner[axis])
-	}
-	slices.Sort(cuts)
-	if cuts = slices.Compact(cuts); len(cuts) <= 2 {
-		return nil
-	}
-	return cuts
-}
-
 // readCuts reads the cuts attribute, and lets the planner cut the operand's axis at those places only.
 func readCuts(d *def, operand, axis int) []int {
 	n, cuts := d.In(operand).Shape[axis], []int(nil)
@@ -102,9 +86,7 @@ func readCuts(d *def, operand, axis int) []int {
 	if len(cuts) < 2 || cuts[0] != 0 || cuts[len(cuts)-1] != n || !slices.IsSorted(cuts) || len(slices.Compact(slices.Clone(cuts))) < len(cuts) {
 		fault.Raise(fault.Value, "cuts must rise from 0 to %d, got %v", n, d.Attr("cuts"))
 	}
-	d.Rule.Legal = func(in, _ []*dist.Spec) bool {
-		return !slices.ContainsFunc(in[operand].Boxes(), func(box dist.Box) bool { return !slices.Contains(cuts, box.Corner[axis]) })
-	}
+	onMesh(d, cutOnlyAt(cuts, operand, axis))
 	return cuts
 }
 
@@ -207,8 +189,8 @@ func defineScan(d *def) {
 		}
 		labels = s.labels(d, sequence(len(s.shape)))
 		labels[scanSummaries] = axes
-	} else if s.summariseFirst(d) {
-		return
+	} else {
+		onMesh(d, s.summariseFirst)
 	}
 	d.Out(s.dtype, s.shape)
 	d.Labels(labels, labels[s.given[0]])
@@ -244,21 +226,6 @@ func defineScan(d *def) {
 		}
 		return grads
 	})
-}
-
-// summariseFirst expands a scan along a sharded axis into its two steps. It reports whether it did.
-func (s scanner) summariseFirst(d *def) bool {
-	for _, i := range s.given {
-		if cuts := cutsOf(d.In(i), s.axis); cuts != nil {
-			d.Expand(func(c *call) *handle {
-				factors, terms := c.Tensor(scanFactors), c.Tensor(scanTerms)
-				summaries := op.ScanSummaries(c, op.WithFactors(factors), op.WithTerms(terms), op.WithAxis(s.axis), op.WithReverse(s.reverse), op.WithCuts(cuts))
-				return op.Scan(c, op.WithFactors(factors), op.WithTerms(terms), op.WithAxis(s.axis), op.WithReverse(s.reverse), op.WithInclusive(s.inclusive), op.WithCuts(cuts), op.WithSummaries(summaries))
-			})
-			return true
-		}
-	}
-	return false
 }
 
 // advance takes state through the operands. With keep set, it returns the states on the way.

@@ -129,10 +129,7 @@ func unique(name, doc string, fields ...string) {
 		Params:  params{xParam}, Samples: samples{{indices(4, 5, 2)}, {reals(5)}},
 		Define: func(d *def) {
 			d.ExpandAll(func(c *call) (results []*handle) {
-				x := c.Tensor(0)
-				if spec := x.Spec(); spec.IsDist() {
-					x = c.MoveLike(x, spec.ReplicatedOn(spec.Mesh))
-				}
+				x := replicated(c, c.Tensor(0))
 				groups := op.GroupEqual(c, x)
 				all := append([]*handle{op.TakeAlongAxis(c, op.Reshape(c, x, []int{x.Spec().Shape.Size()}), groups[0], op.WithAxis(0))}, groups...)
 				for _, field := range fields {

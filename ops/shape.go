@@ -66,60 +66,31 @@ func resolveShape(d *def) tensor.Shape {
 	return shape
 }
 
+// reshaping is one kind of reshape.
+type reshaping struct {
+	// x is for an error message, which shows its layout if it has one.
+	x       *dist.Spec
+	shape   tensor.Shape
+	mayCopy bool
+}
+
+func (r *reshaping) needCopy() {
+	if !r.mayCopy && r.shape.Size() > 0 {
+		fault.Raise(fault.Value, "x, which is %v, needs a copy to take shape %v, but copy is False", r.x, r.shape)
+	}
+}
+
 func defineReshape(d *def, shape tensor.Shape, mayCopy bool) {
 	x := d.In(0)
-	refuseCopy := func() {
-		if !mayCopy && shape.Size() > 0 {
-			fault.Raise(fault.Value, "x, which is %v, needs a copy to take shape %v, but copy is False", x, shape)
-		}
-	}
+	r := &reshaping{x, shape, mayCopy}
 	d.Out(x.DType, shape)
 	d.Linear(0)
-	// An axis can stay cut as a new one that has as many elements before it.
-	for from := range x.Shape {
-		for to := range shape {
-			if d.Mesh != nil && x.Shape[:from].Size() == shape[:to].Size() {
-				d.Rule.Signatures = append(d.Rule.Signatures, dist.Signature{In: dist.Placements{dist.Shard(from)}, Out: dist.Placements{dist.Shard(to)}})
-			}
-		}
-	}
-	d.Rule.Legal = func(in, out []*dist.Spec) bool {
-		return slices.EqualFunc(in[0].Boxes(), out[0].Boxes(), func(a, b dist.Box) bool {
-			return slices.Equal(flatPattern(x.Shape, a), flatPattern(shape, b))
-		})
-	}
-	d.Planned(func(plan *dist.Plan) {
-		if !plan.In[0].SameLayout(x) && shape.Size() > 0 {
-			refuseCopy()
-			reshapeAcross(d, shape)
-		}
-	})
+	onMesh(d, r.across)
 	form.Portable(d, func(l *local) {
 		l.Out[0] = l.Reshape(l.In[0], l.OutBox(0).Shape())
 		if !mayCopy && l.Device == tensor.CPU && l.Out[0].Size() > 0 && l.Out[0].Pointer() != l.In[0].Pointer() {
-			refuseCopy()
+			r.needCopy()
 		}
 	})
 	d.Grad(0, 0, func(c *call) *handle { return op.Reshape(c, c.Grad, x.Shape) })
-}
-
-// flatPattern describes which row-major indices of a shape a box covers: the
-// first, then a count and a step for each level. Boxes that cover the same ones get the same pattern.
-func flatPattern(shape tensor.Shape, box dist.Box) []int {
-	if box.Size() == 0 {
-		return nil
-	}
-	pattern, step := []int{0}, 1
-	for axis, n := range slices.Backward(box.Shape()) {
-		pattern[0] += box.Corner[axis] * step
-		switch last := len(pattern) - 2; {
-		case n == 1:
-		case last > 0 && pattern[last]*pattern[last+1] == step:
-			pattern[last] *= n
-		default:
-			pattern = append(pattern, n, step)
-		}
-		step *= shape[axis]
-	}
-	return pattern
 }

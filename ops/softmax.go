@@ -45,10 +45,7 @@ func defineSoftmax(d *def, name string) {
 		return
 	}
 	requireFloat(d, 0)
-	if x.IsSharded(s.axis) && x.Shape[s.axis] > 0 {
-		d.Expand(func(c *call) *handle { return s.steps(c, c.Tensor(0)) })
-		return
-	}
+	onMesh(d, s.stepsIfRowsAreCut)
 	s.defineKernel(d)
 	d.Grad(0, usesOut(0), func(c *call) *handle {
 		if c.NoGrad {

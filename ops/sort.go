@@ -75,21 +75,27 @@ func readTop(d *def) (axis, k int, largest bool) {
 	return axis, k, d.Bool("largest")
 }
 
-// defineTopK has each piece of a sharded axis put forward its own top k, and picks among those.
+// top is a choice of k elements along an axis.
+type top struct {
+	axis, k int
+	largest bool
+}
+
+func (t top) indices(c *call, x *handle, options ...op.TopIndicesOption) *handle {
+	return op.TopIndices(c, x, t.k, append(options, op.WithAxis(t.axis), op.WithLargest(t.largest))...)
+}
+
+// of returns the chosen elements and their indices.
+func (t top) of(c *call, x *handle) []*handle {
+	chosen := t.indices(c, x)
+	return []*handle{op.TakeAlongAxis(c, x, chosen, op.WithAxis(t.axis)), chosen}
+}
+
 func defineTopK(d *def) {
 	axis, k, largest := readTop(d)
-	cuts := cutsOf(d.In(0), axis)
-	d.ExpandAll(func(c *call) []*handle {
-		x := summed(c, c.Tensor(0))
-		if cuts == nil {
-			chosen := op.TopIndices(c, x, k, op.WithAxis(axis), op.WithLargest(largest))
-			return []*handle{op.TakeAlongAxis(c, x, chosen, op.WithAxis(axis)), chosen}
-		}
-		places := op.WholeAlong(c, op.TopIndices(c, x, k, op.WithAxis(axis), op.WithLargest(largest), op.WithCuts(cuts)), op.WithAxis(axis))
-		candidates := op.WholeAlong(c, op.TakeAlongAxis(c, x, places, op.WithAxis(axis)), op.WithAxis(axis))
-		chosen := op.TopIndices(c, candidates, k, op.WithAxis(axis), op.WithLargest(largest))
-		return []*handle{op.TakeAlongAxis(c, candidates, chosen, op.WithAxis(axis)), op.TakeAlongAxis(c, places, chosen, op.WithAxis(axis))}
-	})
+	t := top{axis, k, largest}
+	d.ExpandAll(func(c *call) []*handle { return t.of(c, c.Tensor(0)) })
+	onMesh(d, t.amongCandidates)
 }
 
 func defineTopIndices(d *def) {
@@ -113,12 +119,4 @@ func defineTopIndices(d *def) {
 			l.Copy(l.Out[0].Slice(axis, starts[piece], count, 1), rankAlong(l, part, axis, count, cuts[piece], largest))
 		}
 	})
-}
-
-// summed returns t with no sum left pending.
-func summed(c *call, t *handle) *handle {
-	if spec := t.Spec(); spec.IsPartial() {
-		return c.MoveLike(t, spec.On(spec.Mesh, spec.Placements.Reduced()))
-	}
-	return t
 }

@@ -63,9 +63,7 @@ func init() {
 
 func defineProd(d *def) {
 	r, dtype := reductionOf(d), d.DType("dtype", accumulatorOf(d.In(0).DType))
-	if r.widenAcrossRanks(d, ref.Prod, dtype) {
-		return
-	}
+	onMesh(d, r.widenAcrossRanks(ref.Prod, dtype))
 	r.define(d, tensor.Product, dtype, nil)
 	// Each element's slope is the product of those before and after it, which needs no division by a zero.
 	d.Grad(0, usesIn(0), func(c *call) *handle {

@@ -116,9 +116,9 @@ func lowerIndex(c *call, terms []term) lowered {
 		}
 		switch {
 		case t.kind != sliceTerm:
-		case x.IsSharded(t.axis) && t.span != wholeSpan(x.Shape[t.axis]):
-			// Ranks can look up the positions of an array that they hold, but cannot cut a slice between them.
-			l.index[t.axis], ends[t.axis] = op.Arange(c, t.start, op.WithStop(t.start+t.count*t.step), op.WithStep(t.step)), len(l.shape)
+		case needsPositions(x, t):
+			positions := op.Arange(c, t.start, op.WithStop(t.start+t.count*t.step), op.WithStep(t.step))
+			l.index[t.axis], ends[t.axis] = positions, len(l.shape)
 		default:
 			l.index[t.axis], l.axes = t.slice(), append(l.axes, len(l.shape)-1)
 		}

@@ -12,12 +12,6 @@ import (
 
 func (s span) asRange() dist.Range { return dist.Range{Start: s.start, Count: s.count, Step: s.step} }
 
-// allow adds a signature with a placement for each leading operand and the result.
-func allow(d *def, out dist.Placement, in ...dist.Placement) {
-	all := append(in, make(dist.Placements, d.Operands()-len(in))...)
-	d.Rule.Signatures = append(d.Rule.Signatures, dist.Signature{In: all, Out: dist.Placements{out}})
-}
-
 // mapShards returns placements in which each Shard is replaced by what to gives for its axis.
 func mapShards(placements dist.Placements, to func(axis int) dist.Placement) dist.Placements {
 	placements = slices.Clone(placements)
@@ -198,10 +192,12 @@ func joinAcross(d *def, axis int, stretches []stretch) {
 	})
 }
 
-// reshapeAcross serves a reshape whose shards do not line up with the new shape.
+// across serves a reshape whose shards do not line up with the new shape.
 // Each goes to the axis in which the first step along its old axis falls.
-func reshapeAcross(d *def, shape tensor.Shape) {
-	x := d.In(0)
+func (s *reshaping) across(d *def) {
+	x, shape := d.In(0), s.shape
+	s.x = x
+	s.keepCuts(d)
 	placements := mapShards(x.Placements, func(from int) dist.Placement {
 		for to := range shape {
 			if shape[:to+1].Size() > x.Shape[:from].Size() {
@@ -210,8 +206,14 @@ func reshapeAcross(d *def, shape tensor.Shape) {
 		}
 		return dist.Replicate()
 	})
-	out := dist.DenseSpec(x.DType, shape).On(x.Mesh, placements)
-	d.Exchange(func(r *dist.Runner) {
-		r.Out = append(r.Out, r.Exchange(out, []dist.Piece{dist.FlatPiece(r.In[0], 0, 0, shape.Size())}, tensor.Scalar{}))
+	d.Planned(func(plan *dist.Plan) {
+		if plan.In[0].SameLayout(x) || shape.Size() == 0 {
+			return
+		}
+		s.needCopy()
+		out := dist.DenseSpec(x.DType, shape).On(x.Mesh, placements)
+		d.Exchange(func(r *dist.Runner) {
+			r.Out = append(r.Out, r.Exchange(out, []dist.Piece{dist.FlatPiece(r.In[0], 0, 0, shape.Size())}, tensor.Scalar{}))
+		})
 	})
 }

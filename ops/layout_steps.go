@@ -1,0 +1,168 @@
+package ops
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// These replace an op by other steps on the layouts where its own kernel would gather, or would round differently.
+
+// adaptation is what an op does about layouts. It is for onMesh.
+type adaptation = func(d *def)
+
+// whenCut adapts an op only if an axis of operand 0 is sharded.
+func whenCut(axis int, adapt adaptation) adaptation {
+	return func(d *def) {
+		if d.In(0).IsSharded(axis) {
+			adapt(d)
+		}
+	}
+}
+
+// keepLogitsInPlace brings the target and the weight to the logits. Ranks that share rows must agree on their peaks.
+func keepLogitsInPlace(loss func(c *call, target, weight *handle, peaksFirst bool) *handle) adaptation {
+	return func(d *def) {
+		x, last := d.In(0), d.In(0).NDim()-1
+		d.Expand(func(c *call) *handle {
+			return loss(c, besideLogits(c, c.Tensor(1), x, 0), besideLogits(c, c.Tensor(2), x, last), x.IsSharded(last))
+		})
+	}
+}
+
+// besideLogits moves t, whose axes are those of the logits from first on, so that the logits need not move.
+func besideLogits(c *call, t *handle, logits *dist.Spec, first int) *handle {
+	if t == nil {
+		return t
+	}
+	spec := t.Spec()
+	placements := slices.Clone(spec.Placements)
+	for dim, p := range logits.Placements {
+		if axis := p.Axis() - first; p.IsShard() && axis >= 0 && axis < spec.NDim() {
+			placements[dim] = dist.Shard(axis)
+		} else if p.IsShard() {
+			placements[dim] = dist.Replicate()
+		}
+	}
+	return c.MoveLike(t, spec.On(logits.Mesh, placements))
+}
+
+// joinAlongCutAxes tiles a sharded axis with concat, which keeps it sharded.
+func (t tiling) joinAlongCutAxes(d *def) {
+	t.expand(d, func(c *call, x *handle, axis, count int) *handle {
+		if count > 1 && count <= maxParts && x.Spec().IsSharded(axis) {
+			return op.Concat(c, slices.Repeat([]*handle{x}, count), op.WithAxis(axis))
+		}
+		return wholeCopies(c, x, axis, count)
+	})
+}
+
+// separateBias lets the product of a linear layer have a plan of its own, where it needs one.
+func separateBias(d *def) {
+	if !addsInPlace(d.In(0), d.In(1), d.In(2)) {
+		addBiasAfter(d)
+	}
+}
+
+// addsInPlace reports whether a product and then an add would move nothing and leave nothing pending.
+func addsInPlace(x, weight, bias *dist.Spec) bool {
+	wholeBias := !slices.ContainsFunc(bias.Placements, func(p dist.Placement) bool { return !p.IsReplicate() })
+	for dim, p := range x.Placements {
+		byRows := weight.Placements[dim].IsReplicate() && !p.IsPartial() && p != dist.Shard(x.NDim()-1)
+		byColumns := weight.Placements[dim] == dist.Shard(0) && p.IsReplicate()
+		if !byRows && !byColumns || !wholeBias && bias.Placements[dim] != weight.Placements[dim] {
+			return false
+		}
+	}
+	return true
+}
+
+// widenCutProduct has a float16 product over a sharded axis of either operand run in float32,
+// because a rank's part can overflow where the whole sum does not.
+func widenCutProduct(multiply func(c op.Caller, a, b *handle) *handle, dtype tensor.DType, axis1, axis2 int) adaptation {
+	return func(d *def) {
+		if dtype != tensor.Float16 || !d.In(0).IsSharded(axis1) && !d.In(1).IsSharded(axis2) {
+			return
+		}
+		d.Expand(func(c *call) *handle {
+			a, b := op.AsType(c, c.Tensor(0), tensor.Float32), op.AsType(c, c.Tensor(1), tensor.Float32)
+			return op.AsType(c, multiply(c, a, b), dtype)
+		})
+	}
+}
+
+// widenAcrossRanks has a 16-bit reduction over a sharded axis run in float32, where each rank's part can neither
+// overflow nor round.
+func (r reduction) widenAcrossRanks(reduce *record, dtype tensor.DType) adaptation {
+	return func(d *def) {
+		if !dtype.IsHalf() || !slices.ContainsFunc(r.axes, d.In(0).IsSharded) {
+			return
+		}
+		d.Expand(func(c *call) *handle {
+			wide := op.AsType(c, op.AsType(c, c.Tensor(0), dtype), tensor.Float32)
+			return op.Reshape(c, op.AsType(c, runFused(c, reduce, wide, r.axes)[0], dtype), r.shape)
+		})
+	}
+}
+
+func (n layerNorm) stepsIfRowsAreCut(d *def) {
+	cut := slices.ContainsFunc(n.axes(), d.In(0).IsSharded)
+	for i := 1; i < d.Operands(); i++ {
+		cut = cut || d.In(i) != nil && slices.ContainsFunc(d.In(i).Placements, dist.Placement.IsShard)
+	}
+	if cut {
+		d.Expand(func(c *call) *handle { return n.steps(c, c.Inputs()) })
+	}
+}
+
+func (s softmax) stepsIfRowsAreCut(d *def) {
+	if x := d.In(0); x.IsSharded(s.axis) && x.Shape[s.axis] > 0 {
+		d.Expand(func(c *call) *handle { return s.steps(c, c.Tensor(0)) })
+	}
+}
+
+// cutsOf returns where the shards of an axis begin, and then its length. It is nil if one rank has the whole axis.
+func cutsOf(spec *dist.Spec, axis int) []int {
+	if spec == nil {
+		return nil
+	}
+	cuts := []int{spec.Shape[axis]}
+	for _, box := range spec.Boxes() {
+		cuts = append(cuts, box.Corner[axis])
+	}
+	slices.Sort(cuts)
+	if cuts = slices.Compact(cuts); len(cuts) <= 2 {
+		return nil
+	}
+	return cuts
+}
+
+// summariseFirst expands a scan along a sharded axis into its two steps.
+func (s scanner) summariseFirst(d *def) {
+	for _, i := range s.given {
+		if cuts := cutsOf(d.In(i), s.axis); cuts != nil {
+			d.Expand(func(c *call) *handle {
+				factors, terms := c.Tensor(scanFactors), c.Tensor(scanTerms)
+				summaries := op.ScanSummaries(c, op.WithFactors(factors), op.WithTerms(terms), op.WithAxis(s.axis), op.WithReverse(s.reverse), op.WithCuts(cuts))
+				return op.Scan(c, op.WithFactors(factors), op.WithTerms(terms), op.WithAxis(s.axis), op.WithReverse(s.reverse), op.WithInclusive(s.inclusive), op.WithCuts(cuts), op.WithSummaries(summaries))
+			})
+			return
+		}
+	}
+}
+
+// amongCandidates has each piece of a sharded axis put forward its own top k, and picks among those.
+func (t top) amongCandidates(d *def) {
+	cuts, axis := cutsOf(d.In(0), t.axis), op.WithAxis(t.axis)
+	d.ExpandAll(func(c *call) []*handle {
+		x := settled(c, c.Tensor(0))
+		if cuts == nil {
+			return t.of(c, x)
+		}
+		places := op.WholeAlong(c, t.indices(c, x, op.WithCuts(cuts)), axis)
+		best := t.of(c, op.WholeAlong(c, op.TakeAlongAxis(c, x, places, axis), axis))
+		return []*handle{best[0], op.TakeAlongAxis(c, places, best[1], axis)}
+	})
+}
