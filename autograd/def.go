@@ -19,10 +19,13 @@ type Def struct {
 	// Mesh is nil if every operand is dense.
 	Mesh *dist.Mesh
 
-	op            *Op
-	call          *bridge.Call
-	outputs       []*dist.Spec
-	revise        func(p *dist.Plan)
+	op      *Op
+	call    *bridge.Call
+	outputs []*dist.Spec
+	revise  func(p *dist.Plan)
+	price   func(in, out []*dist.Spec) (bytes int, direct bool)
+	// arriving has the operands' real layouts, which for a stored parameter are not those that In shows.
+	arriving      []*dist.Spec
 	adaptations   []func(d *Def)
 	layoutsHidden bool
 	*plan

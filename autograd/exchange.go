@@ -13,6 +13,13 @@ func (d *Def) Planned(revise func(p *dist.Plan)) { d.revise = revise }
 // operands where the plan wants them. If it adds the result, no kernel runs.
 func (d *Def) Exchange(step func(r *dist.Runner)) { d.work.Exchange = step }
 
+// Price states the bytes of the op's exchange for each choice of layouts, and 0 where it makes none.
+// With direct set, the exchange takes the operands as they are Arriving, and they are not moved first.
+func (machinery) Price(d *Def, of func(in, out []*dist.Spec) (bytes int, direct bool)) { d.price = of }
+
+// Arriving returns the layout in which an exchange finds an operand.
+func (machinery) Arriving(d *Def, operand int) *dist.Spec { return d.arriving[operand] }
+
 func (d *Def) fixLayouts(results []*dist.Spec) {
 	for _, spec := range results {
 		d.Out(spec.DType, spec.Shape)

@@ -53,7 +53,8 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 	signature := op.Signature()
 	f.call.Validate(&signature)
 	n := len(f.specs)
-	d := &Def{op: op, call: &f.call, plan: &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n)}}
+	d := &Def{op: op, call: &f.call, arriving: f.specs}
+	d.plan = &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n)}
 	d.work = launch.Work{Name: op.Name, View: op.View, Elements: -1}
 	d.flops = unstated
 	d.gradient.each = make([]operandFormula, n)
@@ -85,6 +86,7 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 	if d.work.Kernel != nil {
 		problem.Out, problem.Rule = d.outputs, d.Rule
 		problem.Rule.Signatures = slices.DeleteFunc(d.Rule.Signatures, d.castsAddends)
+		values.SetPrice(problem, d.price)
 		d.Plan = dist.Solve(problem)
 		d.StartFrom(f.specs)
 		d.work.Plan, d.signatures = d.Plan, problem.Rule.Signatures

@@ -22,6 +22,8 @@ type Problem struct {
 	// Op and Attributes identify the call, in the same way in every process.
 	Op         string
 	Attributes []byte
+
+	price price
 }
 
 // Plan says where an op's inputs must be, and where its results then are.
@@ -34,6 +36,8 @@ type Plan struct {
 	reduceNow bool
 	// positions has one local rank for each distinct run of the kernel.
 	positions []int
+	// exchanged is the price of the op's own exchange.
+	exchanged int
 
 	// across marks a plan on a mesh in a job of several processes, and everywhere one that each runs whole.
 	across, everywhere bool
@@ -43,7 +47,8 @@ type Plan struct {
 
 // cost orders plans: parameters stay put, then the fewest bytes move, and then
 // the earliest input keeps its layout. A pending sum that cannot pass has to be
-// reduced whatever the plan, so it only breaks ties.
+// reduced whatever the plan, so it only breaks ties. An op's own exchange adds to the
+// bytes, but does not count as communicating, so inputs that it can serve as they are stay so.
 type cost struct {
 	communicates, pinnedMoves, movedBytes, summedBytes int
 	changed                                            []int
@@ -185,6 +190,13 @@ func (s *solver) costOf(plan *Plan) cost {
 			}
 			c.communicates = 1
 		}
+	}
+	if s.price != nil {
+		var direct bool
+		if plan.exchanged, direct = s.price(plan.In, plan.Out); direct {
+			c.movedBytes = 0
+		}
+		c.movedBytes += plan.exchanged
 	}
 	return c
 }

@@ -2,13 +2,20 @@ package ops
 
 import (
 	"slices"
+	"sync"
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/form"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/tensor"
 )
 
 // Where an op moves elements along a sharded axis, its result stays sharded, and ranks exchange what changes hands.
+
+var exchangeBytes = dist.Internal(friend.Key{}).ExchangeBytes
+
+// standIn is a source for a piece that is only priced.
+func standIn(spec *dist.Spec) *dist.Value { return &dist.Value{Spec: spec} }
 
 func (s span) asRange() dist.Range { return dist.Range{Start: s.start, Count: s.count, Step: s.step} }
 
@@ -37,6 +44,24 @@ func (s *selection) ranges(constants []tensor.Dense) (ranges []dist.Range, count
 	return ranges, counts
 }
 
+// typicalRanges is ranges with each integer taken as 0. Another changes which rank sends, but not how much.
+func (s *selection) typicalRanges() (ranges []dist.Range, counts tensor.Shape) {
+	for _, p := range s.picks {
+		ranges, counts = append(ranges, p.asRange()), append(counts, p.count)
+	}
+	return ranges, counts
+}
+
+// taken returns the layout of what is selected from x, while it still has all the axes of x.
+func (s *selection) taken(x *dist.Spec, counts tensor.Shape) *dist.Spec {
+	return dist.DenseSpec(x.DType, counts).On(x.Mesh, mapShards(x.Placements, func(axis int) dist.Placement {
+		if s.picks[axis].to < 0 {
+			return dist.Replicate()
+		}
+		return dist.Shard(axis)
+	}))
+}
+
 // readAcross lets a selection read a sharded axis. A slice of it stays sharded, and one position is replicated.
 func (s *selection) readAcross(d *def) {
 	for axis, p := range s.picks {
@@ -46,17 +71,20 @@ func (s *selection) readAcross(d *def) {
 			allow(d, dist.Shard(p.to), dist.Shard(axis))
 		}
 	}
+	typical, counts := s.typicalRanges()
+	tape.Price(d, func(in, _ []*dist.Spec) (int, bool) {
+		if !s.cuts(in[0]) {
+			return 0, false
+		}
+		piece := dist.Piece{Source: standIn(in[0]), From: typical, To: dist.Ranges(counts)}
+		return exchangeBytes(s.taken(in[0], counts), []dist.Piece{piece}), false
+	})
 	d.Planned(func(plan *dist.Plan) {
 		x, out := plan.In[0], plan.Out[0]
 		if !s.cuts(x) {
 			return
 		}
-		kept := mapShards(x.Placements, func(axis int) dist.Placement {
-			if s.picks[axis].to < 0 {
-				return dist.Replicate()
-			}
-			return dist.Shard(axis)
-		})
+		kept := s.taken(x, counts)
 		d.Exchange(func(r *dist.Runner) {
 			ranges, counts := s.ranges(r.Constants)
 			if out.NDim() == 0 {
@@ -68,7 +96,7 @@ func (s *selection) readAcross(d *def) {
 				return
 			}
 			piece := dist.Piece{Source: r.In[0], From: ranges, To: dist.Ranges(counts)}
-			taken := r.Exchange(dist.DenseSpec(x.DType, counts).On(x.Mesh, kept), []dist.Piece{piece}, tensor.Scalar{})
+			taken := r.Exchange(kept, []dist.Piece{piece}, tensor.Scalar{})
 			r.Out = append(r.Out, r.Relabel(r.Temporary(taken), out))
 		})
 	})
@@ -94,13 +122,28 @@ func (s *selection) writeAcross(d *def, ontoZeros bool) {
 			}
 		}
 	}
-	d.Planned(func(plan *dist.Plan) {
-		out := plan.Out[0]
-		if plan.In[1] == nil {
-			return
+	// alignedIfCut returns nil if every rank can write what it has of the value.
+	alignedIfCut := func(value, out *dist.Spec) *dist.Spec {
+		if value == nil {
+			return nil
 		}
-		aligned := dist.DenseSpec(out.DType, shape).On(out.Mesh, mapShards(plan.In[1].Placements, func(own int) dist.Placement { return dist.Shard(axisOf[own]) }))
-		if !s.cuts(aligned) {
+		placements := mapShards(value.Placements, func(own int) dist.Placement { return dist.Shard(axisOf[own]) })
+		if aligned := dist.DenseSpec(out.DType, shape).On(out.Mesh, placements); s.cuts(aligned) {
+			return aligned
+		}
+		return nil
+	}
+	tape.Price(d, func(in, out []*dist.Spec) (int, bool) {
+		aligned := alignedIfCut(in[1], out[0])
+		if aligned == nil {
+			return 0, false
+		}
+		ranges, _ := s.typicalRanges()
+		return exchangeBytes(out[0], []dist.Piece{pieceOf(standIn(aligned), make([]int, len(ranges)), ranges)}), false
+	})
+	d.Planned(func(plan *dist.Plan) {
+		out, aligned := plan.Out[0], alignedIfCut(plan.In[1], plan.Out[0])
+		if aligned == nil {
 			return
 		}
 		d.Exchange(func(r *dist.Runner) {
@@ -168,25 +211,45 @@ func (s *selection) stage(r *dist.Runner, value *dist.Value, x *dist.Spec) *dist
 // joinAcross lets stretches be joined along a sharded axis.
 func joinAcross(d *def, axis int, stretches []stretch) {
 	allow(d, dist.Shard(axis), slices.Repeat(dist.Placements{dist.Shard(axis)}, d.Operands())...)
+	piecesOf := func(out *dist.Spec, source func(operand int) *dist.Value) []dist.Piece {
+		pieces, at := make([]dist.Piece, len(stretches)), 0
+		for i, s := range stretches {
+			pieces[i] = dist.Piece{Source: source(s.operand), From: dist.Ranges(out.Shape), To: dist.Ranges(out.Shape)}
+			pieces[i].From[axis], pieces[i].To[axis] = span{s.start, s.count, 1}.asRange(), span{at, s.count, 1}.asRange()
+			at += s.count
+		}
+		return pieces
+	}
+	arriving := make([]*dist.Spec, d.Operands())
+	for i := range arriving {
+		arriving[i] = tape.Arriving(d, i)
+	}
+	direct := !slices.ContainsFunc(arriving, (*dist.Spec).IsPartial)
+	tape.Price(d, func(in, out []*dist.Spec) (int, bool) {
+		if !out[0].IsSharded(axis) {
+			return 0, false
+		}
+		if direct {
+			in = arriving
+		}
+		return exchangeBytes(out[0], piecesOf(out[0], func(i int) *dist.Value { return standIn(in[i]) })), direct
+	})
 	d.Planned(func(plan *dist.Plan) {
 		out := plan.Out[0]
 		if !out.IsSharded(axis) {
 			return
 		}
 		d.Exchange(func(r *dist.Runner) {
-			if slices.ContainsFunc(r.In, func(v *dist.Value) bool { return v.Spec.IsPartial() }) {
+			if !direct {
 				r.Place(plan)
 			}
-			pieces, at := make([]dist.Piece, len(stretches)), 0
-			for i, s := range stretches {
-				source := r.In[s.operand]
-				if spec := source.Spec; spec.DType != out.DType {
-					source = r.Temporary(r.Relabel(source, dist.DenseSpec(out.DType, spec.Shape).On(spec.Mesh, spec.Placements)))
+			pieces := piecesOf(out, func(i int) *dist.Value {
+				spec := r.In[i].Spec
+				if spec.DType == out.DType {
+					return r.In[i]
 				}
-				pieces[i] = dist.Piece{Source: source, From: dist.Ranges(out.Shape), To: dist.Ranges(out.Shape)}
-				pieces[i].From[axis], pieces[i].To[axis] = span{s.start, s.count, 1}.asRange(), span{at, s.count, 1}.asRange()
-				at += s.count
-			}
+				return r.Temporary(r.Relabel(r.In[i], dist.DenseSpec(out.DType, spec.Shape).On(spec.Mesh, spec.Placements)))
+			})
 			r.Out = append(r.Out, r.Exchange(out, pieces, tensor.Scalar{}))
 		})
 	})
@@ -206,14 +269,20 @@ func (s *reshaping) across(d *def) {
 		}
 		return dist.Replicate()
 	})
-	d.Planned(func(plan *dist.Plan) {
-		if plan.In[0].SameLayout(x) || shape.Size() == 0 {
-			return
+	out := dist.DenseSpec(x.DType, shape).On(x.Mesh, placements)
+	whole := func(source *dist.Value) []dist.Piece { return []dist.Piece{dist.FlatPiece(source, 0, 0, shape.Size())} }
+	exchanges := func(planned *dist.Spec) bool { return !planned.SameLayout(x) && shape.Size() > 0 }
+	bytes := sync.OnceValue(func() int { return exchangeBytes(out, whole(standIn(x))) })
+	tape.Price(d, func(in, _ []*dist.Spec) (int, bool) {
+		if !exchanges(in[0]) {
+			return 0, false
 		}
-		s.needCopy()
-		out := dist.DenseSpec(x.DType, shape).On(x.Mesh, placements)
-		d.Exchange(func(r *dist.Runner) {
-			r.Out = append(r.Out, r.Exchange(out, []dist.Piece{dist.FlatPiece(r.In[0], 0, 0, shape.Size())}, tensor.Scalar{}))
-		})
+		return bytes(), true
+	})
+	d.Planned(func(plan *dist.Plan) {
+		if exchanges(plan.In[0]) {
+			s.needCopy()
+			d.Exchange(func(r *dist.Runner) { r.Out = append(r.Out, r.Exchange(out, whole(r.In[0]), tensor.Scalar{})) })
+		}
 	})
 }

@@ -29,6 +29,8 @@ type Call struct {
 	OnePass bool
 	// FLOPs counts the floating-point operations on the global tensors, with work that replicas repeat counted once.
 	FLOPs float64
+	// ExchangeBytes is the most that one rank sent or received in the op's own exchange, apart from any reshard.
+	ExchangeBytes int
 }
 
 // Operand counts the tensors of a call from 0.
