@@ -35,7 +35,8 @@ func position(extremum, adjective string, find func(op.Caller, *handle, ...op.Ma
 			}
 			d.Expand(func(c *call) *handle {
 				x := op.Detach(c, c.Tensor(0))
-				return op.FirstMatch(c, x, find(c, x, op.WithAxes(r.axes), op.WithKeepDims(true)), op.WithAxes(r.axes), op.WithKeepDims(keepdims))
+				axes := op.WithAxes(r.axes)
+				return op.FirstMatch(c, x, find(c, x, axes, op.WithKeepDims(true)), axes, op.WithKeepDims(keepdims))
 			})
 		},
 	})

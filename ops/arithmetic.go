@@ -65,7 +65,9 @@ func init() {
 		},
 		grads: []formula{
 			{usesIn(1), func(c *call) *handle { return c.Div(c.Grad, c.In(1)) }},
-			{usesIn(1) | usesOut(0), func(c *call) *handle { return c.Mul(op.Negative(c, c.Grad), c.Div(c.Out(0), c.In(1))) }},
+			{usesIn(1) | usesOut(0), func(c *call) *handle {
+				return c.Mul(op.Negative(c, c.Grad), c.Div(c.Out(0), c.In(1)))
+			}},
 		},
 	})
 	binary(elementwise{

@@ -126,7 +126,8 @@ func repeatHeads(c *call, t *handle, copies int) *handle {
 	shape := t.Spec().Shape
 	heads := len(shape) - 3
 	spread := slices.Insert(slices.Clone(shape), heads+1, 1)
-	return op.Reshape(c, op.BroadcastTo(c, op.Reshape(c, t, spread), spread.With(heads+1, copies)), shape.With(heads, shape[heads]*copies))
+	repeated := op.BroadcastTo(c, op.Reshape(c, t, spread), spread.With(heads+1, copies))
+	return op.Reshape(c, repeated, shape.With(heads, shape[heads]*copies))
 }
 
 // steps holds all the scores at once. It serves second derivatives and the gradient of a mask.

@@ -95,14 +95,16 @@ func defineCrossEntropy(d *def) {
 func (e classLoss) finish(c *call, sums *handle, how string) *handle {
 	sums = settled(c, sums)
 	part := func(t *handle, i int) *handle { return op.Narrow(c, t, 0, i, 1) }
-	losses, rows := c.Sub(c.Mul(op.Log(c, part(sums, sumOfExp)), part(sums, sumOfQ)), part(sums, sumOfQZ)), sums.Spec().Shape[1:]
+	losses := c.Sub(c.Mul(op.Log(c, part(sums, sumOfExp)), part(sums, sumOfQ)), part(sums, sumOfQZ))
+	rows := sums.Spec().Shape[1:]
 	switch how {
 	case "none":
 		losses = op.Reshape(c, losses, rows)
 	case "sum":
 		losses = op.Sum(c, losses)
 	default:
-		totals := settled(c, op.Sum(c, op.Concat(c, []*handle{losses, part(sums, sumOfWeight)}), op.WithAxes(sequence(len(rows) + 1)[1:])))
+		both := op.Concat(c, []*handle{losses, part(sums, sumOfWeight)})
+		totals := settled(c, op.Sum(c, both, op.WithAxes(sequence(len(rows) + 1)[1:])))
 		losses = op.Reshape(c, c.Div(part(totals, 0), part(totals, 1)), tensor.Shape{})
 	}
 	return op.AsType(c, losses, e.dtype)

@@ -112,7 +112,8 @@ func (t labelled) sumOver(c *call, axes ...int) labelled {
 	if len(axes) == 0 {
 		return t
 	}
-	return labelled{op.Sum(c, t.handle, op.WithAxes(axes), op.WithDType(t.Spec().DType)), lengthsOf(t.labels, except(sequence(len(t.labels)), axes))}
+	total := op.Sum(c, t.handle, op.WithAxes(axes), op.WithDType(t.Spec().DType))
+	return labelled{total, lengthsOf(t.labels, except(sequence(len(t.labels)), axes))}
 }
 
 // keeping sums over the labels that are not needed.

@@ -194,7 +194,8 @@ func padFromWithin(c *call, mode string, widths [][2]int) *handle {
 		s.Close()
 		// A pending sum is reduced here, or concat would cut the borders and the middle alike.
 		borders = placedLikeButWhole(c, borders, padded, axis)
-		padded = op.Concat(c, []*handle{op.Narrow(c, borders, axis, 0, before), padded, op.Narrow(c, borders, axis, before, after)}, op.WithAxis(axis))
+		first, last := op.Narrow(c, borders, axis, 0, before), op.Narrow(c, borders, axis, before, after)
+		padded = op.Concat(c, []*handle{first, padded, last}, op.WithAxis(axis))
 	}
 	return padded
 }

@@ -63,7 +63,9 @@ func TestAttentionCountsTheScoresThatQueriesSee(t *testing.T) {
 	}{{3, 5, 15, false}, {3, 3, 1 + 2 + 3, true}, {2, 5, 1 + 2, true}, {4, 2, 1 + 2 + 2 + 2, true}} {
 		q, k, v := leaf(heads, c.queries, width), leaf(heads, c.keys, width), leaf(heads, c.keys, valueWidth)
 		var result *autograd.Tensor
-		forward := flopsOf(func() { result = op.ScaledDotProductAttention(autograd.Default, q, k, v, op.WithIsCausal(c.causal)) })
+		forward := flopsOf(func() {
+			result = op.ScaledDotProductAttention(autograd.Default, q, k, v, op.WithIsCausal(c.causal))
+		})
 		assert.Equal(t, 2*heads*c.seen*(width+valueWidth), forward, "%+v", c)
 		scoresAgain := 2 * heads * c.seen * width
 		assert.Equal(t, 2*forward+scoresAgain, flopsOf(func() { backward(result, q, k, v) }), "%+v", c)

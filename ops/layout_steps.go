@@ -144,9 +144,11 @@ func (s scanner) summariseFirst(d *def) {
 	for _, i := range s.given {
 		if cuts := cutsOf(d.In(i), s.axis); cuts != nil {
 			d.Expand(func(c *call) *handle {
-				factors, terms := c.Tensor(scanFactors), c.Tensor(scanTerms)
-				summaries := op.ScanSummaries(c, op.WithFactors(factors), op.WithTerms(terms), op.WithAxis(s.axis), op.WithReverse(s.reverse), op.WithCuts(cuts))
-				return op.Scan(c, op.WithFactors(factors), op.WithTerms(terms), op.WithAxis(s.axis), op.WithReverse(s.reverse), op.WithInclusive(s.inclusive), op.WithCuts(cuts), op.WithSummaries(summaries))
+				factors, terms := op.WithFactors(c.Tensor(scanFactors)), op.WithTerms(c.Tensor(scanTerms))
+				axis, reverse := op.WithAxis(s.axis), op.WithReverse(s.reverse)
+				summaries := op.ScanSummaries(c, factors, terms, axis, reverse, op.WithCuts(cuts))
+				return op.Scan(c, factors, terms, axis, reverse,
+					op.WithInclusive(s.inclusive), op.WithCuts(cuts), op.WithSummaries(summaries))
 			})
 			return
 		}

@@ -50,7 +50,9 @@ func logical(name, what string, operator prim.Op, loop kernel.Loop, operands par
 		Doc: "Returns " + what + ". A number counts as true unless it is zero.", Params: operands, Samples: examples,
 		Define: func(d *def) {
 			d.ComputeIn(tensor.Bool, sequence(d.Operands())...)
-			defineMap(d, tensor.Bool, &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{tensor.Bool, tensor.Bool}, Out: tensor.Bool, Form: primitive(operator)})
+			defineMap(d, tensor.Bool, &tensor.Elementwise{
+				Loop: loop, In: [3]tensor.DType{tensor.Bool, tensor.Bool}, Out: tensor.Bool, Form: primitive(operator),
+			})
 			d.Constant()
 		},
 	})

@@ -53,7 +53,8 @@ func init() {
 		precision := precisionBits[dtype]
 		return func(word uint64) float64 { return random.Uniform(word, precision) }
 	})
-	randomFloats("randn", "from the standard normal distribution", op.RandnFill, normalForm, func(tensor.DType) func(uint64) float64 { return random.Normal })
+	randomFloats("randn", "from the standard normal distribution", op.RandnFill, normalForm,
+		func(tensor.DType) func(uint64) float64 { return random.Normal })
 
 	bounds := params{param("low", bridge.KindInt), param("high", bridge.KindInt)}
 	register(&record{

@@ -133,7 +133,9 @@ func extremum(name, adjective string, how tensor.Reduction) {
 			d.Grad(0, usesIn(0)|usesOut(0), func(c *call) *handle {
 				isNaN := op.NotEqual(c, c.In(0), c.In(0))
 				chosen := op.Maximum(c, op.Equal(c, c.In(0), r.restore(c, c.Out(0))), isNaN)
-				return op.Where(c, chosen, c.Div(widened(c, r.restore(c, c.Grad)), op.Sum(c, chosen, op.WithAxes(r.axes), op.WithKeepDims(true))), 0)
+				grad := widened(c, r.restore(c, c.Grad))
+				ties := op.Sum(c, chosen, op.WithAxes(r.axes), op.WithKeepDims(true))
+				return op.Where(c, chosen, c.Div(grad, ties), 0)
 			})
 		},
 	})

@@ -61,7 +61,8 @@ func cumulative(name, what string, initial int64, run func(c *call, x *handle, a
 			d.Expand(func(c *call) *handle {
 				result := asDType(c, run(c, widened(c, asDType(c, c.Tensor(0), dtype)), axis), dtype)
 				if includeInitial {
-					return op.Concat(c, []*handle{c.Uniform(dist.DenseSpec(dtype, x.Shape.With(axis, 1)), initial), result}, op.WithAxis(axis))
+					first := c.Uniform(dist.DenseSpec(dtype, x.Shape.With(axis, 1)), initial)
+					return op.Concat(c, []*handle{first, result}, op.WithAxis(axis))
 				}
 				return result
 			})
@@ -217,7 +218,9 @@ func defineScan(d *def) {
 		uses |= usesOut(0)
 	}
 	d.GradAll(uses, func(c *call) []*handle {
-		grads := []*handle{nil, op.Scan(c, op.WithFactors(c.Tensor(scanFactors)), op.WithTerms(c.Grad), op.WithAxis(s.axis), op.WithReverse(!s.reverse), op.WithInclusive(s.inclusive)), nil}
+		backwards := op.Scan(c, op.WithFactors(c.Tensor(scanFactors)), op.WithTerms(c.Grad),
+			op.WithAxis(s.axis), op.WithReverse(!s.reverse), op.WithInclusive(s.inclusive))
+		grads := []*handle{nil, backwards, nil}
 		if c.Needs(scanFactors) {
 			grads[scanFactors] = c.Mul(grads[scanTerms], c.Out(0))
 		}

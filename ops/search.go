@@ -85,7 +85,8 @@ func defineSearchSorted(d *def) {
 			fault.Raise(fault.Value, "sorter must have the shape of x1, %v, got %v", x1.Shape, sorter.Shape)
 		}
 		d.Expand(func(c *call) *handle {
-			return op.SearchSorted(c, op.TakeAlongAxis(c, c.Tensor(0), c.Tensor(2), op.WithAxis(0)), c.In(1), op.WithSide(side))
+			sorted := op.TakeAlongAxis(c, c.Tensor(0), c.Tensor(2), op.WithAxis(0))
+			return op.SearchSorted(c, sorted, c.In(1), op.WithSide(side))
 		})
 		return
 	}
@@ -131,7 +132,8 @@ func unique(name, doc string, fields ...string) {
 			d.ExpandAll(func(c *call) (results []*handle) {
 				x := replicated(c, c.Tensor(0))
 				groups := op.GroupEqual(c, x)
-				all := append([]*handle{op.TakeAlongAxis(c, op.Reshape(c, x, []int{x.Spec().Shape.Size()}), groups[0], op.WithAxis(0))}, groups...)
+				flat := op.Reshape(c, x, []int{x.Spec().Shape.Size()})
+				all := append([]*handle{op.TakeAlongAxis(c, flat, groups[0], op.WithAxis(0))}, groups...)
 				for _, field := range fields {
 					results = append(results, all[slices.Index(uniqueFields, field)])
 				}

@@ -29,7 +29,8 @@ func init() {
 			axis, descending := d.Axis("axis", d.In(0).NDim()), d.Bool("descending")
 			d.Expand(func(c *call) *handle {
 				x := op.WholeAlong(c, c.Tensor(0), op.WithAxis(axis))
-				return op.TakeAlongAxis(c, x, op.ArgSort(c, x, op.WithAxis(axis), op.WithDescending(descending)), op.WithAxis(axis))
+				order := op.ArgSort(c, x, op.WithAxis(axis), op.WithDescending(descending))
+				return op.TakeAlongAxis(c, x, order, op.WithAxis(axis))
 			})
 		},
 	})

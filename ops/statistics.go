@@ -72,7 +72,9 @@ func defineProd(d *def) {
 			if i > 0 {
 				x = op.Prod(c, x, op.WithAxis(r.axes[i-1]), op.WithKeepDims(true))
 			}
-			grad = c.Mul(grad, c.Mul(op.Scan(c, op.WithFactors(x), op.WithAxis(axis)), op.Scan(c, op.WithFactors(x), op.WithAxis(axis), op.WithReverse(true))))
+			before := op.Scan(c, op.WithFactors(x), op.WithAxis(axis))
+			after := op.Scan(c, op.WithFactors(x), op.WithAxis(axis), op.WithReverse(true))
+			grad = c.Mul(grad, c.Mul(before, after))
 		}
 		return grad
 	})

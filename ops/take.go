@@ -79,7 +79,8 @@ func defineTakeAlongAxis(d *def) {
 	}
 	others := slices.Delete(sequence(x.NDim()), axis, axis+1)
 	d.Expand(func(c *call) *handle {
-		return op.Gather(c, op.BroadcastTo(c, c.Tensor(0), shape.With(axis, x.Shape[axis])), along(axis, c.In(1)), others, shape)
+		wide := op.BroadcastTo(c, c.Tensor(0), shape.With(axis, x.Shape[axis]))
+		return op.Gather(c, wide, along(axis, c.In(1)), others, shape)
 	})
 }
 
