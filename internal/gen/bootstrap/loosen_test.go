@@ -30,7 +30,9 @@ func TestOpsCompileWhileTheyCallWhatIsNotYetGenerated(t *testing.T) {
 	sources, err := readSources(root)
 	require.NoError(t, err)
 	sources["ops/new.go"] = newOps
-	overlay, err := writeOverlay(t.TempDir(), loosen(sources))
+	loose, err := loosen(sources)
+	require.NoError(t, err)
+	overlay, err := writeOverlay(t.TempDir(), loose)
 	require.NoError(t, err)
 	build := exec.Command("go", "build", "-overlay", overlay, "./ops")
 	build.Dir = root

@@ -28,7 +28,11 @@ func generate() error {
 	if err != nil {
 		return err
 	}
-	overlay, err := writeOverlay(scratch, loosen(sources))
+	loose, err := loosen(sources)
+	if err != nil {
+		return err
+	}
+	overlay, err := writeOverlay(scratch, loose)
 	if err != nil {
 		return err
 	}
