@@ -34,13 +34,25 @@ def build(shape=None, plan=None, stage=None, **settings):
     return model, optimizer, batches
 
 
-def train(model, optimizer, batches):
+def train(model, optimizer, batches, step=gpt.take_step):
     """Returns the losses. Dropout depends on the step alone, so that runs may interleave."""
     losses = []
     for batch in batches:
         mc.manual_seed(optimizer.state[model.tokens.weight]["step"].item())
-        losses.append(gpt.train_step(model, optimizer, *batch))
+        losses.append(float(step(model, optimizer, *batch)))
     return losses
+
+
+def snapshot(model, optimizer, grads=True):
+    """Copies each parameter, with its optimizer state and its gradient."""
+    return {
+        name: (
+            p.tolist(),
+            {key: value.tolist() for key, value in optimizer.state[p].items()},
+            p.grad.tolist() if grads and p.grad is not None else None,
+        )
+        for name, p in model.named_parameters()
+    }
 
 
 @functools.cache
