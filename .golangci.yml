@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [cpython]
+  build-tags: [cpython, xla]
 linters:
   default: standard
   enable: [errorlint, misspell, unconvert, unparam, wastedassign]

@@ -15,10 +15,12 @@ demo: build
 
 test: test-go test-python
 
-test-go:
+# The tag adds the tests that need XLA's CPU plugin, which Go finds through the python3 on the PATH.
+test-go: $(VENV)/ready
 	CGO_ENABLED=0 go build ./...
 	CGO_ENABLED=0 GOARCH=arm64 go build ./...
 	go test ./...
+	PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" CGO_ENABLED=0 go test -count=1 -tags xla -run XLA ./ops ./examples/train_gpt
 	MESHCAST_KERNELS=avx2 go test -count=1 ./tensor
 	MESHCAST_KERNELS=portable go test -count=1 ./tensor ./ops
 

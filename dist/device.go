@@ -59,7 +59,7 @@ func (c *Context) transfer(v *Value, to tensor.Device) *Value {
 		}
 		return tensors.Upload(&c.Stream, d)
 	})
-	if v.Spec.NDim() == 0 && v.Spec.IsPartial() {
+	if v.Spec.NDim() == 0 && v.sum != nil {
 		moved.sum = c.transfer(v.sum, to)
 	}
 	moved.origin.Store(v.origin.Load())

@@ -133,7 +133,10 @@ def sample(model: GPT, prompt: list[int], count: int, length: int) -> list[int]:
     model.eval()
     random, tokens = np.random.default_rng(0), list(prompt)
     for _ in range(count):
-        logits = model(mc.asarray([tokens[-length:]])).numpy()[0, -1]
+        # Padding at the end changes no earlier logit, and one shape needs one compilation.
+        recent = tokens[-length:]
+        padded = recent + [0] * (length - len(recent))
+        logits = model(mc.asarray([padded])).numpy()[0, len(recent) - 1]
         tokens.append(int(np.argmax(logits / TEMPERATURE + random.gumbel(size=logits.shape))))
     return tokens
 

@@ -37,7 +37,7 @@ def measure(step: Callable[[Any, Any], float], steps: int, baseline: int, speaks
         print(json.dumps({"losses": losses, "seconds": min(times), "peak": peak}))
 
 
-def model(nn: Any, attend: Callable[..., Any]) -> Any:
+def model(nn: Any, attend: Callable[..., Any], layers: int = LAYERS) -> Any:
     """Builds the model from either side's nn. attend takes q, k and v, with their heads merged."""
 
     class Block(nn.Module):
@@ -57,7 +57,7 @@ def model(nn: Any, attend: Callable[..., Any]) -> Any:
             super().__init__()
             self.tokens = nn.Embedding(VOCABULARY, WIDTH)
             self.positions = nn.Embedding(LENGTH, WIDTH)
-            self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
+            self.blocks = nn.Sequential(*(Block() for _ in range(layers)))
             self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
 
         def forward(self, ids: Any, positions: Any) -> Any:

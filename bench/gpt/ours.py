@@ -1,4 +1,4 @@
-"""Trains the reference GPT with meshcast: python -m bench.gpt.ours dense|tensor|data STEPS."""
+"""Trains the reference GPT with meshcast: python -m bench.gpt.ours dense|compiled|tensor|data STEPS."""
 
 import sys
 from collections.abc import Callable
@@ -40,9 +40,9 @@ def products_alone() -> Callable[[], None]:
 
 
 class Training:
-    def __init__(self, mode: str, tensor_fusion: bool = True) -> None:
+    def __init__(self, mode: str, tensor_fusion: bool = True, layers: int = LAYERS) -> None:
         self.mode, self.mesh = mode, dist.ProcessMesh([0, 1], ["x"])
-        self.model = common.model(nn, attend)
+        self.model = common.model(nn, attend, layers)
         with mc.no_grad():
             for index, (name, p) in enumerate(self.model.named_parameters()):
                 p.copy_(common.first_value(index, name, p.shape))
@@ -54,14 +54,21 @@ class Training:
             dist.parallelize(self.model, self.mesh, plan, "x")
         elif mode == "data":
             dist.shard_optimizer(self.optimizer, dist.ShardingStage1("x", self.mesh, tensor_fusion))
+        self.run: Callable[[Any, Any], mc.Tensor] = self.take_step
+        if mode == "compiled":
+            self.run = mc.compile(self.take_step, train=True, strict=True)
 
-    def step(self, ids: Any, targets: Any) -> float:
-        if self.mode == "data":
-            ((ids, targets),) = dist.shard_dataloader([(ids, targets)], self.mesh, "x")
+    def take_step(self, ids: Any, targets: Any) -> mc.Tensor:
         loss = functional.cross_entropy(self.model(ids, mc.arange(LENGTH)), targets)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
+        return loss
+
+    def step(self, ids: Any, targets: Any) -> float:
+        if self.mode == "data":
+            ((ids, targets),) = dist.shard_dataloader([(ids, targets)], self.mesh, "x")
+        loss = self.run(ids, targets)
         mc.sync()
         return float(loss)
 

@@ -34,12 +34,13 @@ def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
     # The first optimizer imports much of the compiler, which is no part of a step's memory.
     torch.optim.AdamW([torch.zeros(1)])
     baseline, rank = resident_bytes(), int(rank_text)
-    torch.set_num_threads(2 if mode == "dense" else 1)
+    alone = mode in ("dense", "compiled")
+    torch.set_num_threads(2 if alone else 1)
     model = common.model(nn, attend)
     with torch.no_grad():
         for index, (name, p) in enumerate(model.named_parameters()):
             p.copy_(torch.from_numpy(common.first_value(index, name, tuple(p.shape))))
-    if mode != "dense":
+    if not alone:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     if mode == "tensor":
@@ -50,14 +51,18 @@ def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
     groups = [[p for p in model.parameters() if isinstance(p, DTensor) == on] for on in (0, 1)]
     optimizer = torch.optim.AdamW([{"params": g} for g in groups if g], common.RATE, fused=True)
 
+    def loss_of(ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = model(ids, torch.arange(LENGTH)).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, targets.flatten())
+
+    forward = torch.compile(loss_of, fullgraph=True) if mode == "compiled" else loss_of
+
     def step(*batch: Any) -> float:
         ids, targets = (torch.from_numpy(x) for x in batch)
         if mode == "data":
             ids, targets = ids.chunk(2)[rank], targets.chunk(2)[rank]
         with parallel.loss_parallel() if mode == "tensor" else contextlib.nullcontext():
-            logits = model(ids, torch.arange(LENGTH)).flatten(0, 1)
-            loss = nn.functional.cross_entropy(logits, targets.flatten())
-            del logits
+            loss = forward(ids, targets)
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -66,7 +71,7 @@ def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
         return loss.item()
 
     common.measure(step, int(steps), baseline, rank == 0)
-    if mode != "dense":
+    if not alone:
         # Tearing gloo down sometimes hangs.
         distributed.barrier()
         sys.stdout.flush()

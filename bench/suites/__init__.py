@@ -3,6 +3,8 @@
 # In the order of the report.
 SUITES = [
     "training",
+    "compiled_step",
+    "meta",
     "models",
     "dispatch",
     "paddle_peer",

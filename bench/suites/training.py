@@ -25,7 +25,7 @@ DENSE_STEPS, PARALLEL_STEPS, ROUNDS = 20, 10, 3
 
 
 def command(side: str, mode: str) -> list[str]:
-    steps = DENSE_STEPS if mode == "dense" else PARALLEL_STEPS
+    steps = DENSE_STEPS if mode in ("dense", "compiled") else PARALLEL_STEPS
     return [sys.executable, "-m", f"bench.gpt.{side}", mode, str(steps)]
 
 

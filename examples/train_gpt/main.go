@@ -185,9 +185,11 @@ func sample(model *gpt, tokens []int64, count, length int) []int64 {
 	random := rand.New(rand.NewPCG(0, 0))
 	for range count {
 		scope, recent := mc.NewScope(mc.NoGrad()), tokens[max(len(tokens)-length, 0):]
-		logits := mc.Values[float64](model.forward(scope, mc.FromSlice(recent, 1, len(recent))))
+		// Padding at the end changes no earlier logit, and one shape needs one compilation.
+		padded := slices.Concat(recent, make([]int64, length-len(recent)))
+		logits := mc.Values[float64](model.forward(scope, mc.FromSlice(padded, 1, length)))
 		scope.Close()
-		scores := logits[len(logits)-len(logits)/len(recent):]
+		scores := logits[len(logits)/length*(len(recent)-1):][:len(logits)/length]
 		for i := range scores {
 			scores[i] = scores[i]/temperature - math.Log(random.ExpFloat64())
 		}

@@ -17,9 +17,11 @@ func TestEveryMeshGivesTheDenseLosses(t *testing.T) {
 	require.Less(t, want[5], want[0])
 	for s.stage = 1; s.stage <= 3; s.stage++ {
 		s.mesh, s.sequenceParallel = "2x2", s.stage > 1
-		got, err := run(s, io.Discard)
-		require.NoError(t, err)
-		require.InEpsilonSlice(t, want, got, 1e-4)
+		for _, s.compile = range []bool{false, true} {
+			got, err := run(s, io.Discard)
+			require.NoError(t, err)
+			require.InEpsilonSlice(t, want, got, 1e-4)
+		}
 	}
 }
 

@@ -324,4 +324,5 @@ def test_a_failed_eager_update_changes_nothing():
     optimizer.param_groups[1]["eps"] = -1.0
     with pytest.raises(ValueError, match="eps"):
         optimizer.step()
+    optimizer.param_groups[1]["eps"] = 1e-8
     np.testing.assert_equal(snapshot(model, optimizer), before)

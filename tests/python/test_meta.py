@@ -55,9 +55,9 @@ def test_a_model_that_no_machine_holds_takes_a_step():
 )
 def test_reading_raises_and_names_the_line(read):
     x = mc.ones((), device="meta")
-    with pytest.raises(mc.DeviceError, match="meta") as caught:
-        line, _ = inspect.currentframe().f_lineno, read(x + 1)
-    assert f"test_meta.py:{line}" in str(caught.value) or caught.tb.tb_lineno == line
+    line = inspect.currentframe().f_lineno + 2
+    with pytest.raises(mc.DeviceError, match=f"meta.*test_meta.py:{line}"):
+        read(x + 1)
 
 
 def test_anything_with_meta_gives_meta_and_no_real_tensor_is_written():
@@ -109,7 +109,7 @@ def meta_tables():
     mc.manual_seed(1)
     with mc.default_device("meta"):
         model = Tables()
-    dist.parallelize(model, LINE, {"linear": dist.ColWiseParallel()})
+    dist.parallelize(model, LINE, {"linear": dist.ColWiseParallel()}, "x")
     return model
 
 
