@@ -34,7 +34,9 @@ func (d *Def) fixLayouts(results []*dist.Spec) {
 	along := func(specs []*dist.Spec, dim int) dist.Placements {
 		placements := make(dist.Placements, len(specs))
 		for i, spec := range specs {
-			placements[i] = spec.Placements[dim]
+			if spec != nil {
+				placements[i] = spec.Placements[dim]
+			}
 		}
 		return placements
 	}
@@ -42,6 +44,8 @@ func (d *Def) fixLayouts(results []*dist.Spec) {
 		d.Rule.Signatures = append(d.Rule.Signatures, dist.Signature{In: along(operands, dim), Out: along(results, dim)})
 	}
 	d.Rule.Legal = func(in, out []*dist.Spec) bool {
-		return slices.EqualFunc(slices.Concat(in, out), slices.Concat(operands, results), (*dist.Spec).SameLayout)
+		return slices.EqualFunc(slices.Concat(in, out), slices.Concat(operands, results), func(a, b *dist.Spec) bool {
+			return a == nil || b == nil || a.SameLayout(b)
+		})
 	}
 }

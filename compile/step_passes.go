@@ -20,6 +20,7 @@ func (p *program) planStep(backwardFrom int) {
 		notes = append(notes, fmt.Sprintf("%s: %d %s", pass, count, what))
 	}
 	note("unused ops", p.prune(), "removed")
+	note("head and loss", fuseHeads(&p.graph), "fused with their gradients")
 	note("cheap results", recomputeCheap(&p.graph), "computed again in backward, and not kept for it")
 	note("updates", p.splitPhases(), "made in place, once nothing can fail")
 	p.planLives()

@@ -8,7 +8,6 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
-	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -85,7 +84,7 @@ func defineCrossEntropy(d *def) {
 		if soft {
 			return e.finish(c, e.steps(c, logits, peak, target, weight, nil), how)
 		}
-		return e.finish(c, runFused(c, classSums, logits, target, weight, peak, e.ignored, e.smoothing)[0], how)
+		return e.finish(c, runFused(c, classSums, logits, target, weight, peak, e.ignored, e.smoothing, how != "none")[0], how)
 	}
 	d.Expand(func(c *call) *handle { return loss(c, c.Tensor(1), c.Tensor(2), false) })
 	onMesh(d, keepLogitsInPlace(loss))
@@ -147,9 +146,10 @@ func (e classLoss) stepsForIDs(c *call, logits, peak, target, weight *handle) *h
 
 var (
 	// classSums returns the sums, and then the rows' peaks. It finds those itself if it is given none, and then needs whole rows.
+	// The attribute summed promises that every row's loss gets the same gradient.
 	classSums = &record{
 		Name: "class_sums", Results: 2, Define: defineClassSums, Effects: checksIndices,
-		Params: append(classOperands[:3:3], tensorParam("peak").Or(nil), ignoreIndexParam, smoothingParam),
+		Params: append(classOperands[:3:3], tensorParam("peak").Or(nil), ignoreIndexParam, smoothingParam, param("summed", bridge.KindBool)),
 	}
 	classSumsGrad = &record{
 		Name: "class_sums_grad", Define: defineClassSumsGrad, Effects: checksIndices,
@@ -204,95 +204,4 @@ func defineClassSumsGrad(d *def) {
 	d.Kernel(byPrecision(e.dtype, func(l *local) { classGrads[float32](l, e) }, func(l *local) { classGrads[float64](l, e) }))
 	form.SetOne(d, e.gradForm)
 	flopsPerElement(d, 0, 3)
-}
-
-// heldClasses is a rank's part of a cross entropy's operands.
-type heldClasses[T kernel.Float] struct {
-	logits, weight []T
-	ids            []int64
-	// The rank has width classes, from first on.
-	first, width int
-	// Before weighting, q is sharp more at the target than the even share that every class gets.
-	sharp, even T
-}
-
-func (e classLoss) badTarget(id int64) *fault.Error {
-	return fault.New(fault.Index, "target must be in [0, %d) or be ignore_index, %d, got %d", e.classes, e.ignored, id)
-}
-
-func classesOf[T kernel.Float](l *local, e classLoss) heldClasses[T] {
-	box := l.InBox(0)
-	first, width := box.Corner[box.NDim()-1], box.Shape()[box.NDim()-1]
-	ids := tensor.Data[int64](l.Contiguous(l.Cast(l.In[1], tensor.Int64)))
-	for _, id := range ids {
-		if (id < 0 || id >= int64(e.classes)) && id != int64(e.ignored) {
-			panic(e.badTarget(id))
-		}
-	}
-	return heldClasses[T]{
-		floatsOf[T](l, l.In[0]), floatsOr[T](l, l.In[2], width, 1), ids, first, width, T(1 - e.smoothing), T(e.smoothing / float64(e.classes)),
-	}
-}
-
-func sumClasses[T kernel.Float](l *local, e classLoss) {
-	h, rows := classesOf[T](l, e), kernel.Rows[T]()
-	n, sums, findsPeaks := len(h.ids), tensor.Data[T](l.NewOut(0)), !l.In[3].Valid()
-	var peaks []T
-	if findsPeaks {
-		peaks = tensor.Data[T](l.NewOut(1))
-		clear(peaks)
-	} else {
-		peaks = floatsOf[T](l, l.In[3])
-	}
-	evenShare := h.even * rows.Sum(h.weight)
-	l.ForRange(n, h.width, func(start, stop int) {
-		for i := start; i < stop; i++ {
-			// These give an ignored row a loss of zero.
-			row := [classSumCount]T{sumOfExp: 1}
-			if x := h.logits[i*h.width:][:h.width]; h.ids[i] != int64(e.ignored) {
-				if findsPeaks {
-					peaks[i] = rows.Max(x)
-				}
-				row[sumOfExp] = rows.SumExp(x, peaks[i])
-				if e.smoothing > 0 {
-					row[sumOfQ], row[sumOfQZ] = evenShare, h.even*rows.Dot(x, h.weight, peaks[i], 0)
-				}
-				if j := int(h.ids[i]) - h.first; j >= 0 && j < h.width {
-					row[sumOfWeight] = h.weight[j]
-					row[sumOfQ] += h.sharp * h.weight[j]
-					row[sumOfQZ] += h.sharp * h.weight[j] * (x[j] - peaks[i])
-				}
-			}
-			for which, sum := range row {
-				sums[which*n+i] = sum
-			}
-		}
-	})
-}
-
-func classGrads[T kernel.Float](l *local, e classLoss) {
-	h, rows := classesOf[T](l, e), kernel.Rows[T]()
-	n, peaks, grads := len(h.ids), floatsOf[T](l, l.In[3]), floatsOf[T](l, l.In[4])
-	var result tensor.Dense
-	if e.dtype == e.dtype.Compute() {
-		result = l.ReuseOut()
-	} else {
-		result = l.New(e.dtype.Compute(), l.In[0].Shape())
-	}
-	all := tensor.Data[T](result)
-	forEachRow(l, len(all), h.width, func(start, stop int) {
-		i, out := start/h.width, all[start:stop]
-		if h.ids[i] == int64(e.ignored) {
-			clear(out)
-			return
-		}
-		rows.Exp(out, h.logits[start:stop], peaks[i], grads[sumOfExp*n+i])
-		if e.smoothing > 0 {
-			rows.AddScaled(out, out, h.weight, h.even*grads[sumOfQZ*n+i])
-		}
-		if j := int(h.ids[i]) - h.first; j >= 0 && j < h.width {
-			out[j] += h.sharp * h.weight[j] * grads[sumOfQZ*n+i]
-		}
-	})
-	l.Out[0] = l.Cast(result, e.dtype)
 }

@@ -25,6 +25,7 @@ type (
 var (
 	tape     = autograd.Internal(friend.Key{})
 	onMesh   = tape.OnMesh
+	tensors  = tensor.Internal(friend.Key{})
 	sequence = autograd.Sequence
 	usesIn   = autograd.UsesIn
 	usesOut  = autograd.UsesOut

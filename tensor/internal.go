@@ -3,6 +3,7 @@ package tensor
 import (
 	"github.com/meshcast/meshcast/internal/device"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/ledger"
 	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/internal/prim"
@@ -61,4 +62,11 @@ func (machinery) Charge(d *Dense, owners []*ledger.Account, move bool) {
 		entry.Close()
 	}
 	entry.Charge(owners, d.store.bytes)
+}
+
+// MultiplyInto writes a product of float32 matrices, none empty, to a row-major one on the CPU, or adds it to that.
+func (machinery) MultiplyInto(s *Stream, out, a, b Dense, add bool) {
+	set, m, n := kernel.Float32.Matrices, out.shape[0], out.shape[1]
+	product := set.Product(m, n, a.shape[1], lastAxes[float32](a), lastAxes[float32](b), kernel.MatrixOf(Data[float32](out), n, 1))
+	runProducts(s, product, nil, 1, set.Burst(), add)
 }

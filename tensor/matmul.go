@@ -91,7 +91,7 @@ func multiply[T kernel.Number](s *Stream, set *kernel.MatrixSet[T], out, a, b, b
 			batch[i].a, batch[i].b = axis.b, axis.a
 		}
 	}
-	runProducts(s, first, batch, out.size/(m*n), set.Burst())
+	runProducts(s, first, batch, out.size/(m*n), set.Burst(), false)
 }
 
 func productCost(m, n, k int) float64 {
@@ -124,7 +124,8 @@ func productBlock(m, n, k, count, burst int) (rows, columns int) {
 }
 
 // runProducts computes count products like first. Their batch axes are listed innermost first.
-func runProducts[T kernel.Number](s *Stream, first kernel.Product[T], batch []batchAxis, count, burst int) {
+// With add set, they are added to what the result holds.
+func runProducts[T kernel.Number](s *Stream, first kernel.Product[T], batch []batchAxis, count, burst int, add bool) {
 	m, n, k := first.M, first.N, first.K
 	rows, columns := productBlock(m, n, k, count, burst)
 	down, across := parallel.CeilDiv(m, rows), parallel.CeilDiv(n, columns)
@@ -141,7 +142,7 @@ func runProducts[T kernel.Number](s *Stream, first kernel.Product[T], batch []ba
 			for done := 0; done < k; done += kernel.DepthStep {
 				s.CheckInterrupt()
 				part := p.Part(row, min(rows, m-row), column, min(columns, n-column), done, min(kernel.DepthStep, k-done))
-				part.Run(done > 0)
+				part.Run(add || done > 0)
 			}
 		}
 	})

@@ -5,6 +5,7 @@ AdamW. Tensor memory is the peak of all tensors, weights and optimizer state inc
 the whole first call, which also takes a step.
 """
 
+import gc
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -23,6 +24,7 @@ BATCH = batch_at(0)
 
 
 def tensor_memory(mode: str) -> int:
+    gc.collect()
     before = mc.memory_stats()["live_bytes"]
     step = partial(Training(mode).step, *BATCH)
     step()

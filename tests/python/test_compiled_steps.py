@@ -11,7 +11,7 @@ import train_gpt as gpt
 import meshcast as mc
 from meshcast import dist, nn
 from meshcast.nn import functional as F
-from pykit import LINE, S0, values
+from pykit import LINE, S0, S1, values
 from trainkit import CONFIG, LAYOUTS, build, dense_losses, snapshot, train
 
 X, Y = values(6, 4), values(6, 3, seed=1)
@@ -326,3 +326,54 @@ def test_a_failed_eager_update_changes_nothing():
         optimizer.step()
     optimizer.param_groups[1]["eps"] = 1e-8
     np.testing.assert_equal(snapshot(model, optimizer), before)
+
+
+def head_story(wrap, shape, placement, flat, targets, options):
+    mc.manual_seed(0)
+    body, head = nn.Linear(5, 9), nn.Linear(9, 700, bias=False)
+    x, ids = mc.randn((*shape, 5)), mc.asarray(targets(np.arange(np.prod(shape)) % 700).reshape(shape))
+    if placement:
+        x, ids = (dist.shard_tensor(t, LINE, [placement]) for t in (x, ids))
+
+    def step(x, ids, scale):
+        body.zero_grad()
+        head.zero_grad()
+        logits = head(body(x))
+        if flat:
+            logits, ids = logits.reshape((-1, 700)), ids.reshape((-1,))
+        loss = F.cross_entropy(logits, ids, **options)
+        (loss * scale * (mc.arange(loss.size).reshape(loss.shape) + 1)).sum().backward()
+        return loss
+
+    run = wrap(step)
+    run(x, ids, mc.ones(()))
+    with mc.trace() as trace:
+        loss = run(x + 1, ids, mc.full((), -3.0))
+    grads = body.weight.grad, head.weight.grad
+    return run, [t.numpy() for t in (loss, *grads)], collectives(trace)
+
+
+def _some_ignored(ids):
+    return np.where(ids % 3 == 0, -100, ids)
+
+
+@pytest.mark.parametrize(
+    ("shape", "placement", "flat", "targets", "options", "fused"),
+    [
+        ((3, 531), None, False, _some_ignored, {}, True),
+        ((3, 531), None, True, _some_ignored, {"reduction": "sum", "label_smoothing": 0.2}, True),
+        ((3, 531), S0, False, _some_ignored, {"weight": mc.arange(700) / 700 + 1}, True),
+        ((3, 531), S1, False, _some_ignored, {}, True),
+        ((1, 1600), S0, False, _some_ignored, {}, True),
+        ((4, 401), S0, True, _some_ignored, {}, True),
+        ((3, 531), None, False, lambda ids: 0 * ids - 100, {}, True),
+        ((3, 531), S0, True, _some_ignored, {}, False),
+        ((3, 531), None, False, _some_ignored, {"reduction": "none"}, False),
+    ],
+)
+def test_a_large_head_is_fused_with_its_loss(shape, placement, flat, targets, options, fused):
+    case = shape, placement, flat, targets, options
+    (_, want, moved), (run, got, moves) = head_story(lambda f: f, *case), head_story(compiled, *case)
+    assert (("head_sums" in run.op_counts()), moves) == (fused, moved)
+    for ours, eager in zip(got, want, strict=True):
+        np.testing.assert_allclose(ours, eager, atol=1e-5 * np.nan_to_num(abs(eager)).max())
