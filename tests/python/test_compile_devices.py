@@ -42,7 +42,9 @@ def test_decoding_is_as_on_the_cpu(device, mesh, wrap):
         assert (got.shape, got.dtype, got.placements) == (want.shape, want.dtype, want.placements)
         assert moves == cpu_moves
         if device != "meta":
-            np.testing.assert_allclose(got.numpy(), want.numpy(), atol=3e-5 * abs(want).max().item())
+            np.testing.assert_allclose(
+                got.numpy(), want.numpy(), atol=3e-5 * abs(want).max().item()
+            )
 
 
 def test_a_meta_cache_takes_no_memory_and_follows_the_layout():

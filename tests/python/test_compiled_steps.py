@@ -331,7 +331,10 @@ def test_a_failed_eager_update_changes_nothing():
 def head_story(wrap, shape, placement, flat, targets, options):
     mc.manual_seed(0)
     body, head = nn.Linear(5, 9), nn.Linear(9, 700, bias=False)
-    x, ids = mc.randn((*shape, 5)), mc.asarray(targets(np.arange(np.prod(shape)) % 700).reshape(shape))
+    x, ids = (
+        mc.randn((*shape, 5)),
+        mc.asarray(targets(np.arange(np.prod(shape)) % 700).reshape(shape)),
+    )
     if placement:
         x, ids = (dist.shard_tensor(t, LINE, [placement]) for t in (x, ids))
 
@@ -373,7 +376,10 @@ def _some_ignored(ids):
 )
 def test_a_large_head_is_fused_with_its_loss(shape, placement, flat, targets, options, fused):
     case = shape, placement, flat, targets, options
-    (_, want, moved), (run, got, moves) = head_story(lambda f: f, *case), head_story(compiled, *case)
+    (_, want, moved), (run, got, moves) = (
+        head_story(lambda f: f, *case),
+        head_story(compiled, *case),
+    )
     assert (("head_sums" in run.op_counts()), moves) == (fused, moved)
     for ours, eager in zip(got, want, strict=True):
         np.testing.assert_allclose(ours, eager, atol=1e-5 * np.nan_to_num(abs(eager)).max())

@@ -179,4 +179,6 @@ def test_a_setting_names_another_plugin(tmp_path):
 
 
 def test_a_wrong_name_in_the_environment_is_refused(tmp_path):
-    run_script(tmp_path, "mc.ones((2,))", 0, MESHCAST_DEVICE="gpu").failed("MESHCAST_DEVICE", "cuda")
+    run_script(tmp_path, "mc.ones((2,))", 0, MESHCAST_DEVICE="gpu").failed(
+        "MESHCAST_DEVICE", "cuda"
+    )
