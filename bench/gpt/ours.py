@@ -1,4 +1,4 @@
-"""Trains the reference GPT with meshcast: python -m bench.gpt.ours dense|compiled|tensor|data STEPS."""
+"""Trains the reference GPT with meshcast: python -m bench.gpt.ours MODE STEPS."""
 
 import sys
 from collections.abc import Callable
