@@ -4,9 +4,11 @@ import (
 	"math"
 	"slices"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fused"
 	"github.com/meshcast/meshcast/internal/kvcache"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -20,8 +22,8 @@ type affine struct {
 // product matches input times the weight, with a bias only if linear adds it.
 func (f *affine) product(input pattern) pattern {
 	return provided(either(
-		is("linear", input, weight(&f.weight), optional(weight(&f.bias))),
-		setting(&f.inputFirst, true, is("matmul", input, weight(&f.weight)))),
+		is(ref.Linear, input, weight(&f.weight), optional(weight(&f.bias))),
+		setting(&f.inputFirst, true, is(ref.MatMul, input, weight(&f.weight)))),
 		"a weight is not a matrix", func() bool { return f.weight.spec != nil && f.weight.spec.NDim() == 2 })
 }
 
@@ -29,7 +31,7 @@ func (f *affine) product(input pattern) pattern {
 func (f *affine) biased(p pattern) pattern {
 	return func(m *match, a bridge.Arg, rest func() bool) bool {
 		var bias *value
-		sum := commutes("add", weight(&bias), func(m *match, a bridge.Arg, rest func() bool) bool {
+		sum := commutes(ref.Add, weight(&bias), func(m *match, a bridge.Arg, rest func() bool) bool {
 			return p(m, a, func() bool { return f.bias == nil && assume(&f.bias, bias, rest) })
 		})
 		// A residual is an addition too, and failing inside it would hide the real reason.
@@ -44,7 +46,7 @@ func (f *affine) of(input pattern) pattern {
 
 // plus matches the residual connection around f, however its additions are grouped.
 func (f *affine) plus(residual, input pattern) pattern {
-	return either(commutes("add", f.of(input), residual), f.biased(commutes("add", f.product(input), residual)))
+	return either(commutes(ref.Add, f.of(input), residual), f.biased(commutes(ref.Add, f.product(input), residual)))
 }
 
 func (f *affine) outputs() int {
@@ -92,13 +94,13 @@ func (at *attention) of(input pattern) pattern {
 	at.factor = 1
 	heads := func(p *projection, factor *float64) pattern { return rearranged(&p.split, factor, p.of(input)) }
 	query, key, value := heads(&at.query, &at.factor), heads(&at.key, &at.factor), heads(&at.value, nil)
-	scores := at.masked(scaledBy(&at.factor, isNode(&at.products, "matmul", query, key)), 3)
-	weights := provided(isNode(&at.softmax, "softmax", scores), "softmax is not over the keys", func() bool { return alongLastAxis(at.softmax) })
+	scores := at.masked(scaledBy(&at.factor, isNode(&at.products, ref.MatMul, query, key)), 3)
+	weights := provided(isNode(&at.softmax, ref.Softmax, scores), "softmax is not over the keys", func() bool { return alongLastAxis(at.softmax) })
 	return rearranged(&at.merge, nil, either(
-		is("matmul", weights, value),
-		provided(isNode(&at.call, "scaled_dot_product_attention", query, key, value), "attention has dropout", func() bool { return !at.call.hasEffects() }),
+		is(ref.MatMul, weights, value),
+		provided(isNode(&at.call, ref.ScaledDotProductAttention, query, key, value), "attention has dropout", func() bool { return at.call.effects()&autograd.Draws == 0 }),
 		// Keys go into the cache as they are, so they must not be scaled.
-		isNode(&at.call, kvcache.Attention.Name, query, heads(&at.key, nil), value)))
+		isNode(&at.call, kvcache.Attention, query, heads(&at.key, nil), value)))
 }
 
 // masked matches p under some masks.
@@ -109,9 +111,9 @@ func (at *attention) masked(p pattern, most int) pattern {
 	var step maskStep
 	inner, mask, fill := at.masked(p, most-1), bind(&step.mask), number(&step.fill)
 	anyMask := either(
-		commutes("add", inner, mask),
-		setting(&step.inverted, true, is("subtract", inner, mask)),
-		setting(&step.selects, true, either(is("where", mask, inner, fill), setting(&step.inverted, true, is("where", mask, fill, inner)))))
+		commutes(ref.Add, inner, mask),
+		setting(&step.inverted, true, is(ref.Subtract, inner, mask)),
+		setting(&step.selects, true, either(is(ref.Where, mask, inner, fill), setting(&step.inverted, true, is(ref.Where, mask, fill, inner)))))
 	return either(p, func(m *match, a bridge.Arg, rest func() bool) bool {
 		return anyMask(m, a, func() bool { return assume(&at.masks, append([]maskStep{step}, at.masks...), rest) })
 	})
@@ -189,16 +191,16 @@ func (at *attention) settings() (s fused.Attention[*value], nodes []*node) {
 			s.Scale *= scale.Scalar.Float()
 		}
 	}
-	emit := func(name string, args ...any) *value {
-		nodes = append(nodes, apply(&value{}, name, args...))
+	emit := func(op *autograd.Op, args ...any) *value {
+		nodes = append(nodes, apply(&value{}, op, args...))
 		return nodes[len(nodes)-1].results[0]
 	}
 	for _, step := range slices.Backward(at.masks) {
-		combined, invert, join, mask := &s.Bias, "negative", "add", step.mask
+		combined, invert, join, mask := &s.Bias, ref.Negative, ref.Add, step.mask
 		if step.selects {
-			combined, invert, join, s.Fill = &s.Allowed, "logical_not", "logical_and", step.fill
+			combined, invert, join, s.Fill = &s.Allowed, ref.LogicalNot, ref.LogicalAnd, step.fill
 		} else if mask.spec.DType != tensor.Float32 {
-			mask = emit("astype", mask, tensor.Float32)
+			mask = emit(ref.AsType, mask, tensor.Float32)
 		}
 		if step.inverted {
 			mask = emit(invert, mask)

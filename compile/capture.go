@@ -10,6 +10,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/kvcache"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/internal/random"
 )
 
@@ -97,7 +98,8 @@ func (r *recorder) add(op *autograd.Op, args []bridge.Arg, results []*autograd.T
 		}
 	}
 	n := newNode(op, args, values...)
-	if n.isShapedByData() {
+	// A write under a mask has steps that are shaped by the data, but its result has the shape of its target.
+	if n.effects()&autograd.ShapeFromValues != 0 && op != ref.SetItem {
 		// A replay would find out too late: after a draw or a write to a cache, or never if only the shape is used.
 		r.refuse("the shape of the result of %s depends on the data", op.Name)
 	}
@@ -207,7 +209,7 @@ func passWritesOn(s *autograd.Scope, originals, aliases []*autograd.Tensor) func
 	return func() {
 		for i, alias := range aliases {
 			if !alias.Holds(before[i]) {
-				s.ApplyInPlace(autograd.Lookup("copy_"), bridge.PackAll([]any{originals[i], alias}))
+				s.ApplyInPlace(ref.Copy, bridge.PackAll([]any{originals[i], alias}))
 			}
 		}
 	}

@@ -160,7 +160,7 @@ func (c *Compiled) capture(s *autograd.Scope, fn Function, in Inputs, key string
 		c.publish(report{refusal: r.refusal})
 		fn.refuseIfStrict(r.refusal)
 	}
-	p := newProgram(key+state, r)
+	p := newProgram(s, key+state, r)
 	p.label = label
 	c.keep(s, p)
 	return results

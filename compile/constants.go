@@ -18,11 +18,28 @@ type constant struct {
 	digest digest
 }
 
-func constantsAmong(read []*value) (found []constant) {
+// constantsAhead returns what a pruned graph computes from externals before a replay: the constants that a replay
+// reads, and those that nothing reads, which are there because they may raise.
+func constantsAhead(g *graph) (found []constant) {
+	isRead, isReplayed := map[*value]bool{}, map[*value]bool{}
+	for _, v := range g.outputs {
+		isReplayed[v] = true
+	}
+	for _, n := range g.nodes {
+		for _, v := range n.operands() {
+			isRead[v], isReplayed[v] = true, isReplayed[v] || !n.isConstant()
+		}
+	}
 	digests := map[*value]digest{}
-	for _, v := range read {
-		if v.constant && v.node != nil && !slices.ContainsFunc(found, func(c constant) bool { return c.value == v }) {
-			found = append(found, constant{v, digestOf(v, digests)})
+	for _, n := range g.nodes {
+		if !n.isConstant() {
+			continue
+		}
+		isUnused := !slices.ContainsFunc(n.results, func(v *value) bool { return isRead[v] || isReplayed[v] })
+		for i, v := range n.results {
+			if isReplayed[v] || isUnused && i == 0 {
+				found = append(found, constant{v, digestOf(v, digests)})
+			}
 		}
 	}
 	return found
@@ -95,6 +112,7 @@ func (all *constants) resolve(s *autograd.Scope, p *program) map[*value]any {
 			delete(*all, c.digest)
 		}
 		if (*all)[c.digest] == nil {
+			checkInterrupt(s)
 			(*all)[c.digest] = compute(s, c.value)
 		}
 		known[c.value] = s.Own([]*autograd.Tensor{(*all)[c.digest].tensor.Retain()})[0]

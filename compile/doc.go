@@ -6,4 +6,7 @@
 // the patterns of pattern.go. Whatever depends on externals alone is computed
 // once and kept until one of them changes. A replay applies ordinary ops, so
 // arguments are validated and converted as in any other call.
+//
+// What an op draws, writes or may raise is read from its record. The fused ops
+// are in internal/fused, and the key-value cache is in internal/kvcache.
 package compile

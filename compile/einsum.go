@@ -7,6 +7,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/op/ref"
 )
 
 var twoTerms = regexp.MustCompile(`^([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)$`)
@@ -27,21 +28,21 @@ type matrixProduct struct {
 func einsumAsMatMul(root *value) (pattern, func() []*node) {
 	var n *node
 	var p matrixProduct
-	return provided(isNode(&n, "einsum"), "it is no matrix product", func() bool { return p.read(n) }), func() (nodes []*node) {
+	return provided(isNode(&n, ref.Einsum), "it is no matrix product", func() bool { return p.read(n) }), func() (nodes []*node) {
 		arranged := func(t term, order string) *value {
 			if t.letters == order {
 				return t.value
 			}
 			v := &value{spec: t.specAs(order)}
-			nodes = append(nodes, apply(v, "permute_dims", t.value, t.axes(order)))
+			nodes = append(nodes, apply(v, ref.PermuteDims, t.value, t.axes(order)))
 			return v
 		}
 		left, right := arranged(p.left, p.leftOrder), arranged(p.right, p.rightOrder)
 		if p.result.letters == p.resultOrder {
-			return append(nodes, apply(root, "matmul", left, right))
+			return append(nodes, apply(root, ref.MatMul, left, right))
 		}
 		product := term{&value{spec: p.result.specAs(p.resultOrder)}, p.resultOrder}
-		return append(nodes, apply(product.value, "matmul", left, right), apply(root, "permute_dims", product.value, product.axes(p.result.letters)))
+		return append(nodes, apply(product.value, ref.MatMul, left, right), apply(root, ref.PermuteDims, product.value, product.axes(p.result.letters)))
 	}
 }
 

@@ -1,6 +1,8 @@
 package compile
 
 import (
+	"slices"
+
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fused"
@@ -34,9 +36,58 @@ func fusedNode(result, input *value, layers []layer) *node {
 		// The caches are arguments of the call, so withCaches puts the two together in each replay.
 		payload.Object = append(bridge.List{payload}, caches...)
 	}
-	n := applyOp(result, fused.Transformer, input, weights, payload)
+	n := apply(result, fused.Transformer, input, weights, payload)
 	n.layers = layers
 	return n
+}
+
+// joinLayers makes one node of each chain of fused transformers that feed one another and nothing else.
+// It returns how many it joined to the one before.
+func joinLayers(e *editor) (count int) {
+	for root := range e.roots() {
+		if root.op != fused.Transformer {
+			continue
+		}
+		chain := e.layersUpTo(root)
+		if len(chain) == 1 {
+			continue
+		}
+		var layers []layer
+		for _, n := range chain {
+			layers = append(layers, n.layers...)
+		}
+		e.replace(chain, []*node{fusedNode(root.results[0], valueOf(chain[0].args[0]), layers)})
+		count += len(chain) - 1
+	}
+	return count
+}
+
+// layersUpTo returns, in order, the fused transformers whose work can be done where the visited one is.
+func (e *editor) layersUpTo(root *node) []*node {
+	chain, at, usedBetween := []*node{root}, len(e.waiting), map[*value]bool{}
+	for later := root; ; later = chain[len(chain)-1] {
+		earlier := producer(later.args[0])
+		if earlier == nil || earlier.op != fused.Transformer {
+			break
+		}
+		isMask := slices.Contains(later.operands()[1:], earlier.results[0])
+		if isMask || e.escapes(earlier.results[0], []*node{later}) {
+			break
+		}
+		for at--; e.waiting[at] != earlier; at-- {
+			if between := e.waiting[at]; !e.removed[between] {
+				for _, cache := range between.caches() {
+					usedBetween[cache] = true
+				}
+			}
+		}
+		if slices.ContainsFunc(earlier.caches(), func(cache *value) bool { return usedBetween[cache] }) {
+			break
+		}
+		chain = append(chain, earlier)
+	}
+	slices.Reverse(chain)
+	return chain
 }
 
 // withCaches returns the payload of a fused transformer, given the last argument of its node in a replay.
@@ -76,5 +127,5 @@ func cutOf(weights ...*value) (c cut) {
 
 // group returns the node that puts rows of a matrix in groups, with this layout.
 func (c cut) group(matrix *value, transpose bool, rows, groups []int) *node {
-	return applyOp(&value{}, fused.GroupRows, matrix, transpose, rows, groups, c.mesh, c.placements)
+	return apply(&value{}, fused.GroupRows, matrix, transpose, rows, groups, c.mesh, c.placements)
 }

@@ -31,6 +31,9 @@ type value struct {
 	isSource bool
 }
 
+// Spec makes a value a bridge.Tensor, as which an op's record is asked for its effects.
+func (v *value) Spec() *dist.Spec { return v.spec }
+
 func (v *value) arg() bridge.Arg {
 	if v == nil {
 		return bridge.Arg{}
@@ -66,7 +69,8 @@ func newNode(op *autograd.Op, args []bridge.Arg, results ...*value) *node {
 			n.args[i] = p.Default
 		}
 	}
-	constant := !n.hasEffects() && !slices.ContainsFunc(n.operands(), func(v *value) bool { return !v.constant })
+	varies := func(v *value) bool { return !v.constant }
+	constant := n.effects()&(autograd.Draws|autograd.WritesState) == 0 && !slices.ContainsFunc(n.operands(), varies)
 	for _, v := range results {
 		v.node, v.constant = n, constant
 	}
@@ -79,41 +83,35 @@ func (n *node) attr(name string) bridge.Arg {
 }
 
 // operands returns the values in n's arguments.
-func (n *node) operands() (found []*value) {
-	settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
-		if v := valueOf(a); v != nil {
-			found = append(found, v)
+func (n *node) operands() []*value { return appendValues(nil, n.args) }
+
+func appendValues(found []*value, args []bridge.Arg) []*value {
+	for _, a := range args {
+		switch object := a.Object.(type) {
+		case *value:
+			found = append(found, object)
+		case bridge.List:
+			found = appendValues(found, object)
+		case bridge.Slice:
+			found = appendValues(found, object[:])
 		}
-		return a
-	})
+	}
 	return found
 }
 
-func (n *node) effects() autograd.Effects { return n.op.EffectsOf(n.args) }
+func (n *node) isConstant() bool { return len(n.results) > 0 && n.results[0].constant }
 
-// hasEffects reports whether n draws random numbers or uses a cache.
-func (n *node) hasEffects() bool {
-	switch n.op.Name {
-	case "scaled_dot_product_attention":
-		return n.attr("dropout_p").Scalar.Float() != 0
-	case "dropout":
-		return n.attr("training").Scalar.Bits() != 0 && n.attr("p").Scalar.Float() != 0
-	}
-	return slices.ContainsFunc(n.op.Params, func(p bridge.Param) bool { return p.Kind == bridge.KindGenerator }) ||
-		slices.ContainsFunc(n.operands(), func(v *value) bool { return v.isCache })
+func (n *node) caches() []*value {
+	return slices.DeleteFunc(n.operands(), func(v *value) bool { return !v.isCache })
 }
 
-// isShapedByData reports whether the elements of n's operands decide the shape of a result.
-func (n *node) isShapedByData() bool {
-	switch n.op.Name {
-	case "nonzero", "unique_values", "unique_counts", "unique_inverse", "unique_all":
-		return true
-	case "repeat":
-		return valueOf(n.attr("repeats")) != nil
-	case "getitem":
-		return slices.ContainsFunc(n.operands()[1:], func(v *value) bool { return v.spec.DType == tensor.Bool })
-	}
-	return false
+func (n *node) usesCache() bool { return len(n.caches()) > 0 }
+
+func (n *node) effects() autograd.Effects { return n.op.EffectsOf(n.args) }
+
+// isNeeded reports whether a replay must run n: for a result, or to draw, write or raise as the eager call does.
+func (n *node) isNeeded(isRead func(*value) bool) bool {
+	return slices.ContainsFunc(n.results, isRead) || n.effects() != 0
 }
 
 // graph is a program in the order that it runs.
@@ -123,47 +121,14 @@ type graph struct {
 	externals       []*value
 }
 
-// users returns the nodes that read each value. A nil node stands for the caller.
-func (g *graph) users() map[*value][]*node {
-	users := map[*value][]*node{}
-	for _, n := range g.nodes {
-		for _, v := range n.operands() {
-			users[v] = append(users[v], n)
-		}
-	}
-	for _, v := range g.outputs {
-		users[v] = append(users[v], nil)
-	}
-	return users
-}
-
-// substitute makes every reader of old read replacement.
-func (g *graph) substitute(old, replacement *value) {
-	for _, n := range g.nodes {
-		if slices.Contains(n.operands(), old) {
-			n.args = settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
-				if valueOf(a) == old {
-					return replacement.arg()
-				}
-				return a
-			})
-		}
-	}
-	for i, v := range g.outputs {
-		if v == old {
-			g.outputs[i] = replacement
-		}
-	}
-}
-
-// prune removes the nodes that have no effects and whose results nobody reads. It returns how many.
+// prune removes the nodes that are not needed. It returns how many.
 func (g *graph) prune() int {
 	read, dead := map[*value]bool{}, map[*node]bool{}
 	for _, v := range g.outputs {
 		read[v] = true
 	}
 	for _, n := range slices.Backward(g.nodes) {
-		if !n.hasEffects() && (n.call == nil || n.effects() == 0) && !slices.ContainsFunc(n.results, func(v *value) bool { return read[v] }) {
+		if !n.isNeeded(func(v *value) bool { return read[v] }) {
 			dead[n] = true
 			continue
 		}

@@ -3,12 +3,16 @@ package compile_test
 import (
 	"math/rand/v2"
 	"runtime"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	mc "github.com/meshcast/meshcast"
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/compile"
+	"github.com/meshcast/meshcast/internal/fault"
 )
 
 const heads, width = 2, 8
@@ -28,7 +32,7 @@ func newLayer(dtype mc.DType) func(x *mc.Tensor, cache *mc.KVCache) *mc.Tensor {
 		} else {
 			mixed = cache.Attend(split(q), split(k), split(v))
 		}
-		x = x.Add(mixed.PermuteDims(0, 2, 1, 3).Reshape(1, -1, width).Linear(out).AsType(dtype))
+		x = x.Add(mixed.PermuteDims(0, 2, 1, 3).Reshape(1, -1, width).Linear(out))
 		return x.Add(x.LayerNorm([]int{width}).Linear(up).GELU().Linear(down))
 	}
 }
@@ -58,4 +62,59 @@ func TestProgramsThatMadeRoomForOthersLeaveNothingOnTheHeap(t *testing.T) {
 	require.Equal(t, map[string]int{"fused_multi_transformer": 1}, model.OpCounts())
 	require.Greater(t, model.Captures(), 500)
 	assert.Less(t, liveHeap()-before, 1<<20)
+}
+
+// allocationsOfCapture measures the work of a capture without a clock.
+func allocationsOfCapture(t *testing.T, depth int, dtype mc.DType, cached bool) float64 {
+	t.Helper()
+	var layers []func(*mc.Tensor, *mc.KVCache) *mc.Tensor
+	var caches []*mc.KVCache
+	for range depth {
+		layers, caches = append(layers, newLayer(dtype)), append(caches, &mc.KVCache{})
+	}
+	model := mc.Compile(func(in []*mc.Tensor, _ []*mc.KVCache) []*mc.Tensor {
+		x := in[0]
+		for i, layer := range layers {
+			if cached {
+				x = layer(x.AsType(dtype), caches[i])
+			} else {
+				x = layer(x.AsType(dtype), nil)
+			}
+		}
+		return []*mc.Tensor{x}
+	})
+	defer model.Reset()
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	model.CallWithCaches(caches, mc.Ones([]int{1, 3, width}).AsType(dtype))
+	runtime.ReadMemStats(&after)
+	require.Equal(t, dtype == mc.Float32, model.OpCounts()["fused_multi_transformer"] == 1, model.Explain())
+	return float64(after.Mallocs - before.Mallocs)
+}
+
+func TestCaptureIsLinearInTheLayers(t *testing.T) {
+	for _, dtype := range []mc.DType{mc.Float32, mc.Float64} {
+		for _, cached := range []bool{false, true} {
+			deep, shallow := allocationsOfCapture(t, 200, dtype, cached), allocationsOfCapture(t, 20, dtype, cached)
+			assert.Less(t, deep/shallow, 12.0, "%v, cached: %v", dtype, cached)
+		}
+	}
+}
+
+func TestAnInterruptStopsThePassesAndKeepsNoProgram(t *testing.T) {
+	s, interrupt := autograd.Default.Nest(), true
+	s.Interrupt = new(atomic.Bool)
+	double := compile.Function{Body: autograd.Func(func(in []*autograd.Tensor) []*autograd.Tensor {
+		defer s.Interrupt.Store(interrupt)
+		return []*autograd.Tensor{in[0].Scope().Op("add", in[0], in[0])}
+	})}
+	var compiled compile.Compiled
+	defer compiled.Release()
+	call := func() { compiled.Call(s, double, compile.Inputs{Tensors: []*autograd.Tensor{s.Op("ones", 2)}}) }
+	require.ErrorIs(t, fault.Try(call), fault.Interrupted)
+	assert.Zero(t, compiled.Captures())
+	interrupt = false
+	s.Interrupt.Store(false)
+	call()
+	assert.Equal(t, map[string]int{"add": 1}, compiled.OpCounts())
 }

@@ -1,11 +1,10 @@
 package compile
 
 import (
-	"slices"
-
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fused"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -18,14 +17,14 @@ func (n *matchedNorm) of(input pattern) pattern {
 		if n.node != nil {
 			return (producer(a) == n.node || m.fail("two operands that should be one tensor are not")) && rest()
 		}
-		return provided(either(isNode(&n.node, "layer_norm", input), isNode(&n.node, "rms_norm", input)),
+		return provided(either(isNode(&n.node, ref.LayerNorm, input), isNode(&n.node, ref.RMSNorm, input)),
 			"a norm covers more than the last axis", func() bool { return len(n.node.attr("normalized_shape").Ints()) == 1 })(m, a, rest)
 	}
 }
 
 func (n *matchedNorm) settings() fused.Norm[*value] {
 	found := fused.Norm[*value]{Gain: origin(n.node.attr("weight"))}
-	found.Norm = kernel.Norm{Centered: n.node.op.Name == "layer_norm", Eps: 0x1p-23}
+	found.Norm = kernel.Norm{Centered: n.node.op == ref.LayerNorm, Eps: 0x1p-23}
 	if eps := n.node.attr("eps"); !eps.IsNone() {
 		found.Eps = eps.Scalar.Float()
 	}
@@ -59,7 +58,7 @@ type matchedLayer struct {
 func (l *matchedLayer) pattern() pattern {
 	x := bind(&l.input)
 	feedForward := func(residual, input pattern) pattern {
-		return l.down.plus(residual, either(isNode(&l.activation, "relu", l.up.of(input)), isNode(&l.activation, "gelu", l.up.of(input))))
+		return l.down.plus(residual, either(isNode(&l.activation, ref.ReLU, l.up.of(input)), isNode(&l.activation, ref.GELU, l.up.of(input))))
 	}
 	attended := once(l.output.plus(x, l.attention.of(l.first.of(x))))
 	normed := l.first.of(l.output.plus(x, l.attention.of(x)))
@@ -75,7 +74,7 @@ func (l *matchedLayer) problem(root *value, m *match, known rearrangements) stri
 		if n.results[0].spec.DType != tensor.Float32 || l.input.spec.DType != tensor.Float32 {
 			return "only float32 layers are fused"
 		}
-		if n.op.Name == "add" && n.results[0].spec.NDim() > max(len(shape), l.attention.query.split.result.spec.NDim()) {
+		if n.op == ref.Add && n.results[0].spec.NDim() > max(len(shape), l.attention.query.split.result.spec.NDim()) {
 			return "an addition broadcasts its operands"
 		}
 	}
@@ -97,7 +96,7 @@ func transformerLayer(known rearrangements) rule {
 	return func(root *value) (pattern, func() []*node) {
 		l := &matchedLayer{}
 		return func(m *match, a bridge.Arg, rest func() bool) bool {
-			if !slices.Contains([]string{"add", "layer_norm", "rms_norm"}, root.node.op.Name) {
+			if last := root.node.op; last != ref.Add && last != ref.LayerNorm && last != ref.RMSNorm {
 				return false
 			}
 			return l.pattern()(m, a, func() bool {
@@ -125,17 +124,17 @@ func (l *matchedLayer) replacement(root *value) []*node {
 		weights = append(weights, emit(attentionCut.group(p.weight, p.inputFirst, p.columns, heads)).arg())
 		bias := p.bias
 		if bias == nil {
-			bias = emit(apply(&value{}, "zeros", p.outputs()))
+			bias = emit(apply(&value{}, ref.Zeros, p.outputs()))
 		}
-		biases = append(biases, emit(attentionCut.group(emit(apply(&value{}, "reshape", bias, []int{-1, 1})), false, p.columns, heads)).arg())
+		biases = append(biases, emit(attentionCut.group(emit(apply(&value{}, ref.Reshape, bias, []int{-1, 1})), false, p.columns, heads)).arg())
 	}
 	pack := func(grouped *value, summed bool) *value {
-		return emit(applyOp(&value{}, fused.PackWeight, grouped, summed))
+		return emit(apply(&value{}, fused.PackWeight, grouped, summed))
 	}
 	whole := fused.Layer[*value]{
 		PreNorm: l.preNorm, First: l.first.settings(), Second: l.second.settings(), Attention: settings,
-		QKV:     pack(emit(apply(&value{}, "concat", weights, 1)), false),
-		QKVBias: emit(apply(&value{}, "concat", biases, 1)),
+		QKV:     pack(emit(apply(&value{}, ref.Concat, weights, 1)), false),
+		QKVBias: emit(apply(&value{}, ref.Concat, biases, 1)),
 		Output:  pack(emit(attentionCut.group(l.output.weight, !l.output.inputFirst, nil, heads)), true),
 		Up:      pack(emit(feedForwardCut.group(l.up.weight, l.up.inputFirst, nil, units)), false),
 		Down:    pack(emit(feedForwardCut.group(l.down.weight, !l.down.inputFirst, nil, units)), true),
@@ -147,21 +146,11 @@ func (l *matchedLayer) replacement(root *value) []*node {
 
 func activationOf(n *node) fused.Activation {
 	switch {
-	case n.op.Name == "relu":
+	case n.op == ref.ReLU:
 		return fused.ReLU
 	case n.attr("approximate").Object == "tanh":
 		return fused.GELUTanh
 	default:
 		return fused.GELU
 	}
-}
-
-// consecutiveLayers joins a fused transformer to the one that feeds it and nothing else.
-func consecutiveLayers(root *value) (pattern, func() []*node) {
-	var earlier, later *node
-	return provided(isNode(&later, fused.Transformer.Name, isNode(&earlier, fused.Transformer.Name)), "a layer's result is also a mask", func() bool {
-			return !slices.Contains(later.operands()[1:], earlier.results[0])
-		}), func() []*node {
-			return []*node{fusedNode(root, valueOf(earlier.args[0]), slices.Concat(earlier.layers, later.layers))}
-		}
 }

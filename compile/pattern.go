@@ -6,6 +6,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -66,7 +67,7 @@ func (m *match) cover(n *node, rest func() bool) bool {
 
 // onlyMoves reports whether n gives its operand another layout on the same mesh. Patterns look through such nodes.
 func (n *node) onlyMoves() bool {
-	return n != nil && n.op.Name == "reshard" && valueOf(n.args[0]).spec.Mesh.Equal(n.results[0].spec.Mesh)
+	return n != nil && n.op == ref.Reshard && valueOf(n.args[0]).spec.Mesh.Equal(n.results[0].spec.Mesh)
 }
 
 // origin returns the value that an argument is, or nil if it is no tensor.
@@ -87,17 +88,17 @@ func producer(a bridge.Arg) *node {
 }
 
 // is matches the result of an op whose first arguments match the operands.
-func is(name string, operands ...pattern) pattern { return isNode(new(*node), name, operands...) }
+func is(op *autograd.Op, operands ...pattern) pattern { return isNode(new(*node), op, operands...) }
 
 // isNode is like is, and binds the node.
-func isNode(bound **node, name string, operands ...pattern) pattern {
+func isNode(bound **node, op *autograd.Op, operands ...pattern) pattern {
 	return func(m *match, a bridge.Arg, rest func() bool) bool {
 		n := producer(a)
 		if n == nil {
-			return m.fail("an argument or a weight stands where %s should", name)
+			return m.fail("an argument or a weight stands where %s should", op.Name)
 		}
-		if n.op.Name != name {
-			return m.fail("%s stands where %s should", n.op.Name, name)
+		if n.op != op {
+			return m.fail("%s stands where %s should", n.op.Name, op.Name)
 		}
 		return assume(bound, n, func() bool { return m.cover(n, func() bool { return m.all(operands, n.args, rest) }) })
 	}
@@ -128,10 +129,10 @@ func either(choices ...pattern) pattern {
 }
 
 // commutes is is for two operands in either order. Either way, a is matched before b.
-func commutes(name string, a, b pattern) pattern {
+func commutes(op *autograd.Op, a, b pattern) pattern {
 	return func(m *match, arg bridge.Arg, rest func() bool) bool {
 		var n *node
-		return isNode(&n, name)(m, arg, func() bool {
+		return isNode(&n, op)(m, arg, func() bool {
 			return m.all([]pattern{a, b}, n.args, rest) || m.all([]pattern{a, b}, []bridge.Arg{n.args[1], n.args[0]}, rest)
 		})
 	}
@@ -205,78 +206,7 @@ func alongLastAxis(n *node) bool {
 	return !axis.IsNone() && (slices.Equal(axis.Ints(), []int{-1}) || slices.Equal(axis.Ints(), []int{ndim - 1}))
 }
 
-// rule returns a fresh pattern, and what makes the nodes that replace a match of it.
-// The last of those must have the root's result as its own.
-type rule func(root *value) (pattern, func() []*node)
-
-// rewrite replaces each match of a rule, last first so that the longest wins.
-// It returns how many there were, and the failed attempts.
-func (g *graph) rewrite(r rule) (count int, misses []miss) {
-	users := g.users()
-	for i := len(g.nodes) - 1; i >= 0; i-- {
-		root := g.nodes[i]
-		if len(root.results) != 1 || root.results[0].constant || root.results[0].spec == nil || root.onlyMoves() {
-			continue
-		}
-		p, replacement := r(root.results[0])
-		m := &match{}
-		if !p(m, root.results[0].arg(), func() bool { return m.isSealed(g, users, root) }) {
-			misses = append(misses, m.misses...)
-			continue
-		}
-		added := replacement()
-		// The other covered nodes are left to prune, since one may also be bound as a gain or a mask.
-		g.nodes = slices.DeleteFunc(slices.Insert(g.nodes, i, added...), func(n *node) bool {
-			return n == root || n.hasEffects() && slices.Contains(m.covered, n)
-		})
-		g.prune()
-		// The new node may be the start of another match.
-		count, users, i = count+1, g.users(), slices.Index(g.nodes, added[len(added)-1])+1
-		if i == 0 {
-			i = len(g.nodes)
-		}
-	}
-	return count, misses
-}
-
-// isSealed reports whether the covered nodes can go, with their work done where the root is.
-func (m *match) isSealed(g *graph, users map[*value][]*node, root *node) bool {
-	var escapes func(v *value) bool
-	escapes = func(v *value) bool {
-		return slices.ContainsFunc(users[v], func(user *node) bool {
-			return !slices.Contains(m.covered, user) && (!user.onlyMoves() || escapes(user.results[0]))
-		})
-	}
-	for _, n := range m.covered {
-		if n != root && slices.ContainsFunc(n.results, escapes) {
-			return m.refuse("the result of its %s is used elsewhere", n.op.Name)
-		}
-		if !n.hasEffects() {
-			continue
-		}
-		for _, later := range g.nodes[slices.Index(g.nodes, n):slices.Index(g.nodes, root)] {
-			shares := func(v *value) bool { return v.isCache && slices.Contains(n.operands(), v) }
-			if !slices.Contains(m.covered, later) && slices.ContainsFunc(later.operands(), shares) {
-				return m.refuse("%s uses its cache in between", later.op.Name)
-			}
-		}
-	}
-	return true
-}
-
-// apply returns a node for a built-in op. A *value among the arguments stands for itself.
-func apply(result *value, name string, args ...any) *node {
-	return applyOp(result, autograd.Lookup(name), args...)
-}
-
-func applyOp(result *value, op *autograd.Op, args ...any) *node {
-	packed := make([]bridge.Arg, len(args))
-	for i, a := range args {
-		if v, ok := a.(*value); ok {
-			packed[i] = v.arg()
-		} else {
-			packed[i] = bridge.Pack(a)
-		}
-	}
-	return newNode(op, packed, result)
+// apply returns a node for an op. A *value among the arguments stands for itself.
+func apply(result *value, op *autograd.Op, args ...any) *node {
+	return newNode(op, bridge.PackAll(args), result)
 }

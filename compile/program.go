@@ -16,7 +16,7 @@ type program struct {
 	report
 	// graph has only the nodes that run in each replay.
 	graph
-	// ahead lists the constants that those read, and that are not externals themselves.
+	// ahead lists the constants that are computed before those.
 	ahead []constant
 	// lastUse has the node after which each value can go.
 	lastUse map[*value]*node
@@ -30,24 +30,20 @@ type program struct {
 }
 
 // newProgram optimises what a recorder saw, and takes holds of its own on the externals.
-func newProgram(key string, r *recorder) *program {
+func newProgram(s *autograd.Scope, key string, r *recorder) *program {
 	if r.refusal != "" {
 		return &program{key: key, report: report{refusal: r.refusal}}
 	}
 	p := &program{key: key, graph: r.graph}
 	captured := len(p.nodes)
-	p.notes = optimise(&p.graph)
+	p.notes = optimise(s, &p.graph)
+	p.ahead = constantsAhead(&p.graph)
 	all := len(p.nodes)
-	p.nodes = slices.DeleteFunc(p.nodes, func(n *node) bool { return len(n.results) > 0 && n.results[0].constant })
+	p.nodes = slices.DeleteFunc(p.nodes, (*node).isConstant)
 	p.notes = slices.Concat([]string{fmt.Sprintf("captured %d ops, of which a replay runs %d", captured, len(p.nodes))}, p.notes,
 		[]string{fmt.Sprintf("constants: %d ops depend on weights alone, and run only when those change", all-len(p.nodes))})
 
 	p.planLives()
-	var read []*value
-	for _, n := range p.nodes {
-		read = append(read, n.operands()...)
-	}
-	p.ahead = constantsAmong(append(read, p.outputs...))
 	for _, v := range p.externals {
 		v.external.Retain()
 	}

@@ -6,6 +6,8 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -19,7 +21,7 @@ type chain struct {
 }
 
 func (n *node) onlyRearranges() bool {
-	return n != nil && !n.inPlace && (n.op.View || n.op.Name == "clone") && len(n.operands()) == 1 && valueOf(n.args[0]) != nil
+	return n != nil && !n.inPlace && (n.op.View || n.op == ref.Clone) && len(n.operands()) == 1 && valueOf(n.args[0]) != nil
 }
 
 // rearranged matches views of p and binds them. Given a factor, it takes scaling among them too.
@@ -55,7 +57,7 @@ func (known rearrangements) indices(c chain) []int64 {
 		s := autograd.Default.Nest()
 		s.Owning, s.Device = true, tensor.CPU
 		defer s.Close()
-		t := s.Op("reshape", s.Op("arange", c.source.spec.Shape.Size()), c.source.spec.Shape)
+		t := op.Reshape(s, op.Arange(s, c.source.spec.Shape.Size()), c.source.spec.Shape)
 		for _, v := range slices.Backward(c.views) {
 			t = v.node.run(s, map[*value]any{valueOf(v.node.args[0]): t})[slices.Index(v.node.results, v)]
 		}

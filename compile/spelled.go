@@ -4,18 +4,20 @@ import (
 	"math"
 	"slices"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op/ref"
 )
 
 // These rules recognise layers that are spelled out in plain ops.
 
 // perRow matches a reduction of the last axis that keeps it.
-func perRow(name string, operand pattern) pattern {
+func perRow(reduction *autograd.Op, operand pattern) pattern {
 	return func(m *match, a bridge.Arg, rest func() bool) bool {
 		var n *node
-		return provided(isNode(&n, name, operand), "a reduction is not along the last axis", func() bool {
-			return alongLastAxis(n) && n.attr("keepdims").Scalar.Bits() != 0 && (name != "var" || n.attr("correction").Scalar.Float() == 0)
+		return provided(isNode(&n, reduction, operand), "a reduction is not along the last axis", func() bool {
+			return alongLastAxis(n) && n.attr("keepdims").Scalar.Bits() != 0 && (reduction != ref.Var || n.attr("correction").Scalar.Float() == 0)
 		})(m, a, rest)
 	}
 }
@@ -23,33 +25,33 @@ func perRow(name string, operand pattern) pattern {
 func spelledLayerNorm(root *value) (pattern, func() []*node) {
 	var x, gain, bias *value
 	var eps float64
-	centred := is("subtract", bind(&x), perRow("mean", bind(&x)))
-	squared := either(is("multiply", centred, centred), is("square", centred), is("pow", centred, exactly(2)))
-	variance := commutes("add", either(perRow("mean", squared), perRow("var", bind(&x))), number(&eps))
-	deviation := either(is("sqrt", variance), is("pow", variance, exactly(0.5)))
-	inverse := either(is("rsqrt", variance), is("pow", variance, exactly(-0.5)), is("divide", exactly(1), deviation))
-	normal := either(is("divide", centred, deviation), commutes("multiply", centred, inverse))
-	scaled := either(commutes("multiply", normal, bind(&gain)), is("divide", commutes("multiply", centred, bind(&gain)), deviation), normal)
+	centred := is(ref.Subtract, bind(&x), perRow(ref.Mean, bind(&x)))
+	squared := either(is(ref.Multiply, centred, centred), is(ref.Square, centred), is(ref.Pow, centred, exactly(2)))
+	variance := commutes(ref.Add, either(perRow(ref.Mean, squared), perRow(ref.Var, bind(&x))), number(&eps))
+	deviation := either(is(ref.Sqrt, variance), is(ref.Pow, variance, exactly(0.5)))
+	inverse := either(is(ref.Rsqrt, variance), is(ref.Pow, variance, exactly(-0.5)), is(ref.Divide, exactly(1), deviation))
+	normal := either(is(ref.Divide, centred, deviation), commutes(ref.Multiply, centred, inverse))
+	scaled := either(commutes(ref.Multiply, normal, bind(&gain)), is(ref.Divide, commutes(ref.Multiply, centred, bind(&gain)), deviation), normal)
 	fits := func() bool {
 		row := x.spec.Shape[x.spec.NDim()-1:]
 		return eps >= 0 && isPlainFloat(root, x, gain, bias) && (gain == nil || gain.spec.Shape.Equal(row)) && (bias == nil || bias.spec.Shape.Equal(row))
 	}
-	return provided(either(commutes("add", scaled, bind(&bias)), scaled), "the gain or the bias is not one row", fits), func() []*node {
-		return []*node{apply(root, "layer_norm", x, x.spec.Shape[x.spec.NDim()-1:], gain, bias, eps)}
+	return provided(either(commutes(ref.Add, scaled, bind(&bias)), scaled), "the gain or the bias is not one row", fits), func() []*node {
+		return []*node{apply(root, ref.LayerNorm, x, x.spec.Shape[x.spec.NDim()-1:], gain, bias, eps)}
 	}
 }
 
 func spelledSoftmax(root *value) (pattern, func() []*node) {
 	var x *value
-	weights := is("exp", is("subtract", bind(&x), perRow("max", bind(&x))))
-	return provided(is("divide", weights, perRow("sum", weights)), "the dtype changes", func() bool { return isPlainFloat(root, x) }),
-		func() []*node { return []*node{apply(root, "softmax", x, -1)} }
+	weights := is(ref.Exp, is(ref.Subtract, bind(&x), perRow(ref.Max, bind(&x))))
+	return provided(is(ref.Divide, weights, perRow(ref.Sum, weights)), "the dtype changes", func() bool { return isPlainFloat(root, x) }),
+		func() []*node { return []*node{apply(root, ref.Softmax, x, -1)} }
 }
 
 func spelledReLU(root *value) (pattern, func() []*node) {
 	var x *value
-	return provided(commutes("maximum", bind(&x), exactly(0)), "the dtype changes", func() bool { return isPlainFloat(root, x) }),
-		func() []*node { return []*node{apply(root, "relu", x)} }
+	return provided(commutes(ref.Maximum, bind(&x), exactly(0)), "the dtype changes", func() bool { return isPlainFloat(root, x) }),
+		func() []*node { return []*node{apply(root, ref.ReLU, x)} }
 }
 
 func spelledGELU(root *value) (pattern, func() []*node) {
@@ -57,42 +59,47 @@ func spelledGELU(root *value) (pattern, func() []*node) {
 	var factor float64
 	var argument polynomial
 	var approximate string
-	curve := func(name string, want polynomial) pattern {
-		return is(name, provided(polynomialOf(&x, &argument, 8), "the constants are not GELU's", func() bool { return argument.isNear(want) }))
+	curve := func(op *autograd.Op, want polynomial) pattern {
+		return is(op, provided(polynomialOf(&x, &argument, 8), "the constants are not GELU's", func() bool { return argument.isNear(want) }))
 	}
-	gate := commutes("add", exactly(1), either(
-		setting(&approximate, "none", curve("erf", polynomial{1: 1 / math.Sqrt2})),
-		setting(&approximate, "tanh", curve("tanh", polynomial{1: kernel.GELUTanhScale, 3: kernel.GELUTanhScale * kernel.GELUTanhCubic}))))
+	gate := commutes(ref.Add, exactly(1), either(
+		setting(&approximate, "none", curve(ref.Erf, polynomial{1: 1 / math.Sqrt2})),
+		setting(&approximate, "tanh", curve(ref.Tanh, polynomial{1: kernel.GELUTanhScale, 3: kernel.GELUTanhScale * kernel.GELUTanhCubic}))))
 	factor = 1
-	product := scaledBy(&factor, commutes("multiply", scaledBy(&factor, bind(&x)), scaledBy(&factor, gate)))
+	product := scaledBy(&factor, commutes(ref.Multiply, scaledBy(&factor, bind(&x)), scaledBy(&factor, gate)))
 	return provided(product, "the constants are not GELU's", func() bool { return factor == 0.5 && isPlainFloat(root, x) }),
-		func() []*node { return []*node{apply(root, "gelu", x, approximate)} }
+		func() []*node { return []*node{apply(root, ref.GELU, x, approximate)} }
 }
 
 // scaling returns the operand and the factor of a node that multiplies or divides by a number.
 func scaling(n *node) (operand bridge.Arg, factor float64, ok bool) {
 	switch {
 	case n == nil:
-	case n.op.Name == "multiply" && n.args[0].IsScalar():
+	case n.op == ref.Multiply && n.args[0].IsScalar():
 		operand, factor = n.args[1], n.args[0].Scalar.Float()
-	case n.op.Name == "multiply" && n.args[1].IsScalar():
+	case n.op == ref.Multiply && n.args[1].IsScalar():
 		operand, factor = n.args[0], n.args[1].Scalar.Float()
-	case n.op.Name == "divide" && n.args[1].IsScalar():
+	case n.op == ref.Divide && n.args[1].IsScalar():
 		operand, factor = n.args[0], 1/n.args[1].Scalar.Float()
 	}
 	return operand, factor, factor != 0 && !math.IsInf(factor, 0) && !math.IsNaN(factor)
 }
 
-// scaledBy matches p times any numbers, by which it multiplies the factor.
-func scaledBy(factor *float64, p pattern) pattern {
+// mostScalings keeps a pass from walking a long chain of products again from each of its links.
+const mostScalings = 8
+
+// scaledBy matches p times some numbers, by which it multiplies the factor.
+func scaledBy(factor *float64, p pattern) pattern { return scaledAtMost(mostScalings, factor, p) }
+
+func scaledAtMost(times int, factor *float64, p pattern) pattern {
 	return func(m *match, a bridge.Arg, rest func() bool) bool {
 		if p(m, a, rest) {
 			return true
 		}
 		n := producer(a)
 		operand, by, ok := scaling(n)
-		return ok && m.cover(n, func() bool {
-			return assume(factor, *factor*by, func() bool { return scaledBy(factor, p)(m, operand, rest) })
+		return ok && times > 0 && m.cover(n, func() bool {
+			return assume(factor, *factor*by, func() bool { return scaledAtMost(times-1, factor, p)(m, operand, rest) })
 		})
 	}
 }
@@ -136,10 +143,10 @@ func polynomialOf(x **value, result *polynomial, depth int) pattern {
 			return op(m, a, func() bool { return assume(result, combine(), rest) })
 		}
 		var divisor float64
-		return form(is("add", left, right), func() polynomial { return polynomial{p[0] + q[0], p[1] + q[1], p[2] + q[2], p[3] + q[3]} }) ||
-			form(is("multiply", left, right), func() polynomial { return p.times(q) }) ||
-			form(is("divide", left, number(&divisor)), func() polynomial { return p.times(polynomial{1 / divisor}) }) ||
-			form(either(is("square", left), is("pow", left, exactly(2))), func() polynomial { return p.times(p) }) ||
-			form(is("pow", left, exactly(3)), func() polynomial { return p.times(p).times(p) })
+		return form(is(ref.Add, left, right), func() polynomial { return polynomial{p[0] + q[0], p[1] + q[1], p[2] + q[2], p[3] + q[3]} }) ||
+			form(is(ref.Multiply, left, right), func() polynomial { return p.times(q) }) ||
+			form(is(ref.Divide, left, number(&divisor)), func() polynomial { return p.times(polynomial{1 / divisor}) }) ||
+			form(either(is(ref.Square, left), is(ref.Pow, left, exactly(2))), func() polynomial { return p.times(p) }) ||
+			form(is(ref.Pow, left, exactly(3)), func() polynomial { return p.times(p).times(p) })
 	}
 }

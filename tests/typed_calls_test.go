@@ -20,9 +20,6 @@ var byName = []string{"Op", "OpAll", "Lookup", "Overwrite"}
 // mayNameOps lists where ops are rightly found by name: in those functions, and for callers in other languages.
 var mayNameOps = []string{"autograd/by_name.go", "pyapi", "tests", "examples", "bench", "build"}
 
-// notConverted lists the folders that still name ops.
-var notConverted = []string{"compile", "internal/fused", "internal/kvcache"}
-
 func TestTheProductNamesNoOpByAString(t *testing.T) {
 	checked := 0
 	require.NoError(t, filepath.WalkDir("..", func(path string, entry fs.DirEntry, err error) error {
@@ -30,7 +27,7 @@ func TestTheProductNamesNoOpByAString(t *testing.T) {
 			return err
 		}
 		own := filepath.ToSlash(path[len("../"):])
-		exempt := slices.Contains(mayNameOps, own) || slices.Contains(notConverted, own) || isTool(own) || own[0] == '.'
+		exempt := slices.Contains(mayNameOps, own) || isTool(own) || own[0] == '.'
 		if exempt && entry.IsDir() {
 			return fs.SkipDir
 		}

@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -19,26 +20,28 @@ import (
 var GroupRows = &autograd.Op{
 	Name: "group_rows",
 	Params: []bridge.Param{
-		{Name: "matrix"}, {Name: "transpose", Kind: bridge.KindBool}, {Name: "rows", Kind: bridge.KindInts}, {Name: "groups", Kind: bridge.KindInts},
+		{Name: "matrix"}, {Name: "transpose", Kind: bridge.KindBool},
+		{Name: "rows", Kind: bridge.KindInts}, {Name: "groups", Kind: bridge.KindInts},
 		{Name: "mesh", Kind: bridge.KindMesh, Nullable: true}, {Name: "placements", Kind: bridge.KindPlacements},
 	},
 	Define: func(d *autograd.Def) {
 		transpose, rows, groups := d.Bool("transpose"), d.Attr("rows").Ints(), d.Attr("groups").Ints()
-		mesh, placements := d.Attr("mesh"), d.Attr("placements")
+		mesh, _ := d.Attr("mesh").Object.(*dist.Mesh)
+		placements := d.Attr("placements")
 		d.Expand(func(c *autograd.Call) *autograd.Tensor {
-			t := c.Op("astype", c.In(0), tensor.Float32)
+			t := op.AsType(c, c.Tensor(0), tensor.Float32)
 			if transpose {
-				t = c.Op("matrix_transpose", t)
+				t = op.MatrixTranspose(c, t)
 			}
 			if len(rows) > 0 && !slices.Equal(rows, autograd.Sequence(t.Spec().Shape[0])) {
 				var s tensor.Stream
 				defer s.Close()
-				t = c.Op("take", t, c.FromDense(tensor.FromSlice(&s, rows, tensor.Shape{len(rows)})), 0)
+				t = op.Take(c, t, c.FromDense(tensor.FromSlice(&s, rows, tensor.Shape{len(rows)})), op.WithAxis(0))
 			}
-			if t = c.Op("reshape", t, append(slices.Clip(groups), t.Spec().Shape[1])); mesh.IsNone() {
+			if t = op.Reshape(c, t, append(slices.Clip(groups), t.Spec().Shape[1])); mesh == nil {
 				return t
 			}
-			return c.Op("reshard", t, mesh, placements)
+			return op.Reshard(c, t, mesh, placements.Placements(mesh, t.Spec().Shape))
 		})
 	},
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -45,15 +46,15 @@ func (t *transformer) operand(v Operand) *autograd.Tensor {
 	return t.Tensor(int(v))
 }
 
-func (t *transformer) apply(op *autograd.Op, args ...any) []*autograd.Tensor {
-	return t.steps.Apply(nil, op, bridge.PackAll(args))
+func (t *transformer) apply(kernel *autograd.Op, args ...any) []*autograd.Tensor {
+	return t.steps.Apply(nil, kernel, bridge.PackAll(args))
 }
 
 func (t *transformer) run(stack *Stack) *autograd.Tensor {
 	layers, shape := stack.Layers, t.Tensor(0).Spec().Shape
 	t.steps = t.Inner(transformerName)
 	defer func() { t.steps.Close() }()
-	stream := t.steps.Op("reshape", t.In(0), []int{-1, shape[len(shape)-2], shape[len(shape)-1]})
+	stream := op.Reshape(t.steps, t.Tensor(0), []int{-1, shape[len(shape)-2], shape[len(shape)-1]})
 	stream = t.steps.MoveLike(stream, t.streamLayout(stream.Spec(), layers))
 	var normed *autograd.Tensor
 	for i := range layers {
@@ -78,7 +79,7 @@ func (t *transformer) run(stack *Stack) *autograd.Tensor {
 		stream, normed = t.steps.Alias(stream), t.steps.Alias(normed)
 		done.Close()
 	}
-	return t.Op("reshape", stream, shape)
+	return op.Reshape(t.Call, stream, shape)
 }
 
 // streamLayout keeps the batch sharded on the mesh dims that cut no weight, and replicates the rest.
@@ -122,7 +123,7 @@ func (t *transformer) attend(l *Layer[Operand], x *autograd.Tensor, extend Exten
 			return nil
 		}
 		shape := m.Spec().Shape
-		m = t.steps.Op("reshape", m, append(slices.Repeat([]int{1}, 4-len(shape)), shape...))
+		m = op.Reshape(t.steps, m, append(slices.Repeat([]int{1}, 4-len(shape)), shape...))
 		return t.steps.MoveLike(m, byBatchAndHead(m.Spec(), x.Spec(), qkv.Spec()))
 	}
 	run := func(keys, values *autograd.Tensor, position int) {
@@ -151,7 +152,7 @@ func (t *transformer) feedForward(l *Layer[Operand], x *autograd.Tensor) *autogr
 func (t *transformer) row(v Operand) *autograd.Tensor {
 	row := t.operand(v)
 	if row != nil && row.Spec().NDim() != 1 {
-		row = t.steps.Op("reshape", row, -1)
+		row = op.Reshape(t.steps, row, []int{-1})
 	}
 	return row
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/fused"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -30,7 +31,7 @@ var Positions = &autograd.Op{
 				fault.Raise(fault.Index, "the sequence would have %d tokens, but there are only %d positions",
 					first+count, limit)
 			}
-			return c.Add(c.Op("arange", count), first)
+			return op.Add(c, op.Arange(c, count), first)
 		})
 	},
 }
@@ -68,13 +69,13 @@ func attend(c *autograd.Call, layout *dist.Spec, dtype tensor.DType, scale float
 		home = device
 	}
 	for i, t := range in {
-		in[i] = tape.MoveTo(c.Scope, c.MoveLike(c.Op("astype", t, layout.DType), layout), home)
+		in[i] = tape.MoveTo(c.Scope, c.MoveLike(op.AsType(c, t, layout.DType), layout), home)
 	}
 	c.Payload.(*Cache).extend(c.Scope, layout, home, func(keys, values *autograd.Tensor, position int) {
 		args := bridge.PackAll([]any{in[0], in[1], in[2], keys, values, position, scale})
 		result = c.Apply(nil, fused.AttendToCache, args)[0]
 	})
-	result = c.Op("astype", result, dtype)
+	result = op.AsType(c, result, dtype)
 	if result.Device() == tensor.Meta {
 		return result
 	}

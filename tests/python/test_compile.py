@@ -379,6 +379,57 @@ def test_errors_reach_the_caller_and_leave_it_usable():
         mc.compile(3)
 
 
+@pytest.mark.parametrize(
+    "risk",
+    [
+        lambda ids: nn.functional.embedding(ids, mc.ones((5, 3))),
+        lambda ids: mc.take(mc.ones(5), ids) * 2,
+        lambda ids: mc.ones(5)[ids],
+        lambda ids: 2 ** (3 - ids),
+    ],
+)
+@pytest.mark.parametrize("as_weight", [False, True])
+def test_an_unused_op_still_raises_what_it_does_eagerly(risk, as_weight):
+    ids = mc.asarray([1])
+
+    def function(x, given):
+        risk(ids if as_weight else given)
+        return x + 1
+
+    compiled = mc.compile(function)
+    compiled(values(0), ids)
+    # On weights alone, it runs only when they change.
+    assert (compiled.op_counts() == {"add": 1}) == as_weight
+    ids[0] = 7
+    with pytest.raises(mc.Error) as eager:
+        function(values(0), ids)
+    for _ in range(2):
+        with pytest.raises(type(eager.value)) as replayed:
+            compiled(values(0), ids)
+        assert str(replayed.value) == str(eager.value)
+    ids[0] = 2
+    np.testing.assert_array_equal(compiled(values(1), ids), values(1) + 1)
+    assert compiled.captures == 1
+
+
+def test_a_write_under_a_mask_is_captured():
+    def function(x):
+        y = x * 2
+        y[x[:, 0] > 0] = x[0]
+        return y
+
+    compiled = mc.compile(function)
+    for seed in range(4):
+        np.testing.assert_array_equal(compiled(values(seed)), function(values(seed)))
+    assert (compiled.captures, compiled.eager_calls) == (1, 0)
+
+
+def test_a_long_chain_of_scalings_is_captured_at_once():
+    compiled = mc.compile(lambda x: functools.reduce(mc.multiply, [-1] * 5000, x))
+    for seed in range(2):
+        np.testing.assert_array_equal(compiled(values(seed)), values(seed))
+
+
 def test_compiled_functions_nest_and_serve_threads():
     inner = mc.compile(lambda x: x * 2)
     outer, got = mc.compile(lambda x: inner(x) + 1), {}

@@ -166,6 +166,28 @@ def test_decoding_with_a_cache_matches_the_whole_sequence(mesh, use_compile):
         assert [c.kind for c in t.collectives if c.op == FUSED] == ["all_reduce"] * 4 * bool(mesh)
 
 
+@pytest.mark.parametrize(("between", "nodes"), [("nothing", 1), ("result", 2), ("cache", 2)])
+def test_layers_are_joined_unless_something_comes_between(between, nodes):
+    layers = [Transformer(Style(mask="causal")) for _ in range(4)]
+
+    def function(x, caches):
+        seen = []
+        for i, layer in enumerate(layers):
+            x = layer(x, caches=caches[i : i + 1])
+            if i == 1 and between != "nothing":
+                seen.append(x if between == "result" else caches[1].positions(1))
+        return [x, *seen]
+
+    compiled = mc.compile(function)
+    ours, eager = ([nn.KVCache() for _ in layers] for _ in range(2))
+    for call in range(3):
+        x = inputs(call)[0]
+        for pair in zip(compiled(x, ours), function(x, eager), strict=True):
+            assert_same(*pair)
+    assert compiled.op_counts()[FUSED] == nodes
+    assert f"consecutive layers: {4 - nodes} joined" in compiled.explain()
+
+
 def test_a_cache_refuses_what_does_not_fit_and_keeps_what_it_has():
     cache, q = nn.KVCache(), mc.randn((1, 2, 3, 4))
     cache.attend(q, q, q)
