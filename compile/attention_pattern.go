@@ -57,7 +57,11 @@ func (f *affine) outputs() int {
 }
 
 func (f *affine) hasRowBias() bool {
-	return f.bias == nil || f.bias.spec.NDim() > 0 && f.bias.spec.Shape.Size() == f.outputs() && f.bias.spec.Shape[f.bias.spec.NDim()-1] == f.outputs()
+	if f.bias == nil {
+		return true
+	}
+	shape := f.bias.spec.Shape
+	return len(shape) > 0 && shape.Size() == f.outputs() && shape[len(shape)-1] == f.outputs()
 }
 
 // maskStep is one mask of spelled-out attention: an addend, or a condition and what replaces the scores.
@@ -95,10 +99,12 @@ func (at *attention) of(input pattern) pattern {
 	heads := func(p *projection, factor *float64) pattern { return rearranged(&p.split, factor, p.of(input)) }
 	query, key, value := heads(&at.query, &at.factor), heads(&at.key, &at.factor), heads(&at.value, nil)
 	scores := at.masked(scaledBy(&at.factor, isNode(&at.products, ref.MatMul, query, key)), 3)
-	weights := provided(isNode(&at.softmax, ref.Softmax, scores), "softmax is not over the keys", func() bool { return alongLastAxis(at.softmax) })
+	weights := provided(isNode(&at.softmax, ref.Softmax, scores), "softmax is not over the keys",
+		func() bool { return alongLastAxis(at.softmax) })
 	return rearranged(&at.merge, nil, either(
 		is(ref.MatMul, weights, value),
-		provided(isNode(&at.call, ref.ScaledDotProductAttention, query, key, value), "attention has dropout", func() bool { return at.call.effects()&autograd.Draws == 0 }),
+		provided(isNode(&at.call, ref.ScaledDotProductAttention, query, key, value), "attention has dropout",
+			func() bool { return at.call.effects()&autograd.Draws == 0 }),
 		// Keys go into the cache as they are, so they must not be scaled.
 		isNode(&at.call, kvcache.Attention, query, heads(&at.key, nil), value)))
 }
@@ -113,7 +119,9 @@ func (at *attention) masked(p pattern, most int) pattern {
 	anyMask := either(
 		commutes(ref.Add, inner, mask),
 		setting(&step.inverted, true, is(ref.Subtract, inner, mask)),
-		setting(&step.selects, true, either(is(ref.Where, mask, inner, fill), setting(&step.inverted, true, is(ref.Where, mask, fill, inner)))))
+		setting(&step.selects, true, either(
+			is(ref.Where, mask, inner, fill),
+			setting(&step.inverted, true, is(ref.Where, mask, fill, inner)))))
 	return either(p, func(m *match, a bridge.Arg, rest func() bool) bool {
 		return anyMask(m, a, func() bool { return assume(&at.masks, append([]maskStep{step}, at.masks...), rest) })
 	})
@@ -163,7 +171,8 @@ func (at *attention) maskProblem(lead tensor.Shape) string {
 		switch step := &at.masks[i]; {
 		case !standard && step.mask.spec.NDim() > 2:
 			return "a mask is not laid out by batch and head"
-		case selected != nil && (step.selects && step.fill != selected.fill || !step.selects && !math.IsInf(selected.fill, -1)):
+		case selected != nil && (step.selects && step.fill != selected.fill ||
+			!step.selects && !math.IsInf(selected.fill, -1)):
 			return "its masks cannot be combined"
 		case step.selects:
 			selected = step

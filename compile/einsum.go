@@ -28,7 +28,8 @@ type matrixProduct struct {
 func einsumAsMatMul(root *value) (pattern, func() []*node) {
 	var n *node
 	var p matrixProduct
-	return provided(isNode(&n, ref.Einsum), "it is no matrix product", func() bool { return p.read(n) }), func() (nodes []*node) {
+	found := provided(isNode(&n, ref.Einsum), "it is no matrix product", func() bool { return p.read(n) })
+	return found, func() (nodes []*node) {
 		arranged := func(t term, order string) *value {
 			if t.letters == order {
 				return t.value
@@ -42,7 +43,8 @@ func einsumAsMatMul(root *value) (pattern, func() []*node) {
 			return append(nodes, apply(root, ref.MatMul, left, right))
 		}
 		product := term{&value{spec: p.result.specAs(p.resultOrder)}, p.resultOrder}
-		return append(nodes, apply(product.value, ref.MatMul, left, right), apply(root, ref.PermuteDims, product.value, product.axes(p.result.letters)))
+		return append(nodes, apply(product.value, ref.MatMul, left, right),
+			apply(root, ref.PermuteDims, product.value, product.axes(p.result.letters)))
 	}
 }
 
@@ -53,7 +55,8 @@ func (p *matrixProduct) read(n *node) bool {
 	if letters == nil || len(n.operands()) != 2 {
 		return false
 	}
-	a, b, result := term{valueOf(operands[0]), letters[1]}, term{valueOf(operands[1]), letters[2]}, term{n.results[0], letters[3]}
+	a, b := term{valueOf(operands[0]), letters[1]}, term{valueOf(operands[1]), letters[2]}
+	result := term{n.results[0], letters[3]}
 	shared := a.among(b.letters)
 	for _, letter := range strings.Split(shared, "") {
 		if a.spec.Shape[a.axes(letter)[0]] != b.spec.Shape[b.axes(letter)[0]] {
@@ -67,7 +70,8 @@ func (p *matrixProduct) read(n *node) bool {
 	}
 	*p = matrixProduct{a, b, result, batch + rows + summed, batch + summed + columns, batch + rows + columns}
 	// A letter that is repeated, or that one term sums alone, makes a length differ.
-	return isPlainFloat(result.value, a.value, b.value) && len(summed) == 1 && len(columns) == 1 && (len(rows) == 1 || len(rows) > 1 && batch == "") &&
+	return isPlainFloat(result.value, a.value, b.value) && len(summed) == 1 && len(columns) == 1 &&
+		(len(rows) == 1 || len(rows) > 1 && batch == "") &&
 		len(p.leftOrder) == len(a.letters) && len(p.rightOrder) == len(b.letters)
 }
 
@@ -75,7 +79,8 @@ func (p *matrixProduct) read(n *node) bool {
 func (t term) among(others string) string { return without(t.letters, without(t.letters, others)) }
 
 func without(letters, others string) string {
-	return string(slices.DeleteFunc([]byte(letters), func(letter byte) bool { return strings.IndexByte(others, letter) >= 0 }))
+	isOther := func(letter byte) bool { return strings.IndexByte(others, letter) >= 0 }
+	return string(slices.DeleteFunc([]byte(letters), isOther))
 }
 
 func (t term) axes(letters string) (axes []int) {

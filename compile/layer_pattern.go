@@ -18,7 +18,8 @@ func (n *matchedNorm) of(input pattern) pattern {
 			return (producer(a) == n.node || m.fail("two operands that should be one tensor are not")) && rest()
 		}
 		return provided(either(isNode(&n.node, ref.LayerNorm, input), isNode(&n.node, ref.RMSNorm, input)),
-			"a norm covers more than the last axis", func() bool { return len(n.node.attr("normalized_shape").Ints()) == 1 })(m, a, rest)
+			"a norm covers more than the last axis",
+			func() bool { return len(n.node.attr("normalized_shape").Ints()) == 1 })(m, a, rest)
 	}
 }
 
@@ -58,7 +59,9 @@ type matchedLayer struct {
 func (l *matchedLayer) pattern() pattern {
 	x := bind(&l.input)
 	feedForward := func(residual, input pattern) pattern {
-		return l.down.plus(residual, either(isNode(&l.activation, ref.ReLU, l.up.of(input)), isNode(&l.activation, ref.GELU, l.up.of(input))))
+		return l.down.plus(residual, either(
+			isNode(&l.activation, ref.ReLU, l.up.of(input)),
+			isNode(&l.activation, ref.GELU, l.up.of(input))))
 	}
 	attended := once(l.output.plus(x, l.attention.of(l.first.of(x))))
 	normed := l.first.of(l.output.plus(x, l.attention.of(x)))
@@ -82,7 +85,8 @@ func (l *matchedLayer) problem(root *value, m *match, known rearrangements) stri
 		return "the layer changes the shape of its input"
 	}
 	width := shape[len(shape)-1]
-	if l.output.outputs() != width || l.down.outputs() != width || !l.output.hasRowBias() || !l.up.hasRowBias() || !l.down.hasRowBias() {
+	if l.output.outputs() != width || l.down.outputs() != width ||
+		!l.output.hasRowBias() || !l.up.hasRowBias() || !l.down.hasRowBias() {
 		return "a projection or a bias is broadcast"
 	}
 	if merged := l.attention.merge.result.spec.Shape; !merged[:len(merged)-1].Equal(shape[:len(shape)-1]) {
@@ -126,7 +130,8 @@ func (l *matchedLayer) replacement(root *value) []*node {
 		if bias == nil {
 			bias = emit(apply(&value{}, ref.Zeros, p.outputs()))
 		}
-		biases = append(biases, emit(attentionCut.group(emit(apply(&value{}, ref.Reshape, bias, []int{-1, 1})), false, p.columns, heads)).arg())
+		column := emit(apply(&value{}, ref.Reshape, bias, []int{-1, 1}))
+		biases = append(biases, emit(attentionCut.group(column, false, p.columns, heads)).arg())
 	}
 	pack := func(grouped *value, summed bool) *value {
 		return emit(apply(&value{}, fused.PackWeight, grouped, summed))

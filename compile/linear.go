@@ -13,7 +13,8 @@ const largeWeight = 1 << 20
 func largeProduct(root *value) (pattern, func() []*node) {
 	var f affine
 	var x *value
-	return provided(f.product(bind(&x)), "the product cannot be packed", func() bool { return f.canPack(x) }), func() []*node {
+	found := provided(f.product(bind(&x)), "the product cannot be packed", func() bool { return f.canPack(x) })
+	return found, func() []*node {
 		grouped := cutOf(f.weight).group(f.weight, f.inputFirst, nil, []int{f.outputs(), 1})
 		packed := apply(&value{}, fused.PackWeight, grouped.results[0], false)
 		return []*node{grouped, packed, apply(root, fused.Linear, x, packed.results[0], f.bias)}

@@ -57,7 +57,8 @@ func removeIdentities(g *graph) (count int) {
 			continue
 		}
 		// An external can be written, and borrowed memory changed, while the result is held.
-		if x, result := valueOf(n.args[0]), n.results[0]; x.spec.Equal(result.spec) && (x.node != nil || !isOutput[result]) {
+		x, result := valueOf(n.args[0]), n.results[0]
+		if x.spec.Equal(result.spec) && (x.node != nil || !isOutput[result]) {
 			same[result] = x
 		}
 	}

@@ -40,8 +40,9 @@ func newProgram(s *autograd.Scope, key string, r *recorder) *program {
 	p.ahead = constantsAhead(&p.graph)
 	all := len(p.nodes)
 	p.nodes = slices.DeleteFunc(p.nodes, (*node).isConstant)
-	p.notes = slices.Concat([]string{fmt.Sprintf("captured %d ops, of which a replay runs %d", captured, len(p.nodes))}, p.notes,
-		[]string{fmt.Sprintf("constants: %d ops depend on weights alone, and run only when those change", all-len(p.nodes))})
+	summary := fmt.Sprintf("captured %d ops, of which a replay runs %d", captured, len(p.nodes))
+	folded := fmt.Sprintf("constants: %d ops depend on weights alone, and run only when those change", all-len(p.nodes))
+	p.notes = slices.Concat([]string{summary}, p.notes, []string{folded})
 
 	p.planLives()
 	for _, v := range p.externals {
@@ -78,7 +79,9 @@ func (g *graph) releaseExternals() {
 
 // fitsExternals reports whether the weights still have the shapes, dtypes and layouts of the capture.
 func (p *program) fitsExternals() bool {
-	return !slices.ContainsFunc(p.externals, func(v *value) bool { return !v.external.Spec().Equal(v.spec) || v.external.Device() != v.device })
+	return !slices.ContainsFunc(p.externals, func(v *value) bool {
+		return !v.external.Spec().Equal(v.spec) || v.external.Device() != v.device
+	})
 }
 
 // replay runs the program, given its externals and constants. The scope owns the

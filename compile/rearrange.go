@@ -30,7 +30,9 @@ func rearranged(bound *chain, factor *float64, p pattern) pattern {
 	walk = func(m *match, a bridge.Arg, sofar chain, rest func() bool) bool {
 		n := producer(a)
 		if operand, by, ok := scaling(n); ok && factor != nil {
-			return m.cover(n, func() bool { return assume(factor, *factor*by, func() bool { return walk(m, operand, sofar, rest) }) })
+			return m.cover(n, func() bool {
+				return assume(factor, *factor*by, func() bool { return walk(m, operand, sofar, rest) })
+			})
 		}
 		if n.onlyRearranges() {
 			sofar.views = append(slices.Clip(sofar.views), origin(a))

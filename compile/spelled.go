@@ -17,7 +17,8 @@ func perRow(reduction *autograd.Op, operand pattern) pattern {
 	return func(m *match, a bridge.Arg, rest func() bool) bool {
 		var n *node
 		return provided(isNode(&n, reduction, operand), "a reduction is not along the last axis", func() bool {
-			return alongLastAxis(n) && n.attr("keepdims").Scalar.Bits() != 0 && (reduction != ref.Var || n.attr("correction").Scalar.Float() == 0)
+			return alongLastAxis(n) && n.attr("keepdims").Scalar.Bits() != 0 &&
+				(reduction != ref.Var || n.attr("correction").Scalar.Float() == 0)
 		})(m, a, rest)
 	}
 }
@@ -31,12 +32,17 @@ func spelledLayerNorm(root *value) (pattern, func() []*node) {
 	deviation := either(is(ref.Sqrt, variance), is(ref.Pow, variance, exactly(0.5)))
 	inverse := either(is(ref.Rsqrt, variance), is(ref.Pow, variance, exactly(-0.5)), is(ref.Divide, exactly(1), deviation))
 	normal := either(is(ref.Divide, centred, deviation), commutes(ref.Multiply, centred, inverse))
-	scaled := either(commutes(ref.Multiply, normal, bind(&gain)), is(ref.Divide, commutes(ref.Multiply, centred, bind(&gain)), deviation), normal)
+	scaled := either(
+		commutes(ref.Multiply, normal, bind(&gain)),
+		is(ref.Divide, commutes(ref.Multiply, centred, bind(&gain)), deviation),
+		normal)
 	fits := func() bool {
 		row := x.spec.Shape[x.spec.NDim()-1:]
-		return eps >= 0 && isPlainFloat(root, x, gain, bias) && (gain == nil || gain.spec.Shape.Equal(row)) && (bias == nil || bias.spec.Shape.Equal(row))
+		return eps >= 0 && isPlainFloat(root, x, gain, bias) &&
+			(gain == nil || gain.spec.Shape.Equal(row)) && (bias == nil || bias.spec.Shape.Equal(row))
 	}
-	return provided(either(commutes(ref.Add, scaled, bind(&bias)), scaled), "the gain or the bias is not one row", fits), func() []*node {
+	shifted := either(commutes(ref.Add, scaled, bind(&bias)), scaled)
+	return provided(shifted, "the gain or the bias is not one row", fits), func() []*node {
 		return []*node{apply(root, ref.LayerNorm, x, x.spec.Shape[x.spec.NDim()-1:], gain, bias, eps)}
 	}
 }
@@ -44,13 +50,15 @@ func spelledLayerNorm(root *value) (pattern, func() []*node) {
 func spelledSoftmax(root *value) (pattern, func() []*node) {
 	var x *value
 	weights := is(ref.Exp, is(ref.Subtract, bind(&x), perRow(ref.Max, bind(&x))))
-	return provided(is(ref.Divide, weights, perRow(ref.Sum, weights)), "the dtype changes", func() bool { return isPlainFloat(root, x) }),
+	shares := is(ref.Divide, weights, perRow(ref.Sum, weights))
+	return provided(shares, "the dtype changes", func() bool { return isPlainFloat(root, x) }),
 		func() []*node { return []*node{apply(root, ref.Softmax, x, -1)} }
 }
 
 func spelledReLU(root *value) (pattern, func() []*node) {
 	var x *value
-	return provided(commutes(ref.Maximum, bind(&x), exactly(0)), "the dtype changes", func() bool { return isPlainFloat(root, x) }),
+	clipped := commutes(ref.Maximum, bind(&x), exactly(0))
+	return provided(clipped, "the dtype changes", func() bool { return isPlainFloat(root, x) }),
 		func() []*node { return []*node{apply(root, ref.ReLU, x)} }
 }
 
@@ -60,11 +68,13 @@ func spelledGELU(root *value) (pattern, func() []*node) {
 	var argument polynomial
 	var approximate string
 	curve := func(op *autograd.Op, want polynomial) pattern {
-		return is(op, provided(polynomialOf(&x, &argument, 8), "the constants are not GELU's", func() bool { return argument.isNear(want) }))
+		isNear := func() bool { return argument.isNear(want) }
+		return is(op, provided(polynomialOf(&x, &argument, 8), "the constants are not GELU's", isNear))
 	}
 	gate := commutes(ref.Add, exactly(1), either(
 		setting(&approximate, "none", curve(ref.Erf, polynomial{1: 1 / math.Sqrt2})),
-		setting(&approximate, "tanh", curve(ref.Tanh, polynomial{1: kernel.GELUTanhScale, 3: kernel.GELUTanhScale * kernel.GELUTanhCubic}))))
+		setting(&approximate, "tanh", curve(ref.Tanh,
+			polynomial{1: kernel.GELUTanhScale, 3: kernel.GELUTanhScale * kernel.GELUTanhCubic}))))
 	factor = 1
 	product := scaledBy(&factor, commutes(ref.Multiply, scaledBy(&factor, bind(&x)), scaledBy(&factor, gate)))
 	return provided(product, "the constants are not GELU's", func() bool { return factor == 0.5 && isPlainFloat(root, x) }),
@@ -143,7 +153,8 @@ func polynomialOf(x **value, result *polynomial, depth int) pattern {
 			return op(m, a, func() bool { return assume(result, combine(), rest) })
 		}
 		var divisor float64
-		return form(is(ref.Add, left, right), func() polynomial { return polynomial{p[0] + q[0], p[1] + q[1], p[2] + q[2], p[3] + q[3]} }) ||
+		return form(is(ref.Add, left, right),
+			func() polynomial { return polynomial{p[0] + q[0], p[1] + q[1], p[2] + q[2], p[3] + q[3]} }) ||
 			form(is(ref.Multiply, left, right), func() polynomial { return p.times(q) }) ||
 			form(is(ref.Divide, left, number(&divisor)), func() polynomial { return p.times(polynomial{1 / divisor}) }) ||
 			form(either(is(ref.Square, left), is(ref.Pow, left, exactly(2))), func() polynomial { return p.times(p) }) ||

@@ -27,27 +27,32 @@ var attentionHalf = &autograd.Op{
 			if d.In(operand) == nil {
 				return nil
 			}
-			return append(autograd.BroadcastLabels(d.In(operand).Shape[:2], tensor.Shape{x[0], heads}), dist.Whole, dist.Whole)
+			lead := autograd.BroadcastLabels(d.In(operand).Shape[:2], tensor.Shape{x[0], heads})
+			return append(lead, dist.Whole, dist.Whole)
 		}
 		d.Out(tensor.Float32, x)
 		labelled(d, [][]int{
 			streamLabels, weightLabels, weightLabels, weightLabels, maskLabels(4), maskLabels(5), headLabels, headLabels,
 		}, streamLabels)
 		d.Work(productWork(d))
-		settings := headsJob[float32]{scale: d.Float("scale"), causal: d.Bool("causal"), fill: d.Float("fill"), blind: d.Float("blind")}
+		settings := headsJob[float32]{
+			scale: d.Float("scale"), causal: d.Bool("causal"), fill: d.Float("fill"), blind: d.Float("blind"),
+		}
 		d.Kernel(func(l *dist.Local) {
 			projected := multiply(l.Stream, l.In[0], l.In[1], false, floats(l, 2), nil)
 			batch, tokens, heads, width := l.In[0].Shape()[0], x[1], l.In[3].Shape()[0], l.In[3].Shape()[1]
 			split := l.Reshape(projected, tensor.Shape{batch, tokens, heads, 3 * width}).SwapAxes(1, 2)
 			merged := l.New(tensor.Float32, tensor.Shape{batch, tokens, heads, width})
 			job := settings
-			job.query, job.key, job.value = split.Slice(3, 0, width, 1), split.Slice(3, width, width, 1), split.Slice(3, 2*width, width, 1)
+			third := func(i int) tensor.Dense { return split.Slice(3, i*width, width, 1) }
+			job.query, job.key, job.value = third(0), third(1), third(2)
 			job.bias, job.allowed, job.out = l.In[4], l.In[5], merged.SwapAxes(1, 2)
 			if l.In[6].Valid() {
 				job.appendTo(l.Stream, l.In[6], l.In[7], l.In[8].Item().Int())
 			}
 			job.run(l.Stream)
-			l.Out[0] = multiply(l.Stream, l.Reshape(merged, tensor.Shape{batch, tokens, heads * width}), l.In[3], true, nil, nil)
+			rows := l.Reshape(merged, tensor.Shape{batch, tokens, heads * width})
+			l.Out[0] = multiply(l.Stream, rows, l.In[3], true, nil, nil)
 		})
 	},
 }
@@ -79,7 +84,8 @@ var addAndNorm = &autograd.Op{
 		attribute("eps", bridge.KindFloat), attribute("keep_sum", bridge.KindBool),
 	},
 	Define: func(d *autograd.Def) {
-		shape, normalize, n := d.In(0).Shape, d.Bool("normalize"), kernel.Norm{Centered: d.Bool("centered"), Eps: d.Float("eps")}
+		shape, normalize := d.In(0).Shape, d.Bool("normalize")
+		n := kernel.Norm{Centered: d.Bool("centered"), Eps: d.Float("eps")}
 		out := [][]int{streamLabels}
 		if d.Bool("keep_sum") {
 			out = append(out, streamLabels)

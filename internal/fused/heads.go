@@ -40,7 +40,8 @@ func (j *headsJob[T]) run(s *tensor.Stream) {
 		scratch := tensor.Data[T](own.New(tensor.DTypeOf[T](), tensor.Shape{common.ForwardScratch()}))
 		for i := first; i < stop; i++ {
 			h, batch, head := common, i/shape[1], i%shape[1]
-			h.Query, h.Key, h.Value = matrixAt[T](j.query, batch, head), matrixAt[T](j.key, batch, head), matrixAt[T](j.value, batch, head)
+			h.Query = matrixAt[T](j.query, batch, head)
+			h.Key, h.Value = matrixAt[T](j.key, batch, head), matrixAt[T](j.value, batch, head)
 			if j.bias.Valid() {
 				h.Bias = matrixAt[T](j.bias.Broadcast(scores), batch, head)
 			}
@@ -55,5 +56,6 @@ func (j *headsJob[T]) run(s *tensor.Stream) {
 // matrixAt returns the last two axes of d, which has four, at an index of the first two.
 func matrixAt[T kernel.Number](d tensor.Dense, batch, head int) kernel.Matrix[T] {
 	strides := d.Strides()
-	return kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: strides[2], Column: strides[3]}.Shifted(batch*strides[0] + head*strides[1])
+	first := kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: strides[2], Column: strides[3]}
+	return first.Shifted(batch*strides[0] + head*strides[1])
 }

@@ -14,7 +14,8 @@ var Linear = &autograd.Op{
 		x, weight := d.In(0).Shape, d.In(1).Shape
 		last := len(x) - 1
 		d.Out(tensor.Float32, x.With(last, weight[0]))
-		labelled(d, [][]int{append(autograd.Sequence(last), dist.Whole), {last, dist.Whole, dist.Whole}, {last}}, autograd.Sequence(last+1))
+		in := [][]int{append(autograd.Sequence(last), dist.Whole), {last, dist.Whole, dist.Whole}, {last}}
+		labelled(d, in, autograd.Sequence(last+1))
 		d.Work(x[:last].Size()*weight.Size()/16 + weight.Size())
 		d.Kernel(func(l *dist.Local) { l.Out[0] = multiply(l.Stream, l.In[0], l.In[1], false, floats(l, 2), nil) })
 	},

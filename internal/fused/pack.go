@@ -83,7 +83,9 @@ var PackWeight = &autograd.Op{
 
 // multiply returns the rows of x times a packed weight, plus the bias if there is one.
 // activate, if set, is applied to each part of the result while that is still in the cache.
-func multiply(s *tensor.Stream, x, weight tensor.Dense, summed bool, bias []float32, activate func(out, a []float32)) tensor.Dense {
+func multiply(
+	s *tensor.Stream, x, weight tensor.Dense, summed bool, bias []float32, activate func(out, a []float32),
+) tensor.Dense {
 	p, lead := prepacked(weight.Shape(), summed), x.Shape()[:x.NDim()-1]
 	rows, shape := lead.Size(), append(slices.Clip(lead), p.N)
 	if rows == 0 || weight.Size() == 0 {
