@@ -121,6 +121,20 @@ type graph struct {
 	externals       []*value
 }
 
+// users returns the nodes that read each value. A nil node stands for the caller.
+func (g *graph) users() map[*value][]*node {
+	users := map[*value][]*node{}
+	for _, n := range g.nodes {
+		for _, v := range n.operands() {
+			users[v] = append(users[v], n)
+		}
+	}
+	for _, v := range g.outputs {
+		users[v] = append(users[v], nil)
+	}
+	return users
+}
+
 // prune removes the nodes that are not needed. It returns how many.
 func (g *graph) prune() int {
 	read, dead := map[*value]bool{}, map[*node]bool{}

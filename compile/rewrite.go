@@ -26,25 +26,14 @@ type editor struct {
 }
 
 func newEditor(g *graph, s *autograd.Scope) *editor {
-	e := &editor{
-		graph: g, scope: s,
-		readers: map[*value][]*node{}, reads: map[*value]int{}, removed: map[*node]bool{},
+	e := &editor{graph: g, scope: s, readers: g.users(), reads: map[*value]int{}, removed: map[*node]bool{}}
+	for v, readers := range e.readers {
+		e.reads[v] = len(readers)
 	}
-	for _, n := range g.nodes {
-		e.noteReads(n, n.operands())
-	}
-	e.noteReads(nil, g.outputs)
 	return e
 }
 
 func checkInterrupt(s *autograd.Scope) { (&tensor.Stream{Interrupt: s.Interrupt}).CheckInterrupt() }
-
-func (e *editor) noteReads(reader *node, read []*value) {
-	for _, v := range read {
-		e.readers[v] = append(e.readers[v], reader)
-		e.reads[v]++
-	}
-}
 
 // roots visits the nodes, last first, and those that an edit adds too, since one may start another match.
 func (e *editor) roots() iter.Seq[*node] {
@@ -68,7 +57,10 @@ func (e *editor) roots() iter.Seq[*node] {
 func (e *editor) replace(old, added []*node) {
 	e.waiting = append(e.waiting, added...)
 	for _, n := range added {
-		e.noteReads(n, n.operands())
+		for _, v := range n.operands() {
+			e.readers[v] = append(e.readers[v], n)
+			e.reads[v]++
+		}
 	}
 	for _, n := range old {
 		e.remove(n)
