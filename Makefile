@@ -99,6 +99,7 @@ clean:
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --require-hashes --no-deps -r tests/xla-plugin.txt
 	$(BIN)/python -m pip install --quiet --group dev
 	touch $@
 

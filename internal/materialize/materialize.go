@@ -46,23 +46,22 @@ func Build(s *autograd.Scope, name string, t *autograd.Tensor, device tensor.Dev
 	Check(name, t)
 	v := t.Value()
 	defer v.Release()
-	b := &builder{Scope: s.Nest(), device: device, uses: map[*recipe.Recipe]int{}, shared: map[built]*autograd.Tensor{}}
+	// The CPU builds for every device: normal draws are then exactly its own, and nothing has to be compiled.
+	b := &builder{Scope: s.Nest(), uses: map[*recipe.Recipe]int{}, shared: map[built]*autograd.Tensor{}}
 	b.NoGrad, b.Quiet, b.Creation = true, true, nil
-	tape.WorkOn(b.Scope, device)
+	tape.WorkOn(b.Scope, tensor.CPU)
 	defer b.release()
 	b.count(values.Recipe(v))
 	result := b.build(values.Recipe(v), v.Spec.Mesh, v.Spec.Placements.Reduced())
+	result = replaced(result, tape.MoveTo(b.Scope, result, device))
 	defer result.Release()
 	// Otherwise the temporaries of many tensors would wait together.
-	if device == tensor.CPU {
-		b.Sync()
-	}
+	b.Sync()
 	return result.Value()
 }
 
 type builder struct {
 	*autograd.Scope
-	device tensor.Device
 	// uses counts the readers of each recipe, and shared keeps the results that have several.
 	uses   map[*recipe.Recipe]int
 	shared map[built]*autograd.Tensor
@@ -96,7 +95,7 @@ func (b *builder) build(r *recipe.Recipe, mesh *dist.Mesh, placements dist.Place
 	var t *autograd.Tensor
 	switch step := r.Step.(type) {
 	case tensor.Scalar:
-		t = b.Wrap(values.Uniform(want, step, b.device))
+		t = b.Wrap(values.Uniform(want, step, tensor.CPU))
 	case *dist.Value:
 		t = b.Wrap(step.Retain())
 	default:
@@ -107,7 +106,7 @@ func (b *builder) build(r *recipe.Recipe, mesh *dist.Mesh, placements dist.Place
 		t = replaced(t, b.MoveLike(t, want))
 		t = replaced(t, tape.Copy(b.Scope, t))
 	}
-	if t = replaced(t, tape.MoveTo(b.Scope, t, b.device)); b.uses[r] > 1 {
+	if t = replaced(t, tape.MoveTo(b.Scope, t, tensor.CPU)); b.uses[r] > 1 {
 		b.shared[key] = b.Alias(t)
 	}
 	return t

@@ -98,6 +98,6 @@ def create(
 
 def new_leaf(op: str, tensor: Tensor, requires_grad: bool) -> Tensor:
     """Has a tensor that was just made require a gradient, if it should."""
-    if _api.flag(op, "requires_grad", requires_grad):
+    if requires_grad is not False and _api.flag(op, "requires_grad", requires_grad):
         _api.call("MakeLeaf", op, tensor._handle)
     return tensor

@@ -174,3 +174,9 @@ def test_a_rank_is_charged_its_shards_and_all_that_is_whole(device):
     assert (held() < before).all()
     with refused(ValueError, "memory_stats", "-1"):
         mc.memory_stats(-1)
+
+
+def test_another_device_gets_exactly_the_values_of_the_cpu():
+    model = meta_tables().materialize("xla_cpu")
+    assert {t.device for t in [*model.parameters(), *model.buffers()]} == {"xla_cpu"}
+    assert weights(model) == weights(meta_tables().materialize())
