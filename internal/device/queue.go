@@ -25,7 +25,7 @@ type Backend interface {
 }
 
 const (
-	// An array of up to this many bytes travels with each program that reads it.
+	// Numbers and options of up to this many bytes travel with each program that reads it.
 	hostBytes = 256
 	// The queue runs once this many arrays were made, or this much memory waits only for it.
 	longestQueue  = 1 << 14
@@ -73,7 +73,8 @@ func (q *Queue) NewArray(t prim.Type) *Array { return &Array{Queue: q, Type: t} 
 // Upload returns an array with a copy of row-major data.
 func (q *Queue) Upload(t prim.Type, data []byte) *Array {
 	a := q.NewArray(t)
-	if len(data) <= hostBytes {
+	// A small weight gets a buffer, as it will have after an update, so that the first step needs no program of its own.
+	if len(data) <= hostBytes && (t.Size() == 1 || !t.DType.IsFloat() || t.DType == prim.Float64) {
 		a.Set(prim.NewHost(t, data))
 		return a
 	}

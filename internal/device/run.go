@@ -38,6 +38,15 @@ func (q *Queue) run() {
 	checks := q.checks
 	q.waiting, q.checks = nil, nil
 	defer q.freeDead()
+	// An optimizer's first state is filled with zeros. Made apart, it leaves the first step the program of all the others.
+	fills := slices.DeleteFunc(slices.Clone(held), func(n *prim.Node) bool { return !n.IsFill() })
+	held = slices.DeleteFunc(held, (*prim.Node).IsFill)
+	_ = fault.Try(func() { q.compute(fills, nil) })
+	q.compute(held, checks)
+}
+
+// compute runs one program. It raises the first fault, which the results that it spoiled remember.
+func (q *Queue) compute(held []*prim.Node, checks []*Check) {
 	if len(held)+len(checks) == 0 {
 		return
 	}

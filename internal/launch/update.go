@@ -4,7 +4,6 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/pool"
-	"github.com/meshcast/meshcast/internal/tap"
 )
 
 // BeforeUpdate ends the first phase of a step, after which weights are overwritten. It runs what is left of that
@@ -15,10 +14,7 @@ func BeforeUpdate(s *bridge.Settings, op string, meshes []*dist.Mesh, rest func(
 		if bytes := rest(); bytes > 0 {
 			pool.Check(bytes)
 		}
-		// A capture keeps the old weights until it ends, so its work need not be cut here.
-		if !tap.IsCapturing() {
-			SyncDevices(s)
-		}
+		SyncDevices(s)
 		return true
 	})
 }

@@ -213,3 +213,11 @@ func Full(dtype DType, shape []int, value any) *Node { return Number(dtype, valu
 
 // Positions returns each element's int64 index along an axis, which is its only attribute.
 func Positions(shape []int, axis int) *Node { return newNode(Iota, Type{Int64, shape}, []int{axis}) }
+
+// IsFill reports whether n only repeats one constant.
+func (n *Node) IsFill() bool {
+	for n.Op == Broadcast || n.Op == Reshape || n.Op == Convert {
+		n = n.Operands[0]
+	}
+	return n.Op == Constant
+}
