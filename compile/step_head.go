@@ -3,15 +3,20 @@ package compile
 import (
 	"slices"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/ops"
 	"github.com/meshcast/meshcast/tensor"
 )
 
-var headSums, scaleHeadGrad = ops.Internal(friend.Key{}).HeadLoss()
+var (
+	classSums, classSumsGrad = ops.Internal(friend.Key{}).ClassSums()
+	headSums, scaleHeadGrad  = ops.Internal(friend.Key{}).HeadLoss()
+)
 
 // Smaller logits are left as they are, since fusing them would change rounding and save little.
 const leastFusedLogits = 1 << 20
@@ -34,16 +39,16 @@ func fuseHeads(g *graph) (count int) {
 
 // pastReshape returns the result of a reshape that is v's only user, or else v.
 func pastReshape(v *value, users map[*value][]*node) *value {
-	if all := users[v]; len(all) == 1 && all[0] != nil && all[0].op.Name == "reshape" {
+	if all := users[v]; len(all) == 1 && all[0] != nil && all[0].op == ref.Reshape {
 		return all[0].results[0]
 	}
 	return v
 }
 
 // twoUsers returns v's users, if they are just two such ops that take it first.
-func twoUsers(v *value, users map[*value][]*node, first, second string) (a, b *node) {
-	find := func(name string) *node {
-		i := slices.IndexFunc(users[v], func(n *node) bool { return n != nil && n.op.Name == name && valueOf(n.args[0]) == v })
+func twoUsers(v *value, users map[*value][]*node, first, second *autograd.Op) (a, b *node) {
+	find := func(op *autograd.Op) *node {
+		i := slices.IndexFunc(users[v], func(n *node) bool { return n != nil && n.op == op && valueOf(n.args[0]) == v })
 		if i < 0 || len(users[v]) != 2 {
 			return nil
 		}
@@ -53,19 +58,19 @@ func twoUsers(v *value, users map[*value][]*node, first, second string) (a, b *n
 }
 
 func findHeadLoss(n *node, users map[*value][]*node) (h headLoss, found bool) {
-	if h.head = n; n.op.Name != "linear" || valueOf(n.attr("bias")) != nil {
+	if h.head = n; n.op != ref.Linear || valueOf(n.attr("bias")) != nil {
 		return h, false
 	}
-	h.sums, h.grad = twoUsers(pastReshape(n.results[0], users), users, "class_sums", "class_sums_grad")
+	h.sums, h.grad = twoUsers(pastReshape(n.results[0], users), users, classSums, classSumsGrad)
 	if h.sums == nil || h.grad == nil || valueOf(h.sums.attr("peak")) != nil || h.sums.attr("summed").Scalar.Bits() == 0 {
 		return h, false
 	}
-	h.ofInput, h.ofWeight = twoUsers(pastReshape(h.grad.results[0], users), users, "linear", "contract_rows")
+	h.ofInput, h.ofWeight = twoUsers(pastReshape(h.grad.results[0], users), users, ref.Linear, ref.ContractRows)
 	if h.ofInput == nil || h.ofWeight == nil || valueOf(h.ofWeight.args[1]) != valueOf(n.args[0]) {
 		return h, false
 	}
 	transpose := valueOf(h.ofInput.args[1]).node
-	return h, transpose != nil && transpose.op.Name == "matrix_transpose" && valueOf(transpose.args[0]) == valueOf(n.args[1])
+	return h, transpose != nil && transpose.op == ref.MatrixTranspose && valueOf(transpose.args[0]) == valueOf(n.args[1])
 }
 
 // staysLocal reports whether the head is large, on the CPU and in float32, and whether a rank has whole rows and all the weight.

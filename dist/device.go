@@ -103,7 +103,8 @@ func (c *Context) throughHost(values []*Value, work func(staged []*Value) *Value
 
 // runForm is a kernel's run on a device.
 func (r *Runner) runForm(l *Local, form Kernel) {
-	l.context, l.checks = &r.Context, nil
+	l.context = &r.Context
+	defer func() { l.context, l.checks = nil, nil }()
 	form(l)
 	for _, check := range l.checks {
 		for i, out := range l.Out {

@@ -214,5 +214,5 @@ func (r *Runner) Reset() {
 	r.forks = r.forks[:0]
 	r.In, r.Out, r.moved, r.Constants = r.In[:0], r.Out[:0], r.moved[:0], r.Constants[:0]
 	r.Payload, r.local.Payload, r.Writable = nil, nil, false
-	r.Stream.Device, r.local.checks, r.local.context = tensor.CPU, nil, nil
+	r.Stream.Device = tensor.CPU
 }

@@ -16,6 +16,9 @@ func Internal(friend.Key) machinery { return machinery{} }
 
 type machinery struct{}
 
+// ClassSums returns the ops that a cross entropy of class ids runs on its logits, forward and backward.
+func (machinery) ClassSums() (sums, grad *record) { return classSums, classSumsGrad }
+
 // HeadLoss returns the ops with which a compiled step fuses a head, its cross entropy and their gradients.
 func (machinery) HeadLoss() (sums, scale *record) { return headSums, scaleHeadGrad }
 

@@ -4,13 +4,16 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// productWork estimates a half's cost in the elements of an elementwise op.
-func productWork(d *autograd.Def) int {
-	return d.In(0).Shape[:2].Size()*d.In(1).Shape.Size()/16 + d.In(1).Shape.Size()
+// costsTwoProducts states the work and the FLOPs of a half's products with its weights.
+func costsTwoProducts(d *autograd.Def) {
+	rows, first := d.In(0).Shape[:2].Size(), d.In(1).Shape.Size()
+	d.Work(rows*first/16 + first)
+	autograd.Internal(friend.Key{}).SetFLOPs(d, 2*float64(rows)*float64(first+d.In(3).Shape.Size()))
 }
 
 var attentionHalf = &autograd.Op{
@@ -34,7 +37,7 @@ var attentionHalf = &autograd.Op{
 		labelled(d, [][]int{
 			streamLabels, weightLabels, weightLabels, weightLabels, maskLabels(4), maskLabels(5), headLabels, headLabels,
 		}, streamLabels)
-		d.Work(productWork(d))
+		costsTwoProducts(d)
 		settings := headsJob[float32]{
 			scale: d.Float("scale"), causal: d.Bool("causal"), fill: d.Float("fill"), blind: d.Float("blind"),
 		}
@@ -68,7 +71,7 @@ var feedForwardHalf = &autograd.Op{
 		activate := activations[d.Int("activation")]
 		d.Out(tensor.Float32, d.In(0).Shape)
 		labelled(d, [][]int{streamLabels, weightLabels, {byGroup}, weightLabels}, streamLabels)
-		d.Work(productWork(d))
+		costsTwoProducts(d)
 		d.Kernel(func(l *dist.Local) {
 			hidden := multiply(l.Stream, l.In[0], l.In[1], false, floats(l, 2), activate)
 			l.Out[0] = multiply(l.Stream, hidden, l.In[3], true, nil, nil)

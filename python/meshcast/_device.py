@@ -88,7 +88,8 @@ def create(
 ) -> Tensor:
     """Calls a creation op, with the arguments that every one has."""
     if device is None:
-        return new_leaf(op, creator(*args), requires_grad)
+        made = creator(*args)
+        return made if requires_grad is False else new_leaf(op, made, requires_grad)
     name = named_device(op, device)
     if isinstance(args[0], _c.TensorBase):
         args = _c.adopt(_api.scoped("TemplateOn", args[0]._handle, name)), *args[1:]
@@ -98,6 +99,6 @@ def create(
 
 def new_leaf(op: str, tensor: Tensor, requires_grad: bool) -> Tensor:
     """Has a tensor that was just made require a gradient, if it should."""
-    if requires_grad is not False and _api.flag(op, "requires_grad", requires_grad):
+    if _api.flag(op, "requires_grad", requires_grad):
         _api.call("MakeLeaf", op, tensor._handle)
     return tensor
