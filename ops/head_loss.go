@@ -85,22 +85,24 @@ func (e classLoss) sumHead(l *local) {
 
 func defineScaleHeadGrad(d *def) {
 	tape.FixLayouts(d, d.In(0))
-	flopsPerElement(d, 0, 1)
+	multiply := tensor.Product.Pairwise(tensor.Float32)
 	d.Kernel(func(l *local) {
 		grads := floatsOf[float32](l, l.In[1])
 		if len(grads) == 0 {
 			l.Out[0] = l.In[0]
 			return
 		}
-		scale, x := -grads[sumOfQZ*len(grads)/classSumCount], floatsOf[float32](l, l.In[0])
-		out, isFinite := tensor.Data[float32](l.ReuseOut()), math.Abs(float64(scale)) <= math.MaxFloat32
-		l.ForRange(len(x), 1, func(start, stop int) {
-			for i := start; i < stop; i++ {
-				// A mean over no targets divides by zero, and yet ignored rows give no gradient.
-				if out[i] = x[i]; isFinite || x[i] != 0 {
-					out[i] *= scale
-				}
+		scale, x := -grads[sumOfQZ*len(grads)/classSumCount], l.In[0]
+		if math.Abs(float64(scale)) <= math.MaxFloat32 {
+			l.Map(multiply, l.ReuseOut(), x, tensor.FloatScalar(float64(scale)).Dense(tensor.Float32))
+			return
+		}
+		// A mean over no targets divides by zero, and yet ignored rows give no gradient.
+		out := tensor.Data[float32](l.NewOut(0))
+		for i, unscaled := range floatsOf[float32](l, x) {
+			if out[i] = 0; unscaled != 0 {
+				out[i] = unscaled * scale
 			}
-		})
+		}
 	})
 }
