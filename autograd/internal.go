@@ -151,3 +151,6 @@ func (machinery) Lose(tensors []*Tensor, recovered any) {
 		t.Replace(values.Lost(t.Spec(), failure))
 	}
 }
+
+// RaiseIfSpoiled raises the fault, found earlier on a device, that left t without values.
+func (machinery) RaiseIfSpoiled(t *Tensor) { values.RaiseIfSpoiled(t.peek().value) }

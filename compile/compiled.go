@@ -11,6 +11,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/tap"
 )
 
@@ -45,7 +46,7 @@ type Compiled struct {
 	// report describes the last call.
 	report report
 
-	captures, eagerCalls atomic.Int64
+	captures, eagerCalls, stepsTaken atomic.Int64
 	// stepping is held while a training step is captured or replayed. It guards meshes, which those have used.
 	stepping sync.Mutex
 	meshes   []*dist.Mesh
@@ -92,7 +93,7 @@ func (c *Compiled) Call(s *autograd.Scope, fn Function, in Inputs) (results []*a
 		if i >= 0 {
 			steps.NoGrad = s.NoGrad
 		}
-		results = runEagerly(steps, fn.Body, in)
+		results = runEagerly(steps, fn, in)
 	case i >= 0:
 		steps.NoGrad = s.NoGrad
 		results = c.fallBack(steps, fn, in, fmt.Sprintf("tensor argument %d requires a gradient", i))
@@ -113,15 +114,28 @@ func (c *Compiled) fallBack(s *autograd.Scope, fn Function, in Inputs, reason st
 	c.publish(report{refusal: reason})
 	fn.refuseIfStrict(reason)
 	c.eagerCalls.Add(1)
-	return runEagerly(s, fn.Body, in)
+	return runEagerly(s, fn, in)
 }
 
-func runEagerly(s *autograd.Scope, body autograd.Callback, in Inputs) []*autograd.Tensor {
+func runEagerly(s *autograd.Scope, fn Function, in Inputs) []*autograd.Tensor {
 	user := s.ForUser()
 	defer user.Close()
+	if fn.Train {
+		// A step may use its arguments' gradients, so it gets the tensors themselves.
+		return slices.Clone(s.Own(fn.Body.Call(user, retained(in.Tensors))))
+	}
 	args := aliasesOf(user, in.Tensors)
 	defer passWritesOn(s, in.Tensors, args)()
-	return slices.Clone(s.Own(body.Call(user, args)))
+	return slices.Clone(s.Own(fn.Body.Call(user, args)))
+}
+
+// retained returns the tensors with a hold on each, for a callback to take over.
+func retained(tensors []*autograd.Tensor) []*autograd.Tensor {
+	held := make([]*autograd.Tensor, len(tensors))
+	for i, t := range tensors {
+		held[i] = t.Retain()
+	}
+	return held
 }
 
 func (c *Compiled) replayOrCapture(s *autograd.Scope, fn Function, in Inputs) ([]*autograd.Tensor, string) {
@@ -233,6 +247,9 @@ func (c *Compiled) Captures() int { return int(c.captures.Load()) }
 
 // EagerCalls counts the calls that could not be captured, and so ran eagerly.
 func (c *Compiled) EagerCalls() int { return int(c.eagerCalls.Load()) }
+
+// StepsTaken serves meshcast's own packages. It counts the captures and replays of a step that can no longer be undone.
+func (c *Compiled) StepsTaken(friend.Key) int { return int(c.stepsTaken.Load()) }
 
 // report says how a call ran.
 type report struct {

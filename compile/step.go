@@ -3,13 +3,14 @@ package compile
 import (
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/launch"
 )
 
-const stepOp = "compile"
+const stepOp, refusedElsewhere = "compile", "another process runs it eagerly"
 
 // callStep is Call for a training step. The scope owns the results.
 func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results []*autograd.Tensor, label string) {
@@ -27,17 +28,25 @@ func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results 
 		sources = p.step.resolve(s, in.Tensors)
 		return sources != nil
 	})
-	// A replay leaves out and reorders collectives, so processes must not mix it with a capture.
-	replays := p != nil && p.refusal == ""
-	if all := values.Unanimous(launch.NewContext(&s.Settings, stepOp), c.meshes, "a compiled step", func() bool { return replays }); all {
-		return p.replayStep(s, sources), p.label
+	// A replay leaves out and reorders collectives, and a capture has checks of its own, so all processes must do the same.
+	refusal := refusedElsewhere
+	if p != nil && p.refusal != "" {
+		refusal = p.refusal
+	} else if p != nil && p.step.writesTwice(sources) {
+		refusal = writtenTwice
 	}
-	if p == nil || replays {
+	inAll := func(holds bool) bool {
+		return values.Unanimous(launch.NewContext(&s.Settings, stepOp), c.meshes, "a compiled step", func() bool { return holds })
+	}
+	if inAll(p != nil && refusal == refusedElsewhere) {
+		return p.replayStep(s, sources, &c.stepsTaken), p.label
+	}
+	if !inAll(p != nil) {
 		return c.captureStep(s, fn, in, key), ""
 	}
 	locked = false
 	c.stepping.Unlock()
-	return c.fallBack(s, fn, in, p.refusal), ""
+	return c.fallBack(s, fn, in, refusal), ""
 }
 
 // captureStep takes one step as usual, and keeps its program. If that fails, it undoes the step.
@@ -57,7 +66,7 @@ func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, key st
 		}
 	}
 	passOn := passWritesOn(s, in.Tensors, aliases)
-	results := r.run(s, fn.Body, aliases)
+	results := r.run(s, fn.Body, in.Tensors, aliases)
 	r.finish(results)
 	state, label := fn.captured()
 	if r.refusal != "" {
@@ -76,10 +85,14 @@ func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, key st
 			results[i] = s.Wrap(t.Value())
 		}
 	}
+	for _, w := range r.twins {
+		w.passGradOn()
+	}
 	passOn()
 	done = true
+	c.stepsTaken.Add(1)
 	for _, mesh := range r.meshes {
-		if r.refusal == "" && !slices.ContainsFunc(c.meshes, mesh.Equal) {
+		if !slices.ContainsFunc(c.meshes, mesh.Equal) {
 			c.meshes = append(c.meshes, mesh)
 		}
 	}
@@ -88,7 +101,7 @@ func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, key st
 }
 
 // replayStep runs a step in two phases. The first may fail, and changes nothing. The second overwrites.
-func (p *program) replayStep(s *autograd.Scope, sources []*autograd.Tensor) (results []*autograd.Tensor) {
+func (p *program) replayStep(s *autograd.Scope, sources []*autograd.Tensor, taken *atomic.Int64) (results []*autograd.Tensor) {
 	st := p.step
 	r := p.newRun(s)
 	defer r.release()
@@ -123,6 +136,7 @@ func (p *program) replayStep(s *autograd.Scope, sources []*autograd.Tensor) (res
 	}
 	launch.BeforeUpdate(&s.Settings, stepOp, p.meshes, func() int { return p.makeRoom(r, sources) })
 	committed = true
+	taken.Add(1)
 	p.secondPhase(r, sources)
 	for _, v := range p.outputs[:st.results] {
 		results = append(results, s.Wrap(r.made[v].Value()))
@@ -132,6 +146,9 @@ func (p *program) replayStep(s *autograd.Scope, sources []*autograd.Tensor) (res
 
 // makeRoom gives the tensors that will be overwritten buffers of their own, and returns the room that is needed besides.
 func (p *program) makeRoom(r *run, sources []*autograd.Tensor) int {
+	for _, t := range r.made {
+		tape.RaiseIfSpoiled(t)
+	}
 	for v, i := range p.donated {
 		if alias := r.made[v]; alias != nil {
 			alias.Release()

@@ -27,7 +27,9 @@ type stepRecorder struct {
 	firsts   map[*source]*dist.Value
 	gradOf   map[*autograd.Tensor]*gradient
 	guarded  map[any]bool
-	meshes   []*dist.Mesh
+	// twins has each argument under both of its handles.
+	twins  map[*autograd.Tensor]*twin
+	meshes []*dist.Mesh
 	// backwardFrom counts the nodes before the first backward pass, or is -1.
 	backwardFrom int
 	refusal      string
@@ -37,7 +39,7 @@ func newStepRecorder() *stepRecorder {
 	return &stepRecorder{
 		stepState: &stepState{}, epoch: autograd.NewEpoch(), began: random.Now(), backwardFrom: -1,
 		values: map[*dist.Value]*value{}, sourceOf: map[*autograd.Tensor]*source{}, firsts: map[*source]*dist.Value{},
-		gradOf: map[*autograd.Tensor]*gradient{}, guarded: map[any]bool{},
+		gradOf: map[*autograd.Tensor]*gradient{}, guarded: map[any]bool{}, twins: map[*autograd.Tensor]*twin{},
 	}
 }
 
@@ -86,8 +88,12 @@ func (r *stepRecorder) addSource(t *autograd.Tensor, s *source) {
 }
 
 func (r *stepRecorder) Touched(handle any) {
-	if t := handle.(*autograd.Tensor); t.Predates(r.epoch) {
+	t := handle.(*autograd.Tensor)
+	if t.Predates(r.epoch) {
 		r.Kept(t)
+	}
+	if w := r.twins[t]; w != nil && w.catchUp(t) {
+		r.Refuse(writtenTwice)
 	}
 }
 
@@ -220,24 +226,24 @@ type userCode interface {
 	In(s *autograd.Scope) bridge.Payload
 }
 
-// run calls the body on aliases of the arguments, so that one is never taken for a tensor that the body finds itself.
-func (r *stepRecorder) run(s *autograd.Scope, body autograd.Callback, aliases []*autograd.Tensor) []*autograd.Tensor {
+// run calls the body on the aliases of the arguments.
+func (r *stepRecorder) run(s *autograd.Scope, body autograd.Callback, arguments, aliases []*autograd.Tensor) []*autograd.Tensor {
 	for i, alias := range aliases {
 		if r.sourceOf[alias] == nil {
 			r.addSource(alias, &source{argument: i})
+			w := newTwin(arguments[i], alias)
+			r.twins[w.original], r.twins[alias] = w, w
 		}
 	}
 	user := s.ForUser()
 	defer user.Close()
 	defer tap.Listen(r)()
-	// The body takes over a hold on each.
-	given := make([]*autograd.Tensor, len(aliases))
-	for i, alias := range aliases {
-		given[i] = alias.Retain()
-	}
-	results := slices.Clone(s.Own(body.Call(user, given)))
+	results := slices.Clone(s.Own(body.Call(user, retained(aliases))))
 	for _, t := range results {
 		r.Touched(t)
+	}
+	for _, alias := range aliases {
+		r.Touched(alias)
 	}
 	return results
 }
@@ -274,6 +280,11 @@ func (r *stepRecorder) finish(results []*autograd.Tensor) {
 			g.written = output(now, "a gradient")
 		}
 		now.Release()
+	}
+	for _, w := range r.twins {
+		if found := r.sourceOf[w.original]; found != nil && max(found.written, r.sourceOf[w.alias].written) >= 0 {
+			r.Refuse(writtenTwice)
+		}
 	}
 	started := func(d *draws) bool { return d.generator.StartedAfter(r.began) }
 	if random.Default.StartedAfter(r.began) || slices.ContainsFunc(r.draws, started) {

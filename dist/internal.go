@@ -160,3 +160,12 @@ func (machinery) RankMemory(rank int) (live, peak int) {
 	}
 	return ledger.Read(rank)
 }
+
+// RaiseIfSpoiled raises the fault, found earlier on a device, that left v without values.
+func (m machinery) RaiseIfSpoiled(v *Value) {
+	if m.RaiseIfLost(v); v.device != tensor.CPU && v.absent == nil {
+		for _, position := range v.Spec.Distinct() {
+			tensors.RaiseIfSpoiled(v.shards[position])
+		}
+	}
+}

@@ -131,6 +131,9 @@ func makeRoom(s *autograd.Scope, buckets [][]update) (bytes int) {
 		for _, u := range bucket {
 			written := u.state
 			if u.parameter.Device() != tensor.CPU {
+				for _, t := range append([]*autograd.Tensor{u.parameter, u.grad}, u.state...) {
+					tape.RaiseIfSpoiled(t)
+				}
 				continue
 			} else if spec := u.parameter.Spec(); spec.SameLayout(u.layout) {
 				written, needed = append(written[:len(written):len(written)], u.parameter), max(needed, values.HeldBytes(spec))

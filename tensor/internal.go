@@ -70,3 +70,10 @@ func (machinery) MultiplyInto(s *Stream, out, a, b Dense, add bool) {
 	product := set.Product(m, n, a.shape[1], lastAxes[float32](a), lastAxes[float32](b), kernel.MatrixOf(Data[float32](out), n, 1))
 	runProducts(s, product, nil, 1, set.Burst(), add)
 }
+
+// RaiseIfSpoiled raises the fault that a device found in the work that d comes from.
+func (machinery) RaiseIfSpoiled(d Dense) {
+	if d.isRemote() {
+		d.store.remote.Node()
+	}
+}

@@ -81,8 +81,8 @@ func connect(path string) (*backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Otherwise XLA drops a cast to 16 bits and back, which must round.
-	flags, options := map[string]any{"xla_allow_excess_precision": false}, map[string]bool{}
+	// Otherwise XLA drops a cast to 16 bits and back, which must round, and a maximum drops NaN.
+	flags, options := map[string]any{"xla_allow_excess_precision": false, "xla_cpu_enable_fast_min_max": false}, map[string]bool{}
 	if plugin.HasAttribute("cuda_version") {
 		if err := checkDriver(); err != nil {
 			return nil, err

@@ -12,10 +12,10 @@ from . import _api, _c, _replay
 from ._errors import StateError, wrong_type
 from ._guards import Guards, Place, Survey, Uncapturable, global_random_state, is_generator
 from ._parts import Parts, Rebuild
+from ._replay import watcher
 from ._scope import no_grad
 from ._tensor import Tensor
 from .nn import Module
-from .nn._module import watcher
 from .optim import Optimizer
 
 
@@ -27,7 +27,7 @@ class _Marks:
 
     def describe(self, given: list[object]) -> str:
         if given or not self.known:
-            self.known = ascii(self.guards.survey(given).marks)
+            self.known = self.guards.survey(given).text()
         return self.known
 
 
@@ -44,14 +44,19 @@ def _spell(place: Place, holder: object) -> str:
     if place[1] is None:
         return f"a {type(holder).__name__}"
     is_variable = isinstance(holder, dict) or type(holder).__name__ == "cell"
+    if not place[1]:
+        return "a dict"
     return place[1] if is_variable else f"{type(holder).__name__}.{place[1]}"
 
 
 class _Body:
     """One call, for Go to run if it has no program."""
 
-    def __init__(self, owner: Compiled, arguments: Parts, rebuild: Rebuild, marks: _Marks) -> None:
-        self.owner, self.arguments, self.rebuild, self.marks = owner, arguments, rebuild, marks
+    def __init__(self, owner: Compiled, arguments: Parts, given: Any, marks: _Marks) -> None:
+        self.owner, self.arguments, self.given, self.marks = owner, arguments, given, marks
+        self.rebuild = arguments.take(given)
+        if owner._writes_arrays and arguments.arrays:
+            raise Uncapturable("the call writes to a NumPy argument")
         self.state = _api.Handle(
             _api.call("NewCallState", self.describe(), owner._train, owner._strict)
         )
@@ -59,6 +64,7 @@ class _Body:
         self.before: Survey | None = None
         self.result: Rebuild | None = None
         self.refusal = ""
+        self.array_bytes: list[bytes] = []
 
     def describe(self) -> str:
         return f"{self.arguments.text!a}{self.marks.describe(self.arguments.objects)}"
@@ -68,14 +74,19 @@ class _Body:
             self.outer(used)
         if isinstance(used, Optimizer):
             self.owner._guards.optimizers[id(used)] = used
-        elif isinstance(used, Module) and self.before and not self.before.has_seen(used):
-            self.owner._guards.modules[id(used)] = used
+        elif self.before and not self.before.has_seen(used):
+            self.owner._guards.found[id(used)] = used
             self.before.mark(used)
+            self.before.mark_large_attributes()
 
     def __call__(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
         guards, given = self.owner._guards, self.arguments.objects
+        if self.owner._train and (self.outer is not None or not _replay.is_capturing()):
+            return self._run_eagerly()
+        _replay.tell_watcher(guards)
         self.before, drawn = guards.survey(given, detailed=True), global_random_state()
         args, kwargs = self.rebuild(iter(tensors))
+        self.array_bytes = self.arguments.array_bytes() if self.owner._train else []
         token = watcher.set(self.watch)
         try:
             returned = guards.function(*args, **kwargs)
@@ -86,19 +97,33 @@ class _Body:
             self.result = results.take(returned)
         except Uncapturable as reason:
             self.result, self.refusal, results.tensors = lambda _: returned, str(reason), []
-        self._review(self.before, drawn != global_random_state())
-        # This lets go of the modules that the call made for itself.
-        self.before = None
+        state = ""
+        try:
+            self._review(self.before, drawn != global_random_state())
+            # This lets go of the modules that the call made for itself.
+            self.before, self.marks.known = None, ""
+            state = self.describe()
+        except Uncapturable as reason:
+            self.refusal = str(reason)
         if self.refusal:
             self.owner._refuse_if_strict(self.refusal)
             _replay.refuse(self.refusal)
+        if self.owner._train:
+            self.arguments.pass_writes_on(tensors)
         # Results of one form share an entry, so there are few.
         label = "" if self.refusal else ascii(results.text)
         if label:
             self.owner._results[label] = self.result
-        self.marks.known = ""
-        _api.call("SetCallState", self.state._word, self.describe(), label)
+        _api.call("SetCallState", self.state._word, state, label)
         return results.tensors
+
+    def _run_eagerly(self) -> list[Tensor]:
+        """Takes a step on the caller's own arguments, and gives the caller just what it returns."""
+        _replay.tell_watcher(self.owner._guards)
+        args, kwargs = self.given
+        returned = self.owner._guards.function(*args, **kwargs)
+        self.result = lambda _: returned
+        return []
 
     def _review(self, before: Survey, drew: bool) -> None:
         """Finds what the call did to Python's state, which a replay will not do."""
@@ -109,11 +134,13 @@ class _Body:
                 self.refusal = f"the call changes a {type(holder).__name__} that it uses"
         if is_step and (drew or any(map(is_generator, changes.values()))):
             self.refusal = "the call draws random numbers in Python or NumPy"
+        elif is_step and self.arguments.changed_copies():
+            self.refusal = "the call changes a list, a dict or a dataclass among its arguments"
         elif is_step and before.unrepeatable:
             self.refusal = before.unrepeatable
         if self.refusal or not changes:
             return
-        if is_step and self.outer is None and _replay.is_capturing():
+        if is_step:
             names = ", ".join(dict.fromkeys(_spell(*change) for change in changes.items()))
             self.owner._refuse_if_strict(f"it changes Python state ({names})")
             message = f"compile: the step changes Python state ({names}), which replays will not do"
@@ -137,22 +164,27 @@ class Compiled:
         self._results: dict[str, Rebuild] = {}
         self._refusal = ""
         self._refused_here = 0
+        self._writes_arrays = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._train:
             return self._call(_Marks(self._guards), *args, **kwargs)
         outer, undo = _replay.undo.get(), list[Callable[[], object]]()
         token = _replay.undo.set(undo if outer is None else outer)
-        eager_calls = self.eager_calls
+        before = self._steps_that_stand()
         try:
             return self._call(_Marks(self._guards), *args, **kwargs)
         except BaseException:
-            # An eager call keeps what it did before it failed.
-            for restore in reversed(undo) if self.eager_calls == eager_calls else ():
+            for restore in reversed(undo) if self._steps_that_stand() == before else ():
                 restore()
             raise
         finally:
             _replay.undo.reset(token)
+
+    def _steps_that_stand(self) -> int:
+        """An eager call keeps what it did before it failed, and Ctrl-C may come after an update."""
+        _, eager, taken = json.loads(_api.call("CompiledCounts", self._programs._word))
+        return int(eager + taken) + self._refused_here
 
     def _for_loop(self) -> Callable[..., Any]:
         """Returns a quicker callable, for a loop that changes no module between its calls."""
@@ -166,7 +198,7 @@ class Compiled:
     def _call(self, marks: _Marks, /, *args: Any, **kwargs: Any) -> Any:
         arguments = Parts("an argument")
         try:
-            body = _Body(self, arguments, arguments.take((args, kwargs)), marks)
+            body = _Body(self, arguments, (args, kwargs), marks)
         except Uncapturable as reason:
             self._refuse_if_strict(str(reason))
             self._refusal, self._refused_here = str(reason), self._refused_here + 1
@@ -182,6 +214,8 @@ class Compiled:
         )
         tensors = [_c.adopt(handle) for handle in outcome["Results"]]
         self._refusal = body.refusal
+        if body.array_bytes and arguments.pass_array_writes_on(body.array_bytes):
+            self._writes_arrays = True
         if body.result is not None:
             return body.result(iter(tensors))
         return self._results[outcome["Label"]](iter(tensors))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
 import functools
+import hashlib
 import itertools
+import marshal
 import os
 import random
 import sys
@@ -30,8 +33,14 @@ PLAIN = (type(None), bool, int, float, str, bytes, slice, np.generic, enum.Enum,
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _MAX_ARRAY_BYTES = 64 << 20
-# A program follows these by itself.
+# An attribute with more items than this is guarded only if code that can run names it.
+_MANY_ITEMS = 256
+# A program follows these by itself, apart from what users add to them.
 _FOLLOWED = (KVCache, Optimizer, WarmupCosineLR)
+_FOLLOWED_NAMES = frozenset(
+    {"param_groups", "_parameters", "_stage", "_optimizer", "_cache", "_factor", "last_epoch"}
+)
+_WRAPPERS = (collections.UserDict, collections.UserList, collections.ChainMap)
 _LIBRARIES = (
     os.path.dirname(__file__) + os.sep,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
@@ -54,9 +63,10 @@ def describe_plain(value: object) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    """Lists the globals and attributes that code names, in the functions inside it too."""
+    """Lists the globals, attributes and strings that code names, in the functions inside it too."""
+    texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
     inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return tuple(dict.fromkeys(itertools.chain(code.co_names, *inner)))
+    return tuple(dict.fromkeys(itertools.chain(code.co_names, texts, *inner)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,7 +83,8 @@ class Guards:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        # The modules, hooks and compiled functions' guards that it ran but does not name.
+        self.found: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         # The places that the function writes, with their holders, which keep the ids taken.
         self.written: dict[Place, object] = {}
@@ -98,8 +109,9 @@ class Guards:
         survey = Survey(self, detailed)
         # A replay sends the options only after Go has checked its own guards.
         survey.marks.append([each._moments() for each in self.optimizers.values()])
-        for root in (self.function, *given, *self.modules.values()):
+        for root in (self.function, *given, *self.found.values()):
             survey.marks.append(survey.mark(root))
+        survey.mark_large_attributes()
         return survey
 
 
@@ -116,6 +128,37 @@ class Survey:
         self._seen: dict[int, object] = {}
         self._waiting: list[object] = []
         self._items = 0
+        self._large: list[tuple[object, str, object]] = []
+        self._functions: list[types.FunctionType] = []
+        self._method_names: dict[int, str] = {}
+
+    def text(self) -> str:
+        try:
+            return ascii(self.marks)
+        except ValueError as error:
+            raise Uncapturable(f"it names a value that cannot be guarded ({error})") from None
+
+    def mark_large_attributes(self) -> None:
+        """Surveys the tables that the function may read. A tokenizer's would slow every call."""
+        while self._large:
+            named = self._named_by_running_code()
+            read = [each for each in self._large if each[1] in named]
+            if not read:
+                return
+            self._large = [each for each in self._large if each[1] not in named]
+            for holder, name, value in read:
+                self._note(holder, name, self.mark(value))
+
+    def _named_by_running_code(self) -> set[str]:
+        """A method can run if it is special, or if code that can run names it."""
+        named, count = {"", "forward"}, 0
+        while count < len(named):
+            count = len(named)
+            for function in self._functions:
+                name = self._method_names.get(id(function), "")
+                if name in named or name.startswith("__"):
+                    named.update(_names_in(function.__code__))
+        return named
 
     def mark(self, root: object) -> object:
         """Surveys all that can be reached from a value, and returns the value's own mark."""
@@ -138,6 +181,7 @@ class Survey:
         if isinstance(value, tuple | frozenset) and depth < MAX_DEPTH:
             return tuple(self._shallow(item, depth + 1) for item in self._counted(value))
         if kind is types.MethodType:
+            self._method_names[id(value.__func__)] = ""
             return self._shallow(value.__self__), self._shallow(value.__func__)
         if id(value) not in self._seen:
             self._seen[id(value)] = value
@@ -163,10 +207,22 @@ class Survey:
             if not written or (id(holder), name) not in written:
                 self._note(holder, name, value if type(value) in _ATOMS else self._shallow(value))
 
+    def _attributes(self, holder: object) -> None:
+        entries = getattr(holder, "__dict__", {}).copy()
+        if isinstance(holder, _FOLLOWED):
+            entries = {name: each for name, each in entries.items() if name not in _FOLLOWED_NAMES}
+        for name in [name for name, each in entries.items() if _is_large(each)]:
+            if isinstance(holder, _WRAPPERS) or (id(holder), name) in self.guards.written:
+                continue
+            self._large.append((holder, name, entries.pop(name)))
+        self._entries(holder, entries.items())
+
     def _open(self, value: Any) -> None:
-        if (id(value), None) in self.guards.written or isinstance(value, _FOLLOWED):
+        if (id(value), None) in self.guards.written:
             return
-        if isinstance(value, types.FunctionType):
+        if isinstance(value, Guards):
+            self.marks.append(self._shallow((value.function, *value.found.values())))
+        elif isinstance(value, types.FunctionType):
             self._open_function(value)
         elif isinstance(value, functools.partial):
             self.marks.append(self._shallow((value.func, value.args, value.keywords)))
@@ -185,6 +241,8 @@ class Survey:
         code, scope = function.__code__, function.__globals__
         if _is_users(scope.get("__name__", "")):
             names = _names_in(code)
+            self._functions.append(function)
+            self._attributes(function)
             self._entries(scope, [(name, scope[name]) for name in names if name in scope])
             for namespace in map(scope.get, names):
                 if isinstance(namespace, types.ModuleType) and _is_users(namespace.__name__):
@@ -199,17 +257,24 @@ class Survey:
     def _open_class(self, namespace: type) -> None:
         if _is_users(namespace.__module__):
             members = [
-                (name, getattr(member, "fget", None) or getattr(member, "__func__", member))
+                (name, _function_of(member))
                 for name, member in vars(namespace).items()
                 if not name.startswith(("__", "_abc_")) or name == "__call__"
             ]
+            for name, member in members:
+                self._method_names.setdefault(id(member), name)
             self._entries(namespace, members)
             self.marks.append(self._shallow(namespace.__bases__))
 
     def _open_object(self, value: Any) -> None:
         kind = type(value)
-        if isinstance(value, dict):
-            self._note(value, None, self._shallow(tuple(self._counted(value).items())))
+        if kind in (list, dict) and len(value) > _MANY_ITEMS and (digest := _digest(value)):
+            self._note(value, None, digest)
+        elif isinstance(value, dict):
+            # Each key is a place, so that the others stay guarded when the call writes to one.
+            keys = map(self._shallow, self._counted(value))
+            names = [key if type(key) is str and key else repr(key) for key in keys]
+            self._entries(value, [("", tuple(value)), *zip(names, value.values(), strict=True)])
         elif isinstance(value, list | set) or kind.__name__ == "deque":
             self._note(value, None, self._shallow(tuple(self._counted(value))))
         is_users = _is_users(kind.__module__)
@@ -218,8 +283,8 @@ class Survey:
             slots = [name for name in getattr(kind, "__slots__", ()) if hasattr(value, name)]
             self._entries(value, [(name, getattr(value, name)) for name in slots])
         is_record = kind.__name__.endswith(("Namespace", "Config"))
-        if is_users or is_record or isinstance(value, Module):
-            self._entries(value, tuple(getattr(value, "__dict__", {}).items()))
+        if is_users or is_record or isinstance(value, (Module, *_FOLLOWED, *_WRAPPERS)):
+            self._attributes(value)
 
     def changes(self, later: Survey) -> dict[Place, object]:
         """Returns the places that differ in a later look, with their holders. Both are detailed."""
@@ -230,6 +295,28 @@ class Survey:
             for place, (holder, mark) in after.items()
             if place[0] in known and before.get(place, (None, None))[1] != mark
         }
+
+
+def _function_of(member: object) -> object:
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
+
+
+def _is_large(value: Any) -> bool:
+    kind = type(value)
+    if kind is np.ndarray:
+        return bool(value.size > _MANY_ITEMS or value.dtype.hasobject)
+    return kind in (list, tuple, dict, set) and len(value) > _MANY_ITEMS
+
+
+def _digest(container: Any) -> bytes | None:
+    """Sums up a container of numbers and strings, many times faster than a walk would."""
+    values = container.values() if isinstance(container, dict) else ()
+    if {*map(type, container), *map(type, values)} <= _ATOMS - {range}:
+        # Later versions of the format depend on reference counts.
+        return hashlib.sha256(marshal.dumps(container, 2)).digest()
+    return None
 
 
 def _checksum(array: np.ndarray[Any, Any]) -> object:

@@ -1,12 +1,17 @@
-"""Lets optimizers and schedules take part in a compiled training step."""
+"""Lets modules, hooks, optimizers and schedules take part in a compiled call."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from typing import Generic, TypeVar, cast
 
 from . import _api
 
+T = TypeVar("T")
+
+# While mc.compile runs a function, this hears of each module, optimizer and hook that it runs.
+watcher: ContextVar[Callable[[object], None] | None] = ContextVar("watcher", default=None)
 # While a compiled step runs, this lists what puts Python's state back if the step fails.
 undo: ContextVar[list[Callable[[], object]] | None] = ContextVar("undo", default=None)
 
@@ -40,3 +45,25 @@ def refuse(reason: str) -> None:
     """Says why the step that is being captured, if one is, cannot be replayed."""
     if undo.get() is not None:
         _api.call("RefuseStep", reason)
+
+
+def tell_watcher(used: object) -> None:
+    """Has the compiled function that is running, if one is, guard something that it uses."""
+    if (watch := watcher.get()) is not None:
+        watch(used)
+
+
+class Watched(Generic[T]):
+    """An attribute whose use stops the capture of a step, which would freeze its value."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self.name = name
+        self.reason = f"the call uses {name}, which a replay would not read or set again"
+
+    def __get__(self, holder: object, _: object = None) -> T:
+        refuse(self.reason)
+        return cast(T, self if holder is None else vars(holder)[self.name])
+
+    def __set__(self, holder: object, value: T) -> None:
+        refuse(self.reason)
+        vars(holder)[self.name] = value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
 
-from . import _api, _asarray, _c, _pickle
+from . import _api, _asarray, _c, _pickle, _replay
 from ._device import Device, moved
 from ._errors import (
     ArgumentTypeError,
@@ -265,7 +266,13 @@ class Tensor(Reading, Writing, Foreign):
         if not callable(hook):
             raise wrong_type("register_hook", "hook", "callable", hook)
         name = f"the result of {getattr(hook, '__name__', 'the hook')}"
-        callback = _api.callback(
-            lambda grads: [_asarray.as_optional_tensor("hook", name, hook(grads[0]))]
-        )
+        # A compiled step makes its own hooks anew at each capture, and must guard only the others.
+        is_outside = _replay.watcher.get() is None
+
+        def run(grads: tuple[Tensor, ...]) -> list[Tensor | None]:
+            if is_outside:
+                _replay.tell_watcher(guarded)
+            return [_asarray.as_optional_tensor("hook", name, hook(grads[0]))]
+
+        guarded, callback = functools.partial(hook), _api.callback(run)
         return HookHandle(_api.call("RegisterHook", self._handle, callback._word))

@@ -35,8 +35,6 @@ def decode(device, mesh, wrap):
 @pytest.mark.parametrize("mesh", [None, LINE])
 @pytest.mark.parametrize("wrap", [mc.no_grad(), mc.compile], ids=["eager", "compiled"])
 def test_decoding_is_as_on_the_cpu(device, mesh, wrap):
-    if device not in mc.devices():
-        pytest.skip("XLA's CPU plugin is not installed")
     on_cpu = decode("cpu", mesh, mc.no_grad())
     for (got, moves), (want, cpu_moves) in zip(decode(device, mesh, wrap), on_cpu, strict=True):
         assert (got.shape, got.dtype, got.placements) == (want.shape, want.dtype, want.placements)

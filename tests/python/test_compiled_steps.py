@@ -314,6 +314,19 @@ def test_a_failure_after_the_update_undoes_it_and_the_draws(good_steps):
     assert mc.rand((2,)).tolist() == drawn
 
 
+def test_an_integer_power_that_fails_after_the_update_changes_nothing():
+    def step(model, optimizer, exponent):
+        fit(model, optimizer, mc.asarray(X), mc.asarray(Y))
+        return model[0].bias.detach().astype(mc.int64) ** exponent
+
+    (model, optimizer), run = small(), compiled(step)
+    run(model, optimizer, mc.asarray([1]))
+    before = snapshot(model, optimizer, grads=False)
+    with pytest.raises(ValueError, match="pow"):
+        run(model, optimizer, mc.asarray([-1]))
+    np.testing.assert_equal(snapshot(model, optimizer, grads=False), before)
+
+
 def test_a_failed_eager_update_changes_nothing():
     model = nn.Module()
     model.first, model.last = (nn.Parameter(mc.asarray(X)) for _ in range(2))

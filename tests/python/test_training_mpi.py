@@ -83,6 +83,26 @@ def test_a_step_that_fails_for_one_process_changes_nothing_in_any(tmp_path, devi
     assert run_script(tmp_path, source, MESHCAST_DEVICE=device).succeeded() == ["3 1"] * 2
 
 
+def test_a_step_that_one_process_cannot_capture_runs_eagerly_in_all(tmp_path):
+    source = """
+        w = dist.shard_tensor(mc.ones((4,)), ProcessMesh([0, 1]), [Shard(0)], True)
+        optimizer, dense = mc.optim.SGD([w], lr=1), mc.ones(())
+
+        def step():
+            optimizer.zero_grad()
+            w.sum().backward()
+            optimizer.step()
+            if me == 0:
+                dense.item()
+
+        fast = mc.compile(step, train=True)
+        for _ in range(4):
+            fast()
+        say(w.tolist(), fast.eager_calls >= 3)
+    """
+    assert run_script(tmp_path, source).succeeded() == [f"{[-3.0] * 4} True"] * 2
+
+
 def test_no_process_builds_more_than_its_shards(tmp_path):
     source = """
         with mc.default_device("meta"):

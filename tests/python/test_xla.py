@@ -182,3 +182,24 @@ def test_a_wrong_name_in_the_environment_is_refused(tmp_path):
     run_script(tmp_path, "mc.ones((2,))", 0, MESHCAST_DEVICE="gpu").failed(
         "MESHCAST_DEVICE", "cuda"
     )
+
+
+def test_a_maximum_keeps_nan():
+    x = mc.asarray([1.0, np.nan, 3.0], device=XLA)
+    assert np.isnan([x.max().item(), x.min().item(), mc.maximum(x, 2).tolist()[1]]).all()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_that_was_spoiled_earlier_is_refused_by_the_update(compiled):
+    with mc.default_device(XLA):
+        table = nn.Embedding(3, 4)
+        optimizer = mc.optim.SGD(table.parameters(), lr=0.1)
+        update = mc.compile(lambda: optimizer.step(), train=True) if compiled else optimizer.step
+        table(mc.asarray([1])).sum().backward()
+        update()
+        before = table.weight.tolist()
+        table(mc.asarray([7])).sum().backward()
+        for _ in range(3):
+            with pytest.raises(IndexError, match="embedding"):
+                update()
+    assert table.weight.tolist() == before

@@ -3,6 +3,7 @@ package api
 import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/compile"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/kvcache"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
@@ -66,10 +67,11 @@ func ExplainCompiled(compiled int64) (text string, err error) {
 	return compiledOf(compiled).Explain(), nil
 }
 
-// CompiledCounts returns the numbers of captures and of eager calls.
+// CompiledCounts returns the numbers of captures, of eager calls, and of compiled steps that were taken.
 func CompiledCounts(compiled int64) (counts string, err error) {
 	defer guard(&err)
-	return encode([]int{compiledOf(compiled).Captures(), compiledOf(compiled).EagerCalls()}), nil
+	c := compiledOf(compiled)
+	return encode([]int{c.Captures(), c.EagerCalls(), c.StepsTaken(friend.Key{})}), nil
 }
 
 // IsCapturingStep reports whether this thread is capturing a training step.

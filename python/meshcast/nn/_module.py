@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, get_args
 
 from .. import _api
@@ -19,6 +18,7 @@ from .._errors import (
     UndefinedError,
     wrong_type,
 )
+from .._replay import watcher
 from .._tensor import Tensor
 from ._parameter import Parameter
 
@@ -26,9 +26,6 @@ if TYPE_CHECKING:
     from .._types import TensorLike
 
 _Member = TypeVar("_Member")
-
-# While mc.compile captures a call, this hears of each module and optimizer that runs.
-watcher: ContextVar[Callable[[object], None] | None] = ContextVar("watcher", default=None)
 
 
 class IncompatibleKeys(NamedTuple):

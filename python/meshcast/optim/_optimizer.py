@@ -15,7 +15,7 @@ from .._asarray import as_tensor
 from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from .._scope import enable_grad
 from .._tensor import Tensor
-from ..nn._module import named_ids, watcher
+from ..nn._module import named_ids
 
 if TYPE_CHECKING:
     from ..dist._stage import Stage
@@ -44,20 +44,6 @@ def _listed(op: str, params: Any) -> list[Any]:
     return list(params)
 
 
-class _WatchedGroups:
-    """An attribute whose use stops the capture of a step, which would freeze its value."""
-
-    def __get__(self, optimizer: Optimizer, _: object = None) -> list[dict[str, Any]]:
-        if optimizer is None:
-            return self
-        _replay.refuse("the call uses param_groups, which a replay would not read or set again")
-        return optimizer._groups
-
-    def __set__(self, optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
-        _replay.refuse("the call sets an optimizer's options")
-        vars(optimizer)["param_groups"] = groups
-
-
 class Optimizer:
     """The base of ``SGD``, ``Adam`` and ``AdamW``.
 
@@ -66,7 +52,7 @@ class Optimizer:
     """
 
     _algorithm: ClassVar[str] = ""
-    param_groups = _WatchedGroups()
+    param_groups = _replay.Watched[list[dict[str, Any]]]()
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if not self._algorithm:
@@ -127,8 +113,7 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns the closure's result."""
         loss = None if closure is None else enable_grad()(closure)()
-        if (watch := watcher.get()) is not None:
-            watch(self)
+        _replay.tell_watcher(self)
         _replay.repeat(lambda: self._send_options(f"{self._algorithm}.step"))
         self._call("OptimizerStep")
         return loss

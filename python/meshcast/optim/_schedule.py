@@ -20,6 +20,8 @@ class WarmupCosineLR:
     that the group had when it was first scheduled. Call ``step`` after the optimizer's.
     """
 
+    last_epoch = _replay.Watched[int]()
+
     def __init__(
         self, optimizer: Optimizer, warmup_steps: int, total_steps: int, min_ratio: float = 0.0
     ) -> None:
@@ -37,7 +39,7 @@ class WarmupCosineLR:
             _api.integer(_OP, "total_steps", total_steps),
             _api.number(_OP, "min_ratio", min_ratio),
         )
-        self.last_epoch, self.min_ratio = step, min_ratio
+        vars(self)["last_epoch"], self.min_ratio = step, min_ratio
         self.warmup_steps, self.total_steps = warmup_steps, total_steps
         self._set_rates()
 
@@ -52,7 +54,8 @@ class WarmupCosineLR:
     def _advance(self) -> None:
         for state in vars(self), *self.optimizer._groups:
             _replay.on_failure(functools.partial(state.update, dict(state)))
-        self._seek(self.last_epoch + 1, self.warmup_steps, self.total_steps, self.min_ratio)
+        step = vars(self)["last_epoch"] + 1
+        self._seek(step, self.warmup_steps, self.total_steps, self.min_ratio)
 
     def get_last_lr(self) -> list[float]:
         """Returns each group's rate."""
