@@ -101,7 +101,7 @@ func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options) {
 				t.Replace(firstState(s, key, slot.parameter, spec))
 				slot.state[stepKey].Replace(stepValue(0))
 			default:
-				if s.Relocate("", t, spec); t.Device() != device && device != tensor.Meta {
+				if relocateState(s, slot, t, spec); t.Device() != device && device != tensor.Meta {
 					nn.Move(s, []*autograd.Tensor{t}, device)
 				}
 			}
@@ -112,6 +112,20 @@ func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options) {
 			l.Kept(slot.state[key])
 		}
 	})
+}
+
+func relocateState(s *autograd.Scope, slot *slot, t *autograd.Tensor, spec *dist.Spec) {
+	if t.Spec().Equal(spec) {
+		return
+	}
+	s.Relocate("", t, spec)
+	moved, count := t.Value(), slot.state[stepKey].Value()
+	defer moved.Release()
+	defer count.Release()
+	// Unused state may have been made earlier in one process alone, for a state_dict, and the others make theirs now.
+	if count.Shard(0).Item().Int() == 0 {
+		values.ForgetOrigin(moved)
+	}
 }
 
 func firstState(s *autograd.Scope, key string, parameter *autograd.Tensor, spec *dist.Spec) *dist.Value {
