@@ -121,7 +121,8 @@ func (u rule) form(l form.Local) []*prim.Node {
 		if u.moments == 3 {
 			state[2] = prim.Map(prim.Maximum, state[1], state[2])
 		}
-		divisor := state[u.moments-1].Sqrt().Mul(rounded(correction(atBeta2).Sqrt().Into(1))).Add(rounded(option(atEps)))
+		// For one over a root in float64, the CPU plugin would print a notice.
+		divisor := state[u.moments-1].Sqrt().Mul(rounded(correction(atBeta2).Into(1).Sqrt())).Add(rounded(option(atEps)))
 		w = w.Sub(state[0].Div(divisor).Mul(rounded(lr.Div(correction(atBeta1)))))
 	case u.moments == 1:
 		gain := prim.Where(step.Eq(1), 1, option(atDampening).From(1))
