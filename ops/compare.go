@@ -97,7 +97,7 @@ func comparison(name, symbol string, o outcomes) {
 			in := [3]tensor.DType{widest(d.In(0).DType), widest(d.In(1).DType)}
 			d.ComputeIn(in[0], 0)
 			d.ComputeIn(in[1], 1)
-			f := &tensor.Elementwise{Loop: exact[in], In: in, Out: tensor.Bool}
+			f := &tensor.Elementwise{Loop: exact[in], In: in, Out: tensor.Bool, Form: ofTwo(o.exactForm)}
 			if in[0] == in[1] {
 				f.Form = o.form
 			}

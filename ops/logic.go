@@ -83,7 +83,7 @@ func classify[T kernel.Number](class numberClass) kernel.Loop {
 
 func classification(name, goName, what string, c numberClass) {
 	unary(elementwise{
-		name: name, goName: goName, doc: "Returns whether x is " + what + ".", predicate: true,
+		name: name, goName: goName, doc: "Returns whether x is " + what + ".", predicate: true, form: ofOne(c.form),
 		loops: loops{classify[float32](c), classify[float64](c), classify[int64](c), classify[uint64](c), classify[uint8](c)},
 	})
 }
@@ -96,22 +96,24 @@ func init() {
 	connective("xor", "^", prim.Xor, bitXor[uint64], bitXor[uint8])
 	logical("not", "not x", prim.Not, notLoop, params{xParam}, samples{{flags(5, 2)}})
 	unary(elementwise{
-		name: "bitwise_invert", doc: "Returns ~x, for integers or bools.",
+		name: "bitwise_invert", doc: "Returns ~x, for integers or bools.", form: primitive(prim.Not),
 		loops: loops{bools: notLoop}.withIntegers(func(x int64) int64 { return ^x }, func(x uint64) uint64 { return ^x }),
 	})
 	const shiftedOut = " A count that is negative, or the dtype's width or more, shifts every bit out."
 	binary(elementwise{
 		name: "bitwise_left_shift", doc: "Returns x1 << x2." + shiftedOut, loops: loops{}.withIntegerPairs(shiftLeft[int64], shiftLeft[uint64]),
+		form: primitive(prim.ShiftLeft),
 	})
 	binary(elementwise{
 		name: "bitwise_right_shift", doc: "Returns x1 >> x2, keeping the sign." + shiftedOut,
-		loops: loops{}.withIntegerPairs(shiftRight[int64], shiftRight[uint64]),
+		loops: loops{}.withIntegerPairs(shiftRight[int64], shiftRight[uint64]), form: primitive(prim.ShiftRight),
 	})
 	classification("isnan", "IsNaN", "NaN", numberClass{nan: true})
 	classification("isinf", "IsInf", "infinite", numberClass{infinite: true})
 	classification("isfinite", "IsFinite", "neither infinite nor NaN", numberClass{finite: true})
 	unary(elementwise{
 		name: "signbit", goName: "SignBit", doc: "Returns whether x has its sign bit set, as -0.0 does.", predicate: true,
+		form: ofOne(signBitForm),
 		loops: loops{
 			kernel.Each(signBit[float32]), kernel.Each(signBit[float64]),
 			kernel.Each(signBit[int64]), kernel.Each(signBit[uint64]), kernel.Each(signBit[uint8]),

@@ -6,13 +6,20 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
-func rounding(name, where string, f func(float64) float64) {
+func rounding(name, where string, f func(float64) float64, form elementForm) {
 	unary(elementwise{
 		name: name, doc: "Returns x rounded " + where + ".", grads: []formula{flat},
 		loops: floatLoops(f, nil).withIntegers(unchanged[int64], unchanged[uint64]),
+		form: ofOne(func(x *node) *node {
+			if x.DType.IsFloat() {
+				return form(x)
+			}
+			return x
+		}),
 	})
 }
 
@@ -23,24 +30,26 @@ func (l loops) withIntegerPairs(signed func(x, y int64) int64, unsigned func(x, 
 }
 
 func init() {
-	rounding("ceil", "up", math.Ceil)
-	rounding("floor", "down", math.Floor)
-	rounding("trunc", "toward zero", math.Trunc)
-	rounding("round", "to the nearest integer, and halves to the even one", math.RoundToEven)
+	rounding("ceil", "up", math.Ceil, primitive(prim.Ceil))
+	rounding("floor", "down", math.Floor, primitive(prim.Floor))
+	rounding("trunc", "toward zero", math.Trunc, truncForm)
+	rounding("round", "to the nearest integer, and halves to the even one", math.RoundToEven, primitive(prim.Round))
 	binary(elementwise{
 		name: "floor_divide", doc: "Returns x1 / x2, rounded down. An integer divided by zero gives 0.", domain: [2]float64{0.5, 2},
-		loops: pairLoops(floorDivideFloats).withIntegerPairs(floorDivide[int64], floorDivide[uint64]),
+		loops: pairLoops(floorDivideFloats).withIntegerPairs(floorDivide[int64], floorDivide[uint64]), form: ofTwo(floorDivideForm),
 		grads: []formula{flat, {0, func(c *call) *handle { return c.Like(1) }}},
 	})
 	binary(elementwise{
 		name: "remainder", doc: "Returns what floor_divide leaves over, with the sign of x2. An integer divided by zero leaves 0.",
 		domain: [2]float64{0.5, 2}, loops: pairLoops(remainderOfFloats).withIntegerPairs(remainder[int64], remainder[uint64]),
+		form: ofTwo(remainderForm),
 		grads: []formula{passOn, {usesIn(0) | usesIn(1), func(c *call) *handle {
 			return c.Mul(op.Negative(c, c.Grad), op.FloorDivide(c, c.In(0), c.In(1)))
 		}}},
 	})
 	binary(elementwise{
 		name: "copysign", goName: "CopySign", doc: "Returns the size of x1 with the sign of x2.", toFloat: true, loops: pairLoops(math.Copysign),
+		form: ofTwo(copySignForm),
 		grads: []formula{{usesIn(0) | usesOut(0), func(c *call) *handle {
 			return c.Mul(c.Grad, c.Mul(op.Sign(c, c.Tensor(0)), op.Sign(c, c.Out(0))))
 		}}, {0, func(c *call) *handle { return c.Like(1) }}},
@@ -52,7 +61,9 @@ func init() {
 		Define: func(d *def) {
 			dtype := floatOr(d.Promote(0, 1))
 			d.ComputeIn(dtype, 0, 1)
-			defineMap(d, dtype, &tensor.Elementwise{Loop: nextAfterLoops[dtype], In: [3]tensor.DType{dtype, dtype}, Out: dtype})
+			defineMap(d, dtype, &tensor.Elementwise{
+				Loop: nextAfterLoops[dtype], In: [3]tensor.DType{dtype, dtype}, Out: dtype, Form: ofTwo(nextAfterForm),
+			})
 			d.Grad(0, 0, passOn.of)
 			d.Grad(1, 0, func(c *call) *handle { return c.Like(1) })
 		},

@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/prim"
 )
 
 // pairLoops serves a function of two floats. Float32 is computed in float64.
@@ -16,9 +17,10 @@ func pairLoops(f func(x, y float64) float64) loops {
 }
 
 // smooth registers a function of one float, whose slope is a function of its input.
-func smooth(name, what string, f func(float64) float64, domain [2]float64, slope func(c *call, x *handle) *handle) {
+func smooth(name, what string, f func(float64) float64, form elementForm, domain [2]float64, slope func(c *call, x *handle) *handle) {
 	unary(elementwise{
-		name: name, doc: "Returns " + what + ".", toFloat: true, domain: domain, loops: floatLoops(f, nil), grads: slopeOfInput(slope),
+		name: name, doc: "Returns " + what + ".", toFloat: true, domain: domain, loops: floatLoops(f, nil),
+		form: form, grads: slopeOfInput(slope),
 	})
 }
 
@@ -26,26 +28,32 @@ func init() {
 	var anywhere, insideOne, aboveOne = [2]float64{}, [2]float64{-0.9, 0.9}, [2]float64{1.2, 3}
 	// This form keeps its precision near 1 and -1.
 	oneLessSquare := func(c *call, x *handle) *handle { return c.Mul(c.Sub(1, x), c.Add(1, x)) }
-	smooth("acos", "the inverse cosine of x", acos, insideOne,
+	smooth("acos", "the inverse cosine of x", acos, ofOne(acosForm), insideOne,
 		func(c *call, x *handle) *handle { return op.Negative(c, op.Rsqrt(c, oneLessSquare(c, x))) })
-	smooth("asin", "the inverse sine of x", asin, insideOne,
+	smooth("asin", "the inverse sine of x", asin, ofOne(asinForm), insideOne,
 		func(c *call, x *handle) *handle { return op.Rsqrt(c, oneLessSquare(c, x)) })
-	smooth("atan", "the inverse tangent of x", math.Atan, anywhere,
+	smooth("atan", "the inverse tangent of x", math.Atan, ofOne(atanForm), anywhere,
 		func(c *call, x *handle) *handle { return c.Div(1, c.Add(op.Square(c, x), 1)) })
-	smooth("acosh", "the inverse hyperbolic cosine of x", math.Acosh, aboveOne,
+	smooth("acosh", "the inverse hyperbolic cosine of x", math.Acosh, ofOne(acoshForm), aboveOne,
 		func(c *call, x *handle) *handle { return c.Mul(op.Rsqrt(c, c.Sub(x, 1)), op.Rsqrt(c, c.Add(x, 1))) })
-	smooth("asinh", "the inverse hyperbolic sine of x", math.Asinh, anywhere,
+	smooth("asinh", "the inverse hyperbolic sine of x", math.Asinh, ofOne(asinhForm), anywhere,
 		func(c *call, x *handle) *handle { return c.Div(1, op.Hypot(c, x, 1)) })
-	smooth("atanh", "the inverse hyperbolic tangent of x", math.Atanh, insideOne,
+	smooth("atanh", "the inverse hyperbolic tangent of x", math.Atanh, ofOne(atanhForm), insideOne,
 		func(c *call, x *handle) *handle { return c.Div(1, oneLessSquare(c, x)) })
-	smooth("cosh", "the hyperbolic cosine of x", cosh, anywhere, func(c *call, x *handle) *handle { return op.Sinh(c, x) })
-	smooth("sinh", "the hyperbolic sine of x", sinh, anywhere, func(c *call, x *handle) *handle { return op.Cosh(c, x) })
-	smooth("tan", "the tangent of x", math.Tan, insideOne,
+	smooth("cosh", "the hyperbolic cosine of x", cosh, ofOne(coshForm), anywhere,
+		func(c *call, x *handle) *handle { return op.Sinh(c, x) })
+	smooth("sinh", "the hyperbolic sine of x", sinh, ofOne(sinhForm), anywhere,
+		func(c *call, x *handle) *handle { return op.Cosh(c, x) })
+	smooth("tan", "the tangent of x", math.Tan, primitive(prim.Tan), insideOne,
 		func(c *call, x *handle) *handle { return c.Add(op.Square(c, op.Tan(c, x)), 1) })
-	smooth("expm1", "exp(x) - 1, precisely also near 0", math.Expm1, anywhere, func(c *call, x *handle) *handle { return op.Exp(c, x) })
-	smooth("log1p", "log(1 + x), precisely also near 0", math.Log1p, positive, func(c *call, x *handle) *handle { return c.Div(1, c.Add(x, 1)) })
-	smooth("log2", "the base 2 logarithm of x", log2, positive, func(c *call, x *handle) *handle { return c.Div(math.Log2E, x) })
-	smooth("log10", "the base 10 logarithm of x", log10, positive, func(c *call, x *handle) *handle { return c.Div(math.Log10E, x) })
+	smooth("expm1", "exp(x) - 1, precisely also near 0", math.Expm1, primitive(prim.Expm1), anywhere,
+		func(c *call, x *handle) *handle { return op.Exp(c, x) })
+	smooth("log1p", "log(1 + x), precisely also near 0", math.Log1p, primitive(prim.Log1p), positive,
+		func(c *call, x *handle) *handle { return c.Div(1, c.Add(x, 1)) })
+	smooth("log2", "the base 2 logarithm of x", log2, ofOne(logarithmForm(2)), positive,
+		func(c *call, x *handle) *handle { return c.Div(math.Log2E, x) })
+	smooth("log10", "the base 10 logarithm of x", log10, ofOne(logarithmForm(10)), positive,
+		func(c *call, x *handle) *handle { return c.Div(math.Log10E, x) })
 
 	unary(elementwise{
 		name: "reciprocal", doc: "Returns 1 / x.", toFloat: true, domain: positive,
@@ -66,15 +74,15 @@ func init() {
 		name: "atan2", doc: "Returns the angle of the point (x2, x1), in radians.", toFloat: true, domain: positive,
 		// The sign would be lost where the quotient underflows.
 		loops: pairLoops(func(y, x float64) float64 { return math.Copysign(math.Atan2(y, x), y) }),
-		grads: []formula{angleGrad(1, 1), angleGrad(0, -1)},
+		form:  primitive(prim.Atan2), grads: []formula{angleGrad(1, 1), angleGrad(0, -1)},
 	})
 	binary(elementwise{
 		name: "hypot", doc: "Returns sqrt(x1 * x1 + x2 * x2), without overflow on the way.", toFloat: true, domain: positive,
-		loops: pairLoops(math.Hypot), grads: []formula{legGrad(0), legGrad(1)},
+		loops: pairLoops(math.Hypot), form: ofTwo(hypotForm), grads: []formula{legGrad(0), legGrad(1)},
 	})
 	binary(elementwise{
 		name: "logaddexp", goName: "LogAddExp", doc: "Returns log(exp(x1) + exp(x2)), without overflow on the way.", toFloat: true,
-		loops: pairLoops(logAddExp), grads: []formula{logShareGrad(0), logShareGrad(1)},
+		loops: pairLoops(logAddExp), form: ofTwo(logAddExpForm), grads: []formula{logShareGrad(0), logShareGrad(1)},
 	})
 }
 

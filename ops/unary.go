@@ -56,12 +56,13 @@ func init() {
 	})
 	for name, what := range map[string]string{"positive": "+x", "real": "the real part of x, which is x", "conj": "the conjugate of x, which is x"} {
 		unary(elementwise{
-			name: name, doc: "Returns " + what + ".", linear: linearInAll, grads: []formula{passOn},
+			name: name, doc: "Returns " + what + ".", linear: linearInAll, grads: []formula{passOn}, form: ofOne(unchanged[*node]),
 			loops: floatLoops(unchanged[float64], func(out, a []float32) { copy(out, a) }).withIntegers(unchanged[int64], unchanged[uint64]),
 		})
 	}
 	unary(elementwise{
 		name: "imag", doc: "Returns the imaginary part of x, which is 0.", linear: linearInAll, grads: []formula{flat},
+		form:  ofOne(func(x *node) *node { return prim.Full(x.DType, x.Shape, 0) }),
 		loops: floatLoops(nothing[float64], nil).withIntegers(nothing[int64], nothing[uint64]),
 	})
 	unary(elementwise{
@@ -71,7 +72,7 @@ func init() {
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return op.Sign(c, x) }),
 	})
 	unary(elementwise{
-		name: "sign", doc: "Returns -1, 0 or 1 for the sign of x, and NaN for NaN.", grads: []formula{flat},
+		name: "sign", doc: "Returns -1, 0 or 1 for the sign of x, and NaN for NaN.", grads: []formula{flat}, form: ofOne(signForm),
 		loops: floatLoops(sign[float64], nil).withIntegers(sign[int64], sign[uint64]),
 	})
 	unary(elementwise{

@@ -120,3 +120,11 @@ func (n *Node) As(dtype DType) *Node {
 		return newNode(Convert, Type{dtype, n.Shape}, nil, n)
 	}
 }
+
+// AsBits returns the bits of a float, as an unsigned integer of its size.
+func (n *Node) AsBits() *Node {
+	return n.FromBits(map[int]DType{2: Uint16, 4: Uint32, 8: Uint64}[n.DType.Size()])
+}
+
+// FromBits reads n's bits as another dtype of the same size.
+func (n *Node) FromBits(dtype DType) *Node { return newNode(Bitcast, Type{dtype, n.Shape}, nil, n) }

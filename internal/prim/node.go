@@ -90,6 +90,7 @@ const (
 	Subtract
 	Multiply
 	Divide
+	Remainder
 	Power
 	Maximum
 	Minimum
@@ -105,6 +106,7 @@ const (
 	LessEqual
 	Select
 	Convert
+	Bitcast
 	Reshape
 	Transpose
 	Broadcast
