@@ -6,6 +6,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
@@ -90,4 +91,5 @@ func defineFirstMatch(d *def) {
 			found[row] = int64(global)
 		}
 	})
+	form.SetOne(d, func(l form.Local) *node { return firstMatchForm(l, x.Shape, r.axes) })
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -96,6 +97,7 @@ func defineGather(d *def) {
 	d.Linear(0)
 	onlyCopies(d)
 	d.Kernel(func(l *local) { k.address(l, l.In[0]).read(l, l.In[0], l.NewOut(0)) })
+	form.SetOne(d, k.gatherForm)
 	d.Grad(0, k.arrays, func(c *call) *handle { return op.ScatterSums(c, c.Like(0), c.Grad, k.index(c), k.axes, k.shape) })
 }
 
@@ -116,6 +118,7 @@ func defineScatter(d *def) {
 	in[1] = valueLabels(d, k.shape, looked)
 	defineTarget(d)
 	d.Labels(in, in[0])
+	// It has no form: on the host, a bad index is found before the target is lost.
 	d.Kernel(func(l *local) {
 		value, target := l.Cast(l.In[1], l.In[0].DType()), l.In[0]
 		if !l.Writable {
@@ -160,6 +163,7 @@ func defineScatterSums(d *def) {
 		k.address(l, sums).add(l, sums, l.Cast(l.In[1], sums.DType()))
 		l.Out[0] = l.Cast(sums, x.DType)
 	})
+	form.SetOne(d, k.scatterSumsForm)
 	d.Constant(0)
 	d.Grad(1, k.arrays, func(c *call) *handle { return op.Gather(c, c.Grad, k.index(c), k.axes, k.shape) })
 }

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -41,7 +40,7 @@ func (k *lookup) address(l *local, held tensor.Dense) addresses {
 		for i, index := range interruptibly(l.Stream, tensor.Data[int](l.Contiguous(l.Cast(given, tensor.Int64).Broadcast(table)))) {
 			if uint(index) >= uint(n) {
 				if given.DType() == tensor.Uint64 {
-					fault.Raise(fault.Index, "index %d is out of range for axis %d with size %d", uint(index), axis, n)
+					panic(badIndex(uint(index), axis, n))
 				}
 				index = checkedIndex(index, axis, n)
 			}

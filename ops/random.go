@@ -5,6 +5,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -81,6 +82,10 @@ func init() {
 		Define: func(d *def) {
 			low, span := int64(d.Int("low")), uint64(d.Int("high")-d.Int("low"))
 			defineDraw(d, func(word uint64) int64 { return low + int64(random.Below(word, span)) })
+			global := d.In(0).Shape
+			form.SetOne(d, func(l form.Local) *node {
+				return belowForm(drawnAt(l, 1).wideWords(patchOfResult(l, global)), span).As(prim.Int64).Add(low)
+			})
 		},
 	})
 }

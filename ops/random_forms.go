@@ -104,3 +104,11 @@ func normalForm(_ tensor.DType, word *node) *node {
 	radius := prim.Map(prim.Log, share(word.Shr(24), 40)).Mul(-2).Sqrt()
 	return radius.Mul(prim.Map(prim.Cos, share(word.And(1<<24-1), 24).Mul(2*math.Pi)))
 }
+
+// belowForm is random.Below: the high half of a product of 128 bits.
+func belowForm(word *node, n uint64) *node {
+	const mask = 1<<32 - 1
+	high, low := word.Shr(32), word.And(mask)
+	middle := high.Mul(n & mask).Add(low.Mul(n & mask).Shr(32))
+	return high.Mul(n >> 32).Add(middle.Shr(32)).Add(middle.And(mask).Add(low.Mul(n >> 32)).Shr(32))
+}

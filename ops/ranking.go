@@ -137,6 +137,9 @@ func (r *ranker) sort(entries []entry) {
 
 // rankAlong returns the indices, counted from offset, of the first k elements along an axis of t.
 func rankAlong(l *local, t tensor.Dense, axis, k, offset int, descending bool) tensor.Dense {
+	if l.Device != tensor.CPU {
+		return rankOnDevice(l, t, axis, k, offset, descending)
+	}
 	last, n := t.NDim()-1, t.Shape()[axis]
 	rows := t.SwapAxes(axis, last)
 	keys, out := keysOf(l, rows, t.DType()), l.New(tensor.Int64, rows.Shape().With(last, k))

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -157,7 +158,7 @@ func defineScanSummaries(d *def) {
 	d.Out(s.state, s.summaryShape(cuts))
 	d.Labels(s.labels(d, sequence(len(s.shape))), labelsExcept(len(s.shape), s.axis))
 	d.Constant()
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		l.Out[0] = l.Zeros(s.state, l.OutBox(0).Shape())
 		first, end := piecesIn(cuts, l.InBox(s.given[0]), s.axis)
 		for piece := first; piece < end; piece++ {
@@ -198,7 +199,7 @@ func defineScan(d *def) {
 	if s.given[0] == scanTerms && cuts == nil {
 		d.Linear(scanTerms)
 	}
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		operands := s.operands(func(_, i int) tensor.Dense { return l.In[i] })
 		state := s.firstState(l, operands)
 		if cuts != nil {
@@ -234,6 +235,9 @@ func defineScan(d *def) {
 // advance takes state through the operands. With keep set, it returns the states on the way.
 func (s scanner) advance(l *local, state tensor.Dense, operands [2]tensor.Dense, keep bool) (states tensor.Dense) {
 	some := cmp.Or(operands[scanFactors], operands[scanTerms])
+	if l.Device != tensor.CPU {
+		return s.advanceOnDevice(l, state, operands, some.Shape())
+	}
 	stored := s.state
 	if s.dtype == tensor.Float32 && some.DType() == tensor.Float32 {
 		stored = tensor.Float32

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -99,6 +100,9 @@ func defineSearchSorted(d *def) {
 			}
 		})
 	})
+	form.SetOne(d, func(l form.Local) *node {
+		return countBefore(keysForm(l.Node(0), dtype), keysForm(l.Node(1), dtype), right)
+	})
 }
 
 func defineIsIn(d *def) {
@@ -118,6 +122,7 @@ func defineIsIn(d *def) {
 			}
 		})
 	})
+	form.SetOne(d, func(l form.Local) *node { return isInForm(l, dtype).Ne(invert) })
 }
 
 var uniqueFields = []string{"values", "indices", "inverse_indices", "counts"}

@@ -94,7 +94,7 @@ func along(axis int, entry any) []any {
 // checkedIndex checks an index into an axis of length n, and counts it from the start.
 func checkedIndex(index, axis, n int) int {
 	if index < -n || index >= n {
-		fault.Raise(fault.Index, "index %d is out of range for axis %d with size %d", index, axis, n)
+		panic(badIndex(index, axis, n))
 	}
 	if index < 0 {
 		return index + n
@@ -212,4 +212,8 @@ func savedIndex(d *def, first int) func(c *call) []any {
 		}
 		return index
 	}
+}
+
+func badIndex(index any, axis, n int) *fault.Error {
+	return fault.New(fault.Index, "index %d is out of range for axis %d with size %d", index, axis, n)
 }

@@ -65,7 +65,7 @@ func defineRanking(d *def, axis, k int, descending bool) {
 	d.Out(tensor.Int64, d.In(0).Shape.With(axis, k))
 	d.Labels([][]int{labels}, labels)
 	d.Constant()
-	d.Kernel(func(l *local) { l.Out[0] = l.Contiguous(rankAlong(l, l.In[0], axis, k, 0, descending)) })
+	form.Portable(d, func(l *local) { l.Out[0] = l.Contiguous(rankAlong(l, l.In[0], axis, k, 0, descending)) })
 }
 
 func readTop(d *def) (axis, k int, largest bool) {
@@ -112,7 +112,7 @@ func defineTopIndices(d *def) {
 	d.Out(tensor.Int64, x.Shape.With(axis, starts[len(starts)-1]))
 	d.Labels([][]int{sequence(x.NDim())}, labelsExcept(x.NDim(), axis))
 	d.Constant()
-	d.Kernel(func(l *local) {
+	form.Portable(d, func(l *local) {
 		l.Out[0] = l.Zeros(tensor.Int64, l.OutBox(0).Shape())
 		first, end := piecesIn(cuts, l.InBox(0), axis)
 		for piece := first; piece < end; piece++ {

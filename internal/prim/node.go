@@ -116,6 +116,7 @@ const (
 	Update
 	Reduce
 	Product
+	ArgSort
 	Take
 	Put
 	AddAt

@@ -144,3 +144,8 @@ func (n *Node) Scatter(op Op, indices, slices *Node) *Node {
 
 // After returns n, which a failure of the check spoils.
 func (n *Node) After(check *Node) *Node { return newNode(Checked, n.Type, nil, n, check) }
+
+// ArgSort returns the int64 indices that sort n along an axis, which is its only attribute. Equal elements keep their order.
+func (n *Node) ArgSort(axis int) *Node {
+	return newNode(ArgSort, Type{Int64, n.Shape}, []int{axis}, n, Positions(n.Shape, axis))
+}

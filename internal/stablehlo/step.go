@@ -51,6 +51,8 @@ func (w *writer) step(n *prim.Node) value {
 			axes(1, len(n.Shape)), array(slices.Concat([]int{1}, n.Shape[1:])))
 	case prim.Put, prim.AddAt:
 		return w.scatter(n, in)
+	case prim.ArgSort:
+		return w.argSort(n, in)
 	case prim.Checked:
 		return in[0]
 	default:
@@ -122,4 +124,14 @@ func (w *writer) scatter(n *prim.Node, in []value) value {
 	details := fmt.Sprintf("%s {scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [%s], "+
 		"inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}", body, axes(1, len(n.Shape)))
 	return w.emit("scatter", n.Type, details, in...)
+}
+
+// argSort sorts the keys with their positions, and returns the second of the two results.
+func (w *writer) argSort(n *prim.Node, in []value) value {
+	key, both := spell(prim.Type{DType: n.Operands[0].DType}), w.fresh(n.Type)
+	names, types := columns(in)
+	fmt.Fprintf(&w.Builder, "%s:2 = \"stablehlo.sort\"(%s) ({\n^bb0(%%a: %s, %%b: %[3]s, %%i: tensor<i64>, %%j: tensor<i64>):\n"+
+		"%%c = stablehlo.compare LT, %%a, %%b : (%[3]s, %[3]s) -> tensor<i1>\nstablehlo.return %%c : tensor<i1>\n"+
+		"}) {dimension = %d : i64, is_stable = true} : (%s) -> (%[5]s)\n", both.name, names, key, n.Attributes[0], types)
+	return value{both.name + "#1", both.spelled}
 }
