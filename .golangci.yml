@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [cpython, xla]
+  build-tags: [cpython, xla, h100]
 linters:
   default: standard
   enable: [errorlint, misspell, unconvert, unparam, wastedassign]

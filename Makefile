@@ -6,9 +6,11 @@ GOLANGCI_LINT ?= .tools/golangci-lint
 PEERS ?= bench/.peers
 OPENMPI ?= .tools/openmpi
 PACKAGER ?= .tools/packager
+CUDA ?= .tools/cuda
 LIB ?= build/lib
+GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" CGO_ENABLED=0 go test -count=1
 
-.PHONY: demo test audit test-go test-python test-install test-models test-openmpi test-namespaces race lint build lib generate profile wheel record-api bench clean
+.PHONY: demo test audit test-go test-python test-install test-h100-compile test-models test-openmpi test-namespaces race lint build lib generate profile wheel record-api bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -20,7 +22,7 @@ test-go: $(VENV)/ready
 	CGO_ENABLED=0 go build ./...
 	CGO_ENABLED=0 GOARCH=arm64 go build ./...
 	go test ./...
-	PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" CGO_ENABLED=0 go test -count=1 -tags xla -run XLA ./ops ./examples/train_gpt
+	$(GO_TEST_ON_XLA) -tags xla -run XLA ./ops ./examples/train_gpt
 	MESHCAST_KERNELS=avx2 go test -count=1 ./tensor
 	MESHCAST_KERNELS=portable go test -count=1 ./tensor ./ops
 
@@ -28,6 +30,10 @@ test-python: build
 	$(BIN)/python -m pytest -q
 	MESHCAST_FUSION=0 $(BIN)/python -m pytest -q tests/audit
 	MESHCAST_FUSION=all $(BIN)/python -m pytest -q tests/audit
+
+# Compiles the example's programs for an H100. It needs no GPU, and downloads 230 MB.
+test-h100-compile: $(CUDA)/ready
+	MESHCAST_TEST_CUDA="$(abspath $(CUDA))" $(GO_TEST_ON_XLA) -tags h100 -run H100 ./examples/train_gpt
 
 # The conversion audit alone, with its tables. The two targets above include it.
 audit: build
@@ -107,6 +113,10 @@ $(PACKAGER)/ready: pyproject.toml
 	$(PYTHON) -m venv $(PACKAGER)
 	$(PACKAGER)/bin/python -m pip install --quiet "pip>=25.1"
 	$(PACKAGER)/bin/python -m pip install --quiet --group package
+	touch $@
+
+$(CUDA)/ready: $(VENV)/ready
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target "$(CUDA)" jax-cuda13-pjrt==0.11.2 nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
 	touch $@
 
 .tools/golangci-lint:

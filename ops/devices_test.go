@@ -18,12 +18,12 @@ import (
 
 func TestEveryOpOnMeta(t *testing.T) { checkEveryOpOn(t, tensor.Meta) }
 
-// checkEveryOpOn compares each op's samples, dense and cut, with the CPU: results, gradients and layouts.
+// checkEveryOpOn compares each op's samples, dense and in uneven or empty shards, with the CPU: results, gradients and layouts.
 func checkEveryOpOn(t *testing.T, device tensor.Device) {
 	for _, op := range autograd.Ops() {
 		t.Run(op.Name, func(t *testing.T) {
 			for _, c := range sample.Cases(op) {
-				for _, mesh := range []*dist.Mesh{nil, dist.NewMesh([]int{2}, nil, nil)} {
+				for _, mesh := range []*dist.Mesh{nil, dist.NewMesh([]int{3}, nil, nil)} {
 					want, got := runOn(c, tensor.CPU, mesh), []*autograd.Tensor(nil)
 					err := fault.Try(func() { got = runOn(c, device, mesh) })
 					if device == tensor.Meta && (op.Effects != nil || op.Name == "to_device") && errors.Is(err, fault.Device) {

@@ -2,10 +2,8 @@ package ops
 
 import (
 	"math"
-	"slices"
 
 	"github.com/meshcast/meshcast/bridge"
-	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/tensor"
@@ -37,16 +35,9 @@ var (
 )
 
 func defineHeadSums(d *def) {
-	x, target, head := d.In(0), d.In(1), d.In(3)
+	target, head := d.In(1), d.In(3)
 	e := classLoss{head.Shape[0], d.Int("ignore_index"), d.Float("label_smoothing"), tensor.Float32}
-	ofSums, ofHead := slices.Clone(target.Placements), slices.Clone(head.Placements)
-	for dim, p := range target.Placements {
-		if p.IsShard() {
-			ofSums[dim], ofHead[dim] = dist.Shard(p.Axis()+1), dist.Partial()
-		}
-	}
-	sums := dist.DenseSpec(tensor.Float32, append(tensor.Shape{classSumCount}, target.Shape...))
-	tape.FixLayouts(d, sums.On(d.Mesh, ofSums), x, head.On(d.Mesh, ofHead))
+	keepRowsInPlace(d)
 	costsProduct(d, 3*target.Shape.Size()*e.classes, head.Shape[1])
 	d.Kernel(e.sumHead)
 }

@@ -97,9 +97,7 @@ type Executable uintptr
 func (c *Client) Compile(module string, options []byte) (Executable, error) {
 	var l lender
 	defer l.Unpin()
-	const format = "mlir"
-	program := l.arguments(lend(&l, []byte(module)), uintptr(len(module)), lend(&l, []byte(format)), uintptr(len(format)))
-	fields, err := c.call(clientCompile, c.handle, program, lend(&l, options), uintptr(len(options)))
+	fields, err := c.call(clientCompile, c.handle, l.program(module), lend(&l, options), uintptr(len(options)))
 	return Executable(fields[4]), err
 }
 

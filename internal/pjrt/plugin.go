@@ -39,7 +39,10 @@ const (
 	executableDeserialize    function = 56
 	bufferDestroy            function = 58
 	bufferToHost             function = 70
-	functionCount                     = 71
+	topologyCreate           function = 82
+	topologyDestroy          function = 83
+	compileForTopology       function = 89
+	functionCount                     = 90
 )
 
 // table is PJRT_Api.
@@ -157,6 +160,12 @@ func lend[T any](l *lender, items []T) uintptr {
 func (l *lender) address(pointer unsafe.Pointer) uintptr {
 	l.Pin(pointer)
 	return uintptr(pointer)
+}
+
+// program returns a PJRT_Program for StableHLO text.
+func (l *lender) program(module string) uintptr {
+	const format = "mlir"
+	return l.arguments(lend(l, []byte(module)), uintptr(len(module)), lend(l, []byte(format)), uintptr(len(format)))
 }
 
 func (l *lender) arguments(words ...uintptr) uintptr {

@@ -21,6 +21,9 @@ const loadedBytes, overheadBytes = 512 << 20, 1 << 20
 // Counts says how often a program was compiled, and how often it was read from the disk instead.
 var Counts struct{ Compiled, Read atomic.Int64 }
 
+// OnLoad, which only tests set, hears of each program that is not in memory yet.
+var OnLoad func(module string)
+
 // backend is a device.Backend.
 type backend struct {
 	client  *pjrt.Client
@@ -105,6 +108,9 @@ func (b *backend) keep(program loadedProgram) {
 
 // load reads a module's executable from the disk, or else compiles it and writes it there.
 func (b *backend) load(module string) (executable pjrt.Executable, bytes int) {
+	if OnLoad != nil {
+		OnLoad(module)
+	}
 	key := sha256.Sum256([]byte(b.identity + string(b.options) + module))
 	if stored := b.disk.read(key); stored != nil {
 		if executable, err := b.client.Deserialize(stored); err == nil {

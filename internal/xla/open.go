@@ -17,6 +17,9 @@ import (
 	"github.com/meshcast/meshcast/internal/pjrt"
 )
 
+// CUDAPlugin is where the CUDA plugin lies in a folder of packages.
+const CUDAPlugin = "jax_plugins/xla_cuda13/xla_cuda_plugin.so"
+
 const pluginSetting = "MESHCAST_PJRT_PLUGIN"
 
 // Packages returns the folders in which Python's packages may lie. Python replaces it with its own search path.
@@ -42,7 +45,7 @@ func Open(gpu bool) (device.Backend, error) {
 	}
 	extra, file := "xla", "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 	if gpu {
-		extra, file = "cuda", "jax_plugins/xla_cuda13/xla_cuda_plugin.so"
+		extra, file = "cuda", CUDAPlugin
 	}
 	for _, folder := range Packages() {
 		if _, err := os.Stat(filepath.Join(folder, file)); err == nil && filepath.IsAbs(folder) {
@@ -81,25 +84,20 @@ func connect(path string) (*backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Otherwise XLA drops a cast to 16 bits and back, which must round, and a maximum drops NaN.
-	flags, options := map[string]any{"xla_allow_excess_precision": false, "xla_cpu_enable_fast_min_max": false}, map[string]bool{}
+	options := map[string]bool{}
 	if plugin.HasAttribute("cuda_version") {
 		if err := checkDriver(); err != nil {
 			return nil, err
 		}
 		// Other libraries may share the card.
 		options["preallocate"] = false
-		toolkit := filepath.Join(filepath.Dir(path), "..", "..", "nvidia", "cu13")
-		if _, err := os.Stat(toolkit); err == nil {
-			flags["xla_gpu_cuda_data_dir"] = toolkit
-		}
 	}
 	client, err := plugin.NewClient(options)
 	if err != nil {
 		return nil, fmt.Errorf("%s could not start: %w", path, err)
 	}
 	return &backend{
-		client: client, options: pjrt.CompileOptions(flags), disk: defaultDiskCache(), loaded: map[[sha256.Size]byte]*list.Element{},
+		client: client, options: compileOptions(path), disk: defaultDiskCache(), loaded: map[[sha256.Size]byte]*list.Element{},
 		identity: fmt.Sprintln(path, file.Size(), file.ModTime().UnixNano(), client.Platform, client.Version, client.Kind,
 			processorFeatures(), clib.Setting("XLA_FLAGS")),
 	}, nil
@@ -109,4 +107,20 @@ func connect(path string) (*backend, error) {
 func processorFeatures() string {
 	info, _ := os.ReadFile("/proc/cpuinfo")
 	return string(regexp.MustCompile(`(?m)^(flags|Features)\s*:.*$`).Find(info))
+}
+
+func compileOptions(plugin string) []byte {
+	// Otherwise XLA drops a cast to 16 bits and back, which must round, and a maximum drops NaN.
+	flags := map[string]any{"xla_allow_excess_precision": false, "xla_cpu_enable_fast_min_max": false}
+	toolkit := filepath.Join(filepath.Dir(plugin), "..", "..", "nvidia", "cu13")
+	if _, err := os.Stat(toolkit); err == nil {
+		flags["xla_gpu_cuda_data_dir"] = toolkit
+	}
+	return pjrt.CompileOptions(flags)
+}
+
+// CompilerFor returns what compiles a module for a GPU that need not be there, with the options of a real run.
+func CompilerFor(plugin, target string) (func(module string) error, error) {
+	loaded, err := pjrt.Load(plugin)
+	return func(module string) error { return loaded.CompileFor(target, module, compileOptions(plugin)) }, err
 }

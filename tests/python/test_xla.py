@@ -166,6 +166,16 @@ def test_a_missing_plugin_says_what_to_install(tmp_path, device, extra):
     run_script(tmp_path, source, 0, prelude=BARE).failed("['cpu', 'meta']", f'".[{extra}]"')
 
 
+def test_the_command_says_what_works_and_why_not(tmp_path):
+    source = (
+        "import runpy; sys.argv[1:] = ['devices']; runpy.run_module('meshcast', {}, '__main__')"
+    )
+    cpu, cuda, meta, xla = run_script(tmp_path, source, 0, prelude=BARE).succeeded()
+    assert (cpu.split(), meta.split()) == (["cpu", "works"], ["meta", "works"])
+    assert '".[cuda]"' in cuda
+    assert '".[xla]"' in xla
+
+
 def test_a_setting_names_another_plugin(tmp_path):
     plugin = next(Path(sys.prefix).rglob("xla_cpu_pjrt.so"))
     source = "print(mc.ones((2,), device='xla_cpu').sum().item())"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 from .._version import __version__
-from . import audit, checkpoint
+from . import audit, checkpoint, devices
 
-_COMMANDS = {"audit": audit, "checkpoint": checkpoint}
+_COMMANDS = {"audit": audit, "checkpoint": checkpoint, "devices": devices}
 
 
 def main() -> int:
