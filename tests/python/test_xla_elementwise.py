@@ -12,12 +12,12 @@ FLOATS += [np.inf, *(-x for x in FLOATS), -0.0, -np.inf, np.nan]
 INTEGERS = [0, 1, 2, 3, 7, 8, 63, 64, 127, 2**53 + 1, 2**63 - 1, -(2**63), -128, -7, -2, -1]
 ROUNDING = {"float32": 3e-6, "float64": 1e-14, "float16": 1e-3}
 
-UNARY = """abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh erf exp expm1 floor
-imag isfinite isinf isnan log log10 log1p log2 logical_not negative positive real reciprocal round
-rsqrt sign signbit sin sinh sqrt square tan tanh trunc"""
-BINARY = """add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign
-divide equal floor_divide greater greater_equal hypot less less_equal logaddexp maximum minimum
-multiply nextafter not_equal remainder subtract"""
+UNARY = """abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh erf exp expm1
+floor imag isfinite isinf isnan log log10 log1p log2 logical_not negative positive real reciprocal
+round rsqrt sign signbit sin sinh sqrt square tan tanh trunc"""
+BINARY = """add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
+copysign divide equal floor_divide greater greater_equal hypot less less_equal logaddexp maximum
+minimum multiply nextafter not_equal remainder subtract"""
 EXACT = "ceil copysign floor floor_divide maximum minimum nextafter remainder round sign trunc"
 
 
