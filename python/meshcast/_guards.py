@@ -31,7 +31,8 @@ MAX_ITEMS = 1 << 16
 # Values that their repr describes whole, and that cannot change.
 PLAIN = (type(None), bool, int, float, str, bytes, slice, np.generic, enum.Enum, _c.Token)
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_SIZED = frozenset({list, tuple, dict, set, np.ndarray})
 _MAX_ARRAY_BYTES = 64 << 20
 # An attribute with more items than this is guarded only if code that can run names it.
 _MANY_ITEMS = 256
@@ -133,10 +134,7 @@ class Survey:
         self._method_names: dict[int, str] = {}
 
     def text(self) -> str:
-        try:
-            return ascii(self.marks)
-        except ValueError as error:
-            raise Uncapturable(f"it names a value that cannot be guarded ({error})") from None
+        return hashlib.sha256(_encoded(self.marks)).hexdigest()
 
     def mark_large_attributes(self) -> None:
         """Surveys the tables that the function may read. A tokenizer's would slow every call."""
@@ -176,19 +174,25 @@ class Survey:
             return value
         if isinstance(value, Tensor):
             return [value._handle]
-        if isinstance(value, PLAIN):
+        if isinstance(value, Module):
+            self._queue(value)
+            return {"module": self.guards.serial(value)}
+        if isinstance(value, PLAIN) or kind is range:
             return kind.__name__, describe_plain(value)
         if isinstance(value, tuple | frozenset) and depth < MAX_DEPTH:
             return tuple(self._shallow(item, depth + 1) for item in self._counted(value))
         if kind is types.MethodType:
             self._method_names[id(value.__func__)] = ""
             return self._shallow(value.__self__), self._shallow(value.__func__)
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value
-            self._waiting.append(value)
+        self._queue(value)
         # A container is known by what it holds, so that an equal one needs no new capture.
         is_data = kind in (list, dict, set, np.ndarray)
         return {kind.__name__: -1 if is_data else self.guards.serial(value)}
+
+    def _queue(self, value: object) -> None:
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._waiting.append(value)
 
     def _counted(self, items: Any) -> Any:
         self._items += len(items)
@@ -199,7 +203,7 @@ class Survey:
     def _note(self, holder: object, name: str | None, mark: object) -> None:
         self.marks.append((name, mark))
         if self.places is not None:
-            self.places[id(holder), name] = holder, repr(mark)
+            self.places[id(holder), name] = holder, _encoded(mark)
 
     def _entries(self, holder: object, entries: Iterable[tuple[str, object]]) -> None:
         written = self.guards.written
@@ -208,19 +212,26 @@ class Survey:
                 self._note(holder, name, value if type(value) in _ATOMS else self._shallow(value))
 
     def _attributes(self, holder: object) -> None:
+        """This is most of a replay's time in Python, so the usual case takes few calls."""
         entries = getattr(holder, "__dict__", {}).copy()
         if isinstance(holder, _FOLLOWED):
             entries = {name: each for name, each in entries.items() if name not in _FOLLOWED_NAMES}
-        for name in [name for name, each in entries.items() if _is_large(each)]:
-            if isinstance(holder, _WRAPPERS) or (id(holder), name) in self.guards.written:
-                continue
-            self._large.append((holder, name, entries.pop(name)))
-        self._entries(holder, entries.items())
+        if not _SIZED.isdisjoint(map(type, entries.values())) and not isinstance(holder, _WRAPPERS):
+            for name in [name for name, each in entries.items() if _is_large(each)]:
+                if (id(holder), name) not in self.guards.written:
+                    self._large.append((holder, name, entries.pop(name)))
+        if self.places is not None or self.guards.written:
+            self._entries(holder, entries.items())
+            return
+        for name, each in entries.items():
+            self.marks.append((name, each if type(each) in _ATOMS else self._shallow(each)))
 
     def _open(self, value: Any) -> None:
         if (id(value), None) in self.guards.written:
             return
-        if isinstance(value, Guards):
+        if isinstance(value, Module) and not _is_users(type(value).__module__):
+            self._attributes(value)
+        elif isinstance(value, Guards):
             self.marks.append(self._shallow((value.function, *value.found.values())))
         elif isinstance(value, types.FunctionType):
             self._open_function(value)
@@ -307,15 +318,23 @@ def _is_large(value: Any) -> bool:
     kind = type(value)
     if kind is np.ndarray:
         return bool(value.size > _MANY_ITEMS or value.dtype.hasobject)
-    return kind in (list, tuple, dict, set) and len(value) > _MANY_ITEMS
+    return kind in _SIZED and len(value) > _MANY_ITEMS
+
+
+def _encoded(marks: Any) -> bytes:
+    try:
+        # Later versions of this format depend on reference counts.
+        return marshal.dumps(marks, 2)
+    except ValueError:
+        # An attribute's name may be a subclass of str.
+        return ascii(marks).encode()
 
 
 def _digest(container: Any) -> bytes | None:
     """Sums up a container of numbers and strings, many times faster than a walk would."""
     values = container.values() if isinstance(container, dict) else ()
-    if {*map(type, container), *map(type, values)} <= _ATOMS - {range}:
-        # Later versions of the format depend on reference counts.
-        return hashlib.sha256(marshal.dumps(container, 2)).digest()
+    if {*map(type, container), *map(type, values)} <= _ATOMS:
+        return hashlib.sha256(_encoded(container)).digest()
     return None
 
 

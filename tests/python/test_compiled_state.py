@@ -219,7 +219,9 @@ def test_odd_values_that_a_function_names_do_not_stop_it():
         def forward(self, x):
             return x * self.options.gain
 
-    huge = 10**5000
+    huge, keyed = 10**5000, nn.Identity()
+    setattr(keyed, type("Name", (str,), {})("gain"), 3)
+    assert mc.compile(lambda x: x * keyed.gain)(mc.ones(())).item() == 3
     assert mc.compile(Scaled())(mc.ones(())).item() == 2
     assert mc.compile(lambda x: x * (huge % 7))(mc.ones(())).item() == huge % 7
 
