@@ -1,6 +1,7 @@
 package compile
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -10,7 +11,7 @@ import (
 	"github.com/meshcast/meshcast/internal/launch"
 )
 
-const stepOp, refusedElsewhere = "compile", "another process runs it eagerly"
+const stepOp = "compile"
 
 // callStep is Call for a training step. The scope owns the results.
 func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results []*autograd.Tensor, label string) {
@@ -28,17 +29,17 @@ func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results 
 		sources = p.step.resolve(s, in.Tensors)
 		return sources != nil
 	})
-	// A replay leaves out and reorders collectives, and a capture has checks of its own, so all processes must do the same.
-	refusal := refusedElsewhere
-	if p != nil && p.refusal != "" {
-		refusal = p.refusal
-	} else if p != nil && p.step.writesTwice(sources) {
-		refusal = writtenTwice
+	refusal := ""
+	if p != nil {
+		if refusal = p.refusal; refusal == "" && p.step.writesTwice(sources) {
+			refusal = writtenTwice
+		}
 	}
+	// A replay leaves out and reorders collectives, and a capture has checks of its own, so all processes must do the same.
 	inAll := func(holds bool) bool {
 		return values.Unanimous(launch.NewContext(&s.Settings, stepOp), c.meshes, "a compiled step", func() bool { return holds })
 	}
-	if inAll(p != nil && refusal == refusedElsewhere) {
+	if inAll(p != nil && refusal == "") {
 		return p.replayStep(s, sources, &c.stepsTaken), p.label
 	}
 	if !inAll(p != nil) {
@@ -46,7 +47,7 @@ func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results 
 	}
 	locked = false
 	c.stepping.Unlock()
-	return c.fallBack(s, fn, in, refusal), ""
+	return c.fallBack(s, fn, in, cmp.Or(refusal, "another process runs it eagerly")), ""
 }
 
 // captureStep takes one step as usual, and keeps its program. If that fails, it undoes the step.

@@ -41,11 +41,11 @@ func absForm(x *node) *node {
 	if x.DType == prim.Uint64 {
 		return x
 	}
-	return prim.Map(prim.Abs, x)
+	return magnitude(x)
 }
 
 func sigmoidForm(x *node) *node {
-	small := prim.Map(prim.Negate, prim.Map(prim.Abs, x)).Exp()
+	small := negativeForm(magnitude(x)).Exp()
 	return prim.Where(x.Lt(0), small, 1).Div(small.Add(1))
 }
 

@@ -26,7 +26,7 @@ func (s softmax) form(l form.Local) *node {
 	shifted := x.Sub(peakOf(x, s.axis))
 	weights := shifted.Exp()
 	if s.logarithm {
-		return shifted.Sub(prim.Map(prim.Log, weights.Sum(s.axis)))
+		return shifted.Sub(logForm(weights.Sum(s.axis)))
 	}
 	return weights.Div(weights.Sum(s.axis))
 }

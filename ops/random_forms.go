@@ -101,7 +101,7 @@ func uniformForm(dtype tensor.DType, word *node) *node {
 
 func normalForm(_ tensor.DType, word *node) *node {
 	share := func(bits *node, count int) *node { return bits.As(prim.Float64).Add(0.5).Mul(math.Ldexp(1, -count)) }
-	radius := prim.Map(prim.Log, share(word.Shr(24), 40)).Mul(-2).Sqrt()
+	radius := logForm(share(word.Shr(24), 40)).Mul(-2).Sqrt()
 	return radius.Mul(prim.Map(prim.Cos, share(word.And(1<<24-1), 24).Mul(2*math.Pi)))
 }
 

@@ -25,7 +25,7 @@ type Backend interface {
 }
 
 const (
-	// Numbers and options of up to this many bytes travel with each program that reads it.
+	// Numbers and options of up to this many bytes travel with each program that reads them.
 	hostBytes = 256
 	// The queue runs once this many arrays were made, or this much memory waits only for it.
 	longestQueue  = 1 << 14

@@ -183,8 +183,13 @@ class Compiled:
 
     def _steps_that_stand(self) -> int:
         """An eager call keeps what it did before it failed, and Ctrl-C may come after an update."""
-        _, eager, taken = json.loads(_api.call("CompiledCounts", self._programs._word))
-        return int(eager + taken) + self._refused_here
+        _, eager, taken = self._counts()
+        return eager + taken
+
+    def _counts(self) -> tuple[int, int, int]:
+        """Returns the numbers of captures, of eager calls and of compiled steps that were taken."""
+        captures, eager, taken = json.loads(_api.call("CompiledCounts", self._programs._word))
+        return captures, eager + self._refused_here, taken
 
     def _for_loop(self) -> Callable[..., Any]:
         """Returns a quicker callable, for a loop that changes no module between its calls."""
@@ -223,13 +228,12 @@ class Compiled:
     @property
     def captures(self) -> int:
         """The number of programs that have been captured so far."""
-        return int(json.loads(_api.call("CompiledCounts", self._programs._word))[0])
+        return self._counts()[0]
 
     @property
     def eager_calls(self) -> int:
         """The number of calls that could not be captured, and so ran eagerly."""
-        counted = json.loads(_api.call("CompiledCounts", self._programs._word))[1]
-        return int(counted) + self._refused_here
+        return self._counts()[1]
 
     def op_counts(self) -> dict[str, int]:
         """Returns how often each op runs in the last call's program, or nothing if it had none."""
