@@ -87,11 +87,11 @@ class _Body:
         self.before, drawn = guards.survey(given, detailed=True), global_random_state()
         args, kwargs = self.rebuild(iter(tensors))
         self.array_bytes = self.arguments.array_bytes() if self.owner._train else []
-        token = watcher.set(self.watch)
         try:
+            watcher.set(self.watch)
             returned = guards.function(*args, **kwargs)
         finally:
-            watcher.reset(token)
+            watcher.set(self.outer)
         results = Parts("the result")
         try:
             self.result = results.take(returned)
@@ -170,16 +170,17 @@ class Compiled:
         if not self._train:
             return self._call(_Marks(self._guards), *args, **kwargs)
         outer, undo = _replay.undo.get(), list[Callable[[], object]]()
-        token = _replay.undo.set(undo if outer is None else outer)
         before = self._steps_that_stand()
         try:
+            # Outside the try, Ctrl-C could leave this set, and no later step would be undone.
+            _replay.undo.set(undo if outer is None else outer)
             return self._call(_Marks(self._guards), *args, **kwargs)
         except BaseException:
             for restore in reversed(undo) if self._steps_that_stand() == before else ():
                 restore()
             raise
         finally:
-            _replay.undo.reset(token)
+            _replay.undo.set(outer)
 
     def _steps_that_stand(self) -> int:
         """An eager call keeps what it did before it failed, and Ctrl-C may come after an update."""
