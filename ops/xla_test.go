@@ -5,7 +5,7 @@ package ops_test
 import (
 	"testing"
 
-	"github.com/meshcast/meshcast/tensor"
+	"github.com/meshcast/meshcast/internal/testkit"
 )
 
-func TestEveryOpOnXLA(t *testing.T) { checkEveryOpOn(t, tensor.XLACPU) }
+func TestEveryOpOnXLA(t *testing.T) { checkEveryOpOn(t, testkit.XLA()) }

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import pytest
 import meshcast as mc
 from meshcast import dist
 
+# The device that is tested against the CPU. On a GPU it is "cuda".
+XLA = os.environ.get("MESHCAST_TEST_DEVICE", "xla_cpu")
 LINE = dist.ProcessMesh([0, 1], dim_names=["x"])
 OTHER = dist.ProcessMesh([2, 3], dim_names=["y"])
 GRID = dist.ProcessMesh([[0, 1], [2, 3]], dim_names=["dp", "tp"])

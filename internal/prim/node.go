@@ -8,6 +8,7 @@ import (
 	"hash/maphash"
 	"math"
 	"slices"
+	"sync/atomic"
 )
 
 // DType has the values of tensor.DType, which lies above this package.
@@ -122,6 +123,13 @@ const (
 	AddAt
 	// Checked is its first operand, which is spoiled if the check that is its second one fails.
 	Checked
+	// Placed is its operand, computed on the units that are its Homes.
+	Placed
+	// The collectives have an operand for each member, and come last.
+	AllReduce
+	AllGather
+	ReduceScatter
+	AllToAll
 	OpCount
 )
 
@@ -136,7 +144,13 @@ type Node struct {
 	Data []byte
 	// Digest is equal for nodes that compute the same from the same inputs, in one process.
 	Digest uint64
+	// Serial grows with each node that is made, so it orders work as the user's program did.
+	Serial uint64
+	// Homes has the units that compute it. With none, it is computed wherever it is needed.
+	Homes Units
 }
+
+var serials atomic.Uint64
 
 func mix(digest, word uint64) uint64 {
 	digest = (digest ^ word) * 0x9e3779b97f4a7c15
@@ -153,7 +167,7 @@ func newNode(op Op, t Type, attributes []int, operands ...*Node) *Node {
 	for _, operand := range operands {
 		digest = mix(digest, operand.Digest)
 	}
-	return &Node{Op: op, Type: t, Operands: operands, Attributes: attributes, Digest: digest}
+	return &Node{Op: op, Type: t, Operands: operands, Attributes: attributes, Digest: digest, Serial: serials.Add(1)}
 }
 
 var dataSeed = maphash.MakeSeed()

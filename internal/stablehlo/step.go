@@ -53,7 +53,7 @@ func (w *writer) step(n *prim.Node) value {
 		return w.scatter(n, in)
 	case prim.ArgSort:
 		return w.argSort(n, in)
-	case prim.Checked:
+	case prim.Checked, prim.Placed:
 		return in[0]
 	default:
 		return w.emit(plainName(n.Op, n.DType), n.Type, "", in...)
@@ -62,7 +62,6 @@ func (w *writer) step(n *prim.Node) value {
 
 func plainName(op prim.Op, dtype prim.DType) string {
 	switch {
-
 	case op == prim.ShiftRight && dtype.IsSigned():
 		return "shift_right_arithmetic"
 	case dtype == prim.Bool && (op == prim.Add || op == prim.Maximum):

@@ -2,6 +2,8 @@
 package testkit
 
 import (
+	"cmp"
+	"os"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -17,6 +19,11 @@ var (
 	R, P       = mc.Replicate(), mc.Partial()
 	S0, S1, S2 = mc.Shard(0), mc.Shard(1), mc.Shard(2)
 )
+
+// XLA returns the device that is tested against the CPU. On a GPU, MESHCAST_TEST_DEVICE is "cuda".
+func XLA() tensor.Device {
+	return tensor.ParseDevice(cmp.Or(os.Getenv("MESHCAST_TEST_DEVICE"), "xla_cpu"))
+}
 
 // Mesh returns a mesh of the given shape, with dims d0, d1 and so on.
 func Mesh(shape ...int) *mc.Mesh { return mc.NewMesh(shape) }

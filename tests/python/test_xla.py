@@ -12,10 +12,10 @@ import meshcast as mc
 from meshcast import nn
 from meshcast.nn import functional as F
 from mpikit import ROOT, run_script
-from pykit import assert_close, leaf, on_line, values
+from pykit import XLA, assert_close, leaf, on_line, values
 from trainkit import CONFIG, LAYOUTS, build, counts, dense_losses, snapshot, train
 
-XLA, X = "xla_cpu", values(5, 4)
+X = values(5, 4)
 
 
 def test_the_plugin_is_found_without_any_setting():
