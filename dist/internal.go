@@ -43,6 +43,12 @@ func (machinery) Check(l *Local, values, wrong *prim.Node, fail func(culprit int
 	l.check(values, wrong, fail)
 }
 
+// Spare has the faults that a form has checked for so far leave its results good.
+func (machinery) Spare(l *Local) { l.checks = nil }
+
+// ReadCount is how a form learns an int64 on which the shape of a result depends.
+func (machinery) ReadCount(l *Local, count *prim.Node) int { return l.readCount(count) }
+
 // Recipe returns how a meta value is computed, or nil.
 func (machinery) Recipe(v *Value) *recipe.Recipe { return v.absent.recipe }
 

@@ -150,13 +150,17 @@ func (r *Runner) load(l *Local, plan *Plan, position int) {
 	}
 }
 
-func (r *Runner) runAt(l *Local, plan *Plan, kernel Kernel, position int) {
+func (r *Runner) invoke(l *Local, plan *Plan, kernel Kernel, position int) {
 	r.load(l, plan, position)
 	if l.Device == tensor.CPU {
 		kernel(l)
 	} else {
 		r.runForm(l, kernel)
 	}
+}
+
+func (r *Runner) runAt(l *Local, plan *Plan, kernel Kernel, position int) {
+	r.invoke(l, plan, kernel, position)
 	for i, v := range r.Out {
 		got, want := &l.Out[i], v.Spec.boxes[position].Geometry
 		if got.Geometry != want && (got.DType() != want.DType() || !got.Shape().Equal(want.Shape())) {
@@ -176,9 +180,8 @@ func (r *Runner) compareReplicas(plan *Plan, kernel Kernel) {
 			if plan.mesh == nil || !plan.mesh.isLocal(position) || !slices.ContainsFunc(plan.In, differs) {
 				continue
 			}
-			r.load(&r.local, plan, position)
-			kernel(&r.local)
-			if !bytes.Equal(bytesOf(r.Stream.Contiguous(r.local.Out[i])), bytesOf(r.Stream.Contiguous(v.shards[holder]))) {
+			r.invoke(&r.local, plan, kernel, position)
+			if !r.sameBytes(r.local.Out[i], v.shards[holder]) {
 				fault.Raise(fault.Value, "the rule places result %d as %v, but ranks %d and %d compute different replicas",
 					i, v.Spec.Placements, plan.mesh.ranks[holder], plan.mesh.ranks[position])
 			}
@@ -186,11 +189,28 @@ func (r *Runner) compareReplicas(plan *Plan, kernel Kernel) {
 	}
 }
 
+// sameBytes compares on the host, whichever device has the two.
+func (r *Runner) sameBytes(a, b tensor.Dense) bool {
+	host := tensor.Stream{Interrupt: r.Stream.Interrupt}
+	defer host.Close()
+	read := func(d tensor.Dense) []byte { return bytesOf(host.Contiguous(tensors.Download(&host, d))) }
+	return bytes.Equal(read(a), read(b))
+}
+
+// readCount runs the device's queue, and with it the form's checks so far, for one integer. The trace shows the copy.
+func (l *Local) readCount(count *prim.Node) int {
+	there := whole(DenseSpec(tensor.Int64, tensor.Shape{}), tensors.FromNode(l.Stream, count.Reshape()))
+	there.device, l.checks = l.Device, nil
+	defer there.Release()
+	here := l.context.transfer(there, tensor.CPU)
+	defer here.Release()
+	return here.shards[0].Item().Int()
+}
+
 // runUnplanned serves kernels that append results of any shape. Their inputs are replicated.
 func (r *Runner) runUnplanned(plan *Plan, kernel Kernel) {
 	r.local.Stream = &r.Stream
-	r.load(&r.local, plan, plan.positions[0])
-	kernel(&r.local)
+	r.invoke(&r.local, plan, kernel, plan.positions[0])
 	for _, d := range r.local.Out {
 		spec := DenseSpec(d.DType(), d.Shape())
 		if plan.mesh != nil {

@@ -72,7 +72,7 @@ func init() {
 	})
 	binary(elementwise{
 		name: "pow", doc: "Returns x1 to the power x2. An integer to a negative power is an error.", domain: [2]float64{0.5, 2},
-		form:          primitive(prim.Power),
+		form: primitive(prim.Power), integerForm: integerPowerForm,
 		signedMayFail: true, effects: powerEffects,
 		loops: loops{
 			kernel.EachPair(func(x, y float32) float32 { return float32(floatPower(float64(x), float64(y))) }),
@@ -107,9 +107,13 @@ func floatPower(x, y float64) float64 {
 	return math.Pow(x, y)
 }
 
+func negativeExponent(exponent int64) *fault.Error {
+	return fault.New(fault.Value, "x2 must not be negative when x1 is an integer, got %d; cast x1 with astype", exponent)
+}
+
 func integerPower[T int64 | uint64](base, exponent T) T {
 	if exponent < 0 {
-		fault.Raise(fault.Value, "x2 must not be negative when x1 is an integer, got %d; cast x1 with astype", exponent)
+		panic(negativeExponent(int64(exponent)))
 	}
 	result := T(1)
 	for ; exponent > 0; exponent >>= 1 {

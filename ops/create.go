@@ -10,7 +10,6 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
-	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -194,7 +193,8 @@ func defineSteps[T int64 | uint64 | float64](d *def, start, step T) {
 	x := d.In(0)
 	defineFill(d, x.DType, func(l *local, out tensor.Dense) { fillByIndex(l, out, x.Shape, progression(start, step)) })
 	form.SetOne(d, func(l form.Local) *node {
-		return patchOfResult(l, x.Shape).indices().As(prim.DType(tensor.DTypeOf[T]())).Mul(step).Add(start)
+		first, stride := form.Number(l, start), form.Number(l, step)
+		return rounded(patchOfResult(l, x.Shape).indices().As(first.DType).Mul(stride)).Add(first)
 	})
 }
 

@@ -2,13 +2,17 @@ package ops_test
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/random"
@@ -16,75 +20,186 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-func TestEveryOpOnMeta(t *testing.T) { checkEveryOpOn(t, tensor.Meta) }
-
-// checkEveryOpOn compares each op's samples, dense and in uneven or empty shards, with the CPU: results, gradients and layouts.
-func checkEveryOpOn(t *testing.T, device tensor.Device) {
-	for _, op := range autograd.Ops() {
-		t.Run(op.Name, func(t *testing.T) {
-			for _, c := range sample.Cases(op) {
-				for _, mesh := range []*dist.Mesh{nil, dist.NewMesh([]int{3}, nil, nil)} {
-					want, got := runOn(c, tensor.CPU, mesh), []*autograd.Tensor(nil)
-					err := fault.Try(func() { got = runOn(c, device, mesh) })
-					if device == tensor.Meta && (op.Effects != nil || op.Name == "to_device") && errors.Is(err, fault.Device) {
-						require.Regexp(t, "depends on values|no values to read", err.Error())
-
-						continue
-					}
-					require.NoError(t, err, c.String())
-					require.Len(t, got, len(want), c.String())
-					for i := range want {
-						requireSame(t, c, want[i], got[i])
-					}
-				}
+func TestEveryOpOnMeta(t *testing.T) {
+	for _, c := range allCases() {
+		for _, l := range []layout{dense, uneven} {
+			tried := trial{Case: c, layout: l}
+			want, got := tried.runOn(tensor.CPU), tried.runOn(tensor.Meta)
+			require.NoError(t, want.err, tried)
+			if (c.Op.Effects != nil || c.Op.Name == "to_device") && errors.Is(got.err, fault.Device) {
+				assert.Regexp(t, "depends on values|no values to read", got.err.Error())
+			} else {
+				assert.NoError(t, got.differenceFrom(want), tried)
 			}
-		})
+		}
 	}
 }
 
-// runOn returns the results and then the gradients. With a mesh, each input is cut along its last axis.
-func runOn(c sample.Case, device tensor.Device, mesh *dist.Mesh) []*autograd.Tensor {
-	s, inputs := autograd.Default.Nest(), c.Inputs(autograd.Default)
-	s.Device = device
-	for i, in := range inputs {
-		if last := in.Spec().NDim() - 1; mesh != nil && last >= 0 {
-			in = s.Op("shard_tensor", in, mesh, dist.Placements{dist.Shard(last)})
+func allCases() (cases []sample.Case) {
+	for _, op := range autograd.Ops() {
+		cases = append(cases, sample.Cases(op)...)
+	}
+	return cases
+}
+
+// layout is a way to place every input of a call.
+type layout struct {
+	name string
+	mesh []int
+	// cuts has, for each mesh dim, the axis that it cuts, or pendingSum.
+	cuts []int
+}
+
+const pendingSum = math.MinInt
+
+// The samples' lengths are mostly 2, 5 and 7, so that three or four ranks get uneven shards, and some get none.
+var (
+	dense  = layout{name: "dense"}
+	uneven = layout{"uneven", []int{3}, []int{-1}}
+)
+
+func (l layout) place(t *autograd.Tensor) *autograd.Tensor {
+	if l.mesh == nil {
+		return t
+	}
+	s, ndim := autograd.Default, t.Spec().NDim()
+	mesh, placements := dist.NewMesh(l.mesh, nil, nil), make(dist.Placements, len(l.cuts))
+	for dim, axis := range l.cuts {
+		if placements[dim] = dist.Replicate(); axis == pendingSum {
+			placements[dim] = dist.Partial()
+		} else if ndim > 0 {
+			placements[dim] = dist.Shard((axis + ndim) % ndim)
 		}
-		inputs[i] = s.Op("to_device", in, device.String())
-		inputs[i].SetRequiresGrad(in.Spec().DType.IsFloat() && !cutsGradient[c.Op.Name])
+	}
+	placed := s.Op("reshard", t, mesh, placements)
+	if l.cuts[0] != pendingSum || !t.Spec().DType.IsFloat() || ndim == 0 {
+		return placed
+	}
+	// Resharding gives one of two ranks all of the sum. Give each a half.
+	halves := s.Op("reshard", s.Op("multiply", t, 0.5), mesh, placements.Reduced()).Value()
+	return s.Wrap(dist.NewValue(placed.Spec(), func(position int, _ dist.Box) tensor.Dense { return halves.Shard(position) }))
+}
+
+// trial is a call that must give the same on every device.
+type trial struct {
+	sample.Case
+	layout layout
+	// edit, if set, changes each input that was drawn, and note says how.
+	edit func(t *autograd.Tensor, source *rand.Rand) *autograd.Tensor
+	note string
+	// twice adds the second derivatives.
+	twice bool
+}
+
+func (t trial) String() string { return fmt.Sprint(t.Case, " ", t.layout.name, " ", t.note) }
+
+// outcome has a trial's results and then its gradients, or else its error.
+type outcome struct {
+	tensors []*autograd.Tensor
+	trace   *bridge.Trace
+	err     error
+}
+
+// runOn reads no value, so a device may run many trials as one program.
+func (t trial) runOn(device tensor.Device) (o outcome) {
+	s, inputs, source := autograd.Default.Nest(), t.Inputs(autograd.Default), rand.New(rand.NewPCG(1, 1))
+	for i, in := range inputs {
+		if t.edit != nil {
+			in = t.edit(in, source)
+		}
+		inputs[i] = s.Op("to_device", t.layout.place(in), device.String())
+		inputs[i].SetRequiresGrad(in.Spec().DType.IsFloat() && !cutsGradient[t.Op.Name])
+	}
+	s.Device, o.trace = device, &bridge.Trace{}
+	s.Record(o.trace)
+	gradients := func(of []*autograd.Tensor, again bool) []*autograd.Tensor {
+		outputs := differentiable(slices.DeleteFunc(slices.Clone(of), func(t *autograd.Tensor) bool { return t == nil }))
+		if len(outputs) == 0 {
+			return nil
+		}
+		seeds := make([]*autograd.Tensor, len(outputs))
+		for i, out := range outputs {
+			seeds[i] = sample.Draw(autograd.Default, autograd.Sample{Shape: out.Spec().Shape, DType: out.Spec().DType}, source)
+		}
+		options := autograd.GradOptions{AllowUnused: true, CreateGraph: again, RetainGraph: again}
+		return s.Grad(outputs, differentiable(inputs), seeds, options)
 	}
 	random.Default.Seek(random.Draw{Seed: 1})
-	results := s.Apply(nil, c.Op, c.Args(inputs))
-	outputs, source := differentiable(results), rand.New(rand.NewPCG(1, 1))
-	if len(outputs) == 0 {
-		return results
-	}
-	seeds := make([]*autograd.Tensor, len(outputs))
-	for i, out := range outputs {
-		seeds[i] = sample.Draw(autograd.Default, autograd.Sample{Shape: out.Spec().Shape, DType: out.Spec().DType}, source)
-	}
-	return append(results, s.Grad(outputs, differentiable(inputs), seeds, autograd.GradOptions{AllowUnused: true})...)
+	o.err = fault.Try(func() {
+		results := s.Apply(nil, t.Op, t.Args(inputs))
+		first := gradients(results, t.twice)
+		if o.tensors = slices.Concat(results, first); t.twice {
+			o.tensors = append(o.tensors, gradients(first, false)...)
+		}
+	})
+	return o
 }
 
-func requireSame(t *testing.T, c sample.Case, want, got *autograd.Tensor) {
-	t.Helper()
-	if require.Equal(t, want == nil, got == nil, c.String()); want == nil {
-		return
+func (o outcome) collectives() (all []dist.Collective) {
+	for _, c := range o.trace.Collectives() {
+		all = append(all, c.Collective)
 	}
-	require.Equal(t, want.Spec().String(), got.Spec().String(), c.String())
-	if got.Device() == tensor.Meta {
-		return
+	return all
+}
+
+// differenceFrom compares dtypes, shapes, layouts, collectives and values with those of a call that succeeded.
+func (o outcome) differenceFrom(want outcome) error {
+	switch {
+	case o.err != nil:
+		return o.err
+	case len(o.tensors) != len(want.tensors):
+		return fmt.Errorf("want %d tensors, got %d", len(want.tensors), len(o.tensors))
+	case !slices.Equal(o.collectives(), want.collectives()):
+		return fmt.Errorf("want collectives %v, got %v", want.collectives(), o.collectives())
 	}
-	tolerance := map[tensor.DType]float64{tensor.Float64: 1e-10, tensor.Float32: 1e-5, tensor.Float16: 2e-3, tensor.BFloat16: 1e-2}[want.Spec().DType]
-	wanted, found := floats(want), floats(got)
-	for i, x := range wanted {
-		same := x == found[i] || math.IsNaN(x) && math.IsNaN(found[i]) || math.Abs(x-found[i]) <= tolerance*(1+math.Abs(x))
-		require.True(t, same, "%v: want %v, got %v", c, wanted, found)
+	for i, got := range o.tensors {
+		if err := difference(want.tensors[i], got); err != nil {
+			return fmt.Errorf("tensor %d: %w", i, err)
+		}
+	}
+	return nil
+}
+
+var tolerances = map[tensor.DType]float64{
+	tensor.Float64: 1e-10, tensor.Float32: 1e-5, tensor.Float16: 2e-3, tensor.BFloat16: 1e-2,
+}
+
+func difference(want, got *autograd.Tensor) error {
+	switch {
+	case want == nil && got == nil:
+		return nil
+	case want == nil || got == nil:
+		return errors.New("only one device gives it")
+	case want.Spec().String() != got.Spec().String():
+		return fmt.Errorf("want %v, got %v", want.Spec(), got.Spec())
+	case got.Device() == tensor.Meta:
+		return nil
+	case want.Spec().DType.IsFloat():
+		tolerance := tolerances[want.Spec().DType]
+		return compare(want, got, func(x, y float64) bool {
+			near := !math.IsInf(x, 0) && math.Abs(x-y) <= tolerance*(1+math.Abs(x))
+			return near || x == y || math.IsNaN(x) && math.IsNaN(y)
+		})
+	default:
+		return compare(want, got, func(x, y int64) bool { return x == y })
 	}
 }
 
-func floats(t *autograd.Tensor) []float64 {
+func compare[T int64 | float64](want, got *autograd.Tensor, same func(x, y T) bool) error {
+	var found []T
+	if err := fault.Try(func() { found = elements[T](got) }); err != nil {
+		return err
+	}
+	if wanted := elements[T](want); !slices.EqualFunc(wanted, found, same) {
+		return fmt.Errorf("want %v, got %v", wanted, found)
+	}
+	return nil
+}
+
+// elements puts the shards together on the host, so that reading compiles nothing.
+func elements[T int64 | float64](t *autograd.Tensor) []T {
 	var host tensor.Stream
 	defer host.Close()
-	return append([]float64(nil), tensor.Data[float64](host.Contiguous(host.Cast(autograd.Default.Read("test", t), tensor.Float64)))...)
+	global := autograd.Default.Read("test", autograd.Default.Op("to_device", t, "cpu"))
+	return slices.Clone(tensor.Data[T](host.Contiguous(host.Cast(global, tensor.DTypeOf[T]()))))
 }

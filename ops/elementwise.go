@@ -55,8 +55,10 @@ type elementwise struct {
 	python []string
 	hidden bool
 	loops  loops
-	// form, if set, serves the devices other than the CPU.
+	// form serves the devices other than the CPU.
 	form elementForm
+	// integerForm, if set, serves integers in its place, and may check them.
+	integerForm func(l form.Local, computed tensor.DType, secondIsScalar bool) *node
 	// toFloat makes integers and bools compute in float32.
 	toFloat bool
 	// predicate makes the result a bool.
@@ -137,15 +139,16 @@ func (e elementwise) define(d *def) {
 		}
 	}
 	f := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed, computed}, Out: computed, Form: e.form}
-	if e.signedMayFail && !computed.IsFloat() {
-		f.Form = nil
-	}
 	if e.predicate {
 		dtype, f.Out = tensor.Bool, tensor.Bool
 	}
 	defineMap(d, dtype, f)
 	if e.signedMayFail && computed == tensor.Int64 {
 		d.Kernel(func(l *local) { l.Map(f, l.NewOut(0), l.In...) })
+	}
+	if e.integerForm != nil && computed.IsInteger() {
+		isScalar := d.IsScalar(1)
+		form.SetOne(d, func(l form.Local) *node { return e.integerForm(l, computed, isScalar) })
 	}
 	// Addends of 16 bits may overflow or round in arithmetic where their sum does not.
 	if e.linear != nil && (!dtype.IsHalf() || len(operands) == 1) {
@@ -171,11 +174,7 @@ func defineMap(d *def, dtype tensor.DType, f *tensor.Elementwise) {
 	}
 	d.Out(dtype, shape)
 	d.Labels(labels, sequence(len(shape)))
-	if loop := func(l *local) { l.MapOut(f, l.In...) }; f.Form == nil {
-		d.DeferrableKernel(loop)
-	} else {
-		form.Deferrable(d, loop)
-	}
+	form.Deferrable(d, func(l *local) { l.MapOut(f, l.In...) })
 }
 
 // broadcastOperands returns the shape that all the operands broadcast to.

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -19,6 +20,18 @@ func init() {
 		Gathers: "a tensor of repeats",
 		Params:  params{xParam, param("repeats", bridge.KindOperand), param("axis", bridge.KindInt).Or(nil)},
 		Samples: samples{{reals(5, 2), 3, 0}, {reals(3, 2), 2}, {reals(2, 5), indices(3, 5), 1}}, Define: defineRepeat,
+	})
+	register(&record{
+		Name: "repeat_sources", Doc: "Returns each index of a vector of counts, as many times as its count says.",
+		Effects: (autograd.ShapeFromValues | autograd.MayRaise).Always,
+		Params:  params{tensorParam("repeats")}, Samples: samples{{indices(3, 5)}},
+		Define: func(d *def) {
+			if requireInteger(d, 0); d.In(0).NDim() != 1 {
+				fault.Raise(fault.Value, "repeats must have one dimension, got shape %v", d.In(0).Shape)
+			}
+			d.Kernel(repeatSources)
+			form.SetUnplanned(d, repeatSourcesForm)
+		},
 	})
 	register(&record{
 		Name: "tile", Go: "Tile", Python: inMain, Doc: "Returns whole copies of x, as many along each of the last axes as repetitions says.",
@@ -57,40 +70,44 @@ func defineRepeat(d *def) {
 	if !autograd.BroadcastsTo(d.In(1).Shape, x.Shape[axis:axis+1]) {
 		fault.Raise(fault.Value, "repeats must be one count, or one for each of the %d slices, got shape %v", x.Shape[axis], d.In(1).Shape)
 	}
+	isOneCount := d.In(1).Shape.Size() == 1
 	d.Expand(func(c *call) *handle {
-		s := tensor.Stream{Interrupt: c.Interrupt}
-		defer s.Close()
-		counts, total := repeatCounts(c, &s)
-		if len(counts) == 1 {
-			return op.AsType(c, repeated(c, c.Tensor(0), axis, axis+1, total), x.DType)
+		if !isOneCount {
+			return op.Take(c, c.Tensor(0), op.RepeatSources(c, op.UnshardDtensor(c, c.Tensor(1))), op.WithAxis(axis))
 		}
-		sources := s.New(tensor.Int64, tensor.Shape{total})
-		rest := tensor.Data[int64](sources)
-		for i, count := range interruptibly(&s, counts) {
-			for j := range interruptibly(&s, rest[:count]) {
-				rest[j] = int64(i)
-			}
-			rest = rest[count:]
+		count, isScalar := c.In(1).(tensor.Scalar)
+		if !isScalar {
+			count = c.Item("", c.Tensor(1))
 		}
-		return op.Take(c, c.Tensor(0), c.FromDense(sources), op.WithAxis(axis))
+		return op.AsType(c, repeated(c, c.Tensor(0), axis, axis+1, withRepeats(0, int64(count.Int()))), x.DType)
 	})
 }
 
-func repeatCounts(c *call, s *tensor.Stream) (counts []int64, total int) {
-	if scalar, ok := c.In(1).(tensor.Scalar); ok {
-		counts = []int64{int64(scalar.Int())}
-	} else {
-		global := c.Read("", c.Tensor(1))
-		defer global.Release()
-		counts = tensor.Data[int64](s.Hold(s.Contiguous(s.Cast(global, tensor.Int64))))
+func badRepeats(count int64) *fault.Error {
+	return fault.New(fault.Value, "repeats must not be negative, nor add up to more than 2**56, got %d", count)
+}
+
+// withRepeats checks a count, and adds it to the total of those before it.
+func withRepeats(total int, count int64) int {
+	if count < 0 || count > int64(tensor.MaxElements-total) {
+		panic(badRepeats(count))
 	}
-	for _, count := range interruptibly(s, counts) {
-		if count < 0 || count > int64(tensor.MaxElements-total) {
-			fault.Raise(fault.Value, "repeats must not be negative, nor add up to more than 2**56, got %d", count)
+	return total + int(count)
+}
+
+func repeatSources(l *local) {
+	counts, total := tensor.Data[int64](l.Contiguous(l.Cast(l.In[0], tensor.Int64))), 0
+	for _, count := range interruptibly(l.Stream, counts) {
+		total = withRepeats(total, count)
+	}
+	l.Out = append(l.Out, l.New(tensor.Int64, tensor.Shape{total}))
+	rest := tensor.Data[int64](l.Out[0])
+	for i, count := range interruptibly(l.Stream, counts) {
+		for j := range interruptibly(l.Stream, rest[:count]) {
+			rest[j] = int64(i)
 		}
-		total += int(count)
+		rest = rest[count:]
 	}
-	return counts, total
 }
 
 func defineTile(d *def) {

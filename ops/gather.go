@@ -118,7 +118,6 @@ func defineScatter(d *def) {
 	in[1] = valueLabels(d, k.shape, looked)
 	defineTarget(d)
 	d.Labels(in, in[0])
-	// It has no form: on the host, a bad index is found before the target is lost.
 	d.Kernel(func(l *local) {
 		value, target := l.Cast(l.In[1], l.In[0].DType()), l.In[0]
 		if !l.Writable {
@@ -127,6 +126,7 @@ func defineScatter(d *def) {
 		k.address(l, target).write(l, target, value.Broadcast(k.localShape(l)))
 		l.Out[0] = target
 	})
+	form.SetOne(d, k.scatterForm)
 	d.Grad(0, k.arrays, func(c *call) *handle { return op.Scatter(c, c.Grad, 0, k.index(c), k.axes, k.shape) })
 	d.Grad(1, k.arrays, func(c *call) *handle {
 		return op.Where(c, k.lastWrites(c), op.Gather(c, c.Grad, k.index(c), k.axes, k.shape), 0)

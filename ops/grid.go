@@ -7,7 +7,9 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -78,6 +80,18 @@ func defineLinspaceLike(d *def) {
 				}
 			}
 		})
+	})
+	form.SetOne(d, func(l form.Local) *node {
+		index := patchOfResult(l, x.Shape).indices()
+		at, first, last := index.As(prim.Float64), form.Number(l, start), form.Number(l, stop)
+		values := rounded(at.Mul(form.Number(l, (stop - start) / float64(steps)))).Add(first)
+		if share := at.Div(form.Number(l, float64(steps))); math.IsInf(stop-start, 0) {
+			values = rounded(share.From(1).Mul(first)).Add(rounded(share.Mul(last)))
+		}
+		if values = prim.Where(index.Eq(0), first, prim.Where(index.Eq(steps), last, values)); x.DType.IsInteger() {
+			return prim.Map(prim.Floor, values)
+		}
+		return values
 	})
 }
 

@@ -11,53 +11,100 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// offsetsForm is address. For each position of a rank's looked-up shape it gives a
-// row-major offset into the rank's piece of x, or -1 for an element that is elsewhere.
-func (k *lookup) offsetsForm(l form.Local, looked tensor.Shape) *node {
+// tableForm is the table of address: the row-major offset into a rank's piece of x that the arrays and
+// integers give, or -1 for an element that is elsewhere. It also returns which entries have a bad index.
+func (k *lookup) tableForm(l form.Local) (offsets, wrong *node) {
 	held, table := l.InBox(0), tensor.Shape{}
 	for _, p := range k.picks {
 		if p.to < 0 {
 			table, _ = tensor.BroadcastShapes(table, l.In[p.operand].Shape())
 		}
 	}
-	offsets, inside := prim.Full(prim.Int64, looked, 0), prim.Number(prim.Bool, true)
+	offsets, wrong = prim.Full(prim.Int64, table, 0), prim.Full(prim.Bool, table, false)
+	inside := prim.Number(prim.Bool, true)
 	for axis, p := range k.picks {
-		var index *node
-		if p.to >= 0 {
-			index = prim.Positions(looked, p.to).Mul(p.step).Add(p.start)
-		} else {
-			index = checkedIndexForm(l, l.Node(p.operand).BroadcastTo(table), axis, k.from[axis]).Sub(held.Corner[axis])
+		if p.to < 0 {
+			index, bad := checkedIndexForm(l, l.Node(p.operand).BroadcastTo(table), axis, k.from[axis])
+			index, wrong = index.Sub(held.Corner[axis]), wrong.Or(bad)
 			inside = inside.And(index.Ge(0)).And(index.Lt(held.Shape()[axis]))
+			offsets = offsets.Add(index.Mul(held.Shape()[axis+1:].Size()))
 		}
-		offsets = offsets.Add(index.Mul(held.Shape()[axis+1:].Size()))
 	}
-	return prim.Where(inside, offsets, -1).Reshape(looked.Size())
+	return prim.Where(inside, offsets, -1), wrong
 }
 
-func checkedIndexForm(l form.Local, given *node, axis, n int) *node {
+// offsetsForm adds the slices to a table. It gives an offset, or -1, for each position of a rank's looked-up shape.
+func (k *lookup) offsetsForm(l form.Local, table *node, looked tensor.Shape) *node {
+	offsets, held := table.BroadcastTo(looked), l.InBox(0).Shape()
+	for axis, p := range k.picks {
+		if p.to >= 0 {
+			offsets = offsets.Add(prim.Positions(looked, p.to).Mul(p.step).Add(p.start).Mul(held[axis+1:].Size()))
+		}
+	}
+	return flattened(prim.Where(table.Ge(0), offsets, -1))
+}
+
+func flattened(x *node) *node { return x.Reshape(x.Size()) }
+
+func checkedIndexForm(l form.Local, given *node, axis, n int) (index, wrong *node) {
 	index, lowest, isUnsigned := given.As(prim.Int64), -n, given.DType == prim.Uint64
 	if isUnsigned {
 		lowest = 0
 	}
-	l.Check(index, index.Lt(lowest).Or(index.Ge(n)), func(culprit int64) *fault.Error {
+	wrong = index.Lt(lowest).Or(index.Ge(n))
+	l.Check(index, wrong, func(culprit int64) *fault.Error {
 		if isUnsigned {
 			return badIndex(uint64(culprit), axis, n)
 		}
 		return badIndex(culprit, axis, n)
 	})
-	return prim.Where(index.Lt(0), index.Add(n), index)
+	return prim.Where(index.Lt(0), index.Add(n), index), wrong
 }
 
 func (k *lookup) gatherForm(l form.Local) *node {
-	x, shape := l.Node(0), l.OutBox(0).Shape()
-	offsets := k.offsetsForm(l, shape)
-	return prim.Where(offsets.Ge(0), x.Reshape(x.Size()).Take(offsets), math.Copysign(0, -1)).Reshape(shape...)
+	table, _ := k.tableForm(l)
+	shape := l.OutBox(0).Shape()
+	offsets := k.offsetsForm(l, table, shape)
+	return prim.Where(offsets.Ge(0), flattened(l.Node(0)).Take(offsets), math.Copysign(0, -1)).Reshape(shape...)
+}
+
+// scatterForm writes nothing if an index is bad, so that the target outlives the error as it does on the CPU.
+func (k *lookup) scatterForm(l form.Local) *node {
+	x, shape := l.Node(0), k.localShape(l.Local)
+	table, wrong := k.tableForm(l)
+	if l.Spare(); shape.Size() == 0 {
+		return x
+	}
+	writes := slices.Clone(shape)
+	for _, axis := range k.axes {
+		writes[axis] = 1
+	}
+	table = prim.Where(flattened(wrong).Fold(prim.Or, false, 0), -1, lastOfEqual(flattened(table.BroadcastTo(writes))))
+	offsets, values := k.offsetsForm(l, table.Reshape(writes...), shape), l.Node(1).As(x.DType).BroadcastTo(shape)
+	return flattened(x).Scatter(prim.Put, offsets, flattened(values)).Reshape(x.Shape...)
+}
+
+// lastOfEqual replaces by -1 each of a vector of offsets that comes again later, since a device writes in any order.
+func lastOfEqual(offsets *node) *node {
+	if offsets.Size() == 1 {
+		return offsets
+	}
+	order := offsets.ArgSort(0)
+	sorted := offsets.Take(order)
+	return offsets.Scatter(prim.Put, order, prim.Where(sorted.Ne(following(sorted, -1)), sorted, -1))
+}
+
+// following returns a vector without its first element, and with another after its last.
+func following(x *node, last prim.Operand) *node {
+	next := prim.Positions(x.Shape, 0).Add(1)
+	return prim.Where(next.Lt(x.Size()), x.Take(next), last)
 }
 
 func (k *lookup) scatterSumsForm(l form.Local) *node {
+	table, _ := k.tableForm(l)
 	held, values := l.InBox(0).Shape(), l.As(1, l.In[0].DType().Compute())
 	sums := prim.Full(values.DType, []int{held.Size()}, 0)
-	return sums.Scatter(prim.AddAt, k.offsetsForm(l, values.Shape), values.Reshape(values.Size())).Reshape(held...)
+	return sums.Scatter(prim.AddAt, k.offsetsForm(l, table, values.Shape), flattened(values)).Reshape(held...)
 }
 
 func firstMatchForm(l form.Local, global tensor.Shape, axes []int) *node {

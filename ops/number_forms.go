@@ -2,8 +2,11 @@ package ops
 
 import (
 	"math"
+	"math/bits"
 
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/prim"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // These forms give what the loops of the same names give, for infinities, NaN, signed zeros and zero divisors too.
@@ -15,6 +18,14 @@ func isInfForm(x *node) *node { return magnitude(x).Eq(math.Inf(1)) }
 
 func ofTwo(f func(x, y *node) *node) elementForm {
 	return func(in ...*node) *node { return f(in[0], in[1]) }
+}
+
+// rounded returns a product in a form that no compiler fuses with an addition, where one rounding less would show.
+func rounded(product *node) *node {
+	if !product.DType.IsFloat() {
+		return product
+	}
+	return prim.Where(product.Ne(product), math.NaN(), product)
 }
 
 func signBitForm(x *node) *node {
@@ -128,6 +139,23 @@ func floorDivideForm(x, y *node) *node {
 	quotient := prim.Map(prim.Round, x.Sub(rest).Div(y)).Sub(lower.As(prim.Float64))
 	isPlain := y.Eq(0).Or(isInfForm(x)).Or(isInfForm(y))
 	return prim.Where(isPlain, x.Div(y), copySignForm(quotient, x.Div(y))).As(dtype)
+}
+
+// integerPowerForm is integerPower, with a step for each bit that the exponent may have.
+func integerPowerForm(l form.Local, computed tensor.DType, isScalar bool) *node {
+	shape, steps := l.OutBox(0).Shape(), 8*l.In[1].DType().Size()
+	base, exponent := l.As(0, computed), l.As(1, computed)
+	if isScalar {
+		steps = bits.Len64(l.In[1].Item().Bits())
+	}
+	if !l.In[1].DType().IsUnsigned() && (!isScalar || l.In[1].Item().Int() < 0) && shape.Size() > 0 {
+		l.Check(exponent, exponent.Lt(0), negativeExponent)
+	}
+	result := prim.Full(base.DType, shape, 1)
+	for bit := range steps {
+		result, base = prim.Where(exponent.Shr(bit).And(1).Ne(0), result.Mul(base), result), base.Mul(base)
+	}
+	return result
 }
 
 func nextAfterForm(from, to *node) *node {

@@ -45,6 +45,7 @@ func init() {
 		Define: func(d *def) {
 			d.Constant()
 			d.Kernel(groupEqual)
+			form.SetUnplanned(d, groupEqualForm)
 		},
 	})
 }

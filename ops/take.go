@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -30,6 +31,7 @@ func init() {
 			requireDType(d, 0, func(dtype tensor.DType) bool { return dtype == tensor.Bool }, "the bool")
 			requireDims(d, 0, 1)
 			d.Kernel(func(l *local) { l.Out = appendTruePositions(l, l.Out, l.In[0]) })
+			form.SetUnplanned(d, truePositionsForm)
 		},
 	})
 }

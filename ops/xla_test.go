@@ -3,9 +3,277 @@
 package ops_test
 
 import (
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"math/rand/v2"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/sample"
 	"github.com/meshcast/meshcast/internal/testkit"
+	"github.com/meshcast/meshcast/tensor"
 )
 
-func TestEveryOpOnXLA(t *testing.T) { checkEveryOpOn(t, testkit.XLA()) }
+var (
+	someEmpty = layout{"empty shards", []int{4}, []int{0}}
+	grid      = layout{"2-D mesh", []int{2, 2}, []int{0, -1}}
+	pending   = layout{"pending sums", []int{2, 2}, []int{pendingSum, 0}}
+)
+
+// sampled keeps one in so many trials, because each costs a compilation. MESHCAST_TEST_SWEEP
+// is "all" to keep every one, or a number that picks another sample.
+func sampled(oneIn int, trials []trial) []trial {
+	setting := os.Getenv("MESHCAST_TEST_SWEEP")
+	if setting == "all" {
+		return trials
+	}
+	seed, _ := strconv.ParseUint(setting, 10, 64)
+	source := rand.New(rand.NewPCG(seed, 0))
+	return slices.DeleteFunc(trials, func(trial) bool { return source.IntN(oneIn) > 0 })
+}
+
+// conform compares trials with the CPU, errors included, and returns how many of them raise.
+func conform(t *testing.T, trials []trial) (raised int) {
+	t.Helper()
+	require.NotEmpty(t, trials)
+	const trialsInAProgram = 32
+	for batch := range slices.Chunk(trials, trialsInAProgram) {
+		want, got := make([]outcome, len(batch)), make([]outcome, len(batch))
+		// Those that raise go first, since a fault may wait for the next sync.
+		for i, tried := range batch {
+			if want[i] = tried.runOn(tensor.CPU); want[i].err != nil {
+				raised++
+				assertSameError(t, tried, want[i].err, errorOnXLA(tried))
+			}
+		}
+		for i, tried := range batch {
+			if want[i].err == nil {
+				got[i] = tried.runOn(testkit.XLA())
+			}
+		}
+		assert.NoError(t, fault.Try(autograd.Default.Sync), "%v", batch)
+		for i, tried := range batch {
+			if want[i].err != nil {
+				continue
+			}
+			if err := errors.Join(got[i].differenceFrom(want[i]), leftTheDevice(tried, got[i])); err != nil {
+				t.Errorf("%v: %v", tried, err)
+			}
+		}
+	}
+	t.Logf("%d trials, of which %d raise", len(trials), raised)
+	return raised
+}
+
+func errorOnXLA(tried trial) error {
+	atOnce := tried.runOn(testkit.XLA()).err
+	if later := fault.Try(autograd.Default.Sync); atOnce == nil {
+		return later
+	}
+	return atOnce
+}
+
+// A fault that a device finds later says which line it belongs to.
+var lineOfFault = regexp.MustCompile(` \(at \S+:\d+\)$`)
+
+func assertSameError(t *testing.T, tried trial, want, got error) {
+	t.Helper()
+	if got == nil || !errors.Is(got, fault.From(want).Kind) || lineOfFault.ReplaceAllString(got.Error(), "") != want.Error() {
+		t.Errorf("%v: want error %q, got %v", tried, want, got)
+	}
+}
+
+// leftTheDevice reports any copy to the host, apart from a length that depends on values.
+func leftTheDevice(tried trial, o outcome) error {
+	if tried.Op.Name == "to_device" {
+		return nil
+	}
+	effects := tried.Op.EffectsOf(withDefaults(tried.Op, tried.Args(tried.Inputs(autograd.Default))))
+	for _, copied := range o.trace.Transfers() {
+		if copied.To == tensor.CPU && (effects&autograd.ShapeFromValues == 0 || copied.Bytes > 8) {
+			return fmt.Errorf("%s copied %d bytes to the host", copied.Op, copied.Bytes)
+		}
+	}
+	return nil
+}
+
+func inLayout(l layout, cases []sample.Case) (trials []trial) {
+	for _, c := range cases {
+		trials = append(trials, trial{Case: c, layout: l})
+	}
+	return trials
+}
+
+// No built-in op runs on the host, since conform allows none to.
+func TestEveryOpOnXLA(t *testing.T) {
+	for _, run := range []struct {
+		layout
+		oneIn int
+	}{{dense, 1}, {uneven, 16}, {someEmpty, 16}, {grid, 16}, {pending, 16}} {
+		t.Run(run.name, func(t *testing.T) {
+			require.Zero(t, conform(t, sampled(run.oneIn, inLayout(run.layout, effectCases()))))
+		})
+	}
+}
+
+func TestSecondDerivativesOnXLA(t *testing.T) {
+	trials := inLayout(dense, allCases())
+	for i := range trials {
+		trials[i].twice = true
+	}
+	require.Zero(t, conform(t, sampled(16, trials)))
+}
+
+// inDType returns a case with a dtype for its result if it takes one, and otherwise for the inputs that are not
+// indices or masks. If it has any of those, a second case has the dtype for every input.
+func inDType(c sample.Case, dtype tensor.DType) []sample.Case {
+	every := sample.Case{Op: c.Op, Values: c.Replace(func(s autograd.Sample) any {
+		if s.DType.IsInteger() && s.High == 1 && dtype.IsFloat() {
+			// It must stay constant, and so sorted.
+			s.Low = 1
+		}
+		s.DType = dtype
+		return s
+	})}
+	cases := []sample.Case{c.As(dtype), every}
+	for i, p := range c.Op.Params {
+		if p.Name == "dtype" {
+			values := c.As(tensor.Float32).Values
+			for _, later := range c.Op.Params[len(values):] {
+				values = append(values, later.Default)
+			}
+			values[i] = dtype
+			cases = append(cases, sample.Case{Op: c.Op, Values: values})
+		}
+	}
+	distinct := map[string]sample.Case{}
+	for _, varied := range cases {
+		distinct[varied.String()] = varied
+	}
+	delete(distinct, c.String())
+	cases = nil
+	for _, name := range slices.Sorted(maps.Keys(distinct)) {
+		cases = append(cases, distinct[name])
+	}
+	return cases
+}
+
+func TestEveryDTypeOnXLA(t *testing.T) {
+	for _, dtype := range tensor.DTypes() {
+		t.Run(dtype.String(), func(t *testing.T) {
+			var cases []sample.Case
+			for _, c := range allCases() {
+				cases = append(cases, inDType(c, dtype)...)
+			}
+			conform(t, sampled(16, inLayout(dense, cases)))
+		})
+	}
+}
+
+func TestEmptyTensorsOnXLA(t *testing.T) {
+	var trials []trial
+	for _, c := range effectCases() {
+		var lengths []int
+		for _, s := range c.Samples() {
+			lengths = append(lengths, s.Shape...)
+		}
+		slices.Sort(lengths)
+		for _, n := range slices.Compact(lengths) {
+			trials = append(trials, trial{Case: c.Resized(n, 0), layout: dense}, trial{Case: c.Resized(n, 0), layout: grid})
+		}
+	}
+	require.NotZero(t, conform(t, sampled(16, trials)))
+}
+
+// withSome returns an edit that puts one of some numbers in about a third of the places of each input of a dtype.
+func withSome[T int64 | uint64 | float64](dtype tensor.DType, numbers ...T) func(*autograd.Tensor, *rand.Rand) *autograd.Tensor {
+	return func(t *autograd.Tensor, source *rand.Rand) *autograd.Tensor {
+		if t.Spec().DType != dtype {
+			return t
+		}
+		var host tensor.Stream
+		defer host.Close()
+		edited := host.Clone(host.Cast(autograd.Default.Read("test", t), tensor.DTypeOf[T]()))
+		for i := range edited.Size() {
+			if i == edited.Size()-1 || source.IntN(3) == 0 {
+				tensor.Data[T](edited)[i] = numbers[source.IntN(len(numbers))]
+			}
+		}
+		return autograd.Default.FromDense(host.Cast(edited, dtype))
+	}
+}
+
+func has(c sample.Case, dtype tensor.DType) bool {
+	return slices.ContainsFunc(c.Samples(), func(s autograd.Sample) bool { return s.DType == dtype })
+}
+
+func TestSpecialFloatsOnXLA(t *testing.T) {
+	zeros := withSome(tensor.Float32, 0, math.Copysign(0, -1), 1, -1)
+	notFinite := withSome(tensor.Float32, math.NaN(), math.Inf(1), math.Inf(-1))
+	var trials []trial
+	for _, c := range allCases() {
+		if c = c.As(tensor.Float32); !has(c, tensor.Float32) {
+			continue
+		}
+		wild := trial{Case: c, layout: dense, edit: notFinite, note: "with NaN and infinities"}
+		if c.Op.Name == "scan" || c.Op.Name == "cumulative_prod" {
+			// A device regroups their sums of products, and (a + b) * inf is not a * inf + b * inf.
+			wild.edit, wild.note = withSome(tensor.Float32, math.NaN()), "with NaN"
+		}
+		trials = append(trials, wild, trial{Case: c, layout: dense, edit: zeros, note: "with zeros and ties"})
+	}
+	conform(t, sampled(16, trials))
+}
+
+func TestExtremeIntegersOnXLA(t *testing.T) {
+	edits := map[tensor.DType]func(*autograd.Tensor, *rand.Rand) *autograd.Tensor{
+		tensor.Int8:   withSome[int64](tensor.Int8, math.MinInt8, math.MaxInt8, -1, 0, 8),
+		tensor.Int64:  withSome[int64](tensor.Int64, math.MinInt64, math.MaxInt64, -1, 0, 64),
+		tensor.Uint64: withSome[uint64](tensor.Uint64, math.MaxUint64, 1<<63, 0, 64),
+	}
+	var trials []trial
+	for _, dtype := range slices.Sorted(maps.Keys(edits)) {
+		for _, c := range allCases() {
+			for _, varied := range inDType(c, dtype) {
+				// A search in what is no longer sorted has no one answer.
+				if has(varied, dtype) && c.Op.Name != "searchsorted" {
+					trials = append(trials, trial{Case: varied, layout: dense, edit: edits[dtype], note: "at the ends"})
+				}
+			}
+		}
+	}
+	conform(t, sampled(16, trials))
+}
+
+// TestBadIndicesOnXLA tries every op that may raise on some integers.
+func TestBadIndicesOnXLA(t *testing.T) {
+	var trials []trial
+	for _, c := range effectCases() {
+		if !raisesOnSomeElements(c) {
+			continue
+		}
+		unsigned := sample.Case{Op: c.Op, Values: c.Replace(func(s autograd.Sample) any {
+			if s.DType == tensor.Int64 {
+				s.DType = tensor.Uint64
+			}
+			return s
+		})}
+		for _, l := range []layout{dense, someEmpty} {
+			trials = append(trials,
+				trial{Case: c, layout: l, edit: withSome[int64](tensor.Int64, -1000), note: "too low"},
+				trial{Case: c, layout: l, edit: withSome[int64](tensor.Int64, 1<<60+1), note: "too high"},
+				trial{Case: unsigned, layout: l, edit: withSome[uint64](tensor.Uint64, math.MaxUint64), note: "huge"})
+		}
+	}
+	require.NotZero(t, conform(t, sampled(16, trials)))
+}

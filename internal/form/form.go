@@ -47,6 +47,15 @@ func Of(results func(l Local) []*prim.Node) dist.Kernel {
 // Set gives the op, whose kernel has been set, the form Of a function.
 func Set(d *autograd.Def, results func(l Local) []*prim.Node) { tape.SetForm(d, Of(results)) }
 
+// SetUnplanned is Set for an op that states no results, because their shapes come from a Count.
+func SetUnplanned(d *autograd.Def, results func(l Local) []*prim.Node) {
+	tape.SetForm(d, func(l *dist.Local) {
+		for _, n := range results(Local{l}) {
+			l.Out = append(l.Out, tensors.FromNode(l.Stream, n))
+		}
+	})
+}
+
 // SetOne is Set for an op with one result.
 func SetOne(d *autograd.Def, result func(l Local) *prim.Node) {
 	Set(d, func(l Local) []*prim.Node { return []*prim.Node{result(l)} })
@@ -68,10 +77,34 @@ func (l Local) As(operand int, dtype tensor.DType) *prim.Node {
 	return l.Node(operand).As(prim.DType(dtype))
 }
 
+// Number returns a number as an operand of the program, so that another needs no new compilation.
+func Number[T tensor.Element](l Local, v T) *prim.Node {
+	var host tensor.Stream
+	defer host.Close()
+	return tensors.Node(l.Stream, tensor.FromSlice(&host, []T{v}, tensor.Shape{}))
+}
+
 // Check has the next read or sync raise an error if any of the values is wrong. The results are then spoiled.
 func (l Local) Check(suspects, wrong *prim.Node, fail func(culprit int64) *fault.Error) {
 	size := suspects.Size()
 	values.Check(l.Local, suspects.As(prim.Int64).Reshape(size), wrong.Reshape(size), fail)
+}
+
+// Spare keeps the results good if a Check so far fails. That is for a form that then changes nothing.
+func (l Local) Spare() { values.Spare(l.Local) }
+
+// Count waits for the device, and returns one int64 element. The device keeps the other nodes, which are
+// replaced by their results, so that what does not depend on the count is not compiled again for each.
+func (l Local) Count(count *prim.Node, kept ...**prim.Node) int {
+	held := make([]tensor.Dense, len(kept))
+	for i, n := range kept {
+		held[i] = tensors.FromNode(l.Stream, *n)
+	}
+	found := values.ReadCount(l.Local, count)
+	for i, n := range kept {
+		*n = tensors.Node(l.Stream, held[i])
+	}
+	return found
 }
 
 // Replace lets each of the first results take the memory of the operand with its index.

@@ -927,6 +927,11 @@ func Repeat(c Caller, x *Tensor, repeats Operand, options ...RepeatOption) *Tens
 // RepeatOption is an option of [Repeat].
 type RepeatOption = ConcatOption
 
+// RepeatSources returns each index of a vector of counts, as many times as its count says.
+func RepeatSources(c Caller, repeats *Tensor) *Tensor {
+	return run(c, ref.RepeatSources, []option(nil), repeats)[0]
+}
+
 // Reshape returns the elements of x in a new shape, in which one length may be -1.
 func Reshape(c Caller, x *Tensor, shape []int, options ...ReshapeOption) *Tensor {
 	return run(c, ref.Reshape, options, x, shape)[0]

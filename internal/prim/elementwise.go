@@ -111,14 +111,24 @@ func Where(condition *Node, a, b Operand) *Node {
 
 // As casts n. Floats stop at the ends of an integer's range, and NaN gives 0.
 func (n *Node) As(dtype DType) *Node {
-	switch dtype {
-	case n.DType:
+	switch {
+	case dtype == n.DType:
 		return n
-	case Bool:
+	case dtype == Bool:
 		return n.Ne(0)
-	default:
-		return newNode(Convert, Type{dtype, n.Shape}, nil, n)
+	case dtype.IsFloat() && dtype.Size() == 2 && n.DType.Size() > 2 && n.DType != Float32:
+		// XLA passes through float32, which would round twice.
+		n = n.As(Float64).roundedToOdd()
 	}
+	return newNode(Convert, Type{dtype, n.Shape}, nil, n)
+}
+
+// roundedToOdd returns the float32 for a float64 whose last bit says that something was lost.
+func (n *Node) roundedToOdd() *Node {
+	near := n.As(Float32)
+	size, nearSize := Map(Abs, n), Map(Abs, near.As(Float64))
+	grew, shrank := nearSize.Gt(size), nearSize.Lt(size)
+	return near.AsBits().Sub(grew.As(Uint32)).Or(grew.Or(shrank).As(Uint32)).FromBits(Float32)
 }
 
 // AsBits returns the bits of a float, as an unsigned integer of its size.

@@ -80,9 +80,9 @@ def test_a_cpu_tensor_is_copied_for_the_call_and_keeps_its_gradient():
 def test_work_that_xla_lacks_runs_on_the_host_and_the_trace_shows_it():
     x = mc.asarray(X, device=XLA)
     with mc.trace() as trace:
-        kept = x[x > 0]
-    assert kept.device == XLA
-    assert_close(kept, X[X > 0])
+        sums = mc.custom_op("sums_on_the_host")(lambda x: np.cumsum(x.numpy(), 0))(x)
+    assert sums.device == XLA
+    assert_close(sums, np.cumsum(X, 0))
     assert {t.target for t in trace.transfers} == {"cpu", XLA}
 
 

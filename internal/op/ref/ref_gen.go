@@ -136,6 +136,7 @@ var (
 	ReluGrad                  = builtin("relu_grad")
 	Remainder                 = builtin("remainder")
 	Repeat                    = builtin("repeat")
+	RepeatSources             = builtin("repeat_sources")
 	Reshape                   = builtin("reshape")
 	Reshard                   = builtin("reshard")
 	RMSNorm                   = builtin("rms_norm")
