@@ -34,7 +34,7 @@ func einsumAsMatMul(root *value) (pattern, func() []*node) {
 			if t.letters == order {
 				return t.value
 			}
-			v := &value{spec: t.specAs(order)}
+			v := &value{spec: t.specAs(order), device: t.device}
 			nodes = append(nodes, apply(v, ref.PermuteDims, t.value, t.axes(order)))
 			return v
 		}
@@ -42,7 +42,7 @@ func einsumAsMatMul(root *value) (pattern, func() []*node) {
 		if p.result.letters == p.resultOrder {
 			return append(nodes, apply(root, ref.MatMul, left, right))
 		}
-		product := term{&value{spec: p.result.specAs(p.resultOrder)}, p.resultOrder}
+		product := term{&value{spec: p.result.specAs(p.resultOrder), device: root.device}, p.resultOrder}
 		return append(nodes, apply(product.value, ref.MatMul, left, right),
 			apply(root, ref.PermuteDims, product.value, product.axes(p.result.letters)))
 	}

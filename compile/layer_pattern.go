@@ -81,6 +81,10 @@ func (l *matchedLayer) problem(root *value, m *match, known rearrangements) stri
 			return "an addition broadcasts its operands"
 		}
 	}
+	at := &l.attention
+	if !areOn(root.device, l.input, at.query.weight, at.key.weight, at.value.weight, l.output.weight, l.up.weight, l.down.weight) {
+		return "its input and its weights are not on one device"
+	}
 	if !root.spec.Shape.Equal(shape) || shape.Size() == 0 || l.up.outputs() == 0 {
 		return "the layer changes the shape of its input"
 	}
@@ -128,7 +132,7 @@ func (l *matchedLayer) replacement(root *value) []*node {
 		weights = append(weights, emit(attentionCut.group(p.weight, p.inputFirst, p.columns, heads)).arg())
 		bias := p.bias
 		if bias == nil {
-			bias = emit(apply(&value{}, ref.Zeros, p.outputs()))
+			bias = emit(apply(&value{}, fused.ZeroBias, p.weight, p.outputs()))
 		}
 		column := emit(apply(&value{}, ref.Reshape, bias, []int{-1, 1}))
 		biases = append(biases, emit(attentionCut.group(column, false, p.columns, heads)).arg())

@@ -13,7 +13,9 @@ const largeWeight = 1 << 20
 func largeProduct(root *value) (pattern, func() []*node) {
 	var f affine
 	var x *value
-	found := provided(f.product(bind(&x)), "the product cannot be packed", func() bool { return f.canPack(x) })
+	found := provided(f.product(bind(&x)), "the product cannot be packed", func() bool {
+		return f.canPack(x) && areOn(root.device, f.weight)
+	})
 	return found, func() []*node {
 		grouped := cutOf(f.weight).group(f.weight, f.inputFirst, nil, []int{f.outputs(), 1})
 		packed := apply(&value{}, fused.PackWeight, grouped.results[0], false)

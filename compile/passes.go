@@ -28,8 +28,8 @@ func optimise(s *autograd.Scope, g *graph) (notes []string) {
 		count, _ := e.rewrite(pass.rule)
 		note(pass.name, count, "recognised among plain ops")
 	}
-	if slices.ContainsFunc(g.nodes, func(n *node) bool { return slices.ContainsFunc(n.results, isOffCPU) }) {
-		return append(notes, "transformer layers: left to the device's own compiler")
+	if slices.ContainsFunc(g.nodes, func(n *node) bool { return slices.ContainsFunc(n.results, isMeta) }) {
+		return append(notes, "transformer layers: not fused on the meta device")
 	}
 	count, misses := e.rewrite(transformerLayer(rearrangements{}))
 	note("transformer layers", count, "fused")
@@ -75,4 +75,9 @@ func isPlainFloat(values ...*value) bool {
 		!slices.ContainsFunc(values, func(v *value) bool { return v != nil && v.spec.DType != dtype })
 }
 
-func isOffCPU(v *value) bool { return v.device != tensor.CPU }
+func isMeta(v *value) bool { return v.device == tensor.Meta }
+
+// areOn reports whether the values are all on a device. A packed weight cannot move to another.
+func areOn(device tensor.Device, values ...*value) bool {
+	return !slices.ContainsFunc(values, func(v *value) bool { return v.device != device })
+}

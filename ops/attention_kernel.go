@@ -44,7 +44,7 @@ func defineAttendHeads(d *def) {
 	d.Work(productWork(scores.Size(), 2*d.In(0).Shape[last]))
 	a.countProducts(d, scores, 1, 1)
 	d.Kernel(byPrecision(a.dtype, func(l *local) { attendForward[float32](l, a, scores) }, func(l *local) { attendForward[float64](l, a, scores) }))
-	form.SetOne(d, func(l form.Local) *node { return a.form(l, scores) })
+	form.SetOne(d, func(l form.Local) *node { return a.inPrimitives(l, scores).Result() })
 	d.GradAll(autograd.UsesInputs, func(c *call) []*handle {
 		if c.NoGrad && !c.Needs(3) {
 			return runFused(c, attendHeadsGrad, c.In(0), c.In(1), c.In(2), c.In(3), c.In(4), c.In(5), c.Grad, a.dropout, a.causal, a.scale)
@@ -64,7 +64,7 @@ func defineAttendHeadsGrad(d *def) {
 	// The scores are computed again.
 	a.countProducts(d, scores, 3, 2)
 	d.Kernel(byPrecision(a.dtype, func(l *local) { attendBackward[float32](l, a, scores) }, func(l *local) { attendBackward[float64](l, a, scores) }))
-	form.Set(d, func(l form.Local) []*node { return a.gradForm(l, scores) })
+	form.Set(d, func(l form.Local) []*node { return a.inPrimitives(l, scores).Grads(l.Node(6)) })
 }
 
 // heads is a rank's part of an attention.

@@ -4,8 +4,9 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
-	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -13,16 +14,16 @@ import (
 func costsTwoProducts(d *autograd.Def) {
 	rows, first := d.In(0).Shape[:2].Size(), d.In(1).Shape.Size()
 	d.Work(rows*first/16 + first)
-	autograd.Internal(friend.Key{}).SetFLOPs(d, 2*float64(rows)*float64(first+d.In(3).Shape.Size()))
+	tape.SetFLOPs(d, 2*float64(rows)*float64(first+d.In(3).Shape.Size()))
 }
 
 var attentionHalf = &autograd.Op{
-	Name: "fused_attention",
+	Name: "fused_attention", Results: autograd.ListResult,
 	Params: []bridge.Param{
 		required("x"), required("qkv"), required("qkv_bias"), required("output"), nullable("bias"), nullable("allowed"),
 		nullable("keys"), nullable("values"), attribute("position", bridge.KindOperand),
 		attribute("scale", bridge.KindFloat), attribute("causal", bridge.KindBool),
-		attribute("fill", bridge.KindFloat), attribute("blind", bridge.KindFloat),
+		attribute("fill", bridge.KindFloat), attribute("blind", bridge.KindFloat), returnsBuffers,
 	},
 	Define: func(d *autograd.Def) {
 		x, heads := d.In(0).Shape, d.In(1).Shape[0]
@@ -36,7 +37,7 @@ var attentionHalf = &autograd.Op{
 		d.Out(tensor.Float32, x)
 		labelled(d, [][]int{
 			streamLabels, weightLabels, weightLabels, weightLabels, maskLabels(4), maskLabels(5), headLabels, headLabels,
-		}, streamLabels)
+		}, withBuffers(d, 6, streamLabels)...)
 		costsTwoProducts(d)
 		settings := headsJob[float32]{
 			scale: d.Float("scale"), causal: d.Bool("causal"), fill: d.Float("fill"), blind: d.Float("blind"),
@@ -57,6 +58,11 @@ var attentionHalf = &autograd.Op{
 			rows := l.Reshape(merged, tensor.Shape{batch, tokens, heads * width})
 			l.Out[0] = multiply(l.Stream, rows, l.In[3], true, nil, nil)
 		})
+		at := prim.Attention{Scale: settings.scale, Fill: settings.fill, Blind: settings.blind}
+		if settings.causal {
+			at.Position = 0
+		}
+		setCachedForm(d, 6, func(l form.Local) []*prim.Node { return attentionHalfForm(l, at) })
 	},
 }
 
@@ -68,13 +74,17 @@ var feedForwardHalf = &autograd.Op{
 	Define: func(d *autograd.Def) {
 		vector := &kernel.Float32
 		activations := [...]func(out, a []float32){ReLU: vector.ReLU, GELU: vector.GELU, GELUTanh: vector.GELUTanh}
-		activate := activations[d.Int("activation")]
+		activation := Activation(d.Int("activation"))
+		activate := activations[activation]
 		d.Out(tensor.Float32, d.In(0).Shape)
 		labelled(d, [][]int{streamLabels, weightLabels, {byGroup}, weightLabels}, streamLabels)
 		costsTwoProducts(d)
 		d.Kernel(func(l *dist.Local) {
 			hidden := multiply(l.Stream, l.In[0], l.In[1], false, floats(l, 2), activate)
 			l.Out[0] = multiply(l.Stream, hidden, l.In[3], true, nil, nil)
+		})
+		form.SetOne(d, func(l form.Local) *prim.Node {
+			return product(activation.form(product(l.Node(0), l.Node(1), false, l.As(2, tensor.Float32))), l.Node(3), true, nil)
 		})
 	},
 }
@@ -98,6 +108,7 @@ var addAndNorm = &autograd.Op{
 		}
 		labelled(d, [][]int{streamLabels, streamLabels}, out...)
 		d.Kernel(func(l *dist.Local) { addAndNormRows(l, shape[2], normalize, n) })
+		form.Set(d, func(l form.Local) []*prim.Node { return addAndNormForm(l, normalize, n) })
 	},
 }
 

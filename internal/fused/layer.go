@@ -68,7 +68,8 @@ func (l *Layer[T]) Numbered(number func(T) Operand) Layer[Operand] {
 type Extend func(s *autograd.Scope, added *dist.Spec, device tensor.Device, write Write)
 
 // Write puts new keys and values into a cache's buffers, from a position on.
-type Write func(keys, values *autograd.Tensor, position int)
+// On a device that RunsPrograms, it returns the buffers that replace them.
+type Write func(keys, values *autograd.Tensor, position int) []*autograd.Tensor
 
 // Stack is the payload of Transformer. Plans do not depend on a payload, so the plan cache keeps no program alive.
 type Stack struct {

@@ -46,6 +46,15 @@ var GroupRows = &autograd.Op{
 	},
 }
 
+// ZeroBias stands for the bias that a weight lacks. It is on the weight's device, whatever the default is.
+var ZeroBias = &autograd.Op{
+	Name: "zero_bias", Params: []bridge.Param{required("weight"), attribute("length", bridge.KindInt)},
+	Define: func(d *autograd.Def) {
+		shape := []int{d.Int("length")}
+		d.Expand(func(c *autograd.Call) *autograd.Tensor { return op.Zeros(c, shape) })
+	},
+}
+
 // prepacked describes one rank's packed weight. If summed, its groups lie along the axis that the product sums over.
 func prepacked(shape tensor.Shape, summed bool) kernel.Prepacked[float32] {
 	p := kernel.Prepacked[float32]{Set: kernel.Float32.Matrices, K: shape[2], N: shape[0] * shape[1]}
@@ -56,7 +65,7 @@ func prepacked(shape tensor.Shape, summed bool) kernel.Prepacked[float32] {
 }
 
 // PackWeight lays out each rank's groups as the tile loop reads them. The result
-// keeps its shape in name only, and is meaningless in any other layout, so it is never moved.
+// keeps its shape in name only, and is meaningless in any other layout or on another device, so it is never moved.
 var PackWeight = &autograd.Op{
 	Name: "pack_weight", Params: []bridge.Param{{Name: "weight"}, {Name: "summed", Kind: bridge.KindBool}},
 	Define: func(d *autograd.Def) {
@@ -78,6 +87,7 @@ var PackWeight = &autograd.Op{
 			}
 			l.Out[0] = l.Reshape(buffer.Slice(0, 0, shape.Size(), 1), shape)
 		})
+		tape.SetForm(d, func(l *dist.Local) { l.Out[0] = l.In[0] })
 	},
 }
 

@@ -4,7 +4,13 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/tensor"
+)
+
+var (
+	tensors = tensor.Internal(friend.Key{})
+	tape    = autograd.Internal(friend.Key{})
 )
 
 // The labels of the axes that can be cut.

@@ -126,9 +126,12 @@ func (t *transformer) attend(l *Layer[Operand], x *autograd.Tensor, extend Exten
 		m = op.Reshape(t.steps, m, append(slices.Repeat([]int{1}, 4-len(shape)), shape...))
 		return t.steps.MoveLike(m, byBatchAndHead(m.Spec(), x.Spec(), qkv.Spec()))
 	}
-	run := func(keys, values *autograd.Tensor, position int) {
-		product = t.apply(attentionHalf, x, qkv, t.operand(l.QKVBias), t.operand(l.Output),
-			mask(at.Bias), mask(at.Allowed), keys, values, position, at.Scale, at.Causal, at.Fill, at.Blind)[0]
+	run := func(keys, values *autograd.Tensor, position int) []*autograd.Tensor {
+		results := t.apply(attentionHalf, x, qkv, t.operand(l.QKVBias), t.operand(l.Output),
+			mask(at.Bias), mask(at.Allowed), keys, values, position, at.Scale, at.Causal, at.Fill, at.Blind,
+			keys != nil && RunsPrograms(keys.Device()))
+		product = results[0]
+		return results[1:]
 	}
 	if extend == nil {
 		run(nil, nil, 0)

@@ -15,9 +15,9 @@ import (
 )
 
 var (
+	tensors  = tensor.Internal(friend.Key{})
 	values   = dist.Internal(friend.Key{})
 	settings = bridge.Internal(friend.Key{})
-	tape     = autograd.Internal(friend.Key{})
 )
 
 // Cache holds the keys and values that one attention layer has seen. It is
@@ -26,10 +26,12 @@ var (
 type Cache struct {
 	lock sync.Mutex
 	// keys and values are (batch, heads, capacity, width), and nothing else holds their buffers.
-	// They are on the CPU, whose kernels alone write in place, or on meta.
+	// They follow the last keys to their device, unless they are on meta.
 	keys, values *dist.Value
-	length       atomic.Int64
-	sharers      atomic.Int32
+	// stale says that forgotten tokens lie past the length. A program reads all the capacity, and 0 times NaN is NaN.
+	stale   bool
+	length  atomic.Int64
+	sharers atomic.Int32
 }
 
 // Retain adds a holder.
@@ -62,6 +64,7 @@ func (c *Cache) Truncate(s *autograd.Scope, length int) {
 func (c *Cache) truncate(length int) {
 	c.lock.Lock()
 	defer c.lock.Unlock()
+	c.stale = c.stale || int64(length) < c.length.Load()
 	if c.length.Store(min(int64(length), c.length.Load())); length == 0 {
 		c.keys.Release()
 		c.values.Release()
@@ -79,6 +82,17 @@ func (c *Cache) Attend(s *autograd.Scope, query, key, value, scale bridge.Arg) *
 	return s.Apply(nil, Attention, []bridge.Arg{query, key, value, {Object: c}, scale})[0]
 }
 
+// next returns the position of the next token. Asking for it usually begins a step, where programs are best cut.
+func (c *Cache) next(s *autograd.Scope) int {
+	if tensors.AnyDeviceIsOpen() {
+		s.Block()
+		c.lock.Lock()
+		defer c.lock.Unlock()
+		c.launchLastWrite()
+	}
+	return int(c.length.Load())
+}
+
 // Extender returns how a fused op adds to the cache. A method would be public, through compile.KVCache.
 func Extender(c *Cache) fused.Extend { return c.extend }
 
@@ -91,47 +105,52 @@ func (c *Cache) extend(s *autograd.Scope, added *dist.Spec, device tensor.Device
 	position := int(c.length.Load())
 	if c.keys != nil {
 		c.requireFit(s, added, device)
-		device = c.keys.Device()
+		c.launchLastWrite()
+		if c.keys.Device() == tensor.Meta {
+			device = tensor.Meta
+		}
+	}
+	c.makeRoom(s, added, device, position)
+	buffers := [...]**dist.Value{&c.keys, &c.values}
+	for i, written := range write(s.Wrap(c.keys.Retain()), s.Wrap(c.values.Retain()), position) {
+		(*buffers[i]).Release()
+		*buffers[i] = written.Value()
+	}
+	c.length.Add(int64(added.Shape[2]))
+}
+
+// launchLastWrite keeps a loop that reads nothing from piling all its tokens into one program.
+func (c *Cache) launchLastWrite() {
+	if c.keys != nil && fused.RunsPrograms(c.keys.Device()) {
+		tensors.Queue(c.keys.Device()).Sync()
+	}
+}
+
+// makeRoom gives the cache buffers on a device that can take keys like added at a position.
+func (c *Cache) makeRoom(s *autograd.Scope, added *dist.Spec, device tensor.Device, position int) {
+	dtype := storedAs(added.DType, device)
+	if c.keys != nil && c.keys.Spec.DType != dtype {
+		dtype = dtype.Compute()
 	}
 	for _, buffer := range []**dist.Value{&c.keys, &c.values} {
-		if old := *buffer; old == nil || old.Spec.Shape[2] < position+added.Shape[2] || !old.Spec.SameLayout(added) {
-			*buffer = regrown(s, old, added, device, position)
+		old := *buffer
+		if old == nil || old.Spec.Shape[2] < position+added.Shape[2] || !old.Spec.SameLayout(added) ||
+			old.Device() != device || old.Spec.DType != dtype || c.stale && fused.RunsPrograms(device) {
+			*buffer = regrown(s, old, dist.DenseSpec(dtype, added.Shape).On(added.Mesh, added.Placements), device, position)
 			old.Release()
 		}
 	}
-	write(s.Wrap(c.keys.Retain()), s.Wrap(c.values.Retain()), position)
-	c.length.Add(int64(added.Shape[2]))
+	c.stale = false
 }
 
 func (c *Cache) requireFit(s *autograd.Scope, added *dist.Spec, device tensor.Device) {
 	have := c.keys.Spec
-	if have.DType != added.DType || !have.Shape.With(2, 0).Equal(added.Shape.With(2, 0)) {
+	if have.DType.Compute() != added.DType.Compute() || !have.Shape.With(2, 0).Equal(added.Shape.With(2, 0)) {
 		fault.Raise(fault.Value, "the cache holds %v keys of shape %v, so it cannot take %v %v",
-			have.DType, have.Shape.With(2, int(c.length.Load())), added.DType, added.Shape)
+			have.DType.Compute(), have.Shape.With(2, int(c.length.Load())), added.DType.Compute(), added.Shape)
 	}
 	if device == tensor.Meta && c.keys.Device() != tensor.Meta {
 		fault.Raise(fault.Device, "meta keys cannot be written to a cache that holds real ones (at %v)",
 			settings.Site(&s.Settings))
 	}
-}
-
-// regrown returns a buffer with the layout of added, the first tokens of old, and half as much room again as it needs.
-func regrown(s *autograd.Scope, old *dist.Value, added *dist.Spec, device tensor.Device, tokens int) *dist.Value {
-	const leastCapacity = 64
-	c := s.Context("")
-	c.Stream.Device = device
-	defer c.Stream.Close()
-	if old != nil {
-		old = c.Reshard(old, old.Spec.On(added.Mesh, added.Placements))
-		defer old.Release()
-	}
-	shape := added.Shape.With(2, max((tokens+added.Shape[2])*3/2, leastCapacity))
-	spec := dist.DenseSpec(added.DType, shape).On(added.Mesh, added.Placements)
-	return values.Build(&c.Stream, spec, func(position int, box dist.Box) tensor.Dense {
-		grown := c.Stream.Zeros(box.DType(), box.Shape())
-		if old != nil {
-			c.Stream.Copy(grown.Slice(2, 0, tokens, 1), old.Shard(position).Slice(2, 0, tokens, 1))
-		}
-		return grown
-	})
 }

@@ -9,7 +9,6 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/fused"
 	"github.com/meshcast/meshcast/internal/op"
-	"github.com/meshcast/meshcast/tensor"
 )
 
 var cacheParam = bridge.Param{Name: "cache", Kind: bridge.KindPayload}
@@ -26,7 +25,7 @@ var Positions = &autograd.Op{
 			limit = d.Int("limit")
 		}
 		d.Expand(func(c *autograd.Call) *autograd.Tensor {
-			first := int(c.Payload.(*Cache).length.Load())
+			first := c.Payload.(*Cache).next(c.Scope)
 			if first+count > limit {
 				fault.Raise(fault.Index, "the sequence would have %d tokens, but there are only %d positions",
 					first+count, limit)
@@ -57,29 +56,25 @@ var Attention = &autograd.Op{
 		if !d.Attr("scale").IsNone() {
 			scale = d.Float("scale")
 		}
-		layout := dist.DenseSpec(dtype.Compute(), query.Shape).On(d.Mesh, cutByBatchOrHead(d))
-		d.Expand(func(c *autograd.Call) *autograd.Tensor { return attend(c, layout, dtype, scale) })
+		layout := dist.DenseSpec(dtype, query.Shape).On(d.Mesh, cutByBatchOrHead(d))
+		d.Expand(func(c *autograd.Call) *autograd.Tensor { return attend(c, layout, scale) })
 	},
 }
 
-// attend computes in the layout's dtype, and where the cache is. The trace shows the copies from another device.
-func attend(c *autograd.Call, layout *dist.Spec, dtype tensor.DType, scale float64) (result *autograd.Tensor) {
-	in, device, home := c.Inputs(), c.Tensor(0).Device(), tensor.CPU
-	if device == tensor.Meta {
-		home = device
-	}
+// attend puts the operands in a layout, and returns a result with its dtype.
+func attend(c *autograd.Call, layout *dist.Spec, scale float64) (result *autograd.Tensor) {
+	in, device := c.Inputs(), c.Tensor(0).Device()
 	for i, t := range in {
-		in[i] = tape.MoveTo(c.Scope, c.MoveLike(op.AsType(c, t, layout.DType), layout), home)
+		in[i] = c.MoveLike(op.AsType(c, t, layout.DType.Compute()), layout)
 	}
-	c.Payload.(*Cache).extend(c.Scope, layout, home, func(keys, values *autograd.Tensor, position int) {
-		args := bridge.PackAll([]any{in[0], in[1], in[2], keys, values, position, scale})
-		result = c.Apply(nil, fused.AttendToCache, args)[0]
-	})
-	result = op.AsType(c, result, dtype)
-	if result.Device() == tensor.Meta {
-		return result
+	write := func(keys, values *autograd.Tensor, position int) []*autograd.Tensor {
+		args := []any{in[0], in[1], in[2], keys, values, position, scale, fused.RunsPrograms(keys.Device())}
+		results := c.Apply(nil, fused.AttendToCache, bridge.PackAll(args))
+		result = results[0]
+		return results[1:]
 	}
-	return tape.MoveTo(c.Scope, result, device)
+	c.Payload.(*Cache).extend(c.Scope, layout, device, write)
+	return op.AsType(c, result, layout.DType)
 }
 
 // cutByBatchOrHead keeps, on each mesh dim, the first operand's cut that is along the batch or the heads.

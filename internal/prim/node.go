@@ -115,8 +115,10 @@ const (
 	Reverse
 	Concat
 	Update
+	UpdateAt
 	Reduce
 	Product
+	Flash
 	ArgSort
 	Take
 	Put

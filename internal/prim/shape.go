@@ -79,6 +79,11 @@ func (n *Node) Updated(corner []int, part *Node) *Node {
 	return newNode(Update, n.Type, corner, n, part)
 }
 
+// UpdatedAt returns n with part from a run-time position on, a 0-d int64, along the axis that is its only attribute.
+func (n *Node) UpdatedAt(axis int, position, part *Node) *Node {
+	return newNode(UpdateAt, n.Type, []int{axis}, n, part, position)
+}
+
 // Join puts arrays end to end along an axis, which is its only attribute.
 func Join(axis int, parts ...*Node) *Node {
 	shape := slices.Clone(parts[0].Shape)
@@ -119,10 +124,15 @@ func (n *Node) Fold(combine Op, identity Operand, axes ...int) *Node {
 func (n *Node) Sum(axes ...int) *Node { return n.Fold(Add, 0, axes...) }
 
 // MatMul multiplies stacks of matrices whose leading axes are equal, and adds up in the given dtype.
+// Its only attribute is 1 if a GPU may use its tensor cores, which take 16-bit floats exactly and round float32 to TF32.
 func (n *Node) MatMul(other *Node, dtype DType) *Node {
 	shape := slices.Clone(n.Shape)
 	shape[len(shape)-1] = other.Shape[len(shape)-1]
-	return newNode(Product, Type{dtype, shape}, nil, n, other)
+	fast := 0
+	if n.DType == Float16 || n.DType == BFloat16 || n.DType == Float32 && TF32.Load() {
+		fast = 1
+	}
+	return newNode(Product, Type{dtype, shape}, []int{fast}, n, other)
 }
 
 // Take returns the slices along the first axis that a vector of indices names. Those out of range are clamped.

@@ -37,11 +37,14 @@ type writer struct {
 	strings.Builder
 	values map[*prim.Node]value
 	count  int
+	gpu    bool
+	// shared names the ops that several nodes take their results from, by their text.
+	shared map[string]string
 }
 
 // Module returns the text of a module whose main function is the program.
 func Module(p *prim.Program) string {
-	w := &writer{values: make(map[*prim.Node]value, len(p.Steps))}
+	w := &writer{values: make(map[*prim.Node]value, len(p.Steps)), shared: map[string]string{}}
 	var parameters []string
 	for _, n := range p.Inputs {
 		w.values[n] = w.fresh(n.Type)

@@ -36,15 +36,22 @@ func (w *writer) step(n *prim.Node) value {
 			in = append(in, w.constant(prim.Int64, start))
 		}
 		return w.emit("dynamic_update_slice", n.Type, "", in...)
+	case prim.UpdateAt:
+		corner := slices.Repeat([]value{w.constant(prim.Int64, 0)}, len(n.Shape))
+		corner[n.Attributes[0]] = in[2]
+		return w.emit("dynamic_update_slice", n.Type, "", slices.Concat(in[:2], corner)...)
 	case prim.Reduce:
 		body := combiner(plainName(prim.Op(n.Attributes[0]), n.DType), n.DType)
 		return w.emit("reduce", n.Type, fmt.Sprintf("%s {dimensions = %s}", body, array(n.Attributes[1:])), in...)
 	case prim.Product:
-		// Without the precision, a GPU rounds float32 operands to TF32.
-		last := len(n.Shape) - 1
+		// By default, a GPU rounds float32 operands to TF32.
+		last, precision := len(n.Shape)-1, [...]string{"HIGHEST", "DEFAULT"}[n.Attributes[0]]
 		return with("dot_general", "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [%s], "+
 			"rhs_batching_dimensions = [%[1]s], lhs_contracting_dimensions = [%d], rhs_contracting_dimensions = [%d]>, "+
-			"precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]", axes(0, last-1), last, last-1)
+			"precision_config = [#stablehlo<precision %s>, #stablehlo<precision %[4]s>]",
+			axes(0, last-1), last, last-1, precision)
+	case prim.Flash:
+		return w.flash(n)
 	case prim.Take:
 		return with("gather", "dimension_numbers = #stablehlo.gather<offset_dims = [%s], collapsed_slice_dims = [0], "+
 			"start_index_map = [0], index_vector_dim = 1>, slice_sizes = %s",

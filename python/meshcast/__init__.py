@@ -54,6 +54,7 @@ from ._errors import (
 from ._files import load, save
 from ._generated.main import *  # noqa: F403
 from ._generated.main import __all__ as _ops
+from ._gpu import get_gpu_options, set_gpu_options
 from ._inspection import (
     __array_namespace_info__,
     broadcast_shapes,
@@ -132,6 +133,7 @@ __all__ = [
     "from_dlpack",
     "fusion",
     "get_default_device",
+    "get_gpu_options",
     "get_include",
     "get_num_threads",
     "grad",
@@ -160,6 +162,7 @@ __all__ = [
     "reset_peak_memory",
     "result_type",
     "save",
+    "set_gpu_options",
     "set_num_threads",
     "sync",
     "tensordot",

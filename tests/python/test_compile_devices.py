@@ -7,10 +7,11 @@ import pytest
 
 import meshcast as mc
 from meshcast import dist, nn
+from pykit import XLA
 from transformer_kit import WIDTH, Style, Transformer
 
 LINE = dist.ProcessMesh([0, 1], ["tp"])
-# The last step outgrows the cache's first buffers.
+# The last step outgrows the cache's first buffers on the CPU.
 BOUNDS = [0, 5, 6, 7, 8, 70]
 
 
@@ -31,11 +32,12 @@ def decode(device, mesh, wrap):
     return steps
 
 
-@pytest.mark.parametrize("device", ["meta", "xla_cpu"])
+@pytest.mark.parametrize("device", ["meta", XLA])
 @pytest.mark.parametrize("mesh", [None, LINE])
 @pytest.mark.parametrize("wrap", [mc.no_grad(), mc.compile], ids=["eager", "compiled"])
 def test_decoding_is_as_on_the_cpu(device, mesh, wrap):
-    on_cpu = decode("cpu", mesh, mc.no_grad())
+    # Layers on meta are not fused.
+    on_cpu = decode("cpu", mesh, mc.no_grad() if device == "meta" else wrap)
     for (got, moves), (want, cpu_moves) in zip(decode(device, mesh, wrap), on_cpu, strict=True):
         assert (got.shape, got.dtype, got.placements) == (want.shape, want.dtype, want.placements)
         assert moves == cpu_moves

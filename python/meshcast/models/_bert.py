@@ -86,6 +86,7 @@ class Bert(Pretrained):
             BertLayer(settings, source, f"encoder.layer.{i}") for i in range(settings.layers)
         )
         source.refuse_unused(r"encoder\..*")
+        source.place(self)
 
     def forward(
         self,

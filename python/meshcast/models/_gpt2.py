@@ -104,6 +104,7 @@ class GPT2(Pretrained):
         self.head = linear_of(head, None)
         # Old checkpoints hold each layer's causal mask.
         source.refuse_unused(r"lm_head\..*|h\.(?!\d+\.attn\.(masked_)?bias$).*")
+        source.place(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled_step"}
@@ -181,7 +182,15 @@ class GPT2(Pretrained):
                 parts.append(chosen)
                 if end is not None and (chosen == end).all():
                     break
-            return concat(parts, axis=1)
+            return _joined(parts)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Joins tokens on the host, since a device would compile a program for each number of them."""
+    device = parts[-1].device
+    if device in ("cpu", "meta"):
+        return concat(parts, axis=1)
+    return concat([part.to_device("cpu") for part in parts], axis=1).to_device(device)
 
 
 def _merge_tied(source: Weights, table: tuple[int, int]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from .. import _api, nn
 from .._asarray import as_tensor
+from .._device import get_default_device
 from .._dtypes import float32
 from .._errors import CheckpointError, wrong_type
 from .._generated.main import full, randn
@@ -51,6 +52,12 @@ class Weights:
         for name in self.unused:
             if re.fullmatch(pattern, name):
                 raise CheckpointError(f"{self.op}: the config has no place for the weight {name}")
+
+    def place(self, model: nn.Module) -> None:
+        """Takes a model whose weights were read on the host to the default device."""
+        device = get_default_device()
+        if device not in ("cpu", "meta") and all(p.device == "cpu" for p in model.parameters()):
+            model.to(device=device)
 
     def bias(self, layer: str, width: int) -> Tensor:
         return self.take(f"{layer}.bias", width, fill=0.0)

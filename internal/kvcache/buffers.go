@@ -1,0 +1,65 @@
+package kvcache
+
+import (
+	"encoding/binary"
+	"math/bits"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fused"
+	"github.com/meshcast/meshcast/internal/prim"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// storedAs returns the dtype in which a cache on a device keeps keys. The CPU's kernels compute in float32 at least.
+func storedAs(dtype tensor.DType, device tensor.Device) tensor.DType {
+	if fused.RunsPrograms(device) {
+		return dtype
+	}
+	return dtype.Compute()
+}
+
+// capacityFor returns the room to make for some tokens. On a device, each capacity costs a compilation.
+func capacityFor(tokens int, device tensor.Device) int {
+	if fused.RunsPrograms(device) {
+		return 1 << bits.Len(uint(max(tokens, 255)))
+	}
+	return max(tokens*3/2, 64)
+}
+
+// regrown returns a buffer on a device with the first tokens of old, then zeros, and room for added, whose layout it has.
+func regrown(s *autograd.Scope, old *dist.Value, added *dist.Spec, device tensor.Device, tokens int) *dist.Value {
+	c := s.Context("")
+	defer c.Stream.Close()
+	capacity := capacityFor(tokens+added.Shape[2], device)
+	if old != nil {
+		if old.Device() == device {
+			capacity = max(capacity, old.Spec.Shape[2])
+		}
+		old = values.Transfer(c, old, device)
+		defer old.Release()
+		old = c.Reshard(old, old.Spec.On(added.Mesh, added.Placements))
+		defer old.Release()
+	}
+	c.Stream.Device = device
+	spec := dist.DenseSpec(added.DType, added.Shape.With(2, capacity)).On(added.Mesh, added.Placements)
+	return values.Build(&c.Stream, spec, func(position int, box dist.Box) tensor.Dense {
+		grown := c.Stream.Zeros(box.DType(), box.Shape())
+		switch {
+		case old == nil:
+		case device == tensor.CPU:
+			c.Stream.Copy(grown.Slice(2, 0, tokens, 1), old.Shard(position).Slice(2, 0, tokens, 1))
+		default:
+			room := min(capacity, old.Spec.Shape[2])
+			kept := tensors.Node(&c.Stream, old.Shard(position).Slice(2, 0, room, 1))
+			c.Stream.Copy(grown.Slice(2, 0, room, 1), tensors.FromNode(&c.Stream, clearedFrom(tokens, kept)))
+		}
+		return grown
+	})
+}
+
+// clearedFrom zeroes a buffer from a token on. That is an operand of the program, so any length shares one.
+func clearedFrom(token int, buffer *prim.Node) *prim.Node {
+	first := prim.NewHost(prim.Type{DType: prim.Int64}, binary.NativeEndian.AppendUint64(nil, uint64(token)))
+	return prim.Where(prim.Positions(buffer.Shape, 2).Lt(first), buffer, 0)
+}
