@@ -55,7 +55,8 @@ func Save(tensors map[string]*Tensor, path string, options ...SaveOption) error 
 	})
 }
 
-// Load returns the tensors of a safetensors file or a Hugging Face model folder. They are dense.
+// Load returns the tensors of a safetensors file or a Hugging Face model folder. They are dense,
+// and on the default device, or on the CPU if that is Meta.
 func Load(path string) (tensors map[string]*Tensor, err error) {
 	err = Try(func() {
 		loaded := checkpoint.Load(autograd.Default, path)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/checkpoint/internal/durable"
+	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/checkpoint/internal/safetensors"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
@@ -42,7 +43,7 @@ func Save(s *autograd.Scope, tensors []Named, path string, options Options) {
 	defer releaseValues(&values)
 	entries, shared := make([]*safetensors.Entry, len(tensors)), false
 	for i, t := range tensors {
-		values = append(values, onHost(c, t.Tensor))
+		values = append(values, valueToSave(c, t.Tensor))
 		entries[i] = &safetensors.Entry{Name: t.Name, DType: values[i].Spec.DType, Shape: values[i].Spec.Shape}
 		shared = shared || values[i].Spec.IsDist()
 	}
@@ -66,11 +67,11 @@ func Save(s *autograd.Scope, tensors []Named, path string, options Options) {
 	}
 	write(func() { out.begin(&c.Stream, entries, path, options) })
 	for i, v := range values {
-		spec := withoutSums(v.Spec)
-		if dist.ProcessCount() > 1 {
-			spec = spec.On(nil, nil)
+		if v.Device() != tensor.CPU && goesByShard(v.Spec) {
+			write(func() { out.writeShards(c, entries[i], v) })
+			continue
 		}
-		whole := c.Reshard(v, spec)
+		whole := gathered(c, v)
 		write(func() { out.write(&c.Stream, entries[i], whole) })
 		whole.Release()
 		c.Stream.Close()
@@ -80,6 +81,26 @@ func Save(s *autograd.Scope, tensors []Named, path string, options Options) {
 		everyone(c, "the end of a save", steps.raise)
 	}
 	steps.raise()
+}
+
+// goesByShard reports whether this process has every shard, and each makes runs in a file that are worth a write.
+func goesByShard(spec *dist.Spec) bool {
+	const shortestRunBytes = 512
+	if spec.IsPartial() || spec.IsDist() && dist.ProcessCount() > 1 {
+		return false
+	}
+	return boxOf(devices.FirstBox(spec)).Stretch(spec.Shape)*spec.DType.Size() >= shortestRunBytes
+}
+
+// gathered returns v in the host's memory, with all of it in this process. The caller holds it.
+func gathered(c *dist.Context, v *dist.Value) *dist.Value {
+	spec := withoutSums(v.Spec)
+	if dist.ProcessCount() > 1 {
+		spec = spec.On(nil, nil)
+	}
+	copied := devices.Transfer(c, v, tensor.CPU)
+	defer copied.Release()
+	return c.Reshard(copied, spec)
 }
 
 // export is a file or a model folder on its way to the disk.
@@ -193,6 +214,23 @@ func (x *export) add(path string, entries []*safetensors.Entry, metadata map[str
 // write takes a value that this process holds all of.
 func (x *export) write(s *tensor.Stream, e *safetensors.Entry, v *dist.Value) {
 	emit(s, []outgoing{allOf(v)}, func(at span, data []byte) { x.fileOf[e].Write(data, e.Offset+at.start) })
+}
+
+// writeShards is write for a value on a device.
+func (x *export) writeShards(c *dist.Context, e *safetensors.Entry, v *dist.Value) {
+	size := e.DType.Size()
+	for _, position := range v.Spec.Distinct() {
+		shard := download(c, v, position)
+		run := shard.Stretch(e.Shape) * size
+		emit(&c.Stream, []outgoing{{shard.Box, e.DType, []region.Part{shard}}}, func(at span, data []byte) {
+			for start := at.start; start < at.stop; {
+				stop := min(start-start%run+run, at.stop)
+				x.fileOf[e].Write(data[start-at.start:stop-at.start], e.Offset+shard.IndexIn(e.Shape, start/size)*size)
+				start = stop
+			}
+		})
+		c.Stream.Close()
+	}
 }
 
 func (x *export) commit() {

@@ -12,6 +12,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/materialize"
 	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 const loadOp = "load_state_dict"
@@ -65,7 +66,7 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 		m.followParameters()
 		m.checkTensors()
 		m.checkFiles(dist.ProcessIndex(), dist.ProcessCount())
-		m.read(c, &read)
+		m.read(s, c, &read)
 		return []byte(m.Checksum)
 	})
 	if other := firstToDiffer(checksums); other >= 0 {
@@ -81,9 +82,7 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 	for i, w := range m.tensors {
 		// This makes a pending sum one again, and moves nothing.
 		placed := c.Reshard(read[i], w.spec)
-		moved := devices.Transfer(c, placed, materialize.DeviceFor(s, w.target))
-		placed.Release()
-		loaded.targets, loaded.values = append(loaded.targets, w.target.Retain()), append(loaded.values, moved)
+		loaded.targets, loaded.values = append(loaded.targets, w.target.Retain()), append(loaded.values, placed)
 	}
 	if _, given := m.draws[random.Default]; !given && (choice == RandomRestored || choice == RandomIfResuming && m.resumes()) {
 		m.draws[random.Default], _ = index.ParseDraw(m.RandomOf(dist.ProcessIndex(), dist.ProcessCount()))
@@ -92,46 +91,48 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 }
 
 // read leaves each target in m.tensors once, and appends its value.
-func (m *matcher) read(c *dist.Context, values *[]*dist.Value) {
+func (m *matcher) read(s *autograd.Scope, c *dist.Context, values *[]*dist.Value) {
 	var reads []incoming
-	var kept, rivals []wanted
-	var rivalValues []*dist.Value
-	defer releaseValues(&rivalValues)
+	var kept []wanted
 	first := map[*autograd.Tensor]int{}
 	for _, w := range m.tensors {
 		switch i, tied := first[w.target]; {
 		case !tied:
 			first[w.target], kept = len(kept), append(kept, w)
-			reads = append(reads, m.prepare(w, values)...)
+			*values = append(*values, readValue(c, w.readAs(), materialize.DeviceFor(s, w.target), m.source(w), &reads))
 		case kept[i].name != w.name:
-			rivals = append(rivals, w)
-			reads = append(reads, m.prepare(w, &rivalValues)...)
+			m.requireSameValues(&c.Stream, kept[i], w)
 		}
 	}
 	fill(&c.Stream, reads)
-	for i, w := range rivals {
-		j := first[w.target]
-		if !slices.EqualFunc(localParts((*values)[j]), localParts(rivalValues[i]), func(a, b region.Part) bool {
-			return bytes.Equal(region.Bytes(a.Data), region.Bytes(b.Data))
-		}) {
-			refuse(m.folder, "%v and %v are one tensor, but the checkpoint has different values for them", kept[j].at, w.at)
-		}
-	}
 	m.tensors = kept
 }
 
-// prepare appends an empty value for w, and returns the reads that fill it.
-func (m *matcher) prepare(w wanted, values *[]*dist.Value) []incoming {
-	spec := withoutSums(w.spec)
-	if spec.NDim() == 0 {
-		spec = spec.On(nil, nil)
+// readAs returns the layout in which w is read.
+func (w wanted) readAs() *dist.Spec {
+	if w.spec.NDim() == 0 {
+		return w.spec.On(nil, nil)
 	}
-	v := allocate(spec)
-	*values = append(*values, v)
-	parts := localParts(v)
-	return m.tensor(w.name, func(c index.Chunk) bool {
-		return slices.ContainsFunc(parts, func(part region.Part) bool { return part.Meets(c.Box()) })
-	}).into(parts)
+	return withoutSums(w.spec)
+}
+
+func (m *matcher) source(w wanted) source {
+	return func(parts []region.Part) []incoming {
+		return m.tensor(w.name, func(c index.Chunk) bool {
+			return slices.ContainsFunc(parts, func(part region.Part) bool { return part.Meets(c.Box()) })
+		}).into(parts)
+	}
+}
+
+func (m *matcher) requireSameValues(s *tensor.Stream, a, b wanted) {
+	spec := a.readAs()
+	for _, position := range spec.Distinct() {
+		box := spec.Boxes()[position]
+		if !bytes.Equal(region.Bytes(m.source(a).read(s, box)), region.Bytes(m.source(b).read(s, box))) {
+			refuse(m.folder, "%v and %v are one tensor, but the checkpoint has different values for them", a.at, b.at)
+		}
+		s.Close()
+	}
 }
 
 // Place puts the loaded tensors and generators in the state or, with false, puts its own back.

@@ -3,7 +3,9 @@ package checkpoint
 import (
 	"encoding/hex"
 	"fmt"
+	"maps"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/meshcast/meshcast/checkpoint/internal/durable"
@@ -37,6 +39,9 @@ type rankFiles struct {
 	slots  []*slot
 	files  []*durable.File
 	report report
+	// sent is the shard of sentFrom that is being handed over, in the host's memory.
+	sent     region.Part
+	sentFrom *dist.Value
 }
 
 // write has each rank write and sync its pieces, and returns every process's report.
@@ -51,7 +56,7 @@ func (snap *snapshot) write(c *dist.Context, folder, token string, ranks []int, 
 				w.create(folder, rank)
 			}
 		}
-		w.writeHeld(&c.Stream)
+		w.writeHeld(c)
 	})
 	for i, p := range pieces {
 		if p.Holder != p.Writer {
@@ -92,22 +97,47 @@ func entryName(t share.Tensor, box region.Box) string {
 	if box.Shape.Equal(t.Spec.Shape) {
 		return t.Name
 	}
-	slices := make([]string, len(box.Shape))
+	ranges := make([]string, len(box.Shape))
 	for axis, start := range box.Corner {
-		slices[axis] = fmt.Sprintf("%d:%d", start, start+box.Shape[axis])
+		ranges[axis] = fmt.Sprintf("%d:%d", start, start+box.Shape[axis])
 	}
-	return t.Name + "[" + strings.Join(slices, ",") + "]"
+	return t.Name + "[" + strings.Join(ranges, ",") + "]"
 }
 
-func (w *rankFiles) writeHeld(s *tensor.Stream) {
-	var items []outgoing
-	var slots []*slot
+// writeHeld writes what is in the host's memory all together, and the rest shard by shard.
+func (w *rankFiles) writeHeld(c *dist.Context) {
+	var inMemory []int
+	onDevice := make([]map[int][]int, len(w.values))
 	for i, p := range w.pieces {
-		if v := w.values[p.Tensor]; w.slots[i] != nil && p.Holder == p.Writer {
-			items, slots = append(items, outgoing{p.Box, v.Spec.DType, localParts(v)}), append(slots, w.slots[i])
+		switch v := w.values[p.Tensor]; {
+		case w.slots[i] == nil || p.Holder != p.Writer || p.Box.Size() == 0:
+		case v.Device() == tensor.CPU:
+			inMemory = append(inMemory, i)
+		default:
+			if onDevice[p.Tensor] == nil {
+				onDevice[p.Tensor] = map[int][]int{}
+			}
+			position := positionOf(v.Spec, p.Box)
+			onDevice[p.Tensor][position] = append(onDevice[p.Tensor][position], i)
 		}
 	}
-	emit(s, items, func(at span, data []byte) { slots[at.item].write(at.start, data) })
+	w.writePieces(&c.Stream, inMemory, localParts)
+	for t, byPosition := range onDevice {
+		for _, position := range slices.Sorted(maps.Keys(byPosition)) {
+			shard := []region.Part{download(c, w.values[t], position)}
+			w.writePieces(&c.Stream, byPosition[position], func(*dist.Value) []region.Part { return shard })
+			c.Stream.Close()
+		}
+	}
+}
+
+func (w *rankFiles) writePieces(s *tensor.Stream, pieces []int, partsOf func(*dist.Value) []region.Part) {
+	items := make([]outgoing, len(pieces))
+	for item, i := range pieces {
+		v := w.values[w.pieces[i].Tensor]
+		items[item] = outgoing{w.pieces[i].Box, v.Spec.DType, partsOf(v)}
+	}
+	emit(s, items, func(at span, data []byte) { w.slots[pieces[at.item]].write(at.start, data) })
 }
 
 // handOver sends piece i from its holder to its writer, which writes it and lets it go.
@@ -119,10 +149,10 @@ func (w *rankFiles) handOver(c *dist.Context, i int, steps *patient) {
 		return dist.DenseSpec(v.Spec.DType, p.Box.Shape).ReplicatedOn(dist.NewMesh([]int{1}, []int{rank}, []string{"checkpoint"}))
 	}
 	held := dist.NewValue(on(p.Holder), func(int, dist.Box) (view tensor.Dense) {
-		for _, part := range localParts(v) {
-			if part.Meets(p.Box) {
-				view = part.View(p.Box)
-			}
+		steps.do(func() { view = w.sending(c, p).View(p.Box) })
+		if !view.Valid() {
+			// The save has failed, but the writer still waits for something.
+			view = c.Stream.Zeros(v.Spec.DType, p.Box.Shape)
 		}
 		return view
 	})
@@ -134,6 +164,17 @@ func (w *rankFiles) handOver(c *dist.Context, i int, steps *patient) {
 			emit(&c.Stream, []outgoing{allOf(arrived)}, func(at span, data []byte) { to.write(at.start, data) })
 		})
 	}
+}
+
+// sending returns the shard that has a piece. The last one is kept, since a shard travels in many pieces.
+func (w *rankFiles) sending(c *dist.Context, p share.Piece) region.Part {
+	if v := w.values[p.Tensor]; w.sentFrom != v || !w.sent.Meets(p.Box) {
+		w.sent.Data.Release()
+		w.sent, w.sentFrom = region.Part{}, nil
+		w.sent, w.sentFrom = download(c, v, positionOf(v.Spec, p.Box)), v
+		w.sent.Data.Retain()
+	}
+	return w.sent
 }
 
 func (w *rankFiles) finish(s *tensor.Stream) []byte {
@@ -153,6 +194,7 @@ func (w *rankFiles) finish(s *tensor.Stream) []byte {
 }
 
 func (w *rankFiles) close() {
+	w.sent.Data.Release()
 	for _, file := range w.files {
 		file.Discard()
 	}

@@ -9,11 +9,11 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/checkpoint/internal/index"
+	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/checkpoint/internal/safetensors"
 	"github.com/meshcast/meshcast/checkpoint/internal/share"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/tensor"
 )
 
 // SaveState writes a checkpoint into a folder, in place of any that is there. Every process must call it.
@@ -30,8 +30,9 @@ func SaveState(s *autograd.Scope, state State, folder string) {
 		snap.takeTensors(c)
 		snap.root = snap.take(state.Root)
 		c.Force(snap.values...)
+		queues.SyncDevices()
 	})
-	requireAgreement(c, "the state", func() []byte { return snap.describe(&c.Stream) })
+	requireAgreement(c, "the state", func() []byte { return snap.describe(c) })
 	for i, v := range snap.values {
 		snap.values[i] = c.Reshard(v, snap.tensors[i].Spec)
 		v.Release()
@@ -79,7 +80,7 @@ func (snap *snapshot) takeTensors(c *dist.Context) {
 			if _, tied := snap.names[t]; tied || (role.Parameter != nil) != optimized {
 				return
 			}
-			v, parameter := onHost(c, t), snap.names[role.Parameter]
+			v, parameter := valueToSave(c, t), snap.names[role.Parameter]
 			snap.names[t] = taken.claim(underParameter(at, parameter).Dotted())
 			snap.values, snap.parameters = append(snap.values, v), append(snap.parameters, parameter)
 			snap.optimized = append(snap.optimized, optimized)
@@ -106,7 +107,7 @@ func (snap *snapshot) take(n *Node) *Node {
 }
 
 // describe returns a line for each node. It covers the contents of dense tensors, and what distributed ones were made from.
-func (snap *snapshot) describe(s *tensor.Stream) (text []byte) {
+func (snap *snapshot) describe(c *dist.Context) (text []byte) {
 	details := map[string]string{}
 	for i, t := range snap.tensors {
 		details[t.Name] = snap.values[i].Spec.String()
@@ -115,7 +116,9 @@ func (snap *snapshot) describe(s *tensor.Stream) (text []byte) {
 		}
 		if !t.Spec.IsDist() {
 			sums := make([]byte, index.SumBytes(t.Spec.Bytes()))
-			emit(s, []outgoing{allOf(snap.values[i])}, func(at span, data []byte) { sumBlocks(sums, at.start, data) })
+			all := outgoing{region.Whole(t.Spec.Shape), t.Spec.DType, []region.Part{download(c, snap.values[i], 0)}}
+			emit(&c.Stream, []outgoing{all}, func(at span, data []byte) { sumBlocks(sums, at.start, data) })
+			c.Stream.Close()
 			details[t.Name] += " with checksum " + index.HexSum(sums)
 		} else if !snap.optimized[i] {
 			// Each holder of a replica writes a part of it. An optimizer's state shows in its parameter's digest.

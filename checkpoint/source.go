@@ -43,7 +43,7 @@ func storedEntry(file *dataFile, e *safetensors.Entry) stored {
 }
 
 // Load returns the dense tensors of a safetensors file, a model folder or a checkpoint,
-// which the caller holds. It never communicates.
+// which the caller holds. They are on the scope's default device, or the CPU if that is meta. It never communicates.
 func Load(s *autograd.Scope, path string) []Named {
 	defer fault.Name("load")
 	c, files := s.Context("load"), &fileSet{}
@@ -53,9 +53,12 @@ func Load(s *autograd.Scope, path string) []Named {
 	var values []*dist.Value
 	defer releaseValues(&values)
 	var reads []incoming
-	for i, t := range tensors {
-		values = append(values, allocate(t.spec))
-		reads = append(reads, t.into(localParts(values[i]))...)
+	device := s.Device
+	if device == tensor.Meta {
+		device = tensor.CPU
+	}
+	for _, t := range tensors {
+		values = append(values, readValue(c, t.spec, device, t.into, &reads))
 	}
 	fill(&c.Stream, reads)
 	loaded := make([]Named, len(tensors))

@@ -1,10 +1,8 @@
 package checkpoint
 
 import (
-	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/dist"
-	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -63,15 +61,6 @@ func emit(s *tensor.Stream, items []outgoing, take func(at span, data []byte)) {
 }
 
 func boxOf(box dist.Box) region.Box { return region.Box{Corner: box.Corner, Shape: box.Shape()} }
-
-var devices = dist.Internal(friend.Key{})
-
-// onHost returns t's value in the host's memory. The caller holds it.
-func onHost(c *dist.Context, t *autograd.Tensor) *dist.Value {
-	v := t.Value()
-	defer v.Release()
-	return devices.Transfer(c, v, tensor.CPU)
-}
 
 // localParts returns the distinct shards that this process holds.
 func localParts(v *dist.Value) (parts []region.Part) {

@@ -6,10 +6,13 @@ import (
 	"strings"
 
 	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/materialize"
 	"github.com/meshcast/meshcast/tensor"
 )
+
+const loadOp = "load_state_dict"
 
 // Named is a tensor with its key in a state dict.
 type Named struct {
@@ -28,8 +31,7 @@ func Load(s *autograd.Scope, targets, sources []Named, strict bool) (missing, un
 
 // LoadBeside is Load for a module with other tensors that no state dict has. If it is on meta, they are materialized too.
 func LoadBeside(s *autograd.Scope, targets, others, sources []Named, strict bool) (missing, unexpected []string) {
-	const op = "load_state_dict"
-	defer fault.Name(op)
+	defer fault.Name(loadOp)
 	missing, unexpected = namesOnlyIn(targets, sources), namesOnlyIn(sources, targets)
 	if strict && len(missing)+len(unexpected) > 0 {
 		fault.Raise(fault.Value, "the keys do not match: %s", mismatch(missing, unexpected))
@@ -40,33 +42,46 @@ func LoadBeside(s *autograd.Scope, targets, others, sources []Named, strict bool
 			fault.Raise(fault.Value, "%s must have shape %v, got %v", target.Name, target.Tensor.Spec().Shape, source.Spec().Shape)
 		}
 	}
-	inner := withoutGrad(s, op)
+	inner := withoutGrad(s, loadOp)
 	defer inner.Close()
 	loaded := replacements{}
 	defer loaded.release()
 	device := func(t *autograd.Tensor) tensor.Device { return materialize.DeviceFor(s, t) }
 	building := false
 	for _, target := range targets {
-		source, spec := given[target.Name], target.Tensor.Spec()
-		if source == nil {
-			continue
+		if source := given[target.Name]; source != nil {
+			v := valueFor(s, target, source, device(target.Tensor))
+			building = building || v.Device() != tensor.Meta
+			loaded.set(target.Tensor, v)
 		}
-		if spec.IsDist() != source.Spec().IsDist() {
-			tape.WorkOn(inner, source.Device())
-			source = inner.ConvertAll(&s.Settings, op, []string{"the tensor to fill", target.Name}, []*autograd.Tensor{inner.Uniform(spec, 0), source})[1]
-		}
-		v := inner.Converted(op, source, spec.On(spec.Mesh, spec.Placements.Reduced()))
-		if v.Device() != tensor.Meta || target.Tensor.Device() != tensor.Meta {
-			v = tape.MoveTo(inner, inner.Wrap(v), device(target.Tensor)).Value()
-			building = true
-		}
-		loaded.set(target.Tensor, v)
 	}
 	if building {
 		loaded.build(inner, slices.Concat(targets, others), device)
 	}
 	loaded.commit()
 	return missing, unexpected
+}
+
+// valueFor returns source as the target is to have it, which the caller holds. What the host
+// needed on the way to a device is free again by then.
+func valueFor(s *autograd.Scope, target Named, source *autograd.Tensor, device tensor.Device) *dist.Value {
+	inner, spec := withoutGrad(s, loadOp), target.Tensor.Spec()
+	defer inner.Close()
+	if spec.IsDist() != source.Spec().IsDist() {
+		tape.WorkOn(inner, source.Device())
+		pair := []*autograd.Tensor{inner.Uniform(spec, 0), source}
+		source = inner.ConvertAll(&s.Settings, loadOp, []string{"the tensor to fill", target.Name}, pair)[1]
+	}
+	spec = spec.On(spec.Mesh, spec.Placements.Reduced())
+	if source.Device() == tensor.CPU && device != tensor.CPU && source.Spec().DType == spec.DType {
+		// The device copies each shard, so views will do.
+		return tape.MoveTo(inner, inner.MoveLike(source, spec), device).Value()
+	}
+	v := inner.Converted(loadOp, source, spec)
+	if v.Device() == tensor.Meta && target.Tensor.Device() == tensor.Meta {
+		return v
+	}
+	return tape.MoveTo(inner, inner.Wrap(v), device).Value()
 }
 
 func byName(entries []Named) map[string]*autograd.Tensor {

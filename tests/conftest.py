@@ -7,4 +7,5 @@ import pytest
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["MESHCAST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    if not os.environ.get("MESHCAST_CACHE_DIR"):
+        os.environ["MESHCAST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

@@ -53,6 +53,9 @@ def save(
 
 
 def load(path: PathLike) -> dict[str, Tensor]:
-    """Returns the tensors of a safetensors file, a model folder or a checkpoint, all dense."""
+    """Returns the tensors of a safetensors file, a model folder or a checkpoint, all dense.
+
+    They are on the default device, or on the CPU if that is meta.
+    """
     handles = json.loads(_api.scoped("LoadFile", encoded_path("load", path)))
     return {name: _c.adopt(handle) for name, handle in handles.items()}

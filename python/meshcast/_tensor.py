@@ -211,6 +211,8 @@ class Tensor(Reading, Writing, Foreign):
     def __reduce__(self) -> tuple[Any, ...]:
         layout = (self.process_mesh, self.placements) if self._is_dist else None
         described = type(self), self.numpy(), self.dtype, layout, self.requires_grad
+        if self.device != "cpu":
+            return _pickle.restore_on, (self.device, *described), vars(self) or None
         return _pickle.restore, described, vars(self) or None
 
     # Gradients

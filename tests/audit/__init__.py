@@ -16,10 +16,15 @@ trace must show a conversion, the policy "error" and a foreign mesh must each ra
 tensors must stay as they were. Float tensors are leaves that require a gradient. Let the tensors
 meet only in the entry point, or another op's conversion will pass for its own.
 
+On a device, the case is run in those layouts again, and with each tensor in turn on the host. The
+results must then be on the device and each gradient on its leaf's, the trace must show the copy,
+and the policy "error" must raise.
+
 ``case`` takes ``writes="x"`` for an argument that is changed in place, ``meets=False`` for
 tensors that never meet in one op, and ``crosses_meshes=True`` where a foreign mesh must give the
-dense answer too. If a name's annotations only look as if it took tensors, list it in
-``takes_no_tensors``. Select cases with ``pytest tests/audit -k rows``.
+dense answer too, as must another device under any policy. With ``follows="- w"``, the second result
+is on the device of w, as its gradient would be. If a name's annotations only look as if it took
+tensors, list it in ``takes_no_tensors``. Select cases with ``pytest tests/audit -k rows``.
 """
 
 from .registry import Family, case, flags, indices, reals, takes_no_tensors

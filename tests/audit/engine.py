@@ -33,29 +33,45 @@ def require(condition, problem):
         raise Finding(problem)
 
 
-def audit(case):
-    """Raises a Finding, which names the entry point and the layout, unless the case is sound."""
+class Setup(NamedTuple):
+    """Where a run's tensors are."""
+
+    layout: dict
+    """The mesh of each distributed tensor."""
+    device: str = "cpu"
+    hosted: tuple[str, ...] = ()
+    """The tensors that are on the CPU, whatever the device is."""
+    default: str = "cpu"
+
+    def device_of(self, name):
+        return "cpu" if name in self.hosted else self.device
+
+
+def audit(case, device="cpu", chosen=iter):
+    """Raises a Finding, which names the entry point and the layout, unless the case is sound.
+
+    The tensors are on the device. ``chosen`` picks from the list of layouts those to run.
+    """
     names = list(case.tensors)
-    with _blaming(case, {}):
-        dense = _run(case, {})
-    for mesh in (LINE, GRID):
-        for layout in _mixes(names, mesh):
-            with _blaming(case, layout):
-                _compare(case, _run(case, layout), dense)
-    if len(names) < 2:
+    with blaming(case, Setup({})):
+        dense = run(case, Setup({}))
+    layouts = [layout for mesh in (LINE, GRID) for layout in _mixes(names, mesh)]
+    if case.crosses_meshes and len(names) > 1:
+        layouts += [dict.fromkeys(names, LINE) | {name: FOREIGN} for name in names]
+    for layout in chosen(layouts):
+        with blaming(case, setup := Setup(layout, device, default=device)):
+            compare(case, run(case, setup), dense)
+    if len(names) < 2 or not case.meets:
         return
     # A 0-d tensor adopts the others' mesh.
     anchored = [name for name in names if case.tensors[name].ndim]
     for name in names:
         others = {other: LINE for other in names if other != name}
-        if case.meets:
-            with _blaming(case, others):
-                _expect_refusal(case, others, mc.ConversionError, "error")
-        with _blaming(case, apart := others | {name: FOREIGN}):
-            if case.crosses_meshes:
-                _compare(case, _run(case, apart), dense)
-            elif case.meets and name in anchored and len(anchored) > 1:
-                _expect_refusal(case, apart, mc.MeshError, "auto")
+        with blaming(case, setup := Setup(others, device, default=device)):
+            expect_refusal(case, setup, mc.ConversionError, "error")
+        if not case.crosses_meshes and name in anchored and len(anchored) > 1:
+            with blaming(case, apart := setup._replace(layout=others | {name: FOREIGN})):
+                expect_refusal(case, apart, mc.MeshError, "auto")
 
 
 def _mixes(names, mesh):
@@ -67,20 +83,26 @@ def _mixes(names, mesh):
 
 
 @contextlib.contextmanager
-def _blaming(case, layout):
+def blaming(case, setup):
+    """Runs a block with the setup's default device, and names the case in any failure."""
     try:
-        yield
+        with mc.default_device(setup.default):
+            yield
     except Exception as error:
-        where = ", ".join(f"{name} on {layout.get(name, 'no mesh')}" for name in case.tensors)
+        where = ", ".join(
+            f"{name} on {setup.layout.get(name, 'no mesh')} and {setup.device_of(name)}"
+            for name in case.tensors
+        )
         entry = f"{case.covers[0]} through {case.route.value} (case {case.name})"
         raise Finding(f"{entry}, with {where}: {error}") from error
 
 
-def _place(array, mesh):
-    if mesh is None:
-        return mc.asarray(array, requires_grad=array.dtype.kind == "f")
+@mc.default_device("cpu")
+def _place(array, mesh, device):
+    """Cuts the array on the CPU, which compiles nothing."""
     cuts = [dist.Shard(0), dist.Shard(-1)] if array.ndim else [dist.Replicate()] * 2
-    return dist.shard_tensor(array, mesh, cuts[: len(mesh.shape)], array.dtype.kind == "f")
+    placed = dist.shard_tensor(array, mesh, cuts[: len(mesh.shape)]) if mesh else mc.asarray(array)
+    return placed.to_device(device).requires_grad_(array.dtype.kind == "f")
 
 
 def _layout(tensor):
@@ -90,9 +112,12 @@ def _layout(tensor):
 class _Arguments:
     """Fresh tensors for one run."""
 
-    def __init__(self, case, layout):
-        self.case = case
-        self.leaves = {name: _place(data, layout.get(name)) for name, data in case.tensors.items()}
+    def __init__(self, case, setup):
+        self.case, self.setup = case, setup
+        self.leaves = {
+            name: _place(data, setup.layout.get(name), setup.device_of(name))
+            for name, data in case.tensors.items()
+        }
         self.given = dict(self.leaves)
         if case.writes:
             self.given[case.writes] = self.leaves[case.writes].clone()
@@ -105,6 +130,8 @@ class _Arguments:
     def require_unchanged(self, written=None):
         for name, tensor in self.given.items():
             require(_layout(tensor) == self.layouts[name], f"the caller's {name} changed layout")
+            stayed = tensor.device == self.setup.device_of(name)
+            require(stayed, f"the caller's {name} changed device")
             same = np.array_equal(tensor.numpy(), self.case.tensors[name])
             require(same or name == written, f"the caller's {name} changed value")
 
@@ -112,6 +139,9 @@ class _Arguments:
 class _Outcome(NamedTuple):
     results: list
     gradients: dict
+    devices: list
+    """The device of each result that is a tensor, but for the one that was written to."""
+    transfers: list
 
 
 def _flatten(value):
@@ -122,12 +152,18 @@ def _flatten(value):
     return [] if value is None else [value]
 
 
-def _run(case, layout):
-    arguments = _Arguments(case, layout)
+def run(case, setup):
+    arguments = _Arguments(case, setup)
+    written = arguments.given.get(case.writes)
+    # Both directions are in the trace, whose end runs what waits: a device compiles them as one.
     with mc.trace() as trace:
-        results = _flatten([arguments.call(), arguments.given.get(case.writes)])
-    _check_conversions(case, layout, trace.conversions)
-    outcome = _Outcome([np.asarray(result) for result in results], _gradients(results, arguments))
+        results = _flatten([arguments.call(), written])
+        conversions, transfers = trace.conversions, trace.transfers
+        gradients = _gradients(results, arguments)
+    _check_conversions(case, setup.layout, conversions)
+    devices = [r.device for r in results if isinstance(r, mc.Tensor) and r is not written]
+    arrays = {name: gradient.numpy() for name, gradient in gradients.items()}
+    outcome = _Outcome([np.asarray(result) for result in results], arrays, devices, transfers)
     arguments.require_unchanged(case.writes)
     return outcome
 
@@ -155,11 +191,12 @@ def _gradients(results, arguments):
         if gradient is not None:
             placed = _layout(gradient) == _layout(leaf) or not leaf.ndim
             require(placed, f"the gradient of {name} is not placed as {name} is")
-            gradients[name] = gradient.numpy()
+            require(gradient.device == leaf.device, f"the gradient of {name} is on another device")
+            gradients[name] = gradient
     return gradients
 
 
-def _compare(case, got, want):
+def compare(case, got, want):
     require(len(got.results) == len(want.results), "the number of results is not the dense run's")
     require(got.gradients.keys() == want.gradients.keys(), "other tensors get gradients")
     arrays = [*case.tensors.values(), *want.results]
@@ -175,8 +212,8 @@ def _compare(case, got, want):
             raise Finding(f"{what} is {ours!r}, but the dense run gives {dense!r}")
 
 
-def _expect_refusal(case, layout, error, policy):
-    arguments = _Arguments(case, layout)
+def expect_refusal(case, setup, error, policy):
+    arguments = _Arguments(case, setup)
     with contextlib.suppress(error), mc.conversion_policy(policy):
         arguments.call()
         raise Finding(f"there is no {error.__name__} under the policy {policy!r}")

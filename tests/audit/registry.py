@@ -38,6 +38,7 @@ class Case:
     writes: str | None = None
     meets: bool = True
     crosses_meshes: bool = False
+    follows: str = ""
     # If set, the trace must name this op and exactly the dense tensors.
     op: str | None = None
 

@@ -60,6 +60,27 @@ func (b Box) Run(start, stop int) (boxes []Box) {
 	return boxes
 }
 
+// Stretch returns how many of b's elements at a time are neighbours in a row-major tensor of a shape.
+func (b Box) Stretch(shape tensor.Shape) int {
+	count := 1
+	for axis, n := range slices.Backward(b.Shape) {
+		if count *= n; n != shape[axis] {
+			break
+		}
+	}
+	return count
+}
+
+// IndexIn returns the place, in a row-major tensor of a shape, of b's element i.
+func (b Box) IndexIn(shape tensor.Shape, i int) (index int) {
+	stride := 1
+	for axis, n := range slices.Backward(b.Shape) {
+		index += (b.Corner[axis] + i%n) * stride
+		i, stride = i/n, stride*shape[axis]
+	}
+	return index
+}
+
 // Part is a box with its data.
 type Part struct {
 	Box

@@ -41,13 +41,13 @@ def c_apply_in_place(x=reals(5, 7), y=reals(7)):
     scoped("mc_apply_in_place", b"multiply", *values(x, y))
 
 
-@case(Family.ASSIGNMENT, "mc_set_grad", "mc_get_grad")
+@case(Family.ASSIGNMENT, "mc_set_grad", "mc_get_grad", follows="x")
 def c_set_grad(x=reals(5, 7), grad=reals(5, 7)):
     scoped("mc_set_grad", x, grad)
     return giving(1, call, "mc_get_grad", x)
 
 
-@case(Family.BACKWARD, "mc_backward", "mc_set_requires_grad")
+@case(Family.BACKWARD, "mc_backward", "mc_set_requires_grad", follows="x")
 def c_backward(x=reals(5, 7), seed=reals(5, 7)):
     leaf = x.detach()
     call("mc_set_requires_grad", leaf, 1)
@@ -55,14 +55,14 @@ def c_backward(x=reals(5, 7), seed=reals(5, 7)):
     return leaf.grad
 
 
-@case(Family.BACKWARD, "mc_grad")
-@case(Family.INSIDE_BACKWARD, "mc_grad")
+@case(Family.BACKWARD, "mc_grad", follows="x")
+@case(Family.INSIDE_BACKWARD, "mc_grad", follows="x")
 def c_grad(x=reals(5, 7), seed=reals(5, 7)):
     y = mc.tanh(x)
     return giving(1, scoped, "mc_grad", handles(y), handles(seed), 1, handles(x), 1, CREATE_GRAPH)
 
 
-@case(Family.CALLBACKS, "mc_register_hook")
+@case(Family.CALLBACKS, "mc_register_hook", follows="x")
 def c_hook(x=reals(5, 7), replacement=reals(5, 7)):
     @Callback
     def replace(pointer):

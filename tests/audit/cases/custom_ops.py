@@ -26,7 +26,7 @@ add_product(signature="ik,kj->ij", split="ij", summed="k")
 add_product()
 
 
-@case(Family.CUSTOM_OPS, "CustomOp.__call__")
+@case(Family.CUSTOM_OPS, "CustomOp.__call__", follows="x")
 def custom_op_gradient(x=reals(5, 7), gradient=reals(5, 7)):
     double = mc.custom_op("double", "ij->ij", split="ij")(lambda x: x * 2)
     double.register_backward(lambda grad, x: gradient)

@@ -6,10 +6,11 @@ from audit import Family, case, reals
 
 def gradient_of(leaf):
     assert (leaf.grad.process_mesh, leaf.grad.placements) == (leaf.process_mesh, leaf.placements)
+    assert leaf.grad.device == leaf.device
     return leaf.grad
 
 
-@case(Family.ASSIGNMENT, "Tensor.grad")
+@case(Family.ASSIGNMENT, "Tensor.grad", follows="x")
 def set_grad(x=reals(5, 7), value=reals(5, 7)):
     x.grad = value
     return gradient_of(x)
@@ -22,13 +23,13 @@ def new_leaf(x=reals(5, 7)):
     return gradient_of(leaf), leaf.requires_grad
 
 
-@case(Family.BACKWARD, "Tensor.backward")
+@case(Family.BACKWARD, "Tensor.backward", follows="x")
 def backward_seed(x=reals(5, 7), seed=reals(5, 7)):
     mc.tanh(x).backward(seed)
     return gradient_of(x)
 
 
-@case(Family.BACKWARD, "mc.grad")
+@case(Family.BACKWARD, "mc.grad", follows="x")
 def grad_seed(x=reals(5, 7), seed=reals(5, 7)):
     return mc.grad(mc.tanh(x), x, seed, create_graph=True)
 
@@ -38,13 +39,13 @@ def grad_of_unrelated_outputs(x=reals(5, 7), y=reals(7), z=reals()):
     return mc.grad([mc.sin(t).sum() for t in (x, y, z)], [z, y, x], create_graph=True)
 
 
-@case(Family.INSIDE_BACKWARD, "Tensor.backward")
+@case(Family.INSIDE_BACKWARD, "Tensor.backward", follows="x w")
 def saved_tensors_and_constants(x=reals(5, 7), w=reals(7, low=0.5)):
     (mc.maximum(x, w).max(axis=0) ** w).mean().backward()
     return gradient_of(x), gradient_of(w)
 
 
-@case(Family.INSIDE_BACKWARD, "Tensor.grad")
+@case(Family.INSIDE_BACKWARD, "Tensor.grad", follows="w")
 def accumulation(w=reals(7), x=reals(5, 7)):
     (w * w).sum().backward()
     (x * w).sum().backward()
@@ -52,20 +53,20 @@ def accumulation(w=reals(7), x=reals(5, 7)):
     return gradient_of(w)
 
 
-@case(Family.INSIDE_BACKWARD, "mc.grad")
+@case(Family.INSIDE_BACKWARD, "mc.grad", follows="x w")
 def second_derivatives(x=reals(5, 7), w=reals(7, 5)):
     first = mc.grad(mc.tanh(x @ w).sum(), [x, w], create_graph=True)
     return mc.grad([(g * g).sum() for g in first], [x, w], create_graph=True)
 
 
-@case(Family.CALLBACKS, "Tensor.register_hook")
+@case(Family.CALLBACKS, "Tensor.register_hook", follows="x")
 def hook_on_a_leaf(x=reals(5, 7), replacement=reals(5, 7)):
     x.register_hook(lambda grad: replacement.detach())
     (x * x).sum().backward()
     return gradient_of(x)
 
 
-@case(Family.CALLBACKS, "Tensor.register_hook")
+@case(Family.CALLBACKS, "Tensor.register_hook", follows="x")
 def hook_on_a_result(x=reals(5, 7), replacement=reals(5, 7)):
     y = mc.sin(x)
     y.register_hook(lambda grad: replacement.detach())
@@ -102,7 +103,7 @@ def function_result(x=reals(5, 7), result=reals(5, 7)):
     return returning(lambda _: result, mc.sin).apply(x)
 
 
-@case(Family.CALLBACKS, "Function.backward")
+@case(Family.CALLBACKS, "Function.backward", follows="x")
 def function_gradient(x=reals(5, 7), gradient=reals(5, 7)):
     returning(mc.sin, lambda _: gradient).apply(x).sum().backward()
     return gradient_of(x)

@@ -20,22 +20,22 @@ def with_gradients(module, *inputs):
     return result, mc.grad(mc.sin(result).sum(), list(module.parameters()), retain_graph=True)
 
 
-@case(Family.FUNCTIONS, "Linear.forward", "Module.__call__", "Module.forward")
+@case(Family.FUNCTIONS, "Linear.forward", "Module.__call__", "Module.forward", follows="- w b")
 def linear_layer(x=reals(5, 7), w=reals(5, 7), b=reals(5)):
     return with_gradients(holding(nn.Linear(7, 5), weight=w, bias=b), x)
 
 
-@case(Family.FUNCTIONS, "Embedding.forward")
+@case(Family.FUNCTIONS, "Embedding.forward", follows="- w")
 def embedding_layer(ids=indices(5, 7), w=reals(5, 7)):
     return with_gradients(holding(nn.Embedding(5, 7), weight=w), ids)
 
 
-@case(Family.FUNCTIONS, "LayerNorm.forward")
+@case(Family.FUNCTIONS, "LayerNorm.forward", follows="- w b")
 def layer_norm_layer(x=reals(5, 7), w=reals(7), b=reals(7)):
     return with_gradients(holding(nn.LayerNorm(7), weight=w, bias=b), x)
 
 
-@case(Family.FUNCTIONS, "RMSNorm.forward")
+@case(Family.FUNCTIONS, "RMSNorm.forward", follows="- w")
 def rms_norm_layer(x=reals(5, 7), w=reals(7)):
     return with_gradients(holding(nn.RMSNorm(7), weight=w), x)
 

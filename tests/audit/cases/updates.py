@@ -39,7 +39,7 @@ add_optimizer("Adam", weight_decay=0.1)
 add_optimizer("AdamW")
 
 
-@case(Family.OPTIMIZERS, "Optimizer.step")
+@case(Family.OPTIMIZERS, "Optimizer.step", follows="w b")
 def a_step_after_a_mixed_loss(w=reals(5, 7), b=reals(7)):
     parameters = [nn.Parameter(w), nn.Parameter(b)]
     mc.tanh(mc.add(*parameters)).sum().backward()
