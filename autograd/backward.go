@@ -129,7 +129,7 @@ func (p *pass) seed(outputName string, output *Tensor, seedName string, seed *Te
 	defer step.Close()
 	switch {
 	case seed != nil:
-		seed = step.admit(p.name, seedName, seed, outputName, spec)
+		seed = step.admit(p.name, seedName, seed, outputName, spec, output.Device())
 		step.copyBorrowed(seed)
 	case spec.Shape.Size() == 1:
 		seed = step.uniformOn(output.Device(), spec, 1)
@@ -271,7 +271,12 @@ func (n *node) admitAll(c *Call, grads []*Tensor) {
 	}
 	for i, grad := range grads {
 		if label := n.gradient.labels[i]; grad != nil && c.needed[i] {
-			grads[i] = c.admit(c.within, "the gradient of "+label, grad, label, n.inputs[i].spec)
+			// The input may have been copied for the call, and its gradient may be on either device.
+			device := n.inputs[i].device()
+			if grad.Device() == n.device {
+				device = n.device
+			}
+			grads[i] = c.admit(c.within, "the gradient of "+label, grad, label, n.inputs[i].spec, device)
 		}
 	}
 }

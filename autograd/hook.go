@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // Callback is a user's function on tensors, in any language. It runs on the
@@ -101,16 +102,15 @@ func (s *Scope) runHooks(e edge, g *Tensor) *Tensor {
 	e.node.lock.Unlock()
 	for _, callback := range callbacks {
 		if results := s.CallUser(callback, g); len(results) > 0 && results[0] != nil {
-			given := s.admit("hook", "result", results[0], "the gradient", g.Spec())
-			g = s.place(e, []*Tensor{s.moveTo(given, e.device(), "gradient")})
+			g = s.place(e, []*Tensor{s.admit("hook", "result", results[0], "the gradient", g.Spec(), e.device())})
 		}
 	}
 	return g
 }
 
 // admit passes a gradient that the user supplied through the casting layer,
-// beside the tensor that it belongs to, and gives it that tensor's dtype.
-func (s *Scope) admit(op, name string, g *Tensor, ownerName string, owner *dist.Spec) *Tensor {
+// beside the tensor that it belongs to, and gives it that tensor's dtype and device.
+func (s *Scope) admit(op, name string, g *Tensor, ownerName string, owner *dist.Spec, device tensor.Device) *Tensor {
 	defer fault.Name(op)
 	given := g.acquire()
 	operands := []bridge.Operand{{Name: ownerName, Spec: owner}, {Name: name, Spec: given.value.Spec, Value: given.value}}
@@ -121,9 +121,10 @@ func (s *Scope) admit(op, name string, g *Tensor, ownerName string, owner *dist.
 	} else if !spec.DType.IsFloat() {
 		fault.Raise(fault.Type, "%s must have the dtype of %s, %v, got %v", name, ownerName, owner.DType, spec.DType)
 	}
-	settings := s.Settings
-	settings.Quiet = false
-	convert(&settings, op, operands)
+	aloud := s.Settings
+	aloud.Quiet = false
+	convert(&aloud, op, operands)
+	settings.AdmitMove(&aloud, op, name, given.value.Device(), ownerName, device)
 	given.value = operands[1].Value
-	return s.fit(s.handle(given.retain()), owner)
+	return s.moveTo(s.fit(s.handle(given.retain()), owner), device, "gradient")
 }

@@ -31,7 +31,7 @@ func (s *Scope) SetGrad(t, g *Tensor) {
 	inner.NoGrad = true
 	defer inner.Close()
 	t.touch()
-	g = inner.moveTo(inner.admit("grad", "value", g, "the tensor", t.Spec()), t.Device(), "gradient")
+	g = inner.admit("grad", "value", g, "the tensor", t.Spec(), t.Device())
 	t.storeGrad(inner.keepGrad(inner.sumAs(t.Spec(), true, []*Tensor{g})))
 }
 

@@ -51,10 +51,7 @@ func convertDevices(s *Settings, op string, operands []Operand) {
 			continue
 		}
 		from := o.Value.Device()
-		if !s.Quiet && s.Policy != PolicyAuto {
-			facts := fmt.Sprintf("%s is on %v but %s is on %v", o.Label(), from, leader.Label(), device)
-			s.applyPolicy(op, facts, "move it with to_device", "it is copied there")
-		}
+		s.admitCopy(op, o.Label(), from, leader.Label(), device)
 		if device != tensor.Meta {
 			s.recordTransfer(Transfer{Op: op, From: from, To: device, Bytes: values.HeldBytes(o.Spec)})
 		}
@@ -80,10 +77,20 @@ func findDeviceLeader(operands []Operand) (leader *Operand) {
 		}
 	}
 	if rival != nil && leader.Value.Device() != tensor.Meta {
-		fault.Raise(fault.Device, "%s is on %v but %s is on %v; move one of them with to_device",
-			leader.Label(), leader.Value.Device(), rival.Label(), rival.Value.Device())
+		refuseDevices(leader.Label(), leader.Value.Device(), rival.Label(), rival.Value.Device())
 	}
 	return leader
+}
+
+func refuseDevices(a string, onA tensor.Device, b string, onB tensor.Device) {
+	fault.Raise(fault.Device, "%s is on %v but %s is on %v; move one of them with to_device", a, onA, b, onB)
+}
+
+func (s *Settings) admitCopy(op, name string, from tensor.Device, leader string, to tensor.Device) {
+	if !s.Quiet && s.Policy != PolicyAuto {
+		facts := fmt.Sprintf("%s is on %v but %s is on %v", name, from, leader, to)
+		s.applyPolicy(op, facts, "move it with to_device", "it is copied there")
+	}
 }
 
 // Internal serves meshcast's own packages.
@@ -93,6 +100,17 @@ type machinery struct{}
 
 // RecordTransfer adds a copy, with the user's current line, to the open traces.
 func (machinery) RecordTransfer(s *Settings, copied Transfer) { s.recordTransfer(copied) }
+
+// AdmitMove applies the policy to a tensor that must go to the device of its owner, as a gradient must.
+func (machinery) AdmitMove(s *Settings, op, name string, from tensor.Device, owner string, to tensor.Device) {
+	if from == to || from == tensor.Meta || to == tensor.Meta {
+		return
+	}
+	if from != tensor.CPU && to != tensor.CPU {
+		refuseDevices(owner, to, name, from)
+	}
+	s.admitCopy(op, name, from, owner, to)
+}
 
 // Site returns the user's line.
 func (machinery) Site(s *Settings) Site { return s.host().Site() }

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _api, _dlpack, _dtypes
+from . import _api, _c, _dlpack, _dtypes
 from ._errors import ArgumentTypeError, ArgumentValueError
 from ._generated.methods import Methods
 from ._nested import require_memory_for_lists
 
 # These need no values, and reading those might communicate.
 _SHAPE_FUNCTIONS = (np.shape, np.ndim, np.size)
+_to_device = _c.op("to_device")
 
 
 class Reading(Methods):
@@ -28,8 +29,12 @@ class Reading(Methods):
 
         NumPy has no bfloat16, so that arrives as float32.
         """
-        readable = self.astype(_dtypes.float32) if self.dtype is _dtypes.bfloat16 else self
-        return np.asarray(memoryview(readable))
+        if self.dtype is not _dtypes.bfloat16:
+            return np.asarray(memoryview(self))
+        # A device would compile the cast for each shape, and send twice the bytes.
+        stays = _api.call("TensorDevice", self._handle) in ("cpu", "meta")
+        on_host = self if stays else _to_device(self, "cpu")
+        return np.asarray(memoryview(on_host.astype(_dtypes.float32)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.numpy()

@@ -26,6 +26,18 @@ def audit(case, device, mesh=None):
                 require(set(outcome.devices) <= {"cpu"}, f"the results are on {outcome.devices}")
 
 
+def audit_without_host(case, device):
+    """Requires that tensors which are all on the device give results there, with no conversion."""
+    with blaming(case, Setup({})):
+        expected = run(case, Setup({}))
+    # An op makes its constants where its operands are. Other cases make tensors of their own.
+    with blaming(case, setup := Setup({}, device, default="cpu" if case.op else device)):
+        with mc.conversion_policy("error" if case.op else "auto"):
+            outcome = run(case, setup)
+        compare(case, outcome, expected)
+        require(set(outcome.devices) <= {device}, f"the results are on {outcome.devices}")
+
+
 def _check_copies(case, name, outcome, device):
     owners = case.follows.split() or "-" * len(outcome.devices)
     devices = ["cpu" if owner == name else device for owner in owners]

@@ -9,6 +9,7 @@ import (
 
 	mc "github.com/meshcast/meshcast"
 	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/sample"
 	"github.com/meshcast/meshcast/internal/testkit"
 )
@@ -33,6 +34,26 @@ type entry struct {
 	writes, apart bool
 	// conversions, if set, has what the trace must show for each tensor when it is dense.
 	conversions []string
+	// follows has, for each result, the tensor whose device it is on. It is nil if all go to the leading device.
+	follows []int
+	// devices has each tensor's device, and is nil for the CPU.
+	devices []mc.Device
+}
+
+func (e entry) deviceOf(i int) mc.Device {
+	if e.devices == nil {
+		return mc.CPU
+	}
+	return e.devices[i]
+}
+
+// withSamples returns the entry with a sample for each of its tensors.
+func (e entry) withSamples() entry {
+	for _, shape := range e.tensors {
+		e.samples = append(slices.Clip(e.samples), autograd.Sample{Shape: shape})
+	}
+	e.tensors = nil
+	return e
 }
 
 var (
@@ -53,10 +74,11 @@ func expect(condition bool, format string, args ...any) {
 }
 
 // audit returns an error, which names the entry point and the layout, unless the case is sound.
-func (e entry) audit() (err error) {
-	for _, shape := range e.tensors {
-		e.samples = append(slices.Clip(e.samples), autograd.Sample{Shape: shape})
-	}
+func (e entry) audit() error { return e.auditOn(mc.CPU, func() bool { return true }) }
+
+// auditOn is audit with the tensors on a device, in those layouts that are chosen.
+func (e entry) auditOn(device mc.Device, chosen func() bool) (err error) {
+	e = e.withSamples()
 	n := len(e.samples)
 	current := make(layout, n)
 	defer func() {
@@ -70,10 +92,13 @@ func (e entry) audit() (err error) {
 		return current
 	}
 	dense := e.run(current)
+	e.devices = slices.Repeat([]mc.Device{device}, n)
 	for i := range n {
 		for _, mesh := range []*mc.Mesh{line, grid} {
-			e.run(mix(i, mesh, nil)).compare(dense)
-			if n > 2 {
+			if chosen() {
+				e.run(mix(i, mesh, nil)).compare(dense)
+			}
+			if n > 2 && chosen() {
 				e.run(mix(i, nil, mesh)).compare(dense)
 			}
 		}
@@ -100,7 +125,9 @@ type arguments struct {
 	layouts       []string
 }
 
-func layoutOf(t *mc.Tensor) string { return fmt.Sprint(t.Placements(), " on ", t.Mesh()) }
+func layoutOf(t *mc.Tensor) string {
+	return fmt.Sprint(t.Placements(), " on ", t.Mesh(), " and ", t.Device())
+}
 
 func (e entry) arguments(scope *mc.Scope, l layout) (a arguments) {
 	source := rand.New(rand.NewPCG(0, 0))
@@ -114,7 +141,7 @@ func (e entry) arguments(scope *mc.Scope, l layout) (a arguments) {
 			}
 			t = t.Distribute(l[i], cuts[:l[i].NDim()]...)
 		}
-		t = t.In(scope)
+		t = t.ToDevice(e.deviceOf(i)).In(scope)
 		t.SetRequiresGrad(t.DType().IsFloat())
 		a.leaves, a.layouts = append(a.leaves, t), append(a.layouts, layoutOf(t))
 	}
@@ -127,7 +154,7 @@ func (e entry) arguments(scope *mc.Scope, l layout) (a arguments) {
 
 func (a arguments) expectUnchanged(written bool) {
 	for i, t := range a.given {
-		expect(layoutOf(t) == a.layouts[i], "the caller's tensor %d changed layout", i)
+		expect(layoutOf(t) == a.layouts[i], "the caller's tensor %d changed layout or device", i)
 		expect(written && i == 0 || slices.Equal(testkit.Floats(t), a.values[i]), "the caller's tensor %d changed value", i)
 	}
 }
@@ -137,6 +164,8 @@ type outcome struct {
 	names     []string
 	values    [][]float64
 	tolerance float64
+	devices   []mc.Device
+	transfers []bridge.Transfer
 }
 
 func (o *outcome) add(name string, t *mc.Tensor) {
@@ -160,19 +189,26 @@ func (e entry) run(l layout) (o outcome) {
 	a := e.arguments(scope, l)
 	results := e.call(a.given)
 	e.checkConversions(l, testkit.Converted(trace))
-	var outputs, seeds tensors
-	for i, t := range results {
-		if o.add(fmt.Sprint("result ", i), t); t.RequiresGrad() {
+	o.transfers = trace.Transfers()
+	var outputs, seeds, gradients tensors
+	for _, t := range results {
+		if o.devices = append(o.devices, t.Device()); t.RequiresGrad() {
 			outputs, seeds = append(outputs, t), append(seeds, testkit.Count(t.Shape()...).Cos())
 		}
 	}
 	leaves := slices.DeleteFunc(slices.Clone(a.leaves), func(t *mc.Tensor) bool { return !t.RequiresGrad() })
 	if len(outputs) > 0 && len(leaves) > 0 {
-		for i, g := range mc.Grad(outputs, leaves, mc.Seeds(seeds...), mc.AllowUnused()) {
-			if g != nil {
-				expect(g.NDim() == 0 || layoutOf(g) == layoutOf(leaves[i]), "gradient %d is not placed as its tensor is", i)
-				o.add(fmt.Sprint("gradient ", i), g)
-			}
+		gradients = mc.Grad(outputs, leaves, mc.Seeds(seeds...), mc.AllowUnused())
+	}
+	// Nothing is read before this, so that a device compiles both directions as one program.
+	for i, t := range results {
+		o.add(fmt.Sprint("result ", i), t)
+	}
+	for i, g := range gradients {
+		if g != nil {
+			expect(g.Device() == leaves[i].Device(), "gradient %d is not on its tensor's device", i)
+			expect(g.NDim() == 0 || layoutOf(g) == layoutOf(leaves[i]), "gradient %d is not placed as its tensor is", i)
+			o.add(fmt.Sprint("gradient ", i), g)
 		}
 	}
 	a.expectUnchanged(e.writes)
