@@ -59,7 +59,8 @@ def read_one_value(x=indices(9, 1, 1, low=1)):
 
 @case(Family.READING, *members("shape ndim size dtype device __len__ __hash__ is_leaf"))
 def read_metadata(x=reals(5, 7)):
-    return x.shape, x.ndim, x.size, str(x.dtype), str(x.device), len(x), x in {x}, x.is_leaf
+    assert x.device == x.detach().device
+    return x.shape, x.ndim, x.size, str(x.dtype), len(x), x in {x}, x.is_leaf
 
 
 @case(Family.READING, "dist.visualize", *members("is_dist process_mesh placements local_shards"))
