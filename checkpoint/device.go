@@ -13,10 +13,7 @@ import (
 // Values on a device pass through the host's memory one shard at a time. The host does all the
 // cutting and joining, so the device has nothing to compile.
 
-var (
-	devices = dist.Internal(friend.Key{})
-	queues  = tensor.Internal(friend.Key{})
-)
+var devices = dist.Internal(friend.Key{})
 
 // valueToSave returns t's value, which the caller holds, or raises the reason why it has no elements.
 func valueToSave(c *dist.Context, t *autograd.Tensor) *dist.Value {

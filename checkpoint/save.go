@@ -14,6 +14,7 @@ import (
 	"github.com/meshcast/meshcast/checkpoint/internal/share"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/launch"
 )
 
 // SaveState writes a checkpoint into a folder, in place of any that is there. Every process must call it.
@@ -30,7 +31,7 @@ func SaveState(s *autograd.Scope, state State, folder string) {
 		snap.takeTensors(c)
 		snap.root = snap.take(state.Root)
 		c.Force(snap.values...)
-		queues.SyncDevices()
+		launch.SyncDevices(&s.Settings)
 	})
 	requireAgreement(c, "the state", func() []byte { return snap.describe(c) })
 	for i, v := range snap.values {
