@@ -1,8 +1,9 @@
 """The sizes, data and timing that both sides share. It imports neither."""
 
 import json
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from ..memory import resident_bytes
 
 LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 4, 256, 4, 8192, 8, 128
 RATE = 1e-3
+# Every side has compiled all that it needs within this many steps.
+COLD_STEPS = 4
 COLUMN_WISE, ROW_WISE = ("q", "k", "v", "up"), ("out", "down")
 
 
@@ -25,13 +28,32 @@ def batch_at(step: int) -> tuple[Any, Any]:
     return ids[:, :-1].copy(), ids[:, 1:].copy()
 
 
-def measure(step: Callable[[Any, Any], float], steps: int, baseline: int, speaks: bool) -> None:
-    """Prints the losses, the fastest step, and the peak of resident memory above the baseline."""
+Step = Callable[[Any, Any], float]
+
+
+def losses_and_times(step: Step, batches: Iterable[Any]) -> tuple[list[float], list[float]]:
     losses, times = [], []
-    for batch in map(batch_at, range(steps)):
+    for batch in batches:
         start = time.perf_counter()
         losses.append(step(*batch))
         times.append(time.perf_counter() - start)
+    return losses, times
+
+
+def measure_from_cold(start: Callable[[], Step], steps: int, **counts: Callable[[], int]) -> None:
+    """Prints the losses, the fastest step, the counts, and what starting cost besides steps."""
+    began = time.perf_counter()
+    step = start()
+    setup = time.perf_counter() - began
+    losses, times = losses_and_times(step, map(batch_at, range(steps)))
+    cold = setup + sum(times[:COLD_STEPS]) - COLD_STEPS * statistics.median(times[COLD_STEPS:])
+    report = {"losses": losses, "seconds": min(times), "cold": cold}
+    print(json.dumps(report | {name: count() for name, count in counts.items()}))
+
+
+def measure(step: Step, steps: int, baseline: int, speaks: bool) -> None:
+    """Prints the losses, the fastest step, and the peak of resident memory above the baseline."""
+    losses, times = losses_and_times(step, map(batch_at, range(steps)))
     if speaks:
         peak = resident_bytes("VmHWM") - baseline
         print(json.dumps({"losses": losses, "seconds": min(times), "peak": peak}))

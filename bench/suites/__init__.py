@@ -4,6 +4,7 @@
 SUITES = [
     "training",
     "compiled_step",
+    "xla",
     "meta",
     "models",
     "dispatch",
