@@ -97,7 +97,7 @@ func connect(path string) (*backend, error) {
 		return nil, fmt.Errorf("%s could not start: %w", path, err)
 	}
 	return &backend{
-		client: client, options: compileOptions(path), disk: defaultDiskCache(), loaded: map[[sha256.Size]byte]*list.Element{},
+		client: client, options: compileOptions(path, client.Platform == "cpu"), disk: defaultDiskCache(), loaded: map[[sha256.Size]byte]*list.Element{},
 		identity: fmt.Sprintln(path, file.Size(), file.ModTime().UnixNano(), client.Platform, client.Version, client.Kind,
 			processorFeatures(), clib.Setting("XLA_FLAGS")),
 	}, nil
@@ -109,9 +109,13 @@ func processorFeatures() string {
 	return string(regexp.MustCompile(`(?m)^(flags|Features)\s*:.*$`).Find(info))
 }
 
-func compileOptions(plugin string) []byte {
+func compileOptions(plugin string, cpu bool) []byte {
 	// Otherwise XLA drops a cast to 16 bits and back, which must round, and a maximum drops NaN.
 	flags := map[string]any{"xla_allow_excess_precision": false, "xla_cpu_enable_fast_min_max": false}
+	if cpu {
+		// XNNPACK keeps an argument packed for as long as its address stays, and so would multiply by old weights.
+		flags["xla_cpu_use_xnnpack"] = false
+	}
 	toolkit := filepath.Join(filepath.Dir(plugin), "..", "..", "nvidia", "cu13")
 	if _, err := os.Stat(toolkit); err == nil {
 		flags["xla_gpu_cuda_data_dir"] = toolkit
@@ -122,5 +126,5 @@ func compileOptions(plugin string) []byte {
 // CompilerFor returns what compiles a module for a GPU that need not be there, with the options of a real run.
 func CompilerFor(plugin, target string) (func(module string) error, error) {
 	loaded, err := pjrt.Load(plugin)
-	return func(module string) error { return loaded.CompileFor(target, module, compileOptions(plugin)) }, err
+	return func(module string) error { return loaded.CompileFor(target, module, compileOptions(plugin, false)) }, err
 }
