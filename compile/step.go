@@ -74,8 +74,11 @@ func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, key st
 		c.publish(report{refusal: r.refusal})
 		fn.refuseIfStrict(r.refusal)
 	}
+	cannotFail := r.refusal == "" && r.endsWithUpdates()
 	values.Unanimous(launch.NewContext(&s.Settings, stepOp), r.meshes, "the end of a captured step", func() bool {
-		launch.SyncDevices(&s.Settings)
+		if !cannotFail {
+			launch.SyncDevices(&s.Settings)
+		}
 		return true
 	})
 	p := &program{key: key + state, label: label, step: r.stepState, report: report{refusal: r.refusal}}
@@ -98,6 +101,9 @@ func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, key st
 		}
 	}
 	c.keep(s, p)
+	if cannotFail {
+		r.commit(s)
+	}
 	return results
 }
 
@@ -164,18 +170,7 @@ func (p *program) makeRoom(r *run, sources []*autograd.Tensor) int {
 func (p *program) secondPhase(r *run, sources []*autograd.Tensor) {
 	st := p.step
 	r.steps.Interrupt = nil
-	defer func() {
-		if recovered := recover(); recovered != nil {
-			var written []*autograd.Tensor
-			for i, src := range st.sources {
-				if src.written >= 0 && sources[i].RequiresGrad() {
-					written = append(written, sources[i])
-				}
-			}
-			tape.Lose(written, recovered)
-			panic(recovered)
-		}
-	}()
+	defer st.loseOnFailure(sources)
 	// Each tensor is written as soon as its value is ready, which frees the old one.
 	waiting := map[*value][]*autograd.Tensor{}
 	for i, src := range st.sources {

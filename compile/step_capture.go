@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/launch"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
@@ -308,7 +309,26 @@ func (r *stepRecorder) undo() {
 	r.rewind()
 }
 
-// release lets go of what only undo needs.
+// endsWithUpdates reports whether the call updates weights on a device, after which nothing may raise.
+// The optimizer has then seen every check, so what still waits there cannot spoil the step.
+func (r *stepRecorder) endsWithUpdates() bool {
+	first := slices.IndexFunc(r.nodes, func(n *node) bool { return n.call.Updates > 0 && n.results[0].device != tensor.CPU })
+	return first >= 0 && !slices.ContainsFunc(r.nodes[first:], func(n *node) bool { return n.effects()&autograd.MayRaise != 0 })
+}
+
+// commit gives up the old weights before the device runs the update. That can then take their memory,
+// and is the program that a replay runs.
+func (r *stepRecorder) commit(s *autograd.Scope) {
+	found := make([]*autograd.Tensor, len(r.sources))
+	for i, src := range r.sources {
+		found[i] = src.tensor
+	}
+	r.release()
+	defer r.loseOnFailure(found)
+	launch.SyncDevices(&s.Settings)
+}
+
+// release lets go of what only undo needs. It may be called again.
 func (r *stepRecorder) release() {
 	for t, s := range r.sourceOf {
 		if s != nil {
@@ -316,4 +336,5 @@ func (r *stepRecorder) release() {
 			t.Release()
 		}
 	}
+	clear(r.sourceOf)
 }

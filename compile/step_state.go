@@ -97,6 +97,20 @@ func (st *stepState) rewind() {
 	}
 }
 
+// loseOnFailure, when deferred around an update, has the parameters that it writes raise an error if it fails.
+func (st *stepState) loseOnFailure(sources []*autograd.Tensor) {
+	if recovered := recover(); recovered != nil {
+		var written []*autograd.Tensor
+		for i, src := range st.sources {
+			if src.written >= 0 && sources[i] != nil && sources[i].RequiresGrad() {
+				written = append(written, sources[i])
+			}
+		}
+		tape.Lose(written, recovered)
+		panic(recovered)
+	}
+}
+
 func (st *stepState) releaseAll() {
 	for _, src := range st.sources {
 		src.tensor.Release()

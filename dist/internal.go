@@ -35,6 +35,13 @@ func (machinery) Uniform(spec *Spec, element tensor.Scalar, device tensor.Device
 	return v
 }
 
+// Zeros returns zeros that have memory of their own on a device other than meta.
+func (machinery) Zeros(spec *Spec, device tensor.Device) *Value {
+	s := tensor.Stream{Device: device}
+	defer s.Close()
+	return build(&s, spec, func(_ int, box Box) tensor.Dense { return s.Zeros(spec.DType, box.Shape()) })
+}
+
 // Transfer returns v on another device. The caller holds the result.
 func (machinery) Transfer(c *Context, v *Value, to tensor.Device) *Value { return c.transfer(v, to) }
 

@@ -42,7 +42,7 @@ func (o *Optimizer) entries(s *autograd.Scope, groups []Options) (entries []Entr
 	o.placeParameters(s)
 	for i, slot := range o.slots {
 		options := &groups[slot.group]
-		o.conform(s, slot, options)
+		o.conform(s, slot, options, firstState)
 		for _, key := range o.stateKeys(slot, options) {
 			slot.state[key].MarkOptimized(autograd.Optimized{Parameter: slot.parameter, Movable: o.stage != nil && o.stage.BalancedSaveLoad})
 			entries = append(entries, Entry{i, slot.group, key, slot.state[key]})
@@ -85,7 +85,7 @@ func (o *Optimizer) stateLayout(slot *slot) *dist.Spec {
 }
 
 // conform makes the state that is missing, and moves the rest to where the parameter now is.
-func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options) {
+func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options, first stateMaker) {
 	layout, device := o.stateLayout(slot), slot.parameter.Device()
 	spec := dist.DenseSpec(layout.DType.Compute(), layout.Shape).On(layout.Mesh, layout.Placements)
 	keys := o.stateKeys(slot, options)
@@ -94,11 +94,11 @@ func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options) {
 		for _, key := range keys {
 			switch t := slot.state[key]; {
 			case t == nil:
-				slot.state[key] = autograd.Default.Wrap(firstState(s, key, slot.parameter, spec))
+				slot.state[key] = autograd.Default.Wrap(first(s, key, slot.parameter, spec))
 			case key == stepKey:
 			case t.Device() == tensor.Meta && device != tensor.Meta:
 				// The parameter has been built since, and starts afresh.
-				t.Replace(firstState(s, key, slot.parameter, spec))
+				t.Replace(first(s, key, slot.parameter, spec))
 				slot.state[stepKey].Replace(stepValue(0))
 			default:
 				if relocateState(s, slot, t, spec); t.Device() != device && device != tensor.Meta {
@@ -126,6 +126,17 @@ func relocateState(s *autograd.Scope, slot *slot, t *autograd.Tensor, spec *dist
 	if count.Shard(0).Item().Int() == 0 {
 		values.ForgetOrigin(moved)
 	}
+}
+
+type stateMaker func(s *autograd.Scope, key string, parameter *autograd.Tensor, spec *dist.Spec) *dist.Value
+
+// stateToUpdate is firstState for a step. On XLA all of it is a buffer of zeros, so that the first step has the
+// programs of the later ones. The update takes the weights in place of a master that is stale.
+func stateToUpdate(s *autograd.Scope, key string, parameter *autograd.Tensor, spec *dist.Spec) *dist.Value {
+	if device := parameter.Device(); key != stepKey && device != tensor.CPU && device != tensor.Meta {
+		return values.Zeros(spec, device)
+	}
+	return firstState(s, key, parameter, spec)
 }
 
 func firstState(s *autograd.Scope, key string, parameter *autograd.Tensor, spec *dist.Spec) *dist.Value {

@@ -107,7 +107,7 @@ type update struct {
 // prepare does all of a parameter's step that changes nothing.
 func (o *Optimizer) prepare(s *autograd.Scope, slot *slot, settings *autograd.Tensor) update {
 	options, p := &o.groups[slot.group], slot.parameter
-	o.conform(s, slot, options)
+	o.conform(s, slot, options, stateToUpdate)
 	u := update{parameter: p, layout: o.stateLayout(slot), count: slot.state[stepKey], settings: settings}
 	for _, key := range o.stateKeys(slot, options)[1:] {
 		if u.state = append(u.state, slot.state[key]); slot.state[key].Device() != p.Device() {

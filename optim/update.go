@@ -25,32 +25,46 @@ func (a Algorithm) updateShard(s *tensor.Stream, o *Options, step int, grad tens
 type loop[T any] func(w, g []T, moments [3][]T)
 
 func loopFor[T float32 | float64](a Algorithm, o *Options, step int, set *kernel.UpdateSet[T]) loop[T] {
-	sign := T(1)
-	if o.Maximize {
-		sign = -1
-	}
 	if a == SGD {
-		return descentLoop(o, step, sign, set)
+		c := descentCoefficients[T](o, step)
+		if o.Momentum == 0 {
+			return func(w, g []T, _ [3][]T) { set.Descend(w, g, c) }
+		}
+		return func(w, g []T, m [3][]T) { set.Momentum(w, g, m[0], c) }
 	}
-	correction := func(beta float64) float64 { return 1 - math.Pow(beta, float64(step)) }
-	c := &kernel.Adam[T]{
-		Sign: sign, L2: T(o.WeightDecay), Keep: 1, MeanRate: T(1 - o.Betas[0]), SquareKeep: T(o.Betas[1]), SquareRate: T(1 - o.Betas[1]),
-		RootScale: T(1 / math.Sqrt(correction(o.Betas[1]))), Eps: T(o.Eps), StepSize: T(o.LR / correction(o.Betas[0])),
-	}
-	if a == AdamW {
-		c.L2, c.Keep = 0, T(1-o.LR*o.WeightDecay)
-	}
+	c := adamCoefficients[T](a, o, step)
 	if o.AMSGrad {
 		return func(w, g []T, m [3][]T) { kernel.AMSGrad(w, g, m[0], m[1], m[2], c) }
 	}
 	return func(w, g []T, m [3][]T) { set.Adam(w, g, m[0], m[1], c) }
 }
 
-func descentLoop[T float32 | float64](o *Options, step int, sign T, set *kernel.UpdateSet[T]) loop[T] {
-	c := &kernel.Descent[T]{Sign: sign, L2: T(o.WeightDecay), GradientRate: T(o.LR), Keep: T(o.Momentum), Gain: T(1 - o.Dampening)}
+func (o *Options) sign() float64 {
+	if o.Maximize {
+		return -1
+	}
+	return 1
+}
+
+func adamCoefficients[T float32 | float64](a Algorithm, o *Options, step int) *kernel.Adam[T] {
+	correction := func(beta float64) float64 { return 1 - math.Pow(beta, float64(step)) }
+	c := &kernel.Adam[T]{
+		Sign: T(o.sign()), L2: T(o.WeightDecay), Keep: 1,
+		MeanRate: T(1 - o.Betas[0]), SquareKeep: T(o.Betas[1]), SquareRate: T(1 - o.Betas[1]),
+		RootScale: T(1 / math.Sqrt(correction(o.Betas[1]))), Eps: T(o.Eps), StepSize: T(o.LR / correction(o.Betas[0])),
+	}
+	if a == AdamW {
+		c.L2, c.Keep = 0, T(1-o.LR*o.WeightDecay)
+	}
+	return c
+}
+
+func descentCoefficients[T float32 | float64](o *Options, step int) *kernel.Descent[T] {
+	c := &kernel.Descent[T]{
+		Sign: T(o.sign()), L2: T(o.WeightDecay), GradientRate: T(o.LR), Keep: T(o.Momentum), Gain: T(1 - o.Dampening),
+	}
 	switch {
 	case o.Momentum == 0:
-		return func(w, g []T, _ [3][]T) { set.Descend(w, g, c) }
 	case o.Nesterov:
 		c.VelocityRate = T(o.LR * o.Momentum)
 	default:
@@ -59,7 +73,7 @@ func descentLoop[T float32 | float64](o *Options, step int, sign T, set *kernel.
 	if step == 1 {
 		c.Gain = 1
 	}
-	return func(w, g []T, m [3][]T) { set.Momentum(w, g, m[0], c) }
+	return c
 }
 
 // runs returns a function that cuts the same run out of each moment.

@@ -7,7 +7,6 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/form"
-	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -90,51 +89,4 @@ func (u rule) kernel(l *dist.Local) {
 	}
 	grad, step, options := l.In[u.results], l.In[u.results+1], l.In[u.results+2]
 	u.updateShard(l.Stream, optionsFrom(tensor.Data[float64](options), u.moments == 3), step.Item().Int(), grad, l.Out)
-}
-
-func (u rule) form(l form.Local) []*prim.Node {
-	dtype := l.In[0].DType()
-	option, step := l.Node(u.results+2).At, l.As(u.results+1, tensor.Float64)
-	// As in the kernel, coefficients are worked out in float64 and then rounded.
-	rounded := func(n *prim.Node) *prim.Node { return n.As(prim.DType(dtype.Compute())) }
-	w, state := l.As(0, dtype.Compute()), make([]*prim.Node, u.results-1)
-	for i := range state {
-		state[i] = l.Node(1 + i)
-	}
-	if dtype.IsHalf() {
-		// A weight that is no longer its master's rounding was written from outside.
-		master := state[u.moments]
-		w = prim.Where(master.As(prim.DType(dtype)).Eq(l.Node(0)), master, w)
-	}
-	g := rounded(l.As(u.results, dtype)).Mul(rounded(option(atMaximize).Mul(2).From(1)))
-	lr, decay := option(atLR), option(atWeightDecay)
-	if u.Algorithm == AdamW {
-		w = w.Mul(rounded(lr.Mul(decay).From(1)))
-	} else {
-		g = g.Add(w.Mul(rounded(decay)))
-	}
-	switch {
-	case u.Algorithm != SGD:
-		correction := func(beta int) *prim.Node { return prim.Map(prim.Power, option(beta), step).From(1) }
-		state[0] = state[0].Add(g.Sub(state[0]).Mul(rounded(option(atBeta1).From(1))))
-		state[1] = state[1].Mul(rounded(option(atBeta2))).Add(g.Mul(rounded(option(atBeta2).From(1))).Mul(g))
-		if u.moments == 3 {
-			state[2] = prim.Map(prim.Maximum, state[1], state[2])
-		}
-		// For one over a root in float64, the CPU plugin would print a notice.
-		divisor := state[u.moments-1].Sqrt().Mul(rounded(correction(atBeta2).Into(1).Sqrt())).Add(rounded(option(atEps)))
-		w = w.Sub(state[0].Div(divisor).Mul(rounded(lr.Div(correction(atBeta1)))))
-	case u.moments == 1:
-		gain := prim.Where(step.Eq(1), 1, option(atDampening).From(1))
-		state[0] = state[0].Mul(rounded(option(atMomentum))).Add(g.Mul(rounded(gain)))
-		nesterov := option(atNesterov).Ne(0)
-		ofVelocity := prim.Where(nesterov, lr.Mul(option(atMomentum)), lr)
-		w = w.Sub(g.Mul(rounded(prim.Where(nesterov, lr, 0))).Add(state[0].Mul(rounded(ofVelocity))))
-	default:
-		w = w.Sub(g.Mul(rounded(lr)))
-	}
-	if dtype.IsHalf() {
-		state[u.moments] = w
-	}
-	return append([]*prim.Node{w}, state...)
 }
