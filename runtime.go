@@ -1,8 +1,10 @@
 package meshcast
 
 import (
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/launch"
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/internal/random"
@@ -17,10 +19,18 @@ func NumThreads() int { return parallel.Threads() }
 // MemoryStats counts the bytes in tensor buffers of 4 KiB or more.
 type MemoryStats = pool.Stats
 
-// ReadMemoryStats returns the counts after a Sync.
+// ReadMemoryStats returns the counts, on all devices together, after a Sync.
 func ReadMemoryStats() MemoryStats {
 	Sync()
-	return pool.Read()
+	overall, _ := launch.Memory()
+	return overall
+}
+
+// ReadDeviceMemoryStats is ReadMemoryStats for the devices other than the CPU. The peak includes their programs' temporaries.
+func ReadDeviceMemoryStats() MemoryStats {
+	Sync()
+	_, devices := launch.Memory()
+	return devices
 }
 
 // ReadRankMemoryStats returns what a rank of this process would hold on a device of its own, meta tensors
@@ -34,8 +44,8 @@ func ReadRankMemoryStats(rank int) MemoryStats {
 // ResetPeakMemory starts the peak again from the bytes that are live now.
 func ResetPeakMemory() { pool.ResetPeak() }
 
-// EmptyCache returns pooled buffers to the operating system.
-func EmptyCache() { pool.Empty() }
+// EmptyCache returns pooled buffers to the operating system, and a GPU's to its driver.
+func EmptyCache() { launch.EmptyCaches(&autograd.Default.Settings) }
 
 // Generator is a source of random tensors. Their values depend on its seed and
 // on the draws before them, never on layouts or threads.

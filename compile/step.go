@@ -209,7 +209,7 @@ func (p *program) secondPhase(r *run, sources []*autograd.Tensor) {
 			tape.StoreGrad(g.leaf, nil)
 		}
 	}
-	launch.SyncDevices(&r.steps.Settings)
+	launch.StartDevices(&r.steps.Settings)
 }
 
 func ownedValue(t *autograd.Tensor) *dist.Value {

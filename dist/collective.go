@@ -60,10 +60,14 @@ func (c *Context) take(h *hop, v *Value) (moved *Value) {
 		return v.absentView(h.to)
 	case v.absent != nil:
 		return build(&c.Stream, h.to, nil).inherit(v)
+	case h.crossing != nil && isJoined(v.device):
+		moved = c.crossJoined(h, v)
 	case h.crossing != nil:
 		moved = c.throughHost([]*Value{v}, func(staged []*Value) *Value { return c.cross(h, staged[0]) })
 	case mesh.reach != nil && len(mesh.local) == 0:
 		moved = build(&c.Stream, h.to, func(int, Box) tensor.Dense { return tensor.Dense{} })
+	case h.kind != "" && unitCount(v.device) > 1:
+		moved = c.takeAmongUnits(h, v)
 	default:
 		moved = c.takeLocally(h, v)
 	}
@@ -133,26 +137,26 @@ func (c *Context) combine(r tensor.Reduction, v *Value, positions []int, box Box
 	for i, position := range positions {
 		terms[i] = v.part(position, box)
 	}
-	c.fold(r, out, terms)
+	fold(&c.Stream, r, out, terms)
 	return out
 }
 
 // fold reduces terms in order. Either of the first two may be out itself.
-func (c *Context) fold(r tensor.Reduction, out tensor.Dense, terms []tensor.Dense) {
+func fold(s *tensor.Stream, r tensor.Reduction, out tensor.Dense, terms []tensor.Dense) {
 	if len(terms) == 1 {
-		c.Stream.Copy(out, terms[0])
+		s.Copy(out, terms[0])
 		return
 	}
 	running := out
 	if out.DType().IsHalf() && len(terms) > 2 {
-		running = c.Stream.New(tensor.Float32, out.Shape())
+		running = s.New(tensor.Float32, out.Shape())
 	}
 	total := terms[0]
 	for i, term := range terms[1:] {
 		if i == len(terms)-2 {
 			running = out
 		}
-		c.Stream.Combine(r, running, total, term)
+		s.Combine(r, running, total, term)
 		total = running
 	}
 }

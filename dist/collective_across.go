@@ -174,7 +174,7 @@ func (c *Context) reduceAcross(l *link, h *hop, v *Value) *Value {
 	}
 	l.Wait()
 	for i, total := range r.totals {
-		c.fold(h.from.Placements[h.dim].reduction, total, r.terms[i])
+		fold(&c.Stream, h.from.Placements[h.dim].reduction, total, r.terms[i])
 	}
 	for _, share := range afterwards {
 		share()

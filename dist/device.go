@@ -57,7 +57,7 @@ func (c *Context) transfer(v *Value, to tensor.Device) *Value {
 		if to == tensor.CPU {
 			return d
 		}
-		return tensors.Upload(&c.Stream, d)
+		return tensors.Upload(&c.Stream, d, v.Spec.Mesh.unit(position, unitCount(to)))
 	})
 	if v.Spec.NDim() == 0 && v.sum != nil {
 		moved.sum = c.transfer(v.sum, to)
@@ -66,11 +66,15 @@ func (c *Context) transfer(v *Value, to tensor.Device) *Value {
 	return moved
 }
 
-// beforeTransfer reports the copy, and waits for the device that it comes from.
-func (c *Context) beforeTransfer(v *Value, to tensor.Device) {
+func (c *Context) reportTransfer(v *Value, to tensor.Device) {
 	if o, ok := c.Observer.(deviceObserver); ok && to != tensor.Meta {
 		o.Transfer(v.device, to, v.Spec.heldBytes())
 	}
+}
+
+// beforeTransfer reports the copy, and waits for the device that it comes from.
+func (c *Context) beforeTransfer(v *Value, to tensor.Device) {
+	c.reportTransfer(v, to)
 	if v.device == tensor.CPU || to == tensor.Meta {
 		return
 	}
@@ -82,6 +86,35 @@ func (c *Context) beforeTransfer(v *Value, to tensor.Device) {
 	} else {
 		sync()
 	}
+}
+
+// dispatch starts a device's work, whose results other processes will get. They all raise any fault that it has.
+func (c *Context) dispatch(device tensor.Device) {
+	c.waiter()
+	c.sharingErrors(tensors.Queue(device).Dispatch)
+}
+
+// outgoing launches the work for v, and returns what fetched takes. It does not wait for the device.
+func (c *Context) outgoing(v *Value) *Value {
+	defer c.leave(c.enter(v.device))
+	c.reportTransfer(v, tensor.CPU)
+	leaving := build(&c.Stream, v.Spec, func(position int, _ Box) tensor.Dense {
+		return tensors.Outgoing(&c.Stream, v.shards[position])
+	})
+	c.dispatch(v.device)
+	return leaving.inherit(v)
+}
+
+// fetched takes over the hold on a value from outgoing, or one on the CPU, and returns it on the CPU.
+func (c *Context) fetched(v *Value) (arrived *Value) {
+	if v.device == tensor.CPU {
+		return v
+	}
+	defer v.Release()
+	c.sharingErrors(func() {
+		arrived = NewValue(v.Spec, func(position int, _ Box) tensor.Dense { return tensors.Fetch(&c.Stream, v.shards[position]) })
+	})
+	return arrived.inherit(v)
 }
 
 // throughHost runs work that needs the host's memory, as MPI does, for values on the context's device.
@@ -123,7 +156,8 @@ func (l *Local) check(values, wrong *prim.Node, fail func(culprit int64) *fault.
 		op, line = o.Line()
 		line = fmt.Sprintf(" (at %s)", line)
 	}
-	l.checks = append(l.checks, tensors.Queue(l.Device).Check(values, wrong, func(culprit int64) *fault.Error {
+	queue := tensors.Queue(l.Device)
+	l.checks = append(l.checks, queue.Check(l.plan.mesh.unit(l.position, queue.Count), values, wrong, func(culprit int64) *fault.Error {
 		failure := fail(culprit)
 		failure.Op, failure.Message = op, failure.Message+line
 		return failure

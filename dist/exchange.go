@@ -128,17 +128,21 @@ func describeExchange(kind CollectiveKind, to *Spec, pieces []Piece, fill tensor
 func (c *Context) deliver(l *link, s *schedule, to *Spec, pieces []Piece, fill tensor.Scalar) *Value {
 	v := newValue(to)
 	v.device = c.Stream.Device
-	read := func(t transfer) tensor.Dense { return t.read(&c.Stream, pieces[t.piece].Source.shards[t.from]) }
-	var partial []transfer
-	for _, t := range s.copies {
+	parcels := make([]tensor.Dense, len(s.copies))
+	for i, t := range s.copies {
+		parcels[i] = t.read(&c.Stream, pieces[t.piece].Source.shards[t.from])
+	}
+	c.sendAmongUnits(s.copies, parcels, to, pieces)
+	var partial []int
+	for i, t := range s.copies {
 		if box := to.boxes[t.to]; t.shape.Size() < box.Size() {
-			partial = append(partial, t)
+			partial = append(partial, i)
 		} else if t.runs != nil {
-			v.shards[t.to] = c.Stream.Reshape(read(t), box.Shape())
+			v.shards[t.to] = c.Stream.Reshape(parcels[i], box.Shape())
 		} else if slices.ContainsFunc(t.parcel.to, func(r Range) bool { return r.Step < 0 }) {
-			partial = append(partial, t)
+			partial = append(partial, i)
 		} else {
-			v.shards[t.to] = read(t)
+			v.shards[t.to] = parcels[i]
 		}
 	}
 	for _, position := range to.distinct {
@@ -146,8 +150,8 @@ func (c *Context) deliver(l *link, s *schedule, to *Spec, pieces []Piece, fill t
 			v.shards[position] = c.blank(to, position, s.filled[position], fill)
 		}
 	}
-	for _, t := range partial {
-		t.write(&c.Stream, v.shards[t.to], read(t))
+	for _, i := range partial {
+		s.copies[i].write(&c.Stream, v.shards[s.copies[i].to], parcels[i])
 	}
 	if l != nil {
 		l.trade(s, v, pieces)

@@ -1,6 +1,8 @@
 package dist
 
 import (
+	"slices"
+
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/tensor"
@@ -18,12 +20,19 @@ type Transit struct {
 // moves while the caller computes. Its collectives are observed now, and keep
 // their place in program order. It holds v, and c is free for other work.
 func (c *Context) StartReshard(v *Value, to *Spec) *Transit {
-	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) || to.NDim() == 0 || v.device != tensor.CPU {
+	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) || to.NDim() == 0 || v.absent != nil || isJoined(v.device) {
 		return &Transit{result: c.Reshard(v, to)}
 	}
 	c.Force(v)
 	background := &Context{Observer: pastCall(c.call(""))}
 	at, r := v.setOut(to)
+	if v.device != tensor.CPU {
+		defer at.Release()
+		if !slices.ContainsFunc(r.hops, func(h hop) bool { return h.crossing != nil }) {
+			return &Transit{result: c.Reshard(v, to)}
+		}
+		at = c.outgoing(at)
+	}
 	for i := range r.hops {
 		c.announceHop(&r.hops[i])
 	}
@@ -39,7 +48,7 @@ func (c *Context) StartReshard(v *Value, to *Spec) *Transit {
 			}
 		}()
 		// The sum is kept at Wait, so that every process sees it appear at the same point of its program.
-		t.result = background.follow(r, at, to, func(sum *Value) { t.sum = sum.Retain() })
+		t.result = background.follow(r, background.fetched(at), to, func(sum *Value) { t.sum = sum.Retain() })
 	}()
 	return t
 }
@@ -58,14 +67,20 @@ func (c *Context) Wait(t *Transit) *Value {
 	}
 	job.Await(t.done, c.waiter().Interrupt)
 	defer t.source.Release()
-	if t.sum != nil {
-		t.source.keepSum(t.sum)
-		t.sum.Release()
-	}
+	defer t.sum.Release()
+	defer t.result.Release()
 	if t.failure != nil {
 		panic(t.failure)
 	}
-	return t.result
+	result := c.transfer(t.result, t.source.device)
+	if t.sum == t.result {
+		t.source.keepSum(result)
+	} else if t.sum != nil {
+		sum := c.transfer(t.sum, t.source.device)
+		t.source.keepSum(sum)
+		sum.Release()
+	}
+	return result
 }
 
 // Discard gives up the result, without waiting for it.

@@ -56,6 +56,9 @@ func (v *Value) seal() *Value {
 			v.shards[position] = v.shards[holder]
 		}
 	}
+	if v.Spec.Mesh != nil && tensors.AnyDeviceIsOpen() {
+		v.pin()
+	}
 	return v
 }
 
@@ -158,7 +161,8 @@ func (v *Value) Owned(s *tensor.Stream) *Value {
 func (v *Value) Clone(s *tensor.Stream) *Value {
 	defer func(before tensor.Device) { s.Device = before }(s.Device)
 	s.Device = v.device
-	clone := build(s, v.Spec, func(position int, _ Box) tensor.Dense { return s.Clone(v.shards[position]) })
+	homes := v.Spec.severalHomes(v.device)
+	clone := build(s, v.Spec, func(position int, _ Box) tensor.Dense { return v.ownCopy(s, position, homes) })
 	if v.Spec.NDim() == 0 && v.Spec.IsPartial() {
 		clone.sum = v.sum.Clone(s)
 	}

@@ -55,8 +55,8 @@ func (o *Optimizer) Step(s *autograd.Scope) {
 		o.updateBucket(s, bucket)
 	}
 	if !tap.IsCapturing() {
-		// A device can reuse the old weights' memory only in a program that has no check to wait for.
-		launch.SyncDevices(&s.Settings)
+		// So the update is a program of its own, and runs while the host makes the next step.
+		launch.StartDevices(&s.Settings)
 	}
 }
 

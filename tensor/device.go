@@ -87,10 +87,11 @@ func (d Device) queue() *device.Queue {
 
 func anyDeviceIsOpen() bool { return queues[XLACPU].Load() != nil || queues[CUDA].Load() != nil }
 
-func syncDevices() {
+func openQueues() (open []*device.Queue) {
 	for d := range queues {
 		if q := queues[d].Load(); q != nil {
-			q.Sync()
+			open = append(open, q)
 		}
 	}
+	return open
 }

@@ -20,8 +20,25 @@ func (machinery) Node(s *Stream, d Dense) *prim.Node { return s.node(d) }
 // FromNode returns a tensor on the stream's device whose elements a primitive computes.
 func (machinery) FromNode(s *Stream, n *prim.Node) Dense { return s.fromNode(n) }
 
-// Upload returns d on the stream's device.
-func (machinery) Upload(s *Stream, d Dense) Dense { return s.upload(d) }
+// Upload returns d on the stream's device, at first on the given unit of that.
+func (machinery) Upload(s *Stream, d Dense, unit int) Dense { return s.upload(d, unit) }
+
+// Array returns what holds d's elements on a device, or nil.
+func (machinery) Array(d Dense) *device.Array {
+	if !d.isRemote() {
+		return nil
+	}
+	return d.store.remote.Array
+}
+
+// IsPending reports whether d is on a device that has yet to launch the work for it.
+func (machinery) IsPending(d Dense) bool { return d.isRemote() && d.store.remote.IsPending() }
+
+// Outgoing returns d's elements as all of an array, which Fetch can read once the device's work is launched.
+func (machinery) Outgoing(s *Stream, d Dense) Dense { return s.whole(d) }
+
+// Fetch is Download for a result of Outgoing. It launches nothing, and waits for no other work.
+func (machinery) Fetch(s *Stream, d Dense) Dense { return s.fetch(d, (*device.Array).Fetch) }
 
 // Download returns d in the host's memory.
 func (machinery) Download(s *Stream, d Dense) Dense { return s.download(d) }
@@ -32,8 +49,8 @@ func (machinery) Queue(d Device) *device.Queue { return d.queue() }
 // AnyDeviceIsOpen reports whether a device may have work waiting.
 func (machinery) AnyDeviceIsOpen() bool { return anyDeviceIsOpen() }
 
-// SyncDevices runs the work that waits on every device, and raises the first fault that it finds.
-func (machinery) SyncDevices() { syncDevices() }
+// OpenQueues returns those of the devices that are in use.
+func (machinery) OpenQueues() []*device.Queue { return openQueues() }
 
 // Replaces lets a new tensor on a device take the memory of an old one, if nothing holds that by then.
 func (machinery) Replaces(d, old Dense) {

@@ -47,7 +47,7 @@ func (s *Stream) node(d Dense) *prim.Node {
 	if d.size == 0 {
 		return prim.Full(prim.DType(d.dtype), d.shape, 0)
 	}
-	d = s.upload(d)
+	d = s.upload(d, 0)
 	return d.store.remote.Node().Read(d.view())
 }
 
@@ -72,7 +72,7 @@ func (s *Stream) write(dst Dense, n *prim.Node) {
 }
 
 // upload returns d on the stream's device. An element that d repeats travels once.
-func (s *Stream) upload(d Dense) Dense {
+func (s *Stream) upload(d Dense, unit int) Dense {
 	if d.isRemote() || d.size == 0 {
 		return d
 	}
@@ -86,26 +86,42 @@ func (s *Stream) upload(d Dense) Dense {
 	defer host.Close()
 	rows := host.Contiguous(d.Region(make([]int, d.NDim()), distinct))
 	g := NewGeometry(d.dtype, distinct)
-	return s.adopt(g, s.Device.queue().Upload(g.primType(), rows.memory())).Broadcast(d.shape)
+	return s.adopt(g, s.Device.queue().Upload(unit, g.primType(), rows.memory())).Broadcast(d.shape)
 }
 
 // download returns d in the host's memory.
 func (s *Stream) download(d Dense) Dense {
+	// Cutting a part out on the device takes a compilation, which is worth it only for a small part of a large array.
+	const cheapBytes = 16 << 20
+	if d.isRemote() && d.store.bytes > cheapBytes {
+		d = s.whole(d)
+	}
+	return s.fetch(d, (*device.Array).Download)
+}
+
+// whole returns d, or if it is a small part of its array, a copy that is all of another.
+func (s *Stream) whole(d Dense) Dense {
+	if !d.isRemote() || d.size == 0 {
+		return d
+	}
+	if d.store.remote.Node(); d.store.bytes <= 2*d.Bytes() {
+		return d
+	}
+	array := d.store.remote.Queue.NewArray(d.primType())
+	array.Set(s.node(d))
+	return s.adopt(NewGeometry(d.dtype, d.shape), array)
+}
+
+// fetch returns d as a view of a copy of its array, which read makes.
+func (s *Stream) fetch(d Dense, read func(*device.Array, []byte)) Dense {
 	if !d.isRemote() {
 		return d
 	}
 	if d.size == 0 {
 		return s.allocateOnHost(NewGeometry(d.dtype, d.shape))
 	}
-	// Cutting a part out on the device takes a compilation, which is worth it only for a small part of a large array.
-	const cheapBytes = 16 << 20
-	if d.store.bytes > max(cheapBytes, 2*d.Bytes()) {
-		array := d.store.remote.Queue.NewArray(d.primType())
-		array.Set(s.node(d))
-		d = s.adopt(NewGeometry(d.dtype, d.shape), array)
-	}
 	whole := s.allocateOnHost(NewGeometry(d.dtype, d.store.remote.Shape))
-	d.store.remote.Download(whole.memory())
+	read(d.store.remote.Array, whole.memory())
 	runtime.KeepAlive(d.store)
 	whole.Geometry, whole.offset = d.Geometry, d.offset
 	return whole

@@ -26,3 +26,6 @@ func Getenv(name string) string { return os.Getenv(name) }
 
 // OnExit has nothing to do where no library can be loaded.
 func OnExit(func(status int)) {}
+
+// Callback returns 0.
+func Callback(func(uintptr) uintptr) uintptr { return 0 }

@@ -29,6 +29,9 @@ func Call(function uintptr, args ...uintptr) uintptr {
 	return result
 }
 
+// Callback returns a C function that calls fn. It is never freed.
+func Callback(fn func(uintptr) uintptr) uintptr { return purego.NewCallback(fn) }
+
 // Getenv reads C's environment. Go's is a copy, which misses what a host program set before it loaded meshcast.
 func Getenv(name string) string {
 	var getenv func(string) string

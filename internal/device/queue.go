@@ -1,99 +1,92 @@
-// Package device holds the arrays of a device other than the CPU, and the work that waits to run on it.
-//
-// Ops only add primitives to a graph. When the host needs a result, everything that is still held
-// runs as one local program, so ranks that share the device are unrolled into it with their collectives.
 package device
 
 import (
 	"sync"
-	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/internal/prim"
 )
 
-// Buffer is memory that a Backend owns.
-type Buffer uintptr
-
-// Backend is what a device must be able to do. Its methods raise their errors, and one runs at a time.
-type Backend interface {
-	Upload(t prim.Type, data unsafe.Pointer) Buffer
-	Download(b Buffer, data unsafe.Pointer, bytes int)
-	Free(b Buffer)
-	// Prepare returns what runs a program, which takes the arguments that prim.Program describes.
-	Prepare(p *prim.Program) func(arguments []Buffer) []Buffer
-}
-
+// The queue runs once this many arrays were made, or this much memory waits only for it.
 const (
-	// Numbers and options of up to this many bytes travel with each program that reads them.
-	hostBytes = 256
-	// The queue runs once this many arrays were made, or this much memory waits only for it.
 	longestQueue  = 1 << 14
 	mostDeadBytes = 1 << 30
 )
 
 // Queue is one device. Goroutines may share it.
 type Queue struct {
+	Roster
 	backend Backend
 
 	lock  sync.Mutex
 	cells map[*prim.Node]*cell
-	// waiting lists the nodes that arrays have taken since the last run, oldest first.
+	// waiting lists the nodes that arrays have taken since the last launch, oldest first.
 	waiting []*prim.Node
 	checks  []*Check
-	// dead lists the buffers that only waiting work may still read.
+	// dead lists the buffers that only work which has not been launched may still read.
 	dead      []*prim.Node
 	deadBytes int
+	// flights have been launched, but nobody has looked at how they ended.
+	flights []*flight
+	// unreported is the first fault that was found and not yet raised.
+	unreported *fault.Error
+	// owed has the results of launches that failed, and owedChecks their checks, by verdict.
+	// Such a result is computed when it is next used, so that one that has no room takes no other with it.
+	owed       map[*prim.Node]bool
+	owedChecks map[*prim.Node]*Check
+	// owedReads has all that those are computed from.
+	owedReads map[*prim.Node]int
 }
 
 // cell is what the queue knows of a node that an array holds, or that has memory.
 type cell struct {
 	holders int
-	buffer  Buffer
-	// failure is set instead of the buffer if the result was spoiled.
+	// blocks has a place for each unit, once the node is launched. A unit that lacks it gets a copy when it needs one.
+	blocks []block
+	// failure is set if the result was spoiled.
 	failure *fault.Error
 	// replaces is an input whose memory the result should take.
 	replaces *prim.Node
 }
 
-// NewQueue returns an empty queue.
-func NewQueue(backend Backend) *Queue { return &Queue{backend: backend, cells: map[*prim.Node]*cell{}} }
-
-// Array is a variable that holds a node. Only its maker may write to it.
-type Array struct {
-	Queue *Queue
-	prim.Type
-	// node is nil until the first write, and after Free.
-	node *prim.Node
+// block is a buffer, and the bytes for which it counts in the statistics.
+type block struct {
+	Buffer
+	bytes int
 }
 
-// NewArray returns an array with arbitrary contents.
-func (q *Queue) NewArray(t prim.Type) *Array { return &Array{Queue: q, Type: t} }
-
-// Upload returns an array with a copy of row-major data.
-func (q *Queue) Upload(t prim.Type, data []byte) *Array {
-	a := q.NewArray(t)
-	// A small weight gets a buffer, as it will have after an update, so that the first step needs no program of its own.
-	if len(data) <= hostBytes && (t.Size() == 1 || !t.DType.IsFloat() || t.DType == prim.Float64) {
-		a.Set(prim.NewHost(t, data))
-		return a
+func newBlock(b Buffer, t prim.Type) block {
+	if t.Bytes() < pool.MinBytes {
+		return block{b, 0}
 	}
-	a.node = prim.NewInput(t, data)
-	q.lock.Lock()
-	defer q.lock.Unlock()
-	q.cells[a.node] = &cell{holders: 1, buffer: q.backend.Upload(t, unsafe.Pointer(&data[0]))}
-	return a
+	pool.CountOnDevice(t.Bytes())
+	return block{b, t.Bytes()}
 }
 
-// Node returns the array's contents. It raises the fault that spoiled them, if one did.
-func (a *Array) Node() *prim.Node {
-	a.Queue.lock.Lock()
-	defer a.Queue.lock.Unlock()
-	if a.node == nil {
-		return prim.Full(a.DType, a.Shape, 0)
+func (b *block) uncount() {
+	if b.bytes > 0 {
+		pool.CountOnDevice(-b.bytes)
+		b.bytes = 0
 	}
-	a.Queue.cells[a.node].raiseIfSpoiled()
-	return a.node
+}
+
+func (q *Queue) free(b *block) {
+	if b.Buffer != 0 {
+		b.uncount()
+		q.backend.Free(b.Buffer)
+		b.Buffer = 0
+	}
+}
+
+// units returns those that have the contents.
+func (c *cell) units() (present prim.Units) {
+	for unit, b := range c.blocks {
+		if b.Buffer != 0 {
+			present |= prim.Unit(unit)
+		}
+	}
+	return present
 }
 
 func (c *cell) raiseIfSpoiled() {
@@ -103,37 +96,26 @@ func (c *cell) raiseIfSpoiled() {
 	}
 }
 
-// Set gives the array new contents, of its own type.
-func (a *Array) Set(n *prim.Node) {
-	q := a.Queue
-	q.lock.Lock()
-	defer q.lock.Unlock()
-	if q.cells[n] == nil {
-		q.cells[n] = &cell{}
-		if n.Op != prim.Host && n.Op != prim.Constant {
-			q.waiting = append(q.waiting, n)
-		}
-	}
-	q.cells[n].holders++
-	q.release(a.node)
-	a.node = n
-}
-
-// Replaces says that the array should take the memory of another, if nothing holds that when it is computed.
-func (a *Array) Replaces(old *Array) {
-	a.Queue.lock.Lock()
-	defer a.Queue.lock.Unlock()
-	if a.node != nil && old.node != nil && a.DType == old.DType && a.Size() == old.Size() {
-		a.Queue.cells[a.node].replaces = old.node
+// NewQueue returns an empty queue.
+func NewQueue(backend Backend) *Queue {
+	return &Queue{
+		Roster: backend.Roster(), backend: backend,
+		cells: map[*prim.Node]*cell{}, owed: map[*prim.Node]bool{}, owedChecks: map[*prim.Node]*Check{},
 	}
 }
 
-// Free gives up the contents. It may be called again.
-func (a *Array) Free() {
-	a.Queue.lock.Lock()
-	defer a.Queue.lock.Unlock()
-	a.Queue.release(a.node)
-	a.node = nil
+// isComputed reports whether no launch is needed for n.
+func isComputed(n *prim.Node) bool {
+	return n.Op == prim.Input || n.Op == prim.Host || n.Op == prim.Constant
+}
+
+// use raises the fault that spoiled a held node, and has the next launch compute one that is owed.
+func (q *Queue) use(n *prim.Node) {
+	q.cells[n].raiseIfSpoiled()
+	if len(q.owed) > 0 && q.owed[n] {
+		delete(q.owed, n)
+		q.waiting = append(q.waiting, n)
+	}
 }
 
 func (q *Queue) release(n *prim.Node) {
@@ -143,7 +125,7 @@ func (q *Queue) release(n *prim.Node) {
 	}
 	switch c.holders--; {
 	case c.holders > 0:
-	case c.buffer != 0 && len(q.waiting)+len(q.checks) > 0:
+	case n.Op == prim.Input && len(q.waiting)+len(q.checks)+len(q.owed) > 0:
 		q.dead, q.deadBytes = append(q.dead, n), q.deadBytes+n.Bytes()
 	default:
 		q.forget(n)
@@ -153,44 +135,89 @@ func (q *Queue) release(n *prim.Node) {
 func (q *Queue) forget(n *prim.Node) {
 	if c := q.cells[n]; c != nil && c.holders == 0 {
 		delete(q.cells, n)
-		if c.buffer != 0 {
-			q.backend.Free(c.buffer)
+		delete(q.owed, n)
+		for unit := range c.blocks {
+			q.free(&c.blocks[unit])
 		}
 	}
 }
 
-// Download runs the queue if the array needs that, and copies its elements to data.
-func (a *Array) Download(data []byte) {
-	q := a.Queue
-	q.lock.Lock()
-	defer q.lock.Unlock()
-	n := a.node
-	if n == nil {
-		return
+// freeDead keeps only what the results that are owed will read.
+func (q *Queue) freeDead() {
+	q.owedReads = nil
+	if len(q.owed) > 0 {
+		var owed []*prim.Node
+		for n := range q.owed {
+			owed = append(owed, n)
+		}
+		q.owedReads = prim.NewProgram(owed, nil).Position
 	}
-	if c := q.cells[n]; c.buffer == 0 && c.failure == nil && n.Op != prim.Host && n.Op != prim.Constant || len(q.checks) > 0 {
-		q.run()
+	dead := q.dead
+	q.dead, q.deadBytes = nil, 0
+	for _, n := range dead {
+		if _, kept := q.owedReads[n]; kept {
+			q.dead = append(q.dead, n)
+		} else {
+			q.forget(n)
+		}
 	}
-	switch q.cells[n].raiseIfSpoiled(); n.Op {
-	case prim.Host:
-		copy(data, n.Data)
-	case prim.Constant:
-		copy(data, unsafe.Slice((*byte)(unsafe.Pointer(&n.Attributes[0])), 8))
-	default:
-		q.backend.Download(q.cells[n].buffer, unsafe.Pointer(&data[0]), len(data))
+	for verdict := range q.owedChecks {
+		if _, kept := q.owedReads[verdict]; !kept {
+			delete(q.owedChecks, verdict)
+		}
 	}
 }
 
-// IsLong reports whether so much waits that the queue should run.
+// IsLong reports whether so much waits that it should be launched.
 func (q *Queue) IsLong() bool {
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	return len(q.waiting)+len(q.checks) > longestQueue || q.deadBytes > mostDeadBytes
 }
 
-// Sync computes every array that is still held, and raises the first fault that a check finds.
+// Launch starts to compute every array that is still held. The next read or sync raises any fault.
+func (q *Queue) Launch() {
+	q.lock.Lock()
+	defer q.lock.Unlock()
+	q.launch(false)
+}
+
+// Dispatch is Launch for results that will leave the process, and so raises any fault that depends on values.
+// It waits only if there is a check to wait for.
+func (q *Queue) Dispatch() {
+	q.lock.Lock()
+	defer q.lock.Unlock()
+	q.launch(len(q.checks) > 0)
+	for _, f := range q.flights {
+		if len(f.verdicts) > 0 {
+			q.land(0)
+			break
+		}
+	}
+	q.report()
+}
+
+// Sync computes every array that is still held, waits for that, and raises the first fault.
 func (q *Queue) Sync() {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	q.run()
+	q.launch(true)
+	q.land(0)
+	q.report()
+}
+
+// Pooled returns the bytes that the device's allocator keeps for reuse.
+func (q *Queue) Pooled() int {
+	q.lock.Lock()
+	defer q.lock.Unlock()
+	return q.backend.Pooled()
+}
+
+// Trim gives up all the memory that no array needs. The next read or sync raises any fault.
+func (q *Queue) Trim() {
+	q.lock.Lock()
+	defer q.lock.Unlock()
+	q.launch(true)
+	q.land(0)
+	q.backend.Trim()
 }

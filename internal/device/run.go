@@ -1,37 +1,28 @@
 package device
 
 import (
+	"cmp"
 	"slices"
 	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/internal/prim"
 )
 
-// Check is a fault that depends on values. A device raises nothing, so the host reads a verdict with the results.
-type Check struct {
-	// verdict is an int64 pair: whether anything is wrong, and a value that is.
-	verdict *prim.Node
-	fail    func(culprit int64) *fault.Error
-}
+// The host may be this many launches ahead of the device.
+const mostFlights = 4
 
-// Check adds a test of a vector of int64 values. It returns a node for the results that it spoils to come After.
-func (q *Queue) Check(values, wrong *prim.Node, fail func(culprit int64) *fault.Error) *prim.Node {
-	count := values.Size()
-	first := prim.Where(wrong, prim.Positions(values.Shape, 0), count).Fold(prim.Minimum, count, 0)
-	c := &Check{prim.Join(0, first.Lt(count).As(prim.Int64), values.Take(first)), fail}
-	q.lock.Lock()
-	defer q.lock.Unlock()
-	q.checks = append(q.checks, c)
-	return c.verdict
-}
-
-// run needs q locked. If the device fails, the results are spoiled, and inputs that were not donated stay good.
-func (q *Queue) run() {
-	var held []*prim.Node
+// launch starts all that waits, and needs q locked. If it also waits, a failure of the device loses nothing.
+func (q *Queue) launch(wait bool) {
+	var held, fills []*prim.Node
 	listed := map[*prim.Node]bool{}
 	for _, n := range q.waiting {
-		if q.cells[n] != nil && !listed[n] {
+		switch {
+		case q.cells[n] == nil || listed[n] || isComputed(n):
+		case n.IsFill():
+			fills, listed[n] = append(fills, n), true
+		default:
 			held, listed[n] = append(held, n), true
 		}
 	}
@@ -39,118 +30,224 @@ func (q *Queue) run() {
 	q.waiting, q.checks = nil, nil
 	defer q.freeDead()
 	// An optimizer's first state is filled with zeros. Made apart, it leaves the first step the program of all the others.
-	fills := slices.DeleteFunc(slices.Clone(held), func(n *prim.Node) bool { return !n.IsFill() })
-	held = slices.DeleteFunc(held, (*prim.Node).IsFill)
-	_ = fault.Try(func() { q.compute(fills, nil) })
-	q.compute(held, checks)
+	if failure := cmp.Or(q.start(fills, nil, wait), q.start(held, checks, wait)); failure != nil {
+		q.land(0)
+		q.note(failure)
+	}
+	q.land(mostFlights)
 }
 
-// compute runs one program. It raises the first fault, which the results that it spoiled remember.
-func (q *Queue) compute(held []*prim.Node, checks []*Check) {
+// start launches one flight, or else leaves its results owed and returns the reason.
+func (q *Queue) start(held []*prim.Node, checks []*Check, wait bool) *fault.Error {
+	f := q.newFlight(held, checks)
+	if f == nil {
+		return nil
+	}
+	r := &run{Queue: q, flight: f, schedule: q.newSchedule(f.program)}
+	defer r.freeRest()
+	if err := fault.Try(r.execute); err != nil {
+		f.failure = fault.From(err)
+	}
+	if (wait || f.failure != nil) && f.wait() != nil {
+		r.owe()
+		return f.failure
+	}
+	r.keepResults()
+	q.flights = append(q.flights, f)
+	return nil
+}
+
+// newFlight orders the work, less what an earlier fault spoils. It returns nil if none is left.
+func (q *Queue) newFlight(held []*prim.Node, checks []*Check) *flight {
 	if len(held)+len(checks) == 0 {
+		return nil
+	}
+	f, outputs := &flight{held: held, verdicts: joinVerdicts(checks, q.Count)}, slices.Clip(held)
+	for _, v := range f.verdicts {
+		outputs = append(outputs, v.vector)
+	}
+	f.program = prim.NewProgram(outputs, nil)
+	if revived := q.reviveChecks(f.program, checks); revived != nil {
+		return q.newFlight(held, slices.Concat(revived, checks))
+	}
+	faults := map[*prim.Node]*fault.Error{}
+	for _, n := range f.program.Inputs {
+		if c := q.cells[n]; c == nil {
+			faults[n] = fault.New(fault.Device, "an operand is gone")
+		} else if c.failure != nil {
+			faults[n] = c.failure
+		}
+	}
+	if len(faults) == 0 {
+		return f
+	}
+	spread(f.program, faults)
+	for _, n := range outputs {
+		if faults[n] != nil {
+			q.note(faults[n])
+			q.spoil(n, faults[n])
+		}
+	}
+	return q.newFlight(
+		slices.DeleteFunc(held, func(n *prim.Node) bool { return faults[n] != nil }),
+		slices.DeleteFunc(checks, func(c *Check) bool { return faults[c.verdict] != nil }))
+}
+
+// reviveChecks returns the owed checks that a program's results depend on. They stay owed for other results.
+func (q *Queue) reviveChecks(p *prim.Program, have []*Check) (revived []*Check) {
+	for i := 0; len(q.owedChecks) > 0 && i < len(p.Steps); i++ {
+		if c := q.owedChecks[p.Steps[i]]; c != nil && !slices.Contains(have, c) {
+			revived = append(revived, c)
+		}
+	}
+	return revived
+}
+
+// run is a flight while its tasks are started.
+type run struct {
+	*Queue
+	*flight
+	*schedule
+	// made has the buffers that the tasks have made, and donated the inputs that they have used up.
+	made    map[slot]*block
+	donated []*prim.Node
+}
+
+func (r *run) execute() {
+	r.made = map[slot]*block{}
+	var programs []*prim.Program
+	for i, t := range r.tasks {
+		if t.program != nil {
+			r.donate(t, i)
+			programs = append(programs, t.program)
+		}
+	}
+	executables := r.backend.Load(programs)
+	for i, t := range r.tasks {
+		if t.program == nil {
+			from, to := t.in[0][0], t.out[0][0]
+			r.store(to, r.backend.Copy(r.block(from).Buffer, to.unit))
+		} else {
+			r.startTask(t, executables[0])
+			executables = executables[1:]
+		}
+		for _, s := range slices.Concat(t.in...) {
+			if b := r.made[s]; b != nil && r.lastUse[s] == i && !r.kept[s] {
+				r.free(b)
+			}
+		}
+	}
+}
+
+// donate lets a task's results take the memory of inputs that nothing else will read.
+func (r *run) donate(t *task, index int) {
+	if t.program.Members() != nil {
 		return
 	}
-	var first *fault.Error
-	var failures []*fault.Error
-	var results []Buffer
-	p := q.program(held, checks)
-	if err := fault.Try(func() {
-		results = q.execute(p)
-		failures, first = q.judge(p, checks, results[len(held):])
-	}); err != nil {
-		first = fault.From(err)
-		failures = slices.Repeat([]*fault.Error{first}, len(p.Steps))
-	}
-	for i, n := range held {
-		if c := q.cells[n]; failures[p.Position[n]] == nil {
-			c.buffer, c.replaces = results[i], nil
-		} else if c.failure, c.replaces = spoiledBy(failures[p.Position[n]]), nil; results != nil {
-			q.backend.Free(results[i])
+	for output, n := range t.program.Outputs {
+		c := r.cells[n]
+		if c == nil || c.replaces == nil || c.replaces.Op != prim.Input {
+			continue
 		}
-		n.Computed()
-	}
-	if first != nil {
-		panic(first)
+		old := c.replaces
+		_, read := t.program.Position[old]
+		_, taken := t.program.Donated[old]
+		_, owed := r.owedReads[old]
+		if read && !taken && !owed && r.cells[old].holders == 0 && slices.Equal(old.Shape, n.Shape) &&
+			r.lastUse[slot{old, t.units[0]}] == index {
+			t.program.Donated[old] = output
+		}
 	}
 }
 
-func spoiledBy(cause *fault.Error) *fault.Error {
-	return &fault.Error{Kind: cause.Kind, Message: "the tensor was spoiled by an earlier failure: " + cause.Error()}
+func (r *run) block(s slot) *block {
+	if b := r.made[s]; b != nil {
+		return b
+	}
+	return &r.cells[s.node].blocks[s.unit]
 }
 
-func (q *Queue) freeDead() {
-	for _, n := range q.dead {
-		q.forget(n)
+// store takes a new buffer. A copy of an input stays with that, as a replica.
+func (r *run) store(s slot, buffer Buffer) {
+	if b := newBlock(buffer, s.node.Type); s.node.Op == prim.Input && r.cells[s.node].holders > 0 {
+		r.cells[s.node].blocks[s.unit] = b
+	} else {
+		r.made[s] = &b
 	}
-	q.dead, q.deadBytes = nil, 0
 }
 
-// program computes the held nodes, and then one vector of all the verdicts.
-func (q *Queue) program(held []*prim.Node, checks []*Check) *prim.Program {
-	if len(checks) > 0 {
-		verdicts := make([]*prim.Node, len(checks))
-		for i, c := range checks {
-			verdicts[i] = c.verdict
-		}
-		return prim.NewProgram(append(slices.Clip(held), prim.Join(0, verdicts...)))
-	}
-	p := prim.NewProgram(held)
-	for output, n := range held {
-		old := q.cells[n].replaces
-		_, read := p.Position[old]
-		if _, taken := p.Donated[old]; read && !taken && old.Op == prim.Input && q.cells[old].holders == 0 && slices.Equal(old.Shape, n.Shape) {
-			p.Donated[old] = output
+func (r *run) startTask(t *task, e Executable) {
+	arguments := make([][]Buffer, len(t.units))
+	for i, slots := range t.in {
+		for _, s := range slots {
+			arguments[i] = append(arguments[i], r.block(s).Buffer)
 		}
 	}
-	return p
-}
-
-func (q *Queue) execute(p *prim.Program) []Buffer {
-	launch := q.backend.Prepare(p)
-	arguments := make([]Buffer, len(p.Inputs))
-	for i, n := range p.Inputs {
-		c := q.cells[n]
-		if c == nil || c.buffer == 0 && c.failure == nil {
-			fault.Raise(fault.Device, "an operand was spoiled by an earlier failure")
-		}
-		c.raiseIfSpoiled()
-		arguments[i] = c.buffer
-	}
-	for dtype, hosts := range p.Hosts {
+	for dtype, hosts := range t.program.Hosts {
 		var data []byte
 		for _, n := range hosts {
 			data = append(data, n.Data...)
 		}
 		if hosts != nil {
-			vector := q.backend.Upload(p.HostType(prim.DType(dtype)), unsafe.Pointer(&data[0]))
-			defer q.backend.Free(vector)
-			arguments = append(arguments, vector)
+			vector := r.backend.Upload(t.units[0], t.program.HostType(prim.DType(dtype)), unsafe.Pointer(&data[0]))
+			defer r.backend.Free(vector)
+			arguments[0] = append(arguments[0], vector)
 		}
 	}
-	return launch(arguments)
+	for old := range t.program.Donated {
+		r.donated = append(r.donated, old)
+		r.block(slot{old, t.units[0]}).uncount()
+	}
+	results, wait := e.Start(t.units, arguments)
+	r.waits = append(r.waits, wait)
+	for i, slots := range t.out {
+		for j, s := range slots {
+			r.store(s, results[i][j])
+		}
+	}
+	// The scratch memory counts for the peak alone.
+	pool.CountOnDevice(e.ScratchBytes() * len(t.units))
+	pool.CountOnDevice(-e.ScratchBytes() * len(t.units))
 }
 
-// judge reads the verdicts. It returns the fault that spoils each step, if any does, and the earliest of them.
-func (q *Queue) judge(p *prim.Program, checks []*Check, verdicts []Buffer) (failures []*fault.Error, first *fault.Error) {
-	failures = make([]*fault.Error, len(p.Steps))
-	if len(checks) == 0 {
-		return failures, nil
+// keepResults hands the results to their arrays.
+func (r *run) keepResults() {
+	take := func(s slot) (b block) {
+		if r.kept[s] {
+			b, *r.made[s] = *r.made[s], block{}
+		}
+		return b
 	}
-	defer q.backend.Free(verdicts[0])
-	pairs := make([][2]int64, len(checks))
-	q.backend.Download(verdicts[0], unsafe.Pointer(&pairs[0]), 16*len(pairs))
-	for i, c := range slices.Backward(checks) {
-		if pairs[i][0] != 0 {
-			first = c.fail(pairs[i][1])
-			failures[p.Position[c.verdict]] = first
+	for _, n := range r.held {
+		c := r.cells[n]
+		c.blocks, c.replaces = make([]block, r.Count), nil
+		for unit := range c.blocks {
+			c.blocks[unit] = take(slot{n, unit})
+		}
+		n.Computed()
+	}
+	for _, v := range r.verdicts {
+		v.block = take(slot{v.vector, v.vector.Homes.First()})
+	}
+}
+
+// owe leaves the results of a failed run to be computed again, apart from those whose inputs it used up.
+func (r *run) owe() {
+	for _, n := range r.donated {
+		r.spoil(n, r.failure)
+	}
+	for _, n := range r.held {
+		r.owed[n] = true
+	}
+	for _, v := range r.verdicts {
+		for _, c := range v.checks {
+			r.owedChecks[c.verdict] = c
 		}
 	}
-	for i := 0; first != nil && i < len(p.Steps); i++ {
-		for _, operand := range p.Steps[i].Operands {
-			if failure := failures[p.Position[operand]]; failure != nil {
-				failures[i] = failure
-			}
-		}
+}
+
+func (r *run) freeRest() {
+	for _, b := range r.made {
+		r.free(b)
 	}
-	return failures, first
 }

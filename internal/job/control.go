@@ -28,6 +28,8 @@ const (
 	gaveUp
 	// left is a process's last note.
 	left
+	// posted is a part of an entry for the Board.
+	posted
 )
 
 // A note is a small message about the job. Those from one process arrive in order.
@@ -70,6 +72,8 @@ type peer struct {
 	status       string
 	asked        bool
 	gaveUp, left *note
+	// post is the start of an entry for the Board.
+	post string
 }
 
 // Whoever has the turn may use these.
@@ -115,6 +119,8 @@ func listen(process int) bool {
 		p.gaveUp = n
 	case left:
 		p.left = n
+	case posted:
+		p.hearPost(n.text)
 	}
 	return true
 }
@@ -146,8 +152,11 @@ func next(process int) *note {
 func Fail(kind fault.Kind, text string, waiter Waiter) {
 	// The caller has a better error to raise than any from here.
 	_ = fault.Try(func() {
-		turn := Reserve()
-		defer turn.End()
+		turn := waiter.Turn
+		if turn == nil {
+			turn = Reserve()
+			defer turn.End()
+		}
 		turn.wait(waiter.Interrupt)
 		checkUsable()
 		announceFailure(&note{kind: failed, errorKind: kind, failures: failures + 1, text: text})

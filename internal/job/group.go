@@ -48,7 +48,7 @@ const directLimit = 4
 
 // Native reports whether g should use the library's collectives in place of direct messages.
 func (g *Group) Native() bool {
-	return collectives == "native" || collectives == "auto" && len(g.Processes) > directLimit
+	return collectives == "native" || collectives != "direct" && len(g.Processes) > directLimit
 }
 
 var hashTable = sync.OnceValue(func() *crc64.Table { return crc64.MakeTable(crc64.ECMA) })

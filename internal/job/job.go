@@ -38,6 +38,8 @@ var (
 	Seed = rand.Uint64()
 	// Threads is this process's share of its host's cores.
 	Threads = runtime.GOMAXPROCS(0)
+	// IndexOnHost counts the processes before this one on its host.
+	IndexOnHost int
 
 	library     *mpi.Library
 	world       *mpi.Comm
@@ -48,6 +50,9 @@ var (
 
 // ProcessOf returns the process that holds a rank.
 func ProcessOf(rank int) int { return rank / Here.RanksPerProcess }
+
+// JoinsDevices reports whether the user asked for collectives between processes' GPUs to be the GPUs' own.
+func JoinsDevices() bool { return collectives == "nccl" && Here.Count > 1 }
 
 // CheckStarted raises an error if a launcher started this process but it could not join the others.
 func CheckStarted() {
@@ -110,13 +115,14 @@ func join(l *launcher) (err error) {
 type greeting struct {
 	Settings map[string]string
 	Seed     uint64
+	Host     string
 	// Cores is the same for processes that compete for the same cores.
 	Cores string
 }
 
 func agreeOnSettings() error {
 	host, _ := os.Hostname()
-	mine := greeting{map[string]string{}, Seed, fmt.Sprintf("%s %x", host, mpi.Affinity())}
+	mine := greeting{map[string]string{}, Seed, host, fmt.Sprintf("%s %x", host, mpi.Affinity())}
 	settings := [][2]string{{"MESHCAST_RANKS_PER_PROCESS", "1"}, {"MESHCAST_CHECKS", "1"}, {"MESHCAST_COLLECTIVES", "auto"}}
 	for _, setting := range settings {
 		if mine.Settings[setting[0]] = clib.Getenv(setting[0]); mine.Settings[setting[0]] == "" {
@@ -133,6 +139,9 @@ func agreeOnSettings() error {
 		}
 		if other.Cores == mine.Cores {
 			sharers++
+		}
+		if other.Host == host && process < Here.Index {
+			IndexOnHost++
 		}
 	}
 	Seed = all[0].Seed
@@ -153,8 +162,11 @@ func apply(settings map[string]string) error {
 	if checks != "0" && checks != "1" {
 		return fmt.Errorf("MESHCAST_CHECKS must be 0 or 1, got %q", checks)
 	}
-	if collectives = settings["MESHCAST_COLLECTIVES"]; !slices.Contains([]string{"auto", "native", "direct"}, collectives) {
-		return fmt.Errorf("MESHCAST_COLLECTIVES must be auto, native or direct, got %q", collectives)
+	if collectives = settings["MESHCAST_COLLECTIVES"]; !slices.Contains([]string{"auto", "native", "direct", "nccl"}, collectives) {
+		return fmt.Errorf("MESHCAST_COLLECTIVES must be auto, native, direct or nccl, got %q", collectives)
+	}
+	if collectives == "nccl" && ranks != 1 {
+		return fmt.Errorf("MESHCAST_COLLECTIVES=nccl needs one rank in each process, but MESHCAST_RANKS_PER_PROCESS is %d", ranks)
 	}
 	if Here.Count > 1 {
 		Here.RanksPerProcess, Checked = ranks, checks == "1"

@@ -72,6 +72,7 @@ func (w *wait) status() string {
 // review hears from every process, answers those that ask, and gives up when it is time.
 func (w *wait) review(now time.Time) {
 	checkUsable()
+	sendPosts()
 	listenToAll()
 	var gone []int
 	for process := range peers {

@@ -113,7 +113,7 @@ func runOnDevice(s *bridge.Settings, r *dist.Runner, w *Work, consume bool) {
 	default:
 		if queue := tensors.Queue(device); queue.IsLong() {
 			s.Block()
-			queue.Sync()
+			queue.Launch()
 		}
 		r.Run(w.Plan, w.Form, false)
 	}
@@ -149,8 +149,16 @@ func syncCPU(s *bridge.Settings) {
 
 // SyncDevices runs what waits on devices other than the CPU, and raises the first fault that it finds.
 func SyncDevices(s *bridge.Settings) {
-	if tensors.AnyDeviceIsOpen() {
+	for _, queue := range tensors.OpenQueues() {
 		s.Block()
-		tensors.SyncDevices()
+		queue.Sync()
+	}
+}
+
+// StartDevices launches what waits on devices other than the CPU. The next read or sync raises any fault.
+func StartDevices(s *bridge.Settings) {
+	for _, queue := range tensors.OpenQueues() {
+		s.Block()
+		queue.Launch()
 	}
 }

@@ -1,52 +1,70 @@
 package pjrt
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"unsafe"
-
-	"github.com/meshcast/meshcast/internal/clib"
 )
 
-// Client is a plugin's connection to the first of its devices.
+// Client is a plugin's connection to its devices.
 type Client struct {
 	*Plugin
-	handle, device uintptr
-	// Platform is a name such as "cpu" or "cuda", Version the platform's, and Kind the device's model.
-	Platform, Version, Kind string
+	handle uintptr
+	// Devices has this process's, and All those of the processes that it has joined too, process by process.
+	Devices, All []Device
+	// Platform is a name such as "cpu" or "cuda", and Version the platform's.
+	Platform, Version string
 }
 
-// NewClient connects to the devices, with options that are flags.
-func (p *Plugin) NewClient(options map[string]bool) (*Client, error) {
+// Device is one GPU, or one of the CPU plugin's stand-ins.
+type Device struct {
+	handle uintptr
+	// ID tells it from all others, and Ordinal is the driver's number for it, if it is this process's.
+	ID, Process, Ordinal int
+	// Kind is its model.
+	Kind string
+}
+
+// NewClient connects to the devices. With a store, it joins the other processes that the options count.
+func (p *Plugin) NewClient(options map[string]any, store Store) (*Client, error) {
 	var l lender
 	defer l.Unpin()
-	const kindBool = 4
-	var named []namedValue
-	for name, on := range options {
-		option := namedValue{size: unsafe.Sizeof(namedValue{}), kind: kindBool, valueSize: 1}
-		option.name, option.nameSize = lend(&l, []byte(name)), uintptr(len(name))
-		if on {
-			option.value = 1
-		}
-		named = append(named, option)
-	}
-	created, err := p.call(clientCreate, lend(&l, named), uintptr(len(named)))
+	list, count := l.named(options)
+	get, put, tryGet := callbacksOf(store)
+	created, err := p.call(clientCreate, list, count, get, 0, put, 0, 0, tryGet, 0)
 	if err != nil {
 		return nil, err
 	}
 	c := &Client{Plugin: p, handle: created[6]}
-	devices, err := p.call(clientAddressableDevices, c.handle)
-	if err != nil || devices[2] == 0 {
+	c.Platform, c.Version = p.ask(clientPlatformName, c.handle), p.ask(clientPlatformVersion, c.handle)
+	if c.Devices, err = c.devices(clientAddressableDevices); err != nil || len(c.Devices) == 0 {
 		return nil, errors.Join(errors.New("the plugin found no device"), err)
 	}
-	c.device = *at[uintptr](devices[1])
-	description, err := p.call(deviceGetDescription, c.device)
+	for i, d := range c.Devices {
+		c.Devices[i].Ordinal = p.askInt(deviceHardwareID, d.handle)
+	}
+	c.All, err = c.devices(clientDevices)
+	return c, err
+}
+
+func (c *Client) devices(which function) (devices []Device, err error) {
+	list, err := c.call(which, c.handle)
 	if err != nil {
 		return nil, err
 	}
-	c.Platform, c.Version = p.ask(clientPlatformName, c.handle), p.ask(clientPlatformVersion, c.handle)
-	c.Kind = p.ask(descriptionKind, description[1])
-	return c, nil
+	for _, handle := range unsafe.Slice(at[uintptr](list[1]), list[2]) {
+		found, err := c.call(deviceGetDescription, handle)
+		if err != nil {
+			return nil, err
+		}
+		devices = append(devices, Device{
+			handle: handle, ID: c.askInt(descriptionID, found[1]), Process: c.askInt(descriptionProcess, found[1]),
+			Kind: c.ask(descriptionKind, found[1]),
+		})
+	}
+	slices.SortFunc(devices, func(a, b Device) int { return cmp.Or(a.Process-b.Process, a.ID-b.ID) })
+	return devices, nil
 }
 
 // ask returns the text that a function gives for an object, or none.
@@ -55,16 +73,21 @@ func (p *Plugin) ask(f function, object uintptr) string {
 	return text(fields[1], fields[2])
 }
 
+func (p *Plugin) askInt(f function, object uintptr) int {
+	fields, _ := p.call(f, object)
+	return int(int32(fields[1]))
+}
+
 // Buffer is an array in a device's memory.
 type Buffer uintptr
 
-// Upload copies row-major data, whose element type is a PJRT_Buffer_Type, to the device.
-func (c *Client) Upload(element int, shape []int, data unsafe.Pointer) (Buffer, error) {
+// Upload copies row-major data, whose element type is a PJRT_Buffer_Type, to a device.
+func (c *Client) Upload(to Device, element int, shape []int, data unsafe.Pointer) (Buffer, error) {
 	var l lender
 	defer l.Unpin()
 	const onlyDuringCall = 0
 	fields, err := c.call(bufferFromHost, c.handle, l.address(data), uintptr(element),
-		lend(&l, shape), uintptr(len(shape)), 0, 0, onlyDuringCall, c.device)
+		lend(&l, shape), uintptr(len(shape)), 0, 0, onlyDuringCall, to.handle)
 	if err != nil {
 		return 0, err
 	}
@@ -87,63 +110,20 @@ func (c *Client) Download(b Buffer, data unsafe.Pointer, bytes int) error {
 	return c.await(fields[4])
 }
 
-// Destroy frees a buffer. One that was donated must be destroyed too.
+// Copy starts to copy a buffer to another of this process's devices.
+func (c *Client) Copy(b Buffer, to Device) (Buffer, error) {
+	fields, err := c.call(bufferToDevice, uintptr(b), to.handle)
+	return Buffer(fields[2]), err
+}
+
+// AwaitBuffer returns once a buffer has its contents, or with the reason why it never will.
+func (c *Client) AwaitBuffer(b Buffer) error {
+	fields, err := c.call(bufferReadyEvent, uintptr(b))
+	if err != nil {
+		return err
+	}
+	return c.await(fields[1])
+}
+
+// Destroy frees a buffer, once the work that reads it has ended. One that was donated must be destroyed too.
 func (c *Client) Destroy(b Buffer) { _, _ = c.call(bufferDestroy, uintptr(b)) }
-
-// Executable is a compiled program, loaded on the device.
-type Executable uintptr
-
-// Compile takes StableHLO text, and the result of CompileOptions.
-func (c *Client) Compile(module string, options []byte) (Executable, error) {
-	var l lender
-	defer l.Unpin()
-	fields, err := c.call(clientCompile, c.handle, l.program(module), lend(&l, options), uintptr(len(options)))
-	return Executable(fields[4]), err
-}
-
-// Serialize returns bytes from which the same plugin, on the same kind of device, loads the program again.
-func (c *Client) Serialize(e Executable) ([]byte, error) {
-	unloaded, err := c.call(loadedGetExecutable, uintptr(e))
-	if err != nil {
-		return nil, err
-	}
-	defer c.invoke(executableDestroy, unloaded[1])
-	fields, err := c.call(executableSerialize, unloaded[1])
-	if err != nil {
-		return nil, err
-	}
-	defer clib.Call(fields[4], fields[3])
-	return slices.Clone(unsafe.Slice(at[byte](fields[1]), fields[2])), nil
-}
-
-// Deserialize loads what Serialize returned. The plugin trusts those bytes.
-func (c *Client) Deserialize(data []byte) (Executable, error) {
-	var l lender
-	defer l.Unpin()
-	fields, err := c.call(executableDeserialize, c.handle, lend(&l, data), uintptr(len(data)))
-	return Executable(fields[3]), err
-}
-
-// Unload frees a program.
-func (c *Client) Unload(e Executable) { _, _ = c.call(loadedDestroy, uintptr(e)) }
-
-// Execute runs a program that has the given number of results, and waits for it.
-func (c *Client) Execute(e Executable, inputs []Buffer, results int) ([]Buffer, error) {
-	var l lender
-	defer l.Unpin()
-	// The spare elements keep an empty list from having no address.
-	in, out, done := append(slices.Clone(inputs), 0), make([]Buffer, results+1), make([]uintptr, 1)
-	inputLists, outputLists := []uintptr{lend(&l, in)}, []uintptr{lend(&l, out)}
-	_, err := c.call(loadedExecute, uintptr(e), l.arguments(),
-		lend(&l, inputLists), 1, uintptr(len(inputs)), lend(&l, outputLists), lend(&l, done))
-	if err != nil {
-		return nil, err
-	}
-	if err := c.await(done[0]); err != nil {
-		for _, b := range out[:results] {
-			c.Destroy(b)
-		}
-		return nil, err
-	}
-	return out[:results], nil
-}

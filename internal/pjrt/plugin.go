@@ -26,11 +26,15 @@ const (
 	clientCreate             function = 10
 	clientPlatformName       function = 12
 	clientPlatformVersion    function = 14
+	clientDevices            function = 15
 	clientAddressableDevices function = 16
 	clientCompile            function = 20
 	bufferFromHost           function = 22
+	descriptionID            function = 23
+	descriptionProcess       function = 24
 	descriptionKind          function = 26
 	deviceGetDescription     function = 29
+	deviceHardwareID         function = 31
 	executableDestroy        function = 40
 	executableSerialize      function = 49
 	loadedDestroy            function = 50
@@ -38,11 +42,14 @@ const (
 	loadedExecute            function = 55
 	executableDeserialize    function = 56
 	bufferDestroy            function = 58
+	bufferToDevice           function = 69
 	bufferToHost             function = 70
+	bufferReadyEvent         function = 72
 	topologyCreate           function = 82
 	topologyDestroy          function = 83
 	compileForTopology       function = 89
-	functionCount                     = 90
+	executableMemoryStats    function = 96
+	functionCount                     = 97
 )
 
 // table is PJRT_Api.
@@ -121,11 +128,6 @@ func (p *Plugin) await(event uintptr) error {
 	defer p.invoke(eventDestroy, event)
 	_, err := p.call(eventAwait, event)
 	return err
-}
-
-// namedValue is PJRT_NamedValue.
-type namedValue struct {
-	size, _, name, nameSize, kind, value, valueSize uintptr
 }
 
 // HasAttribute reports whether the plugin describes itself with that key.

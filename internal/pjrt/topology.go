@@ -1,21 +1,13 @@
 package pjrt
 
-import (
-	"unsafe"
-)
+import "strconv"
 
-// CompileFor compiles for one GPU that need not be there, and drops the result. The target is a GpuTargetConfigProto as text.
-func (p *Plugin) CompileFor(target, module string, options []byte) error {
+// CompileFor compiles for GPUs that need not be there, and drops the result. The target is a GpuTargetConfigProto as text.
+func (p *Plugin) CompileFor(target string, count int, module string, options []byte) error {
 	var l lender
 	defer l.Unpin()
-	var named []namedValue
-	for name, text := range map[string]string{"topology": "1x1x1", "target_config": target} {
-		named = append(named, namedValue{
-			size: unsafe.Sizeof(namedValue{}), name: lend(&l, []byte(name)), nameSize: uintptr(len(name)),
-			value: lend(&l, []byte(text)), valueSize: uintptr(len(text)),
-		})
-	}
-	created, err := p.call(topologyCreate, 0, 0, lend(&l, named), uintptr(len(named)))
+	list, length := l.named(map[string]any{"topology": "1x1x" + strconv.Itoa(count), "target_config": target})
+	created, err := p.call(topologyCreate, 0, 0, list, length)
 	if err != nil {
 		return err
 	}

@@ -51,8 +51,11 @@ type Stats struct {
 var state = struct {
 	sync.Mutex
 	Stats
-	free map[int][]*Block
-	lru  list.List
+	// devices counts the buffers on other devices, and overallPeak is the most that there has been in all.
+	devices     Stats
+	overallPeak int
+	free        map[int][]*Block
+	lru         list.List
 }{free: map[int][]*Block{}}
 
 // sizeClass rounds up to one of eight sizes an octave.
@@ -102,6 +105,7 @@ func lend(b *Block, bytes int) {
 	b.loan.bytes = bytes
 	state.Live += bytes
 	state.Peak = max(state.Peak, state.Live)
+	state.overallPeak = max(state.overallPeak, state.Live+state.devices.Live)
 }
 
 func unpool(b *Block, position int) {
@@ -155,10 +159,27 @@ func Read() Stats {
 	return state.Stats
 }
 
+// CountOnDevice adds to the bytes that other devices hold.
+func CountOnDevice(bytes int) {
+	state.Lock()
+	defer state.Unlock()
+	state.devices.Live += bytes
+	state.devices.Peak = max(state.devices.Peak, state.devices.Live)
+	state.overallPeak = max(state.overallPeak, state.Live+state.devices.Live)
+}
+
+// ReadWithDevices returns the counts of the host and the other devices together, and of those alone, given what they pool.
+func ReadWithDevices(pooled int) (overall, devices Stats) {
+	state.Lock()
+	defer state.Unlock()
+	devices = Stats{state.devices.Live, state.devices.Peak, pooled}
+	return Stats{state.Live + devices.Live, state.overallPeak, state.Pooled + pooled}, devices
+}
+
 // ResetPeak starts the peak again from the bytes that are live now.
 func ResetPeak() {
 	ledger.ResetPeak()
 	state.Lock()
 	defer state.Unlock()
-	state.Peak = state.Live
+	state.Peak, state.devices.Peak, state.overallPeak = state.Live, state.devices.Live, state.Live+state.devices.Live
 }

@@ -61,14 +61,17 @@ func Module(p *prim.Program) string {
 			w.unpack(vector, hosts)
 		}
 	}
-	for _, n := range p.Steps {
-		if n.Op != prim.Input && n.Op != prim.Host {
+	for i, n := range p.Steps {
+		if op := p.Op(i); op.IsCollective() {
+			w.values[n] = w.collective(n)
+		} else if op != prim.Input && op != prim.Host {
 			w.values[n] = w.step(n)
 		}
 	}
 	names, types := columns(w.valuesOf(p.Outputs))
-	return fmt.Sprintf("module @meshcast {\nfunc.func public @main(%s) -> (%s) {\n%sreturn %s : %[2]s\n}\n}\n",
-		strings.Join(parameters, ", "), types, w.String(), names)
+	return fmt.Sprintf("module @meshcast attributes {mhlo.num_replicas = %d : i32} {\n"+
+		"func.func public @main(%s) -> (%s) {\n%sreturn %s : %[3]s\n}\n}\n",
+		max(len(p.Members()), 1), strings.Join(parameters, ", "), types, w.String(), names)
 }
 
 func spell(t prim.Type) string {

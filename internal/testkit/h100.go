@@ -7,6 +7,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/meshcast/meshcast/internal/prim"
+	"github.com/meshcast/meshcast/internal/stablehlo"
 	"github.com/meshcast/meshcast/internal/xla"
 )
 
@@ -27,13 +29,13 @@ func CompileForH100(t *testing.T) {
 	t.Helper()
 	compile, err := xla.CompilerFor(filepath.Join(os.Getenv("MESHCAST_TEST_CUDA"), xla.CUDAPlugin), h100)
 	require.NoError(t, err)
-	var modules []string
-	xla.OnLoad = func(module string) { modules = append(modules, module) }
+	modules := map[string][]int{}
+	xla.OnLoad = func(p *prim.Program) { modules[stablehlo.Module(p)] = p.Members() }
 	t.Cleanup(func() {
 		xla.OnLoad = nil
 		require.NotEmpty(t, modules)
-		for _, module := range modules {
-			require.NoError(t, compile(module))
+		for module, members := range modules {
+			require.NoError(t, compile(module, members))
 		}
 		t.Logf("compiled %d programs", len(modules))
 	})

@@ -2,56 +2,44 @@
 package xla
 
 import (
-	"container/list"
-	"crypto/sha256"
 	"errors"
-	"sync/atomic"
 	"unsafe"
 
+	"github.com/meshcast/meshcast/internal/clib"
 	"github.com/meshcast/meshcast/internal/device"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/pjrt"
 	"github.com/meshcast/meshcast/internal/prim"
-	"github.com/meshcast/meshcast/internal/stablehlo"
 )
-
-// loadedBytes bounds the programs that stay loaded. Each counts as its serialized size, and overhead besides.
-const loadedBytes, overheadBytes = 512 << 20, 1 << 20
-
-// Counts says how often a program was compiled, and how often it was read from the disk instead.
-var Counts struct{ Compiled, Read atomic.Int64 }
-
-// OnLoad, which only tests set, hears of each program that is not in memory yet.
-var OnLoad func(module string)
 
 // backend is a device.Backend.
 type backend struct {
-	client  *pjrt.Client
-	options []byte
+	client *pjrt.Client
+	roster device.Roster
+	// gpus is nil on the CPU plugin.
+	gpus  *driver
+	flags map[string]any
 	// identity tells apart whatever makes a compiled program useless elsewhere.
 	identity string
 	disk     diskCache
-
-	loaded map[[sha256.Size]byte]*list.Element
-	// recent has the loaded programs, the most recently used last.
-	recent list.List
-	bytes  int
+	loaded   programs
 }
 
-type loadedProgram struct {
-	key        [sha256.Size]byte
-	executable pjrt.Executable
-	bytes      int
-}
-
-func check(what string, err error) {
+func failure(what string, err error) error {
 	var reported *pjrt.Error
 	switch {
 	case err == nil:
+		return nil
 	case errors.As(err, &reported) && reported.OutOfMemory:
-		fault.Raise(fault.Memory, "the device has no room to %s: %v", what, err)
+		return fault.New(fault.Memory, "the device has no room to %s: %v", what, err)
 	default:
-		fault.Raise(fault.Device, "XLA failed to %s: %v", what, err)
+		return fault.New(fault.Device, "XLA failed to %s: %v", what, err)
+	}
+}
+
+func check(what string, err error) {
+	if err != nil {
+		panic(failure(what, err))
 	}
 }
 
@@ -61,8 +49,10 @@ var bufferTypes = [prim.DTypeCount]int{
 	prim.Float16: 10, prim.Float32: 11, prim.Float64: 12, prim.BFloat16: 13,
 }
 
-func (b *backend) Upload(t prim.Type, data unsafe.Pointer) device.Buffer {
-	buffer, err := b.client.Upload(bufferTypes[t.DType], t.Shape, data)
+func (b *backend) Roster() device.Roster { return b.roster }
+
+func (b *backend) Upload(unit int, t prim.Type, data unsafe.Pointer) device.Buffer {
+	buffer, err := b.client.Upload(b.client.Devices[unit], bufferTypes[t.DType], t.Shape, data)
 	check("take a tensor", err)
 	return device.Buffer(buffer)
 }
@@ -71,59 +61,25 @@ func (b *backend) Download(buffer device.Buffer, data unsafe.Pointer, bytes int)
 	check("return a tensor", b.client.Download(pjrt.Buffer(buffer), data, bytes))
 }
 
+func (b *backend) Copy(buffer device.Buffer, unit int) device.Buffer {
+	copied, err := b.client.Copy(pjrt.Buffer(buffer), b.client.Devices[unit])
+	check("copy a tensor", err)
+	return device.Buffer(copied)
+}
+
 func (b *backend) Free(buffer device.Buffer) { b.client.Destroy(pjrt.Buffer(buffer)) }
 
-func (b *backend) Prepare(p *prim.Program) func([]device.Buffer) []device.Buffer {
-	key := p.Key()
-	if b.loaded[key] == nil {
-		executable, bytes := b.load(stablehlo.Module(p))
-		b.keep(loadedProgram{key, executable, bytes + overheadBytes})
+func (b *backend) Pooled() int {
+	if b.gpus == nil {
+		return 0
 	}
-	b.recent.MoveToBack(b.loaded[key])
-	executable := b.loaded[key].Value.(loadedProgram).executable
-	return func(arguments []device.Buffer) []device.Buffer {
-		results, err := b.client.Execute(executable, converted[pjrt.Buffer](arguments), len(p.Outputs))
-		check("run a program", err)
-		return converted[device.Buffer](results)
-	}
+	return b.gpus.pooled()
 }
 
-func converted[To, From ~uintptr](handles []From) []To {
-	all := make([]To, len(handles))
-	for i, handle := range handles {
-		all[i] = To(handle)
+func (b *backend) Trim() {
+	if b.gpus != nil {
+		b.gpus.trim()
+	} else if trim := clib.Global("malloc_trim"); trim != 0 {
+		clib.Call(trim, 0)
 	}
-	return all
-}
-
-func (b *backend) keep(program loadedProgram) {
-	for b.bytes += program.bytes; b.bytes > loadedBytes && b.recent.Len() > 0; {
-		oldest := b.recent.Remove(b.recent.Front()).(loadedProgram)
-		delete(b.loaded, oldest.key)
-		b.client.Unload(oldest.executable)
-		b.bytes -= oldest.bytes
-	}
-	b.loaded[program.key] = b.recent.PushBack(program)
-}
-
-// load reads a module's executable from the disk, or else compiles it and writes it there.
-func (b *backend) load(module string) (executable pjrt.Executable, bytes int) {
-	if OnLoad != nil {
-		OnLoad(module)
-	}
-	key := sha256.Sum256([]byte(b.identity + string(b.options) + module))
-	if stored := b.disk.read(key); stored != nil {
-		if executable, err := b.client.Deserialize(stored); err == nil {
-			Counts.Read.Add(1)
-			return executable, len(stored)
-		}
-	}
-	executable, err := b.client.Compile(module, b.options)
-	check("compile a program", err)
-	Counts.Compiled.Add(1)
-	serialized, err := b.client.Serialize(executable)
-	if err == nil {
-		b.disk.write(key, serialized)
-	}
-	return executable, max(len(serialized), len(module))
 }

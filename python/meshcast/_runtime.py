@@ -25,8 +25,9 @@ def sync() -> None:
 def memory_stats(rank: int | None = None) -> dict[str, int]:
     """Returns ``live_bytes``, ``peak_bytes``, ``pooled_bytes`` and ``handles``.
 
-    The bytes are those of tensor buffers of 4 KiB or more in the host's memory, after a ``sync``.
-    ``handles`` counts the Go objects that Python holds.
+    The bytes are those of tensor buffers of 4 KiB or more, on all devices, after a ``sync``.
+    ``handles`` counts the Go objects that Python holds. Once XLA is in use, its share is in
+    ``device_live_bytes``, ``device_peak_bytes`` and ``device_pooled_bytes``.
 
     With one of this process's ranks, the bytes are what that rank would hold on a device of its
     own, whichever device the tensors are on. Replicas and dense tensors count on every rank.
@@ -45,5 +46,5 @@ def reset_peak_memory() -> None:
 
 
 def empty_cache() -> None:
-    """Returns pooled buffers to the operating system."""
-    _api.call("EmptyCache")
+    """Returns pooled buffers to the operating system, and a GPU's to its driver."""
+    _api.scoped("EmptyCache")

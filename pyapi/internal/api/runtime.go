@@ -5,11 +5,13 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/launch"
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // SetNumThreads sets how many threads one op may use.
@@ -25,11 +27,15 @@ func NumThreads() (n int64, err error) { return int64(parallel.Threads()), nil }
 // KernelSet names the instruction set of the kernels in use.
 func KernelSet() (name string, err error) { return kernel.Float32.Name, nil }
 
-// MemoryStats returns the pool's byte counts and the number of live ids.
+// MemoryStats returns the byte counts of tensors and the number of live ids.
 func MemoryStats() (stats string, err error) {
 	defer guard(&err)
-	bytes := pool.Read()
-	return encode(map[string]int{"live_bytes": bytes.Live, "peak_bytes": bytes.Peak, "pooled_bytes": bytes.Pooled, "handles": handles.Count()}), nil
+	bytes, devices := launch.Memory()
+	counts := map[string]int{"live_bytes": bytes.Live, "peak_bytes": bytes.Peak, "pooled_bytes": bytes.Pooled, "handles": handles.Count()}
+	if tensor.Internal(friend.Key{}).AnyDeviceIsOpen() {
+		counts["device_live_bytes"], counts["device_peak_bytes"], counts["device_pooled_bytes"] = devices.Live, devices.Peak, devices.Pooled
+	}
+	return encode(counts), nil
 }
 
 // RankMemoryStats is MemoryStats for what a rank would hold on a device of its own.
@@ -46,8 +52,9 @@ func ResetPeakMemory() (ok bool, err error) {
 }
 
 // EmptyCache returns pooled buffers to the operating system.
-func EmptyCache() (ok bool, err error) {
-	pool.Empty()
+func EmptyCache(scope int64) (ok bool, err error) {
+	defer guard(&err)
+	launch.EmptyCaches(&handles.Scope(scope).Settings)
 	return true, nil
 }
 
