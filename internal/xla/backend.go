@@ -64,6 +64,7 @@ func (b *backend) Download(buffer device.Buffer, data unsafe.Pointer, bytes int)
 func (b *backend) Copy(buffer device.Buffer, unit int) device.Buffer {
 	copied, err := b.client.Copy(pjrt.Buffer(buffer), b.client.Devices[unit])
 	check("copy a tensor", err)
+	Counts.Copied.Add(1)
 	return device.Buffer(copied)
 }
 

@@ -38,7 +38,7 @@ func connect(path string) (*backend, error) {
 	if plugin.HasAttribute("cuda_version") {
 		err = b.connectGPUs(plugin, wanted)
 	} else {
-		b.client, err = plugin.NewClient(map[string]any{"cpu_device_count": cmp.Or(wanted, forcedCPUs())}, nil)
+		err = b.connectCPUs(plugin, cmp.Or(wanted, forcedCPUs()))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s could not start: %w", path, err)
@@ -67,6 +67,22 @@ func forcedCPUs() int {
 	}
 	count, _ := strconv.Atoi(match[1])
 	return min(max(count, 1), prim.MaxUnits)
+}
+
+func (b *backend) connectCPUs(plugin *pjrt.Plugin, wanted int) (err error) {
+	// The plugin makes this many unasked. Asked for any number, it prints a notice.
+	const usual = 4
+	options := map[string]any{}
+	if wanted > usual {
+		options["cpu_device_count"] = wanted
+	}
+	if b.client, err = plugin.NewClient(options, nil); err == nil {
+		b.client.Devices = b.client.Devices[:min(wanted, len(b.client.Devices))]
+		b.client.All = b.client.Devices
+	}
+	// These halve the time to compile.
+	b.flags["xla_cpu_use_fusion_emitters"], b.flags["xla_cpu_parallel_codegen_split_count"] = false, 1
+	return err
 }
 
 func (b *backend) connectGPUs(plugin *pjrt.Plugin, wanted int) (err error) {

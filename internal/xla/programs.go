@@ -3,6 +3,7 @@ package xla
 import (
 	"container/list"
 	"crypto/sha256"
+	"maps"
 	"sync"
 	"sync/atomic"
 
@@ -17,7 +18,8 @@ import (
 const loadedBytes, overheadBytes = 512 << 20, 1 << 20
 
 // Counts says how often a program was compiled, and how often it was read from the disk instead.
-var Counts struct{ Compiled, Read atomic.Int64 }
+// Copied has the copies between units that were not part of a collective.
+var Counts struct{ Compiled, Read, Copied atomic.Int64 }
 
 // OnLoad, which only tests set, hears of each program that is not in memory yet.
 var OnLoad func(p *prim.Program)
@@ -94,7 +96,7 @@ func (e *executable) load(p *prim.Program) (err error) {
 	for _, number := range p.Members() {
 		replicas = append(replicas, e.client.All[number].ID)
 	}
-	module, options := stablehlo.Module(p), pjrt.CompileOptions(e.flags, replicas)
+	module, options := stablehlo.Module(p), pjrt.CompileOptions(e.flagsFor(p), replicas)
 	key := sha256.Sum256([]byte(e.identity + string(options) + module))
 	stored := e.disk.read(key)
 	if stored != nil {
@@ -113,6 +115,21 @@ func (e *executable) load(p *prim.Program) (err error) {
 	}
 	e.bytes, e.scratch = max(len(stored), len(module))+overheadBytes, e.client.ScratchBytes(e.handle)
 	return nil
+}
+
+// flagsFor spares a tiny program on the CPU the optimisation of its machine code, which it could never repay.
+func (b *backend) flagsFor(p *prim.Program) map[string]any {
+	const tinyElements = 1 << 18
+	elements := 0
+	for _, n := range p.Steps {
+		elements += min(n.Size(), tinyElements)
+	}
+	if b.gpus != nil || elements >= tinyElements {
+		return b.flags
+	}
+	flags := maps.Clone(b.flags)
+	flags["xla_backend_optimization_level"] = 0
+	return flags
 }
 
 func (e *executable) ScratchBytes() int { return e.scratch }

@@ -37,6 +37,15 @@ func Devices() (names string, err error) {
 	return encode(all), nil
 }
 
+// DescribeDevice says which GPUs, or stand-ins for them, this process has for the named device. The others have none.
+func DescribeDevice(name string) (description string, err error) {
+	defer guard(&err)
+	if device := deviceOf(name); device > tensor.Meta {
+		description = tensor.Internal(friend.Key{}).Queue(device).Description
+	}
+	return description, nil
+}
+
 // CheckDevice fails, in op's name, unless the device works here.
 func CheckDevice(op, name string) (ok bool, err error) {
 	defer guard(&err)

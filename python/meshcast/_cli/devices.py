@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import get_args
 
+from .. import _api
 from .._device import Device, named_device
 from .._errors import DeviceError
 
@@ -21,5 +22,6 @@ def run(options: argparse.Namespace) -> int:
         except DeviceError as error:
             print(f"{name:8} no: {str(error).partition('does not work here: ')[2] or error}")
         else:
-            print(f"{name:8} works")
+            found = _api.call("DescribeDevice", name)
+            print(f"{name:8} works" + f": {found}" * bool(found))
     return 0
