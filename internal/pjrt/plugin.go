@@ -7,6 +7,7 @@ package pjrt
 import (
 	"fmt"
 	"runtime"
+	"strings"
 	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/clib"
@@ -114,7 +115,10 @@ func (p *Plugin) call(f function, words ...uintptr) ([]uintptr, error) {
 	const resourceExhausted = 8
 	message, _ := p.invoke(errorMessage, failure)
 	code, _ := p.invoke(errorGetCode, failure)
-	return fields, &Error{text(message[1], message[2]), int32(code[1]) == resourceExhausted}
+	e := &Error{Message: text(message[1], message[2])}
+	// The CPU plugin loses the code of a failure that it finds after Execute has returned.
+	e.OutOfMemory = int32(code[1]) == resourceExhausted || strings.Contains(e.Message, "Out of memory")
+	return fields, e
 }
 
 func (p *Plugin) invoke(f function, words ...uintptr) (fields []uintptr, failure uintptr) {

@@ -80,6 +80,8 @@ func (b *backend) connectCPUs(plugin *pjrt.Plugin, wanted int) (err error) {
 		b.client.Devices = b.client.Devices[:min(wanted, len(b.client.Devices))]
 		b.client.All = b.client.Devices
 	}
+	// XNNPACK keeps an argument packed for as long as its address stays, and so would multiply by old weights.
+	b.flags["xla_cpu_use_xnnpack"] = false
 	// These halve the time to compile.
 	b.flags["xla_cpu_use_fusion_emitters"], b.flags["xla_cpu_parallel_codegen_split_count"] = false, 1
 	return err
