@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -54,6 +55,10 @@ func init() {
 // stretch is a run of positions along an axis of an operand.
 type stretch struct{ operand, start, count int }
 
+func (s stretch) of(l *local, axis int) tensor.Dense {
+	return span{s.start, s.count, 1}.of(l.In[s.operand], axis)
+}
+
 // defineStretches describes a result that is made of stretches, one after another along an axis.
 func defineStretches(d *def, dtype tensor.DType, axis int, stretches []stretch) {
 	all, shape, total := sequence(d.Operands()), d.In(0).Shape, 0
@@ -67,12 +72,19 @@ func defineStretches(d *def, dtype tensor.DType, axis int, stretches []stretch) 
 	d.Linear(all...)
 	onlyCopies(d)
 	onMesh(d, func(d *def) { joinAcross(d, axis, stretches) })
-	form.Portable(d, func(l *local) {
+	d.Kernel(func(l *local) {
 		out, at := l.NewOut(0), 0
 		for _, s := range stretches {
-			l.Copy(out.Slice(axis, at, s.count, 1), span{s.start, s.count, 1}.of(l.In[s.operand], axis))
+			l.Copy(out.Slice(axis, at, s.count, 1), s.of(l, axis))
 			at += s.count
 		}
+	})
+	form.SetOne(d, func(l form.Local) *node {
+		parts := make([]*node, len(stretches))
+		for i, s := range stretches {
+			parts[i] = tensors.Node(l.Stream, s.of(l.Local, axis)).As(prim.DType(dtype))
+		}
+		return prim.Join(axis, parts...)
 	})
 }
 

@@ -52,6 +52,7 @@ func (s *Stream) New(dtype DType, shape Shape) Dense { return s.Allocate(NewGeom
 // Allocate is New for a geometry from NewGeometry.
 func (s *Stream) Allocate(g *Geometry) Dense {
 	if s.Device != CPU && g.size > 0 {
+		g.primType().RequireRoom()
 		return s.adopt(g, s.Device.queue().NewArray(g.primType()))
 	}
 	return s.allocateOnHost(g)

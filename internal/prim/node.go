@@ -160,6 +160,7 @@ func mix(digest, word uint64) uint64 {
 }
 
 func newNode(op Op, t Type, attributes []int, operands ...*Node) *Node {
+	requireRoom(op, t, operands)
 	digest := mix(uint64(op)+1, uint64(t.DType))
 	for _, list := range [...][]int{t.Shape, attributes} {
 		for _, n := range list {

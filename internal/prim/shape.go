@@ -86,6 +86,15 @@ func (n *Node) UpdatedAt(axis int, position, part *Node) *Node {
 
 // Join puts arrays end to end along an axis, which is its only attribute.
 func Join(axis int, parts ...*Node) *Node {
+	// The time to compile one join grows with the square of its parts.
+	const mostParts = 16
+	if len(parts) > mostParts {
+		var groups []*Node
+		for group := range slices.Chunk(parts, mostParts) {
+			groups = append(groups, Join(axis, group...))
+		}
+		return Join(axis, groups...)
+	}
 	shape := slices.Clone(parts[0].Shape)
 	for _, part := range parts[1:] {
 		shape[axis] += part.Shape[axis]
