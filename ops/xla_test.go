@@ -5,6 +5,7 @@ package ops_test
 import (
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"maps"
 	"math"
 	"math/rand/v2"
@@ -25,21 +26,24 @@ import (
 )
 
 var (
-	someEmpty = layout{"empty shards", []int{4}, []int{0}}
+	someEmpty = layout{"uneven and empty shards", []int{4}, []int{0}}
 	grid      = layout{"2-D mesh", []int{2, 2}, []int{0, -1}}
 	pending   = layout{"pending sums", []int{2, 2}, []int{pendingSum, 0}}
 )
 
 // sampled keeps one in so many trials, because each costs a compilation. MESHCAST_TEST_SWEEP
 // is "all" to keep every one, or a number that picks another sample.
-func sampled(oneIn int, trials []trial) []trial {
+func sampled(t *testing.T, oneIn int, trials []trial) []trial {
 	setting := os.Getenv("MESHCAST_TEST_SWEEP")
 	if setting == "all" {
 		return trials
 	}
 	seed, _ := strconv.ParseUint(setting, 10, 64)
-	source := rand.New(rand.NewPCG(seed, 0))
-	return slices.DeleteFunc(trials, func(trial) bool { return source.IntN(oneIn) > 0 })
+	if oneIn > 1 {
+		source := rand.New(rand.NewPCG(seed, uint64(crc32.ChecksumIEEE([]byte(t.Name())))))
+		source.Shuffle(len(trials), func(i, j int) { trials[i], trials[j] = trials[j], trials[i] })
+	}
+	return trials[:(len(trials)+oneIn-1)/oneIn]
 }
 
 // conform compares trials with the CPU, errors included, and returns how many of them raise.
@@ -119,9 +123,9 @@ func TestEveryOpOnXLA(t *testing.T) {
 	for _, run := range []struct {
 		layout
 		oneIn int
-	}{{dense, 1}, {uneven, 16}, {someEmpty, 16}, {grid, 16}, {pending, 16}} {
+	}{{dense, 1}, {someEmpty, 1}, {uneven, 32}, {grid, 32}, {pending, 32}} {
 		t.Run(run.name, func(t *testing.T) {
-			require.Zero(t, conform(t, sampled(run.oneIn, inLayout(run.layout, effectCases()))))
+			require.Zero(t, conform(t, sampled(t, run.oneIn, inLayout(run.layout, effectCases()))))
 		})
 	}
 }
@@ -131,7 +135,7 @@ func TestSecondDerivativesOnXLA(t *testing.T) {
 	for i := range trials {
 		trials[i].twice = true
 	}
-	require.Zero(t, conform(t, sampled(16, trials)))
+	require.Zero(t, conform(t, sampled(t, 16, trials)))
 }
 
 // inDType returns a case with a dtype for its result if it takes one, and otherwise for the inputs that are not
@@ -175,24 +179,28 @@ func TestEveryDTypeOnXLA(t *testing.T) {
 			for _, c := range allCases() {
 				cases = append(cases, inDType(c, dtype)...)
 			}
-			conform(t, sampled(16, inLayout(dense, cases)))
+			conform(t, sampled(t, 32, inLayout(dense, cases)))
+			t.Run("sharded", func(t *testing.T) { conform(t, sampled(t, 100, inLayout(someEmpty, cases))) })
 		})
 	}
 }
 
-func TestEmptyTensorsOnXLA(t *testing.T) {
+// An axis of length 1 makes constants of positions, which the compiler then folds.
+func TestLengthsOfZeroAndOneOnXLA(t *testing.T) {
 	var trials []trial
 	for _, c := range effectCases() {
-		var lengths []int
+		single, lengths := c, []int(nil)
 		for _, s := range c.Samples() {
 			lengths = append(lengths, s.Shape...)
 		}
 		slices.Sort(lengths)
 		for _, n := range slices.Compact(lengths) {
 			trials = append(trials, trial{Case: c.Resized(n, 0), layout: dense}, trial{Case: c.Resized(n, 0), layout: grid})
+			single = single.Resized(n, 1)
 		}
+		trials = append(trials, trial{Case: single, layout: dense})
 	}
-	require.NotZero(t, conform(t, sampled(16, trials)))
+	require.NotZero(t, conform(t, sampled(t, 32, trials)))
 }
 
 // withSome returns an edit that puts one of some numbers in about a third of the places of each input of a dtype.
@@ -232,7 +240,7 @@ func TestSpecialFloatsOnXLA(t *testing.T) {
 		}
 		trials = append(trials, wild, trial{Case: c, layout: dense, edit: zeros, note: "with zeros and ties"})
 	}
-	conform(t, sampled(16, trials))
+	conform(t, sampled(t, 16, trials))
 }
 
 func TestExtremeIntegersOnXLA(t *testing.T) {
@@ -252,12 +260,12 @@ func TestExtremeIntegersOnXLA(t *testing.T) {
 			}
 		}
 	}
-	conform(t, sampled(16, trials))
+	conform(t, sampled(t, 16, trials))
 }
 
 // TestBadIndicesOnXLA tries every op that may raise on some integers.
 func TestBadIndicesOnXLA(t *testing.T) {
-	var trials []trial
+	var always, others []trial
 	for _, c := range effectCases() {
 		if !raisesOnSomeElements(c) {
 			continue
@@ -268,12 +276,17 @@ func TestBadIndicesOnXLA(t *testing.T) {
 			}
 			return s
 		})}
-		for _, l := range []layout{dense, someEmpty} {
-			trials = append(trials,
-				trial{Case: c, layout: l, edit: withSome[int64](tensor.Int64, -1000), note: "too low"},
-				trial{Case: c, layout: l, edit: withSome[int64](tensor.Int64, 1<<60+1), note: "too high"},
-				trial{Case: unsigned, layout: l, edit: withSome[uint64](tensor.Uint64, math.MaxUint64), note: "huge"})
+		tried := []trial{
+			{Case: c, layout: dense, edit: withSome[int64](tensor.Int64, -1000), note: "too low"},
+			{Case: c, layout: dense, edit: withSome[int64](tensor.Int64, 1<<60+1), note: "too high"},
+			{Case: unsigned, layout: dense, edit: withSome[uint64](tensor.Uint64, math.MaxUint64), note: "huge"},
+		}
+		always, others = append(always, tried[0]), append(others, tried[1:]...)
+		for _, sharded := range tried {
+			sharded.layout = someEmpty
+			others = append(others, sharded)
 		}
 	}
-	require.NotZero(t, conform(t, sampled(16, trials)))
+	require.Equal(t, len(always), conform(t, always))
+	conform(t, sampled(t, 16, others))
 }

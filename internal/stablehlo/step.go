@@ -20,7 +20,8 @@ func (w *writer) step(n *prim.Node) value {
 	case prim.Iota:
 		return with("iota", "iota_dimension = %d : i64", n.Attributes[0])
 	case prim.Equal, prim.NotEqual, prim.Less, prim.LessEqual:
-		return with("compare", "comparison_direction = #stablehlo<comparison_direction %s>", directions[n.Op])
+		return with("compare", "comparison_direction = #stablehlo<comparison_direction %s>, "+
+			"compare_type = #stablehlo<comparison_type %s>", directions[n.Op], comparisonType(n.Operands[0].DType))
 	case prim.Transpose:
 		return with("transpose", "permutation = %s", array(n.Attributes))
 	case prim.Broadcast:
@@ -64,6 +65,18 @@ func (w *writer) step(n *prim.Node) value {
 		return in[0]
 	default:
 		return w.emit(plainName(n.Op, n.DType), n.Type, "", in...)
+	}
+}
+
+// comparisonType is optional, but without it XLA compares two constants as unsigned.
+func comparisonType(dtype prim.DType) string {
+	switch {
+	case dtype.IsFloat():
+		return "FLOAT"
+	case dtype.IsSigned():
+		return "SIGNED"
+	default:
+		return "UNSIGNED"
 	}
 }
 

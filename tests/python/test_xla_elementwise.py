@@ -75,6 +75,11 @@ def test_comparisons_across_dtypes_are_exact(dtypes):
     check(["equal", "not_equal", "less", "greater_equal"], *dtypes)
 
 
+def test_negative_constants_compare_as_signed():
+    x = mc.ones((1, 1), device=XLA)
+    assert [f(x, k=k).item() for f in (mc.tril, mc.triu) for k in (-1, 0, 1)] == [0, 1, 1, 1, 1, 0]
+
+
 def test_logarithms_are_exact_at_powers():
     exponents = np.arange(-10, 11, dtype=np.float32)
     assert mc.log2(mc.asarray(2**exponents, device=XLA)).tolist() == exponents.tolist()
