@@ -51,13 +51,9 @@ func readValue(c *dist.Context, spec *dist.Spec, device tensor.Device, from sour
 	}
 	s := tensor.Stream{Device: device}
 	defer s.Close()
-	return devices.Build(&s, spec, func(_ int, box dist.Box) tensor.Dense {
+	return devices.Build(&s, spec, func(position int, box dist.Box) tensor.Dense {
 		defer c.Stream.Close()
-		shard := dist.FromDense(from.read(&c.Stream, box))
-		defer shard.Release()
-		copied := devices.Transfer(c, shard, device)
-		defer copied.Release()
-		return s.Hold(copied.Shard(0))
+		return devices.UploadShard(c, &s, spec, position, from.read(&c.Stream, box))
 	})
 }
 

@@ -45,6 +45,14 @@ func (machinery) Zeros(spec *Spec, device tensor.Device) *Value {
 // Transfer returns v on another device. The caller holds the result.
 func (machinery) Transfer(c *Context, v *Value, to tensor.Device) *Value { return c.transfer(v, to) }
 
+// UploadShard is Transfer for one shard of a value that is being built on the stream's device.
+func (machinery) UploadShard(c *Context, s *tensor.Stream, spec *Spec, position int, d tensor.Dense) tensor.Dense {
+	if o, ok := c.Observer.(deviceObserver); ok {
+		o.Transfer(tensor.CPU, s.Device, d.Bytes())
+	}
+	return tensors.Upload(s, d, spec.Mesh.unit(position, unitCount(s.Device)))
+}
+
 // Check is how a form raises an error that depends on values.
 func (machinery) Check(l *Local, values, wrong *prim.Node, fail func(culprit int64) *fault.Error) {
 	l.check(values, wrong, fail)

@@ -91,7 +91,9 @@ func (d Dense) Release() {
 }
 
 // IsBorrowed reports whether someone else owns d's memory, and may write to it.
-func (d Dense) IsBorrowed() bool { return d.store != nil && d.store.loan != nil }
+func (d Dense) IsBorrowed() bool {
+	return d.store != nil && (d.store.loan != nil || d.store.remote != nil && d.store.remote.borrowed)
+}
 
 // HeldOnlyBy reports whether d is a pooled, contiguous buffer with just that
 // many holders. If they all agree, it may be written in place.

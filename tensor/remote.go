@@ -18,6 +18,9 @@ import (
 type remote struct {
 	*device.Array
 	entry ledger.Entry
+	// If the memory is borrowed, lead counts the elements that only align it.
+	borrowed bool
+	lead     int
 }
 
 func (r *remote) free() {
@@ -47,7 +50,9 @@ func (s *Stream) node(d Dense) *prim.Node {
 	if d.size == 0 {
 		return prim.Full(prim.DType(d.dtype), d.shape, 0)
 	}
-	d = s.upload(d, 0)
+	if d = s.upload(d, 0); d.store.remote.borrowed {
+		return s.borrowedNode(d)
+	}
 	return d.store.remote.Node().Read(d.view())
 }
 

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/meshcast/meshcast/internal/device"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/internal/pool"
@@ -19,6 +20,8 @@ type Stream struct {
 	// Device is where its kernels run, and where the tensors that they make are.
 	Device Device
 	owned  []*storage
+	// borrower is set while it has work that reads borrowed memory.
+	borrower *device.Queue
 }
 
 // Fork returns a stream that defers nothing, for another goroutine or a shorter life.
@@ -30,7 +33,9 @@ func (s *Stream) Close() {
 		store.release()
 		s.owned[i] = nil
 	}
-	s.owned = s.owned[:0]
+	if s.owned = s.owned[:0]; s.borrower != nil {
+		s.finishBorrowedReads()
+	}
 }
 
 // Hold keeps d alive until the stream closes, and returns it.

@@ -124,6 +124,7 @@ func (a *Array) compute() {
 
 // Fetch is Download for an array that is not pending. It waits for that alone, and holds up no other goroutine.
 func (a *Array) Fetch(data []byte) {
+	a.awaitOwner()
 	switch n, b := a.source(); {
 	case n == nil:
 	case n.Op == prim.Host:

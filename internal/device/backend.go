@@ -26,6 +26,7 @@ type Roster struct {
 // Backend is what a device must be able to do. Its methods raise their errors.
 // One runs at a time, apart from Download. Only that one waits for work to end.
 type Backend interface {
+	Sharer
 	Roster() Roster
 	Upload(unit int, t prim.Type, data unsafe.Pointer) Buffer
 	Download(b Buffer, data unsafe.Pointer, bytes int)

@@ -48,6 +48,7 @@ type cell struct {
 	failure *fault.Error
 	// replaces is an input whose memory the result should take.
 	replaces *prim.Node
+	loan     *loan
 }
 
 // block is a buffer, and the bytes for which it counts in the statistics.
@@ -138,6 +139,9 @@ func (q *Queue) forget(n *prim.Node) {
 		delete(q.owed, n)
 		for unit := range c.blocks {
 			q.free(&c.blocks[unit])
+		}
+		if c.loan != nil {
+			c.loan.giveBack()
 		}
 	}
 }

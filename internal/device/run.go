@@ -146,7 +146,7 @@ func (r *run) donate(t *task, index int) {
 	}
 	for output, n := range t.program.Outputs {
 		c := r.cells[n]
-		if c == nil || c.replaces == nil || c.replaces.Op != prim.Input {
+		if c == nil || c.replaces == nil || c.replaces.Op != prim.Input || r.isBorrowed(c.replaces) {
 			continue
 		}
 		old := c.replaces
@@ -169,7 +169,7 @@ func (r *run) block(s slot) *block {
 
 // store takes a new buffer. A copy of an input stays with that, as a replica.
 func (r *run) store(s slot, buffer Buffer) {
-	if b := newBlock(buffer, s.node.Type); s.node.Op == prim.Input && r.cells[s.node].holders > 0 {
+	if b := newBlock(buffer, s.node.Type); s.node.Op == prim.Input && r.cells[s.node].holders > 0 && !r.isBorrowed(s.node) {
 		r.cells[s.node].blocks[s.unit] = b
 	} else {
 		r.made[s] = &b

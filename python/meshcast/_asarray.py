@@ -79,28 +79,36 @@ def _from_tensor(tensor: Tensor, dtype: DType, copy: bool | None, requires_grad:
 def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
     """Returns a tensor on the memory of any array that speaks DLPack, cut off from any graph.
 
-    What the array's owner writes later shows in the tensor, unless ``copy=True``.
+    What the array's owner writes later shows in the tensor, unless ``copy=True``. A GPU's memory
+    gives a tensor on "cuda". The host's gives one on the CPU, or on "xla_cpu" if that is asked for
+    or is the default device.
     """
     check_device("from_dlpack", device)
     if copy is not None:
         _api.flag("from_dlpack", "copy", copy)
-    shared = _from_dlpack(x, copy)
+    shared = _from_dlpack(x, device, copy)
     result = moved("from_dlpack", shared, device, remember=True)
     if copy is False and result is not shared:
         raise ExchangeError(f"from_dlpack: x is on {shared.device}, so {device} needs a copy")
     return result
 
 
-def _from_dlpack(x: Any, copy: bool | None) -> Tensor:
+def _from_dlpack(x: Any, device: Device | None, copy: bool | None) -> Tensor:
     if is_tensor(x):
         return x.detach().clone() if copy else x.detach()
     if not hasattr(x, "__dlpack__"):
         raise wrong_type("from_dlpack", "x", "an array with __dlpack__", x)
-    array, dtype = _dlpack.borrow("from_dlpack", "x", x, copy)
-    usable = _usable(array)
+    if device in (None, "cuda") and (on_gpu := _dlpack.borrow_from_gpu(x, copy)) is not None:
+        return on_gpu.clone() if copy else on_gpu
+    opened = _dlpack.open_memory("from_dlpack", "x", x, copy)
+    usable = _usable(array := opened.as_array())
     if copy is False and usable is not array:
         raise ExchangeError("from_dlpack: x cannot be shared as it is, but copy is False")
-    return _c.from_buffer(usable, dtype._word, not copy and usable is array)
+    shares, target = not copy and usable is array, device or get_default_device()
+    if shares and target == "xla_cpu":
+        return opened.as_tensor(target)
+    found = _c.from_buffer(usable, opened.dtype._word, shares)
+    return found if shares or target == "meta" else moved("from_dlpack", found, target)
 
 
 def from_foreign(
@@ -114,7 +122,8 @@ def from_foreign(
         return _from_tensors(op, name, obj, dtype, borrow)
     found = None
     if leaf is obj and not isinstance(obj, np.ndarray) and _needs_dlpack(obj):
-        array, found = _dlpack.borrow(op, name, obj, False if borrow else None)
+        opened = _dlpack.open_memory(op, name, obj, False if borrow else None)
+        array, found = opened.as_array(), opened.dtype
     else:
         array = checked_array(op, name, memoryview(obj) if isinstance(obj, bytes) else obj)
     if isinstance(obj, _ALWAYS_COPIED) or leaf is not obj:

@@ -118,10 +118,27 @@ def from_buffer(exporter: object, dtype: int, borrow: bool, /) -> Tensor:
 def make_capsule(tensor: Tensor, code: int, versioned: bool, flags: int, /) -> object:
     """Returns a DLPack capsule on the tensor's memory, or None if a stride is negative."""
 
+def lend_capsule(
+    tensor: Tensor,
+    code: int,
+    versioned: bool,
+    flags: int,
+    bits: int,
+    unit: int,
+    place: tuple[int, int],
+    /,
+) -> object:
+    """Is make_capsule for a dense tensor on a unit of its device. It copies if the flags say so."""
+
 def open_capsule(
     capsule: object, /
-) -> tuple[object, int, tuple[int, ...], tuple[int, ...] | None, tuple[int, int, int]]:
-    """Uses up a DLPack capsule, and returns the owner, address, shape, strides and type."""
+) -> tuple[
+    object, int, tuple[int, ...], tuple[int, ...] | None, tuple[int, int, int], tuple[int, int]
+]:
+    """Uses up a DLPack capsule, and returns the owner, address, shape, strides, type and place."""
+
+def view_capsule(owner: object, dtype: int, unit: int, /) -> Tensor:
+    """Has a unit of the default device share the memory of an opened capsule."""
 
 def callback(function: Callable[[tuple[Any, ...]], Sequence[Tensor | None]], /) -> int:
     """Returns a handle through which Go can call the function."""

@@ -63,7 +63,7 @@ class Reading(Methods):
     def __dlpack__(
         self,
         *,
-        stream: None = None,
+        stream: int | None = None,
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
@@ -71,7 +71,7 @@ class Reading(Methods):
         return _dlpack.export(self.detach(), stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _dlpack.CPU_DEVICE
+        return _dlpack.place_of(self.detach())
 
     def tolist(self) -> Any:
         """Returns the global value as nested lists."""

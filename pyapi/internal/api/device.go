@@ -73,6 +73,35 @@ func TensorDevice(tensor int64) (name string, err error) {
 	return handles.Tensor(tensor).Device().String(), nil
 }
 
+// TensorUnit returns the unit of its device from which a tensor is shared with other libraries.
+func TensorUnit(scope, id int64) (unit int64, err error) {
+	defer guard(&err)
+	v := handles.Tensor(id).Value()
+	defer v.Release()
+	if v.Spec.IsDist() {
+		return 0, nil
+	}
+	if array := tensor.Internal(friend.Key{}).Array(v.Shard(0)); array != nil {
+		handles.Scope(scope).Block()
+		unit = int64(array.Unit())
+	}
+	return unit, nil
+}
+
+// UnitOrdinals returns the number by which other libraries know each unit of the named device, which is one of XLA's.
+func UnitOrdinals(name string) (ordinals string, err error) {
+	defer guard(&err)
+	if deviceOf(name) <= tensor.Meta {
+		fault.Raise(fault.Value, "device %q has no units", name)
+	}
+	queue := tensor.Internal(friend.Key{}).Queue(deviceOf(name))
+	all := make([]int, queue.Count)
+	for unit := range all {
+		all[unit] = queue.Ordinal(unit)
+	}
+	return encode(all), nil
+}
+
 // TemplateOn returns the id of zeros that take no memory, like a tensor but on the named device.
 func TemplateOn(scope, like int64, name string) (template int64, err error) {
 	defer guard(&err)

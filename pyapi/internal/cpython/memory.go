@@ -38,14 +38,26 @@ func mcpy_export(scope, id C.mc_handle, rowMajor C.int32_t, memory *C.mcpy_memor
 	}
 	e.data.Retain()
 	e.pinner.Pin(e.data.Pointer())
-	// The C memory is not initialised, so Go must not take its old contents for a pointer.
-	*(*uintptr)(unsafe.Pointer(&memory.data)) = uintptr(e.data.Pointer())
-	memory.dtype, memory.ndim = C.mc_dtype(e.data.DType()), C.int32_t(e.data.NDim())
-	for axis, n := range e.data.Shape() {
-		memory.shape[axis], memory.strides[axis] = C.int64_t(n), C.int64_t(e.data.Strides()[axis]*e.data.DType().Size())
-	}
-	memory.keeper = C.mc_handle(handles.Add(e))
+	describe(memory, e.data, uintptr(e.data.Pointer()), e)
 	return C.MC_OK
+}
+
+func describe(memory *C.mcpy_memory, d tensor.Dense, address uintptr, keeper interface{ Release() }) {
+	// The C memory is not initialised, so Go must not take its old contents for a pointer.
+	*(*uintptr)(unsafe.Pointer(&memory.data)) = address
+	memory.dtype, memory.ndim = C.mc_dtype(d.DType()), C.int32_t(d.NDim())
+	for axis, n := range d.Shape() {
+		memory.shape[axis], memory.strides[axis] = C.int64_t(n), C.int64_t(d.Strides()[axis]*d.DType().Size())
+	}
+	memory.keeper = C.mc_handle(handles.Add(keeper))
+}
+
+func geometryOf(memory *C.mcpy_memory) (dtype tensor.DType, shape tensor.Shape, strides []int) {
+	dtype, shape, strides = tensor.DType(memory.dtype), make(tensor.Shape, memory.ndim), make([]int, memory.ndim)
+	for axis := range shape {
+		shape[axis], strides[axis] = int(memory.shape[axis]), int(memory.strides[axis])/dtype.Size()
+	}
+	return dtype, shape, strides
 }
 
 // Copies of this many bytes let other threads run.
@@ -57,10 +69,7 @@ const longCopy = 1 << 20
 func mcpy_import(scope C.mc_handle, memory *C.mcpy_memory, lender C.uintptr_t, result *C.mc_handle) (status C.mc_status) {
 	defer report(&status)
 	defer fault.Name("asarray")
-	dtype, shape, strides := tensor.DType(memory.dtype), make(tensor.Shape, memory.ndim), make([]int, memory.ndim)
-	for axis := range shape {
-		shape[axis], strides[axis] = int(memory.shape[axis]), int(memory.strides[axis])/dtype.Size()
-	}
+	dtype, shape, strides := geometryOf(memory)
 	host := handles.Scope(handles.ID(scope))
 	s := tensor.Stream{Interrupt: host.Interrupt}
 	defer s.Close()

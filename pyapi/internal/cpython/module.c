@@ -92,6 +92,8 @@ static PyMethodDef functions[] = {
     {"pack", pack_arguments, METH_VARARGS, NULL},
     {"from_buffer", tensor_from_buffer, METH_VARARGS, NULL},
     {"make_capsule", make_capsule, METH_VARARGS, NULL},
+    {"lend_capsule", lend_capsule, METH_VARARGS, NULL},
+    {"view_capsule", view_capsule, METH_VARARGS, NULL},
     {"open_capsule", open_capsule, METH_O, NULL},
     {"callback", callback, METH_O, NULL},
     {"take_raised", take_raised, METH_NOARGS, NULL},

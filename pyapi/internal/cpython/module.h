@@ -131,6 +131,8 @@ PyObject *tensor_from_buffer(PyObject *module, PyObject *args);
 
 /* dlpack.c */
 PyObject *make_capsule(PyObject *module, PyObject *args);
+PyObject *lend_capsule(PyObject *module, PyObject *args);
+PyObject *view_capsule(PyObject *module, PyObject *args);
 PyObject *open_capsule(PyObject *module, PyObject *capsule);
 
 #pragma GCC visibility pop

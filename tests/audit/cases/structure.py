@@ -60,7 +60,8 @@ def copies(x=reals(5, 7)):
     "mc.from_dlpack",
 )
 def exchange(x=reals(5, 7)):
-    return np.from_dlpack(x), x.__dlpack_device__()[0], np.sum(x, 0), mc.from_dlpack(x).numpy()
+    assert x.__dlpack_device__()[0] == (2 if x.device == "cuda" else 1)
+    return np.from_dlpack(x, device="cpu"), np.sum(x, 0), mc.from_dlpack(x).numpy()
 
 
 @case(Family.CALLBACKS, "mc.recompute")
