@@ -57,6 +57,12 @@ def assert_same(got, want):
         assert mine.tobytes() == array.tobytes(), name
 
 
+def staged(x):
+    """Returns the bytes of x that the host holds while it saves x: one shard, if on a device."""
+    largest = max(shard.size for shard in x.local_shards().values())
+    return 0 if x.device == "cpu" else largest * x.dtype.itemsize
+
+
 def line(ranks):
     return dist.ProcessMesh(list(range(ranks)), ["dp"])
 

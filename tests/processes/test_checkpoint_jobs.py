@@ -76,7 +76,8 @@ def test_no_process_holds_or_reads_much_more_than_its_part(tmp_path):
             mc.reset_peak_memory()
             with mc.trace() as t:
                 dist.save_state_dict(optimizer, str(balanced))
-            assert mc.memory_stats()["peak_bytes"] - live <= whole / 4
+            staged = kit.staged(optimizer.state[p]["exp_avg"])
+            assert mc.memory_stats()["peak_bytes"] - live <= whole / 4 + staged
             assert any(c.kind == "send_recv" for c in t.collectives) == balanced
 
             q, fresh = make()

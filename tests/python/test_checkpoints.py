@@ -153,7 +153,7 @@ def test_saving_streams_and_loading_frees_the_old_values(tmp_path):
     live = mc.memory_stats()["live_bytes"]
     mc.reset_peak_memory()
     dist.save_state_dict(state, tmp_path)
-    assert mc.memory_stats()["peak_bytes"] - live <= mc.get_num_threads() * 2**20
+    assert mc.memory_stats()["peak_bytes"] - live <= mc.get_num_threads() * 2**20 + kit.staged(x)
     del state["t"]
     dist.load_state_dict(state, tmp_path)
     assert mc.memory_stats()["live_bytes"] <= live

@@ -167,7 +167,12 @@ def test_a_later_write_by_the_owner_reaches_only_views(name):
 def test_host_arrays_of_any_alignment_and_strides():
     whole = values(700)
     arrays = [whole[start:][:600].reshape(20, 30) for start in (0, 1, 7)]
-    arrays += [arrays[1].T, arrays[2][::-2, 1::3], np.broadcast_to(whole[3:9], (2, 6)), whole[5, ...]]
+    arrays += [
+        arrays[1].T,
+        arrays[2][::-2, 1::3],
+        np.broadcast_to(whole[3:9], (2, 6)),
+        whole[5, ...],
+    ]
     tensors = [mc.from_dlpack(array, device=XLA) for array in arrays]
     before = [array.tolist() for array in arrays]
     whole += 1
