@@ -40,24 +40,24 @@ class Foreign:
         return self.place
 
 
-def write(array, where, data):
+def write(array, data):
     """Overwrites memory of the device, as its owner would."""
     data = np.ascontiguousarray(data)
     if XLA != "cuda":
-        ctypes.memmove(where, data.ctypes.data, data.nbytes)
+        ctypes.memmove(array.address, data.ctypes.data, data.nbytes)
         return
     driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     source, size = ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.nbytes)
     assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), array.place[1]) == 0
     assert driver.cuCtxSetCurrent(context) == 0
-    assert driver.cuMemcpyHtoD_v2(ctypes.c_void_p(where), source, size) == 0
+    assert driver.cuMemcpyHtoD_v2(ctypes.c_void_p(array.address), source, size) == 0
 
 
 def borrowed(data):
     """Returns a tensor on memory that it does not own, and what overwrites that."""
     owner = Foreign(mc.asarray(data, device=XLA), copy=True)
     x = mc.from_dlpack(owner, device=XLA, copy=False)
-    return x, lambda new: write(owner, owner.address, new)
+    return x, lambda new: write(owner, new)
 
 
 @pytest.mark.parametrize("dtype", [mc.bool, mc.int8, mc.uint64, mc.bfloat16, mc.float64], ids=str)
@@ -75,7 +75,7 @@ def test_memory_is_shared_both_ways(dtype):
 def test_a_copy_shares_nothing():
     x = mc.asarray(values(30, 40), device=XLA)
     private = Foreign(x, copy=True)
-    write(private, private.address, np.zeros((30, 40), "float32"))
+    write(private, np.zeros((30, 40), "float32"))
     assert x.tolist() == values(30, 40).tolist()
     view, overwrite = borrowed(values(30, 40))
     copied = mc.from_dlpack(Foreign(view), device=XLA, copy=True)
@@ -204,7 +204,7 @@ def test_no_other_unit_keeps_an_old_copy_of_borrowed_memory(tmp_path):
     script = f"""
         sys.path.insert(0, os.path.dirname({__file__!r}))
         from test_xla_exchange import XLA, Foreign, borrowed, values
-        w = dist.shard_tensor(np.ones((4, 300), "float32"), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
+        w = dist.shard_tensor(mc.ones((4, 300)), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
         x, overwrite = borrowed(values(300))
         for seed in 1, 2:
             overwrite(values(300, seed=seed))

@@ -18,7 +18,7 @@ import (
 	"github.com/meshcast/meshcast/internal/testkit"
 )
 
-// auditHosts returns an error unless the case is sound with each tensor in turn on the host, and the others on a device.
+// auditHosts is audit with each tensor in turn on the host, and the others on a device.
 func (e entry) auditHosts(device mc.Device) (err error) {
 	e = e.withSamples()
 	defer func() {
@@ -41,7 +41,8 @@ func (e entry) auditHosts(device mc.Device) (err error) {
 		}
 		expect(got.transfers != nil, "the trace has no copy")
 		if first := got.transfers[0]; e.conversions != nil {
-			expect(first.To == device && strings.HasPrefix(e.conversions[host], first.Op+" "), "the first copy is %v", first)
+			named := strings.HasPrefix(e.conversions[host], first.Op+" ")
+			expect(named && first.To == device, "the first copy is %v", first)
 		}
 		e.expectRefusal(dense, mc.ErrConversion, mc.PolicyError)
 	}
@@ -81,9 +82,11 @@ func TestXLAAPlantedBypassIsNamed(t *testing.T) {
 	for problem, bypass := range map[string]func(x, w *mc.Tensor) *mc.Tensor{
 		"result 0 is on cpu":    func(x, w *mc.Tensor) *mc.Tensor { return x.Mul(w).ToDevice(mc.CPU) },
 		"no conversion error":   func(x, w *mc.Tensor) *mc.Tensor { return x.ToDevice(device).Mul(w.ToDevice(device)) },
-		"the trace has no copy": func(*mc.Tensor, *mc.Tensor) *mc.Tensor { return mc.Zeros([]int{7}, mc.OnDevice(device)) },
+		"the trace has no copy": func(_, _ *mc.Tensor) *mc.Tensor { return mc.Zeros([]int{7}, mc.OnDevice(device)) },
 		"result 0 float64":      func(x, w *mc.Tensor) *mc.Tensor { return x.Mul(w).Add(int(w.Device())) },
-		"gradient 0":            func(x, w *mc.Tensor) *mc.Tensor { return x.Mul(w).Add(x.Sub(x.Detach()).Mul(int(w.Device()))) },
+		"gradient 0": func(x, w *mc.Tensor) *mc.Tensor {
+			return x.Mul(w).Add(x.Sub(x.Detach()).Mul(int(w.Device())))
+		},
 		"tensor 1 changed layout or device": func(x, w *mc.Tensor) *mc.Tensor {
 			defer mc.MoveModule(&mc.Linear{Weight: w}, x.Device())
 			return x.Mul(w)
