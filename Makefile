@@ -7,10 +7,12 @@ PEERS ?= bench/.peers
 OPENMPI ?= .tools/openmpi
 PACKAGER ?= .tools/packager
 CUDA ?= .tools/cuda
+# For a GPU: an interpreter with the cuda extra and pytest, and for the benchmark, CUDA's PyTorch and JAX.
+GPU_PYTHON ?= $(PYTHON)
 LIB ?= build/lib
 GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" CGO_ENABLED=0 go test -count=1
 
-.PHONY: demo test audit test-go test-python test-install test-h100-compile test-models test-openmpi test-namespaces race lint build lib generate profile wheel record-api bench clean
+.PHONY: demo test audit test-go test-python test-install test-h100-compile test-gpu gpu-tests test-models test-openmpi test-namespaces race lint build lib generate profile wheel record-api bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -34,6 +36,13 @@ test-python: build
 # Compiles the example's programs for an H100. It needs no GPU, and downloads 230 MB.
 test-h100-compile: $(CUDA)/ready
 	MESHCAST_TEST_CUDA="$(abspath $(CUDA))" $(GO_TEST_ON_XLA) -tags h100 -run H100 ./examples/train_gpt
+
+# Needs a GPU. Where gpu-tests has been built, python3 tests/gpu.py does the same with no Go and no network.
+test-gpu: gpu-tests
+	$(GPU_PYTHON) tests/gpu.py $(ARGS)
+
+gpu-tests: build
+	CGO_ENABLED=0 go test -c -tags xla -trimpath -ldflags=-s -o build/conformance.test ./ops
 
 # The conversion audit alone, with its tables. The two targets above include it.
 audit: build
@@ -96,8 +105,14 @@ profile:
 	mkdir -p build
 	go test -trimpath -run '^$$' -bench SmallOps -benchtime 20s -o build/profile.test -cpuprofile pyapi/small_ops.pgo ./pyapi/internal/handles
 
+# ARGS=gpu needs a GPU. In a built tree, python3 -m bench.gpu does the same with no Go and no network.
+ifeq ($(firstword $(ARGS)),gpu)
+bench: build
+	$(GPU_PYTHON) -m bench.$(strip $(ARGS))
+else
 bench: build $(PEERS)/ready
 	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" PYTHONPATH=python $(PEERS)/bin/python -m bench $(ARGS)
+endif
 
 clean:
 	rm -rf $(VENV) .tools build $(PEERS) pyapi/_build python/meshcast/_c.abi3.so
@@ -132,5 +147,6 @@ $(PEERS)/ready:
 	@command -v micromamba >/dev/null || { echo "this target needs micromamba, to install PyTorch's CPU build"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(abspath $(PEERS))" --channel conda-forge python=3.11 pytorch-cpu numpy pip
 	$(PEERS)/bin/python -m pip install --quiet jax matplotlib onnx onnxruntime paddlepaddle pytest transformers
+	$(PEERS)/bin/python -m pip install --quiet --require-hashes --no-deps -r tests/xla-plugin.txt
 	$(PEERS)/bin/python -m pip install --quiet --force-reinstall --no-deps numpy
 	touch $@
