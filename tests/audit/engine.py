@@ -184,7 +184,8 @@ def _gradients(results, arguments):
     leaves = {name: leaf for name, leaf in arguments.leaves.items() if leaf.requires_grad}
     if not outputs or not leaves:
         return {}
-    seeds = [np.cos(np.arange(out.size)).reshape(out.shape) for out in outputs]
+    waves = [np.cos(np.arange(out.size)).reshape(out.shape) for out in outputs]
+    seeds = [mc.asarray(wave, device=out.device) for wave, out in zip(waves, outputs, strict=True)]
     found = mc.grad(outputs, list(leaves.values()), seeds, allow_unused=True)
     gradients = {}
     for (name, leaf), gradient in zip(leaves.items(), found, strict=True):
