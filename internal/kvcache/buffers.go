@@ -1,7 +1,6 @@
 package kvcache
 
 import (
-	"encoding/binary"
 	"math/bits"
 
 	"github.com/meshcast/meshcast/autograd"
@@ -52,14 +51,9 @@ func regrown(s *autograd.Scope, old *dist.Value, added *dist.Spec, device tensor
 		default:
 			room := min(capacity, old.Spec.Shape[2])
 			kept := tensors.Node(&c.Stream, old.Shard(position).Slice(2, 0, room, 1))
-			c.Stream.Copy(grown.Slice(2, 0, room, 1), tensors.FromNode(&c.Stream, clearedFrom(tokens, kept)))
+			kept = prim.Where(prim.Positions(kept.Shape, 2).Lt(prim.Position(tokens)), kept, 0)
+			c.Stream.Copy(grown.Slice(2, 0, room, 1), tensors.FromNode(&c.Stream, kept))
 		}
 		return grown
 	})
-}
-
-// clearedFrom zeroes a buffer from a token on. That is an operand of the program, so any length shares one.
-func clearedFrom(token int, buffer *prim.Node) *prim.Node {
-	first := prim.NewHost(prim.Type{DType: prim.Int64}, binary.NativeEndian.AppendUint64(nil, uint64(token)))
-	return prim.Where(prim.Positions(buffer.Shape, 2).Lt(first), buffer, 0)
 }

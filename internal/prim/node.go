@@ -115,7 +115,6 @@ const (
 	Reverse
 	Concat
 	Update
-	UpdateAt
 	Reduce
 	Product
 	Flash

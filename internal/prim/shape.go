@@ -48,12 +48,12 @@ func (n *Node) BroadcastTo(shape []int) *Node {
 	return newNode(Broadcast, Type{n.DType, shape}, sequence(len(shape)-len(n.Shape), len(n.Shape)), n)
 }
 
-// Region returns the block with the given corner, which is its attributes, and shape.
-func (n *Node) Region(corner, shape []int) *Node {
+// Region returns the block with the given corner, which is its attributes, and shape. See RunTime for the position.
+func (n *Node) Region(corner, shape []int, position ...*Node) *Node {
 	if slices.Equal(shape, n.Shape) {
 		return n
 	}
-	return newNode(Slice, Type{n.DType, shape}, corner, n)
+	return newNode(Slice, Type{n.DType, shape}, corner, append([]*Node{n}, position...)...)
 }
 
 // At returns the slice at an index of the first axis.
@@ -71,17 +71,12 @@ func (n *Node) Flip(axes []int) *Node {
 	return newNode(Reverse, n.Type, axes, n)
 }
 
-// Updated returns n with part in the block at a corner, which is its attributes.
-func (n *Node) Updated(corner []int, part *Node) *Node {
+// Updated returns n with part in the block at a corner, which is its attributes. See RunTime for the position.
+func (n *Node) Updated(corner []int, part *Node, position ...*Node) *Node {
 	if slices.Equal(part.Shape, n.Shape) {
 		return part
 	}
-	return newNode(Update, n.Type, corner, n, part)
-}
-
-// UpdatedAt returns n with part from a run-time position on, a 0-d int64, along the axis that is its only attribute.
-func (n *Node) UpdatedAt(axis int, position, part *Node) *Node {
-	return newNode(UpdateAt, n.Type, []int{axis}, n, part, position)
+	return newNode(Update, n.Type, corner, append([]*Node{n, part}, position...)...)
 }
 
 // Join puts arrays end to end along an axis, which is its only attribute.

@@ -9,6 +9,8 @@ import (
 type View struct {
 	Offset         int
 	Shape, Strides []int
+	// Kept says that the array outlasts a program, so that the next may view it at another offset.
+	Kept bool
 }
 
 // block is a View as a region of the array in another shape, which is what compilers simplify best.
@@ -83,8 +85,9 @@ func (n *Node) Read(v View) *Node {
 	for _, axis := range b.moving {
 		unrepeated[axis] = v.Shape[axis]
 	}
-	region := n.Reshape(b.whole...).Region(b.corner, b.shape).Flip(b.flipped).Reshape(b.shape[:len(b.moving)]...)
-	return region.Permute(order).Reshape(unrepeated...).BroadcastTo(v.Shape)
+	corner, position := v.window(n, b)
+	region := n.Reshape(b.whole...).Region(corner, b.shape, position...).Flip(b.flipped)
+	return region.Reshape(b.shape[:len(b.moving)]...).Permute(order).Reshape(unrepeated...).BroadcastTo(v.Shape)
 }
 
 // Written returns n with part in the places that a view, which is not empty and repeats nothing, picks.
@@ -103,5 +106,6 @@ func (n *Node) Written(v View, part *Node) *Node {
 		}
 	}
 	region := part.Permute(order).Reshape(b.shape...).Flip(b.flipped)
-	return n.Reshape(b.whole...).Updated(b.corner, region).Reshape(n.Shape...)
+	corner, position := v.window(n, b)
+	return n.Reshape(b.whole...).Updated(corner, region, position...).Reshape(n.Shape...)
 }

@@ -31,16 +31,13 @@ func (w *writer) step(n *prim.Node) value {
 	case prim.Concat:
 		return with("concatenate", "dimension = %d : i64", n.Attributes[0])
 	case prim.Slice:
-		return w.slice(in[0], n.Type, n.Attributes)
-	case prim.Update:
-		for _, start := range n.Attributes {
-			in = append(in, w.constant(prim.Int64, start))
+		if len(in) == 1 {
+			return w.slice(in[0], n.Type, n.Attributes)
 		}
-		return w.emit("dynamic_update_slice", n.Type, "", in...)
-	case prim.UpdateAt:
-		corner := slices.Repeat([]value{w.constant(prim.Int64, 0)}, len(n.Shape))
-		corner[n.Attributes[0]] = in[2]
-		return w.emit("dynamic_update_slice", n.Type, "", slices.Concat(in[:2], corner)...)
+		in = append(in[:1], w.corner(n)...)
+		return with("dynamic_slice", "slice_sizes = %s", array(n.Shape))
+	case prim.Update:
+		return w.emit("dynamic_update_slice", n.Type, "", append(in[:2], w.corner(n)...)...)
 	case prim.Reduce:
 		body := combiner(plainName(prim.Op(n.Attributes[0]), n.DType), n.DType)
 		return w.emit("reduce", n.Type, fmt.Sprintf("%s {dimensions = %s}", body, array(n.Attributes[1:])), in...)
@@ -113,6 +110,18 @@ func (w *writer) constant(dtype prim.DType, bits int) value {
 		literal = strconv.Itoa(bits << spare >> spare)
 	}
 	return w.emit("constant", t, fmt.Sprintf("{value = dense<%s> : %s}", literal, spell(t)))
+}
+
+// corner returns where the block of a Slice or an Update starts on each axis.
+func (w *writer) corner(n *prim.Node) (starts []value) {
+	for _, start := range n.Attributes {
+		if start == prim.RunTime {
+			starts = append(starts, w.values[n.Operands[len(n.Operands)-1]])
+		} else {
+			starts = append(starts, w.constant(prim.Int64, start))
+		}
+	}
+	return starts
 }
 
 func (w *writer) slice(whole value, t prim.Type, corner []int) value {

@@ -1,4 +1,4 @@
-"""TF32, flash attention and 16-bit attention. Only a GPU has the first two, so there these check cuDNN."""
+"""TF32, flash attention and 16-bit attention. Only on a GPU do these reach cuDNN."""
 
 import numpy as np
 import pytest
@@ -62,7 +62,7 @@ def attention_and_grads(device, dtype, lead, queries, keys, width, axis=None, **
         (mc.bfloat16, ((2, 3), 128, 128, 64), {"is_causal": True}),
         (mc.float16, ((3,), 37, 70, 8), {"scale": 0.5}),
         (mc.bfloat16, ((1, 2, 3), 33, 33, 128), {"is_causal": True, "axis": 2}),
-        # cuDNN takes the first rank's queries no more than the second's, nor a mask, nor this width.
+        # cuDNN takes none of these: a part of the queries, a mask, and an odd width.
         (mc.bfloat16, ((2,), 16, 16, 16), {"is_causal": True, "axis": 1}),
         (mc.float16, ((), 8, 8, 16), {"attn_mask": np.tri(8, k=-1, dtype=bool)}),
         (mc.bfloat16, ((2, 2), 8, 8, 7), {}),

@@ -1,7 +1,5 @@
 """The KV cache, the fused transformer and the models on XLA, against the CPU."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -16,11 +14,6 @@ FUSED = "fused_multi_transformer"
 # Three heads leave one of four ranks with none.
 LINE = dist.ProcessMesh([0, 1, 2, 3], ["tp"])
 GRID = dist.ProcessMesh([[0, 1], [2, 3]], ["dp", "tp"])
-
-
-def programs():
-    """Counts the programs that were new to this process, whether or not the disk had them."""
-    return sum(json.loads(mc._api.call("ProgramCounts")))
 
 
 def to_host(trace):
