@@ -33,7 +33,7 @@ func (g *Geometry) primType() prim.Type { return prim.Type{DType: prim.DType(g.d
 func (d Dense) isRemote() bool { return d.store != nil && d.store.remote != nil }
 
 func (d Dense) view() prim.View {
-	return prim.View{Offset: d.offset, Shape: d.shape, Strides: d.strides}
+	return prim.View{Offset: d.offset, Shape: d.shape, Strides: d.strides, Kept: !d.store.remote.IsPending()}
 }
 
 func (d Dense) memory() []byte { return kernel.Slice[byte](d.Pointer(), d.Bytes()) }

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 
 import numpy as np
@@ -36,6 +37,11 @@ def assert_close(got, want):
     """Compares shapes and values, to float32's precision."""
     assert got.shape == np.shape(want)
     np.testing.assert_allclose(got.numpy(), np.asarray(want), rtol=2e-5, atol=2e-6)
+
+
+def programs():
+    """Counts XLA's programs that were new to this process, whether or not the disk had them."""
+    return sum(json.loads(mc._api.call("ProgramCounts")))
 
 
 def kinds(trace):

@@ -2,6 +2,7 @@
 package kvcache
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -121,8 +122,12 @@ func (c *Cache) extend(s *autograd.Scope, added *dist.Spec, device tensor.Device
 
 // launchLastWrite keeps a loop that reads nothing from piling all its tokens into one program.
 func (c *Cache) launchLastWrite() {
-	if c.keys != nil && fused.RunsPrograms(c.keys.Device()) {
-		tensors.Queue(c.keys.Device()).Sync()
+	if c.keys == nil || !fused.RunsPrograms(c.keys.Device()) {
+		return
+	}
+	isPending := func(position int) bool { return tensors.IsPending(c.keys.Shard(position)) }
+	if slices.ContainsFunc(c.keys.Spec.Distinct(), isPending) {
+		tensors.Queue(c.keys.Device()).Launch()
 	}
 }
 

@@ -26,7 +26,7 @@ const windowsPerAxis = 8
 // window returns the corner of a block of n and, if a loop is likely to slide the block along an axis, as it
 // does a token or a batch, the run-time position there. Vectors of floats are buckets, whose parts stay put.
 func (v View) window(n *Node, b block) (corner []int, position []*Node) {
-	if !v.Kept || n.DType.IsFloat() && len(n.Shape) == 1 {
+	if !v.Kept || n.IsFill() || n.DType.IsFloat() && len(n.Shape) == 1 {
 		return b.corner, nil
 	}
 	for axis, length := range b.shape {

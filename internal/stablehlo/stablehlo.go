@@ -42,9 +42,9 @@ type writer struct {
 	shared map[string]string
 }
 
-// Module returns the text of a module whose main function is the program.
-func Module(p *prim.Program) string {
-	w := &writer{values: make(map[*prim.Node]value, len(p.Steps)), shared: map[string]string{}}
+// Module returns the text of a module whose main function is the program. Only a GPU's may call cuDNN.
+func Module(p *prim.Program, gpu bool) string {
+	w := &writer{values: make(map[*prim.Node]value, len(p.Steps)), gpu: gpu, shared: map[string]string{}}
 	var parameters []string
 	for _, n := range p.Inputs {
 		w.values[n] = w.fresh(n.Type)

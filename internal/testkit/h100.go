@@ -1,8 +1,11 @@
 package testkit
 
 import (
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -25,12 +28,13 @@ gpu_device_info {
 
 // CompileForH100 also compiles, for an H100, each new program that XLA runs during the test. That needs no GPU,
 // only the CUDA plugin and NVIDIA's compiler in the folder of packages that MESHCAST_TEST_CUDA names.
-func CompileForH100(t *testing.T) {
+// It returns what gives the text of those programs so far.
+func CompileForH100(t *testing.T) (text func() string) {
 	t.Helper()
 	compile, err := xla.CompilerFor(filepath.Join(os.Getenv("MESHCAST_TEST_CUDA"), xla.CUDAPlugin), h100)
 	require.NoError(t, err)
 	modules := map[string][]int{}
-	xla.OnLoad = func(p *prim.Program) { modules[stablehlo.Module(p)] = p.Members() }
+	xla.OnLoad = func(p *prim.Program) { modules[stablehlo.Module(p, true)] = p.Members() }
 	t.Cleanup(func() {
 		xla.OnLoad = nil
 		require.NotEmpty(t, modules)
@@ -39,4 +43,5 @@ func CompileForH100(t *testing.T) {
 		}
 		t.Logf("compiled %d programs", len(modules))
 	})
+	return func() string { return strings.Join(slices.Collect(maps.Keys(modules)), "\n") }
 }

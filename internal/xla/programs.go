@@ -96,7 +96,7 @@ func (e *executable) load(p *prim.Program) (err error) {
 	for _, number := range p.Members() {
 		replicas = append(replicas, e.client.All[number].ID)
 	}
-	module, options := stablehlo.Module(p), pjrt.CompileOptions(e.flagsFor(p), replicas)
+	module, options := stablehlo.Module(p, e.client.Platform != "cpu"), pjrt.CompileOptions(e.flagsFor(p), replicas)
 	key := sha256.Sum256([]byte(e.identity + string(options) + module))
 	stored := e.disk.read(key)
 	if stored != nil {
