@@ -90,7 +90,7 @@ func (r rig) decode(t *testing.T) {
 func TestTheGPTCompilesForAnH100(t *testing.T) {
 	const (
 		exact, fast = "precision HIGHEST", "precision DEFAULT"
-		cacheWrite  = "dynamic_update_slice"
+		donation    = "tf.aliasing_output"
 		cuDNN       = "__cudnn$fmhaSoftmax"
 	)
 	for _, c := range []struct {
@@ -106,8 +106,8 @@ func TestTheGPTCompilesForAnH100(t *testing.T) {
 			"training with flash attention", rig.train, mc.BFloat16, mc.GPUOptions{FlashAttention: true},
 			[]string{cuDNN + `"`, cuDNN + `Backward"`}, []string{exact},
 		},
-		{"decoding in float32", rig.decode, mc.Float32, mc.GPUOptions{}, []string{exact, cacheWrite}, []string{fast}},
-		{"decoding in bf16", rig.decode, mc.BFloat16, mc.GPUOptions{}, []string{fast, cacheWrite}, []string{exact}},
+		{"decoding in float32", rig.decode, mc.Float32, mc.GPUOptions{}, []string{exact, donation}, []string{fast}},
+		{"decoding in bf16", rig.decode, mc.BFloat16, mc.GPUOptions{}, []string{fast, donation}, []string{exact}},
 		{"decoding with TF32", rig.decode, mc.Float32, mc.GPUOptions{TF32: true}, []string{fast}, []string{exact}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
