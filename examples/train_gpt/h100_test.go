@@ -17,6 +17,8 @@ import (
 
 var tiny = config{vocabulary: 16, length: 16, width: 32, heads: 2, layers: 1, dropout: 0.05}
 
+var onFourDevices = os.Getenv("MESHCAST_DEVICE_COUNT") == "4"
+
 // rig is a tiny GPT on XLA. With four devices, it is on a 2x2 mesh.
 type rig struct {
 	*gpt
@@ -33,7 +35,7 @@ func newRig(t *testing.T, dtype mc.DType, options mc.GPUOptions) rig {
 	mc.SetDefaultDevice(mc.CPU)
 	r := rig{gpt: newGPT(tiny)}
 	mc.CastModule(r.gpt, dtype)
-	if os.Getenv("MESHCAST_DEVICE_COUNT") == "4" {
+	if onFourDevices {
 		r.mesh = mc.NewMesh([]int{2, 2}, "dp", "tp")
 		mc.Parallelize(r.gpt, r.mesh, "tp", plan(false))
 	}
@@ -93,26 +95,33 @@ func TestTheGPTCompilesForAnH100(t *testing.T) {
 		donation    = "tf.aliasing_output"
 		cuDNN       = "__cudnn$fmhaSoftmax"
 	)
-	for _, c := range []struct {
+	type variant struct {
 		name       string
 		run        func(rig, *testing.T)
 		dtype      mc.DType
 		options    mc.GPUOptions
 		has, lacks []string
-	}{
+	}
+	variants := []variant{
 		{"training in float32", rig.train, mc.Float32, mc.GPUOptions{}, []string{exact}, []string{fast}},
 		{"training in bf16", rig.train, mc.BFloat16, mc.GPUOptions{}, []string{fast}, []string{exact, cuDNN}},
-		{
-			"training with flash attention", rig.train, mc.BFloat16, mc.GPUOptions{FlashAttention: true},
-			[]string{cuDNN + `"`, cuDNN + `Backward"`}, []string{exact},
-		},
 		{"decoding in float32", rig.decode, mc.Float32, mc.GPUOptions{}, []string{exact, donation}, []string{fast}},
 		{"decoding in bf16", rig.decode, mc.BFloat16, mc.GPUOptions{}, []string{fast, donation}, []string{exact}},
-		{"decoding with TF32", rig.decode, mc.Float32, mc.GPUOptions{TF32: true}, []string{fast}, []string{exact}},
-	} {
+	}
+	// The options change only what one rank does.
+	if !onFourDevices {
+		variants = append(variants,
+			variant{"TF32", rig.decode, mc.Float32, mc.GPUOptions{TF32: true}, []string{fast}, []string{exact}},
+			variant{
+				"flash attention", rig.train, mc.BFloat16, mc.GPUOptions{FlashAttention: true},
+				[]string{cuDNN + `"`, cuDNN + `Backward"`}, []string{exact},
+			})
+	}
+	for _, c := range variants {
 		t.Run(c.name, func(t *testing.T) {
 			text := testkit.CompileForH100(t)
 			c.run(newRig(t, c.dtype, c.options), t)
+			require.Equal(t, onFourDevices, strings.Contains(text(), "all_reduce"))
 			for _, word := range slices.Concat(c.has, c.lacks) {
 				require.Equal(t, slices.Contains(c.has, word), strings.Contains(text(), word), word)
 			}
