@@ -82,7 +82,8 @@ func (l *matchedLayer) problem(root *value, m *match, known rearrangements) stri
 		}
 	}
 	at := &l.attention
-	if !areOn(root.device, l.input, at.query.weight, at.key.weight, at.value.weight, l.output.weight, l.up.weight, l.down.weight) {
+	weights := []*value{at.query.weight, at.key.weight, at.value.weight, l.output.weight, l.up.weight, l.down.weight}
+	if !areOn(root.device, append(weights, l.input)...) {
 		return "its input and its weights are not on one device"
 	}
 	if !root.spec.Shape.Equal(shape) || shape.Size() == 0 || l.up.outputs() == 0 {

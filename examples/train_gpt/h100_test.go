@@ -86,7 +86,8 @@ func (r rig) decode(t *testing.T) {
 		require.Less(t, slices.Max(logits), 10.0)
 	}
 	require.Equal(t, 2, cache.Len())
-	require.Equal(t, r.Tokens.Weight.DType() == mc.Float32, step.OpCounts()["fused_multi_transformer"] == 1, step.Explain())
+	isFused := step.OpCounts()["fused_multi_transformer"] == 1
+	require.Equal(t, r.Tokens.Weight.DType() == mc.Float32, isFused, step.Explain())
 }
 
 func TestTheGPTCompilesForAnH100(t *testing.T) {

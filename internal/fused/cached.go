@@ -39,7 +39,8 @@ func RunsPrograms(device tensor.Device) bool { return device != tensor.CPU && de
 
 var returnsBuffers = attribute("returns_buffers", bridge.KindBool)
 
-// withBuffers adds the results of an op that returns buffers, which are its operands from first on, and lists all labels.
+// withBuffers adds a result for each buffer, if the op returns them, and lists the labels of all its results.
+// The buffers are its operands from first on.
 func withBuffers(d *autograd.Def, first int, own []int) (labels [][]int) {
 	if !d.Bool(returnsBuffers.Name) {
 		return [][]int{own}

@@ -84,7 +84,8 @@ var feedForwardHalf = &autograd.Op{
 			l.Out[0] = multiply(l.Stream, hidden, l.In[3], true, nil, nil)
 		})
 		form.SetOne(d, func(l form.Local) *prim.Node {
-			return product(activation.form(product(l.Node(0), l.Node(1), false, l.As(2, tensor.Float32))), l.Node(3), true, nil)
+			hidden := product(l.Node(0), l.Node(1), false, l.As(2, tensor.Float32))
+			return product(activation.form(hidden), l.Node(3), true, nil)
 		})
 	},
 }

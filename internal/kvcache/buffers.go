@@ -26,7 +26,7 @@ func capacityFor(tokens int, device tensor.Device) int {
 	return max(tokens*3/2, 64)
 }
 
-// regrown returns a buffer on a device with the first tokens of old, then zeros, and room for added, whose layout it has.
+// regrown returns a buffer on a device with the layout of added, the first tokens of old, and then zeros to spare.
 func regrown(s *autograd.Scope, old *dist.Value, added *dist.Spec, device tensor.Device, tokens int) *dist.Value {
 	c := s.Context("")
 	defer c.Stream.Close()

@@ -141,7 +141,8 @@ func (c *Cache) makeRoom(s *autograd.Scope, added *dist.Spec, device tensor.Devi
 		old := *buffer
 		if old == nil || old.Spec.Shape[2] < position+added.Shape[2] || !old.Spec.SameLayout(added) ||
 			old.Device() != device || old.Spec.DType != dtype || c.stale && fused.RunsPrograms(device) {
-			*buffer = regrown(s, old, dist.DenseSpec(dtype, added.Shape).On(added.Mesh, added.Placements), device, position)
+			stored := dist.DenseSpec(dtype, added.Shape).On(added.Mesh, added.Placements)
+			*buffer = regrown(s, old, stored, device, position)
 			old.Release()
 		}
 	}

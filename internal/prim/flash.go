@@ -32,7 +32,7 @@ func (n *Node) WithoutFlash() *Node {
 	return a.plainGrads(n.Operands[3])[call.Result].As(n.DType)
 }
 
-// takesFlash reports whether flash attention was asked for, and cuDNN has it for this call on every card from an A100 on.
+// takesFlash reports whether flash attention was asked for, and cuDNN has it for this call on an A100 or later.
 func (a Attention) takesFlash() bool {
 	if !FlashAttention.Load() || a.Query.DType.Size() != 2 || a.Bias != nil || a.Allowed != nil || a.Drop != nil {
 		return false

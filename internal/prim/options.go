@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 )
 
-// TF32 and FlashAttention are the process's opt-ins for speed on a GPU. A node keeps the choice under which it was made.
+// TF32 and FlashAttention are the process's opt-ins for speed on a GPU. A node records them when it is made.
 var TF32, FlashAttention atomic.Bool
 
 func init() {

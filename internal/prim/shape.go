@@ -128,7 +128,7 @@ func (n *Node) Fold(combine Op, identity Operand, axes ...int) *Node {
 func (n *Node) Sum(axes ...int) *Node { return n.Fold(Add, 0, axes...) }
 
 // MatMul multiplies stacks of matrices whose leading axes are equal, and adds up in the given dtype.
-// Its only attribute is 1 if a GPU may use its tensor cores, which take 16-bit floats exactly and round float32 to TF32.
+// Its only attribute is 1 if a GPU may use tensor cores, which take 16-bit floats exactly and float32 as TF32.
 func (n *Node) MatMul(other *Node, dtype DType) *Node {
 	shape := slices.Clone(n.Shape)
 	shape[len(shape)-1] = other.Shape[len(shape)-1]
