@@ -46,11 +46,11 @@ func allCases() (cases []sample.Case) {
 type layout struct {
 	name string
 	mesh []int
-	// cuts has, for each mesh dim, the axis that it cuts, or pendingSum.
+	// cuts has, for each mesh dim, the axis that it cuts, or one of the constants.
 	cuts []int
 }
 
-const pendingSum = math.MinInt
+const pendingSum, replicas = math.MinInt, math.MaxInt
 
 // The samples' lengths are mostly 2, 5 and 7, so that three or four ranks get uneven shards, and some get none.
 var (
@@ -58,19 +58,24 @@ var (
 	uneven = layout{"uneven", []int{3}, []int{-1}}
 )
 
+func (l layout) on(ndim int) (*dist.Mesh, dist.Placements) {
+	placements := make(dist.Placements, len(l.cuts))
+	for dim, axis := range l.cuts {
+		if placements[dim] = dist.Replicate(); axis == pendingSum {
+			placements[dim] = dist.Partial()
+		} else if axis != replicas && ndim > 0 {
+			placements[dim] = dist.Shard((axis + ndim) % ndim)
+		}
+	}
+	return dist.NewMesh(l.mesh, nil, nil), placements
+}
+
 func (l layout) place(t *autograd.Tensor) *autograd.Tensor {
 	if l.mesh == nil {
 		return t
 	}
 	s, ndim := autograd.Default, t.Spec().NDim()
-	mesh, placements := dist.NewMesh(l.mesh, nil, nil), make(dist.Placements, len(l.cuts))
-	for dim, axis := range l.cuts {
-		if placements[dim] = dist.Replicate(); axis == pendingSum {
-			placements[dim] = dist.Partial()
-		} else if ndim > 0 {
-			placements[dim] = dist.Shard((axis + ndim) % ndim)
-		}
-	}
+	mesh, placements := l.on(ndim)
 	placed := s.Op("reshard", t, mesh, placements)
 	if l.cuts[0] != pendingSum || !t.Spec().DType.IsFloat() || ndim == 0 {
 		return placed

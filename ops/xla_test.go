@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/sample"
 	"github.com/meshcast/meshcast/internal/testkit"
@@ -97,14 +98,19 @@ func assertSameError(t *testing.T, tried trial, want, got error) {
 	}
 }
 
+func isToHost(copied bridge.Transfer) bool { return copied.To == tensor.CPU }
+
+func findsItsShape(c sample.Case) bool {
+	return c.Op.EffectsOf(withDefaults(c.Op, c.Args(c.Inputs(autograd.Default))))&autograd.ShapeFromValues != 0
+}
+
 // leftTheDevice reports any copy to the host, apart from a length that depends on values.
 func leftTheDevice(tried trial, o outcome) error {
 	if tried.Op.Name == "to_device" {
 		return nil
 	}
-	effects := tried.Op.EffectsOf(withDefaults(tried.Op, tried.Args(tried.Inputs(autograd.Default))))
 	for _, copied := range o.trace.Transfers() {
-		if copied.To == tensor.CPU && (effects&autograd.ShapeFromValues == 0 || copied.Bytes > 8) {
+		if isToHost(copied) && (!findsItsShape(tried.Case) || copied.Bytes > 8) {
 			return fmt.Errorf("%s copied %d bytes to the host", copied.Op, copied.Bytes)
 		}
 	}
@@ -118,7 +124,6 @@ func inLayout(l layout, cases []sample.Case) (trials []trial) {
 	return trials
 }
 
-// No built-in op runs on the host, since conform allows none to.
 func TestEveryOpOnXLA(t *testing.T) {
 	for _, run := range []struct {
 		layout
@@ -128,6 +133,45 @@ func TestEveryOpOnXLA(t *testing.T) {
 			require.Zero(t, conform(t, sampled(t, run.oneIn, inLayout(run.layout, effectCases()))))
 		})
 	}
+}
+
+// No built-in op runs on the host, since conform lets none copy more than a length there. These do copy one.
+func TestTheOpsThatReadALengthOnXLAAreDocumented(t *testing.T) {
+	documentedAs := map[string]string{
+		"getitem": "mask", "setitem": "mask", "nonzero": "`nonzero`", "true_positions": "`nonzero`",
+		"repeat": "`repeat`", "repeat_sources": "`repeat`", "group_equal": "`unique`",
+		"unique_all": "`unique`", "unique_counts": "`unique`", "unique_inverse": "`unique`", "unique_values": "`unique`",
+	}
+	readers := map[string]bool{}
+	for _, c := range effectCases() {
+		if findsItsShape(c) && slices.ContainsFunc(trial{Case: c}.runOn(testkit.XLA()).trace.Transfers(), isToHost) {
+			readers[c.Op.Name] = true
+		}
+	}
+	autograd.Default.Sync()
+	require.Equal(t, slices.Sorted(maps.Keys(documentedAs)), slices.Sorted(maps.Keys(readers)))
+	page, err := os.ReadFile("../docs/devices.md")
+	require.NoError(t, err)
+	for _, words := range documentedAs {
+		assert.Contains(t, string(page), words)
+	}
+}
+
+// No sample can name a mesh, so the moves between layouts have trials of their own.
+func TestReshardsOnXLA(t *testing.T) {
+	var trials []trial
+	layouts := []layout{uneven, someEmpty, grid, pending, {"replicas", []int{4}, []int{replicas}}}
+	for _, dtype := range []tensor.DType{tensor.Float64, tensor.BFloat16, tensor.Bool, tensor.Uint8} {
+		x := autograd.Sample{Shape: tensor.Shape{5, 7}, DType: dtype}
+		for _, to := range layouts {
+			mesh, placements := to.on(2)
+			c := sample.Case{Op: autograd.Lookup("reshard"), Values: []any{x, mesh, placements}}
+			for _, from := range append(layouts, dense) {
+				trials = append(trials, trial{Case: c, layout: from})
+			}
+		}
+	}
+	conform(t, sampled(t, 4, trials))
 }
 
 func TestSecondDerivativesOnXLA(t *testing.T) {
