@@ -82,15 +82,18 @@ func (l layout) place(t *autograd.Tensor) *autograd.Tensor {
 	}
 	// Resharding gives one of two ranks all of the sum. Give each a half.
 	halves := s.Op("reshard", s.Op("multiply", t, 0.5), mesh, placements.Reduced()).Value()
-	return s.Wrap(dist.NewValue(placed.Spec(), func(position int, _ dist.Box) tensor.Dense { return halves.Shard(position) }))
+	half := func(position int, _ dist.Box) tensor.Dense { return halves.Shard(position) }
+	return s.Wrap(dist.NewValue(placed.Spec(), half))
 }
+
+type editor func(t *autograd.Tensor, source *rand.Rand) *autograd.Tensor
 
 // trial is a call that must give the same on every device.
 type trial struct {
 	sample.Case
 	layout layout
 	// edit, if set, changes each input that was drawn, and note says how.
-	edit func(t *autograd.Tensor, source *rand.Rand) *autograd.Tensor
+	edit editor
 	note string
 	// twice adds the second derivatives.
 	twice bool
@@ -124,7 +127,8 @@ func (t trial) runOn(device tensor.Device) (o outcome) {
 		}
 		seeds := make([]*autograd.Tensor, len(outputs))
 		for i, out := range outputs {
-			seeds[i] = sample.Draw(autograd.Default, autograd.Sample{Shape: out.Spec().Shape, DType: out.Spec().DType}, source)
+			like := autograd.Sample{Shape: out.Spec().Shape, DType: out.Spec().DType}
+			seeds[i] = sample.Draw(autograd.Default, like, source)
 		}
 		options := autograd.GradOptions{AllowUnused: true, CreateGraph: again, RetainGraph: again}
 		return s.Grad(outputs, differentiable(inputs), seeds, options)

@@ -84,7 +84,7 @@ func defineLinspaceLike(d *def) {
 	form.SetOne(d, func(l form.Local) *node {
 		index := patchOfResult(l, x.Shape).indices()
 		at, first, last := index.As(prim.Float64), form.Number(l, start), form.Number(l, stop)
-		values := rounded(at.Mul(form.Number(l, (stop - start) / float64(steps)))).Add(first)
+		values := rounded(at.Mul(form.Number(l, (stop-start)/float64(steps)))).Add(first)
 		if share := at.Div(form.Number(l, float64(steps))); math.IsInf(stop-start, 0) {
 			values = rounded(share.From(1).Mul(first)).Add(rounded(share.Mul(last)))
 		}

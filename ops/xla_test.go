@@ -93,7 +93,7 @@ var lineOfFault = regexp.MustCompile(` \(at \S+:\d+\)$`)
 
 func assertSameError(t *testing.T, tried trial, want, got error) {
 	t.Helper()
-	if got == nil || !errors.Is(got, fault.From(want).Kind) || lineOfFault.ReplaceAllString(got.Error(), "") != want.Error() {
+	if !errors.Is(got, fault.From(want).Kind) || lineOfFault.ReplaceAllString(got.Error(), "") != want.Error() {
 		t.Errorf("%v: want error %q, got %v", tried, want, got)
 	}
 }
@@ -239,7 +239,8 @@ func TestLengthsOfZeroAndOneOnXLA(t *testing.T) {
 		}
 		slices.Sort(lengths)
 		for _, n := range slices.Compact(lengths) {
-			trials = append(trials, trial{Case: c.Resized(n, 0), layout: dense}, trial{Case: c.Resized(n, 0), layout: grid})
+			empty := c.Resized(n, 0)
+			trials = append(trials, trial{Case: empty, layout: dense}, trial{Case: empty, layout: grid})
 			single = single.Resized(n, 1)
 		}
 		trials = append(trials, trial{Case: single, layout: dense})
@@ -248,7 +249,7 @@ func TestLengthsOfZeroAndOneOnXLA(t *testing.T) {
 }
 
 // withSome returns an edit that puts one of some numbers in about a third of the places of each input of a dtype.
-func withSome[T int64 | uint64 | float64](dtype tensor.DType, numbers ...T) func(*autograd.Tensor, *rand.Rand) *autograd.Tensor {
+func withSome[T int64 | uint64 | float64](dtype tensor.DType, numbers ...T) editor {
 	return func(t *autograd.Tensor, source *rand.Rand) *autograd.Tensor {
 		if t.Spec().DType != dtype {
 			return t
@@ -288,7 +289,7 @@ func TestSpecialFloatsOnXLA(t *testing.T) {
 }
 
 func TestExtremeIntegersOnXLA(t *testing.T) {
-	edits := map[tensor.DType]func(*autograd.Tensor, *rand.Rand) *autograd.Tensor{
+	edits := map[tensor.DType]editor{
 		tensor.Int8:   withSome[int64](tensor.Int8, math.MinInt8, math.MaxInt8, -1, 0, 8),
 		tensor.Int64:  withSome[int64](tensor.Int64, math.MinInt64, math.MaxInt64, -1, 0, 64),
 		tensor.Uint64: withSome[uint64](tensor.Uint64, math.MaxUint64, 1<<63, 0, 64),
