@@ -117,18 +117,24 @@ func (e *executable) load(p *prim.Program) (err error) {
 	return nil
 }
 
-// flagsFor spares a tiny program on the CPU the optimisation of its machine code, which it could never repay.
+// flagsFor picks what compiles a program soonest on the CPU.
 func (b *backend) flagsFor(p *prim.Program) map[string]any {
-	const tinyElements = 1 << 18
-	elements := 0
+	const tinyElements, longSteps = 1 << 18, 1 << 9
+	elements, largest := 0, 0
 	for _, n := range p.Steps {
-		elements += min(n.Size(), tinyElements)
-	}
-	if b.gpus != nil || elements >= tinyElements {
-		return b.flags
+		elements, largest = elements+min(n.Size(), tinyElements), max(largest, n.Size())
 	}
 	flags := maps.Clone(b.flags)
-	flags["xla_backend_optimization_level"] = 0
+	switch {
+	case b.gpus != nil:
+	case elements < tinyElements:
+		// It could never repay the optimisation of its machine code.
+		flags["xla_backend_optimization_level"] = 0
+	case largest >= tinyElements && len(p.Steps) >= longSteps:
+		// These emitters take longer over a loop, but compile equal loops once, and a model's layers repeat theirs.
+		flags["xla_cpu_use_fusion_emitters"] = true
+		delete(flags, "xla_cpu_parallel_codegen_split_count")
+	}
 	return flags
 }
 
