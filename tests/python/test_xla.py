@@ -125,7 +125,8 @@ def test_a_checkpoint_moves_between_devices(tmp_path):
 COUNTING = """
     for scale in 2, 3:
         x = mc.exp(mc.ones((300,))) * scale
-        assert x.device == "xla_cpu" and abs(x.sum().item() - 300 * np.e * scale) < 0.01
+        assert x.device == os.environ["MESHCAST_DEVICE"]
+        assert abs(x.sum().item() - 300 * np.e * scale) < 0.01
     say(mc._api.call("ProgramCounts"))
 """
 
