@@ -1,0 +1,105 @@
+"""Ranks on four of XLA's CPU devices, as they would be on four GPUs, and in several processes."""
+
+import json
+
+import numpy as np
+import pytest
+
+import meshcast as mc
+from mpikit import ROOT, run_script
+from trainkit import LAYOUTS, build, counts, dense_losses, train
+
+FOUR = {"MESHCAST_DEVICE": "xla_cpu", "MESHCAST_DEVICE_COUNT": "4", "timeout": 900}
+TRAINING = f"""
+    import json
+    sys.path.insert(0, {str(ROOT / "examples")!r})
+    from trainkit import LAYOUTS, build, counts, gpt, train
+    step = mc.compile(gpt.take_step, train=True, strict=True) if {{compiled}} else gpt.take_step
+    model, optimizer, batches = build(**LAYOUTS[{{name!r}}])
+    with mc.trace() as trace:
+        losses = train(model, optimizer, batches[:-1], step)
+        programs = mc._api.call("ProgramCounts")
+        losses += train(model, optimizer, batches[-1:], step)
+    assert programs == mc._api.call("ProgramCounts")
+    say(json.dumps([losses, sorted(counts(trace).items())]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "compiled", "processes", "ranks"),
+    [("2x2", False, 0, 1), ("2x2 sequence stage3", True, 0, 1), ("2x2 stage1", False, 2, 2)],
+)
+def test_training_has_the_losses_and_collectives_of_the_cpu(
+    tmp_path, name, compiled, processes, ranks
+):
+    source = TRAINING.format(name=name, compiled=compiled)
+    (line,) = set(run_script(tmp_path, source, processes, ranks, **FOUR).succeeded())
+    losses, collectives = json.loads(line)
+    np.testing.assert_allclose(losses, dense_losses(), rtol=1e-4)
+    run = build(**LAYOUTS[name])
+    with mc.trace() as trace:
+        train(*run)
+    assert collectives == json.loads(json.dumps(sorted(counts(trace).items())))
+
+
+def test_each_device_holds_its_shards_and_its_own_replicas(tmp_path):
+    source = """
+        mesh, live = ProcessMesh([0, 1, 2, 3]), lambda: mc.memory_stats()["device_live_bytes"]
+        data = np.ones((64, 1024), np.float32)
+        shards = dist.shard_tensor(data, mesh, [Shard(0)])
+        say("a", live() / data.nbytes, mc.memory_stats()["device_peak_bytes"] / data.nbytes <= 3)
+        replicas = dist.reshard(shards, mesh, [Replicate()])
+        say("b", live() / data.nbytes)
+        del replicas
+        shards = dist.reshard(shards, ProcessMesh([2, 3]), [Shard(1)]) * 2
+        say("c", live() / data.nbytes, (shards.numpy() == 2).all())
+    """
+    assert run_script(tmp_path, source, 0, **FOUR).succeeded() == [
+        "a 1.0 True",
+        "b 5.0",
+        "c 1.0 True",
+    ]
+
+
+def test_a_fault_or_a_lack_of_room_on_one_device_leaves_all_usable(tmp_path):
+    source = """
+        mesh = ProcessMesh([0, 1, 2, 3])
+        table = mc.nn.Embedding(4, 70)
+        optimizer, before = mc.optim.SGD(table.parameters(), lr=1), table.weight.numpy()
+        for last in 4, 3:
+            optimizer.zero_grad()
+            table(dist.shard_tensor([0, 1, 2, last], mesh, [Shard(0)])).sum().backward()
+            try:
+                optimizer.step()
+            except IndexError:
+                say("index", (table.weight.numpy() == before).all())
+        row = dist.shard_tensor(mc.ones((1, 1 << 20)), mesh, [Shard(0)])
+        large = row[:, None] * row[:, :, None]
+        try:
+            large.sum().item()
+        except MemoryError:
+            del large
+            say("room", row.sum().item(), np.allclose(table.weight.numpy(), before - 1))
+    """
+    lines = run_script(tmp_path, source, 0, **FOUR).succeeded()
+    assert lines == ["index True", f"room {2.0**20} True"]
+
+
+def test_a_bucket_of_gradients_travels_while_backward_goes_on(tmp_path):
+    source = """
+        import time
+        mesh = ProcessMesh([0, 1], ["dp"])
+        model = mc.nn.Sequential(mc.nn.Linear(64, 64), mc.nn.Linear(64, 64))
+        optimizer = mc.optim.SGD(model.parameters(), lr=1)
+        dist.shard_optimizer(optimizer, dist.ShardingStage1("dp", mesh, bucket_mb=0.001))
+        hidden = model[0](dist.shard_tensor(mc.ones((2, 64)), mesh, [Shard(0)]))
+        loss = model[1](hidden).sum()
+        # Process 1 starts only once process 0 is past the last layer's buckets.
+        hidden.register_hook(lambda grad: open("past", "w").close())
+        while me and not os.path.exists("past"):
+            time.sleep(0.01)
+        loss.backward()
+        say(set(model[1].bias.grad.tolist()), model[1].bias.grad.device)
+    """
+    lines = run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu").succeeded()
+    assert lines == ["{2.0} xla_cpu"] * 2
