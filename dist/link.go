@@ -43,9 +43,9 @@ type link struct {
 // connect starts a collective on data with the given origin. The caller must end it.
 func (c *Context) connect(group *job.Group, what string, from *origin) *link {
 	call := c.call(what)
-	call.Digest = from.sum()
+	call.Digest, call.Recipe = from.sum(), from.recipeSum()
 	l := &link{Step: job.Begin(group, call, c.waiter()), stream: &c.Stream}
-	if slices.ContainsFunc(l.Digests, func(digest uint64) bool { return digest != call.Digest }) {
+	if slices.ContainsFunc(l.Digests, func(digest uint64) bool { return digest != call.Digest }) && !l.SameRecipe {
 		defer l.end()
 		l.blame(from, &call)
 	}

@@ -20,6 +20,9 @@ import (
 // no alarm. Values have one only in a checked job, and nil stands for data that belongs to its rank.
 type origin struct {
 	digest uint64
+	// recipe is the same sum, but takes a device's dense tensors by how they were computed. Each process compiles for
+	// itself, so the same work may round differently in each. Processes must agree on one of the two.
+	recipe uint64
 	// parents and depth serve only to name the cause of a difference.
 	parents atomic.Pointer[[]*origin]
 	depth   atomic.Int32
@@ -32,9 +35,10 @@ type origin struct {
 const deepestHistory = 4096
 
 func derive(digest uint64, call job.Call, parents []*origin) *origin {
-	o, depth := &origin{digest: digest, call: call}, int32(0)
+	o, depth := &origin{digest: digest, recipe: digest, call: call}, int32(0)
 	for _, parent := range parents {
-		if o.digest = mix(o.digest, parent.sum()); parent != nil {
+		o.digest, o.recipe = mix(o.digest, parent.sum()), mix(o.recipe, parent.recipeSum())
+		if parent != nil {
 			depth = max(depth, parent.depth.Load()+1)
 		}
 	}
@@ -50,6 +54,13 @@ func (o *origin) sum() uint64 {
 		return 0
 	}
 	return o.digest
+}
+
+func (o *origin) recipeSum() uint64 {
+	if o == nil {
+		return 0
+	}
+	return o.recipe
 }
 
 // result tells apart the results of one op.
@@ -148,11 +159,14 @@ func (v *Value) converted() *origin {
 	known := v.origin.Load()
 	if known == nil {
 		known = &origin{digest: mix(job.Hash(v.Spec.String()), checksum(v.shards[0]))}
+		if known.recipe = known.digest; tensors.Array(v.shards[0]) != nil {
+			known.recipe = tensors.Node(&tensor.Stream{Device: v.device}, v.shards[0]).Digest
+		}
 		if !v.shards[0].IsBorrowed() {
 			v.origin.Store(known)
 		}
 	}
-	return &origin{digest: known.digest, call: job.Call{Op: "an op"}, argument: "a dense argument"}
+	return &origin{digest: known.digest, recipe: known.recipe, call: job.Call{Op: "an op"}, argument: "a dense argument"}
 }
 
 // NameConversion records where a value that Replicate has just made from a dense

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/job"
@@ -51,7 +52,12 @@ func (c *Context) sharingErrors(work func()) {
 			} else {
 				call = c.call("")
 			}
-			text := fmt.Sprintf("process %d failed in %s%s: %s", job.Here.Index, call.Op, call.At(), e.Message)
+			where := call.Op + call.At()
+			if e.Op != "" && e.Op != call.Op && call.File != "" {
+				// A device finds a fault late.
+				where = e.Op + strings.Replace(call.At(), " at ", " at or before ", 1)
+			}
+			text := fmt.Sprintf("process %d failed in %s: %s", job.Here.Index, where, e.Message)
 			job.Fail(kind, text, c.waiter())
 		}
 		panic(recovered)

@@ -37,20 +37,20 @@ type note struct {
 	kind      noteKind
 	errorKind fault.Kind
 	// failures counts the errors that the sender has raised or heard of.
-	failures            uint64
-	group, call, digest uint64
-	text                string
+	failures                    uint64
+	group, call, digest, recipe uint64
+	text                        string
 }
 
 const (
-	noteHeader = 2 + 5*8
+	noteHeader = 2 + 6*8
 	noteBytes  = 4096
 )
 
 func (n *note) encode() []byte {
 	text := n.text[:min(len(n.text), noteBytes-noteHeader)]
 	data := append(make([]byte, 0, noteHeader+len(text)), byte(n.kind), byte(n.errorKind))
-	for _, word := range [...]uint64{n.failures, n.group, n.call, n.digest, uint64(len(text))} {
+	for _, word := range [...]uint64{n.failures, n.group, n.call, n.digest, n.recipe, uint64(len(text))} {
 		data = binary.LittleEndian.AppendUint64(data, word)
 	}
 	return append(data, text...)
@@ -58,8 +58,8 @@ func (n *note) encode() []byte {
 
 func decodeNote(data []byte) *note {
 	word := func(i int) uint64 { return binary.LittleEndian.Uint64(data[2+8*i:]) }
-	text := strings.ToValidUTF8(string(data[noteHeader:][:word(4)]), "?")
-	return &note{noteKind(data[0]), fault.Kind(data[1]), word(0), word(1), word(2), word(3), text}
+	text := strings.ToValidUTF8(string(data[noteHeader:][:word(5)]), "?")
+	return &note{noteKind(data[0]), fault.Kind(data[1]), word(0), word(1), word(2), word(3), word(4), text}
 }
 
 // peer is what this process has heard from another.

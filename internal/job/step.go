@@ -17,8 +17,8 @@ type Call struct {
 	Line     int
 	// AnyLine lets processes come from different lines.
 	AnyLine bool
-	// Digest sums up what the data was made from.
-	Digest uint64
+	// Digest sums up what the data was made from, and Recipe how.
+	Digest, Recipe uint64
 }
 
 // At says where the call was made, if that is known.
@@ -51,10 +51,12 @@ type Step struct {
 	*Group
 	// Digests has each member's, in the order of Processes.
 	Digests []uint64
-	waiter  Waiter
-	turn    *Turn
-	text    string
-	flights []flight
+	// SameRecipe says that all members have one.
+	SameRecipe bool
+	waiter     Waiter
+	turn       *Turn
+	text       string
+	flights    []flight
 }
 
 // Begin returns once every process of the group, which has this one, has made the same call. The caller must End the step.
@@ -71,7 +73,7 @@ func Begin(group *Group, call Call, waiter Waiter) *Step {
 	}()
 	s.turn.wait(waiter.Interrupt)
 	checkUsable()
-	mine := &note{kind: arrived, failures: failures, group: group.id, call: call.identity(), digest: call.Digest, text: s.text}
+	mine := &note{kind: arrived, failures: failures, group: group.id, call: call.identity(), digest: call.Digest, recipe: call.Recipe, text: s.text}
 	tell(group.Processes, mine)
 	s.agree(s.meet(mine), mine)
 	begun = true
@@ -110,6 +112,7 @@ const differentCalls = "the processes reached different collectives, but each mu
 
 // agree uses up the notes. After a mismatch within one group, its processes are still in line.
 func (s *Step) agree(notes []*note, mine *note) {
+	s.SameRecipe = !slices.ContainsFunc(notes, func(n *note) bool { return n.recipe != mine.recipe })
 	for i, process := range s.Processes {
 		if s.Digests = append(s.Digests, notes[i].digest); process != Here.Index {
 			peers[process].inbox = slices.Delete(peers[process].inbox, 0, 1)

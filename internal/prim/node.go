@@ -5,9 +5,11 @@
 package prim
 
 import (
-	"hash/maphash"
+	"hash/crc32"
 	"math"
+	"math/rand/v2"
 	"slices"
+	"sync"
 	"sync/atomic"
 )
 
@@ -143,7 +145,7 @@ type Node struct {
 	Attributes []int
 	// Data has the elements of a Host node.
 	Data []byte
-	// Digest is equal for nodes that compute the same from the same inputs, in one process.
+	// Digest is equal for nodes that compute the same from the same inputs, in any process.
 	Digest uint64
 	// Serial grows with each node that is made, so it orders work as the user's program did.
 	Serial uint64
@@ -172,12 +174,14 @@ func newNode(op Op, t Type, attributes []int, operands ...*Node) *Node {
 	return &Node{Op: op, Type: t, Operands: operands, Attributes: attributes, Digest: digest, Serial: serials.Add(1)}
 }
 
-var dataSeed = maphash.MakeSeed()
+var castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
 
-// NewInput stands for a device's copy of the data.
+// NewInput stands for a device's copy of the data, or with nil, for contents that are like no others.
 func NewInput(t Type, data []byte) *Node {
 	n := newNode(Input, t, nil)
-	n.Digest = mix(n.Digest, maphash.Bytes(dataSeed, data))
+	if n.Digest = mix(n.Digest, uint64(crc32.Checksum(data, castagnoli()))); data == nil {
+		n.Digest = rand.Uint64()
+	}
 	return n
 }
 

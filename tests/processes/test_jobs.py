@@ -1,8 +1,11 @@
 """Starting a job, and what scripts see in one."""
 
+import os
+import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import mpikit
@@ -31,12 +34,29 @@ TRAINING = """
 """
 
 
+FLOAT = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
+
+
+def words(line):
+    return FLOAT.sub("_", line)
+
+
+def numbers(line):
+    return [float(text) for text in FLOAT.findall(line)]
+
+
 @pytest.mark.parametrize(("processes", "ranks"), JOBS)
 def test_two_stages_train_as_in_one_process_bit_for_bit(tmp_path, processes, ranks):
     size = str(processes * ranks)
     alone = run_script(tmp_path, TRAINING, 0, RANKS=size).succeeded()
     together = run_script(tmp_path, TRAINING, processes, ranks, RANKS=size).succeeded()
-    assert set(together) == set(alone)
+    if os.environ.get("MESHCAST_DEVICE", "cpu") == "cpu":
+        assert set(together) == set(alone)
+    else:
+        # XLA rounds differently where a program is cut differently.
+        for ours, want in zip(sorted(set(together)), alone, strict=True):
+            assert words(ours) == words(want)
+            np.testing.assert_allclose(numbers(ours), numbers(want), rtol=1e-5, atol=1e-6)
     assert len(together) == 3 + 2 * processes
 
 

@@ -69,9 +69,10 @@ JOINED = """
     mesh = ProcessMesh({ids})
     data = np.arange(70.0).reshape(2, 5, 7)
     x = dist.shard_tensor(data, mesh, [Shard(1)] * mesh.ndim) * 2
+    layouts = [[p] * mesh.ndim for p in (Shard(0), Replicate())]
     with mc.trace() as trace:
-        moved = [dist.reshard(x, mesh, [p] * mesh.ndim) for p in (Shard(0), Replicate())]
-        moved += [dist.reshard(x.sum(axis=1), mesh, [p] * mesh.ndim) for p in (Shard(0), Replicate())]
+        moved = [dist.reshard(x, mesh, layout) for layout in layouts]
+        moved += [dist.reshard(x.sum(axis=1), mesh, layout) for layout in layouts]
     for got, want in zip(moved, [2 * data] * 2 + [2 * data.sum(1)] * 2):
         np.testing.assert_array_equal(got.numpy(), want)
     say(x.device, len({{c.kind for c in trace.collectives}}), len(trace.transfers))

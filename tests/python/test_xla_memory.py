@@ -121,5 +121,5 @@ def test_a_fault_in_work_that_was_launched_unasked_waits_for_a_read():
     with pytest.raises(IndexError, match="embedding"):
         clean.numpy()
     assert_close(clean, values(40, 3) + 1)
-    with pytest.raises(IndexError, match="spoiled.*embedding"):
+    with pytest.raises(IndexError, match=r"spoiled.*embedding"):
         later.numpy()

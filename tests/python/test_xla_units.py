@@ -103,3 +103,22 @@ def test_a_bucket_of_gradients_travels_while_backward_goes_on(tmp_path):
     """
     lines = run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu").succeeded()
     assert lines == ["{2.0} xla_cpu"] * 2
+
+
+def test_dense_tensors_that_differ_only_by_rounding_raise_no_alarm(tmp_path):
+    source = """
+        x = dist.shard_tensor(np.ones(2**18, np.float32), ProcessMesh([0, 1]), [Shard(0)])
+        a, b = mc.asarray(np.random.default_rng(0).standard_normal((2, 2**18), np.float32))
+        product = a * b
+        if me == 0:
+            # Only the other process can now fuse the product with the sum.
+            mc.sync()
+        dense = product + a
+        del product
+        say((x * dense).sum().item(), dense.numpy().view(np.uint32).sum())
+        say((x * (a + 0 if me else a)).sum().item())
+        (x * (a + me)).sum().item()
+    """
+    run = run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu")
+    run.failed("made from different data", "script.py:12")
+    assert len(run.stdout.splitlines()) == 4
