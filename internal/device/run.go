@@ -2,6 +2,7 @@ package device
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"unsafe"
 
@@ -194,12 +195,22 @@ func (r *run) startTask(t *task, e Executable) {
 			arguments[0] = append(arguments[0], vector)
 		}
 	}
-	for old := range t.program.Donated {
-		r.donated = append(r.donated, old)
-		r.block(slot{old, t.units[0]}).uncount()
-	}
+	r.donated = slices.AppendSeq(r.donated, maps.Keys(t.program.Donated))
 	results, wait := e.Start(t.units, arguments)
-	r.waits = append(r.waits, wait)
+	var spent []Buffer
+	for old := range t.program.Donated {
+		b := r.block(slot{old, t.units[0]})
+		b.uncount()
+		spent, b.Buffer = append(spent, b.Buffer), 0
+	}
+	backend := r.backend
+	r.waits = append(r.waits, func() error {
+		// To free a donated buffer any sooner would wait for the run.
+		for _, b := range spent {
+			defer backend.Free(b)
+		}
+		return wait()
+	})
 	for i, slots := range t.out {
 		for j, s := range slots {
 			r.store(s, results[i][j])
