@@ -312,8 +312,10 @@ func (r *stepRecorder) undo() {
 // endsWithUpdates reports whether the call updates weights on a device, after which nothing may raise.
 // The optimizer has then seen every check, so what still waits there cannot spoil the step.
 func (r *stepRecorder) endsWithUpdates() bool {
-	first := slices.IndexFunc(r.nodes, func(n *node) bool { return n.call.Updates > 0 && n.results[0].device != tensor.CPU })
-	return first >= 0 && !slices.ContainsFunc(r.nodes[first:], func(n *node) bool { return n.effects()&autograd.MayRaise != 0 })
+	updatesDevice := func(n *node) bool { return n.call.Updates > 0 && n.results[0].device != tensor.CPU }
+	mayRaise := func(n *node) bool { return n.effects()&autograd.MayRaise != 0 }
+	first := slices.IndexFunc(r.nodes, updatesDevice)
+	return first >= 0 && !slices.ContainsFunc(r.nodes[first:], mayRaise)
 }
 
 // commit gives up the old weights before the device runs the update. That can then take their memory,

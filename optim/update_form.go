@@ -49,7 +49,8 @@ func (u rule) adamForm(w, g *prim.Node, m []*prim.Node, c *kernel.Adam[float64])
 		decay = c.Keep
 	}
 	k := operands(w.DType, c.Sign, decay, c.MeanRate, c.SquareKeep, c.SquareRate, c.RootScale, c.Eps, c.StepSize)
-	sign, decayRate, meanRate, squareKeep, squareRate, rootScale, eps, stepSize := k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7]
+	sign, decayRate, meanRate, squareKeep, squareRate := k[0], k[1], k[2], k[3], k[4]
+	rootScale, eps, stepSize := k[5], k[6], k[7]
 	if g = g.Mul(sign); u.Algorithm == AdamW {
 		w = w.Mul(decayRate)
 	} else {
