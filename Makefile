@@ -10,32 +10,37 @@ CUDA ?= .tools/cuda
 # For a GPU: an interpreter with the cuda extra and pytest, and for the benchmark, CUDA's PyTorch and JAX.
 GPU_PYTHON ?= $(PYTHON)
 LIB ?= build/lib
-GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" CGO_ENABLED=0 go test -count=1
+GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" CGO_ENABLED=0 go test -count=1 -timeout 30m
 
-.PHONY: demo test audit test-go test-python test-install test-h100-compile test-gpu gpu-tests test-models test-openmpi test-namespaces race lint build lib generate profile wheel record-api bench clean
+.PHONY: demo test audit test-go test-python test-xla test-install test-h100-compile test-gpu gpu-tests test-models test-openmpi test-namespaces race lint build lib generate profile wheel record-api bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
 
-test: test-go test-python
+test: test-go test-python test-xla
 
-# The tag adds the tests that need XLA's CPU plugin, which Go finds through the python3 on the PATH.
-test-go: $(VENV)/ready
+test-go:
 	CGO_ENABLED=0 go build ./...
 	CGO_ENABLED=0 GOARCH=arm64 go build ./...
 	go test ./...
-	$(GO_TEST_ON_XLA) -tags xla -run XLA ./ops ./examples/train_gpt
 	MESHCAST_KERNELS=avx2 go test -count=1 ./tensor
 	MESHCAST_KERNELS=portable go test -count=1 ./tensor ./ops
 
 test-python: build
 	$(BIN)/python -m pytest -q
-	MESHCAST_FUSION=0 $(BIN)/python -m pytest -q tests/audit
-	MESHCAST_FUSION=all $(BIN)/python -m pytest -q tests/audit
+	MESHCAST_FUSION=0 $(BIN)/python -m pytest -q tests/audit --ignore tests/audit/test_xla_audit.py
+	MESHCAST_FUSION=all $(BIN)/python -m pytest -q tests/audit --ignore tests/audit/test_xla_audit.py
 
-# Compiles the example's programs for an H100. It needs no GPU, and downloads 230 MB.
+# The tag adds the Go tests that need XLA's CPU plugin, which Go finds through the python3 on the PATH.
+test-xla: build
+	$(GO_TEST_ON_XLA) -tags xla -run XLA ./ops ./dist ./checkpoint ./examples/train_gpt ./tests/audit/goapi
+	MESHCAST_DEVICE_COUNT=4 $(GO_TEST_ON_XLA) -tags xla -run XLA ./ops
+	MESHCAST_DEVICE=xla_cpu $(BIN)/python -m pytest -q tests/processes/test_diagnosis.py tests/processes/test_jobs.py
+
+# Compiles the example's programs for one H100 and for four. It needs no GPU, and downloads 230 MB.
 test-h100-compile: $(CUDA)/ready
 	MESHCAST_TEST_CUDA="$(abspath $(CUDA))" $(GO_TEST_ON_XLA) -tags h100 -run H100 ./examples/train_gpt
+	MESHCAST_DEVICE_COUNT=4 MESHCAST_TEST_CUDA="$(abspath $(CUDA))" $(GO_TEST_ON_XLA) -tags h100 -run H100 ./examples/train_gpt
 
 # Needs a GPU. Where gpu-tests has been built, python3 tests/gpu.py does the same with no Go and no network.
 test-gpu: gpu-tests

@@ -60,7 +60,7 @@ func (c *Context) take(h *hop, v *Value) (moved *Value) {
 		return v.absentView(h.to)
 	case v.absent != nil:
 		return build(&c.Stream, h.to, nil).inherit(v)
-	case h.crossing != nil && isJoined(v.device):
+	case h.crossing != nil && canCrossJoined(h, v):
 		moved = c.crossJoined(h, v)
 	case h.crossing != nil:
 		moved = c.throughHost([]*Value{v}, func(staged []*Value) *Value { return c.cross(h, staged[0]) })

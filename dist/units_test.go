@@ -29,8 +29,10 @@ func fourUnits(t *testing.T) *[]string {
 	}
 	var seen []string
 	xla.OnLoad = func(p *prim.Program) {
-		if p.Members() != nil {
-			seen = append(seen, fmt.Sprint(names[p.Outputs[0].Op], p.Members()))
+		if members := p.Members(); members != nil {
+			// A GPU takes no other assignment.
+			require.Len(t, members, members[len(members)-1]-members[0]+1)
+			seen = append(seen, fmt.Sprint(names[p.Outputs[0].Op], p.Outputs[0].Attributes[1:]))
 		}
 	}
 	t.Cleanup(func() { xla.OnLoad = nil })
@@ -56,6 +58,7 @@ func TestOnFourXLADevicesEachKindOfCollectiveIsXLAs(t *testing.T) {
 		{line, dist.Placements{kit.P}, dist.Placements{kit.S1}, "reduce_scatter[0 1 2 3]"},
 		{line, dist.Placements{kit.S0}, dist.Placements{kit.S1}, "all_to_all[0 1 2 3]"},
 		{grid, dist.Placements{kit.S0, kit.R}, dist.Placements{kit.R, kit.R}, "all_gather[0 2 1 3]"},
+		{grid, dist.Placements{kit.P, kit.S1}, dist.Placements{kit.R, kit.S1}, "all_reduce[0 2 1 3]"},
 		{kit.Mesh(8), dist.Placements{kit.P}, dist.Placements{kit.S0}, "reduce_scatter[0 1 2 3]"},
 	} {
 		spec := dist.DenseSpec(tensor.Int64, tensor.Shape{41, 37})
@@ -78,6 +81,7 @@ func TestOnFourXLADevicesEveryLayoutHasTheRightShards(t *testing.T) {
 	meshes := []*dist.Mesh{
 		kit.Mesh(1), kit.Mesh(3), kit.Mesh(4), kit.Mesh(5), kit.Mesh(2, 2), kit.Mesh(2, 3), kit.Mesh(2, 2, 2),
 		dist.NewMesh([]int{2, 2}, []int{3, 1, 0, 6}, nil), dist.NewMesh([]int{2}, []int{2, 3}, nil),
+		dist.NewMesh([]int{3}, []int{3, 0, 1}, nil),
 	}
 	for _, mesh := range meshes {
 		for _, shape := range [][]int{{5, 7}, {1, 2}, {0, 2}} {

@@ -65,7 +65,7 @@ func (q *Queue) place(program *prim.Program) *placement {
 }
 
 func (p *placement) isLiteral(step int) bool {
-	switch p.Op(step) {
+	switch p.Kind(step) {
 	case prim.Host, prim.Constant, prim.Iota:
 		return true
 	case prim.Broadcast, prim.Reshape, prim.Convert:

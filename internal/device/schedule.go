@@ -76,7 +76,7 @@ func cut(p *placement, roster Roster, kept map[slot]bool) []*task {
 	}
 	slices.SortFunc(order, func(a, b int) int { return cmp.Compare(p.Steps[a].Serial, p.Steps[b].Serial) })
 	for _, step := range order {
-		if p.Op(step).IsCollective() {
+		if p.Kind(step).IsCollective() {
 			c.addCollective(step)
 		} else {
 			c.addStep(step)

@@ -4,7 +4,7 @@ import "slices"
 
 // Collective returns the vector that each member of a group gets from one of the collectives, where they reduce by a sum.
 //
-// Groups, which have the same data, list their members' units by their number in the job. The attributes are the size
+// Groups list their members' units by their number in the job, and together leave no gap. The attributes are the size
 // of a group, and then those numbers. Each of this process's members has an operand: a vector that is On its units.
 func Collective(op Op, groups [][]int, operands []*Node) *Node {
 	members, size := len(groups[0]), operands[0].Size()
@@ -24,8 +24,8 @@ func Collective(op Op, groups [][]int, operands []*Node) *Node {
 // IsCollective reports whether units run op together.
 func (op Op) IsCollective() bool { return op >= AllReduce && op <= AllToAll }
 
-// Members returns the numbers of the units that run a collective, group by group.
-func (n *Node) Members() []int { return n.Attributes[1:] }
+// Members returns the numbers of the units that run a collective, in order.
+func (n *Node) Members() []int { return slices.Sorted(slices.Values(n.Attributes[1:])) }
 
 // Alone returns the program that each member of a collective runs.
 func (n *Node) Alone() *Program {

@@ -68,8 +68,8 @@ func (p *Program) add(n *Node, op Op, operands []int32) (position int32) {
 	return int32(len(p.Steps) - 1)
 }
 
-// Op returns what a step is in this program.
-func (p *Program) Op(step int) Op { return p.ops[step] }
+// Kind returns what a step is in this program.
+func (p *Program) Kind(step int) Op { return p.ops[step] }
 
 // Operands returns the positions of a step's operands.
 func (p *Program) Operands(step int) []int32 { return p.operands[p.ends[step]:p.ends[step+1]] }

@@ -2,6 +2,7 @@ package stablehlo
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/meshcast/meshcast/internal/prim"
@@ -11,8 +12,11 @@ import (
 func (w *writer) collective(n *prim.Node) value {
 	size := n.Attributes[0]
 	var rows []string
-	for first := 0; first < len(n.Members()); first += size {
-		rows = append(rows, "["+axes(first, first+size)+"]")
+	for group := range slices.Chunk(slices.Clone(n.Attributes[1:]), size) {
+		for i := range group {
+			group[i] -= n.Members()[0]
+		}
+		rows = append(rows, "["+list(group)+"]")
 	}
 	groups := fmt.Sprintf("replica_groups = dense<[%s]> : tensor<%dx%dxi64>", strings.Join(rows, ", "), len(rows), size)
 	op, details := "all_reduce", combiner("add", n.DType)+" {"

@@ -62,7 +62,7 @@ func Module(p *prim.Program, gpu bool) string {
 		}
 	}
 	for i, n := range p.Steps {
-		if op := p.Op(i); op.IsCollective() {
+		if op := p.Kind(i); op.IsCollective() {
 			w.values[n] = w.collective(n)
 		} else if op != prim.Input && op != prim.Host {
 			w.values[n] = w.step(n)

@@ -134,6 +134,9 @@ func (b *backend) flagsFor(p *prim.Program) map[string]any {
 		// These emitters take longer over a loop, but compile equal loops once, and a model's layers repeat theirs.
 		flags["xla_cpu_use_fusion_emitters"] = true
 		delete(flags, "xla_cpu_parallel_codegen_split_count")
+	default:
+		// At the next level, LLVM may spend seconds on unrolling one join.
+		flags["xla_backend_optimization_level"] = 1
 	}
 	return flags
 }

@@ -145,6 +145,7 @@ static PJRT_Error *execute(PJRT_LoadedExecutable_Execute_Args *args) {
     assert(args->num_devices == 1 && args->num_args == 1);
     for (size_t i = 0; i < members.num_addressable_devices; i++) {
         int other = index_of(members.addressable_devices[i]);
+        assert(other == index_of(members.addressable_devices[0]) + (int)i);
         in[i] = other == node ? args->argument_lists[0][0] : swap(args->argument_lists[0][0], other);
         in_lists[i] = &in[i], out_lists[i] = &out[i], me = other == node ? i : me;
     }
