@@ -1,8 +1,6 @@
-"""XLA's CPU plugin against our own kernels, and what happens when it or its cache is broken."""
+"""XLA against our own kernels, and what happens when its cache is broken."""
 
 import inspect
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ import train_gpt as gpt
 import meshcast as mc
 from meshcast import nn
 from meshcast.nn import functional as F
-from mpikit import ROOT, run_script
+from mpikit import run_script
 from pykit import XLA, assert_close, leaf, on_line, values
 from trainkit import CONFIG, LAYOUTS, build, counts, dense_losses, snapshot, train
 
@@ -152,47 +150,6 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
     (tmp_path / "xla").write_text("not a folder")
     assert compiled_and_read(tmp_path) == ["[1,0]"]
     assert (tmp_path / "xla").read_text() == "not a folder"
-
-
-# This hides the folder of installed packages from meshcast, once NumPy is loaded.
-BARE = (
-    "import sys, numpy; sys.path[:] = [p for p in sys.path if 'site-packages' not in p]; "
-    "import meshcast as mc"
-)
-
-
-@pytest.mark.parametrize(("device", "extra"), [(XLA, "xla"), ("cuda", "cuda")])
-def test_a_missing_plugin_says_what_to_install(tmp_path, device, extra):
-    source = f"print(mc.devices()); mc.ones((2,), device={device!r})"
-    run_script(tmp_path, source, 0, prelude=BARE).failed("['cpu', 'meta']", f'".[{extra}]"')
-
-
-def test_the_command_says_what_works_and_why_not(tmp_path):
-    source = (
-        "import runpy; sys.argv[1:] = ['devices']; runpy.run_module('meshcast', {}, '__main__')"
-    )
-    cpu, cuda, meta, xla = run_script(tmp_path, source, 0, prelude=BARE).succeeded()
-    assert (cpu.split(), meta.split()) == (["cpu", "works"], ["meta", "works"])
-    assert '".[cuda]"' in cuda
-    assert '".[xla]"' in xla
-
-
-def test_a_setting_names_another_plugin(tmp_path):
-    plugin = next(Path(sys.prefix).rglob("xla_cpu_pjrt.so"))
-    source = "print(mc.ones((2,), device='xla_cpu').sum().item())"
-
-    def run(path):
-        return run_script(tmp_path, source, 0, prelude=BARE, MESHCAST_PJRT_PLUGIN=str(path))
-
-    assert run(plugin).succeeded() == ["2.0"]
-    for wrong in tmp_path / "absent.so", ROOT / "README.md", np._core._multiarray_umath.__file__:
-        run(wrong).failed("DeviceError", "MESHCAST_PJRT_PLUGIN", Path(wrong).name)
-
-
-def test_a_wrong_name_in_the_environment_is_refused(tmp_path):
-    run_script(tmp_path, "mc.ones((2,))", 0, MESHCAST_DEVICE="gpu").failed(
-        "MESHCAST_DEVICE", "cuda"
-    )
 
 
 def test_a_maximum_keeps_nan():

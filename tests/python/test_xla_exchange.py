@@ -9,7 +9,6 @@ import pytest
 
 import meshcast as mc
 from meshcast import dist, nn
-from mpikit import run_script
 from pykit import GRID, GRID_LAYOUTS, XLA, refused, values
 
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -198,19 +197,3 @@ def test_the_owner_lives_as_long_as_the_tensor():
     mc.sync()
     assert alive() is None
     assert total.item() == pytest.approx(values(64, 64).sum(), rel=1e-5)
-
-
-def test_no_other_unit_keeps_an_old_copy_of_borrowed_memory(tmp_path):
-    script = f"""
-        sys.path.insert(0, os.path.dirname({__file__!r}))
-        from test_xla_exchange import XLA, Foreign, borrowed, values
-        w = dist.shard_tensor(mc.ones((4, 300)), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
-        x, overwrite = borrowed(values(300))
-        for seed in 1, 2:
-            overwrite(values(300, seed=seed))
-            y = w.to_device(XLA) * x
-            overwrite(values(300))
-            far = mc.from_dlpack(Foreign(y.local_shards()[1]), device=XLA)
-            say(y.tolist() == far.tolist() * 2 == [values(300, seed=seed).tolist()] * 4)
-    """
-    assert run_script(tmp_path, script, 0, MESHCAST_DEVICE_COUNT="2").succeeded() == ["True"] * 2

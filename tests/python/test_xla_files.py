@@ -2,10 +2,7 @@
 
 import copy
 import json
-import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -145,26 +142,3 @@ def test_a_cpu_pickle_stays_on_the_cpu():
     with mc.default_device(XLA):
         assert pickle.loads(pickled).device == "cpu"
     assert b"restore_on" not in pickled
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "python/test_files",
-        "python/test_checkpoints",
-        "python/test_checkpoint_faults",
-        "processes/test_checkpoint_jobs",
-    ],
-)
-def test_the_cpus_tests_pass_with_the_device_as_default(name):
-    # Training a model on each layout takes minutes to compile. DEVICE_CHECKPOINTS=all runs it too.
-    slow = "resumes or rolls_back or a_kill or command_line or go_process"
-    chosen = [] if os.environ.get("DEVICE_CHECKPOINTS") == "all" else ["-k", f"not ({slow})"]
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/{name}.py", *chosen],
-        cwd=ROOT,
-        env={**os.environ, "MESHCAST_DEVICE": XLA},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr

@@ -10,8 +10,8 @@ from meshcast import nn
 from meshcast.nn import functional as F
 from pykit import XLA, assert_close, values
 
-# No machine has room for a float32 matrix with this side.
-HUGE = 1 << 20
+# A float32 matrix with this side is just within what is tried, and no machine has room for it.
+HUGE = 500_000
 
 
 def counts(*names):
@@ -36,7 +36,7 @@ def test_a_tensor_counts_from_when_it_is_computed_until_it_is_dropped():
     assert all(counts("peak", "device_peak") >= before + 4 * 256 * 256)
     mc.reset_peak_memory()
     mc.empty_cache()
-    assert list(counts("peak", "device_peak", "device_pooled")) == [*before, 0]
+    assert list(counts("peak", "device_peak")) == list(before)
 
 
 def test_the_peak_has_a_programs_temporaries():

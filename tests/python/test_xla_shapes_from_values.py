@@ -50,23 +50,3 @@ def test_a_new_length_compiles_only_what_comes_after_it(tmp_path):
     settings = {"MESHCAST_DEVICE": XLA, "MESHCAST_CACHE_DIR": str(tmp_path / "cache")}
     lines = run_script(tmp_path, source, 0, **settings).succeeded()
     assert lines == ["[2,0]", "[3,0]", "[4,0]"]
-
-
-def test_processes_agree_on_lengths_writes_and_errors(tmp_path):
-    source = """
-        data, counts = np.array([3.0, 0, 1, 3, 0]), np.array([1, 0, 2, 0, 1])
-        for ranks in [0, 1], [1]:
-            place = lambda a: dist.shard_tensor(mc.asarray(a), ProcessMesh(ranks), [Shard(0)])
-            x = place(data)
-            assert x[x > 0].tolist() == [3, 1, 3]
-            assert [y.tolist() for y in mc.unique_counts(x)] == [[0, 1, 3], [2, 1, 2]]
-            assert mc.repeat(x, place(counts)).tolist() == [3, 1, 1, 0]
-            assert (place(counts) ** place(counts)).tolist() == [1, 1, 4, 1, 1]
-            x[np.array([4, 0, 4])] = mc.asarray([5.0, 6, 7])
-            assert x.tolist() == [6, 0, 1, 3, 7]
-            try:
-                mc.repeat(x, place(counts - 1))
-            except ValueError as error:
-                say("must not be negative" in str(error), x.device)
-    """
-    assert run_script(tmp_path, source, MESHCAST_DEVICE=XLA).succeeded() == [f"True {XLA}"] * 4

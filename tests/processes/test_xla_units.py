@@ -73,7 +73,7 @@ def test_a_fault_or_a_lack_of_room_on_one_device_leaves_all_usable(tmp_path):
                 optimizer.step()
             except IndexError:
                 say("index", (table.weight.numpy() == before).all())
-        row = dist.shard_tensor(mc.ones((1, 1 << 20)), mesh, [Shard(0)])
+        row = dist.shard_tensor(mc.ones((1, 500_000)), mesh, [Shard(0)])
         large = row[:, None] * row[:, :, None]
         try:
             large.sum().item()
@@ -82,7 +82,7 @@ def test_a_fault_or_a_lack_of_room_on_one_device_leaves_all_usable(tmp_path):
             say("room", row.sum().item(), np.allclose(table.weight.numpy(), before - 1))
     """
     lines = run_script(tmp_path, source, 0, **FOUR).succeeded()
-    assert lines == ["index True", f"room {2.0**20} True"]
+    assert lines == ["index True", "room 500000.0 True"]
 
 
 def test_a_bucket_of_gradients_travels_while_backward_goes_on(tmp_path):
@@ -122,3 +122,41 @@ def test_dense_tensors_that_differ_only_by_rounding_raise_no_alarm(tmp_path):
     run = run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu")
     run.failed("made from different data", "script.py:12")
     assert len(run.stdout.splitlines()) == 4
+
+
+def test_no_other_unit_keeps_an_old_copy_of_borrowed_memory(tmp_path):
+    script = f"""
+        sys.path.insert(0, {str(ROOT / "tests" / "python")!r})
+        from test_xla_exchange import XLA, Foreign, borrowed, values
+        w = dist.shard_tensor(mc.ones((4, 300)), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
+        x, overwrite = borrowed(values(300))
+        for seed in 1, 2:
+            overwrite(values(300, seed=seed))
+            y = w.to_device(XLA) * x
+            overwrite(values(300))
+            far = mc.from_dlpack(Foreign(y.local_shards()[1]), device=XLA)
+            say(y.tolist() == far.tolist() * 2 == [values(300, seed=seed).tolist()] * 4)
+    """
+    assert run_script(tmp_path, script, 0, MESHCAST_DEVICE_COUNT="2").succeeded() == ["True"] * 2
+
+
+def test_processes_agree_on_lengths_writes_and_errors(tmp_path):
+    source = """
+        data, counts = np.array([3.0, 0, 1, 3, 0]), np.array([1, 0, 2, 0, 1])
+        for ranks in [0, 1], [1]:
+            place = lambda a: dist.shard_tensor(mc.asarray(a), ProcessMesh(ranks), [Shard(0)])
+            x = place(data)
+            assert x[x > 0].tolist() == [3, 1, 3]
+            assert [y.tolist() for y in mc.unique_counts(x)] == [[0, 1, 3], [2, 1, 2]]
+            assert mc.repeat(x, place(counts)).tolist() == [3, 1, 1, 0]
+            assert (place(counts) ** place(counts)).tolist() == [1, 1, 4, 1, 1]
+            x[np.array([4, 0, 4])] = mc.asarray([5.0, 6, 7])
+            assert x.tolist() == [6, 0, 1, 3, 7]
+            try:
+                mc.repeat(x, place(counts - 1))
+            except ValueError as error:
+                say("must not be negative" in str(error), x.device)
+    """
+    assert (
+        run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu").succeeded() == ["True xla_cpu"] * 4
+    )
