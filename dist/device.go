@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -131,7 +132,31 @@ func (c *Context) throughHost(values []*Value, work func(staged []*Value) *Value
 	defer c.leave(c.enter(tensor.CPU))
 	result := work(staged)
 	defer result.Release()
-	return c.transfer(result, device)
+	back := c.transfer(result, device)
+	back.digestAsMadeFrom(values)
+	return back
+}
+
+// digestAsMadeFrom has new shards on a device known by their sources, and not by their bits, since the same work may
+// round differently in another program.
+func (v *Value) digestAsMadeFrom(sources []*Value) {
+	digest := job.Hash(v.Spec.String())
+	for _, source := range sources {
+		if from := source.origin.Load(); from != nil {
+			digest = mix(digest, from.recipe)
+			continue
+		}
+		var c Context
+		for _, word := range (machinery{}).Fingerprint(&c, source) {
+			digest = mix(digest, word)
+		}
+		c.Stream.Close()
+	}
+	for _, position := range v.Spec.distinct {
+		if array := tensors.Array(v.shards[position]); array != nil {
+			array.Node().Digest = mix(digest, uint64(v.Spec.boxes[position].original))
+		}
+	}
 }
 
 // runForm is a kernel's run on a device.

@@ -85,8 +85,9 @@ func (n *Node) Read(v View) *Node {
 	for _, axis := range b.moving {
 		unrepeated[axis] = v.Shape[axis]
 	}
-	corner, position := v.window(n, b)
-	region := n.Reshape(b.whole...).Region(corner, b.shape, position...).Flip(b.flipped)
+	region := v.window(n, b, func(corner []int, position ...*Node) *Node {
+		return n.Reshape(b.whole...).Region(corner, b.shape, position...)
+	}).Flip(b.flipped)
 	return region.Reshape(b.shape[:len(b.moving)]...).Permute(order).Reshape(unrepeated...).BroadcastTo(v.Shape)
 }
 
@@ -106,6 +107,7 @@ func (n *Node) Written(v View, part *Node) *Node {
 		}
 	}
 	region := part.Permute(order).Reshape(b.shape...).Flip(b.flipped)
-	corner, position := v.window(n, b)
-	return n.Reshape(b.whole...).Updated(corner, region, position...).Reshape(n.Shape...)
+	return v.window(n, b, func(corner []int, position ...*Node) *Node {
+		return n.Reshape(b.whole...).Updated(corner, region, position...)
+	}).Reshape(n.Shape...)
 }

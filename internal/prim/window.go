@@ -23,18 +23,22 @@ func (n *Node) UpdatedAt(axis int, position, part *Node) *Node {
 // A window is a block that takes at most this share of an axis.
 const windowsPerAxis = 8
 
-// window returns the corner of a block of n and, if a loop is likely to slide the block along an axis, as it
-// does a token or a batch, the run-time position there. Vectors of floats are buckets, whose parts stay put.
-func (v View) window(n *Node, b block) (corner []int, position []*Node) {
+// window returns a Slice or an Update of a block of n. If a loop is likely to slide the block along an axis, as it does
+// a token or a batch, its position there is an operand. Vectors of floats are buckets, whose parts stay put.
+func (v View) window(n *Node, b block, at func(corner []int, position ...*Node) *Node) *Node {
+	fixed := at(b.corner)
 	if !v.Kept || n.IsFill() || n.DType.IsFloat() && len(n.Shape) == 1 {
-		return b.corner, nil
+		return fixed
 	}
 	for axis, length := range b.shape {
 		if b.whole[axis] >= windowsPerAxis*length {
-			corner = slices.Clone(b.corner)
+			corner := slices.Clone(b.corner)
 			corner[axis] = RunTime
-			return corner, []*Node{Position(b.corner[axis])}
+			sliding := at(corner, Position(b.corner[axis]))
+			// A digest must not depend on when n was computed.
+			sliding.Digest = fixed.Digest
+			return sliding
 		}
 	}
-	return b.corner, nil
+	return fixed
 }

@@ -160,3 +160,30 @@ def test_processes_agree_on_lengths_writes_and_errors(tmp_path):
     assert (
         run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu").succeeded() == ["True xla_cpu"] * 4
     )
+
+
+@pytest.mark.parametrize("checks", ["0", "1"])
+def test_recompute_does_not_mind_a_collective_whose_input_rounds_differently(tmp_path, checks):
+    source = """
+        data = np.random.default_rng(0).standard_normal((2, 2**18), np.float32)
+        w = dist.shard_tensor(data, ProcessMesh([0, 1]), [Shard(0)], True)
+        scale, passes = mc.asarray(2.0), []
+
+        def block(x):
+            product = x * x
+            if not passes:
+                mc.sync()
+            passes.append(1)
+            total = (product + x).sum(axis=0) * scale
+            del product
+            return dist.reshard(total, x.process_mesh, [Replicate()]).exp()
+
+        mc.recompute(block, w).sum().backward()
+        say(len(passes))
+        y = mc.recompute(block, w)
+        scale = mc.asarray(3.0)
+        y.sum().backward()
+    """
+    run = run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu", MESHCAST_CHECKS=checks)
+    run.failed("gave another result")
+    assert run.stdout.split() == ["2", "2"]

@@ -50,3 +50,19 @@ def test_later_steps_run_the_programs_of_the_first(dtype, compiled):
         mc.sync()
         counts.append(programs())
     assert counts[0] < counts[1] == counts[3]
+
+
+def test_recompute_does_not_mind_what_was_computed_between_its_passes():
+    def sliced(x):
+        y = x.clone()
+        y[:, 5] = x[:, 3] * x[:, 3]
+        return y * y
+
+    grads = []
+    for device in "cpu", XLA:
+        w = mc.asarray(values(4, 32), requires_grad=True, device=device)
+        loss = mc.recompute(sliced, w * 2).sum()
+        loss.item()
+        loss.backward()
+        grads.append(w.grad.numpy())
+    np.testing.assert_allclose(*grads, rtol=1e-5)
