@@ -1,6 +1,7 @@
 package device
 
 import (
+	"runtime"
 	"slices"
 	"strings"
 	"unsafe"
@@ -13,15 +14,22 @@ import (
 type Check struct {
 	// verdict is an int64 pair: whether anything is wrong, and a value that is.
 	verdict *prim.Node
-	unit    int
-	fail    func(culprit int64) *fault.Error
+	test
+}
+
+// test is what a check is besides its verdict.
+type test struct {
+	unit int
+	fail func(culprit int64) *fault.Error
 }
 
 // Check has a unit test a vector of int64 values. It returns a node for the results that it spoils to come After.
 func (q *Queue) Check(unit int, values, wrong *prim.Node, fail func(culprit int64) *fault.Error) *prim.Node {
 	count := values.Size()
 	first := prim.Where(wrong, prim.Positions(values.Shape, 0), count).Fold(prim.Minimum, count, 0)
-	c := &Check{prim.Join(0, first.Lt(count).As(prim.Int64), values.Take(first)), unit, fail}
+	c := &Check{prim.Join(0, first.Lt(count).As(prim.Int64), values.Take(first)), test{unit, fail}}
+	q.tests.Store(c.verdict.Serial, c.test)
+	runtime.AddCleanup(c.verdict, func(serial uint64) { q.tests.Delete(serial) }, c.verdict.Serial)
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	q.checks = append(q.checks, c)

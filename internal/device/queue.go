@@ -24,6 +24,8 @@ type Queue struct {
 	// waiting lists the nodes that arrays have taken since the last launch, oldest first.
 	waiting []*prim.Node
 	checks  []*Check
+	// tests has the test of every verdict that still exists, by its serial number.
+	tests sync.Map
 	// dead lists the buffers that only work which has not been launched may still read.
 	dead      []*prim.Node
 	deadBytes int
@@ -31,10 +33,9 @@ type Queue struct {
 	flights []*flight
 	// unreported is the first fault that was found and not yet raised.
 	unreported *fault.Error
-	// owed has the results of launches that failed, and owedChecks their checks, by verdict.
+	// owed has the results of launches that failed.
 	// Such a result is computed when it is next used, so that one that has no room takes no other with it.
-	owed       map[*prim.Node]bool
-	owedChecks map[*prim.Node]*Check
+	owed map[*prim.Node]bool
 	// owedReads has all that those are computed from.
 	owedReads map[*prim.Node]int
 }
@@ -101,7 +102,7 @@ func (c *cell) raiseIfSpoiled() {
 func NewQueue(backend Backend) *Queue {
 	return &Queue{
 		Roster: backend.Roster(), backend: backend,
-		cells: map[*prim.Node]*cell{}, owed: map[*prim.Node]bool{}, owedChecks: map[*prim.Node]*Check{},
+		cells: map[*prim.Node]*cell{}, owed: map[*prim.Node]bool{},
 	}
 }
 
@@ -165,25 +166,23 @@ func (q *Queue) freeDead() {
 			q.forget(n)
 		}
 	}
-	for verdict := range q.owedChecks {
-		if _, kept := q.owedReads[verdict]; !kept {
-			delete(q.owedChecks, verdict)
-		}
-	}
 }
 
 // IsLong reports whether so much waits that it should be launched.
 func (q *Queue) IsLong() bool {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	return len(q.waiting)+len(q.checks) > longestQueue || q.deadBytes > mostDeadBytes
+	return q.hasMuchWork() || q.deadBytes > mostDeadBytes
 }
+
+func (q *Queue) hasMuchWork() bool { return len(q.waiting)+len(q.checks) > longestQueue }
 
 // Launch starts to compute every array that is still held. The next read or sync raises any fault.
 func (q *Queue) Launch() {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	q.launch(false)
+	// A model's first pass may have no room, and must not spoil the new weights that are computed with it.
+	q.launch(q.hasMuchWork())
 }
 
 // Dispatch is Launch for results that will leave the process, and so raises any fault that depends on values.

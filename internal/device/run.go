@@ -94,12 +94,20 @@ func (q *Queue) newFlight(held []*prim.Node, checks []*Check) *flight {
 		slices.DeleteFunc(checks, func(c *Check) bool { return faults[c.verdict] != nil }))
 }
 
-// reviveChecks returns the owed checks that a program's results depend on. They stay owed for other results.
+// reviveChecks returns the checks that a program's results depend on, but that an earlier launch took:
+// one that failed, or another goroutine's, in the middle of the op.
 func (q *Queue) reviveChecks(p *prim.Program, have []*Check) (revived []*Check) {
-	for i := 0; len(q.owedChecks) > 0 && i < len(p.Steps); i++ {
-		if c := q.owedChecks[p.Steps[i]]; c != nil && !slices.Contains(have, c) {
-			revived = append(revived, c)
+	listed := make(map[*prim.Node]bool, len(have))
+	for _, c := range have {
+		listed[c.verdict] = true
+	}
+	for _, n := range p.Steps {
+		if n.Op != prim.Checked || listed[n.Operands[1]] {
+			continue
 		}
+		verdict := n.Operands[1]
+		t, _ := q.tests.Load(verdict.Serial)
+		revived, listed[verdict] = append(revived, &Check{verdict, t.(test)}), true
 	}
 	return revived
 }
@@ -249,11 +257,6 @@ func (r *run) owe() {
 	}
 	for _, n := range r.held {
 		r.owed[n] = true
-	}
-	for _, v := range r.verdicts {
-		for _, c := range v.checks {
-			r.owedChecks[c.verdict] = c
-		}
 	}
 }
 

@@ -1,6 +1,8 @@
 """A device's memory: what is counted, what is reused, and what a lack of it costs."""
 
+import contextlib
 import gc
+import threading
 
 import numpy as np
 import pytest
@@ -123,3 +125,35 @@ def test_a_fault_in_work_that_was_launched_unasked_waits_for_a_read():
     assert_close(clean, values(40, 3) + 1)
     with pytest.raises(IndexError, match=r"spoiled.*embedding"):
         later.numpy()
+
+
+def test_a_long_pass_with_no_room_spares_the_weights_that_it_would_have_made():
+    weight = mc.asarray(values(40, 3), device=XLA) * 2
+    large = too_large(weight)
+    for _ in range(20_000):
+        weight + 1
+    with pytest.raises(MemoryError, match="no room"):
+        mc.sync()
+    del large
+    assert_close(weight, 2 * values(40, 3))
+
+
+def test_another_threads_launch_cannot_hide_a_bad_index():
+    table, done = mc.ones((5, 3), device=XLA), threading.Event()
+
+    def launch():
+        while not done.is_set():
+            with contextlib.suppress(IndexError):
+                mc.sync()
+
+    other = threading.Thread(target=launch)
+    other.start()
+    try:
+        for _ in range(400):
+            with pytest.raises(IndexError, match="embedding"):
+                F.embedding(mc.asarray([5], device=XLA), table).numpy()
+    finally:
+        done.set()
+        other.join()
+    with contextlib.suppress(IndexError):
+        mc.sync()
