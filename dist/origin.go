@@ -179,6 +179,25 @@ func (v *Value) NameConversion(op, argument, file string, line int) {
 
 var castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
 
+// peek returns d in the host's memory. It leaves the faults of other results for the next collective,
+// since one may be this process's alone, and only a collective tells the others.
+func peek(s *tensor.Stream, d tensor.Dense) (host tensor.Dense) {
+	array := tensors.Array(d)
+	if array == nil {
+		return d
+	}
+	// Cutting a part out on the device takes a compilation.
+	const cheapBytes = 16 << 20
+	if array.Bytes() > cheapBytes {
+		d = tensors.Outgoing(s, d)
+	}
+	if tensors.Array(d).Settle(); tensors.IsPending(d) || fault.Try(func() { host = tensors.Fetch(s, d) }) != nil {
+		// The fault is d's own.
+		return tensors.Download(s, d)
+	}
+	return host
+}
+
 // checksum depends on the elements in row-major order, and not on strides. One
 // repeated element counts as just that, so that a huge constant costs nothing.
 func checksum(d tensor.Dense) uint64 {
@@ -188,7 +207,7 @@ func checksum(d tensor.Dense) uint64 {
 	var s, downloaded tensor.Stream
 	defer s.Close()
 	defer downloaded.Close()
-	d = tensors.Download(&downloaded, d)
+	d = peek(&downloaded, d)
 	size := d.DType().Size()
 	first := bytesOf(s.Clone(d.Region(make([]int, d.NDim()), slices.Repeat(tensor.Shape{1}, d.NDim()))))
 	crc, uniform := uint32(0), true

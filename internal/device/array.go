@@ -122,6 +122,15 @@ func (a *Array) compute() {
 	q.report()
 }
 
+// Settle computes the contents if it can, and leaves any fault for the next read.
+func (a *Array) Settle() {
+	// If other work has no room, the second launch is without that.
+	for tries := 0; tries < 2 && a.IsPending(); tries++ {
+		a.Node()
+		a.Queue.Settle()
+	}
+}
+
 // Fetch is Download for an array that is not pending. It waits for that alone, and holds up no other goroutine.
 func (a *Array) Fetch(data []byte) {
 	a.awaitOwner()

@@ -113,7 +113,11 @@ func isComputed(n *prim.Node) bool {
 
 // use raises the fault that spoiled a held node, and has the next launch compute one that is owed.
 func (q *Queue) use(n *prim.Node) {
-	q.cells[n].raiseIfSpoiled()
+	if c := q.cells[n]; c.failure != nil {
+		// Otherwise the fault would be raised again, by a read that has nothing to do with it.
+		q.report()
+		c.raiseIfSpoiled()
+	}
 	if len(q.owed) > 0 && q.owed[n] {
 		delete(q.owed, n)
 		q.waiting = append(q.waiting, n)

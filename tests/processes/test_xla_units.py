@@ -187,3 +187,17 @@ def test_recompute_does_not_mind_a_collective_whose_input_rounds_differently(tmp
     run = run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu", MESHCAST_CHECKS=checks)
     run.failed("gave another result")
     assert run.stdout.split() == ["2", "2"]
+
+
+def test_a_fault_of_one_process_reaches_the_other_past_a_dense_operand(tmp_path):
+    source = """
+        mesh, table = ProcessMesh([0, 1]), mc.ones((4, 70))
+        for last in 4, 3:
+            try:
+                rows = F.embedding(dist.shard_tensor([0, last], mesh, [Shard(0)]), table)
+                say((rows * (table[0] + last)).sum().item())
+            except IndexError:
+                say("index")
+    """
+    lines = run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu").succeeded()
+    assert sorted(lines) == ["560.0", "560.0", "index", "index"]
