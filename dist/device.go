@@ -3,6 +3,7 @@ package dist
 import (
 	"fmt"
 
+	"github.com/meshcast/meshcast/internal/device"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/job"
@@ -176,15 +177,28 @@ func (l *Local) check(values, wrong *prim.Node, fail func(culprit int64) *fault.
 	if values.Size() == 0 {
 		return
 	}
-	var op, line string
+	var op, site string
 	if o, ok := l.context.Observer.(deviceObserver); ok {
-		op, line = o.Line()
-		line = fmt.Sprintf(" (at %s)", line)
+		op, site = o.Line()
 	}
-	queue := tensors.Queue(l.Device)
+	queue, isShare := tensors.Queue(l.Device), l.plan.mesh != nil && l.plan.mesh.reach != nil
 	l.checks = append(l.checks, queue.Check(l.plan.mesh.unit(l.position, queue.Count), values, wrong, func(culprit int64) *fault.Error {
 		failure := fail(culprit)
-		failure.Op, failure.Message = op, failure.Message+line
+		if kind, text := failure.Kind, failedIn(op+" at "+site, failure.Message); isShare {
+			failure.Cause = &device.Herald{Tell: func() { tellOthers(kind, text) }}
+		}
+		if failure.Op = op; site != "" {
+			failure.Message += fmt.Sprintf(" (at %s)", site)
+		}
 		return failure
 	}))
+}
+
+// tellOthers keeps its place in program order, but does not wait, since the caller has the device locked.
+func tellOthers(kind fault.Kind, text string) {
+	turn := job.Reserve()
+	go func() {
+		defer turn.End()
+		job.Fail(kind, text, job.Waiter{Turn: turn})
+	}()
 }

@@ -4,8 +4,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
-	"strings"
 
+	"github.com/meshcast/meshcast/internal/device"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/tensor"
@@ -44,7 +44,8 @@ func (c *Context) sharingErrors(work func()) {
 		if recovered == nil {
 			return
 		}
-		if e := fault.From(recovered); e.Kind != fault.Interrupted {
+		e := fault.From(recovered)
+		if _, told := e.Cause.(*device.Herald); !told && e.Kind != fault.Interrupted {
 			kind, call := e.Kind, job.Call{Op: "an op"}
 			// The host cannot be asked for the line while it has an exception to raise.
 			if kind == fault.Callback {
@@ -52,17 +53,15 @@ func (c *Context) sharingErrors(work func()) {
 			} else {
 				call = c.call("")
 			}
-			where := call.Op + call.At()
-			if e.Op != "" && e.Op != call.Op && call.File != "" {
-				// A device finds a fault late.
-				where = e.Op + strings.Replace(call.At(), " at ", " at or before ", 1)
-			}
-			text := fmt.Sprintf("process %d failed in %s: %s", job.Here.Index, where, e.Message)
-			job.Fail(kind, text, c.waiter())
+			job.Fail(kind, failedIn(call.Op+call.At(), e.Message), c.waiter())
 		}
 		panic(recovered)
 	}()
 	work()
+}
+
+func failedIn(call, message string) string {
+	return fmt.Sprintf("process %d failed in %s: %s", job.Here.Index, call, message)
 }
 
 // spreadSpecs tells processes outside the mesh what an unplanned kernel made.

@@ -156,9 +156,17 @@ func (q *Queue) note(failure *fault.Error) {
 	}
 }
 
+// Herald is the Cause of a fault in this process's share of an op. The queue has it tell the others as it raises that.
+type Herald struct{ Tell func() }
+
+func (*Herald) Error() string { return "a fault in this process's share of the op" }
+
 func (q *Queue) report() {
 	if failure := q.unreported; failure != nil {
 		q.unreported = nil
+		if herald, ok := failure.Cause.(*Herald); ok {
+			herald.Tell()
+		}
 		panic(failure)
 	}
 }

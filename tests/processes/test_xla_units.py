@@ -201,3 +201,18 @@ def test_a_fault_of_one_process_reaches_the_other_past_a_dense_operand(tmp_path)
     """
     lines = run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu").succeeded()
     assert sorted(lines) == ["560.0", "560.0", "index", "index"]
+
+
+def test_a_fault_that_a_sync_finds_in_one_process_reaches_the_other(tmp_path):
+    source = """
+        mesh, table = ProcessMesh([0, 1]), mc.arange(4.0)[:, None]
+        for ids in [0, 4], [1, 1], [2, 2]:
+            try:
+                rows = F.embedding(dist.shard_tensor(ids, mesh, [Shard(0)]), table)
+                mc.sync()
+                say(rows.mean().item())
+            except IndexError:
+                say("index")
+    """
+    run = run_script(tmp_path, source, MESHCAST_DEVICE="xla_cpu", MESHCAST_CHECKS="0")
+    assert sorted(run.succeeded()) == sorted(["index", "1.0", "2.0"] * 2)
