@@ -23,11 +23,15 @@ func (n *Node) UpdatedAt(axis int, position, part *Node) *Node {
 // A window is a block that takes at most this share of an axis.
 const windowsPerAxis = 8
 
+// A larger part of a vector of floats is likely a weight in a bucket, which stays put.
+const longestVectorWindow = 1 << 12
+
 // window returns a Slice or an Update of a block of n. If a loop is likely to slide the block along an axis, as it does
-// a token or a batch, its position there is an operand. Vectors of floats are buckets, whose parts stay put.
+// a token or a batch, its position there is an operand.
 func (v View) window(n *Node, b block, at func(corner []int, position ...*Node) *Node) *Node {
 	fixed := at(b.corner)
-	if !v.Kept || n.IsFill() || n.DType.IsFloat() && len(n.Shape) == 1 {
+	inBucket := n.DType.IsFloat() && len(n.Shape) == 1 && (Type{Shape: b.shape}).Size() > longestVectorWindow
+	if !v.Kept || n.IsFill() || inBucket {
 		return fixed
 	}
 	for axis, length := range b.shape {

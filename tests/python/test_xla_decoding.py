@@ -94,3 +94,13 @@ def test_a_loop_may_read_and_write_one_token_after_another():
         results.append(mixed.numpy())
     assert programs() - before <= 4
     assert_close(mixed, results[0])
+
+
+def test_a_loop_may_take_batches_from_a_vector_of_floats():
+    y, before = values(400), programs()
+    targets, sums = mc.asarray(y, device=XLA), mc.asarray(np.zeros(40, "float32"), device=XLA)
+    for i in range(40):
+        sums[i] = targets[10 * i : 10 * i + 10].sum()
+        mc.sync()
+    assert programs() - before <= 2
+    assert_close(sums, y.reshape(40, 10).sum(1))
