@@ -2,6 +2,7 @@ package dist
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -45,7 +46,7 @@ func (c *Context) sharingErrors(work func()) {
 			return
 		}
 		e := fault.From(recovered)
-		if _, told := e.Cause.(*device.Herald); !told && e.Kind != fault.Interrupted {
+		if _, told := errors.AsType[*device.Herald](e.Cause); !told && e.Kind != fault.Interrupted {
 			kind, call := e.Kind, job.Call{Op: "an op"}
 			// The host cannot be asked for the line while it has an exception to raise.
 			if kind == fault.Callback {

@@ -1,6 +1,7 @@
 package device
 
 import (
+	"errors"
 	"runtime"
 	"slices"
 	"strings"
@@ -164,7 +165,7 @@ func (*Herald) Error() string { return "a fault in this process's share of the o
 func (q *Queue) report() {
 	if failure := q.unreported; failure != nil {
 		q.unreported = nil
-		if herald, ok := failure.Cause.(*Herald); ok {
+		if herald, ok := errors.AsType[*Herald](failure.Cause); ok {
 			herald.Tell()
 		}
 		panic(failure)
