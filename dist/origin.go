@@ -182,15 +182,10 @@ var castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc
 // peek returns d in the host's memory. It leaves the faults of other results for the next collective,
 // since one may be this process's alone, and only a collective tells the others.
 func peek(s *tensor.Stream, d tensor.Dense) (host tensor.Dense) {
-	array := tensors.Array(d)
-	if array == nil {
+	if tensors.Array(d) == nil {
 		return d
 	}
-	// Cutting a part out on the device takes a compilation.
-	const cheapBytes = 16 << 20
-	if array.Bytes() > cheapBytes {
-		d = tensors.Outgoing(s, d)
-	}
+	d = tensors.ToRead(s, d)
 	if tensors.Array(d).Settle(); tensors.IsPending(d) || fault.Try(func() { host = tensors.Fetch(s, d) }) != nil {
 		// The fault is d's own.
 		return tensors.Download(s, d)

@@ -37,7 +37,10 @@ func (machinery) IsPending(d Dense) bool { return d.isRemote() && d.store.remote
 // Outgoing returns d's elements as all of an array, which Fetch can read once the device's work is launched.
 func (machinery) Outgoing(s *Stream, d Dense) Dense { return s.whole(d) }
 
-// Fetch is Download for a result of Outgoing. It launches nothing, and waits for no other work.
+// ToRead is Outgoing only where that is worth a compilation, as Download decides.
+func (machinery) ToRead(s *Stream, d Dense) Dense { return s.toRead(d) }
+
+// Fetch is Download for a result of Outgoing or ToRead. It launches nothing, and waits for no other work.
 func (machinery) Fetch(s *Stream, d Dense) Dense { return s.fetch(d, (*device.Array).Fetch) }
 
 // Download returns d in the host's memory.

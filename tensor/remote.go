@@ -95,13 +95,16 @@ func (s *Stream) upload(d Dense, unit int) Dense {
 }
 
 // download returns d in the host's memory.
-func (s *Stream) download(d Dense) Dense {
+func (s *Stream) download(d Dense) Dense { return s.fetch(s.toRead(d), (*device.Array).Download) }
+
+// toRead returns d's elements in the array that is cheapest to bring to the host.
+func (s *Stream) toRead(d Dense) Dense {
 	// Cutting a part out on the device takes a compilation, which is worth it only for a small part of a large array.
 	const cheapBytes = 16 << 20
 	if d.isRemote() && d.store.bytes > cheapBytes {
-		d = s.whole(d)
+		return s.whole(d)
 	}
-	return s.fetch(d, (*device.Array).Download)
+	return d
 }
 
 // whole returns d, or if it is a small part of its array, a copy that is all of another.

@@ -71,8 +71,7 @@ func (a *Array) Snapshot() *prim.Node {
 func (q *Queue) Settle() {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	q.launch(true)
-	q.land(0)
+	q.finish()
 }
 
 // Unit returns one that has the contents, or would be the first to get them.

@@ -208,9 +208,14 @@ func (q *Queue) Dispatch() {
 func (q *Queue) Sync() {
 	q.lock.Lock()
 	defer q.lock.Unlock()
+	q.finish()
+	q.report()
+}
+
+// finish runs all that waits or is in flight to its end, and needs q locked.
+func (q *Queue) finish() {
 	q.launch(true)
 	q.land(0)
-	q.report()
 }
 
 // Pooled returns the bytes that the device's allocator keeps for reuse.
@@ -224,7 +229,6 @@ func (q *Queue) Pooled() int {
 func (q *Queue) Trim() {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	q.launch(true)
-	q.land(0)
+	q.finish()
 	q.backend.Trim()
 }
