@@ -66,9 +66,10 @@ test-models: build $(PEERS)/ready
 test-namespaces: build
 	PYTHONPATH=python:tests $(BIN)/python tests/processes/namespaces.py
 
-# Slow. PYTHONS lists the interpreters to install into; the default is this one.
-test-install:
-	tests/install.sh $(or $(PYTHONS),$(PYTHON))
+# Slow. Each of PYTHONS builds a wheel, and runs them all. The default is every supported version, from conda-forge.
+PYTHONS ?= $(foreach version,3.11 3.12 3.13 3.14,$(CURDIR)/.tools/python$(version)/bin/python)
+test-install: $(filter $(CURDIR)/.tools/%,$(PYTHONS))
+	tests/install.sh $(PYTHONS)
 
 race:
 	go test -race -timeout 45m ./...
@@ -145,6 +146,10 @@ $(CUDA)/ready: $(VENV)/ready
 .tools/openmpi/bin/mpiexec:
 	@command -v micromamba >/dev/null || { echo "install micromamba, or set OPENMPI to Open MPI's prefix"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/openmpi" --channel conda-forge openmpi
+
+$(CURDIR)/.tools/python%/bin/python:
+	@command -v micromamba >/dev/null || { echo "install micromamba, or set PYTHONS to a list of interpreters"; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/python$*" --channel conda-forge python=$* python-gil pip
 
 # PyPI's PyTorch brings gigabytes of CUDA, so it comes from conda-forge. NumPy does not, because
 # that build loads an MKL that breaks Paddle's.

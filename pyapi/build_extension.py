@@ -21,8 +21,11 @@ API = ROOT / "pyapi" / "internal" / "api"
 GENERATED = ROOT / "pyapi" / "_build"
 EXTENSION = ROOT / "python" / "meshcast" / "_c.abi3.so"
 
+STABLE_ABI = {"#include <Python.h>": '#include "../internal/cpython/stable_abi.h"'}
+
 # Each takes gopy's Go file out of libpython, or into the limited API.
 GO_EDITS = {
+    **STABLE_ABI,
     r"#cgo CFLAGS:.*": "#cgo CFLAGS: -std=gnu11 -w -DPy_LIMITED_API=0x030B0000",
     r"#cgo LDFLAGS:.*": "#include <stdlib.h>\nvoid mcpy_fail_gopy(char *text);",
     r"return PyMethod_Check\(obj\);": "return 0;",
@@ -37,6 +40,7 @@ GO_EDITS = {
 }
 
 C_EDITS = {
+    **STABLE_ABI,
     r"(?s)#if PY_VERSION_HEX >= 0x03050000.*?#endif\n": "",
     # The guards against fork and for Ctrl-C, and no wait for the GIL in Go's frames.
     r"retval = api_\w+\(.*\);": r"if (mcpy_begin_gopy() < 0) return NULL; \g<0> mcpy_end_gopy();",

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the last commit as users do, with each interpreter given, and runs the quickstart.
+# Installs the last commit as users do. Each interpreter given builds a wheel, and all of them run each wheel.
 set -euo pipefail
 unset PYTHONPATH
 repository=$(cd "$(dirname "$0")/.." && pwd)
@@ -8,15 +8,20 @@ trap 'rm -rf "$work"' EXIT
 clone="$work/a clone"
 git clone --quiet "$repository" "$clone"
 
-# Installs into a new environment, and uses the package from a folder without the sources.
+# Each interpreter has one environment, in which the package is used from a folder without the sources.
 try() {
-    local python=$1 source=$2 venv
-    venv=$(mktemp -d "$work/venv.XXXX")
-    "$python" -m venv "$venv"
+    local python=$1 source=$2 origin=$3 venv
+    venv=$work/venv-$("$python" -c 'import sys; print(sys.hexversion)')
+    [[ -d $venv ]] || "$python" -m venv "$venv"
+    "$venv/bin/pip" uninstall --quiet --quiet --yes meshcast
     "$venv/bin/pip" install --quiet "$source"
-    (cd "$venv" && bin/python "$clone/examples/quickstart.py" | grep "losses agree")
-    (cd "$venv" && bin/python -c 'import importlib.metadata as m, meshcast; assert m.version("meshcast") == meshcast.__version__')
-    echo "ok: $("$python" --version) from $source"
+    (
+        cd "$venv"
+        bin/python "$clone/examples/quickstart.py" | grep "losses agree" >/dev/null
+        bin/python -c 'import importlib.metadata as m, meshcast; assert m.version("meshcast") == meshcast.__version__'
+        bin/python "$clone/tests/reference_counts.py" >/dev/null
+    )
+    echo "ok: $("$python" --version) runs $origin"
 }
 
 inspect() {
@@ -36,10 +41,13 @@ inspect() {
     echo "ok: ${wheel##*/} has $bytes bytes and links" $libraries
 }
 
-# The wheel is built from the sdist, so this tries both.
-make --silent -C "$clone" wheel PYTHON="$1" >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
-inspect "$clone"/build/*.whl
-for python in "$@"; do
-    try "$python" "$clone"/build/*.whl
-    try "$python" "git+file://$repository"
+for builder in "$@"; do
+    # The wheel is built from the sdist, so this tries both.
+    rm -rf "$clone/.tools/packager"
+    make --silent -C "$clone" wheel PYTHON="$builder" >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
+    inspect "$clone"/build/*.whl
+    for python in "$@"; do
+        try "$python" "$clone"/build/*.whl "the wheel of $("$builder" --version)"
+    done
 done
+try "$1" "git+file://$repository" "an install from git"

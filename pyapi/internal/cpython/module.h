@@ -2,8 +2,8 @@
 #ifndef MESHCAST_MODULE_H
 #define MESHCAST_MODULE_H
 
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
+#include "stable_abi.h"
+
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
