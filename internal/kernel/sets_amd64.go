@@ -10,7 +10,7 @@ import (
 // vectorSets lists the sets that this processor can run, slowest first.
 func vectorSets() []Float32Set {
 	switch x86 := &cpu.X86; {
-	case !x86.HasAVX2 || !x86.HasFMA:
+	case !x86.HasAVX || !x86.HasAVX2 || !x86.HasFMA || !x86.HasF16C:
 		return nil
 	case !x86.HasAVX512F || !x86.HasAVX512DQ || !x86.HasAVX512BW || !x86.HasAVX512VL:
 		return []Float32Set{avx2Set()}

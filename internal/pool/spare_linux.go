@@ -4,7 +4,6 @@ import (
 	"io/fs"
 	"math"
 	"os"
-	"path"
 	"runtime/metrics"
 	"strconv"
 	"strings"
@@ -53,39 +52,6 @@ func machineRoom(root fs.FS) int {
 		return (free + kib["SwapFree:"]) << 10
 	}
 	return unlimited
-}
-
-// cgroupFiles names what differs between the two versions of cgroups.
-type cgroupFiles struct{ mount, limit, usage, statPrefix string }
-
-var cgroupsByController = map[string]cgroupFiles{
-	"":       {"sys/fs/cgroup", "memory.max", "memory.current", ""},
-	"memory": {"sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"},
-}
-
-func cgroupRoom(root fs.FS) int {
-	room := unlimited
-	groups, _ := fs.ReadFile(root, "proc/self/cgroup")
-	for line := range strings.Lines(string(groups)) {
-		_, line, _ = strings.Cut(strings.TrimSpace(line), ":")
-		controller, group, _ := strings.Cut(line, ":")
-		files, known := cgroupsByController[controller]
-		// Every ancestor's limit holds too, and a container sees its own group as the root.
-		for folder := path.Join(files.mount, group); known && strings.HasPrefix(folder, files.mount); folder = path.Dir(folder) {
-			room = min(room, files.room(root, folder))
-		}
-	}
-	return room
-}
-
-func (f cgroupFiles) room(root fs.FS, folder string) int {
-	limit, limited := counts(root, path.Join(folder, f.limit))[""]
-	if !limited || limit >= unlimited {
-		return unlimited
-	}
-	// The kernel drops cached files before it ends a process.
-	stat := counts(root, path.Join(folder, "memory.stat"))
-	return limit - counts(root, path.Join(folder, f.usage))[""] + stat[f.statPrefix+"inactive_file"] + stat[f.statPrefix+"active_file"]
 }
 
 func addressRoom(root fs.FS) int {
