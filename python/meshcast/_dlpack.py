@@ -92,7 +92,8 @@ def export(
 
     is_cut = tensor.ndim > 0 and any(p != Replicate() for p in tensor.placements or ())
     if versioned and not copy and not (is_cut and copy is False):
-        shared = capsule(_READ_ONLY)
+        # Gathering has made a copy, but a pending sum keeps that for later reads.
+        shared = capsule(_READ_ONLY | _IS_COPIED if is_cut else _READ_ONLY)
         if shared is not None:
             return shared
     if copy is False:

@@ -1,6 +1,7 @@
 """NumPy, DLPack, pickle and repr."""
 
 import copy
+import ctypes
 import gc
 import pickle
 import threading
@@ -11,7 +12,7 @@ import pytest
 
 import meshcast as mc
 from meshcast import dist, nn
-from pykit import GRID, GRID_LAYOUTS, LINE, S0, P, R, kinds, leaf, on_line, refused, values
+from pykit import GRID, GRID_LAYOUTS, LINE, S0, XLA, P, R, kinds, leaf, on_line, refused, values
 
 BASE = values(6, 4, dtype="float64")
 AWKWARD = {
@@ -90,6 +91,26 @@ def test_dlpack_copies_where_it_must():
     half = x.astype(mc.bfloat16)
     for back in mc.from_dlpack(Legacy(half)), mc.asarray(Legacy(half)):
         assert (back.dtype, back.tolist()) == (mc.bfloat16, half.tolist())
+
+
+@pytest.mark.parametrize("device", ["cpu", XLA])
+def test_an_export_says_whether_it_is_a_copy(device):
+    read_only, copied = 1, 2
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+
+    def flags(x, **options):
+        capsule = x.__dlpack__(max_version=(1, 0), **options)
+        return ctypes.c_uint64.from_address(pointer(capsule, b"dltensor_versioned") + 24).value
+
+    x = mc.asarray(values(4, 3), device=device)
+    assert flags(x) == read_only
+    for layout in GRID_LAYOUTS:
+        placed = dist.shard_tensor(x, GRID, layout)
+        assert flags(placed) == (read_only if layout == [R, R] else read_only | copied), layout
+        assert flags(placed, copy=True) == copied
+        assert np.from_dlpack(placed).tolist() == x.tolist()
 
 
 def test_dlpack_refuses_what_it_cannot_take():

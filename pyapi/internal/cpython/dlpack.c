@@ -111,7 +111,7 @@ PyObject *lend_capsule(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!ipiii(ii)", tensor_type, &tensor, &code, &versioned, &flags, &bits, &unit, &type, &id)) return NULL;
     if (!(owner = new_export(&export))) return NULL;
     mcpy_memory memory;
-    if (CALL_GO(&thread, mcpy_lend(thread.scope, ((Tensor *)tensor)->handle, unit, flags & IS_COPIED, &memory)) < 0) return Py_DECREF(owner), NULL;
+    if (CALL_GO(&thread, mcpy_lend(thread.scope, ((Tensor *)tensor)->handle, unit, flags == IS_COPIED, &memory)) < 0) return Py_DECREF(owner), NULL;
     export->keeper = memory.keeper;
     Described described = {memory.data, type, id, memory.ndim, (uint8_t)code, (uint8_t)bits, 1};
     return seal(owner, described, memory.shape, memory.strides, versioned, flags);
