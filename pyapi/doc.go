@@ -6,6 +6,7 @@
 //	internal/capi        the C ABI's functions, over that API
 //	internal/native      what that API sees of ops written in C
 //	internal/cpython     the C Tensor type: op calls, buffers and callbacks
+//	internal/guest       keeps Go and the host process from changing each other's settings
 //	libmeshcast          the C ABI as a plain shared library
 //	build_extension.py   builds all but the last into one abi3 shared object
 package pyapi

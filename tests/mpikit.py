@@ -3,6 +3,7 @@
 import functools
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,8 @@ ROOT = Path(__file__).resolve().parent.parent
 # The wheel installs beside the interpreter.
 PREFIX = Path(sys.prefix)
 MPIEXEC = shlex.split(os.environ.get("MPIEXEC", "")) or [str(PREFIX / "bin" / "mpiexec")]
+# Where the launcher's own library and headers are.
+HOME = Path(shutil.which(MPIEXEC[0]) or MPIEXEC[0]).parent.parent
 # Processes, and ranks in each.
 JOBS = [(2, 1), (3, 1), (4, 1), (2, 2)]
 
@@ -65,6 +68,8 @@ def launcher(processes):
 def environment(ranks=1, **variables):
     paths = os.pathsep.join(str(ROOT / folder) for folder in ("python", "tests"))
     ours = {"PYTHONPATH": paths, "MESHCAST_RANKS_PER_PROCESS": str(ranks)}
+    if is_open_mpi():
+        ours["MPI4PY_LIBMPI"] = str(HOME / "lib" / "libmpi.so.40")
     return {**os.environ, **ours, "OPENBLAS_NUM_THREADS": "1", **variables}
 
 

@@ -21,8 +21,10 @@ func Global(string) uintptr { return 0 }
 // Call has nothing to call.
 func Call(uintptr, ...uintptr) uintptr { return 0 }
 
-// Getenv reads the environment.
-func Getenv(name string) string { return os.Getenv(name) }
+// Setting returns an environment variable.
+func Setting(name string) string { return os.Getenv(name) }
+
+func environ() []string { return nil }
 
 // OnExit has nothing to do where no library can be loaded.
 func OnExit(func(status int)) {}

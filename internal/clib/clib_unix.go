@@ -2,7 +2,12 @@
 
 package clib
 
-import "github.com/ebitengine/purego"
+import (
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
+)
 
 // Load opens a shared library. With global set, libraries that are loaded later see its symbols.
 func Load(path string, global bool) (uintptr, error) {
@@ -32,11 +37,24 @@ func Call(function uintptr, args ...uintptr) uintptr {
 // Callback returns a C function that calls fn. It is never freed.
 func Callback(fn func(uintptr) uintptr) uintptr { return purego.NewCallback(fn) }
 
-// Getenv reads C's environment. Go's is a copy, which misses what a host program set before it loaded meshcast.
-func Getenv(name string) string {
+// Setting returns an environment variable as it is now, whether the host program or Go code set it.
+func Setting(name string) string {
 	var getenv func(string) string
 	purego.RegisterFunc(&getenv, Global("getenv"))
 	return getenv(name)
+}
+
+// environ returns C's environment.
+func environ() (entries []string) {
+	address := Global("environ")
+	if address == 0 {
+		return nil
+	}
+	list := **(****byte)(unsafe.Pointer(&address))
+	for ; list != nil && *list != nil; list = (**byte)(unsafe.Add(unsafe.Pointer(list), unsafe.Sizeof(list))) {
+		entries = append(entries, unix.BytePtrToString(*list))
+	}
+	return entries
 }
 
 // OnExit has C's exit call fn first. Where the C library cannot tell the status, it is 0.

@@ -1,6 +1,7 @@
 package job
 
 import (
+	"cmp"
 	"encoding/binary"
 	"slices"
 	"strings"
@@ -30,6 +31,8 @@ const (
 	left
 	// posted is a part of an entry for the Board.
 	posted
+	// probing says nothing. A library may notice that a connection has closed only when it sends.
+	probing
 )
 
 // A note is a small message about the job. Those from one process arrive in order.
@@ -83,15 +86,26 @@ var (
 	failures uint64
 )
 
-// tell sends a note without waiting.
+// tell sends a note without waiting. If a connection fails, the processes on the others still get the note.
 func tell(processes []int, n *note) {
-	unsent = slices.DeleteFunc(unsent, (*mpi.Request).Done)
+	failure := fault.Try(forgetSent)
 	data := n.encode()
 	for _, process := range processes {
 		if process != Here.Index {
-			unsent = append(unsent, world.Send(data, process, controlTag))
+			failure = cmp.Or(failure, fault.Try(func() { unsent = append(unsent, world.Send(data, process, controlTag)) }))
 		}
 	}
+	if failure != nil {
+		panic(failure)
+	}
+}
+
+// forgetSent drops the notes that have gone. It leaves the list as it was if MPI reports an error.
+func forgetSent() {
+	for _, r := range unsent {
+		r.Done()
+	}
+	unsent = slices.DeleteFunc(unsent, (*mpi.Request).Ended)
 }
 
 // listen files one note from a process, and reports whether there was one.

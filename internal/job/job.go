@@ -44,8 +44,6 @@ var (
 	library     *mpi.Library
 	world       *mpi.Comm
 	collectives string
-	// startError is why a launched process could not join its job.
-	startError error
 )
 
 // ProcessOf returns the process that holds a rank.
@@ -53,13 +51,6 @@ func ProcessOf(rank int) int { return rank / Here.RanksPerProcess }
 
 // JoinsDevices reports whether the user asked for collectives between processes' GPUs to be the GPUs' own.
 func JoinsDevices() bool { return collectives == "nccl" && Here.Count > 1 }
-
-// CheckStarted raises an error if a launcher started this process but it could not join the others.
-func CheckStarted() {
-	if startError != nil {
-		fault.Raise(fault.Distributed, "%v", startError)
-	}
-}
 
 // Library describes the MPI library in use, or is empty.
 func Library() string {
@@ -69,47 +60,15 @@ func Library() string {
 	return fmt.Sprintf("%s (%s, with the ABI of %s)", library.Path, library.Version, library.ABI())
 }
 
+// SharesLibrary reports whether something else in the process started MPI, and so will end it.
+func SharesLibrary() bool { return library != nil && !library.Owned() }
+
 const defaultTimeout = 600 * time.Second
 
 var timeout atomic.Int64
 
 // SetTimeout sets how long a process waits for the others.
 func SetTimeout(d time.Duration) { timeout.Store(int64(d)) }
-
-// The job starts here, because kernels, generators and the worker pool depend on it.
-func init() {
-	SetTimeout(defaultTimeout)
-	if l := findLauncher(os.Getenv); l != nil {
-		startError = join(l)
-	}
-}
-
-func join(l *launcher) (err error) {
-	defer fault.Catch(&err)
-	if library, err = l.openLibrary(); err != nil {
-		return err
-	}
-	if world, err = library.Start(); err != nil {
-		return err
-	}
-	// One MPI's library under another's launcher makes each process a job of its own.
-	if l.size > 0 && world.Size != l.size {
-		return fmt.Errorf("%s started %d processes (%s), but %s sees %d; %s", l.name, l.size, l.variable, Library(), world.Size, libraryRemedy)
-	}
-	if err := os.Setenv(MemberVariable, membership(os.Getenv)); err != nil {
-		return err
-	}
-	Here.Index, Here.Count = world.Rank, world.Size
-	peers = make([]peer, Here.Count)
-	if pid := os.Getpid(); library.Owned() {
-		clib.OnExit(func(status int) {
-			if os.Getpid() == pid {
-				Leave(status)
-			}
-		})
-	}
-	return agreeOnSettings()
-}
 
 // greeting is what each process tells the others at the start.
 type greeting struct {
@@ -125,7 +84,7 @@ func agreeOnSettings() error {
 	mine := greeting{map[string]string{}, Seed, host, fmt.Sprintf("%s %x", host, mpi.Affinity())}
 	settings := [][2]string{{"MESHCAST_RANKS_PER_PROCESS", "1"}, {"MESHCAST_CHECKS", "1"}, {"MESHCAST_COLLECTIVES", "auto"}}
 	for _, setting := range settings {
-		if mine.Settings[setting[0]] = clib.Getenv(setting[0]); mine.Settings[setting[0]] == "" {
+		if mine.Settings[setting[0]] = clib.Setting(setting[0]); mine.Settings[setting[0]] == "" {
 			mine.Settings[setting[0]] = setting[1]
 		}
 	}

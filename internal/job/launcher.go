@@ -75,12 +75,33 @@ func findLauncher(getenv func(string) string) *launcher {
 	return nil
 }
 
+// foreignLauncherWarning is for a process of several that were started by a launcher which knows nothing of MPI.
+func foreignLauncherWarning(getenv func(string) string) string {
+	if getenv(MemberVariable) != "" {
+		return ""
+	}
+	for _, l := range [][3]string{
+		{"torchrun", "TORCHELASTIC_RUN_ID", "WORLD_SIZE"},
+		{"torchrun or a launcher like it", "RANK", "WORLD_SIZE"},
+		{"torchrun or a launcher like it", "LOCAL_RANK", "WORLD_SIZE"},
+		{"Paddle's launcher", "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"},
+	} {
+		name, marker, variable := l[0], l[1], l[2]
+		if size, _ := strconv.Atoi(getenv(variable)); size > 1 && getenv(marker) != "" {
+			return fmt.Sprintf("%s started %d processes (%s), but they cannot join each other: each is a whole job, "+
+				"with every rank, and saves over the others' files; start them with mpiexec -n %d, or set %s=0 if that is meant",
+				name, size, variable, size, joinVariable)
+		}
+	}
+	return ""
+}
+
 const libraryRemedy = `install the library that belongs to the launcher (pip install "meshcast[mpi]" brings MPICH and its mpiexec), ` +
 	"or set MESHCAST_MPI_LIBRARY to its path"
 
 // openLibrary loads the library that the user named, or the one in the process already, or the launcher's.
 func (l *launcher) openLibrary() (*mpi.Library, error) {
-	if path := clib.Getenv("MESHCAST_MPI_LIBRARY"); path != "" {
+	if path := clib.Setting("MESHCAST_MPI_LIBRARY"); path != "" {
 		library, err := mpi.Open(path)
 		if err != nil {
 			return nil, fmt.Errorf("MESHCAST_MPI_LIBRARY must name an MPI library, such as %s: %w", l.libraries[0], err)
@@ -131,24 +152,4 @@ func (l *launcher) installedLibraries() (paths []string) {
 		}
 	}
 	return paths
-}
-
-var (
-	launcherName = regexp.MustCompile(`^(hydra_pmi_proxy|mpiexec.*|mpirun.*|prte|prted|prterun|orted|orterun)$`)
-	parentLine   = regexp.MustCompile(`PPid:\s*(\d+)`)
-)
-
-// launcherPrograms lists the launchers among this process's ancestors, nearest first.
-func launcherPrograms() (programs []string) {
-	for pid := strconv.Itoa(os.Getppid()); ; {
-		if program, err := os.Readlink("/proc/" + pid + "/exe"); err == nil && launcherName.MatchString(filepath.Base(program)) {
-			programs = append(programs, program)
-		}
-		status, _ := os.ReadFile("/proc/" + pid + "/status")
-		parent := parentLine.FindSubmatch(status)
-		if parent == nil {
-			return programs
-		}
-		pid = string(parent[1])
-	}
 }

@@ -17,7 +17,7 @@ const timeForLastWords = 1500 * time.Millisecond
 // LeaveBeforeOthersFinalize takes this process out of the job, if something else
 // started MPI and is about to end it. Otherwise that happens at exit.
 func LeaveBeforeOthersFinalize(status int) {
-	if library != nil && !library.Owned() {
+	if SharesLibrary() {
 		Leave(status)
 	}
 }
@@ -35,6 +35,10 @@ var leaving atomic.Bool
 
 // Leave waits for the other processes and ends MPI, or ends the job if this process has failed.
 func Leave(status int) {
+	if stranded && SharesLibrary() {
+		fmt.Fprintf(os.Stderr, "meshcast: a process that could not join the job ends it: %v\n", startError)
+		abort(status)
+	}
 	if peers == nil || leaving.Swap(true) || library.Finalized() {
 		return
 	}
@@ -61,6 +65,10 @@ func Leave(status int) {
 		}
 		return
 	}
+	abort(status)
+}
+
+func abort(status int) {
 	// A launcher that is told to abort drops the output that it has not passed on yet.
 	time.Sleep(100 * time.Millisecond)
 	library.Abort(max(status, 1))
@@ -76,7 +84,7 @@ func sayFarewell(status int) bool {
 	var deadline time.Time
 	for start := time.Now(); ; mpi.Nap(min(max(time.Since(start)/32, shortestNap), listenInterval)) {
 		listenToAll()
-		unsent = slices.DeleteFunc(unsent, (*mpi.Request).Done)
+		forgetSent()
 		switch {
 		case len(unsent) == 0 && !slices.ContainsFunc(peers, func(p peer) bool { return p.left == nil }):
 			return true

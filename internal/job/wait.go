@@ -2,6 +2,7 @@ package job
 
 import (
 	"fmt"
+	"os"
 	"slices"
 	"time"
 
@@ -18,6 +19,7 @@ const (
 	longestNap     = 2 * time.Millisecond
 	listenInterval = 10 * time.Millisecond
 	timeForAnswers = time.Second
+	probeInterval  = time.Second
 )
 
 // crowdedUntil is set when a yield lost the core to long work. A sleeper gets it back sooner.
@@ -27,15 +29,15 @@ var crowdedUntil time.Time
 type wait struct {
 	*Step
 	// missing has the processes that it waits for.
-	missing                []int
-	since, listened, asked time.Time
+	missing                        []int
+	since, listened, probed, asked time.Time
 	// elsewhere has the calls of members that arrived for something else.
 	elsewhere map[int]string
 }
 
 func (s *Step) newWait() *wait {
 	now := time.Now()
-	return &wait{Step: s, since: now, listened: now}
+	return &wait{Step: s, since: now, listened: now, probed: now}
 }
 
 func (w *wait) disagree(process int, n *note) {
@@ -89,6 +91,7 @@ func (w *wait) review(now time.Time) {
 			gone = append(gone, process)
 		}
 	}
+	w.probe(now)
 	limit := time.Duration(timeout.Load())
 	grace := min(timeForAnswers, limit/4)
 	if w.asked.IsZero() && (gone != nil || w.elsewhere != nil || now.Sub(w.since) > limit-grace-2*listenInterval) {
@@ -109,6 +112,19 @@ func (w *wait) review(now time.Time) {
 		w.giveUp(fmt.Sprintf("the processes waited for each other until the timeout of %v; each must make the same calls in the same order:%s",
 			limit, w.whereabouts()))
 	}
+}
+
+// probe has the library try the connections that the wait depends on, less often as it goes on.
+func (w *wait) probe(now time.Time) {
+	if now.Sub(w.probed) < max(probeInterval, now.Sub(w.since)/16) {
+		return
+	}
+	w.probed = now
+	awaited := w.missing
+	if len(awaited) == 0 {
+		awaited = w.Processes
+	}
+	tell(slices.DeleteFunc(slices.Clone(awaited), func(process int) bool { return peers[process].left != nil }), &note{kind: probing})
 }
 
 func (w *wait) ask(now time.Time) {
@@ -154,4 +170,26 @@ func (w *wait) whereabouts() string {
 func (w *wait) giveUp(reason string) {
 	breakJob(reason)
 	fault.Raise(fault.Distributed, "%s", reason)
+}
+
+// watchLibrary ends the process when a call that should return at once has not within the timeout, as
+// when a library keeps trying a connection that has closed. Nothing can be raised from inside such a call.
+func watchLibrary() {
+	const interval = 250 * time.Millisecond
+	var last uint64
+	// Counting ticks leaves out any time for which the process was suspended.
+	var stuck time.Duration
+	for range time.Tick(interval) {
+		call := library.CallInProgress()
+		if call == 0 || call != last {
+			last, stuck = call, 0
+			continue
+		}
+		limit := time.Duration(timeout.Load())
+		if stuck += interval; stuck-timeForAnswers > limit {
+			fmt.Fprintf(os.Stderr, "meshcast: %s ends the job: a call to MPI did not return within the timeout of %v; "+
+				"a connection may have closed\n", Names([]int{Here.Index}), limit)
+			os.Exit(1)
+		}
+	}
 }

@@ -2,9 +2,9 @@ package kernel
 
 import (
 	"math"
-	"os"
 	"slices"
 
+	"github.com/meshcast/meshcast/internal/clib"
 	"github.com/meshcast/meshcast/internal/half"
 	"github.com/meshcast/meshcast/internal/job"
 )
@@ -39,7 +39,7 @@ type Float32Set struct {
 
 // Float32 is the set in use: the fastest that the processor has, up to the one that MESHCAST_KERNELS names.
 // Sets round differently, so a job uses the fastest that all its processes have.
-var Float32 = agree(availableSets(), os.Getenv("MESHCAST_KERNELS"))
+var Float32 = agree(availableSets(), clib.Setting("MESHCAST_KERNELS"))
 
 func agree(sets []Float32Set, limit string) Float32Set {
 	mine := choose(sets, limit).Name

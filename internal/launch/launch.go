@@ -2,11 +2,11 @@
 package launch
 
 import (
-	"os"
 	"slices"
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/clib"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
@@ -21,7 +21,7 @@ var (
 const LongWork = 1 << 15
 
 // deferAll is set by MESHCAST_FUSION=all, so that tests on small tensors reach the queue.
-var deferAll = os.Getenv("MESHCAST_FUSION") == "all"
+var deferAll = clib.Setting("MESHCAST_FUSION") == "all"
 
 // Work is how one kind of call runs.
 type Work struct {

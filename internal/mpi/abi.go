@@ -5,6 +5,7 @@ package mpi
 import (
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/clib"
@@ -29,20 +30,20 @@ func (t Type) Size() int { return [types]int{1, 4, 8, 4, 8}[t] }
 // abi has the constants that differ between libraries.
 type abi struct {
 	name                             string
-	world, errorsReturn, sum         uintptr
+	world, self, errorsReturn, sum   uintptr
 	types                            [types]uintptr
 	inPlace, statusIgnore            uintptr
 	threadSerialized, threadMultiple int32
 }
 
 var mpichABI = abi{
-	name: "MPICH", world: 0x44000000, errorsReturn: 0x54000001, sum: 0x58000003,
+	name: "MPICH", world: 0x44000000, self: 0x44000001, errorsReturn: 0x54000001, sum: 0x58000003,
 	types:   [types]uintptr{0x4c00010d, 0x4c000439, 0x4c00083a, 0x4c00040a, 0x4c00080b},
 	inPlace: ^uintptr(0), statusIgnore: 1, threadSerialized: 2, threadMultiple: 3,
 }
 
 var standardABI = abi{
-	name: "MPI 5", world: 0x101, errorsReturn: 0x143, sum: 0x21,
+	name: "MPI 5", world: 0x101, self: 0x102, errorsReturn: 0x143, sum: 0x21,
 	types:   [types]uintptr{0x247, 0x250, 0x258, 0x210, 0x214},
 	inPlace: 1, statusIgnore: 0, threadSerialized: 2048, threadMultiple: 4096,
 }
@@ -51,7 +52,8 @@ var standardABI = abi{
 func openMPIABI(handle uintptr) abi {
 	object := func(name string) uintptr { return clib.Symbol(handle, "ompi_mpi_"+name) }
 	return abi{
-		name: "Open MPI", world: object("comm_world"), errorsReturn: object("errors_return"), sum: object("op_sum"),
+		name: "Open MPI", world: object("comm_world"), self: object("comm_self"),
+		errorsReturn: object("errors_return"), sum: object("op_sum"),
 		types:   [types]uintptr{object("byte"), object("int32_t"), object("int64_t"), object("float"), object("double")},
 		inPlace: 1, statusIgnore: 0, threadSerialized: 2, threadMultiple: 3,
 	}
@@ -62,13 +64,18 @@ type Library struct {
 	abi
 	// Path is what it was loaded as, and Version the first line of what it says of itself.
 	Path, Version string
-	handle        uintptr
-	functions     map[string]uintptr
-	finalize      chan chan struct{}
+	// OnFailure, if set, hears of each error before it is raised.
+	OnFailure func(reason string)
+	// calls goes up as each call starts, and again as it ends.
+	calls atomic.Uint64
+	// private is the communicator that Start makes.
+	handle, private uintptr
+	functions       map[string]uintptr
+	finalize        chan chan struct{}
 }
 
 var functionNames = strings.Fields(`Get_library_version Init_thread Initialized Query_thread Finalize Finalized Abort Error_string
-	Comm_dup Comm_rank Comm_size Comm_set_errhandler Comm_group Group_incl Group_free Comm_create_group
+	Comm_idup Comm_rank Comm_size Comm_set_errhandler Comm_group Group_incl Group_free Comm_create_group
 	Isend Irecv Test Ibcast Iallreduce Iallgatherv Ireduce_scatter Ialltoallv`)
 
 // Open loads a library and works out its ABI.

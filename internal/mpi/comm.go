@@ -1,6 +1,7 @@
 package mpi
 
 import (
+	"fmt"
 	"math"
 	"unsafe"
 )
@@ -43,21 +44,35 @@ type Request struct {
 	done    int32
 	buffers [2][]byte
 	counts  [][]int32
+	// peer is the rank at the other end of a message.
+	peer int
 }
+
+const noPeer = -1
 
 // Done lets MPI make progress, and reports whether the operation has ended.
 func (r *Request) Done() bool {
 	if r.done == 0 {
-		r.library.call("Test", uintptr(unsafe.Pointer(&r.handle)), uintptr(unsafe.Pointer(&r.done)), r.library.statusIgnore)
+		r.check("Test", r.library.try("Test", uintptr(unsafe.Pointer(&r.handle)), uintptr(unsafe.Pointer(&r.done)), r.library.statusIgnore))
 	}
-	return r.done != 0
+	return r.Ended()
+}
+
+// Ended is Done without a call to MPI.
+func (r *Request) Ended() bool { return r.done != 0 }
+
+func (r *Request) check(name string, code int32) {
+	if code != 0 && r.peer != noPeer {
+		r.library.check(name, fmt.Sprintf(" in an exchange with process %d", r.peer), code)
+	}
+	r.library.check(name, "", code)
 }
 
 func (c *Comm) request(a, b []byte, counts ...[]int32) *Request {
 	if len(a) > MaxBytes || len(b) > MaxBytes {
 		panic("mpi: the buffer is too long for one call")
 	}
-	r := &Request{library: c.library, buffers: [2][]byte{a, b}, counts: counts}
+	r := &Request{library: c.library, buffers: [2][]byte{a, b}, counts: counts, peer: noPeer}
 	for i, buffer := range r.buffers {
 		// Libraries refuse null and aliased buffers, even empty ones.
 		if len(buffer) == 0 {
@@ -75,7 +90,7 @@ func (r *Request) address(buffer int) uintptr { return uintptr(unsafe.Pointer(&r
 func (r *Request) list(i int) uintptr { return uintptr(unsafe.Pointer(&r.counts[i][0])) }
 
 func (r *Request) start(name string, args ...uintptr) *Request {
-	r.library.call(name, append(args, uintptr(unsafe.Pointer(&r.handle)))...)
+	r.check(name, r.library.try(name, append(args, uintptr(unsafe.Pointer(&r.handle)))...))
 	return r
 }
 
@@ -98,12 +113,14 @@ func offsets(sizes []int) []int32 {
 // Send starts to send data to a rank.
 func (c *Comm) Send(data []byte, to, tag int) *Request {
 	r := c.request(data, nil)
+	r.peer = to
 	return r.start("Isend", r.address(0), uintptr(len(data)), c.library.types[Byte], uintptr(to), uintptr(tag), c.handle)
 }
 
 // Receive starts to receive at most len(data) bytes from a rank.
 func (c *Comm) Receive(data []byte, from, tag int) *Request {
 	r := c.request(data, nil)
+	r.peer = from
 	return r.start("Irecv", r.address(0), uintptr(len(data)), c.library.types[Byte], uintptr(from), uintptr(tag), c.handle)
 }
 

@@ -1,14 +1,15 @@
 package prim
 
 import (
-	"os"
 	"sync/atomic"
+
+	"github.com/meshcast/meshcast/internal/clib"
 )
 
 // TF32 and FlashAttention are the process's opt-ins for speed on a GPU. A node records them when it is made.
 var TF32, FlashAttention atomic.Bool
 
 func init() {
-	TF32.Store(os.Getenv("MESHCAST_TF32") == "1")
-	FlashAttention.Store(os.Getenv("MESHCAST_FLASH_ATTENTION") == "1")
+	TF32.Store(clib.Setting("MESHCAST_TF32") == "1")
+	FlashAttention.Store(clib.Setting("MESHCAST_FLASH_ATTENTION") == "1")
 }

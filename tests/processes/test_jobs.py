@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,8 +93,6 @@ def test_mpi4py_shares_the_process(tmp_path, imports):
         dist.barrier()
     """
     options = {"prelude": f"import {imports}; {mpikit.PRELUDE}"}
-    if mpikit.is_open_mpi():
-        options["MPI4PY_LIBMPI"] = str(Path(mpikit.MPIEXEC[0]).parent.parent / "lib/libmpi.so.40")
     assert run_script(tmp_path, source, FAIL="", **options).succeeded() == ["66 2 1 True"] * 2
     run_script(tmp_path, source, FAIL="1", **options).failed("oops")
 
@@ -110,6 +107,8 @@ def test_without_a_launcher_mpi_is_never_loaded(tmp_path):
     [
         ("MESHCAST_MPI_LIBRARY", "/missing/libmpi.so", ["must name an MPI library"]),
         ("MESHCAST_MPI_LIBRARY", "libm.so.6", ["has no MPI_"]),
+        ("MESHCAST_TIMEOUT", "soon", ["must be a positive number"]),
+        ("MESHCAST_JOIN", "no", ["must be 0 or 1"]),
         ("MESHCAST_RANKS_PER_PROCESS", "0", ["must be a positive integer"]),
     ],
 )

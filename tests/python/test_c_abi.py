@@ -39,6 +39,11 @@ def test_the_example_program(plain):
     assert printed.startswith("gradient: 9 12\nconversions: 1,")
 
 
+def test_loading_the_library_keeps_the_limit_on_open_files(plain):
+    host = compile_c(ROOT / "tests" / "c" / "host.c", plain / "host", "-ldl")
+    assert run(host, plain / "libmeshcast.so").stdout == "200\n"
+
+
 def test_a_handle_from_another_runtime_is_refused(plain):
     # Each runtime's first handles share their slots.
     program = plain / "foreign.c"

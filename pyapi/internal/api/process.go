@@ -15,12 +15,13 @@ import (
 func Job() (description string, err error) {
 	defer guard(&err)
 	defer fault.Name("import meshcast")
+	warning := job.TakeWarning()
 	job.CheckStarted()
 	environment := map[string]string{}
 	if job.Library() != "" {
 		environment[job.MemberVariable] = os.Getenv(job.MemberVariable)
 	}
-	return encode(map[string]any{"Library": job.Library(), "Environment": environment}), nil
+	return encode(map[string]any{"Library": job.Library(), "Environment": environment, "Shared": job.SharesLibrary(), "Warning": warning}), nil
 }
 
 // LeaveJob takes this process out of its job: now, or only if something else started MPI and is about to end it.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/pool"
+	_ "github.com/meshcast/meshcast/pyapi/internal/guest" // The interpreter keeps its own limits and modes.
 )
 
 // Garbage may grow by this much between collections, or by as much as the collector has to scan.

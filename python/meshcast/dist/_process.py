@@ -6,25 +6,34 @@ import atexit
 import functools
 import json
 import os
-import sys
+import warnings
 from numbers import Real
 from typing import NoReturn
 
 from .. import _api
-from .._errors import wrong_type
+from .._errors import DistributedError, wrong_type
+from . import _exit_status
 
 
 def join() -> None:
     """Raises if a launcher started this process but it could not join the others."""
-    job = json.loads(_api.call("Job"))
-    if not job["Library"]:
-        return
-    os.environ.update(job["Environment"])
     pid, exit_at_once = os.getpid(), os._exit
 
     def leave(status: int, now: bool) -> None:
         if os.getpid() == pid:
             _api.call("LeaveJob", status, now)
+
+    try:
+        job = json.loads(_api.call("Job"))
+    except DistributedError:
+        atexit.register(leave, 1, False)
+        raise
+    if job["Warning"]:
+        # The level is that of the import statement.
+        warnings.warn(job["Warning"], RuntimeWarning, stacklevel=3)
+    if not job["Library"]:
+        return
+    os.environ.update(job["Environment"])
 
     # MPICH's launcher would kill the other processes, and report success.
     @functools.wraps(exit_at_once)
@@ -36,8 +45,9 @@ def join() -> None:
             exit_at_once(status)
 
     os._exit = leave_and_exit
-    # The interpreter keeps an uncaught exception in last_value.
-    atexit.register(lambda: leave(int(hasattr(sys, "last_value")), False))
+    if job["Shared"]:
+        _exit_status.watch()
+        atexit.register(lambda: leave(_exit_status.status(), False))
 
 
 def process_index() -> int:
