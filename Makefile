@@ -92,6 +92,7 @@ lib:
 
 generate:
 	go run ./internal/gen/bootstrap
+	go run ./internal/gen/bindings
 	go -C internal/kernel/gen run .
 
 # An sdist, and a wheel built from it. auditwheel picks the oldest manylinux that this machine's libc allows.

@@ -17,7 +17,7 @@ import sysconfig
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-API = ROOT / "pyapi" / "internal" / "api"
+FLAT = ROOT / "pyapi" / "internal" / "flat" / "flat_gen.go"
 GENERATED = ROOT / "pyapi" / "_build"
 EXTENSION = ROOT / "python" / "meshcast" / "_c.abi3.so"
 
@@ -43,7 +43,7 @@ C_EDITS = {
     **STABLE_ABI,
     r"(?s)#if PY_VERSION_HEX >= 0x03050000.*?#endif\n": "",
     # The guards against fork and for Ctrl-C, and no wait for the GIL in Go's frames.
-    r"retval = api_\w+\(.*\);": r"if (mcpy_begin_gopy() < 0) return NULL; \g<0> mcpy_end_gopy();",
+    r"retval = flat_\w+\(.*\);": r"if (mcpy_begin_gopy() < 0) return NULL; \g<0> mcpy_end_gopy();",
     r"\A": "int mcpy_begin_gopy(void);\nvoid mcpy_end_gopy(void);\n",
 }
 
@@ -67,9 +67,7 @@ def edit(path: Path, edits: dict[str, str]) -> None:
 
 def api_signatures() -> list[str]:
     """Returns the first line of each function that gopy should bind."""
-    sources = sorted(path for path in API.glob("*.go") if not path.name.endswith("_test.go"))
-    text = "\n".join(path.read_text(encoding="utf-8") for path in sources)
-    return re.findall(r"^func ([A-Z]\w*\(.*?) \{", text, re.MULTILINE)
+    return re.findall(r"^func ([A-Z]\w*\(.*?) \{", FLAT.read_text(encoding="utf-8"), re.MULTILINE)
 
 
 def generate_bindings() -> None:
@@ -81,7 +79,7 @@ def generate_bindings() -> None:
         return
     shutil.rmtree(GENERATED, ignore_errors=True)
     options = [f"-vm={sys.executable}", f"-output={GENERATED}", "-name=gopy", "-no-make"]
-    run("go", "tool", "gopy", "gen", *options, "./pyapi/internal/api")
+    run("go", "tool", "gopy", "gen", *options, "./pyapi/internal/flat")
     run("go", "tool", "goimports", "-w", str(GENERATED / "gopy.go"))
     edit(GENERATED / "gopy.go", GO_EDITS)
     run(sys.executable, "build.py", cwd=GENERATED)
@@ -91,8 +89,8 @@ def generate_bindings() -> None:
     # gopy skips a function whose signature it cannot bind, with only a warning.
     bound = (GENERATED / "gopy.c").read_text(encoding="utf-8")
     for name in (signature.partition("(")[0] for signature in signatures):
-        if f'"api_{name}"' not in bound:
-            sys.exit(f"gopy did not bind {name}; it may take only scalars and strings")
+        if f'"flat_{name}"' not in bound:
+            sys.exit(f"gopy did not bind {name}")
     stamp.write_text(digest)
 
 

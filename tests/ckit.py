@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -12,6 +13,14 @@ import meshcast as mc
 ROOT = Path(__file__).resolve().parent.parent
 HEADER = Path(mc.get_include(), "meshcast.h")
 ROW_SCALE = ROOT / "examples" / "c" / "row_scale.c"
+
+
+def prototypes(*, generated=False):
+    """Returns the parameters of each function in the header that gives a status."""
+    text = HEADER.read_text()
+    text = text[text.index("/* ========") :] if generated else text
+    declared = re.findall(r"^mc_status (mc_\w+)\((.*?)\);", text, re.M | re.S)
+    return {name: re.split(r",\s+", each) if each != "void" else [] for name, each in declared}
 
 
 def run(*command, **options):

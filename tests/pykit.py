@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 
 import numpy as np
@@ -41,7 +40,7 @@ def assert_close(got, want):
 
 def programs():
     """Counts XLA's programs that were new to this process, whether or not the disk had them."""
-    return sum(json.loads(mc._api.call("ProgramCounts")))
+    return sum(mc._go.count_programs())
 
 
 def kinds(trace):

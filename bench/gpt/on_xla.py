@@ -1,6 +1,5 @@
 """Trains the reference GPT, compiled, on xla_cpu: python -m bench.gpt.on_xla STEPS CACHE."""
 
-import json
 import os
 import sys
 
@@ -19,7 +18,7 @@ def main(steps: str, cache: str) -> None:
         return training.step
 
     def compiled() -> int:
-        return int(json.loads(mc._api.call("ProgramCounts"))[0])
+        return int(mc._go.count_programs().compiled)
 
     with mc.default_device("xla_cpu"):
         common.measure_from_cold(start, int(steps), compiled=compiled)

@@ -7,6 +7,9 @@
  * Where a function fills an array or a string, *count is the room on entry and
  * the full length on return, with a string's final NUL. As much as fits is written,
  * so a room of 0 asks for the length. Ops' results must all fit.
+ *
+ * Where it sets a pointer to const, the memory is meshcast's: free it with mc_free.
+ * In a struct that you pass, a NULL string is empty. Flags are 0 or 1.
  */
 #ifndef MESHCAST_H
 #define MESHCAST_H
@@ -19,7 +22,7 @@ extern "C" {
 #endif
 
 /* Later versions only add: constants, functions, and entries at the end of mc_api. */
-#define MC_ABI_VERSION 1
+#define MC_ABI_VERSION 2
 #define MC_MAX_DIMS 32
 #define MC_MAX_MESH_DIMS 8
 
@@ -45,7 +48,8 @@ enum {
     MC_ERROR_HANDLE,
     MC_ERROR_INTERNAL,
     MC_ERROR_OVERFLOW,
-    MC_ERROR_DEVICE
+    MC_ERROR_DEVICE,
+    MC_ERROR_NOTHING_SAVED = 100 /* no save to a checkpoint's path has ever finished */
 };
 
 typedef int32_t mc_dtype;
@@ -104,10 +108,6 @@ typedef struct mc_mesh_info {
     int32_t ndim;
     int64_t shape[MC_MAX_MESH_DIMS];
 } mc_mesh_info;
-
-/* What happens when a dense tensor meets a distributed one. */
-typedef int32_t mc_policy;
-enum { MC_POLICY_AUTO, MC_POLICY_WARN, MC_POLICY_ERROR };
 
 /* Flags for mc_backward and mc_grad. Creating a graph also retains the old one. */
 enum { MC_RETAIN_GRAPH = 1, MC_CREATE_GRAPH = 2, MC_ALLOW_UNUSED = 4 };
@@ -216,23 +216,15 @@ int32_t mc_abi_version(void);
 /* Ends a handle. Releasing 0 does nothing. */
 mc_status mc_release(mc_handle handle);
 
-/* Counts the handles that are alive, to find leaks. */
-mc_status mc_live_handles(int64_t *count);
+/* Frees a string, a list or a struct that a function gave, with all that it points at.
+ * The handles in it stay yours to release. Freeing NULL does nothing. */
+mc_status mc_free(const void *result);
 
-/* Computes every deferred result that is still held. */
-mc_status mc_sync(mc_handle scope);
+/* Makes a handle for the functions that take a callback. Each call must set all nresults,
+ * unless it is an op's backward. destroy may be NULL. */
+mc_status mc_callback_new(mc_callback call, void *data, mc_destructor destroy, int32_t nresults, mc_handle *callback);
 
-mc_status mc_set_num_threads(int32_t count);
-mc_status mc_manual_seed(uint64_t seed);
-
-/* ---- Scopes: each function returns a copy of a scope with one setting changed ---- */
-
-mc_status mc_scope_with_grad(mc_handle scope, int32_t enabled, mc_handle *changed);
-mc_status mc_scope_with_fusion(mc_handle scope, int32_t enabled, mc_handle *changed);
-mc_status mc_scope_with_policy(mc_handle scope, mc_policy policy, mc_handle *changed);
-mc_status mc_scope_with_trace(mc_handle scope, mc_handle trace, mc_handle *changed);
-
-/* Traces and warnings then name this line: pass __FILE__ and __LINE__. */
+/* Gives a copy of a scope whose traces and warnings name this line: pass __FILE__ and __LINE__. */
 mc_status mc_scope_with_site(mc_handle scope, const char *file, int32_t line, mc_handle *changed);
 
 /* ---- Tensors and meshes ---- */
@@ -244,9 +236,6 @@ mc_status mc_tensor_describe(mc_handle tensor, mc_tensor_info *info);
 
 /* Copies the global value, row-major, into a buffer of exactly its size. */
 mc_status mc_tensor_read(mc_handle scope, mc_handle tensor, void *data, int64_t bytes);
-
-/* Gives the tensor's mesh, or 0 if it is dense. */
-mc_status mc_tensor_mesh(mc_handle tensor, mc_handle *mesh);
 
 /* Gives a placement for each mesh dim, and none for a dense tensor. */
 mc_status mc_tensor_placements(mc_handle tensor, mc_value *placements, int64_t *count);
@@ -276,28 +265,15 @@ mc_status mc_apply_one(mc_handle scope, const char *op, const mc_value *args, in
 /* Runs an op and writes the result to its first argument, as += does. */
 mc_status mc_apply_in_place(mc_handle scope, const char *op, const mc_value *args, int32_t nargs);
 
-/* ---- Gradients ---- */
-
-mc_status mc_set_requires_grad(mc_handle tensor, int32_t on);
-
-/* Adds the output's gradient to the leaves. The seed may be 0 for an output with one element. */
-mc_status mc_backward(mc_handle scope, mc_handle output, mc_handle seed, int32_t flags);
+/* ---- Gradients, hooks and functions ---- */
 
 /* Gives each input the gradient of the outputs' sum, and changes no leaf. seeds may be NULL. */
 mc_status mc_grad(mc_handle scope, const mc_handle *outputs, const mc_handle *seeds, int32_t noutputs,
                   const mc_handle *inputs, int32_t ninputs, int32_t flags, mc_handle *grads);
 
-/* Gives a leaf's gradient, or 0 if it has none. */
-mc_status mc_get_grad(mc_handle tensor, mc_handle *grad);
-
-/* Replaces a tensor's gradient, which it places as the tensor is, or with 0, clears it. */
-mc_status mc_set_grad(mc_handle scope, mc_handle tensor, mc_handle grad);
-
 /* Has backward call the hook with the tensor's gradient; a result other than 0 replaces
  * that. Releasing the handle leaves the hook on. destroy may be NULL. */
 mc_status mc_register_hook(mc_handle tensor, mc_callback call, void *data, mc_destructor destroy, mc_handle *hook);
-
-mc_status mc_remove_hook(mc_handle hook);
 
 /* Converts the inputs, runs forward without gradients, and records backward. */
 mc_status mc_function_apply(mc_handle scope, const mc_function *function, const mc_handle *inputs, int32_t ninputs, mc_handle *results);
@@ -317,27 +293,763 @@ mc_status mc_op_apply(mc_handle scope, mc_handle op, const mc_handle *inputs, in
  * differences. A wrong rule or gradient gives MC_ERROR_VALUE. */
 mc_status mc_op_check(mc_handle scope, mc_handle op, const mc_handle *inputs, int32_t ninputs, const double *attributes);
 
-/* ---- Traces ---- */
+/* ---- Reading traces ---- */
 
-mc_status mc_trace_new(mc_handle *trace);
 mc_status mc_trace_conversions(mc_handle trace, mc_conversion *conversions, int64_t *count);
 mc_status mc_trace_collectives(mc_handle trace, mc_collective *collectives, int64_t *count);
-mc_status mc_trace_launches(mc_handle trace, int64_t *launches);
 mc_status mc_trace_summary(mc_handle trace, char *text, int64_t *count);
+
+/* ======== From here, make generate writes what pyapi/internal/api describes. ======== */
+
+/* ---- Key-value caches, for generation ---- */
+
+/* Makes an empty cache, for one attention layer. */
+mc_status mc_kv_cache_new(mc_handle *cache);
+
+/* Adds keys and values, and gives causal attention over all that the cache then holds. All three tensors are
+ * (batch, heads, tokens, width). The scale may be none. */
+mc_status mc_kv_cache_attend(mc_handle scope, mc_handle cache, mc_value query, mc_value key, mc_value value,
+                             mc_value scale, mc_handle *result);
+
+/* Gives the positions of the next count tokens, and fails if they pass the limit, which may be none. */
+mc_status mc_kv_cache_positions(mc_handle scope, mc_handle cache, mc_value count, mc_value limit,
+                                mc_handle *positions);
+
+/* Gives the number of tokens in a cache. A call that asks cannot be compiled. */
+mc_status mc_kv_cache_length(mc_handle scope, mc_handle cache, int64_t *length);
+
+/* Forgets all but the first tokens of a cache. */
+mc_status mc_kv_cache_truncate(mc_handle scope, mc_handle cache, int64_t length);
+
+/* ---- Checkpoints. Every process must call the functions that save, load and confirm ---- */
+
+/* The type of one value of a state. A refused value is one that cannot be saved, and its text says why. */
+typedef int32_t mc_state_kind;
+enum { MC_STATE_DICT, MC_STATE_LIST, MC_STATE_TUPLE, MC_STATE_TENSOR, MC_STATE_GENERATOR, MC_STATE_NONE,
+       MC_STATE_BOOL, MC_STATE_INT, MC_STATE_FLOAT, MC_STATE_STR, MC_STATE_BYTES, MC_STATE_REFUSED };
+
+/* A tree of values to save, or to load into. */
+typedef struct mc_state {
+    mc_state_kind kind;
+    /* text spells a plain value, as docs/checkpoints.md says. A dict whose text is "whole" loads only if the keys
+     * are the same. */
+    const char *text;
+    /* key is set on the items of a dict, and is a string or an integer. */
+    const struct mc_state *key;
+    const struct mc_state *items;
+    int64_t nitems;
+    mc_handle tensor;
+    mc_handle generator;
+    /* scalar_type names the dtype of a number that was a NumPy scalar. */
+    const char *scalar_type;
+} mc_state;
+
+/* Writes a state, and the default generator's position, into a folder. It replaces any old checkpoint there whole
+ * or not at all. */
+mc_status mc_checkpoint_save(mc_handle scope, const mc_state *state, const char *path);
+
+/* Says whether a load also restores the default generator. A load is resuming if the state takes every top-level
+ * key that holds tensors. */
+typedef int32_t mc_random_choice;
+enum { MC_RANDOM_IF_RESUMING, MC_RANDOM_RESTORED, MC_RANDOM_KEPT };
+
+/* Reads and verifies what a state needs, in the layouts that it has now, and changes nothing. */
+mc_status mc_checkpoint_load(mc_handle scope, const mc_state *state, const char *path, mc_random_choice choice,
+                             mc_handle *loaded);
+
+/* Puts the loaded values in the state's tensors and generators or, with false, puts their own back. */
+mc_status mc_loaded_place(mc_handle loaded, int32_t placed);
+
+/* Gives the state's tree with the checkpoint's plain values, and no handles. */
+mc_status mc_loaded_values(mc_handle loaded, const mc_state **state);
+
+/* Fails in every process if any gives a problem that it had with those values. */
+mc_status mc_checkpoint_confirm(mc_handle scope, const char *path, const char *problem);
+
+/* Describes a checkpoint, a model folder or a safetensors file, and reads no tensor. */
+mc_status mc_checkpoint_inspect(const char *path, const char **text);
+
+/* Reads all of one, and says what it checked. */
+mc_status mc_checkpoint_verify(mc_handle scope, const char *path, const char **text);
+
+/* Writes its tensors, or those under a key, as one safetensors file, and says what it wrote. */
+mc_status mc_checkpoint_merge(mc_handle scope, const char *path, const char *output, const char *key,
+                              const char **text);
+
+/* ---- Compiling ---- */
+
+/* Makes an empty set of programs, for one function. */
+mc_status mc_compiled_new(mc_handle *compiled);
+
+/* Describes what a call depends on besides its tensors: another text captures another program. With train the call
+ * is a whole training step. With strict it fails where it would run eagerly. */
+mc_status mc_call_state_new(const char *text, int32_t train, int32_t strict, mc_handle *state);
+
+/* Lets the body of a call change the text, by what it saw while it ran, and label its program. An empty label says
+ * not to keep the program. */
+mc_status mc_call_state_revise(mc_handle state, const char *text, const char *label);
+
+/* A call's results, and after a replay, the label of their program. */
+typedef struct mc_outcome {
+    const mc_handle *results;
+    int64_t nresults;
+    const char *label;
+} mc_outcome;
+
+/* Replays a program, or runs the body on the inputs and captures one. The caches are those that the body uses. */
+mc_status mc_compiled_call(mc_handle scope, mc_handle compiled, mc_handle body, mc_handle state,
+                           const mc_handle *inputs, int64_t ninputs, const mc_handle *caches, int64_t ncaches,
+                           const mc_outcome **outcome);
+
+/* Says how often an op runs. */
+typedef struct mc_op_count {
+    const char *op;
+    int64_t times;
+} mc_op_count;
+
+/* Lists the ops of the last call's program, by name. */
+mc_status mc_compiled_op_counts(mc_handle compiled, const mc_op_count **ops, int64_t *count);
+
+/* Says what each pass did to the last call's program, or why that call ran eagerly. */
+mc_status mc_compiled_explain(mc_handle compiled, const char **text);
+
+/* Counts the captures, the calls that ran eagerly, and the compiled steps that were taken. */
+typedef struct mc_call_counts {
+    int64_t captures;
+    int64_t eager_calls;
+    int64_t steps_taken;
+} mc_call_counts;
+
+/* Gives those counts. */
+mc_status mc_compiled_counts(mc_handle compiled, mc_call_counts *counts);
+
+/* Says whether this thread is capturing a training step. */
+mc_status mc_step_is_capturing(int32_t *capturing);
+
+/* Says why the training step that this thread is capturing cannot be replayed. */
+mc_status mc_step_refuse(const char *reason);
+
+/* Runs a callback, and has each replay of the training step that this thread is capturing run it first. */
+mc_status mc_step_repeat(mc_handle callback);
+
+/* ---- Devices ---- */
+
+/* Says where Python's packages are, among which are XLA's plugins. No other thread may be using meshcast yet. */
+mc_status mc_set_package_folders(const char *const *folders, int64_t nfolders);
+
+/* Where a tensor's elements are, and where the ops on it run. */
+typedef int32_t mc_device;
+enum { MC_DEVICE_CPU, MC_DEVICE_META, MC_DEVICE_XLA_CPU, MC_DEVICE_CUDA };
+
+/* Lists those that work here. It loads their plugins to find out. */
+mc_status mc_devices(const mc_device **devices, int64_t *count);
+
+/* Fails, and says why, unless the device works here. */
+mc_status mc_device_check(mc_device device);
+
+/* Says which GPUs, or stand-ins for them, this process has for one of XLA's devices. */
+mc_status mc_device_describe(mc_device device, const char **text);
+
+/* Gives the number by which other libraries know each unit of one of XLA's devices. */
+mc_status mc_device_ordinals(mc_device device, const int64_t **ordinals, int64_t *count);
+
+/* Gives a tensor's device. The op "to_device" makes a copy on another. */
+mc_status mc_tensor_device(mc_handle tensor, mc_device *device);
+
+/* Gives the unit of its device from which a tensor is shared with other libraries. */
+mc_status mc_tensor_unit(mc_handle scope, mc_handle x, int64_t *unit);
+
+/* Gives zeros that take no memory, like a tensor but on a device, for the ops that end in "_like". */
+mc_status mc_tensor_template(mc_handle scope, mc_handle like, mc_device device, mc_handle *zeros);
+
+/* Takes leaves to a device, in place. */
+mc_status mc_tensors_move(mc_handle scope, const mc_handle *tensors, int64_t ntensors, mc_device device);
+
+/* A tensor with its name in a model, a file or an error. */
+typedef struct mc_named_tensor {
+    const char *name;
+    mc_handle tensor;
+} mc_named_tensor;
+
+/* Builds meta tensors in place, on a device or, given meta, on the scope's. */
+mc_status mc_tensors_materialize(mc_handle scope, const mc_named_tensor *tensors, int64_t ntensors,
+                                 mc_device device);
+
+/* Counts XLA's programs: those that this process compiled, and those that it read from the disk. */
+typedef struct mc_program_counts {
+    int64_t compiled;
+    int64_t read;
+} mc_program_counts;
+
+/* Gives those counts. */
+mc_status mc_count_programs(mc_program_counts *counts);
+
+/* The opt-ins for speed on a GPU. */
+typedef struct mc_gpu_options {
+    int32_t tf32;
+    int32_t flash_attention;
+} mc_gpu_options;
+
+/* Gives those in force. */
+mc_status mc_get_gpu_options(mc_gpu_options *options);
+
+/* Says whether a GPU's float32 products may use TF32. */
+mc_status mc_set_tf32(int32_t on);
+
+/* Says whether a GPU's attention may use cuDNN. */
+mc_status mc_set_flash_attention(int32_t on);
+
+/* ---- Dtypes and shapes ---- */
+
+/* Gives the dtype that tensors, dtypes and numbers promote to. */
+mc_status mc_result_type(const mc_value *args, int64_t nargs, mc_dtype *dtype);
+
+/* Gives the shape that all the given ones broadcast to. */
+mc_status mc_broadcast_shapes(const mc_value *shapes, int64_t nshapes, const int64_t **shape, int64_t *count);
+
+/* Says whether one dtype promotes to another of its kind. */
+mc_status mc_can_cast(mc_dtype source, mc_dtype target, int32_t *can);
+
+/* Describes the finite values of a dtype. */
+typedef struct mc_limits {
+    int64_t bits;
+    /* min and the next three are a floating-point dtype's, and the last two any other's. */
+    double min;
+    double max;
+    double epsilon;
+    double smallest_normal;
+    int64_t min_integer;
+    uint64_t max_integer;
+} mc_limits;
+
+/* Gives a dtype's. */
+mc_status mc_dtype_limits(mc_dtype dtype, mc_limits *limits);
+
+/* ---- Safetensors files and model folders ---- */
+
+/* A key with its text. */
+typedef struct mc_pair {
+    const char *key;
+    const char *value;
+} mc_pair;
+
+/* Writes tensors as one safetensors file, which replaces any old one whole. If the path is a folder or ends in a
+ * slash, or if max_shard_bytes is positive, it writes a model folder. If any tensor is distributed, every process
+ * must call it. */
+mc_status mc_file_save(mc_handle scope, const mc_named_tensor *tensors, int64_t ntensors, const char *path,
+                       const mc_pair *metadata, int64_t nmetadata, int64_t max_shard_bytes);
+
+/* Gives the tensors of a safetensors file, a model folder or a checkpoint, dense and in the order of their names. */
+mc_status mc_file_load(mc_handle scope, const char *path, const mc_named_tensor **tensors, int64_t *count);
+
+/* ---- Gradients ---- */
+
+/* Says whether backward should give a leaf a gradient. */
+mc_status mc_set_requires_grad(mc_handle tensor, int32_t on);
+
+/* Says whether the tensor was not computed from one that requires a gradient. */
+mc_status mc_tensor_is_leaf(mc_handle tensor, int32_t *is_leaf);
+
+/* Gives a leaf's gradient, if it has one. */
+mc_status mc_get_grad(mc_handle tensor, mc_handle *grad);
+
+/* Replaces a tensor's gradient, which it places as the tensor is, or given none, clears it. grad may be 0. */
+mc_status mc_set_grad(mc_handle scope, mc_handle tensor, mc_handle grad);
+
+/* Adds the output's gradient to the leaves. An output with one element needs no seed. seed may be 0. */
+mc_status mc_backward(mc_handle scope, mc_handle output, mc_handle seed, int32_t flags);
+
+/* Takes a hook off its tensor. */
+mc_status mc_remove_hook(mc_handle hook);
+
+/* ---- Work on the pieces of tensors ---- */
+
+/* The dense piece of a tensor that one rank holds. */
+typedef struct mc_rank_shard {
+    int64_t rank;
+    mc_handle piece;
+} mc_rank_shard;
+
+/* Gives the tensor that is made of this process's pieces. The shape may be none. */
+mc_status mc_tensor_from_local(mc_handle scope, const mc_rank_shard *shards, int64_t nshards, mc_value mesh,
+                               mc_value placements, mc_value shape, mc_handle *whole);
+
+/* Gives a new leaf on the mesh, with the value that a callback returns. With direct, the callback must call just
+ * one creation op, which then makes only this process's pieces. */
+mc_status mc_tensor_from_function(mc_handle scope, mc_handle callback, int32_t direct, mc_value mesh,
+                                  mc_value placements, mc_handle *leaf);
+
+/* Runs a callback on each rank's pieces of the inputs. The last two arguments are lists, with the placements of
+ * each input, or none to leave it as it is, and of each result. */
+mc_status mc_local_map(mc_handle scope, mc_handle callback, const mc_named_tensor *inputs, int64_t ninputs,
+                       mc_value in_placements, mc_value out_placements, const mc_handle **results, int64_t *count);
+
+/* Gives a callback's results. Backward runs it again, in place of keeping what it saved. */
+mc_status mc_recompute(mc_handle scope, mc_handle callback, const mc_handle *inputs, int64_t ninputs,
+                       const mc_handle **results, int64_t *count);
+
+/* Gives a dense copy of a tensor whose whole value this process has, or else none. It never communicates. */
+mc_status mc_tensor_read_here(mc_handle scope, mc_handle tensor, mc_handle *dense);
+
+/* ---- Meshes and layouts ---- */
+
+/* All that there is to a mesh. Its ranks are in row-major order. */
+typedef struct mc_grid {
+    const int64_t *shape;
+    int64_t nshape;
+    const int64_t *ranks;
+    int64_t nranks;
+    const char *const *names;
+    int64_t nnames;
+} mc_grid;
+
+/* Describes a mesh. */
+mc_status mc_mesh_grid(mc_handle mesh, const mc_grid **grid);
+
+/* Gives the index of the mesh dim with a name. */
+mc_status mc_mesh_dim(mc_handle mesh, const char *name, int64_t *dim);
+
+/* Gives the ranks at one index of a mesh dim, as a mesh without that dim. */
+mc_status mc_mesh_slice(mc_handle mesh, int64_t dim, int64_t index, mc_handle *part);
+
+/* Lists the ranks of a mesh that this process holds. */
+mc_status mc_mesh_ranks_here(mc_handle mesh, const int64_t **ranks, int64_t *count);
+
+/* Gives the tensor's mesh, or none if it is dense. */
+mc_status mc_tensor_mesh(mc_handle tensor, mc_handle *mesh);
+
+/* Gives the piece on each of this process's ranks, detached. */
+mc_status mc_tensor_shards(mc_handle scope, mc_handle tensor, const mc_rank_shard **shards, int64_t *count);
+
+/* Draws the same in HTML. */
+mc_status mc_tensor_visualize_html(mc_handle tensor, const char **html);
+
+/* ---- Parameters ---- */
+
+/* Makes a leaf with the value and layout of data. Where an op could move it or another operand, it moves the other. */
+mc_status mc_parameter_new(mc_handle scope, mc_handle data, int32_t requires_grad, mc_handle *parameter);
+
+/* Those of a linear layer. */
+typedef struct mc_linear_parameters {
+    mc_handle weight;
+    mc_handle bias;
+} mc_linear_parameters;
+
+/* Makes a weight, and perhaps a bias, uniform within 1/sqrt(in_features). */
+mc_status mc_linear_weights(mc_handle scope, int64_t in_features, int64_t out_features, int32_t with_bias,
+                            mc_dtype dtype, mc_linear_parameters *made);
+
+/* Makes a standard normal table. */
+mc_status mc_embedding_weight(mc_handle scope, int64_t rows, int64_t width, mc_dtype dtype, mc_handle *weight);
+
+/* Makes a gain or a bias, full of one value. Errors name the layer. */
+mc_status mc_norm_weight(mc_handle scope, const char *layer, const int64_t *shape, int64_t nshape, double value,
+                         mc_dtype dtype, mc_handle *weight);
+
+/* Sets every element, in place and without gradients. The tensor keeps its layout. */
+mc_status mc_init_constant(mc_handle scope, mc_handle tensor, double value);
+
+/* Is mc_init_constant for values from a normal distribution. */
+mc_status mc_init_normal(mc_handle scope, mc_handle tensor, double mean, double deviation);
+
+/* Is mc_init_constant for values between two bounds. */
+mc_status mc_init_uniform(mc_handle scope, mc_handle tensor, double low, double high);
+
+/* Changes the dtype of the floating-point ones among some leaves, in place. */
+mc_status mc_tensors_cast(mc_handle scope, const mc_handle *tensors, int64_t ntensors, mc_dtype dtype);
+
+/* The targets that had no source, and the sources that had no target. */
+typedef struct mc_unmatched_names {
+    const char *const *missing;
+    int64_t nmissing;
+    const char *const *unexpected;
+    int64_t nunexpected;
+} mc_unmatched_names;
+
+/* Fills each target, in its own layout, from the source with its name. With strict, every name must match. Those of
+ * the others that are on meta are materialized with the targets. */
+mc_status mc_tensors_load(mc_handle scope, const mc_named_tensor *targets, int64_t ntargets,
+                          const mc_named_tensor *others, int64_t nothers, const mc_named_tensor *sources,
+                          int64_t nsources, int32_t strict, const mc_unmatched_names **names);
+
+/* Scales the parameters' gradients so that the norm of them all is at most max_norm, and gives the norm that they
+ * had. */
+mc_status mc_clip_grad_norm(mc_handle scope, const mc_handle *parameters, int64_t nparameters, double max_norm,
+                            double order, int32_t must_be_finite, mc_handle *norm);
+
+/* ---- Ops whose kernel is a callback, and op libraries ---- */
+
+/* Makes an op with the sharding rule that docs/custom-ops.md explains. The inputs are the names of its tensors;
+ * without them, only the labels are checked. inputs may be NULL. */
+mc_status mc_custom_op_declare(const char *name, const char *signature, const char *split, const char *summed,
+                               const char *const *inputs, int64_t ninputs, mc_handle *op);
+
+/* The global dtype and shape of one of a custom op's results. */
+typedef struct mc_output {
+    mc_dtype dtype;
+    const int64_t *shape;
+    int64_t nshape;
+} mc_output;
+
+/* Runs such an op. Its kernel takes and returns one rank's dense pieces. Without outputs, the labels give them.
+ * backward may be 0. outputs may be NULL. */
+mc_status mc_custom_op_apply(mc_handle scope, mc_handle op, mc_handle kernel, mc_handle backward,
+                             const mc_output *outputs, int64_t noutputs, const mc_value *inputs, int64_t ninputs,
+                             const mc_handle **results, int64_t *count);
+
+/* Compares a callback in every layout with the dense run, and its gradient with finite differences. It says what is
+ * wrong, or gives an empty string. */
+mc_status mc_callback_check(mc_handle scope, const char *name, mc_handle callback, const mc_handle *inputs,
+                            int64_t ninputs, const char **problem);
+
+/* One op of a library, with the names of its tensors, and the names and defaults of its numbers. */
+typedef struct mc_library_op {
+    mc_handle op;
+    const char *name;
+    const char *const *inputs;
+    int64_t ninputs;
+    const char *const *attributes;
+    int64_t nattributes;
+    const double *defaults;
+    int64_t ndefaults;
+} mc_library_op;
+
+/* Gives every op of a library, which stays loaded. */
+mc_status mc_op_library_load(const char *path, const mc_library_op **ops, int64_t *count);
+
+/* ---- Optimizers ---- */
+
+/* An optimizer's update rule. */
+typedef int32_t mc_algorithm;
+enum { MC_ALGORITHM_SGD, MC_ALGORITHM_ADAM, MC_ALGORITHM_ADAMW };
+
+/* The settings of one group of parameters, with PyTorch's meanings. Start from mc_optimizer_defaults. */
+typedef struct mc_optimizer_options {
+    double lr;
+    double weight_decay;
+    int32_t maximize;
+    /* momentum and the next two serve SGD, and the rest Adam and AdamW. */
+    double momentum;
+    double dampening;
+    int32_t nesterov;
+    double beta1;
+    double beta2;
+    double eps;
+    int32_t amsgrad;
+} mc_optimizer_options;
+
+/* Gives an algorithm's usual options. */
+mc_status mc_optimizer_defaults(mc_algorithm algorithm, mc_optimizer_options *options);
+
+/* Makes an optimizer with no parameters yet. */
+mc_status mc_optimizer_new(mc_algorithm algorithm, mc_handle *optimizer);
+
+/* Adds parameters that share their options. */
+mc_status mc_optimizer_add_group(mc_handle scope, mc_handle optimizer, const mc_handle *parameters,
+                                 int64_t nparameters, const mc_optimizer_options *options);
+
+/* Replaces each group's options. */
+mc_status mc_optimizer_set_options(mc_handle scope, mc_handle optimizer, const mc_optimizer_options *groups,
+                                   int64_t ngroups);
+
+/* Updates each parameter that has a gradient. */
+mc_status mc_optimizer_step(mc_handle scope, mc_handle optimizer);
+
+/* Forgets the gradients, or with keep, makes them zero. */
+mc_status mc_optimizer_zero_grad(mc_handle scope, mc_handle optimizer, int32_t keep);
+
+/* One tensor of an optimizer's state, such as the "exp_avg" of the parameter at some position. */
+typedef struct mc_state_entry {
+    int64_t position;
+    const char *key;
+    mc_handle tensor;
+} mc_state_entry;
+
+/* Gives the live tensors of the state, step counts included. */
+mc_status mc_optimizer_state(mc_handle scope, mc_handle optimizer, const mc_state_entry **state, int64_t *count);
+
+/* Replaces each group's options, and the state, whose tensors have any layout and names such as "state.0.exp_avg".
+ * A failed load changes nothing. */
+mc_status mc_optimizer_load(mc_handle scope, mc_handle optimizer, const mc_optimizer_options *groups,
+                            int64_t ngroups, const mc_named_tensor *state, int64_t nstate);
+
+/* Says how an optimizer shares its work among the ranks of one mesh dim. */
+typedef struct mc_stage {
+    /* level 1 shards the state. level 2 also frees whole gradients while backward runs, and 3 also shards the
+     * parameters. */
+    int64_t level;
+    mc_handle mesh;
+    const char *mesh_dim;
+    /* tensor_fusion has parameters share their collectives, in buckets of up to bucket_mb MiB. */
+    int32_t tensor_fusion;
+    double bucket_mb;
+    /* balanced_save_load lets a checkpoint move data to even out the ranks' files. */
+    int32_t balanced_save_load;
+} mc_stage;
+
+/* Fails unless a stage's settings are sound. */
+mc_status mc_stage_check(const mc_stage *stage);
+
+/* Has an optimizer follow a stage. Dense parameters are placed on its mesh. */
+mc_status mc_optimizer_shard(mc_handle scope, mc_handle optimizer, const mc_stage *stage);
+
+/* Opens a block in which backward only accumulates, or with false, closes one. */
+mc_status mc_optimizer_pause_sync(mc_handle scope, mc_handle optimizer, int32_t pause);
+
+/* Gives the share of the full learning rate at a step. */
+mc_status mc_warmup_cosine(int64_t step, int64_t warmup_steps, int64_t total_steps, double min_ratio,
+                           double *factor);
+
+/* ---- Plans ---- */
+
+/* How a plan cuts a module. */
+typedef int32_t mc_style;
+enum { MC_STYLE_COL_WISE, MC_STYLE_ROW_WISE, MC_STYLE_SEQUENCE };
+
+/* What a sequence-parallel plan asks of a module when it is called: mc_cut_sequence or mc_gather_sequence of its
+ * first argument, or mc_cut_sequence of a linear layer's product, before the bias is added. */
+typedef int32_t mc_duty;
+enum { MC_DUTY_NONE, MC_DUTY_CUT_INPUT, MC_DUTY_GATHER_INPUT, MC_DUTY_CUT_PRODUCT };
+
+/* One module of a model. One that is reached by two names is listed under both. */
+typedef struct mc_module {
+    /* name is dotted, and empty for the root. kind is "Linear", "Embedding" or any other word. */
+    const char *name;
+    const char *kind;
+    /* parameters are the module's own, such as "weight" and "bias". */
+    const mc_named_tensor *parameters;
+    int64_t nparameters;
+} mc_module;
+
+/* Gives a style to the modules whose names match a glob pattern, in which * also matches dots. */
+typedef struct mc_plan_entry {
+    const char *pattern;
+    mc_style style;
+} mc_plan_entry;
+
+/* Shards parameters in place, along a mesh dim, and gives each module's duty. A bad plan changes nothing. */
+mc_status mc_parallelize(mc_handle scope, const mc_module *modules, int64_t nmodules, mc_handle mesh,
+                         const char *mesh_dim, const mc_plan_entry *plan, int64_t nplan, const mc_duty **duties,
+                         int64_t *count);
+
+/* Gives x sharded along its sequence, which is the last axis but one. */
+mc_status mc_cut_sequence(mc_handle scope, mc_handle x, mc_handle mesh, const char *mesh_dim, mc_handle *cut);
+
+/* Gives x whole along its sequence. */
+mc_status mc_gather_sequence(mc_handle scope, mc_handle x, mc_handle mesh, const char *mesh_dim, mc_handle *whole);
+
+/* Gives x sharded along axis 0. */
+mc_status mc_shard_batch(mc_handle scope, mc_handle x, mc_handle mesh, const char *mesh_dim, mc_handle *cut);
+
+/* Places the dense ones among some leaves on a mesh, in place. */
+mc_status mc_tensors_replicate(mc_handle scope, const mc_handle *tensors, int64_t ntensors, mc_handle mesh);
+
+/* Gives each target the value and the layout of a source, in place. */
+mc_status mc_tensors_adopt(mc_handle scope, const mc_named_tensor *targets, int64_t ntargets,
+                           const mc_handle *sources, int64_t nsources);
+
+/* ---- Processes ---- */
+
+/* What a process knows of the job that a launcher started. */
+typedef struct mc_job {
+    /* library is the MPI in use, and empty without a launcher. */
+    const char *library;
+    /* environment has the variables that keep child processes out of the job. */
+    const mc_pair *environment;
+    int64_t nenvironment;
+    /* shared says that something else in the process uses that MPI too. */
+    int32_t shared;
+    /* warning tells of a likely mistake in how the process was started. Only the first caller gets it. */
+    const char *warning;
+} mc_job;
+
+/* Describes the job, or fails with the error that kept this process out of it. */
+mc_status mc_job_describe(const mc_job **described);
+
+/* Takes this process out of its job: now, or only if something else started MPI and is about to end it. */
+mc_status mc_job_leave(int64_t exit_status, int32_t now);
+
+/* Gives this process's number in the job, which is 0 without a launcher. */
+mc_status mc_process_index(int64_t *index);
+
+/* Gives the number of processes in the job. */
+mc_status mc_process_count(int64_t *count);
+
+/* Returns once every process has called it. */
+mc_status mc_barrier(mc_handle scope);
+
+/* Sets how long a collective waits for another process. */
+mc_status mc_set_timeout(double seconds);
+
+/* ---- Threads, memory and random numbers ---- */
+
+/* Counts the handles that are alive and the results that are not yet freed, to find leaks. */
+mc_status mc_live_handles(int64_t *count);
+
+/* Computes every deferred result that is still held, and raises any fault that a device has found. */
+mc_status mc_sync(mc_handle scope);
+
+/* Sets how many threads one op may use. */
+mc_status mc_set_num_threads(int32_t count);
+
+/* Gives how many threads one op may use. */
+mc_status mc_num_threads(int64_t *count);
+
+/* Names the instruction set of the kernels in use. */
+mc_status mc_kernel_set(const char **name);
+
+/* Counts the bytes of tensor buffers of 4 KiB or more. */
+typedef struct mc_memory_counts {
+    int64_t live_bytes;
+    int64_t peak_bytes;
+    int64_t pooled_bytes;
+    int64_t handles;
+    /* uses_xla says whether the rest, which is XLA's share, applies. */
+    int32_t uses_xla;
+    int64_t device_live_bytes;
+    int64_t device_peak_bytes;
+    int64_t device_pooled_bytes;
+} mc_memory_counts;
+
+/* Counts this process's memory, on all devices. */
+mc_status mc_memory_stats(mc_memory_counts *counts);
+
+/* Counts what one of this process's ranks would hold on a device of its own. */
+mc_status mc_rank_memory_stats(int64_t rank, mc_memory_counts *counts);
+
+/* Starts the peak again from the bytes that are live now. */
+mc_status mc_reset_peak_memory(void);
+
+/* Returns pooled buffers to the operating system, and a GPU's to its driver. */
+mc_status mc_empty_cache(mc_handle scope);
+
+/* Fails unless the caller could allocate that many more bytes. */
+mc_status mc_require_memory(int64_t nbytes);
+
+/* Restarts the default generator. */
+mc_status mc_manual_seed(uint64_t seed);
+
+/* Makes a source of random tensors. */
+mc_status mc_generator_new(uint64_t seed, mc_handle *generator);
+
+/* Restarts a generator. */
+mc_status mc_generator_seed(mc_handle generator, uint64_t seed);
+
+/* ---- Scopes: each "with" function gives a copy of a scope with one setting changed ---- */
+
+/* Says whether a scope records ops for backward. */
+mc_status mc_scope_grad(mc_handle scope, int32_t *enabled);
+
+/* Does or does not record ops for backward. */
+mc_status mc_scope_with_grad(mc_handle scope, int32_t enabled, mc_handle *changed);
+
+/* Says whether a scope defers elementwise work. */
+mc_status mc_scope_fusion(mc_handle scope, int32_t *enabled);
+
+/* Does or does not defer elementwise work. */
+mc_status mc_scope_with_fusion(mc_handle scope, int32_t enabled, mc_handle *changed);
+
+/* Says what happens when a dense tensor meets a distributed one. */
+typedef int32_t mc_policy;
+enum { MC_POLICY_AUTO, MC_POLICY_WARN, MC_POLICY_ERROR };
+
+/* Gives a scope's conversion policy. */
+mc_status mc_scope_policy(mc_handle scope, mc_policy *policy);
+
+/* Has another conversion policy. */
+mc_status mc_scope_with_policy(mc_handle scope, mc_policy policy, mc_handle *changed);
+
+/* Gives the device on which a scope makes tensors. */
+mc_status mc_scope_device(mc_handle scope, mc_device *device);
+
+/* Makes its tensors on another device. */
+mc_status mc_scope_with_device(mc_handle scope, mc_device device, mc_handle *changed);
+
+/* Records into one more trace. */
+mc_status mc_scope_with_trace(mc_handle scope, mc_handle trace, mc_handle *changed);
+
+/* Does not record into the trace. */
+mc_status mc_scope_without_trace(mc_handle scope, mc_handle trace, mc_handle *changed);
+
+/* ---- Traces. A site is the caller's line, as "file:line" ---- */
+
+/* Makes an empty trace. */
+mc_status mc_trace_new(mc_handle *trace);
+
+/* Has the default scope record into the trace from now on. No other thread may be using meshcast yet. */
+mc_status mc_trace_every_thread(mc_handle trace);
+
+/* A copy between devices. */
+typedef struct mc_transfer {
+    const char *op;
+    int64_t nbytes;
+    const char *site;
+    mc_device source;
+    mc_device target;
+} mc_transfer;
+
+/* Lists the copies between devices, in order. */
+mc_status mc_trace_transfers(mc_handle trace, const mc_transfer **transfers, int64_t *count);
+
+/* Ops that ran as one pass over memory. */
+typedef struct mc_fused_group {
+    const char *const *ops;
+    int64_t nops;
+    /* stored counts the results that were written to memory, and forwarded the reads that needed no memory. */
+    int64_t stored;
+    int64_t forwarded;
+    const char *site;
+} mc_fused_group;
+
+/* Lists the passes that ran more than one op, in order. */
+mc_status mc_trace_fused_groups(mc_handle trace, const mc_fused_group **groups, int64_t *count);
+
+/* An op that never ran, because its result was overwritten or freed unread. */
+typedef struct mc_dropped_store {
+    const char *op;
+    const char *site;
+} mc_dropped_store;
+
+/* Lists those. */
+mc_status mc_trace_dropped_stores(mc_handle trace, const mc_dropped_store **stores, int64_t *count);
+
+/* Counts the compute kernels that ran. */
+mc_status mc_trace_launches(mc_handle trace, int64_t *launches);
 
 /* Writes a timeline that Perfetto opens. */
 mc_status mc_trace_save(mc_handle trace, const char *path);
-
-/* ---- Op libraries ---- */
 
 #define MC_FUNCTIONS(X) \
     X(last_error) X(fail) X(abi_version) X(release) X(live_handles) X(set_num_threads) X(manual_seed) X(sync) \
     X(scope_with_grad) X(scope_with_fusion) X(scope_with_policy) X(scope_with_trace) X(scope_with_site) \
     X(tensor_new) X(tensor_describe) X(tensor_read) X(tensor_mesh) X(tensor_placements) X(tensor_shard) \
-    X(tensor_visualize) X(mesh_new) X(mesh_describe) X(mesh_ranks) X(mesh_dim_name) \
-    X(apply) X(apply_one) X(apply_in_place) X(set_requires_grad) X(backward) X(grad) X(get_grad) X(set_grad) \
-    X(register_hook) X(remove_hook) X(function_apply) X(op_new) X(op_load) X(op_apply) X(op_check) \
-    X(trace_new) X(trace_conversions) X(trace_collectives) X(trace_launches) X(trace_summary) X(trace_save)
+    X(tensor_visualize) X(mesh_new) X(mesh_describe) X(mesh_ranks) X(mesh_dim_name) X(apply) X(apply_one) \
+    X(apply_in_place) X(set_requires_grad) X(backward) X(grad) X(get_grad) X(set_grad) X(register_hook) \
+    X(remove_hook) X(function_apply) X(op_new) X(op_load) X(op_apply) X(op_check) X(trace_new) X(trace_conversions) \
+    X(trace_collectives) X(trace_launches) X(trace_summary) X(trace_save) X(free) X(callback_new) X(kv_cache_new) \
+    X(kv_cache_attend) X(kv_cache_positions) X(kv_cache_length) X(kv_cache_truncate) X(checkpoint_save) \
+    X(checkpoint_load) X(loaded_place) X(loaded_values) X(checkpoint_confirm) X(checkpoint_inspect) \
+    X(checkpoint_verify) X(checkpoint_merge) X(compiled_new) X(call_state_new) X(call_state_revise) X(compiled_call) \
+    X(compiled_op_counts) X(compiled_explain) X(compiled_counts) X(step_is_capturing) X(step_refuse) X(step_repeat) \
+    X(set_package_folders) X(devices) X(device_check) X(device_describe) X(device_ordinals) X(tensor_device) \
+    X(tensor_unit) X(tensor_template) X(tensors_move) X(tensors_materialize) X(count_programs) X(get_gpu_options) \
+    X(set_tf32) X(set_flash_attention) X(result_type) X(broadcast_shapes) X(can_cast) X(dtype_limits) X(file_save) \
+    X(file_load) X(tensor_is_leaf) X(tensor_from_local) X(tensor_from_function) X(local_map) X(recompute) \
+    X(tensor_read_here) X(mesh_grid) X(mesh_dim) X(mesh_slice) X(mesh_ranks_here) X(tensor_shards) \
+    X(tensor_visualize_html) X(parameter_new) X(linear_weights) X(embedding_weight) X(norm_weight) X(init_constant) \
+    X(init_normal) X(init_uniform) X(tensors_cast) X(tensors_load) X(clip_grad_norm) X(custom_op_declare) \
+    X(custom_op_apply) X(callback_check) X(op_library_load) X(optimizer_defaults) X(optimizer_new) \
+    X(optimizer_add_group) X(optimizer_set_options) X(optimizer_step) X(optimizer_zero_grad) X(optimizer_state) \
+    X(optimizer_load) X(stage_check) X(optimizer_shard) X(optimizer_pause_sync) X(warmup_cosine) X(parallelize) \
+    X(cut_sequence) X(gather_sequence) X(shard_batch) X(tensors_replicate) X(tensors_adopt) X(job_describe) \
+    X(job_leave) X(process_index) X(process_count) X(barrier) X(set_timeout) X(num_threads) X(kernel_set) \
+    X(memory_stats) X(rank_memory_stats) X(reset_peak_memory) X(empty_cache) X(require_memory) X(generator_new) \
+    X(generator_seed) X(scope_grad) X(scope_fusion) X(scope_policy) X(scope_device) X(scope_with_device) \
+    X(scope_without_trace) X(trace_every_thread) X(trace_transfers) X(trace_fused_groups) X(trace_dropped_stores)
+
+/* ======== It ends here. ======== */
+
+/* ---- Op libraries ---- */
 
 /* Every function above, without its prefix: api->apply is mc_apply. An op library calls
  * these, so it links against nothing and uses the runtime that loaded it. */

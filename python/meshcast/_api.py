@@ -1,11 +1,10 @@
-"""Calls to the handle-level API in pyapi/internal/api, through the module that gopy generates."""
+"""Handles, and checks of the arguments that Python passes to ``_go``."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _c
@@ -16,16 +15,8 @@ if TYPE_CHECKING:
 
 # The mc_kind values of meshcast.h.
 KIND_DTYPE, KIND_HANDLE, KIND_REPLICATE, KIND_SHARD, KIND_PARTIAL = range(6, 11)
-
-
-def call(name: str, *args: float | str) -> Any:
-    """Calls the Go function with that name."""
-    return _c.call(getattr(_c.gopy, "api_" + name), *args)
-
-
-def scoped(name: str, *args: float | str) -> Any:
-    """Calls a Go function whose first argument is this thread's scope."""
-    return call(name, _c.scope(), *args)
+# The flags of mc_backward and mc_grad.
+RETAIN_GRAPH, CREATE_GRAPH, ALLOW_UNUSED = 1, 2, 4
 
 
 class Handle(_c.Token):
@@ -40,27 +31,6 @@ class Handle(_c.Token):
 def callback(function: Callable[[tuple[Any, ...]], Sequence[Tensor | None]]) -> Handle:
     """Returns a handle through which Go can call a function of tensors and Nones."""
     return Handle(_c.callback(function))
-
-
-def ids(tensors: Iterable[Tensor | None]) -> str:
-    """Encodes the handles of tensors, which the caller must keep alive during the call."""
-    return str([0 if t is None else t._handle for t in tensors])
-
-
-def tensors(encoded: str) -> tuple[Any, ...]:
-    """Takes over the handles that a call returned."""
-    return tuple(map(_c.adopt, json.loads(encoded)))
-
-
-def with_arguments(name: str, *args: float | str, packed: Sequence[object]) -> Any:
-    """Is scoped for a function whose last argument is a list of op arguments."""
-    items, _alive = _c.pack(*packed)
-    return scoped(name, *args, json.dumps(items["Items"]))
-
-
-def apply(op: str, *args: object) -> tuple[Tensor, ...]:
-    """Runs an op by name. The C module is the fast way to the same Go function."""
-    return tensors(with_arguments("Apply", op, packed=args))
 
 
 def integer(op: str, name: str, value: Any) -> int:

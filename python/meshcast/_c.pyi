@@ -8,7 +8,7 @@ from typing_extensions import disjoint_base
 from ._types import DType, Operand, Tensor, TensorLike
 
 gopy: Any
-"""The module that gopy generates from pyapi/internal/api."""
+"""The module that gopy generates from pyapi/internal/flat."""
 
 @disjoint_base
 class Token:
@@ -17,6 +17,8 @@ class Token:
     def __init__(self, kind: int, word: int, /) -> None: ...
     @property
     def _word(self) -> int: ...
+    def _take(self, other: Token, /) -> None:
+        """Sets the token to another's handle, which that one then no longer owns."""
 
 @disjoint_base
 class TensorBase:
@@ -109,8 +111,17 @@ def in_place_op(name: str, /) -> Callable[..., Any]:
 def adopt(handle: int, /) -> Any:
     """Returns a Tensor that owns the handle, or None for 0."""
 
-def pack(*args: object) -> tuple[dict[str, Any], object]:
-    """Returns the arguments as gopy's module takes them, and what keeps their handles alive."""
+def pack(*args: object) -> tuple[int, object]:
+    """Returns the address of an mc_value for each argument, and what keeps those alive."""
+
+def address(data: bytes, /) -> int:
+    """Returns where the bytes are, with a NUL after them."""
+
+def items(address: int, size: int, /) -> bytes:
+    """Copies a list, a record or a string in a result, whose items each have that size."""
+
+def free(address: int, /) -> None:
+    """Is mc_free."""
 
 def from_buffer(exporter: object, dtype: int, borrow: bool, /) -> Tensor:
     """Copies or shares aligned memory in native byte order."""
@@ -155,5 +166,5 @@ def set_scope(handle: int, /) -> None:
 def forked() -> bool:
     """Returns whether this process was forked after the import, and so cannot call Go."""
 
-def call(function: object, /, *args: float | str) -> Any:
+def call(function: object, /, *args: float) -> Any:
     """Calls a function of gopy's module, and raises its errors with their own types."""

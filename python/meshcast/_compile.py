@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import json
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from . import _api, _c, _replay
+from . import _api, _go, _replay
 from ._errors import StateError, wrong_type
 from ._guards import Guards, Place, Survey, Uncapturable, global_random_state, is_generator
 from ._parts import Parts, Rebuild
@@ -57,9 +56,7 @@ class _Body:
         self.rebuild = arguments.take(given)
         if owner._writes_arrays and arguments.arrays:
             raise Uncapturable("the call writes to a NumPy argument")
-        self.state = _api.Handle(
-            _api.call("NewCallState", self.describe(), owner._train, owner._strict)
-        )
+        self.state = _go.call_state_new(self.describe(), owner._train, owner._strict)
         self.outer = watcher.get()
         self.before: Survey | None = None
         self.result: Rebuild | None = None
@@ -114,7 +111,7 @@ class _Body:
         label = "" if self.refusal else ascii(results.text)
         if label:
             self.owner._results[label] = self.result
-        _api.call("SetCallState", self.state._word, state, label)
+        _go.call_state_revise(self.state, state, label)
         return results.tensors
 
     def _run_eagerly(self) -> list[Tensor]:
@@ -159,7 +156,7 @@ class Compiled:
         self._train = _api.flag("compile", "train", train)
         self._strict = _api.flag("compile", "strict", strict)
         self._guards = Guards(fn_or_module)
-        self._programs = _api.Handle(_api.call("NewCompiled"))
+        self._programs = _go.compiled_new()
         # How to make each form of result.
         self._results: dict[str, Rebuild] = {}
         self._refusal = ""
@@ -189,7 +186,7 @@ class Compiled:
 
     def _counts(self) -> tuple[int, int, int]:
         """Returns the numbers of captures, of eager calls and of compiled steps that were taken."""
-        captures, eager, taken = json.loads(_api.call("CompiledCounts", self._programs._word))
+        captures, eager, taken = _go.compiled_counts(self._programs)
         return captures, eager + self._refused_here, taken
 
     def _for_loop(self) -> Callable[..., Any]:
@@ -212,19 +209,16 @@ class Compiled:
                 return self._guards.function(*args, **kwargs)
             with no_grad():
                 return self._guards.function(*args, **kwargs)
-        callback = _api.callback(body)
-        handles = self._programs._word, callback._word, body.state._word
-        caches = json.dumps([cache._cache._word for cache in arguments.caches])
-        outcome = json.loads(
-            _api.scoped("CallCompiled", *handles, _api.ids(arguments.tensors), caches)
+        callback, caches = _api.callback(body), [cache._cache for cache in arguments.caches]
+        tensors, label = _go.compiled_call(
+            self._programs, callback, body.state, arguments.tensors, caches
         )
-        tensors = [_c.adopt(handle) for handle in outcome["Results"]]
         self._refusal = body.refusal
         if body.array_bytes and arguments.pass_array_writes_on(body.array_bytes):
             self._writes_arrays = True
         if body.result is not None:
             return body.result(iter(tensors))
-        return self._results[outcome["Label"]](iter(tensors))
+        return self._results[label](iter(tensors))
 
     @property
     def captures(self) -> int:
@@ -238,14 +232,13 @@ class Compiled:
 
     def op_counts(self) -> dict[str, int]:
         """Returns how often each op runs in the last call's program, or nothing if it had none."""
-        counts: dict[str, int] = json.loads(_api.call("CompiledOpCounts", self._programs._word))
-        return {} if self._refusal else counts
+        return {} if self._refusal else dict(_go.compiled_op_counts(self._programs))
 
     def explain(self) -> str:
         """Says what each pass did to the last call's program, or why that call ran eagerly."""
         if self._refusal:
             return f"ran eagerly, because {self._refusal}"
-        return str(_api.call("ExplainCompiled", self._programs._word))
+        return _go.compiled_explain(self._programs)
 
 
 def compile(

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from . import _api
+from . import _api, _go
 from ._arguments import Arguments, signature_of
 from ._asarray import as_tensor, coerce
 from ._dtypes import DType
@@ -17,8 +16,13 @@ from ._tensor import Tensor
 _Backward = TypeVar("_Backward", bound=Callable[..., Any])
 
 
-class _Declaration(dict[str, str]):
+class _Declaration(NamedTuple):
     """The checked arguments of ``custom_op``."""
+
+    name: str
+    signature: str
+    split: str
+    summed: str
 
 
 class CustomOp:
@@ -32,12 +36,13 @@ class CustomOp:
     ) -> None:
         if not isinstance(declaration, _Declaration):
             raise ArgumentTypeError("CustomOp: make one with mc.custom_op")
-        self.name = declaration["Name"]
+        self.name = declaration.name
         self._declaration, self._kernel, self._infer = declaration, kernel, infer
         self._signature = signature_of(self.name, "the kernel", kernel)
         self._backward: Callable[..., Any] | None = None
         # Lists and optional arguments give one op several sets of tensor inputs.
-        self._declared = functools.lru_cache(maxsize=64)(functools.partial(_declare, declaration))
+        declare = functools.partial(_go.custom_op_declare, *declaration)
+        self._declared = functools.lru_cache(maxsize=64)(declare)
         functools.update_wrapper(self, kernel, updated=())
 
     def register_backward(self, backward: _Backward) -> _Backward:
@@ -55,13 +60,12 @@ class CustomOp:
         arguments = Arguments(self.name, self._signature)
         inputs = arguments.take(args, kwargs)
         op = self._declared(tuple(arguments.names))
-        inferred = self._infer and self._outputs(arguments.call(self._infer, inputs))
+        inferred = self._outputs(arguments.call(self._infer, inputs)) if self._infer else None
         kernel = _api.callback(functools.partial(self._run_kernel, arguments))
-        backward = _api.Handle(0)
+        backward = None
         if self._backward is not None:
             backward = _api.callback(functools.partial(_run_backward, self._backward, arguments))
-        code = op._word, kernel._word, backward._word, json.dumps(inferred)
-        results = _api.tensors(_api.with_arguments("ApplyCustomOp", *code, packed=inputs))
+        results = _go.custom_op_apply(op, kernel, backward, inferred, inputs)
         return results[0] if len(results) == 1 else results
 
     def _run_kernel(self, arguments: Arguments, pieces: tuple[Tensor, ...]) -> list[Tensor]:
@@ -69,7 +73,7 @@ class CustomOp:
         results = returned if isinstance(returned, tuple | list) else [returned]
         return [as_tensor(self.name, "the kernel's result", result) for result in results]
 
-    def _outputs(self, inferred: Any) -> list[dict[str, Any]]:
+    def _outputs(self, inferred: Any) -> list[_go.Output]:
         single = _is_pair(inferred) and not _is_pair(inferred[1])
         outputs = []
         for pair in [inferred] if single or not isinstance(inferred, list | tuple) else inferred:
@@ -79,7 +83,7 @@ class CustomOp:
                     self.name, "infer's result", "(shape, dtype) or a list of them", pair
                 )
             lengths = [_api.integer(self.name, "each length from infer", n) for n in shape]
-            outputs.append({"Shape": lengths, "DType": dtype._word})
+            outputs.append(_go.Output(dtype, lengths))
         return outputs
 
     def __repr__(self) -> str:
@@ -88,10 +92,6 @@ class CustomOp:
 
 def _is_pair(value: object) -> bool:
     return isinstance(value, list | tuple) and len(value) == 2
-
-
-def _declare(declaration: dict[str, str], inputs: tuple[str, ...] | None) -> _api.Handle:
-    return _api.Handle(_api.call("DeclareOp", json.dumps({**declaration, "Inputs": inputs})))
 
 
 def _run_backward(
@@ -121,12 +121,12 @@ def custom_op(
     get empty pieces and may return NumPy arrays.
     """
     declaration = _Declaration(
-        Name=_api.text("custom_op", "name", name),
-        Signature="" if signature is None else _api.text("custom_op", "signature", signature),
-        Split=_api.text("custom_op", "split", split),
-        Summed=_api.text("custom_op", "summed", summed),
+        name=_api.text("custom_op", "name", name),
+        signature="" if signature is None else _api.text("custom_op", "signature", signature),
+        split=_api.text("custom_op", "split", split),
+        summed=_api.text("custom_op", "summed", summed),
     )
     if infer is not None and not callable(infer):
         raise wrong_type("custom_op", "infer", "callable", infer)
-    _declare(declaration, None)
+    _go.custom_op_declare(*declaration, None)
     return lambda kernel: CustomOp(declaration, kernel, infer)

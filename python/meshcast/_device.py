@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast, get_args
 
-from . import _api, _c
-from ._errors import ArgumentValueError
+from . import _api, _c, _go
+from ._errors import ArgumentValueError, Error, blamed, renamed
 from ._scope import Setting
 
 if TYPE_CHECKING:
@@ -20,16 +19,20 @@ Device: TypeAlias = Literal["cpu", "meta", "cuda", "xla_cpu"]
 _NAMES = get_args(Device)
 _to_device = _c.op("to_device")
 
-_api.call(
-    "SetPackageFolders",
-    json.dumps([os.fsencode(folder).hex() for folder in sys.path if isinstance(folder, str)]),
-)
+_go.set_package_folders([os.fsencode(folder) for folder in sys.path if isinstance(folder, str)])
 
 
 def devices() -> list[Device]:
     """Returns the names of the devices that work here. It loads their plugins to find out."""
-    names: list[Device] = json.loads(_api.call("Devices"))
-    return names
+    return list(_go.devices())
+
+
+def _starts_on_cpu() -> bool:
+    try:
+        return _go.scope_device() == "cpu"
+    except Error:
+        # A bad MESHCAST_DEVICE is raised where a tensor is made, and not by the import.
+        return False
 
 
 class default_device(Setting):
@@ -38,9 +41,9 @@ class default_device(Setting):
     Outside any block that is the one that ``MESHCAST_DEVICE`` names, or ``"cpu"``.
     """
 
-    _read, _change = "DefaultDevice", "WithDefaultDevice"
+    _access = _go.scope_device, _go.scope_with_device
     # Until this is true, nobody needs to ask Go.
-    _ever_set = _api.scoped("DefaultDevice") != "cpu"
+    _ever_set = not _starts_on_cpu()
 
     def __init__(self, device: Device) -> None:
         super().__init__(named_device("default_device", device))
@@ -49,14 +52,17 @@ class default_device(Setting):
 
 def get_default_device() -> Device:
     """Returns the device on which this thread makes its tensors."""
-    return cast(Device, _api.scoped("DefaultDevice")) if default_device._ever_set else "cpu"
+    return _go.scope_device() if default_device._ever_set else "cpu"
 
 
 def named_device(op: str, device: object) -> Device:
     """Accepts the name of a device that works here."""
     if not isinstance(device, str) or device not in _NAMES:
         raise ArgumentValueError(f"{op}: device must be one of {_NAMES}, got {device!r}")
-    _api.call("CheckDevice", op, str(device))
+    try:
+        _go.device_check(cast(Device, device))
+    except Error as error:
+        raise blamed(error, op) from None
     return cast(Device, device)
 
 
@@ -92,7 +98,7 @@ def create(
         return made if requires_grad is False else new_leaf(op, made, requires_grad)
     name = named_device(op, device)
     if isinstance(args[0], _c.TensorBase):
-        args = _c.adopt(_api.scoped("TemplateOn", args[0]._handle, name)), *args[1:]
+        args = _go.tensor_template(cast("Tensor", args[0]), name), *args[1:]
     with default_device(name):
         return new_leaf(op, moved(op, creator(*args), name, remember=True), requires_grad)
 
@@ -100,5 +106,8 @@ def create(
 def new_leaf(op: str, tensor: Tensor, requires_grad: bool) -> Tensor:
     """Has a tensor that was just made require a gradient, if it should."""
     if _api.flag(op, "requires_grad", requires_grad):
-        _api.call("MakeLeaf", op, tensor._handle)
+        try:
+            _go.set_requires_grad(tensor, True)
+        except Error as error:
+            raise renamed(error, op) from None
     return tensor

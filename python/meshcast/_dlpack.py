@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _api, _c, _dtypes
+from . import _api, _c, _dtypes, _go
 from ._device import Device, default_device, devices
 from ._dtypes import DType
 from ._errors import ArgumentValueError, ExchangeError, wrong_type
@@ -33,15 +32,14 @@ _unshard = _c.op("unshard_dtensor")
 
 
 def _ordinals(device: Device) -> list[int]:
-    ordinals: list[int] = json.loads(_api.call("UnitOrdinals", device))
-    return ordinals
+    return list(_go.device_ordinals(device))
 
 
 def _locate(tensor: Tensor) -> tuple[int | None, tuple[int, int]]:
     """Returns the unit of a tensor that is on XLA, and DLPack's name for where the tensor is."""
     if tensor.device not in _DEVICE_TYPES:
         return None, CPU_DEVICE
-    unit = _api.scoped("TensorUnit", tensor._handle)
+    unit = _go.tensor_unit(tensor)
     return unit, (_DEVICE_TYPES[tensor.device], _ordinals(tensor.device)[unit])
 
 

@@ -81,7 +81,7 @@ class StateError(Error, RuntimeError):
     """The call is not possible now, as a second backward through a freed graph is not."""
 
 
-# By the status codes of meshcast.h, and one of the package that gopy binds.
+# By the status codes of meshcast.h.
 _BY_STATUS: dict[int, type[BaseException]] = {
     1: ArgumentTypeError,
     2: ArgumentValueError,
@@ -110,6 +110,11 @@ def renamed(error: Error, op: str, **arguments: str) -> Error:
     for inner, outer in arguments.items():
         text = re.sub(rf"\b{inner}\b", outer, text)
     return type(error)(f"{op}: {text}")
+
+
+def blamed(error: Error, op: str) -> Error:
+    """Returns an error that names no op as it should read for one."""
+    return type(error)(f"{op}: {error}")
 
 
 def wrong_type(op: str, name: str, expected: str, value: object) -> ArgumentTypeError:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from . import _api, _c
+from . import _api, _go
 from ._asarray import as_tensor
 from ._errors import ArgumentValueError, wrong_type
 from ._paths import encoded_path
@@ -49,7 +48,8 @@ def save(
         if limit < 1:
             raise ArgumentValueError(f"save: max_shard_bytes must be positive, got {limit}")
     where = encoded_path("save", path)
-    _api.scoped("SaveFile", json.dumps(names), _api.ids(values), where, json.dumps(texts), limit)
+    pairs = [_go.Pair(key, text) for key, text in texts.items()]
+    _go.file_save(list(map(_go.NamedTensor, names, values)), where, pairs, limit)
 
 
 def load(path: PathLike) -> dict[str, Tensor]:
@@ -57,5 +57,4 @@ def load(path: PathLike) -> dict[str, Tensor]:
 
     They are on the default device, or on the CPU if that is meta.
     """
-    handles = json.loads(_api.scoped("LoadFile", encoded_path("load", path)))
-    return {name: _c.adopt(handle) for name, handle in handles.items()}
+    return dict(_go.file_load(encoded_path("load", path)))

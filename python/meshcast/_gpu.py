@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
-
-from . import _api
+from . import _api, _go
 
 
 def set_gpu_options(*, tf32: bool | None = None, flash_attention: bool | None = None) -> None:
@@ -15,17 +13,17 @@ def set_gpu_options(*, tf32: bool | None = None, flash_attention: bool | None = 
     floats with no dropout, no mask but the causal one, and a width that is a multiple of 8, up
     to 128. Both are off, unless ``MESHCAST_TF32`` or ``MESHCAST_FLASH_ATTENTION`` is 1.
     """
-    given = {"SetTF32": ("tf32", tf32), "SetFlashAttention": ("flash_attention", flash_attention)}
+    given = [(_go.set_tf32, "tf32", tf32)]
+    given += [(_go.set_flash_attention, "flash_attention", flash_attention)]
     checked = {
         setter: _api.flag("set_gpu_options", name, value)
-        for setter, (name, value) in given.items()
+        for setter, name, value in given
         if value is not None
     }
     for setter, on in checked.items():
-        _api.call(setter, on)
+        setter(on)
 
 
 def get_gpu_options() -> dict[str, bool]:
     """Returns the options that are in force, as keywords for ``set_gpu_options``."""
-    options: dict[str, bool] = json.loads(_api.call("GPUOptions"))
-    return options
+    return _go.get_gpu_options()._asdict()

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _api, _asarray, _c, _dtypes
+from . import _asarray, _dtypes, _go
 from ._device import Device, check_device, devices, get_default_device
 from ._dtypes import DType
 from ._errors import ArgumentTypeError, ArgumentValueError, wrong_type
@@ -71,29 +69,26 @@ def _is_of_kind(op: str, dtype: DType, kind: object) -> bool:
     return dtype._numpy.kind in _KINDS[kind]
 
 
-def _ask(name: str, args: Sequence[object]) -> Any:
-    items, _alive = _c.pack(*args)
-    return _api.call(name, json.dumps(items["Items"]))
-
-
 def finfo(type: DType | TensorLike, /) -> FloatInfo:
     """Returns the range and the precision of a floating-point dtype."""
     dtype = _dtype_of("finfo", "type", type, "real floating")
-    bits, least, greatest, eps, tiny = json.loads(_api.call("DTypeLimits", dtype._word))
-    return FloatInfo(bits, eps, float(greatest), float(least), tiny, dtype)
+    limits = _go.dtype_limits(dtype)
+    return FloatInfo(
+        limits.bits, limits.epsilon, limits.max, limits.min, limits.smallest_normal, dtype
+    )
 
 
 def iinfo(type: DType | TensorLike, /) -> IntegerInfo:
     """Returns the range of an integer dtype."""
     dtype = _dtype_of("iinfo", "type", type, "integral")
-    bits, least, greatest, *_ = json.loads(_api.call("DTypeLimits", dtype._word))
-    return IntegerInfo(bits, int(greatest), int(least), dtype)
+    limits = _go.dtype_limits(dtype)
+    return IntegerInfo(limits.bits, limits.max_integer, limits.min_integer, dtype)
 
 
 def can_cast(from_: DType | TensorLike, to: DType, /) -> bool:
     """Returns whether a dtype promotes to another of its own kind."""
     source, target = _dtype_of("can_cast", "from_", from_), _dtype_of("can_cast", "to", to)
-    return bool(_api.call("CanCast", source._word, target._word))
+    return _go.can_cast(source, target)
 
 
 def isdtype(dtype: DType, kind: DType | str | tuple[DType | str, ...]) -> bool:
@@ -103,12 +98,12 @@ def isdtype(dtype: DType, kind: DType | str | tuple[DType | str, ...]) -> bool:
 
 def result_type(*arrays_and_dtypes: Operand | DType) -> DType:
     """Returns the dtype that tensors, dtypes and numbers promote to."""
-    return _dtypes.BY_NAME[_ask("ResultType", arrays_and_dtypes)]
+    return _go.result_type(arrays_and_dtypes)
 
 
 def broadcast_shapes(*shapes: Ints) -> tuple[int, ...]:
     """Returns the shape that all the given ones broadcast to."""
-    return tuple(json.loads(_ask("BroadcastShapes", shapes)))
+    return _go.broadcast_shapes(shapes)
 
 
 class NamespaceInfo:

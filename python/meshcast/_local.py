@@ -5,13 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from . import _api, _c
+from . import _api, _go
 from ._arguments import Arguments
 from ._asarray import as_tensor, from_foreign
 from ._errors import ArgumentValueError, wrong_type
@@ -72,12 +71,7 @@ def dtensor_from_fn(
         is_ours = isinstance(made, Tensor)
         return [made if is_ours else from_foreign("dtensor_from_fn", "the result of fn", made)]
 
-    callback = _api.callback(create)
-    how = callback._word, _is_own_creator(fn)
-    leaf: Tensor = _c.adopt(
-        _api.with_arguments("TensorFromFunction", *how, packed=(mesh, placements))
-    )
-    return leaf
+    return _go.tensor_from_function(_api.callback(create), _is_own_creator(fn), mesh, placements)
 
 
 def dtensor_from_local(
@@ -97,7 +91,7 @@ def dtensor_from_local(
         raise wrong_type(op, "mesh", "a mesh", mesh)
     if not isinstance(shards, Mapping):
         piece = as_tensor(op, "shards", shards)
-        ranks = json.loads(_api.call("RanksHere", mesh._word))
+        ranks = list(_go.mesh_ranks_here(mesh))
         if len(ranks) > 1:
             raise ArgumentValueError(
                 f"{op}: shards must be a dict by rank, since this process holds ranks {ranks}"
@@ -107,10 +101,8 @@ def dtensor_from_local(
         _api.integer(op, "each key of shards", rank): as_tensor(op, f"shards[{rank}]", piece)
         for rank, piece in shards.items()
     }
-    ids = json.dumps({rank: piece._handle for rank, piece in pieces.items()})
-    handle = _api.with_arguments("TensorFromLocal", ids, packed=(mesh, placements, shape))
-    whole: Tensor = _c.adopt(handle)
-    return whole
+    listed = [_go.RankShard(rank, piece) for rank, piece in pieces.items()]
+    return _go.tensor_from_local(listed, mesh, placements, shape)
 
 
 def _one_for_each(name: str, given: Any) -> list[Any]:
@@ -155,10 +147,8 @@ def local_map(
             # As in PyTorch, an argument that is no tensor may have an entry too.
             pairs = zip(ins, args, strict=True)
             layouts = [p for p, arg in pairs if p or isinstance(arg, Tensor | np.ndarray)]
-        callback = _api.callback(run)
-        described = callback._word, json.dumps(arguments.names), _api.ids(inputs)
-        encoded = _api.with_arguments("ApplyLocalMap", *described, packed=(layouts, outs))
-        results = _api.tensors(encoded)
+        named = list(map(_go.NamedTensor, arguments.names, inputs))
+        results = _go.local_map(_api.callback(run), named, layouts, outs)
         return results[0] if single else results
 
     return mapped
@@ -181,8 +171,7 @@ def recompute(fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Resu
             first.append(returned)
         return _tensors_in(returned)
 
-    callback = _api.callback(run)
-    _api.scoped("Recompute", callback._word, _api.ids(inputs))
+    _go.recompute(_api.callback(run), inputs)
     # The graph keeps run, which must not keep the graph.
     (result,), first = first or [], None
     return result

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from . import _api, _c
-from ._errors import ArgumentTypeError, ArgumentValueError, Error, renamed, wrong_type
+from . import _api, _c, _go
+from ._errors import ArgumentTypeError, ArgumentValueError, Error, blamed, wrong_type
 from ._nested import checked_array
 
 _MAX_RANKS = 2**16
+_Answer = TypeVar("_Answer")
 
 
 class ProcessMesh(_c.Token):
@@ -35,13 +34,13 @@ class ProcessMesh(_c.Token):
                 raise wrong_type("ProcessMesh", "dim_names", "a list of strings", dim_names)
             names = [_api.text("ProcessMesh", "each of dim_names", name) for name in dim_names]
         ranks = [_api.integer("ProcessMesh", "ids", rank) for rank in grid.ravel().tolist()]
-        handle = _api.call(
-            "NewMesh", json.dumps({"Shape": grid.shape, "Ranks": ranks, "Names": names})
-        )
-        super().__init__(_api.KIND_HANDLE, handle)
-        self._shape: tuple[int, ...] = grid.shape
-        self._ranks = tuple(ranks)
-        self._names = tuple(json.loads(_api.call("DescribeMesh", handle))["Names"])
+        self._own(_go.mesh_new(grid.shape, ranks, names))
+
+    def _own(self, handle: _api.Handle) -> None:
+        self._take(handle)
+        grid = _go.mesh_grid(self)
+        self._shape: tuple[int, ...] = tuple(grid.shape)
+        self._ranks, self._names = tuple(grid.ranks), tuple(grid.names)
 
     @property
     def shape(self) -> list[int]:
@@ -71,20 +70,20 @@ class ProcessMesh(_c.Token):
         """Returns the ranks at one index of a mesh dim, as a mesh without that dim."""
         dim = self._dim("get_mesh_with_dim", name)
         index = _api.integer("get_mesh_with_dim", "index", index)
-        return described_mesh(self._ask("get_mesh_with_dim", "SliceMesh", dim, index))
+        return adopted_mesh(self._ask("get_mesh_with_dim", _go.mesh_slice, dim, index))
 
     def __getitem__(self, index: int) -> ProcessMesh:
         return self.get_mesh_with_dim(0, index)
 
-    def _ask(self, op: str, function: str, *args: int | str) -> Any:
+    def _ask(self, op: str, function: Callable[..., _Answer], *args: int | str) -> _Answer:
         try:
-            return _api.call(function, self._word, *args)
+            return function(self, *args)
         except Error as error:
-            raise renamed(error, op) from None
+            raise blamed(error, op) from None
 
     def _dim(self, op: str, name: str | int) -> int:
         if isinstance(name, str):
-            return int(self._ask(op, "MeshDim", _api.text(op, "name", name)))
+            return self._ask(op, _go.mesh_dim, _api.text(op, "name", name))
         if not -self.ndim <= _api.integer(op, "name", name) < self.ndim:
             raise ArgumentValueError(
                 f"{op}: the mesh has {self.ndim} dims, so it has no dim {name}"
@@ -109,11 +108,11 @@ class ProcessMesh(_c.Token):
         return f"ProcessMesh({self._nested_ids()}, dim_names={self.dim_names})"
 
 
-@functools.lru_cache(maxsize=256)
-def described_mesh(description: str) -> ProcessMesh:
-    """Returns the mesh that Go described."""
-    fields = json.loads(description)
-    return ProcessMesh(np.reshape(fields["Ranks"], fields["Shape"]), fields["Names"])
+def adopted_mesh(handle: _api.Handle) -> ProcessMesh:
+    """Returns the mesh that Go gave."""
+    mesh = ProcessMesh.__new__(ProcessMesh)
+    mesh._own(handle)
+    return mesh
 
 
 class Placement(_c.Token):
@@ -177,8 +176,8 @@ class Partial(Placement):
         _c.Token.__init__(self, _api.KIND_PARTIAL, 0)
 
 
-def described_placement(kind: int, axis: int) -> Placement:
+def described_placement(placement: _go.Placement) -> Placement:
     """Returns the placement that Go described."""
-    if kind == _api.KIND_SHARD:
-        return Shard(axis)
-    return Partial() if kind == _api.KIND_PARTIAL else Replicate()
+    if placement.kind == "shard":
+        return Shard(placement.axis)
+    return Partial() if placement.kind == "partial" else Replicate()

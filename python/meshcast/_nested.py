@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _api, _c
+from . import _c, _go
 from ._errors import (
     ArgumentTypeError,
     ArgumentValueError,
     Error,
     IntegerOverflowError,
     OutOfMemoryError,
+    blamed,
 )
 
 MAX_DIMS = 32
@@ -32,7 +33,10 @@ _ELEMENT_BYTES, _ROW_BYTES = 40, 64
 def require_memory(op: str, nbytes: int) -> None:
     """Raises MemoryError ahead of many small allocations, for which the system might kill us."""
     if nbytes >= _CHECKED_BYTES:
-        _api.call("RequireMemory", op, min(nbytes, 2**62))
+        try:
+            _go.require_memory(min(nbytes, 2**62))
+        except Error as error:
+            raise blamed(error, op) from None
 
 
 def require_memory_for_lists(op: str, shape: Sequence[int]) -> None:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import json
 import os
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from . import _api
+from . import _go
 from ._errors import ArgumentTypeError, ArgumentValueError
 from ._paths import encoded_path
 
@@ -24,16 +23,19 @@ def get_include() -> str:
 class _LibraryOp:
     """Takes the op's tensors, and its attributes by keyword."""
 
-    def __init__(self, op: int, name: str, inputs: list[str], attributes: list[list[str]]) -> None:
-        self._op, self.__name__ = _api.Handle(op), name
-        parameter = inspect.Parameter
+    def __init__(self, loaded: _go.LibraryOp) -> None:
+        self._op, self.__name__, self._count = loaded.op, loaded.name, len(loaded.inputs)
+        parameter, attributes = (
+            inspect.Parameter,
+            zip(loaded.attributes, loaded.defaults, strict=True),
+        )
         try:
             self.__signature__ = inspect.Signature(
-                [parameter(each, parameter.POSITIONAL_OR_KEYWORD) for each in inputs]
-                + [parameter(k, parameter.KEYWORD_ONLY, default=float(v)) for k, v in attributes]
+                [parameter(each, parameter.POSITIONAL_OR_KEYWORD) for each in loaded.inputs]
+                + [parameter(k, parameter.KEYWORD_ONLY, default=v) for k, v in attributes]
             )
         except ValueError as error:
-            raise ArgumentValueError(f"load_op_library: in op {name!r}, {error}") from None
+            raise ArgumentValueError(f"load_op_library: in op {loaded.name!r}, {error}") from None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -42,7 +44,7 @@ class _LibraryOp:
             raise ArgumentTypeError(f"{self.__name__}: {error}") from None
         bound.apply_defaults()
         values = list(bound.arguments.values())
-        results = _api.tensors(_api.with_arguments("ApplyLibraryOp", self._op._word, packed=values))
+        results = _go.op_apply(self._op, values[: self._count], values[self._count :])
         return results[0] if len(results) == 1 else results
 
     def __repr__(self) -> str:
@@ -55,5 +57,5 @@ def load_op_library(path: str | os.PathLike[str]) -> SimpleNamespace:
     The library defines ``mc_op_library_open`` from meshcast.h and links against nothing.
     It runs with the rights of this process, and stays loaded.
     """
-    rows = json.loads(_api.call("LoadOpLibrary", encoded_path("load_op_library", path)))
-    return SimpleNamespace(**{row[1]: _LibraryOp(*row) for row in rows})
+    loaded = _go.op_library_load(encoded_path("load_op_library", path))
+    return SimpleNamespace(**{each.name: _LibraryOp(each) for each in loaded})

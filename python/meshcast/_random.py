@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Self
 
-from . import _api, _c
+from . import _api, _c, _go
 
 
 def _seed_bits(op: str, seed: int) -> int:
     """Takes any seed of 64 bits, signed or not."""
     unsigned = isinstance(seed, int) and 2**63 <= seed < 2**64
-    return _api.integer(op, "seed", seed - 2**64 if unsigned else seed)
+    return _api.integer(op, "seed", seed - 2**64 if unsigned else seed) % 2**64
 
 
 class Generator(_c.Token):
@@ -19,14 +19,14 @@ class Generator(_c.Token):
     __slots__ = ()
 
     def __init__(self, seed: int) -> None:
-        super().__init__(_api.KIND_HANDLE, _api.call("NewGenerator", _seed_bits("Generator", seed)))
+        self._take(_go.generator_new(_seed_bits("Generator", seed)))
 
     def manual_seed(self, seed: int) -> Self:
         """Restarts the generator from a seed."""
-        _api.call("SeedGenerator", self._word, _seed_bits("manual_seed", seed))
+        _go.generator_seed(self, _seed_bits("manual_seed", seed))
         return self
 
 
 def manual_seed(seed: int) -> None:
     """Restarts the generator that functions use when they are given none."""
-    _api.call("SeedGenerator", 0, _seed_bits("manual_seed", seed))
+    _go.manual_seed(_seed_bits("manual_seed", seed))

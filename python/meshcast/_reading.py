@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _api, _c, _dlpack, _dtypes
+from . import _api, _c, _dlpack, _dtypes, _go
 from ._errors import ArgumentTypeError, ArgumentValueError
 from ._generated.methods import Methods
 from ._nested import require_memory_for_lists
@@ -32,7 +32,7 @@ class Reading(Methods):
         if self.dtype is not _dtypes.bfloat16:
             return np.asarray(memoryview(self))
         # A device would compile the cast for each shape, and send twice the bytes.
-        stays = _api.call("TensorDevice", self._handle) in ("cpu", "meta")
+        stays = _go.tensor_device(self) in ("cpu", "meta")  # type: ignore[arg-type]
         on_host = self if stays else _to_device(self, "cpu")
         return np.asarray(memoryview(on_host.astype(_dtypes.float32)))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Generic, TypeVar, cast
 
-from . import _api
+from . import _api, _go
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ undo: ContextVar[list[Callable[[], object]] | None] = ContextVar("undo", default
 
 def is_capturing() -> bool:
     """Reports whether this thread is capturing a training step."""
-    return undo.get() is not None and bool(_api.call("IsCapturingStep"))
+    return undo.get() is not None and _go.step_is_capturing()
 
 
 def repeat(effect: Callable[[], object]) -> None:
@@ -31,8 +31,7 @@ def repeat(effect: Callable[[], object]) -> None:
         effect()
         return ()
 
-    callback = _api.callback(run)
-    _api.call("RepeatInReplays", callback._word)
+    _go.step_repeat(_api.callback(run))
 
 
 def on_failure(restore: Callable[[], object]) -> None:
@@ -44,7 +43,7 @@ def on_failure(restore: Callable[[], object]) -> None:
 def refuse(reason: str) -> None:
     """Says why the step that is being captured, if one is, cannot be replayed."""
     if undo.get() is not None:
-        _api.call("RefuseStep", reason)
+        _go.step_refuse(reason)
 
 
 def tell_watcher(used: object) -> None:

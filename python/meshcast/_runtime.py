@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import json
-
-from . import _api
+from . import _api, _go
+from ._errors import ArgumentValueError
 
 
 def set_num_threads(n: int) -> None:
     """Sets how many threads one op may use. No result depends on it."""
-    _api.call("SetNumThreads", _api.integer("set_num_threads", "n", n))
+    if abs(count := _api.integer("set_num_threads", "n", n)) >= 2**31:
+        raise ArgumentValueError(f"set_num_threads: n must fit in 32 bits, got {count}")
+    _go.set_num_threads(count)
 
 
 def get_num_threads() -> int:
     """Returns how many threads one op may use."""
-    return int(_api.call("NumThreads"))
+    return _go.num_threads()
 
 
 def sync() -> None:
     """Computes every result that is still held, and raises any fault that a device has found."""
-    _api.scoped("Sync")
+    _go.sync()
 
 
 def memory_stats(rank: int | None = None) -> dict[str, int]:
@@ -32,19 +33,18 @@ def memory_stats(rank: int | None = None) -> dict[str, int]:
     With one of this process's ranks, the bytes are what that rank would hold on a device of its
     own, whichever device the tensors are on. Replicas and dense tensors count on every rank.
     """
-    asked = () if rank is None else (_api.integer("memory_stats", "rank", rank),)
+    asked = None if rank is None else _api.integer("memory_stats", "rank", rank)
     sync()
-    stats: dict[str, int] = json.loads(
-        _api.call("RankMemoryStats" if asked else "MemoryStats", *asked)
-    )
-    return stats
+    stats = (_go.memory_stats() if asked is None else _go.rank_memory_stats(asked))._asdict()
+    uses_xla = stats.pop("uses_xla")
+    return {key: stats[key] for key in sorted(stats) if uses_xla or not key.startswith("device_")}
 
 
 def reset_peak_memory() -> None:
     """Starts ``peak_bytes`` again from the bytes that are live now."""
-    _api.call("ResetPeakMemory")
+    _go.reset_peak_memory()
 
 
 def empty_cache() -> None:
     """Returns pooled buffers to the operating system, and a GPU's to its driver."""
-    _api.scoped("EmptyCache")
+    _go.empty_cache()

@@ -6,10 +6,10 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
 
-from . import _api, _c
-from ._errors import wrong_type
+from . import _api, _c, _go
+from ._errors import ArgumentValueError, wrong_type
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -17,17 +17,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Setting:
     """Changes one setting of this thread inside a ``with`` block or a decorated function."""
 
-    # The Go functions that read the setting and that change it.
-    _read: ClassVar[str]
-    _change: ClassVar[str]
+    # The functions of _go that read the setting and that change it.
+    _access: ClassVar[tuple[Callable[[], Any], Callable[[Any], int]]]
 
     def __init__(self, value: bool | str) -> None:
         self._value = value
         self._previous: dict[int, list[bool | str]] = {}
 
     def __enter__(self) -> None:
-        previous = _api.scoped(self._read)
-        _c.set_scope(_api.scoped(self._change, self._value))
+        read, change = self._access
+        previous = read()
+        _c.set_scope(change(self._value))
         self._previous.setdefault(threading.get_ident(), []).append(previous)
 
     def __exit__(self, *exception: object) -> None:
@@ -35,7 +35,8 @@ class Setting:
         # A generator may end its block on a thread that never entered it.
         if thread not in self._previous or _c.forked():
             return
-        _c.set_scope(_api.scoped(self._change, self._previous[thread].pop()))
+        _, change = self._access
+        _c.set_scope(change(self._previous[thread].pop()))
         if not self._previous[thread]:
             del self._previous[thread]
 
@@ -69,7 +70,7 @@ class Setting:
 class no_grad(Setting):
     """Stops this thread from recording ops for backward. Use it with ``with`` or as a decorator."""
 
-    _read, _change = "GradEnabled", "WithGradEnabled"
+    _access = _go.scope_grad, _go.scope_with_grad
 
     def __init__(self) -> None:
         super().__init__(False)
@@ -78,7 +79,7 @@ class no_grad(Setting):
 class enable_grad(Setting):
     """Has this thread record ops for backward again, inside ``no_grad`` or a backward callback."""
 
-    _read, _change = "GradEnabled", "WithGradEnabled"
+    _access = _go.scope_grad, _go.scope_with_grad
 
     def __init__(self) -> None:
         super().__init__(True)
@@ -86,13 +87,13 @@ class enable_grad(Setting):
 
 def is_grad_enabled() -> bool:
     """Returns whether this thread records ops for backward."""
-    return bool(_api.scoped("GradEnabled"))
+    return _go.scope_grad()
 
 
 class fusion(Setting):
     """Chooses whether this thread defers and fuses elementwise work. No result depends on it."""
 
-    _read, _change = "FusionEnabled", "WithFusion"
+    _access = _go.scope_fusion, _go.scope_with_fusion
 
     def __init__(self, enabled: bool = True) -> None:
         super().__init__(_api.flag("fusion", "enabled", enabled))
@@ -105,9 +106,10 @@ class conversion_policy(Setting):
     ``ConversionWarning``, and ``"error"`` raises ``ConversionError``.
     """
 
-    _read, _change = "Policy", "WithPolicy"
+    _access = _go.scope_policy, _go.scope_with_policy
 
     def __init__(self, policy: Literal["auto", "warn", "error"]) -> None:
-        super().__init__(_api.text("conversion_policy", "policy", policy))
-        # Refuses an unknown policy here, and not only when the block starts.
-        _api.Handle(_api.scoped(self._change, policy))
+        op = "conversion_policy"
+        if _api.text(op, "policy", policy) not in (known := get_args(_go.Policy)):
+            raise ArgumentValueError(f"{op}: policy must be one of {known}, got {policy!r}")
+        super().__init__(policy)

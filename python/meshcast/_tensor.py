@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import json
 import sys
 from collections.abc import Callable, Iterator
 from numbers import Integral
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
 
-from . import _api, _asarray, _c, _pickle, _replay
+from . import _api, _asarray, _c, _go, _pickle, _replay
 from ._device import Device, moved
 from ._errors import (
     ArgumentTypeError,
@@ -26,7 +25,7 @@ from ._errors import (
 from ._foreign import Foreign
 from ._index import as_index
 from ._inspection import API_VERSIONS
-from ._mesh import Placement, ProcessMesh, described_mesh, described_placement
+from ._mesh import Placement, ProcessMesh, adopted_mesh, described_placement
 from ._reading import Reading
 from ._writing import Writing
 
@@ -55,12 +54,12 @@ def _refused(name: str, remedy: str) -> property:
 class HookHandle:
     """What ``register_hook`` returns. The hook stays on when this is dropped."""
 
-    def __init__(self, handle: int) -> None:
-        self._hook = _api.Handle(handle)
+    def __init__(self, handle: _api.Handle) -> None:
+        self._hook = handle
 
     def remove(self) -> None:
         """Takes the hook off its tensor."""
-        _api.call("RemoveHook", self._hook._word)
+        _go.remove_hook(self._hook)
 
 
 class Tensor(Reading, Writing, Foreign):
@@ -85,8 +84,7 @@ class Tensor(Reading, Writing, Foreign):
     @property
     def device(self) -> Device:
         """The name of the device that has the tensor's elements, and runs the ops on it."""
-        device: Device = _api.call("TensorDevice", self._handle)
-        return device
+        return _go.tensor_device(self)
 
     def to_device(self, device: Device, /, *, stream: None = None) -> Self:
         """Returns the tensor on a device, or itself if it is there. Gradients flow through it."""
@@ -166,27 +164,25 @@ class Tensor(Reading, Writing, Foreign):
     @property
     def process_mesh(self) -> ProcessMesh | None:
         """The tensor's mesh, or None if it is dense."""
-        description = _api.call("TensorMesh", self._handle)
-        return described_mesh(description) if description else None
+        handle = _go.tensor_mesh(self)
+        return None if handle is None else adopted_mesh(handle)
 
     @property
     def placements(self) -> list[Placement] | None:
         """The placement on each mesh dim, or None if the tensor is dense."""
-        pairs = json.loads(_api.call("TensorPlacements", self._handle))
-        return pairs and [described_placement(*pair) for pair in pairs]
+        return list(map(described_placement, _go.tensor_placements(self))) or None
 
     def local_shards(self) -> dict[int, Tensor]:
         """Returns the piece on each of this process's ranks, dense and detached."""
-        local = json.loads(_api.scoped("LocalShards", self._handle))
-        return dict(zip(local["Ranks"], map(_c.adopt, local["Shards"]), strict=True))
+        return dict(_go.tensor_shards(self))
 
     def __repr__(self) -> str:
         parts = [f"dtype={self.dtype.name}"]
-        readable = _api.call("IsReadableHere", self._handle)
-        if not readable or not 0 < self.size <= np.get_printoptions()["threshold"]:
+        here = _go.tensor_read_here(self)
+        if here is None or not 0 < self.size <= np.get_printoptions()["threshold"]:
             parts.insert(0, f"shape={self.shape}")
-        if readable:
-            values = _c.adopt(_api.scoped("ReadHere", self._handle)).numpy()
+        if here is not None:
+            values = here.numpy()
             parts.insert(0, np.array2string(values, separator=", ", prefix="Tensor("))
         if self.device != "cpu":
             parts.append(f"device={self.device!r}")
@@ -224,7 +220,7 @@ class Tensor(Reading, Writing, Foreign):
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
-        _api.call("SetRequiresGrad", self._handle, _api.flag("requires_grad", "value", value))
+        _go.set_requires_grad(self, _api.flag("requires_grad", "value", value))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Sets ``requires_grad``, and returns the tensor."""
@@ -234,18 +230,16 @@ class Tensor(Reading, Writing, Foreign):
     @property
     def is_leaf(self) -> bool:
         """Whether the tensor was not computed from one that requires a gradient."""
-        return bool(_api.call("IsLeaf", self._handle))
+        return _go.tensor_is_leaf(self)
 
     @property
     def grad(self) -> Tensor | None:
         """The gradient that backward has collected for a leaf. It is dense if the leaf is."""
-        grad: Tensor | None = _c.adopt(_api.call("GetGrad", self._handle))
-        return grad
+        return _go.get_grad(self)
 
     @grad.setter
     def grad(self, value: TensorLike | None) -> None:
-        grad = _asarray.as_optional_tensor("grad", "value", value)
-        _api.scoped("SetGrad", self._handle, 0 if grad is None else grad._handle)
+        _go.set_grad(self, _asarray.as_optional_tensor("grad", "value", value))
 
     def backward(
         self,
@@ -260,8 +254,7 @@ class Tensor(Reading, Writing, Foreign):
         seed = _asarray.as_optional_tensor("backward", "gradient", gradient)
         create = _api.flag("backward", "create_graph", create_graph)
         retain = retain_graph is not None and _api.flag("backward", "retain_graph", retain_graph)
-        seed_handle = 0 if seed is None else seed._handle
-        _api.scoped("Backward", self._handle, seed_handle, retain or create, create)
+        _go.backward(self, seed, _api.RETAIN_GRAPH * retain | _api.CREATE_GRAPH * create)
 
     def register_hook(self, hook: Callable[[Tensor], TensorLike | None]) -> HookHandle:
         """Has backward call hook with the gradient. A result other than None replaces it."""
@@ -277,4 +270,4 @@ class Tensor(Reading, Writing, Foreign):
             return [_asarray.as_optional_tensor("hook", name, hook(grads[0]))]
 
         guarded, callback = functools.partial(hook), _api.callback(run)
-        return HookHandle(_api.call("RegisterHook", self._handle, callback._word))
+        return HookHandle(_go.register_hook(self, callback))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 from typing import NamedTuple, Self
 
-from . import _api, _c
-from ._mesh import ProcessMesh, described_mesh
+from . import _c, _go
+from ._mesh import ProcessMesh, adopted_mesh
 from ._paths import encoded_path
 
 
@@ -68,60 +67,61 @@ class Trace:
     """What the calling thread did inside ``with mc.trace() as t:``."""
 
     def __init__(self) -> None:
-        self._trace = _api.Handle(_api.call("NewTrace"))
+        self._trace = _go.trace_new()
 
     def __enter__(self) -> Self:
-        _api.scoped("Sync")
-        _c.set_scope(_api.scoped("WithTrace", self._trace._word, True))
+        _go.sync()
+        _c.set_scope(_go.scope_with_trace(self._trace))
         return self
 
     def __exit__(self, *exception: object) -> None:
         if not _c.forked():
-            _c.set_scope(_api.scoped("WithTrace", self._trace._word, False))
-            _api.scoped("Sync")
+            _c.set_scope(_go.scope_without_trace(self._trace))
+            _go.sync()
 
     @property
     def conversions(self) -> list[Conversion]:
         """The implicit conversions, in order."""
-        rows = json.loads(_api.call("TraceConversions", self._trace._word))
-        return [Conversion(op, name, described_mesh(mesh), site) for op, name, mesh, site in rows]
+        rows = _go.trace_conversions(self._trace)
+        meshes = {grid: adopted_mesh(_go.mesh_new(*grid)) for grid in {row.mesh for row in rows}}
+        return [Conversion(op, name, meshes[grid], site) for op, name, grid, site in rows]
 
     @property
     def collectives(self) -> list[Collective]:
         """The collectives, in order."""
-        rows = json.loads(_api.call("TraceCollectives", self._trace._word))
-        return [Collective(kind, mesh_dim or None, *rest) for kind, mesh_dim, *rest in rows]
+        rows = _go.trace_collectives(self._trace)
+        return [Collective(row.kind, row.mesh_dim or None, *row[2:]) for row in rows]
 
     @property
     def transfers(self) -> list[Transfer]:
         """The copies between devices, in order."""
-        rows = json.loads(_api.call("TraceTransfers", self._trace._word))
+        rows = _go.trace_transfers(self._trace)
         return [Transfer(*row) for row in rows]
 
     @property
     def fused_groups(self) -> list[FusedGroup]:
         """The passes that ran more than one op, in order."""
-        rows = json.loads(_api.call("TraceFusedGroups", self._trace._word))
-        return [FusedGroup(*row) for row in rows]
+        rows = _go.trace_fused_groups(self._trace)
+        return [FusedGroup(list(row.ops), *row[1:]) for row in rows]
 
     @property
     def dropped_stores(self) -> list[DroppedStore]:
         """The ops that never had to run."""
-        rows = json.loads(_api.call("TraceDroppedStores", self._trace._word))
+        rows = _go.trace_dropped_stores(self._trace)
         return [DroppedStore(*row) for row in rows]
 
     @property
     def launches(self) -> int:
         """The number of compute kernels run. A fused group counts once, on all ranks together."""
-        return int(_api.call("TraceLaunches", self._trace._word))
+        return _go.trace_launches(self._trace)
 
     def summary(self) -> str:
         """Returns a table of what was converted and moved, by source line."""
-        return str(_api.call("TraceSummary", self._trace._word))
+        return _go.trace_summary(self._trace)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a timeline of ops, conversions and collectives, which ui.perfetto.dev opens."""
-        _api.call("SaveTrace", self._trace._word, encoded_path("save", path))
+        _go.trace_save(self._trace, encoded_path("save", path))
 
 
 def trace() -> Trace:

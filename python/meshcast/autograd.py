@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from . import _api
+from . import _api, _go
 from ._arguments import Arguments, signature_of
 from ._asarray import as_optional_tensor, as_tensor
 from ._errors import ArgumentTypeError, StateError
@@ -45,8 +44,8 @@ def grad(
     create = _api.flag("grad", "create_graph", create_graph)
     retain = create if retain_graph is None else _api.flag("grad", "retain_graph", retain_graph)
     unused = _api.flag("grad", "allow_unused", allow_unused)
-    lists = _api.ids(roots), _api.ids(wanted), _api.ids(seeds)
-    return _api.tensors(_api.scoped("Grad", *lists, retain, create, unused))
+    flags = _api.RETAIN_GRAPH * retain | _api.CREATE_GRAPH * create | _api.ALLOW_UNUSED * unused
+    return cast(tuple[Tensor, ...], _go.grad(roots, wanted, seeds, flags))
 
 
 class FunctionCtx:
@@ -163,7 +162,6 @@ class Function:
         inputs = arguments.take(args, kwargs)
         call = _FunctionCall(cls, arguments, FunctionCtx(name, arguments.require_grad(inputs)))
         forward, backward = _api.callback(call.forward), _api.callback(call.backward)
-        described = name, json.dumps(arguments.names), _api.ids(inputs)
-        encoded = _api.scoped("ApplyFunction", *described, forward._word, backward._word)
-        results = _put_tensors(call.results, _api.tensors(encoded))
+        named = list(map(_go.NamedTensor, arguments.names, inputs))
+        results = _put_tensors(call.results, _go.function_apply(name, named, forward, backward))
         return results[0] if call.single else tuple(results)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from . import _api, _c
+from . import _api, _c, _go
 from ._arguments import Arguments
 from ._asarray import as_tensor
 from ._custom_op import CustomOp
@@ -43,7 +43,7 @@ def check_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
     callback = _api.callback(run)
     name = _api.text("check_op", "the name of op", name)
-    problem = _api.scoped("CheckOp", name, callback._word, _api.ids(inputs))
+    problem = _go.callback_check(name, callback, inputs)
     cause = _c.take_raised()
     if cause is not None and not isinstance(cause, Exception):
         raise cause

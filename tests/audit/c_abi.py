@@ -1,8 +1,12 @@
 """Calls meshcast.h's functions in the extension, on the same tensors and scope as Python."""
 
+import contextlib
 import ctypes as c
+import sys
+from unittest import mock
 
-from meshcast import _api, _c, _errors
+from ckit import prototypes
+from meshcast import _api, _c, _errors, _go
 
 _library = c.CDLL(_c.__file__)
 _library.mc_last_error.restype = c.c_char_p
@@ -67,25 +71,11 @@ def counted(name, *args):
     return [_c.adopt(handle) for handle in room[: count.value]]
 
 
-def _array(items, alive):
-    values = []
-    for item in items:
-        if "Word" in item:
-            values.append(Value(item["Kind"], 0, item["Word"]))
-            continue
-        text = item.get("Text", "").encode()
-        inner = _array(item["Items"], alive) if "Items" in item else c.create_string_buffer(text)
-        alive.append(inner)
-        values.append(Value(item["Kind"], len(item.get("Items", text)), c.addressof(inner)))
-    return (Value * len(values))(*values)
-
-
 def values(*args):
     """Returns an array of mc_value and its length."""
-    packed, owner = _c.pack(*args)
-    alive = [owner]
-    array = _array(packed["Items"], alive)
-    array.alive = alive
+    address, owner = _c.pack(*args)
+    array = (Value * len(args)).from_address(address)
+    array.alive = owner, args
     return array, len(array)
 
 
@@ -101,3 +91,39 @@ def apply_to_handles(scope, op, *tensors, result):
 
 def result(call, slot):
     return c.byref(call.results.contents, slot * c.sizeof(Handle))
+
+
+_GENERATED = prototypes(generated=True)
+_SCALARS = {"double": c.c_double, "int64_t": c.c_int64, "uint64_t": c.c_uint64, "mc_handle": Handle}
+
+
+def _scalar(declaration):
+    """Returns the type of a parameter. Flags and enumerations have 32 bits."""
+    return c.c_int64 if "*" in declaration else _SCALARS.get(declaration.split()[0], c.c_int32)
+
+
+def _call_as_declared(name, words):
+    parameters = _GENERATED[name]
+    args = [
+        Value.from_address(word) if parameter.startswith("mc_value ") else _scalar(parameter)(word)
+        for parameter, word in zip(parameters, words, strict=False)
+    ]
+    results = [_scalar(parameter.replace("*", "", 1))() for parameter in parameters[len(words) :]]
+    if status := getattr(_library, name)(*args, *map(c.byref, results)):
+        raise _c.take_raised() or _errors.make_error(status, _library.mc_last_error().decode())
+    return results[0].value if results else 0
+
+
+@contextlib.contextmanager
+def in_place_of_gopy(names):
+    """Sends Python's calls of the named functions to the C ABI, and requires that it makes each."""
+    uncalled = set(names)
+
+    def redirect(function, *words):
+        name = "mc_" + sys._getframe(1).f_code.co_name
+        uncalled.discard(name)
+        return _call_as_declared(name, words) if name in names else _c.call(function, *words)
+
+    with mock.patch.object(_go, "call", redirect):
+        yield
+    assert not uncalled, f"the case never calls {sorted(uncalled)}"

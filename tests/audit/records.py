@@ -8,7 +8,7 @@ import numpy as np
 
 import meshcast as mc
 from ckit import ROOT, run
-from meshcast import _api, _c
+from meshcast import _c, _go
 
 from . import c_abi
 from .registry import Case, Family, Route
@@ -49,7 +49,7 @@ def _by_signature(function, record):
 def _routes(record, entries):
     """Yields the route, the name that is covered, and a function of the op's arguments."""
     op = record["Name"]
-    yield Route.GOPY, op, functools.partial(_api.apply, op)
+    yield Route.GOPY, op, lambda *args: _go.apply(op, args)
     yield Route.C, op, functools.partial(c_abi.apply, op)
     # A function that is written by hand in place of the generated one needs a case of its own.
     public = {

@@ -1,12 +1,14 @@
 """Finds the entry points that take tensors."""
 
+import functools
 import importlib
 import inspect
 import pkgutil
 import re
 
 import meshcast as mc
-from ckit import HEADER
+from ckit import prototypes
+from meshcast import _go
 
 # Whatever may hold a tensor counts, so that a loose annotation hides nothing.
 _MAY_HOLD_TENSORS = re.compile(r"Tensor|Operand|Param|Module|Optimizer|Any|object|_empty")
@@ -81,11 +83,29 @@ def python_entries():
     return entries
 
 
+def _holds_tensors(annotations, seen=()):
+    """Looks into the records of the handle-level API too. An mc_value is an object there."""
+    words = set(re.findall(r"\w+", str(annotations))) - set(seen)
+    records = [getattr(_go, word) for word in words if hasattr(getattr(_go, word, 0), "_fields")]
+    return bool(words & {"Tensor", "object"}) or any(
+        _holds_tensors(list(record.__annotations__.values()), (*seen, *words)) for record in records
+    )
+
+
+@functools.cache
 def c_entries():
-    """Returns the functions of meshcast.h that are given a handle which may be a tensor's."""
+    """Returns the functions of meshcast.h that may be given a tensor, or work on an optimizer's."""
     tensor = r"const mc_(value|handle) \*|mc_handle (?!\*|(scope|trace|mesh|hook|handle|op)\b)"
-    declared = re.findall(r"^mc_status (mc_\w+)\((.*?)\);", HEADER.read_text(), re.M | re.S)
-    return {name: name for name, parameters in declared if re.search(tensor, parameters)}
+    generated, entries = prototypes(generated=True), {}
+    for name, parameters in prototypes().items():
+        if name in generated:
+            taken = inspect.signature(getattr(_go, name.removeprefix("mc_"))).parameters
+            counts = _holds_tensors([p.annotation for p in taken.values()]) or "optimizer" in taken
+        else:
+            counts = re.search(tensor, ", ".join(parameters))
+        if counts:
+            entries[name] = name
+    return entries
 
 
 def unaudited(covered):

@@ -69,7 +69,7 @@ def test_processes_share_seed_kernels_and_cores_and_keep_their_own_shards(tmp_pa
         assert mc.get_num_threads() <= max(len(os.sched_getaffinity(0)) // 2, 1)
         child = "import meshcast as mc; assert mc.dist.process_count() == 1"
         subprocess.run([sys.executable, "-c", child], check=True, env=dict(os.environ))
-        say(mc._api.call("KernelSet"), mc.randn((3,)).tolist())
+        say(mc._go.kernel_set(), mc.randn((3,)).tolist())
         ProcessMesh(list(range(5)))
     """
     script = mpikit.write_script(tmp_path, source, prelude)

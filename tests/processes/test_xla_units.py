@@ -18,9 +18,9 @@ TRAINING = f"""
     model, optimizer, batches = build(**LAYOUTS[{{name!r}}])
     with mc.trace() as trace:
         losses = train(model, optimizer, batches[:-1], step)
-        programs = mc._api.call("ProgramCounts")
+        programs = mc._go.count_programs()
         losses += train(model, optimizer, batches[-1:], step)
-    assert programs == mc._api.call("ProgramCounts")
+    assert programs == mc._go.count_programs()
     say(json.dumps([losses, sorted(counts(trace).items())]))
 """
 

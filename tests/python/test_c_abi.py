@@ -1,15 +1,19 @@
 """The C ABI: C programs against the plain library, and op libraries in Python."""
 
 import ctypes
+import gc
+import inspect
 import json
+import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import meshcast as mc
-from ckit import HEADER, ROOT, ROW_SCALE, compile_c, compile_library, example_ops, run
-from meshcast import _api, _errors
+from ckit import HEADER, ROOT, ROW_SCALE, compile_c, compile_library, example_ops, prototypes, run
+from meshcast import _api, _c, _errors, _go
 from pykit import S0, assert_close, kinds, leaf, on_line, refused, values
 
 
@@ -32,6 +36,35 @@ def test_a_c_program_uses_the_whole_abi(plain):
     assert done.stderr.startswith("meshcast: model.c:12: add: x2 is dense")
     assert json.loads((plain / "times.json").read_text())["traceEvents"]
     assert "python" not in run("ldd", plain / "libmeshcast.so").stdout
+
+
+def test_a_c_program_loads_trains_and_resumes_a_model(plain, tmp_path):
+    shapes = {"weight": (3, 4), "bias": (3,), "x": (5, 4), "y": (5, 3)}
+    data = {name: values(*shape, seed=len(name)).astype("f") for name, shape in shapes.items()}
+    mc.save(data, tmp_path / "model.safetensors")
+    printed = run(link(ROOT / "tests" / "c" / "training.c", plain), cwd=tmp_path).stdout
+
+    weight, bias = (mc.nn.Parameter(data[name]) for name in ("weight", "bias"))
+    optimizer, losses = mc.optim.AdamW([weight, bias], lr=0.1), []
+    for _ in range(6):
+        optimizer.zero_grad()
+        loss = ((data["x"] @ weight.T + bias - data["y"]) ** 2).mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    np.testing.assert_allclose(list(map(float, printed.split())), losses, rtol=1e-5)
+    trained = mc.load(tmp_path / "trained.safetensors")["weight"]
+    np.testing.assert_allclose(trained.numpy(), weight.numpy(), rtol=1e-5)
+    state = {"step": 0}
+    mc.dist.load_state_dict(state, tmp_path / "saved")
+    assert state == {"step": 3}
+
+
+def test_the_header_uses_no_keyword_of_cpp():
+    compiler = os.environ.get("CC", "cc").split()
+    reserved = "class|delete|export|new|operator|private|template|this|typename|virtual"
+    code = run(*compiler, "-E", "-P", "-I", HEADER.parent, "-x", "c", HEADER).stdout
+    assert not re.findall(rf"\b(?:{reserved})\b", code)
 
 
 def test_the_example_program(plain):
@@ -64,6 +97,70 @@ def test_every_function_is_exported_and_in_the_table():
     assert all(hasattr(extension, f"mc_{name}") for name in declared)
 
 
+# The ways into Go that gopy does not bind, and what C has for each. None is the interpreter's own.
+_BESIDE_GOPY = {
+    **dict.fromkeys(["op", "tuple_op"], "mc_apply"),
+    "in_place_op": "mc_apply_in_place",
+    **dict.fromkeys(["from_buffer", "open_capsule", "view_capsule"], "mc_tensor_new"),
+    **dict.fromkeys(["make_capsule", "lend_capsule"], "mc_tensor_read"),
+    "callback": "mc_callback_new",
+    "free": "mc_free",
+    **dict.fromkeys(["address", "adopt", "call", "configure", "forked", "items", "pack"]),
+    **dict.fromkeys(["scope", "set_scope", "take_raised"]),
+}
+
+
+def offered_only_to_python():
+    declared = {name.replace("_", "") for name in prototypes()}
+    bound = [name for name in dir(_c.gopy) if name.startswith("flat_")]
+    assert len(bound) > 100
+    wanted = {name: name.replace("flat", "mc").lower() for name in bound}
+    wanted |= {name: f"mc_{name}" for name in vars(_go) if _is_defined_in(_go, name)}
+    wanted |= {name: _BESIDE_GOPY.get(name, name) for name in dir(_c) if _is_defined_in(_c, name)}
+    return [name for name, c in wanted.items() if c and c.replace("_", "") not in declared]
+
+
+def _is_defined_in(module, name):
+    value = getattr(module, name)
+    return inspect.isroutine(value) and value.__module__ == module.__name__ and name[0] != "_"
+
+
+def test_c_is_offered_every_function_that_python_is():
+    assert offered_only_to_python() == []
+
+
+@pytest.mark.parametrize("module", [_c.gopy, _go, _c])
+def test_a_function_for_python_alone_is_noticed(module, monkeypatch):
+    def planted():
+        pass
+
+    planted.__module__ = module.__name__
+    monkeypatch.setattr(module, "flat_Planted", planted, raising=False)
+    assert offered_only_to_python() == ["flat_Planted"]
+
+
+def test_python_calls_go_only_through_the_typed_functions():
+    sources = Path(mc.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if re.search(r"gopy\b", path.read_text())] == ["_go.py"]
+
+
+def test_text_with_a_nul_crosses_whole(tmp_path):
+    mc.dist.save_state_dict({"a\0b": "\0é\0", "": ""}, tmp_path)
+    state = {"a\0b": "", "": "x"}
+    mc.dist.load_state_dict(state, tmp_path)
+    assert state == {"a\0b": "\0é\0", "": ""}
+
+
+def test_pythons_results_are_freed():
+    x = on_line(values(5, 3))
+    gc.collect()
+    before = _go.live_handles()
+    for _ in range(3):
+        assert x.placements == [S0] and list(x.local_shards()) == x.process_mesh.process_ids
+        assert mc.finfo(mc.float16).max == 65504 and _go.kernel_set()
+    assert _go.live_handles() == before
+
+
 def enums():
     found = {}
     for body in re.findall(r"enum \{(.*?)\}", re.sub(r"/\*.*?\*/", "", HEADER.read_text()), re.S):
@@ -81,6 +178,8 @@ def test_the_headers_enums_match_pythons():
     for name, value in vars(_api).items():
         if name.startswith("KIND_"):
             assert header[f"MC_{name}"] == value
+    for name in ("RETAIN_GRAPH", "CREATE_GRAPH", "ALLOW_UNUSED"):
+        assert header[f"MC_{name}"] == getattr(_api, name)
     for name, exception in {
         "TYPE": TypeError,
         "VALUE": ValueError,
@@ -95,6 +194,7 @@ def test_the_headers_enums_match_pythons():
         "INTERRUPTED": KeyboardInterrupt,
         "HANDLE": RuntimeError,
         "OVERFLOW": OverflowError,
+        "NOTHING_SAVED": FileNotFoundError,
     }.items():
         assert isinstance(_errors.make_error(header[f"MC_ERROR_{name}"], ""), exception)
 

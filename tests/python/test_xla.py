@@ -125,7 +125,7 @@ COUNTING = """
         x = mc.exp(mc.ones((300,))) * scale
         assert x.device == os.environ["MESHCAST_DEVICE"]
         assert abs(x.sum().item() - 300 * np.e * scale) < 0.01
-    say(mc._api.call("ProgramCounts"))
+    say(list(mc._go.count_programs()))
 """
 
 
@@ -135,20 +135,20 @@ def compiled_and_read(folder):
 
 
 def test_a_damaged_or_stale_cache_file_is_ignored_and_rewritten(tmp_path):
-    assert compiled_and_read(tmp_path) == ["[1,0]"]
-    assert compiled_and_read(tmp_path) == ["[0,1]"]
+    assert compiled_and_read(tmp_path) == ["[1, 0]"]
+    assert compiled_and_read(tmp_path) == ["[0, 1]"]
     (file,) = (tmp_path / "xla").iterdir()
     good = file.read_bytes()
     flipped = good[:-9] + bytes([good[-9] ^ 1]) + good[-8:]
     for damaged in b"", good[:200], flipped, good.replace(b"executable 1", b"executable 0", 1):
         file.write_bytes(damaged)
-        assert compiled_and_read(tmp_path) == ["[1,0]"]
-    assert compiled_and_read(tmp_path) == ["[0,1]"]
+        assert compiled_and_read(tmp_path) == ["[1, 0]"]
+    assert compiled_and_read(tmp_path) == ["[0, 1]"]
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
     (tmp_path / "xla").write_text("not a folder")
-    assert compiled_and_read(tmp_path) == ["[1,0]"]
+    assert compiled_and_read(tmp_path) == ["[1, 0]"]
     assert (tmp_path / "xla").read_text() == "not a folder"
 
 

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def programs():
-    return sum(json.loads(mc._api.call("ProgramCounts")))
+    return sum(mc._go.count_programs())
 
 
 def mixed_state(device, seed=0):

@@ -45,8 +45,8 @@ def test_a_new_length_compiles_only_what_comes_after_it(tmp_path):
         for distinct in 3, 4, 5:
             x = mc.asarray(np.arange(100.0) % distinct)
             assert mc.unique_values(x).tolist() == list(range(distinct))
-            say(mc._api.call("ProgramCounts"))
+            say(list(mc._go.count_programs()))
     """
     settings = {"MESHCAST_DEVICE": XLA, "MESHCAST_CACHE_DIR": str(tmp_path / "cache")}
     lines = run_script(tmp_path, source, 0, **settings).succeeded()
-    assert lines == ["[2,0]", "[3,0]", "[4,0]"]
+    assert lines == ["[2, 0]", "[3, 0]", "[4, 0]"]

@@ -1,7 +1,5 @@
 """What a training loop on XLA compiles, and that it sees the weights that it overwrites."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -26,7 +24,7 @@ def test_a_large_product_reads_weights_that_were_updated_in_place():
 
 
 def programs():
-    return sum(json.loads(mc._api.call("ProgramCounts")))
+    return sum(mc._go.count_programs())
 
 
 @pytest.mark.parametrize("dtype", [mc.float32, mc.bfloat16])

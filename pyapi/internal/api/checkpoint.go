@@ -1,73 +1,129 @@
+// Checkpoints. Every process must call the functions that save, load and confirm
+
 package api
 
 import (
+	"slices"
+	"strconv"
+
 	"github.com/meshcast/meshcast/checkpoint"
-	"github.com/meshcast/meshcast/pyapi/internal/handles"
+	"github.com/meshcast/meshcast/internal/fault"
 )
 
-func decodeState(tree, tensors, generators string) checkpoint.State {
-	state := checkpoint.State{Root: decode[*checkpoint.Node](tree)}
-	for _, id := range decode[[]handles.ID](tensors) {
-		state.Tensors = append(state.Tensors, handles.Tensor(id))
+// StateKind is the type of one value of a state. A refused value is one that cannot be saved, and its text says why.
+type StateKind int32
+
+// The kinds of value.
+const (
+	StateDict StateKind = iota
+	StateList
+	StateTuple
+	StateTensor
+	StateGenerator
+	StateNone
+	StateBool
+	StateInt
+	StateFloat
+	StateStr
+	StateBytes
+	StateRefused
+)
+
+var nodeTypes = []string{
+	StateDict: checkpoint.Dict, StateList: checkpoint.List, StateTuple: checkpoint.Tuple,
+	StateTensor: checkpoint.Tensor, StateGenerator: checkpoint.Generator,
+	StateNone: checkpoint.None, StateBool: checkpoint.Bool, StateInt: checkpoint.Int, StateFloat: checkpoint.Float,
+	StateStr: checkpoint.String, StateBytes: checkpoint.Bytes, StateRefused: checkpoint.Refused,
+}
+
+// State is a tree of values to save, or to load into.
+type State struct {
+	Kind StateKind
+	// Text spells a plain value, as docs/checkpoints.md says. A dict whose text is "whole" loads only if the keys are the same.
+	Text string
+	// Key is set on the items of a dict, and is a string or an integer.
+	Key       *State
+	Items     []State
+	Tensor    OptionalTensor
+	Generator OptionalGenerator
+	// ScalarType names the dtype of a number that was a NumPy scalar.
+	ScalarType string
+}
+
+func forCheckpoint(root State) (state checkpoint.State) {
+	var convert func(State) *checkpoint.Node
+	convert = func(value State) *checkpoint.Node {
+		if (value.Kind == StateTensor) != (value.Tensor != nil) || (value.Kind == StateGenerator) != (value.Generator != nil) {
+			fault.Raise(fault.Value, "a value of a state must have a tensor or a generator just if that is its kind")
+		}
+		node := &checkpoint.Node{Type: nodeTypes[value.Kind], Value: value.Text, DType: value.ScalarType}
+		switch value.Kind {
+		case StateTensor:
+			node.Value, state.Tensors = strconv.Itoa(len(state.Tensors)), append(state.Tensors, value.Tensor)
+		case StateGenerator:
+			node.Value, state.Generators = strconv.Itoa(len(state.Generators)), append(state.Generators, value.Generator)
+		}
+		if value.Key != nil {
+			node.Key = convert(*value.Key)
+		}
+		node.Items = each(value.Items, convert)
+		return node
 	}
-	for _, id := range decode[[]handles.ID](generators) {
-		state.Generators = append(state.Generators, generatorOf(id))
-	}
+	state.Root = convert(root)
 	return state
 }
 
-func loadedOf(id int64) *checkpoint.Loaded {
-	return handles.Get[*checkpoint.Loaded](id, "a loaded checkpoint")
+func plainValues(node *checkpoint.Node) State {
+	value := State{Kind: StateKind(slices.Index(nodeTypes, node.Type)), ScalarType: node.DType, Items: each(node.Items, plainValues)}
+	if value.Kind != StateTensor && value.Kind != StateGenerator {
+		value.Text = node.Value
+	}
+	if node.Key != nil {
+		value.Key = new(plainValues(node.Key))
+	}
+	return value
 }
 
-// SaveState writes a checkpoint. The tree refers to tensors and generators by their positions in the lists.
-func SaveState(scope int64, tree, tensors, generators, path string) (ok bool, err error) {
-	defer guard(&err)
-	checkpoint.SaveState(handles.Scope(scope), decodeState(tree, tensors, generators), decodePath(path))
-	return true, nil
+// CheckpointSave writes a state, and the default generator's position, into a folder.
+// It replaces any old checkpoint there whole or not at all.
+func CheckpointSave(scope Scope, state State, path Path) {
+	checkpoint.SaveState(scope, forCheckpoint(state), path)
 }
 
-// LoadState reads and verifies a checkpoint, changes nothing, and returns an id for PlaceLoaded.
-func LoadState(scope int64, tree, tensors, generators, path string, random int64) (loaded int64, err error) {
-	defer guard(&err)
-	state := decodeState(tree, tensors, generators)
-	return handles.Add(checkpoint.LoadState(handles.Scope(scope), state, decodePath(path), checkpoint.Random(random))), nil
+// RandomChoice says whether a load also restores the default generator. A load is resuming if the state takes every
+// top-level key that holds tensors.
+type RandomChoice int32
+
+// The choices, in checkpoint's order.
+const (
+	RandomIfResuming RandomChoice = iota
+	RandomRestored
+	RandomKept
+)
+
+// CheckpointLoad reads and verifies what a state needs, in the layouts that it has now, and changes nothing.
+func CheckpointLoad(scope Scope, state State, path Path, choice RandomChoice) (loaded Loaded) {
+	return checkpoint.LoadState(scope, forCheckpoint(state), path, checkpoint.Random(choice))
 }
 
-// LoadedTree returns the state's tree with the checkpoint's plain values.
-func LoadedTree(loaded int64) (tree string, err error) {
-	defer guard(&err)
-	return encode(loadedOf(loaded).Root), nil
+// LoadedPlace puts the loaded values in the state's tensors and generators or, with false, puts their own back.
+func LoadedPlace(loaded Loaded, placed bool) { loaded.Place(placed) }
+
+// LoadedValues gives the state's tree with the checkpoint's plain values, and no handles.
+func LoadedValues(loaded Loaded) (state State) { return plainValues(loaded.Root) }
+
+// CheckpointConfirm fails in every process if any gives a problem that it had with those values.
+func CheckpointConfirm(scope Scope, path Path, problem string) {
+	checkpoint.Confirm(scope, path, problem)
 }
 
-// PlaceLoaded puts the loaded tensors and generators in the state or, with false, puts its own back.
-func PlaceLoaded(loaded int64, placed bool) (ok bool, err error) {
-	defer guard(&err)
-	loadedOf(loaded).Place(placed)
-	return true, nil
-}
+// CheckpointInspect describes a checkpoint, a model folder or a safetensors file, and reads no tensor.
+func CheckpointInspect(path Path) (text string) { return checkpoint.Inspect(path) }
 
-// ConfirmLoad raises the first problem that any process gives. The problem is a JSON string.
-func ConfirmLoad(scope int64, path, problem string) (ok bool, err error) {
-	defer guard(&err)
-	checkpoint.Confirm(handles.Scope(scope), decodePath(path), decode[string](problem))
-	return true, nil
-}
+// CheckpointVerify reads all of one, and says what it checked.
+func CheckpointVerify(scope Scope, path Path) (text string) { return checkpoint.Verify(scope, path) }
 
-// InspectCheckpoint describes a checkpoint, a model folder or a safetensors file.
-func InspectCheckpoint(path string) (text string, err error) {
-	defer guard(&err)
-	return checkpoint.Inspect(decodePath(path)), nil
-}
-
-// VerifyCheckpoint reads all of one, and says what it checked.
-func VerifyCheckpoint(scope int64, path string) (text string, err error) {
-	defer guard(&err)
-	return checkpoint.Verify(handles.Scope(scope), decodePath(path)), nil
-}
-
-// MergeCheckpoint writes its tensors, or those under a key, as one safetensors file.
-func MergeCheckpoint(scope int64, path, output, key string) (text string, err error) {
-	defer guard(&err)
-	return checkpoint.Merge(handles.Scope(scope), decodePath(path), decodePath(output), key), nil
+// CheckpointMerge writes its tensors, or those under a key, as one safetensors file, and says what it wrote.
+func CheckpointMerge(scope Scope, path, output Path, key string) (text string) {
+	return checkpoint.Merge(scope, path, output, key)
 }

@@ -1,132 +1,94 @@
+// Compiling
+
 package api
 
 import (
-	"github.com/meshcast/meshcast/autograd"
+	"maps"
+	"slices"
+
 	"github.com/meshcast/meshcast/compile"
 	"github.com/meshcast/meshcast/internal/friend"
-	"github.com/meshcast/meshcast/internal/kvcache"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
-func compiledOf(id int64) *compile.Compiled {
-	return handles.Get[*compile.Compiled](id, "a compiled function")
-}
+// CompiledNew makes an empty set of programs, for one function.
+func CompiledNew() (compiled Compiled) { return &compile.Compiled{} }
 
-func cacheOf(id int64) *kvcache.Cache { return handles.Get[*kvcache.Cache](id, "a KVCache") }
-
-// NewCompiled returns the id of an empty set of programs.
-func NewCompiled() (compiled int64, err error) { return handles.Add(&compile.Compiled{}), nil }
-
-// callState is what the host says that a call depends on, besides its tensors.
 type callState struct {
 	text, label   string
 	train, strict bool
 }
 
-// NewCallState returns the id of the state for one CallCompiled.
-func NewCallState(text string, train, strict bool) (state int64, err error) {
-	return handles.Add(&callState{text: text, train: train, strict: strict}), nil
+// CallStateNew describes what a call depends on besides its tensors: another text captures another program.
+// With train the call is a whole training step. With strict it fails where it would run eagerly.
+func CallStateNew(text string, train, strict bool) (state CallState) {
+	return &callState{text: text, label: "program", train: train, strict: strict}
 }
 
-// SetCallState lets the body of a call revise the state, by what it saw while it ran, and label its program.
-func SetCallState(state int64, text, label string) (ok bool, err error) {
-	defer guard(&err)
-	current := handles.Get[*callState](state, "a call's state")
-	current.text, current.label = text, label
-	return true, nil
+// CallStateRevise lets the body of a call change the text, by what it saw while it ran, and label its program.
+// An empty label says not to keep the program.
+func CallStateRevise(state CallState, text, label string) { state.text, state.label = text, label }
+
+// Outcome is a call's results, and after a replay, the label of their program.
+type Outcome struct {
+	Results []Tensor
+	Label   string
 }
 
-// CallCompiled returns the ids of the Results, and after a replay, the Label of their program.
-func CallCompiled(scope, compiled, body, state int64, tensors, caches string) (outcome string, err error) {
-	defer guard(&err)
-	in, current := compile.Inputs{}, handles.Get[*callState](state, "a call's state")
-	for _, id := range decode[[]handles.ID](tensors) {
-		in.Tensors = append(in.Tensors, handles.Tensor(id))
-	}
-	for _, id := range decode[[]handles.ID](caches) {
-		in.Caches = append(in.Caches, cacheOf(id))
-	}
+// CompiledCall replays a program, or runs the body on the inputs and captures one. The caches are those that the body uses.
+func CompiledCall(scope Scope, compiled Compiled, body Callback, state CallState, inputs []Tensor, caches []KVCache) (outcome Outcome) {
 	fn := compile.Function{
-		Body: requiredCallback(body), State: current.text, Train: current.train, Strict: current.strict,
-		Captured: func() (string, string) { return current.text, current.label },
+		Body: body, State: state.text, Train: state.train, Strict: state.strict,
+		Captured: func() (string, string) { return state.text, state.label },
 	}
-	results, label := compiledOf(compiled).Call(handles.Scope(scope), fn, in)
-	return encode(map[string]any{"Results": handles.AddTensors(results), "Label": label}), nil
+	outcome.Results, outcome.Label = compiled.Call(scope, fn, compile.Inputs{Tensors: inputs, Caches: caches})
+	return outcome
 }
 
-// CompiledOpCounts returns how often each op runs in the last call's program.
-func CompiledOpCounts(compiled int64) (counts string, err error) {
-	defer guard(&err)
-	return encode(compiledOf(compiled).OpCounts()), nil
+// OpCount says how often an op runs.
+type OpCount struct {
+	Op    string
+	Times int
 }
 
-// ExplainCompiled says how the last call ran.
-func ExplainCompiled(compiled int64) (text string, err error) {
-	defer guard(&err)
-	return compiledOf(compiled).Explain(), nil
+// CompiledOpCounts lists the ops of the last call's program, by name.
+func CompiledOpCounts(compiled Compiled) (ops []OpCount) {
+	counts := compiled.OpCounts()
+	for _, op := range slices.Sorted(maps.Keys(counts)) {
+		ops = append(ops, OpCount{op, counts[op]})
+	}
+	return ops
 }
 
-// CompiledCounts returns the numbers of captures, of eager calls, and of compiled steps that were taken.
-func CompiledCounts(compiled int64) (counts string, err error) {
-	defer guard(&err)
-	c := compiledOf(compiled)
-	return encode([]int{c.Captures(), c.EagerCalls(), c.StepsTaken(friend.Key{})}), nil
+// CompiledExplain says what each pass did to the last call's program, or why that call ran eagerly.
+func CompiledExplain(compiled Compiled) (text string) { return compiled.Explain() }
+
+// CallCounts counts the captures, the calls that ran eagerly, and the compiled steps that were taken.
+type CallCounts struct{ Captures, EagerCalls, StepsTaken int }
+
+// CompiledCounts gives those counts.
+func CompiledCounts(compiled Compiled) (counts CallCounts) {
+	return CallCounts{compiled.Captures(), compiled.EagerCalls(), compiled.StepsTaken(friend.Key{})}
 }
 
-// IsCapturingStep reports whether this thread is capturing a training step.
-func IsCapturingStep() (capturing bool, err error) { return tap.IsCapturing(), nil }
+// StepIsCapturing says whether this thread is capturing a training step.
+func StepIsCapturing() (capturing bool) { return tap.IsCapturing() }
 
-// RefuseStep says why the training step that this thread is capturing cannot be replayed.
-func RefuseStep(reason string) (ok bool, err error) {
-	defer guard(&err)
-	tap.Refuse(reason)
-	return true, nil
-}
+// StepRefuse says why the training step that this thread is capturing cannot be replayed.
+func StepRefuse(reason string) { tap.Refuse(reason) }
 
 // hostEffect is a callback without tensors, as a tap.Effect.
-type hostEffect struct{ autograd.Callback }
+type hostEffect struct{ Callback }
 
 func (e hostEffect) Run() { e.Call(handles.RootScope, nil) }
 
-// RepeatInReplays runs a callback, and has each replay of the training step that this thread is capturing run it too.
-func RepeatInReplays(callback int64) (ok bool, err error) {
-	defer guard(&err)
-	effect := hostEffect{requiredCallback(callback)}
+// StepRepeat runs a callback, and has each replay of the training step that this thread is capturing run it first.
+func StepRepeat(callback Callback) {
+	effect := hostEffect{callback}
 	tap.Unheard(effect.Run)
 	tap.Tell(func(l tap.Listener) {
 		effect.Retain()
 		l.Repeat(effect)
 	})
-	return true, nil
-}
-
-// NewKVCache returns the id of an empty cache.
-func NewKVCache() (cache int64, err error) { return handles.Add(&kvcache.Cache{}), nil }
-
-// KVCacheLength returns the number of tokens in a cache.
-func KVCacheLength(scope, cache int64) (length int64, err error) {
-	defer guard(&err)
-	return int64(cacheOf(cache).Len(handles.Scope(scope))), nil
-}
-
-// TruncateKVCache keeps only the first tokens of a cache.
-func TruncateKVCache(scope, cache, length int64) (ok bool, err error) {
-	defer guard(&err)
-	cacheOf(cache).Truncate(handles.Scope(scope), int(length))
-	return true, nil
-}
-
-// KVCachePositions takes a count and a limit, and returns the id of the next tokens' positions.
-func KVCachePositions(scope, cache int64, args string) (positions int64, err error) {
-	defer guard(&err)
-	given := decodeArgs(args)
-	return handles.Add(cacheOf(cache).Positions(handles.Scope(scope), given[0], given[1])), nil
-}
-
-// AttendToKVCache takes queries, keys, values and a scale, and returns the id of the result.
-func AttendToKVCache(scope, cache int64, args string) (result int64, err error) {
-	defer guard(&err)
-	given := decodeArgs(args)
-	return handles.Add(cacheOf(cache).Attend(handles.Scope(scope), given[0], given[1], given[2], given[3])), nil
 }

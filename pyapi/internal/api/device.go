@@ -1,128 +1,115 @@
+// Devices
+
 package api
 
 import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/internal/xla"
 	"github.com/meshcast/meshcast/nn"
-	"github.com/meshcast/meshcast/pyapi/internal/handles"
 	"github.com/meshcast/meshcast/tensor"
 )
 
-func deviceOf(name string) tensor.Device {
-	device := tensor.ParseDevice(name)
-	device.Require()
-	return device
+// Device is where a tensor's elements are, and where the ops on it run.
+type Device int32
+
+// The devices, in tensor's order.
+const (
+	DeviceCPU Device = iota
+	DeviceMeta
+	DeviceXlaCPU
+	DeviceCUDA
+)
+
+func (d Device) open() tensor.Device {
+	tensor.Device(d).Require()
+	return tensor.Device(d)
 }
 
-// SetPackageFolders says where Python's packages are, among which are XLA's plugins. No other thread may be using meshcast yet.
-func SetPackageFolders(folders string) (ok bool, err error) {
-	defer guard(&err)
-	var decoded []string
-	for _, folder := range decode[[]string](folders) {
-		decoded = append(decoded, decodePath(folder))
+// SetPackageFolders says where Python's packages are, among which are XLA's plugins.
+// No other thread may be using meshcast yet.
+func SetPackageFolders(folders []Path) { xla.Packages = func() []string { return folders } }
+
+// Devices lists those that work here. It loads their plugins to find out.
+func Devices() (devices []Device) {
+	return each(tensor.Devices(), func(d tensor.Device) Device { return Device(d) })
+}
+
+// DeviceCheck fails, and says why, unless the device works here.
+func DeviceCheck(device Device) { device.open() }
+
+// DeviceDescribe says which GPUs, or stand-ins for them, this process has for one of XLA's devices.
+func DeviceDescribe(device Device) (text string) {
+	if device <= DeviceMeta {
+		return ""
 	}
-	xla.Packages = func() []string { return decoded }
-	return true, nil
+	return tensor.Internal(friend.Key{}).Queue(device.open()).Description
 }
 
-// Devices returns the names of the devices that work here.
-func Devices() (names string, err error) {
-	defer guard(&err)
-	var all []string
-	for _, device := range tensor.Devices() {
-		all = append(all, device.String())
+// DeviceOrdinals gives the number by which other libraries know each unit of one of XLA's devices.
+func DeviceOrdinals(device Device) (ordinals []int) {
+	if device <= DeviceMeta {
+		fault.Raise(fault.Value, "device %q has no units", device.open())
 	}
-	return encode(all), nil
-}
-
-// DescribeDevice says which GPUs, or stand-ins for them, this process has for the named device. The others have none.
-func DescribeDevice(name string) (description string, err error) {
-	defer guard(&err)
-	if device := deviceOf(name); device > tensor.Meta {
-		description = tensor.Internal(friend.Key{}).Queue(device).Description
+	queue := tensor.Internal(friend.Key{}).Queue(device.open())
+	for unit := range queue.Count {
+		ordinals = append(ordinals, queue.Ordinal(unit))
 	}
-	return description, nil
+	return ordinals
 }
 
-// CheckDevice fails, in op's name, unless the device works here.
-func CheckDevice(op, name string) (ok bool, err error) {
-	defer guard(&err)
-	defer fault.Name(op)
-	deviceOf(name)
-	return true, nil
-}
+// TensorDevice gives a tensor's device. The op "to_device" makes a copy on another.
+func TensorDevice(tensor Tensor) (device Device) { return Device(tensor.Device()) }
 
-// DefaultDevice returns the name of the device on which a scope makes tensors.
-func DefaultDevice(scope int64) (name string, err error) {
-	defer guard(&err)
-	return handles.Scope(scope).Device.String(), nil
-}
-
-// WithDefaultDevice returns a scope that makes tensors on the named device.
-func WithDefaultDevice(scope int64, name string) (changed int64, err error) {
-	defer guard(&err)
-	defer fault.Name("default_device")
-	return changeScope(scope, func(s *autograd.Scope) { s.Device = deviceOf(name) }), nil
-}
-
-// TensorDevice returns the name of a tensor's device.
-func TensorDevice(tensor int64) (name string, err error) {
-	defer guard(&err)
-	return handles.Tensor(tensor).Device().String(), nil
-}
-
-// TensorUnit returns the unit of its device from which a tensor is shared with other libraries.
-func TensorUnit(scope, id int64) (unit int64, err error) {
-	defer guard(&err)
-	v := handles.Tensor(id).Value()
+// TensorUnit gives the unit of its device from which a tensor is shared with other libraries.
+func TensorUnit(scope Scope, x Tensor) (unit int) {
+	v := x.Value()
 	defer v.Release()
 	if v.Spec.IsDist() {
-		return 0, nil
+		return 0
 	}
 	if array := tensor.Internal(friend.Key{}).Array(v.Shard(0)); array != nil {
-		handles.Scope(scope).Block()
-		unit = int64(array.Unit())
+		scope.Block()
+		unit = array.Unit()
 	}
-	return unit, nil
+	return unit
 }
 
-// UnitOrdinals returns the number by which other libraries know each unit of the named device, which is one of XLA's.
-func UnitOrdinals(name string) (ordinals string, err error) {
-	defer guard(&err)
-	if deviceOf(name) <= tensor.Meta {
-		fault.Raise(fault.Value, "device %q has no units", name)
-	}
-	queue := tensor.Internal(friend.Key{}).Queue(deviceOf(name))
-	all := make([]int, queue.Count)
-	for unit := range all {
-		all[unit] = queue.Ordinal(unit)
-	}
-	return encode(all), nil
+// TensorTemplate gives zeros that take no memory, like a tensor but on a device, for the ops that end in "_like".
+func TensorTemplate(scope Scope, like Tensor, device Device) (zeros Tensor) {
+	return autograd.Internal(friend.Key{}).Template(scope, like, device.open())
 }
 
-// TemplateOn returns the id of zeros that take no memory, like a tensor but on the named device.
-func TemplateOn(scope, like int64, name string) (template int64, err error) {
-	defer guard(&err)
-	return handles.AddTensor(autograd.Internal(friend.Key{}).Template(handles.Scope(scope), handles.Tensor(like), deviceOf(name))), nil
+// TensorsMove takes leaves to a device, in place.
+func TensorsMove(scope Scope, tensors []Tensor, device Device) {
+	nn.Move(scope, tensors, device.open())
 }
 
-// MoveTensors takes leaves to the named device, in place.
-func MoveTensors(scope int64, tensors, name string) (ok bool, err error) {
-	defer guard(&err)
-	nn.Move(handles.Scope(scope), decodeTensors(tensors), deviceOf(name))
-	return true, nil
+// TensorsMaterialize builds meta tensors in place, on a device or, given meta, on the scope's.
+func TensorsMaterialize(scope Scope, tensors []NamedTensor, device Device) {
+	nn.Materialize(scope, forLayers(tensors), device.open())
 }
 
-// MaterializeTensors builds named meta tensors in place, on the named device or, for "meta", on the default one.
-func MaterializeTensors(scope int64, tensors, name string) (ok bool, err error) {
-	defer guard(&err)
-	nn.Materialize(handles.Scope(scope), decodeNamed(tensors), deviceOf(name))
-	return true, nil
+// ProgramCounts counts XLA's programs: those that this process compiled, and those that it read from the disk.
+type ProgramCounts struct{ Compiled, Read int }
+
+// CountPrograms gives those counts.
+func CountPrograms() (counts ProgramCounts) {
+	return ProgramCounts{int(xla.Counts.Compiled.Load()), int(xla.Counts.Read.Load())}
 }
 
-// ProgramCounts returns how many of XLA's programs were compiled, and how many were read from the disk.
-func ProgramCounts() (counts string, err error) {
-	return encode([]int64{xla.Counts.Compiled.Load(), xla.Counts.Read.Load()}), nil
+// GPUOptions are the opt-ins for speed on a GPU.
+type GPUOptions struct{ TF32, FlashAttention bool }
+
+// GetGPUOptions gives those in force.
+func GetGPUOptions() (options GPUOptions) {
+	return GPUOptions{prim.TF32.Load(), prim.FlashAttention.Load()}
 }
+
+// SetTF32 says whether a GPU's float32 products may use TF32.
+func SetTF32(on bool) { prim.TF32.Store(on) }
+
+// SetFlashAttention says whether a GPU's attention may use cuDNN.
+func SetFlashAttention(on bool) { prim.FlashAttention.Store(on) }

@@ -1,31 +1,32 @@
+// Dtypes and shapes
+
 package api
 
-import (
-	"github.com/meshcast/meshcast/ops"
-	"github.com/meshcast/meshcast/pyapi/internal/handles"
-)
+import "github.com/meshcast/meshcast/ops"
 
-// ResultType returns the name of the dtype that the arguments promote to.
-func ResultType(args string) (name string, err error) {
-	defer guard(&err)
-	return ops.ResultType(decodeArgs(args)).String(), nil
+// ResultType gives the dtype that tensors, dtypes and numbers promote to.
+func ResultType(args []Value) (dtype DType) { return ops.ResultType(args) }
+
+// BroadcastShapes gives the shape that all the given ones broadcast to.
+func BroadcastShapes(shapes []Value) (shape []int) { return ops.BroadcastShapes(shapes) }
+
+// CanCast says whether one dtype promotes to another of its kind.
+func CanCast(source, target DType) (can bool) { return source.CanCast(target) }
+
+// Limits describes the finite values of a dtype.
+type Limits struct {
+	Bits int
+	// Min and the next three are a floating-point dtype's, and the last two any other's.
+	Min, Max, Epsilon, SmallestNormal float64
+	MinInteger                        int
+	MaxInteger                        uint64
 }
 
-// BroadcastShapes returns the shape that the arguments broadcast to.
-func BroadcastShapes(args string) (shape string, err error) {
-	defer guard(&err)
-	return encode(ops.BroadcastShapes(decodeArgs(args))), nil
-}
-
-// CanCast reports whether one dtype promotes to another of its kind.
-func CanCast(source, target int64) (ok bool, err error) {
-	defer guard(&err)
-	return handles.DType(source).CanCast(handles.DType(target)), nil
-}
-
-// DTypeLimits returns a dtype's bits, least and greatest value as text, epsilon and smallest normal number.
-func DTypeLimits(dtype int64) (limits string, err error) {
-	defer guard(&err)
-	l := handles.DType(dtype).Limits()
-	return encode([]any{l.Bits, l.Min.String(), l.Max.String(), l.Epsilon, l.SmallestNormal}), nil
+// DTypeLimits gives a dtype's.
+func DTypeLimits(dtype DType) (limits Limits) {
+	l := dtype.Limits()
+	if dtype.IsFloat() {
+		return Limits{Bits: l.Bits, Min: l.Min.Float(), Max: l.Max.Float(), Epsilon: l.Epsilon, SmallestNormal: l.SmallestNormal}
+	}
+	return Limits{Bits: l.Bits, MinInteger: int(l.Min.Int()), MaxInteger: uint64(l.Max.Int())}
 }

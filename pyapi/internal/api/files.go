@@ -1,33 +1,28 @@
+// Safetensors files and model folders
+
 package api
 
 import (
+	"slices"
+	"strings"
+
 	"github.com/meshcast/meshcast/checkpoint"
-	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
-// SaveFile writes a safetensors file or a model folder. The path is in hex.
-func SaveFile(scope int64, names, tensors, path, metadata string, maxShardBytes int64) (ok bool, err error) {
-	defer guard(&err)
-	keys, values := decode[[]string](names), decode[[]handles.ID](tensors)
-	if len(keys) != len(values) {
-		fault.Raise(fault.Value, "got %d names for %d tensors", len(keys), len(values))
-	}
-	named := make([]checkpoint.Named, len(keys))
-	for i, name := range keys {
-		named[i] = checkpoint.Named{Name: name, Tensor: handles.Tensor(values[i])}
-	}
-	options := checkpoint.Options{Metadata: decode[map[string]string](metadata), MaxShardBytes: int(maxShardBytes)}
-	checkpoint.Save(handles.Scope(scope), named, decodePath(path), options)
-	return true, nil
+// Pair is a key with its text.
+type Pair struct{ Key, Value string }
+
+// FileSave writes tensors as one safetensors file, which replaces any old one whole. If the path is a folder or ends in a
+// slash, or if max_shard_bytes is positive, it writes a model folder. If any tensor is distributed, every process must call it.
+func FileSave(scope Scope, tensors []NamedTensor, path Path, metadata []Pair, maxShardBytes int) {
+	named := each(tensors, func(n NamedTensor) checkpoint.Named { return checkpoint.Named(n) })
+	texts := byKey("metadata", metadata, func(p Pair) (string, string) { return p.Key, p.Value })
+	checkpoint.Save(scope, named, path, checkpoint.Options{Metadata: texts, MaxShardBytes: maxShardBytes})
 }
 
-// LoadFile returns the id of each tensor of a file or a folder, by name. The path is in hex.
-func LoadFile(scope int64, path string) (tensors string, err error) {
-	defer guard(&err)
-	ids := map[string]handles.ID{}
-	for _, t := range checkpoint.Load(handles.Scope(scope), decodePath(path)) {
-		ids[t.Name] = handles.AddTensor(t.Tensor)
-	}
-	return encode(ids), nil
+// FileLoad gives the tensors of a safetensors file, a model folder or a checkpoint, dense and in the order of their names.
+func FileLoad(scope Scope, path Path) (tensors []NamedTensor) {
+	tensors = each(checkpoint.Load(scope, path), func(n checkpoint.Named) NamedTensor { return NamedTensor(n) })
+	slices.SortFunc(tensors, func(a, b NamedTensor) int { return strings.Compare(a.Name, b.Name) })
+	return tensors
 }

@@ -1,72 +1,95 @@
+// Meshes and layouts
+
 package api
 
 import (
 	"github.com/meshcast/meshcast/dist"
-	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/pyapi/internal/handles"
+	"github.com/meshcast/meshcast/dist/draw"
 )
 
-type jsonMesh struct {
+// MeshNew makes a mesh. Without ranks they count up from 0, and without names those are d0, d1 and so on.
+func MeshNew(shape []int, ranks OptionalList[int], names OptionalList[string]) (mesh Mesh) {
+	return dist.NewMesh(shape, ranks, names)
+}
+
+// Grid is all that there is to a mesh. Its ranks are in row-major order.
+type Grid struct {
 	Shape, Ranks []int
 	Names        []string
 }
 
-func describeMesh(m *dist.Mesh) string { return encode(jsonMesh{m.Shape(), m.Ranks(), m.DimNames()}) }
+// MeshGrid describes a mesh.
+func MeshGrid(mesh Mesh) (grid Grid) { return Grid{mesh.Shape(), mesh.Ranks(), mesh.DimNames()} }
 
-func meshOf(id int64) *dist.Mesh { return handles.Get[*dist.Mesh](id, "a mesh") }
+// MeshDim gives the index of the mesh dim with a name.
+func MeshDim(mesh Mesh, name string) (dim int) { return mesh.Dim(name) }
 
-// NewMesh returns the id of a mesh, from its Shape, Ranks and Names.
-func NewMesh(description string) (mesh int64, err error) {
-	defer guard(&err)
-	m := decode[jsonMesh](description)
-	return handles.Add(dist.NewMesh(m.Shape, m.Ranks, m.Names)), nil
-}
+// MeshSlice gives the ranks at one index of a mesh dim, as a mesh without that dim.
+func MeshSlice(mesh Mesh, dim, index int) (part Mesh) { return mesh.Slice(dim, index) }
 
-// DescribeMesh returns a mesh as NewMesh takes it.
-func DescribeMesh(mesh int64) (description string, err error) {
-	defer guard(&err)
-	return describeMesh(meshOf(mesh)), nil
-}
-
-// MeshDim returns the index of the mesh dim with the given name.
-func MeshDim(mesh int64, name string) (dim int, err error) {
-	defer guard(&err)
-	defer fault.Name("ProcessMesh")
-	return meshOf(mesh).Dim(name), nil
-}
-
-// SliceMesh describes the ranks at one index of a mesh dim.
-func SliceMesh(mesh int64, dim, index int64) (description string, err error) {
-	defer guard(&err)
-	defer fault.Name("ProcessMesh")
-	return describeMesh(meshOf(mesh).Slice(int(dim), int(index))), nil
-}
-
-// TensorMesh describes a tensor's mesh, or is empty for a dense tensor.
-func TensorMesh(tensor int64) (description string, err error) {
-	defer guard(&err)
-	if mesh := handles.Tensor(tensor).Spec().Mesh; mesh != nil {
-		description = describeMesh(mesh)
+// MeshRanksHere lists the ranks of a mesh that this process holds.
+func MeshRanksHere(mesh Mesh) (ranks []int) {
+	for _, rank := range mesh.Ranks() {
+		if dist.ProcessOf(rank) == dist.ProcessIndex() {
+			ranks = append(ranks, rank)
+		}
 	}
-	return description, nil
+	return ranks
 }
 
-// TensorPlacements returns a kind and an axis for each mesh dim, or null for a dense tensor.
-func TensorPlacements(tensor int64) (placements string, err error) {
-	defer guard(&err)
-	var pairs [][2]int
-	for _, p := range handles.Tensor(tensor).Spec().Placements {
-		pairs = append(pairs, [2]int{int(handles.PackPlacement(p).Kind), p.Axis()})
-	}
-	return encode(pairs), nil
+// TensorMesh gives the tensor's mesh, or none if it is dense.
+func TensorMesh(tensor Tensor) (mesh OptionalMesh) { return tensor.Spec().Mesh }
+
+// PlacementKind says how a tensor lies along one mesh dim.
+type PlacementKind int32
+
+// The kinds of placement.
+const (
+	PlacementReplicate PlacementKind = iota
+	PlacementShard
+	PlacementPartial
+)
+
+// Placement is a kind, and for a shard, the axis that is cut.
+type Placement struct {
+	Kind PlacementKind
+	Axis int
 }
 
-// LocalShards returns this process's Ranks, and the ids of their Shards of a tensor.
-func LocalShards(scope, tensor int64) (shards string, err error) {
-	defer guard(&err)
-	ranks, pieces := handles.Scope(scope).LocalShards(handles.Tensor(tensor))
-	for _, piece := range pieces {
-		piece.MarkViewOf(handles.Tensor(tensor))
+func placementOf(p dist.Placement) Placement {
+	switch {
+	case p.IsShard():
+		return Placement{PlacementShard, p.Axis()}
+	case p.IsPartial():
+		return Placement{Kind: PlacementPartial}
+	default:
+		return Placement{Kind: PlacementReplicate}
 	}
-	return encode(map[string]any{"Ranks": ranks, "Shards": handles.AddTensors(pieces)}), nil
 }
+
+// TensorPlacements gives a placement for each mesh dim, and none for a dense tensor.
+func TensorPlacements(tensor Tensor) (placements []Placement) {
+	return each(tensor.Spec().Placements, placementOf)
+}
+
+// RankShard is the dense piece of a tensor that one rank holds.
+type RankShard struct {
+	Rank  int
+	Piece Tensor
+}
+
+// TensorShards gives the piece on each of this process's ranks, detached.
+func TensorShards(scope Scope, tensor Tensor) (shards []RankShard) {
+	ranks, pieces := scope.LocalShards(tensor)
+	for i, piece := range pieces {
+		piece.MarkViewOf(tensor)
+		shards = append(shards, RankShard{ranks[i], piece})
+	}
+	return shards
+}
+
+// TensorVisualize draws which rank holds what.
+func TensorVisualize(tensor Tensor) (text string) { return draw.New(tensor.Spec()).String() }
+
+// TensorVisualizeHTML draws the same in HTML.
+func TensorVisualizeHTML(tensor Tensor) (html string) { return draw.New(tensor.Spec()).HTML() }

@@ -1,59 +1,83 @@
+// Ops whose kernel is a callback, and op libraries
+
 package api
 
 import (
+	"errors"
+
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/customop"
+	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
-	"github.com/meshcast/meshcast/tensor"
+	"github.com/meshcast/meshcast/pyapi/internal/native"
 )
 
-// jsonArg is an mc_value written as JSON. Word holds a float's bits, so that NaN survives.
-type jsonArg struct {
-	Kind  handles.Kind
-	Word  uint64
-	Text  string
-	Items []jsonArg
+// Apply runs a built-in op by name.
+func Apply(scope Scope, op string, args []Value) (results []Tensor) {
+	return scope.Apply(nil, handles.Op(op), args)
 }
 
-func toArgs(packed []jsonArg) []bridge.Arg {
-	args := make([]bridge.Arg, len(packed))
-	for i, p := range packed {
-		switch p.Kind {
-		case handles.KindString, handles.KindForeign:
-			args[i] = handles.TextArg(p.Kind, p.Text)
-		case handles.KindList, handles.KindDict, handles.KindSlice:
-			args[i] = handles.GroupArg(p.Kind, toArgs(p.Items))
-		default:
-			args[i] = handles.WordArg(p.Kind, p.Word)
-		}
+// CustomOpDeclare makes an op with the sharding rule that docs/custom-ops.md explains.
+// The inputs are the names of its tensors; without them, only the labels are checked.
+func CustomOpDeclare(name, signature, split, summed string, inputs OptionalList[string]) (op DeclaredOp) {
+	return customop.Declare(customop.Declaration{Name: name, Inputs: inputs, Signature: signature, Split: split, Summed: summed})
+}
+
+// Output is the global dtype and shape of one of a custom op's results.
+type Output struct {
+	DType DType
+	Shape []int
+}
+
+// CustomOpApply runs such an op. Its kernel takes and returns one rank's dense pieces. Without outputs, the labels give them.
+func CustomOpApply(scope Scope, op DeclaredOp, kernel Callback, backward OptionalCallback, outputs OptionalList[Output], inputs []Value) (results []Tensor) {
+	if inC, ok := backward.(native.Callback); ok {
+		backward = inC.AsGradient()
 	}
-	return args
-}
-
-func decodeArgs(text string) []bridge.Arg { return toArgs(decode[[]jsonArg](text)) }
-
-// Apply runs a built-in op by name, and returns its results' ids.
-func Apply(scope int64, name, args string) (results string, err error) {
-	defer guard(&err)
-	return encode(handles.AddTensors(handles.Scope(scope).Apply(nil, handles.Op(name), decodeArgs(args)))), nil
-}
-
-// DeclareOp returns the id of a custom op, from a customop.Declaration.
-func DeclareOp(declaration string) (op int64, err error) {
-	defer guard(&err)
-	return handles.Add(customop.Declare(decode[customop.Declaration](declaration))), nil
-}
-
-// ApplyCustomOp runs a custom op with the given callbacks. Backward may be 0, and outputs null.
-func ApplyCustomOp(scope, op, kernel, backward int64, outputs, inputs string) (results string, err error) {
-	defer guard(&err)
-	code := customop.Implementation{Kernel: requiredCallback(kernel), Backward: handles.Callback(backward)}
-	for _, out := range decode[[]struct {
-		Shape tensor.Shape
-		DType int64
-	}](outputs) {
-		code.Outputs = append(code.Outputs, customop.Output{Shape: out.Shape, DType: handles.DType(out.DType)})
+	code := customop.Implementation{Kernel: kernel, Backward: backward}
+	for _, out := range outputs {
+		code.Outputs = append(code.Outputs, customop.Output{Shape: out.Shape, DType: out.DType})
 	}
-	custom := handles.Get[*customop.Op](op, "a custom op")
-	return encode(handles.AddTensors(custom.Apply(handles.Scope(scope), code, decodeArgs(inputs)))), nil
+	return op.Apply(scope, code, inputs)
+}
+
+// CallbackCheck compares a callback in every layout with the dense run, and its gradient with finite differences.
+// It says what is wrong, or gives an empty string.
+func CallbackCheck(scope Scope, name string, callback Callback, inputs []Tensor) (problem string) {
+	err := customop.Check(scope, name, callback, inputs)
+	if mismatch := new(customop.Mismatch); errors.As(err, &mismatch) {
+		return mismatch.Error()
+	} else if err != nil {
+		panic(err)
+	}
+	return ""
+}
+
+// LibraryOp is one op of a library, with the names of its tensors, and the names and defaults of its numbers.
+type LibraryOp struct {
+	Op                 NativeOp
+	Name               string
+	Inputs, Attributes []string
+	Defaults           []float64
+}
+
+// OpLibraryLoad gives every op of a library, which stays loaded.
+func OpLibraryLoad(path Path) (ops []LibraryOp) {
+	defer fault.Name("load_op_library")
+	return each(native.Load(path), func(op NativeOp) LibraryOp {
+		p := op.Describe()
+		return LibraryOp{op, p.Name, p.Inputs, p.Attributes, p.Defaults}
+	})
+}
+
+// OpApply runs an op that is written in C, with a value for each of its attributes.
+func OpApply(scope Scope, op NativeOp, inputs, attributes []Value) (results []Tensor) {
+	p := op.Describe()
+	defer fault.Name(p.Name)
+	numbers := make([]float64, len(attributes))
+	for i := range min(len(attributes), len(p.Attributes)) {
+		(&bridge.Param{Name: p.Attributes[i], Kind: bridge.KindScalar}).Check(attributes[i])
+		numbers[i] = attributes[i].Scalar.Float()
+	}
+	return op.Apply(scope, inputs, numbers)
 }

@@ -1,95 +1,113 @@
+// Optimizers
+
 package api
 
-import (
-	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/optim"
-	"github.com/meshcast/meshcast/pyapi/internal/handles"
+import "github.com/meshcast/meshcast/optim"
+
+// Algorithm is an optimizer's update rule.
+type Algorithm int32
+
+// The algorithms.
+const (
+	AlgorithmSGD Algorithm = iota
+	AlgorithmAdam
+	AlgorithmAdamw
 )
 
-func optimizerOf(id int64) *optim.Optimizer { return handles.Get[*optim.Optimizer](id, "an optimizer") }
+var algorithms = []optim.Algorithm{AlgorithmSGD: optim.SGD, AlgorithmAdam: optim.Adam, AlgorithmAdamw: optim.AdamW}
 
-// NewOptimizer returns the id of an optimizer with no parameters yet.
-func NewOptimizer(algorithm string) (optimizer int64, err error) {
-	defer guard(&err)
-	return handles.Add(optim.New(optim.Algorithm(algorithm))), nil
+// OptimizerOptions are the settings of one group of parameters, with PyTorch's meanings. Start from OptimizerDefaults.
+type OptimizerOptions struct {
+	LR, WeightDecay float64
+	Maximize        bool
+	// Momentum and the next two serve SGD, and the rest Adam and AdamW.
+	Momentum, Dampening float64
+	Nesterov            bool
+	Beta1, Beta2, Eps   float64
+	Amsgrad             bool
 }
 
-// AddParamGroup adds parameters that share their options.
-func AddParamGroup(scope, optimizer int64, parameters, options string) (ok bool, err error) {
-	defer guard(&err)
-	optimizerOf(optimizer).AddGroup(handles.Scope(scope), decodeTensors(parameters), decode[optim.Options](options))
-	return true, nil
-}
-
-// SetOptimizerOptions replaces each group's options.
-func SetOptimizerOptions(scope, optimizer int64, groups string) (ok bool, err error) {
-	defer guard(&err)
-	optimizerOf(optimizer).SetOptions(handles.Scope(scope), decode[[]optim.Options](groups))
-	return true, nil
-}
-
-// OptimizerStep updates the parameters.
-func OptimizerStep(scope, optimizer int64) (ok bool, err error) {
-	defer guard(&err)
-	optimizerOf(optimizer).Step(handles.Scope(scope))
-	return true, nil
-}
-
-// OptimizerZeroGrad forgets the gradients, or with keep set, makes them zero.
-func OptimizerZeroGrad(scope, optimizer int64, keep bool) (ok bool, err error) {
-	defer guard(&err)
-	optimizerOf(optimizer).ZeroGrad(handles.Scope(scope), keep)
-	return true, nil
-}
-
-// OptimizerState returns a parameter's index, a key and an id for each live tensor of the state.
-func OptimizerState(scope, optimizer int64) (state string, err error) {
-	defer guard(&err)
-	entries := [][]any{}
-	for _, e := range optimizerOf(optimizer).State(handles.Scope(scope)) {
-		entries = append(entries, []any{e.Index, e.Key, handles.AddTensor(e.Tensor.Retain())})
+func (o OptimizerOptions) forOptimizer() optim.Options {
+	return optim.Options{
+		LR: o.LR, WeightDecay: o.WeightDecay, Maximize: o.Maximize,
+		Momentum: o.Momentum, Dampening: o.Dampening, Nesterov: o.Nesterov,
+		Betas: [2]float64{o.Beta1, o.Beta2}, Eps: o.Eps, AMSGrad: o.Amsgrad,
 	}
-	return encode(entries), nil
 }
 
-// LoadOptimizer replaces each group's options, and the state.
-func LoadOptimizer(scope, optimizer int64, groups, state string) (ok bool, err error) {
-	defer guard(&err)
-	optimizerOf(optimizer).Load(handles.Scope(scope), decode[[]optim.Options](groups), decodeNamed(state))
-	return true, nil
+// OptimizerDefaults gives an algorithm's usual options.
+func OptimizerDefaults(algorithm Algorithm) (options OptimizerOptions) {
+	o := algorithms[algorithm].Defaults()
+	return OptimizerOptions{LR: o.LR, WeightDecay: o.WeightDecay, Beta1: o.Betas[0], Beta2: o.Betas[1], Eps: o.Eps}
 }
 
-func decodeStage(mesh int64, settings string) optim.Stage {
-	stage := decode[optim.Stage](settings)
-	stage.Mesh = meshOf(mesh)
-	return stage
+// OptimizerNew makes an optimizer with no parameters yet.
+func OptimizerNew(algorithm Algorithm) (optimizer Optimizer) { return optim.New(algorithms[algorithm]) }
+
+// OptimizerAddGroup adds parameters that share their options.
+func OptimizerAddGroup(scope Scope, optimizer Optimizer, parameters []Tensor, options OptimizerOptions) {
+	optimizer.AddGroup(scope, parameters, options.forOptimizer())
 }
 
-// CheckStage checks a stage's settings, on behalf of op.
-func CheckStage(op string, mesh int64, settings string) (ok bool, err error) {
-	defer guard(&err)
-	defer fault.Name(op)
-	stage := decodeStage(mesh, settings)
-	stage.Check()
-	return true, nil
+// OptimizerSetOptions replaces each group's options.
+func OptimizerSetOptions(scope Scope, optimizer Optimizer, groups []OptimizerOptions) {
+	optimizer.SetOptions(scope, each(groups, OptimizerOptions.forOptimizer))
 }
 
-// ShardOptimizer has an optimizer follow a stage.
-func ShardOptimizer(scope, optimizer, mesh int64, settings string) (ok bool, err error) {
-	defer guard(&err)
-	optimizerOf(optimizer).Shard(handles.Scope(scope), decodeStage(mesh, settings))
-	return true, nil
+// OptimizerStep updates each parameter that has a gradient.
+func OptimizerStep(scope Scope, optimizer Optimizer) { optimizer.Step(scope) }
+
+// OptimizerZeroGrad forgets the gradients, or with keep, makes them zero.
+func OptimizerZeroGrad(scope Scope, optimizer Optimizer, keep bool) { optimizer.ZeroGrad(scope, keep) }
+
+// StateEntry is one tensor of an optimizer's state, such as the "exp_avg" of the parameter at some position.
+type StateEntry struct {
+	Position int
+	Key      string
+	Tensor   Tensor
 }
 
-// PauseSync opens a block in which backward only accumulates, or with false, closes one.
-func PauseSync(scope, optimizer int64, pause bool) (ok bool, err error) {
-	defer guard(&err)
-	optimizerOf(optimizer).PauseSync(handles.Scope(scope), pause)
-	return true, nil
+// OptimizerState gives the live tensors of the state, step counts included.
+func OptimizerState(scope Scope, optimizer Optimizer) (state []StateEntry) {
+	for _, e := range optimizer.State(scope) {
+		state = append(state, StateEntry{e.Index, e.Key, e.Tensor.Retain()})
+	}
+	return state
 }
 
-// WarmupCosine returns the share of the full learning rate at a step.
-func WarmupCosine(step, warmupSteps, totalSteps int64, minRatio float64) (factor float64, err error) {
-	defer guard(&err)
-	return optim.WarmupCosine{WarmupSteps: int(warmupSteps), TotalSteps: int(totalSteps), MinRatio: minRatio}.Factor(int(step)), nil
+// OptimizerLoad replaces each group's options, and the state, whose tensors have any layout and names
+// such as "state.0.exp_avg". A failed load changes nothing.
+func OptimizerLoad(scope Scope, optimizer Optimizer, groups []OptimizerOptions, state []NamedTensor) {
+	optimizer.Load(scope, each(groups, OptimizerOptions.forOptimizer), forLayers(state))
+}
+
+// Stage says how an optimizer shares its work among the ranks of one mesh dim.
+type Stage struct {
+	// Level 1 shards the state. Level 2 also frees whole gradients while backward runs, and 3 also shards the parameters.
+	Level   int
+	Mesh    Mesh
+	MeshDim string
+	// TensorFusion has parameters share their collectives, in buckets of up to BucketMB MiB.
+	TensorFusion bool
+	BucketMB     float64
+	// BalancedSaveLoad lets a checkpoint move data to even out the ranks' files.
+	BalancedSaveLoad bool
+}
+
+// StageCheck fails unless a stage's settings are sound.
+func StageCheck(stage Stage) { (*optim.Stage)(&stage).Check() }
+
+// OptimizerShard has an optimizer follow a stage. Dense parameters are placed on its mesh.
+func OptimizerShard(scope Scope, optimizer Optimizer, stage Stage) {
+	optimizer.Shard(scope, optim.Stage(stage))
+}
+
+// OptimizerPauseSync opens a block in which backward only accumulates, or with false, closes one.
+func OptimizerPauseSync(scope Scope, optimizer Optimizer, pause bool) {
+	optimizer.PauseSync(scope, pause)
+}
+
+// WarmupCosine gives the share of the full learning rate at a step.
+func WarmupCosine(step, warmupSteps, totalSteps int, minRatio float64) (factor float64) {
+	return optim.WarmupCosine{WarmupSteps: warmupSteps, TotalSteps: totalSteps, MinRatio: minRatio}.Factor(step)
 }

@@ -1,8 +1,9 @@
+// Threads, memory and random numbers
+
 package api
 
 import (
 	"github.com/meshcast/meshcast/dist"
-	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/launch"
@@ -11,77 +12,67 @@ import (
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
+	"github.com/meshcast/meshcast/pyapi/internal/wire"
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// SetNumThreads sets how many threads one op may use.
-func SetNumThreads(n int64) (ok bool, err error) {
-	defer guard(&err)
-	parallel.SetThreads(int(n))
-	return true, nil
-}
+// LiveHandles counts the handles that are alive and the results that are not yet freed, to find leaks.
+func LiveHandles() (count int) { return handles.Count() + wire.Unfreed() }
 
-// NumThreads returns how many threads one op may use.
-func NumThreads() (n int64, err error) { return int64(parallel.Threads()), nil }
+// Sync computes every deferred result that is still held, and raises any fault that a device has found.
+func Sync(scope Scope) { scope.Sync() }
+
+// SetNumThreads sets how many threads one op may use.
+func SetNumThreads(count int32) { parallel.SetThreads(int(count)) }
+
+// NumThreads gives how many threads one op may use.
+func NumThreads() (count int) { return parallel.Threads() }
 
 // KernelSet names the instruction set of the kernels in use.
-func KernelSet() (name string, err error) { return kernel.Float32.Name, nil }
+func KernelSet() (name string) { return kernel.Float32.Name }
 
-// MemoryStats returns the byte counts of tensors and the number of live ids.
-func MemoryStats() (stats string, err error) {
-	defer guard(&err)
-	bytes, devices := launch.Memory()
-	counts := map[string]int{"live_bytes": bytes.Live, "peak_bytes": bytes.Peak, "pooled_bytes": bytes.Pooled, "handles": handles.Count()}
-	if tensor.Internal(friend.Key{}).AnyDeviceIsOpen() {
-		counts["device_live_bytes"], counts["device_peak_bytes"], counts["device_pooled_bytes"] = devices.Live, devices.Peak, devices.Pooled
-	}
-	return encode(counts), nil
+// MemoryCounts counts the bytes of tensor buffers of 4 KiB or more.
+type MemoryCounts struct {
+	LiveBytes, PeakBytes, PooledBytes int
+	Handles                           int
+	// UsesXLA says whether the rest, which is XLA's share, applies.
+	UsesXLA                                             bool
+	DeviceLiveBytes, DevicePeakBytes, DevicePooledBytes int
 }
 
-// RankMemoryStats is MemoryStats for what a rank would hold on a device of its own.
-func RankMemoryStats(rank int64) (stats string, err error) {
-	defer guard(&err)
-	live, peak := dist.Internal(friend.Key{}).RankMemory(int(rank))
-	return encode(map[string]int{"live_bytes": live, "peak_bytes": peak, "pooled_bytes": 0, "handles": handles.Count()}), nil
+// MemoryStats counts this process's memory, on all devices.
+func MemoryStats() (counts MemoryCounts) {
+	all, devices := launch.Memory()
+	return MemoryCounts{
+		LiveBytes: all.Live, PeakBytes: all.Peak, PooledBytes: all.Pooled, Handles: handles.Count(),
+		UsesXLA:         tensor.Internal(friend.Key{}).AnyDeviceIsOpen(),
+		DeviceLiveBytes: devices.Live, DevicePeakBytes: devices.Peak, DevicePooledBytes: devices.Pooled,
+	}
+}
+
+// RankMemoryStats counts what one of this process's ranks would hold on a device of its own.
+func RankMemoryStats(rank int) (counts MemoryCounts) {
+	live, peak := dist.Internal(friend.Key{}).RankMemory(rank)
+	return MemoryCounts{LiveBytes: live, PeakBytes: peak, Handles: handles.Count()}
 }
 
 // ResetPeakMemory starts the peak again from the bytes that are live now.
-func ResetPeakMemory() (ok bool, err error) {
-	pool.ResetPeak()
-	return true, nil
-}
+func ResetPeakMemory() { pool.ResetPeak() }
 
-// EmptyCache returns pooled buffers to the operating system.
-func EmptyCache(scope int64) (ok bool, err error) {
-	defer guard(&err)
-	launch.EmptyCaches(&handles.Scope(scope).Settings)
-	return true, nil
-}
+// EmptyCache returns pooled buffers to the operating system, and a GPU's to its driver.
+func EmptyCache(scope Scope) { launch.EmptyCaches(&scope.Settings) }
 
-// RequireMemory fails, in op's name, unless Python could allocate that many more bytes.
-func RequireMemory(op string, bytes int64) (ok bool, err error) {
-	defer guard(&err)
-	defer fault.Name(op)
-	pool.Require(int(bytes))
-	return true, nil
-}
+// RequireMemory fails unless the caller could allocate that many more bytes.
+func RequireMemory(nbytes int) { pool.Require(nbytes) }
 
-// NewGenerator returns the id of a generator. The seed's bits are taken as unsigned.
-func NewGenerator(seed int64) (generator int64, err error) {
-	return handles.Add(random.New(uint64(seed))), nil
-}
+// ManualSeed restarts the default generator.
+func ManualSeed(seed uint64) { GeneratorSeed(random.Default, seed) }
 
-// SeedGenerator restarts a generator, or with id 0, the default one.
-func SeedGenerator(generator, seed int64) (ok bool, err error) {
-	defer guard(&err)
+// GeneratorNew makes a source of random tensors.
+func GeneratorNew(seed uint64) (generator Generator) { return random.New(seed) }
+
+// GeneratorSeed restarts a generator.
+func GeneratorSeed(generator Generator, seed uint64) {
 	tap.Refuse("the call makes or seeds a random generator")
-	generatorOf(generator).Seek(random.Draw{Seed: uint64(seed)})
-	return true, nil
-}
-
-func generatorOf(id int64) *random.Generator {
-	if id == 0 {
-		return random.Default
-	}
-	return handles.Get[*random.Generator](id, "a generator")
+	generator.Seek(random.Draw{Seed: seed})
 }

@@ -1,73 +1,90 @@
+// Scopes: each "with" function gives a copy of a scope with one setting changed
+
 package api
 
 import (
-	"slices"
-
-	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
-	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
-// changeScope returns the id of a scope that differs by one change. It is 0
-// whenever the settings are the root's again, so that a thread holds nothing between blocks.
-func changeScope(scope int64, change func(*autograd.Scope)) int64 {
-	old, root := handles.Scope(scope), handles.RootScope
-	// Nesting in the root keeps a thread's earlier scopes from piling up as parents.
-	s := root.Nest()
-	s.Settings, s.NoGrad, s.Recorder = old.Settings, old.NoGrad, old.Recorder
-	change(s)
-	if s.NoGrad == root.NoGrad && s.Policy == root.Policy && s.NoFusion == root.NoFusion && s.Device == root.Device && s.Traces == nil && s.Creation == nil && s.Recorder == nil {
-		return 0
+// copyOf nests in the root, which keeps a thread's earlier scopes from piling up as parents.
+func copyOf(scope Scope) Scope {
+	s := handles.RootScope.Nest()
+	s.Settings, s.NoGrad, s.Recorder = scope.Settings, scope.NoGrad, scope.Recorder
+	return s
+}
+
+// ScopeGrad says whether a scope records ops for backward.
+func ScopeGrad(scope Scope) (enabled bool) { return !scope.NoGrad }
+
+// ScopeWithGrad does or does not record ops for backward.
+func ScopeWithGrad(scope Scope, enabled bool) (changed Scope) {
+	changed = copyOf(scope)
+	changed.NoGrad = !enabled
+	return changed
+}
+
+// ScopeFusion says whether a scope defers elementwise work.
+func ScopeFusion(scope Scope) (enabled bool) { return !scope.NoFusion }
+
+// ScopeWithFusion does or does not defer elementwise work.
+func ScopeWithFusion(scope Scope, enabled bool) (changed Scope) {
+	changed = copyOf(scope)
+	changed.NoFusion = !enabled
+	return changed
+}
+
+// Policy says what happens when a dense tensor meets a distributed one.
+type Policy int32
+
+// The policies, in bridge's order.
+const (
+	PolicyAuto Policy = iota
+	PolicyWarn
+	PolicyError
+)
+
+// ScopePolicy gives a scope's conversion policy.
+func ScopePolicy(scope Scope) (policy Policy) { return Policy(scope.Policy) }
+
+// ScopeWithPolicy has another conversion policy.
+func ScopeWithPolicy(scope Scope, policy Policy) (changed Scope) {
+	changed = copyOf(scope)
+	changed.Policy = bridge.Policy(policy)
+	return changed
+}
+
+// ScopeDevice gives the device on which a scope makes tensors.
+func ScopeDevice(scope Scope) (device Device) {
+	if Device(scope.Device) > DeviceCUDA {
+		// This says what is wrong with MESHCAST_DEVICE.
+		scope.Device.Require()
 	}
-	return handles.Add(s)
+	return Device(scope.Device)
 }
 
-// GradEnabled reports whether a scope records ops for backward.
-func GradEnabled(scope int64) (enabled bool, err error) {
-	defer guard(&err)
-	return !handles.Scope(scope).NoGrad, nil
+// ScopeWithDevice makes its tensors on another device.
+func ScopeWithDevice(scope Scope, device Device) (changed Scope) {
+	changed = copyOf(scope)
+	changed.Device = device.open()
+	return changed
 }
 
-// WithGradEnabled returns a scope that does or does not record ops for backward.
-func WithGradEnabled(scope int64, enabled bool) (changed int64, err error) {
-	defer guard(&err)
-	return changeScope(scope, func(s *autograd.Scope) { s.NoGrad = !enabled }), nil
+// ScopeWithTrace records into one more trace.
+func ScopeWithTrace(scope Scope, trace Trace) (changed Scope) {
+	changed = ScopeWithoutTrace(scope, trace)
+	changed.Record(trace)
+	return changed
 }
 
-var policyNames = []string{bridge.PolicyAuto: "auto", bridge.PolicyWarn: "warn", bridge.PolicyError: "error"}
-
-// Policy returns the name of a scope's conversion policy.
-func Policy(scope int64) (name string, err error) {
-	defer guard(&err)
-	return policyNames[handles.Scope(scope).Policy], nil
-}
-
-// WithPolicy returns a scope with the named conversion policy.
-func WithPolicy(scope int64, name string) (changed int64, err error) {
-	defer guard(&err)
-	defer fault.Name("conversion_policy")
-	policy := slices.Index(policyNames, name)
-	if policy < 0 {
-		fault.Raise(fault.Value, "policy must be one of %q, got %q", policyNames, name)
+// ScopeWithoutTrace does not record into the trace.
+func ScopeWithoutTrace(scope Scope, trace Trace) (changed Scope) {
+	changed = copyOf(scope)
+	changed.Traces = nil
+	for _, other := range scope.Traces {
+		if other != trace {
+			changed.Record(other)
+		}
 	}
-	return changeScope(scope, func(s *autograd.Scope) { s.Policy = bridge.Policy(policy) }), nil
-}
-
-// WithTrace returns a scope that does or does not record into the trace.
-func WithTrace(scope, trace int64, on bool) (changed int64, err error) {
-	defer guard(&err)
-	t := traceOf(trace)
-	return changeScope(scope, func(s *autograd.Scope) {
-		open := s.Traces
-		s.Traces = nil
-		for _, other := range open {
-			if other != t {
-				s.Record(other)
-			}
-		}
-		if on {
-			s.Record(t)
-		}
-	}), nil
+	return changed
 }

@@ -1,93 +1,103 @@
+// Traces. A site is the caller's line, as "file:line"
+
 package api
 
 import (
-	"encoding/hex"
-
 	"github.com/meshcast/meshcast/bridge"
-	"github.com/meshcast/meshcast/dist/draw"
-	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
-func traceOf(id int64) *bridge.Trace { return handles.Get[*bridge.Trace](id, "a trace") }
+// TraceNew makes an empty trace.
+func TraceNew() (trace Trace) { return &bridge.Trace{} }
 
-// NewTrace returns the id of an empty trace.
-func NewTrace() (trace int64, err error) {
-	defer guard(&err)
-	return handles.Add(&bridge.Trace{}), nil
-}
-
-// TraceConversions returns the op, argument, mesh and site of each conversion.
-func TraceConversions(trace int64) (rows string, err error) {
-	defer guard(&err)
-	all := [][]any{}
-	for _, c := range traceOf(trace).Conversions() {
-		all = append(all, []any{c.Op, c.Argument, describeMesh(c.Mesh), c.Site.String()})
+// TraceEveryThread has the default scope record into the trace from now on. No other thread may be using meshcast yet.
+func TraceEveryThread(trace Trace) {
+	handles.RootScope.Record(trace)
+	if handles.MainScope != nil {
+		handles.MainScope.Record(trace)
 	}
-	return encode(all), nil
 }
 
-// TraceCollectives returns the kind, mesh dim, bytes, op, site and lack of a rule of each collective.
-func TraceCollectives(trace int64) (rows string, err error) {
-	defer guard(&err)
-	all := [][]any{}
-	for _, c := range traceOf(trace).Collectives() {
-		all = append(all, []any{c.Kind, c.MeshDim, c.Bytes, c.Op, c.Site.String(), c.NoRule})
+// Conversion is a dense argument that was treated as replicated.
+type Conversion struct {
+	Op, Argument string
+	Mesh         Grid
+	Site         string
+}
+
+// TraceConversions lists the conversions, in order.
+func TraceConversions(trace Trace) (conversions []Conversion) {
+	return each(trace.Conversions(), func(c bridge.Conversion) Conversion {
+		return Conversion{c.Op, c.Argument, MeshGrid(c.Mesh), c.Site.String()}
+	})
+}
+
+// Collective is one logical exchange between ranks.
+type Collective struct {
+	Kind, MeshDim string
+	Nbytes        int
+	Op, Site      string
+	NoRule        bool
+}
+
+// TraceCollectives lists the collectives, in order.
+func TraceCollectives(trace Trace) (collectives []Collective) {
+	return each(trace.Collectives(), func(c bridge.Collective) Collective {
+		return Collective{string(c.Kind), c.MeshDim, c.Bytes, c.Op, c.Site.String(), c.NoRule}
+	})
+}
+
+// Transfer is a copy between devices.
+type Transfer struct {
+	Op             string
+	Nbytes         int
+	Site           string
+	Source, Target Device
+}
+
+// TraceTransfers lists the copies between devices, in order.
+func TraceTransfers(trace Trace) (transfers []Transfer) {
+	return each(trace.Transfers(), func(c bridge.Transfer) Transfer {
+		return Transfer{c.Op, c.Bytes, c.Site.String(), Device(c.From), Device(c.To)}
+	})
+}
+
+// FusedGroup is ops that ran as one pass over memory.
+type FusedGroup struct {
+	Ops []string
+	// Stored counts the results that were written to memory, and Forwarded the reads that needed no memory.
+	Stored, Forwarded int
+	Site              string
+}
+
+// TraceFusedGroups lists the passes that ran more than one op, in order.
+func TraceFusedGroups(trace Trace) (groups []FusedGroup) {
+	for _, g := range trace.FusedGroups() {
+		groups = append(groups, FusedGroup{g.Ops, g.Stored, g.Forwarded, g.Site.String()})
 	}
-	return encode(all), nil
+	return groups
 }
 
-// TraceTransfers returns the op, bytes, site and the two devices of each copy between devices.
-func TraceTransfers(trace int64) (rows string, err error) {
-	defer guard(&err)
-	all := [][]any{}
-	for _, c := range traceOf(trace).Transfers() {
-		all = append(all, []any{c.Op, c.Bytes, c.Site.String(), c.From.String(), c.To.String()})
+// DroppedStore is an op that never ran, because its result was overwritten or freed unread.
+type DroppedStore struct{ Op, Site string }
+
+// TraceDroppedStores lists those.
+func TraceDroppedStores(trace Trace) (stores []DroppedStore) {
+	for _, d := range trace.DroppedStores() {
+		stores = append(stores, DroppedStore{d.Op, d.Site.String()})
 	}
-	return encode(all), nil
+	return stores
 }
 
-// TraceLaunches returns the number of compute kernels run.
-func TraceLaunches(trace int64) (launches int64, err error) {
-	defer guard(&err)
-	return int64(traceOf(trace).Launches()), nil
-}
+// TraceLaunches counts the compute kernels that ran.
+func TraceLaunches(trace Trace) (launches int) { return trace.Launches() }
 
-// TraceSummary returns the trace as a table by source line.
-func TraceSummary(trace int64) (table string, err error) {
-	defer guard(&err)
-	return traceOf(trace).Summary(), nil
-}
+// TraceSummary gives the trace as a table by source line.
+func TraceSummary(trace Trace) (table string) { return trace.Summary() }
 
-// decodePath reads a file's name, which travels in hexadecimal because it need not be valid text.
-func decodePath(encoded string) string {
-	path, err := hex.DecodeString(encoded)
-	if err != nil {
-		fault.Raise(fault.Value, "malformed path: %v", err)
+// TraceSave writes a timeline that Perfetto opens.
+func TraceSave(trace Trace, path Path) {
+	if err := trace.Save(path); err != nil {
+		panic(err)
 	}
-	return string(path)
-}
-
-// SaveTrace writes the trace as a timeline.
-func SaveTrace(trace int64, path string) (ok bool, err error) {
-	defer guard(&err)
-	if failure := traceOf(trace).Save(decodePath(path)); failure != nil {
-		panic(failure)
-	}
-	return true, nil
-}
-
-// TraceEveryThread has all threads record into the trace from now on. No other thread may be using meshcast yet.
-func TraceEveryThread(trace int64) (ok bool, err error) {
-	defer guard(&err)
-	handles.RootScope.Record(traceOf(trace))
-	handles.MainScope.Record(traceOf(trace))
-	return true, nil
-}
-
-// Visualize returns a drawing of a tensor's layout, as text and as HTML.
-func Visualize(tensor int64) (forms string, err error) {
-	defer guard(&err)
-	drawing := draw.New(handles.Tensor(tensor).Spec())
-	return encode([]string{drawing.String(), drawing.HTML()}), nil
 }

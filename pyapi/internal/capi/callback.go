@@ -42,6 +42,8 @@ type callback struct {
 	role     string
 	function C.mc_callback
 	results  int
+	// mustFill says that no result may stay 0.
+	mustFill bool
 	// An op's backward is also given these.
 	op         any
 	attributes []float64
@@ -71,11 +73,21 @@ func (c *callback) Call(s *autograd.Scope, args []*autograd.Tensor) []*autograd.
 	call.attributes = (*C.double)(pinned(&pinner, c.attributes))
 	callOut(c.role, func() C.mc_status { return C.mcgo_call(c.function, &call) })
 
+	if unset := slices.Index(resultIDs, 0); c.mustFill && unset >= 0 {
+		fault.Raise(fault.Value, "%s left result %d unset", c.role, unset)
+	}
 	results := handles.Tensors(resultIDs)
 	for i, t := range results {
 		results[i] = s.Alias(t)
 	}
 	return results
+}
+
+// AsGradient makes this a native.Callback.
+func (c *callback) AsGradient() autograd.Callback {
+	lenient := *c
+	lenient.mustFill = false
+	return &lenient
 }
 
 // pinned returns a slice's memory in a form that C may be given inside a struct.
@@ -104,4 +116,19 @@ func callOut(role string, run func() C.mc_status) {
 		fault.Raise(kind, "%s failed with status %d", role, status)
 	}
 	fault.Raise(kind, "%s failed: %s", role, message)
+}
+
+//export mc_callback_new
+func mc_callback_new(call C.mc_callback, data unsafe.Pointer, destroy C.mc_destructor, nresults C.int32_t, result *C.mc_handle) (status C.mc_status) {
+	defer report("mc_callback_new", &status)
+	made := &callback{userData: newUserData(data, destroy), role: "the callback", function: call, results: int(nresults), mustFill: true}
+	defer made.Release()
+	required("call", (*[0]byte)(call))
+	required("callback", result)
+	if nresults < 0 || nresults > maxTensors {
+		fault.Raise(fault.Value, "nresults must be 0 to %d, got %d", maxTensors, nresults)
+	}
+	made.Retain()
+	*result = C.mc_handle(handles.Add(made))
+	return C.MC_OK
 }

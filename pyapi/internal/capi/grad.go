@@ -30,31 +30,6 @@ func give(room []C.mc_handle, tensors []*autograd.Tensor) {
 	}
 }
 
-func gradOptions(flags C.int32_t) autograd.GradOptions {
-	if flags&^(C.MC_RETAIN_GRAPH|C.MC_CREATE_GRAPH|C.MC_ALLOW_UNUSED) != 0 {
-		fault.Raise(fault.Value, "flags must combine MC_RETAIN_GRAPH, MC_CREATE_GRAPH and MC_ALLOW_UNUSED, got %d", flags)
-	}
-	return autograd.GradOptions{
-		RetainGraph: flags&(C.MC_RETAIN_GRAPH|C.MC_CREATE_GRAPH) != 0,
-		CreateGraph: flags&C.MC_CREATE_GRAPH != 0, AllowUnused: flags&C.MC_ALLOW_UNUSED != 0,
-	}
-}
-
-//export mc_set_requires_grad
-func mc_set_requires_grad(tensor C.mc_handle, on C.int32_t) (status C.mc_status) {
-	defer report("mc_set_requires_grad", &status)
-	must(api.SetRequiresGrad(int64(tensor), on != 0))
-	return C.MC_OK
-}
-
-//export mc_backward
-func mc_backward(scope, output, seed C.mc_handle, flags C.int32_t) (status C.mc_status) {
-	defer report("mc_backward", &status)
-	options := gradOptions(flags)
-	must(api.Backward(int64(scope), int64(output), int64(seed), options.RetainGraph, options.CreateGraph))
-	return C.MC_OK
-}
-
 //export mc_grad
 func mc_grad(scope C.mc_handle, outputs, seeds *C.mc_handle, noutputs C.int32_t, inputs *C.mc_handle, ninputs, flags C.int32_t, grads *C.mc_handle) (status C.mc_status) {
 	defer report("mc_grad", &status)
@@ -64,40 +39,21 @@ func mc_grad(scope C.mc_handle, outputs, seeds *C.mc_handle, noutputs C.int32_t,
 	if seeds != nil {
 		weights = tensorsOf("seeds", seeds, noutputs)
 	}
-	give(room, handles.Scope(handles.ID(scope)).Grad(roots, wanted, weights, gradOptions(flags)))
-	return C.MC_OK
-}
-
-//export mc_get_grad
-func mc_get_grad(tensor C.mc_handle, grad *C.mc_handle) (status C.mc_status) {
-	defer report("mc_get_grad", &status)
-	required("grad", grad)
-	*grad = C.mc_handle(must(api.GetGrad(int64(tensor))))
-	return C.MC_OK
-}
-
-//export mc_set_grad
-func mc_set_grad(scope, tensor, grad C.mc_handle) (status C.mc_status) {
-	defer report("mc_set_grad", &status)
-	must(api.SetGrad(int64(scope), int64(tensor), int64(grad)))
+	if flags&C.MC_CREATE_GRAPH != 0 {
+		flags |= C.MC_RETAIN_GRAPH
+	}
+	give(room, api.Grad(handles.Scope(handles.ID(scope)), roots, wanted, weights, int32(flags)))
 	return C.MC_OK
 }
 
 //export mc_register_hook
 func mc_register_hook(tensor C.mc_handle, call C.mc_callback, data unsafe.Pointer, destroy C.mc_destructor, hook *C.mc_handle) (status C.mc_status) {
 	defer report("mc_register_hook", &status)
-	id := handles.Add(&callback{userData: newUserData(data, destroy), role: "the hook", function: call, results: 1})
-	defer handles.Release(id)
+	hooked := &callback{userData: newUserData(data, destroy), role: "the hook", function: call, results: 1}
+	defer hooked.Release()
 	required("call", (*[0]byte)(call))
 	required("hook", hook)
-	*hook = C.mc_handle(must(api.RegisterHook(int64(tensor), id)))
-	return C.MC_OK
-}
-
-//export mc_remove_hook
-func mc_remove_hook(hook C.mc_handle) (status C.mc_status) {
-	defer report("mc_remove_hook", &status)
-	must(api.RemoveHook(int64(hook)))
+	*hook = C.mc_handle(handles.Add(api.RegisterHook(handles.Tensor(handles.ID(tensor)), hooked)))
 	return C.MC_OK
 }
 

@@ -9,8 +9,8 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
-	"github.com/meshcast/meshcast/dist/draw"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/pyapi/internal/api"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
@@ -45,16 +45,6 @@ func mc_mesh_dim_name(mesh C.mc_handle, dim C.int32_t, name *C.char, count *C.in
 	return C.MC_OK
 }
 
-//export mc_tensor_mesh
-func mc_tensor_mesh(tensor C.mc_handle, mesh *C.mc_handle) (status C.mc_status) {
-	defer report("mc_tensor_mesh", &status)
-	spec := specOf(tensor)
-	if *required("mesh", mesh) = 0; spec.IsDist() {
-		*mesh = C.mc_handle(handles.Add(spec.Mesh))
-	}
-	return C.MC_OK
-}
-
 //export mc_tensor_placements
 func mc_tensor_placements(tensor C.mc_handle, placements *C.mc_value, count *C.int64_t) (status C.mc_status) {
 	defer report("mc_tensor_placements", &status)
@@ -79,6 +69,6 @@ func mc_tensor_shard(scope, tensor C.mc_handle, rank C.int64_t, shard *C.mc_hand
 //export mc_tensor_visualize
 func mc_tensor_visualize(tensor C.mc_handle, text *C.char, count *C.int64_t) (status C.mc_status) {
 	defer report("mc_tensor_visualize", &status)
-	fillText("text", text, count, draw.New(specOf(tensor)).String())
+	fillText("text", text, count, api.TensorVisualize(handles.Tensor(handles.ID(tensor))))
 	return C.MC_OK
 }

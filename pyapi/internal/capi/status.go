@@ -1,4 +1,6 @@
 // Package capi implements the functions of meshcast.h. No panic crosses them.
+//
+// Most are generated from package api. Those written here take C's function pointers or fill the caller's memory.
 package capi
 
 // #cgo CFLAGS: -I${SRCDIR}/../../include -DMC_IMPLEMENTATION
@@ -12,6 +14,7 @@ import (
 
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
+	"github.com/meshcast/meshcast/pyapi/internal/wire"
 )
 
 // report is deferred by every function, and turns a panic into its status.
@@ -26,7 +29,7 @@ func Fail(recovered any) int32 {
 	failure := fault.From(recovered)
 	message := C.CString(failure.Error())
 	defer C.free(unsafe.Pointer(message))
-	return int32(C.mc_fail(C.mc_status(failure.Kind), message))
+	return int32(C.mc_fail(C.mc_status(wire.Status(failure)), message))
 }
 
 // must raises the error of a handle-level call.

@@ -5,19 +5,12 @@ import "C"
 
 import (
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/pyapi/internal/api"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
 func traceOf(id C.mc_handle) *bridge.Trace {
 	return handles.Get[*bridge.Trace](handles.ID(id), "a trace")
-}
-
-//export mc_trace_new
-func mc_trace_new(trace *C.mc_handle) (status C.mc_status) {
-	defer report("mc_trace_new", &status)
-	required("trace", trace)
-	*trace = C.mc_handle(handles.Add(&bridge.Trace{}))
-	return C.MC_OK
 }
 
 //export mc_trace_conversions
@@ -48,23 +41,9 @@ func mc_trace_collectives(trace C.mc_handle, collectives *C.mc_collective, count
 	return C.MC_OK
 }
 
-//export mc_trace_launches
-func mc_trace_launches(trace C.mc_handle, launches *C.int64_t) (status C.mc_status) {
-	defer report("mc_trace_launches", &status)
-	*required("launches", launches) = C.int64_t(traceOf(trace).Launches())
-	return C.MC_OK
-}
-
 //export mc_trace_summary
 func mc_trace_summary(trace C.mc_handle, text *C.char, count *C.int64_t) (status C.mc_status) {
 	defer report("mc_trace_summary", &status)
-	fillText("text", text, count, traceOf(trace).Summary())
-	return C.MC_OK
-}
-
-//export mc_trace_save
-func mc_trace_save(trace C.mc_handle, path *C.char) (status C.mc_status) {
-	defer report("mc_trace_save", &status)
-	must(true, traceOf(trace).Save(C.GoString(required("path", path))))
+	fillText("text", text, count, api.TraceSummary(traceOf(trace)))
 	return C.MC_OK
 }

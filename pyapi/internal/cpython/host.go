@@ -26,6 +26,19 @@ func init() {
 	paceCollector()
 }
 
+// mcpy_unless_default trades a scope that has the root's settings for 0, so that a thread holds nothing between blocks.
+//
+//export mcpy_unless_default
+func mcpy_unless_default(scope C.mc_handle) C.mc_handle {
+	s, root := handles.Scope(handles.ID(scope)), handles.RootScope
+	isChanged := s.NoGrad != root.NoGrad || s.Policy != root.Policy || s.NoFusion != root.NoFusion || s.Device != root.Device
+	if isChanged || s.Traces != nil || s.Creation != nil || s.Recorder != nil {
+		return scope
+	}
+	handles.Release(handles.ID(scope))
+	return 0
+}
+
 // python is the interpreter, as the casting layer sees it.
 type python struct{}
 

@@ -24,10 +24,38 @@ static PyObject *adopt(PyObject *module, PyObject *id) {
 static PyObject *pack_arguments(PyObject *module, PyObject *args) {
     Packer packer = NEW_PACKER;
     mc_value list;
-    PyObject *packed = pack(&packer, args, &list, -1) == 0 ? packed_as_python(&list) : NULL;
-    PyObject *result = packed ? Py_BuildValue("NO", packed, packer.kept ? packer.kept : Py_None) : NULL;
+    PyObject *result = NULL;
+    if (PyTuple_Size(args) > packer.budget) {
+        PyObject *message = PyUnicode_FromFormat("a call takes at most %zd arguments", packer.budget);
+        if (message) raise_error(MC_ERROR_VALUE, message);
+        Py_XDECREF(message);
+    } else if (pack(&packer, args, &list, -1) == 0) {
+        result = Py_BuildValue("NO", PyLong_FromVoidPtr((void *)list.as.items), packer.kept);
+    }
     Py_XDECREF(packer.kept);
     return result;
+}
+
+static PyObject *address(PyObject *module, PyObject *bytes) {
+    char *first = PyBytes_AsString(bytes);
+    return first ? PyLong_FromVoidPtr(first) : NULL;
+}
+
+static PyObject *items(PyObject *module, PyObject *args) {
+    long long address, size;
+    if (!PyArg_ParseTuple(args, "LL", &address, &size)) return NULL;
+    /* Package wire puts the count before the first item. */
+    const int64_t *first = (const int64_t *)(intptr_t)address;
+    return PyBytes_FromStringAndSize((const char *)first, (Py_ssize_t)(first[-1] * size));
+}
+
+mc_status mc_free(const void *result);
+
+static PyObject *free_result(PyObject *module, PyObject *address) {
+    void *result = PyLong_AsVoidPtr(address);
+    if (!result) return NULL;
+    mc_free(result);
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *callback(PyObject *module, PyObject *function) {
@@ -46,7 +74,7 @@ static PyObject *scope(PyObject *module, PyObject *unused) { return PyLong_FromL
 static PyObject *set_scope(PyObject *module, PyObject *id) {
     mc_handle next = PyLong_AsLongLong(id);
     if (PyErr_Occurred() || watch_thread() < 0) return NULL;
-    replace_scope(next);
+    replace_scope(mcpy_unless_default(next));
     Py_RETURN_NONE;
 }
 
@@ -90,6 +118,9 @@ static PyMethodDef functions[] = {
     {"in_place_op", in_place_op, METH_O, NULL},
     {"adopt", adopt, METH_O, NULL},
     {"pack", pack_arguments, METH_VARARGS, NULL},
+    {"address", address, METH_O, NULL},
+    {"items", items, METH_VARARGS, NULL},
+    {"free", free_result, METH_O, NULL},
     {"from_buffer", tensor_from_buffer, METH_VARARGS, NULL},
     {"make_capsule", make_capsule, METH_VARARGS, NULL},
     {"lend_capsule", lend_capsule, METH_VARARGS, NULL},

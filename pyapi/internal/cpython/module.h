@@ -107,7 +107,6 @@ typedef struct {
 } Packer;
 #define NEW_PACKER {NULL, 1 << 20}
 int pack(Packer *packer, PyObject *object, mc_value *value, int depth);
-PyObject *packed_as_python(const mc_value *value);
 
 /* call.c */
 typedef enum { ONE_RESULT, TUPLE_RESULT, IN_PLACE, AUGMENTED } CallMode;

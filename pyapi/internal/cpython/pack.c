@@ -113,18 +113,3 @@ int pack(Packer *packer, PyObject *object, mc_value *value, int depth) {
     }
     return 0;
 }
-
-PyObject *packed_as_python(const mc_value *value) {
-    if (value->kind == MC_KIND_STRING || value->kind == MC_KIND_FOREIGN) {
-        return Py_BuildValue("{sisN}", "Kind", value->kind, "Text", PyUnicode_DecodeUTF8(value->as.text, value->count, NULL));
-    }
-    if (value->kind != MC_KIND_LIST && value->kind != MC_KIND_DICT && value->kind != MC_KIND_SLICE) {
-        return Py_BuildValue("{sisK}", "Kind", value->kind, "Word", (unsigned long long)value->as.u);
-    }
-    PyObject *items = PyList_New(value->count);
-    for (int32_t i = 0; items && i < value->count; i++) {
-        PyObject *item = packed_as_python(&value->as.items[i]);
-        if (!item || PyList_SetItem(items, i, item) < 0) Py_CLEAR(items);
-    }
-    return Py_BuildValue("{sisN}", "Kind", value->kind, "Items", items);
-}

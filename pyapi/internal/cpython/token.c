@@ -33,10 +33,24 @@ static void token_dealloc(PyObject *object) {
 
 static PyObject *token_word(PyObject *self, void *unused) { return PyLong_FromLongLong(((Token *)self)->word); }
 
+static PyObject *token_take(PyObject *object, PyObject *source) {
+    Token *self = (Token *)object, *other = (Token *)source;
+    if (self->kind != MC_KIND_NONE || !PyObject_TypeCheck(source, token_type)) {
+        return PyErr_Format(PyExc_TypeError, "a token is set once, to a dtype, a handle or a placement");
+    }
+    self->kind = other->kind;
+    self->word = other->word;
+    other->word = 0;
+    return Py_NewRef(Py_None);
+}
+
+static PyMethodDef token_methods[] = {{"_take", token_take, METH_O, NULL}, {NULL}};
+
 static PyGetSetDef token_attributes[] = {{"_word", token_word, NULL, NULL, NULL}, {NULL}};
 
 static PyType_Slot token_slots[] = {
-    {Py_tp_new, PyType_GenericNew}, {Py_tp_init, token_init}, {Py_tp_dealloc, token_dealloc}, {Py_tp_getset, token_attributes}, {0, NULL},
+    {Py_tp_new, PyType_GenericNew}, {Py_tp_init, token_init}, {Py_tp_dealloc, token_dealloc},
+    {Py_tp_getset, token_attributes}, {Py_tp_methods, token_methods}, {0, NULL},
 };
 
 PyType_Spec token_spec = {"meshcast._c.Token", sizeof(Token), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, token_slots};

@@ -9,7 +9,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/tensor"
@@ -18,7 +17,9 @@ import (
 func headerConstants(t *testing.T) map[string]int {
 	source, err := os.ReadFile("../../include/meshcast.h")
 	require.NoError(t, err)
-	text, found := regexp.MustCompile(`(?s)/\*.*?\*/`).ReplaceAllString(string(source), ""), map[string]int{}
+	// The generator numbers the rest.
+	byHand, _, _ := strings.Cut(string(source), "/* ========")
+	text, found := regexp.MustCompile(`(?s)/\*.*?\*/`).ReplaceAllString(byHand, ""), map[string]int{}
 	for _, body := range regexp.MustCompile(`(?s)enum \{.*?\}|#define MC_MAX_[^\n]*`).FindAllString(text, -1) {
 		value := -1
 		for _, entry := range regexp.MustCompile(`MC_(\w+)[ =]*(\d*)`).FindAllStringSubmatch(body, -1) {
@@ -34,7 +35,7 @@ func headerConstants(t *testing.T) map[string]int {
 func TestTheHeadersConstantsAreGos(t *testing.T) {
 	want := map[string]int{
 		"OK": 0, "MAX_DIMS": tensor.MaxDims, "MAX_MESH_DIMS": dist.MaxMeshDims, "RETAIN_GRAPH": 1, "CREATE_GRAPH": 2, "ALLOW_UNUSED": 4,
-		"POLICY_AUTO": int(bridge.PolicyAuto), "POLICY_WARN": int(bridge.PolicyWarn), "POLICY_ERROR": int(bridge.PolicyError),
+		"ERROR_NOTHING_SAVED": 100,
 	}
 	for kind := fault.Type; kind.Error() != "unknown error"; kind++ {
 		want["ERROR_"+strings.ToUpper(strings.TrimSuffix(kind.Error(), " error"))] = int(kind)

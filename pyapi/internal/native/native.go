@@ -1,4 +1,4 @@
-// Package native lets the handle-level API, which has no cgo, reach the ops that are written in C.
+// Package native lets the handle-level API, which has no cgo, reach the ops and callbacks that are written in C.
 package native
 
 import (
@@ -17,6 +17,12 @@ type Parameters struct {
 type Op interface {
 	Describe() Parameters
 	Apply(s *autograd.Scope, inputs []bridge.Arg, attributes []float64) []*autograd.Tensor
+}
+
+// Callback is a callback written in C, which must set each of its results.
+type Callback interface {
+	// AsGradient returns one that may leave any unset.
+	AsGradient() autograd.Callback
 }
 
 // Load returns the ops of a shared library. The C ABI sets it while it initialises.

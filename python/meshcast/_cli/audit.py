@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
-from .. import _api, _c, dist
+from .. import _c, _go, dist
 from .._runtime import sync
 from .._trace import Trace
 from .script import run_script
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
         options.refuse(str(error))
 
     trace = Trace()
-    _api.call("TraceEveryThread", trace._trace._word)
+    _go.trace_every_thread(trace._trace)
     status = run_script(source, argv)
     if _c.forked():
         return status

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from .. import _api
+from .. import _api, _go
 from .._errors import Error
 from .._paths import encoded_path
 
@@ -43,8 +43,8 @@ def run(options: argparse.Namespace) -> int:
 def _report(options: argparse.Namespace) -> str:
     path = encoded_path(options.action, options.path)
     if options.action == "inspect":
-        return str(_api.call("InspectCheckpoint", path))
+        return _go.checkpoint_inspect(path)
     if options.action == "verify":
-        return str(_api.scoped("VerifyCheckpoint", path))
+        return _go.checkpoint_verify(path)
     output, key = encoded_path("merge", options.output), _api.text("merge", "key", options.key)
-    return str(_api.scoped("MergeCheckpoint", path, output, key))
+    return _go.checkpoint_merge(path, output, key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import get_args
 
-from .. import _api
+from .. import _go
 from .._device import Device, named_device
 from .._errors import DeviceError
 
@@ -22,6 +22,6 @@ def run(options: argparse.Namespace) -> int:
         except DeviceError as error:
             print(f"{name:8} no: {str(error).partition('does not work here: ')[2] or error}")
         else:
-            found = _api.call("DescribeDevice", name)
+            found = _go.device_describe(name)
             print(f"{name:8} works" + f": {found}" * bool(found))
     return 0

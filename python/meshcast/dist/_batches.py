@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+from .. import _go
 from .._errors import wrong_type
 from .._mesh import ProcessMesh
 from ._plan import Cut, dim_name
@@ -43,7 +44,7 @@ def shard_dataloader(
     op = "shard_dataloader"
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise wrong_type(op, "batches", "iterable", batches)
-    shard = functools.partial(_shard, Cut("ShardBatch", mesh, dim_name(op, mesh, mesh_dim)))
+    shard = functools.partial(_shard, Cut(_go.shard_batch, mesh, dim_name(op, mesh, mesh_dim)))
     if isinstance(batches, Iterator):
         return map(shard, batches)
     return _ShardedBatches(batches, shard)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, MutableMapping
 from typing import Any, Protocol
 
+from .. import _go
 from .. import _api
 from .._errors import CheckpointError, wrong_type
 from .._files import PathLike
@@ -28,7 +29,7 @@ def save_state_dict(state: Mapping[Any, Any] | Stateful, path: PathLike) -> None
     and schedules. The default generator's position is saved too. Every process must call it.
     """
     where, described = encoded_path("save_state_dict", path), Described(state)
-    _api.scoped("SaveState", *described.arguments(), where)
+    _go.checkpoint_save(described.root.node, where)
 
 
 def load_state_dict(
@@ -43,27 +44,29 @@ def load_state_dict(
     op = "load_state_dict"
     if isinstance(state, Mapping) and not isinstance(state, MutableMapping):
         raise wrong_type(op, "state", "a dict that can be changed", state)
-    choice = 0 if random_state is None else 1 if _api.flag(op, "random_state", random_state) else 2
+    choice: _go.RandomChoice = "if_resuming"
+    if random_state is not None:
+        choice = "restored" if _api.flag(op, "random_state", random_state) else "kept"
     where, described = encoded_path(op, path), Described(state)
-    loaded = _api.Handle(_api.scoped("LoadState", *described.arguments(), where, choice))
-    changes = Changes(described.root, json.loads(_api.call("LoadedTree", loaded._word)))
+    loaded = _go.checkpoint_load(described.root.node, where, choice)
+    changes = Changes(described.root, _go.loaded_values(loaded))
     try:
-        _api.call("PlaceLoaded", loaded._word, True)
+        _go.loaded_place(loaded, True)
         _load_objects(changes, where)
     except BaseException:
-        _api.call("PlaceLoaded", loaded._word, False)
+        _go.loaded_place(loaded, False)
         changes.undo()
         raise
     changes.write()
 
 
-def _load_objects(changes: Changes, where: str) -> None:
+def _load_objects(changes: Changes, where: bytes) -> None:
     cause, problem = None, ""
     try:
         changes.load_objects()
     except Exception as error:
         cause, problem = error, f"the state refuses it: {type(error).__name__}: {error}"
     try:
-        _api.scoped("ConfirmLoad", where, json.dumps(problem))
+        _go.checkpoint_confirm(where, problem)
     except CheckpointError as error:
         raise error from cause

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .. import _go
 from .. import _api, _c
 from .._asarray import as_tensor
 from .._errors import wrong_type
 from .._mesh import ProcessMesh
 from .._tensor import Tensor
 from ..nn import Embedding, Linear, Module, Parameter
-from ..nn._module import named_ids
+from ..nn._module import named_tensors
 
 _Module = TypeVar("_Module", bound=Module)
 
@@ -42,7 +43,11 @@ class SequenceParallel(ParallelStyle):
     """
 
 
-_STYLES = (ColWiseParallel, RowWiseParallel, SequenceParallel)
+_STYLES: dict[type, _go.Style] = {
+    ColWiseParallel: "col_wise",
+    RowWiseParallel: "row_wise",
+    SequenceParallel: "sequence",
+}
 
 
 def dim_name(op: str, mesh: ProcessMesh, mesh_dim: str | int) -> str:
@@ -56,9 +61,9 @@ def dim_name(op: str, mesh: ProcessMesh, mesh_dim: str | int) -> str:
 
 @dataclass(frozen=True)
 class Cut:
-    """Moves tensors along a mesh dim, by the Go function with that name."""
+    """Moves tensors along a mesh dim."""
 
-    function: str
+    function: Callable[[Tensor, ProcessMesh, str], Tensor]
     mesh: ProcessMesh
     dim: str
 
@@ -66,16 +71,16 @@ class Cut:
         if not isinstance(value, Tensor | np.ndarray):
             return value
         x = as_tensor("shard_dataloader", "each array", value)
-        return _c.adopt(_api.scoped(self.function, x._handle, self.mesh._word, self.dim))
+        return self.function(x, self.mesh, self.dim)
 
     def first_argument(self, module: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*map(self, args[:1]), *args[1:])
 
 
-def _describe(name: str, module: Module) -> dict[str, Any]:
+def _describe(name: str, module: Module) -> _go.Module:
     kind = next((kind for kind in (Linear, Embedding) if isinstance(module, kind)), type(module))
     own = module.named_parameters(recurse=False, remove_duplicate=False)
-    return {"Name": name, "Kind": kind.__name__, "Parameters": named_ids(own)}
+    return _go.Module(name, kind.__name__, named_tensors(own))
 
 
 def parallelize(
@@ -92,23 +97,22 @@ def parallelize(
     op = "parallelize"
     if not isinstance(module, Module):
         raise wrong_type(op, "module", "a Module", module)
-    cut = Cut("CutSequence", mesh, dim_name(op, mesh, mesh_dim))
+    cut = Cut(_go.cut_sequence, mesh, dim_name(op, mesh, mesh_dim))
     if not isinstance(plan, Mapping):
         raise wrong_type(op, "plan", "a dict from patterns to styles", plan)
-    styles = {}
+    entries = []
     for pattern, style in plan.items():
         if type(style) not in _STYLES:
             expected = "ColWiseParallel(), RowWiseParallel() or SequenceParallel()"
             raise wrong_type(op, f"plan[{pattern!r}]", expected, style)
-        styles[_api.text(op, "each pattern", pattern)] = type(style).__name__
+        entries.append(_go.PlanEntry(_api.text(op, "each pattern", pattern), _STYLES[type(style)]))
     named = list(module.named_modules(remove_duplicate=False))
-    described = json.dumps([_describe(*entry) for entry in named])
-    duties = _api.scoped("Parallelize", described, mesh._word, cut.dim, json.dumps(styles))
-    moves = {"cut_input": cut, "gather_input": Cut("GatherSequence", mesh, cut.dim)}
-    for (_, member), duty in zip(named, json.loads(duties), strict=True):
+    duties = _go.parallelize([_describe(*entry) for entry in named], mesh, cut.dim, entries)
+    moves = {"cut_input": cut, "gather_input": Cut(_go.gather_sequence, mesh, cut.dim)}
+    for (_, member), duty in zip(named, duties, strict=True):
         if duty == "cut_product":
             member._place_product = cut
-        elif duty:
+        elif duty != "none":
             member.register_forward_pre_hook(moves[duty].first_argument)
     return module
 
@@ -133,7 +137,7 @@ def shard_layer(
             raise wrong_type(op, "shard_fn", "callable", shard_fn)
         _run_shard_fn(module, mesh, shard_fn)
     tensors = [*module.parameters(), *module.buffers()]
-    _api.scoped("ReplicateTensors", op, _api.ids(tensors), mesh._word)
+    _go.tensors_replicate(tensors, mesh)
     return module
 
 
@@ -160,5 +164,5 @@ def _run_shard_fn(root: Module, mesh: ProcessMesh, shard_fn: Callable[..., objec
         for path, old, new in placed
         if new is not old
     ]
-    targets = json.dumps(named_ids((path, old) for path, old, _ in changed))
-    _api.scoped("AdoptLayouts", targets, _api.ids(new for _, _, new in changed))
+    targets = named_tensors((path, old) for path, old, _ in changed)
+    _go.tensors_adopt(targets, [new for _, _, new in changed])

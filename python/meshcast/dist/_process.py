@@ -10,8 +10,8 @@ import warnings
 from numbers import Real
 from typing import NoReturn
 
-from .. import _api
-from .._errors import DistributedError, wrong_type
+from .. import _go
+from .._errors import DistributedError, blamed, wrong_type
 from . import _exit_status
 
 
@@ -21,19 +21,19 @@ def join() -> None:
 
     def leave(status: int, now: bool) -> None:
         if os.getpid() == pid:
-            _api.call("LeaveJob", status, now)
+            _go.job_leave(status, now)
 
     try:
-        job = json.loads(_api.call("Job"))
-    except DistributedError:
+        job = _go.job_describe()
+    except DistributedError as error:
         atexit.register(leave, 1, False)
-        raise
-    if job["Warning"]:
+        raise blamed(error, "import meshcast") from None
+    if job.warning:
         # The level is that of the import statement.
-        warnings.warn(job["Warning"], RuntimeWarning, stacklevel=3)
-    if not job["Library"]:
+        warnings.warn(job.warning, RuntimeWarning, stacklevel=3)
+    if not job.library:
         return
-    os.environ.update(job["Environment"])
+    os.environ.update(job.environment)
 
     # MPICH's launcher would kill the other processes, and report success.
     @functools.wraps(exit_at_once)
@@ -45,24 +45,24 @@ def join() -> None:
             exit_at_once(status)
 
     os._exit = leave_and_exit
-    if job["Shared"]:
+    if job.shared:
         _exit_status.watch()
         atexit.register(lambda: leave(_exit_status.status(), False))
 
 
 def process_index() -> int:
     """Returns this process's number in the job, which is 0 without a launcher."""
-    return int(_api.call("ProcessIndex"))
+    return _go.process_index()
 
 
 def process_count() -> int:
     """Returns the number of processes in the job, which is 1 without a launcher."""
-    return int(_api.call("ProcessCount"))
+    return _go.process_count()
 
 
 def barrier() -> None:
     """Returns once every process has called it, from any line."""
-    _api.scoped("Barrier")
+    _go.barrier()
 
 
 def set_timeout(seconds: float) -> None:
@@ -70,4 +70,4 @@ def set_timeout(seconds: float) -> None:
     given: object = seconds
     if isinstance(given, bool) or not isinstance(given, Real):
         raise wrong_type("set_timeout", "seconds", "a number", seconds)
-    _api.call("SetTimeout", float(max(min(seconds, 1e18), -1e18)))
+    _go.set_timeout(float(max(min(seconds, 1e18), -1e18)))

@@ -7,8 +7,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
+from .. import _go
 from .. import _api
-from .._errors import ArgumentValueError, wrong_type
+from .._errors import ArgumentValueError, Error, blamed, wrong_type
 from .._mesh import ProcessMesh
 from ..optim import Optimizer
 from ._plan import dim_name
@@ -33,20 +34,24 @@ class Stage:
     _level: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
-        _api.call("CheckStage", type(self).__name__, *self._described())
+        described = self._described()
+        try:
+            _go.stage_check(described)
+        except Error as error:
+            raise blamed(error, type(self).__name__) from None
 
-    def _described(self) -> tuple[int, str]:
+    def _described(self) -> _go.Stage:
         op = type(self).__name__
         if not math.isfinite(size := _api.number(op, "bucket_mb", self.bucket_mb)):
             raise ArgumentValueError(f"{op}: bucket_mb must be finite and above 0, got {size}")
-        settings = {
-            "Level": self._level,
-            "MeshDim": dim_name(op, self.mesh, self.mesh_dim),
-            "TensorFusion": _api.flag(op, "tensor_fusion", self.tensor_fusion),
-            "BucketMB": size,
-            "BalancedSaveLoad": _api.flag(op, "balanced_save_load", self.balanced_save_load),
-        }
-        return self.mesh._word, json.dumps(settings)
+        return _go.Stage(
+            self._level,
+            self.mesh,
+            dim_name(op, self.mesh, self.mesh_dim),
+            _api.flag(op, "tensor_fusion", self.tensor_fusion),
+            size,
+            _api.flag(op, "balanced_save_load", self.balanced_save_load),
+        )
 
 
 class ShardingStage1(Stage):

@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from .. import _api
+from .. import _go
 from .._asarray import from_foreign, is_tensor
 from .._errors import Error
+from .._go import State
 from .._random import Generator
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
 
-Node: TypeAlias = dict[str, Any]
-
 _MAX_DEPTH = 100
-_PLAIN: dict[type, tuple[str, Callable[[Any], str]]] = {
+_PLAIN: dict[type, tuple[_go.StateKind, Callable[[Any], str]]] = {
     type(None): ("none", lambda _: ""),
     bool: ("bool", json.dumps),
     int: ("int", str),
@@ -46,7 +45,7 @@ class Item:
     """A value of the state, as it was before the load."""
 
     value: Any
-    node: Node
+    node: State
     children: dict[Any, Item] = field(default_factory=dict)
     # What state_dict() returned, or the tensor that stands in for a NumPy array.
     inner: Any = None
@@ -57,13 +56,13 @@ def _is_stateful(value: object) -> bool:
     return not isinstance(value, type) and all(map(callable, methods))
 
 
-def _refused(reason: str) -> Node:
-    return {"type": "refused", "value": reason.encode(errors="replace").decode()}
+def _refused(reason: str) -> State:
+    return State("refused", reason.encode(errors="replace").decode())
 
 
-def _plain(value: object) -> Node:
+def _plain(value: object) -> State:
     if isinstance(value, np.generic) and value.dtype.name in _NUMPY_SCALARS:
-        return _plain(value.item()) | {"dtype": value.dtype.name}
+        return _plain(value.item())._replace(scalar_type=value.dtype.name)
     if isinstance(value, np.str_):
         value = str(value)
     if type(value) not in _PLAIN:
@@ -73,31 +72,24 @@ def _plain(value: object) -> Node:
         )
     name, spell = _PLAIN[type(value)]
     try:
-        return {"type": name, "value": spell(value)}
+        return State(name, spell(value))
     except ValueError as error:
         return _refused(f"cannot be stored: {error}")
 
 
-def _parsed(node: Node) -> Any:
-    value = _PARSERS[node["type"]](node.get("value", ""))
-    return np.dtype(node["dtype"]).type(value) if node.get("dtype") in _NUMPY_SCALARS else value
+def _parsed(node: State) -> Any:
+    value = _PARSERS[node.kind](node.text)
+    return np.dtype(node.scalar_type).type(value) if node.scalar_type in _NUMPY_SCALARS else value
 
 
 class Described:
     """A state, with what Go needs to know of it. Go reports any mistake, in every process."""
 
     def __init__(self, state: object) -> None:
-        self._tensors: list[Tensor] = []
-        self._generators: list[Generator] = []
         self._around: list[int] = []
         # An array in several places is one tensor, so that Go sees the tie.
         self._arrays: dict[int, tuple[object, Tensor]] = {}
         self.root = self._item(state)
-
-    def arguments(self) -> tuple[str, str, str]:
-        """Returns the tree, and the handles that it refers to."""
-        generators = json.dumps([generator._word for generator in self._generators])
-        return json.dumps(self.root.node), _api.ids(self._tensors), generators
 
     def _item(self, value: object) -> Item:
         if id(value) in self._around or len(self._around) > _MAX_DEPTH:
@@ -119,26 +111,25 @@ class Described:
                 tensor = self._array(value) if isinstance(value, np.ndarray) else value
             except Error as error:
                 return Item(value, _refused(f"cannot be stored: {str(error).partition(': ')[2]}"))
-            self._tensors.append(tensor)
-            return Item(value, {"type": "tensor", "value": str(len(self._tensors) - 1)}, {}, tensor)
+            return Item(value, State("tensor", tensor=tensor), {}, tensor)
         if isinstance(value, Generator):
-            self._generators.append(value)
-            return Item(value, {"type": "generator", "value": str(len(self._generators) - 1)})
+            return Item(value, State("generator", generator=value))
         if _is_stateful(value):
             inner = self._item(value.state_dict())
-            if inner.node["type"] not in ("dict", "refused"):
+            if inner.node.kind not in ("dict", "refused"):
                 return Item(value, _refused("has a state_dict that does not return a dict"))
-            return Item(value, {"value": "whole"} | inner.node, inner.children, inner)
+            node = inner.node._replace(text=inner.node.text or "whole")
+            return Item(value, node, inner.children, inner)
         if isinstance(value, Mapping):
             children = {key: self._item(child) for key, child in value.items()}
-            items = [child.node | {"key": _plain(key)} for key, child in children.items()]
-            if any(item["key"]["type"] not in ("str", "int") for item in items):
+            items = [child.node._replace(key=_plain(key)) for key, child in children.items()]
+            if any(item.key and item.key.kind not in ("str", "int") for item in items):
                 return Item(value, _refused("must have only valid strings and integers as keys"))
-            return Item(value, {"type": "dict", "items": items}, children)
+            return Item(value, State("dict", items=items), children)
         if isinstance(value, list | tuple):
             children = dict(enumerate(map(self._item, value)))
-            kind = "list" if isinstance(value, list) else "tuple"
-            return Item(value, {"type": kind, "items": [c.node for c in children.values()]}, children)
+            kind: _go.StateKind = "list" if isinstance(value, list) else "tuple"
+            return Item(value, State(kind, items=[c.node for c in children.values()]), children)
         return Item(value, _plain(value))
 
 
@@ -152,7 +143,7 @@ def _as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
 class Changes:
     """What a load does in Python: calls that may fail and can be undone, then plain writes."""
 
-    def __init__(self, root: Item, loaded: Node) -> None:
+    def __init__(self, root: Item, loaded: State) -> None:
         self._undo: list[tuple[Any, Any]] = []
         self._writes: list[Callable[[], object]] = []
         self._filled: set[int] = set()
@@ -172,9 +163,9 @@ class Changes:
         for write in self._writes:
             write()
 
-    def _value(self, old: Item | None, node: Node, *, in_place: bool) -> Any:
+    def _value(self, old: Item | None, node: State, *, in_place: bool) -> Any:
         mine: Any = old.value if old else None
-        kind = node["type"]
+        kind = node.kind
         if old and isinstance(old.inner, Item):
             before = _snapshot(old.inner)
             state_dict = self._value(old.inner, node, in_place=False)
@@ -190,8 +181,8 @@ class Changes:
             return mine
         if kind in _PARSERS:
             return _parsed(node)
-        children, items = old.children if old else {}, node.get("items", [])
-        keys = [_parsed(item["key"]) for item in items] if kind == "dict" else range(len(items))
+        children, items = old.children if old else {}, node.items
+        keys = [_parsed(item.key) if item.key else index for index, item in enumerate(items)]
         values = {
             key: self._value(children.get(key), item, in_place=in_place)
             for key, item in zip(keys, items, strict=True)
@@ -233,6 +224,6 @@ def _snapshot(item: Item) -> Any:
     if isinstance(item.value, np.ndarray):
         return item.value.copy()
     children = {key: _snapshot(child) for key, child in item.children.items()}
-    if item.node["type"] == "dict":
+    if item.node.kind == "dict":
         return children
-    return list(children.values()) if item.node["type"] == "list" else item.value
+    return list(children.values()) if item.node.kind == "list" else item.value

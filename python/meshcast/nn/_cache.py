@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .. import _api, _c
+from .. import _api, _go
 
 if TYPE_CHECKING:
     from .._types import Tensor, TensorLike
@@ -18,7 +18,7 @@ class KVCache:
     """
 
     def __init__(self) -> None:
-        self._cache = _api.Handle(_api.call("NewKVCache"))
+        self._cache = _go.kv_cache_new()
 
     def attend(
         self, query: TensorLike, key: TensorLike, value: TensorLike, scale: float | None = None
@@ -27,23 +27,17 @@ class KVCache:
 
         All three are (batch, heads, tokens, width). There is no gradient.
         """
-        return self._op("AttendToKVCache", query, key, value, scale)
+        return _go.kv_cache_attend(self._cache, query, key, value, scale)
 
     def positions(self, count: int, limit: int | None = None) -> Tensor:
         """Returns the positions of the next count tokens, or IndexError if they pass the limit."""
-        return self._op("KVCachePositions", count, limit)
-
-    def _op(self, name: str, *args: object) -> Tensor:
-        result: Tensor = _c.adopt(_api.with_arguments(name, self._cache._word, packed=args))
-        return result
+        return _go.kv_cache_positions(self._cache, count, limit)
 
     @property
     def length(self) -> int:
         """The number of tokens held. A call that reads it cannot be compiled; use ``positions``."""
-        return int(_api.scoped("KVCacheLength", self._cache._word))
+        return _go.kv_cache_length(self._cache)
 
     def truncate(self, length: int) -> None:
         """Forgets all but the first tokens."""
-        _api.scoped(
-            "TruncateKVCache", self._cache._word, _api.integer("truncate", "length", length)
-        )
+        _go.kv_cache_truncate(self._cache, _api.integer("truncate", "length", length))

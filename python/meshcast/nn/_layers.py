@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .. import _api
+from .. import _api, _go
 from .._dtypes import DType, float32
 from .._errors import ArgumentValueError, wrong_type
 from .._scope import no_grad
@@ -18,10 +17,10 @@ if TYPE_CHECKING:
     from .._types import Tensor, TensorLike
 
 
-def _dtype_code(op: str, dtype: DType | None) -> int:
+def _checked_dtype(op: str, dtype: DType | None) -> DType:
     if not isinstance(dtype, DType | None):
         raise wrong_type(op, "dtype", "a dtype", dtype)
-    return (dtype or float32)._word
+    return dtype or float32
 
 
 class Linear(Module):
@@ -36,11 +35,10 @@ class Linear(Module):
         op = "Linear"
         self.in_features = _api.integer(op, "in_features", in_features)
         self.out_features = _api.integer(op, "out_features", out_features)
-        settings = _api.flag(op, "bias", bias), _dtype_code(op, dtype)
-        made = _api.scoped("LinearWeights", self.in_features, self.out_features, *settings)
-        weight_id, bias_id = json.loads(made)
-        self.weight = Parameter._adopt(weight_id)
-        self.bias = Parameter._adopt(bias_id) if bias else None
+        settings = _api.flag(op, "bias", bias), _checked_dtype(op, dtype)
+        made = _go.linear_weights(self.in_features, self.out_features, *settings)
+        self.weight = Parameter._adopt(made.weight)
+        self.bias = None if made.bias is None else Parameter._adopt(made.bias)
 
     def forward(self, input: TensorLike) -> Tensor:
         """Maps the last axis of input."""
@@ -79,7 +77,7 @@ class Embedding(Module):
                 )
             padding_idx %= rows
         self.padding_idx = padding_idx
-        table = _api.scoped("EmbeddingWeight", rows, width, _dtype_code(op, dtype))
+        table = _go.embedding_weight(rows, width, _checked_dtype(op, dtype))
         self.weight = Parameter._adopt(table)
         if padding_idx is not None:
             with no_grad():
@@ -102,8 +100,8 @@ class _Norm(Module):
         self.weight = self._filled(op, 1.0, dtype) if affine else None
 
     def _filled(self, op: str, value: float, dtype: DType | None) -> Parameter:
-        shape = json.dumps(self.normalized_shape)
-        return Parameter._adopt(_api.scoped("NormWeight", op, shape, value, _dtype_code(op, dtype)))
+        made = _go.norm_weight(op, self.normalized_shape, value, _checked_dtype(op, dtype))
+        return Parameter._adopt(made)
 
     def extra_repr(self) -> str:
         """Returns the settings that ``repr`` shows."""

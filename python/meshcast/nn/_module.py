@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, get_args
 
-from .. import _api
+from .. import _api, _go
 from .._asarray import as_optional_tensor, as_tensor
 from .._device import Device, named_device
 from .._dtypes import DType
@@ -46,9 +45,9 @@ class RemovableHandle:
         self._hooks.pop(self, None)
 
 
-def named_ids(entries: Iterable[tuple[str, Tensor]]) -> list[dict[str, Any]]:
-    """Describes tensors for Go. The caller must keep them alive during the call."""
-    return [{"Name": name, "Tensor": tensor._handle} for name, tensor in entries]
+def named_tensors(entries: Iterable[tuple[str, Tensor]]) -> list[_go.NamedTensor]:
+    """Lists tensors with their names, for Go."""
+    return [_go.NamedTensor(*entry) for entry in entries]
 
 
 def _join(prefix: str, name: str) -> str:
@@ -239,9 +238,9 @@ class Module:
             for name, value in state_dict.items()
         ]
         targets, buffers = self.state_dict(), self._all_tensors()
-        lists = [json.dumps(named_ids(each)) for each in (targets.items(), buffers, sources)]
-        names = _api.scoped("LoadTensors", *lists, _api.flag(op, "strict", strict))
-        return IncompatibleKeys(*json.loads(names))
+        lists = named_tensors(targets.items()), named_tensors(buffers), named_tensors(sources)
+        names = _go.tensors_load(*lists, _api.flag(op, "strict", strict))
+        return IncompatibleKeys(list(names.missing), list(names.unexpected))
 
     # Changes to the whole tree
 
@@ -276,9 +275,9 @@ class Module:
             raise wrong_type("to", "dtype", "a dtype", dtype)
         tensors = [*self.parameters(), *self.buffers()]
         if device is not None:
-            _api.scoped("MoveTensors", _api.ids(tensors), named_device("to", device))
+            _go.tensors_move(tensors, named_device("to", device))
         if dtype is not None:
-            _api.scoped("CastTensors", _api.ids(tensors), dtype._word)
+            _go.tensors_cast(tensors, dtype)
         return self
 
     def materialize(self, device: Device | None = None) -> Self:
@@ -291,7 +290,7 @@ class Module:
         if device is not None and named_device(op, device) == "meta":
             raise ArgumentValueError(f"{op}: device must be one that holds values, got 'meta'")
         tensors = self._all_tensors()
-        _api.scoped("MaterializeTensors", json.dumps(named_ids(tensors)), device or "meta")
+        _go.tensors_materialize(named_tensors(tensors), device or "meta")
         return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

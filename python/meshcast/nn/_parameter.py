@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from .. import _api, _c
+from .. import _api, _go
 from .._asarray import as_tensor
 from .._tensor import Tensor
 
@@ -21,19 +21,18 @@ class Parameter(Tensor):
     def __new__(cls, data: TensorLike, requires_grad: bool = True) -> Self:
         tensor = as_tensor("Parameter", "data", data)
         on = _api.flag("Parameter", "requires_grad", requires_grad)
-        return cls._adopt(_api.scoped("NewParameter", tensor._handle, on))
+        return cls._adopt(_go.parameter_new(tensor, on))
 
     @classmethod
-    def _adopt(cls, handle: int) -> Self:
-        parameter: Self = _c.adopt(handle)
-        parameter.__class__ = cls
-        return parameter
+    def _adopt(cls, made: Tensor) -> Self:
+        made.__class__ = cls
+        return cast(Self, made)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()
 
     def __copy__(self) -> Self:
-        return self._adopt(_api.scoped("NewParameter", self._handle, self.requires_grad))
+        return self._adopt(_go.parameter_new(self, self.requires_grad))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return type(self), (self.detach(), self.requires_grad)

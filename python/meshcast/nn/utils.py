@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .. import _api, _c
+from .. import _api, _go
 from .._dtypes import float32, float64
 from .._errors import wrong_type
 from .._tensor import Tensor
@@ -32,5 +32,5 @@ def clip_grad_norm_(
     order = float("inf") if str(norm_type) == "inf" else _api.number(op, "norm_type", norm_type)
     strict = _api.flag(op, "error_if_nonfinite", error_if_nonfinite)
     limit = _api.number(op, "max_norm", max_norm)
-    norm: Tensor = _c.adopt(_api.scoped("ClipGradNorm", _api.ids(tensors), limit, order, strict))
+    norm = _go.clip_grad_norm(tensors, limit, order, strict)
     return norm.astype(float64 if any(t.dtype is float64 for t in tensors) else float32)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, cast
 
-from .. import _api, _c, _replay
+from .. import _api, _go, _replay
 from .._asarray import as_tensor
 from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from .._scope import enable_grad
 from .._tensor import Tensor
-from ..nn._module import named_ids
+from ..nn._module import named_tensors
 
 if TYPE_CHECKING:
     from ..dist._stage import Stage
@@ -61,7 +60,7 @@ class Optimizer:
         self.param_groups = []
         self._parameters: list[list[Tensor]] = []
         self._stage: Stage | None = None
-        self._optimizer = _api.Handle(_api.call("NewOptimizer", self._algorithm))
+        self._optimizer = _go.optimizer_new(cast(_go.Algorithm, self._algorithm.lower()))
         given = _listed(self._algorithm, params)
         if not given:
             raise ArgumentValueError(f"{self._algorithm}: params must not be empty")
@@ -73,11 +72,12 @@ class Optimizer:
         groups: list[dict[str, Any]] = vars(self)["param_groups"]
         return groups
 
-    def _call(self, name: str, *args: float | str) -> Any:
-        return _api.scoped(name, self._optimizer._word, *args)
-
-    def _options(self, op: str, group: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: _checked_option(op, name, group.get(name)) for name in self.defaults}
+    def _options(self, op: str, group: Mapping[str, Any]) -> _go.OptimizerOptions:
+        options = {name: _checked_option(op, name, group.get(name)) for name in self.defaults}
+        options["beta1"], options["beta2"] = options.get("betas", (0, 0))
+        return _go.OptimizerOptions(
+            *[options.get(name, 0) for name in _go.OptimizerOptions._fields]
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds ``param_group["params"]``, with any options that differ from the defaults."""
@@ -92,7 +92,7 @@ class Optimizer:
         for index, param in enumerate(params):
             if not isinstance(param, Tensor):
                 raise wrong_type(op, f"params[{index}]", "a tensor", param)
-        self._call("AddParamGroup", _api.ids(params), json.dumps(self._options(op, group)))
+        _go.optimizer_add_group(self._optimizer, params, self._options(op, group))
         self._groups.append({**group, "params": params})
         self._parameters.append(list(params))
 
@@ -102,7 +102,7 @@ class Optimizer:
 
     def _send_options(self, op: str) -> None:
         options = [self._options(op, group) for group in self._groups]
-        self._call("SetOptimizerOptions", json.dumps(options))
+        _go.optimizer_set_options(self._optimizer, options)
         for group, known in zip(self._groups, self._parameters, strict=True):
             params = group["params"]
             if len(params) != len(known) or not all(map(operator.is_, params, known)):
@@ -115,21 +115,22 @@ class Optimizer:
         loss = None if closure is None else enable_grad()(closure)()
         _replay.tell_watcher(self)
         _replay.repeat(lambda: self._send_options(f"{self._algorithm}.step"))
-        self._call("OptimizerStep")
+        _go.optimizer_step(self._optimizer)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forgets the parameters' gradients, or makes them zero."""
-        self._call("OptimizerZeroGrad", not _api.flag("zero_grad", "set_to_none", set_to_none))
+        keep = not _api.flag("zero_grad", "set_to_none", set_to_none)
+        _go.optimizer_zero_grad(self._optimizer, keep)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Has backward only accumulate. The next backward outside, clip or step reduces the sum."""
-        self._call("PauseSync", True)
+        _go.optimizer_pause_sync(self._optimizer, True)
         try:
             yield
         finally:
-            self._call("PauseSync", False)
+            _go.optimizer_pause_sync(self._optimizer, False)
 
     @property
     def state(self) -> dict[Tensor, dict[str, Tensor]]:
@@ -144,8 +145,8 @@ class Optimizer:
         """
         self._send_options("state_dict")
         state: dict[int, dict[str, Tensor]] = {}
-        for index, key, handle in json.loads(self._call("OptimizerState")):
-            state.setdefault(index, {})[key] = _c.adopt(handle)
+        for index, key, tensor in _go.optimizer_state(self._optimizer):
+            state.setdefault(index, {})[key] = tensor
         indices = itertools.count()
         groups = [{**g, "params": [next(indices) for _ in g["params"]]} for g in self._groups]
         return {"state": state, "param_groups": groups}
@@ -167,13 +168,13 @@ class Optimizer:
             raise ArgumentValueError(f"{op}: the groups must have {own} parameters, got {sizes}")
         tensors = [(name, as_tensor(op, name, value)) for name, value in named]
         options = [self._options(op, group) for group in groups]
-        self._call("LoadOptimizer", json.dumps(options), json.dumps(named_ids(tensors)))
+        _go.optimizer_load(self._optimizer, options, named_tensors(tensors))
         for group, loaded in zip(self._groups, groups, strict=True):
             group.update(loaded)
 
     def _shard(self, stage: Stage) -> None:
         self._send_options("shard_optimizer")
-        self._call("ShardOptimizer", *stage._described())
+        _go.optimizer_shard(self._optimizer, stage._described())
         self._stage = stage
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:

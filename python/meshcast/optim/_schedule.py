@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _api, _replay
+from .. import _api, _go, _replay
 from .._errors import ArgumentValueError, wrong_type
 from ._optimizer import Optimizer
 
@@ -32,8 +32,7 @@ class WarmupCosineLR:
         self._seek(0, warmup_steps, total_steps, min_ratio)
 
     def _seek(self, step: int, warmup_steps: int, total_steps: int, min_ratio: float) -> None:
-        self._factor: float = _api.call(
-            "WarmupCosine",
+        self._factor = _go.warmup_cosine(
             _api.integer(_OP, "last_epoch", step),
             _api.integer(_OP, "warmup_steps", warmup_steps),
             _api.integer(_OP, "total_steps", total_steps),

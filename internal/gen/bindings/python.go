@@ -1,0 +1,141 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+)
+
+const pythonPreamble = `# ` + notice + `
+# mypy: disable-error-code="no-any-return"
+"""The handle-level API. Each function is meshcast.h's of the same name, in this thread's scope."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from struct import Struct
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
+
+from . import _c, _dtypes, _wire
+from ._api import Handle
+from ._c import Token, call, gopy
+
+if TYPE_CHECKING:
+    from ._dtypes import DType
+    from ._tensor import Tensor
+`
+
+func pythonSource(functions []*function) string {
+	var b strings.Builder
+	b.WriteString(pythonPreamble)
+	spellings := functionSpellings(functions, "")
+	params, results := paramsAndResults(functions)
+	records, enums := reached(append(params, results...))
+	for _, e := range enums {
+		var names []string
+		for _, constant := range e.constants {
+			_, name, _ := strings.Cut(snake(constant), "_")
+			names = append(names, fmt.Sprintf("%q", name))
+		}
+		fmt.Fprintf(&b, "\n%s: TypeAlias = Literal[%s]\n%s: tuple[%[1]s, ...] = get_args(%[1]s)\n", e.name, strings.Join(names, ", "), pythonConstant(e.name))
+	}
+	for _, r := range records {
+		writeNamedTuple(&b, r, spellings)
+	}
+	records, _ = reached(params)
+	for _, r := range records {
+		fmt.Fprintf(&b, "\n\ndef _put_%s(kept: _wire.Memory, value: %s) -> tuple[Any, ...]:\n    return (\n", snake(r.name), r.name)
+		for _, f := range r.fields {
+			fmt.Fprintf(&b, "        %s,\n", bare(fill(f.put, "", "value."+snake(f.name), "")))
+		}
+		b.WriteString("    )\n")
+	}
+	records, _ = reached(results)
+	for _, r := range records {
+		fmt.Fprintf(&b, "\n\ndef _get_%s(words: tuple[Any, ...]) -> %s:\n    return %[2]s(\n", snake(r.name), r.name)
+		position := 0
+		for _, f := range r.fields {
+			fmt.Fprintf(&b, "        %s,\n", bare(fill(f.get, "", fmt.Sprintf("words[%d]", position), "")))
+			if position++; f.item != nil {
+				position++
+			}
+		}
+		b.WriteString("    )\n")
+	}
+	for _, fn := range functions {
+		writePythonFunction(&b, fn, spellings)
+	}
+	return b.String()
+}
+
+// bare drops the brackets around a conditional expression that stands alone.
+func bare(expression string) string {
+	if strings.HasPrefix(expression, "(") {
+		return expression[1 : len(expression)-1]
+	}
+	return expression
+}
+
+func docstring(text string) string {
+	return fold(strings.Fields(`"""`+text), "    ") + `"""`
+}
+
+// zero returns Python's value for a field that C would leave as 0, or "" if that would be refused.
+func (s *shape) zero() string {
+	switch {
+	case s.optional:
+		return "None"
+	case s.item != nil:
+		return "()"
+	default:
+		return map[string]string{"bool": "False", "int": "0", "float": "0.0", "str": `""`}[s.python]
+	}
+}
+
+func writeNamedTuple(b *strings.Builder, r *record, spellings map[string]string) {
+	fmt.Fprintf(b, "\n\nclass %s(NamedTuple):\n    %s\n\n", r.name, docstring(sentence(r.name, r.doc, spellings)))
+	firstDefault := len(r.fields)
+	for firstDefault > 0 && r.fields[firstDefault-1].zero() != "" {
+		firstDefault--
+	}
+	for i, f := range r.fields {
+		if fmt.Fprintf(b, "    %s: %s", snake(f.name), f.python); i >= firstDefault {
+			b.WriteString(" = " + f.zero())
+		}
+		b.WriteString("\n")
+	}
+	codes := ""
+	for _, w := range r.words() {
+		codes += w.code
+	}
+	if _, alignment := r.layout(); alignment == wide.size {
+		codes += "0" + wide.code
+	}
+	fmt.Fprintf(b, "\n\n%s = Struct(%q)\n", pythonConstant(r.name), codes)
+}
+
+func writePythonFunction(b *strings.Builder, fn *function, spellings map[string]string) {
+	var params []string
+	args := []string{"gopy.flat_" + fn.name}
+	for _, p := range fn.params {
+		if args = append(args, bare(fill(p.put, "", snake(p.name), ""))); !p.isScope() {
+			params = append(params, snake(p.name)+": "+p.python)
+		}
+	}
+	call, result := "call("+strings.Join(args, ", ")+")", "None"
+	if fn.result != nil {
+		result = fn.result.pythonResult
+	}
+	fmt.Fprintf(b, "\n\ndef %s(%s) -> %s:\n    %s\n", snake(fn.name), strings.Join(params, ", "), result, docstring(sentence(fn.name, fn.doc, spellings)))
+	if strings.Contains(call, "kept.") {
+		b.WriteString("    kept = _wire.Memory()\n")
+	}
+	switch {
+	case fn.result == nil:
+		fmt.Fprintf(b, "    %s\n", call)
+	case fn.result.isAddress:
+		get := bare(fill(fn.result.get, "", "address", ""))
+		fmt.Fprintf(b, "    address = %s\n    try:\n        return %s\n    finally:\n        _c.free(address)\n", call, get)
+	default:
+		fmt.Fprintf(b, "    word = %s\n    return %s\n", call, bare(fill(fn.result.get, "", "word", "")))
+	}
+}

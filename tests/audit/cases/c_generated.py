@@ -1,0 +1,112 @@
+"""The generated functions of meshcast.h, which run Python's own cases in place of gopy's module."""
+
+import dataclasses
+
+import meshcast as mc
+from audit import Family, case, reals, takes_no_tensors
+from audit.c_abi import in_place_of_gopy
+from audit.cases import (  # noqa: F401
+    array_api,
+    custom_ops,
+    files,
+    inference,
+    modules,
+    structure,
+    tensor,
+    updates,
+)
+from audit.engine import GRID
+from audit.registry import CASES, Route
+from meshcast import _go, dist, nn
+
+takes_no_tensors("mc_broadcast_shapes", "mc_kv_cache_positions")
+
+
+def through_c(model, *functions):
+    """Returns a case again, with its calls of the functions sent to C."""
+    names = tuple(f"mc_{function}" for function in functions)
+
+    def call(*tensors):
+        with in_place_of_gopy(names):
+            return model.call(*tensors)
+
+    return dataclasses.replace(
+        model, name=f"c_{model.name}", covers=names, call=call, route=Route.C
+    )
+
+
+def repeat(name, *functions, covering=None):
+    found = (each for each in CASES if each.name == name and covering in (None, *each.covers))
+    CASES.append(through_c(next(found), *functions))
+
+
+def only_in_c(family, *functions, **options):
+    def register(call):
+        case(family, "", **options)(call)
+        CASES.append(through_c(CASES.pop(), *functions))
+
+    return register
+
+
+repeat("batches", "shard_batch")
+repeat("cached_attention", "kv_cache_attend")
+repeat("check_op", "callback_check")
+repeat("clipping", "clip_grad_norm")
+repeat("custom_op_gradient", "custom_op_apply")
+repeat("dtype_queries", "result_type")
+repeat("initializers", "init_constant", covering="nn.init.constant_")
+repeat("initializers", "init_normal", covering="nn.init.normal_")
+repeat("initializers", "init_uniform", covering="nn.init.uniform_")
+repeat("linear_layer", "parameter_new")
+repeat("load_state_dict", "checkpoint_load", covering="dist.load_state_dict")
+repeat("load_state_dict", "tensors_load", covering="Module.load_state_dict")
+repeat("local_product", "local_map")
+repeat("moments_of_another_layout", "optimizer_state", "optimizer_load")
+repeat("optimizers", *(f"optimizer_{n}" for n in ["add_group", "set_options", "step", "zero_grad"]))
+repeat("placed_by_hand", "tensor_from_function", "tensor_from_local")
+repeat("plans", "parallelize", "tensors_replicate")
+repeat("read_layout", "tensor_read_here", "tensor_shards")
+repeat("read_metadata", "tensor_is_leaf")
+repeat("recompute_a_product", "recompute")
+repeat("replay", "compiled_call")
+repeat("save", "file_save")
+repeat("save_state_dict", "checkpoint_save")
+repeat("sharded_optimizers", "optimizer_shard")
+
+
+@only_in_c(Family.READING, "cut_sequence", "gather_sequence")
+def sequences(x=reals(5, 7)):
+    mesh = x.process_mesh or GRID
+    cut = _go.cut_sequence(x, mesh, "d0")
+    whole = _go.gather_sequence(cut, mesh, "d0")
+    assert (cut.placements[0], whole.placements[0]) == (dist.Shard(0), dist.Replicate())
+    return cut, whole
+
+
+@only_in_c(
+    Family.READING, *(f"tensor_{n}" for n in ["device", "template", "unit", "visualize_html"])
+)
+def whereabouts(x=reals(5, 7)):
+    zeros = _go.tensor_template(x, x.device)
+    assert (zeros.placements, _go.tensor_unit(x) >= 0) == (x.placements, True)
+    assert ("rank 1" in _go.tensor_visualize_html(x)) == x.is_dist()
+    return mc.ones_like(zeros)
+
+
+@only_in_c(Family.ASSIGNMENT, *(f"tensors_{n}" for n in ["move", "materialize", "cast", "adopt"]))
+def changes_in_place(w=reals(5, 7)):
+    layer = nn.Linear(7, 5, bias=False, dtype=mc.float64)
+    _go.tensors_adopt([_go.NamedTensor("weight", layer.weight)], [w])
+    layer.to(mc.float32, device=w.device).materialize(w.device)
+    assert (layer.weight.placements, layer.weight.dtype) == (w.placements, mc.float32)
+    return layer.weight.tolist()
+
+
+@only_in_c(Family.OPTIMIZERS, "optimizer_pause_sync", follows="w")
+def paused_step(w=reals(5, 7), x=reals(5, 7)):
+    weight = nn.Parameter(w)
+    optimizer = mc.optim.SGD([weight], lr=0.5)
+    with optimizer.no_sync():
+        (weight * x.detach()).sum().backward()
+    optimizer.step()
+    return weight.detach()
