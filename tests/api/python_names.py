@@ -62,7 +62,7 @@ def objects():
         for module in modules
         for name, value in vars(module).items()
         if inspect.isclass(value) and _is_ours(value) and name == value.__name__
-        if value not in exported
+        if value not in exported and value.__module__ != "meshcast._go"
     }
     queue = list(found.items())
     for name, value in queue:
