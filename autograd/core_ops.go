@@ -51,15 +51,12 @@ func init() {
 	})
 	Register(&Op{
 		Name: "cast_gradient", Doc: "Casts between float dtypes, and lets a pending sum stay pending.",
-		Params: []bridge.Param{inputParam, {Name: "dtype", Kind: bridge.KindDType}},
-		Define: func(d *Def) {
-			DefineCast(d, d.DType("dtype", 0))
-			d.Linear(0)
-		},
+		Params:  []bridge.Param{inputParam, {Name: "dtype", Kind: bridge.KindDType}},
+		Define:  defineCastGradient,
 		Samples: [][]any{{Sample{Shape: tensor.Shape{5, 2}}, tensor.Float64}},
 	})
 	Register(&Op{
-		Name: "add_gradients", Doc: "Adds two gradients of one shape and dtype.",
+		Name: "add_gradients", Doc: "Adds two gradients of one shape, in float32 at least.",
 		Params: []bridge.Param{inputParam, {Name: "y"}}, Define: defineAddGradients,
 		Samples: [][]any{{Sample{Shape: tensor.Shape{5, 2}}, Sample{Shape: tensor.Shape{5, 2}}}},
 	})
@@ -91,7 +88,7 @@ func defineBroadcast(d *Def) {
 	d.Labels([][]int{BroadcastLabels(x.Shape, shape)}, Sequence(len(shape)))
 	d.Linear(0)
 	d.Kernel(func(l *dist.Local) { l.Out[0] = l.In[0].Broadcast(l.OutBox(0).Shape()) })
-	d.work.Form = d.work.Kernel
+	d.work.Form, d.wideAddends = d.work.Kernel, true
 	d.Grad(0, 0, Identity)
 }
 
@@ -111,9 +108,10 @@ func defineSumTo(d *Def) {
 	d.Labels([][]int{Sequence(x.NDim())}, labels)
 	d.Linear(0)
 	d.DeferrableKernel(func(l *dist.Local) {
-		l.Out[0] = l.Reshape(l.Reduce(tensor.Sum, l.In[0], axes, x.DType), l.OutBox(0).Shape())
+		box := l.OutBox(0)
+		l.Out[0] = l.Reshape(l.Reduce(tensor.Sum, l.In[0], axes, box.DType()), box.Shape())
 	})
-	d.work.Form = d.work.Kernel
+	d.work.Form, d.wideAddends = d.work.Kernel, true
 	d.Grad(0, 0, Identity)
 }
 
@@ -127,18 +125,25 @@ func DefineCast(d *Def, dtype tensor.DType) {
 	d.Grad(0, 0, Identity)
 }
 
+func defineCastGradient(d *Def) {
+	DefineCast(d, d.DType("dtype", 0))
+	d.Linear(0)
+	d.DeferrableKernel(func(l *dist.Local) { l.Out[0] = l.Cast(l.In[0], l.OutBox(0).DType()) })
+	d.work.Form, d.wideAddends = d.work.Kernel, true
+}
+
 func defineAddGradients(d *Def) {
 	x, y := d.In(0), d.In(1)
-	if x.DType != y.DType || !x.Shape.Equal(y.Shape) {
+	if x.DType.Compute() != y.DType.Compute() || !x.Shape.Equal(y.Shape) {
 		fault.Raise(fault.Value, "x is %v but y is %v", x, y)
 	}
 	axes := Sequence(x.NDim())
-	d.Out(x.DType, x.Shape)
+	d.Out(x.DType.Compute(), x.Shape)
 	d.Labels([][]int{axes, axes}, axes)
 	d.Linear(0, 1)
 	add := tensor.Sum.Pairwise(x.DType)
 	d.DeferrableKernel(func(l *dist.Local) { l.MapOut(add, l.In...) })
-	d.work.Form = d.work.Kernel
+	d.work.Form, d.wideAddends = d.work.Kernel, true
 	d.Grad(0, 0, Identity)
 	d.Grad(1, 0, Identity)
 }

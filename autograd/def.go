@@ -28,6 +28,7 @@ type Def struct {
 	arriving      []*dist.Spec
 	adaptations   []func(d *Def)
 	layoutsHidden bool
+	wideAddends   bool
 	*plan
 }
 

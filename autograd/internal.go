@@ -110,13 +110,18 @@ type plainTraits struct {
 	device             tensor.Device
 	pinned             pin
 	requiresGrad, leaf bool
+	keepsUnrounded     bool
 	reducer            Reducer
 }
 
 func (t *Tensor) traits() traits {
 	st := t.peek()
 	found := traits{spec: st.value.Spec}
-	found.plainTraits = plainTraits{st.value.Device(), st.pinned, st.node != nil, st.node == nil || st.node.leaf != nil, t.Reducer()}
+	found.plainTraits = plainTraits{
+		device: st.value.Device(), pinned: st.pinned, reducer: t.Reducer(),
+		requiresGrad: st.node != nil, leaf: st.node == nil || st.node.leaf != nil,
+		keepsUnrounded: values.KeepsUnrounded(st.value),
+	}
 	if st.node != nil {
 		st.node.lock.Lock()
 		defer st.node.lock.Unlock()

@@ -66,7 +66,7 @@ func (s *Scope) accumulate(n *node, g *Tensor, layout *dist.Spec) {
 		defer old.Release()
 		g = inner.sumAs(layout, true, []*Tensor{old, g})
 	}
-	n.leaf.storeGrad(inner.keepGrad(g))
+	n.leaf.storeGrad(inner.keepGrad(inner.rounded(g, edge{node: n}.spec().DType)))
 }
 
 // collects reports whether a leaf node's tensor is still held, and still requires a gradient.
@@ -78,16 +78,20 @@ func (n *node) collects() bool {
 
 // place sums the gradients that arrived along an edge, and gives the sum its layout.
 func (s *Scope) place(e edge, parts []*Tensor) *Tensor {
-	if e.node.leaf != nil {
-		return s.sumAs(e.spec(), true, parts)
-	}
 	spec := e.spec()
+	if e.node.leaf != nil {
+		return s.rounded(s.sumAs(spec, true, parts), spec.DType)
+	}
 	// A pending sum is worth carrying only towards a replicated weight.
-	return s.sumAs(reduced(spec), e.node.hasOneInput() && !spec.IsPartial(), parts)
+	total := s.sumAs(reduced(spec), e.node.hasOneInput() && !spec.IsPartial(), parts)
+	if isRunningSum(total, spec.DType) {
+		return s.run(castGradientOp, total, spec.DType)
+	}
+	return total
 }
 
 // sumAs adds parts and gives the sum a layout. With pending set, a replicated
-// mesh dim stays a pending sum if it is one in any part.
+// mesh dim stays a pending sum if it is one in any part. Several 16-bit parts give float32.
 func (s *Scope) sumAs(layout *dist.Spec, pending bool, parts []*Tensor) *Tensor {
 	for _, part := range parts {
 		spec := part.Spec()
@@ -100,9 +104,12 @@ func (s *Scope) sumAs(layout *dist.Spec, pending bool, parts []*Tensor) *Tensor 
 			}
 		}
 	}
-	total := s.MoveLike(parts[0], layout)
+	if len(parts) == 1 {
+		return s.MoveLike(parts[0], layout)
+	}
+	total := s.MoveLike(s.asAddend(parts[0]), layout)
 	for _, part := range parts[1:] {
-		total = s.run(addGradientsOp, total, s.MoveLike(part, layout))
+		total = s.run(addGradientsOp, total, s.MoveLike(s.asAddend(part), layout))
 	}
 	return s.MoveLike(total, layout)
 }

@@ -128,9 +128,17 @@ func (s *Scope) Relocate(op string, t *Tensor, spec *dist.Spec) {
 	grad := t.Grad()
 	defer grad.Release()
 	t.Replace(s.Converted(op, t, spec))
-	if grad != nil {
-		grad.Replace(s.Converted(op, grad, spec))
+	if grad == nil {
+		return
 	}
+	inner := s.Inner(op)
+	inner.NoGrad = true
+	defer inner.Close()
+	sum, to := inner.unrounded(grad), spec
+	if sum != grad {
+		to = dist.DenseSpec(spec.DType.Compute(), spec.Shape).On(spec.Mesh, spec.Placements)
+	}
+	grad.Replace(inner.rounded(inner.Wrap(inner.Converted(op, sum, to)), spec.DType).Value())
 }
 
 // Overwrite calls write with the values of distinct tensors, contiguous and seen by

@@ -53,7 +53,7 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 	signature := op.Signature()
 	f.call.Validate(&signature)
 	n := len(f.specs)
-	d := &Def{op: op, call: &f.call, arriving: f.specs}
+	d := &Def{op: op, call: &f.call, arriving: f.specs, wideAddends: op.hidesLayouts}
 	d.plan = &plan{dtypes: make([]tensor.DType, n), constant: make([]bool, n)}
 	d.work = launch.Work{Name: op.Name, View: op.View, Elements: -1}
 	d.flops = unstated
@@ -89,6 +89,9 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 		values.SetPrice(problem, d.price)
 		d.Plan = dist.Solve(problem)
 		d.StartFrom(f.specs)
+		if !d.wideAddends {
+			values.RoundAddends(d.Plan)
+		}
 		d.work.Plan, d.signatures = d.Plan, problem.Rule.Signatures
 		if mesh != nil && d.revise != nil {
 			d.revise(d.Plan)

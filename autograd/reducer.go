@@ -18,6 +18,7 @@ type Reducer interface {
 type Reduction interface {
 	// Add is called once for each leaf, in an order that is the same in every
 	// process. It takes over the gradient, which is nil if none arrived.
+	// For a 16-bit leaf, it is float32 if it is the sum of several.
 	Add(leaf *Tensor, grad *dist.Value)
 	// Wait returns the reduced gradients, which are good until Close.
 	Wait() map[*Tensor]*dist.Value
@@ -91,7 +92,7 @@ func (p *pass) handOver(n *node, reduction Reduction) {
 		p.reducing.taken[n] = old
 		grad = step.sumAs(e.spec(), true, []*Tensor{old, grad})
 	}
-	reduction.Add(n.leaf, grad.Value())
+	reduction.Add(n.leaf, step.unrounded(grad).Value())
 }
 
 func (n *node) takePendingGrad() (old *Tensor) {

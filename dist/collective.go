@@ -87,7 +87,7 @@ func (c *Context) takeLocally(h *hop, v *Value) *Value {
 		c.Stream.CheckInterrupt()
 		switch {
 		case mesh.shape[h.dim] == 1:
-			return v.shards[position]
+			return c.Stream.Cast(v.shards[position], box.DType())
 		case h.windows != nil && v.shards[position].IsContiguous():
 			return v.shards[position].Through(h.windows[position])
 		case h.kind != "" && box.Size() == 0:
@@ -96,11 +96,11 @@ func (c *Context) takeLocally(h *hop, v *Value) *Value {
 		case from.partial:
 			return c.combine(from.reduction, v, group(mesh, position, h.dim), box)
 		case from.sharded && to.partial:
-			return c.assemble(c.Stream.Zeros(box.DType(), box.Shape()), box, v, []int{position})
+			return c.assemble(c.Stream.Full(box.DType(), box.Shape(), noAddend(box.DType())), box, v, []int{position})
 		case from.sharded:
 			return c.assemble(c.Stream.Allocate(box.Geometry), box, v, group(mesh, position, h.dim))
 		case to.partial && mesh.coordinate(position, h.dim) > 0:
-			return tensor.IntScalar(0).Dense(box.DType()).Broadcast(box.Shape())
+			return noAddend(box.DType()).Dense(box.DType()).Broadcast(box.Shape())
 		default:
 			return v.part(position, box)
 		}

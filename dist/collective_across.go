@@ -89,14 +89,12 @@ type addend struct {
 
 func (a addend) isLocal() bool { return a.process == job.Here.Index }
 
-// addends reduces each process's ranks of a line to one addend. The 16-bit floats stay apart, so that they are rounded once.
+// addends reduces each process's ranks of a line to one addend.
 func (c *Context) addends(h *hop, v *Value, line []int) (addends []addend) {
 	mesh := h.from.Mesh
-	for i, position := range line {
-		a, together := addend{process: mesh.process(position)}, line[i:i+1]
-		if !h.from.DType.IsHalf() {
-			together = slices.DeleteFunc(slices.Clone(line), func(other int) bool { return mesh.process(other) != a.process })
-		}
+	for _, position := range line {
+		a := addend{process: mesh.process(position)}
+		together := slices.DeleteFunc(slices.Clone(line), func(other int) bool { return mesh.process(other) != a.process })
 		switch {
 		case together[0] != position:
 			continue
@@ -118,6 +116,8 @@ const shortReduction = 16 << 10
 // kernels: so every dtype works, replicas are identical, and rounding is as in one process.
 type reduction struct {
 	*link
+	// dtype is that of the addends.
+	dtype tensor.DType
 	// totals has the parts that fall to this process, and terms what each is made of.
 	totals []tensor.Dense
 	terms  [][]tensor.Dense
@@ -133,7 +133,7 @@ func (r *reduction) assign(process int, total tensor.Dense, addends []addend, cu
 		}
 		return
 	}
-	terms, totalIsFree := make([]tensor.Dense, len(addends)), true
+	terms, totalIsFree := make([]tensor.Dense, len(addends)), total.DType() == r.dtype
 	for i, a := range addends {
 		switch {
 		case a.isLocal():
@@ -143,7 +143,7 @@ func (r *reduction) assign(process int, total tensor.Dense, addends []addend, cu
 			// The first two terms are read before the total is written.
 			terms[i], totalIsFree = total, false
 		default:
-			terms[i] = r.stream.New(total.DType(), total.Shape())
+			terms[i] = r.stream.New(r.dtype, total.Shape())
 		}
 		r.Receive(a.process, r.lend(terms[i]))
 	}
@@ -151,7 +151,7 @@ func (r *reduction) assign(process int, total tensor.Dense, addends []addend, cu
 }
 
 func (c *Context) reduceAcross(l *link, h *hop, v *Value) *Value {
-	r, results := &reduction{link: l}, map[int]tensor.Dense{}
+	r, results := &reduction{link: l, dtype: h.from.stored()}, map[int]tensor.Dense{}
 	var afterwards []func()
 	for _, line := range h.crossing.lines {
 		addends := c.addends(h, v, line)

@@ -41,9 +41,12 @@ func build(s *tensor.Stream, spec *Spec, shard func(position int, box Box) tenso
 	if s.Device == tensor.Meta {
 		return absentValue(spec, roomFor(spec))
 	}
-	v := NewValue(spec, shard)
+	v := newValue(spec)
 	v.device = s.Device
-	return v
+	for _, position := range spec.distinct {
+		v.shards[position] = spec.asStored(s, shard(position, spec.boxes[position]))
+	}
+	return v.seal()
 }
 
 // transfer returns v, with its layout, on another device. The caller holds the result.

@@ -22,6 +22,10 @@ func (c *Context) Exchange(to *Spec, pieces []Piece, fill tensor.Scalar) *Value 
 		p.check(to)
 		pieces[i].Source = c.move(p.Source, readyFor(p.Source.Spec, to))
 		defer pieces[i].Source.Release()
+		if pieces[i].Source.Spec.stored() != to.stored() {
+			pieces[i].Source = c.cast(pieces[i].Source, to.stored())
+			defer pieces[i].Source.Release()
+		}
 	}
 	if to.NDim() == 0 && to.IsDist() && len(pieces) > 0 {
 		// Every process must have a 0-d value, so it is worked out as a vector and then read.
@@ -174,7 +178,7 @@ func (l *link) trade(s *schedule, v *Value, pieces []Piece) {
 	for i, t := range s.receives {
 		room, ok := t.place(l.stream, v.shards[t.to])
 		if !ok || !room.IsContiguous() {
-			room = l.stream.New(v.Spec.DType, t.shape)
+			room = l.stream.New(v.Spec.stored(), t.shape)
 			staged[i] = room
 		}
 		receives = append(receives, job.Message{Process: pieces[t.piece].Source.Spec.process(t.from), Data: l.lend(room)})
@@ -195,13 +199,13 @@ func (c *Context) blank(to *Spec, position, filled int, fill tensor.Scalar) tens
 	}
 	for dim, p := range to.Placements {
 		if p.partial && to.Mesh.coordinate(position, dim) > 0 {
-			fill = tensor.Scalar{}
+			fill = noAddend(to.DType)
 		}
 	}
 	if fill.DType() == 0 {
 		fill = tensor.IntScalar(0)
 	}
-	return c.Stream.Full(to.DType, box.Shape(), fill)
+	return c.Stream.Full(box.DType(), box.Shape(), fill)
 }
 
 // bytesOf returns the memory of a contiguous tensor.

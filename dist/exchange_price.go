@@ -30,7 +30,7 @@ func (machinery) ExchangeBytes(to *Spec, pieces []Piece) int {
 			}
 		}
 	}
-	return max(slices.Max(sent), slices.Max(received)) * to.DType.Size()
+	return max(slices.Max(sent), slices.Max(received)) * to.stored().Size()
 }
 
 // takers describes the ranks that one rank serves: those in line with it along the mesh dims that cut the source.

@@ -38,10 +38,7 @@ type packet struct {
 }
 
 func (c *Context) newGathering(h *hop, v *Value, line []int) *gathering {
-	g := &gathering{hop: h, Context: c, source: v, queue: tensors.Queue(v.device), wire: h.to.DType}
-	if g.reduces() && g.wire.IsHalf() && len(line) > 2 {
-		g.wire = tensor.Float32
-	}
+	g := &gathering{hop: h, Context: c, source: v, queue: tensors.Queue(v.device), wire: h.from.stored()}
 	numbers, pattern := g.numbered(line)
 	g.pattern, g.members, g.homes = pattern, make([][]int, len(numbers)), make([]prim.Units, len(numbers))
 	for i, member := range pattern {

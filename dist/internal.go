@@ -153,13 +153,16 @@ func (machinery) Unanimous(c *Context, meshes []*Mesh, what string, work func() 
 	return !slices.Contains(step.Digests, 0)
 }
 
-// Piece returns the shard at a position as a dense value in the same memory. The caller holds it.
+// Piece returns the shard at a position as a dense value, which the caller holds. It is in the same memory,
+// unless it is an addend that must be rounded to 16 bits.
 func (machinery) Piece(v *Value, position int) *Value {
 	spec := DenseSpec(v.Spec.DType, v.Spec.Boxes()[position].Shape())
 	if v.absent != nil {
 		return absentValue(spec, v.absent.room)
 	}
-	piece := whole(spec, v.shards[position])
+	s := tensor.Stream{Device: v.device}
+	defer s.Close()
+	piece := whole(spec, s.Cast(v.shards[position], spec.DType))
 	piece.device = v.device
 	return piece
 }

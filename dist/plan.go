@@ -34,6 +34,8 @@ type Plan struct {
 	moves []bool
 	// reduceNow marks results that are parts of a reduction other than a sum.
 	reduceNow bool
+	// roundsAddends has the kernel see the addends of a 16-bit pending sum in 16 bits.
+	roundsAddends bool
 	// positions has one local rank for each distinct run of the kernel.
 	positions []int
 	// exchanged is the price of the op's own exchange.

@@ -30,14 +30,14 @@ type Local struct {
 type Kernel func(l *Local)
 
 // InBox returns the block of input i that this rank holds.
-func (l *Local) InBox(i int) Box { return l.plan.In[i].Boxes()[l.position] }
+func (l *Local) InBox(i int) Box { return l.box(l.plan.In[i]) }
 
 // OutBox returns the block of result i that this rank must make.
-func (l *Local) OutBox(i int) Box { return l.plan.Out[i].Boxes()[l.position] }
+func (l *Local) OutBox(i int) Box { return l.box(l.plan.Out[i]) }
 
 // NewOut sets result i to a buffer with arbitrary contents, and returns it.
 func (l *Local) NewOut(i int) tensor.Dense {
-	out := l.Allocate(l.plan.Out[i].boxes[l.position].Geometry)
+	out := l.Allocate(l.OutBox(i).Geometry)
 	l.Out[i] = out
 	return out
 }
@@ -152,10 +152,18 @@ func (r *Runner) load(l *Local, plan *Plan, position int) {
 
 func (r *Runner) invoke(l *Local, plan *Plan, kernel Kernel, position int) {
 	r.load(l, plan, position)
+	if plan.roundsAddends {
+		l.roundInputs()
+	}
 	if l.Device == tensor.CPU {
 		kernel(l)
 	} else {
 		r.runForm(l, kernel)
+	}
+	for i, spec := range plan.Out {
+		if spec.DType.IsHalf() {
+			l.Out[i] = spec.asStored(l.Stream, l.Out[i])
+		}
 	}
 }
 

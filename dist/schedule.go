@@ -45,7 +45,7 @@ func newSchedule(to *Spec, pieces []Piece) *schedule {
 					if source.rank(giver) != to.rank(taker) {
 						sent[giver] += size
 						received[taker] += size
-						s.bytes = max(s.bytes, sent[giver]*to.DType.Size(), received[taker]*to.DType.Size())
+						s.bytes = max(s.bytes, max(sent[giver], received[taker])*to.stored().Size())
 						if dim := onlyDimBetween(source.Mesh, giver, to.Mesh, taker); first || dim == s.dim {
 							s.dim = dim
 						} else {

@@ -27,7 +27,7 @@ type Spec struct {
 	accounts   atomic.Pointer[accounts]
 }
 
-// Box is the block of a value that one rank holds.
+// Box is the block of a value that one rank holds. For a pending sum of 16-bit floats, its dtype is float32.
 type Box struct {
 	*tensor.Geometry
 	// Corner is the global index of the block's first element.
@@ -173,7 +173,7 @@ func (s *Spec) boxAt(position int) Box {
 			shape[p.axis] = min(chunk, n-start)
 		}
 	}
-	return Box{Geometry: tensor.NewGeometry(s.DType, shape), Corner: corner, original: position}
+	return Box{Geometry: tensor.NewGeometry(s.stored(), shape), Corner: corner, original: position}
 }
 
 // largestShardBytes needs only position 0, since no later chunk is longer than the first.

@@ -11,12 +11,12 @@ func (r *Runner) Temporary(v *Value) *Value {
 // Relabel returns v under a spec whose boxes have the same elements as v's, in
 // another shape or dtype. The caller holds the result. It communicates nothing.
 func (c *Context) Relabel(v *Value, to *Spec) *Value {
-	if v.absent != nil && v.Spec.DType == to.DType {
+	if v.absent != nil && v.Spec.stored() == to.stored() {
 		return absentValue(to, v.absent.room)
 	}
 	defer c.leave(c.enter(v.device))
 	return build(&c.Stream, to, func(position int, box Box) tensor.Dense {
-		return c.Stream.Reshape(c.Stream.Cast(v.shards[position], to.DType), box.Shape())
+		return c.Stream.Reshape(c.Stream.Cast(v.shards[position], box.DType()), box.Shape())
 	})
 }
 

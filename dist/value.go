@@ -22,6 +22,8 @@ type Value struct {
 	device  tensor.Device
 	// sum is what a pending sum has been reduced to. sumLock guards it.
 	sum *Value
+	// unrounded is the float32 value that a 16-bit one was made from, if that is kept.
+	unrounded *Value
 	// absent is set if the value has no shards.
 	absent *absence
 
@@ -64,11 +66,9 @@ func (v *Value) seal() *Value {
 
 // NewValue makes a value by calling shard once for each of [Spec.Distinct], so only for boxes that this process holds.
 func NewValue(spec *Spec, shard func(position int, box Box) tensor.Dense) *Value {
-	v := newValue(spec)
-	for _, position := range spec.distinct {
-		v.shards[position] = shard(position, spec.boxes[position])
-	}
-	return v.seal()
+	var host tensor.Stream
+	defer host.Close()
+	return build(&host, spec, shard)
 }
 
 // FromDense wraps d without a copy.
@@ -85,7 +85,7 @@ func whole(spec *Spec, d tensor.Dense) *Value {
 
 // Uniform returns a value whose every shard repeats one element, and takes no memory.
 func Uniform(spec *Spec, element tensor.Scalar) *Value {
-	d := element.Dense(spec.DType)
+	d := element.Dense(spec.stored())
 	return NewValue(spec, func(_ int, box Box) tensor.Dense { return d.Broadcast(box.Shape()) })
 }
 
@@ -108,6 +108,7 @@ func (v *Value) Release() {
 		}
 	}
 	v.sum.Release()
+	v.unrounded.Release()
 }
 
 // Shard returns the data at a position of the mesh; a dense value's is at 0. It is good while the
@@ -172,7 +173,7 @@ func (v *Value) Clone(s *tensor.Stream) *Value {
 // HeldOnlyBy reports whether v has just that many holders and shares no buffer
 // with anything else. If they all agree, it may be written in place.
 func (v *Value) HeldOnlyBy(holders int) bool {
-	if int(v.sharers.Load())+1 != holders || v.Spec.IsPartial() {
+	if int(v.sharers.Load())+1 != holders || v.Spec.IsPartial() || v.unrounded != nil {
 		return false
 	}
 	if v.device != tensor.CPU {

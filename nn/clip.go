@@ -35,15 +35,22 @@ func ClipGrads(s *autograd.Scope, parameters []*autograd.Tensor, maxNorm, order 
 	inner := withoutGrad(s, clipOp)
 	defer inner.Close()
 	grads := reducedGrads(inner, parameters)
-	norm := normOf(inner, grads, order)
+	sums := make([]*autograd.Tensor, len(grads))
+	for i, g := range grads {
+		sums[i] = tape.Unrounded(inner, g)
+	}
+	norm := normOf(inner, sums, order)
 	if mustBeFinite {
 		norm = inner.Apply(nil, requireFinite, []bridge.Arg{{Object: norm}})[0]
 	}
 	scale := op.Divide(inner, maxNorm, op.Add(inner, norm, 1e-6))
 	// Stopping now would leave some gradients scaled and others not.
 	inner.Interrupt = nil
-	for _, g := range grads {
-		inner.ApplyInPlace(scaleDown, []bridge.Arg{{Object: g}, {Object: scale}})
+	for i, g := range grads {
+		inner.ApplyInPlace(scaleDown, []bridge.Arg{{Object: sums[i]}, {Object: scale}})
+		if sums[i] != g {
+			g.Replace(tape.Rounded(inner, sums[i], g.Spec().DType).Value())
+		}
 	}
 	return s.Alias(norm)
 }
@@ -94,7 +101,8 @@ func reducedGrads(s *autograd.Scope, parameters []*autograd.Tensor) (grads []*au
 			grads = append(grads, s.Own([]*autograd.Tensor{g})...)
 			if spec := g.Spec(); spec.IsPartial() {
 				moving := s.Inner(clipOp)
-				g.Replace(moving.MoveLike(g, spec.On(spec.Mesh, spec.Placements.Reduced())).Value())
+				sum := moving.MoveLike(tape.Unrounded(moving, g), spec.On(spec.Mesh, spec.Placements.Reduced()))
+				g.Replace(tape.Rounded(moving, sum, spec.DType).Value())
 				moving.Close()
 			}
 		}

@@ -79,7 +79,8 @@ func Move(s *autograd.Scope, tensors []*autograd.Tensor, device tensor.Device) {
 	for _, leaf := range tensors {
 		for _, t := range []*autograd.Tensor{leaf, inner.Own([]*autograd.Tensor{leaf.Grad()})[0]} {
 			if t != nil && t.Device() != device && moved[t] == nil {
-				moved.set(t, op.ToDevice(inner, t, device.String()).Value())
+				there := op.ToDevice(inner, tape.Unrounded(inner, t), device.String())
+				moved.set(t, tape.Rounded(inner, there, t.Spec().DType).Value())
 			}
 		}
 	}

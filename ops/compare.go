@@ -132,7 +132,9 @@ func init() {
 				Loop: selectLoops[dtype.Size()], In: [3]tensor.DType{tensor.Bool, dtype, dtype}, Out: dtype,
 				Form: func(in ...*node) *node { return prim.Where(in[0], in[1], in[2]) },
 			})
-			d.Linear(1, 2)
+			if !dtype.IsHalf() {
+				d.Linear(1, 2)
+			}
 			d.Grad(1, usesIn(0), func(c *call) *handle { return op.Where(c, c.In(0), c.Grad, 0) })
 			d.Grad(2, usesIn(0), func(c *call) *handle { return op.Where(c, c.In(0), 0, c.Grad) })
 		},

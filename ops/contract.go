@@ -84,7 +84,7 @@ func defineContract(d *def) {
 			merged := append(lengthsOf(t.Shape(), positions(labels, batch)), size(rows), size(columns))
 			return l.Reshape(t.Permute(positions(labels, slices.Concat(batch, rows, columns))), merged)
 		}
-		product := l.MatMul(matrices(l.In[0], a, rows, inner), matrices(l.In[1], b, inner, columns), dtype)
+		product := l.MatMul(matrices(l.In[0], a, rows, inner), matrices(l.In[1], b, inner, columns), l.OutBox(0).DType())
 		l.Out[0] = l.Reshape(product, lengthsOf(l.OutBox(0).Shape(), positions(out, made))).Permute(positions(made, out))
 	})
 	d.Grad(0, usesIn(1), func(c *call) *handle { return op.Contract(c, c.Grad, c.Tensor(1), out, b, a) })

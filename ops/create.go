@@ -142,7 +142,11 @@ func defineArange(d *def) {
 	if integers && stop.Scalar.DType().IsInteger() {
 		dtype, length = tensor.Int64, integerCount(start.Scalar, stop.Scalar, step.Scalar)
 	}
-	if dtype = d.DType("dtype", dtype); length > 0 && integers {
+	if dtype = d.DType("dtype", dtype); length > 0 && !integers && dtype.IsInteger() {
+		start, step = wholeSteps(start.Scalar, step.Scalar, length)
+		integers = true
+	}
+	if length > 0 && integers {
 		autograd.CheckFits("start", start.Scalar, dtype)
 		last := big.NewInt(int64(length - 1))
 		last.Add(last.Mul(last, exactly(step.Scalar)), exactly(start.Scalar))
@@ -157,6 +161,27 @@ func defineArange(d *def) {
 	d.Expand(func(c *call) *handle {
 		return op.Progression(c, template(c, dtype, tensor.Shape{length}), start.Scalar, step.Scalar)
 	})
+}
+
+// wholeSteps is NumPy's rule for an integer dtype: the first two values are truncated, and the rest keep their spacing.
+func wholeSteps(start, step tensor.Scalar, length int) (first, stride bridge.Arg) {
+	whole := func(name string, x float64) bridge.Arg {
+		if x < math.MinInt64 || x >= math.MaxUint64 {
+			fault.Raise(fault.Overflow, "%s must fit in 64 bits, got %v", name, x)
+		}
+		if x >= math.MaxInt64 {
+			return bridge.Pack(uint64(x))
+		}
+		return bridge.Pack(int64(x))
+	}
+	first, stride = bridge.Pack(start), bridge.Pack(1)
+	if !start.DType().IsInteger() {
+		first = whole("start", start.Float())
+	}
+	if length > 1 {
+		stride = whole("step", math.Trunc(start.Float()+step.Float())-math.Trunc(start.Float()))
+	}
+	return first, stride
 }
 
 func exactly(integer tensor.Scalar) *big.Int {

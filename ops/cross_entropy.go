@@ -138,7 +138,9 @@ func (e classLoss) stepsForIDs(c *call, logits, peak, target, weight *handle) *h
 	chosen := op.AsType(c, op.Equal(c, withLastAxis(c, ids), op.Arange(c, e.classes)), e.dtype.Compute())
 	counts := chosen
 	if weight != nil {
-		counts = c.Mul(chosen, op.AsType(c, weight, e.dtype.Compute()))
+		// One cast serves both uses, whose gradients nearly cancel.
+		weight = op.AsType(c, weight, e.dtype.Compute())
+		counts = c.Mul(chosen, weight)
 	}
 	sums := e.steps(c, op.Where(c, withLastAxis(c, ignored), 0, logits), peak, chosen, weight, counts)
 	return op.Where(c, ignored, 0, sums)

@@ -19,9 +19,12 @@ type heldClasses[T kernel.Float] struct {
 	evenShare T
 }
 
-func (e classLoss) badTarget(id int64) *fault.Error {
-	return fault.New(fault.Index, "target must be in [0, %d) or be ignore_index, %d, got %d", e.classes, e.ignored, id)
+func (e classLoss) badTarget(dtype tensor.DType, id int64) *fault.Error {
+	return fault.New(fault.Index, "target must be in [0, %d) or be ignore_index, %d, got %d", e.classes, e.ignored, asGiven(dtype, id))
 }
+
+// canIgnore reports whether a target can be ignore_index. A huge uint64 only looks like a negative one in int64.
+func (e classLoss) canIgnore(dtype tensor.DType) bool { return e.ignored >= 0 || !dtype.IsUnsigned() }
 
 func classesOf[T kernel.Float](l *local, e classLoss) heldClasses[T] {
 	box := l.InBox(0)
@@ -31,8 +34,8 @@ func classesOf[T kernel.Float](l *local, e classLoss) heldClasses[T] {
 func classesFrom[T kernel.Float](l *local, e classLoss, first, width int) heldClasses[T] {
 	ids := tensor.Data[int64](l.Contiguous(l.Cast(l.In[1], tensor.Int64)))
 	for _, id := range ids {
-		if (id < 0 || id >= int64(e.classes)) && id != int64(e.ignored) {
-			panic(e.badTarget(id))
+		if (id < 0 || id >= int64(e.classes)) && (id != int64(e.ignored) || !e.canIgnore(l.In[1].DType())) {
+			panic(e.badTarget(l.In[1].DType(), id))
 		}
 	}
 	rows, weight, even := kernel.Rows[T](), floatsOr[T](l, l.In[2], width, 1), T(e.smoothing/float64(e.classes))

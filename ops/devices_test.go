@@ -58,6 +58,12 @@ var (
 	uneven = layout{"uneven", []int{3}, []int{-1}}
 )
 
+var (
+	someEmpty = layout{"uneven and empty shards", []int{4}, []int{0}}
+	grid      = layout{"2-D mesh", []int{2, 2}, []int{0, -1}}
+	pending   = layout{"pending sums", []int{2, 2}, []int{pendingSum, 0}}
+)
+
 func (l layout) on(ndim int) (*dist.Mesh, dist.Placements) {
 	placements := make(dist.Placements, len(l.cuts))
 	for dim, axis := range l.cuts {

@@ -150,7 +150,7 @@ func (e elementwise) define(d *def) {
 		isScalar := d.IsScalar(1)
 		form.SetOne(d, func(l form.Local) *node { return e.integerForm(l, computed, isScalar) })
 	}
-	// Addends of 16 bits may overflow or round in arithmetic where their sum does not.
+	// A 16-bit sum is rounded before any arithmetic, as a dense one has been.
 	if e.linear != nil && (!dtype.IsHalf() || len(operands) == 1) {
 		e.linear(d)
 	}

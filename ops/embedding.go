@@ -26,8 +26,16 @@ func init() {
 	})
 }
 
-func badID(name string, count int, id int64) *fault.Error {
-	return fault.New(fault.Index, "each id in %s must be in [0, %d), got %d", name, count, id)
+// asGiven returns an id that was read as an int64, for a message.
+func asGiven(dtype tensor.DType, id int64) any {
+	if dtype == tensor.Uint64 {
+		return uint64(id)
+	}
+	return id
+}
+
+func badID(name string, count int, dtype tensor.DType, id int64) *fault.Error {
+	return fault.New(fault.Index, "each id in %s must be in [0, %d), got %d", name, count, asGiven(dtype, id))
 }
 
 // checkedIDs returns a rank's ids, each of which must be below the global count.
@@ -35,7 +43,7 @@ func checkedIDs(l *local, name string, ids tensor.Dense, count int) []int64 {
 	flat := tensor.Data[int64](l.Contiguous(l.Cast(ids, tensor.Int64)))
 	for _, id := range flat {
 		if id < 0 || id >= int64(count) {
-			panic(badID(name, count, id))
+			panic(badID(name, count, ids.DType(), id))
 		}
 	}
 	return flat
@@ -58,19 +66,23 @@ func defineEmbedding(d *def) {
 	ids, table, rows := tableLabels(d)
 	weight := d.In(1)
 	d.Out(weight.DType, append(slices.Clone(d.In(0).Shape), weight.Shape[1]))
-	// A rank gives zeros for the rows that it lacks, so a sharded vocabulary makes a pending sum.
+	// A rank gives minus zero for the rows that it lacks, so a sharded vocabulary makes a pending sum.
 	d.Labels([][]int{ids, table}, rows)
 	onlyCopies(d)
 	d.Kernel(func(l *local) {
 		ids, held := checkedIDs(l, "input", l.In[0], weight.Shape[0]), l.InBox(1)
-		from, to := bytesOf(l.Contiguous(l.In[1])), bytesOf(l.NewOut(0))
+		l.Out[0] = l.New(weight.DType, l.OutBox(0).Shape())
+		from, to, absent := bytesOf(l.Contiguous(l.In[1])), bytesOf(l.Out[0]), []byte(nil)
+		if held.Shape()[0] < weight.Shape[0] {
+			absent = bytesOf(l.Full(weight.DType, held.Shape()[1:], tensor.FloatScalar(minusZero)))
+		}
 		width := held.Shape()[1] * weight.DType.Size()
 		l.ForRange(len(ids), held.Shape()[1], func(start, stop int) {
 			for i := start; i < stop; i++ {
 				if row := int(ids[i]) - held.Corner[0]; row >= 0 && row < held.Shape()[0] {
 					copy(to[i*width:][:width], from[row*width:])
 				} else {
-					clear(to[i*width:][:width])
+					copy(to[i*width:][:width], absent)
 				}
 			}
 		})
@@ -117,7 +129,7 @@ func defineEmbeddingSums(d *def) {
 		} else {
 			addRows(l, sums, x, ids, held, vector.Add)
 		}
-		l.Out[0] = l.Cast(sums, dtype)
+		l.Out[0] = l.Cast(sums, held.DType())
 	})
 	form.SetOne(d, func(l form.Local) *node { return embeddingSumsForm(l, weight.Shape[0]) })
 	d.Constant(1)

@@ -60,9 +60,9 @@ func floatsOf[T kernel.Float](l *local, d tensor.Dense) []T {
 }
 
 // floatsOr is floatsOf for an operand that may be None, which stands for n copies of a value.
-func floatsOr[T kernel.Float](l *local, d tensor.Dense, n int, value int64) []T {
+func floatsOr[T kernel.Float](l *local, d tensor.Dense, n int, value float64) []T {
 	if !d.Valid() {
-		d = l.Full(tensor.DTypeOf[T](), tensor.Shape{n}, tensor.IntScalar(value))
+		d = l.Full(tensor.DTypeOf[T](), tensor.Shape{n}, tensor.FloatScalar(value))
 	}
 	return floatsOf[T](l, d)
 }

@@ -96,7 +96,10 @@ func defineGather(d *def) {
 	d.Labels(k.labels(d))
 	d.Linear(0)
 	onlyCopies(d)
-	d.Kernel(func(l *local) { k.address(l, l.In[0]).read(l, l.In[0], l.NewOut(0)) })
+	d.Kernel(func(l *local) {
+		l.Out[0] = l.New(l.In[0].DType(), l.OutBox(0).Shape())
+		k.address(l, l.In[0]).read(l, l.In[0], l.Out[0])
+	})
 	form.SetOne(d, k.gatherForm)
 	d.Grad(0, k.arrays, func(c *call) *handle { return op.ScatterSums(c, c.Like(0), c.Grad, k.index(c), k.axes, k.shape) })
 }
@@ -161,7 +164,7 @@ func defineScatterSums(d *def) {
 	d.Kernel(func(l *local) {
 		sums := l.Zeros(x.DType.Compute(), l.In[0].Shape())
 		k.address(l, sums).add(l, sums, l.Cast(l.In[1], sums.DType()))
-		l.Out[0] = l.Cast(sums, x.DType)
+		l.Out[0] = l.Cast(sums, l.OutBox(0).DType())
 	})
 	form.SetOne(d, k.scatterSumsForm)
 	d.Constant(0)

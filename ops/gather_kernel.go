@@ -11,6 +11,9 @@ import (
 // elsewhere is the offset of an element that another rank holds.
 const elsewhere = math.MinInt64
 
+// minusZero stands for such an element. It is the one float that changes no sum, not even another minus zero.
+var minusZero = math.Copysign(0, -1)
+
 // addresses locates elements in one rank's piece of x, by a stride for each
 // axis of the looked-up shape, plus an offset from a table that broadcasts to it.
 type addresses struct {
@@ -117,7 +120,7 @@ var readers = [...]func(w *walk, start, stop int, filler uint64){1: readRows[uin
 // read fills out from held.
 func (a addresses) read(l *local, held, out tensor.Dense) {
 	w, size := a.walk(held, out), out.DType().Size()
-	// Minus zero is the one float that changes no sum, not even that of another minus zero.
+	// The filler has the bits of minusZero.
 	var filler uint64
 	if out.DType().IsFloat() {
 		filler = 1 << (8*size - 1)

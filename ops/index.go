@@ -274,7 +274,7 @@ func defineSliceWrite(d *def, ontoZeros bool) {
 			spans = append(spans, s.spanAt(axis, l.In))
 		}
 		if ontoZeros {
-			l.Out[0] = l.Zeros(l.In[0].DType(), l.In[0].Shape())
+			l.Out[0] = l.Zeros(l.OutBox(0).DType(), l.In[0].Shape())
 		} else {
 			writableOut(l)
 		}

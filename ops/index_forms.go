@@ -65,7 +65,7 @@ func (k *lookup) gatherForm(l form.Local) *node {
 	table, _ := k.tableForm(l)
 	shape := l.OutBox(0).Shape()
 	offsets := k.offsetsForm(l, table, shape)
-	return prim.Where(offsets.Ge(0), flattened(l.Node(0)).Take(offsets), math.Copysign(0, -1)).Reshape(shape...)
+	return prim.Where(offsets.Ge(0), flattened(l.Node(0)).Take(offsets), minusZero).Reshape(shape...)
 }
 
 // scatterForm writes nothing if an index is bad, so that the target outlives the error as it does on the CPU.

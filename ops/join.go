@@ -82,7 +82,7 @@ func defineStretches(d *def, dtype tensor.DType, axis int, stretches []stretch) 
 	form.SetOne(d, func(l form.Local) *node {
 		parts := make([]*node, len(stretches))
 		for i, s := range stretches {
-			parts[i] = tensors.Node(l.Stream, s.of(l.Local, axis)).As(prim.DType(dtype))
+			parts[i] = tensors.Node(l.Stream, s.of(l.Local, axis)).As(prim.DType(l.OutBox(0).DType()))
 		}
 		return prim.Join(axis, parts...)
 	})

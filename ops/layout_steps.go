@@ -5,7 +5,6 @@ import (
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/op"
-	"github.com/meshcast/meshcast/tensor"
 )
 
 // These replace an op by other steps on the layouts where its own kernel would gather, or would round differently.
@@ -62,7 +61,7 @@ func (t tiling) joinAlongCutAxes(d *def) {
 // separateBias lets the product of a linear layer have a plan of its own, where it needs one.
 func separateBias(d *def) {
 	if !addsInPlace(d.In(0), d.In(1), d.In(2)) {
-		addBiasAfter(d)
+		addBiasUnrounded(d)
 	}
 }
 
@@ -77,34 +76,6 @@ func addsInPlace(x, weight, bias *dist.Spec) bool {
 		}
 	}
 	return true
-}
-
-// widenCutProduct has a float16 product over a sharded axis of either operand run in float32,
-// because a rank's part can overflow where the whole sum does not.
-func widenCutProduct(multiply func(c op.Caller, a, b *handle) *handle, dtype tensor.DType, axis1, axis2 int) adaptation {
-	return func(d *def) {
-		if dtype != tensor.Float16 || !d.In(0).IsSharded(axis1) && !d.In(1).IsSharded(axis2) {
-			return
-		}
-		d.Expand(func(c *call) *handle {
-			a, b := op.AsType(c, c.Tensor(0), tensor.Float32), op.AsType(c, c.Tensor(1), tensor.Float32)
-			return op.AsType(c, multiply(c, a, b), dtype)
-		})
-	}
-}
-
-// widenAcrossRanks has a 16-bit reduction over a sharded axis run in float32, where each rank's part can neither
-// overflow nor round.
-func (r reduction) widenAcrossRanks(reduce *record, dtype tensor.DType) adaptation {
-	return func(d *def) {
-		if !dtype.IsHalf() || !slices.ContainsFunc(r.axes, d.In(0).IsSharded) {
-			return
-		}
-		d.Expand(func(c *call) *handle {
-			wide := op.AsType(c, op.AsType(c, c.Tensor(0), dtype), tensor.Float32)
-			return op.Reshape(c, op.AsType(c, runFused(c, reduce, wide, r.axes)[0], dtype), r.shape)
-		})
-	}
 }
 
 func (n layerNorm) stepsIfRowsAreCut(d *def) {

@@ -8,14 +8,18 @@ import (
 )
 
 func init() {
+	wideProduct.Define = func(d *def) { defineLinear(d, true) }
 	register(&record{
 		Name: "linear", Go: "Linear", Python: inFunctional, Doc: "Returns input @ weight.T + bias, for a weight of shape (out, in).",
-		Params: params{inputParam, tensorParam("weight"), tensorParam("bias").Or(nil)}, Define: defineLinear,
+		Params: params{inputParam, tensorParam("weight"), tensorParam("bias").Or(nil)}, Define: func(d *def) { defineLinear(d, false) },
 		Samples: samples{{reals(2, 5, 7), reals(2, 7), reals(2)}, {reals(5), reals(7, 5)}, {reals(2, 0), reals(1, 0), reals(1)}},
 	})
 }
 
-func defineLinear(d *def) {
+// wideProduct is linear without a bias, whose result is not rounded to 16 bits.
+var wideProduct = &record{Name: "wide_product", Params: params{inputParam, tensorParam("weight"), tensorParam("bias").Or(nil)}}
+
+func defineLinear(d *def, wide bool) {
 	requireDims(d, 0, 1)
 	x, weight, bias := d.In(0), d.In(1), d.In(2)
 	last := x.NDim() - 1
@@ -31,9 +35,8 @@ func defineLinear(d *def) {
 	summed, biasLabels := last+1, []int(nil)
 	switch {
 	case bias == nil:
-		onMesh(d, widenCutProduct(withoutBias, dtype, last, 1))
 	case d.Promote(0, 1, 2) != dtype:
-		addBiasAfter(d)
+		d.Expand(func(c *call) *handle { return c.Add(op.Linear(c, c.Tensor(0), c.Tensor(1)), c.In(2)) })
 		return
 	default:
 		summed, biasLabels = dist.Whole, labels[last:]
@@ -41,19 +44,30 @@ func defineLinear(d *def) {
 	}
 	shape := x.Shape.With(last, weight.Shape[0])
 	d.ComputeIn(dtype, 0, 1)
-	d.Out(dtype, shape)
+	if wide {
+		d.Out(dtype.Compute(), shape)
+	} else {
+		d.Out(dtype, shape)
+	}
 	d.Labels([][]int{append(rows, summed), {last, summed}, biasLabels}, labels)
 	costsProduct(d, shape.Size(), x.Shape[last])
 	form.Portable(d, func(l *local) {
-		l.Out[0] = l.Reshape(l.MatMulAdd(asRows(l, l.In[0]), l.In[1].SwapAxes(0, 1), l.In[2], dtype), l.OutBox(0).Shape())
+		box := l.OutBox(0)
+		l.Out[0] = l.Reshape(l.MatMulAdd(asRows(l, l.In[0]), l.In[1].SwapAxes(0, 1), l.In[2], box.DType()), box.Shape())
 	})
-	d.Grad(0, usesIn(1), func(c *call) *handle { return op.Linear(c, c.Grad, op.MatrixTranspose(c, c.Tensor(1))) })
-	d.Grad(1, usesIn(0), func(c *call) *handle { return op.ContractRows(c, c.Grad, c.Tensor(0)) })
+	grad := func(c *call) *handle { return asDType(c, c.Grad, dtype) }
+	d.Grad(0, usesIn(1), func(c *call) *handle { return op.Linear(c, grad(c), op.MatrixTranspose(c, c.Tensor(1))) })
+	d.Grad(1, usesIn(0), func(c *call) *handle { return op.ContractRows(c, grad(c), c.Tensor(0)) })
 	d.Grad(2, 0, passOn.of)
 }
 
-func withoutBias(c op.Caller, input, weight *handle) *handle { return op.Linear(c, input, weight) }
-
-func addBiasAfter(d *def) {
-	d.Expand(func(c *call) *handle { return c.Add(withoutBias(c, c.Tensor(0), c.Tensor(1)), c.In(2)) })
+// addBiasUnrounded takes the product and then adds the bias. Like the kernel, it rounds only once.
+func addBiasUnrounded(d *def) {
+	dtype := d.Promote(0, 1)
+	d.Expand(func(c *call) *handle {
+		if !dtype.IsHalf() {
+			return c.Add(op.Linear(c, c.Tensor(0), c.Tensor(1)), c.In(2))
+		}
+		return op.AsType(c, c.Add(runFused(c, wideProduct, c.In(0), c.In(1), nil)[0], c.In(2)), dtype)
+	})
 }

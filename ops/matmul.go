@@ -45,7 +45,6 @@ func defineMatMul(d *def) {
 		d.Expand(func(c *call) *handle { return vectorProduct(c, a, b) })
 		return
 	}
-	onMesh(d, widenCutProduct(op.MatMul, dtype, len(a)-1, len(bLead)))
 	rows, columns, summed := len(batch), len(batch)+1, len(batch)+2
 	shape := append(slices.Clone(batch), a[len(a)-2], b[len(b)-1])
 	d.ComputeIn(dtype, 0, 1)
@@ -54,13 +53,20 @@ func defineMatMul(d *def) {
 		append(autograd.BroadcastLabels(aLead, batch), rows, summed), append(autograd.BroadcastLabels(bLead, batch), summed, columns),
 	}, sequence(len(shape)))
 	costsProduct(d, shape.Size(), inner)
-	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(l.In[0], l.In[1], dtype) })
-	d.Grad(0, usesIn(1), func(c *call) *handle { return op.MatMul(c, c.Grad, op.MatrixTranspose(c, c.Tensor(1))) })
+	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(l.In[0], l.In[1], l.OutBox(0).DType()) })
+	// An operand that was broadcast gets a sum of products, which must not be rounded one by one.
+	gradFor := func(c *call, lead tensor.Shape) *handle {
+		if lead.Size() < batch.Size() {
+			return widened(c, c.Grad)
+		}
+		return c.Grad
+	}
+	d.Grad(0, usesIn(1), func(c *call) *handle { return op.MatMul(c, gradFor(c, aLead), op.MatrixTranspose(c, c.Tensor(1))) })
 	d.Grad(1, usesIn(0), func(c *call) *handle {
 		if len(b) == 2 {
 			return op.ContractRows(c, c.Tensor(0), c.Grad)
 		}
-		return op.MatMul(c, op.MatrixTranspose(c, c.Tensor(0)), c.Grad)
+		return op.MatMul(c, op.MatrixTranspose(c, c.Tensor(0)), gradFor(c, bLead))
 	})
 }
 
@@ -98,7 +104,9 @@ func defineContractRows(d *def) {
 	d.Out(dtype, tensor.Shape{a[lead], b[lead]})
 	d.Labels([][]int{sequence(lead + 1), append(sequence(lead), lead+1)}, []int{lead, lead + 1})
 	costsProduct(d, a[lead]*b[lead], a[:lead].Size())
-	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(asRows(l, l.In[0]).SwapAxes(0, 1), asRows(l, l.In[1]), dtype) })
+	form.Portable(d, func(l *local) {
+		l.Out[0] = l.MatMul(asRows(l, l.In[0]).SwapAxes(0, 1), asRows(l, l.In[1]), l.OutBox(0).DType())
+	})
 	d.Grad(0, usesIn(1), func(c *call) *handle { return op.MatMul(c, c.Tensor(1), op.MatrixTranspose(c, c.Grad)) })
 	d.Grad(1, usesIn(0), func(c *call) *handle { return op.MatMul(c, c.Tensor(0), c.Grad) })
 }

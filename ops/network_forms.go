@@ -70,14 +70,15 @@ func (n layerNorm) gradForm(l form.Local) []*node {
 // heldRows checks a rank's ids, and returns them as a vector of rows of its own part of the table.
 func heldRows(l form.Local, name string, count int) *node {
 	ids := l.As(0, tensor.Int64)
-	l.Check(ids, ids.Lt(0).Or(ids.Ge(count)), func(id int64) *fault.Error { return badID(name, count, id) })
+	given := l.In[0].DType()
+	l.Check(ids, ids.Lt(0).Or(ids.Ge(count)), func(id int64) *fault.Error { return badID(name, count, given, id) })
 	return ids.Reshape(ids.Size()).Sub(l.InBox(1).Corner[0])
 }
 
 func embeddingForm(l form.Local, count int) *node {
 	rows, table := heldRows(l, "input", count), l.Node(1)
 	isHeld := rows.Ge(0).And(rows.Lt(table.Shape[0]))
-	return prim.Where(isHeld.Column(), table.Take(rows), 0).Reshape(l.OutBox(0).Shape()...)
+	return prim.Where(isHeld.Column(), table.Take(rows), minusZero).Reshape(l.OutBox(0).Shape()...)
 }
 
 func embeddingSumsForm(l form.Local, count int) *node {
@@ -96,7 +97,11 @@ func (e classLoss) parts(l form.Local) classParts {
 	ids, box := l.As(1, tensor.Int64).Column(), l.InBox(0)
 	last := box.NDim() - 1
 	p := classParts{logits: l.As(0, e.dtype.Compute()), weight: l.As(2, e.dtype.Compute()), ignored: ids.Eq(e.ignored)}
-	l.Check(ids, ids.Lt(0).Or(ids.Ge(e.classes)).And(ids.Ne(e.ignored)), e.badTarget)
+	wrong, given := ids.Lt(0).Or(ids.Ge(e.classes)), l.In[1].DType()
+	if e.canIgnore(given) {
+		wrong = wrong.And(ids.Ne(e.ignored))
+	}
+	l.Check(ids, wrong, func(id int64) *fault.Error { return e.badTarget(given, id) })
 	if p.weight == nil {
 		p.weight = prim.Full(p.logits.DType, box.Shape()[last:], 1)
 	}

@@ -120,7 +120,7 @@ func normalizeRows[T kernel.Float](l *local, n layerNorm) {
 		optionalBias = l.In[2]
 	}
 	width, rows := n.shape.Size(), kernel.Rows[T]()
-	x, weight, bias := floatsOf[T](l, l.In[0]), floatsOr[T](l, l.In[1], width, 1), floatsOr[T](l, optionalBias, width, 0)
+	x, weight, bias := floatsOf[T](l, l.In[0]), floatsOr[T](l, l.In[1], width, 1), floatsOr[T](l, optionalBias, width, minusZero)
 	result, out := newFloats[T](l.Stream, l.In[0].Shape())
 	forEachRow(l, len(x), width, func(i, j int) { rows.Normalize(n.Norm, out[i:j], x[i:j], weight, bias) })
 	l.Out[0] = l.Cast(result, n.dtype)

@@ -7,7 +7,6 @@ import (
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/internal/op"
-	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -47,11 +46,29 @@ func (r reduction) define(d *def, how tensor.Reduction, dtype tensor.DType, fini
 	}
 	form.Deferrable(d, func(l *local) {
 		part := l.Reduce(how, l.Cast(l.In[0], dtype), r.axes, dtype.Compute())
+		if how == tensor.Sum && dtype.IsFloat() && !r.addsRows(l) {
+			part = fromZero(l, part)
+		}
 		if finish != nil {
 			part = finish(l, part)
 		}
-		l.Out[0] = l.Reshape(l.Cast(part, dtype), l.OutBox(0).Shape())
+		box := l.OutBox(0)
+		l.Out[0] = l.Reshape(l.Cast(part, box.DType()), box.Shape())
 	})
+}
+
+// addsRows reports whether a rank's sum runs in the loop for rows, which starts from zero.
+func (r reduction) addsRows(l *local) bool {
+	last := l.In[0].NDim() - 1
+	return l.Device == tensor.CPU && slices.Contains(r.axes, last) && l.In[0].Shape()[last] > 1
+}
+
+// fromZero adds zero to sums. As in NumPy, none is then minus zero, however its terms were grouped.
+func fromZero(l *local, sums tensor.Dense) tensor.Dense {
+	add := tensor.Sum.Pairwise(sums.DType())
+	// A compiler would leave the addition out.
+	add.Form = func(in ...*node) *node { return prim.Where(in[0].Eq(0), 0, in[0]) }
+	return l.Compute(add, tensor.NewGeometry(sums.DType(), sums.Shape()), sums, tensor.IntScalar(0).Dense(sums.DType()))
 }
 
 // restore puts the reduced axes back into a result or its gradient, with length 1.
@@ -70,7 +87,6 @@ func init() {
 			r, dtype := reductionOf(d), d.DType("dtype", accumulatorOf(d.In(0).DType))
 			r.define(d, tensor.Sum, dtype, nil)
 			d.Grad(0, 0, func(c *call) *handle { return r.restore(c, c.Grad) })
-			onMesh(d, r.widenAcrossRanks(ref.Sum, dtype))
 		},
 	})
 	register(&record{
@@ -100,7 +116,6 @@ func defineMean(d *def) {
 		expandStatistic(d, func(c *call, r statistic, x *handle) *handle { return op.Mean(c, x, r.over, r.keep) })
 		return
 	}
-	onMesh(d, r.widenAcrossRanks(ref.Mean, dtype))
 	loop, computed := divideLoops.forDType(dtype)
 	divide := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed}, Out: computed, Form: primitive(prim.Divide)}
 	// Every rank divides by the global count, so uneven shards weigh what they should.

@@ -28,7 +28,7 @@ func init() {
 		return op.Scan(c, op.WithTerms(x), op.WithAxis(axis), op.WithInclusive(true))
 	})
 	cumulative("cumulative_prod", "products", 1, func(c *call, x *handle, axis int) *handle {
-		return c.Mul(op.Scan(c, op.WithFactors(x), op.WithAxis(axis)), x)
+		return runFused(c, runningProducts, op.Scan(c, op.WithFactors(x), op.WithAxis(axis)), x, axis)[0]
 	})
 	common := params{
 		tensorParam("factors").Or(nil), tensorParam("terms").Or(nil), lastAxisParam, param("reverse", bridge.KindBool).Or(false),
@@ -159,7 +159,7 @@ func defineScanSummaries(d *def) {
 	d.Labels(s.labels(d, sequence(len(s.shape))), labelsExcept(len(s.shape), s.axis))
 	d.Constant()
 	form.Portable(d, func(l *local) {
-		l.Out[0] = l.Zeros(s.state, l.OutBox(0).Shape())
+		l.Out[0] = l.Full(s.state, l.OutBox(0).Shape(), tensor.FloatScalar(minusZero))
 		first, end := piecesIn(cuts, l.InBox(s.given[0]), s.axis)
 		for piece := first; piece < end; piece++ {
 			operands := s.operands(func(_, i int) tensor.Dense {
@@ -210,7 +210,7 @@ func defineScan(d *def) {
 			}
 			s.advance(l, state, s.operands(func(nth, _ int) tensor.Dense { return l.In[scanSummaries].Slice(s.axis, nth*pieces+from, count, 1) }), false)
 		}
-		l.Out[0] = l.Cast(s.advance(l, state, operands, true), s.dtype)
+		l.Out[0] = l.Cast(s.advance(l, state, operands, true), l.OutBox(0).DType())
 	})
 	// The formula covers the whole axis, and so also what reached this shard through the summaries.
 	d.Constant(scanSummaries)

@@ -6,7 +6,6 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/op"
-	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -51,7 +50,7 @@ func init() {
 	})
 	register(&record{
 		Name: "diff", Go: "Diff", Python: inMain,
-		Doc:     "Returns the differences of neighbours along an axis, taken n times, after joining prepend and append to x.",
+		Doc:     "Returns the differences of neighbours along an axis, taken n times, after joining prepend and append to x. With n of 0, it returns x alone.",
 		Gathers: "as slicing and concat do along the axis",
 		Params: params{
 			xParam, lastAxisParam.Keyword(), param("n", bridge.KindInt).Or(1).Keyword(),
@@ -63,7 +62,6 @@ func init() {
 
 func defineProd(d *def) {
 	r, dtype := reductionOf(d), d.DType("dtype", accumulatorOf(d.In(0).DType))
-	onMesh(d, r.widenAcrossRanks(ref.Prod, dtype))
 	r.define(d, tensor.Product, dtype, nil)
 	// Each element's slope is the product of those before and after it, which needs no division by a zero.
 	d.Grad(0, usesIn(0), func(c *call) *handle {
@@ -171,8 +169,16 @@ func vectorNorm(c *call, r statistic, x *handle, ord float64) *handle {
 	case math.IsInf(ord, -1):
 		return op.Min(c, op.Abs(c, x), r.over, r.keep)
 	default:
-		return root(c, op.Sum(c, op.Pow(c, op.Abs(c, x), ord), r.over, r.keep), ord)
+		return root(c, op.Sum(c, powersOf(c, op.Abs(c, x), ord), r.over, r.keep), ord)
 	}
+}
+
+// powersOf is pow, but gives no gradient to a zero, where the slope of a power below 1 is infinite.
+func powersOf(c *call, sizes *handle, exponent float64) *handle {
+	if !sizes.RequiresGrad() || exponent > 1 {
+		return op.Pow(c, sizes, exponent)
+	}
+	return op.Where(c, op.Equal(c, sizes, 0), math.Pow(0, exponent), op.Pow(c, nonZeroOr1(c, sizes), exponent))
 }
 
 func defineDiff(d *def) {
@@ -196,7 +202,7 @@ func defineDiff(d *def) {
 	}
 	d.Expand(func(c *call) *handle {
 		t := c.Tensor(0)
-		if len(joined) > 1 {
+		if len(joined) > 1 && n > 0 {
 			var parts []*handle
 			for _, i := range joined {
 				parts = append(parts, c.Tensor(i))

@@ -52,7 +52,7 @@ func defineBand(d *def, rows, columns, low, high int) {
 	onlyCopies(d)
 	d.Kernel(func(l *local) {
 		in, corner := l.In[0], l.OutBox(0).Corner
-		out, width := l.Zeros(x.DType, in.Shape()), in.Shape()[columns]
+		out, width := l.Zeros(in.DType(), in.Shape()), in.Shape()[columns]
 		if l.Out[0] = out; in.Size() == 0 {
 			return
 		}

@@ -26,12 +26,6 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-var (
-	someEmpty = layout{"uneven and empty shards", []int{4}, []int{0}}
-	grid      = layout{"2-D mesh", []int{2, 2}, []int{0, -1}}
-	pending   = layout{"pending sums", []int{2, 2}, []int{pendingSum, 0}}
-)
-
 // sampled keeps one in so many trials, because each costs a compilation. MESHCAST_TEST_SWEEP
 // is "all" to keep every one, or a number that picks another sample.
 func sampled(t *testing.T, oneIn int, trials []trial) []trial {
@@ -279,8 +273,8 @@ func TestSpecialFloatsOnXLA(t *testing.T) {
 			continue
 		}
 		wild := trial{Case: c, layout: dense, edit: notFinite, note: "with NaN and infinities"}
-		if c.Op.Name == "scan" || c.Op.Name == "cumulative_prod" {
-			// A device regroups their sums of products, and (a + b) * inf is not a * inf + b * inf.
+		if c.Op.Name == "scan" {
+			// A device regroups its sums of products, and (a + b) * inf is not a * inf + b * inf.
 			wild.edit, wild.note = withSome(tensor.Float32, math.NaN()), "with NaN"
 		}
 		trials = append(trials, wild, trial{Case: c, layout: dense, edit: zeros, note: "with zeros and ties"})

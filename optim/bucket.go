@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -15,8 +16,8 @@ var (
 	tape   = autograd.Internal(friend.Key{})
 )
 
-func apply(s *autograd.Scope, op *autograd.Op, args ...any) []*autograd.Tensor {
-	return s.Apply(nil, op, bridge.PackAll(args))
+func apply(s *autograd.Scope, record *autograd.Op, args ...any) []*autograd.Tensor {
+	return s.Apply(nil, record, bridge.PackAll(args))
 }
 
 // move is a tensor, and the layout that it is headed for.
@@ -25,12 +26,13 @@ type move struct {
 	to     *dist.Spec
 }
 
-// journey is one collective along a mesh dim for many tensors of one dtype and device: all pending sums
+// journey is one collective along a mesh dim for many tensors on one device, stored in one dtype: all pending sums
 // there, or all shards. They travel as one flat tensor, with a row for each group of ranks that hold different data.
 type journey struct {
 	ticket *autograd.Tensor
 	// unpacking has the arguments of unpackBucket after the flat tensor. It is nil for a tensor that travels alone.
 	unpacking []any
+	dtypes    []tensor.DType
 }
 
 // startJourney starts the moves, each of which changes only the placement on dim.
@@ -47,6 +49,7 @@ func startJourney(s *autograd.Scope, dim int, moves []move) *journey {
 		for _, m := range moves {
 			parts, axes = append(parts, m.tensor), append(axes, cutAxis(m.tensor.Spec().Placements[dim], m.to.Placements[dim]))
 			shapes, layouts = append(shapes, m.to.Shape), append(layouts, m.to.Placements)
+			j.dtypes = append(j.dtypes, m.to.DType)
 		}
 		gathers, arrived := parts[0].Spec().Placements[dim].IsShard(), dist.Replicate()
 		if !gathers && slices.Max(axes) >= 0 {
@@ -79,7 +82,15 @@ func (j *journey) finish(s *autograd.Scope) []*autograd.Tensor {
 		return arrived
 	}
 	defer arrived[0].Release()
-	return apply(s, unpackBucket, append([]any{arrived[0]}, j.unpacking...)...)
+	parts := apply(s, unpackBucket, append([]any{arrived[0]}, j.unpacking...)...)
+	for i, part := range parts {
+		// A 16-bit sum that travelled with float32 ones arrives as one.
+		if part.Spec().DType != j.dtypes[i] {
+			parts[i] = op.CastGradient(s, part, j.dtypes[i])
+			part.Release()
+		}
+	}
+	return parts
 }
 
 // startReshard returns a ticket for finishReshard. Between processes, the data moves meanwhile.

@@ -77,7 +77,9 @@ var packBucket = &autograd.Op{
 		if slices.Max(p.axes) >= 0 {
 			segments = p.ranks
 		}
-		tape.FixLayouts(d, dist.DenseSpec(specs[0].DType, tensor.Shape{rows, segments * p.segmentLength()}).On(d.Mesh, placements))
+		dtype := d.Promote(autograd.Sequence(len(specs))...)
+		tape.TakesWideAddends(d)
+		tape.FixLayouts(d, dist.DenseSpec(dtype, tensor.Shape{rows, segments * p.segmentLength()}).On(d.Mesh, placements))
 		form.Portable(d, func(l *dist.Local) { p.pack(l, gathers) })
 		tape.SetFLOPs(d, 0)
 	},
@@ -110,6 +112,7 @@ var unpackBucket = &autograd.Op{
 			specs = append(specs, dist.DenseSpec(d.In(0).DType, shape).On(d.Mesh, own.Placements(d.Mesh, shape)))
 		}
 		p, gathered := newPacking(d, specs), d.Bool("gathered")
+		tape.TakesWideAddends(d)
 		tape.FixLayouts(d, specs...)
 		form.Portable(d, func(l *dist.Local) { p.unpack(l, gathered) })
 		tape.SetFLOPs(d, 0)

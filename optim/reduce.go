@@ -46,10 +46,14 @@ func (o *Optimizer) flush(s *autograd.Scope) {
 	r := o.newReduction(s, pending)
 	defer r.Close()
 	for _, slot := range pending {
-		r.Add(slot.parameter, grads[slot.parameter].Value())
+		taking := s.Inner("")
+		r.Add(slot.parameter, tape.Unrounded(taking, grads[slot.parameter]).Value())
+		taking.Close()
 	}
-	for p, v := range r.Wait() {
-		grads[p].Replace(v.Retain())
+	reduced := r.Wait()
+	for _, slot := range pending {
+		g := grads[slot.parameter]
+		g.Replace(tape.Rounded(s, s.Wrap(reduced[slot.parameter].Retain()), g.Spec().DType).Value())
 	}
 }
 

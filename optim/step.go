@@ -118,7 +118,7 @@ func (o *Optimizer) prepare(s *autograd.Scope, slot *slot, settings *autograd.Te
 	if held == nil {
 		fault.Raise(fault.Autograd, "another thread cleared a gradient during the step")
 	}
-	u.grad = tape.MoveTo(s, s.MoveLike(held, u.layout), p.Device())
+	u.grad = tape.MoveTo(s, s.MoveLike(tape.Unrounded(s, held), u.layout), p.Device())
 	u.next = apply(s, nextCount, u.count)[0]
 	return u
 }

@@ -10,7 +10,10 @@ import (
 // updateShard takes a step on one rank's weights, followed in shards by their moments and any master weights.
 func (a Algorithm) updateShard(s *tensor.Stream, o *Options, step int, grad tensor.Dense, shards []tensor.Dense) {
 	dtype, last := shards[0].DType(), len(shards)-1
-	grad = s.Contiguous(s.Cast(grad, dtype))
+	if grad.DType() != dtype {
+		grad = s.Cast(grad, dtype.Compute())
+	}
+	grad = s.Contiguous(grad)
 	switch dtype {
 	case tensor.Float64:
 		updateAll(s, loopFor(a, o, step, kernel.Float64Updates), shards[0], grad, shards[1:])
@@ -103,7 +106,7 @@ func updateThroughMaster(s *tensor.Stream, update loop[float32], weights, grad t
 		widen, narrow = kernel.Float32.FromBFloat16, kernel.Float32.ToBFloat16
 	}
 	const tile = 1024
-	w, g, exact, run := tensor.Data[uint16](weights), tensor.Data[uint16](grad), tensor.Data[float32](master), runs[float32](moments)
+	w, exact, run := tensor.Data[uint16](weights), tensor.Data[float32](master), runs[float32](moments)
 	s.ForRange(len(w), 2, func(first, end int) {
 		rounded, wide := make([]uint16, tile), make([]float32, tile)
 		for start := first; start < end; start += tile {
@@ -114,8 +117,13 @@ func updateThroughMaster(s *tensor.Stream, update loop[float32], weights, grad t
 					widen(exact[i:i+1], w[i:i+1])
 				}
 			}
-			widen(wide, g[start:stop])
-			update(exact[start:stop], wide[:stop-start], run(start, stop))
+			g := wide[:stop-start]
+			if grad.DType() == tensor.Float32 {
+				g = tensor.Data[float32](grad)[start:stop]
+			} else {
+				widen(g, tensor.Data[uint16](grad)[start:stop])
+			}
+			update(exact[start:stop], g, run(start, stop))
 			narrow(w[start:stop], exact[start:stop])
 		}
 	})

@@ -24,7 +24,7 @@ func (u rule) form(l form.Local) []*prim.Node {
 		master := state[u.moments]
 		w = prim.Where(master.As(prim.DType(dtype)).Eq(l.Node(0)), master, w)
 	}
-	g := l.As(u.results, dtype).As(w.DType)
+	g := l.As(u.results, dtype.Compute())
 	if u.Algorithm == SGD {
 		w = descentForm(w, g, state[:u.moments], descentCoefficients[float64](options, int(step)))
 	} else {
@@ -54,7 +54,7 @@ func (u rule) adamForm(w, g *prim.Node, m []*prim.Node, c *kernel.Adam[float64])
 	if g = g.Mul(sign); u.Algorithm == AdamW {
 		w = w.Mul(decayRate)
 	} else {
-		g = g.Add(w.Mul(decayRate))
+		g = g.Add(term(decayRate, w))
 	}
 	m[0] = m[0].Add(g.Sub(m[0]).Mul(meanRate))
 	m[1] = m[1].Mul(squareKeep).Add(g.Mul(squareRate).Mul(g))
@@ -68,12 +68,15 @@ func (u rule) adamForm(w, g *prim.Node, m []*prim.Node, c *kernel.Adam[float64])
 func descentForm(w, g *prim.Node, m []*prim.Node, c *kernel.Descent[float64]) *prim.Node {
 	k := operands(w.DType, c.Sign, c.L2, c.GradientRate, c.VelocityRate, c.Keep, c.Gain)
 	sign, l2, gradientRate, velocityRate, keep, gain := k[0], k[1], k[2], k[3], k[4], k[5]
-	if g = g.Mul(sign).Add(w.Mul(l2)); len(m) == 0 {
+	if g = g.Mul(sign).Add(term(l2, w)); len(m) == 0 {
 		return w.Sub(g.Mul(gradientRate))
 	}
 	m[0] = m[0].Mul(keep).Add(g.Mul(gain))
-	return w.Sub(g.Mul(gradientRate).Add(m[0].Mul(velocityRate)))
+	return w.Sub(term(gradientRate, g).Add(m[0].Mul(velocityRate)))
 }
+
+// term is rate * x, for a term that a rate of zero leaves out, even if x is infinite.
+func term(rate, x *prim.Node) *prim.Node { return prim.Where(rate.Eq(0), 0, x).Mul(rate) }
 
 // coefficients are numbers, and the operands of a program that carry them.
 type coefficients struct {

@@ -167,9 +167,9 @@ func (s *Stream) multiplyOnDevice(a, b, bias Dense, dtype DType, shape Shape) De
 	operands, summed := prim.DType(dtype.Compute()), prim.DType(dtype.Compute())
 	if dtype.IsInteger() {
 		operands, summed = prim.Int64, prim.Int64
-	} else if a.dtype == dtype && b.dtype == dtype {
+	} else if a.dtype == b.dtype && a.dtype.Compute() == dtype.Compute() {
 		// Products of 16-bit floats are exact in float32, so they need not be widened first.
-		operands = prim.DType(dtype)
+		operands = prim.DType(a.dtype)
 	}
 	left, right, batch := s.node(a).As(operands), s.node(b).As(operands), shape[:len(shape)-2]
 	if b.NDim() == 2 {

@@ -73,6 +73,8 @@ type worker[T kernel.Float] struct {
 	// queries holds a block's scaled queries, and weights its scores and then their softmax.
 	queries, weights kernel.Matrix[T]
 	keyPanels        panels[T]
+	// skips says that a block leaves out the keys that none of its queries sees.
+	skips bool
 }
 
 // panels is the transpose of some keys or values. Those of each panelKeys lie next elements apart.
@@ -81,8 +83,8 @@ type panels[T kernel.Float] struct {
 	next  int
 }
 
-func (h *Head[T]) start(scratch []T) worker[T] {
-	w := worker[T]{Head: h, rows: kernel.Rows[T](), matrices: kernel.Matrices[T](), free: scratch}
+func (h *Head[T]) start(scratch []T, skips bool) worker[T] {
+	w := worker[T]{Head: h, rows: kernel.Rows[T](), matrices: kernel.Matrices[T](), free: scratch, skips: skips}
 	w.queries, w.weights = w.takeBlock(padded(h.Width)), w.takeBlock(h.scoreStride())
 	return w
 }
@@ -161,13 +163,36 @@ func (h *Head[T]) seen(stop int) int {
 	return h.Keys
 }
 
-// weigh fills in the queries and weights of a block, and returns how many keys it sees.
+// reach returns how many keys a block that ends before stop works on.
+func (w *worker[T]) reach(stop int) int {
+	if w.skips {
+		return w.seen(stop)
+	}
+	return w.Keys
+}
+
+// isFinite reports whether the rows of m from first to stop are. It may say no for a row whose sum overflows.
+func (w *worker[T]) isFinite(m kernel.Matrix[T], first, stop, width int) bool {
+	var poison T
+	for i := first; i < stop && width > 0; i++ {
+		if m.Column == 1 {
+			poison += 0 * w.rows.Sum(row(m, i, width))
+			continue
+		}
+		for j := range width {
+			poison += 0 * *m.From(i, j).First
+		}
+	}
+	return poison == 0
+}
+
+// weigh fills in the queries and weights of a block, and returns its reach.
 func (w *worker[T]) weigh(first, count int) int {
 	w.poll()
 	w.matrices.Pack(count, w.Width, w.queries, w.Query.From(first, 0))
 	block := row(w.queries, 0, count*w.queries.Row)
 	w.rows.Affine(block, block, 0, w.Scale, 0)
-	keys := w.seen(first + count)
+	keys := w.reach(first + count)
 	w.against(w.weights, w.queries, w.keyPanels, count, keys, w.Width)
 	for i := range count {
 		all, seen := row(w.weights, i, keys), w.seen(first+i+1)
@@ -182,7 +207,9 @@ func (w *worker[T]) weigh(first, count int) int {
 			continue
 		}
 		w.rows.Softmax(scores, scores, peak)
-		clear(all[seen:])
+		if clear(all[seen:]); math.IsNaN(float64(scores[0])) {
+			kernel.Fill(all, scores[0])
+		}
 	}
 	return keys
 }
@@ -219,10 +246,21 @@ func (w *worker[T]) drop(weights []T, query int) {
 
 // Forward sets the rows of out from first to stop, which are contiguous, to the results of those queries.
 func (h *Head[T]) Forward(out kernel.Matrix[T], first, stop int, scratch []T) {
-	w, values := h.start(scratch), h.Value
+	w := h.start(scratch, h.seen(first+1) < h.Keys && first < stop)
+	w.forward(out, first, stop)
+	// A hidden value has a weight of zero, so it counts only if it is not finite. The last result shows that
+	// for the values that were used at all. Skipping such a one would make the answer depend on the blocks.
+	if w.skips && !(w.isFinite(out, stop-1, stop, h.ValueWidth) && w.isFinite(h.Value, h.seen(stop), h.Keys, h.ValueWidth)) {
+		w = h.start(scratch, false)
+		w.forward(out, first, stop)
+	}
+}
+
+func (w *worker[T]) forward(out kernel.Matrix[T], first, stop int) {
+	h, values := w.Head, w.Value
 	w.keyPanels.first = h.Key.Transposed()
 	if h.Queries > fewQueries {
-		w.keyPanels, values = w.transpose(h.Key, h.seen(stop), h.Width), w.compact(h.Value, h.seen(stop), h.ValueWidth)
+		w.keyPanels, values = w.transpose(h.Key, w.reach(stop), h.Width), w.compact(h.Value, w.reach(stop), h.ValueWidth)
 	}
 	for ; first < stop; first += blockQueries {
 		count := min(blockQueries, stop-first)
@@ -236,7 +274,23 @@ func (h *Head[T]) Forward(out kernel.Matrix[T], first, stop int, scratch []T) {
 
 // Backward sets the three gradients, whose rows are contiguous, from that of the result. It computes the weights again.
 func (h *Head[T]) Backward(queryGrad, keyGrad, valueGrad, resultGrad kernel.Matrix[T], scratch []T) {
-	w, seen := h.start(scratch), h.seen(h.Queries)
+	w := h.start(scratch, h.Causal && h.Queries > 0)
+	w.backward(queryGrad, keyGrad, valueGrad, resultGrad)
+	if !w.skips {
+		return
+	}
+	// As in Forward. Every block works on the first key, and the last query meets every key that was used.
+	seen, first := h.seen(h.Queries), min(h.Keys, 1)
+	if !(w.isFinite(keyGrad, 0, first, h.Width) && w.isFinite(valueGrad, 0, first, h.ValueWidth) &&
+		w.isFinite(queryGrad, h.Queries-1, h.Queries, h.Width) &&
+		w.isFinite(h.Key, seen, h.Keys, h.Width) && w.isFinite(h.Value, seen, h.Keys, h.ValueWidth)) {
+		w = h.start(scratch, false)
+		w.backward(queryGrad, keyGrad, valueGrad, resultGrad)
+	}
+}
+
+func (w *worker[T]) backward(queryGrad, keyGrad, valueGrad, resultGrad kernel.Matrix[T]) {
+	h, seen := w.Head, w.reach(w.Queries)
 	grads, scoreGrads := w.takeBlock(padded(h.ValueWidth)), w.takeBlock(h.scoreStride())
 	w.keyPanels = w.transpose(h.Key, seen, h.Width)
 	valuePanels, nearKeys := w.transpose(h.Value, seen, h.ValueWidth), w.compact(h.Key, seen, h.Width)

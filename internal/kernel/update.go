@@ -39,19 +39,27 @@ var (
 	Float64Updates = portableUpdates[float64]()
 )
 
+// term is rate * x, for a term that a rate of zero leaves out, even if x is infinite.
+func term[T constraints.Float](rate, x T) T {
+	if rate == 0 {
+		return 0
+	}
+	return rate * x
+}
+
 func portableUpdates[T constraints.Float]() *UpdateSet[T] {
 	return &UpdateSet[T]{
 		Adam: func(w, g, mean, square []T, c *Adam[T]) { AMSGrad(w, g, mean, square, nil, c) },
 		Descend: func(w, g []T, c *Descent[T]) {
 			for i := range w {
-				w[i] -= c.GradientRate * (c.Sign*g[i] + c.L2*w[i])
+				w[i] -= c.GradientRate * (c.Sign*g[i] + term(c.L2, w[i]))
 			}
 		},
 		Momentum: func(w, g, velocity []T, c *Descent[T]) {
 			for i := range w {
-				gradient := c.Sign*g[i] + c.L2*w[i]
+				gradient := c.Sign*g[i] + term(c.L2, w[i])
 				velocity[i] = c.Keep*velocity[i] + c.Gain*gradient
-				w[i] -= c.GradientRate*gradient + c.VelocityRate*velocity[i]
+				w[i] -= term(c.GradientRate, gradient) + c.VelocityRate*velocity[i]
 			}
 		},
 		SumSquares: func(a []T) (total float64) {
@@ -66,7 +74,7 @@ func portableUpdates[T constraints.Float]() *UpdateSet[T] {
 // AMSGrad is Adam that divides by the largest square so far, unless largest is nil.
 func AMSGrad[T constraints.Float](w, g, mean, square, largest []T, c *Adam[T]) {
 	for i := range w {
-		gradient := c.Sign*g[i] + c.L2*w[i]
+		gradient := c.Sign*g[i] + term(c.L2, w[i])
 		mean[i] += c.MeanRate * (gradient - mean[i])
 		square[i] = c.SquareKeep*square[i] + c.SquareRate*gradient*gradient
 		divisor := square[i]

@@ -8,7 +8,7 @@ import pytest
 import meshcast as mc
 from meshcast import dist
 from meshcast.nn import functional as F
-from pykit import GRID, GRID_LAYOUTS, S0, S1, P, R, kinds, leaf, on_line, refused, values
+from pykit import GRID, GRID_LAYOUTS, S0, S1, XLA, P, R, kinds, leaf, on_line, refused, values
 
 S2 = dist.Shard(2)
 THREE = dist.ProcessMesh([0, 1, 2])
@@ -406,3 +406,14 @@ X = mc.ones((2, 3))
 def test_refusals(error, op, word, args, options):
     with refused(error, op, word):
         getattr(F, op)(*args, **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", XLA])
+def test_a_huge_unsigned_target_is_not_ignore_index(device):
+    logits, target = mc.zeros((2, 3), device=device), np.array([1, 2**64 - 100], "uint64")
+    for placed in logits, on_line(logits), on_line(logits, S1):
+        with pytest.raises(IndexError, match=f"got {2**64 - 100}"):
+            F.cross_entropy(placed, target).item()
+    with pytest.raises(IndexError, match=f"got {2**64 - 100}"):
+        F.embedding(target, logits).numpy()
+    assert F.cross_entropy(logits, target % 3, ignore_index=0).item() == pytest.approx(np.log(3))

@@ -297,3 +297,18 @@ def test_statistics_of_integers_that_float32_cannot_hold(name, array):
         result = getattr(mc, name)(x)
         assert result.dtype == mc.float32
         assert result.item() == np.float32(getattr(np, name)(array))
+
+
+def test_diff_of_order_zero_joins_nothing():
+    x, ends = mc.arange(3), np.array([9])
+    for placed in x, dist.shard_tensor(x, THREE, [S0]):
+        assert mc.diff(placed, n=0, prepend=ends, append=ends).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("order", "want"), [(0.5, [0, 1]), (1.5, [0, 1]), (-0.5, [0, 0]), (-1, [0, 0])]
+)
+def test_a_norm_gives_a_zero_no_gradient(order, want):
+    for x in layouts(np.float32([0, 2])):
+        mc.linalg.vector_norm(x.requires_grad_(), ord=order).backward()
+        assert x.grad.tolist() == pytest.approx(want)

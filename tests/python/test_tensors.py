@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import meshcast as mc
-from pykit import S0, assert_close, kinds, on_line, values
+from pykit import S0, XLA, assert_close, kinds, on_line, refused, values
 
 DTYPES = ["bool", "float16", "float32", "float64"]
 DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -113,3 +113,21 @@ def test_foreign_operands_get_their_turn():
 
     assert mc.ones(2) + Foreign() == "theirs"
     assert (mc.ones(2) == "text") is False
+
+
+@pytest.mark.parametrize("device", ["cpu", XLA])
+def test_arange_in_integers_keeps_its_first_step(device):
+    for bounds in (
+        (-1.5, 2, 1),
+        (1.5, -3, -1),
+        (-3, 3, 0.5),
+        (0.5, 9, 2.5),
+        (-0.5, 0, 1),
+        (0, 2, 0.5),
+    ):
+        for name in "int64", "int8":
+            got = mc.arange(*bounds, dtype=getattr(mc, name), device=device)
+            assert got.tolist() == np.arange(*bounds, dtype=name).tolist()
+    for bounds in (0.0, 300.0), (1e30, 2e30, 1e29):
+        with refused(OverflowError, "arange", "must fit"):
+            mc.arange(*bounds, dtype=mc.uint8)
