@@ -10,9 +10,10 @@ CUDA ?= .tools/cuda
 # For a GPU: an interpreter with the cuda extra and pytest, and for the benchmark, CUDA's PyTorch and JAX.
 GPU_PYTHON ?= $(PYTHON)
 LIB ?= build/lib
+FUZZTIME ?= 5m
 GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" CGO_ENABLED=0 go test -count=1 -timeout 30m
 
-.PHONY: demo test audit test-go test-python test-xla test-install test-h100-compile test-gpu gpu-tests test-models test-openmpi test-namespaces race lint build lib generate profile wheel record-api bench clean
+.PHONY: demo test audit test-go test-python test-xla test-install test-h100-compile test-gpu gpu-tests test-models test-openmpi test-namespaces race fuzz lint build lib generate profile wheel record-api bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -74,6 +75,12 @@ test-install: $(filter $(CURDIR)/.tools/%,$(PYTHONS))
 race:
 	go test -race -timeout 45m ./...
 
+# Go fuzzes one target at a time. It writes an input that fails to testdata/fuzz: commit that as a seed.
+fuzz:
+	git grep -o '^func Fuzz[A-Za-z]*' -- '*_test.go' | while IFS=': ' read -r file _ target; do \
+		go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 2s "./$$(dirname "$$file")" || exit 1; \
+	done
+
 lint: $(VENV)/ready $(GOLANGCI_LINT)
 	CGO_CFLAGS="-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" $(GOLANGCI_LINT) run
 	$(BIN)/ruff check .
@@ -105,7 +112,7 @@ wheel: $(PACKAGER)/ready
 
 # Adds new public names to tests/api, and fails if an old one is gone or has changed.
 record-api: build
-	PYTHONPATH=python:tests $(BIN)/python -m api $(ARGS)
+	PYTHONPATH=python:tests $(BIN)/python -m api
 
 # The profile that guides the extension's build. A stale one costs only speed.
 profile:
