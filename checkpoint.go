@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unsafe"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/checkpoint"
@@ -59,11 +60,37 @@ func LoadState(state State, path string, options ...LoadOption) error {
 	})
 }
 
-type describer struct{ checkpoint.State }
+// mostStateValues bounds a state, in which a few shared slices can stand for any number of values.
+const mostStateValues = 1 << 25
+
+// mostStateDepth counts pointers too, so it lies well past the depth that a checkpoint can have.
+const mostStateDepth = 1000
+
+type describer struct {
+	checkpoint.State
+	values int
+	// described has what is shared and done with, so that it is described once.
+	described map[identity]described
+}
+
+// identity is the same only for maps, slices and pointers that have the same contents.
+type identity struct {
+	kind    reflect.Type
+	address unsafe.Pointer
+	length  int
+}
+
+type described struct {
+	node   checkpoint.Node
+	values int
+}
 
 func describeState(state State) checkpoint.State {
-	var d describer
+	d := describer{described: map[identity]described{}}
 	d.Root = d.node(reflect.ValueOf(state), nil)
+	if d.values > mostStateValues {
+		d.Root = leafNode(checkpoint.Refused, fmt.Sprintf("has over %d values; keep large data in tensors", mostStateValues))
+	}
 	return d.State
 }
 
@@ -76,6 +103,8 @@ func isBytes(v reflect.Value) bool {
 // node describes v. above has the addresses of the maps, slices and pointers that lead to it.
 func (d *describer) node(v reflect.Value, above []uintptr) *checkpoint.Node {
 	switch kind := v.Kind(); {
+	case d.values > mostStateValues:
+		return leafNode(checkpoint.None, "")
 	case kind == reflect.Bool:
 		return leafNode(checkpoint.Bool, strconv.FormatBool(v.Bool()))
 	case v.CanInt():
@@ -97,14 +126,34 @@ func (d *describer) node(v reflect.Value, above []uintptr) *checkpoint.Node {
 		if first := slices.Index(above, v.Pointer()); first >= 0 && slices.Contains(above[first+1:], v.Pointer()) {
 			return leafNode(checkpoint.Refused, "holds itself")
 		}
-		above = append(slices.Clip(above), v.Pointer())
+		if len(above) > mostStateDepth {
+			return leafNode(checkpoint.Refused, "is nested too deep")
+		}
+		return d.shared(v, append(slices.Clip(above), v.Pointer()))
 	}
 	return d.container(v, above)
+}
+
+// shared describes a map, a slice or a pointer, which may stand in several places.
+func (d *describer) shared(v reflect.Value, above []uintptr) *checkpoint.Node {
+	id := identity{kind: v.Type(), address: v.UnsafePointer()}
+	if v.Kind() == reflect.Slice {
+		id.length = v.Len()
+	}
+	if earlier, seen := d.described[id]; seen {
+		d.values += earlier.values
+		return &earlier.node
+	}
+	before := d.values
+	n := d.container(v, above)
+	d.described[id] = described{*n, d.values - before}
+	return n
 }
 
 func (d *describer) container(v reflect.Value, above []uintptr) *checkpoint.Node {
 	n := &checkpoint.Node{Type: checkpoint.Dict}
 	add := func(key *checkpoint.Node, value reflect.Value) {
+		d.values++
 		item := d.node(value, above)
 		item.Key, n.Items = key, append(n.Items, item)
 	}
@@ -114,6 +163,10 @@ func (d *describer) container(v reflect.Value, above []uintptr) *checkpoint.Node
 	case reflect.Slice, reflect.Array:
 		if n.Type = checkpoint.List; v.Kind() == reflect.Array {
 			n.Type = checkpoint.Tuple
+		}
+		if v.Len() > mostStateValues {
+			d.values += mostStateValues + 1
+			break
 		}
 		for _, item := range v.Seq2() {
 			add(nil, item)

@@ -215,3 +215,18 @@ func TestAModelFolderIsWrittenInShardsAndReadBack(t *testing.T) {
 	_, err = mc.Load(filepath.Join(folder, "absent"))
 	require.ErrorIs(t, err, fs.ErrNotExist)
 }
+
+func TestAStateThatExpandsWithoutEndIsRefused(t *testing.T) {
+	doubled, circle := []any{0}, make([]any, 20000)
+	for range 40 {
+		doubled = []any{doubled, doubled}
+	}
+	for i := range circle {
+		circle[i] = circle
+	}
+	for _, value := range []any{doubled, circle, make([]struct{}, 1<<40)} {
+		state := mc.State{"value": value}
+		require.ErrorIs(t, mc.SaveState(state, t.TempDir()), mc.ErrType)
+		require.ErrorIs(t, mc.LoadState(state, t.TempDir()), mc.ErrType)
+	}
+}

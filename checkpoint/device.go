@@ -1,8 +1,6 @@
 package checkpoint
 
 import (
-	"slices"
-
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/dist"
@@ -35,10 +33,11 @@ func download(c *dist.Context, v *dist.Value, position int) region.Part {
 	return region.Part{Box: boxOf(v.Spec.Boxes()[position]), Data: c.Stream.Hold(copied.Shard(0))}
 }
 
-// positionOf returns the local shard that has a box, which must not be empty.
-func positionOf(spec *dist.Spec, box region.Box) int {
-	held := spec.Distinct()
-	return held[slices.IndexFunc(held, func(position int) bool { return boxOf(spec.Boxes()[position]).Meets(box) })]
+// shardFinder returns a function that gives the local shard which has a box. The box must not be empty.
+func shardFinder(spec *dist.Spec) func(region.Box) (position int) {
+	held, boxes := spec.Distinct(), spec.Boxes()
+	tree := region.NewTree(len(held), func(i int) region.Box { return boxOf(boxes[held[i]]) })
+	return func(box region.Box) int { return held[tree.Meeting(box)[0]] }
 }
 
 // readValue returns a value on a device, which the caller holds. from gives the reads that fill some parts.

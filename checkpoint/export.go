@@ -106,12 +106,15 @@ func gathered(c *dist.Context, v *dist.Value) *dist.Value {
 // export is a file or a model folder on its way to the disk.
 type export struct {
 	folder string
-	files  []*durable.File
+	claim  *durable.Claim
+	files  durable.Files
 	fileOf map[*safetensors.Entry]*durable.File
 	// index is the text of a sharded model's index, and replaced lists the files of the model that was there.
 	index    []byte
 	replaced []string
-	unlock   func()
+	// shards lists the new files of a sharded model.
+	shards []string
+	unlock func()
 }
 
 func checkNames(entries []*safetensors.Entry, metadata map[string]string) {
@@ -135,6 +138,9 @@ func (x *export) begin(s *tensor.Stream, entries []*safetensors.Entry, path stri
 	x.fileOf = map[*safetensors.Entry]*durable.File{}
 	if options.MaxShardBytes <= 0 && !isFolder(path) && !os.IsPathSeparator(path[len(path)-1]) {
 		x.folder = filepath.Dir(path)
+		// Only a save that locks the folder may remove a model's files.
+		durable.Sweep(x.folder, func([]string) bool { return false })
+		x.claim = durable.NewClaim(x.folder, path)
 		x.add(path, entries, options.Metadata)
 		return
 	}
@@ -145,24 +151,28 @@ func (x *export) begin(s *tensor.Stream, entries []*safetensors.Entry, path stri
 	durable.MakeFolder(path)
 	// Each process of a job may save the same dense model here, and one must not remove the shards of another.
 	x.unlock = durable.Lock(path, true, s.CheckInterrupt)
+	durable.Sweep(path, x.removeUnusedShards)
+	x.claim = durable.NewClaim(path, path)
 	// transformers refuses a file that names no framework.
 	metadata := map[string]string{"format": "pt"}
 	maps.Copy(metadata, options.Metadata)
 	shards := shardsOf(entries, options.MaxShardBytes)
+	old, _ := shardFilesIn(path)
 	if len(shards) == 1 {
-		x.replaced = append([]string{modelIndex}, shardFilesIn(path)...)
+		x.replaced = append([]string{modelIndex}, old...)
 		x.add(filepath.Join(path, modelFile), entries, metadata)
 		return
 	}
-	x.replaced = append([]string{modelFile}, shardFilesIn(path)...)
+	x.replaced = append([]string{modelFile}, old...)
 	places, total := map[string]string{}, 0
 	for i, shard := range shards {
 		name := fmt.Sprintf("model-%05d-of-%05d.safetensors", i+1, len(shards))
-		if exists(filepath.Join(path, name)) || slices.Contains(x.replaced, name) {
+		if _, listed := slices.BinarySearch(old, name); listed || exists(filepath.Join(path, name)) {
 			// The old model must stay whole until the new index takes over.
 			name = strings.Replace(name, ".", "-"+durable.Token()+".", 1)
 		}
 		x.add(filepath.Join(path, name), shard, metadata)
+		x.shards = append(x.shards, name)
 		for _, e := range shard {
 			places[e.Name], total = name, total+e.Bytes()
 		}
@@ -188,23 +198,39 @@ func shardsOf(entries []*safetensors.Entry, limit int) (shards [][]*safetensors.
 	return append(shards, entries[first:])
 }
 
-// shardFilesIn lists the numbered files of the sharded model in a folder, if it has a readable one.
-func shardFilesIn(folder string) (names []string) {
-	_ = fault.Try(func() {
-		for _, name := range weightMap(filepath.Join(folder, modelIndex)) {
-			if numbered, _ := filepath.Match("model-*-of-*.safetensors", name); numbered && !slices.Contains(names, name) {
-				names = append(names, name)
-			}
+func isShardName(name string) bool {
+	numbered, _ := filepath.Match("model-*-of-*.safetensors", name)
+	return numbered && filepath.Base(name) == name
+}
+
+// shardFilesIn lists, in order, the numbered files that a folder's index names. It fails if that cannot be read.
+func shardFilesIn(folder string) (names []string, ok bool) {
+	path := filepath.Join(folder, modelIndex)
+	err := fault.Try(func() { names = machinery{}.ModelFiles(path) })
+	return slices.DeleteFunc(names, func(name string) bool { return !isShardName(name) }), err == nil || !exists(path)
+}
+
+// removeUnusedShards takes the files that a killed save was putting in place or removing.
+func (x *export) removeUnusedShards(names []string) (done bool) {
+	inUse, done := shardFilesIn(x.folder)
+	if !done {
+		return false
+	}
+	// The index that lets the files go must be on the disk first.
+	durable.SyncFolder(x.folder)
+	for _, name := range names {
+		path := filepath.Join(x.folder, name)
+		if _, used := slices.BinarySearch(inUse, name); !used && isShardName(name) {
+			done = (os.Remove(path) == nil || !exists(path)) && done
 		}
-	})
-	return names
+	}
+	return done
 }
 
 func (x *export) add(path string, entries []*safetensors.Entry, metadata map[string]string) {
 	header, err := safetensors.Lay(entries, metadata)
 	durable.Check(path, err)
-	file := durable.Replacement(path)
-	x.files = append(x.files, file)
+	file := x.files.Add(x.claim.Replacement(path))
 	file.Write(header.Raw, 0)
 	for _, e := range entries {
 		x.fileOf[e] = file
@@ -237,12 +263,13 @@ func (x *export) commit() {
 	for _, file := range x.files {
 		file.Sync()
 	}
-	for _, file := range x.files {
-		file.Commit()
+	if x.replaced != nil {
+		x.claim.List(slices.Concat(x.shards, x.replaced))
 	}
+	x.files.Commit()
 	durable.SyncFolder(x.folder)
 	if x.index != nil {
-		durable.Replacement(filepath.Join(x.folder, modelIndex)).Finish(x.index)
+		x.claim.Replacement(filepath.Join(x.folder, modelIndex)).Finish(x.index)
 		durable.SyncFolder(x.folder)
 	}
 	for _, name := range x.replaced {
@@ -253,12 +280,12 @@ func (x *export) commit() {
 	if x.replaced != nil {
 		durable.SyncFolder(x.folder)
 	}
+	x.claim.Done()
 }
 
 func (x *export) discard() {
-	for _, file := range x.files {
-		file.Discard()
-	}
+	x.files.Discard()
+	x.claim.Release()
 	if x.unlock != nil {
 		x.unlock()
 	}

@@ -71,6 +71,9 @@ func (r *replacement) commit(x *index.Index) {
 	}
 	text, err := x.Encode()
 	durable.Check(r.path(index.Name), err)
+	if len(text) > index.MaxBytes {
+		fault.Raise(fault.Value, "the state needs an index of %d bytes, and no load reads over %d; keep large data in tensors", len(text), index.MaxBytes)
+	}
 	durable.SyncFolder(r.folder)
 	durable.ReplacementAt(r.path(r.temporaryIndex()), r.path(index.Name)).Finish(text)
 	r.committed = true

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/checkpoint/internal/index"
@@ -56,7 +57,7 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 	var read []*dist.Value
 	defer releaseValues(&read)
 	var absent error
-	checksums := together(c, "a checkpoint's contents", func() []byte {
+	reports := together(c, "a checkpoint's contents", func() []byte {
 		// Nothing was saved only if no process finds anything, or a run would start afresh over a checkpoint.
 		if absent = nothingSaved(folder); absent != nil {
 			return nil
@@ -66,9 +67,10 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 		m.followParameters()
 		m.checkTensors()
 		m.checkFiles(dist.ProcessIndex(), dist.ProcessCount())
-		m.read(s, c, &read)
-		return []byte(m.Checksum)
+		warnings := m.read(s, c, &read)
+		return []byte(strings.Join(append([]string{m.Checksum}, warnings...), "\n"))
 	})
+	checksums, warnings := splitReports(reports)
 	if other := firstToDiffer(checksums); other >= 0 {
 		problem := fmt.Sprintf("processes 0 and %d found different checkpoints", other)
 		if blind := slices.IndexFunc(checksums, func(sum []byte) bool { return len(sum) == 0 }); blind >= 0 {
@@ -78,6 +80,9 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 	}
 	if absent != nil {
 		panic(absent)
+	}
+	for _, warning := range warnings {
+		s.Warn(loadOp + ": " + warning)
 	}
 	for i, w := range m.tensors {
 		// This makes a pending sum one again, and moves nothing.
@@ -90,22 +95,40 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 	return loaded
 }
 
-// read leaves each target in m.tensors once, and appends its value.
-func (m *matcher) read(s *autograd.Scope, c *dist.Context, values *[]*dist.Value) {
-	var reads []incoming
+// splitReports returns each process's first line, and each distinct line after those.
+func splitReports(reports [][]byte) (checksums [][]byte, warnings []string) {
+	for _, report := range reports {
+		lines := strings.Split(string(report), "\n")
+		checksums, warnings = append(checksums, []byte(lines[0])), append(warnings, lines[1:]...)
+	}
+	slices.Sort(warnings)
+	return checksums, slices.Compact(warnings)
+}
+
+// read leaves each target in m.tensors once, and appends its value. A tied one takes
+// the last, as in a module's own load, with a warning if this process's parts differ.
+func (m *matcher) read(s *autograd.Scope, c *dist.Context, values *[]*dist.Value) (warnings []string) {
 	var kept []wanted
-	first := map[*autograd.Tensor]int{}
+	place := map[*autograd.Tensor]int{}
 	for _, w := range m.tensors {
-		switch i, tied := first[w.target]; {
-		case !tied:
-			first[w.target], kept = len(kept), append(kept, w)
-			*values = append(*values, readValue(c, w.readAs(), materialize.DeviceFor(s, w.target), m.source(w), &reads))
-		case kept[i].name != w.name:
-			m.requireSameValues(&c.Stream, kept[i], w)
+		i, tied := place[w.target]
+		if !tied {
+			place[w.target], kept = len(kept), append(kept, w)
+			continue
 		}
+		if kept[i].name != w.name && m.differ(&c.Stream, kept[i], w) {
+			warnings = append(warnings, fmt.Sprintf(
+				"%v and %v are one tensor, but the checkpoint has different values for them; it takes that of %[2]v", kept[i].at, w.at))
+		}
+		kept[i] = w
+	}
+	var reads []incoming
+	for _, w := range kept {
+		*values = append(*values, readValue(c, w.readAs(), materialize.DeviceFor(s, w.target), m.source(w), &reads))
 	}
 	fill(&c.Stream, reads)
 	m.tensors = kept
+	return warnings
 }
 
 // readAs returns the layout in which w is read.
@@ -117,22 +140,29 @@ func (w wanted) readAs() *dist.Spec {
 }
 
 func (m *matcher) source(w wanted) source {
+	saved := m.Tensors[w.name]
+	tree := saved.Tree()
 	return func(parts []region.Part) []incoming {
-		return m.tensor(w.name, func(c index.Chunk) bool {
-			return slices.ContainsFunc(parts, func(part region.Part) bool { return part.Meets(c.Box()) })
-		}).into(parts)
+		var positions []int
+		for _, part := range parts {
+			positions = append(positions, tree.Meeting(part.Box)...)
+		}
+		slices.Sort(positions)
+		var chunks []index.Chunk
+		for _, i := range slices.Compact(positions) {
+			chunks = append(chunks, saved.Chunks[i])
+		}
+		return m.tensor(w.name, chunks).into(parts)
 	}
 }
 
-func (m *matcher) requireSameValues(s *tensor.Stream, a, b wanted) {
-	spec := a.readAs()
-	for _, position := range spec.Distinct() {
+func (m *matcher) differ(s *tensor.Stream, a, b wanted) bool {
+	spec, first, second := a.readAs(), m.source(a), m.source(b)
+	return slices.ContainsFunc(spec.Distinct(), func(position int) bool {
+		defer s.Close()
 		box := spec.Boxes()[position]
-		if !bytes.Equal(region.Bytes(m.source(a).read(s, box)), region.Bytes(m.source(b).read(s, box))) {
-			refuse(m.folder, "%v and %v are one tensor, but the checkpoint has different values for them", a.at, b.at)
-		}
-		s.Close()
-	}
+		return !bytes.Equal(region.Bytes(first.read(s, box)), region.Bytes(second.read(s, box)))
+	})
 }
 
 // Place puts the loaded tensors and generators in the state or, with false, puts its own back.

@@ -108,18 +108,15 @@ func (o *opened) checkFiles(first, step int) {
 	}
 }
 
-// tensor returns a stored tensor with the chunks that are wanted, and opens only their files.
-func (o *opened) tensor(name string, wanted func(index.Chunk) bool) stored {
+// tensor returns a stored tensor with only some of its chunks, and opens only their files.
+func (o *opened) tensor(name string, wanted []index.Chunk) stored {
 	t := o.Tensors[name]
 	found := stored{name: name, spec: dist.DenseSpec(t.ElementType(), t.Shape)}
-	for _, c := range t.Chunks {
-		if !wanted(c) {
-			continue
-		}
+	for _, c := range wanted {
 		file := o.file(c.File)
 		e := file.entries[c.Entry]
 		if e == nil || e.DType != found.spec.DType || !e.Shape.Equal(c.Shape) {
-			refuse(file.Name(), "the entry %q is missing, or is not %v %v as the index says", c.Entry, found.spec.DType, c.Shape)
+			refuse(file.path, "the entry %q is missing, or is not %v %v as the index says", c.Entry, found.spec.DType, c.Shape)
 		}
 		sums, _ := hex.DecodeString(c.Checksums)
 		found.chunks = append(found.chunks, chunk{c.Box(), file, e, sums})
@@ -133,7 +130,7 @@ func (o *opened) allTensors() (tensors []stored) {
 	taken := names{}
 	o.State.Walk(nil, func(at index.Path, n *Node) {
 		if n.Type == Tensor {
-			t := o.tensor(n.Value, func(index.Chunk) bool { return true })
+			t := o.tensor(n.Value, o.Tensors[n.Value].Chunks)
 			t.name = taken.claim(underParameter(at, o.Tensors[n.Value].Parameter).Dotted())
 			tensors = append(tensors, t)
 		}

@@ -37,23 +37,38 @@ type rankFiles struct {
 	pieces []share.Piece
 	// slots is by piece, and nil where another process writes.
 	slots  []*slot
-	files  []*durable.File
+	files  durable.Files
 	report report
 	// sent is the shard of sentFrom that is being handed over, in the host's memory.
 	sent     region.Part
 	sentFrom *dist.Value
+	// finders is by tensor.
+	finders map[int]func(region.Box) int
+}
+
+// positionOf returns the local shard that has a piece.
+func (w *rankFiles) positionOf(p share.Piece) int {
+	if w.finders[p.Tensor] == nil {
+		w.finders[p.Tensor] = shardFinder(w.values[p.Tensor].Spec)
+	}
+	return w.finders[p.Tensor](p.Box)
 }
 
 // write has each rank write and sync its pieces, and returns every process's report.
 func (snap *snapshot) write(c *dist.Context, folder, token string, ranks []int, pieces []share.Piece) [][]byte {
 	w := &rankFiles{snapshot: snap, token: token, pieces: pieces, slots: make([]*slot, len(pieces))}
+	w.finders = map[int]func(region.Box) int{}
 	w.report = report{index.FormatDraw(random.Default.Peek()), map[string]index.File{}, map[int][]index.Chunk{}}
 	defer w.close()
 	var steps patient
 	steps.do(func() {
+		byWriter := map[int][]int{}
+		for i, p := range pieces {
+			byWriter[p.Writer] = append(byWriter[p.Writer], i)
+		}
 		for _, rank := range ranks {
 			if dist.ProcessOf(rank) == dist.ProcessIndex() {
-				w.create(folder, rank)
+				w.create(folder, rank, byWriter[rank])
 			}
 		}
 		w.writeHeld(c)
@@ -69,22 +84,20 @@ func (snap *snapshot) write(c *dist.Context, folder, token string, ranks []int, 
 	})
 }
 
-func (w *rankFiles) create(folder string, rank int) {
+func (w *rankFiles) create(folder string, rank int, pieces []int) {
 	var entries []*safetensors.Entry
 	var slots []*slot
 	taken := names{}
-	for i, p := range w.pieces {
-		if t := w.tensors[p.Tensor]; p.Writer == rank {
-			e := &safetensors.Entry{Name: taken.claim(entryName(t, p.Box)), DType: t.Spec.DType, Shape: p.Box.Shape}
-			w.slots[i] = &slot{entry: e, sums: make([]byte, index.SumBytes(e.Bytes()))}
-			entries, slots = append(entries, e), append(slots, w.slots[i])
-		}
+	for _, i := range pieces {
+		t, box := w.tensors[w.pieces[i].Tensor], w.pieces[i].Box
+		e := &safetensors.Entry{Name: taken.claim(entryName(t, box)), DType: t.Spec.DType, Shape: box.Shape}
+		w.slots[i] = &slot{entry: e, sums: make([]byte, index.SumBytes(e.Bytes()))}
+		entries, slots = append(entries, e), append(slots, w.slots[i])
 	}
 	name := rankFile(rank, w.token)
 	header, err := safetensors.Lay(entries, nil)
 	durable.Check(filepath.Join(folder, name), err)
-	file := durable.Create(filepath.Join(folder, name))
-	w.files = append(w.files, file)
+	file := w.files.Add(durable.Create(filepath.Join(folder, name)))
 	for _, s := range slots {
 		s.file = file
 	}
@@ -117,25 +130,25 @@ func (w *rankFiles) writeHeld(c *dist.Context) {
 			if onDevice[p.Tensor] == nil {
 				onDevice[p.Tensor] = map[int][]int{}
 			}
-			position := positionOf(v.Spec, p.Box)
+			position := w.positionOf(p)
 			onDevice[p.Tensor][position] = append(onDevice[p.Tensor][position], i)
 		}
 	}
-	w.writePieces(&c.Stream, inMemory, localParts)
+	w.writePieces(&c.Stream, inMemory, func(p share.Piece) region.Part { return localPart(w.values[p.Tensor], w.positionOf(p)) })
 	for t, byPosition := range onDevice {
 		for _, position := range slices.Sorted(maps.Keys(byPosition)) {
-			shard := []region.Part{download(c, w.values[t], position)}
-			w.writePieces(&c.Stream, byPosition[position], func(*dist.Value) []region.Part { return shard })
+			shard := download(c, w.values[t], position)
+			w.writePieces(&c.Stream, byPosition[position], func(share.Piece) region.Part { return shard })
 			c.Stream.Close()
 		}
 	}
 }
 
-func (w *rankFiles) writePieces(s *tensor.Stream, pieces []int, partsOf func(*dist.Value) []region.Part) {
+func (w *rankFiles) writePieces(s *tensor.Stream, pieces []int, shardOf func(share.Piece) region.Part) {
 	items := make([]outgoing, len(pieces))
 	for item, i := range pieces {
-		v := w.values[w.pieces[i].Tensor]
-		items[item] = outgoing{w.pieces[i].Box, v.Spec.DType, partsOf(v)}
+		p := w.pieces[i]
+		items[item] = outgoing{p.Box, w.values[p.Tensor].Spec.DType, []region.Part{shardOf(p)}}
 	}
 	emit(s, items, func(at span, data []byte) { w.slots[pieces[at.item]].write(at.start, data) })
 }
@@ -171,7 +184,7 @@ func (w *rankFiles) sending(c *dist.Context, p share.Piece) region.Part {
 	if v := w.values[p.Tensor]; w.sentFrom != v || !w.sent.Meets(p.Box) {
 		w.sent.Data.Release()
 		w.sent, w.sentFrom = region.Part{}, nil
-		w.sent, w.sentFrom = download(c, v, positionOf(v.Spec, p.Box)), v
+		w.sent, w.sentFrom = download(c, v, w.positionOf(p)), v
 		w.sent.Data.Retain()
 	}
 	return w.sent
@@ -179,9 +192,7 @@ func (w *rankFiles) sending(c *dist.Context, p share.Piece) region.Part {
 
 func (w *rankFiles) finish(s *tensor.Stream) []byte {
 	s.For(len(w.files), func(i int) { w.files[i].Sync() })
-	for _, file := range w.files {
-		file.Commit()
-	}
+	w.files.Commit()
 	for i, p := range w.pieces {
 		if to := w.slots[i]; to != nil {
 			w.report.Chunks[p.Tensor] = append(w.report.Chunks[p.Tensor], index.Chunk{
@@ -195,7 +206,5 @@ func (w *rankFiles) finish(s *tensor.Stream) []byte {
 
 func (w *rankFiles) close() {
 	w.sent.Data.Release()
-	for _, file := range w.files {
-		file.Discard()
-	}
+	w.files.Discard()
 }

@@ -51,8 +51,7 @@ func sizeOf(path string) int {
 }
 
 func readText(path string) []byte {
-	const limit = 1 << 30
-	if size := sizeOf(path); size > limit {
+	if size := sizeOf(path); size > index.MaxBytes {
 		refuse(path, "it has %d bytes, which is too many for an index", size)
 	}
 	text, err := os.ReadFile(path)
@@ -60,17 +59,51 @@ func readText(path string) []byte {
 	return text
 }
 
-// dataFile is an open safetensors file.
+// dataFile is a safetensors file whose header has been read.
 type dataFile struct {
-	*os.File
+	path string
+	// open is nil if the file is opened for each read. Then info tells whether it is still the same.
+	open    *os.File
+	info    fs.FileInfo
 	header  *safetensors.Header
 	entries map[string]*safetensors.Entry
 }
 
-// fileSet opens each file once.
+func (f *dataFile) readAt(data []byte, offset int) {
+	file := f.open
+	if file == nil {
+		file = openFile(f.path)
+		defer func() { _ = file.Close() }()
+		now, err := file.Stat()
+		checkRead(f.path, err)
+		if !os.SameFile(now, f.info) || now.Size() != f.info.Size() || !now.ModTime().Equal(f.info.ModTime()) {
+			refuse(f.path, "it changed while it was being read")
+		}
+	}
+	_, err := file.ReadAt(data, int64(offset))
+	checkRead(f.path, err)
+}
+
+func (f *dataFile) close() {
+	if f.open != nil {
+		_ = f.open.Close()
+		f.open = nil
+	}
+}
+
+func openFile(path string) *os.File {
+	sizeOf(path)
+	file, err := os.Open(path)
+	checkRead(path, err)
+	return file
+}
+
+// fileSet reads each file's header once.
 type fileSet struct {
 	byPath map[string]*dataFile
 	unlock func()
+	// looseIndex lets a model's index differ from what its files hold.
+	looseIndex bool
 }
 
 func (files *fileSet) open(path string) *dataFile {
@@ -80,31 +113,32 @@ func (files *fileSet) open(path string) *dataFile {
 	if files.byPath == nil {
 		files.byPath = map[string]*dataFile{}
 	}
-	sizeOf(path)
-	file, err := os.Open(path)
-	checkRead(path, err)
-	f := &dataFile{File: file, entries: map[string]*safetensors.Entry{}}
+	f := &dataFile{path: path, open: openFile(path), entries: map[string]*safetensors.Entry{}}
 	files.byPath[path] = f
-	info, err := file.Stat()
+	var err error
+	f.info, err = f.open.Stat()
 	checkRead(path, err)
-	f.header, err = safetensors.Read(file, int(info.Size()))
+	f.header, err = safetensors.Read(f.open, int(f.info.Size()))
 	checkRead(path, err)
 	for _, e := range f.header.Entries {
 		f.entries[e.Name] = e
+	}
+	if len(files.byPath) > durable.MostOpen {
+		f.close()
 	}
 	return f
 }
 
 func (files *fileSet) close() {
 	for _, f := range files.byPath {
-		_ = f.Close()
+		f.close()
 	}
 	if files.unlock != nil {
 		files.unlock()
 	}
 }
 
-// chunk is a box of a tensor, stored as an entry of an open file.
+// chunk is a box of a tensor, stored as an entry of a file.
 type chunk struct {
 	box   region.Box
 	file  *dataFile
@@ -169,11 +203,10 @@ func (in *incoming) scatter(s *tensor.Stream, start, stop int) {
 
 // read fills data with whole blocks, and checks them.
 func (c *chunk) read(data []byte, start int) {
-	_, err := c.file.ReadAt(data, int64(c.entry.Offset+start))
-	checkRead(c.file.Name(), err)
+	c.file.readAt(data, c.entry.Offset+start)
 	for at := 0; c.sums != nil && at < len(data); at += index.BlockBytes {
 		if index.Sum(data[at:min(at+index.BlockBytes, len(data))]) != binary.BigEndian.Uint32(c.sums[index.SumBytes(start+at):]) {
-			refuse(c.file.Name(), "it is damaged: the checksum of %q does not match, in the block at byte %d", c.entry.Name, c.entry.Offset+start+at)
+			refuse(c.file.path, "it is damaged: the checksum of %q does not match, in the block at byte %d", c.entry.Name, c.entry.Offset+start+at)
 		}
 	}
 	if c.entry.DType == tensor.Bool {

@@ -23,17 +23,20 @@ const (
 	modelIndex = "model.safetensors.index.json"
 )
 
-// stored is a whole tensor in open files.
+// stored is a whole tensor in files.
 type stored struct {
 	name   string
 	spec   *dist.Spec
 	chunks []chunk
 }
 
-// into returns the reads that fill the parts.
+// into returns the reads that fill the parts or, with nil, that check every chunk.
 func (t stored) into(parts []region.Part) (items []incoming) {
+	meeting := region.Among(parts)
 	for _, c := range t.chunks {
-		items = append(items, incoming{c, parts})
+		if filled := meeting(c.box); filled != nil || parts == nil {
+			items = append(items, incoming{c, filled})
+		}
 	}
 	return items
 }
@@ -44,9 +47,11 @@ func storedEntry(file *dataFile, e *safetensors.Entry) stored {
 
 // Load returns the dense tensors of a safetensors file, a model folder or a checkpoint,
 // which the caller holds. They are on the scope's default device, or the CPU if that is meta. It never communicates.
-func Load(s *autograd.Scope, path string) []Named {
+func Load(s *autograd.Scope, path string) []Named { return load(s, path, &fileSet{}) }
+
+func load(s *autograd.Scope, path string, files *fileSet) []Named {
 	defer fault.Name("load")
-	c, files := s.Context("load"), &fileSet{}
+	c := s.Context("load")
 	defer c.Stream.Close()
 	defer files.close()
 	tensors := files.tensorsAt(&c.Stream, path)
@@ -148,13 +153,24 @@ func weightMap(indexPath string) map[string]string {
 }
 
 func (files *fileSet) tensorsOfModel(indexPath string) (tensors []stored) {
-	places := weightMap(indexPath)
+	places, found := weightMap(indexPath), map[string]bool{}
 	for _, name := range slices.Sorted(maps.Keys(places)) {
 		file := files.open(filepath.Join(filepath.Dir(indexPath), places[name]))
-		if file.entries[name] == nil {
-			refuse(file.Name(), "the tensor %q is missing, though %s puts it here", name, filepath.Base(indexPath))
+		if e := file.entries[name]; e != nil {
+			tensors, found[name] = append(tensors, storedEntry(file, e)), true
+		} else if !files.looseIndex {
+			refuse(file.path, "the tensor %q is missing, though %s puts it here", name, filepath.Base(indexPath))
 		}
-		tensors = append(tensors, storedEntry(file, file.entries[name]))
+	}
+	if !files.looseIndex {
+		return tensors
+	}
+	for _, path := range slices.Sorted(maps.Keys(files.byPath)) {
+		for _, e := range files.byPath[path].header.Entries {
+			if !found[e.Name] {
+				tensors, found[e.Name] = append(tensors, storedEntry(files.byPath[path], e)), true
+			}
+		}
 	}
 	return tensors
 }

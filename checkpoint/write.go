@@ -62,10 +62,14 @@ func emit(s *tensor.Stream, items []outgoing, take func(at span, data []byte)) {
 
 func boxOf(box dist.Box) region.Box { return region.Box{Corner: box.Corner, Shape: box.Shape()} }
 
+func localPart(v *dist.Value, position int) region.Part {
+	return region.Part{Box: boxOf(v.Spec.Boxes()[position]), Data: v.Shard(position)}
+}
+
 // localParts returns the distinct shards that this process holds.
 func localParts(v *dist.Value) (parts []region.Part) {
 	for _, position := range v.Spec.Distinct() {
-		parts = append(parts, region.Part{Box: boxOf(v.Spec.Boxes()[position]), Data: v.Shard(position)})
+		parts = append(parts, localPart(v, position))
 	}
 	return parts
 }

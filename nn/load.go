@@ -22,7 +22,7 @@ type Named struct {
 
 // Load gives each target the value of the source with its name, in the target's own
 // dtype and layout. It returns the names that only one side has, which with strict
-// set are an error. A failed load changes nothing.
+// set are an error. A tied target takes its last source, with a warning if they differ. A failed load changes nothing.
 //
 // A target on meta goes to the scope's default device, or the CPU, and those without a source are then materialized.
 func Load(s *autograd.Scope, targets, sources []Named, strict bool) (missing, unexpected []string) {
@@ -47,13 +47,25 @@ func LoadBeside(s *autograd.Scope, targets, others, sources []Named, strict bool
 	loaded := replacements{}
 	defer loaded.release()
 	device := func(t *autograd.Tensor) tensor.Device { return materialize.DeviceFor(s, t) }
-	building := false
+	building, offers := false, map[*autograd.Tensor]offer{}
 	for _, target := range targets {
-		if source := given[target.Name]; source != nil {
-			v := valueFor(s, target, source, device(target.Tensor))
-			building = building || v.Device() != tensor.Meta
-			loaded.set(target.Tensor, v)
+		source := given[target.Name]
+		if source == nil {
+			continue
 		}
+		earlier, tied := offers[target.Tensor]
+		latest := offer{name: target.Name, source: source}
+		if tied {
+			earlier.converted = inner.Wrap(loaded[target.Tensor].Retain())
+		}
+		v := valueFor(s, target, source, device(target.Tensor))
+		building = building || v.Device() != tensor.Meta
+		loaded.set(target.Tensor, v)
+		if tied {
+			latest.converted = inner.Wrap(v.Retain())
+			warnIfUnequal(s, earlier, latest)
+		}
+		offers[target.Tensor] = latest
 	}
 	if building {
 		loaded.build(inner, slices.Concat(targets, others), device)

@@ -6,7 +6,7 @@ import array
 import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from ._errors import (
 MAX_DIMS = 32
 MAX_NESTED_ELEMENTS = 2**31
 
+_MEASURED_DEPTH = 128
 _CHECKED_BYTES = 32 << 20
 # What Python or NumPy needs, at most, for a number and for a row.
 _ELEMENT_BYTES, _ROW_BYTES = 40, 64
@@ -43,6 +44,32 @@ def require_memory_for_lists(op: str, shape: Sequence[int]) -> None:
     """Is require_memory for nested lists of numbers."""
     rows = sum(math.prod(shape[:axis]) for axis in range(len(shape)))
     require_memory(op, rows * _ROW_BYTES + math.prod(shape) * _ELEMENT_BYTES)
+
+
+def expanded_size(obj: object, per_item: int) -> int:
+    """Returns the size of nested lists, tuples and dicts: so much an item, and the length of text.
+
+    What stands in many places is measured once, so this is quick however far they expand.
+    What holds itself, or is too deep to follow, counts for nothing: the caller refuses it.
+    """
+    known: dict[int, tuple[object, int]] = {}
+
+    def measure(item: object, depth: int) -> int:
+        if isinstance(item, str | bytes):
+            return per_item + len(item)
+        if type(item) in (int, float) or not isinstance(item, list | tuple | Mapping):
+            return per_item
+        if id(item) not in known and depth <= _MEASURED_DEPTH:
+            known[id(item)] = item, 0
+            parts = chain(item, item.values()) if isinstance(item, Mapping) else item
+            known[id(item)] = item, per_item + sum(measure(part, depth + 1) for part in parts)
+        return known.get(id(item), (item, 0))[1]
+
+    try:
+        return measure(obj, 0)
+    finally:
+        # The function refers to itself, so it would keep these until the next collection.
+        known.clear()
 
 
 def is_sequence(kind: type) -> bool:

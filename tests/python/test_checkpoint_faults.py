@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ import pytest
 import checkpointkit as kit
 import meshcast as mc
 from checkpointkit import INDEX, assert_same, rank_files
+from isolated import allow_only, isolated
 from meshcast import dist, nn
 from pykit import S1, on_line, refused, values
 
@@ -168,27 +170,50 @@ def test_a_state_that_does_not_fit_is_refused(folder):
             dist.load_state_dict(state, folder)
 
 
-def test_a_tie_takes_only_equal_values(tmp_path):
-    dist.save_state_dict({"a": values(3), "b": values(3), "c": values(3, seed=1)}, tmp_path)
-    tied = mc.zeros((3,))
-    with refused(mc.CheckpointError, "load_state_dict", '"a"', '"c"', unchanged=[tied]):
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_tie_takes_the_last_of_different_values_and_warns(tmp_path, ranks):
+    other = values(3) + np.float32([0, 0, 1])
+    dist.save_state_dict({"a": values(3), "b": values(3), "c": other}, tmp_path)
+    tied = dist.shard_tensor(mc.zeros((3,)), kit.line(ranks), [dist.Shard(0)])
+    # The tests turn a warning into an error.
+    with pytest.raises(UserWarning):
         dist.load_state_dict({"a": tied, "c": tied}, tmp_path)
+    assert tied.tolist() == [0, 0, 0]
+    with pytest.warns(UserWarning, match='"a".*"c".*different values'):
+        dist.load_state_dict({"a": tied, "c": tied}, tmp_path)
+    assert_same({"a": tied}, {"a": other})
     dist.load_state_dict({"a": tied, "b": tied}, tmp_path)
     assert_same({"a": tied}, {"a": values(3)})
 
 
-@pytest.mark.parametrize(
-    "make", [lambda n: np.full(2, n), mc.Generator], ids=["array", "generator"]
-)
-def test_one_object_in_two_places_takes_only_equal_values(tmp_path, make):
-    def seen(value):
-        return (value if isinstance(value, np.ndarray) else mc.rand((2,), generator=value)).tolist()
+def test_an_array_in_two_places_is_a_tie(tmp_path):
+    dist.save_state_dict({"pair": [np.full(2, 1), np.full(2, 2)]}, tmp_path)
+    with pytest.warns(UserWarning, match=r'"pair"\]\[0\].*"pair"\]\[1\]'):
+        dist.load_state_dict({"pair": [mine := np.full(2, 0)] * 2}, tmp_path)
+    assert mine.tolist() == [2, 2]
 
+
+def test_a_generator_in_two_places_takes_only_equal_values(tmp_path):
+    make = mc.Generator
     dist.save_state_dict({"equal": [make(1), make(1)], "unequal": [make(1), make(2)]}, tmp_path)
     with refused(mc.CheckpointError, "load_state_dict", '["unequal"][1]', "different values"):
         dist.load_state_dict({"unequal": [make(0)] * 2}, tmp_path)
     dist.load_state_dict({"equal": [mine := make(0)] * 2}, tmp_path)
-    assert seen(mine) == seen(make(1))
+    assert mc.rand((2,), generator=mine).tolist() == mc.rand((2,), generator=make(1)).tolist()
+
+
+@isolated
+def test_a_state_that_expands_without_end_is_refused_at_once():
+    allow_only(1 << 30)
+    doubled, named, circle = [0], {"a": 0}, []
+    for _ in range(40):
+        doubled, named = [doubled, doubled], {"a": named, "b": (named,)}
+    circle += [circle] * 1000
+    holder = types.SimpleNamespace(state_dict=lambda: {"x": doubled}, load_state_dict=print)
+    for value in doubled, named, circle, holder, [bytes(2**20)] * 2**20, [[0] * 5000] * 5000:
+        for call in dist.save_state_dict, dist.load_state_dict:
+            with refused(TypeError, call.__name__, "state"):
+                call({"value": value}, os.devnull)
 
 
 def test_a_parameter_never_takes_the_options_of_another_group(tmp_path):

@@ -110,3 +110,11 @@ def test_the_largest_meshes_work(shape):
     data = values(4, 4)
     x = dist.shard_tensor(data, mesh, [S0] + [R] * (len(shape) - 1))
     np.testing.assert_allclose((x @ x).numpy(), data @ data, atol=1e-5)
+
+
+def test_a_batch_that_expands_without_end_is_refused_at_once():
+    batch = [mc.ones(2)]
+    for _ in range(40):
+        batch = [batch, batch]
+    with refused(ValueError, "shard_dataloader", "at most"):
+        next(iter(dist.shard_dataloader([batch], dist.ProcessMesh([0, 1]), 0)))

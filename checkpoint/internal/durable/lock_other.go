@@ -2,5 +2,8 @@
 
 package durable
 
-// Lock does nothing on this system.
-func Lock(string, bool, func()) (unlock func()) { return func() {} }
+import "os"
+
+func tryLock(*os.File, bool) (held, busy bool) { return false, false }
+
+func unlockAndClose(file *os.File) { _ = file.Close() }

@@ -258,20 +258,16 @@ func (c Chunk) fits(shape tensor.Shape) bool {
 
 // isCovered reports whether chunks that fit hold each element exactly once.
 func (t Stored) isCovered() bool {
-	chunks, left := slices.Clone(t.Chunks), t.Shape.Size()
-	slices.SortFunc(chunks, func(a, b Chunk) int { return slices.Compare(a.Corner, b.Corner) })
-	for i, c := range chunks {
-		if left -= c.Shape.Size(); left < 0 {
+	tree, left := t.Tree(), t.Shape.Size()
+	for _, c := range t.Chunks {
+		if left -= c.Shape.Size(); left < 0 || len(tree.Meeting(c.Box())) > 1 {
 			return false
-		}
-		for _, later := range chunks[i+1:] {
-			if len(t.Shape) > 0 && later.Corner[0] >= c.Corner[0]+c.Shape[0] {
-				break
-			}
-			if c.Box().Meets(later.Box()) {
-				return false
-			}
 		}
 	}
 	return left == 0
+}
+
+// Tree finds the chunks that meet a box.
+func (t Stored) Tree() *region.Tree {
+	return region.NewTree(len(t.Chunks), func(i int) region.Box { return t.Chunks[i].Box() })
 }

@@ -31,6 +31,9 @@ const (
 // MaxDepth bounds how deep a state may nest.
 const MaxDepth = 100
 
+// MaxBytes bounds the text of an index.
+const MaxBytes = 1 << 30
+
 // Node is one value of a state. Numbers are text, so that no JSON tool can round them.
 type Node struct {
 	// Key is set on the items of a dict.

@@ -159,12 +159,13 @@ func (p *planner) spread(g *group) {
 	for _, r := range queue {
 		left += p.cost(r)
 	}
+	unvisited := 0
+	for _, rank := range holders {
+		unvisited += p.load[rank]
+	}
 	for i, rank := range holders {
-		level := left
-		for _, other := range holders[i:] {
-			level += p.load[other]
-		}
-		level /= len(holders) - i
+		level := (left + unvisited) / (len(holders) - i)
+		unvisited -= p.load[rank]
 		for len(queue) > 0 {
 			room := level - p.load[rank]
 			if i == len(holders)-1 {
@@ -196,9 +197,10 @@ func (p *planner) evenOut(ranks []int) {
 		mean += load
 	}
 	mean /= len(ranks)
+	order := slices.SortedStableFunc(slices.Values(ranks), byLoad)
 	for _, holder := range ranks {
 		for i := len(p.runs[holder]) - 1; i >= 0; {
-			r, writer := p.runs[holder][i], slices.MinFunc(ranks, byLoad)
+			r, writer := p.runs[holder][i], order[0]
 			excess := min(p.load[holder]-mean, max(mean-p.load[writer], leastBytes))
 			if excess < leastBytes {
 				break
@@ -208,14 +210,29 @@ func (p *planner) evenOut(ranks []int) {
 				continue
 			}
 			head, rest := p.cut(r, excess)
-			p.give(writer, head)
-			p.load[holder] -= p.cost(r)
+			change := -p.cost(r)
 			if p.runs[holder][i] = rest; rest.start == rest.stop {
 				p.runs[holder] = slices.Delete(p.runs[holder], i, i+1)
 				i--
 			} else {
-				p.load[holder] += p.cost(rest)
+				change += p.cost(rest)
 			}
+			p.reorder(order, holder, func() { p.load[holder] += change })
+			p.reorder(order, writer, func() { p.give(writer, head) })
 		}
 	}
+}
+
+// reorder keeps ranks in order of load, and then of id, across a change to the load of one.
+func (p *planner) reorder(order []int, rank int, change func()) {
+	find := func(among []int) int {
+		at, _ := slices.BinarySearchFunc(among, rank, func(a, b int) int { return cmp.Or(p.load[a]-p.load[b], a-b) })
+		return at
+	}
+	from := find(order)
+	others := slices.Delete(order, from, from+1)
+	change()
+	to := find(others)
+	copy(order[to+1:], others[to:])
+	order[to] = rank
 }

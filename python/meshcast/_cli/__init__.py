@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 
 from .._version import __version__
 from . import audit, checkpoint, devices
@@ -20,4 +22,13 @@ def main() -> int:
         command.set_defaults(refuse=command.error)
         module.describe(command)
     options = parser.parse_args()
-    return int(_COMMANDS[options.command].run(options))
+    # An audit whose report is cut short has not passed.
+    status = int(options.command == "audit")
+    try:
+        status = int(_COMMANDS[options.command].run(options))
+        if sys.stdout and not sys.stdout.closed:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as head, has all that it wants. Python flushes again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    return status

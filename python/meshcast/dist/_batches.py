@@ -7,17 +7,26 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from .. import _go
-from .._errors import wrong_type
+from .._errors import ArgumentValueError, wrong_type
 from .._mesh import ProcessMesh
+from .._nested import MAX_NESTED_ELEMENTS, expanded_size
 from ._plan import Cut, dim_name
 
 
 def _shard(cut: Cut, batch: Any) -> Any:
+    if expanded_size(batch, per_item=1) > MAX_NESTED_ELEMENTS:
+        raise ArgumentValueError(
+            f"shard_dataloader: a batch's lists must have at most {MAX_NESTED_ELEMENTS} items in all"
+        )
+    return _shard_each(cut, batch)
+
+
+def _shard_each(cut: Cut, batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        return {key: _shard(cut, value) for key, value in batch.items()}
+        return {key: _shard_each(cut, value) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
         rebuild = getattr(batch, "_make", type(batch))
-        return rebuild(_shard(cut, item) for item in batch)
+        return rebuild(_shard_each(cut, item) for item in batch)
     return cut(batch)
 
 

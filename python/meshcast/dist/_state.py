@@ -14,12 +14,17 @@ from .. import _go
 from .._asarray import from_foreign, is_tensor
 from .._errors import Error
 from .._go import State
+from .._nested import require_memory, expanded_size
 from .._random import Generator
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
 
 _MAX_DEPTH = 100
+# No load reads a longer index, in which a value takes about so many bytes.
+_MAX_INDEX_BYTES, _NODE_BYTES = 1 << 30, 24
+# A value takes so much memory on its way there, which is not checked for a small state.
+_ITEM_BYTES, _SMALL_BYTES = 512, 1 << 20
 _PLAIN: dict[type, tuple[_go.StateKind, Callable[[Any], str]]] = {
     type(None): ("none", lambda _: ""),
     bool: ("bool", json.dumps),
@@ -60,6 +65,14 @@ def _refused(reason: str) -> State:
     return State("refused", reason.encode(errors="replace").decode())
 
 
+def _fits_in_memory(value: object) -> bool:
+    try:
+        require_memory("state", expanded_size(value, _ITEM_BYTES))
+    except MemoryError:
+        return False
+    return True
+
+
 def _plain(value: object) -> State:
     if isinstance(value, np.generic) and value.dtype.name in _NUMPY_SCALARS:
         return _plain(value.item())._replace(scalar_type=value.dtype.name)
@@ -89,10 +102,28 @@ class Described:
         self._around: list[int] = []
         # An array in several places is one tensor, so that Go sees the tie.
         self._arrays: dict[int, tuple[object, Tensor]] = {}
-        self.root = self._item(state)
+        self._index_bytes = 0
+        # What lies beside a refused value is not described, since that might never end.
+        self._has_refused = False
+        self.root = self._measured(state)
+
+    def _measured(self, value: object) -> Item:
+        size = expanded_size(value, _NODE_BYTES)
+        self._index_bytes += size
+        if self._index_bytes > _MAX_INDEX_BYTES:
+            problem = f"is too large for an index of {_MAX_INDEX_BYTES} bytes"
+        elif size > _SMALL_BYTES and not _fits_in_memory(value):
+            problem = "has more values than there is memory to describe"
+        else:
+            return self._item(value)
+        self._has_refused = True
+        return Item(value, _refused(f"{problem}; keep large data in tensors or arrays"))
 
     def _item(self, value: object) -> Item:
+        if self._has_refused:
+            return Item(value, _plain(None))
         if id(value) in self._around or len(self._around) > _MAX_DEPTH:
+            self._has_refused = True
             return Item(value, _refused(f"holds itself, or is over {_MAX_DEPTH} levels deep"))
         self._around.append(id(value))
         try:
@@ -115,7 +146,7 @@ class Described:
         if isinstance(value, Generator):
             return Item(value, State("generator", generator=value))
         if _is_stateful(value):
-            inner = self._item(value.state_dict())
+            inner = self._measured(value.state_dict())
             if inner.node.kind not in ("dict", "refused"):
                 return Item(value, _refused("has a state_dict that does not return a dict"))
             node = inner.node._replace(text=inner.node.text or "whole")
