@@ -56,6 +56,9 @@ func pythonModule(ops []*autograd.Op, methods bool) string {
 	if slices.ContainsFunc(ops, func(op *autograd.Op) bool { return op.Creates }) {
 		imports += "from .._device import create as _create\n"
 	}
+	if slices.ContainsFunc(ops, takesAxes) {
+		imports += "from .._foreign import explains_keywords as _explains_keywords\n"
+	}
 	typing := "TYPE_CHECKING"
 	if strings.Contains(functions.String(), "(NamedTuple)") {
 		typing += ", NamedTuple"
@@ -66,6 +69,10 @@ func pythonModule(ops []*autograd.Op, methods bool) string {
 	}
 	return "# " + notice + "\nfrom __future__ import annotations\n\nfrom typing import " + typing + "\n\n" + imports +
 		"\nif TYPE_CHECKING:\n    from .. import _types as _t\n\n" + exports + bindings.String() + functions.String()
+}
+
+func takesAxes(op *autograd.Op) bool {
+	return slices.ContainsFunc(op.Params, func(p bridge.Param) bool { return strings.Contains(p.Name, "axis") || p.Name == "axes" })
 }
 
 func resultClass(op *autograd.Op) string { return upperCamel(op.Name) + "Result" }
@@ -133,6 +140,9 @@ func pythonFunction(op *autograd.Op, method bool) string {
 	doc := strings.TrimSpace(wrap(op.Doc, indent+"    "))
 	source := fmt.Sprintf("\n%[1]sdef %[2]s(%[3]s) -> %[4]s:\n%[1]s    \"\"\"%[5]s\"\"\"\n%[1]s    return %[6]s\n",
 		indent, op.Name, strings.Join(declared, ", "), result, doc, value)
+	if takesAxes(op) {
+		source = "\n" + indent + "@_explains_keywords" + source
+	}
 	if !method {
 		return "\n" + source
 	}

@@ -18,6 +18,7 @@ from ._errors import (
     ExchangeError,
     IntegerOverflowError,
     renamed,
+    type_name,
     wrong_type,
 )
 from ._nested import MAX_DIMS, checked_array, first_leaf, is_masked, is_sequence
@@ -274,7 +275,7 @@ def coerce(obj: Any) -> Any:
         return _dtypes.BY_NAME[obj.__name__]
     if isinstance(obj, range) and len(obj[: MAX_DIMS + 1]) <= MAX_DIMS:
         return tuple(obj)
-    return type(obj).__name__
+    return type_name(obj)
 
 
 def as_tensor(op: str, name: str, value: object) -> Tensor:
@@ -284,6 +285,17 @@ def as_tensor(op: str, name: str, value: object) -> Tensor:
     if isinstance(value, np.ndarray | np.generic):
         return from_foreign(op, name, value)
     raise wrong_type(op, name, "a tensor", value)
+
+
+def as_stored(op: str, name: str, value: Any) -> Tensor:
+    """Is as_tensor for a value of a state dict, which may be any library's. That one is copied."""
+    if is_tensor(value) or isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return as_tensor(op, name, value)
+    if getattr(value, "requires_grad", False):
+        # PyTorch exports no parameter as it is.
+        value = value.detach()
+    opened = _dlpack.open_memory(op, name, value, None)
+    return _c.from_buffer(_usable(opened.as_array()), opened.dtype._word, False)
 
 
 def as_value(op: str, name: str, value: Any, dtype: DType | None) -> Tensor:

@@ -119,4 +119,11 @@ def blamed(error: Error, op: str) -> Error:
 
 def wrong_type(op: str, name: str, expected: str, value: object) -> ArgumentTypeError:
     """Returns the exception for an argument that Python itself has to refuse."""
-    return ArgumentTypeError(f"{op}: {name} must be {expected}, got {type(value).__name__}")
+    return ArgumentTypeError(f"{op}: {name} must be {expected}, got {type_name(value)}")
+
+
+def type_name(value: object) -> str:
+    """Adds the package to the name of a class that could be taken for one of ours."""
+    package, name = str(type(value).__module__).partition(".")[0], type(value).__name__
+    is_twin = package in ("torch", "paddle") or name in ("Tensor", "Parameter", "Module")
+    return f"{package}.{name}" if is_twin and package != "meshcast" else name

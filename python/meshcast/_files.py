@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _api, _go
-from ._asarray import as_tensor
+from ._asarray import as_stored
 from ._errors import ArgumentValueError, wrong_type
 from ._paths import encoded_path
 
@@ -24,7 +24,7 @@ def save(
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int | None = None,
 ) -> None:
-    """Writes tensors or NumPy arrays as one safetensors file, which replaces any old one whole.
+    """Writes tensors or arrays as one safetensors file, which replaces any old one whole.
 
     If the path is a folder or ends in a slash, or with ``max_shard_bytes``, it writes a Hugging
     Face model folder. If any tensor is distributed, every process must call it.
@@ -35,7 +35,7 @@ def save(
     if not isinstance(given[1], Mapping | None):
         raise wrong_type("save", "metadata", "a dict of strings", metadata)
     names = [_api.text("save", "each key of tensors", name) for name in tensors]
-    values = [as_tensor("save", f"tensors[{name!r}]", tensors[name]) for name in names]
+    values = [as_stored("save", f"tensors[{name!r}]", tensors[name]) for name in names]
     texts = {
         _api.text("save", "each key of metadata", key): _api.text(
             "save", f"metadata[{key!r}]", text

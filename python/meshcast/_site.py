@@ -24,6 +24,6 @@ def site() -> tuple[bytes, int]:
     return frame.f_code.co_filename.encode(errors="replace"), frame.f_lineno or 0
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = ConversionWarning) -> None:
     """Shows a warning at the user's line."""
-    warnings.warn(message, ConversionWarning, stacklevel=_user_frame()[1])
+    warnings.warn(message, category, stacklevel=_user_frame()[1])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from . import _api, _asarray, _c
 from ._device import moved
 from ._errors import ArgumentValueError, Error, renamed
+from ._foreign import explains_keywords
 from ._nested import MAX_DIMS
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> tuple[Tensor, ...]:
     return _meshgrid(arrays, indexing)
 
 
+@explains_keywords
 def tensordot(x1: TensorLike, x2: TensorLike, axes: int | Sequence[Ints] = 2) -> Tensor:
     """Returns the sum of products over pairs of axes. The other axes of x1 come first.
 

@@ -22,7 +22,7 @@ from ._errors import (
     renamed,
     wrong_type,
 )
-from ._foreign import Foreign
+from ._foreign import Foreign, Size, explains_keywords
 from ._index import as_index
 from ._inspection import API_VERSIONS
 from ._mesh import Placement, ProcessMesh, adopted_mesh, described_placement
@@ -77,6 +77,7 @@ class Tensor(Reading, Writing, Foreign):
     trainable = _refused("trainable", "use requires_grad")
 
     if not TYPE_CHECKING:
+        size = Size()
 
         def __new__(cls, *args: object, **kwargs: object) -> Self:
             raise ArgumentTypeError("Tensor: make one with mc.asarray or a creation function")
@@ -129,6 +130,7 @@ class Tensor(Reading, Writing, Foreign):
         except Error as error:
             raise renamed(error, "transpose") from None
 
+    @explains_keywords
     def unsqueeze(self, axis: int) -> Tensor:
         """Returns the tensor with a new axis of length 1 at that position."""
         try:

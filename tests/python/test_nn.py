@@ -158,3 +158,9 @@ def test_shard_dataloader_keeps_the_shape_of_a_batch():
         assert (batch["id"], len(loader)) == ("a", 1)
     with refused(ValueError, "shard_dataloader", "rows"):
         dist.shard_dataloader([], GRID, "rows")
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+def test_a_norm_refuses_an_endless_shape_at_once(norm):
+    with refused(ValueError, norm.__name__, "normalized_shape", "32 dims"):
+        norm(range(10**12))

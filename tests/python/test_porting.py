@@ -73,3 +73,52 @@ def test_losses_as_modules():
     smoothed = nn.CrossEntropyLoss(reduction="none", label_smoothing=1.0)
     assert_close(smoothed(logits, target % 2), surprise.mean(1))
     assert_close(nn.MSELoss(reduction="sum")(on_line(logits), 3 * logits), (4 * logits**2).sum())
+
+
+@pytest.mark.parametrize(
+    ("op", "call", "ours"),
+    [
+        ("sum", lambda x: x.sum(dim=0), "axis="),
+        ("mean", lambda x: mc.mean(x, 0, keepdim=True), "keepdims="),
+        ("concat", lambda x: mc.concat([x, x], dim=1), "axis="),
+        ("softmax", lambda x: nn.functional.softmax(x, dim=-1), "axis="),
+        ("vector_norm", lambda x: mc.linalg.vector_norm(x, dim=-1), "axis="),
+        ("unsqueeze", lambda x: x.unsqueeze(dim=0), "axis="),
+        ("permute_dims", lambda x: mc.permute_dims(x, dims=(1, 0)), "axes="),
+        ("swapaxes", lambda x: mc.swapaxes(x, dim0=0, dim1=1), "axis1= and axis2="),
+        ("flatten", lambda x: x.flatten(start_dim=1), "start_axis="),
+        ("Softmax", lambda x: nn.Softmax(dim=1), "axis="),
+    ],
+)
+def test_pytorchs_keyword_is_answered_with_ours(op, call, ours):
+    with refused(TypeError, op, f"use {ours}"):
+        call(mc.ones((2, 3)))
+
+
+def test_size_is_a_plain_integer_whose_call_says_what_to_use():
+    x = mc.ones((2, 3))
+    # Python rewrites an instruction that has run often.
+    for _ in range(100):
+        for call in lambda: x.size(), lambda: x.size(0):
+            with refused(TypeError, "size", "x.shape"):
+                call()
+        assert (type(x.size), x.size.bit_length(), abs(x.size)) == (int, 3, 6)
+    with pytest.raises(AttributeError):
+        x.size = 3
+
+
+def test_another_librarys_module_or_parameter_is_not_left_out_in_silence():
+    base = type("Module", (), {"__module__": "torch.nn.modules.module"})
+    parameter = type("Parameter", (), {"__module__": "torch.nn.parameter"})
+    layer = type("Layer", (), {"parameters": list, "state_dict": dict})
+    model = nn.Module()
+    for kind in type("Mine", (base,), {}), parameter, layer:
+        with pytest.warns(UserWarning, match="Module: child is a .*parameters") as caught:
+            model.child = kind()
+        assert caught[0].filename == __file__
+        assert isinstance(model.child, kind)
+    model.compiled = mc.compile(nn.Linear(1, 1))
+    with refused(TypeError, "Sequential", "got torch.Module"):
+        nn.Sequential(base())
+    with refused(TypeError, "add", "torch.Parameter"):
+        mc.add(mc.ones(1), parameter())

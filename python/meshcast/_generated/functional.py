@@ -4,6 +4,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .. import _c
+from .._foreign import explains_keywords as _explains_keywords
 
 if TYPE_CHECKING:
     from .. import _types as _t
@@ -78,6 +79,7 @@ def linear(input: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | No
     return _linear(input, weight, bias)
 
 
+@_explains_keywords
 def log_softmax(input: _t.TensorLike, axis: int = -1, *, dtype: _t.DType | None = None) -> _t.Tensor:
     """Returns the logarithm of softmax(input). With a dtype, input is cast to it first."""
     return _log_softmax(input, axis, dtype)
@@ -118,6 +120,7 @@ def silu(input: _t.TensorLike) -> _t.Tensor:
     return _silu(input)
 
 
+@_explains_keywords
 def softmax(input: _t.TensorLike, axis: int = -1, *, dtype: _t.DType | None = None) -> _t.Tensor:
     """Returns exp(input), scaled to sum to 1 along an axis. With a dtype, input is cast to it
     first."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .. import _c
+from .._foreign import explains_keywords as _explains_keywords
 
 if TYPE_CHECKING:
     from .. import _types as _t
@@ -25,12 +26,14 @@ def matmul(x1: _t.TensorLike, x2: _t.TensorLike) -> _t.Tensor:
     return _matmul(x1, x2)
 
 
+@_explains_keywords
 def vecdot(x1: _t.TensorLike, x2: _t.TensorLike, axis: int = -1) -> _t.Tensor:
     """Returns the dot products of x1 and x2 along an axis, which is best counted from the end. The
     other axes broadcast."""
     return _vecdot(x1, x2, axis)
 
 
+@_explains_keywords
 def vector_norm(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, ord: float = 2) -> _t.Tensor:
     """Returns the norm of order ord along the axes, or of all of x. Order 0 counts the elements
     that are not zero."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .. import _c
 from .._device import create as _create
+from .._foreign import explains_keywords as _explains_keywords
 
 if TYPE_CHECKING:
     from .. import _types as _t
@@ -302,11 +303,13 @@ def add(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _add(x1, x2)
 
 
+@_explains_keywords
 def all(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
     """Returns whether every element of x along the axes is true, or not zero."""
     return _all(x, axis, keepdims)
 
 
+@_explains_keywords
 def any(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
     """Returns whether any element of x along the axes is true, or not zero."""
     return _any(x, axis, keepdims)
@@ -318,18 +321,21 @@ def arange(start: float, stop: float | None = None, step: float = 1, *, dtype: _
     return _create("arange", _arange, device, requires_grad, start, stop, step, dtype)
 
 
+@_explains_keywords
 def argmax(x: _t.TensorLike, axis: int | None = None, *, keepdims: bool = False) -> _t.Tensor:
     """Returns the index of the first largest element, or the first NaN, along an axis or in all of
     x flattened."""
     return _argmax(x, axis, keepdims)
 
 
+@_explains_keywords
 def argmin(x: _t.TensorLike, axis: int | None = None, *, keepdims: bool = False) -> _t.Tensor:
     """Returns the index of the first smallest element, or the first NaN, along an axis or in all
     of x flattened."""
     return _argmin(x, axis, keepdims)
 
 
+@_explains_keywords
 def argsort(x: _t.TensorLike, axis: int = -1, *, descending: bool = False, stable: bool = True) -> _t.Tensor:
     """Returns the indices that sort x along an axis. NaN counts as the largest, and equal elements
     keep their order."""
@@ -409,6 +415,7 @@ def clip(x: _t.TensorLike, min: _t.Operand | None = None, max: _t.Operand | None
     return _clip(x, min, max)
 
 
+@_explains_keywords
 def concat(arrays: _t.TensorList, axis: int | None = 0) -> _t.Tensor:
     """Joins tensors along an axis, or end to end if it is None."""
     return _concat(arrays, axis)
@@ -434,23 +441,27 @@ def cosh(x: _t.TensorLike) -> _t.Tensor:
     return _cosh(x)
 
 
+@_explains_keywords
 def count_nonzero(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
     """Returns how many elements of x along the axes are not zero."""
     return _count_nonzero(x, axis, keepdims)
 
 
+@_explains_keywords
 def cumulative_prod(x: _t.TensorLike, axis: int | None = None, *, dtype: _t.DType | None = None, include_initial: bool = False) -> _t.Tensor:
     """Returns the running products of x along an axis, which a vector need not name. Integers and
     bools give 64 bits."""
     return _cumulative_prod(x, axis, dtype, include_initial)
 
 
+@_explains_keywords
 def cumulative_sum(x: _t.TensorLike, axis: int | None = None, *, dtype: _t.DType | None = None, include_initial: bool = False) -> _t.Tensor:
     """Returns the running sums of x along an axis, which a vector need not name. Integers and
     bools give 64 bits."""
     return _cumulative_sum(x, axis, dtype, include_initial)
 
 
+@_explains_keywords
 def diff(x: _t.TensorLike, *, axis: int = -1, n: int = 1, prepend: _t.TensorLike | None = None, append: _t.TensorLike | None = None) -> _t.Tensor:
     """Returns the differences of neighbours along an axis, taken n times, after joining prepend
     and append to x."""
@@ -487,6 +498,7 @@ def exp(x: _t.TensorLike) -> _t.Tensor:
     return _exp(x)
 
 
+@_explains_keywords
 def expand_dims(x: _t.TensorLike, axis: _t.Ints = 0) -> _t.Tensor:
     """Returns x with a new axis of length 1 at each given position of the result."""
     return _expand_dims(x, axis)
@@ -502,6 +514,7 @@ def eye(n_rows: int, n_cols: int | None = None, *, k: int = 0, dtype: _t.DType |
     return _create("eye", _eye, device, requires_grad, n_rows, n_cols, k, dtype)
 
 
+@_explains_keywords
 def flip(x: _t.TensorLike, axis: _t.Ints | None = None) -> _t.Tensor:
     """Returns x reversed along the given axes, or along all of them."""
     return _flip(x, axis)
@@ -627,6 +640,7 @@ def logical_xor(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _logical_xor(x1, x2)
 
 
+@_explains_keywords
 def logsumexp(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
     """Returns log(sum(exp(x))) along the axes, without overflow on the way."""
     return _logsumexp(x, axis, keepdims)
@@ -643,6 +657,7 @@ def matrix_transpose(x: _t.TensorLike) -> _t.Tensor:
     return _matrix_transpose(x)
 
 
+@_explains_keywords
 def max(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
     """Returns the largest element of x along the axes, or NaN if there is one. Ties share the
     gradient evenly."""
@@ -654,11 +669,13 @@ def maximum(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _maximum(x1, x2)
 
 
+@_explains_keywords
 def mean(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
     """Returns the mean of x along the axes, or of all of it."""
     return _mean(x, axis, keepdims)
 
 
+@_explains_keywords
 def min(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
     """Returns the smallest element of x along the axes, or NaN if there is one. Ties share the
     gradient evenly."""
@@ -717,6 +734,7 @@ def pad(x: _t.TensorLike, pad_width: _t.IntPairs, mode: str = "constant", *, con
     return _pad(x, pad_width, mode, constant_values)
 
 
+@_explains_keywords
 def permute_dims(x: _t.TensorLike, axes: _t.Ints) -> _t.Tensor:
     """Returns x with its axes in the given order."""
     return _permute_dims(x, axes)
@@ -732,6 +750,7 @@ def pow(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _pow(x1, x2)
 
 
+@_explains_keywords
 def prod(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, dtype: _t.DType | None = None) -> _t.Tensor:
     """Returns the product of x along the axes, or of all of it. Integers and bools multiply in 64
     bits."""
@@ -769,6 +788,7 @@ def remainder(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _remainder(x1, x2)
 
 
+@_explains_keywords
 def repeat(x: _t.TensorLike, repeats: _t.Operand, axis: int | None = None) -> _t.Tensor:
     """Repeats each slice of x along an axis, or each element in row-major order if that is None. A
     tensor of repeats has a count for each."""
@@ -780,6 +800,7 @@ def reshape(x: _t.TensorLike, shape: _t.Ints, *, copy: bool | None = None) -> _t
     return _reshape(x, shape, copy)
 
 
+@_explains_keywords
 def roll(x: _t.TensorLike, shift: _t.Ints, axis: _t.Ints | None = None) -> _t.Tensor:
     """Returns x shifted along the given axes, or in row-major order if there are none. What leaves
     one end enters at the other."""
@@ -827,12 +848,14 @@ def sinh(x: _t.TensorLike) -> _t.Tensor:
     return _sinh(x)
 
 
+@_explains_keywords
 def sort(x: _t.TensorLike, axis: int = -1, *, descending: bool = False, stable: bool = True) -> _t.Tensor:
     """Returns x sorted along an axis. NaN counts as the largest, and equal elements keep their
     order."""
     return _sort(x, axis, descending, stable)
 
 
+@_explains_keywords
 def split(x: _t.TensorLike, indices_or_sections: _t.Ints, axis: int = 0) -> tuple[_t.Tensor, ...]:
     """Cuts x along an axis before each of the given indices, or into a number of equal parts."""
     return _split(x, indices_or_sections, axis)
@@ -848,16 +871,19 @@ def square(x: _t.TensorLike) -> _t.Tensor:
     return _square(x)
 
 
+@_explains_keywords
 def squeeze(x: _t.TensorLike, axis: _t.Ints | None = None) -> _t.Tensor:
     """Returns x without the given axes of length 1, or without all of them."""
     return _squeeze(x, axis)
 
 
+@_explains_keywords
 def stack(arrays: _t.TensorList, axis: int = 0) -> _t.Tensor:
     """Joins tensors of one shape along a new axis."""
     return _stack(arrays, axis)
 
 
+@_explains_keywords
 def std(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
     """Returns the standard deviation of x along the axes. It divides by the count less correction,
     and is NaN unless that is positive."""
@@ -869,22 +895,26 @@ def subtract(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     return _subtract(x1, x2)
 
 
+@_explains_keywords
 def sum(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, dtype: _t.DType | None = None) -> _t.Tensor:
     """Returns the sum of x along the axes, or of all of it. Integers and bools add up in 64 bits."""
     return _sum(x, axis, keepdims, dtype)
 
 
+@_explains_keywords
 def swapaxes(x: _t.TensorLike, axis1: int, axis2: int) -> _t.Tensor:
     """Returns x with two axes exchanged."""
     return _swapaxes(x, axis1, axis2)
 
 
+@_explains_keywords
 def take(x: _t.TensorLike, indices: _t.TensorLike, axis: int | None = None) -> _t.Tensor:
     """Returns the slices of x at the given indices along an axis, or its elements in row-major
     order if that is None."""
     return _take(x, indices, axis)
 
 
+@_explains_keywords
 def take_along_axis(x: _t.TensorLike, indices: _t.TensorLike, axis: int = -1) -> _t.Tensor:
     """Returns for each position of indices the element of x with that index along an axis. The
     other axes broadcast."""
@@ -913,6 +943,7 @@ class TopkResult(NamedTuple):
     indices: _t.Tensor
 
 
+@_explains_keywords
 def topk(x: _t.TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> TopkResult:
     """Returns the k largest elements along an axis, or the k smallest, in order, and their
     indices. NaN counts as the largest, and equal elements keep their order."""
@@ -982,17 +1013,20 @@ def unique_values(x: _t.TensorLike) -> _t.Tensor:
     return _unique_values(x)
 
 
+@_explains_keywords
 def unstack(x: _t.TensorLike, axis: int = 0) -> tuple[_t.Tensor, ...]:
     """Returns the slices of x along an axis."""
     return _unstack(x, axis)
 
 
+@_explains_keywords
 def var(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
     """Returns the variance of x along the axes. It divides by the count less correction, and is
     NaN unless that is positive."""
     return _var(x, axis, keepdims, correction)
 
 
+@_explains_keywords
 def vecdot(x1: _t.TensorLike, x2: _t.TensorLike, axis: int = -1) -> _t.Tensor:
     """Returns the dot products of x1 and x2 along an axis, which is best counted from the end. The
     other axes broadcast."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .. import _c
+from .._foreign import explains_keywords as _explains_keywords
 from .main import TopkResult
 
 if TYPE_CHECKING:
@@ -70,24 +71,29 @@ class Methods(_c.TensorBase):
         """Returns the absolute value of x."""
         return _abs(self)
 
+    @_explains_keywords
     def all(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns whether every element of x along the axes is true, or not zero."""
         return _all(self, axis, keepdims)
 
+    @_explains_keywords
     def any(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns whether any element of x along the axes is true, or not zero."""
         return _any(self, axis, keepdims)
 
+    @_explains_keywords
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns the index of the first largest element, or the first NaN, along an axis or in
         all of x flattened."""
         return _argmax(self, axis, keepdims)
 
+    @_explains_keywords
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns the index of the first smallest element, or the first NaN, along an axis or in
         all of x flattened."""
         return _argmin(self, axis, keepdims)
 
+    @_explains_keywords
     def argsort(self, axis: int = -1, *, descending: bool = False, stable: bool = True) -> _t.Tensor:
         """Returns the indices that sort x along an axis. NaN counts as the largest, and equal
         elements keep their order."""
@@ -115,15 +121,18 @@ class Methods(_c.TensorBase):
         """Returns the cosine of x."""
         return _cos(self)
 
+    @_explains_keywords
     def count_nonzero(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns how many elements of x along the axes are not zero."""
         return _count_nonzero(self, axis, keepdims)
 
+    @_explains_keywords
     def cumulative_prod(self, axis: int | None = None, *, dtype: _t.DType | None = None, include_initial: bool = False) -> _t.Tensor:
         """Returns the running products of x along an axis, which a vector need not name. Integers
         and bools give 64 bits."""
         return _cumulative_prod(self, axis, dtype, include_initial)
 
+    @_explains_keywords
     def cumulative_sum(self, axis: int | None = None, *, dtype: _t.DType | None = None, include_initial: bool = False) -> _t.Tensor:
         """Returns the running sums of x along an axis, which a vector need not name. Integers and
         bools give 64 bits."""
@@ -141,10 +150,12 @@ class Methods(_c.TensorBase):
         """Returns e to the power x."""
         return _exp(self)
 
+    @_explains_keywords
     def flatten(self, start_axis: int = 0, end_axis: int = -1) -> _t.Tensor:
         """Returns x with the axes from start_axis to end_axis merged into one."""
         return _flatten(self, start_axis, end_axis)
 
+    @_explains_keywords
     def flip(self, axis: _t.Ints | None = None) -> _t.Tensor:
         """Returns x reversed along the given axes, or along all of them."""
         return _flip(self, axis)
@@ -169,19 +180,23 @@ class Methods(_c.TensorBase):
         """Returns the natural logarithm of x."""
         return _log(self)
 
+    @_explains_keywords
     def logsumexp(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns log(sum(exp(x))) along the axes, without overflow on the way."""
         return _logsumexp(self, axis, keepdims)
 
+    @_explains_keywords
     def max(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns the largest element of x along the axes, or NaN if there is one. Ties share the
         gradient evenly."""
         return _max(self, axis, keepdims)
 
+    @_explains_keywords
     def mean(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns the mean of x along the axes, or of all of it."""
         return _mean(self, axis, keepdims)
 
+    @_explains_keywords
     def min(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns the smallest element of x along the axes, or NaN if there is one. Ties share the
         gradient evenly."""
@@ -196,6 +211,7 @@ class Methods(_c.TensorBase):
         """Returns x1 to the power x2. An integer to a negative power is an error."""
         return _pow(self, x2)
 
+    @_explains_keywords
     def prod(self, axis: _t.Ints | None = None, *, keepdims: bool = False, dtype: _t.DType | None = None) -> _t.Tensor:
         """Returns the product of x along the axes, or of all of it. Integers and bools multiply in
         64 bits."""
@@ -221,11 +237,13 @@ class Methods(_c.TensorBase):
         """Returns the sine of x."""
         return _sin(self)
 
+    @_explains_keywords
     def sort(self, axis: int = -1, *, descending: bool = False, stable: bool = True) -> _t.Tensor:
         """Returns x sorted along an axis. NaN counts as the largest, and equal elements keep their
         order."""
         return _sort(self, axis, descending, stable)
 
+    @_explains_keywords
     def split(self, indices_or_sections: _t.Ints, axis: int = 0) -> tuple[_t.Tensor, ...]:
         """Cuts x along an axis before each of the given indices, or into a number of equal parts."""
         return _split(self, indices_or_sections, axis)
@@ -238,24 +256,29 @@ class Methods(_c.TensorBase):
         """Returns x * x."""
         return _square(self)
 
+    @_explains_keywords
     def squeeze(self, axis: _t.Ints | None = None) -> _t.Tensor:
         """Returns x without the given axes of length 1, or without all of them."""
         return _squeeze(self, axis)
 
+    @_explains_keywords
     def std(self, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
         """Returns the standard deviation of x along the axes. It divides by the count less
         correction, and is NaN unless that is positive."""
         return _std(self, axis, keepdims, correction)
 
+    @_explains_keywords
     def sum(self, axis: _t.Ints | None = None, *, keepdims: bool = False, dtype: _t.DType | None = None) -> _t.Tensor:
         """Returns the sum of x along the axes, or of all of it. Integers and bools add up in 64
         bits."""
         return _sum(self, axis, keepdims, dtype)
 
+    @_explains_keywords
     def swapaxes(self, axis1: int, axis2: int) -> _t.Tensor:
         """Returns x with two axes exchanged."""
         return _swapaxes(self, axis1, axis2)
 
+    @_explains_keywords
     def take(self, indices: _t.TensorLike, axis: int | None = None) -> _t.Tensor:
         """Returns the slices of x at the given indices along an axis, or its elements in row-major
         order if that is None."""
@@ -265,6 +288,7 @@ class Methods(_c.TensorBase):
         """Returns the hyperbolic tangent of x."""
         return _tanh(self)
 
+    @_explains_keywords
     def topk(self, k: int, axis: int = -1, *, largest: bool = True) -> TopkResult:
         """Returns the k largest elements along an axis, or the k smallest, in order, and their
         indices. NaN counts as the largest, and equal elements keep their order."""
@@ -280,6 +304,7 @@ class Methods(_c.TensorBase):
         main diagonal."""
         return _triu(self, k)
 
+    @_explains_keywords
     def var(self, axis: _t.Ints | None = None, *, keepdims: bool = False, correction: float = 0) -> _t.Tensor:
         """Returns the variance of x along the axes. It divides by the count less correction, and
         is NaN unless that is positive."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._asarray import as_optional_tensor, as_tensor
+from .._foreign import explains_keywords
 from .._generated.main import tanh
 from . import functional as F
 from ._module import Module
@@ -59,6 +60,7 @@ class Sigmoid(Module):
 class Softmax(Module):
     """Is ``F.softmax`` as a module."""
 
+    @explains_keywords
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
 
@@ -70,6 +72,7 @@ class Softmax(Module):
 class Flatten(Module):
     """Merges a range of axes into one, by default all but the batch's."""
 
+    @explains_keywords
     def __init__(self, start_axis: int = 1, end_axis: int = -1) -> None:
         self.start_axis, self.end_axis = start_axis, end_axis
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from .. import _api, _go
 from .._dtypes import DType, float32
 from .._errors import ArgumentValueError, wrong_type
+from .._nested import MAX_DIMS
 from .._scope import no_grad
 from . import functional as F
 from ._module import Module
@@ -95,6 +97,8 @@ class Embedding(Module):
 class _Norm(Module):
     def __init__(self, op: str, shape: Any, affine: bool, dtype: DType | None) -> None:
         lengths = shape if isinstance(shape, Sequence) else [shape]
+        if len(list(islice(lengths, MAX_DIMS + 1))) > MAX_DIMS:
+            raise ArgumentValueError(f"{op}: normalized_shape must have at most {MAX_DIMS} dims")
         self.normalized_shape = tuple(_api.integer(op, "normalized_shape", n) for n in lengths)
         self.elementwise_affine = _api.flag(op, "elementwise_affine", affine)
         self.weight = self._filled(op, 1.0, dtype) if affine else None

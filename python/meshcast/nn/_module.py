@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, get_args
 
 from .. import _api, _go
-from .._asarray import as_optional_tensor, as_tensor
+from .._asarray import as_optional_tensor, as_stored
 from .._device import Device, named_device
 from .._dtypes import DType
 from .._errors import (
@@ -17,6 +17,7 @@ from .._errors import (
     UndefinedError,
     wrong_type,
 )
+from .._foreign import warn_if_foreign_member
 from .._replay import watcher
 from .._tensor import Tensor
 from ._parameter import Parameter
@@ -104,6 +105,8 @@ class Module:
             )
         if name in self._buffer_names:
             value = as_optional_tensor(op, name, value)
+        elif not isinstance(value, Module | Tensor):
+            warn_if_foreign_member(op, name, value)
         super().__setattr__(name, value)
 
     if TYPE_CHECKING:
@@ -225,16 +228,17 @@ class Module:
     def load_state_dict(
         self, state_dict: Mapping[str, TensorLike], strict: bool = True
     ) -> IncompatibleKeys:
-        """Takes values of any layout, and keeps its own layouts, dtypes and ties.
+        """Takes values of any layout or library, and keeps its own layouts, dtypes and ties.
 
         With ``strict``, the keys must match. A failed load changes nothing.
+        A tied tensor takes the value of its last name, with a warning if the others differ.
         A module on ``meta`` is built by it, with whatever tensors the dict lacks.
         """
         op = "load_state_dict"
         if not isinstance(state_dict, Mapping):
             raise wrong_type(op, "state_dict", "a dict", state_dict)
         sources = [
-            (_api.text(op, "each key", name), as_tensor(op, name, value))
+            (_api.text(op, "each key", name), as_stored(op, name, value))
             for name, value in state_dict.items()
         ]
         targets, buffers = self.state_dict(), self._all_tensors()
