@@ -85,6 +85,12 @@ ACTIVATIONS = {
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "gelu_new": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "relu": lambda x: np.maximum(x, 0),
+    "gelu_fast": lambda x: x * (1 + np.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))) / 2,
+    "quick_gelu": lambda x: x / (1 + np.exp(-1.702 * x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "tanh": np.tanh,
+    "linear": lambda x: x,
 }
 
 
@@ -101,7 +107,7 @@ def _attend(q, k, v, allowed):
     return np.concatenate(heads, -1)
 
 
-def bert(w, ids, mask=None, types=0, activation="gelu"):
+def bert(w, ids, mask=None, types=0, activation="gelu", layers=LAYERS):
     def dense(name, x):
         return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
 
@@ -109,7 +115,7 @@ def bert(w, ids, mask=None, types=0, activation="gelu"):
     x += w["embeddings.position_embeddings.weight"][: ids.shape[1]]
     x += w["embeddings.token_type_embeddings.weight"][types]
     x = _norm(w, "embeddings.LayerNorm", x)
-    for at in (f"encoder.layer.{i}" for i in range(LAYERS)):
+    for at in (f"encoder.layer.{i}" for i in range(layers)):
         q, k, v = (dense(f"{at}.attention.self.{name}", x) for name in ("query", "key", "value"))
         mixed = _attend(q, k, v, True if mask is None else mask[:, None] == 1)
         x = x + dense(f"{at}.attention.output.dense", mixed)
@@ -119,15 +125,15 @@ def bert(w, ids, mask=None, types=0, activation="gelu"):
     return x
 
 
-def gpt2(w, ids):
+def gpt2(w, ids, activation="gelu_new", layers=LAYERS):
     def dense(name, x):
         return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
 
     x = w["wte.weight"][ids].astype(np.float64) + w["wpe.weight"][: ids.shape[1]]
-    for at in (f"h.{i}" for i in range(LAYERS)):
+    for at in (f"h.{i}" for i in range(layers)):
         q, k, v = np.split(dense(f"{at}.attn.c_attn", _norm(w, f"{at}.ln_1", x)), 3, -1)
         x = x + dense(f"{at}.attn.c_proj", _attend(q, k, v, np.tri(ids.shape[1], dtype=bool)))
-        hidden = ACTIVATIONS["gelu_new"](dense(f"{at}.mlp.c_fc", _norm(w, f"{at}.ln_2", x)))
+        hidden = ACTIVATIONS[activation](dense(f"{at}.mlp.c_fc", _norm(w, f"{at}.ln_2", x)))
         x = x + dense(f"{at}.mlp.c_proj", hidden)
     return _norm(w, "ln_f", x) @ w.get("lm_head.weight", w["wte.weight"]).T
 

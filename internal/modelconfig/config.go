@@ -14,40 +14,40 @@ import (
 
 // Settings describe a transformer. A family leaves what it lacks at zero.
 type Settings struct {
-	Vocabulary int `json:"vocabulary"`
-	Positions  int `json:"positions"`
-	TokenTypes int `json:"token_types"`
-	Layers     int `json:"layers"`
-	Width      int `json:"width"`
-	Heads      int `json:"heads"`
+	Vocabulary int `name:"vocabulary"`
+	Positions  int `name:"positions"`
+	TokenTypes int `name:"token_types"`
+	Layers     int `name:"layers"`
+	Width      int `name:"width"`
+	Heads      int `name:"heads"`
 	// Hidden is the width inside a feed-forward pair.
-	Hidden int `json:"hidden"`
+	Hidden int `name:"hidden"`
 	// Activation is one of the values of activations.
-	Activation string `json:"activation"`
+	Activation string `name:"activation"`
 	// Eps is that of the norms.
-	Eps float64 `json:"eps"`
+	Eps float64 `name:"eps"`
 	// Padding is the row of the token table that gets no gradient, or nil.
-	Padding *int `json:"padding"`
+	Padding *int `name:"padding"`
 	// IsTied says that the head is the token table.
-	IsTied           bool    `json:"is_tied"`
-	Dropout          float64 `json:"dropout"`
-	EmbeddingDropout float64 `json:"embedding_dropout"`
-	AttentionDropout float64 `json:"attention_dropout"`
+	IsTied           bool    `name:"is_tied"`
+	Dropout          float64 `name:"dropout"`
+	EmbeddingDropout float64 `name:"embedding_dropout"`
+	AttentionDropout float64 `name:"attention_dropout"`
 	// Deviation is that of the first weights, and ResidualDeviation of those whose results join the residual.
-	Deviation         float64 `json:"deviation"`
-	ResidualDeviation float64 `json:"residual_deviation"`
+	Deviation         float64 `name:"deviation"`
+	ResidualDeviation float64 `name:"residual_deviation"`
 	// Parameters is no more than the model has, and is for refusing one that cannot fit.
-	Parameters float64 `json:"parameters"`
+	Parameters float64 `name:"parameters"`
 	// WeightsFile, if not empty, is the file or the index in the model's folder that has the weights.
-	WeightsFile string `json:"weights_file"`
+	WeightsFile string `name:"weights_file"`
 }
 
 // Refusal is the error for a setting that is invalid, or that describes a model which is not built here.
 type Refusal struct {
-	Key string `json:"key"`
+	Key string
 	// Value is in JSON, and may be cut short.
-	Value    string `json:"value"`
-	Expected string `json:"expected"`
+	Value    string
+	Expected string
 }
 
 func (r *Refusal) Error() string {

@@ -624,6 +624,39 @@ mc_status mc_tensor_shards(mc_handle scope, mc_handle tensor, const mc_rank_shar
 /* Draws the same in HTML. */
 mc_status mc_tensor_visualize_html(mc_handle tensor, const char **html);
 
+/* ---- Pretrained models ---- */
+
+/* One of a model's settings, under the same name for every family. It has a text, or else numbers: one for a size,
+ * a rate or a flag, none for a setting that is null, and one for each element of a list. */
+typedef struct mc_model_setting {
+    const char *name;
+    const char *text;
+    const double *numbers;
+    int64_t nnumbers;
+} mc_model_setting;
+
+/* What a config.json means. If the problem is not empty, the config is refused and there are no settings. If one
+ * key is the cause, it is given too, with what its value must be. */
+typedef struct mc_model_config {
+    const mc_model_setting *settings;
+    int64_t nsettings;
+    const char *const *warnings;
+    int64_t nwarnings;
+    const char *problem;
+    const char *key;
+    const char *expected;
+} mc_model_config;
+
+/* Reads the text of a Hugging Face config.json as that of a family, such as "bert" or "gpt2". */
+mc_status mc_model_config_read(const char *family, const char *text, const mc_model_config **config);
+
+/* Gives the tensors of a model's folder, file or index, dense. As in transformers, an index may list a tensor that
+ * its file lacks, as it does a tied one. */
+mc_status mc_model_load(mc_handle scope, const char *path, const mc_named_tensor **tensors, int64_t *count);
+
+/* Gives the files that a model's index names, each once. */
+mc_status mc_model_files(const char *index, const char *const **names, int64_t *count);
+
 /* ---- Parameters ---- */
 
 /* Makes a leaf with the value and layout of data. Where an op could move it or another operand, it moves the other. */
@@ -1045,7 +1078,8 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(job_leave) X(process_index) X(process_count) X(barrier) X(set_timeout) X(num_threads) X(kernel_set) \
     X(memory_stats) X(rank_memory_stats) X(reset_peak_memory) X(empty_cache) X(require_memory) X(generator_new) \
     X(generator_seed) X(scope_grad) X(scope_fusion) X(scope_policy) X(scope_device) X(scope_with_device) \
-    X(scope_without_trace) X(trace_every_thread) X(trace_transfers) X(trace_fused_groups) X(trace_dropped_stores)
+    X(scope_without_trace) X(trace_every_thread) X(trace_transfers) X(trace_fused_groups) X(trace_dropped_stores) \
+    X(model_config_read) X(model_load) X(model_files)
 
 /* ======== It ends here. ======== */
 

@@ -236,6 +236,32 @@ class Placement(NamedTuple):
 _PLACEMENT = Struct("iq0q")
 
 
+class ModelSetting(NamedTuple):
+    """One of a model's settings, under the same name for every family. It has a text, or else numbers: one for a size,
+    a rate or a flag, none for a setting that is null, and one for each element of a list."""
+
+    name: str = ""
+    text: str = ""
+    numbers: Sequence[float] = ()
+
+
+_MODEL_SETTING = Struct("qqqq0q")
+
+
+class ModelConfig(NamedTuple):
+    """What a config.json means. If the problem is not empty, the config is refused and there are no settings. If one
+    key is the cause, it is given too, with what its value must be."""
+
+    settings: Sequence[ModelSetting] = ()
+    warnings: Sequence[str] = ()
+    problem: str = ""
+    key: str = ""
+    expected: str = ""
+
+
+_MODEL_CONFIG = Struct("qqqqqqq0q")
+
+
 class LinearParameters(NamedTuple):
     """Those of a linear layer."""
 
@@ -536,6 +562,24 @@ def _get_rank_shard(words: tuple[Any, ...]) -> RankShard:
     return RankShard(
         words[0],
         _c.adopt(words[1]),
+    )
+
+
+def _get_model_setting(words: tuple[Any, ...]) -> ModelSetting:
+    return ModelSetting(
+        _wire.text(words[0]),
+        _wire.text(words[1]),
+        tuple(_wire.numbers("d", words[2])),
+    )
+
+
+def _get_model_config(words: tuple[Any, ...]) -> ModelConfig:
+    return ModelConfig(
+        tuple(map(_get_model_setting, _wire.records(_MODEL_SETTING, words[0]))),
+        tuple([_wire.text(item) for item in _wire.numbers("q", words[2])]),
+        _wire.text(words[4]),
+        _wire.text(words[5]),
+        _wire.text(words[6]),
     )
 
 
@@ -1154,6 +1198,37 @@ def tensor_visualize_html(tensor: Tensor) -> str:
     address = call(gopy.flat_TensorVisualizeHTML, tensor._handle)
     try:
         return _wire.text(address)
+    finally:
+        _c.free(address)
+
+
+def model_config_read(family: str, text: str) -> ModelConfig:
+    """Reads the text of a Hugging Face config.json as that of a family, such as "bert" or "gpt2"."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_ModelConfigRead, kept.text(family), kept.text(text))
+    try:
+        return _get_model_config(_wire.record(_MODEL_CONFIG, address))
+    finally:
+        _c.free(address)
+
+
+def model_load(path: bytes) -> tuple[NamedTensor, ...]:
+    """Gives the tensors of a model's folder, file or index, dense. As in transformers, an index may list a tensor that
+    its file lacks, as it does a tied one."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_ModelLoad, _c.scope(), kept.hold(path))
+    try:
+        return tuple(map(_get_named_tensor, _wire.records(_NAMED_TENSOR, address)))
+    finally:
+        _c.free(address)
+
+
+def model_files(index: bytes) -> tuple[str, ...]:
+    """Gives the files that a model's index names, each once."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_ModelFiles, kept.hold(index))
+    try:
+        return tuple([_wire.text(item) for item in _wire.numbers("q", address)])
     finally:
         _c.free(address)
 

@@ -501,6 +501,32 @@ func mc_tensor_visualize_html(tensor C.int64_t, out *C.int64_t) (status C.mc_sta
 	return C.MC_OK
 }
 
+//export mc_model_config_read
+func mc_model_config_read(family unsafe.Pointer, text unsafe.Pointer, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_model_config_read", &status)
+	required("config", out)
+	*out = C.int64_t(must(flat.ModelConfigRead(addressOf(family), addressOf(text))))
+	return C.MC_OK
+}
+
+//export mc_model_load
+func mc_model_load(scope C.int64_t, path unsafe.Pointer, out, count *C.int64_t) (status C.mc_status) {
+	defer report("mc_model_load", &status)
+	required("tensors", out)
+	required("count", count)
+	giveList(out, count, must(flat.ModelLoad(int64(scope), addressOf(path))))
+	return C.MC_OK
+}
+
+//export mc_model_files
+func mc_model_files(index unsafe.Pointer, out, count *C.int64_t) (status C.mc_status) {
+	defer report("mc_model_files", &status)
+	required("names", out)
+	required("count", count)
+	giveList(out, count, must(flat.ModelFiles(addressOf(index))))
+	return C.MC_OK
+}
+
 //export mc_parameter_new
 func mc_parameter_new(scope C.int64_t, data C.int64_t, requiresGrad C.int32_t, out *C.int64_t) (status C.mc_status) {
 	defer report("mc_parameter_new", &status)

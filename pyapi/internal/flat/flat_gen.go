@@ -408,6 +408,24 @@ func TensorVisualizeHTML(tensor_ int64) (result int64, err error) {
 	return w.Give(w.Text(v)), nil
 }
 
+func ModelConfigRead(family_ int64, text_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.ModelConfigRead(wire.Text("family", family_), wire.Text("text", text_)), new(writer)
+	return w.Give(wire.PutRecord(&w.Result, &v, w.writeModelConfig)), nil
+}
+
+func ModelLoad(scope_ int64, path_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.ModelLoad(handles.Scope(scope_), wire.Path("path", path_)), new(writer)
+	return w.Give(wire.PutList(&w.Result, v, w.writeNamedTensor)), nil
+}
+
+func ModelFiles(index_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.ModelFiles(wire.Path("index", index_)), new(writer)
+	return w.Give(wire.PutList(&w.Result, v, func(item string) int64 { return int64(w.Text(item)) })), nil
+}
+
 func ParameterNew(scope_ int64, data_ int64, requiresGrad_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	return wire.Handle(api.ParameterNew(handles.Scope(scope_), handles.Get[api.Tensor](data_, "a tensor"), requiresGrad_ != 0)), nil
@@ -953,6 +971,23 @@ type rawPlacement struct {
 	Axis int64
 }
 
+type rawModelSetting struct {
+	Name     int64
+	Text     int64
+	Numbers  int64
+	nNumbers int64
+}
+
+type rawModelConfig struct {
+	Settings  int64
+	nSettings int64
+	Warnings  int64
+	nWarnings int64
+	Problem   int64
+	Key       int64
+	Expected  int64
+}
+
 type rawLinearParameters struct {
 	Weight int64
 	Bias   int64
@@ -1190,6 +1225,25 @@ func (w *writer) writePlacement(v api.Placement) (raw rawPlacement) {
 func (w *writer) writeRankShard(v api.RankShard) (raw rawRankShard) {
 	raw.Rank = int64(int64(v.Rank))
 	raw.Piece = int64(wire.Handle(v.Piece))
+	return raw
+}
+
+func (w *writer) writeModelSetting(v api.ModelSetting) (raw rawModelSetting) {
+	raw.Name = int64(w.Text(v.Name))
+	raw.Text = int64(w.Text(v.Text))
+	raw.Numbers = int64(wire.PutList(&w.Result, v.Numbers, func(item float64) float64 { return float64(float64(item)) }))
+	raw.nNumbers = int64(len(v.Numbers))
+	return raw
+}
+
+func (w *writer) writeModelConfig(v api.ModelConfig) (raw rawModelConfig) {
+	raw.Settings = int64(wire.PutList(&w.Result, v.Settings, w.writeModelSetting))
+	raw.nSettings = int64(len(v.Settings))
+	raw.Warnings = int64(wire.PutList(&w.Result, v.Warnings, func(item string) int64 { return int64(w.Text(item)) }))
+	raw.nWarnings = int64(len(v.Warnings))
+	raw.Problem = int64(w.Text(v.Problem))
+	raw.Key = int64(w.Text(v.Key))
+	raw.Expected = int64(w.Text(v.Expected))
 	return raw
 }
 

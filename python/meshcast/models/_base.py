@@ -17,8 +17,9 @@ from .._errors import (
 )
 from .._generated.main import swapaxes
 from .._inspection import isdtype
+from .._site import warn
 from .._tensor import Tensor
-from ._config import Config
+from ._config import Settings, read_settings
 from ._hub import Files
 
 
@@ -35,19 +36,19 @@ class Pretrained(nn.Module):
         files = Files(name_or_folder, revision)
         config = files.config()
         op = f"from_pretrained: {files.name}"
-        if "model_type" not in config:
-            raise CheckpointError(f"{op}: config.json has no model_type")
-        cls._read_settings(Config(op, cls._model_type, config))
+        settings, _ = read_settings(op, cls._model_type, config)
         make: Callable[..., Self] = cls
-        weights = files.tensors()
+        weights = files.tensors(settings.weights_file)
         try:
             return make(config, weights).eval()
         except CheckpointError as error:
             raise renamed(error, op) from None
 
-    @staticmethod
-    def _read_settings(config: Config) -> object:
-        raise NotImplementedError
+    def _read(self, op: str, config: object) -> Settings:
+        settings, warnings = read_settings(op, self._model_type, config)
+        for warning in warnings:
+            warn(f"{op}: {warning}", UserWarning)
+        return settings
 
     def tensor_parallel_plan(self) -> dict[str, dist.ParallelStyle]:
         """Returns the plan for ``dist.parallelize``: heads, hidden units and the vocabulary."""

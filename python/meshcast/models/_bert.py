@@ -10,33 +10,19 @@ from .._errors import ArgumentValueError
 from .._generated.main import arange
 from ..nn import functional as F
 from ._base import Pretrained, as_ids, as_rows, merge_heads, require_positions, split_heads
-from ._config import Config
-from ._weights import Weights
+from ._config import ACTIVATIONS, Settings
+from ._weights import Naming, Weights
 
 if TYPE_CHECKING:
     from .._types import Tensor, TensorLike
 
-
-class _Settings:
-    def __init__(self, config: Config) -> None:
-        config.require(position_embedding_type="absolute", is_decoder=False)
-        self.vocabulary = config.size("vocab_size", 30522)
-        self.positions = config.size("max_position_embeddings", 512)
-        self.token_types = config.size("type_vocab_size", 2)
-        self.layers = config.size("num_hidden_layers", 12)
-        self.width = config.size("hidden_size", 768)
-        self.heads = config.heads("num_attention_heads", self.width)
-        self.hidden = config.size("intermediate_size", 3072)
-        self.activation = config.activation("hidden_act", "gelu")
-        self.eps = config.number("layer_norm_eps", 1e-12)
-        self.dropout = config.rate("hidden_dropout_prob")
-        self.attention_dropout = config.rate("attention_probs_dropout_prob")
+_NAMING = Naming("bert.", "embeddings.word_embeddings.weight", "encoder.layer.")
 
 
 class BertLayer(nn.Module):
     """Attention and a feed-forward pair, each followed by its residual and a norm."""
 
-    def __init__(self, settings: _Settings, weights: Weights, name: str) -> None:
+    def __init__(self, settings: Settings, weights: Weights, name: str) -> None:
         width, hidden, eps = settings.width, settings.hidden, settings.eps
         self.heads, self.attention_dropout = settings.heads, settings.attention_dropout
         self.query = weights.linear(f"{name}.attention.self.query", width, width)
@@ -47,7 +33,8 @@ class BertLayer(nn.Module):
         self.up = weights.linear(f"{name}.intermediate.dense", width, hidden)
         self.down = weights.linear(f"{name}.output.dense", hidden, width)
         self.feed_forward_norm = weights.norm(f"{name}.output.LayerNorm", width, eps)
-        self.activation, self.dropout = settings.activation(), nn.Dropout(settings.dropout)
+        self.activation = ACTIVATIONS[settings.activation]()
+        self.dropout = nn.Dropout(settings.dropout)
 
     def forward(self, x: Tensor, allowed: Tensor | None) -> Any:
         q, k, v = (split_heads(part(x), self.heads) for part in (self.query, self.key, self.value))
@@ -65,23 +52,22 @@ class Bert(Pretrained):
     """
 
     _model_type = "bert"
-    _read_settings = staticmethod(_Settings)
 
     def __init__(
         self, config: Mapping[str, Any], weights: Mapping[str, TensorLike] | None = None
     ) -> None:
-        checked = Config("Bert", self._model_type, config)
-        settings, source = _Settings(checked), Weights(checked, "bert.", weights)
+        settings = self._read("Bert", config)
+        source = Weights("Bert", settings, _NAMING, weights)
 
-        def table(name: str, rows: int) -> nn.Embedding:
-            return source.embedding(f"embeddings.{name}_embeddings", rows, settings.width)
+        def table(name: str, rows: int, padding: int | None = None) -> nn.Embedding:
+            return source.embedding(f"embeddings.{name}_embeddings", rows, settings.width, padding)
 
         self.config = dict(config)
-        self.tokens = table("word", settings.vocabulary)
+        self.tokens = table("word", settings.vocabulary, settings.padding)
         self.positions = table("position", settings.positions)
         self.token_types = table("token_type", settings.token_types)
         self.norm = source.norm("embeddings.LayerNorm", settings.width, settings.eps)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = nn.Dropout(settings.embedding_dropout)
         self.layers = nn.ModuleList(
             BertLayer(settings, source, f"encoder.layer.{i}") for i in range(settings.layers)
         )

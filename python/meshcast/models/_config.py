@@ -1,69 +1,104 @@
-"""Checks the settings of a config.json."""
+"""The settings of a config.json, which Go reads and checks."""
 
 from __future__ import annotations
 
-import math
+import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
-from .. import nn
+import numpy as np
+
+from .. import _go, nn
 from .._errors import CheckpointError, wrong_type
+from .._nested import expanded_size
+from ..nn import functional as F
 
-_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+if TYPE_CHECKING:
+    from .._types import Tensor
+
+MAX_CONFIG_BYTES = 16 << 20
+
+
+class QuickGELU(nn.Module):
+    """Approximates GELU with a sigmoid."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input * F.sigmoid(1.702 * input)
+
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
-    "gelu_new": lambda: nn.GELU("tanh"),
-    "gelu_pytorch_tanh": lambda: nn.GELU("tanh"),
+    "gelu_tanh": lambda: nn.GELU("tanh"),
+    "quick_gelu": QuickGELU,
+    "silu": nn.SiLU,
     "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "linear": nn.Identity,
 }
 
 
-class Config:
-    """A setting that is absent has the default that the transformers library gives it."""
+class Settings(NamedTuple):
+    """Mirrors Settings in internal/modelconfig."""
 
-    def __init__(self, op: str, model_type: str, settings: object) -> None:
-        if not isinstance(settings, Mapping):
-            raise wrong_type(op, "config", "a dict", settings)
-        self.op, self.settings = op, settings
-        self.require(model_type=model_type, add_cross_attention=False)
-        for name in "pruned_heads", "quantization_config":
-            self._get(name, None, "absent", lambda value: not value)
-
-    def _get(self, name: str, default: Any, expected: str, is_good: Callable[[Any], bool]) -> Any:
-        if not is_good(value := self.settings.get(name, default)):
-            raise CheckpointError(
-                f"{self.op}: the config's {name} is {value!r}, which is not supported; "
-                f"it must be {expected}"
-            )
-        return value
-
-    def require(self, **only: object) -> None:
-        """Refuses the settings that would change the model into one that is not built here."""
-        for name, supported in only.items():
-            self._get(name, supported, repr(supported), [supported].__contains__)
-
-    def size(self, name: str, default: int) -> int:
-        return int(self._get(name, default, "a positive integer", _is_size))
-
-    def heads(self, name: str, width: int) -> int:
-        expected = f"an integer that divides the width, {width}"
-        return int(self._get(name, 12, expected, lambda n: _is_size(n) and width % n == 0))
-
-    def number(self, name: str, default: float, most: float = math.inf) -> float:
-        def is_good(value: Any) -> bool:
-            return type(value) in (int, float) and 0 <= value <= most
-
-        return float(self._get(name, default, f"a number from 0 to {most}", is_good))
-
-    def rate(self, name: str) -> float:
-        return self.number(name, 0.1, most=1)
-
-    def flag(self, name: str, default: bool) -> bool:
-        return bool(self._get(name, default, "true or false", lambda value: type(value) is bool))
-
-    def activation(self, name: str, default: str) -> Callable[[], nn.Module]:
-        names = list(_ACTIVATIONS)
-        return _ACTIVATIONS[self._get(name, default, f"one of {names}", names.__contains__)]
+    vocabulary: int
+    positions: int
+    token_types: int
+    layers: int
+    width: int
+    heads: int
+    hidden: int
+    activation: str
+    eps: float
+    padding: int | None
+    is_tied: bool
+    dropout: float
+    embedding_dropout: float
+    attention_dropout: float
+    deviation: float
+    residual_deviation: float
+    parameters: float
+    weights_file: str
 
 
-def _is_size(value: object) -> bool:
-    return type(value) is int and value > 0
+_KINDS = get_type_hints(Settings)
+
+
+def read_settings(op: str, model_type: str, config: object) -> tuple[Settings, list[str]]:
+    """Returns the settings, and warnings of what they leave out."""
+    if not isinstance(config, Mapping):
+        raise wrong_type(op, "config", "a dict", config)
+    read = _go.model_config_read(model_type, _as_json(op, config))
+    if read.key and read.key in config:
+        raise CheckpointError(
+            f"{op}: the config's {read.key} is {config[read.key]!r:.200}, which is not supported; "
+            f"it must be {read.expected}"
+        )
+    if read.problem:
+        raise CheckpointError(f"{op}: {read.problem}")
+    return Settings(**{each.name: _value(each) for each in read.settings}), list(read.warnings)
+
+
+def _value(setting: _go.ModelSetting) -> Any:
+    kind = _KINDS[setting.name]
+    if kind is str:
+        return setting.text
+    if kind == int | None:
+        return int(setting.numbers[0]) if setting.numbers else None
+    return kind(setting.numbers[0])
+
+
+def _as_json(op: str, config: Mapping[Any, Any]) -> str:
+    try:
+        if expanded_size(config, per_item=2) > MAX_CONFIG_BYTES:
+            raise ValueError(f"it has over {MAX_CONFIG_BYTES} bytes")
+        return json.dumps(config, skipkeys=True, default=_plain)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{op}: the config cannot be written as JSON: {error}") from None
+
+
+def _plain(value: object) -> object:
+    """A config may hold any object under a key that is not read."""
+    if isinstance(value, np.bool_ | np.integer | np.float16 | np.float32):
+        return value.item()
+    return dict(value) if isinstance(value, Mapping) else f"a {type(value).__name__}"

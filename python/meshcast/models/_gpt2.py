@@ -13,44 +13,32 @@ from .._generated.main import arange, concat, split, where
 from .._scope import no_grad
 from ..nn import functional as F
 from ._base import Pretrained, as_ids, merge_heads, require_positions, split_heads
-from ._config import Config
+from ._config import ACTIVATIONS, Settings
 from ._sampling import Sampler
-from ._weights import Weights, linear_of
+from ._weights import Naming, Weights, linear_of
 
 if TYPE_CHECKING:
     from .._random import Generator
     from .._types import Tensor, TensorLike
 
-
-class _Settings:
-    def __init__(self, config: Config) -> None:
-        config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-        self.vocabulary = config.size("vocab_size", 50257)
-        self.positions = config.size("n_positions", 1024)
-        self.layers = config.size("n_layer", 12)
-        self.width = config.size("n_embd", 768)
-        self.heads = config.heads("n_head", self.width)
-        is_usual = config.settings.get("n_inner") is None
-        self.hidden = 4 * self.width if is_usual else config.size("n_inner", 0)
-        self.activation = config.activation("activation_function", "gelu_new")
-        self.eps = config.number("layer_norm_epsilon", 1e-5)
-        self.is_tied = config.flag("tie_word_embeddings", True)
-        self.embedding_dropout = config.rate("embd_pdrop")
-        self.attention_dropout = config.rate("attn_pdrop")
-        self.dropout = config.rate("resid_pdrop")
+_NAMING = Naming("transformer.", "wpe.weight", "h.")
 
 
 def _linears(weights: Weights, name: str, inputs: int, outputs: int, count: int) -> list[nn.Linear]:
     """The checkpoint has a weight as (in, out), and those of q, k and v side by side."""
-    matrices = split(weights.take(f"{name}.weight", inputs, count * outputs), count, axis=1)
-    biases = split(weights.bias(name, count * outputs), count)
+    joins_residual = name.endswith(".c_proj")
+    joined = weights.take(f"{name}.weight", inputs, count * outputs, joins_residual=joins_residual)
+    matrices, biases = (
+        split(joined, count, axis=1),
+        split(weights.bias(name, count * outputs), count),
+    )
     return [linear_of(w.T.clone(), b.clone()) for w, b in zip(matrices, biases, strict=True)]
 
 
 class GPT2Layer(nn.Module):
     """Causal attention and a feed-forward pair, each after a norm and inside a residual."""
 
-    def __init__(self, settings: _Settings, weights: Weights, name: str) -> None:
+    def __init__(self, settings: Settings, weights: Weights, name: str) -> None:
         width, hidden = settings.width, settings.hidden
         self.heads, self.attention_dropout = settings.heads, settings.attention_dropout
         self.attention_norm = weights.norm(f"{name}.ln_1", width, settings.eps)
@@ -59,7 +47,8 @@ class GPT2Layer(nn.Module):
         self.feed_forward_norm = weights.norm(f"{name}.ln_2", width, settings.eps)
         [self.up] = _linears(weights, f"{name}.mlp.c_fc", width, hidden, 1)
         [self.down] = _linears(weights, f"{name}.mlp.c_proj", hidden, width, 1)
-        self.activation, self.dropout = settings.activation(), nn.Dropout(settings.dropout)
+        self.activation = ACTIVATIONS[settings.activation]()
+        self.dropout = nn.Dropout(settings.dropout)
 
     def forward(self, x: Tensor, cache: nn.KVCache | None) -> Any:
         h = self.attention_norm(x)
@@ -81,14 +70,13 @@ class GPT2(Pretrained):
     """
 
     _model_type = "gpt2"
-    _read_settings = staticmethod(_Settings)
     _compiled_step: Compiled | None = None
 
     def __init__(
         self, config: Mapping[str, Any], weights: Mapping[str, TensorLike] | None = None
     ) -> None:
-        checked = Config("GPT2", self._model_type, config)
-        settings, source = _Settings(checked), Weights(checked, "transformer.", weights)
+        settings = self._read("GPT2", config)
+        source = Weights("GPT2", settings, _NAMING, weights)
         table = settings.vocabulary, settings.width
         self.config = dict(config)
         if settings.is_tied:
@@ -121,7 +109,7 @@ class GPT2(Pretrained):
         Given a cache for each layer, the tokens follow those in the caches, and join them.
         """
         if caches is not None:
-            if not isinstance(caches, Sequence) or {*map(type, caches)} - {nn.KVCache}:
+            if not isinstance(caches, Sequence) or any(type(c) is not nn.KVCache for c in caches):
                 raise wrong_type("GPT2", "caches", "a list of KVCache", caches)
             if len(caches) != len(self.layers) or len({*caches}) != len(caches):
                 raise ArgumentValueError(

@@ -3,41 +3,89 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from .. import _api, nn
-from .._asarray import as_tensor
+from .._asarray import as_stored
 from .._device import get_default_device
 from .._dtypes import float32
 from .._errors import CheckpointError, wrong_type
 from .._generated.main import full, randn
 from .._inspection import isdtype
+from .._nested import require_memory
+from .._site import warn
 from .._tensor import Tensor
-from ._config import Config
+from ._config import Settings
 
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
+# PyTorch's wrappers for compiling, sharding and recomputing add these anywhere in a name.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# What a layer's objects take, at least, whatever its width.
+_LAYER_BYTES = 16 << 10
+
+
+class Naming(NamedTuple):
+    """How a family's checkpoints name their weights."""
+
+    # What a task's model puts before the names.
+    prefix: str
+    # A name that every checkpoint has.
+    landmark: str
+    # What comes before a layer's number.
+    layers: str
+
+
+def _outer_prefix(op: str, naming: Naming, names: Iterable[str]) -> str:
+    """Returns what a wrapper of the whole model has put before its names, such as "module."."""
+    found = {
+        f".{name}".removesuffix(naming.landmark).removesuffix(f".{naming.prefix}").strip(".")
+        for name in names
+        if f".{name}".endswith(f".{naming.landmark}")
+    }
+    if len(found) > 1 and "" not in found:
+        raise CheckpointError(f"{op}: the weights hold several models, under {sorted(found)}")
+    return f"{min(found)}." if found and "" not in found else ""
 
 
 class Weights:
-    """Hands out tensors by their Hugging Face names, with or without the model's prefix."""
+    """Hands out tensors by their Hugging Face names, with or without prefixes."""
 
-    def __init__(self, config: Config, prefix: str, stored: object) -> None:
-        self.op, self.deviation = config.op, config.number("initializer_range", 0.02)
+    def __init__(self, op: str, settings: Settings, naming: Naming, stored: object) -> None:
+        self.op, self.settings, self.naming = op, settings, naming
         self.is_random = stored is None
         self.unused: dict[str, Tensor] = {}
         if not isinstance(stored, Mapping | None):
-            raise wrong_type(self.op, "weights", "a dict from names to tensors", stored)
-        for key, value in (stored or {}).items():
-            name = _api.text(self.op, "each key of weights", key).removeprefix(prefix)
+            raise wrong_type(op, "weights", "a dict from names to tensors", stored)
+        if stored is None:
+            self._require_memory()
+            return
+        names = {
+            key: _WRAPPERS.sub("", _api.text(op, "each key of weights", key)) for key in stored
+        }
+        outer = _outer_prefix(op, naming, names.values())
+        for key, value in stored.items():
+            name = names[key].removeprefix(outer).removeprefix(naming.prefix)
             name = re.sub(r"\.(gamma|beta)$", lambda old: _OLD_NAMES[old[0]], name)
             if name in self.unused:
-                raise CheckpointError(f"{self.op}: the weight {name} is there under two names")
-            self.unused[name] = as_tensor(self.op, f"weights[{key!r}]", value)
+                raise CheckpointError(f"{op}: the weight {name} is there under two names")
+            self.unused[name] = as_stored(op, f"weights[{key!r}]", value)
 
-    def take(self, name: str, *shape: int, fill: float | None = None) -> Tensor:
+    def _require_memory(self) -> None:
+        """Refuses at once a model of which each layer fits, but not all."""
+        on_host = self.settings.parameters if get_default_device() in ("cpu", "xla_cpu") else 0
+        require_memory(
+            self.op, int(on_host) * float32.itemsize + self.settings.layers * _LAYER_BYTES
+        )
+
+    def take(
+        self, name: str, *shape: int, fill: float | None = None, joins_residual: bool = False
+    ) -> Tensor:
         """Returns a float32 tensor. Without a checkpoint it is random, unless fill is given."""
         if self.is_random:
-            return randn(shape) * self.deviation if fill is None else full(shape, fill)
+            settings = self.settings
+            deviation = settings.residual_deviation if joins_residual else settings.deviation
+            return randn(shape) * deviation if fill is None else full(shape, fill)
         if (found := self.unused.pop(name, None)) is None:
             raise CheckpointError(f"{self.op}: the weight {name} is missing")
         if found.shape != shape or not isdtype(found.dtype, "real floating"):
@@ -48,10 +96,22 @@ class Weights:
         return found.astype(float32)
 
     def refuse_unused(self, pattern: str) -> None:
-        """Raises if a weight that matches was not taken, since the model would not be the same."""
-        for name in self.unused:
-            if re.fullmatch(pattern, name):
+        """Raises if a weight that matches was not taken, since the model would not be the same.
+
+        A config may ask for only the first layers, though, as transformers allows.
+        """
+        layers, left_out = self.settings.layers, []
+        for name in filter(re.compile(pattern).fullmatch, self.unused):
+            number = re.match(rf"{re.escape(self.naming.layers)}([0-9]{{1,9}})\.", name)
+            if not number or int(number[1]) < layers:
                 raise CheckpointError(f"{self.op}: the config has no place for the weight {name}")
+            left_out.append(name)
+        if left_out:
+            warn(
+                f"{self.op}: the config has fewer layers than the weights, {layers}, "
+                f"so {len(left_out)} weights such as {left_out[0]} are left out",
+                UserWarning,
+            )
 
     def place(self, model: nn.Module) -> None:
         """Takes a model whose weights were read on the host to the default device."""
@@ -65,10 +125,15 @@ class Weights:
     def linear(self, name: str, inputs: int, outputs: int) -> nn.Linear:
         return linear_of(self.take(f"{name}.weight", outputs, inputs), self.bias(name, outputs))
 
-    def embedding(self, name: str, rows: int, width: int) -> nn.Embedding:
+    def embedding(
+        self, name: str, rows: int, width: int, padding: int | None = None
+    ) -> nn.Embedding:
         layer = nn.Embedding(0, width)
-        layer.num_embeddings = rows
-        layer.weight = nn.Parameter(self.take(f"{name}.weight", rows, width))
+        layer.num_embeddings, layer.padding_idx = rows, padding
+        table = self.take(f"{name}.weight", rows, width)
+        if self.is_random and padding is not None:
+            table[padding] = 0
+        layer.weight = nn.Parameter(table)
         return layer
 
     def norm(self, name: str, width: int, eps: float) -> nn.LayerNorm:
