@@ -55,7 +55,7 @@ func (c *Compiled) Strict() *Compiled {
 	return c
 }
 
-// Captures counts the programs that have been captured so far.
+// Captures counts the programs that have been captured so far. A transformer's lengths share one.
 func (c *Compiled) Captures() int { return c.programs.Captures() }
 
 // EagerCalls counts the calls that could not be captured, and so ran eagerly.
@@ -120,6 +120,13 @@ func (c *KVCache) Positions(s *Scope, count, limit int) *Tensor {
 
 // Len returns the number of tokens in the cache. A compiled function must use Positions, since this is frozen there.
 func (c *KVCache) Len() int { return c.inner().Len(autograd.Default) }
+
+// Clone returns a cache with the same tokens, which grows apart from c.
+func (c *KVCache) Clone() *KVCache {
+	contents := kvcache.Contents(autograd.Default, c.inner())
+	defer autograd.ReleaseAll(contents)
+	return (*KVCache)(kvcache.Holding(autograd.Default, contents))
+}
 
 // Truncate forgets all but the first tokens.
 func (c *KVCache) Truncate(length int) { c.inner().Truncate(autograd.Default, length) }

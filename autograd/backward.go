@@ -209,7 +209,7 @@ func (p *pass) visit(n *node, g *graph) {
 	saved := n.takeSaved(p.options.RetainGraph)
 	if saved != nil && saved.redo != nil {
 		defer saved.release()
-		saved = saved.redo.take(c.Scope, saved.place)
+		saved = saved.redo.take(c.Scope, saved)
 	}
 	n.restore(c, saved)
 	if saved != nil {

@@ -21,11 +21,7 @@ func (t *Tensor) touch() {
 
 func (t *Tensor) tellTouched() { tap.Tell(func(l tap.Listener) { l.Touched(t) }) }
 
-func (t *Tensor) useGrad(replaced bool) {
-	if tap.Any() {
-		tap.Tell(func(l tap.Listener) { l.UsedGrad(t, replaced) })
-	}
-}
+func (t *Tensor) useGrad(replaced bool) { tap.UsedGrad(t, replaced) }
 
 // constant returns t, whose value is the same in every call.
 func constant(t *Tensor) *Tensor {

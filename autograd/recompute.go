@@ -7,8 +7,10 @@ import (
 	"sync/atomic"
 
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // recomputation can run a function again, for the values that its nodes gave up.
@@ -21,6 +23,7 @@ type recomputation struct {
 	draws     []random.Draw
 	firstDraw random.Draw
 	noFusion  bool
+	device    tensor.Device
 	// names and checksums tell whether a second run did as the first did.
 	names     []string
 	checksums []uint64
@@ -41,7 +44,7 @@ func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
 	if s.NoGrad {
 		return s.aliases(inner.CallUser(fn, inputs...))
 	}
-	r := &recomputation{fn: fn, firstDraw: random.Default.Peek(), noFusion: s.NoFusion}
+	r := &recomputation{fn: fn, firstDraw: random.Default.Peek(), noFusion: s.NoFusion, device: s.Device}
 	r.Retain()
 	defer r.Release()
 	context := s.context("")
@@ -59,7 +62,7 @@ func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
 	}}
 	results, nodes := r.run(inner)
 	if len(nodes) > 0 {
-		r.checksums = inner.checksums(results)
+		r.checksums = inner.checksums(results, nodes)
 	}
 	for i, n := range nodes {
 		standIn := &savedValues{payload: n.saved.payload, redo: r, place: i}
@@ -122,20 +125,38 @@ func recordedSince(count uint64, tensors []*Tensor) (newer, older []*node) {
 	return newer, older
 }
 
-func (s *Scope) checksums(tensors []*Tensor) (all []uint64) {
+// checksums covers all that the gradients will read. The results alone can hide a change, as a product with zeros does.
+func (s *Scope) checksums(results []*Tensor, nodes []*node) (all []uint64) {
 	context := s.context("")
 	defer context.Stream.Close()
-	for _, t := range tensors {
-		if t == nil {
-			continue
+	known := map[*dist.Value][]uint64{}
+	add := func(v *dist.Value) {
+		if known[v] == nil {
+			known[v] = values.Fingerprint(context, v)
 		}
-		all = append(all, values.Fingerprint(context, s.Alias(t).value)...)
+		all = append(all, known[v]...)
+	}
+	for _, t := range results {
+		if t != nil {
+			add(s.Alias(t).value)
+		}
+	}
+	for _, n := range nodes {
+		n.saved.each(add)
 	}
 	return all
 }
 
-// take hands the caller the values of one node.
-func (r *recomputation) take(s *Scope, place int) *savedValues {
+// take hands the caller the values that a stand-in lacks. The payload stays that of the first run.
+func (r *recomputation) take(s *Scope, standIn *savedValues) *savedValues {
+	again := r.valuesAt(s, standIn.place)
+	defer again.release()
+	saved := &savedValues{inputs: again.inputs, outputs: again.outputs, payload: standIn.payload}
+	saved.retain()
+	return saved
+}
+
+func (r *recomputation) valuesAt(s *Scope, place int) *savedValues {
 	var saved *savedValues
 	r.lock.Lock()
 	if r.values != nil {
@@ -164,7 +185,7 @@ func (r *recomputation) again(s *Scope) []*savedValues {
 	defer fault.Name("recompute")
 	inner, draws := s.Inner("recompute"), r.draws
 	defer inner.Close()
-	inner.NoGrad, inner.NoFusion, inner.Policy = false, r.noFusion, bridge.PolicyAuto
+	inner.NoGrad, inner.NoFusion, inner.Policy, inner.Device = false, r.noFusion, bridge.PolicyAuto, r.device
 	inner.Creation = &bridge.Creation{Draw: func(generator *random.Generator) (draw random.Draw) {
 		if !inner.carriesDraws(generator) {
 			return generator.Next()
@@ -180,7 +201,8 @@ func (r *recomputation) again(s *Scope) []*savedValues {
 		random.Default.Rewind(r.firstDraw)
 	}
 	results, nodes := r.run(inner)
-	if !slices.EqualFunc(nodes, r.names, func(n *node, name string) bool { return n.name == name }) || !slices.Equal(inner.checksums(results), r.checksums) {
+	isNamed := func(n *node, name string) bool { return n.name == name }
+	if !slices.EqualFunc(nodes, r.names, isNamed) || !slices.Equal(inner.checksums(results, nodes), r.checksums) {
 		raiseDiverged()
 	}
 	values := make([]*savedValues, len(nodes))
@@ -192,7 +214,8 @@ func (r *recomputation) again(s *Scope) []*savedValues {
 
 func raiseDiverged() {
 	defer fault.Name("recompute")
-	fault.Raise(fault.Autograd, "fn gave another result when backward ran it again; change nothing that it closes over before backward, or pass that as an argument")
+	fault.Raise(fault.Autograd, "fn read or computed other values when backward ran it again; "+
+		"change nothing that it closes over before backward, or pass that as an argument")
 }
 
 func (r *recomputation) Holders() int { return int(r.holders.Load()) }

@@ -1,6 +1,7 @@
 package autograd
 
 import (
+	"hash/maphash"
 	"slices"
 	"sync/atomic"
 
@@ -26,6 +27,30 @@ type Recorder interface {
 type Epoch uint32
 
 var epoch atomic.Uint32
+
+// Epoch 0 is kept for data that no tensor computed.
+func init() { epoch.Store(1) }
+
+// IsFromHost reports whether t was made from the host's own data, such as a list.
+func (machinery) IsFromHost(t *Tensor) bool { return t.born == 0 }
+
+// DigestOfMetadata sums up the tensors' dtypes, shapes, layouts and devices, and which of them require a gradient.
+func (machinery) DigestOfMetadata(tensors []*Tensor) uint64 {
+	type metadata struct {
+		spec         uint64
+		device       tensor.Device
+		requiresGrad bool
+	}
+	var sum maphash.Hash
+	sum.SetSeed(metadataSeed)
+	for _, t := range tensors {
+		st := t.peek()
+		maphash.WriteComparable(&sum, metadata{values.HashOf(st.value.Spec), st.value.Device(), st.node != nil})
+	}
+	return sum.Sum64()
+}
+
+var metadataSeed = maphash.MakeSeed()
 
 // NewEpoch returns an epoch that no existing tensor was made in.
 func NewEpoch() Epoch { return Epoch(epoch.Add(1)) }

@@ -127,6 +127,9 @@ func (m *matcher) read(s *autograd.Scope, c *dist.Context, values *[]*dist.Value
 		*values = append(*values, readValue(c, w.readAs(), materialize.DeviceFor(s, w.target), m.source(w), &reads))
 	}
 	fill(&c.Stream, reads)
+	for i, w := range kept {
+		(*values)[i].DerivedFrom(fmt.Sprintf("the load of %s from checkpoint %s", w.name, m.Checksum))
+	}
 	m.tensors = kept
 	return warnings
 }

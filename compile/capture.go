@@ -12,6 +12,7 @@ import (
 	"github.com/meshcast/meshcast/internal/kvcache"
 	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/internal/tap"
 )
 
 // recorder builds a graph from what a call does, until that is something which a replay could not repeat.
@@ -19,9 +20,10 @@ type recorder struct {
 	// A Go function may apply ops from several goroutines.
 	lock sync.Mutex
 	graph
-	epoch   autograd.Epoch
-	tensors map[*autograd.Tensor]sighting
-	caches  map[*kvcache.Cache]*value
+	epoch     autograd.Epoch
+	tensors   map[*autograd.Tensor]sighting
+	caches    map[*kvcache.Cache]*value
+	gradsRead gradsRead
 	// generators has those that the call may draw from, none of which may start after it began.
 	generators []*random.Generator
 	began      random.Moment
@@ -38,8 +40,13 @@ type sighting struct {
 func newRecorder() *recorder {
 	return &recorder{
 		epoch: autograd.NewEpoch(), tensors: map[*autograd.Tensor]sighting{}, caches: map[*kvcache.Cache]*value{},
-		generators: []*random.Generator{random.Default}, began: random.Now(),
+		generators: []*random.Generator{random.Default}, began: random.Now(), gradsRead: gradsRead{},
 	}
+}
+
+func (r *recorder) release() {
+	r.releaseExternals()
+	r.gradsRead.release()
 }
 
 func (r *recorder) refuse(format string, args ...any) {
@@ -159,6 +166,7 @@ func (r *recorder) capture(s *autograd.Scope, in Inputs, fn autograd.Callback) [
 	recording := s.ForUser()
 	defer recording.Close()
 	aliases := aliasesOf(recording, in.Tensors)
+	shareGrads(in.Tensors, aliases)
 	for _, alias := range aliases {
 		if _, repeated := r.tensors[alias]; !repeated {
 			r.see(alias, &value{})
@@ -174,6 +182,7 @@ func (r *recorder) capture(s *autograd.Scope, in Inputs, fn autograd.Callback) [
 	defer passWritesOn(s, in.Tensors, aliases)()
 
 	recording.Recorder = r
+	defer tap.WatchGrads(r.usedGrad)()
 	results := s.Own(fn.Call(recording, aliases))
 	for _, t := range results {
 		r.outputs = append(r.outputs, r.find(t, "the result"))

@@ -15,26 +15,10 @@ import (
 	"github.com/meshcast/meshcast/internal/tap"
 )
 
-// maxPrograms is how many programs a Compiled keeps. The one that ran longest ago makes room.
-const maxPrograms = 16
-
 // Inputs are the arguments of a call that a replay can vary.
 type Inputs struct {
 	Tensors []*autograd.Tensor
 	Caches  []*KVCache
-}
-
-// key describes the inputs' metadata, and which of them are the same object.
-func (in Inputs) key() string {
-	var key strings.Builder
-	for _, t := range in.Tensors {
-		spec := t.Spec()
-		fmt.Fprintln(&key, slices.Index(in.Tensors, t), spec.DType, []int(spec.Shape), spec.Placements, spec.Mesh.Key(), t.Device())
-	}
-	for _, cache := range in.Caches {
-		fmt.Fprintln(&key, slices.Index(in.Caches, cache))
-	}
-	return key.String()
 }
 
 // Compiled holds the programs of one function. The zero Compiled has none. Goroutines may share one.
@@ -120,11 +104,12 @@ func (c *Compiled) fallBack(s *autograd.Scope, fn Function, in Inputs, reason st
 func runEagerly(s *autograd.Scope, fn Function, in Inputs) []*autograd.Tensor {
 	user := s.ForUser()
 	defer user.Close()
-	if fn.Train {
-		// A step may use its arguments' gradients, so it gets the tensors themselves.
+	if fn.Train || s.Host != nil {
+		// The body may use its arguments' gradients. Only in Go does it need handles that carry the scope.
 		return slices.Clone(s.Own(fn.Body.Call(user, retained(in.Tensors))))
 	}
 	args := aliasesOf(user, in.Tensors)
+	shareGrads(in.Tensors, args)
 	defer passWritesOn(s, in.Tensors, args)()
 	return slices.Clone(s.Own(fn.Body.Call(user, args)))
 }
@@ -139,31 +124,34 @@ func retained(tensors []*autograd.Tensor) []*autograd.Tensor {
 }
 
 func (c *Compiled) replayOrCapture(s *autograd.Scope, fn Function, in Inputs) ([]*autograd.Tensor, string) {
-	key := fmt.Sprint(in.key(), s.Device)
+	k := in.key(fn.State, s.Device)
 	var known map[*value]any
-	p := c.find(key+fn.State, func(p *program) bool {
-		if p.fitsExternals() {
-			known = c.constants.resolve(s, p)
+	p, v := c.find(k, func(p *program, v *variant) bool {
+		if p.fits(v) {
+			known = c.constants.resolve(s, p, v)
 		}
 		return known != nil
 	})
 	if p == nil {
-		return c.capture(s, fn, in, key), ""
+		return c.capture(s, fn, in, k), ""
 	}
-	refusal := p.refusal
+	refusal, label := p.refusal, p.label
+	if v != nil {
+		label = v.label
+	}
 	if refusal == "" {
 		var results []*autograd.Tensor
-		if results, refusal = p.replay(s, in, known); refusal == "" {
-			return results, p.label
+		if results, refusal = p.replay(s, in, known, v); refusal == "" {
+			return results, label
 		}
-		c.store(s, &program{key: p.key, report: report{refusal: refusal}})
+		c.store(s, &program{key: k, report: report{refusal: refusal}})
 	}
 	return c.fallBack(s, fn, in, refusal), ""
 }
 
-func (c *Compiled) capture(s *autograd.Scope, fn Function, in Inputs, key string) []*autograd.Tensor {
+func (c *Compiled) capture(s *autograd.Scope, fn Function, in Inputs, k key) []*autograd.Tensor {
 	r := newRecorder()
-	defer r.releaseExternals()
+	defer r.release()
 	results := slices.Clone(r.capture(s, in, fn.Body))
 	state, label := fn.captured()
 	if fn.Captured != nil && label == "" {
@@ -174,54 +162,10 @@ func (c *Compiled) capture(s *autograd.Scope, fn Function, in Inputs, key string
 		c.publish(report{refusal: r.refusal})
 		fn.refuseIfStrict(r.refusal)
 	}
-	p := newProgram(s, key+state, r)
+	p := newProgram(s, k.withState(state), r)
 	p.label = label
 	c.keep(s, p)
 	return results
-}
-
-// find returns the most recent program for a key that is still good. The test runs with c locked.
-func (c *Compiled) find(key string, isGood func(*program) bool) *program {
-	c.lock.Lock()
-	defer c.lock.Unlock()
-	for i, p := range slices.Backward(c.programs) {
-		if p.key == key && isGood(p) {
-			c.programs, c.report = append(slices.Delete(c.programs, i, i+1), p), p.report
-			return p
-		}
-	}
-	return nil
-}
-
-// keep stores what came of a capture, and counts it.
-func (c *Compiled) keep(s *autograd.Scope, p *program) {
-	if p.refusal == "" {
-		c.captures.Add(1)
-	} else {
-		c.eagerCalls.Add(1)
-	}
-	c.store(s, p)
-}
-
-// store adds a program, and computes its constants now so that its first replay is like the rest.
-// A step may have several for one key, such as with gradients to add to and without.
-func (c *Compiled) store(s *autograd.Scope, p *program) {
-	c.lock.Lock()
-	defer c.lock.Unlock()
-	c.report = p.report
-	if i := slices.IndexFunc(c.programs, func(old *program) bool { return old.key == p.key }); i >= 0 && p.step == nil {
-		c.evict(i)
-	} else if len(c.programs) == maxPrograms {
-		c.evict(0)
-	}
-	c.programs = append(c.programs, p)
-	c.constants.sweep(c.programs)
-	c.constants.resolve(s, p)
-}
-
-func (c *Compiled) evict(i int) {
-	c.programs[i].release()
-	c.programs = slices.Delete(c.programs, i, i+1)
 }
 
 func (c *Compiled) publish(r report) {
@@ -230,19 +174,7 @@ func (c *Compiled) publish(r report) {
 	c.report = r
 }
 
-// Release frees the programs and the packed weights. The next call captures again.
-func (c *Compiled) Release() {
-	c.stepping.Lock()
-	defer c.stepping.Unlock()
-	c.lock.Lock()
-	defer c.lock.Unlock()
-	for len(c.programs) > 0 {
-		c.evict(0)
-	}
-	c.constants.sweep(nil)
-}
-
-// Captures counts the programs that have been captured so far.
+// Captures counts the programs that have been captured so far. A transformer's lengths share one.
 func (c *Compiled) Captures() int { return int(c.captures.Load()) }
 
 // EagerCalls counts the calls that could not be captured, and so ran eagerly.
@@ -256,6 +188,8 @@ type report struct {
 	refusal string
 	notes   []string
 	counts  map[string]int
+	// served counts the shapes that the program serves.
+	served int
 }
 
 // OpCounts returns how often each op runs in the last call's program. It is empty if that call ran eagerly.
@@ -276,6 +210,8 @@ func (c *Compiled) Explain() string {
 		return "ran eagerly, because " + c.report.refusal
 	case c.report.notes == nil:
 		return "not called yet"
+	case c.report.served > 1:
+		return strings.Join(c.report.notes, "\n") + fmt.Sprintf("\nlengths: the program serves %d shapes", c.report.served)
 	default:
 		return strings.Join(c.report.notes, "\n")
 	}

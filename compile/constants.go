@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fused"
 )
 
 // digest identifies how a constant is computed, so that programs for different shapes share one copy of the packed weights.
@@ -17,6 +18,8 @@ type constant struct {
 	*value
 	digest digest
 }
+
+func (c constant) isPacked() bool { return c.node.op == fused.PackWeight }
 
 // constantsAhead returns what a pruned graph computes from externals before a replay: the constants that a replay
 // reads, and those that nothing reads, which are there because they may raise.
@@ -49,7 +52,7 @@ func digestOf(v *value, known map[*value]digest) digest {
 	if d, ok := known[v]; ok {
 		return d
 	}
-	text := fmt.Appendf(nil, "%p %v", v.external, v.spec)
+	text := fmt.Appendf(nil, "%p %v %v", v.external, v.spec, v.device)
 	if n := v.node; n != nil {
 		text = fmt.Appendf(text, "%v", n.inPlace)
 		text = appendRecipe(text, n, v, func(operand *value) string { return fmt.Sprintf("%x", digestOf(operand, known)) })
@@ -98,15 +101,16 @@ func (c *computed) release() {
 }
 
 // resolve returns a program's externals and constants, computing those that are missing or stale. The scope holds them.
-func (all *constants) resolve(s *autograd.Scope, p *program) map[*value]any {
+func (all *constants) resolve(s *autograd.Scope, p *program, other *variant) map[*value]any {
 	if *all == nil {
 		*all = constants{}
 	}
 	known := make(map[*value]any, len(p.externals)+len(p.ahead)+len(p.nodes))
 	for _, v := range p.externals {
-		known[v] = s.Own([]*autograd.Tensor{v.external.Retain()})[0]
+		known[v] = s.Own([]*autograd.Tensor{other.externalFor(v).external.Retain()})[0]
 	}
-	for _, c := range p.ahead {
+	for _, ahead := range p.ahead {
+		c := other.leafFor(ahead)
 		if old := (*all)[c.digest]; old != nil && old.isStale() {
 			old.release()
 			delete(*all, c.digest)
@@ -115,7 +119,7 @@ func (all *constants) resolve(s *autograd.Scope, p *program) map[*value]any {
 			checkInterrupt(s)
 			(*all)[c.digest] = compute(s, c.value)
 		}
-		known[c.value] = s.Own([]*autograd.Tensor{(*all)[c.digest].tensor.Retain()})[0]
+		known[ahead.value] = s.Own([]*autograd.Tensor{(*all)[c.digest].tensor.Retain()})[0]
 	}
 	return known
 }
@@ -156,7 +160,7 @@ func (all *constants) sweep(programs []*program) {
 	read := map[digest]bool{}
 	for _, p := range programs {
 		for _, c := range p.ahead {
-			read[c.digest] = true
+			read[c.digest], read[p.last.leafFor(c).digest] = true, true
 		}
 	}
 	for key, c := range *all {

@@ -3,6 +3,7 @@ package compile_test
 import (
 	"math/rand/v2"
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -45,12 +46,17 @@ func liveHeap() int {
 	return int(stats.HeapAlloc)
 }
 
-func TestProgramsThatMadeRoomForOthersLeaveNothingOnTheHeap(t *testing.T) {
+// serveRandomLengths returns a compiled layer after many calls, and the heap's growth over them.
+// Spare inputs, which the layer ignores, make another kind of call.
+func serveRandomLengths(t *testing.T, spareInputs func(tokens int) int) (model *mc.Compiled, growth int) {
+	t.Helper()
 	const lengths = 24
 	layer := newLayer(mc.Float32)
-	model := mc.Compile(func(in []*mc.Tensor, _ []*mc.KVCache) []*mc.Tensor { return []*mc.Tensor{layer(in[0], nil)} })
-	defer model.Reset()
-	call := func(tokens int) { model.Call(mc.Ones([]int{1, tokens, width})) }
+	model = mc.Compile(func(in []*mc.Tensor, _ []*mc.KVCache) []*mc.Tensor { return []*mc.Tensor{layer(in[0], nil)} })
+	t.Cleanup(model.Reset)
+	call := func(tokens int) {
+		model.Call(slices.Repeat([]*mc.Tensor{mc.Ones([]int{1, tokens, width})}, 1+spareInputs(tokens))...)
+	}
 	for i := range 2 * lengths {
 		call(1 + i%lengths)
 		call(1 + i%lengths)
@@ -60,8 +66,39 @@ func TestProgramsThatMadeRoomForOthersLeaveNothingOnTheHeap(t *testing.T) {
 		call(1 + random.IntN(lengths))
 	}
 	require.Equal(t, map[string]int{"fused_multi_transformer": 1}, model.OpCounts())
+	return model, liveHeap() - before
+}
+
+func TestProgramsThatMadeRoomForOthersLeaveNothingOnTheHeap(t *testing.T) {
+	model, growth := serveRandomLengths(t, func(tokens int) int { return tokens })
 	require.Greater(t, model.Captures(), 500)
+	assert.Less(t, growth, 1<<20)
+}
+
+func TestOneProgramServesAllLengthsWithAFlatHeap(t *testing.T) {
+	model, growth := serveRandomLengths(t, func(int) int { return 0 })
+	assert.Equal(t, 1, model.Captures())
+	assert.Less(t, growth, 1<<20)
+	before := liveHeap()
+	for range 20 {
+		model.Reset()
+		for tokens := 1; tokens <= 24; tokens++ {
+			model.Call(mc.Ones([]int{1, tokens, width}))
+		}
+	}
+	model.Reset()
 	assert.Less(t, liveHeap()-before, 1<<20)
+}
+
+func TestAClonedCacheGrowsApart(t *testing.T) {
+	layer, cache, fresh := newLayer(mc.Float32), &mc.KVCache{}, &mc.KVCache{}
+	prompt, next := mc.Randn([]int{1, 3, width}), mc.Randn([]int{1, 1, width})
+	layer(prompt, cache)
+	layer(prompt, fresh)
+	twin := cache.Clone()
+	layer(next.Mul(2), cache)
+	assert.Zero(t, layer(next, fresh).Sub(layer(next, twin)).Abs().Sum().Item())
+	assert.Equal(t, []int{4, 4}, []int{cache.Len(), twin.Len()})
 }
 
 // allocationsOfCapture measures the work of a capture without a clock.

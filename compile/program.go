@@ -12,14 +12,22 @@ import (
 
 // program is an optimised graph, or with a refusal, a note that the call must run eagerly.
 type program struct {
-	key, label string
+	key
+	label string
 	report
 	// graph has only the nodes that run in each replay.
 	graph
 	// ahead lists the constants that are computed before those.
 	ahead []constant
 	// lastUse has the node after which each value can go.
-	lastUse map[*value]*node
+	lastUse   map[*value]*node
+	gradsRead gradsRead
+
+	// variants serve other shapes than the key's. Only last, the one that ran last, has its constants kept.
+	variants     map[string]*variant
+	last         *variant
+	variantBytes int
+	clock        uint64
 
 	// The rest serves a training step. Its second phase has the nodes from firstPhase on.
 	step                         *stepState
@@ -30,11 +38,11 @@ type program struct {
 }
 
 // newProgram optimises what a recorder saw, and takes holds of its own on the externals.
-func newProgram(s *autograd.Scope, key string, r *recorder) *program {
+func newProgram(s *autograd.Scope, k key, r *recorder) *program {
 	if r.refusal != "" {
-		return &program{key: key, report: report{refusal: r.refusal}}
+		return &program{key: k, report: report{refusal: r.refusal}}
 	}
-	p := &program{key: key, graph: r.graph}
+	p := &program{key: k, graph: r.graph, gradsRead: r.gradsRead}
 	captured := len(p.nodes)
 	p.notes = optimise(s, &p.graph)
 	p.ahead = constantsAhead(&p.graph)
@@ -47,6 +55,9 @@ func newProgram(s *autograd.Scope, key string, r *recorder) *program {
 	p.planLives()
 	for _, v := range p.externals {
 		v.external.Retain()
+	}
+	for leaf := range p.gradsRead {
+		leaf.Retain()
 	}
 	return p
 }
@@ -66,7 +77,12 @@ func (p *program) planLives() {
 }
 
 func (p *program) release() {
-	if p.releaseExternals(); p.step != nil {
+	p.releaseExternals()
+	p.gradsRead.release()
+	for _, v := range p.variants {
+		v.release()
+	}
+	if p.step != nil {
 		p.step.releaseAll()
 	}
 }
@@ -77,16 +93,19 @@ func (g *graph) releaseExternals() {
 	}
 }
 
-// fitsExternals reports whether the weights still have the shapes, dtypes and layouts of the capture.
-func (p *program) fitsExternals() bool {
-	return !slices.ContainsFunc(p.externals, func(v *value) bool {
+// fits reports whether the weights still have the shapes, dtypes, layouts and gradients of the capture.
+func (p *program) fits(other *variant) bool {
+	return p.gradsRead.areCurrent() && !slices.ContainsFunc(p.externals, func(v *value) bool {
+		v = other.externalFor(v)
 		return !v.external.Spec().Equal(v.spec) || v.external.Device() != v.device
 	})
 }
 
 // replay runs the program, given its externals and constants. The scope owns the
 // results. It gives up, with the reason, if a shape turns out to depend on the data.
-func (p *program) replay(s *autograd.Scope, in Inputs, known map[*value]any) (results []*autograd.Tensor, refusal string) {
+func (p *program) replay(
+	s *autograd.Scope, in Inputs, known map[*value]any, other *variant,
+) (results []*autograd.Tensor, refusal string) {
 	for i, t := range in.Tensors {
 		known[p.inputs[i]] = t
 	}
@@ -95,7 +114,7 @@ func (p *program) replay(s *autograd.Scope, in Inputs, known map[*value]any) (re
 	}
 	r := p.newRun(s)
 	defer r.release()
-	r.known = known
+	r.known, r.variant = known, other
 	for _, n := range p.nodes {
 		if refusal := r.apply(n); refusal != "" {
 			return nil, refusal
@@ -109,7 +128,11 @@ func (p *program) replay(s *autograd.Scope, in Inputs, known map[*value]any) (re
 
 // run applies n's op to the known values, in a scope that owns nothing. The caller holds the results.
 func (n *node) run(s *autograd.Scope, known map[*value]any) []*autograd.Tensor {
-	args := settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
+	return n.runWith(s, n.args, known)
+}
+
+func (n *node) runWith(s *autograd.Scope, args []bridge.Arg, known map[*value]any) []*autograd.Tensor {
+	args = settings.MapArgs(args, func(a bridge.Arg) bridge.Arg {
 		if v := valueOf(a); v != nil {
 			a.Object = known[v]
 		}

@@ -16,11 +16,12 @@ type run struct {
 	known map[*value]any
 	made  map[*value]*autograd.Tensor
 	// lent marks the tensors in made that are the user's own, for an update to overwrite.
-	lent map[*value]bool
+	lent    map[*value]bool
+	variant *variant
 }
 
 func (p *program) newRun(s *autograd.Scope) *run {
-	return &run{s.Nest(), p.lastUse, map[*value]any{}, map[*value]*autograd.Tensor{}, map[*value]bool{}}
+	return &run{s.Nest(), p.lastUse, map[*value]any{}, map[*value]*autograd.Tensor{}, map[*value]bool{}, nil}
 }
 
 // set takes over the caller's hold on t.
@@ -37,7 +38,7 @@ func (r *run) apply(n *node) (refusal string) {
 	operands := n.operands()
 	var outputs []*autograd.Tensor
 	if n.call == nil {
-		outputs = n.run(r.steps, r.known)
+		outputs = n.runWith(r.steps, r.variant.argsOf(n), r.known)
 	} else {
 		outputs = r.repeat(n, operands)
 	}
@@ -49,7 +50,7 @@ func (r *run) apply(n *node) (refusal string) {
 		r.set(v, outputs[i])
 	}
 	for _, v := range n.results {
-		if v.spec != nil && !r.made[v].Spec().Shape.Equal(v.spec.Shape) {
+		if v.spec != nil && !r.made[v].Spec().Shape.Equal(r.variant.shapeOf(v)) {
 			return "the shape of the result of " + n.op.Name + " depends on the data"
 		}
 		r.set(v, placed(r.steps, r.made[v], v))

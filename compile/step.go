@@ -2,7 +2,6 @@ package compile
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 	"sync/atomic"
 
@@ -15,7 +14,7 @@ const stepOp = "compile"
 
 // callStep is Call for a training step. The scope owns the results.
 func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results []*autograd.Tensor, label string) {
-	key := fmt.Sprint(in.key(), s.NoGrad, s.Policy, s.Device)
+	k := in.key(fn.State, s.NoGrad, s.Policy, s.Device)
 	// A program has room for the draws of one call.
 	c.stepping.Lock()
 	locked := true
@@ -25,7 +24,7 @@ func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results 
 		}
 	}()
 	var sources []*autograd.Tensor
-	p := c.find(key+fn.State, func(p *program) bool {
+	p, _ := c.find(k, func(p *program, _ *variant) bool {
 		sources = p.step.resolve(s, in.Tensors)
 		return sources != nil
 	})
@@ -43,7 +42,7 @@ func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results 
 		return p.replayStep(s, sources, &c.stepsTaken), p.label
 	}
 	if !inAll(p != nil) {
-		return c.captureStep(s, fn, in, key), ""
+		return c.captureStep(s, fn, in, k), ""
 	}
 	locked = false
 	c.stepping.Unlock()
@@ -51,7 +50,7 @@ func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results 
 }
 
 // captureStep takes one step as usual, and keeps its program. If that fails, it undoes the step.
-func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, key string) []*autograd.Tensor {
+func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, k key) []*autograd.Tensor {
 	r, done := newStepRecorder(), false
 	defer func() {
 		if !done {
@@ -81,7 +80,7 @@ func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, key st
 		}
 		return true
 	})
-	p := &program{key: key + state, label: label, step: r.stepState, report: report{refusal: r.refusal}}
+	p := &program{key: k.withState(state), label: label, step: r.stepState, report: report{refusal: r.refusal}}
 	if r.refusal == "" {
 		p.graph, p.meshes = r.graph, r.meshes
 		p.planStep(r.backwardFrom)

@@ -153,6 +153,9 @@ func (r *stepRecorder) Made(data *dist.Value, handle any, again func() *dist.Val
 	made := hostStep{value: r.name(data), make: again}
 	if again == nil {
 		made.make, made.release = data.Retain().Retain, data.Release
+		if t, ok := handle.(*autograd.Tensor); ok && tape.IsFromHost(t) {
+			r.constantBytes += data.Spec.Bytes()
+		}
 	}
 	r.prelude = append(r.prelude, made)
 }

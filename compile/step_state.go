@@ -19,6 +19,8 @@ type stepState struct {
 	code []autograd.Callback
 	// results counts the first outputs of the graph, which the caller gets.
 	results int
+	// constantBytes is the size of the inputs that are the same in each replay.
+	constantBytes int
 }
 
 // source is a tensor whose value is an input of the program.

@@ -170,6 +170,9 @@ func (machinery) Piece(v *Value, position int) *Value {
 // FirstBox is Boxes()[0], which no other box is larger than. It visits no other rank.
 func (machinery) FirstBox(spec *Spec) Box { return spec.boxAt(0) }
 
+// HashOf is the same for equal specs.
+func (machinery) HashOf(spec *Spec) uint64 { return spec.hash }
+
 // ForgetOrigin stops processes from comparing what a new value was made from.
 func (machinery) ForgetOrigin(v *Value) { v.origin.Store(nil) }
 

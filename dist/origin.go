@@ -99,6 +99,24 @@ func (v *Value) inherit(from *Value) *Value {
 	return v
 }
 
+// Inherit records that v has the global value of another, apart from room to spare.
+func (machinery) Inherit(v, from *Value) {
+	if job.Checked && v.Spec.IsDist() {
+		v.origin.Store(from.origin.Load())
+	}
+}
+
+// Digests returns what processes compare of v.
+func (machinery) Digests(v *Value) [2]uint64 {
+	from := v.origin.Load()
+	return [2]uint64{from.sum(), from.recipeSum()}
+}
+
+// RestoreDigests records that an op has taken back the writes to v since it had those digests.
+func (machinery) RestoreDigests(v *Value, digests [2]uint64, op string) {
+	v.origin.Store(&origin{digest: digests[0], recipe: digests[1], call: job.Call{Op: op}})
+}
+
 // Digest sums up the dense tensors, scalars and ops that a distributed value was made from.
 // Every process of a job should have the same. It is 0 where processes are not checked.
 func (v *Value) Digest() uint64 { return v.origin.Load().sum() }

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/nn"
 	"github.com/meshcast/meshcast/tensor"
@@ -101,7 +102,7 @@ func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options, fir
 				t.Replace(first(s, key, slot.parameter, spec))
 				slot.state[stepKey].Replace(stepValue(0))
 			default:
-				if relocateState(s, slot, t, spec); t.Device() != device && device != tensor.Meta {
+				if relocateState(s, slot, key, t, spec); t.Device() != device && device != tensor.Meta {
 					nn.Move(s, []*autograd.Tensor{t}, device)
 				}
 			}
@@ -114,18 +115,29 @@ func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options, fir
 	})
 }
 
-func relocateState(s *autograd.Scope, slot *slot, t *autograd.Tensor, spec *dist.Spec) {
+func relocateState(s *autograd.Scope, slot *slot, key string, t *autograd.Tensor, spec *dist.Spec) {
 	if t.Spec().Equal(spec) {
 		return
 	}
+	isWritten := key != masterKey && holdsMoreThanZeros(s, t)
 	s.Relocate("", t, spec)
 	moved, count := t.Value(), slot.state[stepKey].Value()
 	defer moved.Release()
 	defer count.Release()
 	// Unused state may have been made earlier in one process alone, for a state_dict, and the others make theirs now.
-	if count.Shard(0).Item().Int() == 0 {
+	if count.Shard(0).Item().Int() == 0 && !isWritten {
 		values.ForgetOrigin(moved)
 	}
+}
+
+// holdsMoreThanZeros looks only at dense state, which one process may read alone.
+func holdsMoreThanZeros(s *autograd.Scope, t *autograd.Tensor) bool {
+	if t.Spec().IsDist() || t.Device() == tensor.Meta {
+		return false
+	}
+	found := s.Read("", op.Any(s, t))
+	defer found.Release()
+	return found.Item().Bits() != 0
 }
 
 type stateMaker func(s *autograd.Scope, key string, parameter *autograd.Tensor, spec *dist.Spec) *dist.Value

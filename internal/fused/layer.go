@@ -4,7 +4,6 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/kernel"
-	"github.com/meshcast/meshcast/tensor"
 )
 
 // Layer is one layer of a transformer. A T names a tensor, and the zero T one that the layer lacks.
@@ -64,8 +63,9 @@ func (l *Layer[T]) Numbered(number func(T) Operand) Layer[Operand] {
 	}
 }
 
-// Extend makes room in a cache for keys like added, which come from a device, and calls write. Only then do they count.
-type Extend func(s *autograd.Scope, added *dist.Spec, device tensor.Device, write Write)
+// Extend makes room in a cache for keys like added, and calls write. Only then do they count.
+// They and the values are made from the sources, and are on the device of the first.
+type Extend func(s *autograd.Scope, added *dist.Spec, sources []*autograd.Tensor, write Write)
 
 // Write puts new keys and values into a cache's buffers, from a position on.
 // On a device that RunsPrograms, it returns the buffers that replace them.

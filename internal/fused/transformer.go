@@ -139,7 +139,8 @@ func (t *transformer) attend(l *Layer[Operand], x *autograd.Tensor, extend Exten
 	}
 	tokens, heads := x.Spec().Shape, qkv.Spec().Shape
 	added := dist.DenseSpec(tensor.Float32, tensor.Shape{tokens[0], heads[0], tokens[1], heads[1] / 3})
-	extend(t.steps, byBatchAndHead(added, x.Spec(), qkv.Spec()), x.Device(), run)
+	sources := []*autograd.Tensor{x, qkv, t.operand(l.QKVBias)}
+	extend(t.steps, byBatchAndHead(added, x.Spec(), qkv.Spec()), sources, run)
 	return product
 }
 

@@ -28,32 +28,44 @@ func capacityFor(tokens int, device tensor.Device) int {
 
 // regrown returns a buffer on a device with the layout of added, the first tokens of old, and then zeros to spare.
 func regrown(s *autograd.Scope, old *dist.Value, added *dist.Spec, device tensor.Device, tokens int) *dist.Value {
+	capacity := capacityFor(tokens+added.Shape[2], device)
+	if old != nil && old.Device() == device {
+		capacity = max(capacity, old.Spec.Shape[2])
+	}
+	return copied(s, old, withTokens(added, capacity), device, tokens)
+}
+
+func withTokens(spec *dist.Spec, tokens int) *dist.Spec {
+	return dist.DenseSpec(spec.DType, spec.Shape.With(2, tokens)).On(spec.Mesh, spec.Placements)
+}
+
+// copied returns a new buffer on a device that has the first tokens of old, if that is not nil, and then zeros.
+func copied(s *autograd.Scope, old *dist.Value, spec *dist.Spec, device tensor.Device, tokens int) *dist.Value {
 	c := s.Context("")
 	defer c.Stream.Close()
-	capacity := capacityFor(tokens+added.Shape[2], device)
 	if old != nil {
-		if old.Device() == device {
-			capacity = max(capacity, old.Spec.Shape[2])
-		}
 		old = values.Transfer(c, old, device)
 		defer old.Release()
-		old = c.Reshard(old, old.Spec.On(added.Mesh, added.Placements))
+		old = c.Reshard(old, old.Spec.On(spec.Mesh, spec.Placements))
 		defer old.Release()
 	}
 	c.Stream.Device = device
-	spec := dist.DenseSpec(added.DType, added.Shape.With(2, capacity)).On(added.Mesh, added.Placements)
-	return values.Build(&c.Stream, spec, func(position int, box dist.Box) tensor.Dense {
+	buffer := values.Build(&c.Stream, spec, func(position int, box dist.Box) tensor.Dense {
 		grown := c.Stream.Zeros(box.DType(), box.Shape())
 		switch {
 		case old == nil:
 		case device == tensor.CPU:
 			c.Stream.Copy(grown.Slice(2, 0, tokens, 1), old.Shard(position).Slice(2, 0, tokens, 1))
 		default:
-			room := min(capacity, old.Spec.Shape[2])
+			room := min(spec.Shape[2], old.Spec.Shape[2])
 			kept := tensors.Node(&c.Stream, old.Shard(position).Slice(2, 0, room, 1))
 			kept = prim.Where(prim.Positions(kept.Shape, 2).Lt(prim.Position(tokens)), kept, 0)
 			c.Stream.Copy(grown.Slice(2, 0, room, 1), tensors.FromNode(&c.Stream, kept))
 		}
 		return grown
 	})
+	if old != nil {
+		values.Inherit(buffer, old)
+	}
+	return buffer
 }

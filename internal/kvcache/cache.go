@@ -31,6 +31,7 @@ type Cache struct {
 	keys, values *dist.Value
 	// stale says that forgotten tokens lie past the length. A program reads all the capacity, and 0 times NaN is NaN.
 	stale   bool
+	history history
 	length  atomic.Int64
 	sharers atomic.Int32
 }
@@ -69,8 +70,9 @@ func (c *Cache) truncate(length int) {
 	if c.length.Store(min(int64(length), c.length.Load())); length == 0 {
 		c.keys.Release()
 		c.values.Release()
-		c.keys, c.values = nil, nil
+		c.keys, c.values, c.history = nil, nil, nil
 	}
+	c.history.rewind(length, c.keys, c.values)
 }
 
 // Positions returns the positions of the next count tokens, which must lie below the limit, if that is not None.
@@ -98,12 +100,12 @@ func (c *Cache) next(s *autograd.Scope) int {
 func Extender(c *Cache) fused.Extend { return c.extend }
 
 // extend is a fused.Extend.
-func (c *Cache) extend(s *autograd.Scope, added *dist.Spec, device tensor.Device, write fused.Write) {
+func (c *Cache) extend(s *autograd.Scope, added *dist.Spec, sources []*autograd.Tensor, write fused.Write) {
 	// The holder of the lock may need the host's, so nobody waits for it with that in hand.
 	s.Block()
 	c.lock.Lock()
 	defer c.lock.Unlock()
-	position := int(c.length.Load())
+	position, device := int(c.length.Load()), sources[0].Device()
 	if c.keys != nil {
 		c.requireFit(s, added, device)
 		c.launchLastWrite()
@@ -114,10 +116,12 @@ func (c *Cache) extend(s *autograd.Scope, added *dist.Spec, device tensor.Device
 	c.makeRoom(s, added, device, position)
 	buffers := [...]**dist.Value{&c.keys, &c.values}
 	for i, written := range write(s.Wrap(c.keys.Retain()), s.Wrap(c.values.Retain()), position) {
-		(*buffers[i]).Release()
+		old := *buffers[i]
 		*buffers[i] = written.Value()
+		values.Inherit(*buffers[i], old)
+		old.Release()
 	}
-	c.length.Add(int64(added.Shape[2]))
+	c.history.record(int(c.length.Add(int64(added.Shape[2]))), sources, c.keys, c.values)
 }
 
 // launchLastWrite keeps a loop that reads nothing from piling all its tokens into one program.

@@ -63,7 +63,7 @@ var Attention = &autograd.Op{
 
 // attend puts the operands in a layout, and returns a result with its dtype.
 func attend(c *autograd.Call, layout *dist.Spec, scale float64) (result *autograd.Tensor) {
-	in, device := c.Inputs(), c.Tensor(0).Device()
+	in := c.Inputs()
 	for i, t := range in {
 		in[i] = c.MoveLike(op.AsType(c, t, layout.DType.Compute()), layout)
 	}
@@ -73,7 +73,7 @@ func attend(c *autograd.Call, layout *dist.Spec, scale float64) (result *autogra
 		result = results[0]
 		return results[1:]
 	}
-	c.Payload.(*Cache).extend(c.Scope, layout, device, write)
+	c.Payload.(*Cache).extend(c.Scope, layout, in[1:3], write)
 	return op.AsType(c, result, layout.DType)
 }
 

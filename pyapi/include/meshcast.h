@@ -321,6 +321,13 @@ mc_status mc_kv_cache_length(mc_handle scope, mc_handle cache, int64_t *length);
 /* Forgets all but the first tokens of a cache. */
 mc_status mc_kv_cache_truncate(mc_handle scope, mc_handle cache, int64_t length);
 
+/* Gives copies of a cache's keys and of its values, or nothing if it is empty. */
+mc_status mc_kv_cache_contents(mc_handle scope, mc_handle cache, const mc_handle **contents, int64_t *count);
+
+/* Makes a cache with copies of another's contents. */
+mc_status mc_kv_cache_from_contents(mc_handle scope, const mc_handle *contents, int64_t ncontents,
+                                    mc_handle *cache);
+
 /* ---- Checkpoints. Every process must call the functions that save, load and confirm ---- */
 
 /* The type of one value of a state. A refused value is one that cannot be saved, and its text says why. */
@@ -422,6 +429,13 @@ typedef struct mc_call_counts {
 
 /* Gives those counts. */
 mc_status mc_compiled_counts(mc_handle compiled, mc_call_counts *counts);
+
+/* Frees the programs for a state's text that cannot come back. During a call it may leave them. */
+mc_status mc_compiled_forget(mc_handle compiled, const char *text);
+
+/* Sums up the tensors' dtypes, shapes, layouts and devices, and which require a gradient, for a state's text. It
+ * holds in this process only. */
+mc_status mc_tensors_metadata_digest(const mc_handle *tensors, int64_t ntensors, uint64_t *digest);
 
 /* Says whether this thread is capturing a training step. */
 mc_status mc_step_is_capturing(int32_t *capturing);
@@ -968,6 +982,18 @@ mc_status mc_generator_new(uint64_t seed, mc_handle *generator);
 /* Restarts a generator. */
 mc_status mc_generator_seed(mc_handle generator, uint64_t seed);
 
+/* A generator's seed, and how many draws it has made since that. */
+typedef struct mc_random_position {
+    uint64_t seed;
+    uint64_t draws;
+} mc_random_position;
+
+/* Gives that position. */
+mc_status mc_generator_position(mc_handle generator, mc_random_position *position);
+
+/* Moves a generator past some draws. */
+mc_status mc_generator_skip(mc_handle generator, uint64_t draws);
+
 /* ---- Scopes: each "with" function gives a copy of a scope with one setting changed ---- */
 
 /* Says whether a scope records ops for backward. */
@@ -1079,7 +1105,8 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(memory_stats) X(rank_memory_stats) X(reset_peak_memory) X(empty_cache) X(require_memory) X(generator_new) \
     X(generator_seed) X(scope_grad) X(scope_fusion) X(scope_policy) X(scope_device) X(scope_with_device) \
     X(scope_without_trace) X(trace_every_thread) X(trace_transfers) X(trace_fused_groups) X(trace_dropped_stores) \
-    X(model_config_read) X(model_load) X(model_files)
+    X(model_config_read) X(model_load) X(model_files) X(kv_cache_contents) X(kv_cache_from_contents) \
+    X(compiled_forget) X(tensors_metadata_digest) X(generator_position) X(generator_skip)
 
 /* ======== It ends here. ======== */
 

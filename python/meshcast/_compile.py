@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import gc
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import _api, _go, _replay
+from . import _api, _c, _go, _replay
 from ._errors import StateError, wrong_type
 from ._guards import Guards, Place, Survey, Uncapturable, global_random_state, is_generator
 from ._parts import Parts, Rebuild
@@ -16,6 +18,12 @@ from ._scope import no_grad
 from ._tensor import Tensor
 from .nn import Module
 from .optim import Optimizer
+
+# Results that hold plain values can have any number of forms. Past this, all start afresh.
+_MAX_LABEL_BYTES = 1 << 20
+_PRIVATE = frozenset({"_guards", "_programs", "_forms", "_lifelines"})
+# There are fewer programs than this.
+_MAX_STATES = 32
 
 
 class _Marks:
@@ -28,6 +36,28 @@ class _Marks:
         if given or not self.known:
             self.known = self.guards.survey(given).text()
         return self.known
+
+
+class _Forms:
+    """How to make each form of result. A program knows its own by a label."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.size = number, 0
+        self.by_label: dict[str, Rebuild] = {}
+
+    def add(self, label: str, rebuild: Rebuild) -> None:
+        self.size += 0 if label in self.by_label else len(label)
+        self.by_label[label] = rebuild
+
+
+def _forgetter(programs: _api.Handle, state: str) -> Callable[[object], None]:
+    waiting = [programs]
+
+    def forget(_: object) -> None:
+        if waiting and not _c.forked():
+            _go.compiled_forget(waiting.pop(), state)
+
+    return forget
 
 
 def _is_structure(place: Place, holder: object) -> bool:
@@ -53,26 +83,30 @@ class _Body:
 
     def __init__(self, owner: Compiled, arguments: Parts, given: Any, marks: _Marks) -> None:
         self.owner, self.arguments, self.given, self.marks = owner, arguments, given, marks
-        self.rebuild = arguments.take(given)
+        self.rebuild, self.forms = arguments.take(given), owner._current_forms()
         if owner._writes_arrays and arguments.arrays:
             raise Uncapturable("the call writes to a NumPy argument")
-        self.state = _go.call_state_new(self.describe(), owner._train, owner._strict)
+        state = self.describe(marks.describe(arguments.objects))
+        self.state = _go.call_state_new(state, owner._train, owner._strict)
         self.outer = watcher.get()
         self.before: Survey | None = None
+        self.found: weakref.WeakValueDictionary[int, object] | None = None
         self.result: Rebuild | None = None
         self.refusal = ""
         self.array_bytes: list[bytes] = []
 
-    def describe(self) -> str:
-        return f"{self.arguments.text!a}{self.marks.describe(self.arguments.objects)}"
+    def describe(self, marks: str) -> str:
+        return f"{self.arguments.text!a}{marks}{self.forms.number}"
 
     def watch(self, used: object) -> None:
         if self.outer is not None:
             self.outer(used)
-        if isinstance(used, Optimizer):
+        if isinstance(used, str):
+            self.refusal = used
+        elif isinstance(used, Optimizer):
             self.owner._guards.optimizers[id(used)] = used
-        elif self.before and not self.before.has_seen(used):
-            self.owner._guards.found[id(used)] = used
+        elif self.before and self.found is not None and not self.before.has_seen(used):
+            self.found[id(used)] = used
             self.before.mark(used)
             self.before.mark_large_attributes()
 
@@ -82,6 +116,7 @@ class _Body:
             return self._run_eagerly()
         _replay.tell_watcher(guards)
         self.before, drawn = guards.survey(given, detailed=True), global_random_state()
+        self.found = found = weakref.WeakValueDictionary()
         args, kwargs = self.rebuild(iter(tensors))
         self.array_bytes = self.arguments.array_bytes() if self.owner._train else []
         try:
@@ -94,12 +129,18 @@ class _Body:
             self.result = results.take(returned)
         except Uncapturable as reason:
             self.result, self.refusal, results.tensors = lambda _: returned, str(reason), []
-        state = ""
+        state = self.marks.known = ""
         try:
-            self._review(self.before, drawn != global_random_state())
-            # This lets go of the modules that the call made for itself.
-            self.before, self.marks.known = None, ""
-            state = self.describe()
+            self._review(self.before, [*given, *found.values()], drawn != global_random_state())
+            # This lets go of the modules that the call made for itself, even those in a cycle.
+            self.before = None
+            if any(isinstance(each, Module) for each in found.values()):
+                gc.collect()
+            guards.found.update(found)
+            survey = guards.survey(given)
+            self.marks.known = survey.text()
+            state = self.describe(self.marks.known)
+            self.owner._forget_with(state, survey.holders_of_weights())
         except Uncapturable as reason:
             self.refusal = str(reason)
         if self.refusal:
@@ -107,10 +148,9 @@ class _Body:
             _replay.refuse(self.refusal)
         if self.owner._train:
             self.arguments.pass_writes_on(tensors)
-        # Results of one form share an entry, so there are few.
         label = "" if self.refusal else ascii(results.text)
         if label:
-            self.owner._results[label] = self.result
+            self.forms.add(label, self.result)
         _go.call_state_revise(self.state, state, label)
         return results.tensors
 
@@ -122,10 +162,10 @@ class _Body:
         self.result = lambda _: returned
         return []
 
-    def _review(self, before: Survey, drew: bool) -> None:
+    def _review(self, before: Survey, used: list[object], drew: bool) -> None:
         """Finds what the call did to Python's state, which a replay will not do."""
         guards, is_step = self.owner._guards, self.owner._train
-        changes = before.changes(guards.survey(self.arguments.objects, detailed=True))
+        changes = before.changes(guards.survey(used, detailed=True))
         for place, holder in changes.items():
             if _is_structure(place, holder):
                 self.refusal = f"the call changes a {type(holder).__name__} that it uses"
@@ -155,10 +195,13 @@ class Compiled:
             raise wrong_type("compile", "fn_or_module", "callable", fn_or_module)
         self._train = _api.flag("compile", "train", train)
         self._strict = _api.flag("compile", "strict", strict)
-        self._guards = Guards(fn_or_module)
+        self._start(fn_or_module)
+
+    def _start(self, function: Callable[..., Any]) -> None:
+        self._guards = Guards(function)
         self._programs = _go.compiled_new()
-        # How to make each form of result.
-        self._results: dict[str, Rebuild] = {}
+        self._forms = _Forms(0)
+        self._lifelines: dict[str, list[weakref.ref[object]]] = {}
         self._refusal = ""
         self._refused_here = 0
         self._writes_arrays = False
@@ -178,6 +221,28 @@ class Compiled:
             raise
         finally:
             _replay.undo.set(outer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the function and the options, and captures its own programs."""
+        own = {name: value for name, value in vars(self).items() if name not in _PRIVATE}
+        return {**own, "_function": self._guards.function}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start(vars(self).pop("_function"))
+
+    def _forget_with(self, state: str, holders: list[object]) -> None:
+        """Has the programs for a state go, with the weights that they hold, when a holder does."""
+        forget = _forgetter(self._programs, state)
+        self._lifelines.pop(state, None)
+        self._lifelines[state] = [weakref.ref(each, forget) for each in holders]
+        for old in list(self._lifelines)[:-_MAX_STATES]:
+            self._lifelines.pop(old, None)
+
+    def _current_forms(self) -> _Forms:
+        if self._forms.size > _MAX_LABEL_BYTES:
+            self._forms = _Forms(self._forms.number + 1)
+        return self._forms
 
     def _steps_that_stand(self) -> int:
         """An eager call keeps what it did before it failed, and Ctrl-C may come after an update."""
@@ -218,7 +283,7 @@ class Compiled:
             self._writes_arrays = True
         if body.result is not None:
             return body.result(iter(tensors))
-        return self._results[label](iter(tensors))
+        return body.forms.by_label[label](iter(tensors))
 
     @property
     def captures(self) -> int:
@@ -252,6 +317,7 @@ def compile(
     Weights, optimizers' options and state, and random state are read at each call. A new shape,
     dtype, layout or plain argument captures again, as does a change to a module's attributes or
     to a variable that the function names. Other effects in Python happen only at a capture.
+    A transformer runs in Python once at each length, and its lengths then share one program.
     A call that cannot be captured runs eagerly, or with ``strict`` raises; ``explain()`` says why.
     """
     return Compiled(fn_or_module, train=train, strict=strict)

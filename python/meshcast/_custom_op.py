@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from . import _api, _go
 from ._arguments import Arguments, signature_of
@@ -85,6 +87,26 @@ class CustomOp:
             lengths = [_api.integer(self.name, "each length from infer", n) for n in shape]
             outputs.append(_go.Output(dtype, lengths))
         return outputs
+
+    def __copy__(self) -> Self:
+        """Like any function, the kernel is shared. The copy can be given another backward."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = self.__copy__()
+        code = copy.deepcopy((self._kernel, self._infer, self._backward), memo)
+        twin._kernel, twin._infer, twin._backward = code
+        return twin
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a decorator, the op has taken its kernel's name, and is found by that."""
+        name = vars(self).get("__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return str(name)
+        made_from = self._declaration, self._kernel, self._infer
+        return type(self), made_from, {"_backward": self._backward}
 
     def __repr__(self) -> str:
         return f"<custom op {self.name}>"

@@ -117,6 +117,11 @@ def blamed(error: Error, op: str) -> Error:
     return type(error)(f"{op}: {error}")
 
 
+def not_copied(value: object, verb: str, remedy: str) -> ArgumentTypeError:
+    """Returns the exception for an object that a copy or a pickle cannot stand for."""
+    return ArgumentTypeError(f"a {type(value).__name__.lstrip('_')} cannot be {verb}; {remedy}")
+
+
 def wrong_type(op: str, name: str, expected: str, value: object) -> ArgumentTypeError:
     """Returns the exception for an argument that Python itself has to refuse."""
     return ArgumentTypeError(f"{op}: {name} must be {expected}, got {type_name(value)}")

@@ -334,6 +334,16 @@ class MemoryCounts(NamedTuple):
 _MEMORY_COUNTS = Struct("qqqqiqqq0q")
 
 
+class RandomPosition(NamedTuple):
+    """A generator's seed, and how many draws it has made since that."""
+
+    seed: int = 0
+    draws: int = 0
+
+
+_RANDOM_POSITION = Struct("QQ0q")
+
+
 class Conversion(NamedTuple):
     """A dense argument that was treated as replicated."""
 
@@ -659,6 +669,13 @@ def _get_memory_counts(words: tuple[Any, ...]) -> MemoryCounts:
     )
 
 
+def _get_random_position(words: tuple[Any, ...]) -> RandomPosition:
+    return RandomPosition(
+        words[0],
+        words[1],
+    )
+
+
 def _get_conversion(words: tuple[Any, ...]) -> Conversion:
     return Conversion(
         _wire.text(words[0]),
@@ -735,6 +752,22 @@ def kv_cache_length(cache: Token) -> int:
 def kv_cache_truncate(cache: Token, length: int) -> None:
     """Forgets all but the first tokens of a cache."""
     call(gopy.flat_KVCacheTruncate, _c.scope(), cache._word, length)
+
+
+def kv_cache_contents(cache: Token) -> tuple[Tensor, ...]:
+    """Gives copies of a cache's keys and of its values, or nothing if it is empty."""
+    address = call(gopy.flat_KVCacheContents, _c.scope(), cache._word)
+    try:
+        return tuple([_c.adopt(item) for item in _wire.numbers("q", address)])
+    finally:
+        _c.free(address)
+
+
+def kv_cache_from_contents(contents: Sequence[Tensor]) -> Handle:
+    """Makes a cache with copies of another's contents."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_KVCacheFromContents, _c.scope(), *kept.numbers("q", [item._handle for item in contents]))
+    return Handle(word)
 
 
 def checkpoint_save(state: State, path: bytes) -> None:
@@ -857,6 +890,20 @@ def compiled_counts(compiled: Token) -> CallCounts:
         return _get_call_counts(_wire.record(_CALL_COUNTS, address))
     finally:
         _c.free(address)
+
+
+def compiled_forget(compiled: Token, text: str) -> None:
+    """Frees the programs for a state's text that cannot come back. During a call it may leave them."""
+    kept = _wire.Memory()
+    call(gopy.flat_CompiledForget, compiled._word, kept.text(text))
+
+
+def tensors_metadata_digest(tensors: Sequence[Tensor]) -> int:
+    """Sums up the tensors' dtypes, shapes, layouts and devices, and which require a gradient, for a state's text. It
+    holds in this process only."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_TensorsMetadataDigest, *kept.numbers("q", [item._handle for item in tensors]))
+    return word
 
 
 def step_is_capturing() -> bool:
@@ -1593,6 +1640,20 @@ def generator_new(seed: int) -> Handle:
 def generator_seed(generator: Token, seed: int) -> None:
     """Restarts a generator."""
     call(gopy.flat_GeneratorSeed, generator._word, seed)
+
+
+def generator_position(generator: Token) -> RandomPosition:
+    """Gives that position."""
+    address = call(gopy.flat_GeneratorPosition, generator._word)
+    try:
+        return _get_random_position(_wire.record(_RANDOM_POSITION, address))
+    finally:
+        _c.free(address)
+
+
+def generator_skip(generator: Token, draws: int) -> None:
+    """Moves a generator past some draws."""
+    call(gopy.flat_GeneratorSkip, generator._word, draws)
 
 
 def scope_grad() -> bool:

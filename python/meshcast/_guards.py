@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
+import contextvars
 import enum
 import functools
 import hashlib
 import itertools
 import marshal
-import os
 import random
-import sys
-import sysconfig
+import threading
 import types
 import weakref
 import zlib
@@ -21,7 +21,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _c
+from . import _c, _code, _go
+from ._custom_op import CustomOp
 from ._tensor import Tensor
 from .nn import KVCache, Module
 from .optim import Optimizer, WarmupCosineLR
@@ -41,11 +42,29 @@ _FOLLOWED = (KVCache, Optimizer, WarmupCosineLR)
 _FOLLOWED_NAMES = frozenset(
     {"param_groups", "_parameters", "_stage", "_optimizer", "_cache", "_factor", "last_epoch"}
 )
-_WRAPPERS = (collections.UserDict, collections.UserList, collections.ChainMap)
-_LIBRARIES = (
-    os.path.dirname(__file__) + os.sep,
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-)
+_WRAPPERS = (collections.UserDict, collections.UserList, collections.ChainMap, threading.local)
+# These give access to something else, which may change or be replaced.
+_CONTENTS: dict[type, Callable[[Any], object]] = {
+    bytearray: zlib.crc32,
+    array.array: zlib.crc32,
+    memoryview: lambda view: zlib.crc32(view.tobytes()),
+    contextvars.ContextVar: lambda variable: variable.get(None),
+    weakref.ref: lambda reference: reference(),
+    weakref.WeakMethod: lambda reference: reference(),
+    weakref.WeakKeyDictionary: dict,
+    weakref.WeakValueDictionary: dict,
+    types.MappingProxyType: dict,
+    type({}.keys()): tuple,
+    type({}.values()): tuple,
+    type({}.items()): tuple,
+    types.BuiltinMethodType: lambda method: method.__self__,
+    types.MethodWrapperType: lambda method: method.__self__,
+    type(functools.cache(int)): lambda cached: cached.__wrapped__,
+    functools.partial: lambda partial: (partial.func, partial.args, partial.keywords),
+    functools.partialmethod: lambda partial: (partial.func, partial.args, partial.keywords),
+    functools.cached_property: lambda cached: cached.func,
+    CustomOp: lambda op: (op._infer, op._backward),
+}
 
 # A place where state is kept: its holder's id, and a name or, for all of a container, None.
 Place: TypeAlias = tuple[int, str | None]
@@ -62,23 +81,6 @@ def describe_plain(value: object) -> str:
     return repr(value)
 
 
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    """Lists the globals, attributes and strings that code names, in the functions inside it too."""
-    texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return tuple(dict.fromkeys(itertools.chain(code.co_names, texts, *inner)))
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users(module_name: str) -> bool:
-    """Libraries are taken to stay as they are."""
-    file = getattr(sys.modules.get(module_name), "__file__", None)
-    if file is None:
-        return module_name.partition(".")[0] not in sys.stdlib_module_names
-    return not file.startswith(_LIBRARIES)
-
-
 class Guards:
     """What one compiled function has been seen to use."""
 
@@ -86,6 +88,9 @@ class Guards:
         self.function = function
         # The modules, hooks and compiled functions' guards that it ran but does not name.
         self.found: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        # How each of those looked at first. Only a change counts, so finding one spoils no program.
+        self._first_looks: dict[int, bytes] = {}
+        self._lost = 0
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         # The places that the function writes, with their holders, which keep the ids taken.
         self.written: dict[Place, object] = {}
@@ -110,10 +115,24 @@ class Guards:
         survey = Survey(self, detailed)
         # A replay sends the options only after Go has checked its own guards.
         survey.marks.append([each._moments() for each in self.optimizers.values()])
-        for root in (self.function, *given, *self.found.values()):
+        for root in (self.function, *given):
             survey.marks.append(survey.mark(root))
+        if self.found or self._first_looks:
+            self._survey_found(survey)
         survey.mark_large_attributes()
+        survey.marks.append(self._lost)
         return survey
+
+    def _survey_found(self, survey: Survey) -> None:
+        found = {self.serial(each): each for each in self.found.values()}
+        for serial, each in found.items():
+            look = survey.look_at(each)
+            if self._first_looks.setdefault(serial, look) != look:
+                survey.marks.append((serial, look))
+        for serial in self._first_looks.keys() - found.keys():
+            # Another may have taken its place.
+            self._first_looks.pop(serial, None)
+            self._lost += 1
 
 
 class Survey:
@@ -125,6 +144,7 @@ class Survey:
         # Only a capture needs to know which place has which mark.
         self.places: dict[Place, tuple[object, object]] | None = {} if detailed else None
         self.unrepeatable = ""
+        self.tensors: list[Tensor] = []
         # Holding what was seen keeps its id from going to another object.
         self._seen: dict[int, object] = {}
         self._waiting: list[object] = []
@@ -132,30 +152,53 @@ class Survey:
         self._large: list[tuple[object, str, object]] = []
         self._functions: list[types.FunctionType] = []
         self._method_names: dict[int, str] = {}
+        self._namespaces: list[types.ModuleType] = []
+        self._done: set[Place] = set()
+        self._instance_dicts: list[dict[str, object]] = []
 
     def text(self) -> str:
-        return hashlib.sha256(_encoded(self.marks)).hexdigest()
+        """Code may read a tensor's dtype, say, without applying an op to it."""
+        metadata = _go.tensors_metadata_digest(self.tensors) if self.tensors else 0
+        return hashlib.sha256(_encoded((self.marks, metadata))).hexdigest()
+
+    def holders_of_weights(self) -> list[object]:
+        """Lists the tensors and modules. Once one of them is gone, no look is like this one."""
+        return [*self.tensors, *(each for each in self._seen.values() if isinstance(each, Module))]
 
     def mark_large_attributes(self) -> None:
         """Surveys the tables that the function may read. A tokenizer's would slow every call."""
-        while self._large:
+        while self._large or self._namespaces:
             named = self._named_by_running_code()
-            read = [each for each in self._large if each[1] in named]
+            large, self._large, read = self._large, [], []
+            for each in large:
+                (read if self._may_be_read(*each[:2], named) else self._large).append(each)
+            for scope in map(vars, self._namespaces):
+                names = sorted(named.intersection(scope))
+                places = [name for name in names if (id(scope), name) not in self._done]
+                read += [(scope, name, scope[name]) for name in places]
             if not read:
                 return
-            self._large = [each for each in self._large if each[1] not in named]
             for holder, name, value in read:
-                self._note(holder, name, self.mark(value))
+                self._done.add((id(holder), name))
+                if (id(holder), name) not in self.guards.written:
+                    self._note(holder, name, self.mark(value))
+
+    def _may_be_read(self, holder: object, name: str, named: set[str]) -> bool:
+        """Operators run unnamed, but not those of a data set that only lies beside a model."""
+        if name in named or name not in _code.named_by_operators(type(holder)):
+            return name in named
+        dicts = self._instance_dicts
+        ways = [way for each in dicts for way, value in each.items() if value is holder]
+        return not ways or not named.isdisjoint(ways)
 
     def _named_by_running_code(self) -> set[str]:
-        """A method can run if it is special, or if code that can run names it."""
-        named, count = {"", "forward"}, 0
+        """A method can run if code that can run names it."""
+        named, count = {"", "forward", "__call__"}, 0
         while count < len(named):
             count = len(named)
             for function in self._functions:
-                name = self._method_names.get(id(function), "")
-                if name in named or name.startswith("__"):
-                    named.update(_names_in(function.__code__))
+                if self._method_names.get(id(function), "") in named:
+                    named.update(_code.names_in(function.__code__))
         return named
 
     def mark(self, root: object) -> object:
@@ -165,6 +208,13 @@ class Survey:
             self._open(self._waiting.pop())
         return own
 
+    def look_at(self, root: object) -> bytes:
+        """Is mark, but sums up the new marks and leaves them out."""
+        outer, self.marks = self.marks, []
+        self.marks.append(self.mark(root))
+        own, self.marks = self.marks, outer
+        return hashlib.sha256(_encoded(own)).digest()
+
     def has_seen(self, value: object) -> bool:
         return id(value) in self._seen
 
@@ -173,6 +223,9 @@ class Survey:
         if kind in _ATOMS:
             return value
         if isinstance(value, Tensor):
+            self.tensors.append(value)
+            if value.__dict__:
+                self._queue(value)
             return [value._handle]
         if isinstance(value, Module):
             self._queue(value)
@@ -184,10 +237,17 @@ class Survey:
         if kind is types.MethodType:
             self._method_names[id(value.__func__)] = ""
             return self._shallow(value.__self__), self._shallow(value.__func__)
+        if isinstance(value, type):
+            # Code that has a class may call it.
+            return self._class(value), tuple(map(self._shallow, _code.constructors(value)))
         self._queue(value)
         # A container is known by what it holds, so that an equal one needs no new capture.
         is_data = kind in (list, dict, set, np.ndarray)
         return {kind.__name__: -1 if is_data else self.guards.serial(value)}
+
+    def _class(self, kind: type) -> int:
+        self._queue(kind)
+        return self.guards.serial(kind)
 
     def _queue(self, value: object) -> None:
         if id(value) not in self._seen:
@@ -201,7 +261,7 @@ class Survey:
         return items
 
     def _note(self, holder: object, name: str | None, mark: object) -> None:
-        self.marks.append((name, mark))
+        self.marks += name, mark
         if self.places is not None:
             self.places[id(holder), name] = holder, _encoded(mark)
 
@@ -214,6 +274,7 @@ class Survey:
     def _attributes(self, holder: object) -> None:
         """This is most of a replay's time in Python, so the usual case takes few calls."""
         entries = getattr(holder, "__dict__", {}).copy()
+        self._instance_dicts.append(entries)
         if isinstance(holder, _FOLLOWED):
             entries = {name: each for name, each in entries.items() if name not in _FOLLOWED_NAMES}
         if not _SIZED.isdisjoint(map(type, entries.values())) and not isinstance(holder, _WRAPPERS):
@@ -224,19 +285,24 @@ class Survey:
             self._entries(holder, entries.items())
             return
         for name, each in entries.items():
-            self.marks.append((name, each if type(each) in _ATOMS else self._shallow(each)))
+            self.marks += name, each if type(each) in _ATOMS else self._shallow(each)
 
     def _open(self, value: Any) -> None:
         if (id(value), None) in self.guards.written:
             return
-        if isinstance(value, Module) and not _is_users(type(value).__module__):
+        if isinstance(value, Module | Tensor) and not _code.is_users(type(value).__module__):
             self._attributes(value)
         elif isinstance(value, Guards):
             self.marks.append(self._shallow((value.function, *value.found.values())))
         elif isinstance(value, types.FunctionType):
             self._open_function(value)
+        elif type(value) in _CONTENTS:
+            self._note(value, None, self._shallow(_CONTENTS[type(value)](value)))
         elif isinstance(value, functools.partial):
-            self.marks.append(self._shallow((value.func, value.args, value.keywords)))
+            self.marks.append(self._shallow(_CONTENTS[functools.partial](value)))
+        elif isinstance(value, types.ModuleType):
+            if _code.is_users(value.__name__):
+                self._namespaces.append(value)
         elif isinstance(value, type):
             self._open_class(value)
         elif isinstance(value, np.ndarray):
@@ -250,32 +316,32 @@ class Survey:
 
     def _open_function(self, function: types.FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
-        if _is_users(scope.get("__name__", "")):
-            names = _names_in(code)
+        if _code.is_users(scope.get("__name__", "")):
+            names = _code.names_in(code)
             self._functions.append(function)
             self._attributes(function)
             self._entries(scope, [(name, scope[name]) for name in names if name in scope])
-            for namespace in map(scope.get, names):
-                if isinstance(namespace, types.ModuleType) and _is_users(namespace.__name__):
-                    found = vars(namespace)
-                    self._entries(found, [(name, found[name]) for name in names if name in found])
+            self._note(function, "__code__", self.guards.serial(code))
+            for name in _code.imports_in(code):
+                self._queue(_code.imported(name, scope))
         self.marks.append(self._shallow((function.__defaults__, function.__kwdefaults__)))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             # A variable that is not assigned yet has an empty cell.
             with contextlib.suppress(ValueError):
-                self._entries(cell, [(name, cell.cell_contents)])
+                if name != "__class__":
+                    self._entries(cell, [(name, cell.cell_contents)])
 
     def _open_class(self, namespace: type) -> None:
-        if _is_users(namespace.__module__):
+        if _code.is_users(namespace.__module__):
             members = [
-                (name, _function_of(member))
+                (name, _code.function_of(member))
                 for name, member in vars(namespace).items()
-                if not name.startswith(("__", "_abc_")) or name == "__call__"
+                if not name.startswith(("__", "_abc_")) or _code.is_operator(name, member)
             ]
             for name, member in members:
                 self._method_names.setdefault(id(member), name)
             self._entries(namespace, members)
-            self.marks.append(self._shallow(namespace.__bases__))
+            self.marks.append(tuple(map(self._class, namespace.__bases__)))
 
     def _open_object(self, value: Any) -> None:
         kind = type(value)
@@ -288,10 +354,10 @@ class Survey:
             self._entries(value, [("", tuple(value)), *zip(names, value.values(), strict=True)])
         elif isinstance(value, list | set) or kind.__name__ == "deque":
             self._note(value, None, self._shallow(tuple(self._counted(value))))
-        is_users = _is_users(kind.__module__)
+        is_users = _code.is_users(kind.__module__)
         if is_users:
-            self.marks.append(self._shallow(kind))
-            slots = [name for name in getattr(kind, "__slots__", ()) if hasattr(value, name)]
+            self.marks.append(self._class(kind))
+            slots = [name for name in _code.slots_of(kind) if hasattr(value, name)]
             self._entries(value, [(name, getattr(value, name)) for name in slots])
         is_record = kind.__name__.endswith(("Namespace", "Config"))
         if is_users or is_record or isinstance(value, (Module, *_FOLLOWED, *_WRAPPERS)):
@@ -306,12 +372,6 @@ class Survey:
             for place, (holder, mark) in after.items()
             if place[0] in known and before.get(place, (None, None))[1] != mark
         }
-
-
-def _function_of(member: object) -> object:
-    if isinstance(member, staticmethod | classmethod):
-        return member.__func__
-    return member.fget if isinstance(member, property) else member
 
 
 def _is_large(value: Any) -> bool:

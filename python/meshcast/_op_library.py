@@ -6,10 +6,10 @@ import inspect
 import os
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from . import _go
-from ._errors import ArgumentTypeError, ArgumentValueError
+from ._errors import ArgumentTypeError, ArgumentValueError, not_copied
 from ._paths import encoded_path
 
 
@@ -46,6 +46,15 @@ class _LibraryOp:
         values = list(bound.arguments.values())
         results = _go.op_apply(self._op, values[: self._count], values[self._count :])
         return results[0] if len(results) == 1 else results
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise not_copied(self, "pickled", "call load_op_library where it is needed")
 
     def __repr__(self) -> str:
         return f"<custom op {self.__name__}{self.__signature__}>"

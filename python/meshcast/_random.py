@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any, Self
 
 from . import _api, _c, _go
 
@@ -25,6 +25,18 @@ class Generator(_c.Token):
         """Restarts the generator from a seed."""
         _go.generator_seed(self, _seed_bits("manual_seed", seed))
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        seed, draws = _go.generator_position(self)
+        return _restore, (type(self), seed, draws), getattr(self, "__dict__", None) or None
+
+
+def _restore(kind: type[Generator], seed: int, draws: int) -> Generator:
+    """Returns a pickled generator. Pickles name this function, so its arguments must not change."""
+    generator = kind.__new__(kind)
+    Generator.__init__(generator, seed)
+    _go.generator_skip(generator, draws)
+    return generator
 
 
 def manual_seed(seed: int) -> None:

@@ -10,7 +10,8 @@ from . import _api, _go
 
 T = TypeVar("T")
 
-# While mc.compile runs a function, this hears of each module, optimizer and hook that it runs.
+# While mc.compile runs a function, this hears of each module, optimizer and hook that it runs,
+# and, as a string, of any reason not to capture it.
 watcher: ContextVar[Callable[[object], None] | None] = ContextVar("watcher", default=None)
 # While a compiled step runs, this lists what puts Python's state back if the step fails.
 undo: ContextVar[list[Callable[[], object]] | None] = ContextVar("undo", default=None)
@@ -52,17 +53,22 @@ def tell_watcher(used: object) -> None:
         watch(used)
 
 
+def refuse_use_of(name: str) -> None:
+    """Stops any capture, for inference too, from freezing state that no guard looks at."""
+    tell_watcher(reason := f"the call uses {name}, which a replay would not read or set again")
+    refuse(reason)
+
+
 class Watched(Generic[T]):
-    """An attribute whose use stops the capture of a step, which would freeze its value."""
+    """An attribute whose use stops a capture, which would freeze its value."""
 
     def __set_name__(self, _: type, name: str) -> None:
         self.name = name
-        self.reason = f"the call uses {name}, which a replay would not read or set again"
 
     def __get__(self, holder: object, _: object = None) -> T:
-        refuse(self.reason)
+        refuse_use_of(self.name)
         return cast(T, self if holder is None else vars(holder)[self.name])
 
     def __set__(self, holder: object, value: T) -> None:
-        refuse(self.reason)
+        refuse_use_of(self.name)
         vars(holder)[self.name] = value

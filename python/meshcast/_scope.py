@@ -24,6 +24,10 @@ class Setting:
         self._value = value
         self._previous: dict[int, list[bool | str]] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is inside no block."""
+        return {**vars(self), "_previous": {}}
+
     def __enter__(self) -> None:
         read, change = self._access
         previous = read()

@@ -19,6 +19,7 @@ from ._errors import (
     ArgumentValueError,
     Error,
     MissingAttributeError,
+    not_copied,
     renamed,
     wrong_type,
 )
@@ -60,6 +61,12 @@ class HookHandle:
     def remove(self) -> None:
         """Takes the hook off its tensor."""
         _go.remove_hook(self._hook)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise not_copied(self, "deep-copied or pickled", "a tensor's copy has none of its hooks")
 
 
 class Tensor(Reading, Writing, Foreign):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 from . import _c, _go
+from ._errors import not_copied
 from ._mesh import ProcessMesh, adopted_mesh
 from ._paths import encoded_path
 
@@ -78,6 +79,11 @@ class Trace:
         if not _c.forked():
             _c.set_scope(_go.scope_without_trace(self._trace))
             _go.sync()
+
+    def __reduce__(self) -> NoReturn:
+        raise not_copied(
+            self, "copied or pickled", "keep its lists, such as collectives, or save it"
+        )
 
     @property
     def conversions(self) -> list[Conversion]:

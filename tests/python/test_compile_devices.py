@@ -28,7 +28,7 @@ def decode(device, mesh, wrap):
         assert (y.device, caches[0].length) == (device, stop)
         steps.append((y, [(c.kind, c.op, c.mesh_dim) for c in t.collectives]))
     if isinstance(step, mc.Compiled):
-        assert (step.captures, step.eager_calls) == (3, 0)
+        assert (step.captures, step.eager_calls) == (1, 0)
     return steps
 
 

@@ -196,6 +196,41 @@ def test_recompute_notices_a_closure_that_changed():
         y.backward()
 
 
+def test_recompute_notices_a_change_that_its_result_hides():
+    x, a = leaf(np.ones((1, 1))), [leaf(np.full((1, 1), gain)) for gain in (1.0, 5.0)]
+    b = [leaf(np.zeros((1, 1))) for _ in a]
+    y = x
+    for i in range(2):
+        y = mc.recompute(lambda h: h + h @ a[i] @ b[i], y)  # noqa: B023
+    with refused(RuntimeError, "recompute", "closes over", unchanged=[x]):
+        y.sum().backward()
+    y, b[1].grad = x, None
+    for i in range(2):
+        y = mc.recompute(lambda h, i: h + h @ a[i] @ b[i], y, i)
+    y.sum().backward()
+    assert [each.grad.item() for each in b] == [1, 5]
+
+
+def test_recompute_gives_each_tensor_its_own_gradient_when_only_the_name_moved():
+    biases, y = [leaf(np.zeros(2)) for _ in range(2)], leaf(np.ones(2))
+    for i in range(2):
+        y = mc.recompute(lambda h: (h + biases[i]) * 3, y)  # noqa: B023
+    y.sum().backward()
+    assert [each.grad.tolist() for each in biases] == [[9, 9], [3, 3]]
+
+
+def test_recompute_notices_a_number_that_only_the_gradient_shows():
+    x = y = leaf(np.zeros(2))
+    for gain in 2.0, 5.0:
+        y = mc.recompute(lambda h: h * gain, y)  # noqa: B023
+    try:
+        y.sum().backward()
+    except mc.Error:
+        assert x.grad is None
+    else:
+        assert x.grad.tolist() == [10, 10]
+
+
 def test_a_cycle_through_recompute_is_collected():
     class Block:
         def forward(self, x):

@@ -23,3 +23,13 @@ func KVCacheLength(scope Scope, cache KVCache) (length int) { return cache.Len(s
 
 // KVCacheTruncate forgets all but the first tokens of a cache.
 func KVCacheTruncate(scope Scope, cache KVCache, length int) { cache.Truncate(scope, length) }
+
+// KVCacheContents gives copies of a cache's keys and of its values, or nothing if it is empty.
+func KVCacheContents(scope Scope, cache KVCache) (contents []Tensor) {
+	return kvcache.Contents(scope, cache)
+}
+
+// KVCacheFromContents makes a cache with copies of another's contents.
+func KVCacheFromContents(scope Scope, contents []Tensor) (cache KVCache) {
+	return kvcache.Holding(scope, contents)
+}

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/compile"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/tap"
@@ -70,6 +71,15 @@ type CallCounts struct{ Captures, EagerCalls, StepsTaken int }
 // CompiledCounts gives those counts.
 func CompiledCounts(compiled Compiled) (counts CallCounts) {
 	return CallCounts{compiled.Captures(), compiled.EagerCalls(), compiled.StepsTaken(friend.Key{})}
+}
+
+// CompiledForget frees the programs for a state's text that cannot come back. During a call it may leave them.
+func CompiledForget(compiled Compiled, text string) { compiled.Forget(friend.Key{}, text) }
+
+// TensorsMetadataDigest sums up the tensors' dtypes, shapes, layouts and devices, and which require a gradient,
+// for a state's text. It holds in this process only.
+func TensorsMetadataDigest(tensors []Tensor) (digest uint64) {
+	return autograd.Internal(friend.Key{}).DigestOfMetadata(tensors)
 }
 
 // StepIsCapturing says whether this thread is capturing a training step.

@@ -76,3 +76,19 @@ func GeneratorSeed(generator Generator, seed uint64) {
 	tap.Refuse("the call makes or seeds a random generator")
 	generator.Seek(random.Draw{Seed: seed})
 }
+
+// RandomPosition is a generator's seed, and how many draws it has made since that.
+type RandomPosition struct{ Seed, Draws uint64 }
+
+// GeneratorPosition gives that position.
+func GeneratorPosition(generator Generator) (position RandomPosition) {
+	tap.Refuse("the call copies a random generator")
+	next := generator.Peek()
+	return RandomPosition{next.Seed, next.Number}
+}
+
+// GeneratorSkip moves a generator past some draws.
+func GeneratorSkip(generator Generator, draws uint64) {
+	tap.Refuse("the call moves a random generator")
+	generator.Take(draws)
+}

@@ -55,6 +55,23 @@ func mc_kv_cache_truncate(scope C.int64_t, cache C.int64_t, length C.int64_t) (s
 	return C.MC_OK
 }
 
+//export mc_kv_cache_contents
+func mc_kv_cache_contents(scope C.int64_t, cache C.int64_t, out, count *C.int64_t) (status C.mc_status) {
+	defer report("mc_kv_cache_contents", &status)
+	required("contents", out)
+	required("count", count)
+	giveList(out, count, must(flat.KVCacheContents(int64(scope), int64(cache))))
+	return C.MC_OK
+}
+
+//export mc_kv_cache_from_contents
+func mc_kv_cache_from_contents(scope C.int64_t, contents unsafe.Pointer, ncontents C.int64_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_kv_cache_from_contents", &status)
+	required("cache", out)
+	*out = C.int64_t(must(flat.KVCacheFromContents(int64(scope), addressOf(contents), int64(ncontents))))
+	return C.MC_OK
+}
+
 //export mc_checkpoint_save
 func mc_checkpoint_save(scope C.int64_t, state unsafe.Pointer, path unsafe.Pointer) (status C.mc_status) {
 	defer report("mc_checkpoint_save", &status)
@@ -169,6 +186,21 @@ func mc_compiled_counts(compiled C.int64_t, out *C.char) (status C.mc_status) {
 	defer report("mc_compiled_counts", &status)
 	required("counts", out)
 	giveCopy(out, 24, must(flat.CompiledCounts(int64(compiled))))
+	return C.MC_OK
+}
+
+//export mc_compiled_forget
+func mc_compiled_forget(compiled C.int64_t, text unsafe.Pointer) (status C.mc_status) {
+	defer report("mc_compiled_forget", &status)
+	must(flat.CompiledForget(int64(compiled), addressOf(text)))
+	return C.MC_OK
+}
+
+//export mc_tensors_metadata_digest
+func mc_tensors_metadata_digest(tensors unsafe.Pointer, ntensors C.int64_t, out *C.uint64_t) (status C.mc_status) {
+	defer report("mc_tensors_metadata_digest", &status)
+	required("digest", out)
+	*out = C.uint64_t(must(flat.TensorsMetadataDigest(addressOf(tensors), int64(ntensors))))
 	return C.MC_OK
 }
 
@@ -912,6 +944,21 @@ func mc_generator_new(seed C.uint64_t, out *C.int64_t) (status C.mc_status) {
 func mc_generator_seed(generator C.int64_t, seed C.uint64_t) (status C.mc_status) {
 	defer report("mc_generator_seed", &status)
 	must(flat.GeneratorSeed(int64(generator), uint64(seed)))
+	return C.MC_OK
+}
+
+//export mc_generator_position
+func mc_generator_position(generator C.int64_t, out *C.char) (status C.mc_status) {
+	defer report("mc_generator_position", &status)
+	required("position", out)
+	giveCopy(out, 16, must(flat.GeneratorPosition(int64(generator))))
+	return C.MC_OK
+}
+
+//export mc_generator_skip
+func mc_generator_skip(generator C.int64_t, draws C.uint64_t) (status C.mc_status) {
+	defer report("mc_generator_skip", &status)
+	must(flat.GeneratorSkip(int64(generator), uint64(draws)))
 	return C.MC_OK
 }
 

@@ -40,6 +40,18 @@ func KVCacheTruncate(scope_ int64, cache_ int64, length_ int64) (result int64, e
 	return 0, nil
 }
 
+func KVCacheContents(scope_ int64, cache_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.KVCacheContents(handles.Scope(scope_), handles.Get[api.KVCache](cache_, "a KVCache")), new(writer)
+	return w.Give(wire.PutList(&w.Result, v, func(item api.Tensor) int64 { return int64(wire.Handle(item)) })), nil
+}
+
+func KVCacheFromContents(scope_ int64, contents_ int64, ncontents_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	return wire.Handle(api.KVCacheFromContents(handles.Scope(scope_), wire.List(&r.Reader, "contents", contents_, ncontents_, func(item int64) api.Tensor { return handles.Get[api.Tensor](int64(item), "a tensor") }))), nil
+}
+
 func CheckpointSave(scope_ int64, state_ int64, path_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	var r reader
@@ -128,6 +140,18 @@ func CompiledCounts(compiled_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	v, w := api.CompiledCounts(handles.Get[api.Compiled](compiled_, "a compiled function")), new(writer)
 	return w.Give(wire.PutRecord(&w.Result, &v, w.writeCallCounts)), nil
+}
+
+func CompiledForget(compiled_ int64, text_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	api.CompiledForget(handles.Get[api.Compiled](compiled_, "a compiled function"), wire.Text("text", text_))
+	return 0, nil
+}
+
+func TensorsMetadataDigest(tensors_ int64, ntensors_ int64) (result uint64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	return uint64(api.TensorsMetadataDigest(wire.List(&r.Reader, "tensors", tensors_, ntensors_, func(item int64) api.Tensor { return handles.Get[api.Tensor](int64(item), "a tensor") }))), nil
 }
 
 func StepIsCapturing() (result int64, err error) {
@@ -746,6 +770,18 @@ func GeneratorSeed(generator_ int64, seed_ uint64) (result int64, err error) {
 	return 0, nil
 }
 
+func GeneratorPosition(generator_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.GeneratorPosition(handles.Get[api.Generator](generator_, "a generator")), new(writer)
+	return w.Give(wire.PutRecord(&w.Result, &v, w.writeRandomPosition)), nil
+}
+
+func GeneratorSkip(generator_ int64, draws_ uint64) (result int64, err error) {
+	defer wire.Guard(&err)
+	api.GeneratorSkip(handles.Get[api.Generator](generator_, "a generator"), uint64(draws_))
+	return 0, nil
+}
+
 func ScopeGrad(scope_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	return wire.Flag(api.ScopeGrad(handles.Scope(scope_))), nil
@@ -1036,6 +1072,11 @@ type rawMemoryCounts struct {
 	DevicePooledBytes int64
 }
 
+type rawRandomPosition struct {
+	Seed  uint64
+	Draws uint64
+}
+
 type rawConversion struct {
 	Op       int64
 	Argument int64
@@ -1318,6 +1359,12 @@ func (w *writer) writeMemoryCounts(v api.MemoryCounts) (raw rawMemoryCounts) {
 	raw.DeviceLiveBytes = int64(int64(v.DeviceLiveBytes))
 	raw.DevicePeakBytes = int64(int64(v.DevicePeakBytes))
 	raw.DevicePooledBytes = int64(int64(v.DevicePooledBytes))
+	return raw
+}
+
+func (w *writer) writeRandomPosition(v api.RandomPosition) (raw rawRandomPosition) {
+	raw.Seed = uint64(uint64(v.Seed))
+	raw.Draws = uint64(uint64(v.Draws))
 	return raw
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import _api, _go
 
@@ -14,11 +14,17 @@ class KVCache:
     """Holds the keys and values that one attention layer has seen.
 
     It is sharded by batch and head as they are, grows as needed and is written in place.
-    Passed to a compiled function, its length is a run-time value.
+    Passed to a compiled function, its length is a run-time value. A copy grows apart from it.
     """
 
     def __init__(self) -> None:
         self._cache = _go.kv_cache_new()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_cache": _go.kv_cache_contents(self._cache)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _cache=_go.kv_cache_from_contents(state["_cache"]))
 
     def attend(
         self, query: TensorLike, key: TensorLike, value: TensorLike, scale: float | None = None

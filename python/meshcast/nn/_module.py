@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsIndex, TypeVar, cast, get_args
 
 from .. import _api, _go
 from .._asarray import as_optional_tensor, as_stored
@@ -44,6 +45,19 @@ class RemovableHandle:
     def remove(self) -> None:
         """Takes the hook off its module."""
         self._hooks.pop(self, None)
+
+    def __copy__(self) -> Self:
+        return self
+
+
+class _Reduced:
+    """Has copy.copy treat a module as it would if that had no __copy__."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return self.module.__reduce_ex__(protocol)
 
 
 def named_tensors(entries: Iterable[tuple[str, Tensor]]) -> list[_go.NamedTensor]:
@@ -327,6 +341,13 @@ class Module:
     def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Has each call end with ``hook(module, args, result)``, which may replace the result."""
         return self._add_hook("register_forward_hook", "_post_hooks", hook)
+
+    def __copy__(self) -> Self:
+        """Shares the parameters and the children, but not the lists of hooks."""
+        twin: Any = copy.copy(_Reduced(self))
+        for name in vars(twin).keys() & {"_pre_hooks", "_post_hooks"}:
+            vars(twin)[name] = dict(vars(twin)[name])
+        return cast(Self, twin)
 
     def extra_repr(self) -> str:
         """Returns the settings that ``repr`` shows."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from .. import _api, _go
@@ -29,13 +30,22 @@ class Parameter(Tensor):
         return cast(Self, made)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self.__copy__()
+        twin = memo[id(self)] = self.__copy__()
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def __copy__(self) -> Self:
-        return self._adopt(_go.parameter_new(self, self.requires_grad))
+        twin = self._adopt(_go.parameter_new(self, self.requires_grad))
+        vars(twin).update(vars(self))
+        return twin
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type(self), (self.detach(), self.requires_grad)
+        return _restore, (type(self), self.detach(), self.requires_grad), vars(self) or None
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+def _restore(kind: type[Parameter], data: Tensor, requires_grad: bool) -> Parameter:
+    """Returns a pickled parameter. Pickles name this function, so its arguments must not change."""
+    return Parameter.__new__(kind, data, requires_grad)

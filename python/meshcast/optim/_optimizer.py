@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, cast
 
 from .. import _api, _go, _replay
 from .._asarray import as_tensor
@@ -143,6 +143,7 @@ class Optimizer:
 
         Step counts and still unused moments are included. Deepcopy it for a snapshot.
         """
+        _replay.refuse_use_of("an optimizer's state")
         self._send_options("state_dict")
         state: dict[int, dict[str, Tensor]] = {}
         for index, key, tensor in _go.optimizer_state(self._optimizer):
@@ -188,6 +189,15 @@ class Optimizer:
             self._shard(attributes["_stage"])
         self.load_state_dict(state_dict)
         vars(self).update(attributes)
+
+    def __copy__(self) -> Self:
+        """Has the same parameters, but its own state and options."""
+        twin, (attributes, state_dict) = object.__new__(type(self)), self.__getstate__()
+        attributes["defaults"] = dict(self.defaults)
+        attributes["param_groups"] = [{**g, "params": list(g["params"])} for g in self._groups]
+        attributes["_parameters"] = [list(each) for each in self._parameters]
+        twin.__setstate__((attributes, state_dict))
+        return twin
 
     def __repr__(self) -> str:
         groups = [{**group, "params": len(group["params"])} for group in self._groups]

@@ -52,6 +52,7 @@ repeat("batches", "shard_batch")
 repeat("cached_attention", "kv_cache_attend")
 repeat("check_op", "callback_check")
 repeat("clipping", "clip_grad_norm")
+repeat("copied_cache", "kv_cache_from_contents")
 repeat("custom_op_gradient", "custom_op_apply")
 repeat("dtype_queries", "result_type")
 repeat("initializers", "init_constant", covering="nn.init.constant_")
@@ -110,3 +111,9 @@ def paused_step(w=reals(5, 7), x=reals(5, 7)):
         (weight * x.detach()).sum().backward()
     optimizer.step()
     return weight.detach()
+
+
+@only_in_c(Family.READING, "tensors_metadata_digest")
+def metadata_digests(x=reals(5, 7)):
+    digest = _go.tensors_metadata_digest([x])
+    return digest == _go.tensors_metadata_digest([x]), digest == _go.tensors_metadata_digest([x, x])

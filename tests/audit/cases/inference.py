@@ -1,5 +1,7 @@
 """Compiled functions, the key-value cache and the models."""
 
+import copy
+
 import meshcast as mc
 import modelkit as kit
 from audit import Family, case, flags, indices, reals
@@ -22,6 +24,14 @@ def cached_attention(q=reals(2, 3, 2, 5), k=reals(2, 3, 2, 5), v=reals(2, 3, 2, 
     cache = nn.KVCache()
     with mc.no_grad():
         return cache.attend(q, k, v), cache.attend(q, -k, v)
+
+
+@case(Family.FUNCTIONS, "KVCache.attend")
+def copied_cache(q=reals(2, 3, 2, 5), k=reals(2, 3, 2, 5), v=reals(2, 3, 2, 5)):
+    cache = nn.KVCache()
+    with mc.no_grad():
+        cache.attend(q, k, v)
+        return copy.copy(cache).attend(q, -k, v)
 
 
 def table():

@@ -1,0 +1,97 @@
+"""Reads what a user's functions and classes name, for the guards of a compiled function."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import importlib.util
+import itertools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+_CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
+_NOT_OPERATORS = _CONSTRUCTORS | {"__repr__", "__del__", "__getstate__", "__setstate__"}
+_LIBRARIES = (
+    os.path.dirname(__file__) + os.sep,
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    """Lists the globals, attributes and strings that code names, in the functions inside it too."""
+    texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
+    inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return tuple(dict.fromkeys(itertools.chain(code.co_names, texts, *inner)))
+
+
+@functools.lru_cache(maxsize=4096)
+def imports_in(code: types.CodeType) -> tuple[str, ...]:
+    """Lists the modules that code imports as it runs, a relative one with its dots."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    own = [
+        "." * steps[i - 2].argval + step.argval
+        for i, step in enumerate(steps)
+        if step.opname == "IMPORT_NAME"
+    ]
+    inner = [imports_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return tuple(itertools.chain(own, *inner))
+
+
+def imported(name: str, scope: dict[str, Any]) -> types.ModuleType | None:
+    """Returns the module that an import among some globals means, if it has been loaded."""
+    try:
+        return sys.modules.get(importlib.util.resolve_name(name, scope.get("__package__")))
+    except ImportError:
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(module_name: str) -> bool:
+    """Libraries are taken to stay as they are."""
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    if file is None:
+        return module_name.partition(".")[0] not in sys.stdlib_module_names
+    return not file.startswith(_LIBRARIES)
+
+
+def function_of(member: object) -> object:
+    """Returns the function behind a class's member, or else the member."""
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
+
+
+def is_operator(name: str, member: object) -> bool:
+    """Reports whether a class's member is a method that runs without being named."""
+    return name.startswith("__") and name not in _NOT_OPERATORS and callable(member)
+
+
+def _users_members(kind: type) -> Iterator[tuple[str, Any]]:
+    for base in kind.__mro__:
+        if is_users(base.__module__):
+            yield from ((name, function_of(member)) for name, member in vars(base).items())
+
+
+def constructors(kind: type) -> list[object]:
+    """Lists the user's functions that a call of a class may run."""
+    return [member for name, member in _users_members(kind) if name in _CONSTRUCTORS]
+
+
+def named_by_operators(kind: type) -> set[str]:
+    """Returns what the user's operators of a class name."""
+    operators = [member for name, member in _users_members(kind) if is_operator(name, member)]
+    codes = [each.__code__ for each in operators if isinstance(each, types.FunctionType)]
+    return set().union(*map(names_in, codes))
+
+
+def slots_of(kind: type) -> list[str]:
+    """Lists the slots of a class and of its bases."""
+    if not hasattr(kind, "__slots__"):
+        return []
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return [each.__name__ for each in members if type(each) is types.MemberDescriptorType]
