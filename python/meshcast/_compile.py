@@ -116,7 +116,7 @@ class _Body:
             return self._run_eagerly()
         _replay.tell_watcher(guards)
         self.before, drawn = guards.survey(given, detailed=True), global_random_state()
-        self.found = found = weakref.WeakValueDictionary()
+        self.found = found = weakref.WeakValueDictionary[int, object]()
         args, kwargs = self.rebuild(iter(tensors))
         self.array_bytes = self.arguments.array_bytes() if self.owner._train else []
         try:

@@ -169,7 +169,8 @@ class Survey:
         """Surveys the tables that the function may read. A tokenizer's would slow every call."""
         while self._large or self._namespaces:
             named = self._named_by_running_code()
-            large, self._large, read = self._large, [], []
+            read: list[tuple[object, str, object]] = []
+            large, self._large = self._large, []
             for each in large:
                 (read if self._may_be_read(*each[:2], named) else self._large).append(each)
             for scope in map(vars, self._namespaces):
