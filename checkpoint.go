@@ -179,7 +179,9 @@ func (d *describer) container(v reflect.Value, above []uintptr) *checkpoint.Node
 		slices.SortFunc(n.Items, func(a, b *checkpoint.Node) int { return strings.Compare(a.Key.Spelling(), b.Key.Spelling()) })
 	case reflect.Struct:
 		for i := range v.NumField() {
-			if field := v.Type().Field(i); field.IsExported() {
+			if field := v.Type().Field(i); isOptional(v.Type(), field) && v.Field(i).IsZero() {
+				continue
+			} else if field.IsExported() {
 				add(leafNode(checkpoint.String, fieldKey(field)), v.Field(i))
 			} else {
 				return leafNode(checkpoint.Refused, fmt.Sprintf("is a %v, whose field %s is not exported; give a module as a pointer", v.Type(), field.Name))
@@ -232,12 +234,19 @@ func (d *describer) pointer(v reflect.Value, above []uintptr) *checkpoint.Node {
 }
 
 // optimizerState has the form of Python's state dict, so that either language resumes the other's run.
+const decayAsKey, decoupledKey = "decay_as", "decoupled_weight_decay"
+
 func optimizerState(o *Optimizer) State {
 	var groups []State
 	for _, options := range o.Options() {
 		group := State{"params": []int{}}
 		for field, value := range reflect.ValueOf(options).Fields() {
 			group[fieldKey(field)] = value.Interface()
+		}
+		// This one has PyTorch's form.
+		delete(group, decayAsKey)
+		if o.inner().Algorithm() != SGD {
+			group[decoupledKey] = o.decayOf(options) == AdamW
 		}
 		groups = append(groups, group)
 	}

@@ -123,10 +123,15 @@ func (f *filler) fillStruct(at string, n *checkpoint.Node, old, v reflect.Value)
 	for field, value := range v.Fields() {
 		if item := n.Item(fieldKey(field)); item != nil && field.IsExported() {
 			value.Set(f.fill(at+"."+field.Name, item, value))
-		} else if !f.partial {
+		} else if !f.partial && !isOptional(v.Type(), field) {
 			fault.Raise(fault.Checkpoint, "%s.%s is missing from the checkpoint", at, field.Name)
 		}
 	}
+}
+
+// isOptional reports whether a field is stored only if it is set, since earlier checkpoints lack it.
+func isOptional(holder reflect.Type, field reflect.StructField) bool {
+	return holder == reflect.TypeFor[OptimizerOptions]() && fieldKey(field) == decayAsKey
 }
 
 func (f *filler) fillPointer(at string, n *checkpoint.Node, p reflect.Value) reflect.Value {
@@ -156,6 +161,11 @@ func (f *filler) fillOptimizer(at string, saved *checkpoint.Node, o *Optimizer) 
 	}
 	// Python saves only the options that its algorithm uses.
 	options := (&filler{partial: true}).fill(at, saved, reflect.ValueOf(o.Options())).Interface().([]OptimizerOptions)
+	for i, group := range saved.Items {
+		if item := group.Item(decoupledKey); item != nil {
+			o.followDecay(&options[i], f.fill(at+"."+decoupledKey, item, reflect.ValueOf(false)).Bool())
+		}
+	}
 	o.inner().CheckOptions(options)
 	f.writes = append(f.writes, func() { o.SetOptions(options) })
 }

@@ -1,6 +1,8 @@
 package meshcast
 
 import (
+	"cmp"
+
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/nn"
 )
@@ -80,11 +82,15 @@ func NewEmbedding(rows, width int) *Embedding {
 // Forward returns a row for each id.
 func (e *Embedding) Forward(ids *Tensor) *Tensor { return ids.Embedding(e.Weight) }
 
+// With an Eps of 0, a row of zeros would give NaN.
+const layerNormEps, rmsNormEps = 1e-5, 0x1p-23
+
 func normWeight(layer string, shape []int, value float64) *Tensor {
 	return (*Tensor)(nn.NormWeight(autograd.Default, layer, shape, value, Float32))
 }
 
 // LayerNorm gives the last axes mean 0 and variance 1, and then a gain and a bias. Bias may be nil.
+// An Eps that is left out is that of NewLayerNorm.
 type LayerNorm struct {
 	Weight, Bias *Tensor
 	Eps          float64
@@ -93,15 +99,17 @@ type LayerNorm struct {
 
 // NewLayerNorm returns a float32 norm over last axes of the given shape, with an Eps of 1e-5.
 func NewLayerNorm(shape ...int) *LayerNorm {
-	return &LayerNorm{Weight: normWeight("LayerNorm", shape, 1), Bias: normWeight("LayerNorm", shape, 0), Eps: 1e-5}
+	return &LayerNorm{Weight: normWeight("LayerNorm", shape, 1), Bias: normWeight("LayerNorm", shape, 0), Eps: layerNormEps}
 }
 
 // Forward normalises x.
 func (n *LayerNorm) Forward(x *Tensor) *Tensor {
-	return n.perform(x, nn.CutInput).LayerNorm(n.Weight.Shape(), WithWeight(n.Weight), WithBias(n.Bias), WithEps(n.Eps))
+	eps := WithEps(cmp.Or(n.Eps, layerNormEps))
+	return n.perform(x, nn.CutInput).LayerNorm(n.Weight.Shape(), WithWeight(n.Weight), WithBias(n.Bias), eps)
 }
 
 // RMSNorm divides the last axes by their root mean square, and then gives them a gain.
+// An Eps that is left out is that of NewRMSNorm.
 type RMSNorm struct {
 	Weight *Tensor
 	Eps    float64
@@ -110,12 +118,12 @@ type RMSNorm struct {
 
 // NewRMSNorm returns a float32 norm over last axes of the given shape, whose Eps is float32's epsilon.
 func NewRMSNorm(shape ...int) *RMSNorm {
-	return &RMSNorm{Weight: normWeight("RMSNorm", shape, 1), Eps: 0x1p-23}
+	return &RMSNorm{Weight: normWeight("RMSNorm", shape, 1), Eps: rmsNormEps}
 }
 
 // Forward normalises x.
 func (n *RMSNorm) Forward(x *Tensor) *Tensor {
-	return n.perform(x, nn.CutInput).RMSNorm(n.Weight.Shape(), WithWeight(n.Weight), WithEps(n.Eps))
+	return n.perform(x, nn.CutInput).RMSNorm(n.Weight.Shape(), WithWeight(n.Weight), WithEps(cmp.Or(n.Eps, rmsNormEps)))
 }
 
 // Dropout, in training, zeroes each element with probability P and scales up the rest. It starts in training.

@@ -146,7 +146,7 @@ func (c *Context) throughHost(values []*Value, work func(staged []*Value) *Value
 func (v *Value) digestAsMadeFrom(sources []*Value) {
 	digest := job.Hash(v.Spec.String())
 	for _, source := range sources {
-		if from := source.origin.Load(); from != nil {
+		if from := source.origin.Load(); from != nil && !from.unsummed {
 			digest = mix(digest, from.recipe)
 			continue
 		}

@@ -29,6 +29,9 @@ type origin struct {
 	// call is the op that made the value, and argument the dense one that it converted, if any.
 	call     job.Call
 	argument string
+	// writer is what last wrote a dense value, if that is known. unsummed says that nothing else is yet.
+	writer   string
+	unsummed bool
 }
 
 // A longer history is forgotten, so that a loop without collectives holds bounded memory.
@@ -175,8 +178,11 @@ func (r *Runner) originOf(plan *Plan) *origin {
 // converted returns the origin of a dense value's replicas. The value keeps its checksum until it is written.
 func (v *Value) converted() *origin {
 	known := v.origin.Load()
-	if known == nil {
+	if named := known; known == nil || known.unsummed {
 		known = &origin{digest: mix(job.Hash(v.Spec.String()), checksum(v.shards[0]))}
+		if named != nil {
+			known.writer = named.writer
+		}
 		if known.recipe = known.digest; tensors.Array(v.shards[0]) != nil {
 			known.recipe = tensors.Node(&tensor.Stream{Device: v.device}, v.shards[0]).Digest
 		}
@@ -184,7 +190,14 @@ func (v *Value) converted() *origin {
 			v.origin.Store(known)
 		}
 	}
-	return &origin{digest: known.digest, recipe: known.recipe, call: job.Call{Op: "an op"}, argument: "a dense argument"}
+	return &origin{
+		digest: known.digest, recipe: known.recipe, call: job.Call{Op: "an op"}, argument: "a dense argument", writer: known.writer,
+	}
+}
+
+// NameWriter records what has just written a dense value, for the error if processes turn out to differ in it.
+func (machinery) NameWriter(v *Value, writer string) {
+	v.origin.Store(&origin{writer: writer, unsummed: true})
 }
 
 // NameConversion records where a value that Replicate has just made from a dense
@@ -288,6 +301,8 @@ func (o *origin) describe() string {
 	switch {
 	case o == nil:
 		return "a value that was made from local shards"
+	case o.writer != "":
+		return fmt.Sprintf("the result of %s, which is %s of %s%s (digest %08x)", o.writer, o.argument, o.call.Op, o.call.At(), uint32(o.digest))
 	case o.argument != "":
 		return fmt.Sprintf("%s of %s%s (digest %08x)", o.argument, o.call.Op, o.call.At(), uint32(o.digest))
 	default:

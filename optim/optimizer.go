@@ -23,6 +23,8 @@ type Optimizer struct {
 	stage *Stage
 	// paused counts the open blocks of PauseSync.
 	paused int
+	// dropped counts the tensors of the state that loads have let go of, which a captured step may still name.
+	dropped int
 }
 
 // slot is a parameter with its state.
@@ -40,11 +42,16 @@ func New(algorithm Algorithm) *Optimizer {
 	return &Optimizer{algorithm: algorithm, byTensor: map[*autograd.Tensor]*slot{}}
 }
 
+// Algorithm returns the update rule.
+func (o *Optimizer) Algorithm() Algorithm { return o.algorithm }
+
 // enter locks the optimizer, lets the host's other threads run meanwhile, and returns the scope for the steps of op.
 func (o *Optimizer) enter(s *autograd.Scope, op string) (inner *autograd.Scope, leave func()) {
 	s.Block()
 	o.lock.Lock()
-	o.guard("structure", func() string { return fmt.Sprint(len(o.slots), len(o.groups), o.stage != nil, o.paused > 0) })
+	o.guard("structure", func() string {
+		return fmt.Sprint(len(o.slots), len(o.groups), o.stage != nil, o.paused > 0, o.dropped)
+	})
 	inner = s.Inner(op)
 	inner.NoGrad = true
 	return inner, func() {
@@ -78,6 +85,7 @@ func (o *Optimizer) AddGroup(s *autograd.Scope, parameters []*autograd.Tensor, o
 	defer leave()
 	tap.Refuse("the call gives an optimizer parameters")
 	options.check()
+	options = o.algorithm.accepted(s, options, o.algorithm.Defaults())
 	seen := map[*autograd.Tensor]int{}
 	for i, p := range parameters {
 		name := fmt.Sprintf("params[%d] of group %d", i, len(o.groups))
@@ -117,8 +125,17 @@ func (o *Optimizer) SetOptions(s *autograd.Scope, groups []Options) {
 	_, leave := o.enter(s, "")
 	defer leave()
 	tap.Refuse("the call sets an optimizer's options")
+	copy(o.groups, o.accepted(s, groups))
+}
+
+// accepted returns the options that the groups are to have in place of their own.
+func (o *Optimizer) accepted(s *autograd.Scope, groups []Options) []Options {
 	o.CheckOptions(groups)
-	copy(o.groups, groups)
+	all := make([]Options, len(groups))
+	for i, given := range groups {
+		all[i] = o.algorithm.accepted(s, given, o.groups[i])
+	}
+	return all
 }
 
 // CheckOptions raises unless SetOptions would accept the groups.

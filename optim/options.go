@@ -1,8 +1,10 @@
 package optim
 
 import (
+	"cmp"
 	"math"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/fault"
 )
 
@@ -16,7 +18,8 @@ const (
 	AdamW Algorithm = "AdamW"
 )
 
-// Options are the settings of one group of parameters. Start from Defaults.
+// Options are the settings of one group of parameters. Start from Defaults: a field that is left out is 0,
+// except that Eps then takes its default.
 type Options struct {
 	LR          float64 `json:"lr"`
 	WeightDecay float64 `json:"weight_decay"`
@@ -31,6 +34,8 @@ type Options struct {
 	Betas   [2]float64 `json:"betas"`
 	Eps     float64    `json:"eps"`
 	AMSGrad bool       `json:"amsgrad"`
+	// DecayAs, if it is set, has the weights decay as in Adam or as in AdamW, whichever the optimizer is.
+	DecayAs Algorithm `json:"decay_as"`
 }
 
 // Defaults returns PyTorch's settings for the algorithm.
@@ -67,6 +72,43 @@ func (o *Options) check() {
 	if o.Nesterov && (o.Momentum == 0 || o.Dampening != 0) {
 		fault.Raise(fault.Value, "nesterov needs a momentum above 0 and no dampening, got %v and %v", o.Momentum, o.Dampening)
 	}
+	if o.DecayAs != "" && o.DecayAs != Adam && o.DecayAs != AdamW {
+		fault.Raise(fault.Value, "DecayAs must be empty, %s or %s, got %q", Adam, AdamW, o.DecayAs)
+	}
+}
+
+// ruleFor returns the algorithm that updates a group.
+func (a Algorithm) ruleFor(o *Options) Algorithm {
+	if a == SGD {
+		return a
+	}
+	return cmp.Or(o.DecayAs, a)
+}
+
+// likelyMistake describes options that are legal but hardly meant, or else is empty.
+func (a Algorithm) likelyMistake(o *Options) string {
+	hasBetas := o.Betas != [2]float64{}
+	switch {
+	case a == SGD && (hasBetas || o.Eps != 0 || o.AMSGrad || o.DecayAs != ""):
+		return "betas, eps, amsgrad and the kind of decay serve only Adam and AdamW, and are ignored"
+	case a != SGD && (o.Momentum != 0 || o.Dampening != 0 || o.Nesterov):
+		return "momentum, dampening and nesterov serve only SGD, and are ignored"
+	case a != SGD && !hasBetas && o.Eps == 0:
+		return "the betas and eps are 0, as if they were left out; start from the algorithm's defaults"
+	}
+	return ""
+}
+
+// accepted returns the options that a group is to have, and warns of a mistake that those before did not have.
+func (a Algorithm) accepted(s *autograd.Scope, given, before Options) Options {
+	if mistake := a.likelyMistake(&given); mistake != "" && mistake != a.likelyMistake(&before) {
+		s.Warn(string(a) + ": " + mistake)
+	}
+	// In Go this 0 is a field that was left out, and would make NaN of a weight whose gradient is 0.
+	if s.Host == nil && given.Eps == 0 {
+		given.Eps = a.Defaults().Eps
+	}
+	return given
 }
 
 // moments names the state that the update reads and writes beside the weights, in the order of its loop.
@@ -77,7 +119,7 @@ func (a Algorithm) moments(o *Options) []string {
 	case a != SGD:
 		return []string{"exp_avg", "exp_avg_sq"}
 	case o.Momentum != 0:
-		return []string{"momentum_buffer"}
+		return []string{velocityKey}
 	default:
 		return nil
 	}

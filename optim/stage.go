@@ -15,6 +15,7 @@ import (
 // Stage says how an optimizer shares its work among the ranks of one mesh dim.
 type Stage struct {
 	// Level 1 shards the state. Level 2 also frees whole gradients while backward runs, and level 3 also shards the parameters.
+	// Those are the optimizer's own, so give it the frozen ones too.
 	Level   int
 	Mesh    *dist.Mesh
 	MeshDim string
@@ -86,7 +87,7 @@ func (o *Optimizer) Shard(s *autograd.Scope, stage Stage) {
 	}
 	o.checkMeshes(&stage)
 	o.stage = &stage
-	o.entries(s, o.groups)
+	o.entries(s)
 }
 
 func (o *Optimizer) checkMeshes(stage *Stage) {

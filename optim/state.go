@@ -13,8 +13,9 @@ import (
 )
 
 const (
-	stepKey   = "step"
-	masterKey = "master_weight"
+	stepKey     = "step"
+	masterKey   = "master_weight"
+	velocityKey = "momentum_buffer"
 )
 
 // Entry is one tensor of an optimizer's state.
@@ -36,13 +37,14 @@ func (o *Optimizer) State(s *autograd.Scope) []Entry {
 	defer fault.Name("state_dict")
 	s, leave := o.enter(s, "state_dict")
 	defer leave()
-	return o.entries(s, o.groups)
+	return o.entries(s)
 }
 
-func (o *Optimizer) entries(s *autograd.Scope, groups []Options) (entries []Entry) {
+func (o *Optimizer) entries(s *autograd.Scope) (entries []Entry) {
 	o.placeParameters(s)
 	for i, slot := range o.slots {
-		options := &groups[slot.group]
+		options := &o.groups[slot.group]
+		o.beginMomentum(slot)
 		o.conform(s, slot, options, firstState)
 		for _, key := range o.stateKeys(slot, options) {
 			slot.state[key].MarkOptimized(autograd.Optimized{Parameter: slot.parameter, Movable: o.stage != nil && o.stage.BalancedSaveLoad})
@@ -52,20 +54,12 @@ func (o *Optimizer) entries(s *autograd.Scope, groups []Options) (entries []Entr
 	return entries
 }
 
-// Load replaces each group's options, and the state with tensors of any layout, named as
-// Entry names them. A failed load changes nothing.
-func (o *Optimizer) Load(s *autograd.Scope, groups []Options, state []nn.Named) {
-	defer fault.Name("load_state_dict")
-	tap.Refuse("the call loads an optimizer's state")
-	inner, leave := o.enter(s, "load_state_dict")
-	defer leave()
-	o.CheckOptions(groups)
-	var targets []nn.Named
-	for _, e := range o.entries(inner, groups) {
-		targets = append(targets, nn.Named{Name: e.Name(), Tensor: e.Tensor})
+// beginMomentum has SGD count its steps anew if momentum has just been turned on, since the first step with it is not dampened.
+func (o *Optimizer) beginMomentum(slot *slot) {
+	count := slot.state[stepKey]
+	if o.algorithm == SGD && o.groups[slot.group].Momentum != 0 && count != nil && slot.state[velocityKey] == nil {
+		tap.Unheard(func() { count.Replace(stepValue(0)) })
 	}
-	nn.Load(s, targets, state, true)
-	copy(o.groups, groups)
 }
 
 // stateKeys lists the step count, the moments, and last any master weights.

@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/internal/launch"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
@@ -83,10 +84,10 @@ func (o *Optimizer) settings(s *autograd.Scope) []*autograd.Tensor {
 	}
 	all := make([]*autograd.Tensor, len(o.groups))
 	for group := range all {
-		v := o.groups[group].asValue()
+		v := o.groups[group].asValue(o.algorithm)
 		all[group] = s.Wrap(v)
 		tap.Tell(func(l tap.Listener) {
-			l.Made(v, all[group], func() *dist.Value { return o.Options()[group].asValue() })
+			l.Made(v, all[group], func() *dist.Value { return o.Options()[group].asValue(o.algorithm) })
 		})
 	}
 	return all
@@ -107,6 +108,7 @@ type update struct {
 // prepare does all of a parameter's step that changes nothing.
 func (o *Optimizer) prepare(s *autograd.Scope, slot *slot, settings *autograd.Tensor) update {
 	options, p := &o.groups[slot.group], slot.parameter
+	o.beginMomentum(slot)
 	o.conform(s, slot, options, stateToUpdate)
 	u := update{parameter: p, layout: o.stateLayout(slot), count: slot.state[stepKey], settings: settings}
 	for _, key := range o.stateKeys(slot, options)[1:] {
@@ -162,6 +164,9 @@ func (o *Optimizer) updateBucket(s *autograd.Scope, bucket []update) {
 		args := bridge.PackAll([]any{weights, u.state, u.grad, u.next, u.settings, string(o.algorithm), u.first})
 		tape.Update(s, updateWeights, len(written), args)
 		u.count.Replace(u.next.Value())
+		if job.Checked && !u.layout.IsDist() && !tap.IsCapturing() {
+			o.signUpdate(u)
+		}
 		if weights != u.parameter {
 			cut, parts = append(cut, u.parameter), append(parts, move{weights, u.parameter.Spec()})
 		}
@@ -171,6 +176,15 @@ func (o *Optimizer) updateBucket(s *autograd.Scope, bucket []update) {
 			cut[i].Replace(whole.Value())
 		}
 	}
+}
+
+// signUpdate leaves the step's name on a dense parameter. Processes may update those on their own, so
+// one that skips a step is noticed only when its weights meet a mesh.
+func (o *Optimizer) signUpdate(u update) {
+	weights, count := u.parameter.Value(), u.count.Value()
+	defer weights.Release()
+	defer count.Release()
+	values.NameWriter(weights, fmt.Sprintf("call %d of %s.step", count.Shard(0).Item().Int(), o.algorithm))
 }
 
 // nextCount adds one to a step count, which stays on the host. That is too little to count as a launch.

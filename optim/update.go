@@ -56,7 +56,7 @@ func adamCoefficients[T float32 | float64](a Algorithm, o *Options, step int) *k
 		MeanRate: T(1 - o.Betas[0]), SquareKeep: T(o.Betas[1]), SquareRate: T(1 - o.Betas[1]),
 		RootScale: T(1 / math.Sqrt(correction(o.Betas[1]))), Eps: T(o.Eps), StepSize: T(o.LR / correction(o.Betas[0])),
 	}
-	if a == AdamW {
+	if a.ruleFor(o) == AdamW {
 		c.L2, c.Keep = 0, T(1-o.LR*o.WeightDecay)
 	}
 	return c

@@ -28,7 +28,7 @@ func (u rule) form(l form.Local) []*prim.Node {
 	if u.Algorithm == SGD {
 		w = descentForm(w, g, state[:u.moments], descentCoefficients[float64](options, int(step)))
 	} else {
-		w = u.adamForm(w, g, state[:u.moments], adamCoefficients[float64](u.Algorithm, options, int(step)))
+		w = adamForm(u.ruleFor(options), w, g, state[:u.moments], adamCoefficients[float64](u.Algorithm, options, int(step)))
 	}
 	if dtype.IsHalf() {
 		state[u.moments] = w
@@ -43,15 +43,15 @@ func onHost[T int64 | float64](l form.Local, operand int) []T {
 }
 
 // adamForm returns the next weights, and replaces the moments.
-func (u rule) adamForm(w, g *prim.Node, m []*prim.Node, c *kernel.Adam[float64]) *prim.Node {
+func adamForm(a Algorithm, w, g *prim.Node, m []*prim.Node, c *kernel.Adam[float64]) *prim.Node {
 	decay := c.L2
-	if u.Algorithm == AdamW {
+	if a == AdamW {
 		decay = c.Keep
 	}
 	k := operands(w.DType, c.Sign, decay, c.MeanRate, c.SquareKeep, c.SquareRate, c.RootScale, c.Eps, c.StepSize)
 	sign, decayRate, meanRate, squareKeep, squareRate := k[0], k[1], k[2], k[3], k[4]
 	rootScale, eps, stepSize := k[5], k[6], k[7]
-	if g = g.Mul(sign); u.Algorithm == AdamW {
+	if g = g.Mul(sign); a == AdamW {
 		w = w.Mul(decayRate)
 	} else {
 		g = g.Add(term(decayRate, w))

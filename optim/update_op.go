@@ -21,22 +21,30 @@ const (
 	atBeta1
 	atBeta2
 	atEps
+	atDecoupled
 	optionCount
 )
 
-func (o *Options) asValue() *dist.Value {
+func (o *Options) asValue(a Algorithm) *dist.Value {
 	flag := map[bool]float64{true: 1}
-	numbers := []float64{o.LR, o.WeightDecay, flag[o.Maximize], o.Momentum, o.Dampening, flag[o.Nesterov], o.Betas[0], o.Betas[1], o.Eps}
+	numbers := []float64{
+		o.LR, o.WeightDecay, flag[o.Maximize], o.Momentum, o.Dampening, flag[o.Nesterov],
+		o.Betas[0], o.Betas[1], o.Eps, flag[a.ruleFor(o) == AdamW],
+	}
 	var s tensor.Stream
 	defer s.Close()
 	return dist.FromDense(tensor.FromSlice(&s, numbers, tensor.Shape{optionCount}))
 }
 
 func optionsFrom(n []float64, amsGrad bool) *Options {
+	decayAs := Adam
+	if n[atDecoupled] != 0 {
+		decayAs = AdamW
+	}
 	return &Options{
 		LR: n[atLR], WeightDecay: n[atWeightDecay], Maximize: n[atMaximize] != 0,
 		Momentum: n[atMomentum], Dampening: n[atDampening], Nesterov: n[atNesterov] != 0,
-		Betas: [2]float64{n[atBeta1], n[atBeta2]}, Eps: n[atEps], AMSGrad: amsGrad,
+		Betas: [2]float64{n[atBeta1], n[atBeta2]}, Eps: n[atEps], AMSGrad: amsGrad, DecayAs: decayAs,
 	}
 }
 

@@ -770,6 +770,10 @@ mc_status mc_op_library_load(const char *path, const mc_library_op **ops, int64_
 typedef int32_t mc_algorithm;
 enum { MC_ALGORITHM_SGD, MC_ALGORITHM_ADAM, MC_ALGORITHM_ADAMW };
 
+/* Says how Adam and AdamW decay the weights: as the optimizer's algorithm does, through the gradient, or directly. */
+typedef int32_t mc_decay;
+enum { MC_DECAY_OWN, MC_DECAY_COUPLED, MC_DECAY_DECOUPLED };
+
 /* The settings of one group of parameters, with PyTorch's meanings. Start from mc_optimizer_defaults. */
 typedef struct mc_optimizer_options {
     double lr;
@@ -783,6 +787,7 @@ typedef struct mc_optimizer_options {
     double beta2;
     double eps;
     int32_t amsgrad;
+    mc_decay decay;
 } mc_optimizer_options;
 
 /* Gives an algorithm's usual options. */

@@ -88,7 +88,15 @@ newaxis = None
 # Hidden from type checkers, which would otherwise accept any name.
 globals()["__getattr__"] = _foreign.missing_function
 
-_c.configure(Tensor, _dtypes.ALL, _errors.make_error, _asarray.coerce, _site.site, _site.warn)
+_c.configure(
+    Tensor,
+    _dtypes.ALL,
+    _errors.make_error,
+    _asarray.coerce,
+    _site.site,
+    _site.warn,
+    _site.warn_if_rebinding,
+)
 dist._process.join()
 
 __all__ = [

@@ -95,6 +95,7 @@ def configure(
     coerce: Callable[[object], object],
     site: Callable[[], tuple[bytes, int]],
     warn: Callable[[str], None],
+    check_reflected: Callable[[object], None],
     /,
 ) -> None:
     """Gives the module what it needs from the package."""

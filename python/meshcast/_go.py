@@ -28,6 +28,9 @@ _DEVICE: tuple[Device, ...] = get_args(Device)
 Algorithm: TypeAlias = Literal["sgd", "adam", "adamw"]
 _ALGORITHM: tuple[Algorithm, ...] = get_args(Algorithm)
 
+Decay: TypeAlias = Literal["own", "coupled", "decoupled"]
+_DECAY: tuple[Decay, ...] = get_args(Decay)
+
 Style: TypeAlias = Literal["col_wise", "row_wise", "sequence"]
 _STYLE: tuple[Style, ...] = get_args(Style)
 
@@ -99,19 +102,20 @@ _OUTPUT = Struct("iqq0q")
 class OptimizerOptions(NamedTuple):
     """The settings of one group of parameters, with PyTorch's meanings. Start from optimizer_defaults."""
 
-    lr: float = 0.0
-    weight_decay: float = 0.0
-    maximize: bool = False
-    momentum: float = 0.0
-    dampening: float = 0.0
-    nesterov: bool = False
-    beta1: float = 0.0
-    beta2: float = 0.0
-    eps: float = 0.0
-    amsgrad: bool = False
+    lr: float
+    weight_decay: float
+    maximize: bool
+    momentum: float
+    dampening: float
+    nesterov: bool
+    beta1: float
+    beta2: float
+    eps: float
+    amsgrad: bool
+    decay: Decay
 
 
-_OPTIMIZER_OPTIONS = Struct("ddiddidddi0q")
+_OPTIMIZER_OPTIONS = Struct("ddiddidddii0q")
 
 
 class Stage(NamedTuple):
@@ -457,6 +461,7 @@ def _put_optimizer_options(kept: _wire.Memory, value: OptimizerOptions) -> tuple
         value.beta2,
         value.eps,
         value.amsgrad,
+        _DECAY.index(value.decay),
     )
 
 
@@ -629,6 +634,7 @@ def _get_optimizer_options(words: tuple[Any, ...]) -> OptimizerOptions:
         words[7],
         words[8],
         bool(words[9]),
+        _DECAY[words[10]],
     )
 
 

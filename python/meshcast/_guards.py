@@ -41,6 +41,7 @@ _MANY_ITEMS = 256
 _FOLLOWED = (KVCache, Optimizer, WarmupCosineLR)
 _FOLLOWED_NAMES = frozenset(
     {"param_groups", "_parameters", "_stage", "_optimizer", "_cache", "_factor", "last_epoch"}
+    | {"_warned_of"}
 )
 _WRAPPERS = (collections.UserDict, collections.UserList, collections.ChainMap, threading.local)
 # These give access to something else, which may change or be replaced.

@@ -70,10 +70,17 @@ def clip():
     train(dist.ShardingStage3, limit=1 + me)
 def skipped_step():
     train(steps=me % 2)
+def skipped_dense_step():
+    w = mc.nn.Parameter(np.full(12, 2.0))
+    optimizer, w.grad = mc.optim.SGD([w]), np.ones(12)
+    for _ in range(1 + me % 2):
+        optimizer.step()
+    (w * x).sum()
 def moments():
     train(dist.ShardingStage1, moment=me)
 for mistake in (dense, placed, scalar, seed, tensors, ops, lines, shapes, dtypes,
-                only_one_gathers, written, rate, sharded_rate, clip, skipped_step, moments):
+                only_one_gathers, written, rate, sharded_rate, clip, skipped_step, moments,
+                skipped_dense_step):
     try:
         mistake()
     except mc.DistributedError as error:
@@ -111,6 +118,7 @@ def messages(tmp_path_factory):
         ("sharded_rate", ["process 1: the dense argument options of Adam.step at", at("# step")]),
         ("clip", ["different data", "process 1: the dense argument scale of clip_grad_norm_ at"]),
         ("skipped_step", ["different collectives", "process 1: Adam.step at", at("# step")]),
+        ("skipped_dense_step", ["0 and 2: the result of call 1 of SGD.step", "call 2 of SGD.step"]),
         ("moments", ["different data", "process 1: "]),
     ],
 )

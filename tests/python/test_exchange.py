@@ -5,6 +5,7 @@ import ctypes
 import gc
 import pickle
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -258,3 +259,20 @@ def test_an_op_with_nothing_to_compute_does_not_share_borrowed_memory(compute):
     result = compute(mc.from_dlpack(array))
     array[:] = 9
     assert result.reshape(-1).tolist() == [1, 2, 3]
+
+
+def test_an_augmented_assignment_to_an_array_warns_that_it_writes_nothing():
+    x, array = mc.ones(2), np.zeros(2, "float32")
+    name, holder = array, types.SimpleNamespace(array=array)
+    with pytest.warns(RuntimeWarning, match="leaves the array as it is") as caught:
+        name += x
+        holder.array **= x
+    assert [warning.filename for warning in caught] == [__file__] * 2
+    assert (type(name), name.tolist(), array.tolist()) == (mc.Tensor, [1, 1], [0, 0])
+    # None of these is a mistake.
+    number = np.float32(1)
+    number += x
+    x += array + x
+    array[:] += x
+    array[[0]] -= x[:1]
+    assert array.tolist() == [0, 2]

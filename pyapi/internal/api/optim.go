@@ -25,13 +25,26 @@ type OptimizerOptions struct {
 	Nesterov            bool
 	Beta1, Beta2, Eps   float64
 	Amsgrad             bool
+	Decay               Decay
 }
+
+// Decay says how Adam and AdamW decay the weights: as the optimizer's algorithm does, through the gradient, or directly.
+type Decay int32
+
+// The kinds of decay.
+const (
+	DecayOwn Decay = iota
+	DecayCoupled
+	DecayDecoupled
+)
+
+var decays = []optim.Algorithm{DecayOwn: "", DecayCoupled: optim.Adam, DecayDecoupled: optim.AdamW}
 
 func (o OptimizerOptions) forOptimizer() optim.Options {
 	return optim.Options{
 		LR: o.LR, WeightDecay: o.WeightDecay, Maximize: o.Maximize,
 		Momentum: o.Momentum, Dampening: o.Dampening, Nesterov: o.Nesterov,
-		Betas: [2]float64{o.Beta1, o.Beta2}, Eps: o.Eps, AMSGrad: o.Amsgrad,
+		Betas: [2]float64{o.Beta1, o.Beta2}, Eps: o.Eps, AMSGrad: o.Amsgrad, DecayAs: decays[o.Decay],
 	}
 }
 

@@ -5,7 +5,9 @@
 
 static PyObject *configure(PyObject *module, PyObject *args) {
     Package p;
-    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyType_Type, &p.tensor_class, &p.dtypes, &p.make_error, &p.coerce, &p.site, &p.warn)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!OOOOOO", &PyType_Type, &p.tensor_class, &p.dtypes, &p.make_error, &p.coerce, &p.site, &p.warn,
+                          &p.check_reflected))
+        return NULL;
     if (!PyType_IsSubtype((PyTypeObject *)p.tensor_class, tensor_type)) return PyErr_Format(PyExc_TypeError, "not a tensor class");
     Py_INCREF(args); /* The module lives as long as the process. */
     package = p;

@@ -47,7 +47,7 @@ typedef struct {
 
 /* What the Python package supplies, through configure. */
 typedef struct {
-    PyObject *tensor_class, *dtypes, *make_error, *coerce, *site, *warn;
+    PyObject *tensor_class, *dtypes, *make_error, *coerce, *site, *warn, *check_reflected;
 } Package;
 
 extern __thread Thread thread;

@@ -73,6 +73,11 @@ typedef struct {
 /* Where the other operand is none of ours and has the operator too, Python lets it try. */
 static PyObject *call_operator(Operator *operator, PyObject *left, PyObject *right, int slot, CallMode mode) {
     if (!operator->found && !(operator->found = find_op(operator->op))) return NULL;
+    if (!is_tensor(left) && PyObject_CheckBuffer(left)) {
+        PyObject *checked = PyObject_CallFunctionObjArgs(package.check_reflected, left, NULL);
+        if (!checked) return NULL;
+        Py_DECREF(checked);
+    }
     mc_value packed[2];
     Packer packer = NEW_PACKER;
     PyObject *result = NULL;

@@ -933,6 +933,7 @@ type rawOptimizerOptions struct {
 	Beta2       float64
 	Eps         float64
 	Amsgrad     int32
+	Decay       int32
 }
 
 type rawStage struct {
@@ -1160,6 +1161,7 @@ func (r *reader) readOptimizerOptions(raw rawOptimizerOptions) (v api.OptimizerO
 	v.Beta2 = float64(float64(raw.Beta2))
 	v.Eps = float64(float64(raw.Eps))
 	v.Amsgrad = int64(raw.Amsgrad) != 0
+	v.Decay = wire.Enum[api.Decay]("decay", "mc_decay", 3, int64(raw.Decay))
 	return v
 }
 
@@ -1325,6 +1327,7 @@ func (w *writer) writeOptimizerOptions(v api.OptimizerOptions) (raw rawOptimizer
 	raw.Beta2 = float64(float64(v.Beta2))
 	raw.Eps = float64(float64(v.Eps))
 	raw.Amsgrad = int32(wire.Flag(v.Amsgrad))
+	raw.Decay = int32(int64(v.Decay))
 	return raw
 }
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 import math
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
-from .. import _go
-from .. import _api
+from .. import _api, _go, _site
 from .._errors import ArgumentValueError, Error, blamed, wrong_type
-from .._mesh import ProcessMesh
+from .._mesh import ProcessMesh, Replicate
+from .._tensor import Tensor
+from ..nn._module import parameters_beside
 from ..optim import Optimizer
 from ._plan import dim_name
 
@@ -72,6 +73,23 @@ class ShardingStage3(Stage):
     _level = 3
 
 
+def _warn_of_frozen_parameters(optimizer: Optimizer, stage: Stage) -> None:
+    dim = stage.mesh.dim_names.index(stage._described().mesh_dim)
+
+    def is_whole(p: Tensor) -> bool:
+        return not p.is_dist() or (
+            p.process_mesh == stage.mesh and p.placements[dim] == Replicate()
+        )
+
+    others = parameters_beside(itertools.chain(*optimizer._parameters))
+    if names := [name for name, p in others if p.ndim and not p.requires_grad and is_whole(p)]:
+        _site.warn(
+            f"shard_optimizer: stage 3 shards only the optimizer's parameters, so {len(names)} "
+            f"frozen ones stay whole, such as {names[0]}; give it those too: they take no step",
+            RuntimeWarning,
+        )
+
+
 def shard_optimizer(optimizer: _Optimizer, stage: Stage | None = None) -> _Optimizer:
     """Has the optimizer follow a stage, and returns it. Dense parameters are placed on the mesh.
 
@@ -82,5 +100,7 @@ def shard_optimizer(optimizer: _Optimizer, stage: Stage | None = None) -> _Optim
     if not isinstance(stage, Stage | None):
         raise wrong_type("shard_optimizer", "stage", "a ShardingStage1, 2 or 3, or None", stage)
     if stage is not None:
+        if stage._level == 3:
+            _warn_of_frozen_parameters(optimizer, stage)
         optimizer._shard(stage)
     return optimizer

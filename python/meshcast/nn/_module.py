@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import textwrap
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsIndex, TypeVar, cast, get_args
 
@@ -27,6 +28,24 @@ if TYPE_CHECKING:
     from .._types import TensorLike
 
 _Member = TypeVar("_Member")
+
+
+# The modules that have been given members or asked for them, by id.
+# A parameter does not know which ones hold it.
+_modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+
+
+def parameters_beside(given: Iterable[Tensor]) -> list[tuple[str, Parameter]]:
+    """Lists the other parameters of the models that have any of these."""
+    known = {id(each) for each in given}
+    modules = [module for ref in _modules.valuerefs() if (module := ref()) is not None]
+    children = {id(child) for module in modules for _, child in module._members(Module)}
+    found: list[tuple[str, Parameter]] = []
+    for root in (module for module in modules if id(module) not in children):
+        named = list(Module.named_parameters(root))
+        if any(id(each) in known for _, each in named):
+            found += [entry for entry in named if id(entry[1]) not in known]
+    return list(_distinct(found, True))
 
 
 class IncompatibleKeys(NamedTuple):
@@ -121,6 +140,8 @@ class Module:
             value = as_optional_tensor(op, name, value)
         elif not isinstance(value, Module | Tensor):
             warn_if_foreign_member(op, name, value)
+        else:
+            _modules[id(self)] = self
         super().__setattr__(name, value)
 
     if TYPE_CHECKING:
@@ -160,6 +181,9 @@ class Module:
         return [entry for entry in self._members(Tensor) if entry[0] in self._buffer_names]
 
     def _walk(self, prefix: str, above: tuple[Module, ...]) -> Iterator[tuple[str, Module]]:
+        if not above:
+            # A copy was given no attribute.
+            _modules[id(self)] = self
         yield prefix, self
         path = (*above, self)
         for name, child in self._members(Module):

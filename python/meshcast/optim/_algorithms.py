@@ -27,7 +27,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam, whose weight decay is added to the gradient."""
+    """Adam, whose weight decay is added to the gradient, unless it is decoupled as in AdamW."""
 
     _algorithm = "Adam"
 
@@ -41,9 +41,11 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        decoupled_weight_decay: bool = False,
     ) -> None:
         options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, {**options, "amsgrad": amsgrad, "maximize": maximize})
+        options |= {"amsgrad": amsgrad, "maximize": maximize}
+        super().__init__(params, {**options, "decoupled_weight_decay": decoupled_weight_decay})
 
 
 class AdamW(Adam):
@@ -62,4 +64,5 @@ class AdamW(Adam):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+        options = lr, betas, eps, weight_decay, amsgrad
+        super().__init__(params, *options, maximize=maximize, decoupled_weight_decay=True)

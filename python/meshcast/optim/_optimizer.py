@@ -4,36 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, cast
 
-from .. import _api, _go, _replay
-from .._asarray import as_tensor
+import numpy as np
+
+from .. import _api, _go, _replay, _site
+from .._asarray import as_stored
 from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from .._scope import enable_grad
 from .._tensor import Tensor
 from ..nn._module import named_tensors
+from ._groups import described, follow_decay, ignored_keys
 
 if TYPE_CHECKING:
     from ..dist._stage import Stage
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
-
-_FLAGS = frozenset({"maximize", "nesterov", "amsgrad"})
-
-
-def _checked_option(op: str, name: str, value: Any) -> Any:
-    if name in _FLAGS:
-        return _api.flag(op, name, value)
-    if name == "betas":
-        if not isinstance(value, list | tuple) or len(value) != 2:
-            raise wrong_type(op, name, "a pair of numbers", value)
-        return [_checked_option(op, f"betas[{i}]", beta) for i, beta in enumerate(value)]
-    if not math.isfinite(number := _api.number(op, name, value)):
-        raise ArgumentValueError(f"{op}: {name} must be finite, got {number}")
-    return number
 
 
 def _listed(op: str, params: Any) -> list[Any]:
@@ -41,6 +29,11 @@ def _listed(op: str, params: Any) -> list[Any]:
     if isinstance(params, Tensor | set | frozenset | Mapping) or not isinstance(params, Iterable):
         raise wrong_type(op, "params", "an ordered iterable of tensors or of dicts", params)
     return list(params)
+
+
+def _as_array(key: object, value: Any) -> Any:
+    # Older versions of PyTorch save a plain count.
+    return np.asarray(value) if key == "step" and isinstance(value, int) else value
 
 
 class Optimizer:
@@ -60,6 +53,7 @@ class Optimizer:
         self.param_groups = []
         self._parameters: list[list[Tensor]] = []
         self._stage: Stage | None = None
+        self._warned_of: set[object] = set()
         self._optimizer = _go.optimizer_new(cast(_go.Algorithm, self._algorithm.lower()))
         given = _listed(self._algorithm, params)
         if not given:
@@ -73,11 +67,12 @@ class Optimizer:
         return groups
 
     def _options(self, op: str, group: Mapping[str, Any]) -> _go.OptimizerOptions:
-        options = {name: _checked_option(op, name, group.get(name)) for name in self.defaults}
-        options["beta1"], options["beta2"] = options.get("betas", (0, 0))
-        return _go.OptimizerOptions(
-            *[options.get(name, 0) for name in _go.OptimizerOptions._fields]
-        )
+        options = described(op, group, self.defaults)
+        if ignored := ignored_keys(group, self.defaults, self._warned_of):
+            message = f"{op}: {self._algorithm} ignores {ignored} in a group"
+            _site.warn(f"{message}; its options are {list(self.defaults)}", RuntimeWarning)
+            self._warned_of.update(ignored)
+        return options
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds ``param_group["params"]``, with any options that differ from the defaults."""
@@ -153,21 +148,26 @@ class Optimizer:
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes options, and state of any layout. A failed load changes nothing."""
+        """Takes options, and state of any layout or PyTorch's. A failed load changes nothing."""
         op = "load_state_dict"
         try:
             groups = [dict(group) for group in state_dict["param_groups"]]
-            sizes = [len(group.pop("params")) for group in groups]
+            listed = [list(group.pop("params")) for group in groups]
+            positions = {str(index): i for i, index in enumerate(itertools.chain(*listed))}
             named = [
-                (f"state.{index}.{key}", value)
+                (f"state.{positions.get(str(index), index)}.{key}", _as_array(key, value))
                 for index, entries in state_dict["state"].items()
                 for key, value in entries.items()
+                if value is not None or key != "momentum_buffer"
             ]
         except (AttributeError, KeyError, TypeError, ValueError):
             raise wrong_type(op, "state_dict", "an optimizer's state dict", state_dict) from None
+        sizes = [len(indices) for indices in listed]
         if sizes != (own := [len(params) for params in self._parameters]):
             raise ArgumentValueError(f"{op}: the groups must have {own} parameters, got {sizes}")
-        tensors = [(name, as_tensor(op, name, value)) for name, value in named]
+        tensors = [(name, as_stored(op, name, value)) for name, value in named]
+        for group, loaded in zip(self._groups, groups, strict=True):
+            follow_decay(self._algorithm, group, loaded)
         options = [self._options(op, group) for group in groups]
         _go.optimizer_load(self._optimizer, options, named_tensors(tensors))
         for group, loaded in zip(self._groups, groups, strict=True):
