@@ -9,6 +9,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/compile"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/kvcache"
 )
 
@@ -81,7 +82,9 @@ func (c *Compiled) CallWithCaches(caches []*KVCache, inputs ...*Tensor) []*Tenso
 		return results
 	})
 	fn := compile.Function{Body: body, State: strconv.FormatUint(modeChanges.Load(), 10), Train: c.train, Strict: c.strict}
-	results, _ := c.programs.Call(scopeOf(inputs...), fn, in)
+	s := scopeOf(inputs...)
+	results, _ := c.programs.Call(s, fn, in)
+	autograd.Internal(friend.Key{}).HandOver(s, results...)
 	return fromInner(results)
 }
 

@@ -44,7 +44,10 @@ func ReadRankMemoryStats(rank int) MemoryStats {
 // ResetPeakMemory starts the peak again from the bytes that are live now.
 func ResetPeakMemory() { pool.ResetPeak() }
 
-// EmptyCache returns pooled buffers to the operating system, and a GPU's to its driver.
+// CachedBytes returns an upper estimate of the plans, layouts and XLA programs that are kept for later calls.
+func CachedBytes() int { return launch.CachedBytes() }
+
+// EmptyCache drops what CachedBytes counts, and returns pooled buffers to the operating system or a GPU's driver.
 func EmptyCache() { launch.EmptyCaches(&autograd.Default.Settings) }
 
 // Generator is a source of random tensors. Their values depend on its seed and

@@ -6,11 +6,13 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
 )
 
 // Scope holds the settings of a computation, and owns the tensors that it
 // makes. Put a tensor [Tensor.In] a scope, and whatever is computed from it is
 // in that scope too. An op whose arguments are in several takes the newest.
+// Results that the program can no longer reach are freed along the way.
 type Scope struct{ scope autograd.Scope }
 
 // outerScope converts the pointer, so that a scope equals itself however it was reached. Scope
@@ -26,7 +28,7 @@ func NewScope(options ...ScopeOption) *Scope { return outerScope(autograd.Defaul
 // Nest returns a scope that starts with the settings of s.
 func (s *Scope) Nest(options ...ScopeOption) *Scope {
 	nested := s.inner().Nest()
-	nested.Owning = true
+	autograd.Internal(friend.Key{}).OwnAndSweep(nested)
 	for _, option := range options {
 		option.set(nested)
 	}
@@ -44,7 +46,11 @@ func (s *Scope) inner() *autograd.Scope {
 func (s *Scope) Close() { s.inner().Close() }
 
 // In returns t as a member of the scope. Gradients flow through it.
-func (t *Tensor) In(s *Scope) *Tensor { return (*Tensor)(s.inner().Alias(t.inner())) }
+func (t *Tensor) In(s *Scope) *Tensor {
+	member := s.inner().Alias(t.inner())
+	autograd.Internal(friend.Key{}).HandOver(s.inner(), member)
+	return (*Tensor)(member)
+}
 
 // Keep lets t outlive its scope, and returns it.
 func (t *Tensor) Keep() *Tensor { return (*Tensor)(t.inner().Retain()) }

@@ -47,6 +47,9 @@ func (s *Scope) Apply(dst []*Tensor, op *Op, args []bridge.Arg) []*Tensor {
 }
 
 func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*Tensor {
+	if s.sweeper != nil {
+		s.sweeper.sweepIfDue()
+	}
 	f := frames.Get().(*frame)
 	f.scope, f.reporter.Settings, f.reporter.Op = s, &s.Settings, s.nameOf(op.Name)
 	defer f.finish()
@@ -147,7 +150,7 @@ func (f *frame) results(dst []*Tensor, op *Op, p *plan) []*Tensor {
 		if f.node != nil && v.Spec.DType.IsFloat() {
 			result.edge, f.node.outputs[slot] = edge{f.node.retain(), slot}, result.pinned.seen(v.Spec)
 		}
-		f.scope.adopt(result)
+		f.scope.adoptResult(result, op.newBytes())
 		dst = append(dst, result)
 	}
 	return dst
@@ -180,7 +183,7 @@ func (f *frame) expand(dst []*Tensor, op *Op, p *plan) []*Tensor {
 			result.node.release()
 			result.edge = edge{}
 		}
-		dst = append(dst, f.scope.handle(result))
+		dst = append(dst, f.scope.result(result, op.newBytes()))
 	}
 	return dst
 }
@@ -188,7 +191,13 @@ func (f *frame) expand(dst []*Tensor, op *Op, p *plan) []*Tensor {
 func (f *frame) finish() {
 	name := f.reporter.Op
 	f.runner.Reset()
+	args, operands := f.call.Args, f.call.Operands
 	f.call.Reset()
+	if f.scope != nil && f.scope.sweeper != nil {
+		// A sweep would take these pointers for the user's.
+		clear(args)
+		clear(operands)
+	}
 	for _, origin := range f.origins {
 		origin.node.release()
 	}

@@ -31,8 +31,8 @@ func (Func) Release() {}
 func (f Func) Call(s *Scope, args []*Tensor) []*Tensor {
 	if owner := s.usersOwner(); owner != nil {
 		during := s.Nest()
-		during.Owning = true
-		defer func() { owner.Own(during.disown()) }()
+		during.Owning, during.sweeper = true, &sweeper{}
+		defer owner.inherit(during)
 		for _, t := range args {
 			if t != nil {
 				during.adopt(t)

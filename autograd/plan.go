@@ -27,6 +27,18 @@ type plan struct {
 
 var plans dist.Cache[plan]
 
+// Holds tells the cache what the plan keeps alive.
+func (p *plan) Holds() (specs []*dist.Spec, bytes int) {
+	const signatureBytes, placementBytes = 48, 16
+	if specs = []*dist.Spec{p.move}; p.Plan != nil {
+		specs = slices.Concat(specs, p.In, p.Out)
+	}
+	for _, s := range p.signatures {
+		bytes += signatureBytes + placementBytes*(len(s.In)+len(s.Out))
+	}
+	return specs, bytes
+}
+
 func (f *frame) plan(op *Op, mesh *dist.Mesh) *plan {
 	extra := f.call.Key
 	for i := range f.call.Operands {

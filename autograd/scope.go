@@ -36,6 +36,8 @@ type Scope struct {
 	closed  atomic.Bool
 	lock    sync.Mutex
 	owned   []*Tensor
+	// sweeper is set if the scope lets go of results that nothing can reach.
+	sweeper *sweeper
 }
 
 // Default is the scope of a call that is given none.
@@ -105,6 +107,9 @@ func (s *Scope) disown() []*Tensor {
 	s.lock.Lock()
 	owned := s.owned
 	s.owned = nil
+	if s.sweeper != nil {
+		owned = append(owned, s.sweeper.takeAll()...)
+	}
 	s.lock.Unlock()
 	return owned
 }

@@ -29,16 +29,17 @@ const (
 	cacheWays = 4
 )
 
-// Cache remembers a bounded number of results, without locks. The zero Cache is empty.
+// Cache remembers results. All caches share one bound in bytes, and a hit takes no lock. The zero Cache is empty.
 type Cache[V any] struct {
 	sets    [cacheSets][cacheWays]atomic.Pointer[cacheEntry[V]]
-	evicted atomic.Uint32
+	evicted int
 }
 
 type cacheEntry[V any] struct {
 	hash  uint64
 	key   Key
 	value *V
+	lease
 }
 
 // Get returns the result for key, or nil.
@@ -49,6 +50,9 @@ func (c *Cache[V]) Get(key *Key) *V {
 		e := set[way].Load()
 		if e != nil && e.hash == hash && e.key.Owner == key.Owner && string(e.key.Extra) == string(key.Extra) &&
 			slices.EqualFunc(e.key.Specs, key.Specs, (*Spec).Equal) {
+			if !e.used.Load() {
+				e.used.Store(true)
+			}
 			return e.value
 		}
 	}
@@ -57,12 +61,26 @@ func (c *Cache[V]) Get(key *Key) *V {
 
 // Put stores a result under a copy of key, in place of an older one if there is no room.
 func (c *Cache[V]) Put(key *Key, value *V) {
-	e := &cacheEntry[V]{key.hash(), Key{key.Owner, slices.Clone(key.Specs), slices.Clone(key.Extra)}, value}
-	set := &c.sets[e.hash%cacheSets]
+	e := &cacheEntry[V]{hash: key.hash(), key: Key{key.Owner, slices.Clone(key.Specs), slices.Clone(key.Extra)}, value: value}
+	e.describe(&e.key, value)
+	budget.Lock()
+	defer budget.Unlock()
+	slot := c.freeSlot(e.hash)
+	e.drop = func() { slot.Store(nil) }
+	slot.Store(e)
+	budget.admit(&e.lease)
+}
+
+// freeSlot needs the budget locked.
+func (c *Cache[V]) freeSlot(hash uint64) *atomic.Pointer[cacheEntry[V]] {
+	set := &c.sets[hash%cacheSets]
 	for way := range set {
-		if set[way].CompareAndSwap(nil, e) {
-			return
+		if set[way].Load() == nil {
+			return &set[way]
 		}
 	}
-	set[c.evicted.Add(1)%cacheWays].Store(e)
+	c.evicted++
+	slot := &set[c.evicted%cacheWays]
+	budget.evict(&slot.Load().lease)
+	return slot
 }

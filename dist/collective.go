@@ -81,6 +81,9 @@ func (c *Context) take(h *hop, v *Value) (moved *Value) {
 
 // takeLocally has each rank read only from its own group along the hop's mesh dim.
 func (c *Context) takeLocally(h *hop, v *Value) *Value {
+	if h.whole != nil {
+		return c.takeThroughWhole(h, v)
+	}
 	mesh := h.to.Mesh
 	from, to := h.from.Placements[h.dim], h.to.Placements[h.dim]
 	return build(&c.Stream, h.to, func(position int, box Box) tensor.Dense {
@@ -93,18 +96,25 @@ func (c *Context) takeLocally(h *hop, v *Value) *Value {
 		case h.kind != "" && box.Size() == 0:
 			// On a large mesh most shards are empty, and each would otherwise visit its whole group.
 			return c.Stream.Allocate(box.Geometry)
-		case from.partial:
-			return c.combine(from.reduction, v, group(mesh, position, h.dim), box)
-		case from.sharded && to.partial:
-			return c.assemble(c.Stream.Full(box.DType(), box.Shape(), noAddend(box.DType())), box, v, []int{position})
+		case h.kind != "":
+			return c.collect(h, v, position, box)
 		case from.sharded:
-			return c.assemble(c.Stream.Allocate(box.Geometry), box, v, group(mesh, position, h.dim))
+			return c.assemble(c.Stream.Full(box.DType(), box.Shape(), noAddend(box.DType())), box, v, []int{position})
 		case to.partial && mesh.coordinate(position, h.dim) > 0:
 			return noAddend(box.DType()).Dense(box.DType()).Broadcast(box.Shape())
 		default:
 			return v.part(position, box)
 		}
 	})
+}
+
+// collect makes a box of the hop's result from the shards in line with a position.
+func (c *Context) collect(h *hop, v *Value, position int, box Box) tensor.Dense {
+	line := group(h.to.Mesh, position, h.dim)
+	if from := h.from.Placements[h.dim]; from.partial {
+		return c.combine(from.reduction, v, line, box)
+	}
+	return c.assemble(c.Stream.Allocate(box.Geometry), box, v, line)
 }
 
 func group(mesh *Mesh, position, dim int) []int {

@@ -24,7 +24,7 @@ func (h *hop) findCrossing() {
 	}
 	h.crossing = &crossing{lane: mesh.reach.lanes[h.dim](), what: fmt.Sprintf("%s along %q of %v, to %v", h.kind, mesh.names[h.dim], h.from, h.to.Placements)}
 	if !h.from.Placements[h.dim].partial {
-		h.crossing.schedule = newSchedule(h.to, []Piece{allOf(&Value{Spec: h.from})})
+		h.crossing.schedule = newSchedule(h.to, []Piece{allOf(&Value{Spec: h.from})}, h.bytes)
 	}
 }
 
@@ -92,9 +92,13 @@ func (a addend) isLocal() bool { return a.process == job.Here.Index }
 // addends reduces each process's ranks of a line to one addend.
 func (c *Context) addends(h *hop, v *Value, line []int) (addends []addend) {
 	mesh := h.from.Mesh
+	byProcess := map[int][]int{}
+	for _, position := range line {
+		byProcess[mesh.process(position)] = append(byProcess[mesh.process(position)], position)
+	}
 	for _, position := range line {
 		a := addend{process: mesh.process(position)}
-		together := slices.DeleteFunc(slices.Clone(line), func(other int) bool { return mesh.process(other) != a.process })
+		together := byProcess[a.process]
 		switch {
 		case together[0] != position:
 			continue

@@ -71,25 +71,31 @@ func (c *Context) exchange(kind CollectiveKind, to *Spec, pieces []Piece, fill t
 	if len(pieces) > 0 {
 		defer c.leave(c.enter(pieces[0].Source.device))
 	}
-	s := newSchedule(to, pieces)
-	collective := Collective{Kind: kind, Bytes: s.bytes}
+	var traffic Collective
+	var moves bool
 	if kind == SendRecv {
-		collective.Bytes = max(pieces[0].Source.Spec.largestShardBytes(), to.largestShardBytes())
-	} else if s.dim >= 0 {
-		collective.MeshDim = to.Mesh.names[s.dim]
+		traffic, moves = trafficBetween(pieces[0].Source.Spec, to)
+	} else {
+		traffic = trafficOf(to, pieces)
+		moves = traffic.Bytes > 0
 	}
-	if s.moves {
-		c.announce(collective)
+	if moves {
+		c.announce(traffic)
 	}
 	if c.Stream.Device == tensor.Meta {
 		return build(&c.Stream, to, nil)
 	}
 	if !to.IsDist() || to.Mesh.reach == nil {
-		return c.deliver(nil, s, to, pieces, fill)
+		pieces = slices.Clone(pieces)
+		for i := range pieces {
+			c.joinCrumbs(&pieces[i], to)
+		}
+		return c.deliver(nil, newSchedule(to, pieces, traffic.Bytes), to, pieces, fill)
 	}
+	s := newSchedule(to, pieces, traffic.Bytes)
 	what, from, group := describeExchange(kind, to, pieces, fill)
 	var v *Value
-	if s.moves && group.Involves() {
+	if moves && group.Involves() {
 		sources := make([]*Value, len(pieces))
 		for i, p := range pieces {
 			sources[i] = p.Source
@@ -132,56 +138,80 @@ func describeExchange(kind CollectiveKind, to *Spec, pieces []Piece, fill tensor
 func (c *Context) deliver(l *link, s *schedule, to *Spec, pieces []Piece, fill tensor.Scalar) *Value {
 	v := newValue(to)
 	v.device = c.Stream.Device
-	parcels := make([]tensor.Dense, len(s.copies))
+	parcels, from := make([]tensor.Dense, len(s.copies)), reader{stream: &c.Stream, pieces: pieces}
 	for i, t := range s.copies {
-		parcels[i] = t.read(&c.Stream, pieces[t.piece].Source.shards[t.from])
+		parcels[i] = from.read(t)
 	}
 	c.sendAmongUnits(s.copies, parcels, to, pieces)
 	var partial []int
 	for i, t := range s.copies {
-		if box := to.boxes[t.to]; t.shape.Size() < box.Size() {
+		switch box := to.boxes[t.to]; {
+		case pieces[t.piece].joined || !t.canStandFor(box):
 			partial = append(partial, i)
-		} else if t.runs != nil {
+		case t.weave != nil:
 			v.shards[t.to] = c.Stream.Reshape(parcels[i], box.Shape())
-		} else if slices.ContainsFunc(t.parcel.to, func(r Range) bool { return r.Step < 0 }) {
-			partial = append(partial, i)
-		} else {
+		default:
 			v.shards[t.to] = parcels[i]
 		}
 	}
 	for _, position := range to.distinct {
 		if !v.shards[position].Valid() {
-			v.shards[position] = c.blank(to, position, s.filled[position], fill)
+			v.shards[position] = c.blank(to, position, s.filled[to.boxes[position].original], fill)
 		}
 	}
 	for _, i := range partial {
 		s.copies[i].write(&c.Stream, v.shards[s.copies[i].to], parcels[i])
 	}
 	if l != nil {
-		l.trade(s, v, pieces)
+		l.trade(s, v, &from)
 	}
 	return v.seal()
 }
 
+// reader takes parcels out of their sources.
+type reader struct {
+	stream *tensor.Stream
+	pieces []Piece
+	// contiguous has the shards that flat pieces have read, by piece and box, so that each is copied at most once.
+	contiguous map[[2]int]tensor.Dense
+}
+
+func (r *reader) read(t transfer) tensor.Dense {
+	r.stream.CheckInterrupt()
+	source := r.pieces[t.piece].Source
+	shard := source.shards[t.from]
+	if t.weave != nil && !shard.IsContiguous() {
+		if r.contiguous == nil {
+			r.contiguous = map[[2]int]tensor.Dense{}
+		}
+		key := [2]int{t.piece, source.Spec.boxes[t.from].original}
+		if !r.contiguous[key].Valid() {
+			r.contiguous[key] = r.stream.Clone(shard)
+		}
+		shard = r.contiguous[key]
+	}
+	return t.read(r.stream, shard)
+}
+
 // trade sends what other processes need, and receives into v's shards: directly, where a parcel is contiguous there.
-func (l *link) trade(s *schedule, v *Value, pieces []Piece) {
+func (l *link) trade(s *schedule, v *Value, from *reader) {
 	var sends, receives []job.Message
 	var last *parcel
 	var data []byte
 	for _, t := range s.sends {
 		if t.parcel != last {
-			last, data = t.parcel, l.lend(t.read(l.stream, pieces[t.piece].Source.shards[t.from]))
+			last, data = t.parcel, l.lend(from.read(t))
 		}
 		sends = append(sends, job.Message{Process: v.Spec.process(t.to), Data: data})
 	}
 	staged := make([]tensor.Dense, len(s.receives))
 	for i, t := range s.receives {
-		room, ok := t.place(l.stream, v.shards[t.to])
+		room, ok := t.place(v.shards[t.to])
 		if !ok || !room.IsContiguous() {
 			room = l.stream.New(v.Spec.stored(), t.shape)
 			staged[i] = room
 		}
-		receives = append(receives, job.Message{Process: pieces[t.piece].Source.Spec.process(t.from), Data: l.lend(room)})
+		receives = append(receives, job.Message{Process: from.pieces[t.piece].Source.Spec.process(t.from), Data: l.lend(room)})
 	}
 	l.AllToAll(sends, receives, s.bytes*min(job.Here.RanksPerProcess, MaxRanks))
 	for i, t := range s.receives {

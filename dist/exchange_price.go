@@ -12,65 +12,124 @@ func (machinery) SetPrice(p *Problem, of price) { p.price = of }
 // PriceOf returns the bytes of a plan's exchange, as a trace shows them, or 0 if it has none.
 func (machinery) PriceOf(p *Plan) int { return p.exchanged }
 
-// ExchangeBytes returns the most that one rank sends or receives in an Exchange, without pairing all the ranks.
-// It reads only the sources' specs. Those must be on to's mesh, and be pending sums just where to is one.
-func (machinery) ExchangeBytes(to *Spec, pieces []Piece) int {
-	boxes := to.Boxes()
-	sent, received := make([]int, len(boxes)), make([]int, len(boxes))
-	for _, p := range pieces {
-		source := p.Source.Spec
-		size := func(from, into Box) int { return p.between(from, into, to.Shape).shape.Size() }
-		whole, takers := source.On(nil, nil).boxAt(0), takersFrom(source, to)
-		for position, held := range source.Boxes() {
-			kept := size(held, boxes[position])
-			received[position] += size(whole, boxes[position]) - kept
-			sent[position] -= kept
-			for _, at := range takers.positions(position) {
-				sent[position] += takers.copies * size(held, takers.merged.Boxes()[at])
-			}
+// ExchangeBytes returns the most that one rank sends or receives in an Exchange.
+// It reads only the sources' specs. Those must be on to's mesh, and be pending sums only where to is one.
+func (machinery) ExchangeBytes(to *Spec, pieces []Piece) int { return trafficOf(to, pieces).Bytes }
+
+// trafficOf describes an exchange on one mesh without pairing all the ranks. Bytes is 0 if nothing changes hands.
+// A taker is served by the replica in line with it, so elements travel only along the dims that cut their source.
+func trafficOf(to *Spec, pieces []Piece) Collective {
+	traffic := Collective{Kind: AllToAll}
+	if !to.IsDist() {
+		return traffic
+	}
+	sent, received := make([]int, to.Mesh.Size()), make([]int, to.Mesh.Size())
+	var along dims
+	for i := range pieces {
+		cutting := pieces[i].Source.Spec.cuttingDims()
+		if cutting == 0 {
+			continue
+		}
+		p := newPairing(&pieces[i], to)
+		kept := p.given(0, func(giver, size int) { sent[giver], received[giver] = sent[giver]-size, received[giver]-size })
+		given := p.given(cutting, func(giver, size int) { sent[giver] += size })
+		p.taken(func(taker, size int) { received[taker] += size })
+		if given != kept {
+			along |= p.travelledDims(cutting, given)
 		}
 	}
-	return max(slices.Max(sent), slices.Max(received)) * to.stored().Size()
+	traffic.Bytes = max(slices.Max(sent), slices.Max(received)) * to.stored().Size()
+	for dim, name := range to.Mesh.names {
+		if along == 1<<dim {
+			traffic.MeshDim = name
+		}
+	}
+	return traffic
 }
 
-// takers describes the ranks that one rank serves: those in line with it along the mesh dims that cut the source.
-type takers struct {
-	// merged is the result without its cuts on those dims, so that one box is the union of many takers' boxes.
-	merged *Spec
-	// copies counts the takers of each element.
-	copies int
-	// apart lists the dims whose cuts must stay, because another dim cuts the same axis inside them.
-	apart []int
+// dims is a set of mesh dims.
+type dims uint
+
+func (d dims) has(dim int) bool { return d&(1<<dim) != 0 }
+
+func (s *Spec) cuttingDims() (cutting dims) {
+	for dim, p := range s.Placements {
+		if p.sharded && s.Mesh.shape[dim] > 1 {
+			cutting |= 1 << dim
+		}
+	}
+	return cutting
 }
 
-func takersFrom(source, to *Spec) takers {
-	t, placements := takers{copies: 1}, slices.Clone(to.Placements)
-	for dim, p := range slices.Backward(to.Placements) {
+// travelledDims returns the one dim along which all of a piece's elements are given, or else all that cut its source.
+func (p *pairing) travelledDims(cutting dims, given int) dims {
+	for dim := range p.to.Placements {
+		if only := dims(1 << dim); cutting.has(dim) && (cutting == only || p.given(only, func(int, int) {}) == given) {
+			return only
+		}
+	}
+	return cutting
+}
+
+// startsSum reports whether the piece becomes a pending sum on a dim, where it then goes to coordinate 0.
+func (p *pairing) startsSum(dim int) bool {
+	return p.to.Placements[dim].partial && !p.Source.Spec.Placements[dim].partial
+}
+
+// given tells how many elements each rank has for itself and those that differ from it only on the free dims.
+func (p *pairing) given(free dims, tell func(giver, size int)) (total int) {
+	var picks []pick
+	var cutInside Placements
+	copies := 1
+	for dim, placement := range slices.Backward(p.to.Placements) {
 		switch {
-		case !source.Placements[dim].sharded:
-		case !p.sharded:
-			t.copies *= to.Mesh.shape[dim]
-		case slices.Contains(placements[dim+1:], p):
-			t.apart = append(t.apart, dim)
-		default:
-			placements[dim] = Replicate()
+		case !free.has(dim):
+			picks = append(picks, pick{dim: dim, giver: true, taker: true, onlyFirst: p.startsSum(dim)})
+			cutInside = append(cutInside, placement)
+			continue
+		case placement.IsReplicate():
+			copies *= p.to.Mesh.shape[dim]
+		case placement.sharded && slices.Contains(cutInside, placement):
+			// Otherwise the takers' boxes make one block, and can be counted together.
+			picks = append(picks, pick{dim: dim, taker: true})
 		}
+		picks = append(picks, pick{dim: dim, giver: true})
 	}
-	t.merged = to.On(to.Mesh, placements)
-	return t
+	slices.Reverse(picks)
+	p.each(picks, func(giver, _ int) bool {
+		size := copies * p.count(false)
+		tell(giver, size)
+		total += size
+		return true
+	})
+	return total
 }
 
-// positions returns the boxes of merged that a giver serves.
-func (t takers) positions(giver int) []int {
-	all := []int{giver}
-	for _, dim := range t.apart {
-		var inLine []int
-		for _, position := range all {
-			for coordinate := range t.merged.Mesh.shape[dim] {
-				inLine = append(inLine, t.merged.Mesh.neighbour(position, dim, coordinate))
-			}
-		}
-		all = inLine
+// taken tells how many elements each rank gets, from itself or another.
+func (p *pairing) taken(tell func(taker, size int)) {
+	var picks []pick
+	for dim := range p.to.Placements {
+		picks = append(picks, pick{dim: dim, taker: true, onlyFirst: p.startsSum(dim)})
 	}
-	return all
+	p.each(picks, func(_, taker int) bool {
+		tell(taker, p.count(false))
+		return true
+	})
+}
+
+// trafficBetween describes the move of a whole value to another mesh, and reports whether anything changes hands.
+func trafficBetween(from, to *Spec) (traffic Collective, moves bool) {
+	traffic = Collective{Kind: SendRecv, Bytes: max(from.largestShardBytes(), to.largestShardBytes())}
+	positions := from.Mesh.positionsByRank()
+	for position, box := range to.Boxes() {
+		held := 0
+		if own, ok := positions[to.Mesh.ranks[position]]; ok {
+			_, _, shape := from.Boxes()[own].overlap(box)
+			held = shape.Size()
+		}
+		if held < box.Size() {
+			return traffic, true
+		}
+	}
+	return traffic, false
 }

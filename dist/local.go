@@ -58,7 +58,7 @@ func (c *Context) Agree(p Pieces) *Spec {
 		}
 	}
 	spec := p.specOf(all)
-	if len(replicaGroups(spec)) < len(all) {
+	if spec.distinctCount() < len(all) {
 		for i := range mine {
 			mine[i].Checksum = c.Checksum(p.Local[i])
 		}
@@ -178,7 +178,7 @@ func (v *Value) IsAtHand() bool {
 	}
 	at := v.reducedSoFar()
 	defer at.Release()
-	return !at.Spec.IsDist() || at.Spec.NDim() == 0 || !at.Spec.IsPartial() && len(at.Spec.Distinct()) == len(replicaGroups(at.Spec))
+	return !at.Spec.IsDist() || at.Spec.NDim() == 0 || !at.Spec.IsPartial() && len(at.Spec.Distinct()) == at.Spec.distinctCount()
 }
 
 // ReadAtHand is Gather for a value that IsAtHand. It involves no other process, and is not traced.

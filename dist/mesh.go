@@ -2,11 +2,13 @@ package dist
 
 import (
 	"fmt"
+	"hash/maphash"
 	"math"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"unique"
 
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/job"
@@ -27,7 +29,10 @@ type Mesh struct {
 	ranks []int
 	names []string
 	// grid identifies the shape and ranks; identity adds the names.
-	grid, identity string
+	grid, identity unique.Handle[string]
+	hash           uint64
+	// strides has the step between positions along each dim.
+	strides []int
 	// local has the positions of this process's ranks.
 	local []int
 	// reach is nil in a job of one process.
@@ -54,6 +59,9 @@ func NewMesh(shape, ranks []int, names []string) *Mesh {
 	}
 	m.checkRanksAndNames()
 	checkRanksExist(m.ranks)
+	for dim := range m.shape {
+		m.strides = append(m.strides, m.shape[dim+1:].Size())
+	}
 	if job.Here.Count > 1 {
 		m.reach = newReach(m)
 	}
@@ -63,8 +71,9 @@ func NewMesh(shape, ranks []int, names []string) *Mesh {
 		}
 	}
 	m.accounts = sync.OnceValue(func() []*ledger.Account { return ledger.Accounts(m.ranks) })
-	m.grid = fmt.Sprint([]int(m.shape), m.ranks)
-	m.identity = fmt.Sprintf("%s%q", m.grid, m.names)
+	m.grid = unique.Make(fmt.Sprint([]int(m.shape), m.ranks))
+	m.identity = unique.Make(fmt.Sprintf("%s%q", m.grid.Value(), m.names))
+	m.hash = maphash.String(hashSeed, m.Key())
 	return m
 }
 
@@ -170,7 +179,7 @@ func (m *Mesh) Key() string {
 	if m == nil {
 		return ""
 	}
-	return m.identity
+	return m.identity.Value()
 }
 
 // String prints the ranks as nested lists.
@@ -195,9 +204,17 @@ func nestedList(shape, ranks []int) string {
 
 // A position is an index into the row-major ranks.
 
-func (m *Mesh) stride(dim int) int { return m.shape[dim+1:].Size() }
+func (m *Mesh) stride(dim int) int { return m.strides[dim] }
 
 func (m *Mesh) coordinate(position, dim int) int { return position / m.stride(dim) % m.shape[dim] }
+
+func (m *Mesh) positionsByRank() map[int]int {
+	positions := make(map[int]int, len(m.ranks))
+	for position, rank := range m.ranks {
+		positions[rank] = position
+	}
+	return positions
+}
 
 // neighbour returns the position that differs from the given one only by its coordinate on dim.
 func (m *Mesh) neighbour(position, dim, coordinate int) int {

@@ -208,6 +208,10 @@ func (s *solver) finish() *Plan {
 	plan.mesh = s.Mesh
 	for i, in := range s.In {
 		plan.moves = append(plan.moves, in != nil && !in.SameLayout(plan.In[i]))
+		if in.Equal(plan.In[i]) {
+			// The two then share their boxes.
+			plan.In[i] = in
+		}
 	}
 	plan.positions = slices.Clone(s.Mesh.local[:min(len(s.Mesh.local), 1)])
 	for i, out := range plan.Out {

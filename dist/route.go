@@ -15,6 +15,8 @@ type hop struct {
 	bytes int
 	// windows has each position's part of a contiguous shard, if the hop only cuts replicas.
 	windows []tensor.Window
+	// whole is set if the ranks would trade crumbs. It is their layout once those are put together.
+	whole *Spec
 	// crossing is nil if the hop needs no other process.
 	crossing *crossing
 }
@@ -35,11 +37,26 @@ func routeBetween(from, to *Spec) *route {
 		r = findRoute(from, to)
 		for i := range r.hops {
 			r.hops[i].findWindows()
+			r.hops[i].findWhole()
 			r.hops[i].findCrossing()
 		}
 		routes.Put(&key, r)
 	}
 	return r
+}
+
+// Holds tells the cache what the route keeps alive.
+func (r *route) Holds() (specs []*Spec, bytes int) {
+	const hopBytes, windowBytes, transferBytes = 128, 96, 128
+	for _, h := range r.hops {
+		specs = append(specs, h.to, h.whole)
+		bytes += hopBytes + windowBytes*len(h.windows)
+		if h.crossing != nil && h.crossing.schedule != nil {
+			s := h.crossing.schedule
+			bytes += (transferBytes + 56*h.to.NDim()) * (len(s.copies) + len(s.sends) + len(s.receives))
+		}
+	}
+	return specs, bytes
 }
 
 func (h *hop) findWindows() {

@@ -8,66 +8,59 @@ type transfer struct {
 	piece, from, to int
 }
 
-// schedule is an exchange, worked out from layouts alone.
+// schedule is this process's part of an exchange, worked out from layouts alone.
 type schedule struct {
-	// moves says whether any rank needs what another holds.
-	moves bool
-	// dim is the only mesh dim along which anything moves, or -1.
-	dim int
 	// bytes is the most that one rank sends or receives.
 	bytes int
 	// Sends are in the order in which their receivers list them.
 	copies, sends, receives []transfer
-	// filled counts the elements that each position gets from pieces.
+	// filled counts the elements that each box gets from pieces, at its first position.
 	filled []int
 }
 
-func newSchedule(to *Spec, pieces []Piece) *schedule {
-	boxes := to.Boxes()
-	s := &schedule{dim: -1, filled: make([]int, len(boxes))}
-	sent, received := map[int]int{}, make([]int, len(boxes))
-	takers, first := replicaGroups(to), true
-	for i, p := range pieces {
-		source := p.Source.Spec
-		for _, givers := range replicaGroups(source) {
-			for _, group := range takers {
-				if !contributes(source, givers[0], to, group[0]) {
-					continue
-				}
-				part := p.between(source.boxes[givers[0]], boxes[group[0]], to.Shape)
-				size := part.shape.Size()
-				if size == 0 {
-					continue
-				}
-				for at, taker := range group {
-					s.filled[taker] += size
-					giver := nearest(source, givers, to, taker)
-					if source.rank(giver) != to.rank(taker) {
-						sent[giver] += size
-						received[taker] += size
-						s.bytes = max(s.bytes, max(sent[giver], received[taker])*to.stored().Size())
-						if dim := onlyDimBetween(source.Mesh, giver, to.Mesh, taker); first || dim == s.dim {
-							s.dim = dim
-						} else {
-							s.dim = -1
-						}
-						s.moves, first = true, false
-					}
-					// Replicas in one process share a buffer.
-					if !to.anyIn(group[:at], to.process(taker)) {
-						s.add(transfer{&part, i, giver, taker}, source, givers, to)
-					}
-				}
-			}
+func newSchedule(to *Spec, pieces []Piece, bytes int) *schedule {
+	s := &schedule{bytes: bytes, filled: make([]int, len(to.Boxes()))}
+	takers, sources := newReplicas(to), map[*Spec]*replicas{}
+	for i := range pieces {
+		source := pieces[i].Source.Spec
+		if sources[source] == nil {
+			sources[source] = newReplicas(source)
 		}
+		givers, p := sources[source], newPairing(&pieces[i], to)
+		p.eachPairOfBoxes(func(from, into int) bool {
+			part := p.between(p.giver, p.taker, to.Shape)
+			s.filled[into] += part.shape.Size()
+			// Replicas in one process share a buffer.
+			for _, taker := range takers.onePerProcess(into) {
+				s.add(transfer{part, i, givers.nearest(from, to, taker), taker}, givers, to)
+			}
+			return true
+		})
 	}
 	return s
 }
 
+// eachPairOfBoxes visits the first positions of the boxes between which the piece has elements.
+// It keeps addends apart: each stays at its coordinate, and what is no addend goes to coordinate 0.
+func (p *pairing) eachPairOfBoxes(visit func(giver, taker int) bool) bool {
+	var picks []pick
+	for dim, placement := range p.Source.Spec.Placements {
+		if !placement.IsReplicate() {
+			picks = append(picks, pick{dim: dim, giver: true, taker: placement.partial})
+		}
+	}
+	for dim, placement := range p.to.Placements {
+		if placement.sharded {
+			picks = append(picks, pick{dim: dim, taker: true})
+		}
+	}
+	return p.each(picks, visit)
+}
+
 // add files a transfer under what this process has to do about it.
-func (s *schedule) add(t transfer, source *Spec, givers []int, to *Spec) {
+func (s *schedule) add(t transfer, source *replicas, to *Spec) {
 	receiver := to.process(t.to)
-	switch atHand := source.anyIn(givers, receiver); {
+	switch atHand := source.isIn(t.from, receiver); {
 	case receiver == ProcessIndex() && atHand:
 		s.copies = append(s.copies, t)
 	case receiver == ProcessIndex():
@@ -77,13 +70,6 @@ func (s *schedule) add(t transfer, source *Spec, givers []int, to *Spec) {
 	}
 }
 
-func (s *Spec) rank(position int) int {
-	if s.Mesh == nil {
-		return 0
-	}
-	return s.Mesh.ranks[position]
-}
-
 func (s *Spec) process(position int) int {
 	if s.Mesh == nil {
 		return ProcessIndex()
@@ -91,65 +77,83 @@ func (s *Spec) process(position int) int {
 	return s.Mesh.process(position)
 }
 
-func (s *Spec) anyIn(positions []int, process int) bool {
-	return slices.ContainsFunc(positions, func(position int) bool { return s.process(position) == process })
+// replicas says where the copies of each of a spec's boxes are. It works out only what is asked.
+type replicas struct {
+	*Spec
+	// These have an entry at each box's first position: all its positions, and the first in each process.
+	all, firsts [][]int
+	byRank      map[int]int
 }
 
-// replicaGroups lists the positions that hold the same data, in every process.
-func replicaGroups(spec *Spec) (groups [][]int) {
-	groupOf := make([]int, len(spec.Boxes()))
-	for position, box := range spec.boxes {
-		if box.original == position {
-			groupOf[position], groups = len(groups), append(groups, nil)
-		}
-		groups[groupOf[box.original]] = append(groups[groupOf[box.original]], position)
-	}
-	return groups
+func newReplicas(spec *Spec) *replicas {
+	spec.Boxes()
+	return &replicas{Spec: spec}
 }
 
-// contributes keeps addends apart: each stays at its coordinate, and what is no addend goes to coordinate 0.
-func contributes(source *Spec, giver int, to *Spec, taker int) bool {
-	for dim, p := range to.Placements {
-		if !p.partial {
-			continue
-		}
-		want := 0
-		if source.Placements[dim].partial {
-			want = source.Mesh.coordinate(giver, dim)
-		}
-		if to.Mesh.coordinate(taker, dim) != want {
-			return false
+func (r *replicas) positions(original int) []int {
+	if r.all == nil {
+		r.all = make([][]int, len(r.boxes))
+		for position, box := range r.boxes {
+			r.all[box.original] = append(r.all[box.original], position)
 		}
 	}
-	return true
+	return r.all[original]
+}
+
+func (r *replicas) onePerProcess(original int) []int {
+	if r.Mesh == nil || r.Mesh.reach == nil {
+		return []int{original}
+	}
+	if r.firsts == nil {
+		r.firsts = make([][]int, len(r.boxes))
+		seen := map[[2]int]bool{}
+		for position, box := range r.boxes {
+			if key := [2]int{box.original, r.process(position)}; !seen[key] {
+				seen[key], r.firsts[box.original] = true, append(r.firsts[box.original], position)
+			}
+		}
+	}
+	return r.firsts[original]
+}
+
+// isIn reports whether a process has the data at a position.
+func (r *replicas) isIn(position, process int) bool {
+	if process == ProcessIndex() && (r.Mesh == nil || len(r.Mesh.local) > 0) {
+		return r.holders[position] != elsewhere
+	}
+	holders := r.onePerProcess(r.boxes[position].original)
+	return slices.ContainsFunc(holders, func(holder int) bool { return r.process(holder) == process })
 }
 
 // nearest chooses the replica that serves a taker: on one mesh, the one in line
 // with it; across meshes, its own rank, or else each replica in turn.
-func nearest(source *Spec, givers []int, to *Spec, taker int) int {
-	if source.Mesh.Equal(to.Mesh) {
-		giver := givers[0]
-		for dim, p := range source.Placements {
+func (r *replicas) nearest(original int, to *Spec, taker int) int {
+	if r.Mesh.Equal(to.Mesh) {
+		giver := original
+		for dim, p := range r.Placements {
 			if p.IsReplicate() {
-				giver = source.Mesh.neighbour(giver, dim, to.Mesh.coordinate(taker, dim))
+				giver = r.Mesh.neighbour(giver, dim, to.Mesh.coordinate(taker, dim))
 			}
 		}
 		return giver
 	}
-	if own := slices.IndexFunc(givers, func(giver int) bool { return source.rank(giver) == to.rank(taker) }); own >= 0 {
-		return givers[own]
+	if r.byRank == nil {
+		r.byRank = r.Mesh.positionsByRank()
 	}
+	if own, ok := r.byRank[to.Mesh.ranks[taker]]; ok && r.boxes[own].original == original {
+		return own
+	}
+	givers := r.positions(original)
 	return givers[taker%len(givers)]
 }
 
-// onlyDimBetween returns the mesh dim along which two positions lie, or -1.
-func onlyDimBetween(mesh *Mesh, a int, other *Mesh, b int) int {
-	if mesh.Equal(other) {
-		for dim := range mesh.shape {
-			if mesh.neighbour(a, dim, mesh.coordinate(b, dim)) == b {
-				return dim
-			}
+// distinctCount returns the number of boxes that are not replicas of others, in all processes.
+func (s *Spec) distinctCount() int {
+	count := 1
+	for dim, p := range s.Placements {
+		if !p.IsReplicate() {
+			count *= s.Mesh.shape[dim]
 		}
 	}
-	return -1
+	return count
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"weak"
 
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -18,12 +19,13 @@ type Spec struct {
 	Mesh       *Mesh
 	Placements Placements
 
-	hash       uint64
-	cut        sync.Once
-	boxes      []Box
-	distinct   []int
-	holders    []int
-	replicated atomic.Pointer[Spec]
+	hash     uint64
+	cut      sync.Once
+	boxes    []Box
+	distinct []int
+	holders  []int
+	// replicated is weak, since a cache that holds a small spec does not count it.
+	replicated atomic.Pointer[weak.Pointer[Spec]]
 	accounts   atomic.Pointer[accounts]
 }
 
@@ -55,7 +57,7 @@ func (s *Spec) On(mesh *Mesh, placements Placements) *Spec {
 		moved.hash = mix(moved.hash, uint64(n)+1)
 	}
 	if mesh != nil {
-		moved.hash = mix(moved.hash, maphash.String(hashSeed, mesh.identity))
+		moved.hash = mix(moved.hash, mesh.hash)
 		for _, p := range placements {
 			moved.hash = mix(moved.hash, maphash.Comparable(hashSeed, p))
 		}
@@ -65,12 +67,14 @@ func (s *Spec) On(mesh *Mesh, placements Placements) *Spec {
 
 // ReplicatedOn returns the spec of the same value, whole on every rank of mesh.
 func (s *Spec) ReplicatedOn(mesh *Mesh) *Spec {
-	last := s.replicated.Load()
-	if last == nil || last.Mesh != mesh {
-		last = s.On(mesh, make(Placements, mesh.NDim()))
-		s.replicated.Store(last)
+	if known := s.replicated.Load(); known != nil {
+		if last := known.Value(); last != nil && last.Mesh == mesh {
+			return last
+		}
 	}
-	return last
+	replicated := s.On(mesh, make(Placements, mesh.NDim()))
+	s.replicated.Store(new(weak.Make(replicated)))
+	return replicated
 }
 
 // NDim returns the number of axes.
@@ -119,12 +123,19 @@ func (s *Spec) Distinct() []int {
 	return s.distinct
 }
 
-func (s *Spec) cutBoxes() {
-	count := 1
-	if s.Mesh != nil {
-		count = s.Mesh.Size()
+// ranks returns the number of boxes.
+func (s *Spec) ranks() int {
+	if s.Mesh == nil {
+		return 1
 	}
-	s.boxes = make([]Box, count)
+	return s.Mesh.Size()
+}
+
+func (s *Spec) cutBoxes() {
+	s.boxes = make([]Box, s.ranks())
+	corners, shape := make([]int, s.distinctCount()*s.NDim()), make(tensor.Shape, s.NDim())
+	// Boxes have only a few shapes, and share their geometries.
+	var geometries []*tensor.Geometry
 	for position := range s.boxes {
 		original := position
 		for dim, p := range s.Placements {
@@ -132,11 +143,18 @@ func (s *Spec) cutBoxes() {
 				original = s.Mesh.neighbour(original, dim, 0)
 			}
 		}
-		if original == position {
-			s.boxes[position] = s.boxAt(position)
-		} else {
+		if original != position {
 			s.boxes[position] = s.boxes[original]
+			continue
 		}
+		block := extent{corners[:s.NDim():s.NDim()], append(shape[:0], s.Shape...)}
+		corners = corners[s.NDim():]
+		s.narrow(block, position)
+		i := slices.IndexFunc(geometries, func(g *tensor.Geometry) bool { return g.Shape().Equal(shape) })
+		if i < 0 {
+			i, geometries = len(geometries), append(geometries, tensor.NewGeometry(s.stored(), slices.Clone(shape)))
+		}
+		s.boxes[position] = Box{Geometry: geometries[i], Corner: block.corner, original: position}
 	}
 	s.findHolders()
 }
@@ -163,17 +181,17 @@ func (s *Spec) findHolders() {
 }
 
 func (s *Spec) boxAt(position int) Box {
-	shape, corner := slices.Clone(s.Shape), make([]int, len(s.Shape))
-	for dim, p := range s.Placements {
-		if p.sharded {
-			n, ranks := shape[p.axis], s.Mesh.shape[dim]
-			chunk := (n + ranks - 1) / ranks
-			start := min(chunk*s.Mesh.coordinate(position, dim), n)
-			corner[p.axis] += start
-			shape[p.axis] = min(chunk, n-start)
-		}
+	block := wholeExtent(s)
+	s.narrow(block, position)
+	return Box{Geometry: tensor.NewGeometry(s.stored(), block.shape), Corner: block.corner, original: position}
+}
+
+// narrow cuts the whole value down to the block at a position.
+func (s *Spec) narrow(block extent, position int) {
+	for dim := range s.Placements {
+		chunks, coordinate := block.chunking(s, dim), s.Mesh.coordinate(position, dim)
+		chunks.keep(coordinate, coordinate+1)
 	}
-	return Box{Geometry: tensor.NewGeometry(s.stored(), shape), Corner: corner, original: position}
 }
 
 // largestShardBytes needs only position 0, since no later chunk is longer than the first.

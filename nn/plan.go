@@ -71,13 +71,14 @@ func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim s
 	chosen := map[*autograd.Tensor]choice{}
 	duties := make([]Duty, len(modules))
 	var order []*autograd.Tensor
+	anySequence := slices.Contains(styles, Sequence)
 	for i, m := range modules {
 		switch {
 		case styles[i] == "":
 			continue
 		case styles[i] == Sequence:
 			duties[i] = CutInput
-		case m.Kind != KindLinear || !slices.Contains(styles, Sequence):
+		case m.Kind != KindLinear || !anySequence:
 		case styles[i] == ColWise:
 			duties[i] = GatherInput
 		default:
@@ -114,13 +115,16 @@ func requireMesh(mesh *dist.Mesh) {
 // matchPlan returns each module's style, which is empty if no pattern matches it.
 func matchPlan(modules []Module, plan map[string]Style) []Style {
 	styles, matchedBy := make([]Style, len(modules)), make([]string, len(modules))
+	candidates := candidatesAmong(modules)
 	for _, pattern := range slices.Sorted(maps.Keys(plan)) {
 		style, found := plan[pattern], false
 		if style != Sequence && cuts[style] == nil {
 			fault.Raise(fault.Value, "the plan for %q must be %s, %s or %s, got %q", pattern, ColWise, RowWise, Sequence, style)
 		}
-		for i, m := range modules {
-			switch {
+		// This refuses a bad glob even if no name begins as it does.
+		matches(pattern, "")
+		for _, i := range candidates(pattern) {
+			switch m := modules[i]; {
 			case !matches(pattern, m.Name):
 				continue
 			case style != Sequence && cuts[style][m.Kind] == nil:
@@ -137,6 +141,31 @@ func matchPlan(modules []Module, plan map[string]Style) []Style {
 		}
 	}
 	return styles
+}
+
+// candidatesAmong returns what lists, in order, the modules whose names begin as a pattern does.
+// So a plan with a pattern for each layer does not try each on all.
+func candidatesAmong(modules []Module) func(pattern string) []int {
+	byName := make([]int, len(modules))
+	for i := range byName {
+		byName[i] = i
+	}
+	slices.SortFunc(byName, func(a, b int) int { return strings.Compare(modules[a].Name, modules[b].Name) })
+	return func(pattern string) (found []int) {
+		prefix := pattern
+		if special := strings.IndexAny(pattern, `*?[\`); special >= 0 {
+			prefix = pattern[:special]
+		}
+		first, _ := slices.BinarySearchFunc(byName, prefix, func(i int, name string) int { return strings.Compare(modules[i].Name, name) })
+		for _, i := range byName[first:] {
+			if name := modules[i].Name; !strings.HasPrefix(name, prefix) || prefix == pattern && name != pattern {
+				break
+			}
+			found = append(found, i)
+		}
+		slices.Sort(found)
+		return found
+	}
 }
 
 // matches lets a star cross dots. Only the empty pattern matches the root.

@@ -33,10 +33,12 @@ type journey struct {
 	// unpacking has the arguments of unpackBucket after the flat tensor. It is nil for a tensor that travels alone.
 	unpacking []any
 	dtypes    []tensor.DType
+	// arrived has the results if the journey ended at its start, with no ticket.
+	arrived []*autograd.Tensor
 }
 
 // startJourney starts the moves, each of which changes only the placement on dim.
-// The caller must finish the journey, or release its ticket.
+// The caller must finish the journey, or abandon it.
 func startJourney(s *autograd.Scope, dim int, moves []move) *journey {
 	s = s.Inner("")
 	defer s.Close()
@@ -54,6 +56,13 @@ func startJourney(s *autograd.Scope, dim int, moves []move) *journey {
 		gathers, arrived := parts[0].Spec().Placements[dim].IsShard(), dist.Replicate()
 		if !gathers && slices.Max(axes) >= 0 {
 			arrived = dist.Shard(1)
+		}
+		if arrived.IsShard() && packsCrumbs(parts, dim, axes) {
+			j.arrived = apply(s, scatterApart, parts, dim, axes)
+			for _, t := range j.arrived {
+				t.Retain()
+			}
+			return j
 		}
 		traveller = apply(s, packBucket, parts, dim, axes)[0]
 		to = traveller.Spec().On(to.Mesh, traveller.Spec().Placements.With(dim, arrived))
@@ -75,6 +84,9 @@ func cutAxis(from, to dist.Placement) int {
 
 // finish returns the moved tensors, which the caller holds. Sums stay views of the flat result.
 func (j *journey) finish(s *autograd.Scope) []*autograd.Tensor {
+	if j.ticket == nil {
+		return j.arrived
+	}
 	defer j.ticket.Release()
 	s = s.Nest()
 	arrived := apply(s, finishReshard, j.ticket)
@@ -91,6 +103,47 @@ func (j *journey) finish(s *autograd.Scope) []*autograd.Tensor {
 		}
 	}
 	return parts
+}
+
+func (j *journey) abandon() {
+	j.ticket.Release()
+	autograd.ReleaseAll(j.arrived)
+}
+
+// packsCrumbs reports whether each of many ranks would pack a tiny segment for every other, which
+// grows with the square of their number, although they share memory and so gain nothing by it.
+func packsCrumbs(parts []*autograd.Tensor, dim int, axes []int) bool {
+	const fewRanks, crumbElements = 16, 1024
+	mesh := parts[0].Spec().Mesh
+	if mesh.Shape()[dim] <= fewRanks || !values.SharesMemory(mesh, parts[0].Device()) {
+		return false
+	}
+	specs := make([]*dist.Spec, len(parts))
+	for i, t := range parts {
+		specs[i] = t.Spec()
+	}
+	return newPacking(specs, dim, axes).segmentLength() < crumbElements*len(parts)
+}
+
+// scatterApart is a bucket's reduce-scatter without the packing. A trace shows the same collective.
+var scatterApart = &autograd.Op{
+	Name: "scatter_bucket", Results: autograd.ListResult,
+	Params: append([]bridge.Param{{Name: "parts", Kind: bridge.KindTensorList}}, packingParams...),
+	Define: func(d *autograd.Def) {
+		dim, axes := d.Int("dim"), d.Attr("axes").Ints()
+		to := make([]*dist.Spec, len(axes))
+		for i, axis := range axes {
+			placement := dist.Replicate()
+			if axis >= 0 {
+				placement = dist.Shard(axis)
+			}
+			to[i] = d.In(i).On(d.Mesh, d.In(i).Placements.With(dim, placement))
+		}
+		p := newPacking(to, dim, axes)
+		bytes := p.ranks * p.segmentLength() * values.FirstBox(d.In(0)).DType().Size()
+		all := dist.Collective{Kind: dist.ReduceScatter, MeshDim: d.Mesh.DimNames()[dim], Bytes: bytes}
+		d.Exchange(func(r *dist.Runner) { r.Out = append(r.Out, values.ReshardAsOne(r, to, all)...) })
+	},
 }
 
 // startReshard returns a ticket for finishReshard. Between processes, the data moves meanwhile.

@@ -21,11 +21,10 @@ type packing struct {
 }
 
 // newPacking takes the tensors' layouts on either side of the collective.
-func newPacking(d *autograd.Def, specs []*dist.Spec) packing {
+func newPacking(specs []*dist.Spec, dim int, axes []int) packing {
 	// Parts start on a cache line.
 	const alignment = 16
-	dim := d.Int("dim")
-	p := packing{axes: d.Attr("axes").Ints(), ranks: d.Mesh.Shape()[dim], offsets: []int{0}}
+	p := packing{axes: axes, ranks: specs[0].Mesh.Shape()[dim], offsets: []int{0}}
 	for i, spec := range specs {
 		if p.axes[i] >= 0 {
 			spec = spec.On(spec.Mesh, spec.Placements.With(dim, dist.Shard(p.axes[i])))
@@ -70,7 +69,7 @@ var packBucket = &autograd.Op{
 				placements[other], rows = dist.Shard(0), rows*n
 			}
 		}
-		p, gathers, segments := newPacking(d, specs), specs[0].Placements[dim].IsShard(), 1
+		p, gathers, segments := newPacking(specs, dim, d.Attr("axes").Ints()), specs[0].Placements[dim].IsShard(), 1
 		if placements[dim] = dist.Partial(); gathers {
 			placements[dim] = dist.Shard(1)
 		}
@@ -111,7 +110,7 @@ var unpackBucket = &autograd.Op{
 			shape, own := tensor.Shape(given.Ints()), bridge.Arg{Object: layouts[i*d.Mesh.NDim():][:d.Mesh.NDim()]}
 			specs = append(specs, dist.DenseSpec(d.In(0).DType, shape).On(d.Mesh, own.Placements(d.Mesh, shape)))
 		}
-		p, gathered := newPacking(d, specs), d.Bool("gathered")
+		p, gathered := newPacking(specs, d.Int("dim"), d.Attr("axes").Ints()), d.Bool("gathered")
 		tape.TakesWideAddends(d)
 		tape.FixLayouts(d, specs...)
 		form.Portable(d, func(l *dist.Local) { p.unpack(l, gathered) })
@@ -126,7 +125,7 @@ func (p packing) unpack(l *dist.Local, gathered bool) {
 			continue
 		}
 		whole := l.NewOut(i)
-		for segment := range p.ranks {
+		for segment := 0; whole.Size() > 0 && segment < p.ranks; segment++ {
 			if part := p.part(whole, i, segment); part.Size() > 0 {
 				l.Copy(part, p.place(l.Stream, l.In[0], segment, i, part.Shape()))
 			}

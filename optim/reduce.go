@@ -177,7 +177,7 @@ func (r *reduction) Wait() map[*autograd.Tensor]*dist.Value {
 func (r *reduction) Close() {
 	for _, b := range r.started {
 		if b.travelling != nil {
-			b.travelling.ticket.Release()
+			b.travelling.abandon()
 		}
 	}
 	for _, g := range r.grads {

@@ -62,6 +62,11 @@ func (machinery) Replaces(d, old Dense) {
 	}
 }
 
+// Strided returns a view of d, which is contiguous, that starts at a row-major index.
+func (machinery) Strided(d Dense, start int, shape Shape, strides []int) Dense {
+	return d.restride(shape, strides, start)
+}
+
 // IsCounted reports whether d has a buffer that is large enough for the statistics.
 func (machinery) IsCounted(d *Dense) bool { return d.store != nil && d.store.bytes >= pool.MinBytes }
 

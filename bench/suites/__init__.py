@@ -22,4 +22,6 @@ SUITES = [
     "interrupts",
     "footprint",
     "scaling",
+    "growth",
+    "soak",
 ]

@@ -34,8 +34,10 @@ type Backend interface {
 	Free(b Buffer)
 	// Load returns what runs each program. Those are good until the next Load.
 	Load(programs []*prim.Program) []Executable
-	// Pooled returns the bytes that the allocator keeps for reuse, and Trim gives them up.
+	// Pooled returns the bytes that the allocator keeps for reuse, and Cached those of loaded programs.
 	Pooled() int
+	Cached() int
+	// Trim gives up both. No work is in flight.
 	Trim()
 }
 

@@ -225,6 +225,13 @@ func (q *Queue) Pooled() int {
 	return q.backend.Pooled()
 }
 
+// Cached returns the bytes of the programs that are loaded.
+func (q *Queue) Cached() int {
+	q.lock.Lock()
+	defer q.lock.Unlock()
+	return q.backend.Cached()
+}
+
 // Trim gives up all the memory that no array needs. The next read or sync raises any fault.
 func (q *Queue) Trim() {
 	q.lock.Lock()

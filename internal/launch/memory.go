@@ -14,11 +14,21 @@ func Memory() (overall, devices pool.Stats) {
 	return pool.ReadWithDevices(pooled)
 }
 
-// EmptyCaches gives up the memory that waits for reuse, on every device.
+// CachedBytes returns an upper estimate of the plans, layouts and loaded programs that are kept for later calls.
+func CachedBytes() int {
+	bytes := values.CachedBytes()
+	for _, queue := range tensors.OpenQueues() {
+		bytes += queue.Cached()
+	}
+	return bytes
+}
+
+// EmptyCaches gives up what CachedBytes counts, and the memory that waits for reuse, on every device.
 func EmptyCaches(s *bridge.Settings) {
 	for _, queue := range tensors.OpenQueues() {
 		s.Block()
 		queue.Trim()
 	}
+	values.EmptyCaches()
 	pool.Empty()
 }

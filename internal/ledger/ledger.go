@@ -1,10 +1,13 @@
 // Package ledger counts what each rank would hold if it had a device of its own.
 package ledger
 
-import "sync"
+import (
+	"slices"
+	"sync"
+)
 
 // Account is one rank's bytes, apart from those of dense tensors, which every rank would have.
-type Account struct{ live, peak, mark int }
+type Account struct{ live, peak int }
 
 var book struct {
 	sync.Mutex
@@ -12,7 +15,6 @@ var book struct {
 	// dense is what all ranks hold. Its peak has not reached the accounts since it was last unseen.
 	dense  Account
 	unseen int
-	marks  int
 }
 
 // Accounts returns the account of each rank.
@@ -39,6 +41,8 @@ type Entry struct {
 	// sizes, if set, has each owner's bytes.
 	sizes []int
 	bytes int
+	// known is the set of owners, once a view has asked about many.
+	known map[*Account]bool
 }
 
 // Charge counts a buffer for its owners, or with nil for every rank. If it is counted already, they are added to its own.
@@ -46,26 +50,39 @@ func (e *Entry) Charge(owners []*Account, bytes int) {
 	book.Lock()
 	defer book.Unlock()
 	if e.bytes == 0 {
-		e.owners, e.bytes = owners, bytes
+		e.owners, e.bytes = slices.Clip(owners), bytes
 		e.post(1)
 		return
 	}
-	if e.owners == nil || owners == nil {
+	if len(e.owners) == 0 || len(owners) == 0 {
 		return
 	}
-	book.marks++
-	for _, owner := range e.owners {
-		owner.mark = book.marks
+	if len(owners) <= len(e.owners) && slices.Equal(owners, e.owners[:len(owners)]) {
+		return
 	}
-	added := Entry{bytes: e.bytes}
+	before := len(e.owners)
 	for _, owner := range owners {
-		if owner.mark != book.marks {
-			added.owners = append(added.owners, owner)
+		e.include(owner)
+	}
+	if len(e.owners) > before {
+		(&Entry{owners: e.owners[before:], bytes: e.bytes}).post(1)
+	}
+}
+
+// include lists an owner once, in a time that does not grow with the list.
+func (e *Entry) include(owner *Account) {
+	const few = 16
+	if e.known == nil && len(e.owners) > few {
+		e.known = make(map[*Account]bool, len(e.owners))
+		for _, each := range e.owners {
+			e.known[each] = true
 		}
 	}
-	if added.owners != nil {
-		added.post(1)
-		e.owners = append(added.owners, e.owners...)
+	if e.known[owner] || e.known == nil && slices.Contains(e.owners, owner) {
+		return
+	}
+	if e.owners = append(e.owners, owner); e.known != nil {
+		e.known[owner] = true
 	}
 }
 

@@ -77,7 +77,12 @@ func (b *backend) Pooled() int {
 	return b.gpus.pooled()
 }
 
+func (b *backend) Cached() int { return b.loaded.bytes }
+
 func (b *backend) Trim() {
+	for b.loaded.recent.Len() > 0 {
+		b.unloadOldest()
+	}
 	if b.gpus != nil {
 		b.gpus.trim()
 	} else if trim := clib.Global("malloc_trim"); trim != 0 {

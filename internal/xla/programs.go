@@ -45,7 +45,9 @@ type executable struct {
 
 // Load compiles the programs that are new on all cores.
 func (b *backend) Load(programs []*prim.Program) []device.Executable {
-	b.unloadOldest()
+	for b.loaded.bytes > loadedBytes && b.loaded.recent.Len() > 1 {
+		b.unloadOldest()
+	}
 	all, fresh := make([]device.Executable, len(programs)), map[[sha256.Size]byte]*executable{}
 	var work sync.WaitGroup
 	cores, failures := make(chan struct{}, job.Threads), make([]error, len(programs))
@@ -82,12 +84,10 @@ func (b *backend) Load(programs []*prim.Program) []device.Executable {
 }
 
 func (b *backend) unloadOldest() {
-	for b.loaded.bytes > loadedBytes && b.loaded.recent.Len() > 1 {
-		oldest := b.loaded.recent.Remove(b.loaded.recent.Front()).(*executable)
-		delete(b.loaded.byKey, oldest.key)
-		b.client.Unload(oldest.handle)
-		b.loaded.bytes -= oldest.bytes
-	}
+	oldest := b.loaded.recent.Remove(b.loaded.recent.Front()).(*executable)
+	delete(b.loaded.byKey, oldest.key)
+	b.client.Unload(oldest.handle)
+	b.loaded.bytes -= oldest.bytes
 }
 
 // load reads a program's executable from the disk, or else compiles it and writes it there.

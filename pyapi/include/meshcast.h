@@ -955,6 +955,8 @@ typedef struct mc_memory_counts {
     int64_t live_bytes;
     int64_t peak_bytes;
     int64_t pooled_bytes;
+    /* cached_bytes is an upper estimate of the plans, layouts and XLA programs that are kept. */
+    int64_t cached_bytes;
     int64_t handles;
     /* uses_xla says whether the rest, which is XLA's share, applies. */
     int32_t uses_xla;
@@ -972,7 +974,7 @@ mc_status mc_rank_memory_stats(int64_t rank, mc_memory_counts *counts);
 /* Starts the peak again from the bytes that are live now. */
 mc_status mc_reset_peak_memory(void);
 
-/* Returns pooled buffers to the operating system, and a GPU's to its driver. */
+/* Drops what is cached, and returns pooled buffers to the operating system or a GPU's driver. */
 mc_status mc_empty_cache(mc_handle scope);
 
 /* Fails unless the caller could allocate that many more bytes. */

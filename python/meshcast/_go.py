@@ -328,6 +328,7 @@ class MemoryCounts(NamedTuple):
     live_bytes: int = 0
     peak_bytes: int = 0
     pooled_bytes: int = 0
+    cached_bytes: int = 0
     handles: int = 0
     uses_xla: bool = False
     device_live_bytes: int = 0
@@ -335,7 +336,7 @@ class MemoryCounts(NamedTuple):
     device_pooled_bytes: int = 0
 
 
-_MEMORY_COUNTS = Struct("qqqqiqqq0q")
+_MEMORY_COUNTS = Struct("qqqqqiqqq0q")
 
 
 class RandomPosition(NamedTuple):
@@ -668,10 +669,11 @@ def _get_memory_counts(words: tuple[Any, ...]) -> MemoryCounts:
         words[1],
         words[2],
         words[3],
-        bool(words[4]),
-        words[5],
+        words[4],
+        bool(words[5]),
         words[6],
         words[7],
+        words[8],
     )
 
 
@@ -1623,7 +1625,7 @@ def reset_peak_memory() -> None:
 
 
 def empty_cache() -> None:
-    """Returns pooled buffers to the operating system, and a GPU's to its driver."""
+    """Drops what is cached, and returns pooled buffers to the operating system or a GPU's driver."""
     call(gopy.flat_EmptyCache, _c.scope())
 
 

@@ -24,9 +24,10 @@ def sync() -> None:
 
 
 def memory_stats(rank: int | None = None) -> dict[str, int]:
-    """Returns ``live_bytes``, ``peak_bytes``, ``pooled_bytes`` and ``handles``.
+    """Returns ``live_bytes``, ``peak_bytes``, ``pooled_bytes``, ``cached_bytes`` and ``handles``.
 
-    The bytes are those of tensor buffers of 4 KiB or more, on all devices, after a ``sync``.
+    The first three count tensor buffers of 4 KiB or more, on all devices, after a ``sync``.
+    ``cached_bytes`` is an upper estimate of the plans, layouts and XLA programs that are kept.
     ``handles`` counts the Go objects that Python holds. Once XLA is in use, its share is in
     ``device_live_bytes``, ``device_peak_bytes`` and ``device_pooled_bytes``.
 
@@ -46,5 +47,5 @@ def reset_peak_memory() -> None:
 
 
 def empty_cache() -> None:
-    """Returns pooled buffers to the operating system, and a GPU's to its driver."""
+    """Drops what is cached, and returns pooled buffers to the system or a GPU's driver."""
     _go.empty_cache()

@@ -34,7 +34,9 @@ func KernelSet() (name string) { return kernel.Float32.Name }
 // MemoryCounts counts the bytes of tensor buffers of 4 KiB or more.
 type MemoryCounts struct {
 	LiveBytes, PeakBytes, PooledBytes int
-	Handles                           int
+	// CachedBytes is an upper estimate of the plans, layouts and XLA programs that are kept.
+	CachedBytes int
+	Handles     int
 	// UsesXLA says whether the rest, which is XLA's share, applies.
 	UsesXLA                                             bool
 	DeviceLiveBytes, DevicePeakBytes, DevicePooledBytes int
@@ -44,7 +46,8 @@ type MemoryCounts struct {
 func MemoryStats() (counts MemoryCounts) {
 	all, devices := launch.Memory()
 	return MemoryCounts{
-		LiveBytes: all.Live, PeakBytes: all.Peak, PooledBytes: all.Pooled, Handles: handles.Count(),
+		LiveBytes: all.Live, PeakBytes: all.Peak, PooledBytes: all.Pooled,
+		CachedBytes: launch.CachedBytes(), Handles: handles.Count(),
 		UsesXLA:         tensor.Internal(friend.Key{}).AnyDeviceIsOpen(),
 		DeviceLiveBytes: devices.Live, DevicePeakBytes: devices.Peak, DevicePooledBytes: devices.Pooled,
 	}
@@ -59,7 +62,7 @@ func RankMemoryStats(rank int) (counts MemoryCounts) {
 // ResetPeakMemory starts the peak again from the bytes that are live now.
 func ResetPeakMemory() { pool.ResetPeak() }
 
-// EmptyCache returns pooled buffers to the operating system, and a GPU's to its driver.
+// EmptyCache drops what is cached, and returns pooled buffers to the operating system or a GPU's driver.
 func EmptyCache(scope Scope) { launch.EmptyCaches(&scope.Settings) }
 
 // RequireMemory fails unless the caller could allocate that many more bytes.

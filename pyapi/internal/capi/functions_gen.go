@@ -892,7 +892,7 @@ func mc_kernel_set(out *C.int64_t) (status C.mc_status) {
 func mc_memory_stats(out *C.char) (status C.mc_status) {
 	defer report("mc_memory_stats", &status)
 	required("counts", out)
-	giveCopy(out, 64, must(flat.MemoryStats()))
+	giveCopy(out, 72, must(flat.MemoryStats()))
 	return C.MC_OK
 }
 
@@ -900,7 +900,7 @@ func mc_memory_stats(out *C.char) (status C.mc_status) {
 func mc_rank_memory_stats(rank C.int64_t, out *C.char) (status C.mc_status) {
 	defer report("mc_rank_memory_stats", &status)
 	required("counts", out)
-	giveCopy(out, 64, must(flat.RankMemoryStats(int64(rank))))
+	giveCopy(out, 72, must(flat.RankMemoryStats(int64(rank))))
 	return C.MC_OK
 }
 

@@ -1066,6 +1066,7 @@ type rawMemoryCounts struct {
 	LiveBytes         int64
 	PeakBytes         int64
 	PooledBytes       int64
+	CachedBytes       int64
 	Handles           int64
 	UsesXLA           int32
 	DeviceLiveBytes   int64
@@ -1357,6 +1358,7 @@ func (w *writer) writeMemoryCounts(v api.MemoryCounts) (raw rawMemoryCounts) {
 	raw.LiveBytes = int64(int64(v.LiveBytes))
 	raw.PeakBytes = int64(int64(v.PeakBytes))
 	raw.PooledBytes = int64(int64(v.PooledBytes))
+	raw.CachedBytes = int64(int64(v.CachedBytes))
 	raw.Handles = int64(int64(v.Handles))
 	raw.UsesXLA = int32(wire.Flag(v.UsesXLA))
 	raw.DeviceLiveBytes = int64(int64(v.DeviceLiveBytes))

@@ -1,0 +1,195 @@
+package autograd
+
+import (
+	"runtime"
+	"runtime/metrics"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"weak"
+
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+// sweeper holds the results of a Go program's scope, and releases those that the program can no longer reach.
+// Only the collector knows which those are, so it is run each time that enough results have been made.
+type sweeper struct {
+	// sweeping is held throughout a sweep, so that Close finds every survivor.
+	sweeping sync.Mutex
+	// lock guards results.
+	lock    sync.Mutex
+	results []*Tensor
+	// made counts the bytes of results since the last sweep, and survived those that outlived it.
+	made, survived atomic.Int64
+}
+
+const (
+	// Making sweepBytes of results takes many times as long as collecting a small heap.
+	sweepBytes = 32 << 20
+	// An alias or a meta result takes no time to make, so a sweep must not follow each large one.
+	cheapResultBytes = sweepBytes / 8
+	anyBytes         = 1 << 40
+	// What a result takes besides its elements.
+	handleBytes, shardBytes = 256, 32
+)
+
+// scannedBytes is about what the last sweep's collection had to read, which is what its time follows.
+var scannedBytes atomic.Int64
+
+// OwnAndSweep has a new scope own its tensors, and release unreachable results of ops before it closes.
+func (machinery) OwnAndSweep(s *Scope) { s.Owning, s.sweeper = true, &sweeper{} }
+
+// HandOver marks handles that the scope has just made as the user's, so that a sweep may release them too.
+func (machinery) HandOver(s *Scope, handles ...*Tensor) {
+	if s.sweeper == nil {
+		return
+	}
+	for _, t := range slices.Backward(handles) {
+		s.lock.Lock()
+		last := len(s.owned) - 1
+		isLast := last >= 0 && s.owned[last] == t
+		if isLast {
+			s.owned = slices.Delete(s.owned, last, last+1)
+		}
+		s.lock.Unlock()
+		if isLast {
+			s.adoptResult(t, cheapResultBytes)
+		}
+	}
+	s.sweeper.sweepIfDue()
+}
+
+// inherit closes a callback's scope, and takes over its holds. Its results may still be swept.
+func (s *Scope) inherit(ended *Scope) {
+	if s.sweeper != nil {
+		s.sweeper.add(ended.sweeper.made.Load(), ended.sweeper.takeAll()...)
+	}
+	s.Own(ended.disown())
+}
+
+// result is handle for a tensor that goes to the caller, so that nothing but the handle relies on its hold.
+func (s *Scope) result(st state, mostBytes int) *Tensor {
+	t := newTensor(st.value)
+	t.edge, t.pinned = st.edge, st.pinned
+	s.adoptResult(t, mostBytes)
+	return t
+}
+
+// adoptResult counts at most so many bytes of t's elements towards the next sweep.
+func (s *Scope) adoptResult(t *Tensor, mostBytes int) {
+	if s.sweeper == nil {
+		s.adopt(t)
+		return
+	}
+	t.scope = s
+	s.sweeper.add(weightOf(t.value, mostBytes), t)
+}
+
+func (w *sweeper) add(bytes int64, results ...*Tensor) {
+	w.made.Add(bytes)
+	w.lock.Lock()
+	defer w.lock.Unlock()
+	w.results = append(w.results, results...)
+}
+
+// newBytes returns the most memory that a result of the op adds.
+func (op *Op) newBytes() int {
+	if op.View {
+		return 0
+	}
+	return anyBytes
+}
+
+func weightOf(v *dist.Value, mostBytes int) int64 {
+	bytes := min(v.Spec.Bytes(), mostBytes)
+	if v.Device() == tensor.Meta {
+		bytes = min(bytes, cheapResultBytes)
+	} else if v.Spec.IsDist() {
+		bytes += shardBytes * v.Spec.Mesh.Size()
+	}
+	return int64(handleBytes + bytes)
+}
+
+func (w *sweeper) take() []*Tensor {
+	w.lock.Lock()
+	defer w.lock.Unlock()
+	results := w.results
+	w.results = nil
+	return results
+}
+
+// takeAll hands the holds to the caller.
+func (w *sweeper) takeAll() []*Tensor {
+	w.sweeping.Lock()
+	defer w.sweeping.Unlock()
+	return w.take()
+}
+
+// sweepIfDue waits longer the more there is to read, so that sweeps take a bounded share of the time.
+func (w *sweeper) sweepIfDue() {
+	made := w.made.Load()
+	if made < sweepBytes {
+		return
+	}
+	// Doubling keeps the sweeps at the same ops in each step, so a device sees the same programs.
+	due := int64(sweepBytes)
+	for due < 2*scannedBytes.Load() {
+		due *= 2
+	}
+	if made >= max(due, w.survived.Load()/2) && w.sweeping.TryLock() {
+		for _, st := range w.sweep() {
+			st.release()
+		}
+	}
+}
+
+// suspect is a result during a sweep. It is locked, so the state stays its own, and whoever waits for it keeps it alive.
+type suspect struct {
+	handle weak.Pointer[Tensor]
+	state
+}
+
+// sweep returns what the unreachable results held, and unlocks w.sweeping.
+func (w *sweeper) sweep() (dead []state) {
+	defer w.sweeping.Unlock()
+	w.made.Store(0)
+	suspects, survivors := w.suspects()
+	runtime.GC()
+	survived := int64(0)
+	for _, each := range suspects {
+		if t := each.handle.Value(); t == nil {
+			dead = append(dead, each.state)
+		} else {
+			survived += weightOf(each.value, anyBytes)
+			t.lock.Unlock()
+			survivors = append(survivors, t)
+		}
+	}
+	w.survived.Store(survived)
+	scanned := []metrics.Sample{{Name: "/gc/scan/total:bytes"}}
+	metrics.Read(scanned)
+	scannedBytes.Store(int64(scanned[0].Value.Uint64()))
+	w.lock.Lock()
+	defer w.lock.Unlock()
+	w.results = append(survivors, w.results...)
+	return dead
+}
+
+// suspects gives up the pointers to the results that hold only their state, and that only the scope holds.
+func (w *sweeper) suspects() (suspects []suspect, others []*Tensor) {
+	results := w.take()
+	defer clear(results)
+	for _, t := range results {
+		switch {
+		case !t.lock.TryLock():
+			others = append(others, t)
+		case t.value != nil && t.sharers.Load() == 0 && t.grad == nil && t.extras == nil:
+			suspects = append(suspects, suspect{weak.Make(t), t.state})
+		default:
+			t.lock.Unlock()
+			others = append(others, t)
+		}
+	}
+	return suspects, others
+}
