@@ -33,7 +33,10 @@ func keepTargetInPlace(d *def) {
 
 // cutOnlyAt refuses plans in which a shard of an operand begins elsewhere on an axis.
 func cutOnlyAt(cuts []int, operand, axis int) adaptation {
-	beginsElsewhere := func(box dist.Box) bool { return !slices.Contains(cuts, box.Corner[axis]) }
+	beginsElsewhere := func(box dist.Box) bool {
+		_, found := slices.BinarySearch(cuts, box.Corner[axis])
+		return !found
+	}
 	return func(d *def) {
 		d.Rule.Legal = func(in, _ []*dist.Spec) bool { return !slices.ContainsFunc(in[operand].Boxes(), beginsElsewhere) }
 	}

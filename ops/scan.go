@@ -94,7 +94,9 @@ func readCuts(d *def, operand, axis int) []int {
 
 // piecesIn returns the range of the pieces that a box holds.
 func piecesIn(cuts []int, box dist.Box, axis int) (first, end int) {
-	return slices.Index(cuts, box.Corner[axis]), slices.Index(cuts, box.Corner[axis]+box.Shape()[axis])
+	first, _ = slices.BinarySearch(cuts, box.Corner[axis])
+	end, _ = slices.BinarySearch(cuts, box.Corner[axis]+box.Shape()[axis])
+	return first, end
 }
 
 // scanner is what both scan ops read from their arguments.
