@@ -95,6 +95,20 @@ func (t *Tensor) MulInPlace(x Operand) *Tensor { return t.write(ref.Multiply, x)
 // DivInPlace is t /= x.
 func (t *Tensor) DivInPlace(x Operand) *Tensor { return t.write(ref.Divide, x) }
 
+// SqueezeInPlace gives t the shape and layout of [Tensor.Squeeze], and returns t. Options: [WithAxis].
+func (t *Tensor) SqueezeInPlace(options ...Option) *Tensor {
+	args := bind(ref.Squeeze, options, t)
+	autograd.ScopeOf(args).ApplyInPlace(ref.Squeeze, args)
+	return t
+}
+
+// UnsqueezeInPlace gives t a new axis of length 1 at that position, and returns t.
+func (t *Tensor) UnsqueezeInPlace(axis int) *Tensor {
+	args := bind(ref.ExpandDims, []Option{WithAxis(axis)}, t)
+	autograd.ScopeOf(args).ApplyInPlace(ref.ExpandDims, args)
+	return t
+}
+
 // CopyFrom gives t the values of src, broadcast and cast.
 func (t *Tensor) CopyFrom(src Operand) *Tensor { return t.write(ref.Copy, src) }
 

@@ -251,8 +251,8 @@ func (t *Tensor) Detach() *Tensor {
 }
 
 // Diff returns the differences of neighbours along an axis, taken n times, after joining
-// prepend and append to x. Here x is t. Options: [WithAxis], [WithN], [WithPrepend],
-// [WithAppend].
+// prepend and append to x. With n of 0, it returns x alone. Here x is t. Options: [WithAxis],
+// [WithN], [WithPrepend], [WithAppend].
 func (t *Tensor) Diff(options ...Option) *Tensor {
 	return apply(ref.Diff, options, t)
 }

@@ -83,6 +83,10 @@ type (
 	Conversion = bridge.Conversion
 	// Collective records that ranks exchanged data.
 	Collective = bridge.Collective
+	// TracedOp records where the tensors of one op lay.
+	TracedOp = bridge.TracedOp
+	// Layout says where a tensor lies.
+	Layout = bridge.Layout
 )
 
 // NewTrace returns an empty trace.

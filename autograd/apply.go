@@ -53,19 +53,24 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*Ten
 	f := frames.Get().(*frame)
 	f.scope, f.reporter.Settings, f.reporter.Op = s, &s.Settings, s.nameOf(op.Name)
 	defer f.finish()
+	var seen *traced
 	if s.Traces != nil {
-		defer s.TimeOp(op.Name, f.reporter.Op)()
+		var end func()
+		seen, end = f.trace(op)
+		defer end()
 	}
 	// Copying op.Signature() here shows in a small op's profile.
 	f.call.Bind(&bridge.Signature{Name: op.Name, Params: op.Params}, args)
 	f.origins = acquireOperands(f.origins, f.call.Operands)
+	seen.given(f.call.Operands)
 	if w.target != nil || w.updated != nil {
 		f.willWrite(w)
 	}
 	p := f.plan(op, convert(&s.Settings, f.reporter.Op, f.call.Operands))
 	if p.expand != nil {
-		return f.expand(dst, op, p)
+		return seen.gave(f.expand(dst, op, p), len(dst))
 	}
+	seen.runs(f.call.Operands, p)
 	if p.work.Elements >= launch.LongWork && !op.View {
 		s.Block()
 	}
@@ -78,7 +83,7 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*Ten
 	} else {
 		f.run(p)
 	}
-	return f.results(dst, op, p)
+	return seen.gave(f.results(dst, op, p), len(dst))
 }
 
 // acquireOperands gives each tensor operand its value, and its place in the graph in origins, which starts empty.

@@ -142,7 +142,7 @@ func (p *pass) seed(outputName string, output *Tensor, seedName string, seed *Te
 
 // deliver adds a gradient to those that have arrived along an edge. It communicates nothing.
 func (p *pass) deliver(step *Scope, e edge, g *Tensor) {
-	g = step.moveTo(g, e.device(), "gradient")
+	g = step.inLeafShape(e, step.moveTo(g, e.device(), "gradient"))
 	parts := p.arrived[e]
 	i := slices.IndexFunc(parts, func(part *Tensor) bool { return part.Spec().SameLayout(g.Spec()) })
 	if i < 0 {

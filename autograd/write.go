@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/tensor"
@@ -11,6 +12,7 @@ import (
 
 // ApplyInPlace runs an op and makes the result the new value of its first
 // argument, which keeps its shape, dtype and layout. A pending sum becomes replicated.
+// Only squeeze and expand_dims give it their result's shape and layout.
 func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 	defer fault.Name(s.nameOf(op.Name))
 	var target *Tensor
@@ -27,24 +29,32 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 	steps := s.Nest()
 	steps.Owning, steps.within, steps.Recorder = true, s.nameOf(op.Name), nil
 	defer steps.Close()
+	if changesAxes(op) {
+		steps.changeAxes(target, op, args)
+	} else {
+		steps.write(target, op, args, before.value)
+	}
+	if s.Recorder != nil {
+		s.Recorder.Wrote(op, slices.Clone(args), before.value)
+	}
+}
 
-	want := before.value.Spec
+// write is the work of ApplyInPlace, in a scope for steps. It reads only the metadata of the value before.
+func (s *Scope) write(target *Tensor, op *Op, args []bridge.Arg, before *dist.Value) {
+	name, want := op.Params[0].Name, before.Spec
 	if op.Params[len(op.Params)-1].Kind == bridge.KindIndex {
 		s.separateSlices(target, want.Bytes())
 	}
-	result := steps.apply(nil, op, args, writes{target: target})[0]
+	result := s.apply(nil, op, args, writes{target: target})[0]
 	switch got := result.Spec(); {
 	case !got.Shape.Equal(want.Shape):
 		fault.Raise(fault.Value, "%s has shape %v, so it cannot take a result of shape %v in place", name, want.Shape, got.Shape)
 	case kindOf(got.DType) != kindOf(want.DType):
 		fault.Raise(fault.Type, "%s has dtype %v, so it cannot take a result of dtype %v in place", name, want.DType, got.DType)
 	case got.DType != want.DType:
-		result = steps.run(asTypeOp, result, want.DType)
+		result = s.run(asTypeOp, result, want.DType)
 	}
-	steps.assign(target, steps.moveTo(steps.MoveLike(result, reduced(want)), before.value.Device(), "value"))
-	if s.Recorder != nil {
-		s.Recorder.Wrote(op, slices.Clone(args), before.value)
-	}
+	s.assign(target, s.moveTo(s.MoveLike(result, reduced(want)), before.Device(), "value"))
 }
 
 func (c *Call) overwrite(op *Op, args ...any) *Tensor {

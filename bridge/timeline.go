@@ -23,27 +23,34 @@ type span struct {
 	op, caller string
 	site       Site
 	start, end time.Duration
+	// layouts is nil for work that is no op.
+	layouts *opLayouts
 }
 
 // timeline says when things happened. Its lists follow the trace's conversions, collectives and transfers.
 type timeline struct {
 	spans                        []span
 	dropped                      int
+	layouts                      map[string]*opLayouts
 	converted, exchanged, copied []time.Duration
 }
 
 // TimeOp starts an op's span in the open traces, and returns the function that ends it.
 func (s *Settings) TimeOp(op, caller string) (end func()) {
-	run := span{op: op, caller: caller, site: s.host().Site(), start: time.Since(clockStart)}
+	run := s.beginSpan(op, caller)
 	return func() {
 		run.end = time.Since(clockStart)
 		s.record(func(t *Trace) { t.timeline.add(run) })
 	}
 }
 
+func (s *Settings) beginSpan(op, caller string) span {
+	return span{op: op, caller: caller, site: s.host().Site(), start: time.Since(clockStart)}
+}
+
 // addPass adds deferred work that has just run. The spans of its ops cover only their deferral.
 func (t *timeline) addPass(g *tensor.Group, site Site) {
-	t.add(span{"deferred " + strings.Join(g.Ops, ", "), g.Ops[0], site, g.Start.Sub(clockStart), time.Since(clockStart)})
+	t.add(span{"deferred " + strings.Join(g.Ops, ", "), g.Ops[0], site, g.Start.Sub(clockStart), time.Since(clockStart), nil})
 }
 
 func (t *timeline) add(run span) {
@@ -125,9 +132,12 @@ func (t *Trace) document() map[string]any {
 	return map[string]any{"traceEvents": events, "displayTimeUnit": "ns", "otherData": map[string]int{"ops_left_out": t.timeline.dropped}}
 }
 
+func outerFirst(a, b span) int {
+	return cmp.Or(cmp.Compare(a.start, b.start), cmp.Compare(b.end, a.end))
+}
+
 // spanEvents spreads spans over tracks. The format wants those on one track to nest, and several threads' may not.
 func spanEvents(spans []span) (events []event) {
-	outerFirst := func(a, b span) int { return cmp.Or(cmp.Compare(a.start, b.start), cmp.Compare(b.end, a.end)) }
 	var tracks []openSpans
 	for _, run := range slices.SortedFunc(slices.Values(spans), outerFirst) {
 		track := 0
@@ -137,10 +147,13 @@ func spanEvents(spans []span) (events []event) {
 		if track == len(tracks) {
 			tracks, events = append(tracks, openSpans{run.end}), append(events, trackName(firstOpTrack+track, "ops"))
 		}
-		duration := microseconds(run.end - run.start)
+		duration, args := microseconds(run.end-run.start), map[string]any{"op": run.caller, "site": run.site.String()}
+		if run.layouts != nil {
+			run.layouts.describeIn(args)
+		}
 		events = append(events, event{
 			Name: run.op, Category: "op", Phase: "X", Time: microseconds(run.start), Duration: &duration,
-			Track: firstOpTrack + track, Args: map[string]any{"op": run.caller, "site": run.site.String()},
+			Track: firstOpTrack + track, Args: args,
 		})
 	}
 	return events

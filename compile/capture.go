@@ -217,7 +217,11 @@ func passWritesOn(s *autograd.Scope, originals, aliases []*autograd.Tensor) func
 	}
 	return func() {
 		for i, alias := range aliases {
-			if !alias.Holds(before[i]) {
+			switch {
+			case alias.Holds(before[i]):
+			case !alias.Spec().Shape.Equal(originals[i].Spec().Shape):
+				tape.TakeShape(s, originals[i], alias)
+			default:
 				s.ApplyInPlace(ref.Copy, bridge.PackAll([]any{originals[i], alias}))
 			}
 		}

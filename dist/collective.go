@@ -15,6 +15,8 @@ const (
 	ReduceScatter CollectiveKind = "reduce_scatter"
 	AllToAll      CollectiveKind = "all_to_all"
 	SendRecv      CollectiveKind = "send_recv"
+	// Broadcast gives one rank's whole value to every rank of another mesh.
+	Broadcast CollectiveKind = "broadcast"
 )
 
 // Collective describes one logical exchange between ranks.

@@ -120,6 +120,9 @@ func (p *pairing) taken(tell func(taker, size int)) {
 // trafficBetween describes the move of a whole value to another mesh, and reports whether anything changes hands.
 func trafficBetween(from, to *Spec) (traffic Collective, moves bool) {
 	traffic = Collective{Kind: SendRecv, Bytes: max(from.largestShardBytes(), to.largestShardBytes())}
+	if from.Mesh.Size() == 1 && to.Mesh.Size() > 1 && to.distinctCount() == 1 {
+		traffic.Kind = Broadcast
+	}
 	positions := from.Mesh.positionsByRank()
 	for position, box := range to.Boxes() {
 		held := 0

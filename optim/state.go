@@ -114,6 +114,10 @@ func relocateState(s *autograd.Scope, slot *slot, key string, t *autograd.Tensor
 		return
 	}
 	isWritten := key != masterKey && holdsMoreThanZeros(s, t)
+	if !t.Spec().Shape.Equal(spec.Shape) {
+		// The parameter was squeezed or unsqueezed in place.
+		tape.TakeShape(s, t, op.Reshape(s, t, spec.Shape))
+	}
 	s.Relocate("", t, spec)
 	moved, count := t.Value(), slot.state[stepKey].Value()
 	defer moved.Release()

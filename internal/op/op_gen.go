@@ -30,7 +30,7 @@ func Add(c Caller, x1 Operand, x2 Operand) *Tensor {
 	return run(c, ref.Add, []option(nil), x1, x2)[0]
 }
 
-// AddGradients adds two gradients of one shape and dtype.
+// AddGradients adds two gradients of one shape, in float32 at least.
 func AddGradients(c Caller, x *Tensor, y *Tensor) *Tensor {
 	return run(c, ref.AddGradients, []option(nil), x, y)[0]
 }
@@ -307,7 +307,7 @@ func Detach(c Caller, x *Tensor) *Tensor {
 }
 
 // Diff returns the differences of neighbours along an axis, taken n times, after joining
-// prepend and append to x.
+// prepend and append to x. With n of 0, it returns x alone.
 func Diff(c Caller, x *Tensor, options ...DiffOption) *Tensor {
 	return run(c, ref.Diff, options, x)[0]
 }

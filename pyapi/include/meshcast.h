@@ -1045,6 +1045,39 @@ mc_status mc_trace_new(mc_handle *trace);
 /* Has the default scope record into the trace from now on. No other thread may be using meshcast yet. */
 mc_status mc_trace_every_thread(mc_handle trace);
 
+/* Says how a tensor lies along one mesh dim. */
+typedef int32_t mc_placement_kind;
+enum { MC_PLACEMENT_REPLICATE, MC_PLACEMENT_SHARD, MC_PLACEMENT_PARTIAL };
+
+/* A kind, and for a shard, the axis that is cut. */
+typedef struct mc_placement {
+    mc_placement_kind kind;
+    int64_t axis;
+} mc_placement;
+
+/* Says where a tensor lay. A dense one has no placements, and its mesh no ranks. */
+typedef struct mc_layout {
+    const mc_grid *mesh;
+    const mc_placement *placements;
+    int64_t nplacements;
+} mc_layout;
+
+/* One op, with the layouts of its tensors as they were given, as it ran on them, and as it returned them. */
+typedef struct mc_traced_op {
+    const char *op;
+    const char *within;
+    const char *site;
+    const mc_layout *inputs;
+    int64_t ninputs;
+    const mc_layout *planned;
+    int64_t nplanned;
+    const mc_layout *outputs;
+    int64_t noutputs;
+} mc_traced_op;
+
+/* Lists the ops, in the order in which they began. */
+mc_status mc_trace_ops(mc_handle trace, const mc_traced_op **ops, int64_t *count);
+
 /* A copy between devices. */
 typedef struct mc_transfer {
     const char *op;
@@ -1113,7 +1146,7 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(generator_seed) X(scope_grad) X(scope_fusion) X(scope_policy) X(scope_device) X(scope_with_device) \
     X(scope_without_trace) X(trace_every_thread) X(trace_transfers) X(trace_fused_groups) X(trace_dropped_stores) \
     X(model_config_read) X(model_load) X(model_files) X(kv_cache_contents) X(kv_cache_from_contents) \
-    X(compiled_forget) X(tensors_metadata_digest) X(generator_position) X(generator_skip)
+    X(compiled_forget) X(tensors_metadata_digest) X(generator_position) X(generator_skip) X(trace_ops)
 
 /* ======== It ends here. ======== */
 

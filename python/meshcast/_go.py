@@ -375,6 +375,30 @@ class Collective(NamedTuple):
 _COLLECTIVE = Struct("qqqqqi0q")
 
 
+class Layout(NamedTuple):
+    """Says where a tensor lay. A dense one has no placements, and its mesh no ranks."""
+
+    mesh: Grid
+    placements: Sequence[Placement] = ()
+
+
+_LAYOUT = Struct("qqq0q")
+
+
+class TracedOp(NamedTuple):
+    """One op, with the layouts of its tensors as they were given, as it ran on them, and as it returned them."""
+
+    op: str = ""
+    within: str = ""
+    site: str = ""
+    inputs: Sequence[Layout] = ()
+    planned: Sequence[Layout] = ()
+    outputs: Sequence[Layout] = ()
+
+
+_TRACED_OP = Struct("qqqqqqqqq0q")
+
+
 class Transfer(NamedTuple):
     """A copy between devices."""
 
@@ -701,6 +725,24 @@ def _get_collective(words: tuple[Any, ...]) -> Collective:
         _wire.text(words[3]),
         _wire.text(words[4]),
         bool(words[5]),
+    )
+
+
+def _get_layout(words: tuple[Any, ...]) -> Layout:
+    return Layout(
+        _get_grid(_wire.record(_GRID, words[0])),
+        tuple(map(_get_placement, _wire.records(_PLACEMENT, words[1]))),
+    )
+
+
+def _get_traced_op(words: tuple[Any, ...]) -> TracedOp:
+    return TracedOp(
+        _wire.text(words[0]),
+        _wire.text(words[1]),
+        _wire.text(words[2]),
+        tuple(map(_get_layout, _wire.records(_LAYOUT, words[3]))),
+        tuple(map(_get_layout, _wire.records(_LAYOUT, words[5]))),
+        tuple(map(_get_layout, _wire.records(_LAYOUT, words[7]))),
     )
 
 
@@ -1749,6 +1791,15 @@ def trace_collectives(trace: Token) -> tuple[Collective, ...]:
     address = call(gopy.flat_TraceCollectives, trace._word)
     try:
         return tuple(map(_get_collective, _wire.records(_COLLECTIVE, address)))
+    finally:
+        _c.free(address)
+
+
+def trace_ops(trace: Token) -> tuple[TracedOp, ...]:
+    """Lists the ops, in the order in which they began."""
+    address = call(gopy.flat_TraceOps, trace._word)
+    try:
+        return tuple(map(_get_traced_op, _wire.records(_TRACED_OP, address)))
     finally:
         _c.free(address)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import NamedTuple, NoReturn, Self
 
 from . import _c, _go
 from ._errors import not_copied
-from ._mesh import ProcessMesh, adopted_mesh
+from ._mesh import Placement, ProcessMesh, adopted_mesh, described_placement
 from ._paths import encoded_path
 
 
@@ -33,6 +34,27 @@ class Collective(NamedTuple):
     site: str
     no_rule: bool
     """Whether the op had to gather because it has no sharding rule."""
+
+
+class Layout(NamedTuple):
+    """Where a tensor lay. Both are None for a dense one."""
+
+    mesh: ProcessMesh | None
+    placements: list[Placement] | None
+
+
+class TracedOp(NamedTuple):
+    """One op, with a layout for each of its tensors."""
+
+    op: str
+    within: str
+    """The op that the user called, of which this may be a step."""
+    site: str
+    inputs: list[Layout]
+    """The operands as they were given."""
+    planned: list[Layout]
+    """The operands after conversion and resharding. Empty if the op ran as the ops that follow."""
+    outputs: list[Layout]
 
 
 class Transfer(NamedTuple):
@@ -97,6 +119,21 @@ class Trace:
         """The collectives, in order."""
         rows = _go.trace_collectives(self._trace)
         return [Collective(row.kind, row.mesh_dim or None, *row[2:]) for row in rows]
+
+    @property
+    def ops(self) -> list[TracedOp]:
+        """The ops and their placements, in the order in which they began."""
+        mesh_of = functools.cache(lambda grid: adopted_mesh(_go.mesh_new(*grid)))
+
+        def layout(of: _go.Layout) -> Layout:
+            if not of.placements:
+                return Layout(None, None)
+            return Layout(mesh_of(of.mesh), [described_placement(p) for p in of.placements])
+
+        return [
+            TracedOp(*row[:3], *([layout(of) for of in layouts] for layouts in row[3:]))
+            for row in _go.trace_ops(self._trace)
+        ]
 
     @property
     def transfers(self) -> list[Transfer]:

@@ -13,7 +13,7 @@ from ._generated.methods import Methods
 from ._index import as_index
 
 if TYPE_CHECKING:
-    from ._types import Operand
+    from ._types import Ints, Operand
 
 _setitem = _c.in_place_op("setitem")
 _in_place: Callable[[str], Callable[..., Any]] = functools.cache(_c.in_place_op)
@@ -23,6 +23,7 @@ class Writing(Methods):
     """Each write changes this tensor and no other, and keeps its shape, dtype and layout.
 
     A view refuses them while its base is held, since they would not reach the base.
+    ``squeeze_`` and ``unsqueeze_`` differ: they change the shape and no element, also of a view.
     """
 
     __slots__ = ()
@@ -35,7 +36,7 @@ class Writing(Methods):
     def __delitem__(self, key: Any) -> None:
         raise ArgumentTypeError("delitem: a tensor keeps its shape; index the part to keep")
 
-    def _write(self, method: str, op: str, *operands: Operand | None, **names: str) -> Self:
+    def _write(self, method: str, op: str, *operands: object, **names: str) -> Self:
         try:
             _in_place(op)(self, *operands)
         except Error as error:
@@ -93,3 +94,11 @@ class Writing(Methods):
     def exp_(self) -> Self:
         """Replaces each element with its exponential."""
         return self._write("exp_", "exp")
+
+    def squeeze_(self, axis: Ints | None = None) -> Self:
+        """Removes the given axes of length 1, or all of them."""
+        return self._write("squeeze_", "squeeze", axis)
+
+    def unsqueeze_(self, axis: int) -> Self:
+        """Adds an axis of length 1 at that position."""
+        return self._write("unsqueeze_", "expand_dims", axis)

@@ -138,3 +138,37 @@ def test_the_terminal_drawing_notes_what_a_table_cannot_show(capsys):
     assert not t.collectives
     with refused(TypeError, "visualize", "x"):
         dist.visualize([1])
+
+
+def test_a_trace_has_each_ops_placements(tmp_path):
+    x = on_line(values(5, 4), S1)
+    with mc.trace() as t:
+        mc.exp(x @ values(4, 3))
+        mc.ones(2) + 1
+    got = [
+        (op.op, *([of.placements for of in part] for part in (op.inputs, op.planned, op.outputs)))
+        for op in t.ops
+    ]
+    assert got[:2] == [
+        ("matmul", [[S1], None], [[S1], [S0]], [[P]]),
+        ("exp", [[P]], [[R]], [[R]]),
+    ]
+    assert (got[-1][0], t.ops[-1].outputs) == ("add", [(None, None)])
+    assert t.ops[0].outputs[0].mesh == x.process_mesh
+    assert t.ops[0].site.startswith(__file__)
+    t.save(tmp_path / "t.json")
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    [product] = [event["args"] for event in events if event["name"] == "matmul"]
+    assert (product["inputs"], product["outputs"]) == (["[Shard(1)]", "dense"], ["[Partial()]"])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "placement", "kind"),
+    [([0], R, "broadcast"), ([5], R, "broadcast"), ([0], S0, "send_recv"), ([4, 5], R, "send_recv")],
+)
+def test_one_rank_broadcasts_to_replicas(ranks, placement, kind):
+    x = dist.shard_tensor(values(6), dist.ProcessMesh(ranks), [R])
+    with mc.trace() as t:
+        moved = dist.reshard(x, dist.ProcessMesh([0, 1, 2]), [placement])
+    assert [(c.kind, c.nbytes) for c in t.collectives] == [(kind, 24)]
+    assert moved.tolist() == values(6).tolist()

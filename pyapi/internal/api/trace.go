@@ -47,6 +47,31 @@ func TraceCollectives(trace Trace) (collectives []Collective) {
 	})
 }
 
+// Layout says where a tensor lay. A dense one has no placements, and its mesh no ranks.
+type Layout struct {
+	Mesh       Grid
+	Placements []Placement
+}
+
+// TracedOp is one op, with the layouts of its tensors as they were given, as it ran on them, and as it returned them.
+type TracedOp struct {
+	Op, Within, Site         string
+	Inputs, Planned, Outputs []Layout
+}
+
+// TraceOps lists the ops, in the order in which they began.
+func TraceOps(trace Trace) (ops []TracedOp) {
+	layoutOf := func(l bridge.Layout) Layout {
+		if l.Mesh == nil {
+			return Layout{}
+		}
+		return Layout{MeshGrid(l.Mesh), each(l.Placements, placementOf)}
+	}
+	return each(trace.Ops(), func(o bridge.TracedOp) TracedOp {
+		return TracedOp{o.Op, o.Within, o.Site.String(), each(o.Inputs, layoutOf), each(o.Planned, layoutOf), each(o.Outputs, layoutOf)}
+	})
+}
+
 // Transfer is a copy between devices.
 type Transfer struct {
 	Op             string

@@ -1057,6 +1057,15 @@ func mc_trace_every_thread(trace C.int64_t) (status C.mc_status) {
 	return C.MC_OK
 }
 
+//export mc_trace_ops
+func mc_trace_ops(trace C.int64_t, out, count *C.int64_t) (status C.mc_status) {
+	defer report("mc_trace_ops", &status)
+	required("ops", out)
+	required("count", count)
+	giveList(out, count, must(flat.TraceOps(int64(trace))))
+	return C.MC_OK
+}
+
 //export mc_trace_transfers
 func mc_trace_transfers(trace C.int64_t, out, count *C.int64_t) (status C.mc_status) {
 	defer report("mc_trace_transfers", &status)

@@ -91,6 +91,11 @@ func mcpy_apply(call *C.mcpy_call) (status C.mc_status) {
 
 // write runs an op in place, under the rule for views.
 func write(call *C.mcpy_call, scope *autograd.Scope, op *autograd.Op, args []bridge.Arg) {
+	if op.View {
+		// It changes no element, so the base misses nothing.
+		scope.ApplyInPlace(op, args)
+		return
+	}
 	if call.in_place != C.MCPY_AUGMENTED && len(args) > 0 {
 		autograd.RefuseWriteToView(op, args)
 	}

@@ -855,6 +855,12 @@ func TraceCollectives(trace_ int64) (result int64, err error) {
 	return w.Give(wire.PutList(&w.Result, v, w.writeCollective)), nil
 }
 
+func TraceOps(trace_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.TraceOps(handles.Get[api.Trace](trace_, "a trace")), new(writer)
+	return w.Give(wire.PutList(&w.Result, v, w.writeTracedOp)), nil
+}
+
 func TraceTransfers(trace_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	v, w := api.TraceTransfers(handles.Get[api.Trace](trace_, "a trace")), new(writer)
@@ -1093,6 +1099,24 @@ type rawCollective struct {
 	Op      int64
 	Site    int64
 	NoRule  int32
+}
+
+type rawLayout struct {
+	Mesh        int64
+	Placements  int64
+	nPlacements int64
+}
+
+type rawTracedOp struct {
+	Op       int64
+	Within   int64
+	Site     int64
+	Inputs   int64
+	nInputs  int64
+	Planned  int64
+	nPlanned int64
+	Outputs  int64
+	nOutputs int64
 }
 
 type rawTransfer struct {
@@ -1388,6 +1412,26 @@ func (w *writer) writeCollective(v api.Collective) (raw rawCollective) {
 	raw.Op = int64(w.Text(v.Op))
 	raw.Site = int64(w.Text(v.Site))
 	raw.NoRule = int32(wire.Flag(v.NoRule))
+	return raw
+}
+
+func (w *writer) writeLayout(v api.Layout) (raw rawLayout) {
+	raw.Mesh = int64(wire.PutRecord(&w.Result, &v.Mesh, w.writeGrid))
+	raw.Placements = int64(wire.PutList(&w.Result, v.Placements, w.writePlacement))
+	raw.nPlacements = int64(len(v.Placements))
+	return raw
+}
+
+func (w *writer) writeTracedOp(v api.TracedOp) (raw rawTracedOp) {
+	raw.Op = int64(w.Text(v.Op))
+	raw.Within = int64(w.Text(v.Within))
+	raw.Site = int64(w.Text(v.Site))
+	raw.Inputs = int64(wire.PutList(&w.Result, v.Inputs, w.writeLayout))
+	raw.nInputs = int64(len(v.Inputs))
+	raw.Planned = int64(wire.PutList(&w.Result, v.Planned, w.writeLayout))
+	raw.nPlanned = int64(len(v.Planned))
+	raw.Outputs = int64(wire.PutList(&w.Result, v.Outputs, w.writeLayout))
+	raw.nOutputs = int64(len(v.Outputs))
 	return raw
 }
 

@@ -464,7 +464,7 @@ def cumulative_sum(x: _t.TensorLike, axis: int | None = None, *, dtype: _t.DType
 @_explains_keywords
 def diff(x: _t.TensorLike, *, axis: int = -1, n: int = 1, prepend: _t.TensorLike | None = None, append: _t.TensorLike | None = None) -> _t.Tensor:
     """Returns the differences of neighbours along an axis, taken n times, after joining prepend
-    and append to x."""
+    and append to x. With n of 0, it returns x alone."""
     return _diff(x, axis, n, prepend, append)
 
 

@@ -30,6 +30,11 @@ def other_spellings_of_views(x=reals(5, 7)):
     return x.transpose(), x.transpose(1, 0), x.unsqueeze(1)
 
 
+@case(Family.FUNCTIONS, "Tensor.squeeze_", "Tensor.unsqueeze_")
+def change_axes_in_place(x=reals(5, 1, 7)):
+    return (x * x).unsqueeze_(0).squeeze_(2), (-x).squeeze_()
+
+
 @case(Family.FUNCTIONS, "mc.broadcast_arrays")
 def broadcast_together(x=reals(5, 1), y=reals(7)):
     return tuple(mc.broadcast_arrays(x, y))

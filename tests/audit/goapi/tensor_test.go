@@ -27,6 +27,11 @@ func init() {
 	add(entry{family: assignment, covers: "Tensor.Update", tensors: matrixAndVector, writes: true,
 		call: func(t tensors) tensors { return tensors{t[0].Update(t[1]).Detach()} }})
 
+	add(entry{family: operators, covers: "Tensor.SqueezeInPlace Tensor.UnsqueezeInPlace", tensors: shapes{{5, 1, 7}},
+		call: func(t tensors) tensors {
+			return tensors{t[0].Mul(t[0]).UnsqueezeInPlace(0).SqueezeInPlace(mc.WithAxis(2)), t[0].Exp().SqueezeInPlace()}
+		}})
+
 	add(entry{family: reading, covers: "Tensor.Distribute Tensor.Reshard Tensor.In Tensor.Keep", tensors: matrix,
 		call: func(t tensors) tensors {
 			scope := mc.NewScope()
