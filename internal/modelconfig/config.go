@@ -14,12 +14,29 @@ import (
 
 // Settings describe a transformer. A family leaves what it lacks at zero.
 type Settings struct {
-	Vocabulary int `name:"vocabulary"`
-	Positions  int `name:"positions"`
-	TokenTypes int `name:"token_types"`
-	Layers     int `name:"layers"`
-	Width      int `name:"width"`
-	Heads      int `name:"heads"`
+	// Type is the config's model_type.
+	Type       string `name:"type"`
+	Vocabulary int    `name:"vocabulary"`
+	Positions  int    `name:"positions"`
+	TokenTypes int    `name:"token_types"`
+	Layers     int    `name:"layers"`
+	Width      int    `name:"width"`
+	Heads      int    `name:"heads"`
+	// KeyHeads is the number of key heads and of value heads, each of which serves a group of query heads.
+	KeyHeads  int `name:"key_heads"`
+	HeadWidth int `name:"head_width"`
+	// HasHeadNorms says that each query and key head goes through a norm before it is rotated.
+	HasHeadNorms bool `name:"has_head_norms"`
+	// Frequencies has the radians by which each pair of a head's elements turns from one position to the next.
+	Frequencies []float32 `name:"frequencies"`
+	// RotaryGain multiplies the cosines and the sines.
+	RotaryGain float64 `name:"rotary_gain"`
+	// Windows has, for each layer, the number of tokens that a query sees, itself included, or 0 for all.
+	Windows []int `name:"windows"`
+	// HasAttentionBias is for the queries, keys and values, and HasOutBias for the projection after attention.
+	HasAttentionBias   bool `name:"has_attention_bias"`
+	HasOutBias         bool `name:"has_out_bias"`
+	HasFeedForwardBias bool `name:"has_feed_forward_bias"`
 	// Hidden is the width inside a feed-forward pair.
 	Hidden int `name:"hidden"`
 	// Activation is one of the values of activations.
@@ -54,8 +71,9 @@ func (r *Refusal) Error() string {
 	return fmt.Sprintf("the config's %s is %s, which is not supported; it must be %s", r.Key, r.Value, r.Expected)
 }
 
-// family is what one model_type makes of a config.
-type family struct {
+// modelType is what one model_type makes of a config.
+type modelType struct {
+	name string
 	// class begins the names of its classes in transformers.
 	class string
 	// aliases gives other names for keys. As in transformers, the other name wins.
@@ -63,36 +81,51 @@ type family struct {
 	read    func(r *reader, s *Settings)
 	// harmless lists the keys, besides those of every family, that change nothing that is computed here.
 	harmless []string
+	// harmlessAt has keys that transformers does not read, with the value that says what it does anyway.
+	harmlessAt map[string]any
 }
 
-var families = map[string]family{"bert": bert, "gpt2": gpt2}
+// families lists the types that each model is built from. The first is for a config that names none.
+var families = map[string][]modelType{"bert": {bert}, "gpt2": {gpt2}, "llama": {llama, mistral, qwen2, qwen3}}
 
-// Read returns the settings of a config for a model_type, and warnings of what they leave out.
+// Read returns the settings of a config for a family, and warnings of what they leave out.
 // The error is a *Refusal if the text is a JSON object within the limits.
-func Read(modelType string, text []byte) (s Settings, warnings []string, err error) {
-	f, known := families[modelType]
+func Read(family string, text []byte) (s Settings, warnings []string, err error) {
+	types, known := families[family]
 	if !known {
-		return Settings{}, nil, fmt.Errorf("the model type must be one of %q, got %.40q", slices.Sorted(maps.Keys(families)), modelType)
+		return Settings{}, nil, fmt.Errorf("the family must be one of %q, got %.40q", slices.Sorted(maps.Keys(families)), family)
 	}
 	members, err := parse(text)
 	if err != nil {
 		return Settings{}, nil, fmt.Errorf("the config %w", err)
 	}
-	r := &reader{members: members, aliases: f.aliases, seen: map[string]bool{}}
-	r.readCommon(modelType, f.class, &s)
-	f.read(r, &s)
+	r := &reader{members: members, seen: map[string]bool{}, verdict: &verdict{}}
+	t := r.readType(types)
+	r.aliases, s.Type = t.aliases, t.name
+	r.readCommon(&s)
+	t.read(r, &s)
 	if r.refusal != nil {
 		return Settings{}, nil, r.refusal
 	}
-	r.warnOfTheRest(f.harmless)
+	r.warnOfTheRest(t)
 	return s, r.warnings, nil
 }
 
-func (r *reader) readCommon(modelType, class string, s *Settings) {
-	r.only("model_type", modelType)
-	if _, typed := r.members["model_type"]; !typed {
-		r.warnOfAnotherClass(modelType, class)
+func (r *reader) readType(types []modelType) modelType {
+	if !r.has("model_type") {
+		r.warnOfAnotherClass(types[0])
 	}
+	var names []string
+	for _, t := range types {
+		names = append(names, spelled(t.name))
+	}
+	return get(r, "model_type", types[0], strings.Join(names, " or "), func(value any) (modelType, bool) {
+		i := slices.IndexFunc(types, func(t modelType) bool { return value == t.name })
+		return types[max(i, 0)], i >= 0
+	})
+}
+
+func (r *reader) readCommon(s *Settings) {
 	r.only("add_cross_attention", false)
 	for _, key := range []string{"pruned_heads", "quantization_config", "per_layer_config", "configuration_files"} {
 		r.unset(key)
@@ -107,14 +140,14 @@ func (r *reader) readCommon(modelType, class string, s *Settings) {
 	}
 }
 
-func (r *reader) warnOfAnotherClass(modelType, class string) {
+func (r *reader) warnOfAnotherClass(t modelType) {
 	classes, _ := r.members["architectures"].([]any)
 	isOurs := func(value any) bool {
 		name, _ := value.(string)
-		return strings.HasPrefix(name, class)
+		return strings.HasPrefix(name, t.class)
 	}
 	if len(classes) > 0 && !slices.ContainsFunc(classes, isOurs) {
-		r.warn("the config has no model_type, and is read as %s though its architectures are %s", modelType, spelled(classes))
+		r.warn("the config has no model_type, and is read as %s though its architectures are %s", t.name, spelled(classes))
 	}
 }
 

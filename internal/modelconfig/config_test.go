@@ -18,7 +18,7 @@ func read(t *testing.T, modelType, text string) Settings {
 
 func TestAnEmptyConfigHasTheDefaultsOfTransformers(t *testing.T) {
 	require.Equal(t, Settings{
-		Vocabulary: 30522, Positions: 512, TokenTypes: 2, Layers: 12, Width: 768, Heads: 12, Hidden: 3072,
+		Type: "bert", Vocabulary: 30522, Positions: 512, TokenTypes: 2, Layers: 12, Width: 768, Heads: 12, Hidden: 3072,
 		Activation: "gelu", Eps: 1e-12, Padding: new(0), Dropout: 0.1, EmbeddingDropout: 0.1, AttentionDropout: 0.1,
 		Deviation: 0.02, ResidualDeviation: 0.02, Parameters: 108770304,
 	}, read(t, "bert", "{}"))
@@ -65,8 +65,8 @@ func TestABadConfigIsRefusedByName(t *testing.T) {
 	}
 	_, _, err := Read("gpt2", make([]byte, MaxBytes+1))
 	require.ErrorContains(t, err, "limit")
-	_, _, err = Read("llama", []byte("{}"))
-	require.ErrorContains(t, err, "llama")
+	_, _, err = Read("t5", []byte("{}"))
+	require.ErrorContains(t, err, "t5")
 }
 
 // FuzzRead requires that whatever is accepted describes a model, and reads the same once it is written out again.
@@ -77,6 +77,11 @@ func FuzzRead(f *testing.F) {
 	f.Add([]byte(`{"model_type":"gpt2","hidden_size":8,"n_head":2,"n_inner":null,"activation_function":"silu","attn_pdrop":1}`))
 	f.Add([]byte(`{"vocab_size":5,"pad_token_id":-5,"position_embedding_type":null,"architectures":["X"],"num_beams":2}`))
 	f.Add([]byte(`{"transformers_weights":"a.safetensors.index.json","pruned_heads":{},"x":[NaN,-Infinity,"\\"]}`))
+	for text := range refusedOfLlama {
+		f.Add([]byte(text))
+	}
+	f.Add([]byte(`{"model_type":"qwen3","use_sliding_window":true,"rope_scaling":{"type":"yarn","factor":4,"mscale":1}}`))
+	f.Add([]byte(`{"rope_parameters":{"rope_type":"llama3","factor":8,"low_freq_factor":1,"high_freq_factor":4}}`))
 	f.Fuzz(func(t *testing.T, text []byte) {
 		for modelType := range families {
 			s, warnings, err := Read(modelType, text)
@@ -101,7 +106,12 @@ func FuzzRead(f *testing.F) {
 func requireSound(t *testing.T, s Settings) {
 	require.Positive(t, min(s.Vocabulary, s.Positions, s.Layers, s.Width, s.Heads, s.Hidden))
 	require.LessOrEqual(t, s.Layers, MaxLayers)
-	require.Zero(t, s.Width%s.Heads)
+	if s.KeyHeads == 0 {
+		require.Zero(t, s.Width%s.Heads)
+	} else {
+		require.Zero(t, s.Heads%s.KeyHeads)
+		require.Equal(t, []int{s.HeadWidth, s.Layers}, []int{2 * len(s.Frequencies), len(s.Windows)})
+	}
 	require.NotEmpty(t, s.Activation)
 	require.GreaterOrEqual(t, min(s.Eps, s.Deviation, s.Dropout, s.EmbeddingDropout, s.AttentionDropout), 0.0)
 	require.LessOrEqual(t, max(s.Dropout, s.EmbeddingDropout, s.AttentionDropout), 1.0)

@@ -2,8 +2,8 @@ package modelconfig
 
 import "math"
 
-var bert = family{
-	class: "Bert",
+var bert = modelType{
+	name: "bert", class: "Bert",
 	read: func(r *reader, s *Settings) {
 		r.only("position_embedding_type", "absolute", nil)
 		r.only("is_decoder", false)
@@ -32,8 +32,8 @@ var bert = family{
 	},
 }
 
-var gpt2 = family{
-	class: "GPT2",
+var gpt2 = modelType{
+	name: "gpt2", class: "GPT2",
 	aliases: map[string]string{
 		"n_embd": "hidden_size", "n_positions": "max_position_embeddings",
 		"n_head": "num_attention_heads", "n_layer": "num_hidden_layers",

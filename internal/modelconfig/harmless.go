@@ -36,20 +36,22 @@ var harmlessAt = map[string]any{
 	"forced_bos_token_id": nil, "forced_eos_token_id": nil,
 }
 
-func isHarmless(key string, value any) bool {
-	if usual, known := harmlessAt[key]; known {
-		return value == nil || equals(value, usual)
+func (t modelType) isHarmless(key string, value any) bool {
+	for _, table := range []map[string]any{harmlessAt, t.harmlessAt} {
+		if usual, known := table[key]; known {
+			return value == nil || equals(value, usual)
+		}
 	}
-	return strings.HasSuffix(key, "_token_id") || slices.Contains(harmless, key)
+	return strings.HasSuffix(key, "_token_id") || slices.Contains(harmless, key) || slices.Contains(t.harmless, key)
 }
 
 // warnOfTheRest names the keys that nothing has read.
-func (r *reader) warnOfTheRest(alsoHarmless []string) {
+func (r *reader) warnOfTheRest(t modelType) {
 	const shown = 20
 	var names []string
 	for _, key := range slices.Sorted(maps.Keys(r.members)) {
-		if !r.seen[key] && !isHarmless(key, r.members[key]) && !slices.Contains(alsoHarmless, key) {
-			names = append(names, fmt.Sprintf("%.80q", key))
+		if !r.seen[key] && !t.isHarmless(key, r.members[key]) {
+			names = append(names, fmt.Sprintf("%.80q", r.path+key))
 		}
 	}
 	if len(names) > shown {

@@ -25,11 +25,23 @@ var activations = map[string]string{
 
 // reader hands out typed settings. It keeps the first refusal, and what it returns after that is of no use.
 type reader struct {
-	members  map[string]any
-	aliases  map[string]string
-	seen     map[string]bool
+	members map[string]any
+	aliases map[string]string
+	seen    map[string]bool
+	// path leads to an inner object, and ends in a dot.
+	path string
+	*verdict
+}
+
+// verdict is shared by the readers of one config.
+type verdict struct {
 	refusal  *Refusal
 	warnings []string
+}
+
+// within returns a reader of the object under a key.
+func (r *reader) within(key string, members map[string]any) *reader {
+	return &reader{members: members, seen: map[string]bool{}, path: r.path + key + ".", verdict: r.verdict}
 }
 
 // find returns the key that the config has a setting under, and its value, which is nil if it is null or absent.
@@ -47,8 +59,14 @@ func (r *reader) has(key string) bool {
 }
 
 func (r *reader) require(isGood bool, key, expected string) {
-	if !isGood && r.refusal == nil {
-		r.refusal = &Refusal{key, spelled(r.members[key]), expected}
+	if !isGood {
+		r.refuse(key, r.members[key], expected)
+	}
+}
+
+func (r *reader) refuse(key string, value any, expected string) {
+	if r.refusal == nil {
+		r.refusal = &Refusal{r.path + key, spelled(value), expected}
 	}
 }
 
@@ -134,8 +152,8 @@ func (r *reader) sizeOrNull(key string, usual int) int {
 // divisor returns a size that divides another, as the default must too.
 func (r *reader) divisor(key string, usual int, of string, whole int) int {
 	n := r.size(key, usual)
-	if key, _ = r.find(key); whole%n != 0 && r.refusal == nil {
-		r.refusal = &Refusal{key, spelled(n), fmt.Sprintf("an integer that divides %s, %d", of, whole)}
+	if key, _ = r.find(key); whole%n != 0 {
+		r.refuse(key, n, fmt.Sprintf("an integer that divides %s, %d", of, whole))
 	}
 	return n
 }
@@ -149,6 +167,13 @@ func (r *reader) upTo(key string, usual, most float64, expected string) float64 
 
 func (r *reader) number(key string, usual float64) float64 {
 	return r.upTo(key, usual, math.MaxFloat64, "a finite number that is not negative")
+}
+
+func (r *reader) positive(key string, usual float64) float64 {
+	return get(r, key, usual, "a positive number", func(value any) (float64, bool) {
+		x, ok := asFloat(value)
+		return x, ok && x > 0
+	})
 }
 
 func (r *reader) rate(key string, usual float64) float64 {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args, get_type_hints
 
 import numpy as np
 
@@ -41,12 +41,22 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 class Settings(NamedTuple):
     """Mirrors Settings in internal/modelconfig."""
 
+    type: str
     vocabulary: int
     positions: int
     token_types: int
     layers: int
     width: int
     heads: int
+    key_heads: int
+    head_width: int
+    has_head_norms: bool
+    frequencies: list[float]
+    rotary_gain: float
+    windows: list[int]
+    has_attention_bias: bool
+    has_out_bias: bool
+    has_feed_forward_bias: bool
     hidden: int
     activation: str
     eps: float
@@ -85,6 +95,8 @@ def _value(setting: _go.ModelSetting) -> Any:
         return setting.text
     if kind == int | None:
         return int(setting.numbers[0]) if setting.numbers else None
+    if kind in (list[int], list[float]):
+        return list(map(*get_args(kind), setting.numbers))
     return kind(setting.numbers[0])
 
 
