@@ -214,7 +214,7 @@ func (r *recomputation) again(s *Scope) []*savedValues {
 
 func raiseDiverged() {
 	defer fault.Name("recompute")
-	fault.Raise(fault.Autograd, "fn read or computed other values when backward ran it again; "+
+	fault.Raise(fault.Autograd, "fn read other values or gave another result when backward ran it again; "+
 		"change nothing that it closes over before backward, or pass that as an argument")
 }
 

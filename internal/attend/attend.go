@@ -250,7 +250,7 @@ func (h *Head[T]) Forward(out kernel.Matrix[T], first, stop int, scratch []T) {
 	w.forward(out, first, stop)
 	// A hidden value has a weight of zero, so it counts only if it is not finite. The last result shows that
 	// for the values that were used at all. Skipping such a one would make the answer depend on the blocks.
-	if w.skips && !(w.isFinite(out, stop-1, stop, h.ValueWidth) && w.isFinite(h.Value, h.seen(stop), h.Keys, h.ValueWidth)) {
+	if w.skips && (!w.isFinite(out, stop-1, stop, h.ValueWidth) || !w.isFinite(h.Value, h.seen(stop), h.Keys, h.ValueWidth)) {
 		w = h.start(scratch, false)
 		w.forward(out, first, stop)
 	}
@@ -281,9 +281,10 @@ func (h *Head[T]) Backward(queryGrad, keyGrad, valueGrad, resultGrad kernel.Matr
 	}
 	// As in Forward. Every block works on the first key, and the last query meets every key that was used.
 	seen, first := h.seen(h.Queries), min(h.Keys, 1)
-	if !(w.isFinite(keyGrad, 0, first, h.Width) && w.isFinite(valueGrad, 0, first, h.ValueWidth) &&
+	allFinite := w.isFinite(keyGrad, 0, first, h.Width) && w.isFinite(valueGrad, 0, first, h.ValueWidth) &&
 		w.isFinite(queryGrad, h.Queries-1, h.Queries, h.Width) &&
-		w.isFinite(h.Key, seen, h.Keys, h.Width) && w.isFinite(h.Value, seen, h.Keys, h.ValueWidth)) {
+		w.isFinite(h.Key, seen, h.Keys, h.Width) && w.isFinite(h.Value, seen, h.Keys, h.ValueWidth)
+	if !allFinite {
 		w = h.start(scratch, false)
 		w.backward(queryGrad, keyGrad, valueGrad, resultGrad)
 	}

@@ -76,7 +76,7 @@ def is_sequence(kind: type) -> bool:
     """Returns whether NumPy reads such an object item by item."""
     if kind in (list, tuple, int, float):
         return kind in (list, tuple)
-    whole = (str, bytes, bytearray, memoryview, array.array, Mapping)
+    whole = (str, bytes, bytearray, memoryview, array.array, Mapping, np.dtype)
     if hasattr(kind, "__array__") or issubclass(kind, whole):
         return False
     return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")

@@ -44,9 +44,9 @@ def test_a_python_function_may_only_gain_optional_parameters(now, allowed):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("MC_ERROR_DEVICE\n", "MC_ERROR_DEVICE, MC_ERROR_NEW\n", None),
-        ("X(trace_save)", "X(trace_save) X(new)", None),
-        ("MC_ABI_VERSION 1", "MC_ABI_VERSION 2", None),
+        ("MC_ERROR_DEVICE,\n", "MC_ERROR_DEVICE, MC_ERROR_NEW,\n", None),
+        (")\n\n/* ======== It ends", ") X(new)\n\n/* ======== It ends", None),
+        ("MC_ABI_VERSION 2", "MC_ABI_VERSION 3", None),
         ("MC_ERROR_OS,", "MC_ERROR_NEW, MC_ERROR_OS,", "MC_ERROR_OS"),
         ("X(trace_save)", "X(new) X(trace_save)", "mc_api.trace_save"),
         ("(uint64_t seed)", "(int32_t seed)", "mc_manual_seed"),

@@ -293,7 +293,8 @@ def throw_at_everything(thrower, examples):
     warnings.simplefilter("ignore")
     # An arbitrary string must not be looked up as a model's name.
     os.environ["HF_HUB_OFFLINE"] = "1"
-    allow_only(1 << 30)
+    # An arbitrary dict is the config of a default model, which takes 500 MB.
+    allow_only(2 << 30)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         throw_once_at_each()
     faulthandler.cancel_dump_traceback_later()

@@ -122,3 +122,8 @@ def test_another_librarys_module_or_parameter_is_not_left_out_in_silence():
         nn.Sequential(base())
     with refused(TypeError, "add", "torch.Parameter"):
         mc.add(mc.ones(1), parameter())
+
+
+def test_a_dtype_among_values_is_no_sequence():
+    with refused(TypeError, "asarray"):
+        mc.asarray(["", np.dtype("U1")])

@@ -164,7 +164,12 @@ def test_a_trace_has_each_ops_placements(tmp_path):
 
 @pytest.mark.parametrize(
     ("ranks", "placement", "kind"),
-    [([0], R, "broadcast"), ([5], R, "broadcast"), ([0], S0, "send_recv"), ([4, 5], R, "send_recv")],
+    [
+        ([0], R, "broadcast"),
+        ([5], R, "broadcast"),
+        ([0], S0, "send_recv"),
+        ([4, 5], R, "send_recv"),
+    ],
 )
 def test_one_rank_broadcasts_to_replicas(ranks, placement, kind):
     x = dist.shard_tensor(values(6), dist.ProcessMesh(ranks), [R])

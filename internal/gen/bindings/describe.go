@@ -145,7 +145,7 @@ func (d *description) shapeOf(expr ast.Expr) *shape {
 			return recordShape(inner.record, true)
 		}
 	case *ast.ArrayType:
-		if inner := d.shapeOf(expr.Elt); expr.Len == nil && inner.item == nil && !(inner.record != nil && inner.optional) {
+		if inner := d.shapeOf(expr.Elt); expr.Len == nil && inner.item == nil && (inner.record == nil || !inner.optional) {
 			return listShape(inner, false)
 		}
 	case *ast.IndexExpr:

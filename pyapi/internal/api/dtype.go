@@ -28,5 +28,5 @@ func DTypeLimits(dtype DType) (limits Limits) {
 	if dtype.IsFloat() {
 		return Limits{Bits: l.Bits, Min: l.Min.Float(), Max: l.Max.Float(), Epsilon: l.Epsilon, SmallestNormal: l.SmallestNormal}
 	}
-	return Limits{Bits: l.Bits, MinInteger: int(l.Min.Int()), MaxInteger: uint64(l.Max.Int())}
+	return Limits{Bits: l.Bits, MinInteger: l.Min.Int(), MaxInteger: uint64(l.Max.Int())}
 }

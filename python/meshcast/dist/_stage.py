@@ -77,9 +77,8 @@ def _warn_of_frozen_parameters(optimizer: Optimizer, stage: Stage) -> None:
     dim = stage.mesh.dim_names.index(stage._described().mesh_dim)
 
     def is_whole(p: Tensor) -> bool:
-        return not p.is_dist() or (
-            p.process_mesh == stage.mesh and p.placements[dim] == Replicate()
-        )
+        placements = p.placements
+        return not placements or (p.process_mesh == stage.mesh and placements[dim] == Replicate())
 
     others = parameters_beside(itertools.chain(*optimizer._parameters))
     if names := [name for name, p in others if p.ndim and not p.requires_grad and is_whole(p)]:
