@@ -103,6 +103,12 @@ func (t *Tensor) Scope() *Scope { return outerScope(t.inner().Scope()) }
 // KVCache holds the keys and values that one attention layer has seen, for decoding. The zero KVCache is empty.
 type KVCache kvcache.Cache
 
+// NewKVCache returns an empty cache in which a query sees only the last window tokens, its own included,
+// and which stores them in a dtype. A window of 0 means all the tokens, and a dtype of 0 that of the keys.
+func NewKVCache(window int, dtype DType) *KVCache {
+	return (*KVCache)(kvcache.New(kvcache.Settings{Window: window, DType: dtype}))
+}
+
 func (c *KVCache) inner() *kvcache.Cache {
 	if c == nil {
 		panic(&Error{Kind: ErrType, Op: "cached_attention", Message: "the cache is nil"})
@@ -110,26 +116,39 @@ func (c *KVCache) inner() *kvcache.Cache {
 	return (*kvcache.Cache)(c)
 }
 
-// Attend adds keys and values to the cache, and returns causal attention over all
-// that it then holds, scaled by 1 / sqrt(width). All are (batch, heads, tokens, width).
+// Attend adds keys and values to the cache, and returns causal attention over all that it then holds, scaled by
+// 1 / sqrt(width). All are (batch, heads, tokens, width), and each key head may serve a group of query heads.
 func (c *KVCache) Attend(query, key, value *Tensor) *Tensor {
 	return (*Tensor)(c.inner().Attend(scopeOf(query, key, value), pack(query), pack(key), pack(value), bridge.Arg{}))
 }
 
+// AttendMasked is Attend with a mask, (batch, tokens), that is false or 0 at padding.
+// No query sees the padding, now or later, and its own results are zeros.
+func (c *KVCache) AttendMasked(query, key, value, mask *Tensor) *Tensor {
+	s := scopeOf(query, key, value, mask)
+	return (*Tensor)(kvcache.Attend(s, c.inner(), pack(query), pack(key), pack(value), bridge.Arg{}, pack(mask)))
+}
+
 // Positions returns, in a scope, the positions of the next count tokens, which must lie below the limit.
+// Once the cache has had a mask they are (batch, count), and each row counts only its own real tokens.
 func (c *KVCache) Positions(s *Scope, count, limit int) *Tensor {
 	return (*Tensor)(c.inner().Positions(s.inner(), pack(count), pack(limit)))
+}
+
+// PositionsMasked is Positions for the tokens that AttendMasked will get with this mask.
+func (c *KVCache) PositionsMasked(count, limit int, mask *Tensor) *Tensor {
+	return (*Tensor)(kvcache.PositionsOf(scopeOf(mask), c.inner(), pack(count), pack(limit), pack(mask)))
 }
 
 // Len returns the number of tokens in the cache. A compiled function must use Positions, since this is frozen there.
 func (c *KVCache) Len() int { return c.inner().Len(autograd.Default) }
 
-// Clone returns a cache with the same tokens, which grows apart from c.
+// Clone returns a cache with the same settings and tokens, which grows apart from c.
 func (c *KVCache) Clone() *KVCache {
 	contents := kvcache.Contents(autograd.Default, c.inner())
 	defer autograd.ReleaseAll(contents)
 	return (*KVCache)(kvcache.Holding(autograd.Default, contents))
 }
 
-// Truncate forgets all but the first tokens.
+// Truncate forgets all but the first tokens. Past its window, a cache can forget only the last call's, or all.
 func (c *KVCache) Truncate(length int) { c.inner().Truncate(autograd.Default, length) }

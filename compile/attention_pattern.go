@@ -161,6 +161,8 @@ func (at *attention) maskProblem(lead tensor.Shape) string {
 		if mask := origin(at.call.attr("attn_mask")); mask != nil {
 			at.masks = []maskStep{{mask: mask, selects: mask.spec.DType == tensor.Bool, fill: math.Inf(-1)}}
 		}
+	} else if at.call != nil && !at.call.attr("mask").IsNone() {
+		return "the cache is given a mask"
 	} else if at.call != nil && !lead.Equal(tensor.Shape{h.batch, h.heads}) {
 		return "the cache is not laid out by batch and head"
 	} else if at.call == nil && !at.softmax.results[0].spec.Shape.Equal(at.products.results[0].spec.Shape) {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/kvcache"
 )
 
 const (
@@ -194,7 +195,7 @@ func (in Inputs) key(state string, settings ...any) key {
 		shapes = fmt.Append(shapes, []int(spec.Shape))
 	}
 	for _, cache := range in.Caches {
-		kinds = fmt.Appendln(kinds, number(cache))
+		kinds = fmt.Appendln(kinds, number(cache), kvcache.KindOf(cache))
 	}
 	return key{string(kinds), string(shapes), state}
 }

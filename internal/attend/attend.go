@@ -27,8 +27,9 @@ type Head[T kernel.Float] struct {
 	Query, Key, Value kernel.Matrix[T]
 	Scale             T
 	// If Causal is set, query i sees the keys up to Position + i.
-	Causal   bool
-	Position int
+	// With a Window, it sees only that many of them, the last.
+	Causal           bool
+	Position, Window int
 	// Bias, which is added to the scores, and Allowed, which is zero where a query may not look, are (Queries, Keys) or unset.
 	Bias    kernel.Matrix[T]
 	Allowed kernel.Matrix[uint8]
@@ -197,7 +198,9 @@ func (w *worker[T]) weigh(first, count int) int {
 	for i := range count {
 		all, seen := row(w.weights, i, keys), w.seen(first+i+1)
 		scores, never := all[:seen], T(math.Inf(-1))
-		w.mask(scores, first+i, never)
+		if w.mask(scores, first+i, never); w.Window > 0 && seen > w.Window {
+			kernel.Fill(scores[:seen-w.Window], never)
+		}
 		peak := never
 		if seen > 0 {
 			peak = w.rows.Max(scores)

@@ -39,16 +39,6 @@ func (a Activation) form(x *prim.Node) *prim.Node {
 	return prim.Where(gate.Eq(0), 0, x.Mul(gate))
 }
 
-// throughCache writes the attention's keys and values into a cache, whose two buffers and position are the operands
-// from first on. It returns the result and the new buffers. What lies past the position is masked, and is zero.
-func throughCache(l form.Local, first int, at prim.Attention) []*prim.Node {
-	keys, values, position := l.Node(first), l.Node(first+1), l.As(first+2, tensor.Int64)
-	at.Query, at.Position = at.Query.As(keys.DType), position
-	at.Key = keys.UpdatedAt(2, position, at.Key.As(keys.DType))
-	at.Value = values.UpdatedAt(2, position, at.Value.As(keys.DType))
-	return []*prim.Node{at.Result(), at.Key, at.Value}
-}
-
 func attentionHalfForm(l form.Local, at prim.Attention) []*prim.Node {
 	x, output, byHead := l.Node(0), l.Node(3), []int{0, 2, 1, 3}
 	batch, tokens, heads, width := x.Shape[0], x.Shape[1], output.Shape[0], output.Shape[1]

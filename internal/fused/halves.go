@@ -21,7 +21,7 @@ var attentionHalf = &autograd.Op{
 	Name: "fused_attention", Results: autograd.ListResult,
 	Params: []bridge.Param{
 		required("x"), required("qkv"), required("qkv_bias"), required("output"), nullable("bias"), nullable("allowed"),
-		nullable("keys"), nullable("values"), attribute("position", bridge.KindOperand),
+		nullable("keys"), nullable("values"), attribute("position", bridge.KindOperand), slotsParam,
 		attribute("scale", bridge.KindFloat), attribute("causal", bridge.KindBool),
 		attribute("fill", bridge.KindFloat), attribute("blind", bridge.KindFloat), returnsBuffers,
 	},
@@ -49,12 +49,14 @@ var attentionHalf = &autograd.Op{
 			merged := l.New(tensor.Float32, tensor.Shape{batch, tokens, heads, width})
 			job := settings
 			third := func(i int) tensor.Dense { return split.Slice(3, i*width, width, 1) }
-			job.query, job.key, job.value = third(0), third(1), third(2)
-			job.bias, job.allowed, job.out = l.In[4], l.In[5], merged.SwapAxes(1, 2)
+			job.batch, job.heads, job.keyHeads, job.tokens, job.width = batch, heads, heads, tokens, width
+			job.query, job.key, job.value = stackOf[float32](third(0)), stackOf[float32](third(1)), stackOf[float32](third(2))
+			job.bias, job.allowed, job.out = l.In[4], l.In[5], stackOf[float32](merged.SwapAxes(1, 2))
 			if l.In[6].Valid() {
-				job.appendTo(l.Stream, l.In[6], l.In[7], l.In[8].Item().Int())
+				job.runCached(l.Stream, l.In[6], l.In[7], slotsOf(l))
+			} else {
+				job.run(l.Stream)
 			}
-			job.run(l.Stream)
 			rows := l.Reshape(merged, tensor.Shape{batch, tokens, heads * width})
 			l.Out[0] = multiply(l.Stream, rows, l.In[3], true, nil, nil)
 		})

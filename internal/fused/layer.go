@@ -1,8 +1,6 @@
 package fused
 
 import (
-	"github.com/meshcast/meshcast/autograd"
-	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/kernel"
 )
 
@@ -62,14 +60,6 @@ func (l *Layer[T]) Numbered(number func(T) Operand) Layer[Operand] {
 		},
 	}
 }
-
-// Extend makes room in a cache for keys like added, and calls write. Only then do they count.
-// They and the values are made from the sources, and are on the device of the first.
-type Extend func(s *autograd.Scope, added *dist.Spec, sources []*autograd.Tensor, write Write)
-
-// Write puts new keys and values into a cache's buffers, from a position on.
-// On a device that RunsPrograms, it returns the buffers that replace them.
-type Write func(keys, values *autograd.Tensor, position int) []*autograd.Tensor
 
 // Stack is the payload of Transformer. Plans do not depend on a payload, so the plan cache keeps no program alive.
 type Stack struct {

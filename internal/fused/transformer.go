@@ -126,21 +126,21 @@ func (t *transformer) attend(l *Layer[Operand], x *autograd.Tensor, extend Exten
 		m = op.Reshape(t.steps, m, append(slices.Repeat([]int{1}, 4-len(shape)), shape...))
 		return t.steps.MoveLike(m, byBatchAndHead(m.Spec(), x.Spec(), qkv.Spec()))
 	}
-	run := func(keys, values *autograd.Tensor, position int) []*autograd.Tensor {
+	run := func(keys, values *autograd.Tensor, slots *Slots) []*autograd.Tensor {
 		results := t.apply(attentionHalf, x, qkv, t.operand(l.QKVBias), t.operand(l.Output),
-			mask(at.Bias), mask(at.Allowed), keys, values, position, at.Scale, at.Causal, at.Fill, at.Blind,
+			mask(at.Bias), mask(at.Allowed), keys, values, slots.First, slots, at.Scale, at.Causal, at.Fill, at.Blind,
 			keys != nil && RunsPrograms(keys.Device()))
 		product = results[0]
 		return results[1:]
 	}
 	if extend == nil {
-		run(nil, nil, 0)
+		run(nil, nil, &Slots{})
 		return product
 	}
 	tokens, heads := x.Spec().Shape, qkv.Spec().Shape
 	added := dist.DenseSpec(tensor.Float32, tensor.Shape{tokens[0], heads[0], tokens[1], heads[1] / 3})
 	sources := []*autograd.Tensor{x, qkv, t.operand(l.QKVBias)}
-	extend(t.steps, byBatchAndHead(added, x.Spec(), qkv.Spec()), sources, run)
+	extend(t.steps, Addition{Keys: byBatchAndHead(added, x.Spec(), qkv.Spec()), Copies: 1, Sources: sources}, run)
 	return product
 }
 

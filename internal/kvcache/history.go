@@ -35,6 +35,13 @@ func (h *history) record(length int, sources []*autograd.Tensor, buffers ...*dis
 	*h = append(*h, w)
 }
 
+// dropBefore forgets the writes that no rewind to this length or a later one needs.
+func (h *history) dropBefore(length int) {
+	for len(*h) > 1 && (*h)[0].length < length {
+		*h = (*h)[1:]
+	}
+}
+
 // rewind takes back the writes that lie wholly past a length.
 func (h *history) rewind(length int, buffers ...*dist.Value) {
 	for n := len(*h); n > 1 && (*h)[n-2].length >= length; n-- {

@@ -306,10 +306,24 @@ mc_status mc_trace_summary(mc_handle trace, char *text, int64_t *count);
 /* Makes an empty cache, for one attention layer. */
 mc_status mc_kv_cache_new(mc_handle *cache);
 
+/* Makes an empty cache in which a query sees only the last window tokens, its own included, and which stores them
+ * in a dtype. Either may be none. */
+mc_status mc_kv_cache_new_with(mc_value window, mc_value dtype, mc_handle *cache);
+
 /* Adds keys and values, and gives causal attention over all that the cache then holds. All three tensors are
- * (batch, heads, tokens, width). The scale may be none. */
+ * (batch, heads, tokens, width), and each key head may serve a group of query heads. The scale may be none. */
 mc_status mc_kv_cache_attend(mc_handle scope, mc_handle cache, mc_value query, mc_value key, mc_value value,
                              mc_value scale, mc_handle *result);
+
+/* Also takes a mask, (batch, tokens), that is false or 0 at padding, or none. No query sees the padding, now or
+ * later, and its own results are zeros. */
+mc_status mc_kv_cache_attend_masked(mc_handle scope, mc_handle cache, mc_value query, mc_value key, mc_value value,
+                                    mc_value scale, mc_value mask, mc_handle *result);
+
+/* Gives the positions of the tokens that such a mask covers. With a mask, now or earlier, they are (batch, count),
+ * and each row counts only its own real tokens. */
+mc_status mc_kv_cache_positions_masked(mc_handle scope, mc_handle cache, mc_value count, mc_value limit,
+                                       mc_value mask, mc_handle *positions);
 
 /* Gives the positions of the next count tokens, and fails if they pass the limit, which may be none. */
 mc_status mc_kv_cache_positions(mc_handle scope, mc_handle cache, mc_value count, mc_value limit,
@@ -321,7 +335,7 @@ mc_status mc_kv_cache_length(mc_handle scope, mc_handle cache, int64_t *length);
 /* Forgets all but the first tokens of a cache. */
 mc_status mc_kv_cache_truncate(mc_handle scope, mc_handle cache, int64_t length);
 
-/* Gives copies of a cache's keys and of its values, or nothing if it is empty. */
+/* Gives copies of a cache's keys and values, if it has any, and then a record of all else about it. */
 mc_status mc_kv_cache_contents(mc_handle scope, mc_handle cache, const mc_handle **contents, int64_t *count);
 
 /* Makes a cache with copies of another's contents. */
@@ -1146,7 +1160,8 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(generator_seed) X(scope_grad) X(scope_fusion) X(scope_policy) X(scope_device) X(scope_with_device) \
     X(scope_without_trace) X(trace_every_thread) X(trace_transfers) X(trace_fused_groups) X(trace_dropped_stores) \
     X(model_config_read) X(model_load) X(model_files) X(kv_cache_contents) X(kv_cache_from_contents) \
-    X(compiled_forget) X(tensors_metadata_digest) X(generator_position) X(generator_skip) X(trace_ops)
+    X(compiled_forget) X(tensors_metadata_digest) X(generator_position) X(generator_skip) X(trace_ops) \
+    X(kv_cache_new_with) X(kv_cache_attend_masked) X(kv_cache_positions_masked)
 
 /* ======== It ends here. ======== */
 

@@ -778,11 +778,35 @@ def kv_cache_new() -> Handle:
     return Handle(word)
 
 
+def kv_cache_new_with(window: object, dtype: object) -> Handle:
+    """Makes an empty cache in which a query sees only the last window tokens, its own included, and which stores them
+    in a dtype. Either may be none."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_KVCacheNewWith, kept.value(window), kept.value(dtype))
+    return Handle(word)
+
+
 def kv_cache_attend(cache: Token, query: object, key: object, value: object, scale: object) -> Tensor:
     """Adds keys and values, and gives causal attention over all that the cache then holds. All three tensors are
-    (batch, heads, tokens, width). The scale may be none."""
+    (batch, heads, tokens, width), and each key head may serve a group of query heads. The scale may be none."""
     kept = _wire.Memory()
     word = call(gopy.flat_KVCacheAttend, _c.scope(), cache._word, kept.value(query), kept.value(key), kept.value(value), kept.value(scale))
+    return _c.adopt(word)
+
+
+def kv_cache_attend_masked(cache: Token, query: object, key: object, value: object, scale: object, mask: object) -> Tensor:
+    """Also takes a mask, (batch, tokens), that is false or 0 at padding, or none. No query sees the padding, now or
+    later, and its own results are zeros."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_KVCacheAttendMasked, _c.scope(), cache._word, kept.value(query), kept.value(key), kept.value(value), kept.value(scale), kept.value(mask))
+    return _c.adopt(word)
+
+
+def kv_cache_positions_masked(cache: Token, count: object, limit: object, mask: object) -> Tensor:
+    """Gives the positions of the tokens that such a mask covers. With a mask, now or earlier, they are (batch, count),
+    and each row counts only its own real tokens."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_KVCachePositionsMasked, _c.scope(), cache._word, kept.value(count), kept.value(limit), kept.value(mask))
     return _c.adopt(word)
 
 
@@ -805,7 +829,7 @@ def kv_cache_truncate(cache: Token, length: int) -> None:
 
 
 def kv_cache_contents(cache: Token) -> tuple[Tensor, ...]:
-    """Gives copies of a cache's keys and of its values, or nothing if it is empty."""
+    """Gives copies of a cache's keys and values, if it has any, and then a record of all else about it."""
     address = call(gopy.flat_KVCacheContents, _c.scope(), cache._word)
     try:
         return tuple([_c.adopt(item) for item in _wire.numbers("q", address)])

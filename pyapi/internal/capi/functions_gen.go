@@ -20,6 +20,16 @@ func mc_kv_cache_new(out *C.int64_t) (status C.mc_status) {
 	return C.MC_OK
 }
 
+//export mc_kv_cache_new_with
+func mc_kv_cache_new_with(window C.mc_value, dtype C.mc_value, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_kv_cache_new_with", &status)
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	required("cache", out)
+	*out = C.int64_t(must(flat.KVCacheNewWith(pinnedValue(&pins, window), pinnedValue(&pins, dtype))))
+	return C.MC_OK
+}
+
 //export mc_kv_cache_attend
 func mc_kv_cache_attend(scope C.int64_t, cache C.int64_t, query C.mc_value, key C.mc_value, value C.mc_value, scale C.mc_value, out *C.int64_t) (status C.mc_status) {
 	defer report("mc_kv_cache_attend", &status)
@@ -27,6 +37,26 @@ func mc_kv_cache_attend(scope C.int64_t, cache C.int64_t, query C.mc_value, key 
 	defer pins.Unpin()
 	required("result", out)
 	*out = C.int64_t(must(flat.KVCacheAttend(int64(scope), int64(cache), pinnedValue(&pins, query), pinnedValue(&pins, key), pinnedValue(&pins, value), pinnedValue(&pins, scale))))
+	return C.MC_OK
+}
+
+//export mc_kv_cache_attend_masked
+func mc_kv_cache_attend_masked(scope C.int64_t, cache C.int64_t, query C.mc_value, key C.mc_value, value C.mc_value, scale C.mc_value, mask C.mc_value, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_kv_cache_attend_masked", &status)
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	required("result", out)
+	*out = C.int64_t(must(flat.KVCacheAttendMasked(int64(scope), int64(cache), pinnedValue(&pins, query), pinnedValue(&pins, key), pinnedValue(&pins, value), pinnedValue(&pins, scale), pinnedValue(&pins, mask))))
+	return C.MC_OK
+}
+
+//export mc_kv_cache_positions_masked
+func mc_kv_cache_positions_masked(scope C.int64_t, cache C.int64_t, count C.mc_value, limit C.mc_value, mask C.mc_value, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_kv_cache_positions_masked", &status)
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	required("positions", out)
+	*out = C.int64_t(must(flat.KVCachePositionsMasked(int64(scope), int64(cache), pinnedValue(&pins, count), pinnedValue(&pins, limit), pinnedValue(&pins, mask))))
 	return C.MC_OK
 }
 

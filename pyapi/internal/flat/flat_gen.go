@@ -19,9 +19,24 @@ func KVCacheNew() (result int64, err error) {
 	return wire.Handle(api.KVCacheNew()), nil
 }
 
+func KVCacheNewWith(window_ int64, dtype_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.KVCacheNewWith(wire.Value("window", window_), wire.Value("dtype", dtype_))), nil
+}
+
 func KVCacheAttend(scope_ int64, cache_ int64, query_ int64, key_ int64, value_ int64, scale_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	return wire.Handle(api.KVCacheAttend(handles.Scope(scope_), handles.Get[api.KVCache](cache_, "a KVCache"), wire.Value("query", query_), wire.Value("key", key_), wire.Value("value", value_), wire.Value("scale", scale_))), nil
+}
+
+func KVCacheAttendMasked(scope_ int64, cache_ int64, query_ int64, key_ int64, value_ int64, scale_ int64, mask_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.KVCacheAttendMasked(handles.Scope(scope_), handles.Get[api.KVCache](cache_, "a KVCache"), wire.Value("query", query_), wire.Value("key", key_), wire.Value("value", value_), wire.Value("scale", scale_), wire.Value("mask", mask_))), nil
+}
+
+func KVCachePositionsMasked(scope_ int64, cache_ int64, count_ int64, limit_ int64, mask_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.KVCachePositionsMasked(handles.Scope(scope_), handles.Get[api.KVCache](cache_, "a KVCache"), wire.Value("count", count_), wire.Value("limit", limit_), wire.Value("mask", mask_))), nil
 }
 
 func KVCachePositions(scope_ int64, cache_ int64, count_ int64, limit_ int64) (result int64, err error) {

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _api, _go
 
 if TYPE_CHECKING:
+    from .._dtypes import DType
     from .._types import Tensor, TensorLike
 
 
@@ -15,10 +16,13 @@ class KVCache:
 
     It is sharded by batch and head as they are, grows as needed and is written in place.
     Passed to a compiled function, its length is a run-time value. A copy grows apart from it.
+
+    With a ``window``, a query sees only that many tokens, its own included, and older ones are
+    dropped. ``dtype`` is what they are stored in, such as bfloat16.
     """
 
-    def __init__(self) -> None:
-        self._cache = _go.kv_cache_new()
+    def __init__(self, window: int | None = None, dtype: DType | None = None) -> None:
+        self._cache = _go.kv_cache_new_with(window, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cache": _go.kv_cache_contents(self._cache)}
@@ -27,23 +31,42 @@ class KVCache:
         vars(self).update(state, _cache=_go.kv_cache_from_contents(state["_cache"]))
 
     def attend(
-        self, query: TensorLike, key: TensorLike, value: TensorLike, scale: float | None = None
+        self,
+        query: TensorLike,
+        key: TensorLike,
+        value: TensorLike,
+        scale: float | None = None,
+        mask: TensorLike | None = None,
     ) -> Tensor:
         """Adds keys and values, and returns causal attention over all that the cache then holds.
 
-        All three are (batch, heads, tokens, width). There is no gradient.
+        All three are (batch, heads, tokens, width), and each key head may serve a group of query
+        heads. ``mask`` is (batch, tokens), and false or 0 at padding. No query sees the padding,
+        now or later, and its own results are zeros. There is no gradient.
         """
-        return _go.kv_cache_attend(self._cache, query, key, value, scale)
+        return _go.kv_cache_attend_masked(self._cache, query, key, value, scale, mask)
 
-    def positions(self, count: int, limit: int | None = None) -> Tensor:
-        """Returns the positions of the next count tokens, or IndexError if they pass the limit."""
-        return _go.kv_cache_positions(self._cache, count, limit)
+    def positions(
+        self, count: int, limit: int | None = None, mask: TensorLike | None = None
+    ) -> Tensor:
+        """Returns the positions of the next count tokens, or IndexError if they pass the limit.
+
+        With a mask, here or in an earlier ``attend``, they are (batch, count), and each row counts
+        only its own real tokens.
+        """
+        return _go.kv_cache_positions_masked(self._cache, count, limit, mask)
 
     @property
     def length(self) -> int:
-        """The number of tokens held. A call that reads it cannot be compiled; use ``positions``."""
+        """The number of tokens added, padding and dropped ones included.
+
+        A call that reads it cannot be compiled; use ``positions``.
+        """
         return _go.kv_cache_length(self._cache)
 
     def truncate(self, length: int) -> None:
-        """Forgets all but the first tokens."""
+        """Forgets all but the first tokens.
+
+        Past its window, a cache can forget only the last call's tokens, or all.
+        """
         _go.kv_cache_truncate(self._cache, _api.integer("truncate", "length", length))

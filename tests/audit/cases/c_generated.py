@@ -19,7 +19,7 @@ from audit.engine import GRID
 from audit.registry import CASES, Route
 from meshcast import _go, dist, nn
 
-takes_no_tensors("mc_broadcast_shapes", "mc_kv_cache_positions")
+takes_no_tensors("mc_broadcast_shapes", "mc_kv_cache_new_with", "mc_kv_cache_positions")
 
 
 def through_c(model, *functions):
@@ -49,7 +49,6 @@ def only_in_c(family, *functions, **options):
 
 
 repeat("batches", "shard_batch")
-repeat("cached_attention", "kv_cache_attend")
 repeat("check_op", "callback_check")
 repeat("clipping", "clip_grad_norm")
 repeat("copied_cache", "kv_cache_from_contents")
@@ -64,6 +63,8 @@ repeat("load_state_dict", "tensors_load", covering="Module.load_state_dict")
 repeat("local_product", "local_map")
 repeat("moments_of_another_layout", "optimizer_state", "optimizer_load")
 repeat("optimizers", *(f"optimizer_{n}" for n in ["add_group", "set_options", "step", "zero_grad"]))
+repeat("padded_cache", "kv_cache_attend_masked")
+repeat("padded_positions", "kv_cache_positions_masked")
 repeat("placed_by_hand", "tensor_from_function", "tensor_from_local")
 repeat("plans", "parallelize", "tensors_replicate")
 repeat("read_layout", "tensor_read_here", "tensor_shards")
@@ -73,6 +74,13 @@ repeat("replay", "compiled_call")
 repeat("save", "file_save")
 repeat("save_state_dict", "checkpoint_save")
 repeat("sharded_optimizers", "optimizer_shard")
+
+
+@only_in_c(Family.FUNCTIONS, "kv_cache_attend")
+def unmasked_cache(q=reals(2, 3, 2, 5), k=reals(2, 3, 2, 5), v=reals(2, 3, 2, 5)):
+    cache = _go.kv_cache_new()
+    with mc.no_grad():
+        return [_go.kv_cache_attend(cache, q, key, v, None) for key in (k, -k)]
 
 
 @only_in_c(Family.READING, "cut_sequence", "gather_sequence")

@@ -27,6 +27,18 @@ def cached_attention(q=reals(2, 3, 2, 5), k=reals(2, 3, 2, 5), v=reals(2, 3, 2, 
 
 
 @case(Family.FUNCTIONS, "KVCache.attend")
+def padded_cache(q=reals(2, 4, 2, 5), k=reals(2, 2, 2, 5), v=reals(2, 2, 2, 5), m=flags(2, 2)):
+    cache = nn.KVCache(window=3)
+    with mc.no_grad():
+        return cache.attend(q, k, v, mask=m), cache.attend(q, -k, v, mask=~m)
+
+
+@case(Family.FUNCTIONS, "KVCache.positions")
+def padded_positions(mask=flags(5, 7)):
+    return nn.KVCache().positions(7, mask=mask)
+
+
+@case(Family.FUNCTIONS, "KVCache.attend")
 def copied_cache(q=reals(2, 3, 2, 5), k=reals(2, 3, 2, 5), v=reals(2, 3, 2, 5)):
     cache = nn.KVCache()
     with mc.no_grad():

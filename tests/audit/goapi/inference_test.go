@@ -18,4 +18,11 @@ func init() {
 		step := mc.Compile(func(in tensors, caches []*mc.KVCache) tensors { return tensors{caches[0].Attend(in[0], in[1], in[2])} })
 		return tensors{caches[0].Attend(q, k, v), step.CallWithCaches(caches, k, v, q)[0], step.CallWithCaches(caches, k, v.Tanh(), q)[0]}
 	}})
+	add(entry{family: plainFunctions, covers: "KVCache.AttendMasked", tensors: shapes{heads, heads, heads, {2, 2}}, call: func(t tensors) tensors {
+		q, k, v, cache := t[0].Detach(), t[1].Detach(), t[2].Detach(), mc.NewKVCache(3, 0)
+		return tensors{cache.AttendMasked(q, k, v, t[3].Greater(0)), cache.AttendMasked(k, v, q, t[3].Less(0))}
+	}})
+	add(entry{family: plainFunctions, covers: "KVCache.PositionsMasked", tensors: shapes{{2, 5}}, call: func(t tensors) tensors {
+		return tensors{new(mc.KVCache).PositionsMasked(5, 9, t[0].Greater(0))}
+	}})
 }
