@@ -92,7 +92,7 @@ func (machinery) Charge(d *Dense, owners []*ledger.Account, move bool) {
 // MultiplyInto writes a product of float32 matrices, none empty, to a row-major one on the CPU, or adds it to that.
 func (machinery) MultiplyInto(s *Stream, out, a, b Dense, add bool) {
 	set, m, n := kernel.Float32.Matrices, out.shape[0], out.shape[1]
-	product := set.Product(m, n, a.shape[1], lastAxes[float32](a), lastAxes[float32](b), kernel.MatrixOf(Data[float32](out), n, 1))
+	product := set.ProductOf(m, n, a.shape[1], lastAxes(set, a), lastAxes(set, b), kernel.MatrixOf(Data[float32](out), n, 1))
 	runProducts(s, product, nil, 1, set.Burst(), add)
 }
 
@@ -101,4 +101,9 @@ func (machinery) RaiseIfSpoiled(d Dense) {
 	if d.isRemote() {
 		d.store.remote.Node()
 	}
+}
+
+// Operand returns a matrix of float32 or of 16-bit floats on the CPU, as products read it.
+func (machinery) Operand(d Dense) kernel.Operand[float32] {
+	return lastAxes(kernel.Float32.Matrices, d)
 }

@@ -39,7 +39,7 @@ func (s *Stream) MatMulAdd(a, b, bias Dense, dtype DType) Dense {
 		compute = Int64
 	}
 	out := s.New(compute, shape)
-	a, b = s.Cast(a, compute), s.Cast(b, compute)
+	a, b = s.asOperand(a, compute), s.asOperand(b, compute)
 	if bias.Valid() {
 		bias = s.Contiguous(s.Cast(bias, compute))
 	}
@@ -54,17 +54,32 @@ func (s *Stream) MatMulAdd(a, b, bias Dense, dtype DType) Dense {
 	return s.Cast(out, dtype)
 }
 
+// asOperand casts d for a product, unless the kernels convert it as they read.
+func (s *Stream) asOperand(d Dense, compute DType) Dense {
+	if compute == Float32 && d.dtype.IsHalf() {
+		return d
+	}
+	return s.Cast(d, compute)
+}
+
 // batchAxis is a leading axis of a product, with each operand's stride.
 type batchAxis struct{ length, a, b int }
 
 // lastAxes returns the first matrix of d.
-func lastAxes[T kernel.Number](d Dense) kernel.Matrix[T] {
-	return kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: d.strides[d.NDim()-2], Column: d.strides[d.NDim()-1]}
+func lastAxes[T kernel.Number](set *kernel.MatrixSet[T], d Dense) kernel.Operand[T] {
+	row, column, widening := d.strides[d.NDim()-2], d.strides[d.NDim()-1], set.BFloat16
+	if !d.dtype.IsHalf() {
+		return kernel.Plain(kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: row, Column: column})
+	}
+	if d.dtype == Float16 {
+		widening = set.Float16
+	}
+	return widening.Operand(kernel.Matrix[uint16]{First: (*uint16)(d.Pointer()), Row: row, Column: column})
 }
 
 func multiply[T kernel.Number](s *Stream, set *kernel.MatrixSet[T], out, a, b, bias Dense) {
 	m, n, k := out.shape[out.NDim()-2], out.shape[out.NDim()-1], a.shape[a.NDim()-1]
-	left := lastAxes[T](a)
+	left := lastAxes(set, a)
 	var batch []batchAxis
 	for back := 3; back <= out.NDim(); back++ {
 		axis := batchAxis{out.shape[out.NDim()-back], a.strideFromEnd(back), b.strideFromEnd(back)}
@@ -78,7 +93,7 @@ func multiply[T kernel.Number](s *Stream, set *kernel.MatrixSet[T], out, a, b, b
 			batch = append(batch, axis)
 		}
 	}
-	first := set.Product(m, n, k, left, lastAxes[T](b), kernel.MatrixOf(Data[T](out), n, 1))
+	first := set.ProductOf(m, n, k, left, lastAxes(set, b), kernel.MatrixOf(Data[T](out), n, 1))
 	if bias.Valid() {
 		first.Bias = (*T)(bias.Pointer())
 	}

@@ -35,6 +35,8 @@ type Float32Set struct {
 
 	Matrices *MatrixSet[float32]
 	Rows     *RowSet[float32]
+
+	Int8, Int4 *BlockSet
 }
 
 // Float32 is the set in use: the fastest that the processor has, up to the one that MESHCAST_KERNELS names.
@@ -58,6 +60,8 @@ func choose(sets []Float32Set, limit string) Float32Set {
 }
 
 func portableSet() Float32Set {
+	matrices := portableMatrices[float32]()
+	matrices.Float16, matrices.BFloat16 = &Widening[float32]{one: fromFloat16}, &Widening[float32]{one: fromBFloat16}
 	return Float32Set{
 		Name: "portable",
 		Add:  Add[float32], Subtract: Subtract[float32], Multiply: Multiply[float32], Divide: Divide[float32],
@@ -70,14 +74,19 @@ func portableSet() Float32Set {
 		GELUTanh: ViaFloat64(GELUTanh), GELUTanhGrad: Chain[float32](GELUTanhSlope),
 		SiLU: ViaFloat64(SiLU), SiLUGrad: Chain[float32](SiLUSlope), ReLUGrad: ReLUGrad[float32], TanhGrad: Chain[float32](TanhSlope),
 		Sin: ViaFloat64(math.Sin), Cos: ViaFloat64(math.Cos),
-		FromFloat16:  each(func(x uint16) float32 { return half.Float16(x).Float32() }),
-		FromBFloat16: each(func(x uint16) float32 { return half.BFloat16(x).Float32() }),
+		FromFloat16:  each(fromFloat16),
+		FromBFloat16: each(fromBFloat16),
 		ToFloat16:    each(func(x float32) uint16 { return uint16(half.ToFloat16(x)) }),
 		ToBFloat16:   each(func(x float32) uint16 { return uint16(half.ToBFloat16(x)) }),
 		Sum:          Sum[float32], Max: Max[float32], Min: Min[float32], Fill: Fill[float32],
-		Matrices: portableMatrices[float32](), Rows: portableRows[float32](),
+		Matrices: matrices, Rows: portableRows[float32](),
+		Int8: portableBlocks(Int8), Int4: portableBlocks(Int4),
 	}
 }
+
+func fromFloat16(bits uint16) float32 { return half.Float16(bits).Float32() }
+
+func fromBFloat16(bits uint16) float32 { return half.BFloat16(bits).Float32() }
 
 // ViaFloat64 makes a float32 loop that computes each element in float64.
 func ViaFloat64(f func(float64) float64) func(out, a []float32) {

@@ -48,12 +48,14 @@ type MatrixSet[T Number] struct {
 	// fetchingTile, which may be nil, is tile for whole panels. It also fetches memory that starts some elements
 	// ahead of each: a cache line a step if it has tileRows rows, and with fewer, as much as it reads.
 	fetchingTile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T, ahead int)
-	// dots sets out to the (rows, dotColumns) dot products of contiguous rows of a and columns of b.
-	dots func(rows, depth int, a *T, aRow int, b *T, bColumn int, out *T)
+	dots         dotsLoop[T, T]
 	// copyRows may fill up the last vector of each row. It may be nil, and so may transpose.
 	copyRows func(rows, columns int, dst *T, dstRow int, src *T, srcRow int)
 	// transpose turns squares, lanes a side, that lie side by side in src, and stacks them in dst.
 	transpose func(squares int, dst *T, dstRow int, src *T, srcRow int)
+
+	// Only float32's sets read 16-bit floats.
+	Float16, BFloat16 *Widening[T]
 
 	scratch *scratchPool[T]
 }
@@ -99,18 +101,6 @@ func twoByFour[T Number](depth int, upper, lower *T, aStep int, b *T, bStep int)
 	return [8]T{u0, u1, u2, u3, l0, l1, l2, l3}
 }
 
-func portableDots[T Number](rows, depth int, a *T, aRow int, b *T, bColumn int, out *T) {
-	column := func(j int) []T { return unsafe.Slice(step(b, j*bColumn), depth) }
-	b0, b1, b2, b3 := column(0), column(1), column(2), column(3)
-	for i := range rows {
-		var t0, t1, t2, t3 T
-		for p, x := range unsafe.Slice(step(a, i*aRow), depth) {
-			t0, t1, t2, t3 = t0+x*b0[p], t1+x*b1[p], t2+x*b2[p], t3+x*b3[p]
-		}
-		copy(unsafe.Slice(step(out, i*dotColumns), dotColumns), []T{t0, t1, t2, t3})
-	}
-}
-
 func deliver[T Number](out, totals []T, accumulate bool) {
 	for j := range out {
 		if accumulate {
@@ -124,17 +114,20 @@ func deliver[T Number](out, totals []T, accumulate bool) {
 // Gather copies src into dst, whose rows are contiguous. It is quick when src's columns are.
 func (s *MatrixSet[T]) Gather(rows, columns int, dst, src Matrix[T]) {
 	if s.transpose != nil && src.Row == 1 && rows >= s.lanes && columns >= s.lanes {
-		// A last partial square overlaps the one before it.
-		for j := 0; j < columns; j += s.lanes {
-			j := min(j, columns-s.lanes)
-			s.transpose(rows/s.lanes, dst.at(0, j), dst.Row, src.at(0, j), src.Column)
-			if rows%s.lanes != 0 {
-				s.transpose(1, dst.at(rows-s.lanes, j), dst.Row, src.at(rows-s.lanes, j), src.Column)
-			}
-		}
+		s.bySquares(rows, columns, func(squares, i, j int) { s.transpose(squares, dst.at(i, j), dst.Row, src.at(i, j), src.Column) })
 		return
 	}
 	CopyElements(rows, columns, dst, src)
+}
+
+// bySquares covers a matrix with stacks of squares, lanes a side. A last partial square overlaps the one before it.
+func (s *MatrixSet[T]) bySquares(rows, columns int, stack func(squares, row, column int)) {
+	for j := 0; j < columns; j += s.lanes {
+		j := min(j, columns-s.lanes)
+		if stack(rows/s.lanes, 0, j); rows%s.lanes != 0 {
+			stack(1, rows-s.lanes, j)
+		}
+	}
 }
 
 // CopyElements copies between any strides, an element at a time.

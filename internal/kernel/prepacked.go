@@ -33,7 +33,7 @@ func (p Prepacked[T]) Multiply(c, a Matrix[T], bias *T, rows, column, columns in
 	buffers := p.Set.scratch.get()
 	for j := column; j < column+columns; j += ColumnStep {
 		for start := 0; start < p.K; start += depthStep {
-			block := Product[T]{M: rows, K: min(depthStep, p.K-start), A: a.From(0, start), C: c, set: p.Set}
+			block := Product[T]{M: rows, K: min(depthStep, p.K-start), A: Plain(a.From(0, start)), C: c, set: p.Set}
 			if start+block.K == p.K {
 				block.Bias = bias
 			}

@@ -27,7 +27,7 @@ const (
 type scratch[T Number] struct {
 	b    [blockDepth * blockColumns]T
 	a    [max(blockDepth*packedRows, fewRows*DepthStep)]T
-	dots [dotRows * dotColumns]T
+	dots [dotColumns]T
 }
 
 type scratchPool[T Number] struct{ sync.Pool }
@@ -51,7 +51,8 @@ const (
 // Product is C = A B, for an (M, K) matrix A and a (K, N) matrix B.
 type Product[T Number] struct {
 	M, N, K int
-	A, B, C Matrix[T]
+	A, B    Operand[T]
+	C       Matrix[T]
 	// Bias, unless it is nil, has N elements that are added to each row of C.
 	Bias *T
 	// Swapped says that this is the transpose of the product that was asked for.
@@ -63,6 +64,11 @@ type Product[T Number] struct {
 // Product plans c = a b. a is (m, k), b is (k, n), and c, which overlaps neither,
 // has contiguous rows. A single column is planned as a row.
 func (s *MatrixSet[T]) Product(m, n, k int, a, b, c Matrix[T]) Product[T] {
+	return s.ProductOf(m, n, k, Plain(a), Plain(b), c)
+}
+
+// ProductOf is Product for operands that may be 16-bit floats, of which it makes no whole copy.
+func (s *MatrixSet[T]) ProductOf(m, n, k int, a, b Operand[T], c Matrix[T]) Product[T] {
 	swapped := n == 1 && c.Row == 1
 	if swapped {
 		m, n, a, b = n, m, b.Transposed(), a.Transposed()
@@ -70,7 +76,7 @@ func (s *MatrixSet[T]) Product(m, n, k int, a, b, c Matrix[T]) Product[T] {
 	p := Product[T]{M: m, N: n, K: k, A: a, B: b, C: Matrix[T]{c.First, c.Row, 1}, Swapped: swapped, set: s}
 	switch {
 	case m > fewRows:
-	case b.Row == 1 && k >= 2*s.lanes:
+	case b.Row == 1 && k >= 2*s.lanes && (b.widening == nil || b.widening.dots != nil):
 		p.method = dotted
 	case b.Column == 1 && k*n > compactElements:
 		p.method = streamed
@@ -140,7 +146,7 @@ func (p *Product[T]) runTiles(buffers *scratch[T], accumulate bool) {
 
 func (p *Product[T]) runBlock(buffers *scratch[T], accumulate bool) {
 	s, direct := p.set, 0
-	if p.B.Column == 1 && (p.method == streamed || p.K*max(p.B.Row, -p.B.Row) <= compactElements) {
+	if p.B.Column == 1 && p.B.widening == nil && (p.method == streamed || p.K*max(p.B.Row, -p.B.Row) <= compactElements) {
 		// Whole vectors can be read in place.
 		if direct = p.N &^ (s.lanes - 1); direct > 0 {
 			p.multiply(0, direct, panels[T]{p.B.First, p.B.Row, s.panel}, buffers, accumulate)
@@ -151,7 +157,7 @@ func (p *Product[T]) runBlock(buffers *scratch[T], accumulate bool) {
 	}
 }
 
-func (s *MatrixSet[T]) pack(depth, columns int, b Matrix[T], buffer []T) panels[T] {
+func (s *MatrixSet[T]) pack(depth, columns int, b Operand[T], buffer []T) panels[T] {
 	width := min(s.panel, (columns+s.lanes-1)&^(s.lanes-1))
 	rowStep := depth
 	if b.Column == 1 {
@@ -160,7 +166,7 @@ func (s *MatrixSet[T]) pack(depth, columns int, b Matrix[T], buffer []T) panels[
 	}
 	for row := 0; row < depth; row += rowStep {
 		for j := 0; j < columns; j += width {
-			s.Pack(min(rowStep, depth-row), min(width, columns-j), MatrixOf(buffer[j*depth+row*width:], width, 1), b.From(row, j))
+			s.packOperand(min(rowStep, depth-row), min(width, columns-j), MatrixOf(buffer[j*depth+row*width:], width, 1), b.From(row, j))
 		}
 	}
 	return panels[T]{&buffer[0], width, width * depth}
@@ -184,10 +190,14 @@ func (p *Product[T]) multiply(column, columns int, b panels[T], buffers *scratch
 	whole, rest := columns/s.panel, columns%s.panel
 	for first := 0; first < p.M; first += packedRows {
 		a, count := p.A.From(first, 0), min(packedRows, p.M-first)
-		if a.Row == 1 && p.method == packed && p.K*a.Column > compactElements {
+		if a.Row == 1 && (a.widening != nil || p.method == packed && p.K*a.Column > compactElements) {
 			near := MatrixOf(buffers.a[:], packedRows, 1)
-			s.Pack(p.K, count, near, a.Transposed())
-			a = near.Transposed()
+			s.packOperand(p.K, count, near, a.Transposed())
+			a = Plain(near.Transposed())
+		} else if a.widening != nil {
+			near := MatrixOf(buffers.a[:], blockDepth, 1)
+			s.packOperand(count, p.K, near, a)
+			a = Plain(near)
 		}
 		for i := 0; i < count; i += tileRows {
 			rows, left, c := min(tileRows, count-i), a.at(i, 0), p.C.at(first+i, column)
@@ -198,31 +208,6 @@ func (p *Product[T]) multiply(column, columns int, b panels[T], buffers *scratch
 				last, done := step(b.first, whole*b.next), whole*s.panel
 				s.tile(rows, rest, p.K, 1, left, a.Row, a.Column, last, b.step, 0, step(c, done), p.C.Row, accumulate, p.biasFrom(column+done))
 			}
-		}
-	}
-}
-
-func (p *Product[T]) runDots(buffers *scratch[T], accumulate bool) {
-	for start := 0; start < p.K; start += DepthStep {
-		a, depth := p.A.From(0, start), min(DepthStep, p.K-start)
-		if a.Column != 1 {
-			near := MatrixOf(buffers.a[:], depth, 1)
-			CopyElements(p.M, depth, near, a)
-			a = near
-		}
-		for j := 0; j < p.N; {
-			columns, next := dotColumns, p.B.Column
-			if p.N-j < dotColumns {
-				columns, next = 1, 0
-			}
-			for i := 0; i < p.M; i += dotRows {
-				rows := min(dotRows, p.M-i)
-				p.set.dots(rows, depth, a.at(i, 0), a.Row, p.B.at(start, j), next, &buffers.dots[0])
-				for row := range rows {
-					deliver(unsafe.Slice(p.C.at(i+row, j), columns), buffers.dots[row*dotColumns:], accumulate || start > 0)
-				}
-			}
-			j += columns
 		}
 	}
 }

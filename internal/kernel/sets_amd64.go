@@ -14,8 +14,10 @@ func vectorSets() []Float32Set {
 		return nil
 	case !x86.HasAVX512F || !x86.HasAVX512DQ || !x86.HasAVX512BW || !x86.HasAVX512VL:
 		return []Float32Set{avx2Set()}
-	default:
+	case !x86.HasAVX512VNNI:
 		return []Float32Set{avx2Set(), avx512Set()}
+	default:
+		return []Float32Set{avx2Set(), avx512Set(), vnniSet()}
 	}
 }
 
@@ -32,6 +34,8 @@ func avx2Set() Float32Set {
 		Sum: sumAVX2, Max: maxAVX2, Min: minAVX2, Fill: fillAVX2,
 		Matrices: &MatrixSet[float32]{
 			lanes: 8, panel: 16, tile: tileAVX2, fetchingTile: fetchingTileAVX2, dots: dotsAVX2, copyRows: copyRowsAVX2, transpose: transposeAVX2,
+			Float16:  &Widening[float32]{fromFloat16, dotsFloat16AVX2, copyRowsFloat16AVX2, transposeFloat16AVX2},
+			BFloat16: &Widening[float32]{fromBFloat16, dotsBFloat16AVX2, copyRowsBFloat16AVX2, transposeBFloat16AVX2},
 		},
 		Rows: &RowSet[float32]{
 			Sum: sumAVX2, Max: maxAVX2, Add: addAVX2, Affine: affineAVX2, AddScaled: addScaledAVX2, Dot: dotAVX2,
@@ -54,6 +58,8 @@ func avx512Set() Float32Set {
 		Sum: sumAVX512, Max: maxAVX512, Min: minAVX512, Fill: fillAVX512,
 		Matrices: &MatrixSet[float32]{
 			lanes: 16, panel: 64, tile: tileAVX512, fetchingTile: fetchingTileAVX512, dots: dotsAVX512, copyRows: copyRowsAVX512, transpose: transposeAVX512,
+			Float16:  &Widening[float32]{fromFloat16, dotsFloat16AVX512, copyRowsFloat16AVX512, transposeFloat16AVX512},
+			BFloat16: &Widening[float32]{fromBFloat16, dotsBFloat16AVX512, copyRowsBFloat16AVX512, transposeBFloat16AVX512},
 		},
 		Rows: &RowSet[float32]{
 			Sum: sumAVX512, Max: maxAVX512, Add: addAVX512, Affine: affineAVX512, AddScaled: addScaledAVX512, Dot: dotAVX512,
@@ -61,6 +67,19 @@ func avx512Set() Float32Set {
 			normalize: normalizeAVX512, normTotals: normTotalsAVX512, normGrad: normGradAVX512, philox: philoxAVX512, drop: dropAVX512,
 		},
 	})
+}
+
+func vnniSet() Float32Set {
+	set := avx512Set()
+	set.Name = "avx512_vnni"
+	set.Int8 = withVNNI(*set.Int8, dotsInt8VNNI, tileInt8VNNI)
+	set.Int4 = withVNNI(*set.Int4, dotsInt4VNNI, tileInt4VNNI)
+	return set
+}
+
+func withVNNI(set BlockSet, dots blockDots, tile blockTile) *BlockSet {
+	set.panel, set.dots, set.tile = 32, dots, tile
+	return &set
 }
 
 func float64Matrices(vectors bool) *MatrixSet[float64] {
@@ -84,6 +103,8 @@ func float64Matrices(vectors bool) *MatrixSet[float64] {
 func withVectorExtras(set Float32Set) Float32Set {
 	portable := portableSet()
 	set.Matrices.scratch = new(scratchPool[float32])
+	set.Int8 = &BlockSet{Int8, 16, roundInt8AVX2, dotsInt8AVX2, packInt8AVX2, tileInt8AVX2, fitAVX2}
+	set.Int4 = &BlockSet{Int4, 16, roundInt4AVX2, dotsInt4AVX2, packInt4AVX2, tileInt4AVX2, fitAVX2}
 	keepVectors := set.Rows.Keep
 	set.Rows.Keep = func(a []float32, allowed []uint8, other float32) {
 		whole := len(a) &^ (set.Matrices.lanes - 1)

@@ -139,9 +139,9 @@ func casts() {
 		finish()
 	}
 	const widen, narrow = "func(out []float32, a []uint16)", "func(out []uint16, a []float32)"
-	cast("fromFloat16", widen, 4, 2, func(out, a Mem) { VMOVUPS(w.emit(VCVTPH2PS, a), out) })
+	cast("fromFloat16", widen, 4, 2, func(out, a Mem) { VMOVUPS(float16s.load(w, a), out) })
 	cast("toFloat16", narrow, 2, 4, func(out, a Mem) { VCVTPS2PH(U8(0), w.load(a), out) })
-	cast("fromBFloat16", widen, 4, 2, func(out, a Mem) { VMOVUPS(w.emit(VPSLLD, U8(16), w.emit(VPMOVZXWD, a)), out) })
+	cast("fromBFloat16", widen, 4, 2, func(out, a Mem) { VMOVUPS(bfloat16s.load(w, a), out) })
 	cast("toBFloat16", narrow, 2, 4, func(out, a Mem) {
 		x := w.load(a)
 		odd := w.emit(VANDPS, w.bits(1), w.emit(VPSRLD, U8(16), x))

@@ -19,9 +19,13 @@ func main() {
 	for _, w := range []width{avx2, avx512} {
 		w.tile("tile", single)
 		w.fetchingTile()
-		w.dots()
+		for _, s := range []stored{float32s, float16s, bfloat16s} {
+			w.dots(s)
+			w.transpose(s)
+		}
 		w.copyRows()
-		w.transpose()
+		w.widenRows(float16s)
+		w.widenRows(bfloat16s)
 		w.binary("add", short, w.add)
 		w.binary("subtract", short, w.subtract)
 		w.binary("multiply", short, w.multiply)
@@ -55,6 +59,7 @@ func main() {
 	}
 	avx2.tile("doubleTile", double)
 	casts()
+	blocks()
 	updates()
 	build.Generate()
 }

@@ -7,10 +7,8 @@ import (
 )
 
 const (
-	tileRows   = 6
-	dotRows    = 2
-	dotColumns = 4
-	lineBytes  = 64
+	tileRows  = 6
+	lineBytes = 64
 )
 
 // rowSet addresses evenly spaced rows with one register for every three.
@@ -164,34 +162,6 @@ func (w width) tileTotals(p precision, rows, vectors int, b reg.Register, fetche
 	return totals
 }
 
-func (w width) dots() {
-	w.function("dots", "func(rows, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)")
-	rowCount := argument("rows")
-	for rows := 1; rows <= dotRows; rows++ {
-		when(rowCount, rows, func() {
-			a, b := newRowSet(argument("a"), stride("aRow"), rows), newRowSet(argument("b"), stride("bColumn"), dotColumns)
-			totals := w.zeros(rows * dotColumns)
-			w.sweep(argument("depth"), append(a.bases, b.bases...), func(mask reg.Register) {
-				left := make([]vector, rows)
-				for i := range left {
-					left[i] = w.loadMasked(a.at(i), mask)
-				}
-				for j := range dotColumns {
-					right := w.loadMasked(b.at(j), mask)
-					for i := range left {
-						VFMADD231PS(right, left[i], totals[i*dotColumns+j])
-					}
-				}
-			})
-			out := argument("out")
-			for i, total := range totals {
-				VMOVSS(w.fold(total, w.add).AsX(), Mem{Base: out, Disp: 4 * i})
-			}
-		})
-	}
-	finish()
-}
-
 func (w width) copyRows() {
 	w.function("copyRows", "func(rows, columns int, dst *float32, dstRow int, src *float32, srcRow int)")
 	dst, dstRow, src, srcRow, columns := argument("dst"), stride("dstRow"), argument("src"), stride("srcRow"), argument("columns")
@@ -212,13 +182,13 @@ func (w width) copyRows() {
 }
 
 // transpose turns squares of one vector a side, which lie side by side in src, and stacks them in dst.
-func (w width) transpose() {
-	w.function("transpose", "func(squares int, dst *float32, dstRow int, src *float32, srcRow int)")
-	dst, dstRow, src, srcRow := argument("dst"), stride("dstRow"), argument("src"), stride("srcRow")
+func (w width) transpose(s stored) {
+	w.function("transpose"+s.suffix, "func(squares int, dst *float32, dstRow int, src *"+s.goType+", srcRow int)")
+	dst, dstRow, src, srcRow := argument("dst"), stride("dstRow"), argument("src"), s.stride("srcRow")
 	repeat(argument("squares"), func() {
 		rows, from := make([]vector, w.lanes), clone(src)
 		for i := range rows {
-			rows[i] = w.load(Mem{Base: from})
+			rows[i] = s.load(w, Mem{Base: from})
 			ADDQ(srcRow, from)
 		}
 		// exchange replaces each pair of rows that are distance apart.
@@ -248,7 +218,7 @@ func (w width) transpose() {
 			VMOVUPS(row, Mem{Base: dst})
 			ADDQ(dstRow, dst)
 		}
-		advance(w.bytes(), src)
+		advance(w.lanes*s.bytes, src)
 	})
 	finish()
 }
