@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 GOLANGCI_LINT ?= .tools/golangci-lint
 PEERS ?= bench/.peers
 OPENMPI ?= .tools/openmpi
+TORCH ?= .tools/torch
 PACKAGER ?= .tools/packager
 CUDA ?= .tools/cuda
 # For a GPU: an interpreter with the cuda extra and pytest, and for the benchmark, CUDA's PyTorch and JAX.
@@ -13,7 +14,7 @@ LIB ?= build/lib
 FUZZTIME ?= 5m
 GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" CGO_ENABLED=0 go test -count=1 -timeout 30m
 
-.PHONY: demo test audit test-go test-python test-xla test-install test-h100-compile test-gpu gpu-tests test-models test-openmpi test-namespaces race fuzz lint build lib generate profile wheel record-api bench clean
+.PHONY: demo test audit test-go test-python test-xla test-torch test-install test-h100-compile test-gpu gpu-tests test-models test-openmpi test-namespaces race fuzz lint build lib generate profile wheel record-api bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -38,6 +39,10 @@ test-xla: build
 	MESHCAST_DEVICE_COUNT=4 $(GO_TEST_ON_XLA) -tags xla -run XLA ./ops
 	MESHCAST_DEVICE=xla_cpu $(BIN)/python -m pytest -q tests/processes/test_diagnosis.py tests/processes/test_jobs.py
 
+# Checks tiny models against the transformers library. It needs micromamba, to install PyTorch's CPU build.
+test-torch: build $(TORCH)/ready
+	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" $(TORCH)/bin/python -m pytest -q tests/with_torch $(ARGS)
+
 # Compiles the example's programs for one H100 and for four. It needs no GPU, and downloads 230 MB.
 test-h100-compile: $(CUDA)/ready
 	MESHCAST_TEST_CUDA="$(abspath $(CUDA))" $(GO_TEST_ON_XLA) -tags h100 -run H100 ./examples/train_gpt
@@ -59,9 +64,9 @@ audit: build
 test-openmpi: build $(OPENMPI)/bin/mpiexec
 	MPIEXEC="$(abspath $(OPENMPI))/bin/mpiexec" $(BIN)/python -m pytest -q tests/processes
 
-# Downloads four models, 1.5 GB in all, and checks them against the transformers library.
-test-models: build $(PEERS)/ready
-	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" $(PEERS)/bin/python -m pytest -q tests/models/real_weights.py $(ARGS)
+# Downloads five models, 1.8 GB in all, and checks them against the transformers library.
+test-models: build $(TORCH)/ready
+	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" $(TORCH)/bin/python -m pytest -q tests/models/real_weights.py $(ARGS)
 
 # Needs root and iproute2. Trains across two network namespaces of its own, over TCP.
 test-namespaces: build
@@ -159,12 +164,22 @@ $(CURDIR)/.tools/python%/bin/python:
 	@command -v micromamba >/dev/null || { echo "install micromamba, or set PYTHONS to a list of interpreters"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/python$*" --channel conda-forge python=$* python-gil pip
 
-# PyPI's PyTorch brings gigabytes of CUDA, so it comes from conda-forge. NumPy does not, because
-# that build loads an MKL that breaks Paddle's.
-$(PEERS)/ready:
+# PyPI's PyTorch brings gigabytes of CUDA, so it comes from conda-forge.
+define install_torch
 	@command -v micromamba >/dev/null || { echo "this target needs micromamba, to install PyTorch's CPU build"; exit 1; }
-	micromamba create --yes --quiet --prefix "$(abspath $(PEERS))" --channel conda-forge python=3.11 pytorch-cpu numpy pip
-	$(PEERS)/bin/python -m pip install --quiet jax matplotlib onnx onnxruntime paddlepaddle pytest transformers
-	$(PEERS)/bin/python -m pip install --quiet --require-hashes --no-deps -r tests/xla-plugin.txt
+	micromamba create --yes --quiet --prefix "$(abspath $(@D))" --channel conda-forge python=3.11 pytorch-cpu numpy pip
+	$(@D)/bin/python -m pip install --quiet pytest transformers
+	$(@D)/bin/python -m pip install --quiet --require-hashes --no-deps -r tests/xla-plugin.txt
+endef
+
+$(TORCH)/ready:
+	$(install_torch)
+	touch $@
+
+# conda-forge's NumPy loads an MKL that breaks Paddle's, and its llama.cpp has no vector instructions.
+$(PEERS)/ready:
+	$(install_torch)
+	$(PEERS)/bin/python -m pip install --quiet gguf jax matplotlib onnx onnxruntime paddlepaddle
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF" $(PEERS)/bin/python -m pip install --quiet --no-cache-dir llama-cpp-python==0.3.36
 	$(PEERS)/bin/python -m pip install --quiet --force-reinstall --no-deps numpy
 	touch $@

@@ -126,7 +126,7 @@ func (c *KVCache) Attend(query, key, value *Tensor) *Tensor {
 // No query sees the padding, now or later, and its own results are zeros.
 func (c *KVCache) AttendMasked(query, key, value, mask *Tensor) *Tensor {
 	s := scopeOf(query, key, value, mask)
-	return (*Tensor)(kvcache.Attend(s, c.inner(), pack(query), pack(key), pack(value), bridge.Arg{}, pack(mask)))
+	return (*Tensor)(kvcache.Attend(s, c.inner(), pack(query), pack(key), pack(value), bridge.Arg{}, pack(mask), bridge.Arg{}))
 }
 
 // Positions returns, in a scope, the positions of the next count tokens, which must lie below the limit.

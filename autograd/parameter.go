@@ -90,6 +90,7 @@ func (t *Tensor) Replace(v *dist.Value) {
 func (t *Tensor) replace(v *dist.Value, repin func(old pin) pin) {
 	t.touch()
 	defer func() { v.Release() }()
+	t.refuseIfDequantized()
 	t.change(func() {
 		t.pinned = repin(t.pinned)
 		if n := t.node; n != nil && n.leaf == t {

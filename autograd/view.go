@@ -29,6 +29,8 @@ type origin struct {
 	older *origin
 	// argument marks a callback's own handle on its caller's tensor. It may be written, if it is then used.
 	argument bool
+	// dequantized says that the base is the blocks of a quantised weight.
+	dequantized bool
 }
 
 // held returns the first entry whose base somebody still holds.
@@ -74,6 +76,23 @@ func (t *Tensor) MarkViewOf(base *Tensor) {
 // markArgument records that t, which no other goroutine has yet, is a callback's argument for as long as during is held.
 func (t *Tensor) markArgument(during *Tensor) {
 	t.ties = &ties{origin: &origin{base: during, argument: true}}
+}
+
+// MarkDequantized records that t, which no other goroutine has yet, was made from the blocks of a weight.
+func (machinery) MarkDequantized(t, blocks *Tensor) {
+	t.ties = &ties{origin: &origin{base: blocks, dequantized: true}}
+}
+
+// RefuseIfDequantized raises the error that replacing t's value would.
+func (machinery) RefuseIfDequantized(t *Tensor) { t.refuseIfDequantized() }
+
+func (t *Tensor) refuseIfDequantized() {
+	for o := t.origin().held(); o != nil; o = o.older.held() {
+		if o.dequantized {
+			fault.Raise(fault.Value, "the tensor has the values of a quantised weight, which a write would not reach; "+
+				"use the module's load_state_dict, or write to a clone()")
+		}
+	}
 }
 
 // MarkLike records that t, which no other goroutine has yet, is a view of whatever other is a view of.
@@ -127,6 +146,7 @@ func RefuseWriteToView(op *Op, args []bridge.Arg) {
 	}
 	if nearest := target.origin(); nearest.held() != nil && !nearest.argument {
 		defer fault.Name(op.Name)
+		target.refuseIfDequantized()
 		fault.Raise(fault.Value, "the tensor is a view, and tensors are values, so the write would not reach the one that it came from; "+
 			"write to that, as in %s, or write to a clone() of the view", spelling(op, args, nearest))
 	}

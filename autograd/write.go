@@ -41,6 +41,7 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 
 // write is the work of ApplyInPlace, in a scope for steps. It reads only the metadata of the value before.
 func (s *Scope) write(target *Tensor, op *Op, args []bridge.Arg, before *dist.Value) {
+	target.refuseIfDequantized()
 	name, want := op.Params[0].Name, before.Spec
 	if op.Params[len(op.Params)-1].Kind == bridge.KindIndex {
 		s.separateSlices(target, want.Bytes())

@@ -4,9 +4,11 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/checkpoint/internal/region"
+	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // Internal serves meshcast's own packages.
@@ -14,10 +16,39 @@ func Internal(friend.Key) machinery { return machinery{} }
 
 type machinery struct{}
 
-// LoadModel is Load for a caller that knows which tensors it needs. As in transformers, an index
-// may list a tensor that its file lacks, as it does a tied one, and may leave one out.
-func (machinery) LoadModel(s *autograd.Scope, path string) []Named {
-	return load(s, path, &fileSet{looseIndex: true})
+// partReader returns a part of a stored tensor, on a stream of the CPU. Goroutines may share one.
+type partReader = func(s *tensor.Stream, name string, corner []int, shape tensor.Shape) tensor.Dense
+
+// OpenModel keeps the files at a path open while use runs, for a caller that knows which tensors it needs.
+// As in transformers, an index may list a tensor that its file lacks, as it does a tied one, and may leave one out.
+func (machinery) OpenModel(s *tensor.Stream, path string, use func(specs map[string]*dist.Spec, read partReader)) {
+	files := &fileSet{looseIndex: true}
+	defer files.close()
+	specs, tensors := map[string]*dist.Spec{}, map[string]stored{}
+	for _, t := range files.tensorsAt(s, path) {
+		specs[t.name], tensors[t.name] = t.spec, t
+	}
+	use(specs, func(s *tensor.Stream, name string, corner []int, shape tensor.Shape) tensor.Dense {
+		return tensors[name].part(s, region.Box{Corner: corner, Shape: shape})
+	})
+}
+
+// part reads no other bytes of a matrix in a plain file, unless the part's rows are very short.
+func (t stored) part(s *tensor.Stream, box region.Box) tensor.Dense {
+	const shortestRunBytes = 128
+	data, size := s.New(t.spec.DType, box.Shape), t.spec.DType.Size()
+	if data.Size() == 0 {
+		return data
+	}
+	run := box.Stretch(t.spec.Shape)
+	if len(t.chunks) > 1 || t.chunks[0].sums != nil || run*size < shortestRunBytes {
+		fill(s, t.into([]region.Part{{Box: box, Data: data}}))
+		return data
+	}
+	for first := 0; first < data.Size(); first += run {
+		t.chunks[0].read(region.Bytes(data)[first*size:][:run*size], box.IndexIn(t.spec.Shape, first)*size)
+	}
+	return data
 }
 
 // ModelFiles returns the files that a model's index names, each once.

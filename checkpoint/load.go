@@ -11,6 +11,7 @@ import (
 	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/materialize"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/tensor"
@@ -111,6 +112,7 @@ func (m *matcher) read(s *autograd.Scope, c *dist.Context, values *[]*dist.Value
 	var kept []wanted
 	place := map[*autograd.Tensor]int{}
 	for _, w := range m.tensors {
+		autograd.Internal(friend.Key{}).RefuseIfDequantized(w.target)
 		i, tied := place[w.target]
 		if !tied {
 			place[w.target], kept = len(kept), append(kept, w)

@@ -47,11 +47,9 @@ func storedEntry(file *dataFile, e *safetensors.Entry) stored {
 
 // Load returns the dense tensors of a safetensors file, a model folder or a checkpoint,
 // which the caller holds. They are on the scope's default device, or the CPU if that is meta. It never communicates.
-func Load(s *autograd.Scope, path string) []Named { return load(s, path, &fileSet{}) }
-
-func load(s *autograd.Scope, path string, files *fileSet) []Named {
+func Load(s *autograd.Scope, path string) []Named {
 	defer fault.Name("load")
-	c := s.Context("load")
+	c, files := s.Context("load"), &fileSet{}
 	defer c.Stream.Close()
 	defer files.close()
 	tensors := files.tensorsAt(&c.Stream, path)

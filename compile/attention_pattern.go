@@ -12,58 +12,6 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// affine is a product with a weight, and perhaps a bias.
-type affine struct {
-	weight, bias *value
-	// inputFirst says that the weight is (in, out), where linear has it (out, in).
-	inputFirst bool
-}
-
-// product matches input times the weight, with a bias only if linear adds it.
-func (f *affine) product(input pattern) pattern {
-	return provided(either(
-		is(ref.Linear, input, weight(&f.weight), optional(weight(&f.bias))),
-		setting(&f.inputFirst, true, is(ref.MatMul, input, weight(&f.weight)))),
-		"a weight is not a matrix", func() bool { return f.weight.spec != nil && f.weight.spec.NDim() == 2 })
-}
-
-// biased matches p plus the bias, which p must not have added yet.
-func (f *affine) biased(p pattern) pattern {
-	return func(m *match, a bridge.Arg, rest func() bool) bool {
-		var bias *value
-		sum := commutes(ref.Add, weight(&bias), func(m *match, a bridge.Arg, rest func() bool) bool {
-			return p(m, a, func() bool { return f.bias == nil && assume(&f.bias, bias, rest) })
-		})
-		// A residual is an addition too, and failing inside it would hide the real reason.
-		n := producer(a)
-		return n != nil && slices.ContainsFunc(n.operands(), func(v *value) bool { return v.constant }) && sum(m, a, rest)
-	}
-}
-
-func (f *affine) of(input pattern) pattern {
-	return either(f.product(input), f.biased(f.product(input)))
-}
-
-// plus matches the residual connection around f, however its additions are grouped.
-func (f *affine) plus(residual, input pattern) pattern {
-	return either(commutes(ref.Add, f.of(input), residual), f.biased(commutes(ref.Add, f.product(input), residual)))
-}
-
-func (f *affine) outputs() int {
-	if f.inputFirst {
-		return f.weight.spec.Shape[1]
-	}
-	return f.weight.spec.Shape[0]
-}
-
-func (f *affine) hasRowBias() bool {
-	if f.bias == nil {
-		return true
-	}
-	shape := f.bias.spec.Shape
-	return len(shape) > 0 && shape.Size() == f.outputs() && shape[len(shape)-1] == f.outputs()
-}
-
 // maskStep is one mask of spelled-out attention: an addend, or a condition and what replaces the scores.
 type maskStep struct {
 	mask *value
@@ -72,18 +20,25 @@ type maskStep struct {
 	fill              float64
 }
 
-// projection is the queries, the keys or the values.
+// projection is the queries, the keys, the values, or one half of a gated pair.
 type projection struct {
 	affine
-	split   chain
-	columns []int
+	mixture mixture
+	split   *split
+}
+
+// of matches what is made from the projection of the input.
+func (p *projection) of(input pattern) pattern {
+	return mixtureOf(&p.mixture, true, p.affine.of(input))
 }
 
 // attention is what the pattern finds between the projections and the merge of the heads.
 type attention struct {
 	query, key, value projection
-	merge             chain
+	merge             mixture
 	shape             headShape
+	// keyHeads counts those that are given to a cache, or else those that differ.
+	keyHeads int
 	// factor multiplies the scores. call is the op that attends, if it is one op.
 	factor   float64
 	call     *node
@@ -96,17 +51,15 @@ type attention struct {
 // of matches the merged heads of attention over the input.
 func (at *attention) of(input pattern) pattern {
 	at.factor = 1
-	heads := func(p *projection, factor *float64) pattern { return rearranged(&p.split, factor, p.of(input)) }
-	query, key, value := heads(&at.query, &at.factor), heads(&at.key, &at.factor), heads(&at.value, nil)
-	scores := at.masked(scaledBy(&at.factor, isNode(&at.products, ref.MatMul, query, key)), 3)
-	weights := provided(isNode(&at.softmax, ref.Softmax, scores), "softmax is not over the keys",
+	query, key, value := at.query.of(input), at.key.of(input), at.value.of(input)
+	product := cast(scaledBy(&at.factor, cast(isNode(&at.products, ref.MatMul, query, key))))
+	weights := provided(isNode(&at.softmax, ref.Softmax, cast(at.masked(product, 3))), "softmax is not over the keys",
 		func() bool { return alongLastAxis(at.softmax) })
-	return rearranged(&at.merge, nil, either(
-		is(ref.MatMul, weights, value),
+	return rearranged(&at.merge, either(
+		is(ref.MatMul, cast(weights), value),
 		provided(isNode(&at.call, ref.ScaledDotProductAttention, query, key, value), "attention has dropout",
 			func() bool { return at.call.effects()&autograd.Draws == 0 }),
-		// Keys go into the cache as they are, so they must not be scaled.
-		isNode(&at.call, kvcache.Attention, query, heads(&at.key, nil), value)))
+		isNode(&at.call, kvcache.Attention, query, key, value)))
 }
 
 // masked matches p under some masks.
@@ -128,30 +81,58 @@ func (at *attention) masked(p pattern, most int) pattern {
 }
 
 // problem works out the heads, given the layer's input, and says why they cannot be fused, if so.
-func (at *attention) problem(input tensor.Shape, known rearrangements) string {
-	queries := at.query.split.result.spec.Shape
+func (at *attention) problem(input tensor.Shape, known splits) string {
+	queries := at.query.mixture.result.spec.Shape
 	if len(queries) < 2 || len(input) < 2 || queries.Size() == 0 || queries[len(queries)-2] != input[len(input)-2] {
 		return "the queries are not a matrix of tokens for each head"
 	}
 	lead, h := queries[:len(queries)-2], &at.shape
 	h.batch, h.tokens, h.width = input[:len(input)-2].Size(), queries[len(queries)-2], queries[len(queries)-1]
-	h.heads = lead.Size() / h.batch
+	h.heads, at.keyHeads = lead.Size()/h.batch, 0
 	for _, p := range []*projection{&at.query, &at.key, &at.value} {
-		want, transposed := slices.Clone(queries), p == &at.key && at.call == nil
-		if transposed {
-			slices.Reverse(want[len(lead):])
+		own, shape := *h, slices.Clone(p.mixture.result.spec.Shape)
+		if own.transposed = p == &at.key && at.call == nil; own.transposed && len(shape) == len(queries) {
+			slices.Reverse(shape[len(lead):])
 		}
-		if !p.split.result.spec.Shape.Equal(want) || !p.hasRowBias() || h.size() != queries.Size() {
+		if own.heads = shape.Size() / (h.batch * h.tokens * h.width); !servesInOrder(shape, queries) || !p.hasRowBias() || own.heads == 0 {
 			return "the queries, keys and values differ in shape"
 		}
-		if p.columns = known.headColumns(p.split, *h, transposed); p.columns == nil {
-			return "the split into heads mixes tokens"
+		if p.split = known.of(&p.mixture, own); p.split == nil || h.heads%own.heads != 0 {
+			return "the split into heads mixes tokens, or treats heads differently"
+		}
+		if at.cache() == nil {
+			own.heads /= p.split.repeats(h.width)
+		}
+		if p != &at.query && at.keyHeads != 0 && at.keyHeads != own.heads {
+			at.keyHeads = h.heads
+		} else if p != &at.query {
+			at.keyHeads = own.heads
 		}
 	}
-	if !known.joinsHeads(at.merge, *h) {
+	if !at.value.split.isPlain(&at.value.mixture) {
+		return "the values are scaled, normalised or rotated"
+	}
+	if at.cache() != nil && at.key.split.factor != 1 {
+		return "the keys are scaled before they go into the cache"
+	}
+	if !known.joinsHeads(&at.merge, *h) {
 		return "the heads are not merged side by side"
 	}
 	return at.maskProblem(lead)
+}
+
+// servesInOrder reports whether each matrix of keys serves some neighbouring matrices of queries.
+func servesInOrder(keys, queries tensor.Shape) bool {
+	last := len(queries) - 2
+	if len(keys) != len(queries) || !keys[last:].Equal(queries[last:]) {
+		return false
+	}
+	for axis := range last {
+		if keys[axis] != queries[axis] {
+			return keys[axis] > 0 && queries[axis]%keys[axis] == 0 && keys[axis+1:last].Size() == 1
+		}
+	}
+	return true
 }
 
 func (at *attention) maskProblem(lead tensor.Shape) string {
@@ -161,8 +142,6 @@ func (at *attention) maskProblem(lead tensor.Shape) string {
 		if mask := origin(at.call.attr("attn_mask")); mask != nil {
 			at.masks = []maskStep{{mask: mask, selects: mask.spec.DType == tensor.Bool, fill: math.Inf(-1)}}
 		}
-	} else if at.call != nil && !at.call.attr("mask").IsNone() {
-		return "the cache is given a mask"
 	} else if at.call != nil && !lead.Equal(tensor.Shape{h.batch, h.heads}) {
 		return "the cache is not laid out by batch and head"
 	} else if at.call == nil && !at.softmax.results[0].spec.Shape.Equal(at.products.results[0].spec.Shape) {
@@ -191,9 +170,14 @@ func (at *attention) cache() *value {
 	return valueOf(at.call.attr("cache"))
 }
 
-// settings returns how the fused kernel attends, and the nodes that combine the masks for it.
-func (at *attention) settings() (s fused.Attention[*value], nodes []*node) {
-	s = fused.Attention[*value]{Scale: at.factor, Fill: math.Inf(-1), Blind: math.NaN()}
+// settings returns how the fused kernel attends. It emits the nodes that combine the masks for it.
+func (at *attention) settings(b *builder, dtype tensor.DType) fused.Attention[*value] {
+	s := fused.Attention[*value]{Scale: at.factor * at.query.split.factor * at.key.split.factor, Fill: math.Inf(-1), Blind: math.NaN()}
+	if at.cache() != nil {
+		if s.Padding = valueOf(at.call.attr("mask")); !at.call.attr("window").IsNone() {
+			s.Window = at.call.attr("window").Scalar.Int()
+		}
+	}
 	if call := at.call; call != nil {
 		s.Blind, s.Causal = 0, call.op == kvcache.Attention || call.attr("is_causal").Scalar.Bits() != 0
 		if scale := call.attr("scale"); scale.IsNone() {
@@ -202,24 +186,20 @@ func (at *attention) settings() (s fused.Attention[*value], nodes []*node) {
 			s.Scale *= scale.Scalar.Float()
 		}
 	}
-	emit := func(op *autograd.Op, args ...any) *value {
-		nodes = append(nodes, apply(&value{}, op, args...))
-		return nodes[len(nodes)-1].results[0]
-	}
 	for _, step := range slices.Backward(at.masks) {
 		combined, invert, join, mask := &s.Bias, ref.Negative, ref.Add, step.mask
 		if step.selects {
 			combined, invert, join, s.Fill = &s.Allowed, ref.LogicalNot, ref.LogicalAnd, step.fill
-		} else if mask.spec.DType != tensor.Float32 {
-			mask = emit(ref.AsType, mask, tensor.Float32)
+		} else if mask.spec.DType != dtype.Compute() {
+			mask = b.emit(ref.AsType, mask, dtype.Compute())
 		}
 		if step.inverted {
-			mask = emit(invert, mask)
+			mask = b.emit(invert, mask)
 		}
 		if *combined != nil {
-			mask = emit(join, *combined, mask)
+			mask = b.emit(join, *combined, mask)
 		}
 		*combined = mask
 	}
-	return s, nodes
+	return s
 }

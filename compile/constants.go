@@ -11,7 +11,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fused"
 )
 
-// digest identifies how a constant is computed, so that programs for different shapes share one copy of the packed weights.
+// digest identifies how a constant is computed, so that programs for different shapes share it.
 type digest [sha256.Size]byte
 
 type constant struct {
@@ -19,7 +19,7 @@ type constant struct {
 	digest digest
 }
 
-func (c constant) isPacked() bool { return c.node.op == fused.PackWeight }
+func (c constant) isWeight() bool { return c.node.op == fused.Group }
 
 // constantsAhead returns what a pruned graph computes from externals before a replay: the constants that a replay
 // reads, and those that nothing reads, which are there because they may raise.

@@ -70,7 +70,8 @@ func (p *matrixProduct) read(n *node) bool {
 	}
 	*p = matrixProduct{a, b, result, batch + rows + summed, batch + summed + columns, batch + rows + columns}
 	// A letter that is repeated, or that one term sums alone, makes a length differ.
-	return isPlainFloat(result.value, a.value, b.value) && len(summed) == 1 && len(columns) == 1 &&
+	dtype := result.spec.DType
+	return dtype.IsFloat() && a.spec.DType == dtype && b.spec.DType == dtype && len(summed) == 1 && len(columns) == 1 &&
 		(len(rows) == 1 || len(rows) > 1 && batch == "") &&
 		len(p.leftOrder) == len(a.letters) && len(p.rightOrder) == len(b.letters)
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/meshcast/meshcast/internal/kvcache"
 	"github.com/meshcast/meshcast/internal/op/ref"
+	"github.com/meshcast/meshcast/internal/weight"
 )
 
 func (n *node) attends() bool {
@@ -14,7 +15,7 @@ func (n *node) attends() bool {
 
 // projects reports whether n multiplies by a weight.
 func (n *node) projects() bool {
-	return n.op == ref.Linear || n.op == ref.MatMul && valueOf(n.args[1]).constant
+	return n.op == ref.Linear || n.op == weight.Linear || n.op == ref.MatMul && valueOf(n.args[1]).constant
 }
 
 // explainUnfused gives, for each attention that is left, the reason of the attempt at its layer that came furthest.

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/bridge"
-	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fused"
 	"github.com/meshcast/meshcast/internal/kvcache"
 )
@@ -28,7 +27,7 @@ func fusedNode(result, input *value, layers []layer) *node {
 	}
 	stack, cached := &fused.Stack{}, false
 	for _, l := range layers {
-		stack.Layers = append(stack.Layers, l.Numbered(number))
+		stack.Layers = append(stack.Layers, fused.Renamed(&l.Layer, number))
 		caches, cached = append(caches, l.cache.arg()), cached || l.cache != nil
 	}
 	payload := bridge.Arg{Object: stack}
@@ -103,29 +102,4 @@ func withCaches(a bridge.Arg) bridge.Arg {
 		}
 	}
 	return bridge.Arg{Object: stack}
-}
-
-// cut is the layout of grouped weights: Shard(0) on each mesh dim that cuts any of the user's.
-type cut struct {
-	mesh       *dist.Mesh
-	placements dist.Placements
-}
-
-func cutOf(weights ...*value) (c cut) {
-	for _, w := range weights {
-		for dim, p := range w.spec.Placements {
-			if c.mesh == nil {
-				c = cut{w.spec.Mesh, make(dist.Placements, w.spec.Mesh.NDim())}
-			}
-			if p.IsShard() {
-				c.placements[dim] = dist.Shard(0)
-			}
-		}
-	}
-	return c
-}
-
-// group returns the node that puts rows of a matrix in groups, with this layout.
-func (c cut) group(matrix *value, transpose bool, rows, groups []int) *node {
-	return apply(&value{}, fused.GroupRows, matrix, transpose, rows, groups, c.mesh, c.placements)
 }

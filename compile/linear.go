@@ -6,10 +6,10 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// largeWeight is a size that no longer stays in a core's cache. Packed, it is read from memory in order.
+// largeWeight is a size that no longer stays in a core's cache.
 const largeWeight = 1 << 20
 
-// largeProduct packs the weight of a product that no fused layer took, such as a language model's head.
+// largeProduct gives the fused layers' kernel to a product that none of them took, such as a language model's head.
 func largeProduct(root *value) (pattern, func() []*node) {
 	var f affine
 	var x *value
@@ -17,13 +17,13 @@ func largeProduct(root *value) (pattern, func() []*node) {
 		return f.canPack(x) && areOn(root.device, f.weight)
 	})
 	return found, func() []*node {
-		grouped := cutOf(f.weight).group(f.weight, f.inputFirst, nil, []int{f.outputs(), 1})
-		packed := apply(&value{}, fused.PackWeight, grouped.results[0], false)
-		return []*node{grouped, packed, apply(root, fused.Linear, x, packed.results[0], f.bias)}
+		var b builder
+		matrix := b.byOutput(&f)
+		return append(b.nodes, apply(root, fused.Linear, x, matrix, f.bias))
 	}
 }
 
-// canPack reports whether the product is large, and each rank has its part with nothing moved, as a packed weight needs.
+// canPack reports whether the product is large, and each rank has its part with nothing moved.
 func (f *affine) canPack(x *value) bool {
 	w, byOutput := f.weight.spec, dist.Shard(0)
 	if f.inputFirst {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fused"
 	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -24,16 +25,23 @@ func optimise(s *autograd.Scope, g *graph) (notes []string) {
 	for _, pass := range []struct {
 		name string
 		rule rule
-	}{{"layer norms", spelledLayerNorm}, {"softmaxes", spelledSoftmax}, {"GELUs", spelledGELU}, {"ReLUs", spelledReLU}} {
+	}{
+		{"layer norms", spelledLayerNorm}, {"RMS norms", spelledRMSNorm}, {"softmaxes", spelledSoftmax},
+		{"GELUs", spelledGELU}, {"SiLUs", spelledSiLU}, {"ReLUs", spelledReLU},
+	} {
 		count, _ := e.rewrite(pass.rule)
 		note(pass.name, count, "recognised among plain ops")
 	}
 	if slices.ContainsFunc(g.nodes, func(n *node) bool { return slices.ContainsFunc(n.results, isMeta) }) {
 		return append(notes, "transformer layers: not fused on the meta device")
 	}
-	count, misses := e.rewrite(transformerLayer(rearrangements{}))
+	count, _ := e.rewrite(quantizedProduct)
+	note("products with dequantised weights", count, "made to read the blocks")
+	count, misses := e.rewrite(transformerLayer(splits{}))
 	note("transformer layers", count, "fused")
 	notes = append(notes, explainUnfused(g, misses)...)
+	shareTables(g)
+	e = newEditor(g, s)
 	note("consecutive layers", joinLayers(e), "joined to the one before")
 	count, _ = e.rewrite(largeProduct)
 	note("other large weights", count, "packed")
@@ -47,13 +55,7 @@ func removeIdentities(g *graph) (count int) {
 		isOutput[v] = true
 	}
 	for _, n := range g.nodes {
-		n.args = settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
-			if v := same[valueOf(a)]; v != nil {
-				return v.arg()
-			}
-			return a
-		})
-		if (n.op != ref.Dropout && n.op != ref.AsType) || n.effects() != 0 {
+		if n.replaceOperands(same); (n.op != ref.Dropout && n.op != ref.AsType) || n.effects() != 0 {
 			continue
 		}
 		// An external can be written, and borrowed memory changed, while the result is held.
@@ -68,16 +70,53 @@ func removeIdentities(g *graph) (count int) {
 	return len(same)
 }
 
-// isPlainFloat reports whether the values have one dtype, in which fused kernels round as the plain ops do.
-func isPlainFloat(values ...*value) bool {
-	dtype := values[0].spec.DType
-	return (dtype == tensor.Float32 || dtype == tensor.Float64) &&
-		!slices.ContainsFunc(values, func(v *value) bool { return v != nil && v.spec.DType != dtype })
+// shareTables has the layers that make the same rotary tables read one copy.
+func shareTables(g *graph) {
+	isWanted := map[*value]bool{}
+	for _, n := range slices.Backward(g.nodes) {
+		if n.op == fused.RotaryTables || n.op != fused.Transformer && len(n.results) == 1 && isWanted[n.results[0]] {
+			for _, v := range append(n.operands(), n.results[0]) {
+				isWanted[v] = true
+			}
+		}
+	}
+	same, first := map[*value]*value{}, map[string]*value{}
+	for _, n := range g.nodes {
+		if len(same) > 0 {
+			n.replaceOperands(same)
+		}
+		if len(n.results) != 1 || !isWanted[n.results[0]] || n.inPlace || n.effects() != 0 || n.op == fused.Transformer {
+			continue
+		}
+		v := n.results[0]
+		key := string(appendRecipe(fmt.Append(nil, v.spec, v.device), n, v, func(v *value) string { return fmt.Sprintf("%p", v) }))
+		if first[key] == nil {
+			first[key] = v
+		} else {
+			same[v] = first[key]
+		}
+	}
+	g.prune()
+}
+
+// replaceOperands has n read, in place of some values, others that are the same.
+func (n *node) replaceOperands(same map[*value]*value) {
+	if n.op == fused.Transformer {
+		for i := range n.layers {
+			n.layers[i].Layer = fused.Renamed(&n.layers[i].Layer, func(v *value) *value { return cmp.Or(same[v], v) })
+		}
+	}
+	n.args = settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
+		if v := same[valueOf(a)]; v != nil {
+			return v.arg()
+		}
+		return a
+	})
 }
 
 func isMeta(v *value) bool { return v.device == tensor.Meta }
 
-// areOn reports whether the values are all on a device. A packed weight cannot move to another.
+// areOn reports whether the values are all on a device. Otherwise each call would copy the weights.
 func areOn(device tensor.Device, values ...*value) bool {
 	return !slices.ContainsFunc(values, func(v *value) bool { return v.device != device })
 }

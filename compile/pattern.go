@@ -159,8 +159,8 @@ func optional(p pattern) pattern {
 	}
 }
 
-// weight is bind for a tensor that is the same in every call.
-func weight(bound **value) pattern {
+// constantOf is bind for a tensor that is the same in every call.
+func constantOf(bound **value) pattern {
 	return provided(bind(bound), "a weight or a bias differs from call to call", func() bool { return (*bound).constant })
 }
 
@@ -209,4 +209,30 @@ func alongLastAxis(n *node) bool {
 // apply returns a node for an op. A *value among the arguments stands for itself.
 func apply(result *value, op *autograd.Op, args ...any) *node {
 	return newNode(op, bridge.PackAll(args), result)
+}
+
+// cast matches p, cast to another dtype or not. See computesIn.
+func cast(p pattern) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		n := producer(a)
+		return n != nil && n.op == ref.AsType && is(ref.AsType, p)(m, a, rest) || p(m, a, rest)
+	}
+}
+
+// computesIn reports whether the covered ops all give a float dtype, or else the float32 in which kernels compute that.
+// One op that does their work then differs from them by that dtype's rounding at most.
+func (m *match) computesIn(dtype tensor.DType) bool {
+	return dtype.IsFloat() && !slices.ContainsFunc(m.covered, func(n *node) bool {
+		return n.results[0].spec.DType != dtype && n.results[0].spec.DType != dtype.Compute()
+	})
+}
+
+// inDTypeOf is p, for ops that compute in the dtype of their result. The other values must have it too, or be nil.
+func inDTypeOf(root *value, p pattern, others ...**value) pattern {
+	return func(m *match, a bridge.Arg, rest func() bool) bool {
+		differs := func(v **value) bool { return *v != nil && (*v).spec.DType != root.spec.DType }
+		return provided(p, "the dtype changes", func() bool {
+			return m.computesIn(root.spec.DType) && !slices.ContainsFunc(others, differs)
+		})(m, a, rest)
+	}
 }

@@ -26,40 +26,74 @@ func perRow(reduction *autograd.Op, operand pattern) pattern {
 func spelledLayerNorm(root *value) (pattern, func() []*node) {
 	var x, gain, bias *value
 	var eps float64
-	centred := is(ref.Subtract, bind(&x), perRow(ref.Mean, bind(&x)))
-	squared := either(is(ref.Multiply, centred, centred), is(ref.Square, centred), is(ref.Pow, centred, exactly(2)))
-	variance := commutes(ref.Add, either(perRow(ref.Mean, squared), perRow(ref.Var, bind(&x))), number(&eps))
-	deviation := either(is(ref.Sqrt, variance), is(ref.Pow, variance, exactly(0.5)))
-	inverse := either(is(ref.Rsqrt, variance), is(ref.Pow, variance, exactly(-0.5)), is(ref.Divide, exactly(1), deviation))
-	normal := either(is(ref.Divide, centred, deviation), commutes(ref.Multiply, centred, inverse))
-	scaled := either(
-		commutes(ref.Multiply, normal, bind(&gain)),
-		is(ref.Divide, commutes(ref.Multiply, centred, bind(&gain)), deviation),
-		normal)
-	fits := func() bool {
-		row := x.spec.Shape[x.spec.NDim()-1:]
-		return eps >= 0 && isPlainFloat(root, x, gain, bias) &&
-			(gain == nil || gain.spec.Shape.Equal(row)) && (bias == nil || bias.spec.Shape.Equal(row))
-	}
-	shifted := either(commutes(ref.Add, scaled, bind(&bias)), scaled)
-	return provided(shifted, "the gain or the bias is not one row", fits), func() []*node {
+	input := cast(bind(&x))
+	centred := is(ref.Subtract, input, perRow(ref.Mean, input))
+	scaled := overDeviation(centred, either(meanSquare(centred), perRow(ref.Var, input)), &eps, &gain)
+	shifted := cast(either(commutes(ref.Add, scaled, cast(bind(&bias))), scaled))
+	fits := func() bool { return eps >= 0 && isRowOf(x, gain) && isRowOf(x, bias) }
+	return inDTypeOf(root, provided(shifted, "the gain or the bias is not one row", fits), &x, &gain, &bias), func() []*node {
 		return []*node{apply(root, ref.LayerNorm, x, x.spec.Shape[x.spec.NDim()-1:], gain, bias, eps)}
 	}
+}
+
+func spelledRMSNorm(root *value) (pattern, func() []*node) {
+	var x, gain *value
+	var eps float64
+	var call *node
+	input := cast(bind(&x))
+	bare := provided(isNode(&call, ref.RMSNorm, input), "a norm has a gain already", func() bool {
+		return call.attr("weight").IsNone() && len(call.attr("normalized_shape").Ints()) == 1
+	})
+	scaled := cast(either(overDeviation(input, meanSquare(input), &eps, &gain), commutes(ref.Multiply, cast(bare), cast(bind(&gain)))))
+	fits := func() bool { return eps >= 0 && isRowOf(x, gain) }
+	return inDTypeOf(root, provided(scaled, "the gain is not one row", fits), &x, &gain), func() []*node {
+		given := bridge.Pack(eps)
+		if call != nil {
+			given = call.attr("eps")
+		}
+		return []*node{apply(root, ref.RMSNorm, x, x.spec.Shape[x.spec.NDim()-1:], gain, given)}
+	}
+}
+
+func isRowOf(x, row *value) bool {
+	return row == nil || row.spec.Shape.Equal(x.spec.Shape[x.spec.NDim()-1:])
+}
+
+func meanSquare(x pattern) pattern {
+	return perRow(ref.Mean, either(is(ref.Multiply, x, x), is(ref.Square, x), is(ref.Pow, x, exactly(2))))
+}
+
+// overDeviation matches x divided by the root of a spread plus eps, perhaps times a gain.
+func overDeviation(x, spread pattern, eps *float64, gain **value) pattern {
+	variance, by := commutes(ref.Add, spread, number(eps)), cast(bind(gain))
+	deviation := either(is(ref.Sqrt, variance), is(ref.Pow, variance, exactly(0.5)))
+	inverse := cast(either(is(ref.Rsqrt, variance), is(ref.Pow, variance, exactly(-0.5)),
+		is(ref.Divide, exactly(1), deviation), is(ref.Reciprocal, deviation)))
+	over := func(p pattern) pattern {
+		return either(is(ref.Divide, p, cast(deviation)), commutes(ref.Multiply, p, inverse))
+	}
+	return either(commutes(ref.Multiply, cast(over(x)), by), over(commutes(ref.Multiply, x, by)), over(x))
+}
+
+func spelledSiLU(root *value) (pattern, func() []*node) {
+	var x *value
+	negated := either(is(ref.Negative, bind(&x)), commutes(ref.Multiply, bind(&x), exactly(-1)))
+	product := either(commutes(ref.Multiply, is(ref.Sigmoid, bind(&x)), bind(&x)),
+		is(ref.Divide, bind(&x), commutes(ref.Add, exactly(1), is(ref.Exp, negated))))
+	return inDTypeOf(root, product, &x), func() []*node { return []*node{apply(root, ref.SiLU, x)} }
 }
 
 func spelledSoftmax(root *value) (pattern, func() []*node) {
 	var x *value
 	weights := is(ref.Exp, is(ref.Subtract, bind(&x), perRow(ref.Max, bind(&x))))
 	shares := is(ref.Divide, weights, perRow(ref.Sum, weights))
-	return provided(shares, "the dtype changes", func() bool { return isPlainFloat(root, x) }),
-		func() []*node { return []*node{apply(root, ref.Softmax, x, -1)} }
+	return inDTypeOf(root, shares, &x), func() []*node { return []*node{apply(root, ref.Softmax, x, -1)} }
 }
 
 func spelledReLU(root *value) (pattern, func() []*node) {
 	var x *value
 	clipped := commutes(ref.Maximum, bind(&x), exactly(0))
-	return provided(clipped, "the dtype changes", func() bool { return isPlainFloat(root, x) }),
-		func() []*node { return []*node{apply(root, ref.ReLU, x)} }
+	return inDTypeOf(root, clipped, &x), func() []*node { return []*node{apply(root, ref.ReLU, x)} }
 }
 
 func spelledGELU(root *value) (pattern, func() []*node) {
@@ -77,7 +111,7 @@ func spelledGELU(root *value) (pattern, func() []*node) {
 			polynomial{1: kernel.GELUTanhScale, 3: kernel.GELUTanhScale * kernel.GELUTanhCubic}))))
 	factor = 1
 	product := scaledBy(&factor, commutes(ref.Multiply, scaledBy(&factor, bind(&x)), scaledBy(&factor, gate)))
-	return provided(product, "the constants are not GELU's", func() bool { return factor == 0.5 && isPlainFloat(root, x) }),
+	return inDTypeOf(root, provided(product, "the constants are not GELU's", func() bool { return factor == 0.5 }), &x),
 		func() []*node { return []*node{apply(root, ref.GELU, x, approximate)} }
 }
 

@@ -126,7 +126,7 @@ func (c *Compiled) spareBytes() (bytes int) {
 			}
 		}
 		for _, ahead := range p.ahead {
-			if ahead.spec != nil && !ahead.isPacked() {
+			if ahead.spec != nil && !ahead.isWeight() {
 				count(ahead.digest, ahead.spec.Bytes())
 			}
 		}

@@ -124,14 +124,14 @@ func (c *comparison) pairExternals(kept, fresh *value) {
 	}
 }
 
-// pairConstants refuses other packed weights, since a variant's constants are computed again when it takes its turn.
+// pairConstants refuses other weights, since a variant's constants are computed again when it takes its turn.
 func (c *comparison) pairConstants(kept, fresh constant) bool {
 	if c.kept[fresh.value] = kept.value; kept.digest == fresh.digest {
 		return true
 	}
 	c.leaves[kept.value] = fresh
 	c.countRecipe(fresh.node)
-	return !fresh.isPacked()
+	return !fresh.isWeight()
 }
 
 func (c *comparison) countRecipe(n *node) {

@@ -1,4 +1,4 @@
-"""What embed.py and generate.py share: the options, and loading a model onto a mesh."""
+"""What the examples with pretrained models share: the options, and loading a model onto a mesh."""
 
 import argparse
 import json
@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
+import meshcast as mc
 from meshcast import dist
-from meshcast.models import GPT2, Bert
+from meshcast.models import GPT2, Bert, Llama
 
 try:
     from huggingface_hub import hf_hub_download
@@ -15,7 +16,7 @@ try:
 except ImportError as error:
     sys.exit(f'{error.name} is missing; in the clone, run: pip install ".[models]"')
 
-Model = TypeVar("Model", Bert, GPT2)
+Model = TypeVar("Model", Bert, GPT2, Llama)
 
 
 def ranks(text: str) -> int:
@@ -28,25 +29,29 @@ def parser_for(description: str, model: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--model", default=model, help=f"a name or a folder (default: {model})")
     parser.add_argument("--mesh", type=ranks, help="how many ranks share each layer")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--quantize", choices=["int8", "int4"])
     return parser
+
+
+def file_of(name: str, file: str) -> Path:
+    path = Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
+    if not path.exists():
+        sys.exit(f"{path} is missing")
+    return path
 
 
 def load(kind: type[Model], args: argparse.Namespace) -> tuple[Model, Any]:
     """Returns the model, on the mesh if there is one, and its tokenizer."""
-    model = kind.from_pretrained(args.model)
-    if args.mesh:
-        mesh = dist.ProcessMesh(list(range(args.mesh)), ["tp"])
-        dist.parallelize(model, mesh, model.tensor_parallel_plan())
-    path = Path(args.model, "tokenizer.json")
-    if not path.parent.is_dir():
-        path = Path(hf_hub_download(args.model, path.name))
-    if not path.exists():
-        sys.exit(f"{path} is missing")
+    mesh = dist.ProcessMesh(list(range(args.mesh)), ["tp"]) if args.mesh else None
+    dtype = getattr(mc, args.dtype)
+    model = kind.from_pretrained(args.model, dtype=dtype, mesh=mesh, quantize=args.quantize)
+    path = file_of(args.model, "tokenizer.json")
     # Some files ask for these, which would hide padding among the ids, or cut a text in silence.
     settings = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
     return model, Tokenizer.from_str(json.dumps(settings))
 
 
-def say(text: str) -> None:
+def say(text: str, end: str = "\n") -> None:
     if dist.process_index() == 0:
-        print(text)
+        print(text, end=end, flush=True)

@@ -3,6 +3,7 @@ package ops
 import (
 	"slices"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
@@ -18,6 +19,12 @@ func init() {
 		Doc:     "Returns the rows of weight that input names. An id outside the table is an IndexError. Row padding_idx gets no gradient.",
 		Params:  params{inputParam, tensorParam("weight"), param("padding_idx", bridge.KindInt).Or(nil)},
 		Samples: samples{{indices(7, 2, 5), reals(7, 2)}, {indices(4, 7), reals(5, 2), -1}}, Define: defineEmbedding, Effects: checksIndices,
+	})
+	register(&record{
+		Name: "embedding_codes", Doc: "Returns the rows that input names, from a table of bytes with three axes.",
+		Params:  params{inputParam, tensorParam("weight")},
+		Samples: samples{{indices(7, 2, 5), autograd.Sample{Shape: []int{7, 2, 3}, DType: tensor.Uint8, High: 256}}},
+		Define:  defineEmbeddingCodes, Effects: checksIndices,
 	})
 	register(&record{
 		Name: "embedding_sums", Doc: "Returns a table like weight, in which each row is the sum of the rows of x with its id.",
@@ -62,10 +69,18 @@ func tableLabels(d *def) (ids, table, rows []int) {
 
 func bytesOf(d tensor.Dense) []byte { return kernel.Slice[byte](d.Pointer(), d.Bytes()) }
 
-func defineEmbedding(d *def) {
-	ids, table, rows := tableLabels(d)
+func defineEmbeddingCodes(d *def) {
+	requireInteger(d, 0)
+	if table := d.In(1); table.DType != tensor.Uint8 || table.NDim() != 3 {
+		fault.Raise(fault.Value, "weight must be uint8 with three axes, got %v %v", table.DType, table.Shape)
+	}
+	n := d.In(0).NDim()
+	selectsRows(d, sequence(n), []int{n + 1, n, dist.Whole}, append(sequence(n+1), dist.Whole))
+}
+
+func selectsRows(d *def, ids, table, rows []int) {
 	weight := d.In(1)
-	d.Out(weight.DType, append(slices.Clone(d.In(0).Shape), weight.Shape[1]))
+	d.Out(weight.DType, slices.Concat(d.In(0).Shape, weight.Shape[1:]))
 	// A rank gives minus zero for the rows that it lacks, so a sharded vocabulary makes a pending sum.
 	d.Labels([][]int{ids, table}, rows)
 	onlyCopies(d)
@@ -76,7 +91,7 @@ func defineEmbedding(d *def) {
 		if held.Shape()[0] < weight.Shape[0] {
 			absent = bytesOf(l.Full(weight.DType, held.Shape()[1:], tensor.FloatScalar(minusZero)))
 		}
-		width := held.Shape()[1] * weight.DType.Size()
+		width := held.Shape()[1:].Size() * weight.DType.Size()
 		l.ForRange(len(ids), held.Shape()[1], func(start, stop int) {
 			for i := start; i < stop; i++ {
 				if row := int(ids[i]) - held.Corner[0]; row >= 0 && row < held.Shape()[0] {
@@ -88,7 +103,12 @@ func defineEmbedding(d *def) {
 		})
 	})
 	form.SetOne(d, func(l form.Local) *node { return embeddingForm(l, weight.Shape[0]) })
-	padding := paddingRow(d, weight.Shape[0])
+}
+
+func defineEmbedding(d *def) {
+	ids, table, rows := tableLabels(d)
+	selectsRows(d, ids, table, rows)
+	padding := paddingRow(d, d.In(1).Shape[0])
 	d.Grad(1, usesIn(0), func(c *call) *handle {
 		grad := c.Grad
 		if padding >= 0 {

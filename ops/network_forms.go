@@ -77,6 +77,7 @@ func heldRows(l form.Local, name string, count int) *node {
 
 func embeddingForm(l form.Local, count int) *node {
 	rows, table := heldRows(l, "input", count), l.Node(1)
+	table = table.Reshape(table.Shape[0], l.In[1].Shape()[1:].Size())
 	isHeld := rows.Ge(0).And(rows.Lt(table.Shape[0]))
 	return prim.Where(isHeld.Column(), table.Take(rows), minusZero).Reshape(l.OutBox(0).Shape()...)
 }

@@ -19,8 +19,8 @@ const module = "github.com/meshcast/meshcast"
 // A folder counts as the longest entry that it lies in, so the internal packages that are not named come first.
 var layers = []string{
 	"internal", "tensor", "internal/recipe", "dist", "bridge", "internal/tap", "internal/launch", "autograd",
-	"internal/op", "internal/form", "internal/materialize", "ops", "internal/fused", "customop", "internal/kvcache",
-	"nn", "optim", "checkpoint", "compile", ".", "pyapi", "python", "tests", "examples", "bench", "docs",
+	"internal/op", "internal/form", "internal/materialize", "ops", "internal/weight", "internal/fused", "customop", "internal/kvcache",
+	"nn", "optim", "checkpoint", "compile", "internal/generate", "internal/pretrained", ".", "pyapi", "python", "tests", "examples", "bench", "docs",
 }
 
 // tools generate code or support tests. They may import anything, and no part of the product imports them.

@@ -28,6 +28,16 @@ GPT2 = {
     "layer_norm_epsilon": 0.01,
 }
 
+LLAMA = {
+    "vocab_size": VOCABULARY,
+    "num_hidden_layers": 1,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": 1,
+    "hidden_size": WIDTH,
+    "intermediate_size": HIDDEN,
+    "tie_word_embeddings": True,
+}
+
 
 def _draw(tables, layers, bias_axis):
     shapes = {f"{name}.weight": shape for name, shape in (tables | layers).items()}
@@ -58,6 +68,18 @@ def gpt2_weights():
     weights["wpe.weight"] *= 8
     weights["ln_f.bias"] *= 0.1
     return weights | {"h.0.attn.bias": np.tri(POSITIONS, dtype=np.float32)[None, None]}
+
+
+def llama_weights():
+    layer = {f"self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qo"}
+    layer |= {f"self_attn.{name}_proj": (WIDTH // HEADS, WIDTH) for name in "kv"}
+    layer |= {f"mlp.{name}_proj": (HIDDEN, WIDTH) for name in ("gate", "up")}
+    layer |= {f"{name}_layernorm": (WIDTH,) for name in ("input", "post_attention")}
+    layer |= {"mlp.down_proj": (WIDTH, HIDDEN)}
+    shapes = {f"model.layers.0.{name}": shape for name, shape in layer.items()}
+    return _draw(
+        shapes | {"model.embed_tokens": (VOCABULARY, WIDTH), "model.norm": (WIDTH,)}, {}, 0
+    )
 
 
 def write_folder(folder, config, weights):

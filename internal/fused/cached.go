@@ -19,17 +19,13 @@ var AttendToCache = &autograd.Op{
 	Params: []bridge.Param{
 		required("query"), required("key"), required("value"), required("keys"), required("values"),
 		// Processes compare the position, which the slots have too.
-		attribute("position", bridge.KindOperand), slotsParam, attribute("scale", bridge.KindFloat), returnsBuffers,
+		attribute("position", bridge.KindOperand), stepParam, attribute("scale", bridge.KindFloat), returnsBuffers,
 	},
 	Define: func(d *autograd.Def) {
 		d.Out(d.In(0).DType, d.In(0).Shape)
 		scale, out := d.Float("scale"), withBuffers(d, 3, headLabels)
 		labelled(d, [][]int{headLabels, headLabels, headLabels, headLabels, headLabels}, out...)
-		if d.In(0).DType == tensor.Float64 {
-			d.Kernel(cacheKernel[float64](scale))
-		} else {
-			d.Kernel(cacheKernel[float32](scale))
-		}
+		setKernel(d, cacheKernel[float32](scale), cacheKernel[float64](scale))
 		setCachedForm(d, 3, func(l form.Local) []*prim.Node {
 			return throughCache(l, 3, prim.Attention{Query: l.Node(0), Key: l.Node(1), Value: l.Node(2), Scale: scale})
 		})

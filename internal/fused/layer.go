@@ -2,17 +2,35 @@ package fused
 
 import (
 	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // Layer is one layer of a transformer. A T names a tensor, and the zero T one that the layer lacks.
 type Layer[T any] struct {
+	// DType is that of the input and the result. In between, 16-bit values are kept in float32.
+	DType         tensor.DType
 	PreNorm       bool
 	First, Second Norm[T]
 	Attention     Attention[T]
-	// These four come from PackWeight.
-	QKV, Output, Up, Down                 T
-	QKVBias, OutputBias, UpBias, DownBias T
-	Activation                            Activation
+	Query, Key    Heads[T]
+	Value, Output Projection[T]
+	// The result of Gate goes through the activation, and is multiplied by that of Up, if there is one.
+	Gate, Up, Down Projection[T]
+	Activation     Activation
+}
+
+// Projection has a weight from Group. Except for Output and Down, the bias comes from there too.
+type Projection[T any] struct{ Weight, Bias T }
+
+// Heads makes the queries or the keys. After the projection, each head may be normalised, and then rotated.
+type Heads[T any] struct {
+	Projection[T]
+	IsNormed bool
+	Norm     Norm[T]
+	// For a head of width w, element j becomes x[Pairs[j]] * Tables[j] + x[Pairs[w+j]] * Tables[w+j].
+	// The tables come from RotaryTables.
+	Tables T
+	Pairs  []int
 }
 
 // Norm is a layer norm or a root-mean-square norm over the last axis.
@@ -29,6 +47,9 @@ type Attention[T any] struct {
 	Bias, Allowed T
 	// Blind is the weight that a query gives each key if all its scores are -Inf.
 	Fill, Blind float64
+	// These are for a cache, as in an Addition.
+	Padding        T
+	Copies, Window int
 }
 
 // Activation is the function between the two products of a feed-forward half.
@@ -39,24 +60,29 @@ const (
 	ReLU Activation = iota
 	GELU
 	GELUTanh
+	SiLU
 )
 
 // Operand is the position of a tensor among the operands of Transformer. The weights start at 1.
 type Operand int
 
-// Numbered returns the layer with a number for each of its tensors.
-func (l *Layer[T]) Numbered(number func(T) Operand) Layer[Operand] {
-	norm := func(n Norm[T]) Norm[Operand] { return Norm[Operand]{n.Norm, number(n.Gain), number(n.Bias)} }
+// Renamed returns the layer with another name for each of its tensors.
+func Renamed[T, U any](l *Layer[T], name func(T) U) Layer[U] {
+	norm := func(n Norm[T]) Norm[U] { return Norm[U]{n.Norm, name(n.Gain), name(n.Bias)} }
+	projection := func(p Projection[T]) Projection[U] {
+		return Projection[U]{name(p.Weight), name(p.Bias)}
+	}
+	heads := func(h Heads[T]) Heads[U] {
+		return Heads[U]{projection(h.Projection), h.IsNormed, norm(h.Norm), name(h.Tables), h.Pairs}
+	}
 	at := l.Attention
-	return Layer[Operand]{
-		PreNorm: l.PreNorm, Activation: l.Activation,
-		QKV: number(l.QKV), Output: number(l.Output), Up: number(l.Up), Down: number(l.Down),
-		QKVBias: number(l.QKVBias), OutputBias: number(l.OutputBias),
-		UpBias: number(l.UpBias), DownBias: number(l.DownBias),
-		First: norm(l.First), Second: norm(l.Second),
-		Attention: Attention[Operand]{
-			Scale: at.Scale, Causal: at.Causal, Fill: at.Fill, Blind: at.Blind,
-			Bias: number(at.Bias), Allowed: number(at.Allowed),
+	return Layer[U]{
+		DType: l.DType, PreNorm: l.PreNorm, Activation: l.Activation, First: norm(l.First), Second: norm(l.Second),
+		Query: heads(l.Query), Key: heads(l.Key), Value: projection(l.Value), Output: projection(l.Output),
+		Gate: projection(l.Gate), Up: projection(l.Up), Down: projection(l.Down),
+		Attention: Attention[U]{
+			Scale: at.Scale, Causal: at.Causal, Fill: at.Fill, Blind: at.Blind, Copies: at.Copies, Window: at.Window,
+			Bias: name(at.Bias), Allowed: name(at.Allowed), Padding: name(at.Padding),
 		},
 	}
 }

@@ -1,10 +1,13 @@
 package fused
 
 import (
+	"slices"
+
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/kernel"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -21,9 +24,18 @@ const (
 
 var (
 	streamLabels = []int{byBatch, dist.Whole, dist.Whole}
-	weightLabels = []int{byGroup, dist.Whole, dist.Whole}
 	headLabels   = []int{byBatch, byGroup, dist.Whole, dist.Whole}
 )
+
+// groupedAlong returns the labels of an operand whose groups lie along an axis. It returns nil for None.
+func groupedAlong(spec *dist.Spec, axis int) []int {
+	if spec == nil {
+		return nil
+	}
+	labels := slices.Repeat([]int{dist.Whole}, spec.NDim())
+	labels[axis] = byGroup
+	return labels
+}
 
 func required(name string) bridge.Param { return bridge.Param{Name: name} }
 
@@ -45,9 +57,17 @@ func labelled(d *autograd.Def, in [][]int, out ...[]int) {
 }
 
 // floats returns the elements of an operand, or nil for None.
-func floats(l *dist.Local, operand int) []float32 {
+func floats[T kernel.Float](l *dist.Local, operand int) []T {
 	if !l.In[operand].Valid() {
 		return nil
 	}
-	return tensor.Data[float32](l.Contiguous(l.Cast(l.In[operand], tensor.Float32)))
+	return tensor.Data[T](l.Contiguous(l.Cast(l.In[operand], tensor.DTypeOf[T]())))
+}
+
+// setKernel chooses by the dtype of the first operand.
+func setKernel(d *autograd.Def, single, double dist.Kernel) {
+	if d.In(0).DType == tensor.Float64 {
+		single = double
+	}
+	d.Kernel(single)
 }

@@ -15,6 +15,8 @@ type Addition struct {
 	// Keys is (batch, heads, tokens, width), and has each of the model's key heads Copies times over.
 	Keys   *dist.Spec
 	Copies int
+	// Window, unless it is 0, is how many tokens these queries see at most.
+	Window int
 	// Real is nil, or comes from ReadMask.
 	Real []bool
 	// Sources are what they are made from. They are on the device of the first.
@@ -40,17 +42,23 @@ type Slots struct {
 	Window        int
 }
 
-var slotsParam = attribute("slots", bridge.KindPayload)
+// Step is the payload of an op that attends. Only a fused layer's has the layer.
+type Step struct {
+	*Slots
+	layer *Layer[Operand]
+}
+
+var stepParam = attribute("step", bridge.KindPayload)
 
 // Retain does nothing.
-func (*Slots) Retain() {}
+func (*Step) Retain() {}
 
 // Release does nothing.
-func (*Slots) Release() {}
+func (*Step) Release() {}
 
 // slotsOf returns those of the rows that a rank has of its first operand.
 func slotsOf(l *dist.Local) Slots {
-	slots, rows := *l.Payload.(*Slots), l.InBox(0)
+	slots, rows := *l.Payload.(*Step).Slots, l.InBox(0)
 	if slots.Each != nil {
 		slots.Each = slots.Each[rows.Corner[0]*slots.Tokens:][:rows.Shape()[0]*slots.Tokens]
 	}

@@ -26,7 +26,9 @@ var Transformer = &autograd.Op{
 		return autograd.WritesState | autograd.MayRaise
 	},
 	Define: func(d *autograd.Def) {
-		d.Expand(func(c *autograd.Call) *autograd.Tensor { return (&transformer{Call: c}).run(c.Payload.(*Stack)) })
+		d.Expand(func(c *autograd.Call) *autograd.Tensor {
+			return (&transformer{Call: c, isReal: map[Operand][]bool{}}).run(c.Payload.(*Stack))
+		})
 	},
 }
 
@@ -36,6 +38,8 @@ type transformer struct {
 	*autograd.Call
 	// steps owns the tensors of the current layer.
 	steps *autograd.Scope
+	// isReal has each padding mask that has been read.
+	isReal map[Operand][]bool
 }
 
 // operand returns a tensor, converted, or nil.
@@ -55,23 +59,23 @@ func (t *transformer) run(stack *Stack) *autograd.Tensor {
 	t.steps = t.Inner(transformerName)
 	defer func() { t.steps.Close() }()
 	stream := op.Reshape(t.steps, t.Tensor(0), []int{-1, shape[len(shape)-2], shape[len(shape)-1]})
-	stream = t.steps.MoveLike(stream, t.streamLayout(stream.Spec(), layers))
+	stream = t.inDType(t.steps.MoveLike(stream, t.streamLayout(stream.Spec(), layers)), layers[0].DType.Compute())
 	var normed *autograd.Tensor
 	for i := range layers {
 		l := &layers[i]
 		if !l.PreNorm {
-			attended, _ := t.addAndNorm(stream, t.attend(l, stream, stack.cache(i)), l.OutputBias, &l.First, false)
-			stream, _ = t.addAndNorm(attended, t.feedForward(l, attended), l.DownBias, &l.Second, false)
+			attended, _ := t.addAndNorm(stream, t.attend(l, stream, stack.cache(i)), l.Output.Bias, &l.First, false)
+			stream, _ = t.addAndNorm(attended, t.feedForward(l, attended), l.Down.Bias, &l.Second, false)
 			normed = nil
 		} else {
 			if normed == nil {
 				normed, _ = t.addAndNorm(stream, nil, 0, &l.First, false)
 			}
-			normed, stream = t.addAndNorm(stream, t.attend(l, normed, stack.cache(i)), l.OutputBias, &l.Second, true)
+			normed, stream = t.addAndNorm(stream, t.attend(l, normed, stack.cache(i)), l.Output.Bias, &l.Second, true)
 			if product := t.feedForward(l, normed); i+1 < len(layers) && layers[i+1].PreNorm {
-				normed, stream = t.addAndNorm(stream, product, l.DownBias, &layers[i+1].First, true)
+				normed, stream = t.addAndNorm(stream, product, l.Down.Bias, &layers[i+1].First, true)
 			} else {
-				stream, normed = t.addAndNorm(stream, product, l.DownBias, nil, false)
+				stream, normed = t.addAndNorm(stream, product, l.Down.Bias, nil, false)
 			}
 		}
 		done := t.steps
@@ -79,7 +83,14 @@ func (t *transformer) run(stack *Stack) *autograd.Tensor {
 		stream, normed = t.steps.Alias(stream), t.steps.Alias(normed)
 		done.Close()
 	}
-	return op.Reshape(t.Call, stream, shape)
+	return op.Reshape(t.Call, t.inDType(stream, layers[0].DType), shape)
+}
+
+func (t *transformer) inDType(x *autograd.Tensor, dtype tensor.DType) *autograd.Tensor {
+	if x.Spec().DType == dtype {
+		return x
+	}
+	return op.AsType(t.steps, x, dtype)
 }
 
 // streamLayout keeps the batch sharded on the mesh dims that cut no weight, and replicates the rest.
@@ -90,7 +101,7 @@ func (t *transformer) streamLayout(x *dist.Spec, layers []Layer[Operand]) *dist.
 	placements := make(dist.Placements, len(x.Placements))
 	for dim, p := range x.Placements {
 		cuts := func(l Layer[Operand]) bool {
-			return t.operand(l.QKV).Spec().Placements[dim].IsShard() || t.operand(l.Up).Spec().Placements[dim].IsShard()
+			return t.operand(l.Query.Weight).Spec().Placements[dim].IsShard() || t.operand(l.Gate.Weight).Spec().Placements[dim].IsShard()
 		}
 		if p == dist.Shard(0) && !slices.ContainsFunc(layers, cuts) {
 			placements[dim] = p
@@ -99,7 +110,7 @@ func (t *transformer) streamLayout(x *dist.Spec, layers []Layer[Operand]) *dist.
 	return x.On(x.Mesh, placements)
 }
 
-// byBatchAndHead returns the layout of a tensor whose first two axes are the batch and the heads, or are broadcast to them.
+// byBatchAndHead returns the layout of a tensor whose first two axes are the batch and the groups, or are broadcast to them.
 func byBatchAndHead(spec, stream, weight *dist.Spec) *dist.Spec {
 	if !stream.IsDist() {
 		return spec
@@ -116,20 +127,33 @@ func byBatchAndHead(spec, stream, weight *dist.Spec) *dist.Spec {
 }
 
 func (t *transformer) attend(l *Layer[Operand], x *autograd.Tensor, extend Extend) (product *autograd.Tensor) {
-	qkv, at := t.operand(l.QKV), &l.Attention
+	at, weight := &l.Attention, t.operand(l.Key.Weight).Spec()
+	groups, width := weight.Shape[0], weight.Shape[1]
 	mask := func(v Operand) *autograd.Tensor {
 		m := t.operand(v)
 		if m == nil {
 			return nil
 		}
-		shape := m.Spec().Shape
-		m = op.Reshape(t.steps, m, append(slices.Repeat([]int{1}, 4-len(shape)), shape...))
-		return t.steps.MoveLike(m, byBatchAndHead(m.Spec(), x.Spec(), qkv.Spec()))
+		shape := append(slices.Repeat([]int{1}, 4-m.Spec().NDim()), m.Spec().Shape...)
+		cut := min(groups, shape[1])
+		m = op.Reshape(t.steps, m, []int{shape[0], cut, shape[1] / cut, shape[2], shape[3]})
+		return t.steps.MoveLike(m, byBatchAndHead(m.Spec(), x.Spec(), weight))
 	}
+	tables := func(v Operand) *autograd.Tensor {
+		m := t.operand(v)
+		if m == nil || !m.Spec().IsDist() {
+			return m
+		}
+		return t.steps.MoveLike(m, byBatchAndHead(m.Spec(), x.Spec(), weight.ReplicatedOn(weight.Mesh)))
+	}
+	args := []any{x}
+	for _, h := range []*Heads[Operand]{&l.Query, &l.Key} {
+		args = append(args, t.operand(h.Weight), t.operand(h.Bias), t.row(h.Norm.Gain), t.row(h.Norm.Bias), tables(h.Tables))
+	}
+	args = append(args, t.operand(l.Value.Weight), t.operand(l.Value.Bias), t.operand(l.Output.Weight), mask(at.Bias), mask(at.Allowed))
 	run := func(keys, values *autograd.Tensor, slots *Slots) []*autograd.Tensor {
-		results := t.apply(attentionHalf, x, qkv, t.operand(l.QKVBias), t.operand(l.Output),
-			mask(at.Bias), mask(at.Allowed), keys, values, slots.First, slots, at.Scale, at.Causal, at.Fill, at.Blind,
-			keys != nil && RunsPrograms(keys.Device()))
+		results := t.apply(attentionHalf,
+			append(args, keys, values, slots.First, &Step{slots, l}, keys != nil && RunsPrograms(keys.Device()))...)
 		product = results[0]
 		return results[1:]
 	}
@@ -137,19 +161,25 @@ func (t *transformer) attend(l *Layer[Operand], x *autograd.Tensor, extend Exten
 		run(nil, nil, &Slots{})
 		return product
 	}
-	tokens, heads := x.Spec().Shape, qkv.Spec().Shape
-	added := dist.DenseSpec(tensor.Float32, tensor.Shape{tokens[0], heads[0], tokens[1], heads[1] / 3})
-	sources := []*autograd.Tensor{x, qkv, t.operand(l.QKVBias)}
-	extend(t.steps, Addition{Keys: byBatchAndHead(added, x.Spec(), qkv.Spec()), Copies: 1, Sources: sources}, run)
+	tokens := x.Spec().Shape
+	added := dist.DenseSpec(l.DType, tensor.Shape{tokens[0], groups, tokens[1], width})
+	extend(t.steps, Addition{
+		Keys: byBatchAndHead(added, x.Spec(), weight), Copies: at.Copies, Window: at.Window, Real: t.realTokens(at.Padding),
+		Sources: []*autograd.Tensor{x, t.operand(l.Key.Weight), t.operand(l.Value.Weight)},
+	}, run)
 	return product
 }
 
-func (t *transformer) feedForward(l *Layer[Operand], x *autograd.Tensor) *autograd.Tensor {
-	up, bias := t.operand(l.Up), t.row(l.UpBias)
-	if bias != nil {
-		bias = t.steps.MoveLike(bias, bias.Spec().On(up.Spec().Mesh, up.Spec().Placements))
+func (t *transformer) realTokens(mask Operand) []bool {
+	if mask != 0 && t.isReal[mask] == nil {
+		t.isReal[mask] = ReadMask(t.steps, t.operand(mask))
 	}
-	return t.apply(feedForwardHalf, x, up, bias, t.operand(l.Down), l.Activation)[0]
+	return t.isReal[mask]
+}
+
+func (t *transformer) feedForward(l *Layer[Operand], x *autograd.Tensor) *autograd.Tensor {
+	return t.apply(feedForwardHalf, x, t.operand(l.Gate.Weight), t.operand(l.Gate.Bias), t.operand(l.Up.Weight),
+		t.operand(l.Up.Bias), t.operand(l.Down.Weight), l.Activation, l.DType)[0]
 }
 
 // row returns a bias or a gain as a vector, or nil.

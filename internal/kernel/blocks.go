@@ -3,6 +3,7 @@ package kernel
 import (
 	"encoding/binary"
 	"math"
+	"slices"
 	"sync"
 	"unsafe"
 )
@@ -33,8 +34,8 @@ func (c Coding) Bytes() int { return c.codeBytes + 2 }
 func (c Coding) RoundedBytes() int { return c.inputBytes + 8 }
 
 type (
-	// blockDots sets c to the products of one row with groups of dotColumns columns, and fetches some bytes ahead.
-	blockDots func(groups, blocks int, a, b *byte, bColumn, ahead int, c *float32)
+	// blockDots sets c to the products of one row with groups of dotColumns columns.
+	blockDots func(groups, blocks int, a, b *byte, bColumn int, c *float32)
 	// blockTile adds to c the products of at most blockTileRows rows with a packed panel.
 	blockTile func(rows, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
 )
@@ -84,7 +85,7 @@ func (s *BlockSet) Round(dst []byte, x []float32) {
 	}
 }
 
-// Multiply sets c, whose rows are contiguous, to some rounded rows times the transpose of some rows of blocks.
+// Multiply sets c, whose rows are contiguous, to some rounded rows times the transpose of some contiguous rows of blocks.
 // No count is zero. How an element rounds depends on whether there are more than fewBlockRows rows, and on nothing else.
 func (s *BlockSet) Multiply(c Matrix[float32], a, weights []byte, rows, columns, blocks int) {
 	aRow, bColumn := blocks*s.RoundedBytes(), blocks*s.Bytes()
@@ -103,12 +104,12 @@ func (s *BlockSet) Multiply(c Matrix[float32], a, weights []byte, rows, columns,
 	}
 	for j := 0; j < whole; j += columnStep {
 		for i := range rows {
-			s.dots(min(columnStep, whole-j)/dotColumns, blocks, &a[i*aRow], &weights[j*bColumn], bColumn, fetchBytes+dotColumns*bColumn, c.at(i, j))
+			s.dots(min(columnStep, whole-j)/dotColumns, blocks, &a[i*aRow], &weights[j*bColumn], bColumn, c.at(i, j))
 		}
 	}
 	for j := whole; j < columns; j++ {
 		for i := range rows {
-			s.dots(1, blocks, &a[i*aRow], &weights[j*bColumn], 0, 0, &buffers.edge[0])
+			s.dots(1, blocks, &a[i*aRow], &weights[j*bColumn], 0, &buffers.edge[0])
 			*c.at(i, j) = buffers.edge[0]
 		}
 	}
@@ -138,6 +139,32 @@ func (s *BlockSet) multiplyPanel(c Matrix[float32], a, weights []byte, rows, col
 	if columns < s.panel {
 		CopyElements(rows, columns, c, out)
 	}
+}
+
+// agreesWith compares the products of two sets of one coding, in each of their loops.
+func (s *BlockSet) agreesWith(other *BlockSet) bool {
+	const mostRows, columns, blocks = 2 * blockTileRows, widestPanel, 2
+	x, weights := make([]float32, mostRows*blocks*BlockWidth), make([]byte, columns*blocks*s.Bytes())
+	for i := range x {
+		x[i] = float32(i*i%251 - 125)
+	}
+	for i := range weights {
+		weights[i] = byte(i * i % 253)
+	}
+	for block := range slices.Chunk(weights, s.Bytes()) {
+		binary.LittleEndian.PutUint16(block[s.codeBytes:], 0x3f00|uint16(block[0]))
+	}
+	rounded := make([]byte, mostRows*blocks*s.RoundedBytes())
+	s.Round(rounded, x)
+	for rows := 1; rows <= mostRows; rows++ {
+		got, want := make([]float32, rows*columns), make([]float32, rows*columns)
+		s.Multiply(MatrixOf(got, columns, 1), rounded, weights, rows, columns, blocks)
+		other.Multiply(MatrixOf(want, columns, 1), rounded, weights, rows, columns, blocks)
+		if !slices.Equal(got, want) {
+			return false
+		}
+	}
+	return true
 }
 
 func portableBlocks(c Coding) *BlockSet {
@@ -170,7 +197,7 @@ func (c Coding) portableRound(blocks int, dst *byte, x *float32) {
 	}
 }
 
-func (c Coding) portableDots(groups, blocks int, a, b *byte, bColumn, _ int, out *float32) {
+func (c Coding) portableDots(groups, blocks int, a, b *byte, bColumn int, out *float32) {
 	for j := range groups * dotColumns {
 		var total float32
 		for n := range blocks {

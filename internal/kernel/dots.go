@@ -3,13 +3,10 @@ package kernel
 import "unsafe"
 
 // dotsLoop sets c, or adds to it, the dot products of at most dotRows contiguous rows of a with groups of dotColumns
-// contiguous columns of b. It fetches the memory that lies some elements ahead of each column.
-type dotsLoop[T, B Number] func(rows, groups, depth int, a *T, aRow int, b *B, bColumn, ahead int, c *T, cRow int, accumulate bool)
+// contiguous columns of b.
+type dotsLoop[T, B Number] func(rows, groups, depth int, a *T, aRow int, b *B, bColumn int, c *T, cRow int, accumulate bool)
 
-// fetchBytes is far enough ahead of a stream to hide the latency of memory.
-const fetchBytes = 4096
-
-func portableDots[T Number](rows, groups, depth int, a *T, aRow int, b *T, bColumn, _ int, c *T, cRow int, accumulate bool) {
+func portableDots[T Number](rows, groups, depth int, a *T, aRow int, b *T, bColumn int, c *T, cRow int, accumulate bool) {
 	for j := 0; j < groups*dotColumns; j += dotColumns {
 		column := func(n int) []T { return unsafe.Slice(step(b, (j+n)*bColumn), depth) }
 		b0, b1, b2, b3 := column(0), column(1), column(2), column(3)
@@ -57,15 +54,13 @@ func (p *Product[T]) runDots(buffers *scratch[T], accumulate bool) {
 }
 
 func (s *MatrixSet[T]) runDots(rows, groups, depth int, a Matrix[T], b Operand[T], c Matrix[T], accumulate bool) {
-	group := dotColumns * b.Column
-	ahead := group * (fetchBytes/2/max(group, -group, 1) + 1)
 	if b.widening == nil {
-		s.dots(rows, groups, depth, a.First, a.Row, b.First, b.Column, ahead, c.First, c.Row, accumulate)
+		s.dots(rows, groups, depth, a.First, a.Row, b.First, b.Column, c.First, c.Row, accumulate)
 		return
 	}
 	done := depth &^ (s.lanes - 1)
 	if done > 0 {
-		b.widening.dots(rows, groups, done, a.First, a.Row, b.narrow, b.Column, ahead, c.First, c.Row, accumulate)
+		b.widening.dots(rows, groups, done, a.First, a.Row, b.narrow, b.Column, c.First, c.Row, accumulate)
 	}
 	for i := 0; i < rows && done < depth; i++ {
 		for j := range groups * dotColumns {

@@ -45,9 +45,10 @@ type MatrixSet[T Number] struct {
 	lanes, panel int
 	// tile computes tiles that lie side by side in c. It reads b's rows in whole vectors. The bias may be nil.
 	tile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T)
-	// fetchingTile, which may be nil, is tile for whole panels. It also fetches memory that starts some elements
-	// ahead of each: a cache line a step if it has tileRows rows, and with fewer, as much as it reads.
-	fetchingTile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T, ahead int)
+	// fetchingTile is tile, and also fetches memory from some bytes ahead of a pointer on, going further at each step.
+	// It may be nil, and add with it.
+	fetchingTile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T, fetch *byte, ahead, fetchStep int)
+	add          func(out, a, b []T)
 	dots         dotsLoop[T, T]
 	// copyRows may fill up the last vector of each row. It may be nil, and so may transpose.
 	copyRows func(rows, columns int, dst *T, dstRow int, src *T, srcRow int)

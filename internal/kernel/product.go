@@ -25,9 +25,10 @@ const (
 )
 
 type scratch[T Number] struct {
-	b    [blockDepth * blockColumns]T
-	a    [max(blockDepth*packedRows, fewRows*DepthStep)]T
-	dots [dotColumns]T
+	b      [blockDepth * blockColumns]T
+	a      [max(blockDepth*packedRows, fewRows*DepthStep)]T
+	dots   [dotColumns]T
+	turned [flippedColumns * flippedRows]T
 }
 
 type scratchPool[T Number] struct{ sync.Pool }
@@ -46,6 +47,7 @@ const (
 	packed method = iota
 	streamed
 	dotted
+	flipped
 )
 
 // Product is C = A B, for an (M, K) matrix A and a (K, N) matrix B.
@@ -73,8 +75,21 @@ func (s *MatrixSet[T]) ProductOf(m, n, k int, a, b Operand[T], c Matrix[T]) Prod
 	if swapped {
 		m, n, a, b = n, m, b.Transposed(), a.Transposed()
 	}
-	p := Product[T]{M: m, N: n, K: k, A: a, B: b, C: Matrix[T]{c.First, c.Row, 1}, Swapped: swapped, set: s}
+	p := s.plan(m, n, k, a, b, c, m)
+	p.Swapped = swapped
+	return p
+}
+
+// Linear is ProductOf for a caller that runs at most BlockRows rows at a time. It is never swapped.
+func (s *MatrixSet[T]) Linear(m, n, k int, a, b Operand[T], c Matrix[T]) Product[T] {
+	return s.plan(m, n, k, a, b, c, min(m, BlockRows))
+}
+
+func (s *MatrixSet[T]) plan(m, n, k int, a, b Operand[T], c Matrix[T], rowsAtOnce int) Product[T] {
+	p := Product[T]{M: m, N: n, K: k, A: a, B: b, C: Matrix[T]{c.First, c.Row, 1}, set: s}
 	switch {
+	case m > fewRows && s.flips(rowsAtOnce, n, k, b):
+		p.method = flipped
 	case m > fewRows:
 	case b.Row == 1 && k >= 2*s.lanes && (b.widening == nil || b.widening.dots != nil):
 		p.method = dotted
@@ -112,9 +127,12 @@ func (p *Product[T]) Run(accumulate bool) {
 		}
 	}
 	buffers := p.set.scratch.get()
-	if p.method == dotted {
+	switch p.method {
+	case dotted:
 		p.runDots(buffers, accumulate)
-	} else {
+	case flipped:
+		p.runFlipped(buffers, accumulate)
+	default:
 		p.runTiles(buffers, accumulate)
 	}
 	p.set.scratch.Put(buffers)

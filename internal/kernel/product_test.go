@@ -3,9 +3,12 @@ package kernel
 import (
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/meshcast/meshcast/internal/half"
 )
 
 func eachSet(t *testing.T, test func(t *testing.T, set Float32Set)) {
@@ -29,6 +32,21 @@ func randomMatrix[T Number](r *rand.Rand, rows, columns, layout int) Matrix[T] {
 	return m
 }
 
+// narrowed returns m, or as often a copy with the same strides in either kind of 16-bit float.
+func narrowed[T Number](set *MatrixSet[T], r *rand.Rand, m Matrix[T], rows, columns int) Operand[T] {
+	kind := r.IntN(4)
+	if set.Float16 == nil || kind > 1 {
+		return Plain(m)
+	}
+	reach := rows*max(m.Row, -m.Row) + columns*max(m.Column, -m.Column)
+	bits := MatrixOf(slices.Repeat([]uint16{0x7fff}, 2*reach+1)[reach:], m.Row, m.Column)
+	for i := range rows * columns {
+		x := float32(*m.at(i/columns, i%columns))
+		*bits.at(i/columns, i%columns) = [...]uint16{uint16(half.ToFloat16(x)), uint16(half.ToBFloat16(x))}[kind]
+	}
+	return [...]*Widening[T]{set.Float16, set.BFloat16}[kind].Operand(bits)
+}
+
 func checkProduct[T Number](t *testing.T, set *MatrixSet[T], r *rand.Rand, m, n, k, aLayout, bLayout int) {
 	a, b, accumulate, cRow := randomMatrix[T](r, m, k, aLayout), randomMatrix[T](r, k, n, bLayout), r.IntN(2) == 0, n+r.IntN(2)
 	got, want := make([]T, m*cRow+20), make([]T, m*cRow+20)
@@ -44,7 +62,7 @@ func checkProduct[T Number](t *testing.T, set *MatrixSet[T], r *rand.Rand, m, n,
 			*total += *a.at(i/n, p) * *b.at(p, i%n)
 		}
 	}
-	p := set.Product(m, n, k, a, b, MatrixOf(got, cRow, 1))
+	p := set.ProductOf(m, n, k, narrowed(set, r, a, m, k), narrowed(set, r, b, k, n), MatrixOf(got, cRow, 1))
 	if !p.Swapped && r.IntN(2) == 0 {
 		bias := randomMatrix[T](r, 1, n, 0)
 		p.Bias = bias.First
@@ -76,6 +94,12 @@ func checkProducts[T Number](t *testing.T, set *MatrixSet[T]) {
 	for _, size := range [][3]int{{55, 35, 261}, {9, 530, 33}, {1, 4200, 19}, {7, 601, 35}, {3, 6, 4133}, {301, 1, 70}, {1, 1, 9000}} {
 		for _, layouts := range [][2]int{{0, 0}, {0, 1}, {1, 0}, {1, 1}, {2, 2}, {2, 1}, {3, 4}, {4, 3}, {5, 6}, {6, 5}} {
 			checkProduct(t, set, r, size[0], size[1], size[2], layouts[0], layouts[1])
+		}
+	}
+	// These are flipped.
+	for _, size := range [][3]int{{9, 18, 128}, {17, 101, 133}, {131, 263, 130}, {35, 70, 4101}} {
+		for layout := range 7 {
+			checkProduct(t, set, r, size[0], size[1], size[2], layout, 1)
 		}
 	}
 }

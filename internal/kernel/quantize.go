@@ -13,14 +13,17 @@ const FitBlocks = 32
 type lanes = [FitBlocks]float32
 
 // portableFit rounds values times their block's inverse scale to codes, and sums each block's values times codes, and
-// codes squared. Values and codes are (BlockWidth, FitBlocks). Every set gives the same bits, and so the same weights.
+// codes squared, each weighed by the magnitude of what was rounded.
+// Values and codes are (BlockWidth, FitBlocks). Every set gives the same bits, and so the same weights.
 func portableFit(codes, along, squares, values, inverse *float32, low, high float32) {
 	for b := range FitBlocks {
 		var product, square float32
 		for i := b; i < BlockWidth*FitBlocks; i += FitBlocks {
 			x := *step(values, i)
-			code := float32(math.RoundToEven(float64(min(max(x**step(inverse, b), low), high))))
-			*step(codes, i), product, square = code, product+float32(code*x), square+code*code
+			exact := x * *step(inverse, b)
+			code := float32(math.RoundToEven(float64(min(max(exact, low), high))))
+			weighed := code * max(exact, -exact)
+			*step(codes, i), product, square = code, product+float32(weighed*x), square+float32(weighed*code)
 		}
 		*step(along, b), *step(squares, b) = product, square
 	}
@@ -98,6 +101,7 @@ func (q *Quantizer) findPeaks() {
 }
 
 // searchScales takes the scale that leaves the least squared error, among the best for each of int4Peaks.
+// Errors count by their weights' magnitudes, since a plain fit shrinks the large weights that a model needs most.
 func (q *Quantizer) searchScales(s *BlockSet) {
 	q.best, q.scales = lanes{}, lanes{}
 	for _, code := range int4Peaks {
@@ -106,9 +110,14 @@ func (q *Quantizer) searchScales(s *BlockSet) {
 		}
 		q.fit(s)
 		for b, along := range q.along {
-			// What a fit explains is along times its scale. Dividing by the peak keeps that in range.
+			// What a fit explains is along times its scale. The peak keeps that in range, and the code undoes its part in the weighing.
 			scale := ratio(along, q.square[b])
-			if explained := ratio(along, q.peaks[b]) * ratio(scale, q.peaks[b]); explained > q.best[b] {
+			explained := ratio(along, q.peaks[b]) * ratio(scale, q.peaks[b]) / max(code, -code)
+			if exact := q.peaks[b] / code; math.Float32bits(exact)&0xffff == 0 {
+				// Among perfect fits, one whose scale can be stored gives the weights back.
+				explained *= 1 + 1e-5
+			}
+			if explained > q.best[b] {
 				q.best[b], q.scales[b] = explained, scale
 			}
 		}

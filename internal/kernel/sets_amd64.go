@@ -72,15 +72,21 @@ func avx512Set() Float32Set {
 func vnniSet() Float32Set {
 	set := avx512Set()
 	set.Name = "avx512_vnni"
-	set.Int8 = withVNNI(*set.Int8, dotsInt8VNNI, tileInt8VNNI)
-	set.Int4 = withVNNI(*set.Int4, dotsInt4VNNI, tileInt4VNNI)
+	set.Int8 = withVNNI(set.Int8, dotsInt8VNNI, tileInt8VNNI)
+	set.Int4 = withVNNI(set.Int4, dotsInt4VNNI, tileInt4VNNI)
 	return set
 }
 
-func withVNNI(set BlockSet, dots blockDots, tile blockTile) *BlockSet {
-	set.panel, set.dots, set.tile = 32, dots, tile
+// withVNNI keeps the plain loops unless the others agree with them, since few machines that test this package have VNNI.
+func withVNNI(plain *BlockSet, dots blockDots, tile blockTile) *BlockSet {
+	set := *plain
+	if set.panel, set.dots, set.tile = widestPanel, dots, tile; !hasVNNI || !set.agreesWith(plain) {
+		return plain
+	}
 	return &set
 }
+
+var hasVNNI = cpu.X86.HasAVX512VNNI
 
 func float64Matrices(vectors bool) *MatrixSet[float64] {
 	set := portableMatrices[float64]()
@@ -102,7 +108,7 @@ func float64Matrices(vectors bool) *MatrixSet[float64] {
 // withVectorExtras adds what the vector sets share, and the parts of their loops that are left to Go.
 func withVectorExtras(set Float32Set) Float32Set {
 	portable := portableSet()
-	set.Matrices.scratch = new(scratchPool[float32])
+	set.Matrices.scratch, set.Matrices.add = new(scratchPool[float32]), set.Add
 	set.Int8 = &BlockSet{Int8, 16, roundInt8AVX2, dotsInt8AVX2, packInt8AVX2, tileInt8AVX2, fitAVX2}
 	set.Int4 = &BlockSet{Int4, 16, roundInt4AVX2, dotsInt4AVX2, packInt4AVX2, tileInt4AVX2, fitAVX2}
 	keepVectors := set.Rows.Keep

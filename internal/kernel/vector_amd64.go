@@ -6,16 +6,34 @@ package kernel
 func tileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 
 //go:noescape
-func fetchingTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+func fetchingTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, fetch *byte, ahead int, fetchStep int)
 
 //go:noescape
-func dotsAVX2(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
+func dotsAVX2(rows int, groups int, depth int, a *float32, aRow int, b *float32, bColumn int, c *float32, cRow int, accumulate bool)
+
+//go:noescape
+func transposeAVX2(squares int, dst *float32, dstRow int, src *float32, srcRow int)
+
+//go:noescape
+func dotsFloat16AVX2(rows int, groups int, depth int, a *float32, aRow int, b *uint16, bColumn int, c *float32, cRow int, accumulate bool)
+
+//go:noescape
+func transposeFloat16AVX2(squares int, dst *float32, dstRow int, src *uint16, srcRow int)
+
+//go:noescape
+func dotsBFloat16AVX2(rows int, groups int, depth int, a *float32, aRow int, b *uint16, bColumn int, c *float32, cRow int, accumulate bool)
+
+//go:noescape
+func transposeBFloat16AVX2(squares int, dst *float32, dstRow int, src *uint16, srcRow int)
 
 //go:noescape
 func copyRowsAVX2(rows int, columns int, dst *float32, dstRow int, src *float32, srcRow int)
 
 //go:noescape
-func transposeAVX2(squares int, dst *float32, dstRow int, src *float32, srcRow int)
+func copyRowsFloat16AVX2(rows int, columns int, dst *float32, dstRow int, src *uint16, srcRow int)
+
+//go:noescape
+func copyRowsBFloat16AVX2(rows int, columns int, dst *float32, dstRow int, src *uint16, srcRow int)
 
 //go:noescape
 func addAVX2(out []float32, a []float32, b []float32)
@@ -144,16 +162,34 @@ func minAVX2(a []float32) float32
 func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 
 //go:noescape
-func fetchingTileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+func fetchingTileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, fetch *byte, ahead int, fetchStep int)
 
 //go:noescape
-func dotsAVX512(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
+func dotsAVX512(rows int, groups int, depth int, a *float32, aRow int, b *float32, bColumn int, c *float32, cRow int, accumulate bool)
+
+//go:noescape
+func transposeAVX512(squares int, dst *float32, dstRow int, src *float32, srcRow int)
+
+//go:noescape
+func dotsFloat16AVX512(rows int, groups int, depth int, a *float32, aRow int, b *uint16, bColumn int, c *float32, cRow int, accumulate bool)
+
+//go:noescape
+func transposeFloat16AVX512(squares int, dst *float32, dstRow int, src *uint16, srcRow int)
+
+//go:noescape
+func dotsBFloat16AVX512(rows int, groups int, depth int, a *float32, aRow int, b *uint16, bColumn int, c *float32, cRow int, accumulate bool)
+
+//go:noescape
+func transposeBFloat16AVX512(squares int, dst *float32, dstRow int, src *uint16, srcRow int)
 
 //go:noescape
 func copyRowsAVX512(rows int, columns int, dst *float32, dstRow int, src *float32, srcRow int)
 
 //go:noescape
-func transposeAVX512(squares int, dst *float32, dstRow int, src *float32, srcRow int)
+func copyRowsFloat16AVX512(rows int, columns int, dst *float32, dstRow int, src *uint16, srcRow int)
+
+//go:noescape
+func copyRowsBFloat16AVX512(rows int, columns int, dst *float32, dstRow int, src *uint16, srcRow int)
 
 //go:noescape
 func addAVX512(out []float32, a []float32, b []float32)
@@ -292,6 +328,45 @@ func fromBFloat16AVX2(out []float32, a []uint16)
 
 //go:noescape
 func toBFloat16AVX2(out []uint16, a []float32)
+
+//go:noescape
+func roundInt8AVX2(blocks int, dst *byte, x *float32)
+
+//go:noescape
+func packInt8AVX2(blocks int, dst *byte, dstStep int, b *byte, bColumn int, ahead int)
+
+//go:noescape
+func dotsInt8AVX2(groups int, blocks int, a *byte, b *byte, bColumn int, c *float32)
+
+//go:noescape
+func dotsInt8VNNI(groups int, blocks int, a *byte, b *byte, bColumn int, c *float32)
+
+//go:noescape
+func tileInt8AVX2(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
+
+//go:noescape
+func tileInt8VNNI(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
+
+//go:noescape
+func roundInt4AVX2(blocks int, dst *byte, x *float32)
+
+//go:noescape
+func packInt4AVX2(blocks int, dst *byte, dstStep int, b *byte, bColumn int, ahead int)
+
+//go:noescape
+func dotsInt4AVX2(groups int, blocks int, a *byte, b *byte, bColumn int, c *float32)
+
+//go:noescape
+func dotsInt4VNNI(groups int, blocks int, a *byte, b *byte, bColumn int, c *float32)
+
+//go:noescape
+func tileInt4AVX2(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
+
+//go:noescape
+func tileInt4VNNI(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
+
+//go:noescape
+func fitAVX2(codes *float32, along *float32, squares *float32, values *float32, inverse *float32, low float32, high float32)
 
 //go:noescape
 func adamAVX2(w []float32, g []float32, mean []float32, square []float32, coefficients *float32)

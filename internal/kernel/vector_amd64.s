@@ -2,6 +2,16 @@
 
 #include "textflag.h"
 
+DATA interleavedHalves<>+0(SB)/4, $0x00000000
+DATA interleavedHalves<>+4(SB)/4, $0x00000004
+DATA interleavedHalves<>+8(SB)/4, $0x00000001
+DATA interleavedHalves<>+12(SB)/4, $0x00000005
+DATA interleavedHalves<>+16(SB)/4, $0x00000002
+DATA interleavedHalves<>+20(SB)/4, $0x00000006
+DATA interleavedHalves<>+24(SB)/4, $0x00000003
+DATA interleavedHalves<>+28(SB)/4, $0x00000007
+GLOBL interleavedHalves<>(SB), RODATA|NOPTR, $32
+
 DATA laneMasks<>+0(SB)/8, $-1
 DATA laneMasks<>+8(SB)/8, $-1
 DATA laneMasks<>+16(SB)/8, $-1
@@ -1770,17 +1780,22 @@ skip106:
 skip96:
 	RET
 
-// func fetchingTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+// func fetchingTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, fetch *byte, ahead int, fetchStep int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·fetchingTileAVX2(SB), NOSPLIT, $0-120
+TEXT ·fetchingTileAVX2(SB), NOSPLIT, $0-136
 	MOVQ rows+0(FP), AX
+	MOVQ columns+8(FP), CX
+	DECQ CX
+	ANDQ $-8, CX
 	CMPQ AX, $0x00000006
 	JNE  skip115
+	CMPQ CX, $0x00000008
+	JNE  skip116
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat116:
+repeat117:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -1819,14 +1834,15 @@ repeat116:
 	VXORPS     Y9, Y9, Y9
 	VXORPS     Y10, Y10, Y10
 	VXORPS     Y11, Y11, Y11
-	MOVQ       ahead+112(FP), R11
-	SHLQ       $0x02, R11
-	ADDQ       BX, R11
-	MOVQ       depth+16(FP), R12
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
 
-repeat117:
+repeat118:
 	PREFETCHT1   (R11)
-	ADDQ         $0x00000040, R11
+	ADDQ         R12, R11
 	VMOVUPS      (BX), Y12
 	VMOVUPS      32(BX), Y13
 	VBROADCASTSS (SI), Y14
@@ -1850,8 +1866,8 @@ repeat117:
 	ADDQ         R9, SI
 	ADDQ         R9, R8
 	ADDQ         R10, BX
-	DECQ         R12
-	JNZ          repeat117
+	DECQ         R13
+	JNZ          repeat118
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -1860,9 +1876,9 @@ repeat117:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip118
+	JNE          skip119
 	CMPQ         R8, $0x00000000
-	JEQ          skip119
+	JEQ          skip120
 	VMOVUPS      (CX), Y12
 	VADDPS       Y12, Y0, Y0
 	VMOVUPS      32(CX), Y12
@@ -1888,10 +1904,10 @@ repeat117:
 	VMOVUPS      32(SI)(BX*2), Y12
 	VADDPS       Y12, Y11, Y11
 
-skip119:
+skip120:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip120
+	JEQ     skip121
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -1910,7 +1926,7 @@ skip119:
 	VADDPS  Y12, Y9, Y9
 	VADDPS  Y12, Y11, Y11
 
-skip120:
+skip121:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -1924,15 +1940,15 @@ skip120:
 	VMOVUPS Y10, (SI)(BX*2)
 	VMOVUPS Y11, 32(SI)(BX*2)
 
-skip118:
+skip119:
 	CMPQ       DI, $0x00000008
-	JEQ        skip121
+	JEQ        skip122
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y12
 	CMPQ       R8, $0x00000000
-	JEQ        skip122
+	JEQ        skip123
 	VMOVUPS    (CX), Y13
 	VADDPS     Y13, Y0, Y0
 	VMASKMOVPS 32(CX), Y12, Y13
@@ -1958,10 +1974,10 @@ skip118:
 	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
 	VADDPS     Y13, Y11, Y11
 
-skip122:
+skip123:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip123
+	JEQ        skip124
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -1980,7 +1996,7 @@ skip122:
 	VADDPS     Y13, Y9, Y9
 	VADDPS     Y13, Y11, Y11
 
-skip123:
+skip124:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y12, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -1994,24 +2010,190 @@ skip123:
 	VMOVUPS    Y10, (SI)(BX*2)
 	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
 
-skip121:
+skip122:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat116
+	JNZ  repeat117
 	VZEROUPPER
 	RET
 
-skip115:
-	CMPQ AX, $0x00000005
-	JNE  skip124
+skip116:
+	CMPQ CX, $0x00000000
+	JNE  skip125
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat125:
+repeat126:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 (SI)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	VXORPS     Y5, Y5, Y5
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat127:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Y6
+	VBROADCASTSS (SI), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS (SI)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS (SI)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS (R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS (R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS (R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat127
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000000, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip128
+	CMPQ         R8, $0x00000000
+	JEQ          skip129
+	VMOVUPS      (CX), Y6
+	VADDPS       Y6, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y6
+	VADDPS       Y6, Y1, Y1
+	VMOVUPS      (CX)(BX*2), Y6
+	VADDPS       Y6, Y2, Y2
+	VMOVUPS      (SI), Y6
+	VADDPS       Y6, Y3, Y3
+	VMOVUPS      (SI)(BX*1), Y6
+	VADDPS       Y6, Y4, Y4
+	VMOVUPS      (SI)(BX*2), Y6
+	VADDPS       Y6, Y5, Y5
+
+skip129:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip130
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y6
+	VADDPS  Y6, Y0, Y0
+	VADDPS  Y6, Y1, Y1
+	VADDPS  Y6, Y2, Y2
+	VADDPS  Y6, Y3, Y3
+	VADDPS  Y6, Y4, Y4
+	VADDPS  Y6, Y5, Y5
+
+skip130:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+	VMOVUPS Y2, (CX)(BX*2)
+	VMOVUPS Y3, (SI)
+	VMOVUPS Y4, (SI)(BX*1)
+	VMOVUPS Y5, (SI)(BX*2)
+
+skip128:
+	CMPQ       DI, $0x00000008
+	JEQ        skip131
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y6
+	CMPQ       R8, $0x00000000
+	JEQ        skip132
+	VMASKMOVPS (CX), Y6, Y7
+	VADDPS     Y7, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y6, Y7
+	VADDPS     Y7, Y1, Y1
+	VMASKMOVPS (CX)(BX*2), Y6, Y7
+	VADDPS     Y7, Y2, Y2
+	VMASKMOVPS (SI), Y6, Y7
+	VADDPS     Y7, Y3, Y3
+	VMASKMOVPS (SI)(BX*1), Y6, Y7
+	VADDPS     Y7, Y4, Y4
+	VMASKMOVPS (SI)(BX*2), Y6, Y7
+	VADDPS     Y7, Y5, Y5
+
+skip132:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip133
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMASKMOVPS (DI), Y6, Y7
+	VADDPS     Y7, Y0, Y0
+	VADDPS     Y7, Y1, Y1
+	VADDPS     Y7, Y2, Y2
+	VADDPS     Y7, Y3, Y3
+	VADDPS     Y7, Y4, Y4
+	VADDPS     Y7, Y5, Y5
+
+skip133:
+	VMASKMOVPS Y0, Y6, (CX)
+	VMASKMOVPS Y1, Y6, (CX)(BX*1)
+	VMASKMOVPS Y2, Y6, (CX)(BX*2)
+	VMASKMOVPS Y3, Y6, (SI)
+	VMASKMOVPS Y4, Y6, (SI)(BX*1)
+	VMASKMOVPS Y5, Y6, (SI)(BX*2)
+
+skip131:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat126
+	VZEROUPPER
+	RET
+
+skip125:
+skip115:
+	CMPQ AX, $0x00000005
+	JNE  skip134
+	CMPQ CX, $0x00000008
+	JNE  skip135
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat136:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -2046,14 +2228,15 @@ repeat125:
 	VXORPS     Y7, Y7, Y7
 	VXORPS     Y8, Y8, Y8
 	VXORPS     Y9, Y9, Y9
-	MOVQ       ahead+112(FP), R11
-	SHLQ       $0x02, R11
-	ADDQ       BX, R11
-	MOVQ       depth+16(FP), R12
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
 
-repeat126:
+repeat137:
 	PREFETCHT1   (R11)
-	ADDQ         $0x00000040, R11
+	ADDQ         R12, R11
 	VMOVUPS      (BX), Y10
 	VMOVUPS      32(BX), Y11
 	VBROADCASTSS (SI), Y12
@@ -2074,8 +2257,8 @@ repeat126:
 	ADDQ         R9, SI
 	ADDQ         R9, R8
 	ADDQ         R10, BX
-	DECQ         R12
-	JNZ          repeat126
+	DECQ         R13
+	JNZ          repeat137
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -2084,9 +2267,9 @@ repeat126:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip127
+	JNE          skip138
 	CMPQ         R8, $0x00000000
-	JEQ          skip128
+	JEQ          skip139
 	VMOVUPS      (CX), Y10
 	VADDPS       Y10, Y0, Y0
 	VMOVUPS      32(CX), Y10
@@ -2108,10 +2291,10 @@ repeat126:
 	VMOVUPS      32(SI)(BX*1), Y10
 	VADDPS       Y10, Y9, Y9
 
-skip128:
+skip139:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip129
+	JEQ     skip140
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -2128,7 +2311,7 @@ skip128:
 	VADDPS  Y10, Y7, Y7
 	VADDPS  Y10, Y9, Y9
 
-skip129:
+skip140:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -2140,15 +2323,15 @@ skip129:
 	VMOVUPS Y8, (SI)(BX*1)
 	VMOVUPS Y9, 32(SI)(BX*1)
 
-skip127:
+skip138:
 	CMPQ       DI, $0x00000008
-	JEQ        skip130
+	JEQ        skip141
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y10
 	CMPQ       R8, $0x00000000
-	JEQ        skip131
+	JEQ        skip142
 	VMOVUPS    (CX), Y11
 	VADDPS     Y11, Y0, Y0
 	VMASKMOVPS 32(CX), Y10, Y11
@@ -2170,10 +2353,10 @@ skip127:
 	VMASKMOVPS 32(SI)(BX*1), Y10, Y11
 	VADDPS     Y11, Y9, Y9
 
-skip131:
+skip142:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip132
+	JEQ        skip143
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -2190,7 +2373,7 @@ skip131:
 	VADDPS     Y11, Y7, Y7
 	VADDPS     Y11, Y9, Y9
 
-skip132:
+skip143:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y10, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -2202,24 +2385,178 @@ skip132:
 	VMOVUPS    Y8, (SI)(BX*1)
 	VMASKMOVPS Y9, Y10, 32(SI)(BX*1)
 
-skip130:
+skip141:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat125
+	JNZ  repeat136
 	VZEROUPPER
 	RET
 
-skip124:
-	CMPQ AX, $0x00000004
-	JNE  skip133
+skip135:
+	CMPQ CX, $0x00000000
+	JNE  skip144
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat134:
+repeat145:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 (SI)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat146:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Y5
+	VBROADCASTSS (SI), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS (SI)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (SI)(DI*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat146
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000000, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip147
+	CMPQ         R8, $0x00000000
+	JEQ          skip148
+	VMOVUPS      (CX), Y5
+	VADDPS       Y5, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y5
+	VADDPS       Y5, Y1, Y1
+	VMOVUPS      (CX)(BX*2), Y5
+	VADDPS       Y5, Y2, Y2
+	VMOVUPS      (SI), Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      (SI)(BX*1), Y5
+	VADDPS       Y5, Y4, Y4
+
+skip148:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip149
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y5
+	VADDPS  Y5, Y0, Y0
+	VADDPS  Y5, Y1, Y1
+	VADDPS  Y5, Y2, Y2
+	VADDPS  Y5, Y3, Y3
+	VADDPS  Y5, Y4, Y4
+
+skip149:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+	VMOVUPS Y2, (CX)(BX*2)
+	VMOVUPS Y3, (SI)
+	VMOVUPS Y4, (SI)(BX*1)
+
+skip147:
+	CMPQ       DI, $0x00000008
+	JEQ        skip150
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y5
+	CMPQ       R8, $0x00000000
+	JEQ        skip151
+	VMASKMOVPS (CX), Y5, Y6
+	VADDPS     Y6, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y5, Y6
+	VADDPS     Y6, Y1, Y1
+	VMASKMOVPS (CX)(BX*2), Y5, Y6
+	VADDPS     Y6, Y2, Y2
+	VMASKMOVPS (SI), Y5, Y6
+	VADDPS     Y6, Y3, Y3
+	VMASKMOVPS (SI)(BX*1), Y5, Y6
+	VADDPS     Y6, Y4, Y4
+
+skip151:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip152
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMASKMOVPS (DI), Y5, Y6
+	VADDPS     Y6, Y0, Y0
+	VADDPS     Y6, Y1, Y1
+	VADDPS     Y6, Y2, Y2
+	VADDPS     Y6, Y3, Y3
+	VADDPS     Y6, Y4, Y4
+
+skip152:
+	VMASKMOVPS Y0, Y5, (CX)
+	VMASKMOVPS Y1, Y5, (CX)(BX*1)
+	VMASKMOVPS Y2, Y5, (CX)(BX*2)
+	VMASKMOVPS Y3, Y5, (SI)
+	VMASKMOVPS Y4, Y5, (SI)(BX*1)
+
+skip150:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat145
+	VZEROUPPER
+	RET
+
+skip144:
+skip134:
+	CMPQ AX, $0x00000004
+	JNE  skip153
+	CMPQ CX, $0x00000008
+	JNE  skip154
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat155:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -2250,14 +2587,15 @@ repeat134:
 	VXORPS     Y5, Y5, Y5
 	VXORPS     Y6, Y6, Y6
 	VXORPS     Y7, Y7, Y7
-	MOVQ       ahead+112(FP), R11
-	SHLQ       $0x02, R11
-	ADDQ       BX, R11
-	MOVQ       depth+16(FP), R12
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
 
-repeat135:
+repeat156:
 	PREFETCHT1   (R11)
-	ADDQ         $0x00000040, R11
+	ADDQ         R12, R11
 	VMOVUPS      (BX), Y8
 	VMOVUPS      32(BX), Y9
 	VBROADCASTSS (SI), Y10
@@ -2275,8 +2613,8 @@ repeat135:
 	ADDQ         R9, SI
 	ADDQ         R9, R8
 	ADDQ         R10, BX
-	DECQ         R12
-	JNZ          repeat135
+	DECQ         R13
+	JNZ          repeat156
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -2285,9 +2623,9 @@ repeat135:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip136
+	JNE          skip157
 	CMPQ         R8, $0x00000000
-	JEQ          skip137
+	JEQ          skip158
 	VMOVUPS      (CX), Y8
 	VADDPS       Y8, Y0, Y0
 	VMOVUPS      32(CX), Y8
@@ -2305,10 +2643,10 @@ repeat135:
 	VMOVUPS      32(SI), Y8
 	VADDPS       Y8, Y7, Y7
 
-skip137:
+skip158:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip138
+	JEQ     skip159
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -2323,7 +2661,7 @@ skip137:
 	VADDPS  Y8, Y5, Y5
 	VADDPS  Y8, Y7, Y7
 
-skip138:
+skip159:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -2333,15 +2671,15 @@ skip138:
 	VMOVUPS Y6, (SI)
 	VMOVUPS Y7, 32(SI)
 
-skip136:
+skip157:
 	CMPQ       DI, $0x00000008
-	JEQ        skip139
+	JEQ        skip160
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y8
 	CMPQ       R8, $0x00000000
-	JEQ        skip140
+	JEQ        skip161
 	VMOVUPS    (CX), Y9
 	VADDPS     Y9, Y0, Y0
 	VMASKMOVPS 32(CX), Y8, Y9
@@ -2359,10 +2697,10 @@ skip136:
 	VMASKMOVPS 32(SI), Y8, Y9
 	VADDPS     Y9, Y7, Y7
 
-skip140:
+skip161:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip141
+	JEQ        skip162
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -2377,7 +2715,7 @@ skip140:
 	VADDPS     Y9, Y5, Y5
 	VADDPS     Y9, Y7, Y7
 
-skip141:
+skip162:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y8, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -2387,24 +2725,166 @@ skip141:
 	VMOVUPS    Y6, (SI)
 	VMASKMOVPS Y7, Y8, 32(SI)
 
-skip139:
+skip160:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat134
+	JNZ  repeat155
 	VZEROUPPER
 	RET
 
-skip133:
-	CMPQ AX, $0x00000003
-	JNE  skip142
+skip154:
+	CMPQ CX, $0x00000000
+	JNE  skip163
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat143:
+repeat164:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 (SI)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     Y3, Y3, Y3
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat165:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Y4
+	VBROADCASTSS (SI), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS (SI)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS (SI)(DI*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS (R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat165
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000000, DI
+	CMPQ         DI, $0x00000008
+	JNE          skip166
+	CMPQ         R8, $0x00000000
+	JEQ          skip167
+	VMOVUPS      (CX), Y4
+	VADDPS       Y4, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y4
+	VADDPS       Y4, Y1, Y1
+	VMOVUPS      (CX)(BX*2), Y4
+	VADDPS       Y4, Y2, Y2
+	VMOVUPS      (SI), Y4
+	VADDPS       Y4, Y3, Y3
+
+skip167:
+	MOVQ    bias+104(FP), R9
+	CMPQ    R9, $0x00000000
+	JEQ     skip168
+	ADDQ    CX, R9
+	MOVQ    c+80(FP), R10
+	SUBQ    R10, R9
+	VMOVUPS (R9), Y4
+	VADDPS  Y4, Y0, Y0
+	VADDPS  Y4, Y1, Y1
+	VADDPS  Y4, Y2, Y2
+	VADDPS  Y4, Y3, Y3
+
+skip168:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+	VMOVUPS Y2, (CX)(BX*2)
+	VMOVUPS Y3, (SI)
+
+skip166:
+	CMPQ       DI, $0x00000008
+	JEQ        skip169
+	MOVQ       DI, R9
+	NEGQ       R9
+	LEAQ       laneMasks<>+0(SB), DI
+	VMOVUPS    32(DI)(R9*4), Y4
+	CMPQ       R8, $0x00000000
+	JEQ        skip170
+	VMASKMOVPS (CX), Y4, Y5
+	VADDPS     Y5, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y4, Y5
+	VADDPS     Y5, Y1, Y1
+	VMASKMOVPS (CX)(BX*2), Y4, Y5
+	VADDPS     Y5, Y2, Y2
+	VMASKMOVPS (SI), Y4, Y5
+	VADDPS     Y5, Y3, Y3
+
+skip170:
+	MOVQ       bias+104(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip171
+	ADDQ       CX, DI
+	MOVQ       c+80(FP), R8
+	SUBQ       R8, DI
+	VMASKMOVPS (DI), Y4, Y5
+	VADDPS     Y5, Y0, Y0
+	VADDPS     Y5, Y1, Y1
+	VADDPS     Y5, Y2, Y2
+	VADDPS     Y5, Y3, Y3
+
+skip171:
+	VMASKMOVPS Y0, Y4, (CX)
+	VMASKMOVPS Y1, Y4, (CX)(BX*1)
+	VMASKMOVPS Y2, Y4, (CX)(BX*2)
+	VMASKMOVPS Y3, Y4, (SI)
+
+skip169:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat164
+	VZEROUPPER
+	RET
+
+skip163:
+skip153:
+	CMPQ AX, $0x00000003
+	JNE  skip172
+	CMPQ CX, $0x00000008
+	JNE  skip173
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat174:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -2427,14 +2907,15 @@ repeat143:
 	VXORPS     Y3, Y3, Y3
 	VXORPS     Y4, Y4, Y4
 	VXORPS     Y5, Y5, Y5
-	MOVQ       ahead+112(FP), R10
-	SHLQ       $0x02, R10
-	ADDQ       BX, R10
-	MOVQ       depth+16(FP), R11
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
 
-repeat144:
+repeat175:
 	PREFETCHT1   (R10)
-	ADDQ         $0x00000040, R10
+	ADDQ         R11, R10
 	VMOVUPS      (BX), Y6
 	VMOVUPS      32(BX), Y7
 	VBROADCASTSS (SI), Y8
@@ -2448,17 +2929,17 @@ repeat144:
 	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         R8, SI
 	ADDQ         R9, BX
-	DECQ         R11
-	JNZ          repeat144
+	DECQ         R12
+	JNZ          repeat175
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip145
+	JNE          skip176
 	CMPQ         DI, $0x00000000
-	JEQ          skip146
+	JEQ          skip177
 	VMOVUPS      (CX), Y6
 	VADDPS       Y6, Y0, Y0
 	VMOVUPS      32(CX), Y6
@@ -2472,10 +2953,10 @@ repeat144:
 	VMOVUPS      32(CX)(BX*2), Y6
 	VADDPS       Y6, Y5, Y5
 
-skip146:
+skip177:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip147
+	JEQ     skip178
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -2488,7 +2969,7 @@ skip146:
 	VADDPS  Y6, Y3, Y3
 	VADDPS  Y6, Y5, Y5
 
-skip147:
+skip178:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -2496,15 +2977,15 @@ skip147:
 	VMOVUPS Y4, (CX)(BX*2)
 	VMOVUPS Y5, 32(CX)(BX*2)
 
-skip145:
+skip176:
 	CMPQ       SI, $0x00000008
-	JEQ        skip148
+	JEQ        skip179
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y6
 	CMPQ       DI, $0x00000000
-	JEQ        skip149
+	JEQ        skip180
 	VMOVUPS    (CX), Y7
 	VADDPS     Y7, Y0, Y0
 	VMASKMOVPS 32(CX), Y6, Y7
@@ -2518,10 +2999,10 @@ skip145:
 	VMASKMOVPS 32(CX)(BX*2), Y6, Y7
 	VADDPS     Y7, Y5, Y5
 
-skip149:
+skip180:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip150
+	JEQ        skip181
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -2534,7 +3015,7 @@ skip149:
 	VADDPS     Y7, Y3, Y3
 	VADDPS     Y7, Y5, Y5
 
-skip150:
+skip181:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y6, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -2542,24 +3023,147 @@ skip150:
 	VMOVUPS    Y4, (CX)(BX*2)
 	VMASKMOVPS Y5, Y6, 32(CX)(BX*2)
 
-skip148:
+skip179:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat143
+	JNZ  repeat174
 	VZEROUPPER
 	RET
 
-skip142:
-	CMPQ AX, $0x00000002
-	JNE  skip151
+skip173:
+	CMPQ CX, $0x00000000
+	JNE  skip182
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat152:
+repeat183:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
+
+repeat184:
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	VMOVUPS      (BX), Y3
+	VBROADCASTSS (SI), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS (SI)(DI*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS (SI)(DI*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R12
+	JNZ          repeat184
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000000, SI
+	CMPQ         SI, $0x00000008
+	JNE          skip185
+	CMPQ         DI, $0x00000000
+	JEQ          skip186
+	VMOVUPS      (CX), Y3
+	VADDPS       Y3, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y3
+	VADDPS       Y3, Y1, Y1
+	VMOVUPS      (CX)(BX*2), Y3
+	VADDPS       Y3, Y2, Y2
+
+skip186:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip187
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y3
+	VADDPS  Y3, Y0, Y0
+	VADDPS  Y3, Y1, Y1
+	VADDPS  Y3, Y2, Y2
+
+skip187:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+	VMOVUPS Y2, (CX)(BX*2)
+
+skip185:
+	CMPQ       SI, $0x00000008
+	JEQ        skip188
+	MOVQ       SI, R8
+	NEGQ       R8
+	LEAQ       laneMasks<>+0(SB), SI
+	VMOVUPS    32(SI)(R8*4), Y3
+	CMPQ       DI, $0x00000000
+	JEQ        skip189
+	VMASKMOVPS (CX), Y3, Y4
+	VADDPS     Y4, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y3, Y4
+	VADDPS     Y4, Y1, Y1
+	VMASKMOVPS (CX)(BX*2), Y3, Y4
+	VADDPS     Y4, Y2, Y2
+
+skip189:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip190
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMASKMOVPS (SI), Y3, Y4
+	VADDPS     Y4, Y0, Y0
+	VADDPS     Y4, Y1, Y1
+	VADDPS     Y4, Y2, Y2
+
+skip190:
+	VMASKMOVPS Y0, Y3, (CX)
+	VMASKMOVPS Y1, Y3, (CX)(BX*1)
+	VMASKMOVPS Y2, Y3, (CX)(BX*2)
+
+skip188:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat183
+	VZEROUPPER
+	RET
+
+skip182:
+skip172:
+	CMPQ AX, $0x00000002
+	JNE  skip191
+	CMPQ CX, $0x00000008
+	JNE  skip192
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat193:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -2578,14 +3182,15 @@ repeat152:
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
 	VXORPS     Y3, Y3, Y3
-	MOVQ       ahead+112(FP), R10
-	SHLQ       $0x02, R10
-	ADDQ       BX, R10
-	MOVQ       depth+16(FP), R11
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
 
-repeat153:
+repeat194:
 	PREFETCHT1   (R10)
-	ADDQ         $0x00000040, R10
+	ADDQ         R11, R10
 	VMOVUPS      (BX), Y4
 	VMOVUPS      32(BX), Y5
 	VBROADCASTSS (SI), Y6
@@ -2596,17 +3201,17 @@ repeat153:
 	VFMADD231PS  Y5, Y6, Y3
 	ADDQ         R8, SI
 	ADDQ         R9, BX
-	DECQ         R11
-	JNZ          repeat153
+	DECQ         R12
+	JNZ          repeat194
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip154
+	JNE          skip195
 	CMPQ         DI, $0x00000000
-	JEQ          skip155
+	JEQ          skip196
 	VMOVUPS      (CX), Y4
 	VADDPS       Y4, Y0, Y0
 	VMOVUPS      32(CX), Y4
@@ -2616,10 +3221,10 @@ repeat153:
 	VMOVUPS      32(CX)(BX*1), Y4
 	VADDPS       Y4, Y3, Y3
 
-skip155:
+skip196:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip156
+	JEQ     skip197
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -2630,21 +3235,21 @@ skip155:
 	VADDPS  Y4, Y1, Y1
 	VADDPS  Y4, Y3, Y3
 
-skip156:
+skip197:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
 	VMOVUPS Y3, 32(CX)(BX*1)
 
-skip154:
+skip195:
 	CMPQ       SI, $0x00000008
-	JEQ        skip157
+	JEQ        skip198
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y4
 	CMPQ       DI, $0x00000000
-	JEQ        skip158
+	JEQ        skip199
 	VMOVUPS    (CX), Y5
 	VADDPS     Y5, Y0, Y0
 	VMASKMOVPS 32(CX), Y4, Y5
@@ -2654,10 +3259,10 @@ skip154:
 	VMASKMOVPS 32(CX)(BX*1), Y4, Y5
 	VADDPS     Y5, Y3, Y3
 
-skip158:
+skip199:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip159
+	JEQ        skip200
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -2668,30 +3273,141 @@ skip158:
 	VADDPS     Y5, Y1, Y1
 	VADDPS     Y5, Y3, Y3
 
-skip159:
+skip200:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y4, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
 	VMASKMOVPS Y3, Y4, 32(CX)(BX*1)
 
-skip157:
+skip198:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat152
+	JNZ  repeat193
 	VZEROUPPER
 	RET
 
-skip151:
-	CMPQ AX, $0x00000001
-	JNE  skip160
+skip192:
+	CMPQ CX, $0x00000000
+	JNE  skip201
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat161:
+repeat202:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Y0, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
+
+repeat203:
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	VMOVUPS      (BX), Y2
+	VBROADCASTSS (SI), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS (SI)(DI*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R12
+	JNZ          repeat203
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000000, SI
+	CMPQ         SI, $0x00000008
+	JNE          skip204
+	CMPQ         DI, $0x00000000
+	JEQ          skip205
+	VMOVUPS      (CX), Y2
+	VADDPS       Y2, Y0, Y0
+	VMOVUPS      (CX)(BX*1), Y2
+	VADDPS       Y2, Y1, Y1
+
+skip205:
+	MOVQ    bias+104(FP), R8
+	CMPQ    R8, $0x00000000
+	JEQ     skip206
+	ADDQ    CX, R8
+	MOVQ    c+80(FP), R9
+	SUBQ    R9, R8
+	VMOVUPS (R8), Y2
+	VADDPS  Y2, Y0, Y0
+	VADDPS  Y2, Y1, Y1
+
+skip206:
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, (CX)(BX*1)
+
+skip204:
+	CMPQ       SI, $0x00000008
+	JEQ        skip207
+	MOVQ       SI, R8
+	NEGQ       R8
+	LEAQ       laneMasks<>+0(SB), SI
+	VMOVUPS    32(SI)(R8*4), Y2
+	CMPQ       DI, $0x00000000
+	JEQ        skip208
+	VMASKMOVPS (CX), Y2, Y3
+	VADDPS     Y3, Y0, Y0
+	VMASKMOVPS (CX)(BX*1), Y2, Y3
+	VADDPS     Y3, Y1, Y1
+
+skip208:
+	MOVQ       bias+104(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip209
+	ADDQ       CX, SI
+	MOVQ       c+80(FP), DI
+	SUBQ       DI, SI
+	VMASKMOVPS (SI), Y2, Y3
+	VADDPS     Y3, Y0, Y0
+	VADDPS     Y3, Y1, Y1
+
+skip209:
+	VMASKMOVPS Y0, Y2, (CX)
+	VMASKMOVPS Y1, Y2, (CX)(BX*1)
+
+skip207:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat202
+	VZEROUPPER
+	RET
+
+skip201:
+skip191:
+	CMPQ AX, $0x00000001
+	JNE  skip210
+	CMPQ CX, $0x00000008
+	JNE  skip211
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat212:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -2706,14 +3422,15 @@ repeat161:
 	SHLQ       $0x02, R8
 	VXORPS     Y0, Y0, Y0
 	VXORPS     Y1, Y1, Y1
-	MOVQ       ahead+112(FP), R9
-	SHLQ       $0x02, R9
-	ADDQ       BX, R9
-	MOVQ       depth+16(FP), R10
+	MOVQ       ahead+120(FP), R9
+	MOVQ       fetchStep+128(FP), R10
+	MOVQ       fetch+112(FP), R11
+	ADDQ       R11, R9
+	MOVQ       depth+16(FP), R11
 
-repeat162:
+repeat213:
 	PREFETCHT1   (R9)
-	ADDQ         $0x00000040, R9
+	ADDQ         R10, R9
 	VMOVUPS      (BX), Y2
 	VMOVUPS      32(BX), Y3
 	VBROADCASTSS (SI), Y4
@@ -2721,26 +3438,26 @@ repeat162:
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         DI, SI
 	ADDQ         R8, BX
-	DECQ         R10
-	JNZ          repeat162
+	DECQ         R11
+	JNZ          repeat213
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip163
+	JNE          skip214
 	CMPQ         SI, $0x00000000
-	JEQ          skip164
+	JEQ          skip215
 	VMOVUPS      (CX), Y2
 	VADDPS       Y2, Y0, Y0
 	VMOVUPS      32(CX), Y2
 	VADDPS       Y2, Y1, Y1
 
-skip164:
+skip215:
 	MOVQ    bias+104(FP), DI
 	CMPQ    DI, $0x00000000
-	JEQ     skip165
+	JEQ     skip216
 	ADDQ    CX, DI
 	MOVQ    c+80(FP), R8
 	SUBQ    R8, DI
@@ -2749,28 +3466,28 @@ skip164:
 	VMOVUPS 32(DI), Y2
 	VADDPS  Y2, Y1, Y1
 
-skip165:
+skip216:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 
-skip163:
+skip214:
 	CMPQ       BX, $0x00000008
-	JEQ        skip166
+	JEQ        skip217
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y2
 	CMPQ       SI, $0x00000000
-	JEQ        skip167
+	JEQ        skip218
 	VMOVUPS    (CX), Y3
 	VADDPS     Y3, Y0, Y0
 	VMASKMOVPS 32(CX), Y2, Y3
 	VADDPS     Y3, Y1, Y1
 
-skip167:
+skip218:
 	MOVQ       bias+104(FP), BX
 	CMPQ       BX, $0x00000000
-	JEQ        skip168
+	JEQ        skip219
 	ADDQ       CX, BX
 	MOVQ       c+80(FP), SI
 	SUBQ       SI, BX
@@ -2779,121 +3496,300 @@ skip167:
 	VMASKMOVPS 32(BX), Y2, Y3
 	VADDPS     Y3, Y1, Y1
 
-skip168:
+skip219:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y2, 32(CX)
 
-skip166:
+skip217:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat161
+	JNZ  repeat212
 	VZEROUPPER
 	RET
 
-skip160:
+skip211:
+	CMPQ CX, $0x00000000
+	JNE  skip220
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat221:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       bStep+64(FP), R8
+	SHLQ       $0x02, R8
+	VXORPS     Y0, Y0, Y0
+	MOVQ       ahead+120(FP), R9
+	MOVQ       fetchStep+128(FP), R10
+	MOVQ       fetch+112(FP), R11
+	ADDQ       R11, R9
+	MOVQ       depth+16(FP), R11
+
+repeat222:
+	PREFETCHT1   (R9)
+	ADDQ         R10, R9
+	VMOVUPS      (BX), Y1
+	VBROADCASTSS (SI), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	ADDQ         DI, SI
+	ADDQ         R8, BX
+	DECQ         R11
+	JNZ          repeat222
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), BX
+	MOVBQZX      accumulate+96(FP), SI
+	SUBQ         $0x00000000, BX
+	CMPQ         BX, $0x00000008
+	JNE          skip223
+	CMPQ         SI, $0x00000000
+	JEQ          skip224
+	VMOVUPS      (CX), Y1
+	VADDPS       Y1, Y0, Y0
+
+skip224:
+	MOVQ    bias+104(FP), DI
+	CMPQ    DI, $0x00000000
+	JEQ     skip225
+	ADDQ    CX, DI
+	MOVQ    c+80(FP), R8
+	SUBQ    R8, DI
+	VMOVUPS (DI), Y1
+	VADDPS  Y1, Y0, Y0
+
+skip225:
+	VMOVUPS Y0, (CX)
+
+skip223:
+	CMPQ       BX, $0x00000008
+	JEQ        skip226
+	MOVQ       BX, DI
+	NEGQ       DI
+	LEAQ       laneMasks<>+0(SB), BX
+	VMOVUPS    32(BX)(DI*4), Y1
+	CMPQ       SI, $0x00000000
+	JEQ        skip227
+	VMASKMOVPS (CX), Y1, Y2
+	VADDPS     Y2, Y0, Y0
+
+skip227:
+	MOVQ       bias+104(FP), BX
+	CMPQ       BX, $0x00000000
+	JEQ        skip228
+	ADDQ       CX, BX
+	MOVQ       c+80(FP), SI
+	SUBQ       SI, BX
+	VMASKMOVPS (BX), Y1, Y2
+	VADDPS     Y2, Y0, Y0
+
+skip228:
+	VMASKMOVPS Y0, Y1, (CX)
+
+skip226:
+	MOVQ bPanel+72(FP), BX
+	SHLQ $0x02, BX
+	ADDQ BX, AX
+	ADDQ $0x00000020, CX
+	DECQ DX
+	JNZ  repeat221
+	VZEROUPPER
 	RET
 
-// func dotsAVX2(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
-// Requires: AVX, FMA3
-TEXT ·dotsAVX2(SB), NOSPLIT, $0-56
-	MOVQ   rows+0(FP), AX
-	CMPQ   AX, $0x00000001
-	JNE    skip169
-	MOVQ   a+16(FP), CX
-	MOVQ   aRow+24(FP), DX
-	SHLQ   $0x02, DX
-	MOVQ   b+32(FP), DX
-	MOVQ   bColumn+40(FP), BX
-	SHLQ   $0x02, BX
-	LEAQ   (DX)(BX*2), SI
-	ADDQ   BX, SI
+skip220:
+skip210:
+	RET
+
+// func dotsAVX2(rows int, groups int, depth int, a *float32, aRow int, b *float32, bColumn int, c *float32, cRow int, accumulate bool)
+// Requires: AVX, FMA3, MMX+
+TEXT ·dotsAVX2(SB), NOSPLIT, $0-73
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000001
+	JNE  skip229
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x02, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat230:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R9
+	ADDQ   DI, R9
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
-	MOVQ   depth+8(FP), DI
-	CMPQ   DI, $0x00000008
-	JLT    done171
+	MOVQ   depth+16(FP), R10
+	CMPQ   R10, $0x00000010
+	JLT    done232
 
-while170:
-	VMOVUPS     (CX), Y4
-	VMOVUPS     (DX), Y5
-	VFMADD231PS Y5, Y4, Y0
-	VMOVUPS     (DX)(BX*1), Y5
-	VFMADD231PS Y5, Y4, Y1
-	VMOVUPS     (DX)(BX*2), Y5
-	VFMADD231PS Y5, Y4, Y2
+while231:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R9)
+	VMOVUPS     (R8), Y4
 	VMOVUPS     (SI), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VMOVUPS     (SI)(DI*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VMOVUPS     (SI)(DI*2), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VMOVUPS     (R9), Y5
 	VFMADD231PS Y5, Y4, Y3
-	ADDQ        $0x00000020, CX
-	ADDQ        $0x00000020, DX
+	ADDQ        $0x00000020, R8
 	ADDQ        $0x00000020, SI
-	SUBQ        $0x00000008, DI
-	CMPQ        DI, $0x00000008
-	JGE         while170
+	ADDQ        $0x00000020, R9
+	VMOVUPS     (R8), Y4
+	VMOVUPS     (SI), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VMOVUPS     (SI)(DI*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VMOVUPS     (SI)(DI*2), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VMOVUPS     (R9), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R9
+	SUBQ        $0x00000010, R10
+	CMPQ        R10, $0x00000010
+	JGE         while231
 
-done171:
-	CMPQ        DI, $0x00000000
-	JEQ         skip172
-	MOVQ        DI, R8
-	NEGQ        R8
-	LEAQ        laneMasks<>+0(SB), DI
-	VMOVUPS     32(DI)(R8*4), Y4
-	VMASKMOVPS  (CX), Y4, Y5
-	VMASKMOVPS  (DX), Y4, Y6
+done232:
+	CMPQ R10, $0x00000008
+	JLT  done234
+
+while233:
+	VMOVUPS     (R8), Y4
+	VMOVUPS     (SI), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VMOVUPS     (SI)(DI*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VMOVUPS     (SI)(DI*2), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VMOVUPS     (R9), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R9
+	SUBQ        $0x00000008, R10
+	CMPQ        R10, $0x00000008
+	JGE         while233
+
+done234:
+	CMPQ        R10, $0x00000000
+	JEQ         skip235
+	MOVQ        R10, R11
+	NEGQ        R11
+	LEAQ        laneMasks<>+0(SB), R10
+	VMOVUPS     32(R10)(R11*4), Y4
+	VMASKMOVPS  (R8), Y4, Y5
+	VMASKMOVPS  (SI), Y4, Y6
 	VFMADD231PS Y6, Y5, Y0
-	VMASKMOVPS  (DX)(BX*1), Y4, Y6
+	VMASKMOVPS  (SI)(DI*1), Y4, Y6
 	VFMADD231PS Y6, Y5, Y1
-	VMASKMOVPS  (DX)(BX*2), Y4, Y6
+	VMASKMOVPS  (SI)(DI*2), Y4, Y6
 	VFMADD231PS Y6, Y5, Y2
-	VMASKMOVPS  (SI), Y4, Y4
+	VMASKMOVPS  (R9), Y4, Y4
 	VFMADD231PS Y4, Y5, Y3
 
-skip172:
-	MOVQ       out+48(FP), CX
-	VPERM2F128 $0x01, Y0, Y0, Y4
-	VADDPS     Y4, Y0, Y0
-	VPERMILPS  $0x4e, Y0, Y4
-	VADDPS     Y4, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y4
-	VADDPS     Y4, Y0, Y0
-	VMOVSS     X0, (CX)
-	VPERM2F128 $0x01, Y1, Y1, Y0
-	VADDPS     Y0, Y1, Y0
-	VPERMILPS  $0x4e, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 4(CX)
-	VPERM2F128 $0x01, Y2, Y2, Y0
+skip235:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VADDPS     Y0, Y4, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VUNPCKLPD  Y1, Y0, Y2
+	VUNPCKHPD  Y1, Y0, Y0
 	VADDPS     Y0, Y2, Y0
-	VPERMILPS  $0x4e, Y0, Y1
+	VPERM2F128 $0x01, Y0, Y0, Y1
 	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 8(CX)
-	VPERM2F128 $0x01, Y3, Y3, Y0
-	VADDPS     Y0, Y3, Y0
-	VPERMILPS  $0x4e, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 12(CX)
+	MOVBQZX    accumulate+72(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip236
+	MOVQ       groups+8(FP), R8
+	LEAQ       (DX), DI
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
 
-skip169:
-	CMPQ   AX, $0x00000002
-	JNE    skip173
-	MOVQ   a+16(FP), AX
-	MOVQ   aRow+24(FP), CX
-	SHLQ   $0x02, CX
-	MOVQ   b+32(FP), DX
-	MOVQ   bColumn+40(FP), BX
-	SHLQ   $0x02, BX
-	LEAQ   (DX)(BX*2), SI
-	ADDQ   BX, SI
+skip236:
+	CMPQ      SI, $0x00000000
+	JNE       skip237
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip237:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat230
+	VZEROUPPER
+	RET
+
+skip229:
+	CMPQ AX, $0x00000002
+	JNE  skip238
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x02, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat239:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R10
+	ADDQ   DI, R10
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -2902,176 +3798,216 @@ skip169:
 	VXORPS Y5, Y5, Y5
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
-	MOVQ   depth+8(FP), DI
-	CMPQ   DI, $0x00000008
-	JLT    done175
+	MOVQ   depth+16(FP), R11
+	CMPQ   R11, $0x00000010
+	JLT    done241
 
-while174:
-	VMOVUPS     (AX), Y8
-	VMOVUPS     (AX)(CX*1), Y9
-	VMOVUPS     (DX), Y10
+while240:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R10)
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VMOVUPS     (SI), Y10
 	VFMADD231PS Y10, Y8, Y0
 	VFMADD231PS Y10, Y9, Y4
-	VMOVUPS     (DX)(BX*1), Y10
+	VMOVUPS     (SI)(DI*1), Y10
 	VFMADD231PS Y10, Y8, Y1
 	VFMADD231PS Y10, Y9, Y5
-	VMOVUPS     (DX)(BX*2), Y10
+	VMOVUPS     (SI)(DI*2), Y10
 	VFMADD231PS Y10, Y8, Y2
 	VFMADD231PS Y10, Y9, Y6
-	VMOVUPS     (SI), Y10
+	VMOVUPS     (R10), Y10
 	VFMADD231PS Y10, Y8, Y3
 	VFMADD231PS Y10, Y9, Y7
-	ADDQ        $0x00000020, AX
-	ADDQ        $0x00000020, DX
+	ADDQ        $0x00000020, R8
 	ADDQ        $0x00000020, SI
-	SUBQ        $0x00000008, DI
-	CMPQ        DI, $0x00000008
-	JGE         while174
+	ADDQ        $0x00000020, R10
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VMOVUPS     (SI), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VMOVUPS     (SI)(DI*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VMOVUPS     (SI)(DI*2), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VMOVUPS     (R10), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R10
+	SUBQ        $0x00000010, R11
+	CMPQ        R11, $0x00000010
+	JGE         while240
 
-done175:
-	CMPQ        DI, $0x00000000
-	JEQ         skip176
-	MOVQ        DI, R8
-	NEGQ        R8
-	LEAQ        laneMasks<>+0(SB), DI
-	VMOVUPS     32(DI)(R8*4), Y8
-	VMASKMOVPS  (AX), Y8, Y9
-	VMASKMOVPS  (AX)(CX*1), Y8, Y10
-	VMASKMOVPS  (DX), Y8, Y11
+done241:
+	CMPQ R11, $0x00000008
+	JLT  done243
+
+while242:
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VMOVUPS     (SI), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VMOVUPS     (SI)(DI*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VMOVUPS     (SI)(DI*2), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VMOVUPS     (R10), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R10
+	SUBQ        $0x00000008, R11
+	CMPQ        R11, $0x00000008
+	JGE         while242
+
+done243:
+	CMPQ        R11, $0x00000000
+	JEQ         skip244
+	MOVQ        R11, R12
+	NEGQ        R12
+	LEAQ        laneMasks<>+0(SB), R11
+	VMOVUPS     32(R11)(R12*4), Y8
+	VMASKMOVPS  (R8), Y8, Y9
+	VMASKMOVPS  (R8)(R9*1), Y8, Y10
+	VMASKMOVPS  (SI), Y8, Y11
 	VFMADD231PS Y11, Y9, Y0
 	VFMADD231PS Y11, Y10, Y4
-	VMASKMOVPS  (DX)(BX*1), Y8, Y11
+	VMASKMOVPS  (SI)(DI*1), Y8, Y11
 	VFMADD231PS Y11, Y9, Y1
 	VFMADD231PS Y11, Y10, Y5
-	VMASKMOVPS  (DX)(BX*2), Y8, Y11
+	VMASKMOVPS  (SI)(DI*2), Y8, Y11
 	VFMADD231PS Y11, Y9, Y2
 	VFMADD231PS Y11, Y10, Y6
-	VMASKMOVPS  (SI), Y8, Y8
+	VMASKMOVPS  (R10), Y8, Y8
 	VFMADD231PS Y8, Y9, Y3
 	VFMADD231PS Y8, Y10, Y7
 
-skip176:
-	MOVQ       out+48(FP), AX
-	VPERM2F128 $0x01, Y0, Y0, Y8
-	VADDPS     Y8, Y0, Y0
-	VPERMILPS  $0x4e, Y0, Y8
-	VADDPS     Y8, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y8
-	VADDPS     Y8, Y0, Y0
-	VMOVSS     X0, (AX)
-	VPERM2F128 $0x01, Y1, Y1, Y0
-	VADDPS     Y0, Y1, Y0
-	VPERMILPS  $0x4e, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 4(AX)
-	VPERM2F128 $0x01, Y2, Y2, Y0
+skip244:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Y1, Y0, Y8
+	VUNPCKHPS  Y1, Y0, Y0
+	VADDPS     Y0, Y8, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VUNPCKLPD  Y1, Y0, Y2
+	VUNPCKHPD  Y1, Y0, Y0
 	VADDPS     Y0, Y2, Y0
-	VPERMILPS  $0x4e, Y0, Y1
+	VPERM2F128 $0x01, Y0, Y0, Y1
 	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 8(AX)
-	VPERM2F128 $0x01, Y3, Y3, Y0
-	VADDPS     Y0, Y3, Y0
-	VPERMILPS  $0x4e, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 12(AX)
-	VPERM2F128 $0x01, Y4, Y4, Y0
-	VADDPS     Y0, Y4, Y0
-	VPERMILPS  $0x4e, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 16(AX)
-	VPERM2F128 $0x01, Y5, Y5, Y0
-	VADDPS     Y0, Y5, Y0
-	VPERMILPS  $0x4e, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 20(AX)
-	VPERM2F128 $0x01, Y6, Y6, Y0
-	VADDPS     Y0, Y6, Y0
-	VPERMILPS  $0x4e, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 24(AX)
-	VPERM2F128 $0x01, Y7, Y7, Y0
-	VADDPS     Y0, Y7, Y0
-	VPERMILPS  $0x4e, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVSS     X0, 28(AX)
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip245
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
 
-skip173:
+skip245:
+	CMPQ      DI, $0x00000000
+	JNE       skip246
+	MOVQ      groups+8(FP), R8
+	LEAQ      (DX), DI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (DI)
+	LEAQ      (DI)(R8*4), DI
+
+skip246:
+	VUNPCKLPS  Y5, Y4, Y0
+	VUNPCKHPS  Y5, Y4, Y1
+	VADDPS     Y1, Y0, Y0
+	VUNPCKLPS  Y7, Y6, Y1
+	VUNPCKHPS  Y7, Y6, Y2
+	VADDPS     Y2, Y1, Y1
+	VUNPCKLPD  Y1, Y0, Y2
+	VUNPCKHPD  Y1, Y0, Y0
+	VADDPS     Y0, Y2, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip247
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX)(SI*1), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip247:
+	CMPQ      DI, $0x00000000
+	JNE       skip248
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX)(SI*1), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip248:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat239
 	VZEROUPPER
 	RET
 
-// func copyRowsAVX2(rows int, columns int, dst *float32, dstRow int, src *float32, srcRow int)
-// Requires: AVX
-TEXT ·copyRowsAVX2(SB), NOSPLIT, $0-48
-	MOVQ dst+16(FP), AX
-	MOVQ dstRow+24(FP), CX
-	SHLQ $0x02, CX
-	MOVQ src+32(FP), DX
-	MOVQ srcRow+40(FP), BX
-	SHLQ $0x02, BX
-	MOVQ columns+8(FP), SI
-	MOVQ rows+0(FP), DI
-
-repeat177:
-	MOVQ AX, R8
-	MOVQ DX, R9
-	MOVQ SI, R10
-	CMPQ R10, $0x00000010
-	JLT  done179
-
-while178:
-	VMOVUPS (R9), Y0
-	VMOVUPS Y0, (R8)
-	VMOVUPS 32(R9), Y0
-	VMOVUPS Y0, 32(R8)
-	ADDQ    $0x00000040, R8
-	ADDQ    $0x00000040, R9
-	SUBQ    $0x00000010, R10
-	CMPQ    R10, $0x00000010
-	JGE     while178
-
-done179:
-	CMPQ R10, $0x00000008
-	JLT  done181
-
-while180:
-	VMOVUPS (R9), Y0
-	VMOVUPS Y0, (R8)
-	ADDQ    $0x00000020, R8
-	ADDQ    $0x00000020, R9
-	SUBQ    $0x00000008, R10
-	CMPQ    R10, $0x00000008
-	JGE     while180
-
-done181:
-	CMPQ       R10, $0x00000000
-	JEQ        skip182
-	MOVQ       R10, R11
-	NEGQ       R11
-	LEAQ       laneMasks<>+0(SB), R10
-	VMOVUPS    32(R10)(R11*4), Y0
-	VMASKMOVPS (R9), Y0, Y0
-	VMOVUPS    Y0, (R8)
-
-skip182:
-	ADDQ CX, AX
-	ADDQ BX, DX
-	DECQ DI
-	JNZ  repeat177
-	VZEROUPPER
+skip238:
 	RET
 
 // func transposeAVX2(squares int, dst *float32, dstRow int, src *float32, srcRow int)
@@ -3085,7 +4021,7 @@ TEXT ·transposeAVX2(SB), NOSPLIT, $0-40
 	SHLQ $0x02, BX
 	MOVQ squares+0(FP), SI
 
-repeat183:
+repeat249:
 	MOVQ       DX, DI
 	VMOVUPS    (DI), Y0
 	ADDQ       BX, DI
@@ -3145,7 +4081,1175 @@ repeat183:
 	ADDQ       CX, AX
 	ADDQ       $0x00000020, DX
 	DECQ       SI
-	JNZ        repeat183
+	JNZ        repeat249
+	VZEROUPPER
+	RET
+
+// func dotsFloat16AVX2(rows int, groups int, depth int, a *float32, aRow int, b *uint16, bColumn int, c *float32, cRow int, accumulate bool)
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·dotsFloat16AVX2(SB), NOSPLIT, $0-73
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000001
+	JNE  skip250
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x01, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat251:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R9
+	ADDQ   DI, R9
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   depth+16(FP), R10
+	CMPQ   R10, $0x00000020
+	JLT    done253
+
+while252:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R9)
+	VMOVUPS     (R8), Y4
+	VCVTPH2PS   (SI), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VCVTPH2PS   (SI)(DI*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VCVTPH2PS   (SI)(DI*2), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VCVTPH2PS   (R9), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	VMOVUPS     (R8), Y4
+	VCVTPH2PS   (SI), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VCVTPH2PS   (SI)(DI*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VCVTPH2PS   (SI)(DI*2), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VCVTPH2PS   (R9), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	VMOVUPS     (R8), Y4
+	VCVTPH2PS   (SI), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VCVTPH2PS   (SI)(DI*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VCVTPH2PS   (SI)(DI*2), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VCVTPH2PS   (R9), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	VMOVUPS     (R8), Y4
+	VCVTPH2PS   (SI), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VCVTPH2PS   (SI)(DI*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VCVTPH2PS   (SI)(DI*2), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VCVTPH2PS   (R9), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	SUBQ        $0x00000020, R10
+	CMPQ        R10, $0x00000020
+	JGE         while252
+
+done253:
+	CMPQ R10, $0x00000008
+	JLT  done255
+
+while254:
+	VMOVUPS     (R8), Y4
+	VCVTPH2PS   (SI), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VCVTPH2PS   (SI)(DI*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VCVTPH2PS   (SI)(DI*2), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VCVTPH2PS   (R9), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	SUBQ        $0x00000008, R10
+	CMPQ        R10, $0x00000008
+	JGE         while254
+
+done255:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VADDPS     Y0, Y4, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VUNPCKLPD  Y1, Y0, Y2
+	VUNPCKHPD  Y1, Y0, Y0
+	VADDPS     Y0, Y2, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	MOVBQZX    accumulate+72(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip256
+	MOVQ       groups+8(FP), R8
+	LEAQ       (DX), DI
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+
+skip256:
+	CMPQ      SI, $0x00000000
+	JNE       skip257
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip257:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat251
+	VZEROUPPER
+	RET
+
+skip250:
+	CMPQ AX, $0x00000002
+	JNE  skip258
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x01, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat259:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R10
+	ADDQ   DI, R10
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   depth+16(FP), R11
+	CMPQ   R11, $0x00000020
+	JLT    done261
+
+while260:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R10)
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VCVTPH2PS   (SI), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VCVTPH2PS   (SI)(DI*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VCVTPH2PS   (SI)(DI*2), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VCVTPH2PS   (R10), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VCVTPH2PS   (SI), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VCVTPH2PS   (SI)(DI*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VCVTPH2PS   (SI)(DI*2), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VCVTPH2PS   (R10), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VCVTPH2PS   (SI), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VCVTPH2PS   (SI)(DI*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VCVTPH2PS   (SI)(DI*2), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VCVTPH2PS   (R10), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VCVTPH2PS   (SI), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VCVTPH2PS   (SI)(DI*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VCVTPH2PS   (SI)(DI*2), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VCVTPH2PS   (R10), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	SUBQ        $0x00000020, R11
+	CMPQ        R11, $0x00000020
+	JGE         while260
+
+done261:
+	CMPQ R11, $0x00000008
+	JLT  done263
+
+while262:
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VCVTPH2PS   (SI), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VCVTPH2PS   (SI)(DI*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VCVTPH2PS   (SI)(DI*2), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VCVTPH2PS   (R10), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	SUBQ        $0x00000008, R11
+	CMPQ        R11, $0x00000008
+	JGE         while262
+
+done263:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Y1, Y0, Y8
+	VUNPCKHPS  Y1, Y0, Y0
+	VADDPS     Y0, Y8, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VUNPCKLPD  Y1, Y0, Y2
+	VUNPCKHPD  Y1, Y0, Y0
+	VADDPS     Y0, Y2, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip264
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip264:
+	CMPQ      DI, $0x00000000
+	JNE       skip265
+	MOVQ      groups+8(FP), R8
+	LEAQ      (DX), DI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (DI)
+	LEAQ      (DI)(R8*4), DI
+
+skip265:
+	VUNPCKLPS  Y5, Y4, Y0
+	VUNPCKHPS  Y5, Y4, Y1
+	VADDPS     Y1, Y0, Y0
+	VUNPCKLPS  Y7, Y6, Y1
+	VUNPCKHPS  Y7, Y6, Y2
+	VADDPS     Y2, Y1, Y1
+	VUNPCKLPD  Y1, Y0, Y2
+	VUNPCKHPD  Y1, Y0, Y0
+	VADDPS     Y0, Y2, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip266
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX)(SI*1), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip266:
+	CMPQ      DI, $0x00000000
+	JNE       skip267
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX)(SI*1), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip267:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat259
+	VZEROUPPER
+	RET
+
+skip258:
+	RET
+
+// func transposeFloat16AVX2(squares int, dst *float32, dstRow int, src *uint16, srcRow int)
+// Requires: AVX, F16C
+TEXT ·transposeFloat16AVX2(SB), NOSPLIT, $0-40
+	MOVQ dst+8(FP), AX
+	MOVQ dstRow+16(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+24(FP), DX
+	MOVQ srcRow+32(FP), BX
+	SHLQ $0x01, BX
+	MOVQ squares+0(FP), SI
+
+repeat268:
+	MOVQ       DX, DI
+	VCVTPH2PS  (DI), Y0
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Y1
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Y2
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Y3
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Y4
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Y5
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Y6
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Y7
+	ADDQ       BX, DI
+	VUNPCKLPS  Y2, Y0, Y8
+	VUNPCKHPS  Y2, Y0, Y0
+	VUNPCKLPS  Y3, Y1, Y2
+	VUNPCKHPS  Y3, Y1, Y1
+	VUNPCKLPS  Y6, Y4, Y3
+	VUNPCKHPS  Y6, Y4, Y4
+	VUNPCKLPS  Y7, Y5, Y6
+	VUNPCKHPS  Y7, Y5, Y5
+	VUNPCKLPS  Y2, Y8, Y7
+	VUNPCKHPS  Y2, Y8, Y2
+	VUNPCKLPS  Y1, Y0, Y8
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y6, Y3, Y1
+	VUNPCKHPS  Y6, Y3, Y3
+	VUNPCKLPS  Y5, Y4, Y6
+	VUNPCKHPS  Y5, Y4, Y4
+	VPERM2F128 $0x20, Y1, Y7, Y5
+	VPERM2F128 $0x31, Y1, Y7, Y1
+	VPERM2F128 $0x20, Y3, Y2, Y7
+	VPERM2F128 $0x31, Y3, Y2, Y2
+	VPERM2F128 $0x20, Y6, Y8, Y3
+	VPERM2F128 $0x31, Y6, Y8, Y6
+	VPERM2F128 $0x20, Y4, Y0, Y8
+	VPERM2F128 $0x31, Y4, Y0, Y0
+	VMOVUPS    Y5, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y7, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y3, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y8, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y1, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y2, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y6, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y0, (AX)
+	ADDQ       CX, AX
+	ADDQ       $0x00000010, DX
+	DECQ       SI
+	JNZ        repeat268
+	VZEROUPPER
+	RET
+
+// func dotsBFloat16AVX2(rows int, groups int, depth int, a *float32, aRow int, b *uint16, bColumn int, c *float32, cRow int, accumulate bool)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·dotsBFloat16AVX2(SB), NOSPLIT, $0-73
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000001
+	JNE  skip269
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x01, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat270:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R9
+	ADDQ   DI, R9
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   depth+16(FP), R10
+	CMPQ   R10, $0x00000020
+	JLT    done272
+
+while271:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R9)
+	VMOVUPS     (R8), Y4
+	VPMOVZXWD   (SI), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y0
+	VPMOVZXWD   (SI)(DI*1), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y1
+	VPMOVZXWD   (SI)(DI*2), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y2
+	VPMOVZXWD   (R9), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	VMOVUPS     (R8), Y4
+	VPMOVZXWD   (SI), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y0
+	VPMOVZXWD   (SI)(DI*1), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y1
+	VPMOVZXWD   (SI)(DI*2), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y2
+	VPMOVZXWD   (R9), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	VMOVUPS     (R8), Y4
+	VPMOVZXWD   (SI), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y0
+	VPMOVZXWD   (SI)(DI*1), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y1
+	VPMOVZXWD   (SI)(DI*2), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y2
+	VPMOVZXWD   (R9), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	VMOVUPS     (R8), Y4
+	VPMOVZXWD   (SI), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y0
+	VPMOVZXWD   (SI)(DI*1), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y1
+	VPMOVZXWD   (SI)(DI*2), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y2
+	VPMOVZXWD   (R9), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	SUBQ        $0x00000020, R10
+	CMPQ        R10, $0x00000020
+	JGE         while271
+
+done272:
+	CMPQ R10, $0x00000008
+	JLT  done274
+
+while273:
+	VMOVUPS     (R8), Y4
+	VPMOVZXWD   (SI), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y0
+	VPMOVZXWD   (SI)(DI*1), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y1
+	VPMOVZXWD   (SI)(DI*2), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y2
+	VPMOVZXWD   (R9), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R9
+	SUBQ        $0x00000008, R10
+	CMPQ        R10, $0x00000008
+	JGE         while273
+
+done274:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VADDPS     Y0, Y4, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VUNPCKLPD  Y1, Y0, Y2
+	VUNPCKHPD  Y1, Y0, Y0
+	VADDPS     Y0, Y2, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	MOVBQZX    accumulate+72(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip275
+	MOVQ       groups+8(FP), R8
+	LEAQ       (DX), DI
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+
+skip275:
+	CMPQ      SI, $0x00000000
+	JNE       skip276
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip276:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat270
+	VZEROUPPER
+	RET
+
+skip269:
+	CMPQ AX, $0x00000002
+	JNE  skip277
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x01, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat278:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R10
+	ADDQ   DI, R10
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   depth+16(FP), R11
+	CMPQ   R11, $0x00000020
+	JLT    done280
+
+while279:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R10)
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VPMOVZXWD   (SI), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VPMOVZXWD   (SI)(DI*1), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VPMOVZXWD   (SI)(DI*2), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VPMOVZXWD   (R10), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VPMOVZXWD   (SI), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VPMOVZXWD   (SI)(DI*1), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VPMOVZXWD   (SI)(DI*2), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VPMOVZXWD   (R10), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VPMOVZXWD   (SI), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VPMOVZXWD   (SI)(DI*1), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VPMOVZXWD   (SI)(DI*2), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VPMOVZXWD   (R10), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VPMOVZXWD   (SI), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VPMOVZXWD   (SI)(DI*1), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VPMOVZXWD   (SI)(DI*2), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VPMOVZXWD   (R10), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	SUBQ        $0x00000020, R11
+	CMPQ        R11, $0x00000020
+	JGE         while279
+
+done280:
+	CMPQ R11, $0x00000008
+	JLT  done282
+
+while281:
+	VMOVUPS     (R8), Y8
+	VMOVUPS     (R8)(R9*1), Y9
+	VPMOVZXWD   (SI), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VPMOVZXWD   (SI)(DI*1), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VPMOVZXWD   (SI)(DI*2), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VPMOVZXWD   (R10), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000010, SI
+	ADDQ        $0x00000010, R10
+	SUBQ        $0x00000008, R11
+	CMPQ        R11, $0x00000008
+	JGE         while281
+
+done282:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Y1, Y0, Y8
+	VUNPCKHPS  Y1, Y0, Y0
+	VADDPS     Y0, Y8, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VUNPCKLPD  Y1, Y0, Y2
+	VUNPCKHPD  Y1, Y0, Y0
+	VADDPS     Y0, Y2, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip283
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip283:
+	CMPQ      DI, $0x00000000
+	JNE       skip284
+	MOVQ      groups+8(FP), R8
+	LEAQ      (DX), DI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (DI)
+	LEAQ      (DI)(R8*4), DI
+
+skip284:
+	VUNPCKLPS  Y5, Y4, Y0
+	VUNPCKHPS  Y5, Y4, Y1
+	VADDPS     Y1, Y0, Y0
+	VUNPCKLPS  Y7, Y6, Y1
+	VUNPCKHPS  Y7, Y6, Y2
+	VADDPS     Y2, Y1, Y1
+	VUNPCKLPD  Y1, Y0, Y2
+	VUNPCKHPD  Y1, Y0, Y0
+	VADDPS     Y0, Y2, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip285
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX)(SI*1), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip285:
+	CMPQ      DI, $0x00000000
+	JNE       skip286
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX)(SI*1), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip286:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat278
+	VZEROUPPER
+	RET
+
+skip277:
+	RET
+
+// func transposeBFloat16AVX2(squares int, dst *float32, dstRow int, src *uint16, srcRow int)
+// Requires: AVX, AVX2
+TEXT ·transposeBFloat16AVX2(SB), NOSPLIT, $0-40
+	MOVQ dst+8(FP), AX
+	MOVQ dstRow+16(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+24(FP), DX
+	MOVQ srcRow+32(FP), BX
+	SHLQ $0x01, BX
+	MOVQ squares+0(FP), SI
+
+repeat287:
+	MOVQ       DX, DI
+	VPMOVZXWD  (DI), Y0
+	VPSLLD     $0x10, Y0, Y0
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Y1
+	VPSLLD     $0x10, Y1, Y1
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Y2
+	VPSLLD     $0x10, Y2, Y2
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Y3
+	VPSLLD     $0x10, Y3, Y3
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Y4
+	VPSLLD     $0x10, Y4, Y4
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Y5
+	VPSLLD     $0x10, Y5, Y5
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Y6
+	VPSLLD     $0x10, Y6, Y6
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Y7
+	VPSLLD     $0x10, Y7, Y7
+	ADDQ       BX, DI
+	VUNPCKLPS  Y2, Y0, Y8
+	VUNPCKHPS  Y2, Y0, Y0
+	VUNPCKLPS  Y3, Y1, Y2
+	VUNPCKHPS  Y3, Y1, Y1
+	VUNPCKLPS  Y6, Y4, Y3
+	VUNPCKHPS  Y6, Y4, Y4
+	VUNPCKLPS  Y7, Y5, Y6
+	VUNPCKHPS  Y7, Y5, Y5
+	VUNPCKLPS  Y2, Y8, Y7
+	VUNPCKHPS  Y2, Y8, Y2
+	VUNPCKLPS  Y1, Y0, Y8
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y6, Y3, Y1
+	VUNPCKHPS  Y6, Y3, Y3
+	VUNPCKLPS  Y5, Y4, Y6
+	VUNPCKHPS  Y5, Y4, Y4
+	VPERM2F128 $0x20, Y1, Y7, Y5
+	VPERM2F128 $0x31, Y1, Y7, Y1
+	VPERM2F128 $0x20, Y3, Y2, Y7
+	VPERM2F128 $0x31, Y3, Y2, Y2
+	VPERM2F128 $0x20, Y6, Y8, Y3
+	VPERM2F128 $0x31, Y6, Y8, Y6
+	VPERM2F128 $0x20, Y4, Y0, Y8
+	VPERM2F128 $0x31, Y4, Y0, Y0
+	VMOVUPS    Y5, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y7, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y3, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y8, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y1, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y2, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y6, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Y0, (AX)
+	ADDQ       CX, AX
+	ADDQ       $0x00000010, DX
+	DECQ       SI
+	JNZ        repeat287
+	VZEROUPPER
+	RET
+
+// func copyRowsAVX2(rows int, columns int, dst *float32, dstRow int, src *float32, srcRow int)
+// Requires: AVX
+TEXT ·copyRowsAVX2(SB), NOSPLIT, $0-48
+	MOVQ dst+16(FP), AX
+	MOVQ dstRow+24(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+32(FP), DX
+	MOVQ srcRow+40(FP), BX
+	SHLQ $0x02, BX
+	MOVQ columns+8(FP), SI
+	MOVQ rows+0(FP), DI
+
+repeat288:
+	MOVQ AX, R8
+	MOVQ DX, R9
+	MOVQ SI, R10
+	CMPQ R10, $0x00000010
+	JLT  done290
+
+while289:
+	VMOVUPS (R9), Y0
+	VMOVUPS Y0, (R8)
+	VMOVUPS 32(R9), Y0
+	VMOVUPS Y0, 32(R8)
+	ADDQ    $0x00000040, R8
+	ADDQ    $0x00000040, R9
+	SUBQ    $0x00000010, R10
+	CMPQ    R10, $0x00000010
+	JGE     while289
+
+done290:
+	CMPQ R10, $0x00000008
+	JLT  done292
+
+while291:
+	VMOVUPS (R9), Y0
+	VMOVUPS Y0, (R8)
+	ADDQ    $0x00000020, R8
+	ADDQ    $0x00000020, R9
+	SUBQ    $0x00000008, R10
+	CMPQ    R10, $0x00000008
+	JGE     while291
+
+done292:
+	CMPQ       R10, $0x00000000
+	JEQ        skip293
+	MOVQ       R10, R11
+	NEGQ       R11
+	LEAQ       laneMasks<>+0(SB), R10
+	VMOVUPS    32(R10)(R11*4), Y0
+	VMASKMOVPS (R9), Y0, Y0
+	VMOVUPS    Y0, (R8)
+
+skip293:
+	ADDQ CX, AX
+	ADDQ BX, DX
+	DECQ DI
+	JNZ  repeat288
+	VZEROUPPER
+	RET
+
+// func copyRowsFloat16AVX2(rows int, columns int, dst *float32, dstRow int, src *uint16, srcRow int)
+// Requires: AVX, F16C
+TEXT ·copyRowsFloat16AVX2(SB), NOSPLIT, $0-48
+	MOVQ dst+16(FP), AX
+	MOVQ dstRow+24(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+32(FP), DX
+	MOVQ srcRow+40(FP), BX
+	SHLQ $0x01, BX
+	MOVQ rows+0(FP), SI
+
+repeat294:
+	MOVQ AX, DI
+	MOVQ DX, R8
+	MOVQ columns+8(FP), R9
+	CMPQ R9, $0x00000008
+	JLT  done296
+
+while295:
+	VCVTPH2PS (R8), Y0
+	VMOVUPS   Y0, (DI)
+	ADDQ      $0x00000020, DI
+	ADDQ      $0x00000010, R8
+	SUBQ      $0x00000008, R9
+	CMPQ      R9, $0x00000008
+	JGE       while295
+
+done296:
+	ADDQ CX, AX
+	ADDQ BX, DX
+	DECQ SI
+	JNZ  repeat294
+	VZEROUPPER
+	RET
+
+// func copyRowsBFloat16AVX2(rows int, columns int, dst *float32, dstRow int, src *uint16, srcRow int)
+// Requires: AVX, AVX2
+TEXT ·copyRowsBFloat16AVX2(SB), NOSPLIT, $0-48
+	MOVQ dst+16(FP), AX
+	MOVQ dstRow+24(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+32(FP), DX
+	MOVQ srcRow+40(FP), BX
+	SHLQ $0x01, BX
+	MOVQ rows+0(FP), SI
+
+repeat297:
+	MOVQ AX, DI
+	MOVQ DX, R8
+	MOVQ columns+8(FP), R9
+	CMPQ R9, $0x00000008
+	JLT  done299
+
+while298:
+	VPMOVZXWD (R8), Y0
+	VPSLLD    $0x10, Y0, Y0
+	VMOVUPS   Y0, (DI)
+	ADDQ      $0x00000020, DI
+	ADDQ      $0x00000010, R8
+	SUBQ      $0x00000008, R9
+	CMPQ      R9, $0x00000008
+	JGE       while298
+
+done299:
+	ADDQ CX, AX
+	ADDQ BX, DX
+	DECQ SI
+	JNZ  repeat297
 	VZEROUPPER
 	RET
 
@@ -3163,9 +5267,9 @@ TEXT ·addAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done185
+	JLT     done301
 
-while184:
+while300:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VADDPS  Y1, Y0, Y0
@@ -3175,11 +5279,11 @@ while184:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while184
+	JGE     while300
 
-done185:
+done301:
 	CMPQ       AX, $0x00000000
-	JEQ        skip186
+	JEQ        skip302
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -3189,7 +5293,7 @@ done185:
 	VADDPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip186:
+skip302:
 	VZEROUPPER
 	RET
 
@@ -3207,9 +5311,9 @@ TEXT ·subtractAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done188
+	JLT     done304
 
-while187:
+while303:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VSUBPS  Y1, Y0, Y0
@@ -3219,11 +5323,11 @@ while187:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while187
+	JGE     while303
 
-done188:
+done304:
 	CMPQ       AX, $0x00000000
-	JEQ        skip189
+	JEQ        skip305
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -3233,7 +5337,7 @@ done188:
 	VSUBPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip189:
+skip305:
 	VZEROUPPER
 	RET
 
@@ -3251,9 +5355,9 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done191
+	JLT     done307
 
-while190:
+while306:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VMULPS  Y1, Y0, Y0
@@ -3263,11 +5367,11 @@ while190:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while190
+	JGE     while306
 
-done191:
+done307:
 	CMPQ       AX, $0x00000000
-	JEQ        skip192
+	JEQ        skip308
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -3277,7 +5381,7 @@ done191:
 	VMULPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip192:
+skip308:
 	VZEROUPPER
 	RET
 
@@ -3295,9 +5399,9 @@ TEXT ·divideAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done194
+	JLT     done310
 
-while193:
+while309:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VDIVPS  Y1, Y0, Y0
@@ -3307,11 +5411,11 @@ while193:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while193
+	JGE     while309
 
-done194:
+done310:
 	CMPQ       AX, $0x00000000
-	JEQ        skip195
+	JEQ        skip311
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -3321,7 +5425,7 @@ done194:
 	VDIVPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip195:
+skip311:
 	VZEROUPPER
 	RET
 
@@ -3339,9 +5443,9 @@ TEXT ·maximumAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done197
+	JLT     done313
 
-while196:
+while312:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits80000000<>+0(SB), Y2
@@ -3359,11 +5463,11 @@ while196:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while196
+	JGE          while312
 
-done197:
+done313:
 	CMPQ         AX, $0x00000000
-	JEQ          skip198
+	JEQ          skip314
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3381,7 +5485,7 @@ done197:
 	VXORPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip198:
+skip314:
 	VZEROUPPER
 	RET
 
@@ -3402,9 +5506,9 @@ TEXT ·minimumAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done200
+	JLT     done316
 
-while199:
+while315:
 	VMOVUPS (DX), Y0
 	VMOVUPS (BX), Y1
 	VMINPS  Y0, Y1, Y2
@@ -3416,11 +5520,11 @@ while199:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while199
+	JGE     while315
 
-done200:
+done316:
 	CMPQ       AX, $0x00000000
-	JEQ        skip201
+	JEQ        skip317
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -3432,7 +5536,7 @@ done200:
 	VORPS      Y3, Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip201:
+skip317:
 	VZEROUPPER
 	RET
 
@@ -3446,9 +5550,9 @@ TEXT ·negativeAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done203
+	JLT     done319
 
-while202:
+while318:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
@@ -3457,11 +5561,11 @@ while202:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while202
+	JGE          while318
 
-done203:
+done319:
 	CMPQ         AX, $0x00000000
-	JEQ          skip204
+	JEQ          skip320
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3471,7 +5575,7 @@ done203:
 	VXORPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip204:
+skip320:
 	VZEROUPPER
 	RET
 
@@ -3485,9 +5589,9 @@ TEXT ·absAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done206
+	JLT     done322
 
-while205:
+while321:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -3496,11 +5600,11 @@ while205:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while205
+	JGE          while321
 
-done206:
+done322:
 	CMPQ         AX, $0x00000000
-	JEQ          skip207
+	JEQ          skip323
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3510,7 +5614,7 @@ done206:
 	VANDPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip207:
+skip323:
 	VZEROUPPER
 	RET
 
@@ -3527,9 +5631,9 @@ TEXT ·sqrtAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done209
+	JLT     done325
 
-while208:
+while324:
 	VMOVUPS (DX), Y0
 	VSQRTPS Y0, Y0
 	VMOVUPS Y0, (CX)
@@ -3537,11 +5641,11 @@ while208:
 	ADDQ    $0x00000020, DX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while208
+	JGE     while324
 
-done209:
+done325:
 	CMPQ       AX, $0x00000000
-	JEQ        skip210
+	JEQ        skip326
 	MOVQ       AX, BX
 	NEGQ       BX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -3550,7 +5654,7 @@ done209:
 	VSQRTPS    Y1, Y1
 	VMASKMOVPS Y1, Y0, (CX)
 
-skip210:
+skip326:
 	VZEROUPPER
 	RET
 
@@ -3564,9 +5668,9 @@ TEXT ·expAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done212
+	JLT     done328
 
-while211:
+while327:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y1
@@ -3617,11 +5721,11 @@ while211:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while211
+	JGE          while327
 
-done212:
+done328:
 	CMPQ         AX, $0x00000000
-	JEQ          skip213
+	JEQ          skip329
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3673,7 +5777,7 @@ done212:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip213:
+skip329:
 	VZEROUPPER
 	RET
 
@@ -3729,9 +5833,9 @@ TEXT ·logAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done215
+	JLT     done331
 
-while214:
+while330:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00800000<>+0(SB), Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
@@ -3793,11 +5897,11 @@ while214:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while214
+	JGE          while330
 
-done215:
+done331:
 	CMPQ         AX, $0x00000000
-	JEQ          skip216
+	JEQ          skip332
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -3860,7 +5964,7 @@ done215:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip216:
+skip332:
 	VZEROUPPER
 	RET
 
@@ -3922,9 +6026,9 @@ TEXT ·tanhAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done218
+	JLT     done334
 
-while217:
+while333:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -3998,11 +6102,11 @@ while217:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while217
+	JGE          while333
 
-done218:
+done334:
 	CMPQ         AX, $0x00000000
-	JEQ          skip219
+	JEQ          skip335
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4077,7 +6181,7 @@ done218:
 	VXORPS       Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip219:
+skip335:
 	VZEROUPPER
 	RET
 
@@ -4118,9 +6222,9 @@ TEXT ·sigmoidAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done221
+	JLT     done337
 
-while220:
+while336:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y1
@@ -4178,11 +6282,11 @@ while220:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while220
+	JGE          while336
 
-done221:
+done337:
 	CMPQ         AX, $0x00000000
-	JEQ          skip222
+	JEQ          skip338
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4241,7 +6345,7 @@ done221:
 	VDIVPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip222:
+skip338:
 	VZEROUPPER
 	RET
 
@@ -4255,9 +6359,9 @@ TEXT ·erfAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done224
+	JLT     done340
 
-while223:
+while339:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -4347,11 +6451,11 @@ while223:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while223
+	JGE          while339
 
-done224:
+done340:
 	CMPQ         AX, $0x00000000
-	JEQ          skip225
+	JEQ          skip341
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4442,7 +6546,7 @@ done224:
 	VXORPS       Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip225:
+skip341:
 	VZEROUPPER
 	RET
 
@@ -4507,9 +6611,9 @@ TEXT ·reluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done227
+	JLT     done343
 
-while226:
+while342:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000000<>+0(SB), Y1
 	VCMPPS       $0x12, Y1, Y0, Y1
@@ -4520,11 +6624,11 @@ while226:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while226
+	JGE          while342
 
-done227:
+done343:
 	CMPQ         AX, $0x00000000
-	JEQ          skip228
+	JEQ          skip344
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4536,7 +6640,7 @@ done227:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip228:
+skip344:
 	VZEROUPPER
 	RET
 
@@ -4550,9 +6654,9 @@ TEXT ·geluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done230
+	JLT     done346
 
-while229:
+while345:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -4641,11 +6745,11 @@ while229:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while229
+	JGE          while345
 
-done230:
+done346:
 	CMPQ         AX, $0x00000000
-	JEQ          skip231
+	JEQ          skip347
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4735,7 +6839,7 @@ done230:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip231:
+skip347:
 	VZEROUPPER
 	RET
 
@@ -4792,9 +6896,9 @@ TEXT ·geluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done233
+	JLT     done349
 
-while232:
+while348:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -4887,11 +6991,11 @@ while232:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while232
+	JGE          while348
 
-done233:
+done349:
 	CMPQ         AX, $0x00000000
-	JEQ          skip234
+	JEQ          skip350
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -4984,7 +7088,7 @@ done233:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip234:
+skip350:
 	VZEROUPPER
 	RET
 
@@ -5001,9 +7105,9 @@ TEXT ·geluTanhAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done236
+	JLT     done352
 
-while235:
+while351:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -5091,11 +7195,11 @@ while235:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while235
+	JGE          while351
 
-done236:
+done352:
 	CMPQ         AX, $0x00000000
-	JEQ          skip237
+	JEQ          skip353
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5184,7 +7288,7 @@ done236:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip237:
+skip353:
 	VZEROUPPER
 	RET
 
@@ -5217,9 +7321,9 @@ TEXT ·geluTanhGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done239
+	JLT     done355
 
-while238:
+while354:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -5320,11 +7424,11 @@ while238:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while238
+	JGE          while354
 
-done239:
+done355:
 	CMPQ         AX, $0x00000000
-	JEQ          skip240
+	JEQ          skip356
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5425,7 +7529,7 @@ done239:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip240:
+skip356:
 	VZEROUPPER
 	RET
 
@@ -5445,9 +7549,9 @@ TEXT ·siluAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done242
+	JLT     done358
 
-while241:
+while357:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -5515,11 +7619,11 @@ while241:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while241
+	JGE          while357
 
-done242:
+done358:
 	CMPQ         AX, $0x00000000
-	JEQ          skip243
+	JEQ          skip359
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5588,7 +7692,7 @@ done242:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip243:
+skip359:
 	VZEROUPPER
 	RET
 
@@ -5609,9 +7713,9 @@ TEXT ·siluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done245
+	JLT     done361
 
-while244:
+while360:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -5687,11 +7791,11 @@ while244:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while244
+	JGE          while360
 
-done245:
+done361:
 	CMPQ         AX, $0x00000000
-	JEQ          skip246
+	JEQ          skip362
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5767,7 +7871,7 @@ done245:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip246:
+skip362:
 	VZEROUPPER
 	RET
 
@@ -5785,9 +7889,9 @@ TEXT ·reluGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done248
+	JLT     done364
 
-while247:
+while363:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits00000000<>+0(SB), Y2
@@ -5800,11 +7904,11 @@ while247:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while247
+	JGE          while363
 
-done248:
+done364:
 	CMPQ         AX, $0x00000000
-	JEQ          skip249
+	JEQ          skip365
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5817,7 +7921,7 @@ done248:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip249:
+skip365:
 	VZEROUPPER
 	RET
 
@@ -5831,9 +7935,9 @@ TEXT ·sinAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done251
+	JLT     done367
 
-while250:
+while366:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits7fffffff<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
@@ -5888,11 +7992,11 @@ while250:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while250
+	JGE          while366
 
-done251:
+done367:
 	CMPQ         AX, $0x00000000
-	JEQ          skip252
+	JEQ          skip368
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -5948,7 +8052,7 @@ done251:
 	VBLENDVPS    Y4, Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip252:
+skip368:
 	VZEROUPPER
 	RET
 
@@ -6001,9 +8105,9 @@ TEXT ·cosAVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done254
+	JLT     done370
 
-while253:
+while369:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000000<>+0(SB), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -6059,11 +8163,11 @@ while253:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while253
+	JGE          while369
 
-done254:
+done370:
 	CMPQ         AX, $0x00000000
-	JEQ          skip255
+	JEQ          skip371
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -6120,7 +8224,7 @@ done254:
 	VBLENDVPS    Y5, Y1, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip255:
+skip371:
 	VZEROUPPER
 	RET
 
@@ -6141,9 +8245,9 @@ TEXT ·tanhGradAVX2(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000008
-	JLT     done257
+	JLT     done373
 
-while256:
+while372:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      (BX), Y1
 	VBROADCASTSS bits3f800000<>+0(SB), Y2
@@ -6156,11 +8260,11 @@ while256:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while256
+	JGE          while372
 
-done257:
+done373:
 	CMPQ         AX, $0x00000000
-	JEQ          skip258
+	JEQ          skip374
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -6173,7 +8277,7 @@ done257:
 	VMULPS       Y2, Y3, Y1
 	VMASKMOVPS   Y1, Y0, (CX)
 
-skip258:
+skip374:
 	VZEROUPPER
 	RET
 
@@ -6190,9 +8294,9 @@ TEXT ·affineAVX2(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000008
-	JLT          done260
+	JLT          done376
 
-while259:
+while375:
 	VMOVUPS     (DX), Y3
 	VSUBPS      Y0, Y3, Y3
 	VMOVAPS     Y2, Y4
@@ -6202,11 +8306,11 @@ while259:
 	ADDQ        $0x00000020, DX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while259
+	JGE         while375
 
-done260:
+done376:
 	CMPQ        AX, $0x00000000
-	JEQ         skip261
+	JEQ         skip377
 	MOVQ        AX, BX
 	NEGQ        BX
 	LEAQ        laneMasks<>+0(SB), AX
@@ -6217,7 +8321,7 @@ done260:
 	VFMADD231PS Y0, Y1, Y2
 	VMASKMOVPS  Y2, Y3, (CX)
 
-skip261:
+skip377:
 	VZEROUPPER
 	RET
 
@@ -6236,9 +8340,9 @@ TEXT ·addScaledAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done263
+	JLT          done379
 
-while262:
+while378:
 	VMOVUPS     (BX), Y1
 	VMOVUPS     (DX), Y2
 	VMOVAPS     Y2, Y2
@@ -6249,11 +8353,11 @@ while262:
 	ADDQ        $0x00000020, BX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while262
+	JGE         while378
 
-done263:
+done379:
 	CMPQ        AX, $0x00000000
-	JEQ         skip264
+	JEQ         skip380
 	MOVQ        AX, SI
 	NEGQ        SI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -6264,7 +8368,7 @@ done263:
 	VFMADD231PS Y2, Y0, Y3
 	VMASKMOVPS  Y3, Y1, (CX)
 
-skip264:
+skip380:
 	VZEROUPPER
 	RET
 
@@ -6283,9 +8387,9 @@ TEXT ·weighAVX2(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done266
+	JLT          done382
 
-while265:
+while381:
 	VMOVUPS (DX), Y1
 	VSUBPS  Y0, Y1, Y1
 	VMOVUPS (BX), Y2
@@ -6296,11 +8400,11 @@ while265:
 	ADDQ    $0x00000020, BX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while265
+	JGE     while381
 
-done266:
+done382:
 	CMPQ       AX, $0x00000000
-	JEQ        skip267
+	JEQ        skip383
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -6311,7 +8415,7 @@ done266:
 	VMULPS     Y2, Y0, Y0
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip267:
+skip383:
 	VZEROUPPER
 	RET
 
@@ -6328,16 +8432,16 @@ TEXT ·dotAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block268:
+block384:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done270
+	JLT     done386
 
-while269:
+while385:
 	VMOVUPS (CX), Y4
 	VSUBPS  Y0, Y4, Y4
 	VMOVUPS (DX), Y5
@@ -6348,11 +8452,11 @@ while269:
 	ADDQ    $0x00000020, DX
 	SUBQ    $0x00000008, BX
 	CMPQ    BX, $0x00000008
-	JGE     while269
+	JGE     while385
 
-done270:
+done386:
 	CMPQ       BX, $0x00000000
-	JEQ        skip271
+	JEQ        skip387
 	MOVQ       BX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), BX
@@ -6366,13 +8470,13 @@ done270:
 	VBLENDVPS  Y4, Y5, Y6, Y4
 	VADDPS     Y4, Y3, Y3
 
-skip271:
+skip387:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block268
+	JNZ        block384
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -6395,16 +8499,16 @@ TEXT ·scaledExpAVX2(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Y2, Y2, Y2
 
-block272:
+block388:
 	VXORPS  Y3, Y3, Y3
 	MOVQ    $0x00000100, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000008
-	JLT     done274
+	JLT     done390
 
-while273:
+while389:
 	VMOVUPS      (DX), Y4
 	VSUBPS       Y0, Y4, Y4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y5
@@ -6458,11 +8562,11 @@ while273:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          while273
+	JGE          while389
 
-done274:
+done390:
 	CMPQ         BX, $0x00000000
-	JEQ          skip275
+	JEQ          skip391
 	MOVQ         BX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), BX
@@ -6519,13 +8623,13 @@ done274:
 	VBLENDVPS    Y4, Y5, Y6, Y4
 	VADDPS       Y4, Y3, Y3
 
-skip275:
+skip391:
 	VPERM2F128 $0x01, Y3, Y3, Y4
 	VADDPS     Y4, Y3, Y3
 	VCVTPS2PD  X3, Y3
 	VADDPD     Y3, Y2, Y2
 	TESTQ      AX, AX
-	JNZ        block272
+	JNZ        block388
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -6543,16 +8647,16 @@ TEXT ·sumExpAVX2(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Y1, Y1, Y1
 
-block276:
+block392:
 	VXORPS  Y2, Y2, Y2
 	MOVQ    $0x00000100, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000008
-	JLT     done278
+	JLT     done394
 
-while277:
+while393:
 	VMOVUPS      (CX), Y3
 	VSUBPS       Y0, Y3, Y3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Y4
@@ -6603,11 +8707,11 @@ while277:
 	ADDQ         $0x00000020, CX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          while277
+	JGE          while393
 
-done278:
+done394:
 	CMPQ         DX, $0x00000000
-	JEQ          skip279
+	JEQ          skip395
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), DX
@@ -6662,13 +8766,13 @@ done278:
 	VBLENDVPS    Y3, Y4, Y5, Y3
 	VADDPS       Y3, Y2, Y2
 
-skip279:
+skip395:
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VADDPS     Y3, Y2, Y2
 	VCVTPS2PD  X2, Y2
 	VADDPD     Y2, Y1, Y1
 	TESTQ      AX, AX
-	JNZ        block276
+	JNZ        block392
 	VPERM2F128 $0x01, Y1, Y1, Y0
 	VADDPD     Y1, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -6689,9 +8793,9 @@ TEXT ·keepAVX2(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Y0
 	CMPQ         AX, $0x00000008
-	JLT          done281
+	JLT          done397
 
-while280:
+while396:
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPMOVZXBD    (DX), Y2
 	VPSUBD       Y1, Y2, Y1
@@ -6702,9 +8806,9 @@ while280:
 	ADDQ         $0x00000008, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while280
+	JGE          while396
 
-done281:
+done397:
 	VZEROUPPER
 	RET
 
@@ -6731,9 +8835,9 @@ TEXT ·normalizeAVX2(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done283
+	JLT          done399
 
-while282:
+while398:
 	VMOVUPS     (DX), Y2
 	VSUBPS      Y0, Y2, Y2
 	VMULPS      Y1, Y2, Y2
@@ -6748,11 +8852,11 @@ while282:
 	ADDQ        $0x00000020, SI
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while282
+	JGE         while398
 
-done283:
+done399:
 	CMPQ        AX, $0x00000000
-	JEQ         skip284
+	JEQ         skip400
 	MOVQ        AX, DI
 	NEGQ        DI
 	LEAQ        laneMasks<>+0(SB), AX
@@ -6766,7 +8870,7 @@ done283:
 	VFMADD231PS Y0, Y1, Y3
 	VMASKMOVPS  Y3, Y2, (CX)
 
-skip284:
+skip400:
 	VZEROUPPER
 	RET
 
@@ -6796,7 +8900,7 @@ TEXT ·normTotalsAVX2(SB), NOSPLIT, $0-136
 	VXORPS       Y2, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 
-block285:
+block401:
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	MOVQ    $0x00000100, R8
@@ -6804,9 +8908,9 @@ block285:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000008
-	JLT     done287
+	JLT     done403
 
-while286:
+while402:
 	VMOVUPS     (BX), Y6
 	VSUBPS      Y0, Y6, Y6
 	VMULPS      Y1, Y6, Y6
@@ -6830,11 +8934,11 @@ while286:
 	ADDQ        $0x00000020, DI
 	SUBQ        $0x00000008, R8
 	CMPQ        R8, $0x00000008
-	JGE         while286
+	JGE         while402
 
-done287:
+done403:
 	CMPQ        R8, $0x00000000
-	JEQ         skip288
+	JEQ         skip404
 	MOVQ        R8, R9
 	NEGQ        R9
 	LEAQ        laneMasks<>+0(SB), R8
@@ -6860,7 +8964,7 @@ done287:
 	VBLENDVPS   Y6, Y7, Y8, Y6
 	VADDPS      Y6, Y5, Y5
 
-skip288:
+skip404:
 	VPERM2F128 $0x01, Y4, Y4, Y6
 	VADDPS     Y6, Y4, Y4
 	VCVTPS2PD  X4, Y4
@@ -6870,7 +8974,7 @@ skip288:
 	VCVTPS2PD  X4, Y4
 	VADDPD     Y4, Y3, Y3
 	TESTQ      AX, AX
-	JNZ        block285
+	JNZ        block401
 	VPERM2F128 $0x01, Y2, Y2, Y0
 	VADDPD     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -6908,9 +9012,9 @@ TEXT ·normGradAVX2(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done290
+	JLT          done406
 
-while289:
+while405:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      (SI), Y5
 	VMULPS       Y5, Y4, Y4
@@ -6928,11 +9032,11 @@ while289:
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while289
+	JGE          while405
 
-done290:
+done406:
 	CMPQ         AX, $0x00000000
-	JEQ          skip291
+	JEQ          skip407
 	MOVQ         AX, DI
 	NEGQ         DI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -6949,7 +9053,7 @@ done290:
 	VMULPS       Y1, Y2, Y0
 	VMASKMOVPS   Y0, Y4, (CX)
 
-skip291:
+skip407:
 	VZEROUPPER
 	RET
 
@@ -6966,9 +9070,9 @@ TEXT ·philoxAVX2(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000010
-	JLT          done293
+	JLT          done409
 
-while292:
+while408:
 	VBROADCASTSD number+32(FP), Y5
 	VBROADCASTSD seed+40(FP), Y6
 	VPSRLQ       $0x20, Y0, Y7
@@ -7090,9 +9194,9 @@ while292:
 	VPADDQ       Y5, Y0, Y0
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while292
+	JGE          while408
 
-done293:
+done409:
 	VZEROUPPER
 	RET
 
@@ -7134,9 +9238,9 @@ TEXT ·dropAVX2(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000008
-	JLT          done295
+	JLT          done411
 
-while294:
+while410:
 	VMOVUPS   (BX), Y3
 	VPSRLD    $0x01, Y3, Y3
 	VPCMPGTD  Y0, Y3, Y3
@@ -7149,11 +9253,11 @@ while294:
 	ADDQ      $0x00000020, BX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while294
+	JGE       while410
 
-done295:
+done411:
 	CMPQ       AX, $0x00000000
-	JEQ        skip296
+	JEQ        skip412
 	MOVQ       AX, SI
 	NEGQ       SI
 	LEAQ       laneMasks<>+0(SB), AX
@@ -7166,7 +9270,7 @@ done295:
 	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMASKMOVPS Y0, Y3, (CX)
 
-skip296:
+skip412:
 	VZEROUPPER
 	RET
 
@@ -7178,9 +9282,9 @@ TEXT ·fillAVX2(SB), NOSPLIT, $0-28
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Y0
 	CMPQ         AX, $0x00000020
-	JLT          done298
+	JLT          done414
 
-while297:
+while413:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y0, 32(CX)
 	VMOVUPS Y0, 64(CX)
@@ -7188,29 +9292,29 @@ while297:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while297
+	JGE     while413
 
-done298:
+done414:
 	CMPQ AX, $0x00000008
-	JLT  done300
+	JLT  done416
 
-while299:
+while415:
 	VMOVUPS Y0, (CX)
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while299
+	JGE     while415
 
-done300:
+done416:
 	CMPQ       AX, $0x00000000
-	JEQ        skip301
+	JEQ        skip417
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
 	VMOVUPS    32(AX)(DX*4), Y1
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip301:
+skip417:
 	VZEROUPPER
 	RET
 
@@ -7222,9 +9326,9 @@ TEXT ·sumAVX2(SB), NOSPLIT, $0-28
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	CMPQ   AX, $0x00000020
-	JLT    done303
+	JLT    done419
 
-while302:
+while418:
 	VMOVUPS    (CX), Y2
 	VMOVUPS    32(CX), Y3
 	VADDPS     Y3, Y2, Y2
@@ -7240,13 +9344,13 @@ while302:
 	ADDQ       $0x00000080, CX
 	SUBQ       $0x00000020, AX
 	CMPQ       AX, $0x00000020
-	JGE        while302
+	JGE        while418
 
-done303:
+done419:
 	CMPQ AX, $0x00000008
-	JLT  done305
+	JLT  done421
 
-while304:
+while420:
 	VMOVUPS    (CX), Y2
 	VPERM2F128 $0x01, Y2, Y2, Y3
 	VCVTPS2PD  X2, Y2
@@ -7256,11 +9360,11 @@ while304:
 	ADDQ       $0x00000020, CX
 	SUBQ       $0x00000008, AX
 	CMPQ       AX, $0x00000008
-	JGE        while304
+	JGE        while420
 
-done305:
+done421:
 	CMPQ       AX, $0x00000000
-	JEQ        skip306
+	JEQ        skip422
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -7272,7 +9376,7 @@ done305:
 	VCVTPS2PD  X3, Y2
 	VADDPD     Y2, Y1, Y1
 
-skip306:
+skip422:
 	VADDPD     Y0, Y1, Y0
 	VPERM2F128 $0x01, Y0, Y0, Y1
 	VADDPD     Y0, Y1, Y0
@@ -7291,9 +9395,9 @@ TEXT ·maxAVX2(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits80000000<>+0(SB), Y0
 	VBROADCASTSS bits7f800000<>+0(SB), Y1
 	CMPQ         AX, $0x00000020
-	JLT          done308
+	JLT          done424
 
-while307:
+while423:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMOVUPS 32(CX), Y3
@@ -7318,13 +9422,13 @@ while307:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while307
+	JGE     while423
 
-done308:
+done424:
 	CMPQ AX, $0x00000008
-	JLT  done310
+	JLT  done426
 
-while309:
+while425:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMINPS  Y1, Y2, Y3
@@ -7334,11 +9438,11 @@ while309:
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while309
+	JGE     while425
 
-done310:
+done426:
 	CMPQ       AX, $0x00000000
-	JEQ        skip311
+	JEQ        skip427
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -7351,7 +9455,7 @@ done310:
 	VORPS      Y3, Y1, Y1
 	VMOVAPS    Y1, Y1
 
-skip311:
+skip427:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VMINPS     Y1, Y2, Y3
 	VMINPS     Y2, Y1, Y1
@@ -7377,9 +9481,9 @@ TEXT ·minAVX2(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits00000000<>+0(SB), Y0
 	VBROADCASTSS bits7f800000<>+0(SB), Y1
 	CMPQ         AX, $0x00000020
-	JLT          done313
+	JLT          done429
 
-while312:
+while428:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMOVUPS 32(CX), Y3
@@ -7404,13 +9508,13 @@ while312:
 	ADDQ    $0x00000080, CX
 	SUBQ    $0x00000020, AX
 	CMPQ    AX, $0x00000020
-	JGE     while312
+	JGE     while428
 
-done313:
+done429:
 	CMPQ AX, $0x00000008
-	JLT  done315
+	JLT  done431
 
-while314:
+while430:
 	VMOVUPS (CX), Y2
 	VXORPS  Y0, Y2, Y2
 	VMINPS  Y1, Y2, Y3
@@ -7420,11 +9524,11 @@ while314:
 	ADDQ    $0x00000020, CX
 	SUBQ    $0x00000008, AX
 	CMPQ    AX, $0x00000008
-	JGE     while314
+	JGE     while430
 
-done315:
+done431:
 	CMPQ       AX, $0x00000000
-	JEQ        skip316
+	JEQ        skip432
 	MOVQ       AX, DX
 	NEGQ       DX
 	LEAQ       laneMasks<>+0(SB), AX
@@ -7437,7 +9541,7 @@ done315:
 	VORPS      Y3, Y1, Y1
 	VMOVAPS    Y1, Y1
 
-skip316:
+skip432:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VMINPS     Y1, Y2, Y3
 	VMINPS     Y2, Y1, Y1
@@ -7463,14 +9567,14 @@ TEXT ·tileAVX512(SB), NOSPLIT, $0-112
 	DECQ CX
 	ANDQ $-16, CX
 	CMPQ AX, $0x00000006
-	JNE  skip317
+	JNE  skip433
 	CMPQ CX, $0x00000030
-	JNE  skip318
+	JNE  skip434
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat319:
+repeat435:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7535,7 +9639,7 @@ repeat319:
 	VXORPS     Z23, Z23, Z23
 	MOVQ       depth+16(FP), R11
 
-repeat320:
+repeat436:
 	VMOVUPS      (BX), Z24
 	VMOVUPS      64(BX), Z25
 	VMOVUPS      128(BX), Z26
@@ -7574,7 +9678,7 @@ repeat320:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat320
+	JNZ          repeat436
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7587,7 +9691,7 @@ repeat320:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip321
+	JEQ          skip437
 	VMOVUPS      (CX), Z24
 	VADDPS       Z24, Z0, Z0
 	VMOVUPS      64(CX), Z24
@@ -7637,10 +9741,10 @@ repeat320:
 	VMOVUPS.Z    192(SI)(BX*2), K1, Z24
 	VADDPS       Z24, Z23, Z23
 
-skip321:
+skip437:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip322
+	JEQ       skip438
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7673,7 +9777,7 @@ skip321:
 	VADDPS    Z24, Z19, Z19
 	VADDPS    Z24, Z23, Z23
 
-skip322:
+skip438:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -7703,18 +9807,18 @@ skip322:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat319
+	JNZ     repeat435
 	VZEROUPPER
 	RET
 
-skip318:
+skip434:
 	CMPQ CX, $0x00000020
-	JNE  skip323
+	JNE  skip439
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat324:
+repeat440:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7767,7 +9871,7 @@ repeat324:
 	VXORPS     Z17, Z17, Z17
 	MOVQ       depth+16(FP), R11
 
-repeat325:
+repeat441:
 	VMOVUPS      (BX), Z18
 	VMOVUPS      64(BX), Z19
 	VMOVUPS      128(BX), Z20
@@ -7799,7 +9903,7 @@ repeat325:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat325
+	JNZ          repeat441
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7812,7 +9916,7 @@ repeat325:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip326
+	JEQ          skip442
 	VMOVUPS      (CX), Z18
 	VADDPS       Z18, Z0, Z0
 	VMOVUPS      64(CX), Z18
@@ -7850,10 +9954,10 @@ repeat325:
 	VMOVUPS.Z    128(SI)(BX*2), K1, Z18
 	VADDPS       Z18, Z17, Z17
 
-skip326:
+skip442:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip327
+	JEQ       skip443
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -7879,7 +9983,7 @@ skip326:
 	VADDPS    Z18, Z14, Z14
 	VADDPS    Z18, Z17, Z17
 
-skip327:
+skip443:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -7903,18 +10007,18 @@ skip327:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat324
+	JNZ     repeat440
 	VZEROUPPER
 	RET
 
-skip323:
+skip439:
 	CMPQ CX, $0x00000010
-	JNE  skip328
+	JNE  skip444
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat329:
+repeat445:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -7955,7 +10059,7 @@ repeat329:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat330:
+repeat446:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VBROADCASTSS (SI), Z14
@@ -7980,7 +10084,7 @@ repeat330:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat330
+	JNZ          repeat446
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -7993,7 +10097,7 @@ repeat330:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip331
+	JEQ          skip447
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z12
@@ -8019,10 +10123,10 @@ repeat330:
 	VMOVUPS.Z    64(SI)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip331:
+skip447:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip332
+	JEQ       skip448
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8041,7 +10145,7 @@ skip331:
 	VADDPS    Z12, Z9, Z9
 	VADDPS    Z12, Z11, Z11
 
-skip332:
+skip448:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -8059,18 +10163,18 @@ skip332:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat329
+	JNZ     repeat445
 	VZEROUPPER
 	RET
 
-skip328:
+skip444:
 	CMPQ CX, $0x00000000
-	JNE  skip333
+	JNE  skip449
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat334:
+repeat450:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8099,7 +10203,7 @@ repeat334:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R11
 
-repeat335:
+repeat451:
 	VMOVUPS      (BX), Z6
 	VBROADCASTSS (SI), Z7
 	VFMADD231PS  Z6, Z7, Z0
@@ -8117,7 +10221,7 @@ repeat335:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat335
+	JNZ          repeat451
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8130,7 +10234,7 @@ repeat335:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip336
+	JEQ          skip452
 	VMOVUPS.Z    (CX), K1, Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z6
@@ -8144,10 +10248,10 @@ repeat335:
 	VMOVUPS.Z    (SI)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip336:
+skip452:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip337
+	JEQ       skip453
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8159,7 +10263,7 @@ skip336:
 	VADDPS    Z6, Z4, Z4
 	VADDPS    Z6, Z5, Z5
 
-skip337:
+skip453:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -8171,21 +10275,21 @@ skip337:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat334
+	JNZ     repeat450
 	VZEROUPPER
 	RET
 
-skip333:
-skip317:
+skip449:
+skip433:
 	CMPQ AX, $0x00000005
-	JNE  skip338
+	JNE  skip454
 	CMPQ CX, $0x00000030
-	JNE  skip339
+	JNE  skip455
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat340:
+repeat456:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8242,7 +10346,7 @@ repeat340:
 	VXORPS     Z19, Z19, Z19
 	MOVQ       depth+16(FP), R11
 
-repeat341:
+repeat457:
 	VMOVUPS      (BX), Z20
 	VMOVUPS      64(BX), Z21
 	VMOVUPS      128(BX), Z22
@@ -8276,7 +10380,7 @@ repeat341:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat341
+	JNZ          repeat457
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8289,7 +10393,7 @@ repeat341:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip342
+	JEQ          skip458
 	VMOVUPS      (CX), Z20
 	VADDPS       Z20, Z0, Z0
 	VMOVUPS      64(CX), Z20
@@ -8331,10 +10435,10 @@ repeat341:
 	VMOVUPS.Z    192(SI)(BX*1), K1, Z20
 	VADDPS       Z20, Z19, Z19
 
-skip342:
+skip458:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip343
+	JEQ       skip459
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8363,7 +10467,7 @@ skip342:
 	VADDPS    Z20, Z15, Z15
 	VADDPS    Z20, Z19, Z19
 
-skip343:
+skip459:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -8389,18 +10493,18 @@ skip343:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat340
+	JNZ     repeat456
 	VZEROUPPER
 	RET
 
-skip339:
+skip455:
 	CMPQ CX, $0x00000020
-	JNE  skip344
+	JNE  skip460
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat345:
+repeat461:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8447,7 +10551,7 @@ repeat345:
 	VXORPS     Z14, Z14, Z14
 	MOVQ       depth+16(FP), R11
 
-repeat346:
+repeat462:
 	VMOVUPS      (BX), Z15
 	VMOVUPS      64(BX), Z16
 	VMOVUPS      128(BX), Z17
@@ -8475,7 +10579,7 @@ repeat346:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat346
+	JNZ          repeat462
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8488,7 +10592,7 @@ repeat346:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip347
+	JEQ          skip463
 	VMOVUPS      (CX), Z15
 	VADDPS       Z15, Z0, Z0
 	VMOVUPS      64(CX), Z15
@@ -8520,10 +10624,10 @@ repeat346:
 	VMOVUPS.Z    128(SI)(BX*1), K1, Z15
 	VADDPS       Z15, Z14, Z14
 
-skip347:
+skip463:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip348
+	JEQ       skip464
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8546,7 +10650,7 @@ skip347:
 	VADDPS    Z15, Z11, Z11
 	VADDPS    Z15, Z14, Z14
 
-skip348:
+skip464:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -8567,18 +10671,18 @@ skip348:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat345
+	JNZ     repeat461
 	VZEROUPPER
 	RET
 
-skip344:
+skip460:
 	CMPQ CX, $0x00000010
-	JNE  skip349
+	JNE  skip465
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat350:
+repeat466:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8615,7 +10719,7 @@ repeat350:
 	VXORPS     Z9, Z9, Z9
 	MOVQ       depth+16(FP), R11
 
-repeat351:
+repeat467:
 	VMOVUPS      (BX), Z10
 	VMOVUPS      64(BX), Z11
 	VBROADCASTSS (SI), Z12
@@ -8637,7 +10741,7 @@ repeat351:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat351
+	JNZ          repeat467
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8650,7 +10754,7 @@ repeat351:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip352
+	JEQ          skip468
 	VMOVUPS      (CX), Z10
 	VADDPS       Z10, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z10
@@ -8672,10 +10776,10 @@ repeat351:
 	VMOVUPS.Z    64(SI)(BX*1), K1, Z10
 	VADDPS       Z10, Z9, Z9
 
-skip352:
+skip468:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip353
+	JEQ       skip469
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8692,7 +10796,7 @@ skip352:
 	VADDPS    Z10, Z7, Z7
 	VADDPS    Z10, Z9, Z9
 
-skip353:
+skip469:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -8708,18 +10812,18 @@ skip353:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat350
+	JNZ     repeat466
 	VZEROUPPER
 	RET
 
-skip349:
+skip465:
 	CMPQ CX, $0x00000000
-	JNE  skip354
+	JNE  skip470
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat355:
+repeat471:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8746,7 +10850,7 @@ repeat355:
 	VXORPS     Z4, Z4, Z4
 	MOVQ       depth+16(FP), R11
 
-repeat356:
+repeat472:
 	VMOVUPS      (BX), Z5
 	VBROADCASTSS (SI), Z6
 	VFMADD231PS  Z5, Z6, Z0
@@ -8762,7 +10866,7 @@ repeat356:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat356
+	JNZ          repeat472
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8775,7 +10879,7 @@ repeat356:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip357
+	JEQ          skip473
 	VMOVUPS.Z    (CX), K1, Z5
 	VADDPS       Z5, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z5
@@ -8787,10 +10891,10 @@ repeat356:
 	VMOVUPS.Z    (SI)(BX*1), K1, Z5
 	VADDPS       Z5, Z4, Z4
 
-skip357:
+skip473:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip358
+	JEQ       skip474
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8801,7 +10905,7 @@ skip357:
 	VADDPS    Z5, Z3, Z3
 	VADDPS    Z5, Z4, Z4
 
-skip358:
+skip474:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -8812,21 +10916,21 @@ skip358:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat355
+	JNZ     repeat471
 	VZEROUPPER
 	RET
 
-skip354:
-skip338:
+skip470:
+skip454:
 	CMPQ AX, $0x00000004
-	JNE  skip359
+	JNE  skip475
 	CMPQ CX, $0x00000030
-	JNE  skip360
+	JNE  skip476
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat361:
+repeat477:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -8875,7 +10979,7 @@ repeat361:
 	VXORPS     Z15, Z15, Z15
 	MOVQ       depth+16(FP), R11
 
-repeat362:
+repeat478:
 	VMOVUPS      (BX), Z16
 	VMOVUPS      64(BX), Z17
 	VMOVUPS      128(BX), Z18
@@ -8904,7 +11008,7 @@ repeat362:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat362
+	JNZ          repeat478
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -8917,7 +11021,7 @@ repeat362:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip363
+	JEQ          skip479
 	VMOVUPS      (CX), Z16
 	VADDPS       Z16, Z0, Z0
 	VMOVUPS      64(CX), Z16
@@ -8951,10 +11055,10 @@ repeat362:
 	VMOVUPS.Z    192(SI), K1, Z16
 	VADDPS       Z16, Z15, Z15
 
-skip363:
+skip479:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip364
+	JEQ       skip480
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -8979,7 +11083,7 @@ skip363:
 	VADDPS    Z16, Z11, Z11
 	VADDPS    Z16, Z15, Z15
 
-skip364:
+skip480:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -9001,18 +11105,18 @@ skip364:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat361
+	JNZ     repeat477
 	VZEROUPPER
 	RET
 
-skip360:
+skip476:
 	CMPQ CX, $0x00000020
-	JNE  skip365
+	JNE  skip481
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat366:
+repeat482:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -9053,7 +11157,7 @@ repeat366:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R11
 
-repeat367:
+repeat483:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -9077,7 +11181,7 @@ repeat367:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat367
+	JNZ          repeat483
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -9090,7 +11194,7 @@ repeat367:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip368
+	JEQ          skip484
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -9116,10 +11220,10 @@ repeat367:
 	VMOVUPS.Z    128(SI), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip368:
+skip484:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip369
+	JEQ       skip485
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -9139,7 +11243,7 @@ skip368:
 	VADDPS    Z12, Z8, Z8
 	VADDPS    Z12, Z11, Z11
 
-skip369:
+skip485:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -9157,18 +11261,18 @@ skip369:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat366
+	JNZ     repeat482
 	VZEROUPPER
 	RET
 
-skip365:
+skip481:
 	CMPQ CX, $0x00000010
-	JNE  skip370
+	JNE  skip486
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat371:
+repeat487:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -9201,7 +11305,7 @@ repeat371:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R11
 
-repeat372:
+repeat488:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VBROADCASTSS (SI), Z10
@@ -9220,7 +11324,7 @@ repeat372:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat372
+	JNZ          repeat488
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -9233,7 +11337,7 @@ repeat372:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip373
+	JEQ          skip489
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z8
@@ -9251,10 +11355,10 @@ repeat372:
 	VMOVUPS.Z    64(SI), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip373:
+skip489:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip374
+	JEQ       skip490
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -9269,7 +11373,7 @@ skip373:
 	VADDPS    Z8, Z5, Z5
 	VADDPS    Z8, Z7, Z7
 
-skip374:
+skip490:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -9283,18 +11387,18 @@ skip374:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat371
+	JNZ     repeat487
 	VZEROUPPER
 	RET
 
-skip370:
+skip486:
 	CMPQ CX, $0x00000000
-	JNE  skip375
+	JNE  skip491
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat376:
+repeat492:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -9319,7 +11423,7 @@ repeat376:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R11
 
-repeat377:
+repeat493:
 	VMOVUPS      (BX), Z4
 	VBROADCASTSS (SI), Z5
 	VFMADD231PS  Z4, Z5, Z0
@@ -9333,7 +11437,7 @@ repeat377:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat377
+	JNZ          repeat493
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -9346,7 +11450,7 @@ repeat377:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip378
+	JEQ          skip494
 	VMOVUPS.Z    (CX), K1, Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z4
@@ -9356,10 +11460,10 @@ repeat377:
 	VMOVUPS.Z    (SI), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip378:
+skip494:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip379
+	JEQ       skip495
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -9369,7 +11473,7 @@ skip378:
 	VADDPS    Z4, Z2, Z2
 	VADDPS    Z4, Z3, Z3
 
-skip379:
+skip495:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -9379,21 +11483,21 @@ skip379:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat376
+	JNZ     repeat492
 	VZEROUPPER
 	RET
 
-skip375:
-skip359:
+skip491:
+skip475:
 	CMPQ AX, $0x00000003
-	JNE  skip380
+	JNE  skip496
 	CMPQ CX, $0x00000030
-	JNE  skip381
+	JNE  skip497
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat382:
+repeat498:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9430,7 +11534,7 @@ repeat382:
 	VXORPS     Z11, Z11, Z11
 	MOVQ       depth+16(FP), R10
 
-repeat383:
+repeat499:
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -9453,7 +11557,7 @@ repeat383:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat383
+	JNZ          repeat499
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9464,7 +11568,7 @@ repeat383:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip384
+	JEQ          skip500
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -9490,10 +11594,10 @@ repeat383:
 	VMOVUPS.Z    192(CX)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip384:
+skip500:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip385
+	JEQ       skip501
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9514,7 +11618,7 @@ skip384:
 	VADDPS    Z12, Z7, Z7
 	VADDPS    Z12, Z11, Z11
 
-skip385:
+skip501:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -9532,18 +11636,18 @@ skip385:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat382
+	JNZ     repeat498
 	VZEROUPPER
 	RET
 
-skip381:
+skip497:
 	CMPQ CX, $0x00000020
-	JNE  skip386
+	JNE  skip502
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat387:
+repeat503:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9574,7 +11678,7 @@ repeat387:
 	VXORPS     Z8, Z8, Z8
 	MOVQ       depth+16(FP), R10
 
-repeat388:
+repeat504:
 	VMOVUPS      (BX), Z9
 	VMOVUPS      64(BX), Z10
 	VMOVUPS      128(BX), Z11
@@ -9593,7 +11697,7 @@ repeat388:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat388
+	JNZ          repeat504
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9604,7 +11708,7 @@ repeat388:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip389
+	JEQ          skip505
 	VMOVUPS      (CX), Z9
 	VADDPS       Z9, Z0, Z0
 	VMOVUPS      64(CX), Z9
@@ -9624,10 +11728,10 @@ repeat388:
 	VMOVUPS.Z    128(CX)(BX*2), K1, Z9
 	VADDPS       Z9, Z8, Z8
 
-skip389:
+skip505:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip390
+	JEQ       skip506
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9644,7 +11748,7 @@ skip389:
 	VADDPS    Z9, Z5, Z5
 	VADDPS    Z9, Z8, Z8
 
-skip390:
+skip506:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -9659,18 +11763,18 @@ skip390:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat387
+	JNZ     repeat503
 	VZEROUPPER
 	RET
 
-skip386:
+skip502:
 	CMPQ CX, $0x00000010
-	JNE  skip391
+	JNE  skip507
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat392:
+repeat508:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9695,7 +11799,7 @@ repeat392:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat393:
+repeat509:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VBROADCASTSS (SI), Z8
@@ -9710,7 +11814,7 @@ repeat393:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat393
+	JNZ          repeat509
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9721,7 +11825,7 @@ repeat393:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip394
+	JEQ          skip510
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z6
@@ -9735,10 +11839,10 @@ repeat393:
 	VMOVUPS.Z    64(CX)(BX*2), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip394:
+skip510:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip395
+	JEQ       skip511
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9751,7 +11855,7 @@ skip394:
 	VADDPS    Z6, Z3, Z3
 	VADDPS    Z6, Z5, Z5
 
-skip395:
+skip511:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -9763,18 +11867,18 @@ skip395:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat392
+	JNZ     repeat508
 	VZEROUPPER
 	RET
 
-skip391:
+skip507:
 	CMPQ CX, $0x00000000
-	JNE  skip396
+	JNE  skip512
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat397:
+repeat513:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9793,7 +11897,7 @@ repeat397:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R10
 
-repeat398:
+repeat514:
 	VMOVUPS      (BX), Z3
 	VBROADCASTSS (SI), Z4
 	VFMADD231PS  Z3, Z4, Z0
@@ -9804,7 +11908,7 @@ repeat398:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat398
+	JNZ          repeat514
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9815,7 +11919,7 @@ repeat398:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip399
+	JEQ          skip515
 	VMOVUPS.Z    (CX), K1, Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z3
@@ -9823,10 +11927,10 @@ repeat398:
 	VMOVUPS.Z    (CX)(BX*2), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip399:
+skip515:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip400
+	JEQ       skip516
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9835,7 +11939,7 @@ skip399:
 	VADDPS    Z3, Z1, Z1
 	VADDPS    Z3, Z2, Z2
 
-skip400:
+skip516:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	VMOVUPS Z2, K1, (CX)(BX*2)
@@ -9844,21 +11948,21 @@ skip400:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat397
+	JNZ     repeat513
 	VZEROUPPER
 	RET
 
-skip396:
-skip380:
+skip512:
+skip496:
 	CMPQ AX, $0x00000002
-	JNE  skip401
+	JNE  skip517
 	CMPQ CX, $0x00000030
-	JNE  skip402
+	JNE  skip518
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat403:
+repeat519:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -9887,7 +11991,7 @@ repeat403:
 	VXORPS     Z7, Z7, Z7
 	MOVQ       depth+16(FP), R10
 
-repeat404:
+repeat520:
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VMOVUPS      128(BX), Z10
@@ -9905,7 +12009,7 @@ repeat404:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat404
+	JNZ          repeat520
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -9916,7 +12020,7 @@ repeat404:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip405
+	JEQ          skip521
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS      64(CX), Z8
@@ -9934,10 +12038,10 @@ repeat404:
 	VMOVUPS.Z    192(CX)(BX*1), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip405:
+skip521:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip406
+	JEQ       skip522
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -9954,7 +12058,7 @@ skip405:
 	VADDPS    Z8, Z3, Z3
 	VADDPS    Z8, Z7, Z7
 
-skip406:
+skip522:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -9968,18 +12072,18 @@ skip406:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat403
+	JNZ     repeat519
 	VZEROUPPER
 	RET
 
-skip402:
+skip518:
 	CMPQ CX, $0x00000020
-	JNE  skip407
+	JNE  skip523
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat408:
+repeat524:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -10004,7 +12108,7 @@ repeat408:
 	VXORPS     Z5, Z5, Z5
 	MOVQ       depth+16(FP), R10
 
-repeat409:
+repeat525:
 	VMOVUPS      (BX), Z6
 	VMOVUPS      64(BX), Z7
 	VMOVUPS      128(BX), Z8
@@ -10019,7 +12123,7 @@ repeat409:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat409
+	JNZ          repeat525
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -10030,7 +12134,7 @@ repeat409:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip410
+	JEQ          skip526
 	VMOVUPS      (CX), Z6
 	VADDPS       Z6, Z0, Z0
 	VMOVUPS      64(CX), Z6
@@ -10044,10 +12148,10 @@ repeat409:
 	VMOVUPS.Z    128(CX)(BX*1), K1, Z6
 	VADDPS       Z6, Z5, Z5
 
-skip410:
+skip526:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip411
+	JEQ       skip527
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -10061,7 +12165,7 @@ skip410:
 	VADDPS    Z6, Z2, Z2
 	VADDPS    Z6, Z5, Z5
 
-skip411:
+skip527:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -10073,18 +12177,18 @@ skip411:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat408
+	JNZ     repeat524
 	VZEROUPPER
 	RET
 
-skip407:
+skip523:
 	CMPQ CX, $0x00000010
-	JNE  skip412
+	JNE  skip528
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat413:
+repeat529:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -10105,7 +12209,7 @@ repeat413:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R10
 
-repeat414:
+repeat530:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VBROADCASTSS (SI), Z6
@@ -10117,7 +12221,7 @@ repeat414:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat414
+	JNZ          repeat530
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -10128,7 +12232,7 @@ repeat414:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip415
+	JEQ          skip531
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z4
@@ -10138,10 +12242,10 @@ repeat414:
 	VMOVUPS.Z    64(CX)(BX*1), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip415:
+skip531:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip416
+	JEQ       skip532
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -10152,7 +12256,7 @@ skip415:
 	VADDPS    Z4, Z1, Z1
 	VADDPS    Z4, Z3, Z3
 
-skip416:
+skip532:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	VMOVUPS Z2, (CX)(BX*1)
@@ -10162,18 +12266,18 @@ skip416:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat413
+	JNZ     repeat529
 	VZEROUPPER
 	RET
 
-skip412:
+skip528:
 	CMPQ CX, $0x00000000
-	JNE  skip417
+	JNE  skip533
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat418:
+repeat534:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -10190,7 +12294,7 @@ repeat418:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R10
 
-repeat419:
+repeat535:
 	VMOVUPS      (BX), Z2
 	VBROADCASTSS (SI), Z3
 	VFMADD231PS  Z2, Z3, Z0
@@ -10199,7 +12303,7 @@ repeat419:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat419
+	JNZ          repeat535
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -10210,16 +12314,16 @@ repeat419:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip420
+	JEQ          skip536
 	VMOVUPS.Z    (CX), K1, Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    (CX)(BX*1), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip420:
+skip536:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip421
+	JEQ       skip537
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -10227,7 +12331,7 @@ skip420:
 	VADDPS    Z2, Z0, Z0
 	VADDPS    Z2, Z1, Z1
 
-skip421:
+skip537:
 	VMOVUPS Z0, K1, (CX)
 	VMOVUPS Z1, K1, (CX)(BX*1)
 	MOVQ    bPanel+72(FP), BX
@@ -10235,21 +12339,21 @@ skip421:
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat418
+	JNZ     repeat534
 	VZEROUPPER
 	RET
 
-skip417:
-skip401:
+skip533:
+skip517:
 	CMPQ AX, $0x00000001
-	JNE  skip422
+	JNE  skip538
 	CMPQ CX, $0x00000030
-	JNE  skip423
+	JNE  skip539
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat424:
+repeat540:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -10270,7 +12374,7 @@ repeat424:
 	VXORPS     Z3, Z3, Z3
 	MOVQ       depth+16(FP), R9
 
-repeat425:
+repeat541:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VMOVUPS      128(BX), Z6
@@ -10283,7 +12387,7 @@ repeat425:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat425
+	JNZ          repeat541
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -10294,7 +12398,7 @@ repeat425:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip426
+	JEQ          skip542
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS      64(CX), Z4
@@ -10304,10 +12408,10 @@ repeat425:
 	VMOVUPS.Z    192(CX), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip426:
+skip542:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip427
+	JEQ       skip543
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -10320,7 +12424,7 @@ skip426:
 	VMOVUPS.Z 192(BX), K1, Z4
 	VADDPS    Z4, Z3, Z3
 
-skip427:
+skip543:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -10330,18 +12434,18 @@ skip427:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat424
+	JNZ     repeat540
 	VZEROUPPER
 	RET
 
-skip423:
+skip539:
 	CMPQ CX, $0x00000020
-	JNE  skip428
+	JNE  skip544
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat429:
+repeat545:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -10360,7 +12464,7 @@ repeat429:
 	VXORPS     Z2, Z2, Z2
 	MOVQ       depth+16(FP), R9
 
-repeat430:
+repeat546:
 	VMOVUPS      (BX), Z3
 	VMOVUPS      64(BX), Z4
 	VMOVUPS      128(BX), Z5
@@ -10371,7 +12475,7 @@ repeat430:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat430
+	JNZ          repeat546
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -10382,7 +12486,7 @@ repeat430:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip431
+	JEQ          skip547
 	VMOVUPS      (CX), Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS      64(CX), Z3
@@ -10390,10 +12494,10 @@ repeat430:
 	VMOVUPS.Z    128(CX), K1, Z3
 	VADDPS       Z3, Z2, Z2
 
-skip431:
+skip547:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip432
+	JEQ       skip548
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -10404,7 +12508,7 @@ skip431:
 	VMOVUPS.Z 128(BX), K1, Z3
 	VADDPS    Z3, Z2, Z2
 
-skip432:
+skip548:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, K1, 128(CX)
@@ -10413,18 +12517,18 @@ skip432:
 	ADDQ    BX, AX
 	ADDQ    $0x000000c0, CX
 	DECQ    DX
-	JNZ     repeat429
+	JNZ     repeat545
 	VZEROUPPER
 	RET
 
-skip428:
+skip544:
 	CMPQ CX, $0x00000010
-	JNE  skip433
+	JNE  skip549
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat434:
+repeat550:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -10441,7 +12545,7 @@ repeat434:
 	VXORPS     Z1, Z1, Z1
 	MOVQ       depth+16(FP), R9
 
-repeat435:
+repeat551:
 	VMOVUPS      (BX), Z2
 	VMOVUPS      64(BX), Z3
 	VBROADCASTSS (SI), Z4
@@ -10450,7 +12554,7 @@ repeat435:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat435
+	JNZ          repeat551
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -10461,16 +12565,16 @@ repeat435:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip436
+	JEQ          skip552
 	VMOVUPS      (CX), Z2
 	VADDPS       Z2, Z0, Z0
 	VMOVUPS.Z    64(CX), K1, Z2
 	VADDPS       Z2, Z1, Z1
 
-skip436:
+skip552:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip437
+	JEQ       skip553
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -10479,7 +12583,7 @@ skip436:
 	VMOVUPS.Z 64(BX), K1, Z2
 	VADDPS    Z2, Z1, Z1
 
-skip437:
+skip553:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, K1, 64(CX)
 	MOVQ    bPanel+72(FP), BX
@@ -10487,18 +12591,18 @@ skip437:
 	ADDQ    BX, AX
 	ADDQ    $0x00000080, CX
 	DECQ    DX
-	JNZ     repeat434
+	JNZ     repeat550
 	VZEROUPPER
 	RET
 
-skip433:
+skip549:
 	CMPQ CX, $0x00000000
-	JNE  skip438
+	JNE  skip554
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat439:
+repeat555:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -10513,14 +12617,14 @@ repeat439:
 	VXORPS     Z0, Z0, Z0
 	MOVQ       depth+16(FP), R9
 
-repeat440:
+repeat556:
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS (SI), Z2
 	VFMADD231PS  Z1, Z2, Z0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat440
+	JNZ          repeat556
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -10531,46 +12635,51 @@ repeat440:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip441
+	JEQ          skip557
 	VMOVUPS.Z    (CX), K1, Z1
 	VADDPS       Z1, Z0, Z0
 
-skip441:
+skip557:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip442
+	JEQ       skip558
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
 	VMOVUPS.Z (BX), K1, Z1
 	VADDPS    Z1, Z0, Z0
 
-skip442:
+skip558:
 	VMOVUPS Z0, K1, (CX)
 	MOVQ    bPanel+72(FP), BX
 	SHLQ    $0x02, BX
 	ADDQ    BX, AX
 	ADDQ    $0x00000040, CX
 	DECQ    DX
-	JNZ     repeat439
+	JNZ     repeat555
 	VZEROUPPER
 	RET
 
-skip438:
-skip422:
+skip554:
+skip538:
 	RET
 
-// func fetchingTileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)
+// func fetchingTileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, fetch *byte, ahead int, fetchStep int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·fetchingTileAVX512(SB), NOSPLIT, $0-120
+TEXT ·fetchingTileAVX512(SB), NOSPLIT, $0-136
 	MOVQ rows+0(FP), AX
+	MOVQ columns+8(FP), CX
+	DECQ CX
+	ANDQ $-16, CX
 	CMPQ AX, $0x00000006
-	JNE  skip443
+	JNE  skip559
+	CMPQ CX, $0x00000030
+	JNE  skip560
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat444:
+repeat561:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -10633,14 +12742,15 @@ repeat444:
 	VXORPS     Z21, Z21, Z21
 	VXORPS     Z22, Z22, Z22
 	VXORPS     Z23, Z23, Z23
-	MOVQ       ahead+112(FP), R11
-	SHLQ       $0x02, R11
-	ADDQ       BX, R11
-	MOVQ       depth+16(FP), R12
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
 
-repeat445:
+repeat562:
 	PREFETCHT1   (R11)
-	ADDQ         $0x00000040, R11
+	ADDQ         R12, R11
 	VMOVUPS      (BX), Z24
 	VMOVUPS      64(BX), Z25
 	VMOVUPS      128(BX), Z26
@@ -10678,8 +12788,8 @@ repeat445:
 	ADDQ         R9, SI
 	ADDQ         R9, R8
 	ADDQ         R10, BX
-	DECQ         R12
-	JNZ          repeat445
+	DECQ         R13
+	JNZ          repeat562
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -10692,7 +12802,7 @@ repeat445:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip446
+	JEQ          skip563
 	VMOVUPS      (CX), Z24
 	VADDPS       Z24, Z0, Z0
 	VMOVUPS      64(CX), Z24
@@ -10742,10 +12852,10 @@ repeat445:
 	VMOVUPS.Z    192(SI)(BX*2), K1, Z24
 	VADDPS       Z24, Z23, Z23
 
-skip446:
+skip563:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip447
+	JEQ       skip564
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -10778,7 +12888,7 @@ skip446:
 	VADDPS    Z24, Z19, Z19
 	VADDPS    Z24, Z23, Z23
 
-skip447:
+skip564:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -10808,18 +12918,507 @@ skip447:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat444
+	JNZ     repeat561
 	VZEROUPPER
 	RET
 
-skip443:
-	CMPQ AX, $0x00000005
-	JNE  skip448
+skip560:
+	CMPQ CX, $0x00000020
+	JNE  skip565
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat449:
+repeat566:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 128(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	PREFETCHT0 128(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 64(SI)(BX*1)
+	PREFETCHT0 128(SI)(BX*1)
+	PREFETCHT0 (SI)(BX*2)
+	PREFETCHT0 64(SI)(BX*2)
+	PREFETCHT0 128(SI)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat567:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Z18
+	VMOVUPS      64(BX), Z19
+	VMOVUPS      128(BX), Z20
+	VBROADCASTSS (SI), Z21
+	VFMADD231PS  Z18, Z21, Z0
+	VFMADD231PS  Z19, Z21, Z1
+	VFMADD231PS  Z20, Z21, Z2
+	VBROADCASTSS (SI)(DI*1), Z21
+	VFMADD231PS  Z18, Z21, Z3
+	VFMADD231PS  Z19, Z21, Z4
+	VFMADD231PS  Z20, Z21, Z5
+	VBROADCASTSS (SI)(DI*2), Z21
+	VFMADD231PS  Z18, Z21, Z6
+	VFMADD231PS  Z19, Z21, Z7
+	VFMADD231PS  Z20, Z21, Z8
+	VBROADCASTSS (R8), Z21
+	VFMADD231PS  Z18, Z21, Z9
+	VFMADD231PS  Z19, Z21, Z10
+	VFMADD231PS  Z20, Z21, Z11
+	VBROADCASTSS (R8)(DI*1), Z21
+	VFMADD231PS  Z18, Z21, Z12
+	VFMADD231PS  Z19, Z21, Z13
+	VFMADD231PS  Z20, Z21, Z14
+	VBROADCASTSS (R8)(DI*2), Z21
+	VFMADD231PS  Z18, Z21, Z15
+	VFMADD231PS  Z19, Z21, Z16
+	VFMADD231PS  Z20, Z21, Z17
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat567
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000020, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip568
+	VMOVUPS      (CX), Z18
+	VADDPS       Z18, Z0, Z0
+	VMOVUPS      64(CX), Z18
+	VADDPS       Z18, Z1, Z1
+	VMOVUPS.Z    128(CX), K1, Z18
+	VADDPS       Z18, Z2, Z2
+	VMOVUPS      (CX)(BX*1), Z18
+	VADDPS       Z18, Z3, Z3
+	VMOVUPS      64(CX)(BX*1), Z18
+	VADDPS       Z18, Z4, Z4
+	VMOVUPS.Z    128(CX)(BX*1), K1, Z18
+	VADDPS       Z18, Z5, Z5
+	VMOVUPS      (CX)(BX*2), Z18
+	VADDPS       Z18, Z6, Z6
+	VMOVUPS      64(CX)(BX*2), Z18
+	VADDPS       Z18, Z7, Z7
+	VMOVUPS.Z    128(CX)(BX*2), K1, Z18
+	VADDPS       Z18, Z8, Z8
+	VMOVUPS      (SI), Z18
+	VADDPS       Z18, Z9, Z9
+	VMOVUPS      64(SI), Z18
+	VADDPS       Z18, Z10, Z10
+	VMOVUPS.Z    128(SI), K1, Z18
+	VADDPS       Z18, Z11, Z11
+	VMOVUPS      (SI)(BX*1), Z18
+	VADDPS       Z18, Z12, Z12
+	VMOVUPS      64(SI)(BX*1), Z18
+	VADDPS       Z18, Z13, Z13
+	VMOVUPS.Z    128(SI)(BX*1), K1, Z18
+	VADDPS       Z18, Z14, Z14
+	VMOVUPS      (SI)(BX*2), Z18
+	VADDPS       Z18, Z15, Z15
+	VMOVUPS      64(SI)(BX*2), Z18
+	VADDPS       Z18, Z16, Z16
+	VMOVUPS.Z    128(SI)(BX*2), K1, Z18
+	VADDPS       Z18, Z17, Z17
+
+skip568:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip569
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z18
+	VADDPS    Z18, Z0, Z0
+	VADDPS    Z18, Z3, Z3
+	VADDPS    Z18, Z6, Z6
+	VADDPS    Z18, Z9, Z9
+	VADDPS    Z18, Z12, Z12
+	VADDPS    Z18, Z15, Z15
+	VMOVUPS   64(DI), Z18
+	VADDPS    Z18, Z1, Z1
+	VADDPS    Z18, Z4, Z4
+	VADDPS    Z18, Z7, Z7
+	VADDPS    Z18, Z10, Z10
+	VADDPS    Z18, Z13, Z13
+	VADDPS    Z18, Z16, Z16
+	VMOVUPS.Z 128(DI), K1, Z18
+	VADDPS    Z18, Z2, Z2
+	VADDPS    Z18, Z5, Z5
+	VADDPS    Z18, Z8, Z8
+	VADDPS    Z18, Z11, Z11
+	VADDPS    Z18, Z14, Z14
+	VADDPS    Z18, Z17, Z17
+
+skip569:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, K1, 128(CX)
+	VMOVUPS Z3, (CX)(BX*1)
+	VMOVUPS Z4, 64(CX)(BX*1)
+	VMOVUPS Z5, K1, 128(CX)(BX*1)
+	VMOVUPS Z6, (CX)(BX*2)
+	VMOVUPS Z7, 64(CX)(BX*2)
+	VMOVUPS Z8, K1, 128(CX)(BX*2)
+	VMOVUPS Z9, (SI)
+	VMOVUPS Z10, 64(SI)
+	VMOVUPS Z11, K1, 128(SI)
+	VMOVUPS Z12, (SI)(BX*1)
+	VMOVUPS Z13, 64(SI)(BX*1)
+	VMOVUPS Z14, K1, 128(SI)(BX*1)
+	VMOVUPS Z15, (SI)(BX*2)
+	VMOVUPS Z16, 64(SI)(BX*2)
+	VMOVUPS Z17, K1, 128(SI)(BX*2)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x000000c0, CX
+	DECQ    DX
+	JNZ     repeat566
+	VZEROUPPER
+	RET
+
+skip565:
+	CMPQ CX, $0x00000010
+	JNE  skip570
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat571:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 64(SI)(BX*1)
+	PREFETCHT0 (SI)(BX*2)
+	PREFETCHT0 64(SI)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat572:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Z12
+	VMOVUPS      64(BX), Z13
+	VBROADCASTSS (SI), Z14
+	VFMADD231PS  Z12, Z14, Z0
+	VFMADD231PS  Z13, Z14, Z1
+	VBROADCASTSS (SI)(DI*1), Z14
+	VFMADD231PS  Z12, Z14, Z2
+	VFMADD231PS  Z13, Z14, Z3
+	VBROADCASTSS (SI)(DI*2), Z14
+	VFMADD231PS  Z12, Z14, Z4
+	VFMADD231PS  Z13, Z14, Z5
+	VBROADCASTSS (R8), Z14
+	VFMADD231PS  Z12, Z14, Z6
+	VFMADD231PS  Z13, Z14, Z7
+	VBROADCASTSS (R8)(DI*1), Z14
+	VFMADD231PS  Z12, Z14, Z8
+	VFMADD231PS  Z13, Z14, Z9
+	VBROADCASTSS (R8)(DI*2), Z14
+	VFMADD231PS  Z12, Z14, Z10
+	VFMADD231PS  Z13, Z14, Z11
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat572
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000010, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip573
+	VMOVUPS      (CX), Z12
+	VADDPS       Z12, Z0, Z0
+	VMOVUPS.Z    64(CX), K1, Z12
+	VADDPS       Z12, Z1, Z1
+	VMOVUPS      (CX)(BX*1), Z12
+	VADDPS       Z12, Z2, Z2
+	VMOVUPS.Z    64(CX)(BX*1), K1, Z12
+	VADDPS       Z12, Z3, Z3
+	VMOVUPS      (CX)(BX*2), Z12
+	VADDPS       Z12, Z4, Z4
+	VMOVUPS.Z    64(CX)(BX*2), K1, Z12
+	VADDPS       Z12, Z5, Z5
+	VMOVUPS      (SI), Z12
+	VADDPS       Z12, Z6, Z6
+	VMOVUPS.Z    64(SI), K1, Z12
+	VADDPS       Z12, Z7, Z7
+	VMOVUPS      (SI)(BX*1), Z12
+	VADDPS       Z12, Z8, Z8
+	VMOVUPS.Z    64(SI)(BX*1), K1, Z12
+	VADDPS       Z12, Z9, Z9
+	VMOVUPS      (SI)(BX*2), Z12
+	VADDPS       Z12, Z10, Z10
+	VMOVUPS.Z    64(SI)(BX*2), K1, Z12
+	VADDPS       Z12, Z11, Z11
+
+skip573:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip574
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z12
+	VADDPS    Z12, Z0, Z0
+	VADDPS    Z12, Z2, Z2
+	VADDPS    Z12, Z4, Z4
+	VADDPS    Z12, Z6, Z6
+	VADDPS    Z12, Z8, Z8
+	VADDPS    Z12, Z10, Z10
+	VMOVUPS.Z 64(DI), K1, Z12
+	VADDPS    Z12, Z1, Z1
+	VADDPS    Z12, Z3, Z3
+	VADDPS    Z12, Z5, Z5
+	VADDPS    Z12, Z7, Z7
+	VADDPS    Z12, Z9, Z9
+	VADDPS    Z12, Z11, Z11
+
+skip574:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, K1, 64(CX)
+	VMOVUPS Z2, (CX)(BX*1)
+	VMOVUPS Z3, K1, 64(CX)(BX*1)
+	VMOVUPS Z4, (CX)(BX*2)
+	VMOVUPS Z5, K1, 64(CX)(BX*2)
+	VMOVUPS Z6, (SI)
+	VMOVUPS Z7, K1, 64(SI)
+	VMOVUPS Z8, (SI)(BX*1)
+	VMOVUPS Z9, K1, 64(SI)(BX*1)
+	VMOVUPS Z10, (SI)(BX*2)
+	VMOVUPS Z11, K1, 64(SI)(BX*2)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000080, CX
+	DECQ    DX
+	JNZ     repeat571
+	VZEROUPPER
+	RET
+
+skip570:
+	CMPQ CX, $0x00000000
+	JNE  skip575
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat576:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 (SI)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat577:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Z6
+	VBROADCASTSS (SI), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS (SI)(DI*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS (SI)(DI*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS (R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS (R8)(DI*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS (R8)(DI*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat577
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000000, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip578
+	VMOVUPS.Z    (CX), K1, Z6
+	VADDPS       Z6, Z0, Z0
+	VMOVUPS.Z    (CX)(BX*1), K1, Z6
+	VADDPS       Z6, Z1, Z1
+	VMOVUPS.Z    (CX)(BX*2), K1, Z6
+	VADDPS       Z6, Z2, Z2
+	VMOVUPS.Z    (SI), K1, Z6
+	VADDPS       Z6, Z3, Z3
+	VMOVUPS.Z    (SI)(BX*1), K1, Z6
+	VADDPS       Z6, Z4, Z4
+	VMOVUPS.Z    (SI)(BX*2), K1, Z6
+	VADDPS       Z6, Z5, Z5
+
+skip578:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip579
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS.Z (DI), K1, Z6
+	VADDPS    Z6, Z0, Z0
+	VADDPS    Z6, Z1, Z1
+	VADDPS    Z6, Z2, Z2
+	VADDPS    Z6, Z3, Z3
+	VADDPS    Z6, Z4, Z4
+	VADDPS    Z6, Z5, Z5
+
+skip579:
+	VMOVUPS Z0, K1, (CX)
+	VMOVUPS Z1, K1, (CX)(BX*1)
+	VMOVUPS Z2, K1, (CX)(BX*2)
+	VMOVUPS Z3, K1, (SI)
+	VMOVUPS Z4, K1, (SI)(BX*1)
+	VMOVUPS Z5, K1, (SI)(BX*2)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000040, CX
+	DECQ    DX
+	JNZ     repeat576
+	VZEROUPPER
+	RET
+
+skip575:
+skip559:
+	CMPQ AX, $0x00000005
+	JNE  skip580
+	CMPQ CX, $0x00000030
+	JNE  skip581
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat582:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -10874,17 +13473,15 @@ repeat449:
 	VXORPS     Z17, Z17, Z17
 	VXORPS     Z18, Z18, Z18
 	VXORPS     Z19, Z19, Z19
-	MOVQ       ahead+112(FP), R11
-	SHLQ       $0x02, R11
-	ADDQ       BX, R11
-	MOVQ       depth+16(FP), R12
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
 
-repeat450:
+repeat583:
 	PREFETCHT1   (R11)
-	PREFETCHT1   64(R11)
-	PREFETCHT1   128(R11)
-	PREFETCHT1   192(R11)
-	ADDQ         $0x00000100, R11
+	ADDQ         R12, R11
 	VMOVUPS      (BX), Z20
 	VMOVUPS      64(BX), Z21
 	VMOVUPS      128(BX), Z22
@@ -10917,8 +13514,8 @@ repeat450:
 	ADDQ         R9, SI
 	ADDQ         R9, R8
 	ADDQ         R10, BX
-	DECQ         R12
-	JNZ          repeat450
+	DECQ         R13
+	JNZ          repeat583
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -10931,7 +13528,7 @@ repeat450:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip451
+	JEQ          skip584
 	VMOVUPS      (CX), Z20
 	VADDPS       Z20, Z0, Z0
 	VMOVUPS      64(CX), Z20
@@ -10973,10 +13570,10 @@ repeat450:
 	VMOVUPS.Z    192(SI)(BX*1), K1, Z20
 	VADDPS       Z20, Z19, Z19
 
-skip451:
+skip584:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip452
+	JEQ       skip585
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -11005,7 +13602,7 @@ skip451:
 	VADDPS    Z20, Z15, Z15
 	VADDPS    Z20, Z19, Z19
 
-skip452:
+skip585:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -11031,18 +13628,462 @@ skip452:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat449
+	JNZ     repeat582
 	VZEROUPPER
 	RET
 
-skip448:
-	CMPQ AX, $0x00000004
-	JNE  skip453
+skip581:
+	CMPQ CX, $0x00000020
+	JNE  skip586
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat454:
+repeat587:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 128(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	PREFETCHT0 128(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 64(SI)(BX*1)
+	PREFETCHT0 128(SI)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat588:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Z15
+	VMOVUPS      64(BX), Z16
+	VMOVUPS      128(BX), Z17
+	VBROADCASTSS (SI), Z18
+	VFMADD231PS  Z15, Z18, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z17, Z18, Z2
+	VBROADCASTSS (SI)(DI*1), Z18
+	VFMADD231PS  Z15, Z18, Z3
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z17, Z18, Z5
+	VBROADCASTSS (SI)(DI*2), Z18
+	VFMADD231PS  Z15, Z18, Z6
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z17, Z18, Z8
+	VBROADCASTSS (R8), Z18
+	VFMADD231PS  Z15, Z18, Z9
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z17, Z18, Z11
+	VBROADCASTSS (R8)(DI*1), Z18
+	VFMADD231PS  Z15, Z18, Z12
+	VFMADD231PS  Z16, Z18, Z13
+	VFMADD231PS  Z17, Z18, Z14
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat588
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000020, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip589
+	VMOVUPS      (CX), Z15
+	VADDPS       Z15, Z0, Z0
+	VMOVUPS      64(CX), Z15
+	VADDPS       Z15, Z1, Z1
+	VMOVUPS.Z    128(CX), K1, Z15
+	VADDPS       Z15, Z2, Z2
+	VMOVUPS      (CX)(BX*1), Z15
+	VADDPS       Z15, Z3, Z3
+	VMOVUPS      64(CX)(BX*1), Z15
+	VADDPS       Z15, Z4, Z4
+	VMOVUPS.Z    128(CX)(BX*1), K1, Z15
+	VADDPS       Z15, Z5, Z5
+	VMOVUPS      (CX)(BX*2), Z15
+	VADDPS       Z15, Z6, Z6
+	VMOVUPS      64(CX)(BX*2), Z15
+	VADDPS       Z15, Z7, Z7
+	VMOVUPS.Z    128(CX)(BX*2), K1, Z15
+	VADDPS       Z15, Z8, Z8
+	VMOVUPS      (SI), Z15
+	VADDPS       Z15, Z9, Z9
+	VMOVUPS      64(SI), Z15
+	VADDPS       Z15, Z10, Z10
+	VMOVUPS.Z    128(SI), K1, Z15
+	VADDPS       Z15, Z11, Z11
+	VMOVUPS      (SI)(BX*1), Z15
+	VADDPS       Z15, Z12, Z12
+	VMOVUPS      64(SI)(BX*1), Z15
+	VADDPS       Z15, Z13, Z13
+	VMOVUPS.Z    128(SI)(BX*1), K1, Z15
+	VADDPS       Z15, Z14, Z14
+
+skip589:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip590
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z15
+	VADDPS    Z15, Z0, Z0
+	VADDPS    Z15, Z3, Z3
+	VADDPS    Z15, Z6, Z6
+	VADDPS    Z15, Z9, Z9
+	VADDPS    Z15, Z12, Z12
+	VMOVUPS   64(DI), Z15
+	VADDPS    Z15, Z1, Z1
+	VADDPS    Z15, Z4, Z4
+	VADDPS    Z15, Z7, Z7
+	VADDPS    Z15, Z10, Z10
+	VADDPS    Z15, Z13, Z13
+	VMOVUPS.Z 128(DI), K1, Z15
+	VADDPS    Z15, Z2, Z2
+	VADDPS    Z15, Z5, Z5
+	VADDPS    Z15, Z8, Z8
+	VADDPS    Z15, Z11, Z11
+	VADDPS    Z15, Z14, Z14
+
+skip590:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, K1, 128(CX)
+	VMOVUPS Z3, (CX)(BX*1)
+	VMOVUPS Z4, 64(CX)(BX*1)
+	VMOVUPS Z5, K1, 128(CX)(BX*1)
+	VMOVUPS Z6, (CX)(BX*2)
+	VMOVUPS Z7, 64(CX)(BX*2)
+	VMOVUPS Z8, K1, 128(CX)(BX*2)
+	VMOVUPS Z9, (SI)
+	VMOVUPS Z10, 64(SI)
+	VMOVUPS Z11, K1, 128(SI)
+	VMOVUPS Z12, (SI)(BX*1)
+	VMOVUPS Z13, 64(SI)(BX*1)
+	VMOVUPS Z14, K1, 128(SI)(BX*1)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x000000c0, CX
+	DECQ    DX
+	JNZ     repeat587
+	VZEROUPPER
+	RET
+
+skip586:
+	CMPQ CX, $0x00000010
+	JNE  skip591
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat592:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	PREFETCHT0 (SI)(BX*1)
+	PREFETCHT0 64(SI)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat593:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Z10
+	VMOVUPS      64(BX), Z11
+	VBROADCASTSS (SI), Z12
+	VFMADD231PS  Z10, Z12, Z0
+	VFMADD231PS  Z11, Z12, Z1
+	VBROADCASTSS (SI)(DI*1), Z12
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (SI)(DI*2), Z12
+	VFMADD231PS  Z10, Z12, Z4
+	VFMADD231PS  Z11, Z12, Z5
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	VBROADCASTSS (R8)(DI*1), Z12
+	VFMADD231PS  Z10, Z12, Z8
+	VFMADD231PS  Z11, Z12, Z9
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat593
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000010, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip594
+	VMOVUPS      (CX), Z10
+	VADDPS       Z10, Z0, Z0
+	VMOVUPS.Z    64(CX), K1, Z10
+	VADDPS       Z10, Z1, Z1
+	VMOVUPS      (CX)(BX*1), Z10
+	VADDPS       Z10, Z2, Z2
+	VMOVUPS.Z    64(CX)(BX*1), K1, Z10
+	VADDPS       Z10, Z3, Z3
+	VMOVUPS      (CX)(BX*2), Z10
+	VADDPS       Z10, Z4, Z4
+	VMOVUPS.Z    64(CX)(BX*2), K1, Z10
+	VADDPS       Z10, Z5, Z5
+	VMOVUPS      (SI), Z10
+	VADDPS       Z10, Z6, Z6
+	VMOVUPS.Z    64(SI), K1, Z10
+	VADDPS       Z10, Z7, Z7
+	VMOVUPS      (SI)(BX*1), Z10
+	VADDPS       Z10, Z8, Z8
+	VMOVUPS.Z    64(SI)(BX*1), K1, Z10
+	VADDPS       Z10, Z9, Z9
+
+skip594:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip595
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z10
+	VADDPS    Z10, Z0, Z0
+	VADDPS    Z10, Z2, Z2
+	VADDPS    Z10, Z4, Z4
+	VADDPS    Z10, Z6, Z6
+	VADDPS    Z10, Z8, Z8
+	VMOVUPS.Z 64(DI), K1, Z10
+	VADDPS    Z10, Z1, Z1
+	VADDPS    Z10, Z3, Z3
+	VADDPS    Z10, Z5, Z5
+	VADDPS    Z10, Z7, Z7
+	VADDPS    Z10, Z9, Z9
+
+skip595:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, K1, 64(CX)
+	VMOVUPS Z2, (CX)(BX*1)
+	VMOVUPS Z3, K1, 64(CX)(BX*1)
+	VMOVUPS Z4, (CX)(BX*2)
+	VMOVUPS Z5, K1, 64(CX)(BX*2)
+	VMOVUPS Z6, (SI)
+	VMOVUPS Z7, K1, 64(SI)
+	VMOVUPS Z8, (SI)(BX*1)
+	VMOVUPS Z9, K1, 64(SI)(BX*1)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000080, CX
+	DECQ    DX
+	JNZ     repeat592
+	VZEROUPPER
+	RET
+
+skip591:
+	CMPQ CX, $0x00000000
+	JNE  skip596
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat597:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 (SI)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat598:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Z5
+	VBROADCASTSS (SI), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS (SI)(DI*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS (SI)(DI*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS (R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS (R8)(DI*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat598
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000000, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip599
+	VMOVUPS.Z    (CX), K1, Z5
+	VADDPS       Z5, Z0, Z0
+	VMOVUPS.Z    (CX)(BX*1), K1, Z5
+	VADDPS       Z5, Z1, Z1
+	VMOVUPS.Z    (CX)(BX*2), K1, Z5
+	VADDPS       Z5, Z2, Z2
+	VMOVUPS.Z    (SI), K1, Z5
+	VADDPS       Z5, Z3, Z3
+	VMOVUPS.Z    (SI)(BX*1), K1, Z5
+	VADDPS       Z5, Z4, Z4
+
+skip599:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip600
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS.Z (DI), K1, Z5
+	VADDPS    Z5, Z0, Z0
+	VADDPS    Z5, Z1, Z1
+	VADDPS    Z5, Z2, Z2
+	VADDPS    Z5, Z3, Z3
+	VADDPS    Z5, Z4, Z4
+
+skip600:
+	VMOVUPS Z0, K1, (CX)
+	VMOVUPS Z1, K1, (CX)(BX*1)
+	VMOVUPS Z2, K1, (CX)(BX*2)
+	VMOVUPS Z3, K1, (SI)
+	VMOVUPS Z4, K1, (SI)(BX*1)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000040, CX
+	DECQ    DX
+	JNZ     repeat597
+	VZEROUPPER
+	RET
+
+skip596:
+skip580:
+	CMPQ AX, $0x00000004
+	JNE  skip601
+	CMPQ CX, $0x00000030
+	JNE  skip602
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat603:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -11089,17 +14130,15 @@ repeat454:
 	VXORPS     Z13, Z13, Z13
 	VXORPS     Z14, Z14, Z14
 	VXORPS     Z15, Z15, Z15
-	MOVQ       ahead+112(FP), R11
-	SHLQ       $0x02, R11
-	ADDQ       BX, R11
-	MOVQ       depth+16(FP), R12
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
 
-repeat455:
+repeat604:
 	PREFETCHT1   (R11)
-	PREFETCHT1   64(R11)
-	PREFETCHT1   128(R11)
-	PREFETCHT1   192(R11)
-	ADDQ         $0x00000100, R11
+	ADDQ         R12, R11
 	VMOVUPS      (BX), Z16
 	VMOVUPS      64(BX), Z17
 	VMOVUPS      128(BX), Z18
@@ -11127,8 +14166,8 @@ repeat455:
 	ADDQ         R9, SI
 	ADDQ         R9, R8
 	ADDQ         R10, BX
-	DECQ         R12
-	JNZ          repeat455
+	DECQ         R13
+	JNZ          repeat604
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -11141,7 +14180,7 @@ repeat455:
 	DECQ         R9
 	KMOVW        R9, K1
 	CMPQ         R8, $0x00000000
-	JEQ          skip456
+	JEQ          skip605
 	VMOVUPS      (CX), Z16
 	VADDPS       Z16, Z0, Z0
 	VMOVUPS      64(CX), Z16
@@ -11175,10 +14214,10 @@ repeat455:
 	VMOVUPS.Z    192(SI), K1, Z16
 	VADDPS       Z16, Z15, Z15
 
-skip456:
+skip605:
 	MOVQ      bias+104(FP), DI
 	CMPQ      DI, $0x00000000
-	JEQ       skip457
+	JEQ       skip606
 	ADDQ      CX, DI
 	MOVQ      c+80(FP), R8
 	SUBQ      R8, DI
@@ -11203,7 +14242,7 @@ skip456:
 	VADDPS    Z16, Z11, Z11
 	VADDPS    Z16, Z15, Z15
 
-skip457:
+skip606:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -11225,18 +14264,417 @@ skip457:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat454
+	JNZ     repeat603
 	VZEROUPPER
 	RET
 
-skip453:
-	CMPQ AX, $0x00000003
-	JNE  skip458
+skip602:
+	CMPQ CX, $0x00000020
+	JNE  skip607
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat459:
+repeat608:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 128(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	PREFETCHT0 128(SI)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat609:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Z12
+	VMOVUPS      64(BX), Z13
+	VMOVUPS      128(BX), Z14
+	VBROADCASTSS (SI), Z15
+	VFMADD231PS  Z12, Z15, Z0
+	VFMADD231PS  Z13, Z15, Z1
+	VFMADD231PS  Z14, Z15, Z2
+	VBROADCASTSS (SI)(DI*1), Z15
+	VFMADD231PS  Z12, Z15, Z3
+	VFMADD231PS  Z13, Z15, Z4
+	VFMADD231PS  Z14, Z15, Z5
+	VBROADCASTSS (SI)(DI*2), Z15
+	VFMADD231PS  Z12, Z15, Z6
+	VFMADD231PS  Z13, Z15, Z7
+	VFMADD231PS  Z14, Z15, Z8
+	VBROADCASTSS (R8), Z15
+	VFMADD231PS  Z12, Z15, Z9
+	VFMADD231PS  Z13, Z15, Z10
+	VFMADD231PS  Z14, Z15, Z11
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat609
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000020, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip610
+	VMOVUPS      (CX), Z12
+	VADDPS       Z12, Z0, Z0
+	VMOVUPS      64(CX), Z12
+	VADDPS       Z12, Z1, Z1
+	VMOVUPS.Z    128(CX), K1, Z12
+	VADDPS       Z12, Z2, Z2
+	VMOVUPS      (CX)(BX*1), Z12
+	VADDPS       Z12, Z3, Z3
+	VMOVUPS      64(CX)(BX*1), Z12
+	VADDPS       Z12, Z4, Z4
+	VMOVUPS.Z    128(CX)(BX*1), K1, Z12
+	VADDPS       Z12, Z5, Z5
+	VMOVUPS      (CX)(BX*2), Z12
+	VADDPS       Z12, Z6, Z6
+	VMOVUPS      64(CX)(BX*2), Z12
+	VADDPS       Z12, Z7, Z7
+	VMOVUPS.Z    128(CX)(BX*2), K1, Z12
+	VADDPS       Z12, Z8, Z8
+	VMOVUPS      (SI), Z12
+	VADDPS       Z12, Z9, Z9
+	VMOVUPS      64(SI), Z12
+	VADDPS       Z12, Z10, Z10
+	VMOVUPS.Z    128(SI), K1, Z12
+	VADDPS       Z12, Z11, Z11
+
+skip610:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip611
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z12
+	VADDPS    Z12, Z0, Z0
+	VADDPS    Z12, Z3, Z3
+	VADDPS    Z12, Z6, Z6
+	VADDPS    Z12, Z9, Z9
+	VMOVUPS   64(DI), Z12
+	VADDPS    Z12, Z1, Z1
+	VADDPS    Z12, Z4, Z4
+	VADDPS    Z12, Z7, Z7
+	VADDPS    Z12, Z10, Z10
+	VMOVUPS.Z 128(DI), K1, Z12
+	VADDPS    Z12, Z2, Z2
+	VADDPS    Z12, Z5, Z5
+	VADDPS    Z12, Z8, Z8
+	VADDPS    Z12, Z11, Z11
+
+skip611:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, K1, 128(CX)
+	VMOVUPS Z3, (CX)(BX*1)
+	VMOVUPS Z4, 64(CX)(BX*1)
+	VMOVUPS Z5, K1, 128(CX)(BX*1)
+	VMOVUPS Z6, (CX)(BX*2)
+	VMOVUPS Z7, 64(CX)(BX*2)
+	VMOVUPS Z8, K1, 128(CX)(BX*2)
+	VMOVUPS Z9, (SI)
+	VMOVUPS Z10, 64(SI)
+	VMOVUPS Z11, K1, 128(SI)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x000000c0, CX
+	DECQ    DX
+	JNZ     repeat608
+	VZEROUPPER
+	RET
+
+skip607:
+	CMPQ CX, $0x00000010
+	JNE  skip612
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat613:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat614:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Z8
+	VMOVUPS      64(BX), Z9
+	VBROADCASTSS (SI), Z10
+	VFMADD231PS  Z8, Z10, Z0
+	VFMADD231PS  Z9, Z10, Z1
+	VBROADCASTSS (SI)(DI*1), Z10
+	VFMADD231PS  Z8, Z10, Z2
+	VFMADD231PS  Z9, Z10, Z3
+	VBROADCASTSS (SI)(DI*2), Z10
+	VFMADD231PS  Z8, Z10, Z4
+	VFMADD231PS  Z9, Z10, Z5
+	VBROADCASTSS (R8), Z10
+	VFMADD231PS  Z8, Z10, Z6
+	VFMADD231PS  Z9, Z10, Z7
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat614
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000010, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip615
+	VMOVUPS      (CX), Z8
+	VADDPS       Z8, Z0, Z0
+	VMOVUPS.Z    64(CX), K1, Z8
+	VADDPS       Z8, Z1, Z1
+	VMOVUPS      (CX)(BX*1), Z8
+	VADDPS       Z8, Z2, Z2
+	VMOVUPS.Z    64(CX)(BX*1), K1, Z8
+	VADDPS       Z8, Z3, Z3
+	VMOVUPS      (CX)(BX*2), Z8
+	VADDPS       Z8, Z4, Z4
+	VMOVUPS.Z    64(CX)(BX*2), K1, Z8
+	VADDPS       Z8, Z5, Z5
+	VMOVUPS      (SI), Z8
+	VADDPS       Z8, Z6, Z6
+	VMOVUPS.Z    64(SI), K1, Z8
+	VADDPS       Z8, Z7, Z7
+
+skip615:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip616
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS   (DI), Z8
+	VADDPS    Z8, Z0, Z0
+	VADDPS    Z8, Z2, Z2
+	VADDPS    Z8, Z4, Z4
+	VADDPS    Z8, Z6, Z6
+	VMOVUPS.Z 64(DI), K1, Z8
+	VADDPS    Z8, Z1, Z1
+	VADDPS    Z8, Z3, Z3
+	VADDPS    Z8, Z5, Z5
+	VADDPS    Z8, Z7, Z7
+
+skip616:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, K1, 64(CX)
+	VMOVUPS Z2, (CX)(BX*1)
+	VMOVUPS Z3, K1, 64(CX)(BX*1)
+	VMOVUPS Z4, (CX)(BX*2)
+	VMOVUPS Z5, K1, 64(CX)(BX*2)
+	VMOVUPS Z6, (SI)
+	VMOVUPS Z7, K1, 64(SI)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000080, CX
+	DECQ    DX
+	JNZ     repeat613
+	VZEROUPPER
+	RET
+
+skip612:
+	CMPQ CX, $0x00000000
+	JNE  skip617
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat618:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	LEAQ       (CX)(BX*2), SI
+	ADDQ       BX, SI
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 (SI)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	LEAQ       (SI)(DI*2), R8
+	ADDQ       DI, R8
+	MOVQ       aStep+48(FP), R9
+	SHLQ       $0x02, R9
+	MOVQ       bStep+64(FP), R10
+	SHLQ       $0x02, R10
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       ahead+120(FP), R11
+	MOVQ       fetchStep+128(FP), R12
+	MOVQ       fetch+112(FP), R13
+	ADDQ       R13, R11
+	MOVQ       depth+16(FP), R13
+
+repeat619:
+	PREFETCHT1   (R11)
+	ADDQ         R12, R11
+	VMOVUPS      (BX), Z4
+	VBROADCASTSS (SI), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS (SI)(DI*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS (SI)(DI*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS (R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	ADDQ         R9, SI
+	ADDQ         R9, R8
+	ADDQ         R10, BX
+	DECQ         R13
+	JNZ          repeat619
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	LEAQ         (CX)(BX*2), SI
+	ADDQ         BX, SI
+	MOVQ         columns+8(FP), DI
+	MOVBQZX      accumulate+96(FP), R8
+	SUBQ         $0x00000000, DI
+	XORL         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVW        R9, K1
+	CMPQ         R8, $0x00000000
+	JEQ          skip620
+	VMOVUPS.Z    (CX), K1, Z4
+	VADDPS       Z4, Z0, Z0
+	VMOVUPS.Z    (CX)(BX*1), K1, Z4
+	VADDPS       Z4, Z1, Z1
+	VMOVUPS.Z    (CX)(BX*2), K1, Z4
+	VADDPS       Z4, Z2, Z2
+	VMOVUPS.Z    (SI), K1, Z4
+	VADDPS       Z4, Z3, Z3
+
+skip620:
+	MOVQ      bias+104(FP), DI
+	CMPQ      DI, $0x00000000
+	JEQ       skip621
+	ADDQ      CX, DI
+	MOVQ      c+80(FP), R8
+	SUBQ      R8, DI
+	VMOVUPS.Z (DI), K1, Z4
+	VADDPS    Z4, Z0, Z0
+	VADDPS    Z4, Z1, Z1
+	VADDPS    Z4, Z2, Z2
+	VADDPS    Z4, Z3, Z3
+
+skip621:
+	VMOVUPS Z0, K1, (CX)
+	VMOVUPS Z1, K1, (CX)(BX*1)
+	VMOVUPS Z2, K1, (CX)(BX*2)
+	VMOVUPS Z3, K1, (SI)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000040, CX
+	DECQ    DX
+	JNZ     repeat618
+	VZEROUPPER
+	RET
+
+skip617:
+skip601:
+	CMPQ AX, $0x00000003
+	JNE  skip622
+	CMPQ CX, $0x00000030
+	JNE  skip623
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat624:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -11271,17 +14709,15 @@ repeat459:
 	VXORPS     Z9, Z9, Z9
 	VXORPS     Z10, Z10, Z10
 	VXORPS     Z11, Z11, Z11
-	MOVQ       ahead+112(FP), R10
-	SHLQ       $0x02, R10
-	ADDQ       BX, R10
-	MOVQ       depth+16(FP), R11
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
 
-repeat460:
+repeat625:
 	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	PREFETCHT1   128(R10)
-	PREFETCHT1   192(R10)
-	ADDQ         $0x00000100, R10
+	ADDQ         R11, R10
 	VMOVUPS      (BX), Z12
 	VMOVUPS      64(BX), Z13
 	VMOVUPS      128(BX), Z14
@@ -11303,8 +14739,8 @@ repeat460:
 	VFMADD231PS  Z15, Z16, Z11
 	ADDQ         R8, SI
 	ADDQ         R9, BX
-	DECQ         R11
-	JNZ          repeat460
+	DECQ         R12
+	JNZ          repeat625
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -11315,7 +14751,7 @@ repeat460:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip461
+	JEQ          skip626
 	VMOVUPS      (CX), Z12
 	VADDPS       Z12, Z0, Z0
 	VMOVUPS      64(CX), Z12
@@ -11341,10 +14777,10 @@ repeat460:
 	VMOVUPS.Z    192(CX)(BX*2), K1, Z12
 	VADDPS       Z12, Z11, Z11
 
-skip461:
+skip626:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip462
+	JEQ       skip627
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -11365,7 +14801,7 @@ skip461:
 	VADDPS    Z12, Z7, Z7
 	VADDPS    Z12, Z11, Z11
 
-skip462:
+skip627:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -11383,18 +14819,351 @@ skip462:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat459
+	JNZ     repeat624
 	VZEROUPPER
 	RET
 
-skip458:
-	CMPQ AX, $0x00000002
-	JNE  skip463
+skip623:
+	CMPQ CX, $0x00000020
+	JNE  skip628
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat464:
+repeat629:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	PREFETCHT0 128(CX)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
+
+repeat630:
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	VMOVUPS      (BX), Z9
+	VMOVUPS      64(BX), Z10
+	VMOVUPS      128(BX), Z11
+	VBROADCASTSS (SI), Z12
+	VFMADD231PS  Z9, Z12, Z0
+	VFMADD231PS  Z10, Z12, Z1
+	VFMADD231PS  Z11, Z12, Z2
+	VBROADCASTSS (SI)(DI*1), Z12
+	VFMADD231PS  Z9, Z12, Z3
+	VFMADD231PS  Z10, Z12, Z4
+	VFMADD231PS  Z11, Z12, Z5
+	VBROADCASTSS (SI)(DI*2), Z12
+	VFMADD231PS  Z9, Z12, Z6
+	VFMADD231PS  Z10, Z12, Z7
+	VFMADD231PS  Z11, Z12, Z8
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R12
+	JNZ          repeat630
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000020, SI
+	XORL         R8, R8
+	BTSQ         SI, R8
+	DECQ         R8
+	KMOVW        R8, K1
+	CMPQ         DI, $0x00000000
+	JEQ          skip631
+	VMOVUPS      (CX), Z9
+	VADDPS       Z9, Z0, Z0
+	VMOVUPS      64(CX), Z9
+	VADDPS       Z9, Z1, Z1
+	VMOVUPS.Z    128(CX), K1, Z9
+	VADDPS       Z9, Z2, Z2
+	VMOVUPS      (CX)(BX*1), Z9
+	VADDPS       Z9, Z3, Z3
+	VMOVUPS      64(CX)(BX*1), Z9
+	VADDPS       Z9, Z4, Z4
+	VMOVUPS.Z    128(CX)(BX*1), K1, Z9
+	VADDPS       Z9, Z5, Z5
+	VMOVUPS      (CX)(BX*2), Z9
+	VADDPS       Z9, Z6, Z6
+	VMOVUPS      64(CX)(BX*2), Z9
+	VADDPS       Z9, Z7, Z7
+	VMOVUPS.Z    128(CX)(BX*2), K1, Z9
+	VADDPS       Z9, Z8, Z8
+
+skip631:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip632
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z9
+	VADDPS    Z9, Z0, Z0
+	VADDPS    Z9, Z3, Z3
+	VADDPS    Z9, Z6, Z6
+	VMOVUPS   64(SI), Z9
+	VADDPS    Z9, Z1, Z1
+	VADDPS    Z9, Z4, Z4
+	VADDPS    Z9, Z7, Z7
+	VMOVUPS.Z 128(SI), K1, Z9
+	VADDPS    Z9, Z2, Z2
+	VADDPS    Z9, Z5, Z5
+	VADDPS    Z9, Z8, Z8
+
+skip632:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, K1, 128(CX)
+	VMOVUPS Z3, (CX)(BX*1)
+	VMOVUPS Z4, 64(CX)(BX*1)
+	VMOVUPS Z5, K1, 128(CX)(BX*1)
+	VMOVUPS Z6, (CX)(BX*2)
+	VMOVUPS Z7, 64(CX)(BX*2)
+	VMOVUPS Z8, K1, 128(CX)(BX*2)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x000000c0, CX
+	DECQ    DX
+	JNZ     repeat629
+	VZEROUPPER
+	RET
+
+skip628:
+	CMPQ CX, $0x00000010
+	JNE  skip633
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat634:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	PREFETCHT0 64(CX)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
+
+repeat635:
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	VMOVUPS      (BX), Z6
+	VMOVUPS      64(BX), Z7
+	VBROADCASTSS (SI), Z8
+	VFMADD231PS  Z6, Z8, Z0
+	VFMADD231PS  Z7, Z8, Z1
+	VBROADCASTSS (SI)(DI*1), Z8
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	VBROADCASTSS (SI)(DI*2), Z8
+	VFMADD231PS  Z6, Z8, Z4
+	VFMADD231PS  Z7, Z8, Z5
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R12
+	JNZ          repeat635
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000010, SI
+	XORL         R8, R8
+	BTSQ         SI, R8
+	DECQ         R8
+	KMOVW        R8, K1
+	CMPQ         DI, $0x00000000
+	JEQ          skip636
+	VMOVUPS      (CX), Z6
+	VADDPS       Z6, Z0, Z0
+	VMOVUPS.Z    64(CX), K1, Z6
+	VADDPS       Z6, Z1, Z1
+	VMOVUPS      (CX)(BX*1), Z6
+	VADDPS       Z6, Z2, Z2
+	VMOVUPS.Z    64(CX)(BX*1), K1, Z6
+	VADDPS       Z6, Z3, Z3
+	VMOVUPS      (CX)(BX*2), Z6
+	VADDPS       Z6, Z4, Z4
+	VMOVUPS.Z    64(CX)(BX*2), K1, Z6
+	VADDPS       Z6, Z5, Z5
+
+skip636:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip637
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z6
+	VADDPS    Z6, Z0, Z0
+	VADDPS    Z6, Z2, Z2
+	VADDPS    Z6, Z4, Z4
+	VMOVUPS.Z 64(SI), K1, Z6
+	VADDPS    Z6, Z1, Z1
+	VADDPS    Z6, Z3, Z3
+	VADDPS    Z6, Z5, Z5
+
+skip637:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, K1, 64(CX)
+	VMOVUPS Z2, (CX)(BX*1)
+	VMOVUPS Z3, K1, 64(CX)(BX*1)
+	VMOVUPS Z4, (CX)(BX*2)
+	VMOVUPS Z5, K1, 64(CX)(BX*2)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000080, CX
+	DECQ    DX
+	JNZ     repeat634
+	VZEROUPPER
+	RET
+
+skip633:
+	CMPQ CX, $0x00000000
+	JNE  skip638
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat639:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 (CX)(BX*2)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
+
+repeat640:
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	VMOVUPS      (BX), Z3
+	VBROADCASTSS (SI), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS (SI)(DI*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS (SI)(DI*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R12
+	JNZ          repeat640
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000000, SI
+	XORL         R8, R8
+	BTSQ         SI, R8
+	DECQ         R8
+	KMOVW        R8, K1
+	CMPQ         DI, $0x00000000
+	JEQ          skip641
+	VMOVUPS.Z    (CX), K1, Z3
+	VADDPS       Z3, Z0, Z0
+	VMOVUPS.Z    (CX)(BX*1), K1, Z3
+	VADDPS       Z3, Z1, Z1
+	VMOVUPS.Z    (CX)(BX*2), K1, Z3
+	VADDPS       Z3, Z2, Z2
+
+skip641:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip642
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS.Z (SI), K1, Z3
+	VADDPS    Z3, Z0, Z0
+	VADDPS    Z3, Z1, Z1
+	VADDPS    Z3, Z2, Z2
+
+skip642:
+	VMOVUPS Z0, K1, (CX)
+	VMOVUPS Z1, K1, (CX)(BX*1)
+	VMOVUPS Z2, K1, (CX)(BX*2)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000040, CX
+	DECQ    DX
+	JNZ     repeat639
+	VZEROUPPER
+	RET
+
+skip638:
+skip622:
+	CMPQ AX, $0x00000002
+	JNE  skip643
+	CMPQ CX, $0x00000030
+	JNE  skip644
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat645:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -11421,17 +15190,15 @@ repeat464:
 	VXORPS     Z5, Z5, Z5
 	VXORPS     Z6, Z6, Z6
 	VXORPS     Z7, Z7, Z7
-	MOVQ       ahead+112(FP), R10
-	SHLQ       $0x02, R10
-	ADDQ       BX, R10
-	MOVQ       depth+16(FP), R11
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
 
-repeat465:
+repeat646:
 	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	PREFETCHT1   128(R10)
-	PREFETCHT1   192(R10)
-	ADDQ         $0x00000100, R10
+	ADDQ         R11, R10
 	VMOVUPS      (BX), Z8
 	VMOVUPS      64(BX), Z9
 	VMOVUPS      128(BX), Z10
@@ -11448,8 +15215,8 @@ repeat465:
 	VFMADD231PS  Z11, Z12, Z7
 	ADDQ         R8, SI
 	ADDQ         R9, BX
-	DECQ         R11
-	JNZ          repeat465
+	DECQ         R12
+	JNZ          repeat646
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
@@ -11460,7 +15227,7 @@ repeat465:
 	DECQ         R8
 	KMOVW        R8, K1
 	CMPQ         DI, $0x00000000
-	JEQ          skip466
+	JEQ          skip647
 	VMOVUPS      (CX), Z8
 	VADDPS       Z8, Z0, Z0
 	VMOVUPS      64(CX), Z8
@@ -11478,10 +15245,10 @@ repeat465:
 	VMOVUPS.Z    192(CX)(BX*1), K1, Z8
 	VADDPS       Z8, Z7, Z7
 
-skip466:
+skip647:
 	MOVQ      bias+104(FP), SI
 	CMPQ      SI, $0x00000000
-	JEQ       skip467
+	JEQ       skip648
 	ADDQ      CX, SI
 	MOVQ      c+80(FP), DI
 	SUBQ      DI, SI
@@ -11498,7 +15265,7 @@ skip466:
 	VADDPS    Z8, Z3, Z3
 	VADDPS    Z8, Z7, Z7
 
-skip467:
+skip648:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -11512,18 +15279,306 @@ skip467:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat464
+	JNZ     repeat645
 	VZEROUPPER
 	RET
 
-skip463:
-	CMPQ AX, $0x00000001
-	JNE  skip468
+skip644:
+	CMPQ CX, $0x00000020
+	JNE  skip649
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat469:
+repeat650:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	PREFETCHT0 128(CX)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
+
+repeat651:
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	VMOVUPS      (BX), Z6
+	VMOVUPS      64(BX), Z7
+	VMOVUPS      128(BX), Z8
+	VBROADCASTSS (SI), Z9
+	VFMADD231PS  Z6, Z9, Z0
+	VFMADD231PS  Z7, Z9, Z1
+	VFMADD231PS  Z8, Z9, Z2
+	VBROADCASTSS (SI)(DI*1), Z9
+	VFMADD231PS  Z6, Z9, Z3
+	VFMADD231PS  Z7, Z9, Z4
+	VFMADD231PS  Z8, Z9, Z5
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R12
+	JNZ          repeat651
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000020, SI
+	XORL         R8, R8
+	BTSQ         SI, R8
+	DECQ         R8
+	KMOVW        R8, K1
+	CMPQ         DI, $0x00000000
+	JEQ          skip652
+	VMOVUPS      (CX), Z6
+	VADDPS       Z6, Z0, Z0
+	VMOVUPS      64(CX), Z6
+	VADDPS       Z6, Z1, Z1
+	VMOVUPS.Z    128(CX), K1, Z6
+	VADDPS       Z6, Z2, Z2
+	VMOVUPS      (CX)(BX*1), Z6
+	VADDPS       Z6, Z3, Z3
+	VMOVUPS      64(CX)(BX*1), Z6
+	VADDPS       Z6, Z4, Z4
+	VMOVUPS.Z    128(CX)(BX*1), K1, Z6
+	VADDPS       Z6, Z5, Z5
+
+skip652:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip653
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z6
+	VADDPS    Z6, Z0, Z0
+	VADDPS    Z6, Z3, Z3
+	VMOVUPS   64(SI), Z6
+	VADDPS    Z6, Z1, Z1
+	VADDPS    Z6, Z4, Z4
+	VMOVUPS.Z 128(SI), K1, Z6
+	VADDPS    Z6, Z2, Z2
+	VADDPS    Z6, Z5, Z5
+
+skip653:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, K1, 128(CX)
+	VMOVUPS Z3, (CX)(BX*1)
+	VMOVUPS Z4, 64(CX)(BX*1)
+	VMOVUPS Z5, K1, 128(CX)(BX*1)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x000000c0, CX
+	DECQ    DX
+	JNZ     repeat650
+	VZEROUPPER
+	RET
+
+skip649:
+	CMPQ CX, $0x00000010
+	JNE  skip654
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat655:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 (CX)(BX*1)
+	PREFETCHT0 64(CX)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
+
+repeat656:
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	VMOVUPS      (BX), Z4
+	VMOVUPS      64(BX), Z5
+	VBROADCASTSS (SI), Z6
+	VFMADD231PS  Z4, Z6, Z0
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS (SI)(DI*1), Z6
+	VFMADD231PS  Z4, Z6, Z2
+	VFMADD231PS  Z5, Z6, Z3
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R12
+	JNZ          repeat656
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000010, SI
+	XORL         R8, R8
+	BTSQ         SI, R8
+	DECQ         R8
+	KMOVW        R8, K1
+	CMPQ         DI, $0x00000000
+	JEQ          skip657
+	VMOVUPS      (CX), Z4
+	VADDPS       Z4, Z0, Z0
+	VMOVUPS.Z    64(CX), K1, Z4
+	VADDPS       Z4, Z1, Z1
+	VMOVUPS      (CX)(BX*1), Z4
+	VADDPS       Z4, Z2, Z2
+	VMOVUPS.Z    64(CX)(BX*1), K1, Z4
+	VADDPS       Z4, Z3, Z3
+
+skip657:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip658
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS   (SI), Z4
+	VADDPS    Z4, Z0, Z0
+	VADDPS    Z4, Z2, Z2
+	VMOVUPS.Z 64(SI), K1, Z4
+	VADDPS    Z4, Z1, Z1
+	VADDPS    Z4, Z3, Z3
+
+skip658:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, K1, 64(CX)
+	VMOVUPS Z2, (CX)(BX*1)
+	VMOVUPS Z3, K1, 64(CX)(BX*1)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000080, CX
+	DECQ    DX
+	JNZ     repeat655
+	VZEROUPPER
+	RET
+
+skip654:
+	CMPQ CX, $0x00000000
+	JNE  skip659
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat660:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 (CX)(BX*1)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), R8
+	SHLQ       $0x02, R8
+	MOVQ       bStep+64(FP), R9
+	SHLQ       $0x02, R9
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       ahead+120(FP), R10
+	MOVQ       fetchStep+128(FP), R11
+	MOVQ       fetch+112(FP), R12
+	ADDQ       R12, R10
+	MOVQ       depth+16(FP), R12
+
+repeat661:
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	VMOVUPS      (BX), Z2
+	VBROADCASTSS (SI), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS (SI)(DI*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	ADDQ         R8, SI
+	ADDQ         R9, BX
+	DECQ         R12
+	JNZ          repeat661
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), SI
+	MOVBQZX      accumulate+96(FP), DI
+	SUBQ         $0x00000000, SI
+	XORL         R8, R8
+	BTSQ         SI, R8
+	DECQ         R8
+	KMOVW        R8, K1
+	CMPQ         DI, $0x00000000
+	JEQ          skip662
+	VMOVUPS.Z    (CX), K1, Z2
+	VADDPS       Z2, Z0, Z0
+	VMOVUPS.Z    (CX)(BX*1), K1, Z2
+	VADDPS       Z2, Z1, Z1
+
+skip662:
+	MOVQ      bias+104(FP), SI
+	CMPQ      SI, $0x00000000
+	JEQ       skip663
+	ADDQ      CX, SI
+	MOVQ      c+80(FP), DI
+	SUBQ      DI, SI
+	VMOVUPS.Z (SI), K1, Z2
+	VADDPS    Z2, Z0, Z0
+	VADDPS    Z2, Z1, Z1
+
+skip663:
+	VMOVUPS Z0, K1, (CX)
+	VMOVUPS Z1, K1, (CX)(BX*1)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000040, CX
+	DECQ    DX
+	JNZ     repeat660
+	VZEROUPPER
+	RET
+
+skip659:
+skip643:
+	CMPQ AX, $0x00000001
+	JNE  skip664
+	CMPQ CX, $0x00000030
+	JNE  skip665
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat666:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -11542,17 +15597,15 @@ repeat469:
 	VXORPS     Z1, Z1, Z1
 	VXORPS     Z2, Z2, Z2
 	VXORPS     Z3, Z3, Z3
-	MOVQ       ahead+112(FP), R9
-	SHLQ       $0x02, R9
-	ADDQ       BX, R9
-	MOVQ       depth+16(FP), R10
+	MOVQ       ahead+120(FP), R9
+	MOVQ       fetchStep+128(FP), R10
+	MOVQ       fetch+112(FP), R11
+	ADDQ       R11, R9
+	MOVQ       depth+16(FP), R11
 
-repeat470:
+repeat667:
 	PREFETCHT1   (R9)
-	PREFETCHT1   64(R9)
-	PREFETCHT1   128(R9)
-	PREFETCHT1   192(R9)
-	ADDQ         $0x00000100, R9
+	ADDQ         R10, R9
 	VMOVUPS      (BX), Z4
 	VMOVUPS      64(BX), Z5
 	VMOVUPS      128(BX), Z6
@@ -11564,8 +15617,8 @@ repeat470:
 	VFMADD231PS  Z7, Z8, Z3
 	ADDQ         DI, SI
 	ADDQ         R8, BX
-	DECQ         R10
-	JNZ          repeat470
+	DECQ         R11
+	JNZ          repeat667
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
@@ -11576,7 +15629,7 @@ repeat470:
 	DECQ         DI
 	KMOVW        DI, K1
 	CMPQ         SI, $0x00000000
-	JEQ          skip471
+	JEQ          skip668
 	VMOVUPS      (CX), Z4
 	VADDPS       Z4, Z0, Z0
 	VMOVUPS      64(CX), Z4
@@ -11586,10 +15639,10 @@ repeat470:
 	VMOVUPS.Z    192(CX), K1, Z4
 	VADDPS       Z4, Z3, Z3
 
-skip471:
+skip668:
 	MOVQ      bias+104(FP), BX
 	CMPQ      BX, $0x00000000
-	JEQ       skip472
+	JEQ       skip669
 	ADDQ      CX, BX
 	MOVQ      c+80(FP), SI
 	SUBQ      SI, BX
@@ -11602,7 +15655,7 @@ skip471:
 	VMOVUPS.Z 192(BX), K1, Z4
 	VADDPS    Z4, Z3, Z3
 
-skip472:
+skip669:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
 	VMOVUPS Z2, 128(CX)
@@ -11612,119 +15665,424 @@ skip472:
 	ADDQ    BX, AX
 	ADDQ    $0x00000100, CX
 	DECQ    DX
-	JNZ     repeat469
+	JNZ     repeat666
 	VZEROUPPER
 	RET
 
-skip468:
+skip665:
+	CMPQ CX, $0x00000020
+	JNE  skip670
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat671:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	PREFETCHT0 128(CX)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       bStep+64(FP), R8
+	SHLQ       $0x02, R8
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       ahead+120(FP), R9
+	MOVQ       fetchStep+128(FP), R10
+	MOVQ       fetch+112(FP), R11
+	ADDQ       R11, R9
+	MOVQ       depth+16(FP), R11
+
+repeat672:
+	PREFETCHT1   (R9)
+	ADDQ         R10, R9
+	VMOVUPS      (BX), Z3
+	VMOVUPS      64(BX), Z4
+	VMOVUPS      128(BX), Z5
+	VBROADCASTSS (SI), Z6
+	VFMADD231PS  Z3, Z6, Z0
+	VFMADD231PS  Z4, Z6, Z1
+	VFMADD231PS  Z5, Z6, Z2
+	ADDQ         DI, SI
+	ADDQ         R8, BX
+	DECQ         R11
+	JNZ          repeat672
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), BX
+	MOVBQZX      accumulate+96(FP), SI
+	SUBQ         $0x00000020, BX
+	XORL         DI, DI
+	BTSQ         BX, DI
+	DECQ         DI
+	KMOVW        DI, K1
+	CMPQ         SI, $0x00000000
+	JEQ          skip673
+	VMOVUPS      (CX), Z3
+	VADDPS       Z3, Z0, Z0
+	VMOVUPS      64(CX), Z3
+	VADDPS       Z3, Z1, Z1
+	VMOVUPS.Z    128(CX), K1, Z3
+	VADDPS       Z3, Z2, Z2
+
+skip673:
+	MOVQ      bias+104(FP), BX
+	CMPQ      BX, $0x00000000
+	JEQ       skip674
+	ADDQ      CX, BX
+	MOVQ      c+80(FP), SI
+	SUBQ      SI, BX
+	VMOVUPS   (BX), Z3
+	VADDPS    Z3, Z0, Z0
+	VMOVUPS   64(BX), Z3
+	VADDPS    Z3, Z1, Z1
+	VMOVUPS.Z 128(BX), K1, Z3
+	VADDPS    Z3, Z2, Z2
+
+skip674:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, 64(CX)
+	VMOVUPS Z2, K1, 128(CX)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x000000c0, CX
+	DECQ    DX
+	JNZ     repeat671
+	VZEROUPPER
 	RET
 
-// func dotsAVX512(rows int, depth int, a *float32, aRow int, b *float32, bColumn int, out *float32)
-// Requires: AVX, AVX512DQ, AVX512F
-TEXT ·dotsAVX512(SB), NOSPLIT, $0-56
-	MOVQ   rows+0(FP), AX
-	CMPQ   AX, $0x00000001
-	JNE    skip473
-	MOVQ   a+16(FP), CX
-	MOVQ   aRow+24(FP), DX
-	SHLQ   $0x02, DX
-	MOVQ   b+32(FP), DX
-	MOVQ   bColumn+40(FP), BX
-	SHLQ   $0x02, BX
-	LEAQ   (DX)(BX*2), SI
-	ADDQ   BX, SI
+skip670:
+	CMPQ CX, $0x00000010
+	JNE  skip675
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat676:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	PREFETCHT0 64(CX)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       bStep+64(FP), R8
+	SHLQ       $0x02, R8
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       ahead+120(FP), R9
+	MOVQ       fetchStep+128(FP), R10
+	MOVQ       fetch+112(FP), R11
+	ADDQ       R11, R9
+	MOVQ       depth+16(FP), R11
+
+repeat677:
+	PREFETCHT1   (R9)
+	ADDQ         R10, R9
+	VMOVUPS      (BX), Z2
+	VMOVUPS      64(BX), Z3
+	VBROADCASTSS (SI), Z4
+	VFMADD231PS  Z2, Z4, Z0
+	VFMADD231PS  Z3, Z4, Z1
+	ADDQ         DI, SI
+	ADDQ         R8, BX
+	DECQ         R11
+	JNZ          repeat677
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), BX
+	MOVBQZX      accumulate+96(FP), SI
+	SUBQ         $0x00000010, BX
+	XORL         DI, DI
+	BTSQ         BX, DI
+	DECQ         DI
+	KMOVW        DI, K1
+	CMPQ         SI, $0x00000000
+	JEQ          skip678
+	VMOVUPS      (CX), Z2
+	VADDPS       Z2, Z0, Z0
+	VMOVUPS.Z    64(CX), K1, Z2
+	VADDPS       Z2, Z1, Z1
+
+skip678:
+	MOVQ      bias+104(FP), BX
+	CMPQ      BX, $0x00000000
+	JEQ       skip679
+	ADDQ      CX, BX
+	MOVQ      c+80(FP), SI
+	SUBQ      SI, BX
+	VMOVUPS   (BX), Z2
+	VADDPS    Z2, Z0, Z0
+	VMOVUPS.Z 64(BX), K1, Z2
+	VADDPS    Z2, Z1, Z1
+
+skip679:
+	VMOVUPS Z0, (CX)
+	VMOVUPS Z1, K1, 64(CX)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000080, CX
+	DECQ    DX
+	JNZ     repeat676
+	VZEROUPPER
+	RET
+
+skip675:
+	CMPQ CX, $0x00000000
+	JNE  skip680
+	MOVQ b+56(FP), AX
+	MOVQ c+80(FP), CX
+	MOVQ panels+24(FP), DX
+
+repeat681:
+	MOVQ       cRow+88(FP), BX
+	SHLQ       $0x02, BX
+	PREFETCHT0 (CX)
+	MOVQ       AX, BX
+	MOVQ       a+32(FP), SI
+	MOVQ       aRow+40(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       aStep+48(FP), DI
+	SHLQ       $0x02, DI
+	MOVQ       bStep+64(FP), R8
+	SHLQ       $0x02, R8
+	VXORPS     Z0, Z0, Z0
+	MOVQ       ahead+120(FP), R9
+	MOVQ       fetchStep+128(FP), R10
+	MOVQ       fetch+112(FP), R11
+	ADDQ       R11, R9
+	MOVQ       depth+16(FP), R11
+
+repeat682:
+	PREFETCHT1   (R9)
+	ADDQ         R10, R9
+	VMOVUPS      (BX), Z1
+	VBROADCASTSS (SI), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	ADDQ         DI, SI
+	ADDQ         R8, BX
+	DECQ         R11
+	JNZ          repeat682
+	MOVQ         cRow+88(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         columns+8(FP), BX
+	MOVBQZX      accumulate+96(FP), SI
+	SUBQ         $0x00000000, BX
+	XORL         DI, DI
+	BTSQ         BX, DI
+	DECQ         DI
+	KMOVW        DI, K1
+	CMPQ         SI, $0x00000000
+	JEQ          skip683
+	VMOVUPS.Z    (CX), K1, Z1
+	VADDPS       Z1, Z0, Z0
+
+skip683:
+	MOVQ      bias+104(FP), BX
+	CMPQ      BX, $0x00000000
+	JEQ       skip684
+	ADDQ      CX, BX
+	MOVQ      c+80(FP), SI
+	SUBQ      SI, BX
+	VMOVUPS.Z (BX), K1, Z1
+	VADDPS    Z1, Z0, Z0
+
+skip684:
+	VMOVUPS Z0, K1, (CX)
+	MOVQ    bPanel+72(FP), BX
+	SHLQ    $0x02, BX
+	ADDQ    BX, AX
+	ADDQ    $0x00000040, CX
+	DECQ    DX
+	JNZ     repeat681
+	VZEROUPPER
+	RET
+
+skip680:
+skip664:
+	RET
+
+// func dotsAVX512(rows int, groups int, depth int, a *float32, aRow int, b *float32, bColumn int, c *float32, cRow int, accumulate bool)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·dotsAVX512(SB), NOSPLIT, $0-73
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000001
+	JNE  skip685
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x02, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat686:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R9
+	ADDQ   DI, R9
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
-	MOVQ   depth+8(FP), DI
-	CMPQ   DI, $0x00000010
-	JLT    done475
+	MOVQ   depth+16(FP), R10
+	CMPQ   R10, $0x00000010
+	JLT    done688
 
-while474:
-	VMOVUPS     (CX), Z4
-	VMOVUPS     (DX), Z5
-	VFMADD231PS Z5, Z4, Z0
-	VMOVUPS     (DX)(BX*1), Z5
-	VFMADD231PS Z5, Z4, Z1
-	VMOVUPS     (DX)(BX*2), Z5
-	VFMADD231PS Z5, Z4, Z2
+while687:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R9)
+	VMOVUPS     (R8), Z4
 	VMOVUPS     (SI), Z5
-	VFMADD231PS Z5, Z4, Z3
-	ADDQ        $0x00000040, CX
-	ADDQ        $0x00000040, DX
-	ADDQ        $0x00000040, SI
-	SUBQ        $0x00000010, DI
-	CMPQ        DI, $0x00000010
-	JGE         while474
-
-done475:
-	CMPQ        DI, $0x00000000
-	JEQ         skip476
-	XORL        R8, R8
-	BTSQ        DI, R8
-	DECQ        R8
-	KMOVW       R8, K1
-	VMOVUPS.Z   (CX), K1, Z4
-	VMOVUPS.Z   (DX), K1, Z5
 	VFMADD231PS Z5, Z4, Z0
-	VMOVUPS.Z   (DX)(BX*1), K1, Z5
+	VMOVUPS     (SI)(DI*1), Z5
 	VFMADD231PS Z5, Z4, Z1
-	VMOVUPS.Z   (DX)(BX*2), K1, Z5
+	VMOVUPS     (SI)(DI*2), Z5
 	VFMADD231PS Z5, Z4, Z2
+	VMOVUPS     (R9), Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000040, SI
+	ADDQ        $0x00000040, R9
+	SUBQ        $0x00000010, R10
+	CMPQ        R10, $0x00000010
+	JGE         while687
+
+done688:
+	CMPQ R10, $0x00000010
+	JLT  done690
+
+while689:
+	VMOVUPS     (R8), Z4
+	VMOVUPS     (SI), Z5
+	VFMADD231PS Z5, Z4, Z0
+	VMOVUPS     (SI)(DI*1), Z5
+	VFMADD231PS Z5, Z4, Z1
+	VMOVUPS     (SI)(DI*2), Z5
+	VFMADD231PS Z5, Z4, Z2
+	VMOVUPS     (R9), Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000040, SI
+	ADDQ        $0x00000040, R9
+	SUBQ        $0x00000010, R10
+	CMPQ        R10, $0x00000010
+	JGE         while689
+
+done690:
+	CMPQ        R10, $0x00000000
+	JEQ         skip691
+	XORL        R11, R11
+	BTSQ        R10, R11
+	DECQ        R11
+	KMOVW       R11, K1
+	VMOVUPS.Z   (R8), K1, Z4
 	VMOVUPS.Z   (SI), K1, Z5
+	VFMADD231PS Z5, Z4, Z0
+	VMOVUPS.Z   (SI)(DI*1), K1, Z5
+	VFMADD231PS Z5, Z4, Z1
+	VMOVUPS.Z   (SI)(DI*2), K1, Z5
+	VFMADD231PS Z5, Z4, Z2
+	VMOVUPS.Z   (R9), K1, Z5
 	VFMADD231PS Z5, Z4, Z3
 
-skip476:
-	MOVQ       out+48(FP), CX
-	VSHUFF32X4 $0x4e, Z0, Z0, Z4
-	VADDPS     Z4, Z0, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z4
-	VADDPS     Z4, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z4
-	VADDPS     Z4, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z4
-	VADDPS     Z4, Z0, Z0
-	VMOVSS     X0, (CX)
-	VSHUFF32X4 $0x4e, Z1, Z1, Z0
-	VADDPS     Z0, Z1, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 4(CX)
-	VSHUFF32X4 $0x4e, Z2, Z2, Z0
+skip691:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Z1, Z0, Z4
+	VUNPCKHPS  Z1, Z0, Z0
+	VADDPS     Z0, Z4, Z0
+	VUNPCKLPS  Z3, Z2, Z1
+	VUNPCKHPS  Z3, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VUNPCKLPD  Z1, Z0, Z2
+	VUNPCKHPD  Z1, Z0, Z0
 	VADDPS     Z0, Z2, Z0
+	VSHUFF32X4 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 8(CX)
-	VSHUFF32X4 $0x4e, Z3, Z3, Z0
-	VADDPS     Z0, Z3, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 12(CX)
+	MOVBQZX    accumulate+72(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip692
+	MOVQ       groups+8(FP), R8
+	LEAQ       (DX), DI
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
 
-skip473:
-	CMPQ   AX, $0x00000002
-	JNE    skip477
-	MOVQ   a+16(FP), AX
-	MOVQ   aRow+24(FP), CX
-	SHLQ   $0x02, CX
-	MOVQ   b+32(FP), DX
-	MOVQ   bColumn+40(FP), BX
-	SHLQ   $0x02, BX
-	LEAQ   (DX)(BX*2), SI
-	ADDQ   BX, SI
+skip692:
+	CMPQ      SI, $0x00000000
+	JNE       skip693
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip693:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat686
+	VZEROUPPER
+	RET
+
+skip685:
+	CMPQ AX, $0x00000002
+	JNE  skip694
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x02, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat695:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R10
+	ADDQ   DI, R10
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -11733,196 +16091,203 @@ skip473:
 	VXORPS Z5, Z5, Z5
 	VXORPS Z6, Z6, Z6
 	VXORPS Z7, Z7, Z7
-	MOVQ   depth+8(FP), DI
-	CMPQ   DI, $0x00000010
-	JLT    done479
+	MOVQ   depth+16(FP), R11
+	CMPQ   R11, $0x00000010
+	JLT    done697
 
-while478:
-	VMOVUPS     (AX), Z8
-	VMOVUPS     (AX)(CX*1), Z9
-	VMOVUPS     (DX), Z10
-	VFMADD231PS Z10, Z8, Z0
-	VFMADD231PS Z10, Z9, Z4
-	VMOVUPS     (DX)(BX*1), Z10
-	VFMADD231PS Z10, Z8, Z1
-	VFMADD231PS Z10, Z9, Z5
-	VMOVUPS     (DX)(BX*2), Z10
-	VFMADD231PS Z10, Z8, Z2
-	VFMADD231PS Z10, Z9, Z6
+while696:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R10)
+	VMOVUPS     (R8), Z8
+	VMOVUPS     (R8)(R9*1), Z9
 	VMOVUPS     (SI), Z10
-	VFMADD231PS Z10, Z8, Z3
-	VFMADD231PS Z10, Z9, Z7
-	ADDQ        $0x00000040, AX
-	ADDQ        $0x00000040, DX
-	ADDQ        $0x00000040, SI
-	SUBQ        $0x00000010, DI
-	CMPQ        DI, $0x00000010
-	JGE         while478
-
-done479:
-	CMPQ        DI, $0x00000000
-	JEQ         skip480
-	XORL        R8, R8
-	BTSQ        DI, R8
-	DECQ        R8
-	KMOVW       R8, K1
-	VMOVUPS.Z   (AX), K1, Z8
-	VMOVUPS.Z   (AX)(CX*1), K1, Z9
-	VMOVUPS.Z   (DX), K1, Z10
 	VFMADD231PS Z10, Z8, Z0
 	VFMADD231PS Z10, Z9, Z4
-	VMOVUPS.Z   (DX)(BX*1), K1, Z10
+	VMOVUPS     (SI)(DI*1), Z10
 	VFMADD231PS Z10, Z8, Z1
 	VFMADD231PS Z10, Z9, Z5
-	VMOVUPS.Z   (DX)(BX*2), K1, Z10
+	VMOVUPS     (SI)(DI*2), Z10
 	VFMADD231PS Z10, Z8, Z2
 	VFMADD231PS Z10, Z9, Z6
+	VMOVUPS     (R10), Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000040, SI
+	ADDQ        $0x00000040, R10
+	SUBQ        $0x00000010, R11
+	CMPQ        R11, $0x00000010
+	JGE         while696
+
+done697:
+	CMPQ R11, $0x00000010
+	JLT  done699
+
+while698:
+	VMOVUPS     (R8), Z8
+	VMOVUPS     (R8)(R9*1), Z9
+	VMOVUPS     (SI), Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VMOVUPS     (SI)(DI*1), Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VMOVUPS     (SI)(DI*2), Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VMOVUPS     (R10), Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000040, SI
+	ADDQ        $0x00000040, R10
+	SUBQ        $0x00000010, R11
+	CMPQ        R11, $0x00000010
+	JGE         while698
+
+done699:
+	CMPQ        R11, $0x00000000
+	JEQ         skip700
+	XORL        R12, R12
+	BTSQ        R11, R12
+	DECQ        R12
+	KMOVW       R12, K1
+	VMOVUPS.Z   (R8), K1, Z8
+	VMOVUPS.Z   (R8)(R9*1), K1, Z9
 	VMOVUPS.Z   (SI), K1, Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VMOVUPS.Z   (SI)(DI*1), K1, Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VMOVUPS.Z   (SI)(DI*2), K1, Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VMOVUPS.Z   (R10), K1, Z10
 	VFMADD231PS Z10, Z8, Z3
 	VFMADD231PS Z10, Z9, Z7
 
-skip480:
-	MOVQ       out+48(FP), AX
-	VSHUFF32X4 $0x4e, Z0, Z0, Z8
-	VADDPS     Z8, Z0, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z8
-	VADDPS     Z8, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z8
-	VADDPS     Z8, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z8
-	VADDPS     Z8, Z0, Z0
-	VMOVSS     X0, (AX)
-	VSHUFF32X4 $0x4e, Z1, Z1, Z0
-	VADDPS     Z0, Z1, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 4(AX)
-	VSHUFF32X4 $0x4e, Z2, Z2, Z0
+skip700:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Z1, Z0, Z8
+	VUNPCKHPS  Z1, Z0, Z0
+	VADDPS     Z0, Z8, Z0
+	VUNPCKLPS  Z3, Z2, Z1
+	VUNPCKHPS  Z3, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VUNPCKLPD  Z1, Z0, Z2
+	VUNPCKHPD  Z1, Z0, Z0
 	VADDPS     Z0, Z2, Z0
+	VSHUFF32X4 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 8(AX)
-	VSHUFF32X4 $0x4e, Z3, Z3, Z0
-	VADDPS     Z0, Z3, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 12(AX)
-	VSHUFF32X4 $0x4e, Z4, Z4, Z0
-	VADDPS     Z0, Z4, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 16(AX)
-	VSHUFF32X4 $0x4e, Z5, Z5, Z0
-	VADDPS     Z0, Z5, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 20(AX)
-	VSHUFF32X4 $0x4e, Z6, Z6, Z0
-	VADDPS     Z0, Z6, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 24(AX)
-	VSHUFF32X4 $0x4e, Z7, Z7, Z0
-	VADDPS     Z0, Z7, Z0
-	VSHUFF32X4 $0xb1, Z0, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0x4e, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VPERMILPS  $0xb1, Z0, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVSS     X0, 28(AX)
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip701
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
 
-skip477:
+skip701:
+	CMPQ      DI, $0x00000000
+	JNE       skip702
+	MOVQ      groups+8(FP), R8
+	LEAQ      (DX), DI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (DI)
+	LEAQ      (DI)(R8*4), DI
+
+skip702:
+	VUNPCKLPS  Z5, Z4, Z0
+	VUNPCKHPS  Z5, Z4, Z1
+	VADDPS     Z1, Z0, Z0
+	VUNPCKLPS  Z7, Z6, Z1
+	VUNPCKHPS  Z7, Z6, Z2
+	VADDPS     Z2, Z1, Z1
+	VUNPCKLPD  Z1, Z0, Z2
+	VUNPCKHPD  Z1, Z0, Z0
+	VADDPS     Z0, Z2, Z0
+	VSHUFF32X4 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VSHUFF32X4 $0xb1, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip703
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX)(SI*1), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip703:
+	CMPQ      DI, $0x00000000
+	JNE       skip704
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX)(SI*1), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip704:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat695
 	VZEROUPPER
 	RET
 
-// func copyRowsAVX512(rows int, columns int, dst *float32, dstRow int, src *float32, srcRow int)
-// Requires: AVX, AVX512F
-TEXT ·copyRowsAVX512(SB), NOSPLIT, $0-48
-	MOVQ dst+16(FP), AX
-	MOVQ dstRow+24(FP), CX
-	SHLQ $0x02, CX
-	MOVQ src+32(FP), DX
-	MOVQ srcRow+40(FP), BX
-	SHLQ $0x02, BX
-	MOVQ columns+8(FP), SI
-	MOVQ rows+0(FP), DI
-
-repeat481:
-	MOVQ AX, R8
-	MOVQ DX, R9
-	MOVQ SI, R10
-	CMPQ R10, $0x00000040
-	JLT  done483
-
-while482:
-	VMOVUPS (R9), Z0
-	VMOVUPS Z0, (R8)
-	VMOVUPS 64(R9), Z0
-	VMOVUPS Z0, 64(R8)
-	VMOVUPS 128(R9), Z0
-	VMOVUPS Z0, 128(R8)
-	VMOVUPS 192(R9), Z0
-	VMOVUPS Z0, 192(R8)
-	ADDQ    $0x00000100, R8
-	ADDQ    $0x00000100, R9
-	SUBQ    $0x00000040, R10
-	CMPQ    R10, $0x00000040
-	JGE     while482
-
-done483:
-	CMPQ R10, $0x00000010
-	JLT  done485
-
-while484:
-	VMOVUPS (R9), Z0
-	VMOVUPS Z0, (R8)
-	ADDQ    $0x00000040, R8
-	ADDQ    $0x00000040, R9
-	SUBQ    $0x00000010, R10
-	CMPQ    R10, $0x00000010
-	JGE     while484
-
-done485:
-	CMPQ      R10, $0x00000000
-	JEQ       skip486
-	XORL      R11, R11
-	BTSQ      R10, R11
-	DECQ      R11
-	KMOVW     R11, K1
-	VMOVUPS.Z (R9), K1, Z0
-	VMOVUPS   Z0, (R8)
-
-skip486:
-	ADDQ CX, AX
-	ADDQ BX, DX
-	DECQ DI
-	JNZ  repeat481
-	VZEROUPPER
+skip694:
 	RET
 
 // func transposeAVX512(squares int, dst *float32, dstRow int, src *float32, srcRow int)
@@ -11936,7 +16301,7 @@ TEXT ·transposeAVX512(SB), NOSPLIT, $0-40
 	SHLQ $0x02, BX
 	MOVQ squares+0(FP), SI
 
-repeat487:
+repeat705:
 	MOVQ       DX, DI
 	VMOVUPS    (DI), Z0
 	ADDQ       BX, DI
@@ -12068,7 +16433,1211 @@ repeat487:
 	ADDQ       CX, AX
 	ADDQ       $0x00000040, DX
 	DECQ       SI
-	JNZ        repeat487
+	JNZ        repeat705
+	VZEROUPPER
+	RET
+
+// func dotsFloat16AVX512(rows int, groups int, depth int, a *float32, aRow int, b *uint16, bColumn int, c *float32, cRow int, accumulate bool)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·dotsFloat16AVX512(SB), NOSPLIT, $0-73
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000001
+	JNE  skip706
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x01, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat707:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R9
+	ADDQ   DI, R9
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   depth+16(FP), R10
+	CMPQ   R10, $0x00000020
+	JLT    done709
+
+while708:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R9)
+	VMOVUPS     (R8), Z4
+	VCVTPH2PS   (SI), Z5
+	VFMADD231PS Z5, Z4, Z0
+	VCVTPH2PS   (SI)(DI*1), Z5
+	VFMADD231PS Z5, Z4, Z1
+	VCVTPH2PS   (SI)(DI*2), Z5
+	VFMADD231PS Z5, Z4, Z2
+	VCVTPH2PS   (R9), Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R9
+	VMOVUPS     (R8), Z4
+	VCVTPH2PS   (SI), Z5
+	VFMADD231PS Z5, Z4, Z0
+	VCVTPH2PS   (SI)(DI*1), Z5
+	VFMADD231PS Z5, Z4, Z1
+	VCVTPH2PS   (SI)(DI*2), Z5
+	VFMADD231PS Z5, Z4, Z2
+	VCVTPH2PS   (R9), Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R9
+	SUBQ        $0x00000020, R10
+	CMPQ        R10, $0x00000020
+	JGE         while708
+
+done709:
+	CMPQ R10, $0x00000010
+	JLT  done711
+
+while710:
+	VMOVUPS     (R8), Z4
+	VCVTPH2PS   (SI), Z5
+	VFMADD231PS Z5, Z4, Z0
+	VCVTPH2PS   (SI)(DI*1), Z5
+	VFMADD231PS Z5, Z4, Z1
+	VCVTPH2PS   (SI)(DI*2), Z5
+	VFMADD231PS Z5, Z4, Z2
+	VCVTPH2PS   (R9), Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R9
+	SUBQ        $0x00000010, R10
+	CMPQ        R10, $0x00000010
+	JGE         while710
+
+done711:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Z1, Z0, Z4
+	VUNPCKHPS  Z1, Z0, Z0
+	VADDPS     Z0, Z4, Z0
+	VUNPCKLPS  Z3, Z2, Z1
+	VUNPCKHPS  Z3, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VUNPCKLPD  Z1, Z0, Z2
+	VUNPCKHPD  Z1, Z0, Z0
+	VADDPS     Z0, Z2, Z0
+	VSHUFF32X4 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VSHUFF32X4 $0xb1, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	MOVBQZX    accumulate+72(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip712
+	MOVQ       groups+8(FP), R8
+	LEAQ       (DX), DI
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+
+skip712:
+	CMPQ      SI, $0x00000000
+	JNE       skip713
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip713:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat707
+	VZEROUPPER
+	RET
+
+skip706:
+	CMPQ AX, $0x00000002
+	JNE  skip714
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x01, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat715:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R10
+	ADDQ   DI, R10
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	MOVQ   depth+16(FP), R11
+	CMPQ   R11, $0x00000020
+	JLT    done717
+
+while716:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R10)
+	VMOVUPS     (R8), Z8
+	VMOVUPS     (R8)(R9*1), Z9
+	VCVTPH2PS   (SI), Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VCVTPH2PS   (SI)(DI*1), Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VCVTPH2PS   (SI)(DI*2), Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VCVTPH2PS   (R10), Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R10
+	VMOVUPS     (R8), Z8
+	VMOVUPS     (R8)(R9*1), Z9
+	VCVTPH2PS   (SI), Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VCVTPH2PS   (SI)(DI*1), Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VCVTPH2PS   (SI)(DI*2), Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VCVTPH2PS   (R10), Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R10
+	SUBQ        $0x00000020, R11
+	CMPQ        R11, $0x00000020
+	JGE         while716
+
+done717:
+	CMPQ R11, $0x00000010
+	JLT  done719
+
+while718:
+	VMOVUPS     (R8), Z8
+	VMOVUPS     (R8)(R9*1), Z9
+	VCVTPH2PS   (SI), Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VCVTPH2PS   (SI)(DI*1), Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VCVTPH2PS   (SI)(DI*2), Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VCVTPH2PS   (R10), Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R10
+	SUBQ        $0x00000010, R11
+	CMPQ        R11, $0x00000010
+	JGE         while718
+
+done719:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Z1, Z0, Z8
+	VUNPCKHPS  Z1, Z0, Z0
+	VADDPS     Z0, Z8, Z0
+	VUNPCKLPS  Z3, Z2, Z1
+	VUNPCKHPS  Z3, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VUNPCKLPD  Z1, Z0, Z2
+	VUNPCKHPD  Z1, Z0, Z0
+	VADDPS     Z0, Z2, Z0
+	VSHUFF32X4 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VSHUFF32X4 $0xb1, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip720
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip720:
+	CMPQ      DI, $0x00000000
+	JNE       skip721
+	MOVQ      groups+8(FP), R8
+	LEAQ      (DX), DI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (DI)
+	LEAQ      (DI)(R8*4), DI
+
+skip721:
+	VUNPCKLPS  Z5, Z4, Z0
+	VUNPCKHPS  Z5, Z4, Z1
+	VADDPS     Z1, Z0, Z0
+	VUNPCKLPS  Z7, Z6, Z1
+	VUNPCKHPS  Z7, Z6, Z2
+	VADDPS     Z2, Z1, Z1
+	VUNPCKLPD  Z1, Z0, Z2
+	VUNPCKHPD  Z1, Z0, Z0
+	VADDPS     Z0, Z2, Z0
+	VSHUFF32X4 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VSHUFF32X4 $0xb1, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip722
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX)(SI*1), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip722:
+	CMPQ      DI, $0x00000000
+	JNE       skip723
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX)(SI*1), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip723:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat715
+	VZEROUPPER
+	RET
+
+skip714:
+	RET
+
+// func transposeFloat16AVX512(squares int, dst *float32, dstRow int, src *uint16, srcRow int)
+// Requires: AVX, AVX512F
+TEXT ·transposeFloat16AVX512(SB), NOSPLIT, $0-40
+	MOVQ dst+8(FP), AX
+	MOVQ dstRow+16(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+24(FP), DX
+	MOVQ srcRow+32(FP), BX
+	SHLQ $0x01, BX
+	MOVQ squares+0(FP), SI
+
+repeat724:
+	MOVQ       DX, DI
+	VCVTPH2PS  (DI), Z0
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z1
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z2
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z3
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z4
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z5
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z6
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z7
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z8
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z9
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z10
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z11
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z12
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z13
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z14
+	ADDQ       BX, DI
+	VCVTPH2PS  (DI), Z15
+	ADDQ       BX, DI
+	VUNPCKLPS  Z2, Z0, Z16
+	VUNPCKHPS  Z2, Z0, Z0
+	VUNPCKLPS  Z3, Z1, Z2
+	VUNPCKHPS  Z3, Z1, Z1
+	VUNPCKLPS  Z6, Z4, Z3
+	VUNPCKHPS  Z6, Z4, Z4
+	VUNPCKLPS  Z7, Z5, Z6
+	VUNPCKHPS  Z7, Z5, Z5
+	VUNPCKLPS  Z10, Z8, Z7
+	VUNPCKHPS  Z10, Z8, Z8
+	VUNPCKLPS  Z11, Z9, Z10
+	VUNPCKHPS  Z11, Z9, Z9
+	VUNPCKLPS  Z14, Z12, Z11
+	VUNPCKHPS  Z14, Z12, Z12
+	VUNPCKLPS  Z15, Z13, Z14
+	VUNPCKHPS  Z15, Z13, Z13
+	VUNPCKLPS  Z2, Z16, Z15
+	VUNPCKHPS  Z2, Z16, Z2
+	VUNPCKLPS  Z1, Z0, Z16
+	VUNPCKHPS  Z1, Z0, Z0
+	VUNPCKLPS  Z6, Z3, Z1
+	VUNPCKHPS  Z6, Z3, Z3
+	VUNPCKLPS  Z5, Z4, Z6
+	VUNPCKHPS  Z5, Z4, Z4
+	VUNPCKLPS  Z10, Z7, Z5
+	VUNPCKHPS  Z10, Z7, Z7
+	VUNPCKLPS  Z9, Z8, Z10
+	VUNPCKHPS  Z9, Z8, Z8
+	VUNPCKLPS  Z14, Z11, Z9
+	VUNPCKHPS  Z14, Z11, Z11
+	VUNPCKLPS  Z13, Z12, Z14
+	VUNPCKHPS  Z13, Z12, Z12
+	VSHUFF32X4 $0x88, Z1, Z15, Z13
+	VSHUFF32X4 $0xdd, Z1, Z15, Z1
+	VSHUFF32X4 $0x88, Z3, Z2, Z15
+	VSHUFF32X4 $0xdd, Z3, Z2, Z2
+	VSHUFF32X4 $0x88, Z6, Z16, Z3
+	VSHUFF32X4 $0xdd, Z6, Z16, Z6
+	VSHUFF32X4 $0x88, Z4, Z0, Z16
+	VSHUFF32X4 $0xdd, Z4, Z0, Z0
+	VSHUFF32X4 $0x88, Z9, Z5, Z4
+	VSHUFF32X4 $0xdd, Z9, Z5, Z5
+	VSHUFF32X4 $0x88, Z11, Z7, Z9
+	VSHUFF32X4 $0xdd, Z11, Z7, Z7
+	VSHUFF32X4 $0x88, Z14, Z10, Z11
+	VSHUFF32X4 $0xdd, Z14, Z10, Z10
+	VSHUFF32X4 $0x88, Z12, Z8, Z14
+	VSHUFF32X4 $0xdd, Z12, Z8, Z8
+	VSHUFF32X4 $0x88, Z4, Z13, Z12
+	VSHUFF32X4 $0xdd, Z4, Z13, Z4
+	VSHUFF32X4 $0x88, Z9, Z15, Z13
+	VSHUFF32X4 $0xdd, Z9, Z15, Z9
+	VSHUFF32X4 $0x88, Z11, Z3, Z15
+	VSHUFF32X4 $0xdd, Z11, Z3, Z3
+	VSHUFF32X4 $0x88, Z14, Z16, Z11
+	VSHUFF32X4 $0xdd, Z14, Z16, Z14
+	VSHUFF32X4 $0x88, Z5, Z1, Z16
+	VSHUFF32X4 $0xdd, Z5, Z1, Z1
+	VSHUFF32X4 $0x88, Z7, Z2, Z5
+	VSHUFF32X4 $0xdd, Z7, Z2, Z2
+	VSHUFF32X4 $0x88, Z10, Z6, Z7
+	VSHUFF32X4 $0xdd, Z10, Z6, Z6
+	VSHUFF32X4 $0x88, Z8, Z0, Z10
+	VSHUFF32X4 $0xdd, Z8, Z0, Z0
+	VMOVUPS    Z12, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z13, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z15, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z11, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z16, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z5, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z7, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z10, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z4, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z9, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z3, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z14, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z1, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z2, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z6, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z0, (AX)
+	ADDQ       CX, AX
+	ADDQ       $0x00000020, DX
+	DECQ       SI
+	JNZ        repeat724
+	VZEROUPPER
+	RET
+
+// func dotsBFloat16AVX512(rows int, groups int, depth int, a *float32, aRow int, b *uint16, bColumn int, c *float32, cRow int, accumulate bool)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·dotsBFloat16AVX512(SB), NOSPLIT, $0-73
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000001
+	JNE  skip725
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x01, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat726:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R9
+	ADDQ   DI, R9
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   depth+16(FP), R10
+	CMPQ   R10, $0x00000020
+	JLT    done728
+
+while727:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R9)
+	VMOVUPS     (R8), Z4
+	VPMOVZXWD   (SI), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z0
+	VPMOVZXWD   (SI)(DI*1), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z1
+	VPMOVZXWD   (SI)(DI*2), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z2
+	VPMOVZXWD   (R9), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R9
+	VMOVUPS     (R8), Z4
+	VPMOVZXWD   (SI), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z0
+	VPMOVZXWD   (SI)(DI*1), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z1
+	VPMOVZXWD   (SI)(DI*2), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z2
+	VPMOVZXWD   (R9), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R9
+	SUBQ        $0x00000020, R10
+	CMPQ        R10, $0x00000020
+	JGE         while727
+
+done728:
+	CMPQ R10, $0x00000010
+	JLT  done730
+
+while729:
+	VMOVUPS     (R8), Z4
+	VPMOVZXWD   (SI), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z0
+	VPMOVZXWD   (SI)(DI*1), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z1
+	VPMOVZXWD   (SI)(DI*2), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z2
+	VPMOVZXWD   (R9), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R9
+	SUBQ        $0x00000010, R10
+	CMPQ        R10, $0x00000010
+	JGE         while729
+
+done730:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Z1, Z0, Z4
+	VUNPCKHPS  Z1, Z0, Z0
+	VADDPS     Z0, Z4, Z0
+	VUNPCKLPS  Z3, Z2, Z1
+	VUNPCKHPS  Z3, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VUNPCKLPD  Z1, Z0, Z2
+	VUNPCKHPD  Z1, Z0, Z0
+	VADDPS     Z0, Z2, Z0
+	VSHUFF32X4 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VSHUFF32X4 $0xb1, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	MOVBQZX    accumulate+72(FP), SI
+	CMPQ       SI, $0x00000000
+	JEQ        skip731
+	MOVQ       groups+8(FP), R8
+	LEAQ       (DX), DI
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (DI), X1, X1
+	VMOVSS     X1, (DI)
+	LEAQ       (DI)(R8*4), DI
+
+skip731:
+	CMPQ      SI, $0x00000000
+	JNE       skip732
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip732:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat726
+	VZEROUPPER
+	RET
+
+skip725:
+	CMPQ AX, $0x00000002
+	JNE  skip733
+	MOVQ b+40(FP), AX
+	MOVQ bColumn+48(FP), CX
+	SHLQ $0x01, CX
+	MOVQ c+56(FP), DX
+	MOVQ groups+8(FP), BX
+
+repeat734:
+	MOVQ   AX, SI
+	MOVQ   groups+8(FP), DI
+	IMULQ  CX, DI
+	MOVQ   a+24(FP), R8
+	MOVQ   aRow+32(FP), R9
+	SHLQ   $0x02, R9
+	LEAQ   (SI)(DI*2), R10
+	ADDQ   DI, R10
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	MOVQ   depth+16(FP), R11
+	CMPQ   R11, $0x00000020
+	JLT    done736
+
+while735:
+	PREFETCHT0  512(SI)
+	PREFETCHT0  512(SI)(DI*1)
+	PREFETCHT0  512(SI)(DI*2)
+	PREFETCHT0  512(R10)
+	VMOVUPS     (R8), Z8
+	VMOVUPS     (R8)(R9*1), Z9
+	VPMOVZXWD   (SI), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VPMOVZXWD   (SI)(DI*1), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VPMOVZXWD   (SI)(DI*2), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VPMOVZXWD   (R10), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R10
+	VMOVUPS     (R8), Z8
+	VMOVUPS     (R8)(R9*1), Z9
+	VPMOVZXWD   (SI), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VPMOVZXWD   (SI)(DI*1), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VPMOVZXWD   (SI)(DI*2), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VPMOVZXWD   (R10), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R10
+	SUBQ        $0x00000020, R11
+	CMPQ        R11, $0x00000020
+	JGE         while735
+
+done736:
+	CMPQ R11, $0x00000010
+	JLT  done738
+
+while737:
+	VMOVUPS     (R8), Z8
+	VMOVUPS     (R8)(R9*1), Z9
+	VPMOVZXWD   (SI), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VPMOVZXWD   (SI)(DI*1), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VPMOVZXWD   (SI)(DI*2), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VPMOVZXWD   (R10), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $0x00000040, R8
+	ADDQ        $0x00000020, SI
+	ADDQ        $0x00000020, R10
+	SUBQ        $0x00000010, R11
+	CMPQ        R11, $0x00000010
+	JGE         while737
+
+done738:
+	MOVQ       cRow+64(FP), SI
+	SHLQ       $0x02, SI
+	VUNPCKLPS  Z1, Z0, Z8
+	VUNPCKHPS  Z1, Z0, Z0
+	VADDPS     Z0, Z8, Z0
+	VUNPCKLPS  Z3, Z2, Z1
+	VUNPCKHPS  Z3, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VUNPCKLPD  Z1, Z0, Z2
+	VUNPCKHPD  Z1, Z0, Z0
+	VADDPS     Z0, Z2, Z0
+	VSHUFF32X4 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VSHUFF32X4 $0xb1, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip739
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip739:
+	CMPQ      DI, $0x00000000
+	JNE       skip740
+	MOVQ      groups+8(FP), R8
+	LEAQ      (DX), DI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (DI)
+	LEAQ      (DI)(R8*4), DI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (DI)
+	LEAQ      (DI)(R8*4), DI
+
+skip740:
+	VUNPCKLPS  Z5, Z4, Z0
+	VUNPCKHPS  Z5, Z4, Z1
+	VADDPS     Z1, Z0, Z0
+	VUNPCKLPS  Z7, Z6, Z1
+	VUNPCKHPS  Z7, Z6, Z2
+	VADDPS     Z2, Z1, Z1
+	VUNPCKLPD  Z1, Z0, Z2
+	VUNPCKHPD  Z1, Z0, Z0
+	VADDPS     Z0, Z2, Z0
+	VSHUFF32X4 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VSHUFF32X4 $0xb1, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	MOVBQZX    accumulate+72(FP), DI
+	CMPQ       DI, $0x00000000
+	JEQ        skip741
+	MOVQ       groups+8(FP), R9
+	LEAQ       (DX)(SI*1), R8
+	VPERMILPS  $0x00, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x01, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x02, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+	VPERMILPS  $0x03, X0, X1
+	VADDSS     (R8), X1, X1
+	VMOVSS     X1, (R8)
+	LEAQ       (R8)(R9*4), R8
+
+skip741:
+	CMPQ      DI, $0x00000000
+	JNE       skip742
+	MOVQ      groups+8(FP), DI
+	LEAQ      (DX)(SI*1), SI
+	VPERMILPS $0x00, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x01, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x02, X0, X1
+	VMOVSS    X1, (SI)
+	LEAQ      (SI)(DI*4), SI
+	VPERMILPS $0x03, X0, X0
+	VMOVSS    X0, (SI)
+	LEAQ      (SI)(DI*4), SI
+
+skip742:
+	ADDQ CX, AX
+	ADDQ $0x00000004, DX
+	DECQ BX
+	JNZ  repeat734
+	VZEROUPPER
+	RET
+
+skip733:
+	RET
+
+// func transposeBFloat16AVX512(squares int, dst *float32, dstRow int, src *uint16, srcRow int)
+// Requires: AVX, AVX512F
+TEXT ·transposeBFloat16AVX512(SB), NOSPLIT, $0-40
+	MOVQ dst+8(FP), AX
+	MOVQ dstRow+16(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+24(FP), DX
+	MOVQ srcRow+32(FP), BX
+	SHLQ $0x01, BX
+	MOVQ squares+0(FP), SI
+
+repeat743:
+	MOVQ       DX, DI
+	VPMOVZXWD  (DI), Z0
+	VPSLLD     $0x10, Z0, Z0
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z1
+	VPSLLD     $0x10, Z1, Z1
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z2
+	VPSLLD     $0x10, Z2, Z2
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z3
+	VPSLLD     $0x10, Z3, Z3
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z4
+	VPSLLD     $0x10, Z4, Z4
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z5
+	VPSLLD     $0x10, Z5, Z5
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z6
+	VPSLLD     $0x10, Z6, Z6
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z7
+	VPSLLD     $0x10, Z7, Z7
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z8
+	VPSLLD     $0x10, Z8, Z8
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z9
+	VPSLLD     $0x10, Z9, Z9
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z10
+	VPSLLD     $0x10, Z10, Z10
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z11
+	VPSLLD     $0x10, Z11, Z11
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z12
+	VPSLLD     $0x10, Z12, Z12
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z13
+	VPSLLD     $0x10, Z13, Z13
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z14
+	VPSLLD     $0x10, Z14, Z14
+	ADDQ       BX, DI
+	VPMOVZXWD  (DI), Z15
+	VPSLLD     $0x10, Z15, Z15
+	ADDQ       BX, DI
+	VUNPCKLPS  Z2, Z0, Z16
+	VUNPCKHPS  Z2, Z0, Z0
+	VUNPCKLPS  Z3, Z1, Z2
+	VUNPCKHPS  Z3, Z1, Z1
+	VUNPCKLPS  Z6, Z4, Z3
+	VUNPCKHPS  Z6, Z4, Z4
+	VUNPCKLPS  Z7, Z5, Z6
+	VUNPCKHPS  Z7, Z5, Z5
+	VUNPCKLPS  Z10, Z8, Z7
+	VUNPCKHPS  Z10, Z8, Z8
+	VUNPCKLPS  Z11, Z9, Z10
+	VUNPCKHPS  Z11, Z9, Z9
+	VUNPCKLPS  Z14, Z12, Z11
+	VUNPCKHPS  Z14, Z12, Z12
+	VUNPCKLPS  Z15, Z13, Z14
+	VUNPCKHPS  Z15, Z13, Z13
+	VUNPCKLPS  Z2, Z16, Z15
+	VUNPCKHPS  Z2, Z16, Z2
+	VUNPCKLPS  Z1, Z0, Z16
+	VUNPCKHPS  Z1, Z0, Z0
+	VUNPCKLPS  Z6, Z3, Z1
+	VUNPCKHPS  Z6, Z3, Z3
+	VUNPCKLPS  Z5, Z4, Z6
+	VUNPCKHPS  Z5, Z4, Z4
+	VUNPCKLPS  Z10, Z7, Z5
+	VUNPCKHPS  Z10, Z7, Z7
+	VUNPCKLPS  Z9, Z8, Z10
+	VUNPCKHPS  Z9, Z8, Z8
+	VUNPCKLPS  Z14, Z11, Z9
+	VUNPCKHPS  Z14, Z11, Z11
+	VUNPCKLPS  Z13, Z12, Z14
+	VUNPCKHPS  Z13, Z12, Z12
+	VSHUFF32X4 $0x88, Z1, Z15, Z13
+	VSHUFF32X4 $0xdd, Z1, Z15, Z1
+	VSHUFF32X4 $0x88, Z3, Z2, Z15
+	VSHUFF32X4 $0xdd, Z3, Z2, Z2
+	VSHUFF32X4 $0x88, Z6, Z16, Z3
+	VSHUFF32X4 $0xdd, Z6, Z16, Z6
+	VSHUFF32X4 $0x88, Z4, Z0, Z16
+	VSHUFF32X4 $0xdd, Z4, Z0, Z0
+	VSHUFF32X4 $0x88, Z9, Z5, Z4
+	VSHUFF32X4 $0xdd, Z9, Z5, Z5
+	VSHUFF32X4 $0x88, Z11, Z7, Z9
+	VSHUFF32X4 $0xdd, Z11, Z7, Z7
+	VSHUFF32X4 $0x88, Z14, Z10, Z11
+	VSHUFF32X4 $0xdd, Z14, Z10, Z10
+	VSHUFF32X4 $0x88, Z12, Z8, Z14
+	VSHUFF32X4 $0xdd, Z12, Z8, Z8
+	VSHUFF32X4 $0x88, Z4, Z13, Z12
+	VSHUFF32X4 $0xdd, Z4, Z13, Z4
+	VSHUFF32X4 $0x88, Z9, Z15, Z13
+	VSHUFF32X4 $0xdd, Z9, Z15, Z9
+	VSHUFF32X4 $0x88, Z11, Z3, Z15
+	VSHUFF32X4 $0xdd, Z11, Z3, Z3
+	VSHUFF32X4 $0x88, Z14, Z16, Z11
+	VSHUFF32X4 $0xdd, Z14, Z16, Z14
+	VSHUFF32X4 $0x88, Z5, Z1, Z16
+	VSHUFF32X4 $0xdd, Z5, Z1, Z1
+	VSHUFF32X4 $0x88, Z7, Z2, Z5
+	VSHUFF32X4 $0xdd, Z7, Z2, Z2
+	VSHUFF32X4 $0x88, Z10, Z6, Z7
+	VSHUFF32X4 $0xdd, Z10, Z6, Z6
+	VSHUFF32X4 $0x88, Z8, Z0, Z10
+	VSHUFF32X4 $0xdd, Z8, Z0, Z0
+	VMOVUPS    Z12, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z13, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z15, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z11, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z16, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z5, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z7, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z10, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z4, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z9, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z3, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z14, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z1, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z2, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z6, (AX)
+	ADDQ       CX, AX
+	VMOVUPS    Z0, (AX)
+	ADDQ       CX, AX
+	ADDQ       $0x00000020, DX
+	DECQ       SI
+	JNZ        repeat743
+	VZEROUPPER
+	RET
+
+// func copyRowsAVX512(rows int, columns int, dst *float32, dstRow int, src *float32, srcRow int)
+// Requires: AVX, AVX512F
+TEXT ·copyRowsAVX512(SB), NOSPLIT, $0-48
+	MOVQ dst+16(FP), AX
+	MOVQ dstRow+24(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+32(FP), DX
+	MOVQ srcRow+40(FP), BX
+	SHLQ $0x02, BX
+	MOVQ columns+8(FP), SI
+	MOVQ rows+0(FP), DI
+
+repeat744:
+	MOVQ AX, R8
+	MOVQ DX, R9
+	MOVQ SI, R10
+	CMPQ R10, $0x00000040
+	JLT  done746
+
+while745:
+	VMOVUPS (R9), Z0
+	VMOVUPS Z0, (R8)
+	VMOVUPS 64(R9), Z0
+	VMOVUPS Z0, 64(R8)
+	VMOVUPS 128(R9), Z0
+	VMOVUPS Z0, 128(R8)
+	VMOVUPS 192(R9), Z0
+	VMOVUPS Z0, 192(R8)
+	ADDQ    $0x00000100, R8
+	ADDQ    $0x00000100, R9
+	SUBQ    $0x00000040, R10
+	CMPQ    R10, $0x00000040
+	JGE     while745
+
+done746:
+	CMPQ R10, $0x00000010
+	JLT  done748
+
+while747:
+	VMOVUPS (R9), Z0
+	VMOVUPS Z0, (R8)
+	ADDQ    $0x00000040, R8
+	ADDQ    $0x00000040, R9
+	SUBQ    $0x00000010, R10
+	CMPQ    R10, $0x00000010
+	JGE     while747
+
+done748:
+	CMPQ      R10, $0x00000000
+	JEQ       skip749
+	XORL      R11, R11
+	BTSQ      R10, R11
+	DECQ      R11
+	KMOVW     R11, K1
+	VMOVUPS.Z (R9), K1, Z0
+	VMOVUPS   Z0, (R8)
+
+skip749:
+	ADDQ CX, AX
+	ADDQ BX, DX
+	DECQ DI
+	JNZ  repeat744
+	VZEROUPPER
+	RET
+
+// func copyRowsFloat16AVX512(rows int, columns int, dst *float32, dstRow int, src *uint16, srcRow int)
+// Requires: AVX, AVX512F
+TEXT ·copyRowsFloat16AVX512(SB), NOSPLIT, $0-48
+	MOVQ dst+16(FP), AX
+	MOVQ dstRow+24(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+32(FP), DX
+	MOVQ srcRow+40(FP), BX
+	SHLQ $0x01, BX
+	MOVQ rows+0(FP), SI
+
+repeat750:
+	MOVQ AX, DI
+	MOVQ DX, R8
+	MOVQ columns+8(FP), R9
+	CMPQ R9, $0x00000010
+	JLT  done752
+
+while751:
+	VCVTPH2PS (R8), Z0
+	VMOVUPS   Z0, (DI)
+	ADDQ      $0x00000040, DI
+	ADDQ      $0x00000020, R8
+	SUBQ      $0x00000010, R9
+	CMPQ      R9, $0x00000010
+	JGE       while751
+
+done752:
+	ADDQ CX, AX
+	ADDQ BX, DX
+	DECQ SI
+	JNZ  repeat750
+	VZEROUPPER
+	RET
+
+// func copyRowsBFloat16AVX512(rows int, columns int, dst *float32, dstRow int, src *uint16, srcRow int)
+// Requires: AVX, AVX512F
+TEXT ·copyRowsBFloat16AVX512(SB), NOSPLIT, $0-48
+	MOVQ dst+16(FP), AX
+	MOVQ dstRow+24(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+32(FP), DX
+	MOVQ srcRow+40(FP), BX
+	SHLQ $0x01, BX
+	MOVQ rows+0(FP), SI
+
+repeat753:
+	MOVQ AX, DI
+	MOVQ DX, R8
+	MOVQ columns+8(FP), R9
+	CMPQ R9, $0x00000010
+	JLT  done755
+
+while754:
+	VPMOVZXWD (R8), Z0
+	VPSLLD    $0x10, Z0, Z0
+	VMOVUPS   Z0, (DI)
+	ADDQ      $0x00000040, DI
+	ADDQ      $0x00000020, R8
+	SUBQ      $0x00000010, R9
+	CMPQ      R9, $0x00000010
+	JGE       while754
+
+done755:
+	ADDQ CX, AX
+	ADDQ BX, DX
+	DECQ SI
+	JNZ  repeat753
 	VZEROUPPER
 	RET
 
@@ -12086,9 +17655,9 @@ TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done489
+	JLT     done757
 
-while488:
+while756:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VADDPS  Z1, Z0, Z0
@@ -12098,11 +17667,11 @@ while488:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while488
+	JGE     while756
 
-done489:
+done757:
 	CMPQ      AX, $0x00000000
-	JEQ       skip490
+	JEQ       skip758
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -12112,7 +17681,7 @@ done489:
 	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip490:
+skip758:
 	VZEROUPPER
 	RET
 
@@ -12130,9 +17699,9 @@ TEXT ·subtractAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done492
+	JLT     done760
 
-while491:
+while759:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VSUBPS  Z1, Z0, Z0
@@ -12142,11 +17711,11 @@ while491:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while491
+	JGE     while759
 
-done492:
+done760:
 	CMPQ      AX, $0x00000000
-	JEQ       skip493
+	JEQ       skip761
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -12156,7 +17725,7 @@ done492:
 	VSUBPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip493:
+skip761:
 	VZEROUPPER
 	RET
 
@@ -12174,9 +17743,9 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done495
+	JLT     done763
 
-while494:
+while762:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VMULPS  Z1, Z0, Z0
@@ -12186,11 +17755,11 @@ while494:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while494
+	JGE     while762
 
-done495:
+done763:
 	CMPQ      AX, $0x00000000
-	JEQ       skip496
+	JEQ       skip764
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -12200,7 +17769,7 @@ done495:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip496:
+skip764:
 	VZEROUPPER
 	RET
 
@@ -12218,9 +17787,9 @@ TEXT ·divideAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done498
+	JLT     done766
 
-while497:
+while765:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VDIVPS  Z1, Z0, Z0
@@ -12230,11 +17799,11 @@ while497:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while497
+	JGE     while765
 
-done498:
+done766:
 	CMPQ      AX, $0x00000000
-	JEQ       skip499
+	JEQ       skip767
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -12244,7 +17813,7 @@ done498:
 	VDIVPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip499:
+skip767:
 	VZEROUPPER
 	RET
 
@@ -12262,9 +17831,9 @@ TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done501
+	JLT     done769
 
-while500:
+while768:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits80000000<>+0(SB), Z2
@@ -12282,11 +17851,11 @@ while500:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while500
+	JGE          while768
 
-done501:
+done769:
 	CMPQ         AX, $0x00000000
-	JEQ          skip502
+	JEQ          skip770
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -12304,7 +17873,7 @@ done501:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip502:
+skip770:
 	VZEROUPPER
 	RET
 
@@ -12322,9 +17891,9 @@ TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done504
+	JLT     done772
 
-while503:
+while771:
 	VMOVUPS (DX), Z0
 	VMOVUPS (BX), Z1
 	VMINPS  Z0, Z1, Z2
@@ -12336,11 +17905,11 @@ while503:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while503
+	JGE     while771
 
-done504:
+done772:
 	CMPQ      AX, $0x00000000
-	JEQ       skip505
+	JEQ       skip773
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -12352,7 +17921,7 @@ done504:
 	VORPS     Z2, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip505:
+skip773:
 	VZEROUPPER
 	RET
 
@@ -12366,9 +17935,9 @@ TEXT ·negativeAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done507
+	JLT     done775
 
-while506:
+while774:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
@@ -12377,11 +17946,11 @@ while506:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while506
+	JGE          while774
 
-done507:
+done775:
 	CMPQ         AX, $0x00000000
-	JEQ          skip508
+	JEQ          skip776
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -12391,7 +17960,7 @@ done507:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip508:
+skip776:
 	VZEROUPPER
 	RET
 
@@ -12405,9 +17974,9 @@ TEXT ·absAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done510
+	JLT     done778
 
-while509:
+while777:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -12416,11 +17985,11 @@ while509:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while509
+	JGE          while777
 
-done510:
+done778:
 	CMPQ         AX, $0x00000000
-	JEQ          skip511
+	JEQ          skip779
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -12430,7 +17999,7 @@ done510:
 	VANDPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip511:
+skip779:
 	VZEROUPPER
 	RET
 
@@ -12444,9 +18013,9 @@ TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done513
+	JLT     done781
 
-while512:
+while780:
 	VMOVUPS (DX), Z0
 	VSQRTPS Z0, Z0
 	VMOVUPS Z0, (CX)
@@ -12454,11 +18023,11 @@ while512:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while512
+	JGE     while780
 
-done513:
+done781:
 	CMPQ      AX, $0x00000000
-	JEQ       skip514
+	JEQ       skip782
 	XORL      BX, BX
 	BTSQ      AX, BX
 	DECQ      BX
@@ -12467,7 +18036,7 @@ done513:
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip514:
+skip782:
 	VZEROUPPER
 	RET
 
@@ -12481,9 +18050,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done516
+	JLT     done784
 
-while515:
+while783:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z1
@@ -12524,11 +18093,11 @@ while515:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while515
+	JGE          while783
 
-done516:
+done784:
 	CMPQ         AX, $0x00000000
-	JEQ          skip517
+	JEQ          skip785
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -12570,7 +18139,7 @@ done516:
 	VSCALEFPS    Z2, Z3, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip517:
+skip785:
 	VZEROUPPER
 	RET
 
@@ -12584,9 +18153,9 @@ TEXT ·logAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done519
+	JLT     done787
 
-while518:
+while786:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00800000<>+0(SB), Z1
 	VCMPPS       $0x11, Z1, Z0, K1
@@ -12648,11 +18217,11 @@ while518:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while518
+	JGE          while786
 
-done519:
+done787:
 	CMPQ         AX, $0x00000000
-	JEQ          skip520
+	JEQ          skip788
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -12715,7 +18284,7 @@ done519:
 	VBLENDMPS    Z0, Z10, K2, Z11
 	VMOVUPS      Z11, K1, (CX)
 
-skip520:
+skip788:
 	VZEROUPPER
 	RET
 
@@ -12729,9 +18298,9 @@ TEXT ·tanhAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done522
+	JLT     done790
 
-while521:
+while789:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -12913,13 +18482,13 @@ while521:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while521
+	JGE          while789
 
-done522:
+done790:
 	CMPQ AX, $0x00000010
-	JLT  done524
+	JLT  done792
 
-while523:
+while791:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -12983,11 +18552,11 @@ while523:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while523
+	JGE          while791
 
-done524:
+done792:
 	CMPQ         AX, $0x00000000
-	JEQ          skip525
+	JEQ          skip793
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -13052,7 +18621,7 @@ done524:
 	VXORPS       Z0, Z10, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip525:
+skip793:
 	VZEROUPPER
 	RET
 
@@ -13066,9 +18635,9 @@ TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done527
+	JLT     done795
 
-while526:
+while794:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z1
@@ -13117,11 +18686,11 @@ while526:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while526
+	JGE          while794
 
-done527:
+done795:
 	CMPQ         AX, $0x00000000
-	JEQ          skip528
+	JEQ          skip796
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -13171,7 +18740,7 @@ done527:
 	VDIVPS       Z0, Z5, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip528:
+skip796:
 	VZEROUPPER
 	RET
 
@@ -13185,9 +18754,9 @@ TEXT ·erfAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done530
+	JLT     done798
 
-while529:
+while797:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -13417,13 +18986,13 @@ while529:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while529
+	JGE          while797
 
-done530:
+done798:
 	CMPQ AX, $0x00000010
-	JLT  done532
+	JLT  done800
 
-while531:
+while799:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -13503,11 +19072,11 @@ while531:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while531
+	JGE          while799
 
-done532:
+done800:
 	CMPQ         AX, $0x00000000
-	JEQ          skip533
+	JEQ          skip801
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -13588,7 +19157,7 @@ done532:
 	VXORPS       Z0, Z10, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip533:
+skip801:
 	VZEROUPPER
 	RET
 
@@ -13602,9 +19171,9 @@ TEXT ·reluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done535
+	JLT     done803
 
-while534:
+while802:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VCMPPS       $0x12, Z1, Z0, K1
@@ -13615,11 +19184,11 @@ while534:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while534
+	JGE          while802
 
-done535:
+done803:
 	CMPQ         AX, $0x00000000
-	JEQ          skip536
+	JEQ          skip804
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -13631,7 +19200,7 @@ done535:
 	VBLENDMPS    Z1, Z0, K2, Z3
 	VMOVUPS      Z3, K1, (CX)
 
-skip536:
+skip804:
 	VZEROUPPER
 	RET
 
@@ -13645,9 +19214,9 @@ TEXT ·geluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done538
+	JLT     done806
 
-while537:
+while805:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -13877,13 +19446,13 @@ while537:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while537
+	JGE          while805
 
-done538:
+done806:
 	CMPQ AX, $0x00000010
-	JLT  done540
+	JLT  done808
 
-while539:
+while807:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -13963,11 +19532,11 @@ while539:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while539
+	JGE          while807
 
-done540:
+done808:
 	CMPQ         AX, $0x00000000
-	JEQ          skip541
+	JEQ          skip809
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -14048,7 +19617,7 @@ done540:
 	VBLENDMPS    Z2, Z0, K2, Z10
 	VMOVUPS      Z10, K1, (CX)
 
-skip541:
+skip809:
 	VZEROUPPER
 	RET
 
@@ -14066,9 +19635,9 @@ TEXT ·geluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000030
-	JLT     done543
+	JLT     done811
 
-while542:
+while810:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -14308,13 +19877,13 @@ while542:
 	ADDQ         $0x000000c0, BX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while542
+	JGE          while810
 
-done543:
+done811:
 	CMPQ AX, $0x00000010
-	JLT  done545
+	JLT  done813
 
-while544:
+while812:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -14398,11 +19967,11 @@ while544:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while544
+	JGE          while812
 
-done545:
+done813:
 	CMPQ         AX, $0x00000000
-	JEQ          skip546
+	JEQ          skip814
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -14486,7 +20055,7 @@ done545:
 	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip546:
+skip814:
 	VZEROUPPER
 	RET
 
@@ -14500,9 +20069,9 @@ TEXT ·geluTanhAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done548
+	JLT     done816
 
-while547:
+while815:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -14699,13 +20268,13 @@ while547:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while547
+	JGE          while815
 
-done548:
+done816:
 	CMPQ AX, $0x00000010
-	JLT  done550
+	JLT  done818
 
-while549:
+while817:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -14774,11 +20343,11 @@ while549:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while549
+	JGE          while817
 
-done550:
+done818:
 	CMPQ         AX, $0x00000000
-	JEQ          skip551
+	JEQ          skip819
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -14848,7 +20417,7 @@ done550:
 	VBLENDMPS    Z2, Z0, K2, Z10
 	VMOVUPS      Z10, K1, (CX)
 
-skip551:
+skip819:
 	VZEROUPPER
 	RET
 
@@ -14866,9 +20435,9 @@ TEXT ·geluTanhGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000030
-	JLT     done553
+	JLT     done821
 
-while552:
+while820:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -15102,13 +20671,13 @@ while552:
 	ADDQ         $0x000000c0, BX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while552
+	JGE          while820
 
-done553:
+done821:
 	CMPQ AX, $0x00000010
-	JLT  done555
+	JLT  done823
 
-while554:
+while822:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -15190,11 +20759,11 @@ while554:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while554
+	JGE          while822
 
-done555:
+done823:
 	CMPQ         AX, $0x00000000
-	JEQ          skip556
+	JEQ          skip824
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -15276,7 +20845,7 @@ done555:
 	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip556:
+skip824:
 	VZEROUPPER
 	RET
 
@@ -15290,9 +20859,9 @@ TEXT ·siluAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000030
-	JLT     done558
+	JLT     done826
 
-while557:
+while825:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -15429,13 +20998,13 @@ while557:
 	ADDQ         $0x000000c0, DX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while557
+	JGE          while825
 
-done558:
+done826:
 	CMPQ AX, $0x00000010
-	JLT  done560
+	JLT  done828
 
-while559:
+while827:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -15484,11 +21053,11 @@ while559:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while559
+	JGE          while827
 
-done560:
+done828:
 	CMPQ         AX, $0x00000000
-	JEQ          skip561
+	JEQ          skip829
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -15538,7 +21107,7 @@ done560:
 	VBLENDMPS    Z2, Z0, K2, Z10
 	VMOVUPS      Z10, K1, (CX)
 
-skip561:
+skip829:
 	VZEROUPPER
 	RET
 
@@ -15556,9 +21125,9 @@ TEXT ·siluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000030
-	JLT     done563
+	JLT     done831
 
-while562:
+while830:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VMOVUPS      128(DX), Z2
@@ -15717,13 +21286,13 @@ while562:
 	ADDQ         $0x000000c0, BX
 	SUBQ         $0x00000030, AX
 	CMPQ         AX, $0x00000030
-	JGE          while562
+	JGE          while830
 
-done563:
+done831:
 	CMPQ AX, $0x00000010
-	JLT  done565
+	JLT  done833
 
-while564:
+while832:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -15780,11 +21349,11 @@ while564:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while564
+	JGE          while832
 
-done565:
+done833:
 	CMPQ         AX, $0x00000000
-	JEQ          skip566
+	JEQ          skip834
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -15841,7 +21410,7 @@ done565:
 	VMULPS       Z1, Z13, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip566:
+skip834:
 	VZEROUPPER
 	RET
 
@@ -15859,9 +21428,9 @@ TEXT ·reluGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done568
+	JLT     done836
 
-while567:
+while835:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits00000000<>+0(SB), Z2
@@ -15874,11 +21443,11 @@ while567:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while567
+	JGE          while835
 
-done568:
+done836:
 	CMPQ         AX, $0x00000000
-	JEQ          skip569
+	JEQ          skip837
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -15891,7 +21460,7 @@ done568:
 	VBLENDMPS    Z0, Z1, K2, Z4
 	VMOVUPS      Z4, K1, (CX)
 
-skip569:
+skip837:
 	VZEROUPPER
 	RET
 
@@ -15905,9 +21474,9 @@ TEXT ·sinAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done571
+	JLT     done839
 
-while570:
+while838:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits7fffffff<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
@@ -15963,11 +21532,11 @@ while570:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while570
+	JGE          while838
 
-done571:
+done839:
 	CMPQ         AX, $0x00000000
-	JEQ          skip572
+	JEQ          skip840
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -16024,7 +21593,7 @@ done571:
 	VBLENDMPS    Z0, Z1, K2, Z5
 	VMOVUPS      Z5, K1, (CX)
 
-skip572:
+skip840:
 	VZEROUPPER
 	RET
 
@@ -16038,9 +21607,9 @@ TEXT ·cosAVX512(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000010
-	JLT     done574
+	JLT     done842
 
-while573:
+while841:
 	VMOVUPS      (DX), Z0
 	VBROADCASTSS bits00000000<>+0(SB), Z1
 	VBROADCASTSS bits7fffffff<>+0(SB), Z2
@@ -16097,11 +21666,11 @@ while573:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while573
+	JGE          while841
 
-done574:
+done842:
 	CMPQ         AX, $0x00000000
-	JEQ          skip575
+	JEQ          skip843
 	XORL         BX, BX
 	BTSQ         AX, BX
 	DECQ         BX
@@ -16159,7 +21728,7 @@ done574:
 	VBLENDMPS    Z0, Z1, K2, Z6
 	VMOVUPS      Z6, K1, (CX)
 
-skip575:
+skip843:
 	VZEROUPPER
 	RET
 
@@ -16177,9 +21746,9 @@ TEXT ·tanhGradAVX512(SB), NOSPLIT, $0-72
 	CMPQ    SI, AX
 	CMOVQLT SI, AX
 	CMPQ    AX, $0x00000010
-	JLT     done577
+	JLT     done845
 
-while576:
+while844:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      (BX), Z1
 	VBROADCASTSS bits3f800000<>+0(SB), Z2
@@ -16192,11 +21761,11 @@ while576:
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while576
+	JGE          while844
 
-done577:
+done845:
 	CMPQ         AX, $0x00000000
-	JEQ          skip578
+	JEQ          skip846
 	XORL         SI, SI
 	BTSQ         AX, SI
 	DECQ         SI
@@ -16209,7 +21778,7 @@ done577:
 	VMULPS       Z1, Z2, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip578:
+skip846:
 	VZEROUPPER
 	RET
 
@@ -16226,9 +21795,9 @@ TEXT ·affineAVX512(SB), NOSPLIT, $0-60
 	CMPQ         BX, AX
 	CMOVQLT      BX, AX
 	CMPQ         AX, $0x00000010
-	JLT          done580
+	JLT          done848
 
-while579:
+while847:
 	VMOVUPS     (DX), Z3
 	VSUBPS      Z0, Z3, Z3
 	VMOVAPS     Z2, Z4
@@ -16238,11 +21807,11 @@ while579:
 	ADDQ        $0x00000040, DX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while579
+	JGE         while847
 
-done580:
+done848:
 	CMPQ        AX, $0x00000000
-	JEQ         skip581
+	JEQ         skip849
 	XORL        BX, BX
 	BTSQ        AX, BX
 	DECQ        BX
@@ -16253,7 +21822,7 @@ done580:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip581:
+skip849:
 	VZEROUPPER
 	RET
 
@@ -16272,9 +21841,9 @@ TEXT ·addScaledAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done583
+	JLT          done851
 
-while582:
+while850:
 	VMOVUPS     (BX), Z1
 	VMOVUPS     (DX), Z2
 	VMOVAPS     Z2, Z2
@@ -16285,11 +21854,11 @@ while582:
 	ADDQ        $0x00000040, BX
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while582
+	JGE         while850
 
-done583:
+done851:
 	CMPQ        AX, $0x00000000
-	JEQ         skip584
+	JEQ         skip852
 	XORL        SI, SI
 	BTSQ        AX, SI
 	DECQ        SI
@@ -16300,7 +21869,7 @@ done583:
 	VFMADD231PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip584:
+skip852:
 	VZEROUPPER
 	RET
 
@@ -16319,9 +21888,9 @@ TEXT ·weighAVX512(SB), NOSPLIT, $0-76
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done586
+	JLT          done854
 
-while585:
+while853:
 	VMOVUPS (DX), Z1
 	VSUBPS  Z0, Z1, Z1
 	VMOVUPS (BX), Z2
@@ -16332,11 +21901,11 @@ while585:
 	ADDQ    $0x00000040, BX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while585
+	JGE     while853
 
-done586:
+done854:
 	CMPQ      AX, $0x00000000
-	JEQ       skip587
+	JEQ       skip855
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -16347,7 +21916,7 @@ done586:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (CX)
 
-skip587:
+skip855:
 	VZEROUPPER
 	RET
 
@@ -16364,16 +21933,16 @@ TEXT ·dotAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block588:
+block856:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done590
+	JLT     done858
 
-while589:
+while857:
 	VMOVUPS (CX), Z4
 	VSUBPS  Z0, Z4, Z4
 	VMOVUPS (DX), Z6
@@ -16384,11 +21953,11 @@ while589:
 	ADDQ    $0x00000040, DX
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     while589
+	JGE     while857
 
-done590:
+done858:
 	CMPQ      BX, $0x00000000
-	JEQ       skip591
+	JEQ       skip859
 	XORL      SI, SI
 	BTSQ      BX, SI
 	DECQ      SI
@@ -16402,13 +21971,13 @@ done590:
 	VBLENDMPS Z4, Z6, K1, Z5
 	VADDPS    Z5, Z3, Z3
 
-skip591:
+skip859:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block588
+	JNZ        block856
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -16433,16 +22002,16 @@ TEXT ·scaledExpAVX512(SB), NOSPLIT, $0-60
 	CMOVQLT      BX, AX
 	VXORPS       Z2, Z2, Z2
 
-block592:
+block860:
 	VXORPS  Z3, Z3, Z3
 	MOVQ    $0x00000200, BX
 	CMPQ    AX, BX
 	CMOVQLT AX, BX
 	SUBQ    BX, AX
 	CMPQ    BX, $0x00000010
-	JLT     done594
+	JLT     done862
 
-while593:
+while861:
 	VMOVUPS      (DX), Z4
 	VSUBPS       Z0, Z4, Z4
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z8
@@ -16486,11 +22055,11 @@ while593:
 	ADDQ         $0x00000040, DX
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          while593
+	JGE          while861
 
-done594:
+done862:
 	CMPQ         BX, $0x00000000
-	JEQ          skip595
+	JEQ          skip863
 	XORL         SI, SI
 	BTSQ         BX, SI
 	DECQ         SI
@@ -16537,13 +22106,13 @@ done594:
 	VBLENDMPS    Z4, Z8, K1, Z7
 	VADDPS       Z7, Z3, Z3
 
-skip595:
+skip863:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z4
 	VADDPS     Z4, Z3, Z3
 	VCVTPS2PD  Y3, Z3
 	VADDPD     Z3, Z2, Z2
 	TESTQ      AX, AX
-	JNZ        block592
+	JNZ        block860
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -16563,16 +22132,16 @@ TEXT ·sumExpAVX512(SB), NOSPLIT, $0-36
 	MOVQ         a_base+0(FP), CX
 	VXORPS       Z1, Z1, Z1
 
-block596:
+block864:
 	VXORPS  Z2, Z2, Z2
 	MOVQ    $0x00000200, DX
 	CMPQ    AX, DX
 	CMOVQLT AX, DX
 	SUBQ    DX, AX
 	CMPQ    DX, $0x00000010
-	JLT     done598
+	JLT     done866
 
-while597:
+while865:
 	VMOVUPS      (CX), Z3
 	VSUBPS       Z0, Z3, Z3
 	VBROADCASTSS bitsc2d00000<>+0(SB), Z7
@@ -16613,11 +22182,11 @@ while597:
 	ADDQ         $0x00000040, CX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          while597
+	JGE          while865
 
-done598:
+done866:
 	CMPQ         DX, $0x00000000
-	JEQ          skip599
+	JEQ          skip867
 	XORL         BX, BX
 	BTSQ         DX, BX
 	DECQ         BX
@@ -16662,13 +22231,13 @@ done598:
 	VBLENDMPS    Z3, Z7, K1, Z6
 	VADDPS       Z6, Z2, Z2
 
-skip599:
+skip867:
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VADDPS     Z3, Z2, Z2
 	VCVTPS2PD  Y2, Z2
 	VADDPD     Z2, Z1, Z1
 	TESTQ      AX, AX
-	JNZ        block596
+	JNZ        block864
 	VSHUFF32X4 $0x4e, Z1, Z1, Z0
 	VADDPD     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -16691,9 +22260,9 @@ TEXT ·keepAVX512(SB), NOSPLIT, $0-52
 	CMOVQLT      BX, AX
 	VBROADCASTSS other+48(FP), Z0
 	CMPQ         AX, $0x00000010
-	JLT          done601
+	JLT          done869
 
-while600:
+while868:
 	VBROADCASTSS bits00000001<>+0(SB), Z1
 	VPMOVZXBD    (DX), Z2
 	VPSUBD       Z1, Z2, Z1
@@ -16705,9 +22274,9 @@ while600:
 	ADDQ         $0x00000010, DX
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while600
+	JGE          while868
 
-done601:
+done869:
 	VZEROUPPER
 	RET
 
@@ -16731,9 +22300,9 @@ TEXT ·normalizeAVX512(SB), NOSPLIT, $0-104
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done603
+	JLT          done871
 
-while602:
+while870:
 	VMOVUPS     (DX), Z2
 	VSUBPS      Z0, Z2, Z2
 	VMULPS      Z1, Z2, Z2
@@ -16748,11 +22317,11 @@ while602:
 	ADDQ        $0x00000040, SI
 	SUBQ        $0x00000010, AX
 	CMPQ        AX, $0x00000010
-	JGE         while602
+	JGE         while870
 
-done603:
+done871:
 	CMPQ        AX, $0x00000000
-	JEQ         skip604
+	JEQ         skip872
 	XORL        DI, DI
 	BTSQ        AX, DI
 	DECQ        DI
@@ -16766,7 +22335,7 @@ done603:
 	VFMADD231PS Z0, Z1, Z2
 	VMOVUPS     Z2, K1, (CX)
 
-skip604:
+skip872:
 	VZEROUPPER
 	RET
 
@@ -16796,7 +22365,7 @@ TEXT ·normTotalsAVX512(SB), NOSPLIT, $0-136
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 
-block605:
+block873:
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
 	MOVQ    $0x00000200, R8
@@ -16804,9 +22373,9 @@ block605:
 	CMOVQLT AX, R8
 	SUBQ    R8, AX
 	CMPQ    R8, $0x00000010
-	JLT     done607
+	JLT     done875
 
-while606:
+while874:
 	VMOVUPS     (BX), Z6
 	VSUBPS      Z0, Z6, Z6
 	VMULPS      Z1, Z6, Z6
@@ -16830,11 +22399,11 @@ while606:
 	ADDQ        $0x00000040, DI
 	SUBQ        $0x00000010, R8
 	CMPQ        R8, $0x00000010
-	JGE         while606
+	JGE         while874
 
-done607:
+done875:
 	CMPQ        R8, $0x00000000
-	JEQ         skip608
+	JEQ         skip876
 	XORL        R9, R9
 	BTSQ        R8, R9
 	DECQ        R9
@@ -16860,7 +22429,7 @@ done607:
 	VBLENDMPS   Z6, Z9, K1, Z8
 	VADDPS      Z8, Z5, Z5
 
-skip608:
+skip876:
 	VSHUFF32X4 $0x4e, Z4, Z4, Z6
 	VADDPS     Z6, Z4, Z4
 	VCVTPS2PD  Y4, Z4
@@ -16870,7 +22439,7 @@ skip608:
 	VCVTPS2PD  Y4, Z4
 	VADDPD     Z4, Z3, Z3
 	TESTQ      AX, AX
-	JNZ        block605
+	JNZ        block873
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
 	VADDPD     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -16912,9 +22481,9 @@ TEXT ·normGradAVX512(SB), NOSPLIT, $0-112
 	CMPQ         DI, AX
 	CMOVQLT      DI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done610
+	JLT          done878
 
-while609:
+while877:
 	VMOVUPS      (BX), Z4
 	VMOVUPS      (SI), Z5
 	VMULPS       Z5, Z4, Z4
@@ -16932,11 +22501,11 @@ while609:
 	ADDQ         $0x00000040, SI
 	SUBQ         $0x00000010, AX
 	CMPQ         AX, $0x00000010
-	JGE          while609
+	JGE          while877
 
-done610:
+done878:
 	CMPQ         AX, $0x00000000
-	JEQ          skip611
+	JEQ          skip879
 	XORL         DI, DI
 	BTSQ         AX, DI
 	DECQ         DI
@@ -16953,7 +22522,7 @@ done610:
 	VMULPS       Z1, Z2, Z0
 	VMOVUPS      Z0, K1, (CX)
 
-skip611:
+skip879:
 	VZEROUPPER
 	RET
 
@@ -16970,9 +22539,9 @@ TEXT ·philoxAVX512(SB), NOSPLIT, $0-48
 	MOVQ         out_len+8(FP), AX
 	MOVQ         out_base+0(FP), CX
 	CMPQ         AX, $0x00000020
-	JLT          done613
+	JLT          done881
 
-while612:
+while880:
 	VBROADCASTSD number+32(FP), Z5
 	VBROADCASTSD seed+40(FP), Z6
 	VPSRLQ       $0x20, Z0, Z7
@@ -17094,9 +22663,9 @@ while612:
 	VPADDQ       Z5, Z0, Z0
 	SUBQ         $0x00000020, AX
 	CMPQ         AX, $0x00000020
-	JGE          while612
+	JGE          while880
 
-done613:
+done881:
 	VZEROUPPER
 	RET
 
@@ -17130,9 +22699,9 @@ TEXT ·dropAVX512(SB), NOSPLIT, $0-80
 	CMPQ         SI, AX
 	CMOVQLT      SI, AX
 	CMPQ         AX, $0x00000010
-	JLT          done615
+	JLT          done883
 
-while614:
+while882:
 	VMOVUPS   (BX), Z3
 	VPSRLD    $0x01, Z3, Z3
 	VPCMPGTD  Z0, Z3, K1
@@ -17145,11 +22714,11 @@ while614:
 	ADDQ      $0x00000040, BX
 	SUBQ      $0x00000010, AX
 	CMPQ      AX, $0x00000010
-	JGE       while614
+	JGE       while882
 
-done615:
+done883:
 	CMPQ      AX, $0x00000000
-	JEQ       skip616
+	JEQ       skip884
 	XORL      SI, SI
 	BTSQ      AX, SI
 	DECQ      SI
@@ -17162,7 +22731,7 @@ done615:
 	VBLENDMPS Z0, Z2, K2, Z5
 	VMOVUPS   Z5, K1, (CX)
 
-skip616:
+skip884:
 	VZEROUPPER
 	RET
 
@@ -17174,9 +22743,9 @@ TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVSS        x+24(FP), X0
 	VBROADCASTSS X0, Z0
 	CMPQ         AX, $0x00000040
-	JLT          done618
+	JLT          done886
 
-while617:
+while885:
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z0, 64(CX)
 	VMOVUPS Z0, 128(CX)
@@ -17184,29 +22753,29 @@ while617:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while617
+	JGE     while885
 
-done618:
+done886:
 	CMPQ AX, $0x00000010
-	JLT  done620
+	JLT  done888
 
-while619:
+while887:
 	VMOVUPS Z0, (CX)
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while619
+	JGE     while887
 
-done620:
+done888:
 	CMPQ    AX, $0x00000000
-	JEQ     skip621
+	JEQ     skip889
 	XORL    DX, DX
 	BTSQ    AX, DX
 	DECQ    DX
 	KMOVW   DX, K1
 	VMOVUPS Z0, K1, (CX)
 
-skip621:
+skip889:
 	VZEROUPPER
 	RET
 
@@ -17218,9 +22787,9 @@ TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	CMPQ   AX, $0x00000040
-	JLT    done623
+	JLT    done891
 
-while622:
+while890:
 	VMOVUPS    (CX), Z2
 	VMOVUPS    64(CX), Z3
 	VADDPS     Z3, Z2, Z2
@@ -17236,13 +22805,13 @@ while622:
 	ADDQ       $0x00000100, CX
 	SUBQ       $0x00000040, AX
 	CMPQ       AX, $0x00000040
-	JGE        while622
+	JGE        while890
 
-done623:
+done891:
 	CMPQ AX, $0x00000010
-	JLT  done625
+	JLT  done893
 
-while624:
+while892:
 	VMOVUPS    (CX), Z2
 	VSHUFF32X4 $0x4e, Z2, Z2, Z3
 	VCVTPS2PD  Y2, Z2
@@ -17252,11 +22821,11 @@ while624:
 	ADDQ       $0x00000040, CX
 	SUBQ       $0x00000010, AX
 	CMPQ       AX, $0x00000010
-	JGE        while624
+	JGE        while892
 
-done625:
+done893:
 	CMPQ       AX, $0x00000000
-	JEQ        skip626
+	JEQ        skip894
 	XORL       DX, DX
 	BTSQ       AX, DX
 	DECQ       DX
@@ -17268,7 +22837,7 @@ done625:
 	VCVTPS2PD  Y3, Z2
 	VADDPD     Z2, Z1, Z1
 
-skip626:
+skip894:
 	VADDPD     Z0, Z1, Z0
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPD     Z0, Z1, Z0
@@ -17289,9 +22858,9 @@ TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits80000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done628
+	JLT          done896
 
-while627:
+while895:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -17316,13 +22885,13 @@ while627:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while627
+	JGE     while895
 
-done628:
+done896:
 	CMPQ AX, $0x00000010
-	JLT  done630
+	JLT  done898
 
-while629:
+while897:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -17332,11 +22901,11 @@ while629:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while629
+	JGE     while897
 
-done630:
+done898:
 	CMPQ      AX, $0x00000000
-	JEQ       skip631
+	JEQ       skip899
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -17349,7 +22918,7 @@ done630:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip631:
+skip899:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -17379,9 +22948,9 @@ TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	VBROADCASTSS bits00000000<>+0(SB), Z0
 	VBROADCASTSS bits7f800000<>+0(SB), Z1
 	CMPQ         AX, $0x00000040
-	JLT          done633
+	JLT          done901
 
-while632:
+while900:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMOVUPS 64(CX), Z4
@@ -17406,13 +22975,13 @@ while632:
 	ADDQ    $0x00000100, CX
 	SUBQ    $0x00000040, AX
 	CMPQ    AX, $0x00000040
-	JGE     while632
+	JGE     while900
 
-done633:
+done901:
 	CMPQ AX, $0x00000010
-	JLT  done635
+	JLT  done903
 
-while634:
+while902:
 	VMOVUPS (CX), Z2
 	VXORPS  Z0, Z2, Z2
 	VMINPS  Z1, Z2, Z4
@@ -17422,11 +22991,11 @@ while634:
 	ADDQ    $0x00000040, CX
 	SUBQ    $0x00000010, AX
 	CMPQ    AX, $0x00000010
-	JGE     while634
+	JGE     while902
 
-done635:
+done903:
 	CMPQ      AX, $0x00000000
-	JEQ       skip636
+	JEQ       skip904
 	XORL      DX, DX
 	BTSQ      AX, DX
 	DECQ      DX
@@ -17439,7 +23008,7 @@ done635:
 	VORPS     Z2, Z1, Z1
 	VMOVAPS   Z1, Z1
 
-skip636:
+skip904:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VMINPS     Z1, Z2, Z3
 	VMINPS     Z2, Z1, Z1
@@ -17469,14 +23038,14 @@ TEXT ·doubleTileAVX2(SB), NOSPLIT, $0-112
 	DECQ CX
 	ANDQ $-8, CX
 	CMPQ AX, $0x00000006
-	JNE  skip637
+	JNE  skip905
 	CMPQ CX, $0x00000008
-	JNE  skip638
+	JNE  skip906
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat639:
+repeat907:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -17517,7 +23086,7 @@ repeat639:
 	VXORPS     Y11, Y11, Y11
 	MOVQ       depth+16(FP), R11
 
-repeat640:
+repeat908:
 	VMOVUPS      (BX), Y12
 	VMOVUPS      32(BX), Y13
 	VBROADCASTSD (SI), Y14
@@ -17542,7 +23111,7 @@ repeat640:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat640
+	JNZ          repeat908
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -17551,9 +23120,9 @@ repeat640:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip641
+	JNE          skip909
 	CMPQ         R8, $0x00000000
-	JEQ          skip642
+	JEQ          skip910
 	VMOVUPS      (CX), Y12
 	VADDPD       Y12, Y0, Y0
 	VMOVUPS      32(CX), Y12
@@ -17579,10 +23148,10 @@ repeat640:
 	VMOVUPS      32(SI)(BX*2), Y12
 	VADDPD       Y12, Y11, Y11
 
-skip642:
+skip910:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip643
+	JEQ     skip911
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -17601,7 +23170,7 @@ skip642:
 	VADDPD  Y12, Y9, Y9
 	VADDPD  Y12, Y11, Y11
 
-skip643:
+skip911:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -17615,15 +23184,15 @@ skip643:
 	VMOVUPS Y10, (SI)(BX*2)
 	VMOVUPS Y11, 32(SI)(BX*2)
 
-skip641:
+skip909:
 	CMPQ       DI, $0x00000008
-	JEQ        skip644
+	JEQ        skip912
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y12
 	CMPQ       R8, $0x00000000
-	JEQ        skip645
+	JEQ        skip913
 	VMOVUPS    (CX), Y13
 	VADDPD     Y13, Y0, Y0
 	VMASKMOVPS 32(CX), Y12, Y13
@@ -17649,10 +23218,10 @@ skip641:
 	VMASKMOVPS 32(SI)(BX*2), Y12, Y13
 	VADDPD     Y13, Y11, Y11
 
-skip645:
+skip913:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip646
+	JEQ        skip914
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -17671,7 +23240,7 @@ skip645:
 	VADDPD     Y13, Y9, Y9
 	VADDPD     Y13, Y11, Y11
 
-skip646:
+skip914:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y12, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -17685,24 +23254,24 @@ skip646:
 	VMOVUPS    Y10, (SI)(BX*2)
 	VMASKMOVPS Y11, Y12, 32(SI)(BX*2)
 
-skip644:
+skip912:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat639
+	JNZ  repeat907
 	VZEROUPPER
 	RET
 
-skip638:
+skip906:
 	CMPQ CX, $0x00000000
-	JNE  skip647
+	JNE  skip915
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat648:
+repeat916:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -17731,7 +23300,7 @@ repeat648:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R11
 
-repeat649:
+repeat917:
 	VMOVUPS      (BX), Y6
 	VBROADCASTSD (SI), Y7
 	VFMADD231PD  Y6, Y7, Y0
@@ -17749,7 +23318,7 @@ repeat649:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat649
+	JNZ          repeat917
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -17758,9 +23327,9 @@ repeat649:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip650
+	JNE          skip918
 	CMPQ         R8, $0x00000000
-	JEQ          skip651
+	JEQ          skip919
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y6
@@ -17774,10 +23343,10 @@ repeat649:
 	VMOVUPS      (SI)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip651:
+skip919:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip652
+	JEQ     skip920
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -17789,7 +23358,7 @@ skip651:
 	VADDPD  Y6, Y4, Y4
 	VADDPD  Y6, Y5, Y5
 
-skip652:
+skip920:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
@@ -17797,15 +23366,15 @@ skip652:
 	VMOVUPS Y4, (SI)(BX*1)
 	VMOVUPS Y5, (SI)(BX*2)
 
-skip650:
+skip918:
 	CMPQ       DI, $0x00000008
-	JEQ        skip653
+	JEQ        skip921
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y6
 	CMPQ       R8, $0x00000000
-	JEQ        skip654
+	JEQ        skip922
 	VMASKMOVPS (CX), Y6, Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y6, Y7
@@ -17819,10 +23388,10 @@ skip650:
 	VMASKMOVPS (SI)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip654:
+skip922:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip655
+	JEQ        skip923
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -17834,7 +23403,7 @@ skip654:
 	VADDPD     Y7, Y4, Y4
 	VADDPD     Y7, Y5, Y5
 
-skip655:
+skip923:
 	VMASKMOVPS Y0, Y6, (CX)
 	VMASKMOVPS Y1, Y6, (CX)(BX*1)
 	VMASKMOVPS Y2, Y6, (CX)(BX*2)
@@ -17842,27 +23411,27 @@ skip655:
 	VMASKMOVPS Y4, Y6, (SI)(BX*1)
 	VMASKMOVPS Y5, Y6, (SI)(BX*2)
 
-skip653:
+skip921:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat648
+	JNZ  repeat916
 	VZEROUPPER
 	RET
 
-skip647:
-skip637:
+skip915:
+skip905:
 	CMPQ AX, $0x00000005
-	JNE  skip656
+	JNE  skip924
 	CMPQ CX, $0x00000008
-	JNE  skip657
+	JNE  skip925
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat658:
+repeat926:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -17899,7 +23468,7 @@ repeat658:
 	VXORPS     Y9, Y9, Y9
 	MOVQ       depth+16(FP), R11
 
-repeat659:
+repeat927:
 	VMOVUPS      (BX), Y10
 	VMOVUPS      32(BX), Y11
 	VBROADCASTSD (SI), Y12
@@ -17921,7 +23490,7 @@ repeat659:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat659
+	JNZ          repeat927
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -17930,9 +23499,9 @@ repeat659:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip660
+	JNE          skip928
 	CMPQ         R8, $0x00000000
-	JEQ          skip661
+	JEQ          skip929
 	VMOVUPS      (CX), Y10
 	VADDPD       Y10, Y0, Y0
 	VMOVUPS      32(CX), Y10
@@ -17954,10 +23523,10 @@ repeat659:
 	VMOVUPS      32(SI)(BX*1), Y10
 	VADDPD       Y10, Y9, Y9
 
-skip661:
+skip929:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip662
+	JEQ     skip930
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -17974,7 +23543,7 @@ skip661:
 	VADDPD  Y10, Y7, Y7
 	VADDPD  Y10, Y9, Y9
 
-skip662:
+skip930:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -17986,15 +23555,15 @@ skip662:
 	VMOVUPS Y8, (SI)(BX*1)
 	VMOVUPS Y9, 32(SI)(BX*1)
 
-skip660:
+skip928:
 	CMPQ       DI, $0x00000008
-	JEQ        skip663
+	JEQ        skip931
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y10
 	CMPQ       R8, $0x00000000
-	JEQ        skip664
+	JEQ        skip932
 	VMOVUPS    (CX), Y11
 	VADDPD     Y11, Y0, Y0
 	VMASKMOVPS 32(CX), Y10, Y11
@@ -18016,10 +23585,10 @@ skip660:
 	VMASKMOVPS 32(SI)(BX*1), Y10, Y11
 	VADDPD     Y11, Y9, Y9
 
-skip664:
+skip932:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip665
+	JEQ        skip933
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -18036,7 +23605,7 @@ skip664:
 	VADDPD     Y11, Y7, Y7
 	VADDPD     Y11, Y9, Y9
 
-skip665:
+skip933:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y10, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -18048,24 +23617,24 @@ skip665:
 	VMOVUPS    Y8, (SI)(BX*1)
 	VMASKMOVPS Y9, Y10, 32(SI)(BX*1)
 
-skip663:
+skip931:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat658
+	JNZ  repeat926
 	VZEROUPPER
 	RET
 
-skip657:
+skip925:
 	CMPQ CX, $0x00000000
-	JNE  skip666
+	JNE  skip934
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat667:
+repeat935:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -18092,7 +23661,7 @@ repeat667:
 	VXORPS     Y4, Y4, Y4
 	MOVQ       depth+16(FP), R11
 
-repeat668:
+repeat936:
 	VMOVUPS      (BX), Y5
 	VBROADCASTSD (SI), Y6
 	VFMADD231PD  Y5, Y6, Y0
@@ -18108,7 +23677,7 @@ repeat668:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat668
+	JNZ          repeat936
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -18117,9 +23686,9 @@ repeat668:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip669
+	JNE          skip937
 	CMPQ         R8, $0x00000000
-	JEQ          skip670
+	JEQ          skip938
 	VMOVUPS      (CX), Y5
 	VADDPD       Y5, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y5
@@ -18131,10 +23700,10 @@ repeat668:
 	VMOVUPS      (SI)(BX*1), Y5
 	VADDPD       Y5, Y4, Y4
 
-skip670:
+skip938:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip671
+	JEQ     skip939
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -18145,22 +23714,22 @@ skip670:
 	VADDPD  Y5, Y3, Y3
 	VADDPD  Y5, Y4, Y4
 
-skip671:
+skip939:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 	VMOVUPS Y4, (SI)(BX*1)
 
-skip669:
+skip937:
 	CMPQ       DI, $0x00000008
-	JEQ        skip672
+	JEQ        skip940
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y5
 	CMPQ       R8, $0x00000000
-	JEQ        skip673
+	JEQ        skip941
 	VMASKMOVPS (CX), Y5, Y6
 	VADDPD     Y6, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y5, Y6
@@ -18172,10 +23741,10 @@ skip669:
 	VMASKMOVPS (SI)(BX*1), Y5, Y6
 	VADDPD     Y6, Y4, Y4
 
-skip673:
+skip941:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip674
+	JEQ        skip942
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -18186,34 +23755,34 @@ skip673:
 	VADDPD     Y6, Y3, Y3
 	VADDPD     Y6, Y4, Y4
 
-skip674:
+skip942:
 	VMASKMOVPS Y0, Y5, (CX)
 	VMASKMOVPS Y1, Y5, (CX)(BX*1)
 	VMASKMOVPS Y2, Y5, (CX)(BX*2)
 	VMASKMOVPS Y3, Y5, (SI)
 	VMASKMOVPS Y4, Y5, (SI)(BX*1)
 
-skip672:
+skip940:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat667
+	JNZ  repeat935
 	VZEROUPPER
 	RET
 
-skip666:
-skip656:
+skip934:
+skip924:
 	CMPQ AX, $0x00000004
-	JNE  skip675
+	JNE  skip943
 	CMPQ CX, $0x00000008
-	JNE  skip676
+	JNE  skip944
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat677:
+repeat945:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -18246,7 +23815,7 @@ repeat677:
 	VXORPS     Y7, Y7, Y7
 	MOVQ       depth+16(FP), R11
 
-repeat678:
+repeat946:
 	VMOVUPS      (BX), Y8
 	VMOVUPS      32(BX), Y9
 	VBROADCASTSD (SI), Y10
@@ -18265,7 +23834,7 @@ repeat678:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat678
+	JNZ          repeat946
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -18274,9 +23843,9 @@ repeat678:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip679
+	JNE          skip947
 	CMPQ         R8, $0x00000000
-	JEQ          skip680
+	JEQ          skip948
 	VMOVUPS      (CX), Y8
 	VADDPD       Y8, Y0, Y0
 	VMOVUPS      32(CX), Y8
@@ -18294,10 +23863,10 @@ repeat678:
 	VMOVUPS      32(SI), Y8
 	VADDPD       Y8, Y7, Y7
 
-skip680:
+skip948:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip681
+	JEQ     skip949
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -18312,7 +23881,7 @@ skip680:
 	VADDPD  Y8, Y5, Y5
 	VADDPD  Y8, Y7, Y7
 
-skip681:
+skip949:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -18322,15 +23891,15 @@ skip681:
 	VMOVUPS Y6, (SI)
 	VMOVUPS Y7, 32(SI)
 
-skip679:
+skip947:
 	CMPQ       DI, $0x00000008
-	JEQ        skip682
+	JEQ        skip950
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y8
 	CMPQ       R8, $0x00000000
-	JEQ        skip683
+	JEQ        skip951
 	VMOVUPS    (CX), Y9
 	VADDPD     Y9, Y0, Y0
 	VMASKMOVPS 32(CX), Y8, Y9
@@ -18348,10 +23917,10 @@ skip679:
 	VMASKMOVPS 32(SI), Y8, Y9
 	VADDPD     Y9, Y7, Y7
 
-skip683:
+skip951:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip684
+	JEQ        skip952
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -18366,7 +23935,7 @@ skip683:
 	VADDPD     Y9, Y5, Y5
 	VADDPD     Y9, Y7, Y7
 
-skip684:
+skip952:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y8, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -18376,24 +23945,24 @@ skip684:
 	VMOVUPS    Y6, (SI)
 	VMASKMOVPS Y7, Y8, 32(SI)
 
-skip682:
+skip950:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat677
+	JNZ  repeat945
 	VZEROUPPER
 	RET
 
-skip676:
+skip944:
 	CMPQ CX, $0x00000000
-	JNE  skip685
+	JNE  skip953
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat686:
+repeat954:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	LEAQ       (CX)(BX*2), SI
@@ -18418,7 +23987,7 @@ repeat686:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R11
 
-repeat687:
+repeat955:
 	VMOVUPS      (BX), Y4
 	VBROADCASTSD (SI), Y5
 	VFMADD231PD  Y4, Y5, Y0
@@ -18432,7 +24001,7 @@ repeat687:
 	ADDQ         R9, R8
 	ADDQ         R10, BX
 	DECQ         R11
-	JNZ          repeat687
+	JNZ          repeat955
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	LEAQ         (CX)(BX*2), SI
@@ -18441,9 +24010,9 @@ repeat687:
 	MOVBQZX      accumulate+96(FP), R8
 	SUBQ         $0x00000000, DI
 	CMPQ         DI, $0x00000008
-	JNE          skip688
+	JNE          skip956
 	CMPQ         R8, $0x00000000
-	JEQ          skip689
+	JEQ          skip957
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y4
@@ -18453,10 +24022,10 @@ repeat687:
 	VMOVUPS      (SI), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip689:
+skip957:
 	MOVQ    bias+104(FP), R9
 	CMPQ    R9, $0x00000000
-	JEQ     skip690
+	JEQ     skip958
 	ADDQ    CX, R9
 	MOVQ    c+80(FP), R10
 	SUBQ    R10, R9
@@ -18466,21 +24035,21 @@ skip689:
 	VADDPD  Y4, Y2, Y2
 	VADDPD  Y4, Y3, Y3
 
-skip690:
+skip958:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 	VMOVUPS Y3, (SI)
 
-skip688:
+skip956:
 	CMPQ       DI, $0x00000008
-	JEQ        skip691
+	JEQ        skip959
 	MOVQ       DI, R9
 	NEGQ       R9
 	LEAQ       laneMasks<>+0(SB), DI
 	VMOVUPS    32(DI)(R9*4), Y4
 	CMPQ       R8, $0x00000000
-	JEQ        skip692
+	JEQ        skip960
 	VMASKMOVPS (CX), Y4, Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y4, Y5
@@ -18490,10 +24059,10 @@ skip688:
 	VMASKMOVPS (SI), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip692:
+skip960:
 	MOVQ       bias+104(FP), DI
 	CMPQ       DI, $0x00000000
-	JEQ        skip693
+	JEQ        skip961
 	ADDQ       CX, DI
 	MOVQ       c+80(FP), R8
 	SUBQ       R8, DI
@@ -18503,33 +24072,33 @@ skip692:
 	VADDPD     Y5, Y2, Y2
 	VADDPD     Y5, Y3, Y3
 
-skip693:
+skip961:
 	VMASKMOVPS Y0, Y4, (CX)
 	VMASKMOVPS Y1, Y4, (CX)(BX*1)
 	VMASKMOVPS Y2, Y4, (CX)(BX*2)
 	VMASKMOVPS Y3, Y4, (SI)
 
-skip691:
+skip959:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat686
+	JNZ  repeat954
 	VZEROUPPER
 	RET
 
-skip685:
-skip675:
+skip953:
+skip943:
 	CMPQ AX, $0x00000003
-	JNE  skip694
+	JNE  skip962
 	CMPQ CX, $0x00000008
-	JNE  skip695
+	JNE  skip963
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat696:
+repeat964:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -18554,7 +24123,7 @@ repeat696:
 	VXORPS     Y5, Y5, Y5
 	MOVQ       depth+16(FP), R10
 
-repeat697:
+repeat965:
 	VMOVUPS      (BX), Y6
 	VMOVUPS      32(BX), Y7
 	VBROADCASTSD (SI), Y8
@@ -18569,16 +24138,16 @@ repeat697:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat697
+	JNZ          repeat965
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip698
+	JNE          skip966
 	CMPQ         DI, $0x00000000
-	JEQ          skip699
+	JEQ          skip967
 	VMOVUPS      (CX), Y6
 	VADDPD       Y6, Y0, Y0
 	VMOVUPS      32(CX), Y6
@@ -18592,10 +24161,10 @@ repeat697:
 	VMOVUPS      32(CX)(BX*2), Y6
 	VADDPD       Y6, Y5, Y5
 
-skip699:
+skip967:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip700
+	JEQ     skip968
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -18608,7 +24177,7 @@ skip699:
 	VADDPD  Y6, Y3, Y3
 	VADDPD  Y6, Y5, Y5
 
-skip700:
+skip968:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
@@ -18616,15 +24185,15 @@ skip700:
 	VMOVUPS Y4, (CX)(BX*2)
 	VMOVUPS Y5, 32(CX)(BX*2)
 
-skip698:
+skip966:
 	CMPQ       SI, $0x00000008
-	JEQ        skip701
+	JEQ        skip969
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y6
 	CMPQ       DI, $0x00000000
-	JEQ        skip702
+	JEQ        skip970
 	VMOVUPS    (CX), Y7
 	VADDPD     Y7, Y0, Y0
 	VMASKMOVPS 32(CX), Y6, Y7
@@ -18638,10 +24207,10 @@ skip698:
 	VMASKMOVPS 32(CX)(BX*2), Y6, Y7
 	VADDPD     Y7, Y5, Y5
 
-skip702:
+skip970:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip703
+	JEQ        skip971
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -18654,7 +24223,7 @@ skip702:
 	VADDPD     Y7, Y3, Y3
 	VADDPD     Y7, Y5, Y5
 
-skip703:
+skip971:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y6, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
@@ -18662,24 +24231,24 @@ skip703:
 	VMOVUPS    Y4, (CX)(BX*2)
 	VMASKMOVPS Y5, Y6, 32(CX)(BX*2)
 
-skip701:
+skip969:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat696
+	JNZ  repeat964
 	VZEROUPPER
 	RET
 
-skip695:
+skip963:
 	CMPQ CX, $0x00000000
-	JNE  skip704
+	JNE  skip972
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat705:
+repeat973:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -18698,7 +24267,7 @@ repeat705:
 	VXORPS     Y2, Y2, Y2
 	MOVQ       depth+16(FP), R10
 
-repeat706:
+repeat974:
 	VMOVUPS      (BX), Y3
 	VBROADCASTSD (SI), Y4
 	VFMADD231PD  Y3, Y4, Y0
@@ -18709,16 +24278,16 @@ repeat706:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat706
+	JNZ          repeat974
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip707
+	JNE          skip975
 	CMPQ         DI, $0x00000000
-	JEQ          skip708
+	JEQ          skip976
 	VMOVUPS      (CX), Y3
 	VADDPD       Y3, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y3
@@ -18726,10 +24295,10 @@ repeat706:
 	VMOVUPS      (CX)(BX*2), Y3
 	VADDPD       Y3, Y2, Y2
 
-skip708:
+skip976:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip709
+	JEQ     skip977
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -18738,20 +24307,20 @@ skip708:
 	VADDPD  Y3, Y1, Y1
 	VADDPD  Y3, Y2, Y2
 
-skip709:
+skip977:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 	VMOVUPS Y2, (CX)(BX*2)
 
-skip707:
+skip975:
 	CMPQ       SI, $0x00000008
-	JEQ        skip710
+	JEQ        skip978
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y3
 	CMPQ       DI, $0x00000000
-	JEQ        skip711
+	JEQ        skip979
 	VMASKMOVPS (CX), Y3, Y4
 	VADDPD     Y4, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y3, Y4
@@ -18759,10 +24328,10 @@ skip707:
 	VMASKMOVPS (CX)(BX*2), Y3, Y4
 	VADDPD     Y4, Y2, Y2
 
-skip711:
+skip979:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip712
+	JEQ        skip980
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -18771,32 +24340,32 @@ skip711:
 	VADDPD     Y4, Y1, Y1
 	VADDPD     Y4, Y2, Y2
 
-skip712:
+skip980:
 	VMASKMOVPS Y0, Y3, (CX)
 	VMASKMOVPS Y1, Y3, (CX)(BX*1)
 	VMASKMOVPS Y2, Y3, (CX)(BX*2)
 
-skip710:
+skip978:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat705
+	JNZ  repeat973
 	VZEROUPPER
 	RET
 
-skip704:
-skip694:
+skip972:
+skip962:
 	CMPQ AX, $0x00000002
-	JNE  skip713
+	JNE  skip981
 	CMPQ CX, $0x00000008
-	JNE  skip714
+	JNE  skip982
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat715:
+repeat983:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -18817,7 +24386,7 @@ repeat715:
 	VXORPS     Y3, Y3, Y3
 	MOVQ       depth+16(FP), R10
 
-repeat716:
+repeat984:
 	VMOVUPS      (BX), Y4
 	VMOVUPS      32(BX), Y5
 	VBROADCASTSD (SI), Y6
@@ -18829,16 +24398,16 @@ repeat716:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat716
+	JNZ          repeat984
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip717
+	JNE          skip985
 	CMPQ         DI, $0x00000000
-	JEQ          skip718
+	JEQ          skip986
 	VMOVUPS      (CX), Y4
 	VADDPD       Y4, Y0, Y0
 	VMOVUPS      32(CX), Y4
@@ -18848,10 +24417,10 @@ repeat716:
 	VMOVUPS      32(CX)(BX*1), Y4
 	VADDPD       Y4, Y3, Y3
 
-skip718:
+skip986:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip719
+	JEQ     skip987
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -18862,21 +24431,21 @@ skip718:
 	VADDPD  Y4, Y1, Y1
 	VADDPD  Y4, Y3, Y3
 
-skip719:
+skip987:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 	VMOVUPS Y2, (CX)(BX*1)
 	VMOVUPS Y3, 32(CX)(BX*1)
 
-skip717:
+skip985:
 	CMPQ       SI, $0x00000008
-	JEQ        skip720
+	JEQ        skip988
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y4
 	CMPQ       DI, $0x00000000
-	JEQ        skip721
+	JEQ        skip989
 	VMOVUPS    (CX), Y5
 	VADDPD     Y5, Y0, Y0
 	VMASKMOVPS 32(CX), Y4, Y5
@@ -18886,10 +24455,10 @@ skip717:
 	VMASKMOVPS 32(CX)(BX*1), Y4, Y5
 	VADDPD     Y5, Y3, Y3
 
-skip721:
+skip989:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip722
+	JEQ        skip990
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -18900,30 +24469,30 @@ skip721:
 	VADDPD     Y5, Y1, Y1
 	VADDPD     Y5, Y3, Y3
 
-skip722:
+skip990:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y4, 32(CX)
 	VMOVUPS    Y2, (CX)(BX*1)
 	VMASKMOVPS Y3, Y4, 32(CX)(BX*1)
 
-skip720:
+skip988:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat715
+	JNZ  repeat983
 	VZEROUPPER
 	RET
 
-skip714:
+skip982:
 	CMPQ CX, $0x00000000
-	JNE  skip723
+	JNE  skip991
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat724:
+repeat992:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -18940,7 +24509,7 @@ repeat724:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R10
 
-repeat725:
+repeat993:
 	VMOVUPS      (BX), Y2
 	VBROADCASTSD (SI), Y3
 	VFMADD231PD  Y2, Y3, Y0
@@ -18949,25 +24518,25 @@ repeat725:
 	ADDQ         R8, SI
 	ADDQ         R9, BX
 	DECQ         R10
-	JNZ          repeat725
+	JNZ          repeat993
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), SI
 	MOVBQZX      accumulate+96(FP), DI
 	SUBQ         $0x00000000, SI
 	CMPQ         SI, $0x00000008
-	JNE          skip726
+	JNE          skip994
 	CMPQ         DI, $0x00000000
-	JEQ          skip727
+	JEQ          skip995
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      (CX)(BX*1), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip727:
+skip995:
 	MOVQ    bias+104(FP), R8
 	CMPQ    R8, $0x00000000
-	JEQ     skip728
+	JEQ     skip996
 	ADDQ    CX, R8
 	MOVQ    c+80(FP), R9
 	SUBQ    R9, R8
@@ -18975,28 +24544,28 @@ skip727:
 	VADDPD  Y2, Y0, Y0
 	VADDPD  Y2, Y1, Y1
 
-skip728:
+skip996:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, (CX)(BX*1)
 
-skip726:
+skip994:
 	CMPQ       SI, $0x00000008
-	JEQ        skip729
+	JEQ        skip997
 	MOVQ       SI, R8
 	NEGQ       R8
 	LEAQ       laneMasks<>+0(SB), SI
 	VMOVUPS    32(SI)(R8*4), Y2
 	CMPQ       DI, $0x00000000
-	JEQ        skip730
+	JEQ        skip998
 	VMASKMOVPS (CX), Y2, Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS (CX)(BX*1), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip730:
+skip998:
 	MOVQ       bias+104(FP), SI
 	CMPQ       SI, $0x00000000
-	JEQ        skip731
+	JEQ        skip999
 	ADDQ       CX, SI
 	MOVQ       c+80(FP), DI
 	SUBQ       DI, SI
@@ -19004,31 +24573,31 @@ skip730:
 	VADDPD     Y3, Y0, Y0
 	VADDPD     Y3, Y1, Y1
 
-skip731:
+skip999:
 	VMASKMOVPS Y0, Y2, (CX)
 	VMASKMOVPS Y1, Y2, (CX)(BX*1)
 
-skip729:
+skip997:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat724
+	JNZ  repeat992
 	VZEROUPPER
 	RET
 
-skip723:
-skip713:
+skip991:
+skip981:
 	CMPQ AX, $0x00000001
-	JNE  skip732
+	JNE  skip1000
 	CMPQ CX, $0x00000008
-	JNE  skip733
+	JNE  skip1001
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat734:
+repeat1002:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -19045,7 +24614,7 @@ repeat734:
 	VXORPS     Y1, Y1, Y1
 	MOVQ       depth+16(FP), R9
 
-repeat735:
+repeat1003:
 	VMOVUPS      (BX), Y2
 	VMOVUPS      32(BX), Y3
 	VBROADCASTSD (SI), Y4
@@ -19054,25 +24623,25 @@ repeat735:
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat735
+	JNZ          repeat1003
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip736
+	JNE          skip1004
 	CMPQ         SI, $0x00000000
-	JEQ          skip737
+	JEQ          skip1005
 	VMOVUPS      (CX), Y2
 	VADDPD       Y2, Y0, Y0
 	VMOVUPS      32(CX), Y2
 	VADDPD       Y2, Y1, Y1
 
-skip737:
+skip1005:
 	MOVQ    bias+104(FP), DI
 	CMPQ    DI, $0x00000000
-	JEQ     skip738
+	JEQ     skip1006
 	ADDQ    CX, DI
 	MOVQ    c+80(FP), R8
 	SUBQ    R8, DI
@@ -19081,28 +24650,28 @@ skip737:
 	VMOVUPS 32(DI), Y2
 	VADDPD  Y2, Y1, Y1
 
-skip738:
+skip1006:
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
 
-skip736:
+skip1004:
 	CMPQ       BX, $0x00000008
-	JEQ        skip739
+	JEQ        skip1007
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y2
 	CMPQ       SI, $0x00000000
-	JEQ        skip740
+	JEQ        skip1008
 	VMOVUPS    (CX), Y3
 	VADDPD     Y3, Y0, Y0
 	VMASKMOVPS 32(CX), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip740:
+skip1008:
 	MOVQ       bias+104(FP), BX
 	CMPQ       BX, $0x00000000
-	JEQ        skip741
+	JEQ        skip1009
 	ADDQ       CX, BX
 	MOVQ       c+80(FP), SI
 	SUBQ       SI, BX
@@ -19111,28 +24680,28 @@ skip740:
 	VMASKMOVPS 32(BX), Y2, Y3
 	VADDPD     Y3, Y1, Y1
 
-skip741:
+skip1009:
 	VMOVUPS    Y0, (CX)
 	VMASKMOVPS Y1, Y2, 32(CX)
 
-skip739:
+skip1007:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000040, CX
 	DECQ DX
-	JNZ  repeat734
+	JNZ  repeat1002
 	VZEROUPPER
 	RET
 
-skip733:
+skip1001:
 	CMPQ CX, $0x00000000
-	JNE  skip742
+	JNE  skip1010
 	MOVQ b+56(FP), AX
 	MOVQ c+80(FP), CX
 	MOVQ panels+24(FP), DX
 
-repeat743:
+repeat1011:
 	MOVQ       cRow+88(FP), BX
 	SHLQ       $0x02, BX
 	PREFETCHT0 (CX)
@@ -19147,76 +24716,76 @@ repeat743:
 	VXORPS     Y0, Y0, Y0
 	MOVQ       depth+16(FP), R9
 
-repeat744:
+repeat1012:
 	VMOVUPS      (BX), Y1
 	VBROADCASTSD (SI), Y2
 	VFMADD231PD  Y1, Y2, Y0
 	ADDQ         DI, SI
 	ADDQ         R8, BX
 	DECQ         R9
-	JNZ          repeat744
+	JNZ          repeat1012
 	MOVQ         cRow+88(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         columns+8(FP), BX
 	MOVBQZX      accumulate+96(FP), SI
 	SUBQ         $0x00000000, BX
 	CMPQ         BX, $0x00000008
-	JNE          skip745
+	JNE          skip1013
 	CMPQ         SI, $0x00000000
-	JEQ          skip746
+	JEQ          skip1014
 	VMOVUPS      (CX), Y1
 	VADDPD       Y1, Y0, Y0
 
-skip746:
+skip1014:
 	MOVQ    bias+104(FP), DI
 	CMPQ    DI, $0x00000000
-	JEQ     skip747
+	JEQ     skip1015
 	ADDQ    CX, DI
 	MOVQ    c+80(FP), R8
 	SUBQ    R8, DI
 	VMOVUPS (DI), Y1
 	VADDPD  Y1, Y0, Y0
 
-skip747:
+skip1015:
 	VMOVUPS Y0, (CX)
 
-skip745:
+skip1013:
 	CMPQ       BX, $0x00000008
-	JEQ        skip748
+	JEQ        skip1016
 	MOVQ       BX, DI
 	NEGQ       DI
 	LEAQ       laneMasks<>+0(SB), BX
 	VMOVUPS    32(BX)(DI*4), Y1
 	CMPQ       SI, $0x00000000
-	JEQ        skip749
+	JEQ        skip1017
 	VMASKMOVPS (CX), Y1, Y2
 	VADDPD     Y2, Y0, Y0
 
-skip749:
+skip1017:
 	MOVQ       bias+104(FP), BX
 	CMPQ       BX, $0x00000000
-	JEQ        skip750
+	JEQ        skip1018
 	ADDQ       CX, BX
 	MOVQ       c+80(FP), SI
 	SUBQ       SI, BX
 	VMASKMOVPS (BX), Y1, Y2
 	VADDPD     Y2, Y0, Y0
 
-skip750:
+skip1018:
 	VMASKMOVPS Y0, Y1, (CX)
 
-skip748:
+skip1016:
 	MOVQ bPanel+72(FP), BX
 	SHLQ $0x02, BX
 	ADDQ BX, AX
 	ADDQ $0x00000020, CX
 	DECQ DX
-	JNZ  repeat743
+	JNZ  repeat1011
 	VZEROUPPER
 	RET
 
-skip742:
-skip732:
+skip1010:
+skip1000:
 	RET
 
 // func fromFloat16AVX2(out []float32, a []uint16)
@@ -19229,18 +24798,18 @@ TEXT ·fromFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done752
+	JLT     done1020
 
-while751:
+while1019:
 	VCVTPH2PS (DX), Y0
 	VMOVUPS   Y0, (CX)
 	ADDQ      $0x00000020, CX
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while751
+	JGE       while1019
 
-done752:
+done1020:
 	VZEROUPPER
 	RET
 
@@ -19254,18 +24823,18 @@ TEXT ·toFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done754
+	JLT     done1022
 
-while753:
+while1021:
 	VMOVUPS   (DX), Y0
 	VCVTPS2PH $0x00, Y0, (CX)
 	ADDQ      $0x00000010, CX
 	ADDQ      $0x00000020, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while753
+	JGE       while1021
 
-done754:
+done1022:
 	VZEROUPPER
 	RET
 
@@ -19279,9 +24848,9 @@ TEXT ·fromBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done756
+	JLT     done1024
 
-while755:
+while1023:
 	VPMOVZXWD (DX), Y0
 	VPSLLD    $0x10, Y0, Y0
 	VMOVUPS   Y0, (CX)
@@ -19289,9 +24858,9 @@ while755:
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while755
+	JGE       while1023
 
-done756:
+done1024:
 	VZEROUPPER
 	RET
 
@@ -19305,9 +24874,9 @@ TEXT ·toBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done758
+	JLT     done1026
 
-while757:
+while1025:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPSRLD       $0x10, Y0, Y2
@@ -19328,9 +24897,9 @@ while757:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while757
+	JGE          while1025
 
-done758:
+done1026:
 	VZEROUPPER
 	RET
 
@@ -19339,6 +24908,4395 @@ GLOBL bits00007fff<>(SB), RODATA|NOPTR, $4
 
 DATA bits00400000<>+0(SB)/4, $0x00400000
 GLOBL bits00400000<>(SB), RODATA|NOPTR, $4
+
+// func roundInt8AVX2(blocks int, dst *byte, x *float32)
+// Requires: AVX, AVX2
+TEXT ·roundInt8AVX2(SB), NOSPLIT, $0-24
+	MOVQ dst+8(FP), AX
+	MOVQ x+16(FP), CX
+	MOVQ blocks+0(FP), DX
+
+repeat1027:
+	VBROADCASTSS bits0da24260<>+0(SB), Y0
+	VMOVUPS      (CX), Y1
+	VBROADCASTSS bits7fffffff<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VPMAXSD      Y0, Y2, Y0
+	VMOVUPS      32(CX), Y2
+	VBROADCASTSS bits7fffffff<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VPMAXSD      Y0, Y3, Y0
+	VMOVUPS      64(CX), Y3
+	VBROADCASTSS bits7fffffff<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y4
+	VPMAXSD      Y0, Y4, Y0
+	VMOVUPS      96(CX), Y4
+	VBROADCASTSS bits7fffffff<>+0(SB), Y5
+	VANDPS       Y5, Y4, Y5
+	VPMAXSD      Y0, Y5, Y0
+	VPERM2F128   $0x01, Y0, Y0, Y5
+	VPMAXSD      Y0, Y5, Y0
+	VPERMILPS    $0x4e, Y0, Y5
+	VPMAXSD      Y0, Y5, Y0
+	VPERMILPS    $0xb1, Y0, Y5
+	VPMAXSD      Y0, Y5, Y0
+	VBROADCASTSS bits46fffe00<>+0(SB), Y5
+	VDIVPS       Y0, Y5, Y6
+	VDIVPS       Y5, Y0, Y5
+	VSUBPS       Y0, Y0, Y0
+	VADDPS       Y0, Y5, Y0
+	VMOVSS       X0, 64(AX)
+	VMULPS       Y6, Y1, Y0
+	VCVTPS2DQ    Y0, Y0
+	VMULPS       Y6, Y2, Y1
+	VCVTPS2DQ    Y1, Y1
+	VMULPS       Y6, Y3, Y2
+	VCVTPS2DQ    Y2, Y2
+	VMULPS       Y6, Y4, Y3
+	VCVTPS2DQ    Y3, Y3
+	VSHUFPS      $0x88, Y3, Y2, Y4
+	VSHUFPS      $0x88, Y1, Y0, Y5
+	VPACKSSDW    Y4, Y5, Y4
+	VMOVUPS      interleavedHalves<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VMOVUPS      Y4, (AX)
+	VSHUFPS      $0xdd, Y3, Y2, Y2
+	VSHUFPS      $0xdd, Y1, Y0, Y0
+	VPACKSSDW    Y2, Y0, Y0
+	VMOVUPS      interleavedHalves<>+0(SB), Y1
+	VPERMD       Y0, Y1, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000048, AX
+	DECQ         DX
+	JNZ          repeat1027
+	VZEROUPPER
+	RET
+
+DATA bits0da24260<>+0(SB)/4, $0x0da24260
+GLOBL bits0da24260<>(SB), RODATA|NOPTR, $4
+
+DATA bits46fffe00<>+0(SB)/4, $0x46fffe00
+GLOBL bits46fffe00<>(SB), RODATA|NOPTR, $4
+
+// func packInt8AVX2(blocks int, dst *byte, dstStep int, b *byte, bColumn int, ahead int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·packInt8AVX2(SB), NOSPLIT, $0-48
+	MOVQ         dst+8(FP), AX
+	MOVQ         dstStep+16(FP), CX
+	MOVQ         ahead+40(FP), DX
+	MOVQ         bColumn+32(FP), BX
+	MOVQ         b+24(FP), SI
+	LEAQ         (SI)(BX*2), DI
+	ADDQ         BX, DI
+	LEAQ         (DI)(BX*2), R8
+	ADDQ         BX, R8
+	VBROADCASTSS bits0f0f0f0f<>+0(SB), Y0
+	ADDQ         SI, DX
+	MOVQ         CX, R9
+	IMUL3Q       $0x00000008, R9, R9
+	MOVQ         blocks+0(FP), R10
+
+repeat1028:
+	PREFETCHT1  (DX)
+	PREFETCHT1  64(DX)
+	PREFETCHT1  128(DX)
+	PREFETCHT1  192(DX)
+	PREFETCHT1  256(DX)
+	VMOVDQU     (SI), X1
+	VINSERTI128 $0x01, (DI)(BX*1), Y1, Y1
+	VMOVDQU     (SI)(BX*1), X2
+	VINSERTI128 $0x01, (DI)(BX*2), Y2, Y2
+	VMOVDQU     (SI)(BX*2), X3
+	VINSERTI128 $0x01, (R8), Y3, Y3
+	VMOVDQU     (DI), X4
+	VINSERTI128 $0x01, (R8)(BX*1), Y4, Y4
+	VUNPCKLPS   Y2, Y1, Y0
+	VUNPCKLPS   Y4, Y3, Y9
+	VUNPCKLPD   Y9, Y0, Y10
+	VPSLLW      $0x08, Y10, Y11
+	VPSRAW      $0x08, Y11, Y11
+	VPSRAW      $0x08, Y10, Y10
+	VMOVUPS     Y11, (AX)
+	VMOVUPS     Y10, (AX)(R9*1)
+	ADDQ        CX, AX
+	VUNPCKHPD   Y9, Y0, Y0
+	VPSLLW      $0x08, Y0, Y9
+	VPSRAW      $0x08, Y9, Y9
+	VPSRAW      $0x08, Y0, Y0
+	VMOVUPS     Y9, (AX)
+	VMOVUPS     Y0, (AX)(R9*1)
+	ADDQ        CX, AX
+	VUNPCKHPS   Y2, Y1, Y0
+	VUNPCKHPS   Y4, Y3, Y9
+	VUNPCKLPD   Y9, Y0, Y10
+	VPSLLW      $0x08, Y10, Y11
+	VPSRAW      $0x08, Y11, Y11
+	VPSRAW      $0x08, Y10, Y10
+	VMOVUPS     Y11, (AX)
+	VMOVUPS     Y10, (AX)(R9*1)
+	ADDQ        CX, AX
+	VUNPCKHPD   Y9, Y0, Y0
+	VPSLLW      $0x08, Y0, Y9
+	VPSRAW      $0x08, Y9, Y9
+	VPSRAW      $0x08, Y0, Y0
+	VMOVUPS     Y9, (AX)
+	VMOVUPS     Y0, (AX)(R9*1)
+	ADDQ        CX, AX
+	VMOVDQU     16(SI), X5
+	VINSERTI128 $0x01, 16(DI)(BX*1), Y5, Y5
+	VMOVDQU     16(SI)(BX*1), X6
+	VINSERTI128 $0x01, 16(DI)(BX*2), Y6, Y6
+	VMOVDQU     16(SI)(BX*2), X7
+	VINSERTI128 $0x01, 16(R8), Y7, Y7
+	VMOVDQU     16(DI), X8
+	VINSERTI128 $0x01, 16(R8)(BX*1), Y8, Y8
+	VUNPCKLPS   Y6, Y5, Y0
+	VUNPCKLPS   Y8, Y7, Y9
+	VUNPCKLPD   Y9, Y0, Y10
+	VPSLLW      $0x08, Y10, Y11
+	VPSRAW      $0x08, Y11, Y11
+	VPSRAW      $0x08, Y10, Y10
+	VMOVUPS     Y11, (AX)
+	VMOVUPS     Y10, (AX)(R9*1)
+	ADDQ        CX, AX
+	VUNPCKHPD   Y9, Y0, Y0
+	VPSLLW      $0x08, Y0, Y9
+	VPSRAW      $0x08, Y9, Y9
+	VPSRAW      $0x08, Y0, Y0
+	VMOVUPS     Y9, (AX)
+	VMOVUPS     Y0, (AX)(R9*1)
+	ADDQ        CX, AX
+	VUNPCKHPS   Y6, Y5, Y0
+	VUNPCKHPS   Y8, Y7, Y9
+	VUNPCKLPD   Y9, Y0, Y10
+	VPSLLW      $0x08, Y10, Y11
+	VPSRAW      $0x08, Y11, Y11
+	VPSRAW      $0x08, Y10, Y10
+	VMOVUPS     Y11, (AX)
+	VMOVUPS     Y10, (AX)(R9*1)
+	ADDQ        CX, AX
+	VUNPCKHPD   Y9, Y0, Y0
+	VPSLLW      $0x08, Y0, Y9
+	VPSRAW      $0x08, Y9, Y9
+	VPSRAW      $0x08, Y0, Y0
+	VMOVUPS     Y9, (AX)
+	VMOVUPS     Y0, (AX)(R9*1)
+	ADDQ        CX, AX
+	ADDQ        R9, AX
+	MOVWLZX     32(SI), R11
+	SHLL        $0x10, R11
+	MOVL        R11, (AX)
+	MOVWLZX     32(SI)(BX*1), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 4(AX)
+	MOVWLZX     32(SI)(BX*2), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 8(AX)
+	MOVWLZX     32(DI), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 12(AX)
+	MOVWLZX     32(DI)(BX*1), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 16(AX)
+	MOVWLZX     32(DI)(BX*2), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 20(AX)
+	MOVWLZX     32(R8), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 24(AX)
+	MOVWLZX     32(R8)(BX*1), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 28(AX)
+	ADDQ        CX, AX
+	ADDQ        $0x00000022, SI
+	ADDQ        $0x00000022, DI
+	ADDQ        $0x00000022, R8
+	ADDQ        $0x00000110, DX
+	DECQ        R10
+	JNZ         repeat1028
+	VZEROUPPER
+	RET
+
+DATA bits0f0f0f0f<>+0(SB)/4, $0x0f0f0f0f
+GLOBL bits0f0f0f0f<>(SB), RODATA|NOPTR, $4
+
+// func dotsInt8AVX2(groups int, blocks int, a *byte, b *byte, bColumn int, c *float32)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·dotsInt8AVX2(SB), NOSPLIT, $0-48
+	MOVQ         b+24(FP), AX
+	MOVQ         bColumn+32(FP), CX
+	MOVQ         c+40(FP), DX
+	VBROADCASTSS bits0f0f0f0f<>+0(SB), Y0
+	VBROADCASTSS bitsffff0000<>+0(SB), Y0
+	MOVQ         groups+0(FP), BX
+
+repeat1029:
+	MOVQ   a+16(FP), SI
+	MOVQ   AX, DI
+	MOVQ   groups+0(FP), R8
+	IMULQ  CX, R8
+	LEAQ   (DI)(R8*2), R9
+	ADDQ   R8, R9
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   blocks+8(FP), R10
+
+repeat1030:
+	PREFETCHT0   512(DI)
+	PREFETCHT0   512(DI)(R8*1)
+	PREFETCHT0   512(DI)(R8*2)
+	PREFETCHT0   512(R9)
+	VBROADCASTSS 64(SI), Y7
+	VMOVUPS      (SI), Y5
+	VMOVUPS      32(SI), Y6
+	VBROADCASTSS 30(DI), Y8
+	VMOVUPS      (DI), Y9
+	VPSLLW       $0x08, Y9, Y10
+	VPSRAW       $0x08, Y10, Y10
+	VPSRAW       $0x08, Y9, Y9
+	VPMADDWD     Y5, Y10, Y10
+	VPMADDWD     Y6, Y9, Y9
+	VPADDD       Y9, Y10, Y10
+	VCVTDQ2PS    Y10, Y9
+	VANDPS       Y0, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS 30(DI)(R8*1), Y8
+	VMOVUPS      (DI)(R8*1), Y9
+	VPSLLW       $0x08, Y9, Y10
+	VPSRAW       $0x08, Y10, Y10
+	VPSRAW       $0x08, Y9, Y9
+	VPMADDWD     Y5, Y10, Y10
+	VPMADDWD     Y6, Y9, Y9
+	VPADDD       Y9, Y10, Y10
+	VCVTDQ2PS    Y10, Y9
+	VANDPS       Y0, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS 30(DI)(R8*2), Y8
+	VMOVUPS      (DI)(R8*2), Y9
+	VPSLLW       $0x08, Y9, Y10
+	VPSRAW       $0x08, Y10, Y10
+	VPSRAW       $0x08, Y9, Y9
+	VPMADDWD     Y5, Y10, Y10
+	VPMADDWD     Y6, Y9, Y9
+	VPADDD       Y9, Y10, Y10
+	VCVTDQ2PS    Y10, Y9
+	VANDPS       Y0, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS 30(R9), Y8
+	VMOVUPS      (R9), Y9
+	VPSLLW       $0x08, Y9, Y10
+	VPSRAW       $0x08, Y10, Y10
+	VPSRAW       $0x08, Y9, Y9
+	VPMADDWD     Y5, Y10, Y5
+	VPMADDWD     Y6, Y9, Y6
+	VPADDD       Y6, Y5, Y5
+	VCVTDQ2PS    Y5, Y5
+	VANDPS       Y0, Y8, Y6
+	VMULPS       Y7, Y6, Y6
+	VFMADD231PS  Y5, Y6, Y4
+	ADDQ         $0x00000048, SI
+	ADDQ         $0x00000022, DI
+	ADDQ         $0x00000022, R9
+	DECQ         R10
+	JNZ          repeat1030
+	VHADDPS      Y2, Y1, Y1
+	VHADDPS      Y4, Y3, Y2
+	VHADDPS      Y2, Y1, Y1
+	VPERM2F128   $0x01, Y1, Y1, Y2
+	VADDPS       Y2, Y1, Y1
+	MOVQ         groups+0(FP), DI
+	LEAQ         (DX), SI
+	VPERMILPS    $0x00, X1, X2
+	VMOVSS       X2, (SI)
+	LEAQ         (SI)(DI*4), SI
+	VPERMILPS    $0x01, X1, X2
+	VMOVSS       X2, (SI)
+	LEAQ         (SI)(DI*4), SI
+	VPERMILPS    $0x02, X1, X2
+	VMOVSS       X2, (SI)
+	LEAQ         (SI)(DI*4), SI
+	VPERMILPS    $0x03, X1, X1
+	VMOVSS       X1, (SI)
+	LEAQ         (SI)(DI*4), SI
+	ADDQ         CX, AX
+	ADDQ         $0x00000004, DX
+	DECQ         BX
+	JNZ          repeat1029
+	VZEROUPPER
+	RET
+
+DATA bitsffff0000<>+0(SB)/4, $0xffff0000
+GLOBL bitsffff0000<>(SB), RODATA|NOPTR, $4
+
+// func dotsInt8VNNI(groups int, blocks int, a *byte, b *byte, bColumn int, c *float32)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
+TEXT ·dotsInt8VNNI(SB), NOSPLIT, $0-48
+	MOVQ         b+24(FP), AX
+	MOVQ         bColumn+32(FP), CX
+	MOVQ         c+40(FP), DX
+	VBROADCASTSS bits0f0f0f0f<>+0(SB), Y0
+	VBROADCASTSS bitsffff0000<>+0(SB), Y0
+	MOVQ         groups+0(FP), BX
+
+repeat1031:
+	MOVQ   a+16(FP), SI
+	MOVQ   AX, DI
+	MOVQ   groups+0(FP), R8
+	IMULQ  CX, R8
+	LEAQ   (DI)(R8*2), R9
+	ADDQ   R8, R9
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   blocks+8(FP), R10
+
+repeat1032:
+	PREFETCHT0   512(DI)
+	PREFETCHT0   512(DI)(R8*1)
+	PREFETCHT0   512(DI)(R8*2)
+	PREFETCHT0   512(R9)
+	VBROADCASTSS 64(SI), Y7
+	VMOVUPS      (SI), Y5
+	VMOVUPS      32(SI), Y6
+	VBROADCASTSS 30(DI), Y8
+	VMOVUPS      (DI), Y9
+	VPSLLW       $0x08, Y9, Y10
+	VPSRAW       $0x08, Y10, Y10
+	VPSRAW       $0x08, Y9, Y9
+	VXORPS       Y11, Y11, Y11
+	VPDPWSSD     Y5, Y10, Y11
+	VPDPWSSD     Y6, Y9, Y11
+	VCVTDQ2PS    Y11, Y9
+	VANDPS       Y0, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS 30(DI)(R8*1), Y8
+	VMOVUPS      (DI)(R8*1), Y9
+	VPSLLW       $0x08, Y9, Y10
+	VPSRAW       $0x08, Y10, Y10
+	VPSRAW       $0x08, Y9, Y9
+	VXORPS       Y11, Y11, Y11
+	VPDPWSSD     Y5, Y10, Y11
+	VPDPWSSD     Y6, Y9, Y11
+	VCVTDQ2PS    Y11, Y9
+	VANDPS       Y0, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS 30(DI)(R8*2), Y8
+	VMOVUPS      (DI)(R8*2), Y9
+	VPSLLW       $0x08, Y9, Y10
+	VPSRAW       $0x08, Y10, Y10
+	VPSRAW       $0x08, Y9, Y9
+	VXORPS       Y11, Y11, Y11
+	VPDPWSSD     Y5, Y10, Y11
+	VPDPWSSD     Y6, Y9, Y11
+	VCVTDQ2PS    Y11, Y9
+	VANDPS       Y0, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS 30(R9), Y8
+	VMOVUPS      (R9), Y9
+	VPSLLW       $0x08, Y9, Y10
+	VPSRAW       $0x08, Y10, Y10
+	VPSRAW       $0x08, Y9, Y9
+	VXORPS       Y11, Y11, Y11
+	VPDPWSSD     Y5, Y10, Y11
+	VPDPWSSD     Y6, Y9, Y11
+	VCVTDQ2PS    Y11, Y5
+	VANDPS       Y0, Y8, Y6
+	VMULPS       Y7, Y6, Y6
+	VFMADD231PS  Y5, Y6, Y4
+	ADDQ         $0x00000048, SI
+	ADDQ         $0x00000022, DI
+	ADDQ         $0x00000022, R9
+	DECQ         R10
+	JNZ          repeat1032
+	VHADDPS      Y2, Y1, Y1
+	VHADDPS      Y4, Y3, Y2
+	VHADDPS      Y2, Y1, Y1
+	VPERM2F128   $0x01, Y1, Y1, Y2
+	VADDPS       Y2, Y1, Y1
+	MOVQ         groups+0(FP), DI
+	LEAQ         (DX), SI
+	VPERMILPS    $0x00, X1, X2
+	VMOVSS       X2, (SI)
+	LEAQ         (SI)(DI*4), SI
+	VPERMILPS    $0x01, X1, X2
+	VMOVSS       X2, (SI)
+	LEAQ         (SI)(DI*4), SI
+	VPERMILPS    $0x02, X1, X2
+	VMOVSS       X2, (SI)
+	LEAQ         (SI)(DI*4), SI
+	VPERMILPS    $0x03, X1, X1
+	VMOVSS       X1, (SI)
+	LEAQ         (SI)(DI*4), SI
+	ADDQ         CX, AX
+	ADDQ         $0x00000004, DX
+	DECQ         BX
+	JNZ          repeat1031
+	VZEROUPPER
+	RET
+
+// func tileInt8AVX2(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·tileInt8AVX2(SB), NOSPLIT, $0-56
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000004
+	JNE  skip1033
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	LEAQ (AX)(CX*2), DX
+	ADDQ CX, DX
+	MOVQ b+32(FP), BX
+	MOVQ c+40(FP), SI
+	MOVQ cRow+48(FP), DI
+	SHLQ $0x02, DI
+	LEAQ (SI)(DI*2), R8
+	ADDQ DI, R8
+	MOVQ blocks+8(FP), R9
+
+repeat1034:
+	VMOVUPS      (BX), Y0
+	VMOVUPS      32(BX), Y1
+	VBROADCASTSS (AX), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (AX)(CX*1), Y4
+	VPMADDWD     Y4, Y0, Y5
+	VPMADDWD     Y4, Y1, Y4
+	VBROADCASTSS (AX)(CX*2), Y6
+	VPMADDWD     Y6, Y0, Y7
+	VPMADDWD     Y6, Y1, Y6
+	VBROADCASTSS (DX), Y8
+	VPMADDWD     Y8, Y0, Y0
+	VPMADDWD     Y8, Y1, Y1
+	VMOVUPS      64(BX), Y8
+	VMOVUPS      96(BX), Y9
+	VBROADCASTSS 4(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 4(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 4(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 4(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      128(BX), Y8
+	VMOVUPS      160(BX), Y9
+	VBROADCASTSS 8(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 8(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 8(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 8(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      192(BX), Y8
+	VMOVUPS      224(BX), Y9
+	VBROADCASTSS 12(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 12(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 12(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 12(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      256(BX), Y8
+	VMOVUPS      288(BX), Y9
+	VBROADCASTSS 16(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 16(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 16(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 16(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      320(BX), Y8
+	VMOVUPS      352(BX), Y9
+	VBROADCASTSS 20(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 20(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 20(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 20(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      384(BX), Y8
+	VMOVUPS      416(BX), Y9
+	VBROADCASTSS 24(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 24(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 24(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 24(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      448(BX), Y8
+	VMOVUPS      480(BX), Y9
+	VBROADCASTSS 28(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 28(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 28(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 28(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      512(BX), Y8
+	VMOVUPS      544(BX), Y9
+	VBROADCASTSS 32(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 32(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 32(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 32(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      576(BX), Y8
+	VMOVUPS      608(BX), Y9
+	VBROADCASTSS 36(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 36(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 36(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 36(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      640(BX), Y8
+	VMOVUPS      672(BX), Y9
+	VBROADCASTSS 40(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 40(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 40(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 40(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      704(BX), Y8
+	VMOVUPS      736(BX), Y9
+	VBROADCASTSS 44(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 44(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 44(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 44(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      768(BX), Y8
+	VMOVUPS      800(BX), Y9
+	VBROADCASTSS 48(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 48(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 48(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 48(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      832(BX), Y8
+	VMOVUPS      864(BX), Y9
+	VBROADCASTSS 52(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 52(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 52(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 52(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      896(BX), Y8
+	VMOVUPS      928(BX), Y9
+	VBROADCASTSS 56(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 56(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 56(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 56(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      960(BX), Y8
+	VMOVUPS      992(BX), Y9
+	VBROADCASTSS 60(AX), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 60(AX)(CX*1), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 60(AX)(CX*2), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 60(DX), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      1024(BX), Y8
+	VMOVUPS      1056(BX), Y9
+	VBROADCASTSS 64(AX), Y10
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y8, Y3, Y3
+	VFMADD213PS  (SI), Y10, Y3
+	VMOVUPS      Y3, (SI)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y9, Y2, Y2
+	VFMADD213PS  32(SI), Y10, Y2
+	VMOVUPS      Y2, 32(SI)
+	VBROADCASTSS 64(AX)(CX*1), Y2
+	VCVTDQ2PS    Y5, Y3
+	VMULPS       Y8, Y3, Y3
+	VFMADD213PS  (SI)(DI*1), Y2, Y3
+	VMOVUPS      Y3, (SI)(DI*1)
+	VCVTDQ2PS    Y4, Y3
+	VMULPS       Y9, Y3, Y3
+	VFMADD213PS  32(SI)(DI*1), Y2, Y3
+	VMOVUPS      Y3, 32(SI)(DI*1)
+	VBROADCASTSS 64(AX)(CX*2), Y2
+	VCVTDQ2PS    Y7, Y3
+	VMULPS       Y8, Y3, Y3
+	VFMADD213PS  (SI)(DI*2), Y2, Y3
+	VMOVUPS      Y3, (SI)(DI*2)
+	VCVTDQ2PS    Y6, Y3
+	VMULPS       Y9, Y3, Y3
+	VFMADD213PS  32(SI)(DI*2), Y2, Y3
+	VMOVUPS      Y3, 32(SI)(DI*2)
+	VBROADCASTSS 64(DX), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y8, Y0, Y0
+	VFMADD213PS  (R8), Y2, Y0
+	VMOVUPS      Y0, (R8)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y9, Y0, Y0
+	VFMADD213PS  32(R8), Y2, Y0
+	VMOVUPS      Y0, 32(R8)
+	ADDQ         $0x00000048, AX
+	ADDQ         $0x00000048, DX
+	ADDQ         $0x00000440, BX
+	DECQ         R9
+	JNZ          repeat1034
+	VZEROUPPER
+	RET
+
+skip1033:
+	CMPQ AX, $0x00000003
+	JNE  skip1035
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), DX
+	MOVQ c+40(FP), BX
+	MOVQ cRow+48(FP), SI
+	SHLQ $0x02, SI
+	MOVQ blocks+8(FP), DI
+
+repeat1036:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VBROADCASTSS (AX), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (AX)(CX*1), Y4
+	VPMADDWD     Y4, Y0, Y5
+	VPMADDWD     Y4, Y1, Y4
+	VBROADCASTSS (AX)(CX*2), Y6
+	VPMADDWD     Y6, Y0, Y0
+	VPMADDWD     Y6, Y1, Y1
+	VMOVUPS      64(DX), Y6
+	VMOVUPS      96(DX), Y7
+	VBROADCASTSS 4(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 4(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 4(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      128(DX), Y6
+	VMOVUPS      160(DX), Y7
+	VBROADCASTSS 8(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 8(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 8(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      192(DX), Y6
+	VMOVUPS      224(DX), Y7
+	VBROADCASTSS 12(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 12(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 12(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      256(DX), Y6
+	VMOVUPS      288(DX), Y7
+	VBROADCASTSS 16(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 16(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 16(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      320(DX), Y6
+	VMOVUPS      352(DX), Y7
+	VBROADCASTSS 20(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 20(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 20(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      384(DX), Y6
+	VMOVUPS      416(DX), Y7
+	VBROADCASTSS 24(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 24(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 24(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      448(DX), Y6
+	VMOVUPS      480(DX), Y7
+	VBROADCASTSS 28(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 28(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 28(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      512(DX), Y6
+	VMOVUPS      544(DX), Y7
+	VBROADCASTSS 32(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 32(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 32(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      576(DX), Y6
+	VMOVUPS      608(DX), Y7
+	VBROADCASTSS 36(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 36(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 36(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      640(DX), Y6
+	VMOVUPS      672(DX), Y7
+	VBROADCASTSS 40(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 40(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 40(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      704(DX), Y6
+	VMOVUPS      736(DX), Y7
+	VBROADCASTSS 44(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 44(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 44(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      768(DX), Y6
+	VMOVUPS      800(DX), Y7
+	VBROADCASTSS 48(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 48(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 48(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      832(DX), Y6
+	VMOVUPS      864(DX), Y7
+	VBROADCASTSS 52(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 52(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 52(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      896(DX), Y6
+	VMOVUPS      928(DX), Y7
+	VBROADCASTSS 56(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 56(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 56(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      960(DX), Y6
+	VMOVUPS      992(DX), Y7
+	VBROADCASTSS 60(AX), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 60(AX)(CX*1), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 60(AX)(CX*2), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      1024(DX), Y6
+	VMOVUPS      1056(DX), Y7
+	VBROADCASTSS 64(AX), Y8
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y6, Y3, Y3
+	VFMADD213PS  (BX), Y8, Y3
+	VMOVUPS      Y3, (BX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y7, Y2, Y2
+	VFMADD213PS  32(BX), Y8, Y2
+	VMOVUPS      Y2, 32(BX)
+	VBROADCASTSS 64(AX)(CX*1), Y2
+	VCVTDQ2PS    Y5, Y3
+	VMULPS       Y6, Y3, Y3
+	VFMADD213PS  (BX)(SI*1), Y2, Y3
+	VMOVUPS      Y3, (BX)(SI*1)
+	VCVTDQ2PS    Y4, Y3
+	VMULPS       Y7, Y3, Y3
+	VFMADD213PS  32(BX)(SI*1), Y2, Y3
+	VMOVUPS      Y3, 32(BX)(SI*1)
+	VBROADCASTSS 64(AX)(CX*2), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y6, Y0, Y0
+	VFMADD213PS  (BX)(SI*2), Y2, Y0
+	VMOVUPS      Y0, (BX)(SI*2)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y7, Y0, Y0
+	VFMADD213PS  32(BX)(SI*2), Y2, Y0
+	VMOVUPS      Y0, 32(BX)(SI*2)
+	ADDQ         $0x00000048, AX
+	ADDQ         $0x00000440, DX
+	DECQ         DI
+	JNZ          repeat1036
+	VZEROUPPER
+	RET
+
+skip1035:
+	CMPQ AX, $0x00000002
+	JNE  skip1037
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), DX
+	MOVQ c+40(FP), BX
+	MOVQ cRow+48(FP), SI
+	SHLQ $0x02, SI
+	MOVQ blocks+8(FP), DI
+
+repeat1038:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VBROADCASTSS (AX), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (AX)(CX*1), Y4
+	VPMADDWD     Y4, Y0, Y0
+	VPMADDWD     Y4, Y1, Y1
+	VMOVUPS      64(DX), Y4
+	VMOVUPS      96(DX), Y5
+	VBROADCASTSS 4(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 4(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      128(DX), Y4
+	VMOVUPS      160(DX), Y5
+	VBROADCASTSS 8(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 8(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      192(DX), Y4
+	VMOVUPS      224(DX), Y5
+	VBROADCASTSS 12(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 12(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      256(DX), Y4
+	VMOVUPS      288(DX), Y5
+	VBROADCASTSS 16(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 16(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      320(DX), Y4
+	VMOVUPS      352(DX), Y5
+	VBROADCASTSS 20(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 20(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      384(DX), Y4
+	VMOVUPS      416(DX), Y5
+	VBROADCASTSS 24(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 24(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      448(DX), Y4
+	VMOVUPS      480(DX), Y5
+	VBROADCASTSS 28(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 28(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      512(DX), Y4
+	VMOVUPS      544(DX), Y5
+	VBROADCASTSS 32(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 32(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      576(DX), Y4
+	VMOVUPS      608(DX), Y5
+	VBROADCASTSS 36(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 36(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      640(DX), Y4
+	VMOVUPS      672(DX), Y5
+	VBROADCASTSS 40(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 40(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      704(DX), Y4
+	VMOVUPS      736(DX), Y5
+	VBROADCASTSS 44(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 44(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      768(DX), Y4
+	VMOVUPS      800(DX), Y5
+	VBROADCASTSS 48(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 48(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      832(DX), Y4
+	VMOVUPS      864(DX), Y5
+	VBROADCASTSS 52(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 52(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      896(DX), Y4
+	VMOVUPS      928(DX), Y5
+	VBROADCASTSS 56(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 56(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      960(DX), Y4
+	VMOVUPS      992(DX), Y5
+	VBROADCASTSS 60(AX), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 60(AX)(CX*1), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      1024(DX), Y4
+	VMOVUPS      1056(DX), Y5
+	VBROADCASTSS 64(AX), Y6
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y4, Y3, Y3
+	VFMADD213PS  (BX), Y6, Y3
+	VMOVUPS      Y3, (BX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y5, Y2, Y2
+	VFMADD213PS  32(BX), Y6, Y2
+	VMOVUPS      Y2, 32(BX)
+	VBROADCASTSS 64(AX)(CX*1), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
+	VFMADD213PS  (BX)(SI*1), Y2, Y0
+	VMOVUPS      Y0, (BX)(SI*1)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y5, Y0, Y0
+	VFMADD213PS  32(BX)(SI*1), Y2, Y0
+	VMOVUPS      Y0, 32(BX)(SI*1)
+	ADDQ         $0x00000048, AX
+	ADDQ         $0x00000440, DX
+	DECQ         DI
+	JNZ          repeat1038
+	VZEROUPPER
+	RET
+
+skip1037:
+	CMPQ AX, $0x00000001
+	JNE  skip1039
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), CX
+	MOVQ c+40(FP), DX
+	MOVQ cRow+48(FP), BX
+	SHLQ $0x02, BX
+	MOVQ blocks+8(FP), BX
+
+repeat1040:
+	VMOVUPS      (CX), Y0
+	VMOVUPS      32(CX), Y1
+	VBROADCASTSS (AX), Y2
+	VPMADDWD     Y2, Y0, Y0
+	VPMADDWD     Y2, Y1, Y1
+	VMOVUPS      64(CX), Y2
+	VMOVUPS      96(CX), Y3
+	VBROADCASTSS 4(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      128(CX), Y2
+	VMOVUPS      160(CX), Y3
+	VBROADCASTSS 8(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      192(CX), Y2
+	VMOVUPS      224(CX), Y3
+	VBROADCASTSS 12(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      256(CX), Y2
+	VMOVUPS      288(CX), Y3
+	VBROADCASTSS 16(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      320(CX), Y2
+	VMOVUPS      352(CX), Y3
+	VBROADCASTSS 20(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      384(CX), Y2
+	VMOVUPS      416(CX), Y3
+	VBROADCASTSS 24(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      448(CX), Y2
+	VMOVUPS      480(CX), Y3
+	VBROADCASTSS 28(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      512(CX), Y2
+	VMOVUPS      544(CX), Y3
+	VBROADCASTSS 32(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      576(CX), Y2
+	VMOVUPS      608(CX), Y3
+	VBROADCASTSS 36(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      640(CX), Y2
+	VMOVUPS      672(CX), Y3
+	VBROADCASTSS 40(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      704(CX), Y2
+	VMOVUPS      736(CX), Y3
+	VBROADCASTSS 44(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      768(CX), Y2
+	VMOVUPS      800(CX), Y3
+	VBROADCASTSS 48(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      832(CX), Y2
+	VMOVUPS      864(CX), Y3
+	VBROADCASTSS 52(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      896(CX), Y2
+	VMOVUPS      928(CX), Y3
+	VBROADCASTSS 56(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      960(CX), Y2
+	VMOVUPS      992(CX), Y3
+	VBROADCASTSS 60(AX), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      1024(CX), Y2
+	VMOVUPS      1056(CX), Y3
+	VBROADCASTSS 64(AX), Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (DX), Y4, Y0
+	VMOVUPS      Y0, (DX)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y3, Y0, Y0
+	VFMADD213PS  32(DX), Y4, Y0
+	VMOVUPS      Y0, 32(DX)
+	ADDQ         $0x00000048, AX
+	ADDQ         $0x00000440, CX
+	DECQ         BX
+	JNZ          repeat1040
+	VZEROUPPER
+	RET
+
+skip1039:
+	RET
+
+// func tileInt8VNNI(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI
+TEXT ·tileInt8VNNI(SB), NOSPLIT, $0-56
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000004
+	JNE  skip1041
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	LEAQ (AX)(CX*2), DX
+	ADDQ CX, DX
+	MOVQ b+32(FP), BX
+	MOVQ c+40(FP), SI
+	MOVQ cRow+48(FP), DI
+	SHLQ $0x02, DI
+	LEAQ (SI)(DI*2), R8
+	ADDQ DI, R8
+	MOVQ blocks+8(FP), R9
+
+repeat1042:
+	VMOVUPS      (BX), Z0
+	VMOVUPS      64(BX), Z1
+	VBROADCASTSS (AX), Z2
+	VXORPS       Z3, Z3, Z3
+	VPDPWSSD     Z2, Z0, Z3
+	VXORPS       Z4, Z4, Z4
+	VPDPWSSD     Z2, Z1, Z4
+	VBROADCASTSS (AX)(CX*1), Z2
+	VXORPS       Z5, Z5, Z5
+	VPDPWSSD     Z2, Z0, Z5
+	VXORPS       Z6, Z6, Z6
+	VPDPWSSD     Z2, Z1, Z6
+	VBROADCASTSS (AX)(CX*2), Z2
+	VXORPS       Z7, Z7, Z7
+	VPDPWSSD     Z2, Z0, Z7
+	VXORPS       Z8, Z8, Z8
+	VPDPWSSD     Z2, Z1, Z8
+	VBROADCASTSS (DX), Z2
+	VXORPS       Z9, Z9, Z9
+	VPDPWSSD     Z2, Z0, Z9
+	VXORPS       Z0, Z0, Z0
+	VPDPWSSD     Z2, Z1, Z0
+	VMOVUPS      128(BX), Z1
+	VMOVUPS      192(BX), Z2
+	VBROADCASTSS 4(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 4(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 4(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 4(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      256(BX), Z1
+	VMOVUPS      320(BX), Z2
+	VBROADCASTSS 8(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 8(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 8(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 8(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      384(BX), Z1
+	VMOVUPS      448(BX), Z2
+	VBROADCASTSS 12(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 12(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 12(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 12(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      512(BX), Z1
+	VMOVUPS      576(BX), Z2
+	VBROADCASTSS 16(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 16(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 16(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 16(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      640(BX), Z1
+	VMOVUPS      704(BX), Z2
+	VBROADCASTSS 20(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 20(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 20(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 20(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      768(BX), Z1
+	VMOVUPS      832(BX), Z2
+	VBROADCASTSS 24(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 24(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 24(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 24(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      896(BX), Z1
+	VMOVUPS      960(BX), Z2
+	VBROADCASTSS 28(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 28(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 28(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 28(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      1024(BX), Z1
+	VMOVUPS      1088(BX), Z2
+	VBROADCASTSS 32(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 32(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 32(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 32(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      1152(BX), Z1
+	VMOVUPS      1216(BX), Z2
+	VBROADCASTSS 36(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 36(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 36(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 36(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      1280(BX), Z1
+	VMOVUPS      1344(BX), Z2
+	VBROADCASTSS 40(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 40(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 40(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 40(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      1408(BX), Z1
+	VMOVUPS      1472(BX), Z2
+	VBROADCASTSS 44(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 44(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 44(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 44(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      1536(BX), Z1
+	VMOVUPS      1600(BX), Z2
+	VBROADCASTSS 48(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 48(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 48(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 48(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      1664(BX), Z1
+	VMOVUPS      1728(BX), Z2
+	VBROADCASTSS 52(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 52(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 52(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 52(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      1792(BX), Z1
+	VMOVUPS      1856(BX), Z2
+	VBROADCASTSS 56(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 56(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 56(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 56(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      1920(BX), Z1
+	VMOVUPS      1984(BX), Z2
+	VBROADCASTSS 60(AX), Z10
+	VPDPWSSD     Z10, Z1, Z3
+	VPDPWSSD     Z10, Z2, Z4
+	VBROADCASTSS 60(AX)(CX*1), Z10
+	VPDPWSSD     Z10, Z1, Z5
+	VPDPWSSD     Z10, Z2, Z6
+	VBROADCASTSS 60(AX)(CX*2), Z10
+	VPDPWSSD     Z10, Z1, Z7
+	VPDPWSSD     Z10, Z2, Z8
+	VBROADCASTSS 60(DX), Z10
+	VPDPWSSD     Z10, Z1, Z9
+	VPDPWSSD     Z10, Z2, Z0
+	VMOVUPS      2048(BX), Z1
+	VMOVUPS      2112(BX), Z2
+	VBROADCASTSS 64(AX), Z10
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VFMADD213PS  (SI), Z10, Z3
+	VMOVUPS      Z3, (SI)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  64(SI), Z10, Z3
+	VMOVUPS      Z3, 64(SI)
+	VBROADCASTSS 64(AX)(CX*1), Z3
+	VCVTDQ2PS    Z5, Z4
+	VMULPS       Z1, Z4, Z4
+	VFMADD213PS  (SI)(DI*1), Z3, Z4
+	VMOVUPS      Z4, (SI)(DI*1)
+	VCVTDQ2PS    Z6, Z4
+	VMULPS       Z2, Z4, Z4
+	VFMADD213PS  64(SI)(DI*1), Z3, Z4
+	VMOVUPS      Z4, 64(SI)(DI*1)
+	VBROADCASTSS 64(AX)(CX*2), Z3
+	VCVTDQ2PS    Z7, Z4
+	VMULPS       Z1, Z4, Z4
+	VFMADD213PS  (SI)(DI*2), Z3, Z4
+	VMOVUPS      Z4, (SI)(DI*2)
+	VCVTDQ2PS    Z8, Z4
+	VMULPS       Z2, Z4, Z4
+	VFMADD213PS  64(SI)(DI*2), Z3, Z4
+	VMOVUPS      Z4, 64(SI)(DI*2)
+	VBROADCASTSS 64(DX), Z3
+	VCVTDQ2PS    Z9, Z4
+	VMULPS       Z1, Z4, Z1
+	VFMADD213PS  (R8), Z3, Z1
+	VMOVUPS      Z1, (R8)
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R8), Z3, Z0
+	VMOVUPS      Z0, 64(R8)
+	ADDQ         $0x00000048, AX
+	ADDQ         $0x00000048, DX
+	ADDQ         $0x00000880, BX
+	DECQ         R9
+	JNZ          repeat1042
+	VZEROUPPER
+	RET
+
+skip1041:
+	CMPQ AX, $0x00000003
+	JNE  skip1043
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), DX
+	MOVQ c+40(FP), BX
+	MOVQ cRow+48(FP), SI
+	SHLQ $0x02, SI
+	MOVQ blocks+8(FP), DI
+
+repeat1044:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VBROADCASTSS (AX), Z2
+	VXORPS       Z3, Z3, Z3
+	VPDPWSSD     Z2, Z0, Z3
+	VXORPS       Z4, Z4, Z4
+	VPDPWSSD     Z2, Z1, Z4
+	VBROADCASTSS (AX)(CX*1), Z2
+	VXORPS       Z5, Z5, Z5
+	VPDPWSSD     Z2, Z0, Z5
+	VXORPS       Z6, Z6, Z6
+	VPDPWSSD     Z2, Z1, Z6
+	VBROADCASTSS (AX)(CX*2), Z2
+	VXORPS       Z7, Z7, Z7
+	VPDPWSSD     Z2, Z0, Z7
+	VXORPS       Z0, Z0, Z0
+	VPDPWSSD     Z2, Z1, Z0
+	VMOVUPS      128(DX), Z1
+	VMOVUPS      192(DX), Z2
+	VBROADCASTSS 4(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 4(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 4(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      256(DX), Z1
+	VMOVUPS      320(DX), Z2
+	VBROADCASTSS 8(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 8(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 8(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      384(DX), Z1
+	VMOVUPS      448(DX), Z2
+	VBROADCASTSS 12(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 12(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 12(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      512(DX), Z1
+	VMOVUPS      576(DX), Z2
+	VBROADCASTSS 16(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 16(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 16(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      640(DX), Z1
+	VMOVUPS      704(DX), Z2
+	VBROADCASTSS 20(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 20(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 20(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      768(DX), Z1
+	VMOVUPS      832(DX), Z2
+	VBROADCASTSS 24(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 24(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 24(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      896(DX), Z1
+	VMOVUPS      960(DX), Z2
+	VBROADCASTSS 28(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 28(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 28(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      1024(DX), Z1
+	VMOVUPS      1088(DX), Z2
+	VBROADCASTSS 32(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 32(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 32(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      1152(DX), Z1
+	VMOVUPS      1216(DX), Z2
+	VBROADCASTSS 36(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 36(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 36(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      1280(DX), Z1
+	VMOVUPS      1344(DX), Z2
+	VBROADCASTSS 40(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 40(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 40(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      1408(DX), Z1
+	VMOVUPS      1472(DX), Z2
+	VBROADCASTSS 44(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 44(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 44(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      1536(DX), Z1
+	VMOVUPS      1600(DX), Z2
+	VBROADCASTSS 48(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 48(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 48(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      1664(DX), Z1
+	VMOVUPS      1728(DX), Z2
+	VBROADCASTSS 52(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 52(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 52(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      1792(DX), Z1
+	VMOVUPS      1856(DX), Z2
+	VBROADCASTSS 56(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 56(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 56(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      1920(DX), Z1
+	VMOVUPS      1984(DX), Z2
+	VBROADCASTSS 60(AX), Z8
+	VPDPWSSD     Z8, Z1, Z3
+	VPDPWSSD     Z8, Z2, Z4
+	VBROADCASTSS 60(AX)(CX*1), Z8
+	VPDPWSSD     Z8, Z1, Z5
+	VPDPWSSD     Z8, Z2, Z6
+	VBROADCASTSS 60(AX)(CX*2), Z8
+	VPDPWSSD     Z8, Z1, Z7
+	VPDPWSSD     Z8, Z2, Z0
+	VMOVUPS      2048(DX), Z1
+	VMOVUPS      2112(DX), Z2
+	VBROADCASTSS 64(AX), Z8
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VFMADD213PS  (BX), Z8, Z3
+	VMOVUPS      Z3, (BX)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  64(BX), Z8, Z3
+	VMOVUPS      Z3, 64(BX)
+	VBROADCASTSS 64(AX)(CX*1), Z3
+	VCVTDQ2PS    Z5, Z4
+	VMULPS       Z1, Z4, Z4
+	VFMADD213PS  (BX)(SI*1), Z3, Z4
+	VMOVUPS      Z4, (BX)(SI*1)
+	VCVTDQ2PS    Z6, Z4
+	VMULPS       Z2, Z4, Z4
+	VFMADD213PS  64(BX)(SI*1), Z3, Z4
+	VMOVUPS      Z4, 64(BX)(SI*1)
+	VBROADCASTSS 64(AX)(CX*2), Z3
+	VCVTDQ2PS    Z7, Z4
+	VMULPS       Z1, Z4, Z1
+	VFMADD213PS  (BX)(SI*2), Z3, Z1
+	VMOVUPS      Z1, (BX)(SI*2)
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(BX)(SI*2), Z3, Z0
+	VMOVUPS      Z0, 64(BX)(SI*2)
+	ADDQ         $0x00000048, AX
+	ADDQ         $0x00000880, DX
+	DECQ         DI
+	JNZ          repeat1044
+	VZEROUPPER
+	RET
+
+skip1043:
+	CMPQ AX, $0x00000002
+	JNE  skip1045
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), DX
+	MOVQ c+40(FP), BX
+	MOVQ cRow+48(FP), SI
+	SHLQ $0x02, SI
+	MOVQ blocks+8(FP), DI
+
+repeat1046:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VBROADCASTSS (AX), Z2
+	VXORPS       Z3, Z3, Z3
+	VPDPWSSD     Z2, Z0, Z3
+	VXORPS       Z4, Z4, Z4
+	VPDPWSSD     Z2, Z1, Z4
+	VBROADCASTSS (AX)(CX*1), Z2
+	VXORPS       Z5, Z5, Z5
+	VPDPWSSD     Z2, Z0, Z5
+	VXORPS       Z0, Z0, Z0
+	VPDPWSSD     Z2, Z1, Z0
+	VMOVUPS      128(DX), Z1
+	VMOVUPS      192(DX), Z2
+	VBROADCASTSS 4(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 4(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      256(DX), Z1
+	VMOVUPS      320(DX), Z2
+	VBROADCASTSS 8(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 8(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      384(DX), Z1
+	VMOVUPS      448(DX), Z2
+	VBROADCASTSS 12(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 12(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      512(DX), Z1
+	VMOVUPS      576(DX), Z2
+	VBROADCASTSS 16(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 16(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      640(DX), Z1
+	VMOVUPS      704(DX), Z2
+	VBROADCASTSS 20(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 20(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      768(DX), Z1
+	VMOVUPS      832(DX), Z2
+	VBROADCASTSS 24(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 24(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      896(DX), Z1
+	VMOVUPS      960(DX), Z2
+	VBROADCASTSS 28(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 28(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      1024(DX), Z1
+	VMOVUPS      1088(DX), Z2
+	VBROADCASTSS 32(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 32(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      1152(DX), Z1
+	VMOVUPS      1216(DX), Z2
+	VBROADCASTSS 36(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 36(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      1280(DX), Z1
+	VMOVUPS      1344(DX), Z2
+	VBROADCASTSS 40(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 40(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      1408(DX), Z1
+	VMOVUPS      1472(DX), Z2
+	VBROADCASTSS 44(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 44(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      1536(DX), Z1
+	VMOVUPS      1600(DX), Z2
+	VBROADCASTSS 48(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 48(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      1664(DX), Z1
+	VMOVUPS      1728(DX), Z2
+	VBROADCASTSS 52(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 52(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      1792(DX), Z1
+	VMOVUPS      1856(DX), Z2
+	VBROADCASTSS 56(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 56(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      1920(DX), Z1
+	VMOVUPS      1984(DX), Z2
+	VBROADCASTSS 60(AX), Z6
+	VPDPWSSD     Z6, Z1, Z3
+	VPDPWSSD     Z6, Z2, Z4
+	VBROADCASTSS 60(AX)(CX*1), Z6
+	VPDPWSSD     Z6, Z1, Z5
+	VPDPWSSD     Z6, Z2, Z0
+	VMOVUPS      2048(DX), Z1
+	VMOVUPS      2112(DX), Z2
+	VBROADCASTSS 64(AX), Z6
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VFMADD213PS  (BX), Z6, Z3
+	VMOVUPS      Z3, (BX)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  64(BX), Z6, Z3
+	VMOVUPS      Z3, 64(BX)
+	VBROADCASTSS 64(AX)(CX*1), Z3
+	VCVTDQ2PS    Z5, Z4
+	VMULPS       Z1, Z4, Z1
+	VFMADD213PS  (BX)(SI*1), Z3, Z1
+	VMOVUPS      Z1, (BX)(SI*1)
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(BX)(SI*1), Z3, Z0
+	VMOVUPS      Z0, 64(BX)(SI*1)
+	ADDQ         $0x00000048, AX
+	ADDQ         $0x00000880, DX
+	DECQ         DI
+	JNZ          repeat1046
+	VZEROUPPER
+	RET
+
+skip1045:
+	CMPQ AX, $0x00000001
+	JNE  skip1047
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), CX
+	MOVQ c+40(FP), DX
+	MOVQ cRow+48(FP), BX
+	SHLQ $0x02, BX
+	MOVQ blocks+8(FP), BX
+
+repeat1048:
+	VMOVUPS      (CX), Z0
+	VMOVUPS      64(CX), Z1
+	VBROADCASTSS (AX), Z2
+	VXORPS       Z3, Z3, Z3
+	VPDPWSSD     Z2, Z0, Z3
+	VXORPS       Z0, Z0, Z0
+	VPDPWSSD     Z2, Z1, Z0
+	VMOVUPS      128(CX), Z1
+	VMOVUPS      192(CX), Z2
+	VBROADCASTSS 4(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      256(CX), Z1
+	VMOVUPS      320(CX), Z2
+	VBROADCASTSS 8(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      384(CX), Z1
+	VMOVUPS      448(CX), Z2
+	VBROADCASTSS 12(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      512(CX), Z1
+	VMOVUPS      576(CX), Z2
+	VBROADCASTSS 16(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      640(CX), Z1
+	VMOVUPS      704(CX), Z2
+	VBROADCASTSS 20(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      768(CX), Z1
+	VMOVUPS      832(CX), Z2
+	VBROADCASTSS 24(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      896(CX), Z1
+	VMOVUPS      960(CX), Z2
+	VBROADCASTSS 28(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      1024(CX), Z1
+	VMOVUPS      1088(CX), Z2
+	VBROADCASTSS 32(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      1152(CX), Z1
+	VMOVUPS      1216(CX), Z2
+	VBROADCASTSS 36(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      1280(CX), Z1
+	VMOVUPS      1344(CX), Z2
+	VBROADCASTSS 40(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      1408(CX), Z1
+	VMOVUPS      1472(CX), Z2
+	VBROADCASTSS 44(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      1536(CX), Z1
+	VMOVUPS      1600(CX), Z2
+	VBROADCASTSS 48(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      1664(CX), Z1
+	VMOVUPS      1728(CX), Z2
+	VBROADCASTSS 52(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      1792(CX), Z1
+	VMOVUPS      1856(CX), Z2
+	VBROADCASTSS 56(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      1920(CX), Z1
+	VMOVUPS      1984(CX), Z2
+	VBROADCASTSS 60(AX), Z4
+	VPDPWSSD     Z4, Z1, Z3
+	VPDPWSSD     Z4, Z2, Z0
+	VMOVUPS      2048(CX), Z1
+	VMOVUPS      2112(CX), Z2
+	VBROADCASTSS 64(AX), Z4
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z1, Z3, Z1
+	VFMADD213PS  (DX), Z4, Z1
+	VMOVUPS      Z1, (DX)
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(DX), Z4, Z0
+	VMOVUPS      Z0, 64(DX)
+	ADDQ         $0x00000048, AX
+	ADDQ         $0x00000880, CX
+	DECQ         BX
+	JNZ          repeat1048
+	VZEROUPPER
+	RET
+
+skip1047:
+	RET
+
+// func roundInt4AVX2(blocks int, dst *byte, x *float32)
+// Requires: AVX, AVX2
+TEXT ·roundInt4AVX2(SB), NOSPLIT, $0-24
+	MOVQ dst+8(FP), AX
+	MOVQ x+16(FP), CX
+	MOVQ blocks+0(FP), DX
+
+repeat1049:
+	VBROADCASTSS bits0da24260<>+0(SB), Y0
+	VMOVUPS      (CX), Y1
+	VBROADCASTSS bits7fffffff<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VPMAXSD      Y0, Y2, Y0
+	VMOVUPS      32(CX), Y2
+	VBROADCASTSS bits7fffffff<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VPMAXSD      Y0, Y3, Y0
+	VMOVUPS      64(CX), Y3
+	VBROADCASTSS bits7fffffff<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y4
+	VPMAXSD      Y0, Y4, Y0
+	VMOVUPS      96(CX), Y4
+	VBROADCASTSS bits7fffffff<>+0(SB), Y5
+	VANDPS       Y5, Y4, Y5
+	VPMAXSD      Y0, Y5, Y0
+	VPERM2F128   $0x01, Y0, Y0, Y5
+	VPMAXSD      Y0, Y5, Y0
+	VPERMILPS    $0x4e, Y0, Y5
+	VPMAXSD      Y0, Y5, Y0
+	VPERMILPS    $0xb1, Y0, Y5
+	VPMAXSD      Y0, Y5, Y0
+	VBROADCASTSS bits42fe0000<>+0(SB), Y5
+	VDIVPS       Y0, Y5, Y6
+	VDIVPS       Y5, Y0, Y5
+	VSUBPS       Y0, Y0, Y0
+	VADDPS       Y0, Y5, Y0
+	VMOVSS       X0, 32(AX)
+	VMULPS       Y6, Y1, Y0
+	VCVTPS2DQ    Y0, Y0
+	VMULPS       Y6, Y2, Y1
+	VCVTPS2DQ    Y1, Y1
+	VMULPS       Y6, Y3, Y2
+	VCVTPS2DQ    Y2, Y2
+	VMULPS       Y6, Y4, Y3
+	VCVTPS2DQ    Y3, Y3
+	VPACKSSDW    Y3, Y2, Y4
+	VPACKSSDW    Y1, Y0, Y5
+	VPACKSSWB    Y4, Y5, Y4
+	VMOVUPS      interleavedHalves<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VMOVUPS      Y4, (AX)
+	VPADDD       Y0, Y1, Y0
+	VPADDD       Y2, Y3, Y1
+	VPADDD       Y0, Y1, Y0
+	VPERM2F128   $0x01, Y0, Y0, Y1
+	VPADDD       Y0, Y1, Y0
+	VPERMILPS    $0x4e, Y0, Y1
+	VPADDD       Y0, Y1, Y0
+	VPERMILPS    $0xb1, Y0, Y1
+	VPADDD       Y0, Y1, Y0
+	VPSLLD       $0x03, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VPSUBD       Y0, Y1, Y0
+	VMOVSS       X0, 36(AX)
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000028, AX
+	DECQ         DX
+	JNZ          repeat1049
+	VZEROUPPER
+	RET
+
+DATA bits42fe0000<>+0(SB)/4, $0x42fe0000
+GLOBL bits42fe0000<>(SB), RODATA|NOPTR, $4
+
+// func packInt4AVX2(blocks int, dst *byte, dstStep int, b *byte, bColumn int, ahead int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·packInt4AVX2(SB), NOSPLIT, $0-48
+	MOVQ         dst+8(FP), AX
+	MOVQ         dstStep+16(FP), CX
+	MOVQ         ahead+40(FP), DX
+	MOVQ         bColumn+32(FP), BX
+	MOVQ         b+24(FP), SI
+	LEAQ         (SI)(BX*2), DI
+	ADDQ         BX, DI
+	LEAQ         (DI)(BX*2), R8
+	ADDQ         BX, R8
+	VBROADCASTSS bits0f0f0f0f<>+0(SB), Y0
+	ADDQ         SI, DX
+	MOVQ         CX, R9
+	IMUL3Q       $0x00000004, R9, R9
+	MOVQ         blocks+0(FP), R10
+
+repeat1050:
+	PREFETCHT1  (DX)
+	PREFETCHT1  64(DX)
+	PREFETCHT1  128(DX)
+	VMOVDQU     (SI), X1
+	VINSERTI128 $0x01, (DI)(BX*1), Y1, Y1
+	VMOVDQU     (SI)(BX*1), X2
+	VINSERTI128 $0x01, (DI)(BX*2), Y2, Y2
+	VMOVDQU     (SI)(BX*2), X3
+	VINSERTI128 $0x01, (R8), Y3, Y3
+	VMOVDQU     (DI), X4
+	VINSERTI128 $0x01, (R8)(BX*1), Y4, Y4
+	VUNPCKLPS   Y2, Y1, Y5
+	VUNPCKLPS   Y4, Y3, Y6
+	VUNPCKLPD   Y6, Y5, Y7
+	VANDPS      Y0, Y7, Y8
+	VPSRLW      $0x04, Y7, Y7
+	VANDPS      Y0, Y7, Y7
+	VMOVUPS     Y8, (AX)
+	VMOVUPS     Y7, (AX)(R9*1)
+	ADDQ        CX, AX
+	VUNPCKHPD   Y6, Y5, Y5
+	VANDPS      Y0, Y5, Y6
+	VPSRLW      $0x04, Y5, Y5
+	VANDPS      Y0, Y5, Y5
+	VMOVUPS     Y6, (AX)
+	VMOVUPS     Y5, (AX)(R9*1)
+	ADDQ        CX, AX
+	VUNPCKHPS   Y2, Y1, Y5
+	VUNPCKHPS   Y4, Y3, Y6
+	VUNPCKLPD   Y6, Y5, Y7
+	VANDPS      Y0, Y7, Y8
+	VPSRLW      $0x04, Y7, Y7
+	VANDPS      Y0, Y7, Y7
+	VMOVUPS     Y8, (AX)
+	VMOVUPS     Y7, (AX)(R9*1)
+	ADDQ        CX, AX
+	VUNPCKHPD   Y6, Y5, Y5
+	VANDPS      Y0, Y5, Y6
+	VPSRLW      $0x04, Y5, Y5
+	VANDPS      Y0, Y5, Y5
+	VMOVUPS     Y6, (AX)
+	VMOVUPS     Y5, (AX)(R9*1)
+	ADDQ        CX, AX
+	ADDQ        R9, AX
+	MOVWLZX     16(SI), R11
+	SHLL        $0x10, R11
+	MOVL        R11, (AX)
+	MOVWLZX     16(SI)(BX*1), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 4(AX)
+	MOVWLZX     16(SI)(BX*2), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 8(AX)
+	MOVWLZX     16(DI), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 12(AX)
+	MOVWLZX     16(DI)(BX*1), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 16(AX)
+	MOVWLZX     16(DI)(BX*2), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 20(AX)
+	MOVWLZX     16(R8), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 24(AX)
+	MOVWLZX     16(R8)(BX*1), R11
+	SHLL        $0x10, R11
+	MOVL        R11, 28(AX)
+	ADDQ        CX, AX
+	ADDQ        $0x00000012, SI
+	ADDQ        $0x00000012, DI
+	ADDQ        $0x00000012, R8
+	ADDQ        $0x00000090, DX
+	DECQ        R10
+	JNZ         repeat1050
+	VZEROUPPER
+	RET
+
+// func dotsInt4AVX2(groups int, blocks int, a *byte, b *byte, bColumn int, c *float32)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·dotsInt4AVX2(SB), NOSPLIT, $0-48
+	MOVQ         b+24(FP), AX
+	MOVQ         bColumn+32(FP), CX
+	MOVQ         c+40(FP), DX
+	VBROADCASTSS bits0f0f0f0f<>+0(SB), Y0
+	VBROADCASTSS bitsffff0000<>+0(SB), Y1
+	MOVQ         groups+0(FP), BX
+
+repeat1051:
+	MOVQ   a+16(FP), SI
+	MOVQ   AX, DI
+	MOVQ   groups+0(FP), R8
+	IMULQ  CX, R8
+	LEAQ   (DI)(R8*2), R9
+	ADDQ   R8, R9
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   blocks+8(FP), R10
+
+repeat1052:
+	PREFETCHT0     512(DI)
+	PREFETCHT0     512(DI)(R8*1)
+	PREFETCHT0     512(DI)(R8*2)
+	PREFETCHT0     512(R9)
+	VBROADCASTSS   32(SI), Y6
+	VBROADCASTI128 (SI), Y4
+	VBROADCASTI128 16(SI), Y5
+	VBROADCASTSS   36(SI), Y7
+	VPSRAD         $0x02, Y7, Y7
+	VBROADCASTSS   14(DI), Y10
+	VMOVDQU        (DI), X8
+	VINSERTI128    $0x01, (DI)(R8*2), Y8, Y8
+	VBROADCASTSS   14(DI)(R8*2), Y11
+	VBLENDPS       $0xf0, Y11, Y10, Y10
+	VANDPS         Y0, Y8, Y11
+	VPSRLW         $0x04, Y8, Y12
+	VANDPS         Y0, Y12, Y12
+	VPMADDUBSW     Y4, Y11, Y11
+	VPMADDUBSW     Y5, Y12, Y12
+	VPADDW         Y12, Y11, Y11
+	VBROADCASTSS   bits00010001<>+0(SB), Y12
+	VPMADDWD       Y12, Y11, Y11
+	VPADDD         Y7, Y11, Y11
+	VCVTDQ2PS      Y11, Y11
+	VANDPS         Y1, Y10, Y10
+	VMULPS         Y6, Y10, Y10
+	VFMADD231PS    Y11, Y10, Y2
+	VBROADCASTSS   14(DI)(R8*1), Y10
+	VMOVDQU        (DI)(R8*1), X9
+	VINSERTI128    $0x01, (R9), Y9, Y9
+	VBROADCASTSS   14(R9), Y11
+	VBLENDPS       $0xf0, Y11, Y10, Y10
+	VANDPS         Y0, Y9, Y11
+	VPSRLW         $0x04, Y9, Y12
+	VANDPS         Y0, Y12, Y12
+	VPMADDUBSW     Y4, Y11, Y4
+	VPMADDUBSW     Y5, Y12, Y5
+	VPADDW         Y5, Y4, Y4
+	VBROADCASTSS   bits00010001<>+0(SB), Y5
+	VPMADDWD       Y5, Y4, Y4
+	VPADDD         Y7, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VANDPS         Y1, Y10, Y5
+	VMULPS         Y6, Y5, Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x00000028, SI
+	ADDQ           $0x00000012, DI
+	ADDQ           $0x00000012, R9
+	DECQ           R10
+	JNZ            repeat1052
+	VHADDPS        Y3, Y2, Y2
+	VHADDPS        Y2, Y2, Y2
+	VPERM2F128     $0x01, Y2, Y2, Y3
+	VUNPCKLPD      Y3, Y2, Y2
+	MOVQ           groups+0(FP), DI
+	LEAQ           (DX), SI
+	VPERMILPS      $0x00, X2, X3
+	VMOVSS         X3, (SI)
+	LEAQ           (SI)(DI*4), SI
+	VPERMILPS      $0x01, X2, X3
+	VMOVSS         X3, (SI)
+	LEAQ           (SI)(DI*4), SI
+	VPERMILPS      $0x02, X2, X3
+	VMOVSS         X3, (SI)
+	LEAQ           (SI)(DI*4), SI
+	VPERMILPS      $0x03, X2, X2
+	VMOVSS         X2, (SI)
+	LEAQ           (SI)(DI*4), SI
+	ADDQ           CX, AX
+	ADDQ           $0x00000004, DX
+	DECQ           BX
+	JNZ            repeat1051
+	VZEROUPPER
+	RET
+
+DATA bits00010001<>+0(SB)/4, $0x00010001
+GLOBL bits00010001<>(SB), RODATA|NOPTR, $4
+
+// func dotsInt4VNNI(groups int, blocks int, a *byte, b *byte, bColumn int, c *float32)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
+TEXT ·dotsInt4VNNI(SB), NOSPLIT, $0-48
+	MOVQ         b+24(FP), AX
+	MOVQ         bColumn+32(FP), CX
+	MOVQ         c+40(FP), DX
+	VBROADCASTSS bits0f0f0f0f<>+0(SB), Y0
+	VBROADCASTSS bitsffff0000<>+0(SB), Y1
+	MOVQ         groups+0(FP), BX
+
+repeat1053:
+	MOVQ   a+16(FP), SI
+	MOVQ   AX, DI
+	MOVQ   groups+0(FP), R8
+	IMULQ  CX, R8
+	LEAQ   (DI)(R8*2), R9
+	ADDQ   R8, R9
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   blocks+8(FP), R10
+
+repeat1054:
+	PREFETCHT0     512(DI)
+	PREFETCHT0     512(DI)(R8*1)
+	PREFETCHT0     512(DI)(R8*2)
+	PREFETCHT0     512(R9)
+	VBROADCASTSS   32(SI), Y6
+	VBROADCASTI128 (SI), Y4
+	VBROADCASTI128 16(SI), Y5
+	VBROADCASTSS   36(SI), Y7
+	VPSRAD         $0x02, Y7, Y7
+	VBROADCASTSS   14(DI), Y10
+	VMOVDQU        (DI), X8
+	VINSERTI128    $0x01, (DI)(R8*2), Y8, Y8
+	VBROADCASTSS   14(DI)(R8*2), Y11
+	VBLENDPS       $0xf0, Y11, Y10, Y10
+	VANDPS         Y0, Y8, Y11
+	VPSRLW         $0x04, Y8, Y12
+	VANDPS         Y0, Y12, Y12
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       Y4, Y11, Y13
+	VPDPBUSD       Y5, Y12, Y13
+	VPADDD         Y7, Y13, Y11
+	VCVTDQ2PS      Y11, Y11
+	VANDPS         Y1, Y10, Y10
+	VMULPS         Y6, Y10, Y10
+	VFMADD231PS    Y11, Y10, Y2
+	VBROADCASTSS   14(DI)(R8*1), Y10
+	VMOVDQU        (DI)(R8*1), X9
+	VINSERTI128    $0x01, (R9), Y9, Y9
+	VBROADCASTSS   14(R9), Y11
+	VBLENDPS       $0xf0, Y11, Y10, Y10
+	VANDPS         Y0, Y9, Y11
+	VPSRLW         $0x04, Y9, Y12
+	VANDPS         Y0, Y12, Y12
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       Y4, Y11, Y13
+	VPDPBUSD       Y5, Y12, Y13
+	VPADDD         Y7, Y13, Y4
+	VCVTDQ2PS      Y4, Y4
+	VANDPS         Y1, Y10, Y5
+	VMULPS         Y6, Y5, Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x00000028, SI
+	ADDQ           $0x00000012, DI
+	ADDQ           $0x00000012, R9
+	DECQ           R10
+	JNZ            repeat1054
+	VHADDPS        Y3, Y2, Y2
+	VHADDPS        Y2, Y2, Y2
+	VPERM2F128     $0x01, Y2, Y2, Y3
+	VUNPCKLPD      Y3, Y2, Y2
+	MOVQ           groups+0(FP), DI
+	LEAQ           (DX), SI
+	VPERMILPS      $0x00, X2, X3
+	VMOVSS         X3, (SI)
+	LEAQ           (SI)(DI*4), SI
+	VPERMILPS      $0x01, X2, X3
+	VMOVSS         X3, (SI)
+	LEAQ           (SI)(DI*4), SI
+	VPERMILPS      $0x02, X2, X3
+	VMOVSS         X3, (SI)
+	LEAQ           (SI)(DI*4), SI
+	VPERMILPS      $0x03, X2, X2
+	VMOVSS         X2, (SI)
+	LEAQ           (SI)(DI*4), SI
+	ADDQ           CX, AX
+	ADDQ           $0x00000004, DX
+	DECQ           BX
+	JNZ            repeat1053
+	VZEROUPPER
+	RET
+
+// func tileInt4AVX2(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·tileInt4AVX2(SB), NOSPLIT, $0-56
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000004
+	JNE  skip1055
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	LEAQ (AX)(CX*2), DX
+	ADDQ CX, DX
+	MOVQ b+32(FP), BX
+	MOVQ c+40(FP), SI
+	MOVQ cRow+48(FP), DI
+	SHLQ $0x02, DI
+	LEAQ (SI)(DI*2), R8
+	ADDQ DI, R8
+	MOVQ blocks+8(FP), R9
+
+repeat1056:
+	VMOVUPS      (BX), Y0
+	VMOVUPS      32(BX), Y1
+	VBROADCASTSS (AX), Y2
+	VPMADDUBSW   Y2, Y0, Y3
+	VPMADDUBSW   Y2, Y1, Y2
+	VBROADCASTSS (AX)(CX*1), Y4
+	VPMADDUBSW   Y4, Y0, Y5
+	VPMADDUBSW   Y4, Y1, Y4
+	VBROADCASTSS (AX)(CX*2), Y6
+	VPMADDUBSW   Y6, Y0, Y7
+	VPMADDUBSW   Y6, Y1, Y6
+	VBROADCASTSS (DX), Y8
+	VPMADDUBSW   Y8, Y0, Y0
+	VPMADDUBSW   Y8, Y1, Y1
+	VMOVUPS      64(BX), Y8
+	VMOVUPS      96(BX), Y9
+	VBROADCASTSS 4(AX), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y3, Y3
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y2, Y2
+	VBROADCASTSS 4(AX)(CX*1), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 4(AX)(CX*2), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 4(DX), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y1, Y1
+	VMOVUPS      128(BX), Y8
+	VMOVUPS      160(BX), Y9
+	VBROADCASTSS 8(AX), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y3, Y3
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y2, Y2
+	VBROADCASTSS 8(AX)(CX*1), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 8(AX)(CX*2), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 8(DX), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y1, Y1
+	VMOVUPS      192(BX), Y8
+	VMOVUPS      224(BX), Y9
+	VBROADCASTSS 12(AX), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y3, Y3
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y2, Y2
+	VBROADCASTSS 12(AX)(CX*1), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 12(AX)(CX*2), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 12(DX), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y1, Y1
+	VMOVUPS      256(BX), Y8
+	VMOVUPS      288(BX), Y9
+	VBROADCASTSS 16(AX), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y3, Y3
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y2, Y2
+	VBROADCASTSS 16(AX)(CX*1), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 16(AX)(CX*2), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 16(DX), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y1, Y1
+	VMOVUPS      320(BX), Y8
+	VMOVUPS      352(BX), Y9
+	VBROADCASTSS 20(AX), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y3, Y3
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y2, Y2
+	VBROADCASTSS 20(AX)(CX*1), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 20(AX)(CX*2), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 20(DX), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y1, Y1
+	VMOVUPS      384(BX), Y8
+	VMOVUPS      416(BX), Y9
+	VBROADCASTSS 24(AX), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y3, Y3
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y2, Y2
+	VBROADCASTSS 24(AX)(CX*1), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 24(AX)(CX*2), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 24(DX), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y1, Y1
+	VMOVUPS      448(BX), Y8
+	VMOVUPS      480(BX), Y9
+	VBROADCASTSS 28(AX), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y3, Y3
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y2, Y2
+	VBROADCASTSS 28(AX)(CX*1), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 28(AX)(CX*2), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 28(DX), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y1, Y1
+	VMOVUPS      512(BX), Y8
+	VMOVUPS      544(BX), Y9
+	VBROADCASTSS 32(AX), Y10
+	VBROADCASTSS 36(AX), Y11
+	VBROADCASTSS bits00010001<>+0(SB), Y12
+	VPMADDWD     Y12, Y3, Y3
+	VPADDD       Y11, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y8, Y3, Y3
+	VFMADD213PS  (SI), Y10, Y3
+	VMOVUPS      Y3, (SI)
+	VBROADCASTSS bits00010001<>+0(SB), Y3
+	VPMADDWD     Y3, Y2, Y2
+	VPADDD       Y11, Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y9, Y2, Y2
+	VFMADD213PS  32(SI), Y10, Y2
+	VMOVUPS      Y2, 32(SI)
+	VBROADCASTSS 32(AX)(CX*1), Y2
+	VBROADCASTSS 36(AX)(CX*1), Y3
+	VBROADCASTSS bits00010001<>+0(SB), Y10
+	VPMADDWD     Y10, Y5, Y5
+	VPADDD       Y3, Y5, Y5
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y8, Y5, Y5
+	VFMADD213PS  (SI)(DI*1), Y2, Y5
+	VMOVUPS      Y5, (SI)(DI*1)
+	VBROADCASTSS bits00010001<>+0(SB), Y5
+	VPMADDWD     Y5, Y4, Y4
+	VPADDD       Y3, Y4, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y9, Y3, Y3
+	VFMADD213PS  32(SI)(DI*1), Y2, Y3
+	VMOVUPS      Y3, 32(SI)(DI*1)
+	VBROADCASTSS 32(AX)(CX*2), Y2
+	VBROADCASTSS 36(AX)(CX*2), Y3
+	VBROADCASTSS bits00010001<>+0(SB), Y4
+	VPMADDWD     Y4, Y7, Y4
+	VPADDD       Y3, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y8, Y4, Y4
+	VFMADD213PS  (SI)(DI*2), Y2, Y4
+	VMOVUPS      Y4, (SI)(DI*2)
+	VBROADCASTSS bits00010001<>+0(SB), Y4
+	VPMADDWD     Y4, Y6, Y4
+	VPADDD       Y3, Y4, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y9, Y3, Y3
+	VFMADD213PS  32(SI)(DI*2), Y2, Y3
+	VMOVUPS      Y3, 32(SI)(DI*2)
+	VBROADCASTSS 32(DX), Y2
+	VBROADCASTSS 36(DX), Y3
+	VBROADCASTSS bits00010001<>+0(SB), Y4
+	VPMADDWD     Y4, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y8, Y0, Y0
+	VFMADD213PS  (R8), Y2, Y0
+	VMOVUPS      Y0, (R8)
+	VBROADCASTSS bits00010001<>+0(SB), Y0
+	VPMADDWD     Y0, Y1, Y0
+	VPADDD       Y3, Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y9, Y0, Y0
+	VFMADD213PS  32(R8), Y2, Y0
+	VMOVUPS      Y0, 32(R8)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000028, DX
+	ADDQ         $0x00000240, BX
+	DECQ         R9
+	JNZ          repeat1056
+	VZEROUPPER
+	RET
+
+skip1055:
+	CMPQ AX, $0x00000003
+	JNE  skip1057
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), DX
+	MOVQ c+40(FP), BX
+	MOVQ cRow+48(FP), SI
+	SHLQ $0x02, SI
+	MOVQ blocks+8(FP), DI
+
+repeat1058:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VBROADCASTSS (AX), Y2
+	VPMADDUBSW   Y2, Y0, Y3
+	VPMADDUBSW   Y2, Y1, Y2
+	VBROADCASTSS (AX)(CX*1), Y4
+	VPMADDUBSW   Y4, Y0, Y5
+	VPMADDUBSW   Y4, Y1, Y4
+	VBROADCASTSS (AX)(CX*2), Y6
+	VPMADDUBSW   Y6, Y0, Y0
+	VPMADDUBSW   Y6, Y1, Y1
+	VMOVUPS      64(DX), Y6
+	VMOVUPS      96(DX), Y7
+	VBROADCASTSS 4(AX), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y3, Y3
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y2, Y2
+	VBROADCASTSS 4(AX)(CX*1), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y5, Y5
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y4, Y4
+	VBROADCASTSS 4(AX)(CX*2), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y1, Y1
+	VMOVUPS      128(DX), Y6
+	VMOVUPS      160(DX), Y7
+	VBROADCASTSS 8(AX), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y3, Y3
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y2, Y2
+	VBROADCASTSS 8(AX)(CX*1), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y5, Y5
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y4, Y4
+	VBROADCASTSS 8(AX)(CX*2), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y1, Y1
+	VMOVUPS      192(DX), Y6
+	VMOVUPS      224(DX), Y7
+	VBROADCASTSS 12(AX), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y3, Y3
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y2, Y2
+	VBROADCASTSS 12(AX)(CX*1), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y5, Y5
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y4, Y4
+	VBROADCASTSS 12(AX)(CX*2), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y1, Y1
+	VMOVUPS      256(DX), Y6
+	VMOVUPS      288(DX), Y7
+	VBROADCASTSS 16(AX), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y3, Y3
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y2, Y2
+	VBROADCASTSS 16(AX)(CX*1), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y5, Y5
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y4, Y4
+	VBROADCASTSS 16(AX)(CX*2), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y1, Y1
+	VMOVUPS      320(DX), Y6
+	VMOVUPS      352(DX), Y7
+	VBROADCASTSS 20(AX), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y3, Y3
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y2, Y2
+	VBROADCASTSS 20(AX)(CX*1), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y5, Y5
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y4, Y4
+	VBROADCASTSS 20(AX)(CX*2), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y1, Y1
+	VMOVUPS      384(DX), Y6
+	VMOVUPS      416(DX), Y7
+	VBROADCASTSS 24(AX), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y3, Y3
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y2, Y2
+	VBROADCASTSS 24(AX)(CX*1), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y5, Y5
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y4, Y4
+	VBROADCASTSS 24(AX)(CX*2), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y1, Y1
+	VMOVUPS      448(DX), Y6
+	VMOVUPS      480(DX), Y7
+	VBROADCASTSS 28(AX), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y3, Y3
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y2, Y2
+	VBROADCASTSS 28(AX)(CX*1), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y5, Y5
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y4, Y4
+	VBROADCASTSS 28(AX)(CX*2), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y1, Y1
+	VMOVUPS      512(DX), Y6
+	VMOVUPS      544(DX), Y7
+	VBROADCASTSS 32(AX), Y8
+	VBROADCASTSS 36(AX), Y9
+	VBROADCASTSS bits00010001<>+0(SB), Y10
+	VPMADDWD     Y10, Y3, Y3
+	VPADDD       Y9, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y6, Y3, Y3
+	VFMADD213PS  (BX), Y8, Y3
+	VMOVUPS      Y3, (BX)
+	VBROADCASTSS bits00010001<>+0(SB), Y3
+	VPMADDWD     Y3, Y2, Y2
+	VPADDD       Y9, Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y7, Y2, Y2
+	VFMADD213PS  32(BX), Y8, Y2
+	VMOVUPS      Y2, 32(BX)
+	VBROADCASTSS 32(AX)(CX*1), Y2
+	VBROADCASTSS 36(AX)(CX*1), Y3
+	VBROADCASTSS bits00010001<>+0(SB), Y8
+	VPMADDWD     Y8, Y5, Y5
+	VPADDD       Y3, Y5, Y5
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VFMADD213PS  (BX)(SI*1), Y2, Y5
+	VMOVUPS      Y5, (BX)(SI*1)
+	VBROADCASTSS bits00010001<>+0(SB), Y5
+	VPMADDWD     Y5, Y4, Y4
+	VPADDD       Y3, Y4, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y7, Y3, Y3
+	VFMADD213PS  32(BX)(SI*1), Y2, Y3
+	VMOVUPS      Y3, 32(BX)(SI*1)
+	VBROADCASTSS 32(AX)(CX*2), Y2
+	VBROADCASTSS 36(AX)(CX*2), Y3
+	VBROADCASTSS bits00010001<>+0(SB), Y4
+	VPMADDWD     Y4, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y6, Y0, Y0
+	VFMADD213PS  (BX)(SI*2), Y2, Y0
+	VMOVUPS      Y0, (BX)(SI*2)
+	VBROADCASTSS bits00010001<>+0(SB), Y0
+	VPMADDWD     Y0, Y1, Y0
+	VPADDD       Y3, Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y7, Y0, Y0
+	VFMADD213PS  32(BX)(SI*2), Y2, Y0
+	VMOVUPS      Y0, 32(BX)(SI*2)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000240, DX
+	DECQ         DI
+	JNZ          repeat1058
+	VZEROUPPER
+	RET
+
+skip1057:
+	CMPQ AX, $0x00000002
+	JNE  skip1059
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), DX
+	MOVQ c+40(FP), BX
+	MOVQ cRow+48(FP), SI
+	SHLQ $0x02, SI
+	MOVQ blocks+8(FP), DI
+
+repeat1060:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VBROADCASTSS (AX), Y2
+	VPMADDUBSW   Y2, Y0, Y3
+	VPMADDUBSW   Y2, Y1, Y2
+	VBROADCASTSS (AX)(CX*1), Y4
+	VPMADDUBSW   Y4, Y0, Y0
+	VPMADDUBSW   Y4, Y1, Y1
+	VMOVUPS      64(DX), Y4
+	VMOVUPS      96(DX), Y5
+	VBROADCASTSS 4(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y3, Y3
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y2, Y2
+	VBROADCASTSS 4(AX)(CX*1), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y1, Y1
+	VMOVUPS      128(DX), Y4
+	VMOVUPS      160(DX), Y5
+	VBROADCASTSS 8(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y3, Y3
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y2, Y2
+	VBROADCASTSS 8(AX)(CX*1), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y1, Y1
+	VMOVUPS      192(DX), Y4
+	VMOVUPS      224(DX), Y5
+	VBROADCASTSS 12(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y3, Y3
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y2, Y2
+	VBROADCASTSS 12(AX)(CX*1), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y1, Y1
+	VMOVUPS      256(DX), Y4
+	VMOVUPS      288(DX), Y5
+	VBROADCASTSS 16(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y3, Y3
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y2, Y2
+	VBROADCASTSS 16(AX)(CX*1), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y1, Y1
+	VMOVUPS      320(DX), Y4
+	VMOVUPS      352(DX), Y5
+	VBROADCASTSS 20(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y3, Y3
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y2, Y2
+	VBROADCASTSS 20(AX)(CX*1), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y1, Y1
+	VMOVUPS      384(DX), Y4
+	VMOVUPS      416(DX), Y5
+	VBROADCASTSS 24(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y3, Y3
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y2, Y2
+	VBROADCASTSS 24(AX)(CX*1), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y1, Y1
+	VMOVUPS      448(DX), Y4
+	VMOVUPS      480(DX), Y5
+	VBROADCASTSS 28(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y3, Y3
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y2, Y2
+	VBROADCASTSS 28(AX)(CX*1), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y1, Y1
+	VMOVUPS      512(DX), Y4
+	VMOVUPS      544(DX), Y5
+	VBROADCASTSS 32(AX), Y6
+	VBROADCASTSS 36(AX), Y7
+	VBROADCASTSS bits00010001<>+0(SB), Y8
+	VPMADDWD     Y8, Y3, Y3
+	VPADDD       Y7, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y4, Y3, Y3
+	VFMADD213PS  (BX), Y6, Y3
+	VMOVUPS      Y3, (BX)
+	VBROADCASTSS bits00010001<>+0(SB), Y3
+	VPMADDWD     Y3, Y2, Y2
+	VPADDD       Y7, Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y5, Y2, Y2
+	VFMADD213PS  32(BX), Y6, Y2
+	VMOVUPS      Y2, 32(BX)
+	VBROADCASTSS 32(AX)(CX*1), Y2
+	VBROADCASTSS 36(AX)(CX*1), Y3
+	VBROADCASTSS bits00010001<>+0(SB), Y6
+	VPMADDWD     Y6, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
+	VFMADD213PS  (BX)(SI*1), Y2, Y0
+	VMOVUPS      Y0, (BX)(SI*1)
+	VBROADCASTSS bits00010001<>+0(SB), Y0
+	VPMADDWD     Y0, Y1, Y0
+	VPADDD       Y3, Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y5, Y0, Y0
+	VFMADD213PS  32(BX)(SI*1), Y2, Y0
+	VMOVUPS      Y0, 32(BX)(SI*1)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000240, DX
+	DECQ         DI
+	JNZ          repeat1060
+	VZEROUPPER
+	RET
+
+skip1059:
+	CMPQ AX, $0x00000001
+	JNE  skip1061
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), CX
+	MOVQ c+40(FP), DX
+	MOVQ cRow+48(FP), BX
+	SHLQ $0x02, BX
+	MOVQ blocks+8(FP), BX
+
+repeat1062:
+	VMOVUPS      (CX), Y0
+	VMOVUPS      32(CX), Y1
+	VBROADCASTSS (AX), Y2
+	VPMADDUBSW   Y2, Y0, Y0
+	VPMADDUBSW   Y2, Y1, Y1
+	VMOVUPS      64(CX), Y2
+	VMOVUPS      96(CX), Y3
+	VBROADCASTSS 4(AX), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      128(CX), Y2
+	VMOVUPS      160(CX), Y3
+	VBROADCASTSS 8(AX), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      192(CX), Y2
+	VMOVUPS      224(CX), Y3
+	VBROADCASTSS 12(AX), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      256(CX), Y2
+	VMOVUPS      288(CX), Y3
+	VBROADCASTSS 16(AX), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      320(CX), Y2
+	VMOVUPS      352(CX), Y3
+	VBROADCASTSS 20(AX), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      384(CX), Y2
+	VMOVUPS      416(CX), Y3
+	VBROADCASTSS 24(AX), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      448(CX), Y2
+	VMOVUPS      480(CX), Y3
+	VBROADCASTSS 28(AX), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      512(CX), Y2
+	VMOVUPS      544(CX), Y3
+	VBROADCASTSS 32(AX), Y4
+	VBROADCASTSS 36(AX), Y5
+	VBROADCASTSS bits00010001<>+0(SB), Y6
+	VPMADDWD     Y6, Y0, Y0
+	VPADDD       Y5, Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (DX), Y4, Y0
+	VMOVUPS      Y0, (DX)
+	VBROADCASTSS bits00010001<>+0(SB), Y0
+	VPMADDWD     Y0, Y1, Y0
+	VPADDD       Y5, Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y3, Y0, Y0
+	VFMADD213PS  32(DX), Y4, Y0
+	VMOVUPS      Y0, 32(DX)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000240, CX
+	DECQ         BX
+	JNZ          repeat1062
+	VZEROUPPER
+	RET
+
+skip1061:
+	RET
+
+// func tileInt4VNNI(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI
+TEXT ·tileInt4VNNI(SB), NOSPLIT, $0-56
+	MOVQ rows+0(FP), AX
+	CMPQ AX, $0x00000004
+	JNE  skip1063
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	LEAQ (AX)(CX*2), DX
+	ADDQ CX, DX
+	MOVQ b+32(FP), BX
+	MOVQ c+40(FP), SI
+	MOVQ cRow+48(FP), DI
+	SHLQ $0x02, DI
+	LEAQ (SI)(DI*2), R8
+	ADDQ DI, R8
+	MOVQ blocks+8(FP), R9
+
+repeat1064:
+	VMOVUPS      (BX), Z0
+	VMOVUPS      64(BX), Z1
+	VBROADCASTSS (AX), Z2
+	VXORPS       Z3, Z3, Z3
+	VPDPBUSD     Z2, Z0, Z3
+	VXORPS       Z4, Z4, Z4
+	VPDPBUSD     Z2, Z1, Z4
+	VBROADCASTSS (AX)(CX*1), Z2
+	VXORPS       Z5, Z5, Z5
+	VPDPBUSD     Z2, Z0, Z5
+	VXORPS       Z6, Z6, Z6
+	VPDPBUSD     Z2, Z1, Z6
+	VBROADCASTSS (AX)(CX*2), Z2
+	VXORPS       Z7, Z7, Z7
+	VPDPBUSD     Z2, Z0, Z7
+	VXORPS       Z8, Z8, Z8
+	VPDPBUSD     Z2, Z1, Z8
+	VBROADCASTSS (DX), Z2
+	VXORPS       Z9, Z9, Z9
+	VPDPBUSD     Z2, Z0, Z9
+	VXORPS       Z0, Z0, Z0
+	VPDPBUSD     Z2, Z1, Z0
+	VMOVUPS      128(BX), Z1
+	VMOVUPS      192(BX), Z2
+	VBROADCASTSS 4(AX), Z10
+	VPDPBUSD     Z10, Z1, Z3
+	VPDPBUSD     Z10, Z2, Z4
+	VBROADCASTSS 4(AX)(CX*1), Z10
+	VPDPBUSD     Z10, Z1, Z5
+	VPDPBUSD     Z10, Z2, Z6
+	VBROADCASTSS 4(AX)(CX*2), Z10
+	VPDPBUSD     Z10, Z1, Z7
+	VPDPBUSD     Z10, Z2, Z8
+	VBROADCASTSS 4(DX), Z10
+	VPDPBUSD     Z10, Z1, Z9
+	VPDPBUSD     Z10, Z2, Z0
+	VMOVUPS      256(BX), Z1
+	VMOVUPS      320(BX), Z2
+	VBROADCASTSS 8(AX), Z10
+	VPDPBUSD     Z10, Z1, Z3
+	VPDPBUSD     Z10, Z2, Z4
+	VBROADCASTSS 8(AX)(CX*1), Z10
+	VPDPBUSD     Z10, Z1, Z5
+	VPDPBUSD     Z10, Z2, Z6
+	VBROADCASTSS 8(AX)(CX*2), Z10
+	VPDPBUSD     Z10, Z1, Z7
+	VPDPBUSD     Z10, Z2, Z8
+	VBROADCASTSS 8(DX), Z10
+	VPDPBUSD     Z10, Z1, Z9
+	VPDPBUSD     Z10, Z2, Z0
+	VMOVUPS      384(BX), Z1
+	VMOVUPS      448(BX), Z2
+	VBROADCASTSS 12(AX), Z10
+	VPDPBUSD     Z10, Z1, Z3
+	VPDPBUSD     Z10, Z2, Z4
+	VBROADCASTSS 12(AX)(CX*1), Z10
+	VPDPBUSD     Z10, Z1, Z5
+	VPDPBUSD     Z10, Z2, Z6
+	VBROADCASTSS 12(AX)(CX*2), Z10
+	VPDPBUSD     Z10, Z1, Z7
+	VPDPBUSD     Z10, Z2, Z8
+	VBROADCASTSS 12(DX), Z10
+	VPDPBUSD     Z10, Z1, Z9
+	VPDPBUSD     Z10, Z2, Z0
+	VMOVUPS      512(BX), Z1
+	VMOVUPS      576(BX), Z2
+	VBROADCASTSS 16(AX), Z10
+	VPDPBUSD     Z10, Z1, Z3
+	VPDPBUSD     Z10, Z2, Z4
+	VBROADCASTSS 16(AX)(CX*1), Z10
+	VPDPBUSD     Z10, Z1, Z5
+	VPDPBUSD     Z10, Z2, Z6
+	VBROADCASTSS 16(AX)(CX*2), Z10
+	VPDPBUSD     Z10, Z1, Z7
+	VPDPBUSD     Z10, Z2, Z8
+	VBROADCASTSS 16(DX), Z10
+	VPDPBUSD     Z10, Z1, Z9
+	VPDPBUSD     Z10, Z2, Z0
+	VMOVUPS      640(BX), Z1
+	VMOVUPS      704(BX), Z2
+	VBROADCASTSS 20(AX), Z10
+	VPDPBUSD     Z10, Z1, Z3
+	VPDPBUSD     Z10, Z2, Z4
+	VBROADCASTSS 20(AX)(CX*1), Z10
+	VPDPBUSD     Z10, Z1, Z5
+	VPDPBUSD     Z10, Z2, Z6
+	VBROADCASTSS 20(AX)(CX*2), Z10
+	VPDPBUSD     Z10, Z1, Z7
+	VPDPBUSD     Z10, Z2, Z8
+	VBROADCASTSS 20(DX), Z10
+	VPDPBUSD     Z10, Z1, Z9
+	VPDPBUSD     Z10, Z2, Z0
+	VMOVUPS      768(BX), Z1
+	VMOVUPS      832(BX), Z2
+	VBROADCASTSS 24(AX), Z10
+	VPDPBUSD     Z10, Z1, Z3
+	VPDPBUSD     Z10, Z2, Z4
+	VBROADCASTSS 24(AX)(CX*1), Z10
+	VPDPBUSD     Z10, Z1, Z5
+	VPDPBUSD     Z10, Z2, Z6
+	VBROADCASTSS 24(AX)(CX*2), Z10
+	VPDPBUSD     Z10, Z1, Z7
+	VPDPBUSD     Z10, Z2, Z8
+	VBROADCASTSS 24(DX), Z10
+	VPDPBUSD     Z10, Z1, Z9
+	VPDPBUSD     Z10, Z2, Z0
+	VMOVUPS      896(BX), Z1
+	VMOVUPS      960(BX), Z2
+	VBROADCASTSS 28(AX), Z10
+	VPDPBUSD     Z10, Z1, Z3
+	VPDPBUSD     Z10, Z2, Z4
+	VBROADCASTSS 28(AX)(CX*1), Z10
+	VPDPBUSD     Z10, Z1, Z5
+	VPDPBUSD     Z10, Z2, Z6
+	VBROADCASTSS 28(AX)(CX*2), Z10
+	VPDPBUSD     Z10, Z1, Z7
+	VPDPBUSD     Z10, Z2, Z8
+	VBROADCASTSS 28(DX), Z10
+	VPDPBUSD     Z10, Z1, Z9
+	VPDPBUSD     Z10, Z2, Z0
+	VMOVUPS      1024(BX), Z1
+	VMOVUPS      1088(BX), Z2
+	VBROADCASTSS 32(AX), Z10
+	VBROADCASTSS 36(AX), Z11
+	VPADDD       Z11, Z3, Z3
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VFMADD213PS  (SI), Z10, Z3
+	VMOVUPS      Z3, (SI)
+	VPADDD       Z11, Z4, Z3
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  64(SI), Z10, Z3
+	VMOVUPS      Z3, 64(SI)
+	VBROADCASTSS 32(AX)(CX*1), Z3
+	VBROADCASTSS 36(AX)(CX*1), Z4
+	VPADDD       Z4, Z5, Z5
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VFMADD213PS  (SI)(DI*1), Z3, Z5
+	VMOVUPS      Z5, (SI)(DI*1)
+	VPADDD       Z4, Z6, Z4
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VFMADD213PS  64(SI)(DI*1), Z3, Z4
+	VMOVUPS      Z4, 64(SI)(DI*1)
+	VBROADCASTSS 32(AX)(CX*2), Z3
+	VBROADCASTSS 36(AX)(CX*2), Z4
+	VPADDD       Z4, Z7, Z5
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VFMADD213PS  (SI)(DI*2), Z3, Z5
+	VMOVUPS      Z5, (SI)(DI*2)
+	VPADDD       Z4, Z8, Z4
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VFMADD213PS  64(SI)(DI*2), Z3, Z4
+	VMOVUPS      Z4, 64(SI)(DI*2)
+	VBROADCASTSS 32(DX), Z3
+	VBROADCASTSS 36(DX), Z4
+	VPADDD       Z4, Z9, Z5
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z1, Z5, Z1
+	VFMADD213PS  (R8), Z3, Z1
+	VMOVUPS      Z1, (R8)
+	VPADDD       Z4, Z0, Z0
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R8), Z3, Z0
+	VMOVUPS      Z0, 64(R8)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000028, DX
+	ADDQ         $0x00000480, BX
+	DECQ         R9
+	JNZ          repeat1064
+	VZEROUPPER
+	RET
+
+skip1063:
+	CMPQ AX, $0x00000003
+	JNE  skip1065
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), DX
+	MOVQ c+40(FP), BX
+	MOVQ cRow+48(FP), SI
+	SHLQ $0x02, SI
+	MOVQ blocks+8(FP), DI
+
+repeat1066:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VBROADCASTSS (AX), Z2
+	VXORPS       Z3, Z3, Z3
+	VPDPBUSD     Z2, Z0, Z3
+	VXORPS       Z4, Z4, Z4
+	VPDPBUSD     Z2, Z1, Z4
+	VBROADCASTSS (AX)(CX*1), Z2
+	VXORPS       Z5, Z5, Z5
+	VPDPBUSD     Z2, Z0, Z5
+	VXORPS       Z6, Z6, Z6
+	VPDPBUSD     Z2, Z1, Z6
+	VBROADCASTSS (AX)(CX*2), Z2
+	VXORPS       Z7, Z7, Z7
+	VPDPBUSD     Z2, Z0, Z7
+	VXORPS       Z0, Z0, Z0
+	VPDPBUSD     Z2, Z1, Z0
+	VMOVUPS      128(DX), Z1
+	VMOVUPS      192(DX), Z2
+	VBROADCASTSS 4(AX), Z8
+	VPDPBUSD     Z8, Z1, Z3
+	VPDPBUSD     Z8, Z2, Z4
+	VBROADCASTSS 4(AX)(CX*1), Z8
+	VPDPBUSD     Z8, Z1, Z5
+	VPDPBUSD     Z8, Z2, Z6
+	VBROADCASTSS 4(AX)(CX*2), Z8
+	VPDPBUSD     Z8, Z1, Z7
+	VPDPBUSD     Z8, Z2, Z0
+	VMOVUPS      256(DX), Z1
+	VMOVUPS      320(DX), Z2
+	VBROADCASTSS 8(AX), Z8
+	VPDPBUSD     Z8, Z1, Z3
+	VPDPBUSD     Z8, Z2, Z4
+	VBROADCASTSS 8(AX)(CX*1), Z8
+	VPDPBUSD     Z8, Z1, Z5
+	VPDPBUSD     Z8, Z2, Z6
+	VBROADCASTSS 8(AX)(CX*2), Z8
+	VPDPBUSD     Z8, Z1, Z7
+	VPDPBUSD     Z8, Z2, Z0
+	VMOVUPS      384(DX), Z1
+	VMOVUPS      448(DX), Z2
+	VBROADCASTSS 12(AX), Z8
+	VPDPBUSD     Z8, Z1, Z3
+	VPDPBUSD     Z8, Z2, Z4
+	VBROADCASTSS 12(AX)(CX*1), Z8
+	VPDPBUSD     Z8, Z1, Z5
+	VPDPBUSD     Z8, Z2, Z6
+	VBROADCASTSS 12(AX)(CX*2), Z8
+	VPDPBUSD     Z8, Z1, Z7
+	VPDPBUSD     Z8, Z2, Z0
+	VMOVUPS      512(DX), Z1
+	VMOVUPS      576(DX), Z2
+	VBROADCASTSS 16(AX), Z8
+	VPDPBUSD     Z8, Z1, Z3
+	VPDPBUSD     Z8, Z2, Z4
+	VBROADCASTSS 16(AX)(CX*1), Z8
+	VPDPBUSD     Z8, Z1, Z5
+	VPDPBUSD     Z8, Z2, Z6
+	VBROADCASTSS 16(AX)(CX*2), Z8
+	VPDPBUSD     Z8, Z1, Z7
+	VPDPBUSD     Z8, Z2, Z0
+	VMOVUPS      640(DX), Z1
+	VMOVUPS      704(DX), Z2
+	VBROADCASTSS 20(AX), Z8
+	VPDPBUSD     Z8, Z1, Z3
+	VPDPBUSD     Z8, Z2, Z4
+	VBROADCASTSS 20(AX)(CX*1), Z8
+	VPDPBUSD     Z8, Z1, Z5
+	VPDPBUSD     Z8, Z2, Z6
+	VBROADCASTSS 20(AX)(CX*2), Z8
+	VPDPBUSD     Z8, Z1, Z7
+	VPDPBUSD     Z8, Z2, Z0
+	VMOVUPS      768(DX), Z1
+	VMOVUPS      832(DX), Z2
+	VBROADCASTSS 24(AX), Z8
+	VPDPBUSD     Z8, Z1, Z3
+	VPDPBUSD     Z8, Z2, Z4
+	VBROADCASTSS 24(AX)(CX*1), Z8
+	VPDPBUSD     Z8, Z1, Z5
+	VPDPBUSD     Z8, Z2, Z6
+	VBROADCASTSS 24(AX)(CX*2), Z8
+	VPDPBUSD     Z8, Z1, Z7
+	VPDPBUSD     Z8, Z2, Z0
+	VMOVUPS      896(DX), Z1
+	VMOVUPS      960(DX), Z2
+	VBROADCASTSS 28(AX), Z8
+	VPDPBUSD     Z8, Z1, Z3
+	VPDPBUSD     Z8, Z2, Z4
+	VBROADCASTSS 28(AX)(CX*1), Z8
+	VPDPBUSD     Z8, Z1, Z5
+	VPDPBUSD     Z8, Z2, Z6
+	VBROADCASTSS 28(AX)(CX*2), Z8
+	VPDPBUSD     Z8, Z1, Z7
+	VPDPBUSD     Z8, Z2, Z0
+	VMOVUPS      1024(DX), Z1
+	VMOVUPS      1088(DX), Z2
+	VBROADCASTSS 32(AX), Z8
+	VBROADCASTSS 36(AX), Z9
+	VPADDD       Z9, Z3, Z3
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VFMADD213PS  (BX), Z8, Z3
+	VMOVUPS      Z3, (BX)
+	VPADDD       Z9, Z4, Z3
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  64(BX), Z8, Z3
+	VMOVUPS      Z3, 64(BX)
+	VBROADCASTSS 32(AX)(CX*1), Z3
+	VBROADCASTSS 36(AX)(CX*1), Z4
+	VPADDD       Z4, Z5, Z5
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VFMADD213PS  (BX)(SI*1), Z3, Z5
+	VMOVUPS      Z5, (BX)(SI*1)
+	VPADDD       Z4, Z6, Z4
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VFMADD213PS  64(BX)(SI*1), Z3, Z4
+	VMOVUPS      Z4, 64(BX)(SI*1)
+	VBROADCASTSS 32(AX)(CX*2), Z3
+	VBROADCASTSS 36(AX)(CX*2), Z4
+	VPADDD       Z4, Z7, Z5
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z1, Z5, Z1
+	VFMADD213PS  (BX)(SI*2), Z3, Z1
+	VMOVUPS      Z1, (BX)(SI*2)
+	VPADDD       Z4, Z0, Z0
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(BX)(SI*2), Z3, Z0
+	VMOVUPS      Z0, 64(BX)(SI*2)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000480, DX
+	DECQ         DI
+	JNZ          repeat1066
+	VZEROUPPER
+	RET
+
+skip1065:
+	CMPQ AX, $0x00000002
+	JNE  skip1067
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), DX
+	MOVQ c+40(FP), BX
+	MOVQ cRow+48(FP), SI
+	SHLQ $0x02, SI
+	MOVQ blocks+8(FP), DI
+
+repeat1068:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VBROADCASTSS (AX), Z2
+	VXORPS       Z3, Z3, Z3
+	VPDPBUSD     Z2, Z0, Z3
+	VXORPS       Z4, Z4, Z4
+	VPDPBUSD     Z2, Z1, Z4
+	VBROADCASTSS (AX)(CX*1), Z2
+	VXORPS       Z5, Z5, Z5
+	VPDPBUSD     Z2, Z0, Z5
+	VXORPS       Z0, Z0, Z0
+	VPDPBUSD     Z2, Z1, Z0
+	VMOVUPS      128(DX), Z1
+	VMOVUPS      192(DX), Z2
+	VBROADCASTSS 4(AX), Z6
+	VPDPBUSD     Z6, Z1, Z3
+	VPDPBUSD     Z6, Z2, Z4
+	VBROADCASTSS 4(AX)(CX*1), Z6
+	VPDPBUSD     Z6, Z1, Z5
+	VPDPBUSD     Z6, Z2, Z0
+	VMOVUPS      256(DX), Z1
+	VMOVUPS      320(DX), Z2
+	VBROADCASTSS 8(AX), Z6
+	VPDPBUSD     Z6, Z1, Z3
+	VPDPBUSD     Z6, Z2, Z4
+	VBROADCASTSS 8(AX)(CX*1), Z6
+	VPDPBUSD     Z6, Z1, Z5
+	VPDPBUSD     Z6, Z2, Z0
+	VMOVUPS      384(DX), Z1
+	VMOVUPS      448(DX), Z2
+	VBROADCASTSS 12(AX), Z6
+	VPDPBUSD     Z6, Z1, Z3
+	VPDPBUSD     Z6, Z2, Z4
+	VBROADCASTSS 12(AX)(CX*1), Z6
+	VPDPBUSD     Z6, Z1, Z5
+	VPDPBUSD     Z6, Z2, Z0
+	VMOVUPS      512(DX), Z1
+	VMOVUPS      576(DX), Z2
+	VBROADCASTSS 16(AX), Z6
+	VPDPBUSD     Z6, Z1, Z3
+	VPDPBUSD     Z6, Z2, Z4
+	VBROADCASTSS 16(AX)(CX*1), Z6
+	VPDPBUSD     Z6, Z1, Z5
+	VPDPBUSD     Z6, Z2, Z0
+	VMOVUPS      640(DX), Z1
+	VMOVUPS      704(DX), Z2
+	VBROADCASTSS 20(AX), Z6
+	VPDPBUSD     Z6, Z1, Z3
+	VPDPBUSD     Z6, Z2, Z4
+	VBROADCASTSS 20(AX)(CX*1), Z6
+	VPDPBUSD     Z6, Z1, Z5
+	VPDPBUSD     Z6, Z2, Z0
+	VMOVUPS      768(DX), Z1
+	VMOVUPS      832(DX), Z2
+	VBROADCASTSS 24(AX), Z6
+	VPDPBUSD     Z6, Z1, Z3
+	VPDPBUSD     Z6, Z2, Z4
+	VBROADCASTSS 24(AX)(CX*1), Z6
+	VPDPBUSD     Z6, Z1, Z5
+	VPDPBUSD     Z6, Z2, Z0
+	VMOVUPS      896(DX), Z1
+	VMOVUPS      960(DX), Z2
+	VBROADCASTSS 28(AX), Z6
+	VPDPBUSD     Z6, Z1, Z3
+	VPDPBUSD     Z6, Z2, Z4
+	VBROADCASTSS 28(AX)(CX*1), Z6
+	VPDPBUSD     Z6, Z1, Z5
+	VPDPBUSD     Z6, Z2, Z0
+	VMOVUPS      1024(DX), Z1
+	VMOVUPS      1088(DX), Z2
+	VBROADCASTSS 32(AX), Z6
+	VBROADCASTSS 36(AX), Z7
+	VPADDD       Z7, Z3, Z3
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VFMADD213PS  (BX), Z6, Z3
+	VMOVUPS      Z3, (BX)
+	VPADDD       Z7, Z4, Z3
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  64(BX), Z6, Z3
+	VMOVUPS      Z3, 64(BX)
+	VBROADCASTSS 32(AX)(CX*1), Z3
+	VBROADCASTSS 36(AX)(CX*1), Z4
+	VPADDD       Z4, Z5, Z5
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z1, Z5, Z1
+	VFMADD213PS  (BX)(SI*1), Z3, Z1
+	VMOVUPS      Z1, (BX)(SI*1)
+	VPADDD       Z4, Z0, Z0
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(BX)(SI*1), Z3, Z0
+	VMOVUPS      Z0, 64(BX)(SI*1)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000480, DX
+	DECQ         DI
+	JNZ          repeat1068
+	VZEROUPPER
+	RET
+
+skip1067:
+	CMPQ AX, $0x00000001
+	JNE  skip1069
+	MOVQ a+16(FP), AX
+	MOVQ aRow+24(FP), CX
+	MOVQ b+32(FP), CX
+	MOVQ c+40(FP), DX
+	MOVQ cRow+48(FP), BX
+	SHLQ $0x02, BX
+	MOVQ blocks+8(FP), BX
+
+repeat1070:
+	VMOVUPS      (CX), Z0
+	VMOVUPS      64(CX), Z1
+	VBROADCASTSS (AX), Z2
+	VXORPS       Z3, Z3, Z3
+	VPDPBUSD     Z2, Z0, Z3
+	VXORPS       Z0, Z0, Z0
+	VPDPBUSD     Z2, Z1, Z0
+	VMOVUPS      128(CX), Z1
+	VMOVUPS      192(CX), Z2
+	VBROADCASTSS 4(AX), Z4
+	VPDPBUSD     Z4, Z1, Z3
+	VPDPBUSD     Z4, Z2, Z0
+	VMOVUPS      256(CX), Z1
+	VMOVUPS      320(CX), Z2
+	VBROADCASTSS 8(AX), Z4
+	VPDPBUSD     Z4, Z1, Z3
+	VPDPBUSD     Z4, Z2, Z0
+	VMOVUPS      384(CX), Z1
+	VMOVUPS      448(CX), Z2
+	VBROADCASTSS 12(AX), Z4
+	VPDPBUSD     Z4, Z1, Z3
+	VPDPBUSD     Z4, Z2, Z0
+	VMOVUPS      512(CX), Z1
+	VMOVUPS      576(CX), Z2
+	VBROADCASTSS 16(AX), Z4
+	VPDPBUSD     Z4, Z1, Z3
+	VPDPBUSD     Z4, Z2, Z0
+	VMOVUPS      640(CX), Z1
+	VMOVUPS      704(CX), Z2
+	VBROADCASTSS 20(AX), Z4
+	VPDPBUSD     Z4, Z1, Z3
+	VPDPBUSD     Z4, Z2, Z0
+	VMOVUPS      768(CX), Z1
+	VMOVUPS      832(CX), Z2
+	VBROADCASTSS 24(AX), Z4
+	VPDPBUSD     Z4, Z1, Z3
+	VPDPBUSD     Z4, Z2, Z0
+	VMOVUPS      896(CX), Z1
+	VMOVUPS      960(CX), Z2
+	VBROADCASTSS 28(AX), Z4
+	VPDPBUSD     Z4, Z1, Z3
+	VPDPBUSD     Z4, Z2, Z0
+	VMOVUPS      1024(CX), Z1
+	VMOVUPS      1088(CX), Z2
+	VBROADCASTSS 32(AX), Z4
+	VBROADCASTSS 36(AX), Z5
+	VPADDD       Z5, Z3, Z3
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z1, Z3, Z1
+	VFMADD213PS  (DX), Z4, Z1
+	VMOVUPS      Z1, (DX)
+	VPADDD       Z5, Z0, Z0
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(DX), Z4, Z0
+	VMOVUPS      Z0, 64(DX)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000480, CX
+	DECQ         BX
+	JNZ          repeat1070
+	VZEROUPPER
+	RET
+
+skip1069:
+	RET
+
+// func fitAVX2(codes *float32, along *float32, squares *float32, values *float32, inverse *float32, low float32, high float32)
+// Requires: AVX, AVX2, SSE
+TEXT ·fitAVX2(SB), NOSPLIT, $0-48
+	MOVQ         codes+0(FP), AX
+	MOVQ         along+8(FP), CX
+	MOVQ         squares+16(FP), DX
+	MOVQ         values+24(FP), BX
+	MOVQ         inverse+32(FP), SI
+	MOVSS        low+40(FP), X0
+	VBROADCASTSS X0, Y0
+	MOVSS        high+44(FP), X1
+	VBROADCASTSS X1, Y1
+	MOVQ         $0x00000004, DI
+
+repeat1071:
+	VXORPS       Y2, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VMOVUPS      (SI), Y4
+	VMOVUPS      (BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, (AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      128(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 128(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      256(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 256(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      384(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 384(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      512(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 512(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      640(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 640(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      768(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 768(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      896(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 896(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      1024(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 1024(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      1152(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 1152(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      1280(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 1280(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      1408(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 1408(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      1536(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 1536(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      1664(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 1664(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      1792(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 1792(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      1920(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 1920(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      2048(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 2048(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      2176(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 2176(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      2304(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 2304(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      2432(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 2432(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      2560(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 2560(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      2688(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 2688(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      2816(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 2816(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      2944(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 2944(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      3072(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 3072(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      3200(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 3200(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      3328(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 3328(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      3456(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 3456(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      3584(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 3584(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      3712(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 3712(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      3840(BX), Y5
+	VMULPS       Y4, Y5, Y7
+	VMAXPS       Y0, Y7, Y6
+	VMINPS       Y1, Y6, Y6
+	VROUNDPS     $0x08, Y6, Y6
+	VMOVUPS      Y6, 3840(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VMULPS       Y7, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y7, Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      3968(BX), Y5
+	VMULPS       Y4, Y5, Y6
+	VMAXPS       Y0, Y6, Y4
+	VMINPS       Y1, Y4, Y4
+	VROUNDPS     $0x08, Y4, Y4
+	VMOVUPS      Y4, 3968(AX)
+	VBROADCASTSS bits7fffffff<>+0(SB), Y7
+	VANDPS       Y7, Y6, Y6
+	VMULPS       Y4, Y6, Y6
+	VMULPS       Y6, Y5, Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y6, Y4, Y4
+	VADDPS       Y4, Y3, Y3
+	VMOVUPS      Y2, (CX)
+	VMOVUPS      Y3, (DX)
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	DECQ         DI
+	JNZ          repeat1071
+	VZEROUPPER
+	RET
 
 // func adamAVX2(w []float32, g []float32, mean []float32, square []float32, coefficients *float32)
 // Requires: AVX, CMOV, FMA3
@@ -19368,9 +29326,9 @@ TEXT ·adamAVX2(SB), NOSPLIT, $0-104
 	VBROADCASTSS 28(DI), Y7
 	VBROADCASTSS 32(DI), Y8
 	CMPQ         AX, $0x00000008
-	JLT          done760
+	JLT          done1073
 
-while759:
+while1072:
 	VMOVUPS      (CX), Y9
 	VMOVUPS      (DX), Y10
 	VMOVUPS      (BX), Y11
@@ -19404,11 +29362,11 @@ while759:
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while759
+	JGE          while1072
 
-done760:
+done1073:
 	CMPQ         AX, $0x00000000
-	JEQ          skip761
+	JEQ          skip1074
 	MOVQ         AX, DI
 	NEGQ         DI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -19441,7 +29399,7 @@ done760:
 	VMASKMOVPS   Y11, Y9, (BX)
 	VMASKMOVPS   Y3, Y9, (SI)
 
-skip761:
+skip1074:
 	VZEROUPPER
 	RET
 
@@ -19459,9 +29417,9 @@ TEXT ·descendAVX2(SB), NOSPLIT, $0-56
 	VBROADCASTSS 4(BX), Y1
 	VBROADCASTSS 8(BX), Y2
 	CMPQ         AX, $0x00000008
-	JLT          done763
+	JLT          done1076
 
-while762:
+while1075:
 	VMOVUPS      (CX), Y3
 	VMOVUPS      (DX), Y4
 	VBROADCASTSS bits00000000<>+0(SB), Y5
@@ -19477,11 +29435,11 @@ while762:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while762
+	JGE          while1075
 
-done763:
+done1076:
 	CMPQ         AX, $0x00000000
-	JEQ          skip764
+	JEQ          skip1077
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -19498,7 +29456,7 @@ done763:
 	VFNMADD231PS Y2, Y0, Y1
 	VMASKMOVPS   Y1, Y3, (CX)
 
-skip764:
+skip1077:
 	VZEROUPPER
 	RET
 
@@ -19523,9 +29481,9 @@ TEXT ·momentumAVX2(SB), NOSPLIT, $0-80
 	VBROADCASTSS 16(SI), Y4
 	VBROADCASTSS 20(SI), Y5
 	CMPQ         AX, $0x00000008
-	JLT          done766
+	JLT          done1079
 
-while765:
+while1078:
 	VMOVUPS      (CX), Y6
 	VMOVUPS      (DX), Y7
 	VMOVUPS      (BX), Y8
@@ -19552,11 +29510,11 @@ while765:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while765
+	JGE          while1078
 
-done766:
+done1079:
 	CMPQ         AX, $0x00000000
-	JEQ          skip767
+	JEQ          skip1080
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -19583,7 +29541,7 @@ done766:
 	VMASKMOVPS   Y0, Y6, (CX)
 	VMASKMOVPS   Y1, Y6, (BX)
 
-skip767:
+skip1080:
 	VZEROUPPER
 	RET
 
@@ -19601,9 +29559,9 @@ TEXT ·sumSquaresWideAVX2(SB), NOSPLIT, $0-32
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
 	CMPQ   AX, $0x00000020
-	JLT    done769
+	JLT    done1082
 
-while768:
+while1081:
 	VCVTPS2PD   (CX), Y8
 	VFMADD231PD Y8, Y8, Y0
 	VCVTPS2PD   16(CX), Y8
@@ -19623,13 +29581,13 @@ while768:
 	ADDQ        $0x00000080, CX
 	SUBQ        $0x00000020, AX
 	CMPQ        AX, $0x00000020
-	JGE         while768
+	JGE         while1081
 
-done769:
+done1082:
 	CMPQ AX, $0x00000008
-	JLT  done771
+	JLT  done1084
 
-while770:
+while1083:
 	VMOVUPS     (CX), Y8
 	VCVTPS2PD   X8, Y9
 	VFMADD231PD Y9, Y9, Y0
@@ -19639,11 +29597,11 @@ while770:
 	ADDQ        $0x00000020, CX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while770
+	JGE         while1083
 
-done771:
+done1084:
 	CMPQ        AX, $0x00000000
-	JEQ         skip772
+	JEQ         skip1085
 	MOVQ        AX, DX
 	NEGQ        DX
 	LEAQ        laneMasks<>+0(SB), AX
@@ -19655,7 +29613,7 @@ done771:
 	VCVTPS2PD   X8, Y8
 	VFMADD231PD Y8, Y8, Y1
 
-skip772:
+skip1085:
 	VADDPD     Y0, Y1, Y0
 	VADDPD     Y0, Y2, Y0
 	VADDPD     Y0, Y3, Y0

@@ -46,6 +46,14 @@ func (o Operand[T]) Shifted(elements int) Operand[T] {
 	return o
 }
 
+// bytes returns where o starts, and the size of an element.
+func (o Operand[T]) bytes() (first *byte, size int) {
+	if o.widening == nil {
+		return (*byte)(unsafe.Pointer(o.First)), int(unsafe.Sizeof(*o.First))
+	}
+	return (*byte)(unsafe.Pointer(o.narrow)), 2
+}
+
 func (o Operand[T]) element(row, column int) T {
 	if o.widening == nil {
 		return *o.at(row, column)

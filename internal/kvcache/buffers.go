@@ -88,13 +88,7 @@ func recopied(s *autograd.Scope, old *dist.Value, have, want int) *dist.Value {
 	for i := range heads {
 		heads[i] = i / want * have
 	}
-	return op.Take(steps, steps.Wrap(old.Retain()), fromInts(steps, heads, len(heads)), op.WithAxis(1)).Value()
-}
-
-func fromInts(s *autograd.Scope, ints []int, shape ...int) *autograd.Tensor {
-	var host tensor.Stream
-	defer host.Close()
-	return s.Constant(tensor.FromSlice(&host, ints, shape))
+	return op.Take(steps, steps.Wrap(old.Retain()), fused.Ints(steps, heads, len(heads)), op.WithAxis(1)).Value()
 }
 
 func withTokens(spec *dist.Spec, tokens int) *dist.Spec {

@@ -2,6 +2,7 @@
 package kvcache
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -36,12 +37,19 @@ func SettingsFrom(window, dtype bridge.Arg) (s Settings) {
 	var call bridge.Call
 	call.Bind(signature, []bridge.Arg{window, dtype})
 	call.Validate(signature)
-	if s.DType, _ = call.Args[1].Object.(tensor.DType); !window.IsNone() {
-		if s.Window = call.Args[0].Scalar.Int(); s.Window < 1 {
-			fault.Raise(fault.Value, "window must be at least 1, got %d", s.Window)
-		}
-	}
+	s.DType, _ = call.Args[1].Object.(tensor.DType)
+	s.Window = windowFrom(call.Args[0])
 	return s
+}
+
+func windowFrom(a bridge.Arg) int {
+	if a.IsNone() {
+		return 0
+	}
+	if a.Scalar.Int() < 1 {
+		fault.Raise(fault.Value, "window must be at least 1, got %d", a.Scalar.Int())
+	}
+	return a.Scalar.Int()
 }
 
 // Cache holds the keys and values that one attention layer has seen. It is
@@ -145,7 +153,7 @@ func (c *Cache) Positions(s *autograd.Scope, count, limit bridge.Arg) *autograd.
 
 // Attend adds keys and values to the cache, and returns causal attention over all that it then holds.
 func (c *Cache) Attend(s *autograd.Scope, query, key, value, scale bridge.Arg) *autograd.Tensor {
-	return Attend(s, c, query, key, value, scale, bridge.Arg{})
+	return Attend(s, c, query, key, value, scale, bridge.Arg{}, bridge.Arg{})
 }
 
 // What follows are functions because a method would be public, through compile.KVCache.
@@ -155,9 +163,9 @@ func PositionsOf(s *autograd.Scope, c *Cache, count, limit, mask bridge.Arg) *au
 	return s.Apply(nil, Positions, []bridge.Arg{{Object: c}, count, limit, mask})[0]
 }
 
-// Attend is [Cache.Attend] with a padding mask, which may be None.
-func Attend(s *autograd.Scope, c *Cache, query, key, value, scale, mask bridge.Arg) *autograd.Tensor {
-	return s.Apply(nil, Attention, []bridge.Arg{query, key, value, {Object: c}, scale, mask})[0]
+// Attend is [Cache.Attend] with a padding mask, and a window for these queries. Either may be None.
+func Attend(s *autograd.Scope, c *Cache, query, key, value, scale, mask, window bridge.Arg) *autograd.Tensor {
+	return s.Apply(nil, Attention, []bridge.Arg{query, key, value, {Object: c}, scale, mask, window})[0]
 }
 
 // Extender returns how a fused op adds to the cache.
@@ -191,7 +199,7 @@ func (c *Cache) extend(s *autograd.Scope, added fused.Addition, write fused.Writ
 	}
 	c.makeRoom(s, added, device)
 	slots := c.rows.slots(tokens, added.Real)
-	slots.Window = c.settings.Window
+	slots.Window = min(cmp.Or(c.settings.Window, added.Window), cmp.Or(added.Window, c.settings.Window))
 	if written := write(s.Wrap(c.keys.Retain()), s.Wrap(c.values.Retain()), slots); len(written) > 0 {
 		newKeys, newValues := written[0].Value(), written[1].Value()
 		values.Inherit(newKeys, c.keys)

@@ -6,6 +6,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/fused"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -39,7 +40,7 @@ func Contents(s *autograd.Scope, c *Cache) (contents []*autograd.Tensor) {
 	for _, p := range c.rows.padding {
 		record = append(record, p.index, p.row)
 	}
-	return append(contents, fromInts(s, record, len(record)))
+	return append(contents, fused.Ints(s, record, len(record)))
 }
 
 // Holding returns a cache with copies of what Contents returned.

@@ -53,7 +53,7 @@ func positions(c *autograd.Call, count, limit int) *autograd.Tensor {
 		for _, have := range counts {
 			require(have + count)
 		}
-		return op.Add(c, op.Arange(c, count), fromInts(c.Scope, counts, len(counts), 1))
+		return op.Add(c, op.Arange(c, count), fused.Ints(c.Scope, counts, len(counts), 1))
 	case counts == nil:
 		counts = slices.Repeat([]int{length}, mask.Spec().Shape[0])
 	case len(counts) != mask.Spec().Shape[0]:
@@ -70,7 +70,7 @@ func positions(c *autograd.Call, count, limit int) *autograd.Tensor {
 		places[i] = max(counts[i/count]-1, 0)
 	}
 	like := op.ZerosLike(c, op.AsType(c, mask, tensor.Int64))
-	return op.Add(c, like, fromInts(c.Scope, places, len(counts), count))
+	return op.Add(c, like, fused.Ints(c.Scope, places, len(counts), count))
 }
 
 // Attention is the op of [Cache.Attend].
@@ -79,6 +79,7 @@ var Attention = &autograd.Op{
 	Params: []bridge.Param{
 		{Name: "query"}, {Name: "key"}, {Name: "value"}, cacheParam,
 		bridge.Param{Name: "scale", Kind: bridge.KindFloat}.Or(nil), maskParam,
+		bridge.Param{Name: "window", Kind: bridge.KindInt}.Or(nil),
 	},
 	Define: func(d *autograd.Def) {
 		requireHeads(d)
@@ -87,11 +88,11 @@ var Attention = &autograd.Op{
 		if !d.Attr("scale").IsNone() {
 			scale = d.Float("scale")
 		}
-		placements := cutByBatchOrHead(d)
+		placements, window := cutByBatchOrHead(d), windowFrom(d.Attr("window"))
 		copies := fused.KeyCopies(query[1], key[1], fused.RanksAlong(d.Mesh, placements, 1))
 		layout := dist.DenseSpec(dtype, key.With(1, key[1]*copies)).On(d.Mesh, placements)
 		d.Expand(func(c *autograd.Call) *autograd.Tensor {
-			return attend(c, fused.Addition{Keys: layout, Copies: copies}, scale)
+			return attend(c, fused.Addition{Keys: layout, Copies: copies, Window: window}, scale)
 		})
 	},
 }
@@ -131,7 +132,7 @@ func attend(c *autograd.Call, added fused.Addition, scale float64) (result *auto
 	}
 	added.Sources = in[1:]
 	c.Payload.(*Cache).extend(c.Scope, added, func(keys, values *autograd.Tensor, slots *fused.Slots) []*autograd.Tensor {
-		args := []any{in[0], in[1], in[2], keys, values, slots.First, slots, scale, fused.RunsPrograms(keys.Device())}
+		args := []any{in[0], in[1], in[2], keys, values, slots.First, &fused.Step{Slots: slots}, scale, fused.RunsPrograms(keys.Device())}
 		results := c.Apply(nil, fused.AttendToCache, bridge.PackAll(args))
 		result = results[0]
 		return results[1:]

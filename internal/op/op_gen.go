@@ -353,6 +353,11 @@ type EmbeddingOption interface {
 	forEmbedding()
 }
 
+// EmbeddingCodes returns the rows that input names, from a table of bytes with three axes.
+func EmbeddingCodes(c Caller, input *Tensor, weight *Tensor) *Tensor {
+	return run(c, ref.EmbeddingCodes, []option(nil), input, weight)[0]
+}
+
 // EmbeddingSums returns a table like weight, in which each row is the sum of the rows of x with
 // its id.
 func EmbeddingSums(c Caller, ids *Tensor, weight *Tensor, x *Tensor) *Tensor {

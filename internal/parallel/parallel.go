@@ -19,6 +19,9 @@ import (
 // product, so workers keep looking for this long before they park.
 const spinTime = 200 * time.Microsecond
 
+// A goroutine that Python or C called is locked to its thread, where yielding costs two system calls.
+const busyTime = 50 * time.Microsecond
+
 const maxThreads = 1024
 
 type job struct {
@@ -158,14 +161,18 @@ func take(id int, wait bool) *job {
 
 // spin polls ready for at most spinTime.
 func spin(ready func() bool) bool {
-	for start := time.Now(); time.Since(start) < spinTime; runtime.Gosched() {
-		for range 4096 {
+	for start := time.Now(); ; {
+		for range 1024 {
 			if ready() {
 				return true
 			}
 		}
+		if waited := time.Since(start); waited > spinTime {
+			return false
+		} else if waited > busyTime {
+			runtime.Gosched()
+		}
 	}
-	return false
 }
 
 // CeilDiv returns how many tasks of a size it takes to cover n items.

@@ -316,9 +316,9 @@ mc_status mc_kv_cache_attend(mc_handle scope, mc_handle cache, mc_value query, m
                              mc_value scale, mc_handle *result);
 
 /* Also takes a mask, (batch, tokens), that is false or 0 at padding, or none. No query sees the padding, now or
- * later, and its own results are zeros. */
+ * later, and its own results are zeros. With a window, these queries see only that many tokens. */
 mc_status mc_kv_cache_attend_masked(mc_handle scope, mc_handle cache, mc_value query, mc_value key, mc_value value,
-                                    mc_value scale, mc_value mask, mc_handle *result);
+                                    mc_value scale, mc_value mask, mc_value window, mc_handle *result);
 
 /* Gives the positions of the tokens that such a mask covers. With a mask, now or earlier, they are (batch, count),
  * and each row counts only its own real tokens. */
@@ -570,6 +570,39 @@ mc_status mc_file_save(mc_handle scope, const mc_named_tensor *tensors, int64_t 
 /* Gives the tensors of a safetensors file, a model folder or a checkpoint, dense and in the order of their names. */
 mc_status mc_file_load(mc_handle scope, const char *path, const mc_named_tensor **tensors, int64_t *count);
 
+/* ---- Generation ---- */
+
+/* Say how tokens are chosen. At a temperature of 0 the likeliest wins, a top_k or a top_p of 0 keeps all, and a
+ * repetition penalty of 1 is none. A row that has given a stop token repeats it, or the padding if that has a
+ * token. */
+typedef struct mc_generation_options {
+    int64_t max_new_tokens;
+    int64_t top_k;
+    double temperature;
+    double top_p;
+    double repetition_penalty;
+    const int64_t *stop_tokens;
+    int64_t nstop_tokens;
+    const int64_t *padding;
+    int64_t npadding;
+} mc_generation_options;
+
+/* Starts from prompts, (batch, tokens). Their mask, if there is one, is false or 0 at padding on the left. mask may
+ * be 0. generator may be 0. */
+mc_status mc_generation_new(mc_handle scope, mc_handle ids, mc_handle mask, const mc_generation_options *options,
+                            mc_handle generator, mc_handle *generation);
+
+/* Says that the model's caches already have the first tokens of the prompts. */
+mc_status mc_generation_skip(mc_handle generation, int64_t tokens);
+
+/* Takes at most some steps, and gives the tokens of the last, (batch, 1), or 0 if none was left. The model takes
+ * new ids and their mask or 0, adds them to its caches, and gives the logits after the last, (batch, vocabulary). */
+mc_status mc_generation_run(mc_handle scope, mc_handle generation, mc_handle model, int64_t steps,
+                            mc_handle *tokens);
+
+/* Gives the prompts, followed by the new tokens so far. */
+mc_status mc_generation_tokens(mc_handle scope, mc_handle generation, mc_handle *tokens);
+
 /* ---- Gradients ---- */
 
 /* Says whether backward should give a leaf a gradient. */
@@ -675,12 +708,49 @@ typedef struct mc_model_config {
     const char *expected;
 } mc_model_config;
 
-/* Reads the text of a Hugging Face config.json as that of a family, such as "bert" or "gpt2". */
+/* Reads the text of a Hugging Face config.json as that of a family: "bert", "gpt2" or "llama". */
 mc_status mc_model_config_read(const char *family, const char *text, const mc_model_config **config);
 
-/* Gives the tensors of a model's folder, file or index, dense. As in transformers, an index may list a tensor that
- * its file lacks, as it does a tied one. */
-mc_status mc_model_load(mc_handle scope, const char *path, const mc_named_tensor **tensors, int64_t *count);
+/* What a weight holds in a new model. The first two are normal, with the deviation and the residual deviation. */
+typedef int32_t mc_start;
+enum { MC_START_DRAWN, MC_START_DRAWN_FOR_RESIDUAL, MC_START_ONES, MC_START_ZEROS };
+
+/* A tensor of a checkpoint, under the key and with the shape that transformers saves. The parameters that it makes
+ * lie side by side on its last axis, and may each be the transpose of their part. */
+typedef struct mc_model_weight {
+    const char *key;
+    const int64_t *shape;
+    int64_t nshape;
+    const char *const *parameters;
+    int64_t nparameters;
+    int32_t is_transposed;
+    mc_start start;
+} mc_model_weight;
+
+/* Lists what the model of a config is made of. */
+mc_status mc_model_weights(const char *family, const char *config, const mc_model_weight **weights, int64_t *count);
+
+/* Has a checkpoint's key for each of a model's weights. If the second copy is not empty, it is the key of a tied
+ * head, and the caller must give the complaint unless that equals the first weight. */
+typedef struct mc_model_keys {
+    const char *const *keys;
+    int64_t nkeys;
+    const char *const *warnings;
+    int64_t nwarnings;
+    const char *second_copy;
+    const char *complaint;
+} mc_model_keys;
+
+/* Finds a model's weights among the tensors of a checkpoint, whatever prefixes they have. It reads no values. */
+mc_status mc_model_match(const char *family, const char *config, const mc_named_tensor *stored, int64_t nstored,
+                         const mc_model_keys **keys);
+
+/* Gives a model's parameters, which are on meta, their values from a folder, a file or an index. A process reads
+ * only its own shards. Blocks get the weight in the dtype, quantised. Progress is called with each parameter that
+ * is done. progress may be 0. */
+mc_status mc_model_load(mc_handle scope, const char *family, const char *config, const char *path,
+                        const mc_named_tensor *parameters, int64_t nparameters, mc_dtype dtype, mc_handle progress,
+                        const char *const **warnings, int64_t *count);
 
 /* Gives the files that a model's index names, each once. */
 mc_status mc_model_files(const char *index, const char *const **names, int64_t *count);
@@ -947,6 +1017,22 @@ mc_status mc_barrier(mc_handle scope);
 /* Sets how long a collective waits for another process. */
 mc_status mc_set_timeout(double seconds);
 
+/* ---- Quantised weights. Such a weight is uint8 blocks, (rows, blocks, bytes), that stand for a matrix of some width and dtype ---- */
+
+/* Gives the blocks of a matrix, sharded as it is. The kind is "int8" or "int4". */
+mc_status mc_quantize(mc_handle scope, mc_value matrix, const char *kind, mc_handle *blocks);
+
+/* Gives the matrix that blocks stand for. It refuses writes, which would not reach them. */
+mc_status mc_dequantize(mc_handle scope, mc_handle blocks, int64_t width, mc_dtype dtype, mc_handle *matrix);
+
+/* The op linear for a quantised weight. The bias may be none. */
+mc_status mc_quantized_linear(mc_handle scope, mc_value input, mc_value blocks, mc_value bias, int64_t width,
+                              mc_dtype dtype, mc_handle *result);
+
+/* The op embedding for a quantised table. */
+mc_status mc_quantized_embedding(mc_handle scope, mc_value input, mc_value blocks, int64_t width, mc_dtype dtype,
+                                 mc_handle *rows);
+
 /* ---- Threads, memory and random numbers ---- */
 
 /* Counts the handles that are alive and the results that are not yet freed, to find leaks. */
@@ -1161,7 +1247,9 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(scope_without_trace) X(trace_every_thread) X(trace_transfers) X(trace_fused_groups) X(trace_dropped_stores) \
     X(model_config_read) X(model_load) X(model_files) X(kv_cache_contents) X(kv_cache_from_contents) \
     X(compiled_forget) X(tensors_metadata_digest) X(generator_position) X(generator_skip) X(trace_ops) \
-    X(kv_cache_new_with) X(kv_cache_attend_masked) X(kv_cache_positions_masked)
+    X(kv_cache_new_with) X(kv_cache_attend_masked) X(kv_cache_positions_masked) X(generation_new) X(generation_skip) \
+    X(generation_run) X(generation_tokens) X(model_weights) X(model_match) X(quantize) X(dequantize) \
+    X(quantized_linear) X(quantized_embedding)
 
 /* ======== It ends here. ======== */
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import warnings
 import weakref
@@ -185,6 +184,50 @@ class _Body:
         guards.written |= changes
 
 
+class _Loop:
+    """Calls a function of a tensor and more, for a loop that changes nothing else that it reads."""
+
+    def __init__(self, owner: Compiled) -> None:
+        self.owner, self.marks = owner, _Marks(owner._guards)
+        self.others: tuple[object, ...] = ()
+        self.call: _Call | None = None
+
+    def __call__(self, first: Tensor, *others: object) -> Any:
+        call, self.call = self.call, None
+        if call is None or list(map(id, others)) != list(map(id, self.others)):
+            try:
+                arguments = Parts("an argument")
+                call = _Call(_Body(self.owner, arguments, ((first, *others), {}), self.marks))
+            except Uncapturable:
+                return self.owner._call(self.marks, first, *others)
+        call.body.arguments.tensors[0] = first
+        result = call.run()
+        # Only a replay leaves the body as it was.
+        if call.body.result is None:
+            self.call, self.others = call, others
+        return result
+
+
+class _Call:
+    """A body, as Go takes it."""
+
+    def __init__(self, body: _Body) -> None:
+        self.body, self.callback = body, _api.callback(body)
+        self.caches = [cache._cache for cache in body.arguments.caches]
+
+    def run(self) -> Any:
+        body, owner = self.body, self.body.owner
+        tensors, label = _go.compiled_call(
+            owner._programs, self.callback, body.state, body.arguments.tensors, self.caches
+        )
+        owner._refusal = body.refusal
+        if body.array_bytes and body.arguments.pass_array_writes_on(body.array_bytes):
+            owner._writes_arrays = True
+        if body.result is not None:
+            return body.result(iter(tensors))
+        return body.forms.by_label[label](iter(tensors))
+
+
 class Compiled:
     """What ``mc.compile`` returns. Call it as you would call the function or the module."""
 
@@ -256,7 +299,7 @@ class Compiled:
 
     def _for_loop(self) -> Callable[..., Any]:
         """Returns a quicker callable, for a loop that changes no module between its calls."""
-        return functools.partial(self._call, _Marks(self._guards))
+        return _Loop(self)
 
     def _refuse_if_strict(self, reason: str) -> None:
         if self._strict:
@@ -274,16 +317,7 @@ class Compiled:
                 return self._guards.function(*args, **kwargs)
             with no_grad():
                 return self._guards.function(*args, **kwargs)
-        callback, caches = _api.callback(body), [cache._cache for cache in arguments.caches]
-        tensors, label = _go.compiled_call(
-            self._programs, callback, body.state, arguments.tensors, caches
-        )
-        self._refusal = body.refusal
-        if body.array_bytes and arguments.pass_array_writes_on(body.array_bytes):
-            self._writes_arrays = True
-        if body.result is not None:
-            return body.result(iter(tensors))
-        return body.forms.by_label[label](iter(tensors))
+        return _Call(body).run()
 
     @property
     def captures(self) -> int:

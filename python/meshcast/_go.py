@@ -40,6 +40,9 @@ _POLICY: tuple[Policy, ...] = get_args(Policy)
 PlacementKind: TypeAlias = Literal["replicate", "shard", "partial"]
 _PLACEMENT_KIND: tuple[PlacementKind, ...] = get_args(PlacementKind)
 
+Start: TypeAlias = Literal["drawn", "drawn_for_residual", "ones", "zeros"]
+_START: tuple[Start, ...] = get_args(Start)
+
 Duty: TypeAlias = Literal["none", "cut_input", "gather_input", "cut_product"]
 _DUTY: tuple[Duty, ...] = get_args(Duty)
 
@@ -77,6 +80,23 @@ class Pair(NamedTuple):
 
 
 _PAIR = Struct("qq0q")
+
+
+class GenerationOptions(NamedTuple):
+    """Say how tokens are chosen. At a temperature of 0 the likeliest wins, a top_k or a top_p of 0 keeps all, and a
+    repetition penalty of 1 is none. A row that has given a stop token repeats it, or the padding if that has a
+    token."""
+
+    max_new_tokens: int = 0
+    top_k: int = 0
+    temperature: float = 0.0
+    top_p: float = 0.0
+    repetition_penalty: float = 0.0
+    stop_tokens: Sequence[int] = ()
+    padding: Sequence[int] = ()
+
+
+_GENERATION_OPTIONS = Struct("qqdddqqqq0q")
 
 
 class RankShard(NamedTuple):
@@ -264,6 +284,33 @@ class ModelConfig(NamedTuple):
 
 
 _MODEL_CONFIG = Struct("qqqqqqq0q")
+
+
+class ModelWeight(NamedTuple):
+    """A tensor of a checkpoint, under the key and with the shape that transformers saves. The parameters that it makes
+    lie side by side on its last axis, and may each be the transpose of their part."""
+
+    key: str
+    shape: Sequence[int]
+    parameters: Sequence[str]
+    is_transposed: bool
+    start: Start
+
+
+_MODEL_WEIGHT = Struct("qqqqqii0q")
+
+
+class ModelKeys(NamedTuple):
+    """Has a checkpoint's key for each of a model's weights. If the second copy is not empty, it is the key of a tied
+    head, and the caller must give the complaint unless that equals the first weight."""
+
+    keys: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    second_copy: str = ""
+    complaint: str = ""
+
+
+_MODEL_KEYS = Struct("qqqqqq0q")
 
 
 class LinearParameters(NamedTuple):
@@ -460,6 +507,18 @@ def _put_pair(kept: _wire.Memory, value: Pair) -> tuple[Any, ...]:
     )
 
 
+def _put_generation_options(kept: _wire.Memory, value: GenerationOptions) -> tuple[Any, ...]:
+    return (
+        value.max_new_tokens,
+        value.top_k,
+        value.temperature,
+        value.top_p,
+        value.repetition_penalty,
+        *kept.numbers("q", value.stop_tokens),
+        *kept.numbers("q", value.padding),
+    )
+
+
 def _put_rank_shard(kept: _wire.Memory, value: RankShard) -> tuple[Any, ...]:
     return (
         value.rank,
@@ -620,6 +679,25 @@ def _get_model_config(words: tuple[Any, ...]) -> ModelConfig:
         _wire.text(words[4]),
         _wire.text(words[5]),
         _wire.text(words[6]),
+    )
+
+
+def _get_model_weight(words: tuple[Any, ...]) -> ModelWeight:
+    return ModelWeight(
+        _wire.text(words[0]),
+        tuple(_wire.numbers("q", words[1])),
+        tuple([_wire.text(item) for item in _wire.numbers("q", words[3])]),
+        bool(words[5]),
+        _START[words[6]],
+    )
+
+
+def _get_model_keys(words: tuple[Any, ...]) -> ModelKeys:
+    return ModelKeys(
+        tuple([_wire.text(item) for item in _wire.numbers("q", words[0])]),
+        tuple([_wire.text(item) for item in _wire.numbers("q", words[2])]),
+        _wire.text(words[4]),
+        _wire.text(words[5]),
     )
 
 
@@ -794,11 +872,11 @@ def kv_cache_attend(cache: Token, query: object, key: object, value: object, sca
     return _c.adopt(word)
 
 
-def kv_cache_attend_masked(cache: Token, query: object, key: object, value: object, scale: object, mask: object) -> Tensor:
+def kv_cache_attend_masked(cache: Token, query: object, key: object, value: object, scale: object, mask: object, window: object) -> Tensor:
     """Also takes a mask, (batch, tokens), that is false or 0 at padding, or none. No query sees the padding, now or
-    later, and its own results are zeros."""
+    later, and its own results are zeros. With a window, these queries see only that many tokens."""
     kept = _wire.Memory()
-    word = call(gopy.flat_KVCacheAttendMasked, _c.scope(), cache._word, kept.value(query), kept.value(key), kept.value(value), kept.value(scale), kept.value(mask))
+    word = call(gopy.flat_KVCacheAttendMasked, _c.scope(), cache._word, kept.value(query), kept.value(key), kept.value(value), kept.value(scale), kept.value(mask), kept.value(window))
     return _c.adopt(word)
 
 
@@ -1143,6 +1221,31 @@ def file_load(path: bytes) -> tuple[NamedTensor, ...]:
         _c.free(address)
 
 
+def generation_new(ids: Tensor, mask: Tensor | None, options: GenerationOptions, generator: Token | None) -> Handle:
+    """Starts from prompts, (batch, tokens). Their mask, if there is one, is false or 0 at padding on the left."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_GenerationNew, _c.scope(), ids._handle, 0 if mask is None else mask._handle, kept.record(_GENERATION_OPTIONS, _put_generation_options(kept, options)), 0 if generator is None else generator._word)
+    return Handle(word)
+
+
+def generation_skip(generation: Token, tokens: int) -> None:
+    """Says that the model's caches already have the first tokens of the prompts."""
+    call(gopy.flat_GenerationSkip, generation._word, tokens)
+
+
+def generation_run(generation: Token, model: Token, steps: int) -> Tensor | None:
+    """Takes at most some steps, and gives the tokens of the last, (batch, 1), or 0 if none was left. The model takes
+    new ids and their mask or 0, adds them to its caches, and gives the logits after the last, (batch, vocabulary)."""
+    word = call(gopy.flat_GenerationRun, _c.scope(), generation._word, model._word, steps)
+    return _c.adopt(word) if word else None
+
+
+def generation_tokens(generation: Token) -> Tensor:
+    """Gives the prompts, followed by the new tokens so far."""
+    word = call(gopy.flat_GenerationTokens, _c.scope(), generation._word)
+    return _c.adopt(word)
+
+
 def set_requires_grad(tensor: Tensor, on: bool) -> None:
     """Says whether backward should give a leaf a gradient."""
     call(gopy.flat_SetRequiresGrad, tensor._handle, on)
@@ -1324,7 +1427,7 @@ def tensor_visualize_html(tensor: Tensor) -> str:
 
 
 def model_config_read(family: str, text: str) -> ModelConfig:
-    """Reads the text of a Hugging Face config.json as that of a family, such as "bert" or "gpt2"."""
+    """Reads the text of a Hugging Face config.json as that of a family: "bert", "gpt2" or "llama"."""
     kept = _wire.Memory()
     address = call(gopy.flat_ModelConfigRead, kept.text(family), kept.text(text))
     try:
@@ -1333,13 +1436,34 @@ def model_config_read(family: str, text: str) -> ModelConfig:
         _c.free(address)
 
 
-def model_load(path: bytes) -> tuple[NamedTensor, ...]:
-    """Gives the tensors of a model's folder, file or index, dense. As in transformers, an index may list a tensor that
-    its file lacks, as it does a tied one."""
+def model_weights(family: str, config: str) -> tuple[ModelWeight, ...]:
+    """Lists what the model of a config is made of."""
     kept = _wire.Memory()
-    address = call(gopy.flat_ModelLoad, _c.scope(), kept.hold(path))
+    address = call(gopy.flat_ModelWeights, kept.text(family), kept.text(config))
     try:
-        return tuple(map(_get_named_tensor, _wire.records(_NAMED_TENSOR, address)))
+        return tuple(map(_get_model_weight, _wire.records(_MODEL_WEIGHT, address)))
+    finally:
+        _c.free(address)
+
+
+def model_match(family: str, config: str, stored: Sequence[NamedTensor]) -> ModelKeys:
+    """Finds a model's weights among the tensors of a checkpoint, whatever prefixes they have. It reads no values."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_ModelMatch, kept.text(family), kept.text(config), *kept.records(_NAMED_TENSOR, [_put_named_tensor(kept, item) for item in stored]))
+    try:
+        return _get_model_keys(_wire.record(_MODEL_KEYS, address))
+    finally:
+        _c.free(address)
+
+
+def model_load(family: str, config: str, path: bytes, parameters: Sequence[NamedTensor], dtype: DType, progress: Token | None) -> tuple[str, ...]:
+    """Gives a model's parameters, which are on meta, their values from a folder, a file or an index. A process reads
+    only its own shards. Blocks get the weight in the dtype, quantised. Progress is called with each parameter that
+    is done."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_ModelLoad, _c.scope(), kept.text(family), kept.text(config), kept.hold(path), *kept.records(_NAMED_TENSOR, [_put_named_tensor(kept, item) for item in parameters]), dtype._word, 0 if progress is None else progress._word)
+    try:
+        return tuple([_wire.text(item) for item in _wire.numbers("q", address)])
     finally:
         _c.free(address)
 
@@ -1634,6 +1758,33 @@ def barrier() -> None:
 def set_timeout(seconds: float) -> None:
     """Sets how long a collective waits for another process."""
     call(gopy.flat_SetTimeout, seconds)
+
+
+def quantize(matrix: object, kind: str) -> Tensor:
+    """Gives the blocks of a matrix, sharded as it is. The kind is "int8" or "int4"."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_Quantize, _c.scope(), kept.value(matrix), kept.text(kind))
+    return _c.adopt(word)
+
+
+def dequantize(blocks: Tensor, width: int, dtype: DType) -> Tensor:
+    """Gives the matrix that blocks stand for. It refuses writes, which would not reach them."""
+    word = call(gopy.flat_Dequantize, _c.scope(), blocks._handle, width, dtype._word)
+    return _c.adopt(word)
+
+
+def quantized_linear(input: object, blocks: object, bias: object, width: int, dtype: DType) -> Tensor:
+    """The op linear for a quantised weight. The bias may be none."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_QuantizedLinear, _c.scope(), kept.value(input), kept.value(blocks), kept.value(bias), width, dtype._word)
+    return _c.adopt(word)
+
+
+def quantized_embedding(input: object, blocks: object, width: int, dtype: DType) -> Tensor:
+    """The op embedding for a quantised table."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_QuantizedEmbedding, _c.scope(), kept.value(input), kept.value(blocks), width, dtype._word)
+    return _c.adopt(word)
 
 
 def live_handles() -> int:

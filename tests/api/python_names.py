@@ -151,5 +151,6 @@ def extends(was, now):
     if len(new) > len(old) and any(kind == "*" for kind, _, _ in old_named):
         return False
     kept = len(new) >= len(old) and all(map(_accepts, new, old))
-    kept = kept and old_named <= new_named and old_result == new_result
-    return kept and all(default for _, _, default in [*new[len(old) :], *(new_named - old_named)])
+    added = {p for p in new_named if not any(_accepts(p, was) for was in old_named)}
+    kept = kept and len(new_named - added) == len(old_named) and old_result == new_result
+    return kept and all(default for _, _, default in [*new[len(old) :], *added])

@@ -25,6 +25,8 @@ def test_no_recorded_name_is_gone_or_changed(language):
         ("def (x: int, n: int = 1, *, off: bool = False, on: bool = True) -> int", True),
         ("def (x: int | None = None, n: int = 1, *, on: bool = True) -> int", True),
         ("def (x: str | None = None, n: int = 1, *, on: bool = True) -> int", False),
+        ("def (x: int, n: int = 1, *, on: bool | None = True) -> int", True),
+        ("def (x: int, n: int = 1, *, on: str = True) -> int", False),
         ("def (x: int, m: int = 2, n: int = 1, *, on: bool = True) -> int", False),
         ("def (x: int, n: int = 1, *, on: bool = True, needed: int) -> int", False),
         ("def (x: int, /, n: int = 1, *, on: bool = True) -> int", False),

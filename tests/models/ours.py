@@ -1,4 +1,4 @@
-"""Runs a real model, compiled and not: python ours.py NAME RANKS INPUTS RESULTS."""
+"""Runs a real model, compiled and not: python ours.py NAME RANKS DEVICE INPUTS RESULTS."""
 
 import sys
 
@@ -6,16 +6,14 @@ import numpy as np
 
 import meshcast as mc
 from meshcast import dist
-from meshcast.models import GPT2, Bert
+from meshcast.models import GPT2, Bert, Llama
 
 NEW_TOKENS = 32
 
 
 def run(name, ranks, inputs):
-    model = (GPT2 if "gpt2" in name else Bert).from_pretrained(name)
-    if ranks:
-        mesh = dist.ProcessMesh(list(range(ranks)), ["tp"])
-        dist.parallelize(model, mesh, model.tensor_parallel_plan())
+    kind = GPT2 if "gpt2" in name else Llama if "SmolLM" in name else Bert
+    model = kind.from_pretrained(name, mesh=dist.ProcessMesh(list(range(ranks))) if ranks else None)
     compiled = mc.compile(model)
     # The first call captures, so only the second runs the fused op.
     compiled(**{key: np.ones_like(value) for key, value in inputs.items()})
@@ -25,7 +23,7 @@ def run(name, ranks, inputs):
     assert compiled.op_counts()["fused_multi_transformer"] == 1, compiled.explain()
     assert fused == ["all_reduce"] * (2 * len(model.layers) if ranks else 0)
     del compiled
-    if isinstance(model, GPT2):
+    if kind is not Bert:
         for how in "compiled", "eager":
             tokens = model.generate(inputs["input_ids"], NEW_TOKENS, compile=how == "compiled")
             results[f"tokens {how}"] = tokens
@@ -33,5 +31,6 @@ def run(name, ranks, inputs):
 
 
 if __name__ == "__main__":
-    name, ranks, inputs, results = sys.argv[1:]
+    name, ranks, device, inputs, results = sys.argv[1:]
+    mc.set_default_device(device)
     np.savez(f"{results}{dist.process_index()}", **run(name, int(ranks), dict(np.load(inputs))))

@@ -13,24 +13,27 @@ import transformers
 from mpikit import ROOT, launch
 
 MINILM, DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
-NAMES = [MINILM, "google-bert/bert-base-uncased", DISTILGPT2, "openai-community/gpt2"]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES = [MINILM, "google-bert/bert-base-uncased", DISTILGPT2, "openai-community/gpt2", SMOL]
 TEXTS = ["A cat sleeps on the warm windowsill.", "The kitten naps.", "Interest rates rose again."]
 PROMPTS = ["The capital of France is", "Once upon a time there"]
-# Ranks in the mesh, and processes under mpiexec.
-LAYOUTS = [(0, 0), (2, 0), (3, 0), (5, 0), (2, 2), (3, 3), (5, 5)]
+# Ranks in the mesh, processes under mpiexec, and the device.
+LAYOUTS = [(ranks, 0, "cpu") for ranks in (0, 2, 3, 5)] + [(n, n, "cpu") for n in (2, 3, 5)]
+LAYOUTS += [(0, 0, "xla_cpu"), (3, 0, "xla_cpu")]
 
 
 @torch.no_grad()
 def expected(name):
     """Returns the inputs, and what transformers makes of them."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if "gpt2" not in name:
+    if "gpt2" not in name and name != SMOL:
         inputs = tokenizer(TEXTS, TEXTS[1:] + TEXTS[:1], padding=True, return_tensors="pt")
         model = transformers.BertModel.from_pretrained(name)
         return dict(inputs), {"output": model(**inputs).last_hidden_state}
     ids = tokenizer(PROMPTS, return_tensors="pt").input_ids
-    model = transformers.GPT2LMHeadModel.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     mask = torch.ones_like(ids)
+    model.generation_config.eos_token_id = None
     tokens = model.generate(ids, attention_mask=mask, max_new_tokens=32, do_sample=False)
     return {"input_ids": ids}, {"output": model(ids).logits, "tokens": tokens}
 
@@ -40,18 +43,18 @@ def reference(request):
     return request.param, *expected(request.param)
 
 
-@pytest.mark.parametrize(("ranks", "processes"), LAYOUTS)
-def test_a_model_agrees(reference, ranks, processes, tmp_path):
+@pytest.mark.parametrize(("ranks", "processes", "device"), LAYOUTS)
+def test_a_model_agrees(reference, ranks, processes, device, tmp_path):
     name, inputs, want = reference
     np.savez(tmp_path / "inputs", **{key: value.numpy() for key, value in inputs.items()})
     script = ROOT / "tests" / "models" / "ours.py"
-    command = [sys.executable, script, name, ranks, "inputs.npz", "results"]
+    command = [sys.executable, script, name, ranks, device, "inputs.npz", "results"]
     launch(command, processes, timeout=900, cwd=tmp_path).succeeded()
     output = want["output"].numpy()
     for process in range(processes or 1):
         with np.load(tmp_path / f"results{process}.npz") as got:
             for how in "compiled", "eager":
-                bound = 1e-4 * np.abs(output).max()
+                bound = 1e-4 * (1 if name == SMOL else np.abs(output).max())
                 np.testing.assert_allclose(got[f"output {how}"], output, 0, bound, strict=True)
                 if "tokens" in want:
                     np.testing.assert_array_equal(got[f"tokens {how}"], want["tokens"].numpy())
@@ -79,3 +82,22 @@ def test_the_embed_example():
     want = [torch.cosine_similarity(means[i], means[j]).item() for i, j in [(0, 1), (0, 2), (1, 2)]]
     lines = example("embed.py", 0, "--mesh", 3, *TEXTS).splitlines()
     assert [float(line.split()[0]) for line in lines[3:]] == pytest.approx(want, abs=6e-4)
+
+
+@pytest.mark.parametrize(("processes", "device"), [(0, "cpu"), (2, "cpu"), (0, "xla_cpu")])
+def test_the_chat_example(processes, device):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    questions, messages = ["What is the capital of France?", "And of Japan?"], []
+    for question in questions:
+        messages.append({"role": "user", "content": question})
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        reply = model.generate(**prompt, max_new_tokens=24)[0, prompt["input_ids"].shape[1] :]
+        messages.append(
+            {"role": "assistant", "content": tokenizer.decode(reply, skip_special_tokens=True)}
+        )
+    options = ["--mesh", 2, "--device", device, "--tokens", 24]
+    got = example("chat.py", processes, *options, *questions)
+    assert got == "".join(message["content"] + "\n" for message in messages[1::2])

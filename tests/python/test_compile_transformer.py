@@ -104,7 +104,7 @@ def test_a_query_that_sees_nothing_gets_what_it_does_eagerly(attention):
     assert FUSED in compiled.op_counts()
 
 
-def test_dropout_in_training_and_other_dtypes_are_not_fused():
+def test_dropout_in_training_is_not_fused():
     model = Transformer(Style(attention="scale_q"))
     compiled, (x, keep) = mc.compile(model), inputs(0)
     model.train()
@@ -115,8 +115,10 @@ def test_dropout_in_training_and_other_dtypes_are_not_fused():
     assert_same(results[1], results[2])
     assert FUSED not in compiled.op_counts()
     model.eval()
-    compiled(x.astype(mc.float64), keep)
-    assert "only float32 layers are fused" in compiled.explain()
+    for function in compiled, compiled, model:
+        results.append(function(x.astype(mc.float64), keep))
+    np.testing.assert_allclose(results[-2], results[-1], atol=1e-12, strict=True)
+    assert FUSED in compiled.op_counts()
 
 
 def test_packed_weights_are_shared_by_shapes_and_follow_changes():

@@ -1,4 +1,4 @@
-"""A KVCache with grouped heads, padding, a window and 16-bit storage gives what a plain loop does."""
+"""A KVCache with groups, padding, a window and 16-bit storage gives what a plain loop does."""
 
 import copy
 import pickle

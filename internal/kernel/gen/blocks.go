@@ -20,7 +20,7 @@ type coding struct {
 	name string
 	// codeBytes precede a block's scale, and inputBytes a rounded block's.
 	codeBytes, inputBytes int
-	largestInput          float32
+	largestInput          float64
 }
 
 var (
@@ -41,7 +41,7 @@ func blocks() {
 		c.tile(avx2)
 		c.tile(avx512)
 	}
-	fit()
+	fitBlocks()
 }
 
 // in runs an instruction whose Go function takes a fixed number of operands into a new register.
@@ -59,13 +59,13 @@ func (c coding) round() {
 	repeat(argument("blocks"), func() {
 		// As integers, magnitudes are in order, with NaN the largest. The least keeps the inverse finite.
 		larger := func(a, b vector) vector { return w.emit(VPMAXSD, a, b) }
-		v, peak := make([]vector, 4), w.load(w.constant(1e-30))
+		v, peak := make([]vector, 4), w.constant(1e-30)
 		for i := range v {
 			v[i] = w.load(Mem{Base: x, Disp: i * w.bytes()})
 			peak = larger(peak, w.emit(VANDPS, w.bits(0x7fffffff), v[i]))
 		}
 		peak = w.fold(peak, larger)
-		largest := w.load(w.constant(c.largestInput))
+		largest := w.constant(c.largestInput)
 		inverse, scale := w.emit(VDIVPS, peak, largest), w.emit(VDIVPS, largest, peak)
 		VMOVSS(w.add(scale, w.emit(VSUBPS, peak, peak)).AsX(), Mem{Base: dst, Disp: c.inputBytes})
 		for i := range v {
@@ -75,11 +75,11 @@ func (c coding) round() {
 			// Within each half of a vector, the even elements of two vectors and then the odd ones.
 			for odd, pick := range []U8{0x88, 0xdd} {
 				words := w.emit(VPACKSSDW, w.emit(VSHUFPS, pick, v[3], v[2]), w.emit(VSHUFPS, pick, v[1], v[0]))
-				VMOVUPS(w.in(VPERMD, words, w.load(interleavedHalves)), Mem{Base: dst, Disp: odd * w.bytes()})
+				VMOVUPS(w.emit(VPERMD, words, w.load(interleavedHalves)), Mem{Base: dst, Disp: odd * w.bytes()})
 			}
 		} else {
 			packed := w.emit(VPACKSSWB, w.emit(VPACKSSDW, v[3], v[2]), w.emit(VPACKSSDW, v[1], v[0]))
-			VMOVUPS(w.in(VPERMD, packed, w.load(interleavedHalves)), Mem{Base: dst})
+			VMOVUPS(w.emit(VPERMD, packed, w.load(interleavedHalves)), Mem{Base: dst})
 			plus := func(a, b vector) vector { return w.emit(VPADDD, a, b) }
 			sum := w.fold(plus(plus(v[0], v[1]), plus(v[2], v[3])), plus)
 			VMOVSS(w.emit(VPSUBD, w.emit(VPSLLD, U8(3), sum), w.zeros(1)[0]).AsX(), Mem{Base: dst, Disp: c.inputBytes + 4})
@@ -120,7 +120,7 @@ func (c coding) pack() {
 	w := avx2
 	w.function("pack"+c.name, "func(blocks int, dst *byte, dstStep int, b *byte, bColumn, ahead int)")
 	dst, dstStep, ahead, bColumn := argument("dst"), argument("dstStep"), argument("ahead"), argument("bColumn")
-	b, nibbles := newRowSet(argument("b"), bColumn, packedColumns), w.load(w.bits(0x0f0f0f0f))
+	b, nibbles := newRowSet(argument("b"), bColumn, packedColumns), w.bits(0x0f0f0f0f)
 	ADDQ(b.bases[0], ahead)
 	half := clone(dstStep)
 	IMUL3Q(U32(c.inputBytes/8), half, half)
@@ -193,19 +193,18 @@ func (c coding) dots(vnni bool) {
 	if vnni {
 		name = "VNNI"
 	}
-	TEXT("dots"+c.name+name, NOSPLIT, "func(groups, blocks int, a, b *byte, bColumn, ahead int, c *float32)")
+	TEXT("dots"+c.name+name, NOSPLIT, "func(groups, blocks int, a, b *byte, bColumn int, c *float32)")
 	Pragma("noescape")
-	group, bColumn, out, ahead := argument("b"), argument("bColumn"), argument("c"), argument("ahead")
-	ADDQ(group, ahead)
-	nibbles, highWords := w.load(w.bits(0x0f0f0f0f)), w.load(w.bits(0xffff0000))
+	group, bColumn, out := argument("b"), argument("bColumn"), argument("c")
+	nibbles, highWords := w.bits(0x0f0f0f0f), w.bits(0xffff0000)
 	repeat(argument("groups"), func() {
-		a, b := argument("a"), newRowSet(clone(group), bColumn, dotColumns)
+		a, b := argument("a"), newRowSet(clone(group), apart(bColumn), dotColumns)
 		// A vector holds one int8 column, or two of int4: j and j+2.
 		totals := w.zeros(dotColumns * c.codeBytes / w.bytes())
 		scaleOf := func(j int) vector { return w.emit(VBROADCASTSS, b.at(j).Offset(c.codeBytes-2)) }
 		repeat(argument("blocks"), func() {
-			for line := 0; line < dotColumns*c.blockBytes(); line += lineBytes {
-				PREFETCHT0(Mem{Base: ahead, Disp: line})
+			for j := range dotColumns {
+				PREFETCHT0(b.at(j).Offset(fetchBytes))
 			}
 			x, inputScale := [2]vector{YMM(), YMM()}, w.emit(VBROADCASTSS, Mem{Base: a, Disp: c.inputBytes})
 			for i := range x {
@@ -238,7 +237,6 @@ func (c coding) dots(vnni bool) {
 			}
 			advance(c.roundedBytes(), a)
 			advance(c.blockBytes(), b.bases...)
-			advance(dotColumns*c.blockBytes(), ahead)
 		})
 		sums := w.in(VHADDPS, totals[1], totals[0])
 		if c == int4s {
@@ -248,9 +246,9 @@ func (c coding) dots(vnni bool) {
 			sums = w.in(VHADDPS, w.in(VHADDPS, totals[3], totals[2]), sums)
 			sums = w.add(sums, w.swapHalves(sums))
 		}
-		VMOVUPS(sums.AsX(), Mem{Base: out})
-		LEAQ(Mem{Base: group, Index: bColumn, Scale: dotColumns}, group)
-		advance(4*dotColumns, out)
+		scatter(sums, Mem{Base: out}, false)
+		ADDQ(bColumn, group)
+		advance(4, out)
 	})
 	finish()
 }
@@ -314,8 +312,8 @@ func (c coding) addBlock(w width, vnni bool, sums [][2]vector, scales [2]vector,
 	}
 }
 
-// fit is portableFit, to the bit.
-func fit() {
+// fitBlocks is portableFit, to the bit.
+func fitBlocks() {
 	w := avx2
 	w.function("fit", "func(codes, along, squares, values, inverse *float32, low, high float32)")
 	var pointers []reg.Register
@@ -324,18 +322,19 @@ func fit() {
 	}
 	codes, along, squares, values, inverses := pointers[0], pointers[1], pointers[2], pointers[3], pointers[4]
 	low, high := w.emit(VBROADCASTSS, Load(Param("low"), XMM())), w.emit(VBROADCASTSS, Load(Param("high"), XMM()))
-	const fitBlocks = 32
+	const sideBySide = 32
 	columns := GP64()
-	MOVQ(U32(fitBlocks/w.lanes), columns)
+	MOVQ(U32(sideBySide/w.lanes), columns)
 	repeat(columns, func() {
 		sums, inverse := w.zeros(2), w.load(Mem{Base: inverses})
 		for i := range blockWidth {
-			x := w.load(Mem{Base: values, Disp: 4 * fitBlocks * i})
-			code := YMM()
-			VROUNDPS(U8(8), w.emit(VMINPS, high, w.emit(VMAXPS, low, w.emit(VMULPS, inverse, x))), code)
-			VMOVUPS(code, Mem{Base: codes, Disp: 4 * fitBlocks * i})
-			VADDPS(w.emit(VMULPS, code, x), sums[0], sums[0])
-			VFMADD231PS(code, code, sums[1])
+			x := w.load(Mem{Base: values, Disp: 4 * sideBySide * i})
+			code, exact := YMM(), w.emit(VMULPS, inverse, x)
+			VROUNDPS(U8(8), w.emit(VMINPS, high, w.emit(VMAXPS, low, exact)), code)
+			VMOVUPS(code, Mem{Base: codes, Disp: 4 * sideBySide * i})
+			weighed := w.emit(VMULPS, code, w.emit(VANDPS, w.bits(0x7fffffff), exact))
+			VADDPS(w.emit(VMULPS, weighed, x), sums[0], sums[0])
+			VADDPS(w.emit(VMULPS, weighed, code), sums[1], sums[1])
 		}
 		VMOVUPS(sums[0], Mem{Base: along})
 		VMOVUPS(sums[1], Mem{Base: squares})

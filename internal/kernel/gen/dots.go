@@ -11,6 +11,8 @@ import (
 const (
 	dotRows    = 2
 	dotColumns = 4
+	// fetchBytes ahead of a stream carries it over the edges of pages, where the processor's own fetching stops.
+	fetchBytes = 512
 )
 
 // stored is a type from which loops read float32 values, converting them in registers.
@@ -35,22 +37,45 @@ func (s stored) stride(name string) reg.Register {
 	return r
 }
 
+// apart returns the distance between the members of a group, given that between neighbouring columns. Each member
+// comes from its own quarter of the columns, since a core reads four streams from memory nearly twice as fast as one.
+func apart(neighbours reg.Register) reg.Register {
+	r := argument("groups")
+	IMULQ(neighbours, r)
+	return r
+}
+
+// scatter stores the results of a group, or adds them to what is there.
+func scatter(sums vector, to Mem, adds bool) {
+	at, step := GP64(), argument("groups")
+	LEAQ(to, at)
+	for j := range dotColumns {
+		one := XMM()
+		VPERMILPS(U8(uint8(j)), sums.AsX(), one)
+		if adds {
+			VADDSS(Mem{Base: at}, one, one)
+		}
+		VMOVSS(one, Mem{Base: at})
+		LEAQ(Mem{Base: at, Index: step, Scale: 4}, at)
+	}
+}
+
 // dots streams groups of b's columns past a few rows of a. For 16-bit columns, the depth is whole vectors.
 func (w width) dots(s stored) {
 	w.function("dots"+s.suffix, fmt.Sprintf(
-		"func(rows, groups, depth int, a *float32, aRow int, b *%s, bColumn, ahead int, c *float32, cRow int, accumulate bool)", s.goType))
+		"func(rows, groups, depth int, a *float32, aRow int, b *%s, bColumn int, c *float32, cRow int, accumulate bool)", s.goType))
 	rowCount := argument("rows")
 	for rows := 1; rows <= dotRows; rows++ {
 		when(rowCount, rows, func() {
 			group, bColumn, c := argument("b"), s.stride("bColumn"), argument("c")
 			repeat(argument("groups"), func() {
-				totals := w.dotTotals(s, rows, clone(group), bColumn)
+				totals := w.dotTotals(s, rows, clone(group), apart(bColumn))
 				results := newRowSet(c, stride("cRow"), rows)
 				for i := range rows {
 					w.storeSums(totals[i*dotColumns:][:dotColumns], results.at(i))
 				}
-				LEAQ(Mem{Base: group, Index: bColumn, Scale: dotColumns}, group)
-				advance(4*dotColumns, c)
+				ADDQ(bColumn, group)
+				advance(4, c)
 			})
 			finish()
 		})
@@ -59,10 +84,8 @@ func (w width) dots(s stored) {
 }
 
 func (w width) dotTotals(s stored, rows int, first, bColumn reg.Register) []vector {
-	later := s.stride("ahead")
-	ADDQ(first, later)
 	a := newRowSet(argument("a"), stride("aRow"), rows)
-	b, ahead := newRowSet(first, bColumn, dotColumns), newRowSet(later, bColumn, dotColumns)
+	b := newRowSet(first, bColumn, dotColumns)
 	totals, left := w.zeros(rows*dotColumns), argument("depth")
 	add := func(mask reg.Register) {
 		x := make([]vector, rows)
@@ -88,9 +111,8 @@ func (w width) dotTotals(s stored, rows int, first, bColumn reg.Register) []vect
 	}
 	while(left, lineBytes/s.bytes, func() {
 		for j := range dotColumns {
-			PREFETCHT0(ahead.at(j))
+			PREFETCHT0(b.at(j).Offset(fetchBytes))
 		}
-		advance(lineBytes, ahead.bases...)
 		for range lineBytes / s.bytes / w.lanes {
 			addWhole()
 		}
@@ -111,8 +133,9 @@ func (w width) storeSums(totals []vector, to Mem) {
 	if sums = w.add(sums, w.swapHalves(sums)); w.wide() {
 		sums = w.add(sums, w.emit(VSHUFF32X4, U8(0xb1), sums, sums))
 	}
-	unless(Load(Param("accumulate"), GP64()), 0, func() { VADDPS(to, sums.AsX(), sums.AsX()) })
-	VMOVUPS(sums.AsX(), to)
+	accumulate := Load(Param("accumulate"), GP64())
+	unless(accumulate, 0, func() { scatter(sums, to, true) })
+	when(accumulate, 0, func() { scatter(sums, to, false) })
 }
 
 // widenRows is copyRows for 16-bit rows of whole vectors.

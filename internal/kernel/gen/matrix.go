@@ -45,27 +45,26 @@ var (
 )
 
 // tile holds a version of the loop for each shape of tile, so edges cost no more than their size.
-func (w width) tile(name string, p precision) {
-	w.function(name, "func(rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)")
+func (w width) tile(name string, p precision) { w.tileLoops(name, p, false) }
+
+// fetchingTile is tile, and also fetches memory from some bytes ahead of a pointer on, going further at each step.
+func (w width) fetchingTile() { w.tileLoops("fetchingTile", single, true) }
+
+func (w width) tileLoops(name string, p precision, fetches bool) {
+	params := "rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool, bias *float32"
+	if fetches {
+		params += ", fetch *byte, ahead, fetchStep int"
+	}
+	w.function(name, "func("+params+")")
 	rowCount, vectorCount := argument("rows"), argument("columns")
 	DECQ(vectorCount)
 	ANDQ(I32(-w.lanes), vectorCount)
 	for rows := tileRows; rows > 0; rows-- {
 		when(rowCount, rows, func() {
 			for vectors := w.tileVectors; vectors > 0; vectors-- {
-				when(vectorCount, (vectors-1)*w.lanes, func() { w.tilesOf(p, rows, vectors, false) })
+				when(vectorCount, (vectors-1)*w.lanes, func() { w.tilesOf(p, rows, vectors, fetches) })
 			}
 		})
-	}
-	RET()
-}
-
-// fetchingTile is tile for whole panels, and also fetches memory that starts some elements ahead of each.
-func (w width) fetchingTile() {
-	w.function("fetchingTile", "func(rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, ahead int)")
-	rowCount := argument("rows")
-	for rows := tileRows; rows > 0; rows-- {
-		when(rowCount, rows, func() { w.tilesOf(single, rows, w.tileVectors, true) })
 	}
 	RET()
 }
@@ -128,21 +127,15 @@ func (w width) tilesOf(p precision, rows, vectors int, fetches bool) {
 func (w width) tileTotals(p precision, rows, vectors int, b reg.Register, fetches bool) []vector {
 	a, aStep, bStep := newRowSet(argument("a"), stride("aRow"), rows), stride("aStep"), stride("bStep")
 	totals := w.zeros(rows * vectors)
-	var ahead reg.Register
+	var ahead, fetchStep reg.Register
 	if fetches {
-		ahead = stride("ahead")
-		ADDQ(b, ahead)
+		ahead, fetchStep = argument("ahead"), argument("fetchStep")
+		ADDQ(argument("fetch"), ahead)
 	}
 	repeat(argument("depth"), func() {
 		if fetches {
-			bytes := vectors * w.bytes()
-			if rows == tileRows {
-				bytes = lineBytes
-			}
-			for line := 0; line < bytes; line += lineBytes {
-				PREFETCHT1(Mem{Base: ahead, Disp: line})
-			}
-			advance(bytes, ahead)
+			PREFETCHT1(Mem{Base: ahead})
+			ADDQ(fetchStep, ahead)
 		}
 		right := make([]vector, vectors)
 		for j := range right {

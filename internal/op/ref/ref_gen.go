@@ -53,6 +53,7 @@ var (
 	Dropout                   = builtin("dropout")
 	Einsum                    = builtin("einsum")
 	Embedding                 = builtin("embedding")
+	EmbeddingCodes            = builtin("embedding_codes")
 	EmbeddingSums             = builtin("embedding_sums")
 	Empty                     = builtin("empty")
 	EmptyLike                 = builtin("empty_like")

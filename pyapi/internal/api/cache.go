@@ -21,9 +21,9 @@ func KVCacheAttend(scope Scope, cache KVCache, query, key, value, scale Value) (
 }
 
 // KVCacheAttendMasked also takes a mask, (batch, tokens), that is false or 0 at padding, or none.
-// No query sees the padding, now or later, and its own results are zeros.
-func KVCacheAttendMasked(scope Scope, cache KVCache, query, key, value, scale, mask Value) (result Tensor) {
-	return kvcache.Attend(scope, cache, query, key, value, scale, mask)
+// No query sees the padding, now or later, and its own results are zeros. With a window, these queries see only that many tokens.
+func KVCacheAttendMasked(scope Scope, cache KVCache, query, key, value, scale, mask, window Value) (result Tensor) {
+	return kvcache.Attend(scope, cache, query, key, value, scale, mask, window)
 }
 
 // KVCachePositionsMasked gives the positions of the tokens that such a mask covers.

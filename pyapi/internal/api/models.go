@@ -5,9 +5,12 @@ package api
 import (
 	"errors"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/checkpoint"
+	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/modelconfig"
+	"github.com/meshcast/meshcast/internal/pretrained"
 )
 
 // ModelSetting is one of a model's settings, under the same name for every family. It has a text, or else numbers:
@@ -25,7 +28,7 @@ type ModelConfig struct {
 	Problem, Key, Expected string
 }
 
-// ModelConfigRead reads the text of a Hugging Face config.json as that of a family, such as "bert" or "gpt2".
+// ModelConfigRead reads the text of a Hugging Face config.json as that of a family: "bert", "gpt2" or "llama".
 func ModelConfigRead(family, text string) (config ModelConfig) {
 	settings, warnings, err := modelconfig.Read(family, []byte(text))
 	if err != nil {
@@ -39,11 +42,75 @@ func ModelConfigRead(family, text string) (config ModelConfig) {
 	return ModelConfig{Settings: listed, Warnings: warnings}
 }
 
-// ModelLoad gives the tensors of a model's folder, file or index, dense. As in transformers, an index may list
-// a tensor that its file lacks, as it does a tied one.
-func ModelLoad(scope Scope, path Path) (tensors []NamedTensor) {
-	loaded := checkpoint.Internal(friend.Key{}).LoadModel(scope, path)
-	return each(loaded, func(n checkpoint.Named) NamedTensor { return NamedTensor(n) })
+func settingsOf(family, text string) *modelconfig.Settings {
+	settings, _, err := modelconfig.Read(family, []byte(text))
+	raiseIfRefused(err)
+	return &settings
+}
+
+func raiseIfRefused(err error) {
+	if err != nil {
+		fault.Raise(fault.Checkpoint, "%v", err)
+	}
+}
+
+// Start is what a weight holds in a new model. The first two are normal, with the deviation and the residual deviation.
+type Start int32
+
+// The starts.
+const (
+	StartDrawn Start = iota
+	StartDrawnForResidual
+	StartOnes
+	StartZeros
+)
+
+// ModelWeight is a tensor of a checkpoint, under the key and with the shape that transformers saves.
+// The parameters that it makes lie side by side on its last axis, and may each be the transpose of their part.
+type ModelWeight struct {
+	Key          string
+	Shape        []int
+	Parameters   []string
+	IsTransposed bool
+	Start        Start
+}
+
+// ModelWeights lists what the model of a config is made of.
+func ModelWeights(family, config string) (weights []ModelWeight) {
+	return each(settingsOf(family, config).Weights(), func(w modelconfig.Weight) ModelWeight {
+		return ModelWeight{w.Key, w.Shape, w.Parameters, w.IsTransposed, Start(w.Start)}
+	})
+}
+
+// ModelKeys has a checkpoint's key for each of a model's weights. If the second copy is not empty, it is the key
+// of a tied head, and the caller must give the complaint unless that equals the first weight.
+type ModelKeys struct {
+	Keys, Warnings        []string
+	SecondCopy, Complaint string
+}
+
+// ModelMatch finds a model's weights among the tensors of a checkpoint, whatever prefixes they have. It reads no values.
+func ModelMatch(family, config string, stored []NamedTensor) (keys ModelKeys) {
+	settings := settingsOf(family, config)
+	m, err := settings.Match(each(stored, func(t NamedTensor) modelconfig.Stored { return pretrained.Describe(t.Name, t.Tensor.Spec()) }))
+	raiseIfRefused(err)
+	return ModelKeys{m.Keys, m.Warnings, m.SecondCopy, settings.UnequalTie().Error()}
+}
+
+// ModelLoad gives a model's parameters, which are on meta, their values from a folder, a file or an index. A process reads
+// only its own shards. Blocks get the weight in the dtype, quantised. Progress is called with each parameter that is done.
+func ModelLoad(
+	scope Scope, family, config string, path Path, parameters []NamedTensor, dtype DType, progress OptionalCallback,
+) (warnings []string) {
+	byName := byKey("parameters", parameters, func(p NamedTensor) (string, Tensor) { return p.Name, p.Tensor })
+	scope.Block()
+	return pretrained.Load(scope, pretrained.Model{Settings: settingsOf(family, config), Parameters: byName, DType: dtype}, path, func(t Tensor) {
+		if progress != nil {
+			user := scope.ForUser()
+			defer user.Close()
+			autograd.ReleaseAll(progress.Call(user, []Tensor{t.Retain()}))
+		}
+	})
 }
 
 // ModelFiles gives the files that a model's index names, each once.

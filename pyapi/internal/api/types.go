@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/customop"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/generate"
 	"github.com/meshcast/meshcast/internal/kvcache"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/optim"
@@ -57,6 +58,8 @@ type (
 	CallState = *callState
 	// KVCache is a KVCache.
 	KVCache = *kvcache.Cache
+	// Generation is a generation.
+	Generation = *generate.Generation
 )
 
 // The handles that may be 0, which is nil.

@@ -41,12 +41,12 @@ func mc_kv_cache_attend(scope C.int64_t, cache C.int64_t, query C.mc_value, key 
 }
 
 //export mc_kv_cache_attend_masked
-func mc_kv_cache_attend_masked(scope C.int64_t, cache C.int64_t, query C.mc_value, key C.mc_value, value C.mc_value, scale C.mc_value, mask C.mc_value, out *C.int64_t) (status C.mc_status) {
+func mc_kv_cache_attend_masked(scope C.int64_t, cache C.int64_t, query C.mc_value, key C.mc_value, value C.mc_value, scale C.mc_value, mask C.mc_value, window C.mc_value, out *C.int64_t) (status C.mc_status) {
 	defer report("mc_kv_cache_attend_masked", &status)
 	var pins runtime.Pinner
 	defer pins.Unpin()
 	required("result", out)
-	*out = C.int64_t(must(flat.KVCacheAttendMasked(int64(scope), int64(cache), pinnedValue(&pins, query), pinnedValue(&pins, key), pinnedValue(&pins, value), pinnedValue(&pins, scale), pinnedValue(&pins, mask))))
+	*out = C.int64_t(must(flat.KVCacheAttendMasked(int64(scope), int64(cache), pinnedValue(&pins, query), pinnedValue(&pins, key), pinnedValue(&pins, value), pinnedValue(&pins, scale), pinnedValue(&pins, mask), pinnedValue(&pins, window))))
 	return C.MC_OK
 }
 
@@ -413,6 +413,37 @@ func mc_file_load(scope C.int64_t, path unsafe.Pointer, out, count *C.int64_t) (
 	return C.MC_OK
 }
 
+//export mc_generation_new
+func mc_generation_new(scope C.int64_t, ids C.int64_t, mask C.int64_t, options unsafe.Pointer, generator C.int64_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_generation_new", &status)
+	required("generation", out)
+	*out = C.int64_t(must(flat.GenerationNew(int64(scope), int64(ids), int64(mask), addressOf(options), int64(generator))))
+	return C.MC_OK
+}
+
+//export mc_generation_skip
+func mc_generation_skip(generation C.int64_t, tokens C.int64_t) (status C.mc_status) {
+	defer report("mc_generation_skip", &status)
+	must(flat.GenerationSkip(int64(generation), int64(tokens)))
+	return C.MC_OK
+}
+
+//export mc_generation_run
+func mc_generation_run(scope C.int64_t, generation C.int64_t, model C.int64_t, steps C.int64_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_generation_run", &status)
+	required("tokens", out)
+	*out = C.int64_t(must(flat.GenerationRun(int64(scope), int64(generation), int64(model), int64(steps))))
+	return C.MC_OK
+}
+
+//export mc_generation_tokens
+func mc_generation_tokens(scope C.int64_t, generation C.int64_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_generation_tokens", &status)
+	required("tokens", out)
+	*out = C.int64_t(must(flat.GenerationTokens(int64(scope), int64(generation))))
+	return C.MC_OK
+}
+
 //export mc_set_requires_grad
 func mc_set_requires_grad(tensor C.int64_t, on C.int32_t) (status C.mc_status) {
 	defer report("mc_set_requires_grad", &status)
@@ -571,12 +602,29 @@ func mc_model_config_read(family unsafe.Pointer, text unsafe.Pointer, out *C.int
 	return C.MC_OK
 }
 
-//export mc_model_load
-func mc_model_load(scope C.int64_t, path unsafe.Pointer, out, count *C.int64_t) (status C.mc_status) {
-	defer report("mc_model_load", &status)
-	required("tensors", out)
+//export mc_model_weights
+func mc_model_weights(family unsafe.Pointer, config unsafe.Pointer, out, count *C.int64_t) (status C.mc_status) {
+	defer report("mc_model_weights", &status)
+	required("weights", out)
 	required("count", count)
-	giveList(out, count, must(flat.ModelLoad(int64(scope), addressOf(path))))
+	giveList(out, count, must(flat.ModelWeights(addressOf(family), addressOf(config))))
+	return C.MC_OK
+}
+
+//export mc_model_match
+func mc_model_match(family unsafe.Pointer, config unsafe.Pointer, stored unsafe.Pointer, nstored C.int64_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_model_match", &status)
+	required("keys", out)
+	*out = C.int64_t(must(flat.ModelMatch(addressOf(family), addressOf(config), addressOf(stored), int64(nstored))))
+	return C.MC_OK
+}
+
+//export mc_model_load
+func mc_model_load(scope C.int64_t, family unsafe.Pointer, config unsafe.Pointer, path unsafe.Pointer, parameters unsafe.Pointer, nparameters C.int64_t, dtype C.int32_t, progress C.int64_t, out, count *C.int64_t) (status C.mc_status) {
+	defer report("mc_model_load", &status)
+	required("warnings", out)
+	required("count", count)
+	giveList(out, count, must(flat.ModelLoad(int64(scope), addressOf(family), addressOf(config), addressOf(path), addressOf(parameters), int64(nparameters), int64(dtype), int64(progress))))
 	return C.MC_OK
 }
 
@@ -877,6 +925,44 @@ func mc_barrier(scope C.int64_t) (status C.mc_status) {
 func mc_set_timeout(seconds C.double) (status C.mc_status) {
 	defer report("mc_set_timeout", &status)
 	must(flat.SetTimeout(float64(seconds)))
+	return C.MC_OK
+}
+
+//export mc_quantize
+func mc_quantize(scope C.int64_t, matrix C.mc_value, kind unsafe.Pointer, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_quantize", &status)
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	required("blocks", out)
+	*out = C.int64_t(must(flat.Quantize(int64(scope), pinnedValue(&pins, matrix), addressOf(kind))))
+	return C.MC_OK
+}
+
+//export mc_dequantize
+func mc_dequantize(scope C.int64_t, blocks C.int64_t, width C.int64_t, dtype C.int32_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_dequantize", &status)
+	required("matrix", out)
+	*out = C.int64_t(must(flat.Dequantize(int64(scope), int64(blocks), int64(width), int64(dtype))))
+	return C.MC_OK
+}
+
+//export mc_quantized_linear
+func mc_quantized_linear(scope C.int64_t, input C.mc_value, blocks C.mc_value, bias C.mc_value, width C.int64_t, dtype C.int32_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_quantized_linear", &status)
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	required("result", out)
+	*out = C.int64_t(must(flat.QuantizedLinear(int64(scope), pinnedValue(&pins, input), pinnedValue(&pins, blocks), pinnedValue(&pins, bias), int64(width), int64(dtype))))
+	return C.MC_OK
+}
+
+//export mc_quantized_embedding
+func mc_quantized_embedding(scope C.int64_t, input C.mc_value, blocks C.mc_value, width C.int64_t, dtype C.int32_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_quantized_embedding", &status)
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	required("rows", out)
+	*out = C.int64_t(must(flat.QuantizedEmbedding(int64(scope), pinnedValue(&pins, input), pinnedValue(&pins, blocks), int64(width), int64(dtype))))
 	return C.MC_OK
 }
 

@@ -29,9 +29,9 @@ func KVCacheAttend(scope_ int64, cache_ int64, query_ int64, key_ int64, value_ 
 	return wire.Handle(api.KVCacheAttend(handles.Scope(scope_), handles.Get[api.KVCache](cache_, "a KVCache"), wire.Value("query", query_), wire.Value("key", key_), wire.Value("value", value_), wire.Value("scale", scale_))), nil
 }
 
-func KVCacheAttendMasked(scope_ int64, cache_ int64, query_ int64, key_ int64, value_ int64, scale_ int64, mask_ int64) (result int64, err error) {
+func KVCacheAttendMasked(scope_ int64, cache_ int64, query_ int64, key_ int64, value_ int64, scale_ int64, mask_ int64, window_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
-	return wire.Handle(api.KVCacheAttendMasked(handles.Scope(scope_), handles.Get[api.KVCache](cache_, "a KVCache"), wire.Value("query", query_), wire.Value("key", key_), wire.Value("value", value_), wire.Value("scale", scale_), wire.Value("mask", mask_))), nil
+	return wire.Handle(api.KVCacheAttendMasked(handles.Scope(scope_), handles.Get[api.KVCache](cache_, "a KVCache"), wire.Value("query", query_), wire.Value("key", key_), wire.Value("value", value_), wire.Value("scale", scale_), wire.Value("mask", mask_), wire.Value("window", window_))), nil
 }
 
 func KVCachePositionsMasked(scope_ int64, cache_ int64, count_ int64, limit_ int64, mask_ int64) (result int64, err error) {
@@ -307,6 +307,28 @@ func FileLoad(scope_ int64, path_ int64) (result int64, err error) {
 	return w.Give(wire.PutList(&w.Result, v, w.writeNamedTensor)), nil
 }
 
+func GenerationNew(scope_ int64, ids_ int64, mask_ int64, options_ int64, generator_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	return wire.Handle(api.GenerationNew(handles.Scope(scope_), handles.Get[api.Tensor](ids_, "a tensor"), wire.Optional[api.Tensor](mask_, "a tensor"), wire.Record(&r.Reader, "options", options_, r.readGenerationOptions), wire.Optional[api.Generator](generator_, "a generator"))), nil
+}
+
+func GenerationSkip(generation_ int64, tokens_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	api.GenerationSkip(handles.Get[api.Generation](generation_, "a generation"), int(tokens_))
+	return 0, nil
+}
+
+func GenerationRun(scope_ int64, generation_ int64, model_ int64, steps_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.GenerationRun(handles.Scope(scope_), handles.Get[api.Generation](generation_, "a generation"), handles.Get[api.Callback](model_, "a callback"), int(steps_))), nil
+}
+
+func GenerationTokens(scope_ int64, generation_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.GenerationTokens(handles.Scope(scope_), handles.Get[api.Generation](generation_, "a generation"))), nil
+}
+
 func SetRequiresGrad(tensor_ int64, on_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	api.SetRequiresGrad(handles.Get[api.Tensor](tensor_, "a tensor"), on_ != 0)
@@ -453,10 +475,24 @@ func ModelConfigRead(family_ int64, text_ int64) (result int64, err error) {
 	return w.Give(wire.PutRecord(&w.Result, &v, w.writeModelConfig)), nil
 }
 
-func ModelLoad(scope_ int64, path_ int64) (result int64, err error) {
+func ModelWeights(family_ int64, config_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
-	v, w := api.ModelLoad(handles.Scope(scope_), wire.Path("path", path_)), new(writer)
-	return w.Give(wire.PutList(&w.Result, v, w.writeNamedTensor)), nil
+	v, w := api.ModelWeights(wire.Text("family", family_), wire.Text("config", config_)), new(writer)
+	return w.Give(wire.PutList(&w.Result, v, w.writeModelWeight)), nil
+}
+
+func ModelMatch(family_ int64, config_ int64, stored_ int64, nstored_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	v, w := api.ModelMatch(wire.Text("family", family_), wire.Text("config", config_), wire.List(&r.Reader, "stored", stored_, nstored_, r.readNamedTensor)), new(writer)
+	return w.Give(wire.PutRecord(&w.Result, &v, w.writeModelKeys)), nil
+}
+
+func ModelLoad(scope_ int64, family_ int64, config_ int64, path_ int64, parameters_ int64, nparameters_ int64, dtype_ int64, progress_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	v, w := api.ModelLoad(handles.Scope(scope_), wire.Text("family", family_), wire.Text("config", config_), wire.Path("path", path_), wire.List(&r.Reader, "parameters", parameters_, nparameters_, r.readNamedTensor), handles.DType(dtype_), wire.Optional[api.Callback](progress_, "a callback")), new(writer)
+	return w.Give(wire.PutList(&w.Result, v, func(item string) int64 { return int64(w.Text(item)) })), nil
 }
 
 func ModelFiles(index_ int64) (result int64, err error) {
@@ -710,6 +746,26 @@ func SetTimeout(seconds_ float64) (result int64, err error) {
 	return 0, nil
 }
 
+func Quantize(scope_ int64, matrix_ int64, kind_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.Quantize(handles.Scope(scope_), wire.Value("matrix", matrix_), wire.Text("kind", kind_))), nil
+}
+
+func Dequantize(scope_ int64, blocks_ int64, width_ int64, dtype_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.Dequantize(handles.Scope(scope_), handles.Get[api.Tensor](blocks_, "a tensor"), int(width_), handles.DType(dtype_))), nil
+}
+
+func QuantizedLinear(scope_ int64, input_ int64, blocks_ int64, bias_ int64, width_ int64, dtype_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.QuantizedLinear(handles.Scope(scope_), wire.Value("input", input_), wire.Value("blocks", blocks_), wire.Value("bias", bias_), int(width_), handles.DType(dtype_))), nil
+}
+
+func QuantizedEmbedding(scope_ int64, input_ int64, blocks_ int64, width_ int64, dtype_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.QuantizedEmbedding(handles.Scope(scope_), wire.Value("input", input_), wire.Value("blocks", blocks_), int(width_), handles.DType(dtype_))), nil
+}
+
 func LiveHandles() (result int64, err error) {
 	defer wire.Guard(&err)
 	return int64(api.LiveHandles()), nil
@@ -932,6 +988,18 @@ type rawPair struct {
 	Value int64
 }
 
+type rawGenerationOptions struct {
+	MaxNewTokens      int64
+	TopK              int64
+	Temperature       float64
+	TopP              float64
+	RepetitionPenalty float64
+	StopTokens        int64
+	nStopTokens       int64
+	Padding           int64
+	nPadding          int64
+}
+
 type rawRankShard struct {
 	Rank  int64
 	Piece int64
@@ -1044,6 +1112,25 @@ type rawModelConfig struct {
 	Problem   int64
 	Key       int64
 	Expected  int64
+}
+
+type rawModelWeight struct {
+	Key          int64
+	Shape        int64
+	nShape       int64
+	Parameters   int64
+	nParameters  int64
+	IsTransposed int32
+	Start        int32
+}
+
+type rawModelKeys struct {
+	Keys       int64
+	nKeys      int64
+	Warnings   int64
+	nWarnings  int64
+	SecondCopy int64
+	Complaint  int64
 }
 
 type rawLinearParameters struct {
@@ -1175,6 +1262,17 @@ func (r *reader) readNamedTensor(raw rawNamedTensor) (v api.NamedTensor) {
 func (r *reader) readPair(raw rawPair) (v api.Pair) {
 	v.Key = wire.Field("key", int64(raw.Key))
 	v.Value = wire.Field("value", int64(raw.Value))
+	return v
+}
+
+func (r *reader) readGenerationOptions(raw rawGenerationOptions) (v api.GenerationOptions) {
+	v.MaxNewTokens = int(int64(raw.MaxNewTokens))
+	v.TopK = int(int64(raw.TopK))
+	v.Temperature = float64(float64(raw.Temperature))
+	v.TopP = float64(float64(raw.TopP))
+	v.RepetitionPenalty = float64(float64(raw.RepetitionPenalty))
+	v.StopTokens = wire.List(&r.Reader, "stop_tokens", int64(raw.StopTokens), raw.nStopTokens, func(item int64) int { return int(int64(item)) })
+	v.Padding = wire.List(&r.Reader, "padding", int64(raw.Padding), raw.nPadding, func(item int64) int { return int(int64(item)) })
 	return v
 }
 
@@ -1327,6 +1425,27 @@ func (w *writer) writeModelConfig(v api.ModelConfig) (raw rawModelConfig) {
 	raw.Problem = int64(w.Text(v.Problem))
 	raw.Key = int64(w.Text(v.Key))
 	raw.Expected = int64(w.Text(v.Expected))
+	return raw
+}
+
+func (w *writer) writeModelWeight(v api.ModelWeight) (raw rawModelWeight) {
+	raw.Key = int64(w.Text(v.Key))
+	raw.Shape = int64(wire.PutList(&w.Result, v.Shape, func(item int) int64 { return int64(int64(item)) }))
+	raw.nShape = int64(len(v.Shape))
+	raw.Parameters = int64(wire.PutList(&w.Result, v.Parameters, func(item string) int64 { return int64(w.Text(item)) }))
+	raw.nParameters = int64(len(v.Parameters))
+	raw.IsTransposed = int32(wire.Flag(v.IsTransposed))
+	raw.Start = int32(int64(v.Start))
+	return raw
+}
+
+func (w *writer) writeModelKeys(v api.ModelKeys) (raw rawModelKeys) {
+	raw.Keys = int64(wire.PutList(&w.Result, v.Keys, func(item string) int64 { return int64(w.Text(item)) }))
+	raw.nKeys = int64(len(v.Keys))
+	raw.Warnings = int64(wire.PutList(&w.Result, v.Warnings, func(item string) int64 { return int64(w.Text(item)) }))
+	raw.nWarnings = int64(len(v.Warnings))
+	raw.SecondCopy = int64(w.Text(v.SecondCopy))
+	raw.Complaint = int64(w.Text(v.Complaint))
 	return raw
 }
 

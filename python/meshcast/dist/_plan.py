@@ -79,7 +79,7 @@ class Cut:
 
 def _describe(name: str, module: Module) -> _go.Module:
     kind = next((kind for kind in (Linear, Embedding) if isinstance(module, kind)), type(module))
-    own = module.named_parameters(recurse=False, remove_duplicate=False)
+    own = [*module._own_blocks(), *module.named_parameters(recurse=False, remove_duplicate=False)]
     return _go.Module(name, kind.__name__, named_tensors(own))
 
 

@@ -15,10 +15,12 @@ from .._asarray import from_foreign, is_tensor
 from .._errors import Error
 from .._go import State
 from .._nested import require_memory, expanded_size
+from ..nn import Module
 from .._random import Generator
 
 if TYPE_CHECKING:
-    from .._tensor import Tensor
+    from ..nn import Module
+from .._tensor import Tensor
 
 _MAX_DEPTH = 100
 # No load reads a longer index, in which a value takes about so many bytes.
@@ -146,7 +148,7 @@ class Described:
         if isinstance(value, Generator):
             return Item(value, State("generator", generator=value))
         if _is_stateful(value):
-            inner = self._measured(value.state_dict())
+            inner = self._measured(value._state_to_fill() if isinstance(value, Module) else value.state_dict())
             if inner.node.kind not in ("dict", "refused"):
                 return Item(value, _refused("has a state_dict that does not return a dict"))
             node = inner.node._replace(text=inner.node.text or "whole")

@@ -2,53 +2,123 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Callable
-from typing import ClassVar, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
-from .. import dist, nn
+from .. import _api, _go, dist, nn
 from .._asarray import as_tensor, from_foreign
+from .._dtypes import DType, float32
 from .._errors import (
     ArgumentTypeError,
     ArgumentValueError,
     CheckpointError,
     OutOfRangeError,
     renamed,
+    wrong_type,
 )
+from .._files import save
 from .._generated.main import swapaxes
 from .._inspection import isdtype
+from .._paths import encoded_path
+from .._scope import no_grad
 from .._site import warn
 from .._tensor import Tensor
-from ._config import Settings, read_settings
-from ._hub import Files
+from ..nn._module import named_tensors
+from ..nn._quantize import Kind, checked_kind
+from ._config import Config, read_config
+from ._hub import Files, write_config
+from ._progress import progress_bar
+from ._weights import Unread, Weights, as_checkpoint
+
+_CLASSES = {"bert": "BertModel", "gpt2": "GPT2LMHeadModel"} | {
+    name.lower(): f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
+}
 
 
 class Pretrained(nn.Module):
     """A model that is made from a config and weights, and whose layers are in ``layers``."""
 
-    _model_type: ClassVar[str]
+    _family: ClassVar[str]
 
     @classmethod
     def from_pretrained(
-        cls, name_or_folder: str | os.PathLike[str], *, revision: str | None = None
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        dtype: DType | None = None,
+        mesh: dist.ProcessMesh | None = None,
+        quantize: Kind | None = None,
     ) -> Self:
-        """Loads a Hugging Face folder, or a model of the Hub by name, as float32 in eval mode."""
+        """Loads a Hugging Face folder, or a model of the Hub by name, in eval mode.
+
+        The dtype is float32 by default. With a mesh, the model's plan is applied on its "tp" dim,
+        or its only one, and each process reads only its shards. ``quantize`` is as in ``nn``.
+        """
+        op = "from_pretrained"
+        unread, mesh_dim = Unread(_float_dtype(op, dtype)), _plan_dim(op, mesh)
+        kind = quantize if quantize is None else checked_kind(op, "quantize", quantize)
         files = Files(name_or_folder, revision)
-        config = files.config()
-        op = f"from_pretrained: {files.name}"
-        settings, _ = read_settings(op, cls._model_type, config)
+        given = files.config()
+        op = f"{op}: {files.name}"
+        config = read_config(op, cls._family, given)
+        where = files.weights(config.settings.weights_file)
         make: Callable[..., Self] = cls
-        weights = files.tensors(settings.weights_file)
+        model = make(given, unread).eval()
+        if mesh is not None:
+            dist.parallelize(model, mesh, model.tensor_parallel_plan(), mesh_dim)
+        if kind is not None:
+            nn.quantize(model, kind)
         try:
-            return make(config, weights).eval()
+            model._load(config, where, unread.dtype, os.path.basename(files.name.rstrip("/")))
         except CheckpointError as error:
             raise renamed(error, op) from None
+        return model
 
-    def _read(self, op: str, config: object) -> Settings:
-        settings, warnings = read_settings(op, self._model_type, config)
+    def _load(self, config: Config, where: bytes, dtype: DType, label: str) -> None:
+        held = dict(self._collect(nn.Module._own_weights, "", True))
+        total = sum({id(t): t.size * t.dtype.itemsize for t in held.values()}.values())
+        with progress_bar(f"Loading {label}", total) as advance:
+
+            def count(done: tuple[Tensor, ...]) -> list[Tensor]:
+                if advance is not None:
+                    advance(done[0].size * done[0].dtype.itemsize)
+                return []
+
+            progress = None if advance is None else _api.callback(count)
+            tensors = named_tensors(held.items())
+            warnings = _go.model_load(config.family, config.text, where, tensors, dtype, progress)
         for warning in warnings:
+            warn(f"from_pretrained: {warning}", UserWarning)
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, max_shard_bytes: int | None = None
+    ) -> None:
+        """Writes a folder that transformers opens. Quantised weights are written dequantised.
+
+        If the model is on a mesh, every process must call it.
+        """
+        op = "save_pretrained"
+        path = os.fsdecode(encoded_path(op, folder))
+        config = read_config(op, self._family, self.config)
+        with no_grad():
+            tensors = as_checkpoint(op, config, self.state_dict())
+        written = json.loads(config.text)
+        for key in "transformers_weights", "torch_dtype":
+            written.pop(key, None)
+        kind, dtype = config.settings.type, next(iter(tensors.values())).dtype
+        written |= {"model_type": kind, "architectures": [_CLASSES[kind]], "dtype": dtype.name}
+        save(tensors, os.path.join(path, ""), max_shard_bytes=max_shard_bytes)
+        write_config(op, path, written)
+
+    def _begin(self, op: str, config: Mapping[str, Any], weights: object) -> Weights:
+        read = read_config(op, self._family, config)
+        for warning in read.warnings:
             warn(f"{op}: {warning}", UserWarning)
-        return settings
+        self.config = dict(config)
+        return Weights(op, read, weights)
 
     def tensor_parallel_plan(self) -> dict[str, dist.ParallelStyle]:
         """Returns the plan for ``dist.parallelize``: heads, hidden units and the vocabulary."""
@@ -56,6 +126,26 @@ class Pretrained(nn.Module):
         plan: dict[str, dist.ParallelStyle] = {"tokens": by_input}
         plan |= {f"layers.*.{name}": by_output for name in ("query", "key", "value", "up")}
         return plan | {f"layers.*.{name}": by_input for name in ("out", "down")}
+
+
+def _float_dtype(op: str, dtype: object) -> DType:
+    if dtype is None:
+        return float32
+    if not isinstance(dtype, DType) or not isdtype(dtype, "real floating"):
+        raise wrong_type(op, "dtype", "a floating-point dtype", dtype)
+    return dtype
+
+
+def _plan_dim(op: str, mesh: object) -> str:
+    if mesh is None:
+        return ""
+    if not isinstance(mesh, dist.ProcessMesh):
+        raise wrong_type(op, "mesh", "a ProcessMesh", mesh)
+    if "tp" not in mesh.dim_names and mesh.ndim > 1:
+        raise ArgumentValueError(
+            f'{op}: mesh must have a dim "tp" or only one, got {mesh.dim_names}'
+        )
+    return "tp" if mesh.ndim > 1 else mesh.dim_names[0]
 
 
 def as_rows(op: str, name: str, value: object) -> Tensor:

@@ -11,28 +11,22 @@ from .._generated.main import arange
 from ..nn import functional as F
 from ._base import Pretrained, as_ids, as_rows, merge_heads, require_positions, split_heads
 from ._config import ACTIVATIONS, Settings
-from ._weights import Naming, Weights
+from ._weights import Weights
 
 if TYPE_CHECKING:
     from .._types import Tensor, TensorLike
-
-_NAMING = Naming("bert.", "embeddings.word_embeddings.weight", "encoder.layer.")
 
 
 class BertLayer(nn.Module):
     """Attention and a feed-forward pair, each followed by its residual and a norm."""
 
     def __init__(self, settings: Settings, weights: Weights, name: str) -> None:
-        width, hidden, eps = settings.width, settings.hidden, settings.eps
         self.heads, self.attention_dropout = settings.heads, settings.attention_dropout
-        self.query = weights.linear(f"{name}.attention.self.query", width, width)
-        self.key = weights.linear(f"{name}.attention.self.key", width, width)
-        self.value = weights.linear(f"{name}.attention.self.value", width, width)
-        self.out = weights.linear(f"{name}.attention.output.dense", width, width)
-        self.attention_norm = weights.norm(f"{name}.attention.output.LayerNorm", width, eps)
-        self.up = weights.linear(f"{name}.intermediate.dense", width, hidden)
-        self.down = weights.linear(f"{name}.output.dense", hidden, width)
-        self.feed_forward_norm = weights.norm(f"{name}.output.LayerNorm", width, eps)
+        for part in "query", "key", "value", "out":
+            self.add_module(part, weights.linear(f"{name}.{part}"))
+        self.attention_norm = weights.layer_norm(f"{name}.attention_norm")
+        self.up, self.down = weights.linear(f"{name}.up"), weights.linear(f"{name}.down")
+        self.feed_forward_norm = weights.layer_norm(f"{name}.feed_forward_norm")
         self.activation = ACTIVATIONS[settings.activation]()
         self.dropout = nn.Dropout(settings.dropout)
 
@@ -51,27 +45,21 @@ class Bert(Pretrained):
     checkpoint. Without weights it starts random.
     """
 
-    _model_type = "bert"
+    _family = "bert"
 
     def __init__(
         self, config: Mapping[str, Any], weights: Mapping[str, TensorLike] | None = None
     ) -> None:
-        settings = self._read("Bert", config)
-        source = Weights("Bert", settings, _NAMING, weights)
-
-        def table(name: str, rows: int, padding: int | None = None) -> nn.Embedding:
-            return source.embedding(f"embeddings.{name}_embeddings", rows, settings.width, padding)
-
-        self.config = dict(config)
-        self.tokens = table("word", settings.vocabulary, settings.padding)
-        self.positions = table("position", settings.positions)
-        self.token_types = table("token_type", settings.token_types)
-        self.norm = source.norm("embeddings.LayerNorm", settings.width, settings.eps)
+        source = self._begin("Bert", config, weights)
+        settings = source.settings
+        self.tokens = source.embedding("tokens", settings.padding)
+        self.positions = source.embedding("positions")
+        self.token_types = source.embedding("token_types")
+        self.norm = source.layer_norm("norm")
         self.dropout = nn.Dropout(settings.embedding_dropout)
         self.layers = nn.ModuleList(
-            BertLayer(settings, source, f"encoder.layer.{i}") for i in range(settings.layers)
+            BertLayer(settings, source, f"layers.{i}") for i in range(settings.layers)
         )
-        source.refuse_unused(r"encoder\..*")
         source.place(self)
 
     def forward(

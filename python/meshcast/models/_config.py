@@ -74,11 +74,20 @@ class Settings(NamedTuple):
 _KINDS = get_type_hints(Settings)
 
 
-def read_settings(op: str, model_type: str, config: object) -> tuple[Settings, list[str]]:
-    """Returns the settings, and warnings of what they leave out."""
+class Config(NamedTuple):
+    """A config as JSON, what it means for a family, and warnings of what that leaves out."""
+
+    family: str
+    text: str
+    settings: Settings
+    warnings: list[str]
+
+
+def read_config(op: str, family: str, config: object) -> Config:
+    """Raises CheckpointError, with the key, for a setting that is not supported."""
     if not isinstance(config, Mapping):
         raise wrong_type(op, "config", "a dict", config)
-    read = _go.model_config_read(model_type, _as_json(op, config))
+    read = _go.model_config_read(family, text := _as_json(op, config))
     if read.key and read.key in config:
         raise CheckpointError(
             f"{op}: the config's {read.key} is {config[read.key]!r:.200}, which is not supported; "
@@ -86,7 +95,8 @@ def read_settings(op: str, model_type: str, config: object) -> tuple[Settings, l
         )
     if read.problem:
         raise CheckpointError(f"{op}: {read.problem}")
-    return Settings(**{each.name: _value(each) for each in read.settings}), list(read.warnings)
+    settings = Settings(**{each.name: _value(each) for each in read.settings})
+    return Config(family, text, settings, list(read.warnings))
 
 
 def _value(setting: _go.ModelSetting) -> Any:

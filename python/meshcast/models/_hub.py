@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import _api, _go
-from .._errors import CheckpointError, Error, NothingSavedError, renamed, wrong_type
+from .._errors import CheckpointError, Error, FileError, NothingSavedError, renamed, wrong_type
 from .._paths import encoded_path
-from .._tensor import Tensor
 from ._config import MAX_CONFIG_BYTES
 
 _Result = TypeVar("_Result")
@@ -93,8 +93,8 @@ class Files:
                 "merge it into the weights, and save those to a folder without it"
             )
 
-    def tensors(self, file: str) -> dict[str, Tensor]:
-        """Returns the weights in the file or the index that is named, or else the usual one."""
+    def weights(self, file: str) -> bytes:
+        """Returns the path of the file or the index that is named, or else of the usual one."""
         if self.is_local and not file:
             path = Path(self.name)
         else:
@@ -104,7 +104,18 @@ class Files:
         if not self.is_local and path.name.endswith(".json"):
             for part in _in_our_name(lambda: _go.model_files(where)):
                 self._first(posixpath.join(posixpath.dirname(file), part))
-        return dict(_in_our_name(lambda: _go.model_load(where)))
+        return where
+
+
+def write_config(op: str, folder: str, config: dict[str, Any]) -> None:
+    """Replaces config.json whole. Each process of a job may do so."""
+    temporary = Path(folder, f".{_CONFIG}.{uuid.uuid4().hex}")
+    try:
+        temporary.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        temporary.replace(Path(folder, _CONFIG))
+    except OSError as error:
+        temporary.unlink(missing_ok=True)
+        raise FileError(f"{op}: cannot write {Path(folder, _CONFIG)}: {error.strerror}") from error
 
 
 def _in_our_name(read: Callable[[], _Result]) -> _Result:

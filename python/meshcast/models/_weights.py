@@ -1,117 +1,97 @@
-"""Makes layers around a checkpoint's tensors, or around random ones."""
+"""Makes layers around a checkpoint's tensors, or around random ones. Go says which those are."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from .. import _api, nn
+from .. import _api, _go, nn
 from .._asarray import as_stored
 from .._device import get_default_device
-from .._dtypes import float32
-from .._errors import CheckpointError, wrong_type
-from .._generated.main import full, randn
-from .._inspection import isdtype
+from .._dtypes import DType, float32
+from .._errors import CheckpointError, blamed, wrong_type
+from .._generated.main import concat, full, randn, split, zeros
 from .._nested import require_memory
 from .._site import warn
 from .._tensor import Tensor
-from ._config import Settings
+from ..nn._module import named_tensors
+from ._config import Config
 
-_OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
-# PyTorch's wrappers for compiling, sharding and recomputing add these anywhere in a name.
-_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 # What a layer's objects take, at least, whatever its width.
 _LAYER_BYTES = 16 << 10
 
 
-class Naming(NamedTuple):
-    """How a family's checkpoints name their weights."""
+class Unread(NamedTuple):
+    """Stands for weights that are read later, into parameters that are on meta until then."""
 
-    # What a task's model puts before the names.
-    prefix: str
-    # A name that every checkpoint has.
-    landmark: str
-    # What comes before a layer's number.
-    layers: str
-
-
-def _outer_prefix(op: str, naming: Naming, names: Iterable[str]) -> str:
-    """Returns what a wrapper of the whole model has put before its names, such as "module."."""
-    found = {
-        f".{name}".removesuffix(naming.landmark).removesuffix(f".{naming.prefix}").strip(".")
-        for name in names
-        if f".{name}".endswith(f".{naming.landmark}")
-    }
-    if len(found) > 1 and "" not in found:
-        raise CheckpointError(f"{op}: the weights hold several models, under {sorted(found)}")
-    return f"{min(found)}." if found and "" not in found else ""
+    dtype: DType
 
 
 class Weights:
-    """Hands out tensors by their Hugging Face names, with or without prefixes."""
+    """Hands out a model's parameters by name."""
 
-    def __init__(self, op: str, settings: Settings, naming: Naming, stored: object) -> None:
-        self.op, self.settings, self.naming = op, settings, naming
-        self.is_random = stored is None
-        self.unused: dict[str, Tensor] = {}
-        if not isinstance(stored, Mapping | None):
+    def __init__(self, op: str, config: Config, stored: object) -> None:
+        self.op, self.settings, self.stored = op, config.settings, stored
+        if not isinstance(stored, Mapping | Unread | None):
             raise wrong_type(op, "weights", "a dict from names to tensors", stored)
-        if stored is None:
+        if not isinstance(stored, Mapping):
             self._require_memory()
-            return
-        names = {
-            key: _WRAPPERS.sub("", _api.text(op, "each key of weights", key)) for key in stored
-        }
-        outer = _outer_prefix(op, naming, names.values())
-        for key, value in stored.items():
-            name = names[key].removeprefix(outer).removeprefix(naming.prefix)
-            name = re.sub(r"\.(gamma|beta)$", lambda old: _OLD_NAMES[old[0]], name)
-            if name in self.unused:
-                raise CheckpointError(f"{op}: the weight {name} is there under two names")
-            self.unused[name] = as_stored(op, f"weights[{key!r}]", value)
+        listed = _go.model_weights(config.family, config.text)
+        self.listed = {name: each for each in listed for name in each.parameters}
+        self.parts: dict[str, Tensor] = {}
+        if isinstance(stored, Mapping):
+            found = self._matched(config, stored)
+            self.found = {each.key: tensor for each, tensor in zip(listed, found, strict=True)}
 
     def _require_memory(self) -> None:
         """Refuses at once a model of which each layer fits, but not all."""
-        on_host = self.settings.parameters if get_default_device() in ("cpu", "xla_cpu") else 0
-        require_memory(
-            self.op, int(on_host) * float32.itemsize + self.settings.layers * _LAYER_BYTES
+        is_drawn_here = self.stored is None and get_default_device() in ("cpu", "xla_cpu")
+        on_host = int(self.settings.parameters) if is_drawn_here else 0
+        require_memory(self.op, on_host * float32.itemsize + self.settings.layers * _LAYER_BYTES)
+
+    def _matched(self, config: Config, stored: Mapping[object, object]) -> list[Tensor]:
+        op = self.op
+        tensors = {
+            _api.text(op, "each key of weights", key): as_stored(op, f"weights[{key!r}]", value)
+            for key, value in stored.items()
+        }
+        try:
+            match = _go.model_match(config.family, config.text, named_tensors(tensors.items()))
+        except CheckpointError as error:
+            raise blamed(error, op) from None
+        found = [tensors[key] for key in match.keys]
+        if match.second_copy and (tensors[match.second_copy] != found[0]).any():
+            raise CheckpointError(f"{op}: {match.complaint}")
+        for warning in match.warnings:
+            warn(f"{op}: {warning}", UserWarning)
+        return found
+
+    def _whole(self, weight: _go.ModelWeight) -> Tensor:
+        if self.stored is not None:
+            return self.found[weight.key].astype(float32)
+        if weight.start in ("ones", "zeros"):
+            return full(weight.shape, float(weight.start == "ones"))
+        settings, is_usual = self.settings, weight.start == "drawn"
+        return randn(weight.shape) * (
+            settings.deviation if is_usual else settings.residual_deviation
         )
 
-    def take(
-        self, name: str, *shape: int, fill: float | None = None, joins_residual: bool = False
-    ) -> Tensor:
-        """Returns a float32 tensor. Without a checkpoint it is random, unless fill is given."""
-        if self.is_random:
-            settings = self.settings
-            deviation = settings.residual_deviation if joins_residual else settings.deviation
-            return randn(shape) * deviation if fill is None else full(shape, fill)
-        if (found := self.unused.pop(name, None)) is None:
-            raise CheckpointError(f"{self.op}: the weight {name} is missing")
-        if found.shape != shape or not isdtype(found.dtype, "real floating"):
-            raise CheckpointError(
-                f"{self.op}: the weight {name} is {found.dtype.name} {found.shape}, "
-                f"but the config needs floats of shape {shape}"
+    def take(self, name: str) -> Tensor:
+        """Returns a float32 tensor, or one on meta if the weights are unread."""
+        weight = self.listed[name]
+        count = len(weight.parameters)
+        if isinstance(self.stored, Unread):
+            shape = (*weight.shape[:-1], weight.shape[-1] // count)
+            shape = shape[::-1] if weight.is_transposed else shape
+            return zeros(shape, dtype=self.stored.dtype, device="meta")
+        if count == 1 and not weight.is_transposed:
+            return self._whole(weight)
+        if name not in self.parts:
+            parts = split(self._whole(weight), count, axis=-1)
+            self.parts.update(
+                zip(weight.parameters, (part.T.clone() for part in parts), strict=True)
             )
-        return found.astype(float32)
-
-    def refuse_unused(self, pattern: str) -> None:
-        """Raises if a weight that matches was not taken, since the model would not be the same.
-
-        A config may ask for only the first layers, though, as transformers allows.
-        """
-        layers, left_out = self.settings.layers, []
-        for name in filter(re.compile(pattern).fullmatch, self.unused):
-            number = re.match(rf"{re.escape(self.naming.layers)}([0-9]{{1,9}})\.", name)
-            if not number or int(number[1]) < layers:
-                raise CheckpointError(f"{self.op}: the config has no place for the weight {name}")
-            left_out.append(name)
-        if left_out:
-            warn(
-                f"{self.op}: the config has fewer layers than the weights, {layers}, "
-                f"so {len(left_out)} weights such as {left_out[0]} are left out",
-                UserWarning,
-            )
+        return self.parts.pop(name)
 
     def place(self, model: nn.Module) -> None:
         """Takes a model whose weights were read on the host to the default device."""
@@ -119,27 +99,34 @@ class Weights:
         if device not in ("cpu", "meta") and all(p.device == "cpu" for p in model.parameters()):
             model.to(device=device)
 
-    def bias(self, layer: str, width: int) -> Tensor:
-        return self.take(f"{layer}.bias", width, fill=0.0)
+    def linear(self, name: str) -> nn.Linear:
+        bias = f"{name}.bias"
+        weight = self.take(f"{name}.weight")
+        return linear_of(weight, self.take(bias) if bias in self.listed else None)
 
-    def linear(self, name: str, inputs: int, outputs: int) -> nn.Linear:
-        return linear_of(self.take(f"{name}.weight", outputs, inputs), self.bias(name, outputs))
+    def head(self, name: str, table: nn.Embedding) -> nn.Linear:
+        return linear_of(table.weight, None) if self.settings.is_tied else self.linear(name)
 
-    def embedding(
-        self, name: str, rows: int, width: int, padding: int | None = None
-    ) -> nn.Embedding:
+    def embedding(self, name: str, padding: int | None = None) -> nn.Embedding:
+        rows, width = self.listed[f"{name}.weight"].shape
         layer = nn.Embedding(0, width)
         layer.num_embeddings, layer.padding_idx = rows, padding
-        table = self.take(f"{name}.weight", rows, width)
-        if self.is_random and padding is not None:
+        table = self.take(f"{name}.weight")
+        if self.stored is None and padding is not None:
             table[padding] = 0
         layer.weight = nn.Parameter(table)
         return layer
 
-    def norm(self, name: str, width: int, eps: float) -> nn.LayerNorm:
-        layer = nn.LayerNorm(width, eps)
-        layer.weight = nn.Parameter(self.take(f"{name}.weight", width, fill=1.0))
-        layer.bias = nn.Parameter(self.bias(name, width))
+    def layer_norm(self, name: str) -> nn.LayerNorm:
+        layer = nn.LayerNorm(self.settings.width, self.settings.eps)
+        layer.weight = nn.Parameter(self.take(f"{name}.weight"))
+        layer.bias = nn.Parameter(self.take(f"{name}.bias"))
+        return layer
+
+    def rms_norm(self, name: str) -> nn.RMSNorm:
+        gain = self.take(f"{name}.weight")
+        layer = nn.RMSNorm(gain.shape, self.settings.eps)
+        layer.weight = nn.Parameter(gain)
         return layer
 
 
@@ -150,3 +137,22 @@ def linear_of(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     layer.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
     layer.bias = None if bias is None else nn.Parameter(bias)
     return layer
+
+
+def as_checkpoint(op: str, config: Config, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns a model's tensors as transformers stores them. It refuses to leave any out."""
+    stored, kept = {}, set()
+    for weight in _go.model_weights(config.family, config.text):
+        if missing := [name for name in weight.parameters if name not in state]:
+            raise CheckpointError(f"{op}: the model has no {missing[0]}, which its config needs")
+        parts = [state[name] for name in weight.parameters]
+        kept |= set(map(id, parts))
+        parts = [part.T if weight.is_transposed else part for part in parts]
+        stored[weight.key] = whole = parts[0] if len(parts) == 1 else concat(parts, axis=-1)
+        if whole.shape != tuple(weight.shape):
+            raise CheckpointError(
+                f"{op}: {weight.key} has shape {whole.shape}, but the config needs {weight.shape}"
+            )
+    if others := [name for name, tensor in state.items() if id(tensor) not in kept]:
+        raise CheckpointError(f"{op}: the config has no place for the model's {others[0]}")
+    return stored

@@ -18,6 +18,7 @@ from ._functions import (
 from ._layers import Dropout, Embedding, LayerNorm, Linear, RMSNorm
 from ._module import Module
 from ._parameter import Parameter
+from ._quantize import quantize
 
 __all__ = [
     "GELU",
@@ -43,5 +44,6 @@ __all__ = [
     "Tanh",
     "functional",
     "init",
+    "quantize",
     "utils",
 ]

@@ -21,6 +21,9 @@ class KVCache:
     dropped. ``dtype`` is what they are stored in, such as bfloat16.
     """
 
+    # What a model's generate last gave it. The cache may have fewer of them.
+    _tokens: Any = None
+
     def __init__(self, window: int | None = None, dtype: DType | None = None) -> None:
         self._cache = _go.kv_cache_new_with(window, dtype)
 
@@ -37,14 +40,16 @@ class KVCache:
         value: TensorLike,
         scale: float | None = None,
         mask: TensorLike | None = None,
+        window: int | None = None,
     ) -> Tensor:
         """Adds keys and values, and returns causal attention over all that the cache then holds.
 
         All three are (batch, heads, tokens, width), and each key head may serve a group of query
         heads. ``mask`` is (batch, tokens), and false or 0 at padding. No query sees the padding,
-        now or later, and its own results are zeros. There is no gradient.
+        now or later, and its own results are zeros. With ``window``, these queries see only that
+        many tokens, their own included. There is no gradient.
         """
-        return _go.kv_cache_attend_masked(self._cache, query, key, value, scale, mask)
+        return _go.kv_cache_attend_masked(self._cache, query, key, value, scale, mask, window)
 
     def positions(
         self, count: int, limit: int | None = None, mask: TensorLike | None = None

@@ -14,6 +14,7 @@ from .._scope import no_grad
 from . import functional as F
 from ._module import Module
 from ._parameter import Parameter
+from ._quantize import Quantizable
 
 if TYPE_CHECKING:
     from .._types import Tensor, TensorLike
@@ -25,7 +26,7 @@ def _checked_dtype(op: str, dtype: DType | None) -> DType:
     return dtype or float32
 
 
-class Linear(Module):
+class Linear(Quantizable):
     """Computes ``input @ weight.T + bias``. Both start uniform within 1/sqrt(in_features)."""
 
     # A sequence-parallel plan sets this, to shard the product before the bias is added.
@@ -45,9 +46,14 @@ class Linear(Module):
     def forward(self, input: TensorLike) -> Tensor:
         """Maps the last axis of input."""
         if self._place_product is None:
-            return F.linear(input, self.weight, self.bias)
-        product = self._place_product(F.linear(input, self.weight))
+            return self._product(input, self.bias)
+        product = self._place_product(self._product(input, None))
         return product if self.bias is None else product + self.bias
+
+    def _product(self, input: TensorLike, bias: Tensor | None) -> Tensor:
+        if (coding := self._coding) is None:
+            return F.linear(input, self.weight, bias)
+        return _go.quantized_linear(input, self.weight_blocks, bias, coding.width, coding.dtype)
 
     def extra_repr(self) -> str:
         """Returns the settings that ``repr`` shows."""
@@ -55,11 +61,13 @@ class Linear(Module):
         return f"{sizes}, bias={self.bias is not None}"
 
 
-class Embedding(Module):
+class Embedding(Quantizable):
     """Looks up rows of a table, which starts standard normal.
 
     Row ``padding_idx`` starts as zeros and gets no gradient.
     """
+
+    _is_table = True
 
     def __init__(
         self,
@@ -87,6 +95,8 @@ class Embedding(Module):
 
     def forward(self, input: TensorLike) -> Tensor:
         """Returns a row for each id."""
+        if (coding := self._coding) is not None:
+            return _go.quantized_embedding(input, self.weight_blocks, coding.width, coding.dtype)
         return F.embedding(input, self.weight, padding_idx=self.padding_idx)
 
     def extra_repr(self) -> str:

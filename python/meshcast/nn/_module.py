@@ -251,17 +251,44 @@ class Module:
         """Includes those kept as plain attributes, which would be of no use on meta either."""
         return list(self._collect(lambda module: module._members(Tensor), "", True))
 
-    def _own_state(self) -> list[tuple[str, Tensor]]:
+    def _own_blocks(self) -> list[tuple[str, Tensor]]:
+        """Lists the blocks of each attribute that is a quantised weight."""
+        return []
+
+    def _cast_blocks(self, dtype: DType) -> None:
+        """Has those stand for weights of another dtype."""
+
+    def _own_weights(self) -> list[tuple[str, Tensor]]:
+        return [*self._own_blocks(), *self._members(Parameter)]
+
+    def _own_state(self, dequantized: dict[int, Tensor]) -> list[tuple[str, Tensor]]:
+        for name, blocks in self._own_blocks():
+            dequantized[id(blocks)] = dequantized.get(id(blocks), getattr(self, name))
         buffers = [entry for entry in self._own_buffers() if self._buffer_names[entry[0]]]
-        return [*self._members(Parameter), *buffers]
+        return [(name, dequantized.get(id(t), t)) for name, t in self._own_weights()] + buffers
+
+    def _quantized(self) -> list[tuple[str, tuple[Module, Tensor]]]:
+        return list(self._collect(lambda m: [(k, (m, t)) for k, t in m._own_blocks()], "", True))
+
+    def _state_to_fill(self) -> dict[str, Tensor]:
+        """Is ``state_dict``, with a stand-in that can be written for each quantised weight."""
+        state, stand_ins = self.state_dict(), dict[int, Tensor]()
+        for name, (_, blocks) in self._quantized():
+            if name in state:
+                state[name] = stand_ins.setdefault(
+                    id(blocks), _go.parameter_new(state[name], False)
+                )
+        return state
 
     def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
         """Returns the live parameters and persistent buffers, a tied one under each name.
 
-        Deepcopy it for a snapshot.
+        Deepcopy it for a snapshot. A quantised weight gives its values, which are not live.
         """
         _api.text("state_dict", "prefix", prefix)
-        return {prefix + name: t for name, t in self._collect(Module._own_state, "", True)}
+        dequantized: dict[int, Tensor] = {}
+        found = self._collect(lambda module: module._own_state(dequantized), "", True)
+        return {prefix + name: tensor for name, tensor in found}
 
     def load_state_dict(
         self, state_dict: Mapping[str, TensorLike], strict: bool = True
@@ -279,9 +306,14 @@ class Module:
             (_api.text(op, "each key", name), as_stored(op, name, value))
             for name, value in state_dict.items()
         ]
-        targets, buffers = self.state_dict(), self._all_tensors()
+        targets, buffers = self._state_to_fill(), self._all_tensors()
         lists = named_tensors(targets.items()), named_tensors(buffers), named_tensors(sources)
         names = _go.tensors_load(*lists, _api.flag(op, "strict", strict))
+        given = {name for name, _ in sources} & targets.keys()
+        for name, (layer, blocks) in self._quantized():
+            if name in given:
+                loaded = [("", _go.quantize(targets[name], layer._coding.kind))]
+                _go.tensors_load(named_tensors([("", blocks)]), [], named_tensors(loaded), True)
         return IncompatibleKeys(list(names.missing), list(names.unexpected))
 
     # Changes to the whole tree
@@ -320,6 +352,8 @@ class Module:
             _go.tensors_move(tensors, named_device("to", device))
         if dtype is not None:
             _go.tensors_cast(tensors, dtype)
+            for module in self.modules():
+                module._cast_blocks(dtype)
         return self
 
     def materialize(self, device: Device | None = None) -> Self:

@@ -1,8 +1,10 @@
 """The generated functions of meshcast.h, which run Python's own cases in place of gopy's module."""
 
 import dataclasses
+import json
 
 import meshcast as mc
+import modelkit as kit
 from audit import Family, case, reals, takes_no_tensors
 from audit.c_abi import in_place_of_gopy
 from audit.cases import (  # noqa: F401
@@ -16,8 +18,10 @@ from audit.cases import (  # noqa: F401
     updates,
 )
 from audit.engine import GRID
+from audit.folder import shared_folder
 from audit.registry import CASES, Route
 from meshcast import _go, dist, nn
+from meshcast.models import Llama
 
 takes_no_tensors("mc_broadcast_shapes", "mc_kv_cache_new_with", "mc_kv_cache_positions")
 
@@ -58,6 +62,7 @@ repeat("initializers", "init_constant", covering="nn.init.constant_")
 repeat("initializers", "init_normal", covering="nn.init.normal_")
 repeat("initializers", "init_uniform", covering="nn.init.uniform_")
 repeat("linear_layer", "parameter_new")
+repeat("llama", "model_match", "generation_new")
 repeat("load_state_dict", "checkpoint_load", covering="dist.load_state_dict")
 repeat("load_state_dict", "tensors_load", covering="Module.load_state_dict")
 repeat("local_product", "local_map")
@@ -67,6 +72,7 @@ repeat("padded_cache", "kv_cache_attend_masked")
 repeat("padded_positions", "kv_cache_positions_masked")
 repeat("placed_by_hand", "tensor_from_function", "tensor_from_local")
 repeat("plans", "parallelize", "tensors_replicate")
+repeat("quantized_layers", "quantize", "dequantize", "quantized_linear", "quantized_embedding")
 repeat("read_layout", "tensor_read_here", "tensor_shards")
 repeat("read_metadata", "tensor_is_leaf")
 repeat("recompute_a_product", "recompute")
@@ -125,3 +131,16 @@ def paused_step(w=reals(5, 7), x=reals(5, 7)):
 def metadata_digests(x=reals(5, 7)):
     digest = _go.tensors_metadata_digest([x])
     return digest == _go.tensors_metadata_digest([x]), digest == _go.tensors_metadata_digest([x, x])
+
+
+@only_in_c(Family.READING, "model_load", meets=False, crosses_meshes=True)
+def loaded_model(table=inference.table()):
+    with mc.default_device("meta"):
+        held = dict(Llama(kit.LLAMA).named_parameters())
+    shards = held["model.embed_tokens.weight"] = nn.Parameter(_go.tensor_template(table, "meta"))
+    with shared_folder() as folder:
+        mc.save(kit.llama_weights(), folder / "model.safetensors")
+        tensors = [_go.NamedTensor(*item) for item in held.items()]
+        _go.model_load("llama", json.dumps(kit.LLAMA), bytes(folder), tensors, mc.float32, None)
+    assert shards.placements == table.placements
+    return shards.tolist()

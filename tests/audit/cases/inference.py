@@ -6,7 +6,7 @@ import meshcast as mc
 import modelkit as kit
 from audit import Family, case, flags, indices, reals
 from meshcast import nn
-from meshcast.models import GPT2, Bert
+from meshcast.models import GPT2, Bert, Llama
 
 
 @case(Family.FUNCTIONS, "Compiled.__call__", "Compiled.__init__", "mc.compile")
@@ -46,8 +46,12 @@ def copied_cache(q=reals(2, 3, 2, 5), k=reals(2, 3, 2, 5), v=reals(2, 3, 2, 5)):
         return copy.copy(cache).attend(q, -k, v)
 
 
+def singles(*shape):
+    return reals(*shape, dtype="float32")
+
+
 def table():
-    return reals(kit.VOCABULARY, kit.WIDTH, dtype="float32")
+    return singles(kit.VOCABULARY, kit.WIDTH)
 
 
 @case(Family.FUNCTIONS, "Bert.forward", "Bert.__init__")
@@ -56,7 +60,24 @@ def bert(ids=indices(9, 2, 5), mask=flags(2, 5), types=indices(2, 2, 5), words=t
     return Bert(kit.BERT, weights).eval()(ids, mask, types)
 
 
-@case(Family.FUNCTIONS, "GPT2.forward", "GPT2.generate", "GPT2.__init__")
+@case(Family.FUNCTIONS, "GPT2.forward", "GPT2.generate", "GPT2.stream", "GPT2.__init__")
 def gpt2(ids=indices(9, 2, 5), words=table()):
     model = GPT2(kit.GPT2, kit.gpt2_weights() | {"wte.weight": words}).eval()
-    return model(ids), model.generate(ids, 3)
+    return model(ids), model.generate(ids, 3), *model.stream(ids, 1)
+
+
+@case(Family.FUNCTIONS, "Llama.forward", "Llama.__init__", "Llama.generate", "Llama.stream")
+def llama(ids=indices(9, 2, 5), flags=flags(2, 5), words=table()):
+    model = Llama(kit.LLAMA, kit.llama_weights() | {"model.embed_tokens.weight": words}).eval()
+    mask = flags | (mc.arange(5) == 4)
+    options = {"attention_mask": mask, "compile": False}
+    return model(ids, mask), model.generate(ids, 2, **options), *model.stream(ids, 1, **options)
+
+
+@case(Family.FUNCTIONS, "nn.quantize")
+def quantized_layers(ids=indices(5, 2, 3), x=singles(3, 70), w=singles(5, 70), b=singles(5)):
+    layers = nn.ModuleList([nn.Embedding(5, 70), nn.Linear(70, 5)])
+    layers[0].weight = layers[1].weight = nn.Parameter(w.detach())
+    layers[1].bias = nn.Parameter(b.detach())
+    nn.quantize(layers, "int8")
+    return layers[0](ids), layers[1](x), layers[1].weight

@@ -1,0 +1,176 @@
+// Package pretrained fills a model's parameters from a Hugging Face checkpoint.
+//
+// A process reads only its own shards, a few rows at a time, and converts them straight into the memory that it keeps.
+package pretrained
+
+import (
+	"maps"
+	"math"
+	"slices"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/checkpoint"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/kernel"
+	"github.com/meshcast/meshcast/internal/materialize"
+	"github.com/meshcast/meshcast/internal/modelconfig"
+	"github.com/meshcast/meshcast/internal/parallel"
+	"github.com/meshcast/meshcast/internal/weight"
+	"github.com/meshcast/meshcast/tensor"
+)
+
+var (
+	files = checkpoint.Internal(friend.Key{})
+	tape  = autograd.Internal(friend.Key{})
+)
+
+const (
+	loadOp = "from_pretrained"
+	// chunkElements stay in a core's cache between the file and their place.
+	chunkElements = 64 << 10
+)
+
+// Describe returns what Match needs to know of a tensor.
+func Describe(key string, spec *dist.Spec) modelconfig.Stored {
+	return modelconfig.Stored{Key: key, DType: spec.DType.String(), IsFloat: spec.DType.IsFloat(), Shape: spec.Shape}
+}
+
+// Model is what is to be loaded.
+type Model struct {
+	Settings *modelconfig.Settings
+	// Parameters are on meta, in the dtypes and layouts that they are to have. A quantised one is its blocks.
+	Parameters map[string]*autograd.Tensor
+	// DType is the one that the weights are rounded to before they are quantised.
+	DType tensor.DType
+}
+
+// Load gives the parameters their values, on the scope's default device or else the CPU. It calls progress after each.
+func Load(s *autograd.Scope, m Model, path string, progress func(parameter *autograd.Tensor)) (warnings []string) {
+	defer fault.Name(loadOp)
+	stream := tensor.Stream{Interrupt: s.Interrupt}
+	defer stream.Close()
+	files.OpenModel(&stream, path, func(specs map[string]*dist.Spec, read reader) {
+		var stored []modelconfig.Stored
+		for _, key := range slices.Sorted(maps.Keys(specs)) {
+			stored = append(stored, Describe(key, specs[key]))
+		}
+		matched, err := m.Settings.Match(stored)
+		if second := matched.SecondCopy; err == nil && second != "" && differ(&stream, read, matched.Keys[0], second, specs[second].Shape) {
+			err = m.Settings.UnequalTie()
+		}
+		if err != nil {
+			fault.Raise(fault.Checkpoint, "%v", err)
+		}
+		for i, w := range m.Settings.Weights() {
+			for part, name := range w.Parameters {
+				from := &source{read, matched.Keys[i], w, part, m.DType}
+				from.fill(s, name, m.Parameters[name])
+				progress(m.Parameters[name])
+			}
+		}
+		warnings = matched.Warnings
+	})
+	return warnings
+}
+
+type reader = func(s *tensor.Stream, name string, corner []int, shape tensor.Shape) tensor.Dense
+
+// inChunks calls body, in parallel, on ranges of rows that have some elements each.
+func inChunks(s *tensor.Stream, rows, width int, body func(s *tensor.Stream, first, count int)) {
+	step := max(chunkElements/max(width, 1), 64)
+	s.For(parallel.CeilDiv(rows, step), func(task int) {
+		own := s.Fork()
+		defer own.Close()
+		body(own, task*step, min(step, rows-task*step))
+	})
+}
+
+func differ(s *tensor.Stream, read reader, a, b string, shape tensor.Shape) bool {
+	differs := make([]bool, shape[0])
+	inChunks(s, shape[0], shape[1], func(s *tensor.Stream, first, count int) {
+		rows := func(key string) []float64 {
+			return tensor.Data[float64](s.Cast(read(s, key, []int{first, 0}, shape.With(0, count)), tensor.Float64))
+		}
+		differs[first] = !slices.EqualFunc(rows(a), rows(b), func(x, y float64) bool { return x == y || math.IsNaN(x) && math.IsNaN(y) })
+	})
+	return slices.Contains(differs, true)
+}
+
+// source is where a file has one parameter.
+type source struct {
+	read reader
+	key  string
+	modelconfig.Weight
+	part  int
+	dtype tensor.DType
+}
+
+// shape is the parameter's.
+func (from *source) shape() tensor.Shape {
+	last := len(from.Shape) - 1
+	shape := tensor.Shape(from.Shape).With(last, from.Shape[last]/len(from.Parameters))
+	if from.IsTransposed {
+		slices.Reverse(shape)
+	}
+	return shape
+}
+
+// box reads a part of the parameter, in the file's dtype.
+func (from *source) box(s *tensor.Stream, corner []int, shape tensor.Shape) tensor.Dense {
+	corner, shape, last := slices.Clone(corner), slices.Clone(shape), len(shape)-1
+	if from.IsTransposed {
+		slices.Reverse(corner)
+		slices.Reverse(shape)
+	}
+	corner[last] += from.part * from.Shape[last] / len(from.Parameters)
+	if from.IsTransposed {
+		return from.read(s, from.key, corner, shape).SwapAxes(0, 1)
+	}
+	return from.read(s, from.key, corner, shape)
+}
+
+func (from *source) fill(s *autograd.Scope, name string, target *autograd.Tensor) {
+	if target == nil {
+		fault.Raise(fault.Value, "the model has no parameter %s", name)
+	}
+	spec, want := target.Spec(), from.shape()
+	fits := spec.DType.IsFloat() && spec.Shape.Equal(want) || len(want) == 2 && weight.AreBlocksOf(spec, want[0], want[1])
+	if !fits || spec.IsPartial() || slices.Contains(spec.Placements, dist.Shard(2)) {
+		fault.Raise(fault.Value, "%s is %v, so it cannot take a weight of shape %v", name, spec, want)
+	}
+	stream := tensor.Stream{Interrupt: s.Interrupt}
+	defer stream.Close()
+	steps := s.Inner(loadOp)
+	defer steps.Close()
+	v := dist.NewValue(spec, func(_ int, box dist.Box) tensor.Dense { return from.shard(&stream, box) })
+	read := steps.Wrap(v)
+	if spec.IsDist() {
+		v.DerivedFrom("the load of " + from.key)
+	}
+	target.Replace(tape.MoveTo(steps, read, materialize.DeviceFor(s, target)).Value())
+}
+
+func (from *source) shard(s *tensor.Stream, box dist.Box) tensor.Dense {
+	out, corner, shape := s.Allocate(box.Geometry), box.Corner, box.Shape()
+	if out.Size() == 0 {
+		return out
+	}
+	isBlocks := out.DType() == tensor.Uint8
+	if isBlocks {
+		corner = []int{corner[0], corner[1] * kernel.BlockWidth}
+		shape = tensor.Shape{shape[0], min(shape[1]*kernel.BlockWidth, from.shape()[1]-corner[1])}
+	}
+	inChunks(s, shape[0], shape[1:].Size(), func(s *tensor.Stream, first, count int) {
+		rows := from.box(s, slices.Concat([]int{corner[0] + first}, corner[1:]), shape.With(0, count))
+		if to := out.Slice(0, first, count, 1); !isBlocks {
+			s.Copy(to, rows)
+		} else if from.dtype.IsHalf() {
+			weight.Encode(s, to, s.Cast(rows, from.dtype))
+		} else {
+			weight.Encode(s, to, rows)
+		}
+	})
+	return out
+}
