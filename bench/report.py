@@ -21,6 +21,7 @@ PEERS = {
     "torch": "PyTorch",
     "jax": "JAX",
     "onnxruntime": "ONNX Runtime",
+    "llama-cpp-python": "llama-cpp-python",
     "paddlepaddle": "Paddle",
     "transformers": "transformers",
 }

@@ -7,6 +7,7 @@ SUITES = [
     "xla",
     "meta",
     "models",
+    "llama",
     "dispatch",
     "paddle_peer",
     "matmul",
