@@ -125,7 +125,7 @@ func allocationsOfCapture(t *testing.T, depth int, dtype mc.DType, cached bool) 
 	runtime.ReadMemStats(&before)
 	model.CallWithCaches(caches, mc.Ones([]int{1, 3, width}).AsType(dtype))
 	runtime.ReadMemStats(&after)
-	require.Equal(t, dtype == mc.Float32, model.OpCounts()["fused_multi_transformer"] == 1, model.Explain())
+	require.Equal(t, 1, model.OpCounts()["fused_multi_transformer"], model.Explain())
 	return float64(after.Mallocs - before.Mallocs)
 }
 

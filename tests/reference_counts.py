@@ -41,6 +41,9 @@ def counts_after(rounds, x):
     for _ in range(rounds):
         use_the_extension(x)
     gc.collect()
+    if sys.version_info < (3, 12):
+        # Each free entry of this cache holds None.
+        sys._clear_type_cache()
     return [sys.getrefcount(shared) for shared in SHARED]
 
 

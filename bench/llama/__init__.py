@@ -2,13 +2,17 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 PROMPT, SHORT_PROMPT, NEW_TOKENS = 128, 8, 32
+IDS = np.random.default_rng(0).integers(1000, 30000, (1, PROMPT))
+# It takes ids and a number of new tokens.
+Generate = Callable[[Any, int], Any]
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -17,19 +21,27 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def speeds(generate: Callable[[Any, int], Any], rounds: int) -> dict[str, float]:
-    """Returns the best times of a prompt token and of a new token."""
-    ids = np.random.default_rng(0).integers(1000, 30000, (1, PROMPT))
-    short = ids[:, :SHORT_PROMPT]
-    calls = [(ids, 1), (short, NEW_TOKENS + 1), (short, 1)]
-    runs = [[seconds(lambda c=call: generate(*c)) for call in calls] for _ in range(rounds + 2)]
-    prompt, long, first = np.min(runs[2:], axis=0)
-    lengths = range(PROMPT - rounds, PROMPT)
-    return {
-        "new length": min(seconds(lambda n=n: generate(ids[:, :n], 1)) / n for n in lengths),
-        "prompt": prompt / PROMPT,
-        "new": (long - first) / NEW_TOKENS,
-    }
+def prompt_times(generate: Generate, rounds: int) -> dict[str, float]:
+    """Returns the best time of a token in a prompt whose length has come before, and has not."""
+
+    def best(lengths: Iterable[int]) -> float:
+        return min(seconds(partial(generate, IDS[:, :n], 1)) / n for n in lengths)
+
+    generate(IDS, 1)
+    return {"prompt": best([PROMPT] * rounds), "new length": best(range(PROMPT - rounds, PROMPT))}
+
+
+def token_time(generate: Generate, rounds: int) -> dict[str, float]:
+    def best(count: int) -> float:
+        return min(seconds(partial(generate, IDS[:, :SHORT_PROMPT], count)) for _ in range(rounds))
+
+    for _ in range(2):
+        generate(IDS[:, :SHORT_PROMPT], 2)
+    return {"new": (best(NEW_TOKENS + 1) - best(1)) / NEW_TOKENS}
+
+
+def speeds(generate: Generate, rounds: int) -> dict[str, float]:
+    return prompt_times(generate, rounds) | token_time(generate, rounds)
 
 
 def quality(logits_of: Callable[[Any], Any], text: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from meshcast import dist
 from meshcast.models import Llama
 
 from ..memory import resident_bytes
-from . import quality, report, speeds
+from . import quality, report, speeds, token_time
 
 OPTIONS = {
     "float32": {},
@@ -33,7 +33,8 @@ def main(task: str, folder: str, kind: str, argument: str) -> None:
                 lambda row: model(row[None])[0].astype(mc.float32).numpy(), Path(argument)
             )
     elif task != "load":
-        figures |= speeds(lambda ids, new: model.generate(ids, new).numpy(), int(argument))
+        measure = token_time if task == "one thread" else speeds
+        figures |= measure(lambda ids, new: model.generate(ids, new).numpy(), int(argument))
     if dist.process_index() == 0:
         report(figures)
 

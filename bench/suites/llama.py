@@ -143,7 +143,7 @@ def large(folder: Path) -> Iterator[Row]:
     mc.manual_seed(0)
     mc.models.Llama(LARGE).to(mc.bfloat16).save_pretrained(folder)
     mc.empty_cache()
-    pair = Pair("1.1B", folder, folder, np.arange(1000, 1016)[None], 2)
+    pair = Pair("1.1B", folder, folder, np.arange(1000, 1016)[None], 1)
     for kind in PEER_KINDS:
         pair.quality(kind)
         # A token reads only one row of the table.

@@ -62,6 +62,7 @@ example(
     make=lambda: nn.ModuleDict({"first": nn.Tanh()}),
 )
 example(models.GPT2, lambda model: model.eval().generate(IDS, 2).tolist(), modelkit.GPT2)
+example(models.Llama, lambda model: model.eval().generate(IDS, 2).tolist(), modelkit.LLAMA)
 example(models.Bert, lambda model: repr(model.eval()(IDS)), modelkit.BERT)
 example(mc.Compiled, forward(X), make=lambda: mc.compile(nn.Linear(3, 2)))
 

@@ -4,9 +4,9 @@ from .._generated.dist import *  # noqa: F403
 from .._generated.dist import __all__ as _generated
 from .._local import dtensor_from_fn, dtensor_from_local, local_map
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
-from ._place import shard_tensor
 from ._batches import shard_dataloader
 from ._checkpoint import load_state_dict, save_state_dict
+from ._place import shard_tensor
 from ._plan import (
     ColWiseParallel,
     ParallelStyle,
@@ -33,11 +33,11 @@ __all__ = [
     "ShardingStage2",
     "ShardingStage3",
     "barrier",
-    "parallelize",
-    "load_state_dict",
     "dtensor_from_fn",
     "dtensor_from_local",
+    "load_state_dict",
     "local_map",
+    "parallelize",
     "process_count",
     "process_index",
     "save_state_dict",

@@ -16,7 +16,8 @@ from ._plan import Cut, dim_name
 def _shard(cut: Cut, batch: Any) -> Any:
     if expanded_size(batch, per_item=1) > MAX_NESTED_ELEMENTS:
         raise ArgumentValueError(
-            f"shard_dataloader: a batch's lists must have at most {MAX_NESTED_ELEMENTS} items in all"
+            f"shard_dataloader: a batch's lists must have at most {MAX_NESTED_ELEMENTS} items "
+            "in all"
         )
     return _shard_each(cut, batch)
 

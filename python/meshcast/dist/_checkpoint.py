@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, MutableMapping
 from typing import Any, Protocol
 
-from .. import _go
-from .. import _api
+from .. import _api, _go
 from .._errors import CheckpointError, wrong_type
 from .._files import PathLike
 from .._paths import encoded_path

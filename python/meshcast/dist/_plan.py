@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .. import _go
-from .. import _api, _c
+from .. import _api, _go
 from .._asarray import as_tensor
 from .._errors import wrong_type
 from .._mesh import ProcessMesh

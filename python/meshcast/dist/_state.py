@@ -6,7 +6,7 @@ import base64
 import json
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,13 +14,12 @@ from .. import _go
 from .._asarray import from_foreign, is_tensor
 from .._errors import Error
 from .._go import State
-from .._nested import require_memory, expanded_size
-from ..nn import Module
+from .._nested import expanded_size, require_memory
 from .._random import Generator
+from ..nn import Module
 
 if TYPE_CHECKING:
-    from ..nn import Module
-from .._tensor import Tensor
+    from .._tensor import Tensor
 
 _MAX_DEPTH = 100
 # No load reads a longer index, in which a value takes about so many bytes.
@@ -148,7 +147,9 @@ class Described:
         if isinstance(value, Generator):
             return Item(value, State("generator", generator=value))
         if _is_stateful(value):
-            inner = self._measured(value._state_to_fill() if isinstance(value, Module) else value.state_dict())
+            inner = self._measured(
+                value._state_to_fill() if isinstance(value, Module) else value.state_dict()
+            )
             if inner.node.kind not in ("dict", "refused"):
                 return Item(value, _refused("has a state_dict that does not return a dict"))
             node = inner.node._replace(text=inner.node.text or "whole")

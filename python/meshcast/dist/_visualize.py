@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import sys
 
 from .. import _go
-from .. import _api
 from .._errors import wrong_type
 from .._tensor import Tensor
 
