@@ -162,20 +162,18 @@ func defineSplit(d *def) {
 	for _, part := range parts {
 		total += part.count
 	}
-	oneByOne := func(d *def) {
-		d.ExpandAll(func(c *call) (all []*handle) {
-			for _, part := range parts {
-				all = append(all, op.Narrow(c, c.Tensor(0), axis, part.start, part.count))
-			}
-			return all
-		})
+	oneByOne := func(c *call, x *handle) (all []*handle) {
+		for _, part := range parts {
+			all = append(all, op.Narrow(c, x, axis, part.start, part.count))
+		}
+		return all
 	}
 	// Indices that go backwards make parts that overlap.
 	if total != x.Shape[axis] {
-		oneByOne(d)
+		d.ExpandAll(func(c *call) []*handle { return oneByOne(c, c.Tensor(0)) })
 		return
 	}
-	onMesh(d, whenCut(axis, oneByOne))
+	onMesh(d, whenCut(axis, withOneGradient(axis, oneByOne)))
 	for _, part := range parts {
 		d.Out(x.DType, x.Shape.With(axis, part.count))
 	}

@@ -3,7 +3,9 @@ package ops
 import (
 	"slices"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
 )
 
@@ -138,4 +140,35 @@ func (t top) amongCandidates(d *def) {
 		best := t.of(c, op.WholeAlong(c, op.TakeAlongAxis(c, x, places, axis), axis))
 		return []*handle{best[0], op.TakeAlongAxis(c, places, best[1], axis)}
 	})
+}
+
+// withOneGradient expands an op into steps that cut its operand into parts along an axis, and has backward join their
+// gradients at once. Each step's own would be as large as the operand.
+func withOneGradient(axis int, cut func(c *call, x *handle) []*handle) adaptation {
+	return func(d *def) {
+		d.ExpandAll(func(c *call) []*handle {
+			x := c.Tensor(0)
+			if c.NoGrad || !x.RequiresGrad() {
+				return cut(c, x)
+			}
+			c.NoGrad = true
+			parts := cut(c, x)
+			c.NoGrad = false
+			return runFused(c, asPartsOf, x, parts, axis)
+		})
+	}
+}
+
+// asPartsOf returns parts that were cut from x outside the graph.
+var asPartsOf = &record{
+	Name: "as_parts_of", Results: autograd.ListResult, View: true, Params: params{xParam, arraysParam, firstAxisParam},
+	Define: func(d *def) {
+		axis, parts := d.Int("axis"), make([]*dist.Spec, d.Operands()-1)
+		for i := range parts {
+			parts[i] = d.In(i + 1)
+		}
+		tape.FixLayouts(d, parts...)
+		form.Portable(d, func(l *local) { copy(l.Out, l.In[1:]) })
+		d.Grad(0, 0, func(c *call) *handle { return op.Concat(c, c.Grads, op.WithAxis(axis)) })
+	},
 }
