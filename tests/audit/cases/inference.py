@@ -82,4 +82,4 @@ def quantized_layers(ids=indices(5, 2, 3), x=singles(3, 70), w=singles(5, 70), b
     nn.quantize(layers, "int8")
     # Only the CPU rounds the inputs, which changes nothing if they have one magnitude.
     signs = x - x.detach() + mc.sign(x.detach())
-    return layers[0](ids), layers[1](signs), layers[1].weight
+    return layers[0](ids), layers[1](signs), layers[1].weight * x[0]
