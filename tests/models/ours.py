@@ -32,5 +32,6 @@ def run(name, ranks, inputs):
 
 if __name__ == "__main__":
     name, ranks, device, inputs, results = sys.argv[1:]
-    mc.set_default_device(device)
-    np.savez(f"{results}{dist.process_index()}", **run(name, int(ranks), dict(np.load(inputs))))
+    with mc.default_device(device):
+        found = run(name, int(ranks), dict(np.load(inputs)))
+    np.savez(f"{results}{dist.process_index()}", **found)
