@@ -37,7 +37,8 @@ func (p *Product[T]) runFlipped(buffers *scratch[T], accumulate bool) {
 // runTurned computes some columns of C as rows, and turns them back.
 func (p *Product[T]) runTurned(column, columns int, inputs panels[T], buffers *scratch[T], accumulate bool) {
 	s, turned := p.set, MatrixOf(buffers.turned[:], flippedRows, 1)
-	count := (p.M + s.panel - 1) / s.panel
+	count, blocks := (p.M+s.panel-1)/s.panel, (p.K+blockDepth-1)/blockDepth
+	depthStep := ((p.K+blocks-1)/blocks + 15) &^ 15
 	for j := 0; j < columns; j += tileRows {
 		rows, weights := min(tileRows, columns-j), p.B.Transposed().From(column+j, 0)
 		// These tiles fetch the next ones' weights between them.
@@ -52,8 +53,12 @@ func (p *Product[T]) runTurned(column, columns int, inputs panels[T], buffers *s
 		for i := range count {
 			// Whole vectors are stored fastest, and there is room for them.
 			width := min(s.panel, (p.M-i*s.panel+s.lanes-1)&^(s.lanes-1))
-			s.fetchingTile(rows, width, p.K, 1, weights.First, weights.Row, 1, step(inputs.first, i*inputs.next), inputs.step, 0,
-				turned.at(j, i*s.panel), turned.Row, false, nil, first, span+i*p.K*fetchStep, fetchStep)
+			// One long chain of sums would round several times as badly.
+			for start := 0; start < p.K; start += depthStep {
+				s.fetchingTile(rows, width, min(depthStep, p.K-start), 1, weights.at(0, start), weights.Row, 1,
+					step(inputs.first, i*inputs.next+start*inputs.step), inputs.step, 0,
+					turned.at(j, i*s.panel), turned.Row, start > 0, nil, first, span+(i*p.K+start)*fetchStep, fetchStep)
+			}
 		}
 	}
 	c := p.C.From(0, column)

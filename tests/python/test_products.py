@@ -87,3 +87,11 @@ def test_other_refusals():
         mc.vecdot(a, a[:, :1])
     with refused(TypeError, "einsum", "bool"):
         mc.einsum("ij", a > 0)
+
+
+def test_a_long_sum_rounds_no_worse_for_a_few_rows_than_for_many():
+    random = np.random.default_rng(0)
+    x, weight = random.random((600, 4000), np.float32), random.random((256, 4000), np.float32)
+    want = x[:16].astype(float) @ weight.T.astype(float)
+    few, many = (np.array(mc.nn.functional.linear(x[:n], weight))[:16] - want for n in (16, 600))
+    assert few.std() < 1.5 * many.std()
