@@ -16,6 +16,8 @@ type extras struct {
 	source state
 	// frozen is the leaf's node while it requires no gradient. Hooks and earlier graphs still point at it.
 	frozen *node
+	// revision is 0 until it is asked for.
+	revision uint64
 }
 
 // more needs t locked.
@@ -98,7 +100,7 @@ func (t *Tensor) replace(v *dist.Value, repin func(old pin) pin) {
 			n.outputs[0], n.device = t.pinned.seen(v.Spec), v.Device()
 			n.lock.Unlock()
 		}
-		t.value, v = v, t.value
+		t.swapValue(&v)
 	})
 }
 

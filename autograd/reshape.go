@@ -47,7 +47,7 @@ func (s *Scope) takeShape(target, source *Tensor) {
 		defer func() { next.release() }()
 		target.touch()
 		target.change(func() {
-			target.value, next.value = next.value, target.value
+			target.swapValue(&next.value)
 			target.edge, next.edge = next.edge, target.edge
 		})
 	}

@@ -103,7 +103,7 @@ func (s *Scope) assign(target, source *Tensor) {
 	next.value = private
 	target.touch()
 	target.change(func() {
-		target.value, next.value = next.value, target.value
+		target.swapValue(&next.value)
 		if !s.NoGrad {
 			target.edge, next.edge = next.edge, target.edge
 		}

@@ -55,6 +55,8 @@ func (o *Options) check() {
 		fault.Raise(fault.Value, "repetition_penalty must be a positive number, got %v", o.Penalty)
 	case len(o.Padding) > 1:
 		fault.Raise(fault.Value, "there can be only one padding token, got %d", len(o.Padding))
+	case len(o.Padding) == 1 && o.Padding[0] < 0:
+		fault.Raise(fault.Value, "pad_token_id must not be negative, got %d", o.Padding[0])
 	}
 }
 
@@ -66,7 +68,8 @@ type Generation struct {
 	parts []*autograd.Tensor
 	mask  *autograd.Tensor
 	// seen marks each row's tokens in the vocabulary, and ended the rows that have stopped.
-	seen, ended *autograd.Tensor
+	// drawable marks the rows whose logits have all made a distribution.
+	seen, ended, drawable *autograd.Tensor
 	// known counts the tokens of a prompt that the model has had.
 	known  int
 	isOver bool
@@ -115,7 +118,7 @@ func replace(held **autograd.Tensor, with *autograd.Tensor) {
 func (g *Generation) Release() {
 	g.lock.Lock()
 	defer g.lock.Unlock()
-	autograd.ReleaseAll(append(g.parts, g.mask, g.seen, g.ended))
+	autograd.ReleaseAll(append(g.parts, g.mask, g.seen, g.ended, g.drawable))
 }
 
 func (g *Generation) enter() {
@@ -147,7 +150,17 @@ func (g *Generation) Run(s *autograd.Scope, model autograd.Callback, most int) (
 		g.isOver = g.step(s, model)
 		last = g.parts[len(g.parts)-1]
 	}
+	if g.drawable != nil && g.drawable.Device() != tensor.Meta && !allOf(s, g.drawable) {
+		g.isOver = true
+		fault.Raise(fault.Value, "no token can be drawn, since the model's logits have a NaN or no finite maximum")
+	}
 	return s.Alias(last)
+}
+
+func allOf(s *autograd.Scope, flags *autograd.Tensor) bool {
+	read := s.Read(opName, flags)
+	defer read.Release()
+	return !slices.Contains(tensor.ToSlice[bool](read), false)
 }
 
 func (g *Generation) step(s *autograd.Scope, model autograd.Callback) (isOver bool) {
@@ -174,12 +187,8 @@ func (g *Generation) step(s *autograd.Scope, model autograd.Callback) (isOver bo
 		logits, g.known = ask(weight.Slice(steps, g.parts[0], 1, g.known, stop), mask), stop
 	}
 	chosen := g.stopped(steps, g.choose(steps, g.penalized(steps, logits)))
-	if g.parts = append(g.parts, kept(chosen)); g.ended == nil {
-		return false
-	}
-	ended := steps.Read(opName, g.ended)
-	defer ended.Release()
-	return !slices.Contains(tensor.ToSlice[bool](ended), false)
+	g.parts = append(g.parts, kept(chosen))
+	return g.ended != nil && allOf(steps, g.ended)
 }
 
 // stopped replaces the tokens of the rows that had ended, and notes which have now.

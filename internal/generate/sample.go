@@ -40,13 +40,19 @@ func (g *Generation) inPrompts(s *autograd.Scope, shape tensor.Shape) *autograd.
 }
 
 // choose returns an index into the last axis, which it keeps. Tokens that tie with the last one kept are kept too.
-func (o *Options) choose(s *autograd.Scope, logits *autograd.Tensor) *autograd.Tensor {
-	last, keep := op.WithAxis(-1), op.WithKeepDims(true)
+func (g *Generation) choose(s *autograd.Scope, logits *autograd.Tensor) *autograd.Tensor {
+	o, last, keep := &g.Options, op.WithAxis(-1), op.WithKeepDims(true)
 	if o.Temperature == 0 {
 		return op.ArgMax(s, logits, last, keep)
 	}
 	scores := op.AsType(s, logits, tensor.Float64)
-	scores = op.Divide(s, op.Subtract(s, scores, op.Max(s, scores, op.WithAxes([]int{-1}), keep)), o.Temperature)
+	peak := op.Max(s, scores, op.WithAxes([]int{-1}), keep)
+	if finite := op.IsFinite(s, peak); g.drawable == nil {
+		replace(&g.drawable, finite)
+	} else {
+		replace(&g.drawable, op.LogicalAnd(s, g.drawable, finite))
+	}
+	scores = op.Divide(s, op.Subtract(s, scores, peak), o.Temperature)
 	if o.TopK != 0 || o.TopP != 0 {
 		scores = op.Where(s, op.Less(s, scores, o.leastKept(s, scores)), math.Inf(-1), scores)
 	}

@@ -603,6 +603,9 @@ mc_status mc_generation_run(mc_handle scope, mc_handle generation, mc_handle mod
 /* Gives the prompts, followed by the new tokens so far. */
 mc_status mc_generation_tokens(mc_handle scope, mc_handle generation, mc_handle *tokens);
 
+/* Gives a number that changes when one of a model's weights is written or replaced, and so its caches are stale. */
+mc_status mc_generation_revision(const mc_handle *weights, int64_t nweights, int64_t *revision);
+
 /* ---- Gradients ---- */
 
 /* Says whether backward should give a leaf a gradient. */
@@ -1249,7 +1252,7 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(compiled_forget) X(tensors_metadata_digest) X(generator_position) X(generator_skip) X(trace_ops) \
     X(kv_cache_new_with) X(kv_cache_attend_masked) X(kv_cache_positions_masked) X(generation_new) X(generation_skip) \
     X(generation_run) X(generation_tokens) X(model_weights) X(model_match) X(quantize) X(dequantize) \
-    X(quantized_linear) X(quantized_embedding)
+    X(quantized_linear) X(quantized_embedding) X(generation_revision)
 
 /* ======== It ends here. ======== */
 

@@ -1246,6 +1246,13 @@ def generation_tokens(generation: Token) -> Tensor:
     return _c.adopt(word)
 
 
+def generation_revision(weights: Sequence[Tensor]) -> int:
+    """Gives a number that changes when one of a model's weights is written or replaced, and so its caches are stale."""
+    kept = _wire.Memory()
+    word = call(gopy.flat_GenerationRevision, *kept.numbers("q", [item._handle for item in weights]))
+    return word
+
+
 def set_requires_grad(tensor: Tensor, on: bool) -> None:
     """Says whether backward should give a leaf a gradient."""
     call(gopy.flat_SetRequiresGrad, tensor._handle, on)

@@ -85,9 +85,77 @@ def test_caches_are_reused_as_far_as_the_tokens_agree(model):
     steps.close()
     assert first_fed([*begun, 1], caches)[0] == 2
     model([[1, 2, 3]], caches=(filled := model.new_caches()))
-    assert first_fed([1, 2, 3, 4], filled)[0] == 1
+    assert first_fed([5, 6, 7, 8], filled)[0] == 4
     both = model.generate([[1, 2, 3], [1, 2, 4]], 2, caches=filled).tolist()
     assert both == [plainly(model, [1, 2, last], 2) for last in (3, 4)]
+
+
+def train_once(model, step=lambda f: f):
+    optimizer = mc.optim.SGD(model.parameters(), 0.5)
+
+    @step
+    def learn():
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model([[1, 2]]), mc.asarray([[2, 3]])).backward()
+        optimizer.step()
+
+    return learn
+
+
+def test_caches_are_not_trusted_once_anything_else_has_changed_them_or_the_weights(model):
+    caches, learn = model.new_caches(), train_once(model)
+    compiled = train_once(model, lambda f: mc.compile(f, train=True, strict=True))
+    for change in [
+        lambda: model([[30]], caches=caches),
+        lambda: ([cache.truncate(0) for cache in caches], model([[9, 8, 7, 6]], caches=caches)),
+        learn,
+        *[compiled] * 3,
+        lambda: model.load_state_dict(Llama(model.config).state_dict()),
+        lambda: Llama(model.config).generate([[5, 6, 7]], 1, caches=caches),
+        lambda: model.to(mc.float64),
+    ]:
+        prompt = [*model.generate([[5, 6]], 1, caches=caches).tolist()[0], 3]
+        change()
+        assert model.generate([prompt], 5, caches=caches).tolist() == [plainly(model, prompt, 5)]
+
+
+def test_a_stream_stops_if_its_caches_are_used_meanwhile(model):
+    steps = model.stream([[5, 6, 7]], 9, caches=(caches := model.new_caches()))
+    next(steps)
+    model.generate([[1, 2]], 2, caches=caches)
+    with refused(ValueError, "stream", "another call"):
+        next(steps)
+
+
+def test_padding_anywhere_leaves_the_real_tokens_as_they_would_be_alone():
+    model, ids, mask = Llama(CONFIG).eval(), [[5, 6, 7, 8, 9]], [[1, 0, 0, 1, 1]]
+    want = np.array(model([[5, 8, 9]]))
+    for caches in None, model.new_caches():
+        np.testing.assert_allclose(
+            np.array(model(ids, mask, caches))[:, [0, 3, 4]], want, atol=1e-4
+        )
+
+
+def test_nothing_is_drawn_from_nan(model):
+    nn.init.constant_(model.model.norm.weight, float("nan"))
+    with refused(ValueError, "generate", "NaN"):
+        model.generate([[5, 6]], 3, temperature=1.0)
+    with refused(ValueError, "generate", "pad_token_id"):
+        model.generate([[5, 6]], 3, pad_token_id=-100)
+
+
+def test_the_saved_config_is_the_one_that_the_model_was_built_from(tmp_path):
+    model = Llama(CONFIG | {"rope_scaling": (scaling := {"rope_type": "linear", "factor": 2.0})})
+    scaling["factor"] = model.config["rms_norm_eps"] = 8.0
+    model.save_pretrained(tmp_path)
+    assert Llama.from_pretrained(tmp_path)([[1, 2, 3]]).tolist() == model([[1, 2, 3]]).tolist()
+
+
+def test_a_deleted_layer_leaves_the_rest_numbered(model):
+    last = model.layers[1]
+    del model.layers[0]
+    assert list(model.layers.named_children()) == [("0", last)]
+    assert model.generate([[5, 6]], 3).tolist() == [plainly(model, [5, 6], 3)]
 
 
 def test_bad_arguments_are_refused(model):

@@ -2,7 +2,11 @@
 
 package api
 
-import "github.com/meshcast/meshcast/internal/generate"
+import (
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/generate"
+)
 
 // GenerationOptions say how tokens are chosen. At a temperature of 0 the likeliest wins, a top_k or a top_p of 0 keeps
 // all, and a repetition penalty of 1 is none. A row that has given a stop token repeats it, or the padding if that has a token.
@@ -34,4 +38,12 @@ func GenerationRun(scope Scope, generation Generation, model Callback, steps int
 // GenerationTokens gives the prompts, followed by the new tokens so far.
 func GenerationTokens(scope Scope, generation Generation) (tokens Tensor) {
 	return generation.Tokens(scope)
+}
+
+// GenerationRevision gives a number that changes when one of a model's weights is written or replaced, and so its caches are stale.
+func GenerationRevision(weights []Tensor) (revision int) {
+	for _, weight := range weights {
+		revision = revision*1_000_003 + int(autograd.Internal(friend.Key{}).Revision(weight))
+	}
+	return revision
 }

@@ -444,6 +444,14 @@ func mc_generation_tokens(scope C.int64_t, generation C.int64_t, out *C.int64_t)
 	return C.MC_OK
 }
 
+//export mc_generation_revision
+func mc_generation_revision(weights unsafe.Pointer, nweights C.int64_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_generation_revision", &status)
+	required("revision", out)
+	*out = C.int64_t(must(flat.GenerationRevision(addressOf(weights), int64(nweights))))
+	return C.MC_OK
+}
+
 //export mc_set_requires_grad
 func mc_set_requires_grad(tensor C.int64_t, on C.int32_t) (status C.mc_status) {
 	defer report("mc_set_requires_grad", &status)

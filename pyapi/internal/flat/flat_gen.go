@@ -329,6 +329,12 @@ func GenerationTokens(scope_ int64, generation_ int64) (result int64, err error)
 	return wire.Handle(api.GenerationTokens(handles.Scope(scope_), handles.Get[api.Generation](generation_, "a generation"))), nil
 }
 
+func GenerationRevision(weights_ int64, nweights_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	return int64(api.GenerationRevision(wire.List(&r.Reader, "weights", weights_, nweights_, func(item int64) api.Tensor { return handles.Get[api.Tensor](int64(item), "a tensor") }))), nil
+}
+
 func SetRequiresGrad(tensor_ int64, on_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	api.SetRequiresGrad(handles.Get[api.Tensor](tensor_, "a tensor"), on_ != 0)

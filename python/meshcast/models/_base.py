@@ -102,7 +102,7 @@ class Pretrained(nn.Module):
         """
         op = "save_pretrained"
         path = os.fsdecode(encoded_path(op, folder))
-        config = read_config(op, self._family, self.config)
+        config = read_config(op, self._family, json.loads(self._config_text))
         with no_grad():
             tensors = as_checkpoint(op, config, self.state_dict())
         written = json.loads(config.text)
@@ -117,7 +117,8 @@ class Pretrained(nn.Module):
         read = read_config(op, self._family, config)
         for warning in read.warnings:
             warn(f"{op}: {warning}", UserWarning)
-        self.config = dict(config)
+        # The text is what gets saved, since no later edit of a dict changes the model.
+        self.config, self._config_text = dict(config), read.text
         return Weights(op, read, weights)
 
     def tensor_parallel_plan(self) -> dict[str, dist.ParallelStyle]:

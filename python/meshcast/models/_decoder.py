@@ -10,7 +10,7 @@ import numpy as np
 from .. import _api, _go, nn
 from .._compile import Compiled
 from .._errors import ArgumentValueError, wrong_type
-from .._generated.main import arange
+from .._generated.main import arange, cumulative_sum, maximum
 from .._random import Generator
 from .._scope import no_grad
 from ._base import Pretrained, as_ids, as_rows
@@ -156,6 +156,11 @@ class Decoder(Pretrained):
         return _Run(self, input_ids, attention_mask, options, generator, caches, compile).steps()
 
 
+def places_of(tokens: int, mask: Tensor | None) -> Tensor:
+    """Returns the positions, which as in a cache count only a row's real tokens."""
+    return arange(tokens) if mask is None else maximum(cumulative_sum(mask != 0, axis=1) - 1, 0)
+
+
 def causal_mask(tokens: int, mask: Tensor | None, window: int = 0) -> Tensor | None:
     """Returns where queries may look, or None if that is at all the keys up to their own."""
     if mask is None and not 0 < window < tokens:
@@ -209,6 +214,7 @@ class _Run:
         model._require_length(_OP, self.ids.shape[1] + options.max_new_tokens)
         self.model, self.is_compiled = model, _api.flag(_OP, "compile", compile)
         self.is_reused, self.has_begun = caches is not None, False
+        self.marks: list[tuple[int, int]] = []
         self.caches = model.new_caches() if caches is None else model._checked_caches(_OP, caches)
 
     def _begin(self) -> None:
@@ -226,11 +232,21 @@ class _Run:
             _go.generation_skip(self.generation, self._keep_what_is_shared())
 
     def take(self, steps: int) -> Tensor | None:
-        if not self.has_begun:
+        is_first, self.has_begun = not self.has_begun, True
+        if is_first:
             self._begin()
-            self.has_begun = True
+        elif self.is_reused and self.marks != self._marks():
+            raise ArgumentValueError("stream: another call has used the caches since the last step")
         with no_grad():
-            return _go.generation_run(self.generation, self.step, steps)
+            tokens = _go.generation_run(self.generation, self.step, steps)
+        if self.is_reused:
+            self.marks = self._marks()
+            if is_first:
+                self._remember(self.prompts)
+        return tokens
+
+    def _marks(self) -> list[tuple[int, int]]:
+        return [(cache._truncations, cache.length) for cache in self.caches]
 
     def steps(self) -> Iterator[Tensor]:
         try:
@@ -245,23 +261,26 @@ class _Run:
 
     def finish(self) -> Tensor:
         tokens = _go.generation_tokens(self.generation)
-        if self.is_reused and self.caches[0]._tokens is self.prompts:
+        if self.is_reused and self.marks == self._marks():
             self._remember(np.hstack([self.prompts, tokens.numpy()[:, self.ids.shape[1] :]]))
         return tokens
 
     def _remember(self, tokens: np.ndarray[Any, Any]) -> None:
         for cache in self.caches:
-            cache._tokens = tokens
+            cache._tokens, cache._revision = tokens[:, : cache.length], self.revision
 
     def _keep_what_is_shared(self) -> int:
-        """Truncates the caches to what the prompts begin with. Unknown tokens are trusted."""
+        """Truncates the caches to what the prompts begin with, as these weights computed it."""
+        weights = self.model._collect(nn.Module._own_weights, "", True)
+        self.revision = _go.generation_revision([weight for _, weight in weights])
         self.prompts = self.ids.numpy().astype(np.int64)
         if self.mask is not None:
             self.prompts = np.where(self.mask.numpy() != 0, self.prompts, np.iinfo(np.int64).min)
-        shared = min(self.ids.shape[1] - 1, *(cache.length for cache in self.caches))
-        for held in {
-            id(c._tokens): c._tokens for c in self.caches if c._tokens is not None
-        }.values():
+        shared = self.ids.shape[1] - 1
+        for cache in self.caches:
+            if (held := cache._tokens) is None or cache._revision != self.revision:
+                shared = 0
+                break
             shared = min(shared, held.shape[1]) if len(held) == len(self.prompts) else 0
             if shared and (differs := (held[:, :shared] != self.prompts[:, :shared]).any(0)).any():
                 shared = int(differs.argmax())
@@ -273,5 +292,4 @@ class _Run:
             shared = 0
             for cache in self.caches:
                 cache.truncate(0)
-        self._remember(self.prompts)
         return shared

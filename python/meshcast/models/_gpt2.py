@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import dist, nn
-from .._generated.main import arange, cumulative_sum, maximum
 from ..nn import functional as F
 from ._base import merge_heads, require_positions, split_heads
 from ._config import ACTIVATIONS, Settings
-from ._decoder import Decoder, causal_mask
+from ._decoder import Decoder, causal_mask, places_of
 from ._weights import Weights
 
 if TYPE_CHECKING:
@@ -89,13 +88,8 @@ class GPT2(Decoder):
         self._require_length("GPT2", tokens := ids.shape[1])
         if caches is not None:
             places = caches[0].positions(tokens, self.positions.num_embeddings, mask)
-        elif mask is None:
-            places = arange(tokens)
         else:
-            places, mask = (
-                maximum(cumulative_sum(mask != 0, axis=1) - 1, 0),
-                causal_mask(tokens, mask),
-            )
+            places, mask = places_of(tokens, mask), causal_mask(tokens, mask)
         x = self.dropout(self.tokens(ids) + self.positions(places))
         for i, layer in enumerate(self.layers):
             cache = None if caches is None else caches[i]

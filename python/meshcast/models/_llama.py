@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .. import dist, nn
 from .._asarray import asarray
 from .._dtypes import float32
-from .._generated.main import arange, concat, cos, sin, split, swapaxes
+from .._generated.main import concat, cos, sin, split, swapaxes
 from ..nn import functional as F
 from ._base import merge_heads
 from ._config import ACTIVATIONS, Settings
-from ._decoder import Decoder, causal_mask
+from ._decoder import Decoder, causal_mask, places_of
 from ._weights import Weights
 
 if TYPE_CHECKING:
@@ -110,7 +110,9 @@ class LlamaStack(nn.Module):
 
     def forward(self, ids: Tensor, caches: Sequence[nn.KVCache] | None, mask: Tensor | None) -> Any:
         x, tokens = self.embed_tokens(ids), ids.shape[1]
-        places = arange(tokens) if caches is None else caches[0].positions(tokens, mask=mask)
+        places = (
+            places_of(tokens, mask) if caches is None else caches[0].positions(tokens, mask=mask)
+        )
         angles = places.reshape((-1, 1, tokens, 1)).astype(float32) * asarray(
             self.frequencies, float32
         )

@@ -21,8 +21,10 @@ class KVCache:
     dropped. ``dtype`` is what they are stored in, such as bfloat16.
     """
 
-    # What a model's generate last gave it. The cache may have fewer of them.
+    # The first tokens, as far as a model's generate knows them, and the revision of that model.
     _tokens: Any = None
+    _revision = 0
+    _truncations = 0
 
     def __init__(self, window: int | None = None, dtype: DType | None = None) -> None:
         self._cache = _go.kv_cache_new_with(window, dtype)
@@ -75,3 +77,5 @@ class KVCache:
         Past its window, a cache can forget only the last call's tokens, or all.
         """
         _go.kv_cache_truncate(self._cache, _api.integer("truncate", "length", length))
+        self._tokens = None if self._tokens is None else self._tokens[:, :length]
+        self._truncations += 1

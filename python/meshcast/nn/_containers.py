@@ -63,6 +63,15 @@ class ModuleList(_Container):
         except (TypeError, ValueError):
             raise wrong_type(op, "index", "an integer or a slice of integers", index) from None
 
+    def __delitem__(self, index: int | slice) -> None:
+        """Removes modules, and numbers the rest again."""
+        names = list(members := self._by_name())
+        self._pick(names, index)
+        del names[index]
+        for name in members:
+            delattr(self, name)
+        self.extend(members[name] for name in names)
+
     def _of(self, modules: list[Module]) -> Module:
         return ModuleList(modules)
 

@@ -70,7 +70,7 @@ def gpt2(ids=indices(9, 2, 5), words=table()):
 def llama(ids=indices(9, 2, 5), flags=flags(2, 5), words=table()):
     model = Llama(kit.LLAMA, kit.llama_weights() | {"model.embed_tokens.weight": words}).eval()
     mask = flags | (mc.arange(5) == 4)
-    options = {"attention_mask": mask, "compile": False}
+    options = {"attention_mask": mask, "compile": False, "caches": model.new_caches()}
     return model(ids, mask), model.generate(ids, 2, **options), *model.stream(ids, 1, **options)
 
 
