@@ -5,6 +5,8 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fused"
 )
 
 // run is one replay of a program. It frees each value after the last node that needs it.
@@ -53,7 +55,10 @@ func (r *run) apply(n *node) (refusal string) {
 		if v.spec != nil && !r.made[v].Spec().Shape.Equal(r.variant.shapeOf(v)) {
 			return "the shape of the result of " + n.op.Name + " depends on the data"
 		}
-		r.set(v, placed(r.steps, r.made[v], v))
+		// The layers have finished the sum that was pending in the capture. Only a result of the program needs that layout.
+		if n.op != fused.Transformer || r.lastUse[v] == nil || !slices.ContainsFunc(v.spec.Placements, dist.Placement.IsPartial) {
+			r.set(v, placed(r.steps, r.made[v], v))
+		}
 	}
 	for _, v := range slices.Concat(operands, n.results) {
 		if r.lastUse[v] == n {

@@ -21,7 +21,8 @@ def run(name, ranks, inputs):
         results = {"output compiled": compiled(**inputs), "output eager": model(**inputs)}
     fused = [c.kind for c in trace.collectives if c.op == "fused_multi_transformer"]
     assert compiled.op_counts()["fused_multi_transformer"] == 1, compiled.explain()
-    assert fused == ["all_reduce"] * (2 * len(model.layers) if ranks else 0)
+    # A Llama's table leaves a sum pending, which the fused op finishes first.
+    assert fused == ["all_reduce"] * (2 * len(model.layers) + (kind is Llama) if ranks else 0)
     del compiled
     if kind is not Bert:
         for how in "compiled", "eager":

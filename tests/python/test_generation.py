@@ -54,6 +54,16 @@ def test_a_padded_row_gets_what_it_would_alone(model, mesh):
         assert np.transpose(steps).tolist() == want
 
 
+def test_a_compiled_model_makes_two_all_reduces_a_layer_and_one_for_the_table(model):
+    dist.parallelize(model, dist.ProcessMesh([0, 1], ["tp"]), model.tensor_parallel_plan())
+    compiled, ids = mc.compile(model), kit.token_ids(0)
+    compiled(ids)
+    with mc.no_grad(), mc.trace() as trace:
+        got = compiled(ids)
+    assert [each.kind for each in trace.collectives] == ["all_reduce"] * 5
+    np.testing.assert_allclose(got.numpy(), model(ids).numpy(), atol=1e-4)
+
+
 def test_a_long_prompt_goes_in_parts(model):
     ids = kit.token_ids(0, 1, 1100)
     assert model.generate(ids, 2).tolist() == [plainly(model, ids[0], 2)]
