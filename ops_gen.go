@@ -19,6 +19,44 @@ func (t *Tensor) Acosh() *Tensor {
 	return apply(ref.Acosh, nil, t)
 }
 
+// AdaptiveAvgPool1D returns the means of output_size windows that cover input evenly. Here
+// input is t.
+func (t *Tensor) AdaptiveAvgPool1D(outputSize ...int) *Tensor {
+	return apply(ref.AdaptiveAvgPool1D, nil, t, outputSize)
+}
+
+// AdaptiveAvgPool2D returns the means of output_size windows that cover input evenly. Here
+// input is t.
+func (t *Tensor) AdaptiveAvgPool2D(outputSize ...int) *Tensor {
+	return apply(ref.AdaptiveAvgPool2D, nil, t, outputSize)
+}
+
+// AdaptiveMaxPool1D returns the largest element of each of output_size windows that cover input
+// evenly. Here input is t.
+func (t *Tensor) AdaptiveMaxPool1D(outputSize ...int) *Tensor {
+	return apply(ref.AdaptiveMaxPool1D, nil, t, outputSize)
+}
+
+// AdaptiveMaxPool1DWithIndices returns what adaptive_max_pool1d does, and where each element
+// lies in its channel's flattened space. Here input is t.
+func (t *Tensor) AdaptiveMaxPool1DWithIndices(outputSize ...int) (*Tensor, *Tensor) {
+	results := applyAll(ref.AdaptiveMaxPool1DWithIndices, nil, t, outputSize)
+	return results[0], results[1]
+}
+
+// AdaptiveMaxPool2D returns the largest element of each of output_size windows that cover input
+// evenly. Here input is t.
+func (t *Tensor) AdaptiveMaxPool2D(outputSize ...int) *Tensor {
+	return apply(ref.AdaptiveMaxPool2D, nil, t, outputSize)
+}
+
+// AdaptiveMaxPool2DWithIndices returns what adaptive_max_pool2d does, and where each element
+// lies in its channel's flattened space. Here input is t.
+func (t *Tensor) AdaptiveMaxPool2DWithIndices(outputSize ...int) (*Tensor, *Tensor) {
+	results := applyAll(ref.AdaptiveMaxPool2DWithIndices, nil, t, outputSize)
+	return results[0], results[1]
+}
+
 // Add returns x1 + x2. Here x1 is t.
 func (t *Tensor) Add(x2 Operand) *Tensor {
 	return apply(ref.Add, nil, t, x2)
@@ -33,6 +71,18 @@ func Add(x1 Operand, x2 Operand) *Tensor {
 // Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) All(options ...Option) *Tensor {
 	return apply(ref.All, options, t)
+}
+
+// AllClose returns whether isclose holds everywhere, in Python as a bool. Here input is t.
+// Options: [WithRtol], [WithAtol], [WithEqualNan].
+func (t *Tensor) AllClose(other Operand, options ...Option) *Tensor {
+	return apply(ref.AllClose, options, t, other)
+}
+
+// AllClose returns whether isclose holds everywhere, in Python as a bool. Options: [WithRtol],
+// [WithAtol], [WithEqualNan].
+func AllClose(input Operand, other Operand, options ...Option) *Tensor {
+	return apply(ref.AllClose, options, input, other)
 }
 
 // Any returns whether any element of x along the axes is true, or not zero. Here x is t.
@@ -99,6 +149,48 @@ func Atan2(x1 Operand, x2 Operand) *Tensor {
 // Atanh returns the inverse hyperbolic tangent of x. Here x is t.
 func (t *Tensor) Atanh() *Tensor {
 	return apply(ref.Atanh, nil, t)
+}
+
+// AvgPool1D returns the mean of each window of input. If space is sharded, only the edges move.
+// Here input is t. Options: [WithStride], [WithPadding], [WithCeilMode], [WithCountIncludePad].
+func (t *Tensor) AvgPool1D(kernelSize []int, options ...Option) *Tensor {
+	return apply(ref.AvgPool1D, options, t, kernelSize)
+}
+
+// AvgPool2D returns the mean of each window of input. If space is sharded, only the edges move.
+// Here input is t. Options: [WithStride], [WithPadding], [WithCeilMode], [WithCountIncludePad],
+// [WithDivisorOverride].
+func (t *Tensor) AvgPool2D(kernelSize []int, options ...Option) *Tensor {
+	return apply(ref.AvgPool2D, options, t, kernelSize)
+}
+
+// BatchNorm returns input, (batch, channels, ...), with each channel normalised, times weight,
+// plus bias. In training it uses the statistics of the whole batch, on all ranks, and updates
+// the running ones in place. With no momentum, those become the mean of num_batches_tracked
+// batches. Here input is t. Options: [WithWeight], [WithBias], [WithTraining], [WithMomentum],
+// [WithEps], [WithNumBatchesTracked].
+func (t *Tensor) BatchNorm(runningMean *Tensor, runningVar *Tensor, options ...Option) *Tensor {
+	return apply(ref.BatchNorm, options, t, runningMean, runningVar)
+}
+
+// Bernoulli returns 1 with each probability in input, and otherwise 0, in its dtype and layout.
+// Here input is t. Options: [WithGenerator].
+func (t *Tensor) Bernoulli(options ...Option) *Tensor {
+	return apply(ref.Bernoulli, options, t)
+}
+
+// BinaryCrossEntropyWithLogits returns the cross entropy of the sigmoid of input against
+// target, times weight. The positive term counts pos_weight times. Here input is t. Options:
+// [WithWeight], [WithReduction], [WithPosWeight].
+func (t *Tensor) BinaryCrossEntropyWithLogits(target *Tensor, options ...Option) *Tensor {
+	return apply(ref.BinaryCrossEntropyWithLogits, options, t, target)
+}
+
+// BinCount returns how often each integer from 0 to the largest occurs in a vector, or the sum
+// of its weights. The result has minlength or more. Here input is t. Options: [WithWeights],
+// [WithMinlength].
+func (t *Tensor) BinCount(options ...Option) *Tensor {
+	return apply(ref.BinCount, options, t)
 }
 
 // BitwiseAnd returns x1 & x2, for integers or bools. Here x1 is t.
@@ -196,6 +288,38 @@ func (t *Tensor) Conj() *Tensor {
 	return apply(ref.Conj, nil, t)
 }
 
+// Conv1D returns the cross-correlation of input, (batch, channels, space), with weight, (out,
+// channels / groups, window), plus bias. The padding may be "same" or "valid". The batch, the
+// channels and space may be sharded; of space, only the edges move. Here input is t. Options:
+// [WithBias], [WithStride], [WithPadding], [WithDilation], [WithGroups].
+func (t *Tensor) Conv1D(weight *Tensor, options ...Option) *Tensor {
+	return apply(ref.Conv1D, options, t, weight)
+}
+
+// Conv2D returns the cross-correlation of input, (batch, channels, space), with weight, (out,
+// channels / groups, window), plus bias. The padding may be "same" or "valid". The batch, the
+// channels and space may be sharded; of space, only the edges move. Here input is t. Options:
+// [WithBias], [WithStride], [WithPadding], [WithDilation], [WithGroups].
+func (t *Tensor) Conv2D(weight *Tensor, options ...Option) *Tensor {
+	return apply(ref.Conv2D, options, t, weight)
+}
+
+// ConvTranspose1D returns the transpose of a convolution applied to input, for a weight of
+// shape (channels, out / groups, window), plus bias. The batch, the channels and space may be
+// sharded; of space, only the edges move. Here input is t. Options: [WithBias], [WithStride],
+// [WithPadding], [WithOutputPadding], [WithGroups], [WithDilation].
+func (t *Tensor) ConvTranspose1D(weight *Tensor, options ...Option) *Tensor {
+	return apply(ref.ConvTranspose1D, options, t, weight)
+}
+
+// ConvTranspose2D returns the transpose of a convolution applied to input, for a weight of
+// shape (channels, out / groups, window), plus bias. The batch, the channels and space may be
+// sharded; of space, only the edges move. Here input is t. Options: [WithBias], [WithStride],
+// [WithPadding], [WithOutputPadding], [WithGroups], [WithDilation].
+func (t *Tensor) ConvTranspose2D(weight *Tensor, options ...Option) *Tensor {
+	return apply(ref.ConvTranspose2D, options, t, weight)
+}
+
 // CopySign returns the size of x1 with the sign of x2. Here x1 is t.
 func (t *Tensor) CopySign(x2 Operand) *Tensor {
 	return apply(ref.CopySign, nil, t, x2)
@@ -214,6 +338,12 @@ func (t *Tensor) Cos() *Tensor {
 // Cosh returns the hyperbolic cosine of x. Here x is t.
 func (t *Tensor) Cosh() *Tensor {
 	return apply(ref.Cosh, nil, t)
+}
+
+// CosineSimilarity returns the cosine of the angle between x1 and x2, which broadcast, along an
+// axis. A length counts as eps at least. Here x1 is t. Options: [WithAxis], [WithEps].
+func (t *Tensor) CosineSimilarity(x2 *Tensor, options ...Option) *Tensor {
+	return apply(ref.CosineSimilarity, options, t, x2)
 }
 
 // CountNonzero returns how many elements of x along the axes are not zero. Here x is t.
@@ -250,6 +380,13 @@ func (t *Tensor) Detach() *Tensor {
 	return apply(ref.Detach, nil, t)
 }
 
+// Diagonal returns, along a new last axis, the elements of x whose index on axis2 is that on
+// axis1 plus offset. In linalg those are the last two axes. Here x is t. Options: [WithOffset],
+// [WithAxis1], [WithAxis2].
+func (t *Tensor) Diagonal(options ...Option) *Tensor {
+	return apply(ref.Diagonal, options, t)
+}
+
 // Diff returns the differences of neighbours along an axis, taken n times, after joining
 // prepend and append to x. With n of 0, it returns x alone. Here x is t. Options: [WithAxis],
 // [WithN], [WithPrepend], [WithAppend].
@@ -278,6 +415,12 @@ func (t *Tensor) Dropout(options ...Option) *Tensor {
 // does. Any label can be sharded.
 func Einsum(subscripts string, operands ...*Tensor) *Tensor {
 	return apply(ref.Einsum, nil, subscripts, operands)
+}
+
+// ELU returns input where it is positive, and alpha * (exp(input) - 1) elsewhere. Here input is
+// t. Options: [WithAlpha].
+func (t *Tensor) ELU(options ...Option) *Tensor {
+	return apply(ref.ELU, options, t)
 }
 
 // Embedding returns the rows of weight that input names. An id outside the table is an
@@ -310,6 +453,11 @@ func Equal(x1 Operand, x2 Operand) *Tensor {
 // Erf returns the error function of x. Here x is t.
 func (t *Tensor) Erf() *Tensor {
 	return apply(ref.Erf, nil, t)
+}
+
+// Erfinv returns the inverse of erf. Here x is t.
+func (t *Tensor) Erfinv() *Tensor {
+	return apply(ref.Erfinv, nil, t)
 }
 
 // Exp returns e to the power x. Here x is t.
@@ -378,6 +526,12 @@ func (t *Tensor) GELU(options ...Option) *Tensor {
 	return apply(ref.GELU, options, t)
 }
 
+// GLU returns the first half of input along an axis, times the sigmoid of the second. Here
+// input is t. Options: [WithAxis].
+func (t *Tensor) GLU(options ...Option) *Tensor {
+	return apply(ref.GLU, options, t)
+}
+
 // Greater returns x1 > x2. Here x1 is t.
 func (t *Tensor) Greater(x2 Operand) *Tensor {
 	return apply(ref.Greater, nil, t, x2)
@@ -398,6 +552,29 @@ func GreaterEqual(x1 Operand, x2 Operand) *Tensor {
 	return apply(ref.GreaterEqual, nil, x1, x2)
 }
 
+// GroupNorm returns input, (batch, channels, ...), normalised over each of num_groups groups of
+// channels, times weight, plus bias. Here input is t. Options: [WithWeight], [WithBias],
+// [WithEps].
+func (t *Tensor) GroupNorm(numGroups int, options ...Option) *Tensor {
+	return apply(ref.GroupNorm, options, t, numGroups)
+}
+
+// HardSigmoid returns input / 6 + 1/2, limited to the range from 0 to 1. Here input is t.
+func (t *Tensor) HardSigmoid() *Tensor {
+	return apply(ref.HardSigmoid, nil, t)
+}
+
+// HardSwish returns input times its hardsigmoid. Here input is t.
+func (t *Tensor) HardSwish() *Tensor {
+	return apply(ref.HardSwish, nil, t)
+}
+
+// HardTanh returns input, limited to the range from min_val to max_val. Here input is t.
+// Options: [WithMinVal], [WithMaxVal].
+func (t *Tensor) HardTanh(options ...Option) *Tensor {
+	return apply(ref.HardTanh, options, t)
+}
+
 // Hypot returns sqrt(x1 * x1 + x2 * x2), without overflow on the way. Here x1 is t.
 func (t *Tensor) Hypot(x2 Operand) *Tensor {
 	return apply(ref.Hypot, nil, t, x2)
@@ -411,6 +588,33 @@ func Hypot(x1 Operand, x2 Operand) *Tensor {
 // Imag returns the imaginary part of x, which is 0. Here x is t.
 func (t *Tensor) Imag() *Tensor {
 	return apply(ref.Imag, nil, t)
+}
+
+// IndexAdd returns input with alpha times each slice of source along an axis added to the slice
+// that index names. Here input is t. Options: [WithAlpha].
+func (t *Tensor) IndexAdd(axis int, index *Tensor, source *Tensor, options ...Option) *Tensor {
+	return apply(ref.IndexAdd, options, t, axis, index, source)
+}
+
+// Interpolate returns input, (batch, channels, space), resized to size or by scale_factor. The
+// mode is "nearest", "nearest-exact", "area", or for one, two and three axes of space,
+// "linear", "bilinear" or "bicubic", and "trilinear". If space is sharded, only the edges move.
+// Here input is t. Options: [WithSize], [WithScaleFactor], [WithMode], [WithAlignCorners],
+// [WithRecomputeScaleFactor], [WithAntialias].
+func (t *Tensor) Interpolate(options ...Option) *Tensor {
+	return apply(ref.Interpolate, options, t)
+}
+
+// IsClose returns where input is within atol + rtol * abs(other) of other. An infinity is close
+// only to itself. Here input is t. Options: [WithRtol], [WithAtol], [WithEqualNan].
+func (t *Tensor) IsClose(other Operand, options ...Option) *Tensor {
+	return apply(ref.IsClose, options, t, other)
+}
+
+// IsClose returns where input is within atol + rtol * abs(other) of other. An infinity is close
+// only to itself. Options: [WithRtol], [WithAtol], [WithEqualNan].
+func IsClose(input Operand, other Operand, options ...Option) *Tensor {
+	return apply(ref.IsClose, options, input, other)
 }
 
 // IsFinite returns whether x is neither infinite nor NaN. Here x is t.
@@ -440,11 +644,35 @@ func (t *Tensor) IsNaN() *Tensor {
 	return apply(ref.IsNaN, nil, t)
 }
 
+// KLDiv returns target * (log(target) - input), for an input of log-probabilities. The
+// reduction "batchmean" gives the divergence of each row on average, and "mean" divides by the
+// number of elements. Here input is t. Options: [WithReduction], [WithLogTarget].
+func (t *Tensor) KLDiv(target *Tensor, options ...Option) *Tensor {
+	return apply(ref.KLDiv, options, t, target)
+}
+
+// L1Loss returns the absolute difference of input and target, which have one shape. Here input
+// is t. Options: [WithReduction].
+func (t *Tensor) L1Loss(target *Tensor, options ...Option) *Tensor {
+	return apply(ref.L1Loss, options, t, target)
+}
+
 // LayerNorm returns input with mean 0 and variance 1 over its last axes, which have
 // normalized_shape, times weight, plus bias. Here input is t. Options: [WithWeight],
 // [WithBias], [WithEps].
 func (t *Tensor) LayerNorm(normalizedShape []int, options ...Option) *Tensor {
 	return apply(ref.LayerNorm, options, t, normalizedShape)
+}
+
+// LeakyReLU returns input where it is positive, and negative_slope times it elsewhere. Here
+// input is t. Options: [WithNegativeSlope].
+func (t *Tensor) LeakyReLU(options ...Option) *Tensor {
+	return apply(ref.LeakyReLU, options, t)
+}
+
+// Lerp returns input + weight * (end - input), exactly at the weights 0 and 1. Here input is t.
+func (t *Tensor) Lerp(end *Tensor, weight Operand) *Tensor {
+	return apply(ref.Lerp, nil, t, end, weight)
 }
 
 // Less returns x1 < x2. Here x1 is t.
@@ -471,6 +699,14 @@ func LessEqual(x1 Operand, x2 Operand) *Tensor {
 // Options: [WithBias].
 func (t *Tensor) Linear(weight *Tensor, options ...Option) *Tensor {
 	return apply(ref.Linear, options, t, weight)
+}
+
+// LinearCrossEntropy returns cross_entropy(linear(input, linear_weight, linear_bias), target),
+// and for class ids never holds all the logits. If the classes are sharded, only a few numbers
+// for each row move. Here input is t. Options: [WithLinearBias], [WithWeight], [WithReduction],
+// [WithIgnoreIndex], [WithLabelSmoothing].
+func (t *Tensor) LinearCrossEntropy(linearWeight *Tensor, target *Tensor, options ...Option) *Tensor {
+	return apply(ref.LinearCrossEntropy, options, t, linearWeight, target)
 }
 
 // Linspace returns num evenly spaced values from start to stop, which without endpoint is left
@@ -550,10 +786,21 @@ func LogicalXor(x1 Operand, x2 Operand) *Tensor {
 	return apply(ref.LogicalXor, nil, x1, x2)
 }
 
+// LogSigmoid returns the logarithm of the sigmoid of input. Here input is t.
+func (t *Tensor) LogSigmoid() *Tensor {
+	return apply(ref.LogSigmoid, nil, t)
+}
+
 // LogSumExp returns log(sum(exp(x))) along the axes, without overflow on the way. Here x is t.
 // Options: [WithAxis], [WithKeepDims].
 func (t *Tensor) LogSumExp(options ...Option) *Tensor {
 	return apply(ref.LogSumExp, options, t)
+}
+
+// MaskedFill returns input with value, a number or a 0-d tensor, where mask is true. The two
+// broadcast. Here input is t.
+func (t *Tensor) MaskedFill(mask *Tensor, value Operand) *Tensor {
+	return apply(ref.MaskedFill, nil, t, mask, value)
 }
 
 // MatMul returns the matrix product of x1 and x2. Leading axes broadcast, and a 1-D operand is
@@ -573,6 +820,36 @@ func (t *Tensor) Max(options ...Option) *Tensor {
 	return apply(ref.Max, options, t)
 }
 
+// MaxPool1D returns the largest element of each window of input. If space is sharded, only the
+// edges move. Here input is t. Options: [WithStride], [WithPadding], [WithDilation],
+// [WithCeilMode].
+func (t *Tensor) MaxPool1D(kernelSize []int, options ...Option) *Tensor {
+	return apply(ref.MaxPool1D, options, t, kernelSize)
+}
+
+// MaxPool1DWithIndices returns what max_pool1d does, and where each element lies in its
+// channel's flattened space. Here input is t. Options: [WithStride], [WithPadding],
+// [WithDilation], [WithCeilMode].
+func (t *Tensor) MaxPool1DWithIndices(kernelSize []int, options ...Option) (*Tensor, *Tensor) {
+	results := applyAll(ref.MaxPool1DWithIndices, options, t, kernelSize)
+	return results[0], results[1]
+}
+
+// MaxPool2D returns the largest element of each window of input. If space is sharded, only the
+// edges move. Here input is t. Options: [WithStride], [WithPadding], [WithDilation],
+// [WithCeilMode].
+func (t *Tensor) MaxPool2D(kernelSize []int, options ...Option) *Tensor {
+	return apply(ref.MaxPool2D, options, t, kernelSize)
+}
+
+// MaxPool2DWithIndices returns what max_pool2d does, and where each element lies in its
+// channel's flattened space. Here input is t. Options: [WithStride], [WithPadding],
+// [WithDilation], [WithCeilMode].
+func (t *Tensor) MaxPool2DWithIndices(kernelSize []int, options ...Option) (*Tensor, *Tensor) {
+	results := applyAll(ref.MaxPool2DWithIndices, options, t, kernelSize)
+	return results[0], results[1]
+}
+
 // Maximum returns the larger of x1 and x2, or NaN if either is. Ties share the gradient. Here
 // x1 is t.
 func (t *Tensor) Maximum(x2 Operand) *Tensor {
@@ -588,6 +865,19 @@ func Maximum(x1 Operand, x2 Operand) *Tensor {
 // [WithKeepDims].
 func (t *Tensor) Mean(options ...Option) *Tensor {
 	return apply(ref.Mean, options, t)
+}
+
+// Median returns the lower of the middle elements of input, or NaN if it has one. With an axis,
+// Python gives the values and their indices. Here input is t.
+func (t *Tensor) Median() *Tensor {
+	return apply(ref.Median, nil, t)
+}
+
+// MedianAlong returns the lower of the middle elements of input along an axis, or a NaN, and
+// its index. Here input is t. Options: [WithKeepDims].
+func (t *Tensor) MedianAlong(axis int, options ...Option) (*Tensor, *Tensor) {
+	results := applyAll(ref.MedianAlong, options, t, axis)
+	return results[0], results[1]
 }
 
 // Meshgrid returns each vector repeated over the grid that all of them span. Unless indexing is
@@ -625,6 +915,12 @@ func (t *Tensor) MSELoss(target *Tensor, options ...Option) *Tensor {
 	return apply(ref.MSELoss, options, t, target)
 }
 
+// Multinomial returns num_samples indices for a vector, or each row of a matrix, drawn in
+// proportion to its elements. Here input is t. Options: [WithReplacement], [WithGenerator].
+func (t *Tensor) Multinomial(numSamples int, options ...Option) *Tensor {
+	return apply(ref.Multinomial, options, t, numSamples)
+}
+
 // Mul returns x1 * x2. Here x1 is t.
 func (t *Tensor) Mul(x2 Operand) *Tensor {
 	return apply(ref.Multiply, nil, t, x2)
@@ -633,6 +929,12 @@ func (t *Tensor) Mul(x2 Operand) *Tensor {
 // Mul returns x1 * x2.
 func Mul(x1 Operand, x2 Operand) *Tensor {
 	return apply(ref.Multiply, nil, x1, x2)
+}
+
+// NaNToNum returns input with numbers in place of NaN and the infinities: by default 0, and the
+// ends of its dtype's range. Here input is t. Options: [WithNan], [WithPosinf], [WithNeginf].
+func (t *Tensor) NaNToNum(options ...Option) *Tensor {
+	return apply(ref.NaNToNum, options, t)
 }
 
 // Neg returns -x. Here x is t.
@@ -650,10 +952,24 @@ func NextAfter(x1 Operand, x2 Operand) *Tensor {
 	return apply(ref.NextAfter, nil, x1, x2)
 }
 
+// NLLLoss returns minus the elements of input, (batch, classes, ...) or (classes,), that the
+// ids in target name, times their classes' weight. The mean divides by the total weight of the
+// ids that are not ignored. Here input is t. Options: [WithWeight], [WithIgnoreIndex],
+// [WithReduction].
+func (t *Tensor) NLLLoss(target *Tensor, options ...Option) *Tensor {
+	return apply(ref.NLLLoss, options, t, target)
+}
+
 // Nonzero returns, for each axis, the indices of the elements of x that are not zero, in
 // row-major order. Here x is t.
 func (t *Tensor) Nonzero() []*Tensor {
 	return applyAll(ref.Nonzero, nil, t)
+}
+
+// Normalize returns input divided by its p-norm along the axes, or by eps if that is more. Here
+// input is t. Options: [WithP], [WithAxis], [WithEps].
+func (t *Tensor) Normalize(options ...Option) *Tensor {
+	return apply(ref.Normalize, options, t)
 }
 
 // NotEqual returns x1 != x2. Here x1 is t.
@@ -666,6 +982,12 @@ func NotEqual(x1 Operand, x2 Operand) *Tensor {
 	return apply(ref.NotEqual, nil, x1, x2)
 }
 
+// OneHot returns int64 rows of num_classes, with a 1 at each id. By default the largest id
+// decides their length. Here tensor is t. Options: [WithNumClasses].
+func (t *Tensor) OneHot(options ...Option) *Tensor {
+	return apply(ref.OneHot, options, t)
+}
+
 // Ones returns a tensor of ones. Options: [WithDType].
 func Ones(shape []int, options ...Option) *Tensor {
 	return apply(ref.Ones, options, shape)
@@ -676,11 +998,23 @@ func (t *Tensor) OnesLike(options ...Option) *Tensor {
 	return apply(ref.OnesLike, options, t)
 }
 
+// Outer returns the matrix of the products of two vectors' elements. Here x1 is t.
+func (t *Tensor) Outer(x2 *Tensor) *Tensor {
+	return apply(ref.Outer, nil, t, x2)
+}
+
 // Pad returns x with a border. The width is one number, one pair of before and after, or a pair
 // for each axis. The mode is constant, edge, reflect, symmetric or wrap, as in NumPy. Here x is
 // t. Options: [WithMode], [WithConstantValues].
 func (t *Tensor) Pad(padWidth [][]int, options ...Option) *Tensor {
 	return apply(ref.Pad, options, t, padWidth)
+}
+
+// PadLast returns input with the widths in pad before and after its last axis, and then the one
+// before that, and so on. A negative width cuts. The mode is "constant", "reflect", "replicate"
+// or "circular". Here input is t. Options: [WithMode], [WithValue].
+func (t *Tensor) PadLast(pad []int, options ...Option) *Tensor {
+	return apply(ref.PadLast, options, t, pad)
 }
 
 // PermuteDims returns x with its axes in the given order. Here x is t.
@@ -714,16 +1048,41 @@ func Rand(shape []int, options ...Option) *Tensor {
 	return apply(ref.Rand, options, shape)
 }
 
+// RandLike returns random numbers uniform on [0, 1), with the shape and layout of x. Here x is
+// t. Options: [WithDType], [WithGenerator].
+func (t *Tensor) RandLike(options ...Option) *Tensor {
+	return apply(ref.RandLike, options, t)
+}
+
 // RandInt returns random integers, uniform on [low, high). Options: [WithDType],
 // [WithGenerator].
 func RandInt(low int, high int, shape []int, options ...Option) *Tensor {
 	return apply(ref.RandInt, options, low, high, shape)
 }
 
+// RandIntLike returns random integers, uniform on [low, high), or on [0, low) if there is no
+// high, with the shape and layout of x. Here x is t. Options: [WithHigh], [WithDType],
+// [WithGenerator].
+func (t *Tensor) RandIntLike(low int, options ...Option) *Tensor {
+	return apply(ref.RandIntLike, options, t, low)
+}
+
 // Randn returns random numbers from the standard normal distribution. Options: [WithDType],
 // [WithGenerator].
 func Randn(shape []int, options ...Option) *Tensor {
 	return apply(ref.Randn, options, shape)
+}
+
+// RandnLike returns random numbers from the standard normal distribution, with the shape and
+// layout of x. Here x is t. Options: [WithDType], [WithGenerator].
+func (t *Tensor) RandnLike(options ...Option) *Tensor {
+	return apply(ref.RandnLike, options, t)
+}
+
+// RandPerm returns the integers below n in a random order. Options: [WithDType],
+// [WithGenerator].
+func RandPerm(n int, options ...Option) *Tensor {
+	return apply(ref.RandPerm, options, n)
 }
 
 // Real returns the real part of x, which is x. Here x is t.
@@ -739,6 +1098,11 @@ func (t *Tensor) Reciprocal() *Tensor {
 // ReLU returns input where it is positive, and 0 elsewhere. Here input is t.
 func (t *Tensor) ReLU() *Tensor {
 	return apply(ref.ReLU, nil, t)
+}
+
+// ReLU6 returns input, limited to the range from 0 to 6. Here input is t.
+func (t *Tensor) ReLU6() *Tensor {
+	return apply(ref.ReLU6, nil, t)
 }
 
 // Remainder returns what floor_divide leaves over, with the sign of x2. An integer divided by
@@ -797,6 +1161,18 @@ func (t *Tensor) ScaledDotProductAttention(key *Tensor, value *Tensor, options .
 	return apply(ref.ScaledDotProductAttention, options, t, key, value)
 }
 
+// ScatterAdd returns input with each element of src added at its own position, but on one axis
+// where index says. Here input is t.
+func (t *Tensor) ScatterAdd(axis int, index *Tensor, src *Tensor) *Tensor {
+	return apply(ref.ScatterAdd, nil, t, axis, index, src)
+}
+
+// Scatter returns input with each element of src at its own position, but on one axis where
+// index says. Of several writes to one place, the last wins. Here input is t.
+func (t *Tensor) Scatter(axis int, index *Tensor, src Operand) *Tensor {
+	return apply(ref.ScatterElements, nil, t, axis, index, src)
+}
+
 // SearchSorted returns where each element of x2 belongs in the sorted vector x1: before equal
 // elements, or with side="right", after them. If x1 is not sorted, sorter has the indices that
 // sort it. Here x1 is t. Options: [WithSide], [WithSorter].
@@ -834,10 +1210,23 @@ func (t *Tensor) Sinh() *Tensor {
 	return apply(ref.Sinh, nil, t)
 }
 
+// SmoothL1Loss returns the absolute difference of input and target less beta / 2, or where that
+// difference is below beta, its square over 2 * beta. Here input is t. Options:
+// [WithReduction], [WithBeta].
+func (t *Tensor) SmoothL1Loss(target *Tensor, options ...Option) *Tensor {
+	return apply(ref.SmoothL1Loss, options, t, target)
+}
+
 // Softmax returns exp(input), scaled to sum to 1 along an axis. With a dtype, input is cast to
 // it first. Here input is t. Options: [WithAxis], [WithDType].
 func (t *Tensor) Softmax(options ...Option) *Tensor {
 	return apply(ref.Softmax, options, t)
+}
+
+// Softplus returns log(1 + exp(beta * input)) / beta, or input where beta times it is above the
+// threshold. Here input is t. Options: [WithBeta], [WithThreshold].
+func (t *Tensor) Softplus(options ...Option) *Tensor {
+	return apply(ref.Softplus, options, t)
 }
 
 // Sort returns x sorted along an axis. NaN counts as the largest, and equal elements keep their
@@ -1037,11 +1426,23 @@ func (t *Tensor) ZerosLike(options ...Option) *Tensor {
 	return apply(ref.ZerosLike, options, t)
 }
 
+// WithAlignCorners sets an op's align_corners.
+func WithAlignCorners(value bool) Option { return Option{"align_corners", value} }
+
+// WithAlpha sets an op's alpha.
+func WithAlpha(value Operand) Option { return Option{"alpha", value} }
+
+// WithAntialias sets an op's antialias.
+func WithAntialias(value bool) Option { return Option{"antialias", value} }
+
 // WithAppend sets an op's append.
 func WithAppend(value *Tensor) Option { return Option{"append", value} }
 
 // WithApproximate sets an op's approximate.
 func WithApproximate(value string) Option { return Option{"approximate", value} }
+
+// WithAtol sets an op's atol.
+func WithAtol(value Operand) Option { return Option{"atol", value} }
 
 // WithAttnMask sets an op's attn_mask.
 func WithAttnMask(value *Tensor) Option { return Option{"attn_mask", value} }
@@ -1049,8 +1450,20 @@ func WithAttnMask(value *Tensor) Option { return Option{"attn_mask", value} }
 // WithAxis sets an op's axis.
 func WithAxis(value ...int) Option { return Option{"axis", oneOrMany(value)} }
 
+// WithAxis1 sets an op's axis1.
+func WithAxis1(value int) Option { return Option{"axis1", value} }
+
+// WithAxis2 sets an op's axis2.
+func WithAxis2(value int) Option { return Option{"axis2", value} }
+
+// WithBeta sets an op's beta.
+func WithBeta(value Operand) Option { return Option{"beta", value} }
+
 // WithBias sets an op's bias.
 func WithBias(value *Tensor) Option { return Option{"bias", value} }
+
+// WithCeilMode sets an op's ceil_mode.
+func WithCeilMode(value bool) Option { return Option{"ceil_mode", value} }
 
 // WithConstantValues sets an op's constant_values.
 func WithConstantValues(value Operand) Option { return Option{"constant_values", value} }
@@ -1058,8 +1471,17 @@ func WithConstantValues(value Operand) Option { return Option{"constant_values",
 // WithCorrection sets an op's correction.
 func WithCorrection(value Operand) Option { return Option{"correction", value} }
 
+// WithCountIncludePad sets an op's count_include_pad.
+func WithCountIncludePad(value bool) Option { return Option{"count_include_pad", value} }
+
 // WithDescending sets an op's descending.
 func WithDescending(value bool) Option { return Option{"descending", value} }
+
+// WithDilation sets an op's dilation.
+func WithDilation(value ...int) Option { return Option{"dilation", oneOrMany(value)} }
+
+// WithDivisorOverride sets an op's divisor_override.
+func WithDivisorOverride(value int) Option { return Option{"divisor_override", value} }
 
 // WithDropoutP sets an op's dropout_p.
 func WithDropoutP(value Operand) Option { return Option{"dropout_p", value} }
@@ -1079,8 +1501,17 @@ func WithEndpoint(value bool) Option { return Option{"endpoint", value} }
 // WithEps sets an op's eps.
 func WithEps(value Operand) Option { return Option{"eps", value} }
 
+// WithEqualNan sets an op's equal_nan.
+func WithEqualNan(value bool) Option { return Option{"equal_nan", value} }
+
 // WithGenerator sets an op's generator.
 func WithGenerator(value *Generator) Option { return Option{"generator", value} }
+
+// WithGroups sets an op's groups.
+func WithGroups(value int) Option { return Option{"groups", value} }
+
+// WithHigh sets an op's high.
+func WithHigh(value int) Option { return Option{"high", value} }
 
 // WithIgnoreIndex sets an op's ignore_index.
 func WithIgnoreIndex(value int) Option { return Option{"ignore_index", value} }
@@ -1109,14 +1540,32 @@ func WithLabelSmoothing(value Operand) Option { return Option{"label_smoothing",
 // WithLargest sets an op's largest.
 func WithLargest(value bool) Option { return Option{"largest", value} }
 
+// WithLinearBias sets an op's linear_bias.
+func WithLinearBias(value *Tensor) Option { return Option{"linear_bias", value} }
+
+// WithLogTarget sets an op's log_target.
+func WithLogTarget(value bool) Option { return Option{"log_target", value} }
+
 // WithMax sets an op's max.
 func WithMax(value Operand) Option { return Option{"max", value} }
+
+// WithMaxVal sets an op's max_val.
+func WithMaxVal(value Operand) Option { return Option{"max_val", value} }
 
 // WithMin sets an op's min.
 func WithMin(value Operand) Option { return Option{"min", value} }
 
+// WithMinVal sets an op's min_val.
+func WithMinVal(value Operand) Option { return Option{"min_val", value} }
+
+// WithMinlength sets an op's minlength.
+func WithMinlength(value int) Option { return Option{"minlength", value} }
+
 // WithMode sets an op's mode.
 func WithMode(value string) Option { return Option{"mode", value} }
+
+// WithMomentum sets an op's momentum.
+func WithMomentum(value Operand) Option { return Option{"momentum", value} }
 
 // WithN sets an op's n.
 func WithN(value int) Option { return Option{"n", value} }
@@ -1124,26 +1573,71 @@ func WithN(value int) Option { return Option{"n", value} }
 // WithNCols sets an op's n_cols.
 func WithNCols(value int) Option { return Option{"n_cols", value} }
 
+// WithNan sets an op's nan.
+func WithNan(value Operand) Option { return Option{"nan", value} }
+
+// WithNegativeSlope sets an op's negative_slope.
+func WithNegativeSlope(value Operand) Option { return Option{"negative_slope", value} }
+
+// WithNeginf sets an op's neginf.
+func WithNeginf(value Operand) Option { return Option{"neginf", value} }
+
+// WithNumBatchesTracked sets an op's num_batches_tracked.
+func WithNumBatchesTracked(value *Tensor) Option { return Option{"num_batches_tracked", value} }
+
+// WithNumClasses sets an op's num_classes.
+func WithNumClasses(value int) Option { return Option{"num_classes", value} }
+
+// WithOffset sets an op's offset.
+func WithOffset(value int) Option { return Option{"offset", value} }
+
 // WithOrd sets an op's ord.
 func WithOrd(value Operand) Option { return Option{"ord", value} }
+
+// WithOutputPadding sets an op's output_padding.
+func WithOutputPadding(value ...int) Option { return Option{"output_padding", oneOrMany(value)} }
 
 // WithP sets an op's p.
 func WithP(value Operand) Option { return Option{"p", value} }
 
+// WithPadding sets an op's padding.
+func WithPadding(value any) Option { return Option{"padding", value} }
+
 // WithPaddingIdx sets an op's padding_idx.
 func WithPaddingIdx(value int) Option { return Option{"padding_idx", value} }
+
+// WithPosWeight sets an op's pos_weight.
+func WithPosWeight(value *Tensor) Option { return Option{"pos_weight", value} }
+
+// WithPosinf sets an op's posinf.
+func WithPosinf(value Operand) Option { return Option{"posinf", value} }
 
 // WithPrepend sets an op's prepend.
 func WithPrepend(value *Tensor) Option { return Option{"prepend", value} }
 
+// WithRecomputeScaleFactor sets an op's recompute_scale_factor.
+func WithRecomputeScaleFactor(value bool) Option { return Option{"recompute_scale_factor", value} }
+
 // WithReduction sets an op's reduction.
 func WithReduction(value string) Option { return Option{"reduction", value} }
+
+// WithReplacement sets an op's replacement.
+func WithReplacement(value bool) Option { return Option{"replacement", value} }
+
+// WithRtol sets an op's rtol.
+func WithRtol(value Operand) Option { return Option{"rtol", value} }
 
 // WithScale sets an op's scale.
 func WithScale(value Operand) Option { return Option{"scale", value} }
 
+// WithScaleFactor sets an op's scale_factor.
+func WithScaleFactor(value any) Option { return Option{"scale_factor", value} }
+
 // WithSide sets an op's side.
 func WithSide(value string) Option { return Option{"side", value} }
+
+// WithSize sets an op's size.
+func WithSize(value ...int) Option { return Option{"size", oneOrMany(value)} }
 
 // WithSorter sets an op's sorter.
 func WithSorter(value *Tensor) Option { return Option{"sorter", value} }
@@ -1160,8 +1654,20 @@ func WithStep(value Operand) Option { return Option{"step", value} }
 // WithStop sets an op's stop.
 func WithStop(value Operand) Option { return Option{"stop", value} }
 
+// WithStride sets an op's stride.
+func WithStride(value ...int) Option { return Option{"stride", oneOrMany(value)} }
+
+// WithThreshold sets an op's threshold.
+func WithThreshold(value Operand) Option { return Option{"threshold", value} }
+
 // WithTraining sets an op's training.
 func WithTraining(value bool) Option { return Option{"training", value} }
 
+// WithValue sets an op's value.
+func WithValue(value Operand) Option { return Option{"value", value} }
+
 // WithWeight sets an op's weight.
 func WithWeight(value *Tensor) Option { return Option{"weight", value} }
+
+// WithWeights sets an op's weights.
+func WithWeights(value *Tensor) Option { return Option{"weights", value} }

@@ -58,6 +58,14 @@ func (t *Tensor) Keep() *Tensor { return (*Tensor)(t.inner().Retain()) }
 // NoGrad stops a scope from recording ops for backward.
 func NoGrad() ScopeOption { return ScopeOption{func(s *autograd.Scope) { s.NoGrad = true }} }
 
+// Autocast has a scope run products in a 16-bit dtype, and sums, norms and losses in float32. The zero DType turns it off.
+func Autocast(dtype DType) ScopeOption {
+	if dtype != 0 && !dtype.IsHalf() {
+		fault.Raise(fault.Type, "autocast: dtype must be float16 or bfloat16, got %v", dtype)
+	}
+	return ScopeOption{func(s *autograd.Scope) { s.Autocast = dtype }}
+}
+
 // Policy says what happens when a dense tensor meets a distributed one.
 type Policy = bridge.Policy
 

@@ -1,6 +1,7 @@
 package autograd
 
 import (
+	"cmp"
 	"sync"
 
 	"github.com/meshcast/meshcast/bridge"
@@ -32,6 +33,8 @@ type frame struct {
 type writes struct {
 	// target is the tensor that will take the result, in an in-place op.
 	target *Tensor
+	// asStored has the op work on the target's shards, even if they are cut only to save memory.
+	asStored bool
 	// updated has a tensor for each result of an update, and those are its first operands.
 	updated []*Tensor
 }
@@ -40,6 +43,13 @@ var frames = sync.Pool{New: func() any { return new(frame) }}
 
 // Apply runs an op and appends its results to dst.
 func (s *Scope) Apply(dst []*Tensor, op *Op, args []bridge.Arg) []*Tensor {
+	if s.Autocast != 0 && s.within == "" && autocasts[op] != nil {
+		return s.applyAutocast(dst, op, args)
+	}
+	return s.applyAsGiven(dst, op, args)
+}
+
+func (s *Scope) applyAsGiven(dst []*Tensor, op *Op, args []bridge.Arg) []*Tensor {
 	if s.Recorder != nil {
 		return s.applyRecorded(dst, op, args)
 	}
@@ -51,7 +61,7 @@ func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*Ten
 		s.sweeper.sweepIfDue()
 	}
 	f := frames.Get().(*frame)
-	f.scope, f.reporter.Settings, f.reporter.Op = s, &s.Settings, s.nameOf(op.Name)
+	f.scope, f.reporter.Settings, f.reporter.Op = s, &s.Settings, s.nameOf(cmp.Or(op.Called, op.Name))
 	defer f.finish()
 	var seen *traced
 	if s.Traces != nil {

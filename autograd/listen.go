@@ -58,7 +58,7 @@ func (f *frame) tellRan(op *Op, p *plan) {
 		}
 		call, operands := f.described(op)
 		call.OnePass = p.onePass && p.work.Exchange == nil && !slices.ContainsFunc(operands, func(v *dist.Value) bool { return !slices.Contains(f.runner.In, v) })
-		call.FLOPs = p.flops
+		call.FLOPs, call.Consumes = p.flops, f.target != nil
 		if p.Plan != nil {
 			call.ExchangeBytes = values.PriceOf(p.Plan)
 		}

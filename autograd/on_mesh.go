@@ -27,3 +27,12 @@ func (d *Def) describe(mesh *dist.Mesh) {
 		}
 	}
 }
+
+// IsOnMesh reports whether the functions that are passed to OnMesh will run.
+func (machinery) IsOnMesh(d *Def) bool { return d.layoutsHidden || d.Mesh != nil }
+
+// HasParam reports whether the op that is being defined has a parameter.
+func (machinery) HasParam(d *Def, name string) bool {
+	signature := d.op.Signature()
+	return signature.Find(name) >= 0
+}

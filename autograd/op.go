@@ -16,6 +16,8 @@ import (
 // reference and its checks all come from here.
 type Op struct {
 	Name string
+	// Called, if set, stands for Name in Python, errors and traces. It is for a name that another op has too.
+	Called string
 	// Doc is one or more sentences that begin with a verb, such as "Returns".
 	Doc    string
 	Params []bridge.Param
@@ -41,7 +43,9 @@ type Op struct {
 	Python []string
 	// Fields names the results, which Python then gets as a named tuple.
 	Fields []string
-	// Handwritten has the parameters of a function in mc that is written by hand, in place of the generated one.
+	// TakesDim has Python accept PyTorch's dim and keepdim for axis and keepdims.
+	TakesDim bool
+	// Handwritten has the parameters of a function in mc or F that is written by hand, in place of the generated one.
 	Handwritten string
 	// Go is the name of the Go method or function. An op with none stays out of the Go API.
 	Go string

@@ -24,6 +24,7 @@ type recomputation struct {
 	firstDraw random.Draw
 	noFusion  bool
 	device    tensor.Device
+	autocast  tensor.DType
 	// names and checksums tell whether a second run did as the first did.
 	names     []string
 	checksums []uint64
@@ -44,7 +45,7 @@ func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
 	if s.NoGrad {
 		return s.aliases(inner.CallUser(fn, inputs...))
 	}
-	r := &recomputation{fn: fn, firstDraw: random.Default.Peek(), noFusion: s.NoFusion, device: s.Device}
+	r := &recomputation{fn: fn, firstDraw: random.Default.Peek(), noFusion: s.NoFusion, device: s.Device, autocast: s.Autocast}
 	r.Retain()
 	defer r.Release()
 	context := s.context("")
@@ -53,7 +54,7 @@ func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
 		st := inner.Alias(t).state
 		r.inputs = append(r.inputs, state{owned(&context.Stream, st.value), edge{st.node.retain(), st.slot}, st.pinned})
 	}
-	inner.Creation = &bridge.Creation{Draw: func(generator *random.Generator) random.Draw {
+	inner.Creation = &bridge.Creation{Repeats: s.repeats(), Draw: func(generator *random.Generator) random.Draw {
 		draw := s.Creation.Next(generator)
 		if inner.carriesDraws(generator) {
 			r.draws = append(r.draws, draw)
@@ -72,6 +73,8 @@ func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
 	}
 	return s.aliases(results)
 }
+
+func (s *Scope) repeats() bool { return s.Creation != nil && s.Creation.Repeats }
 
 // carriesDraws reports whether all of a generator's draws pass through the scope. In
 // Go, a creator has no argument to carry one, so the default generator is wound back instead.
@@ -186,7 +189,8 @@ func (r *recomputation) again(s *Scope) []*savedValues {
 	inner, draws := s.Inner("recompute"), r.draws
 	defer inner.Close()
 	inner.NoGrad, inner.NoFusion, inner.Policy, inner.Device = false, r.noFusion, bridge.PolicyAuto, r.device
-	inner.Creation = &bridge.Creation{Draw: func(generator *random.Generator) (draw random.Draw) {
+	inner.Autocast = r.autocast
+	inner.Creation = &bridge.Creation{Repeats: true, Draw: func(generator *random.Generator) (draw random.Draw) {
 		if !inner.carriesDraws(generator) {
 			return generator.Next()
 		}

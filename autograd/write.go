@@ -46,7 +46,7 @@ func (s *Scope) write(target *Tensor, op *Op, args []bridge.Arg, before *dist.Va
 	if op.Params[len(op.Params)-1].Kind == bridge.KindIndex {
 		s.separateSlices(target, want.Bytes())
 	}
-	result := s.apply(nil, op, args, writes{target: target})[0]
+	result := s.apply(nil, op, args, writes{target: target, asStored: s.NoGrad})[0]
 	switch got := result.Spec(); {
 	case !got.Shape.Equal(want.Shape):
 		fault.Raise(fault.Value, "%s has shape %v, so it cannot take a result of shape %v in place", name, want.Shape, got.Shape)
@@ -133,7 +133,9 @@ func (s *Scope) copyBorrowed(tensors ...*Tensor) {
 // lockForWriting locks the target, if nothing but it and this call holds its
 // value and the result has the same layout. Readers then wait for the new value.
 func (f *frame) willWrite(w writes) {
-	f.writes = w
+	if f.writes = w; w.asStored {
+		f.origins[0].pinned = min(f.origins[0].pinned, inPlace)
+	}
 	// An update works on the shards that are there, also where other ops would gather them.
 	for i := range w.updated {
 		f.origins[i].pinned = unpinned

@@ -11,6 +11,8 @@ type Creation struct {
 	Layout func(dense *dist.Spec) *dist.Spec
 	// Draw, if set, stands in for a generator's Next.
 	Draw func(generator *random.Generator) random.Draw
+	// Repeats says that the function has run before, so its ops must not update running statistics again.
+	Repeats bool
 }
 
 // Place returns the spec that a creator's result should have.

@@ -34,6 +34,8 @@ type Settings struct {
 	NoFusion bool
 	// Device is where creators make their results.
 	Device tensor.Device
+	// Autocast, if it is not zero, is the 16-bit dtype in which products run.
+	Autocast tensor.DType
 	// Creation is set inside dtensor_from_fn, local_map and recompute.
 	Creation *Creation
 	// Host is the calling language, or nil for Go.

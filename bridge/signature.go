@@ -37,6 +37,10 @@ const (
 	KindIndex
 	// KindIntPairs is an integer, a list of them, or a list of such lists.
 	KindIntPairs
+	// KindFloats is a number or a list of them.
+	KindFloats
+	// KindPadding is as KindInts, or a string.
+	KindPadding
 )
 
 var kinds = [...]struct {
@@ -48,8 +52,8 @@ var kinds = [...]struct {
 	KindTensorList: {"a list of tensors", is[List]},
 	KindBool:       {"a bool", func(a Arg) bool { return a.Scalar.DType() == tensor.Bool }},
 	KindInt:        {"an integer", Arg.IsInt},
-	KindInts:       {"an integer or a tuple of integers", func(a Arg) bool { return a.IsInt() || listOf(a, Arg.IsInt) }},
-	KindFloat:      {"a number", func(a Arg) bool { return a.IsScalar() && a.Scalar.DType() != tensor.Bool }},
+	KindInts:       {"an integer or a tuple of integers", isInts},
+	KindFloat:      {"a number", isNumber},
 	KindScalar:     {"a bool or a number", Arg.IsScalar},
 	KindString:     {"a string", is[string]},
 	KindDType:      {"a dtype", func(a Arg) bool { dtype, _ := a.Object.(tensor.DType); return dtype.Valid() }},
@@ -59,7 +63,13 @@ var kinds = [...]struct {
 	KindPayload:    {"a callback", is[Payload]},
 	KindIndex:      {"an index", checkIndex},
 	KindIntPairs:   {"an integer, a pair of integers, or a pair for each axis", isIntPairs},
+	KindFloats:     {"a number or a tuple of numbers", func(a Arg) bool { return isNumber(a) || listOf(a, isNumber) }},
+	KindPadding:    {"an integer, a tuple of integers or a string", func(a Arg) bool { return isInts(a) || is[string](a) }},
 }
+
+func isNumber(a Arg) bool { return a.IsScalar() && a.Scalar.DType() != tensor.Bool }
+
+func isInts(a Arg) bool { return a.IsInt() || listOf(a, Arg.IsInt) }
 
 func is[T any](a Arg) bool {
 	_, ok := a.Object.(T)

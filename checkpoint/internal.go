@@ -1,8 +1,10 @@
 package checkpoint
 
 import (
+	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/meshcast/meshcast/checkpoint/internal/region"
 	"github.com/meshcast/meshcast/dist"
@@ -55,4 +57,14 @@ func (t stored) part(s *tensor.Stream, box region.Box) tensor.Dense {
 func (machinery) ModelFiles(indexPath string) []string {
 	defer fault.Name("load")
 	return slices.Compact(slices.Sorted(maps.Values(weightMap(indexPath))))
+}
+
+// Outline returns the tree of a checkpoint, and what gives the dtype and the shape, in JSON, of a tensor in it.
+func (machinery) Outline(folder string) (root *Node, describe func(*Node) (dtype, shape string)) {
+	defer fault.Name(loadOp)
+	x := readIndex(folder)
+	return x.State, func(n *Node) (dtype, shape string) {
+		stored := x.Tensors[n.Value]
+		return stored.ElementType().String(), strings.ReplaceAll(fmt.Sprint([]int(stored.Shape)), " ", ",")
+	}
 }

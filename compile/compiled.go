@@ -124,7 +124,7 @@ func retained(tensors []*autograd.Tensor) []*autograd.Tensor {
 }
 
 func (c *Compiled) replayOrCapture(s *autograd.Scope, fn Function, in Inputs) ([]*autograd.Tensor, string) {
-	k := in.key(fn.State, s.Device)
+	k := in.key(fn.State, s.Device, s.Autocast)
 	var known map[*value]any
 	p, v := c.find(k, func(p *program, v *variant) bool {
 		if p.fits(v) {

@@ -128,7 +128,7 @@ func compute(s *autograd.Scope, wanted *value) *computed {
 	temporaries := s.Nest()
 	temporaries.Owning = true
 	defer temporaries.Close()
-	steps, known := temporaries.Nest(), map[*value]any{}
+	steps, known := forReplay(temporaries), map[*value]any{}
 	var evaluate func(v *value)
 	evaluate = func(v *value) {
 		switch {

@@ -45,6 +45,9 @@ func optimise(s *autograd.Scope, g *graph) (notes []string) {
 	note("consecutive layers", joinLayers(e), "joined to the one before")
 	count, _ = e.rewrite(largeProduct)
 	note("other large weights", count, "packed")
+	if count, _ = e.rewrite(normalizedConvolution); count > 0 {
+		note("convolutions", count, "fused with their batch norm, and any residual and ReLU")
+	}
 	return notes
 }
 

@@ -23,7 +23,14 @@ type run struct {
 }
 
 func (p *program) newRun(s *autograd.Scope) *run {
-	return &run{s.Nest(), p.lastUse, map[*value]any{}, map[*value]*autograd.Tensor{}, map[*value]bool{}, nil}
+	return &run{forReplay(s), p.lastUse, map[*value]any{}, map[*value]*autograd.Tensor{}, map[*value]bool{}, nil}
+}
+
+// forReplay returns a scope for a program's ops, among which are any casts that autocast made.
+func forReplay(s *autograd.Scope) *autograd.Scope {
+	steps := s.Nest()
+	steps.Autocast = 0
+	return steps
 }
 
 // set takes over the caller's hold on t.
@@ -102,7 +109,7 @@ func (r *run) repeat(n *node, operands []*value) []*autograd.Tensor {
 			results[i] = r.steps.Wrap(handles[i].Value())
 		}
 		return results
-	case len(operands) > 0 && valueOf(n.args[0]) == operands[0] && r.lastUse[operands[0]] == n && n.call.OnePass:
+	case len(operands) > 0 && valueOf(n.args[0]) == operands[0] && r.lastUse[operands[0]] == n && (n.call.OnePass || n.call.Consumes):
 		return tape.Consume(r.steps, n.op, args)
 	default:
 		return r.steps.Apply(nil, n.op, args)

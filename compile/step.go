@@ -14,7 +14,7 @@ const stepOp = "compile"
 
 // callStep is Call for a training step. The scope owns the results.
 func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results []*autograd.Tensor, label string) {
-	k := in.key(fn.State, s.NoGrad, s.Policy, s.Device)
+	k := in.key(fn.State, s.NoGrad, s.Policy, s.Device, s.Autocast)
 	// A program has room for the draws of one call.
 	c.stepping.Lock()
 	locked := true

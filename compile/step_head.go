@@ -5,7 +5,6 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
-	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/internal/tap"
@@ -13,22 +12,24 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-var (
-	classSums, classSumsGrad = ops.Internal(friend.Key{}).ClassSums()
-	headSums, scaleHeadGrad  = ops.Internal(friend.Key{}).HeadLoss()
-)
+var head = ops.Internal(friend.Key{}).HeadOps()
 
 // Smaller logits are left as they are, since fusing them would change rounding and save little.
-const leastFusedLogits = 1 << 20
+// A device's compiler does more with a few large products than with many blocks.
+const leastFusedLogits, leastFusedLogitsOnADevice = 1 << 20, 1 << 28
 
 // headLoss is a linear layer, the cross entropy of its result, and the gradients of both.
-type headLoss struct{ head, sums, grad, ofInput, ofWeight *node }
+type headLoss struct {
+	layer, sums, grad *node
+	// grads has the nodes that give the gradients of the input, the weight and the bias, by their places among HeadSums' operands.
+	grads [4]*node
+}
 
 // fuseHeads has each large head compute its gradients with its loss, before backward, which then only scales them.
 func fuseHeads(g *graph) (count int) {
 	users := g.users()
 	for _, n := range slices.Clone(g.nodes) {
-		if h, found := findHeadLoss(n, users); found && h.staysLocal() {
+		if h, found := findHeadLoss(n, users); found {
 			h.fuse(g)
 			count++
 		}
@@ -37,97 +38,94 @@ func fuseHeads(g *graph) (count int) {
 	return count
 }
 
-// pastReshape returns the result of a reshape that is v's only user, or else v.
-func pastReshape(v *value, users map[*value][]*node) *value {
+// usersPastReshape returns the users of v, or of a reshape that is its only one, if they all take it first.
+func usersPastReshape(v *value, users map[*value][]*node) []*node {
 	if all := users[v]; len(all) == 1 && all[0] != nil && all[0].op == ref.Reshape {
-		return all[0].results[0]
+		v = all[0].results[0]
 	}
-	return v
+	if slices.ContainsFunc(users[v], func(n *node) bool { return n == nil || valueOf(n.args[0]) != v }) {
+		return nil
+	}
+	return slices.Clone(users[v])
 }
 
-// twoUsers returns v's users, if they are just two such ops that take it first.
-func twoUsers(v *value, users map[*value][]*node, first, second *autograd.Op) (a, b *node) {
-	find := func(op *autograd.Op) *node {
-		i := slices.IndexFunc(users[v], func(n *node) bool { return n != nil && n.op == op && valueOf(n.args[0]) == v })
-		if i < 0 || len(users[v]) != 2 {
-			return nil
-		}
-		return users[v][i]
+// take removes the first node with one of some ops from a list, and returns it or nil.
+func take(nodes *[]*node, ops ...*autograd.Op) *node {
+	i := slices.IndexFunc(*nodes, func(n *node) bool { return slices.Contains(ops, n.op) })
+	if i < 0 {
+		return nil
 	}
-	return find(first), find(second)
+	found := (*nodes)[i]
+	*nodes = slices.Delete(*nodes, i, i+1)
+	return found
+}
+
+func isLarge(logits *value) bool {
+	if logits.device == tensor.CPU {
+		return logits.spec.Shape.Size() >= leastFusedLogits
+	}
+	return logits.spec.Shape.Size() >= leastFusedLogitsOnADevice
 }
 
 func findHeadLoss(n *node, users map[*value][]*node) (h headLoss, found bool) {
-	if h.head = n; n.op != ref.Linear || valueOf(n.attr("bias")) != nil {
+	if h.layer = n; n.op != ref.Linear && n.op != head.LinearIn || !isLarge(n.results[0]) {
 		return h, false
 	}
-	h.sums, h.grad = twoUsers(pastReshape(n.results[0], users), users, classSums, classSumsGrad)
-	if h.sums == nil || h.grad == nil || valueOf(h.sums.attr("peak")) != nil || h.sums.attr("summed").Scalar.Bits() == 0 {
+	x, weight, logits := valueOf(n.args[0]), valueOf(n.args[1]), n.results[0].spec
+	readers := usersPastReshape(n.results[0], users)
+	h.sums, h.grad = take(&readers, head.ClassSums), take(&readers, head.ClassSumsGrad)
+	peak := take(&readers, ref.Max)
+	if h.sums == nil || h.grad == nil || len(readers) > 0 || h.sums.attr("summed").Scalar.Bits() == 0 || x.spec.DType != logits.DType ||
+		valueOf(h.sums.args[0]).spec.Shape[valueOf(h.sums.args[0]).spec.NDim()-1] != weight.spec.Shape[0] {
 		return h, false
 	}
-	h.ofInput, h.ofWeight = twoUsers(pastReshape(h.grad.results[0], users), users, ref.Linear, ref.ContractRows)
-	if h.ofInput == nil || h.ofWeight == nil || valueOf(h.ofWeight.args[1]) != valueOf(n.args[0]) {
+	if peak != nil && slices.ContainsFunc(users[peak.results[0]], func(user *node) bool { return user != h.sums && user != h.grad }) {
 		return h, false
 	}
-	transpose := valueOf(h.ofInput.args[1]).node
-	return h, transpose != nil && transpose.op == ref.MatrixTranspose && valueOf(transpose.args[0]) == valueOf(n.args[1])
-}
-
-// staysLocal reports whether the head is large, on the CPU and in float32, and whether a rank has whole rows and all the weight.
-func (h headLoss) staysLocal() bool {
-	x, weight, logits := valueOf(h.head.args[0]), valueOf(h.head.args[1]), h.head.results[0]
-	target, classWeight := valueOf(h.sums.attr("target")), valueOf(h.sums.attr("weight"))
-	isCut := func(p dist.Placement) bool { return !p.IsReplicate() }
-	for _, v := range []*value{x, weight, classWeight} {
-		if v != nil && (v.device != tensor.CPU || v.spec.DType != tensor.Float32 || v != x && slices.ContainsFunc(v.spec.Placements, isCut)) {
-			return false
-		}
+	readers = usersPastReshape(h.grad.results[0], users)
+	ofInput, ofWeight, ofBias := take(&readers, ref.Linear, head.LinearIn), take(&readers, ref.ContractRows, head.WideContractRows), take(&readers, ref.SumTo)
+	if h.grads = [4]*node{0: ofInput, 1: ofWeight, 3: ofBias}; h.grads == [4]*node{} || len(readers) > 0 ||
+		ofWeight != nil && valueOf(ofWeight.args[1]) != x || ofBias != nil && (n.attr("bias").IsNone() || ofBias.results[0].spec.NDim() != 1) {
+		return h, false
 	}
-	rows := x.spec.Shape[:x.spec.NDim()-1]
-	if logits.spec.Shape.Size() < leastFusedLogits || x.spec.Shape.Size() == 0 || rows.Size() != target.spec.Shape.Size() || target.device != tensor.CPU ||
-		!x.spec.Mesh.Equal(logits.spec.Mesh) || !slices.Equal(x.spec.Placements, target.spec.Placements) || !x.spec.SameLayout(h.ofInput.results[0].spec) {
-		return false
+	if ofInput == nil {
+		return h, true
 	}
-	// Any rank that has rows must be able to read the factor from its part of the sums' gradient.
-	for dim, p := range valueOf(h.grad.attr("grad")).spec.Placements {
-		if isCut(p) && p != h.sums.results[0].spec.Placements[dim] {
-			return false
-		}
-	}
-	// Where the logits were reshaped, only even cuts of the first axis keep each row on its rank.
-	for _, p := range x.spec.Placements {
-		if p.IsPartial() || p.IsShard() && !rows.Equal(target.spec.Shape) && (p.Axis() > 0 || !cutsEvenly(x.spec) || !cutsEvenly(target.spec)) {
-			return false
-		}
-	}
-	return true
-}
-
-func cutsEvenly(spec *dist.Spec) bool {
-	pieces := 1
-	for dim, p := range spec.Placements {
-		if p.IsShard() {
-			pieces *= spec.Mesh.Shape()[dim]
-		}
-	}
-	return spec.Shape[0]%pieces == 0
+	transpose := valueOf(ofInput.args[1]).node
+	return h, transpose != nil && transpose.op == ref.MatrixTranspose && valueOf(transpose.args[0]) == weight
 }
 
 func (h headLoss) fuse(g *graph) {
-	replace := func(old, with *node) {
-		with.inForward, with.call = old.inForward, &tap.Call{
-			Op: with.op, Within: old.call.Within, Pins: make([]uint8, len(with.operands())), OnePass: with.op == scaleHeadGrad,
+	replace := func(old *node, with ...*node) {
+		for _, n := range with {
+			n.inForward, n.call = old.inForward, &tap.Call{Op: n.op, Within: old.call.Within, Pins: make([]uint8, len(n.operands())), Consumes: n.op == head.Scale}
 		}
-		g.nodes[slices.Index(g.nodes, old)] = with
+		at := slices.Index(g.nodes, old)
+		g.nodes = slices.Replace(g.nodes, at, at+1, with...)
 	}
-	results := []*value{h.sums.results[0]}
-	for _, n := range []*node{h.ofInput, h.ofWeight} {
-		unscaled := &value{spec: n.results[0].spec}
-		replace(n, newNode(scaleHeadGrad, []bridge.Arg{unscaled.arg(), h.grad.attr("grad")}, n.results[0]))
-		results = append(results, unscaled)
+	results, factor, wanted := []*value{h.sums.results[0]}, &value{}, []int{}
+	for operand, n := range h.grads {
+		if n == nil {
+			continue
+		}
+		unscaled, scaled, result := &value{}, &value{}, n.results[0]
+		results, wanted = append(results, unscaled), append(wanted, operand)
+		if dtype := result.spec.DType; dtype.IsHalf() {
+			replace(n, apply(scaled, head.Scale, unscaled, factor), apply(result, ref.CastGradient, scaled, dtype))
+		} else {
+			replace(n, apply(result, head.Scale, unscaled, factor))
+		}
 	}
-	sums := h.sums.attr
-	args := []bridge.Arg{h.head.args[0], sums("target"), sums("weight"), h.head.args[1], sums("ignore_index"), sums("label_smoothing")}
-	replace(h.sums, newNode(headSums, args, results...))
-	g.nodes = slices.DeleteFunc(g.nodes, func(n *node) bool { return n == h.grad })
+	replace(h.grad, apply(factor, head.Factor, h.grad.attr("grad")))
+	sums, layer := h.sums.attr, h.layer.attr
+	fused := newNode(head.HeadSums, bridge.PackAll([]any{
+		layer("input"), layer("weight"), sums("target"), layer("bias"), sums("weight"),
+		sums("ignore_index"), sums("label_smoothing"), h.layer.results[0].spec.DType, wanted,
+	}), results...)
+	replace(h.sums, fused)
+	// A weight that is sharded only to save memory must still look whole.
+	copy(fused.call.Pins, h.layer.call.Pins[:2])
+	if !layer("bias").IsNone() {
+		fused.call.Pins[3] = h.layer.call.Pins[2]
+	}
 }

@@ -60,7 +60,7 @@ func (p *program) splitPhases() (updates int) {
 		}
 		bytes := 0
 		for _, v := range n.results {
-			if late[v] = true; v.device == tensor.CPU {
+			if late[v] = true; v.device == tensor.CPU && v.spec != nil {
 				bytes += values.HeldBytes(v.spec)
 			}
 		}

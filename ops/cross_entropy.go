@@ -30,13 +30,17 @@ var (
 	classOperands    = params{inputParam, tensorParam("target"), tensorParam("weight").Or(nil)}
 )
 
+// wideCrossEntropy does not round its loss to 16 bits. Unlike a cast of the logits, that takes no memory.
+var wideCrossEntropy = step("cross_entropy", append(classOperands[:3:3], ignoreIndexParam, reductionParam, smoothingParam)...)
+
 func init() {
+	wideCrossEntropy.Effects, wideCrossEntropy.Define = crossEntropyEffects, func(d *def) { defineCrossEntropy(d, true) }
 	register(&record{
 		Name: "cross_entropy", Go: "CrossEntropy", Python: inFunctional, Effects: crossEntropyEffects,
 		Doc: "Returns the negative log-likelihood of target, for logits with the classes on the last axis. " +
 			"The target holds class ids, or probabilities in the shape of input. The mean divides by the total weight of the ids that are not ignored. " +
 			"If the classes are sharded, only a few numbers for each row move.",
-		Params: append(classOperands[:3:3], ignoreIndexParam, reductionParam, smoothingParam), Define: defineCrossEntropy,
+		Params: wideCrossEntropy.Params, Define: func(d *def) { defineCrossEntropy(d, false) },
 		Samples: samples{
 			{reals(5, 3), indices(3, 5)}, {reals(2, 2, 5), indices(5, 2, 2), nil, 1, "none", 0.2},
 			{reals(3, 3), indices(3, 3), within(0.5, 2, 3), 0, "mean", 0.1}, {reals(3), within(0, 1, 3), nil, -100, "sum", 0.1},
@@ -57,10 +61,13 @@ func classLossOf(d *def) classLoss {
 	return classLoss{x.Shape[x.NDim()-1], d.Int("ignore_index"), probability(d, "label_smoothing"), x.DType}
 }
 
-func defineCrossEntropy(d *def) {
+func defineCrossEntropy(d *def, wide bool) {
 	requireFloat(d, 0)
 	requireDims(d, 0, 1)
-	x, target, weight, e, how := d.In(0), d.In(1), d.In(2), classLossOf(d), lossReduction(d)
+	x, target, e, how := d.In(0), d.In(1), classLossOf(d), lossReduction(d)
+	if wide {
+		e.dtype = e.dtype.Compute()
+	}
 	last := x.NDim() - 1
 	soft := target.DType.IsFloat() && target.Shape.Equal(x.Shape)
 	if !soft {
@@ -71,11 +78,7 @@ func defineCrossEntropy(d *def) {
 	if e.classes == 0 {
 		fault.Raise(fault.Value, "input must have one or more classes on its last axis, got shape %v", x.Shape)
 	}
-	if weight != nil {
-		if requireFloat(d, 2); !weight.Shape.Equal(x.Shape[last:]) {
-			fault.Raise(fault.Value, "weight must have one entry for each class, shape %v, got %v", x.Shape[last:], weight.Shape)
-		}
-	}
+	requireClassWeights(d, 2, e.classes)
 	loss := func(c *call, target, weight *handle, peaksFirst bool) *handle {
 		logits, peak := c.Tensor(0), (*handle)(nil)
 		if soft || peaksFirst {
@@ -92,6 +95,12 @@ func defineCrossEntropy(d *def) {
 
 // finish turns the sums, which are stacked on the first axis, into the result.
 func (e classLoss) finish(c *call, sums *handle, how string) *handle {
+	loss, _ := e.finishWithTotal(c, sums, how)
+	return loss
+}
+
+// finishWithTotal also returns what a mean was divided by.
+func (e classLoss) finishWithTotal(c *call, sums *handle, how string) (loss, total *handle) {
 	sums = settled(c, sums)
 	part := func(t *handle, i int) *handle { return op.Narrow(c, t, 0, i, 1) }
 	losses := c.Sub(c.Mul(op.Log(c, part(sums, sumOfExp)), part(sums, sumOfQ)), part(sums, sumOfQZ))
@@ -104,9 +113,10 @@ func (e classLoss) finish(c *call, sums *handle, how string) *handle {
 	default:
 		both := op.Concat(c, []*handle{losses, part(sums, sumOfWeight)})
 		totals := settled(c, op.Sum(c, both, op.WithAxes(sequence(len(rows) + 1)[1:])))
-		losses = op.Reshape(c, c.Div(part(totals, 0), part(totals, 1)), tensor.Shape{})
+		total = op.Reshape(c, part(totals, 1), tensor.Shape{})
+		losses = c.Div(op.Reshape(c, part(totals, 0), tensor.Shape{}), total)
 	}
-	return op.AsType(c, losses, e.dtype)
+	return op.AsType(c, losses, e.dtype), total
 }
 
 // steps returns the sums for a target of probabilities. Each row counts once, unless counts has terms that add up to its weight.

@@ -11,6 +11,8 @@ import (
 // An op has the effects of the steps that it expands into, so sort may raise because take_along_axis may.
 // A tensor among the arguments may be a placeholder with no spec, and then counts as whatever has the most effects.
 
+const takesAlongAnAxis = autograd.MayRaise
+
 type arguments = func(name string) bridge.Arg
 
 var (

@@ -9,11 +9,18 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
+var (
+	lookupParams = params{indexParam, param("axes", bridge.KindInts), shapeParam}
+	// scatterVarying is scatter for arrays that vary along the slices' axes, and may be cut there. It is never run in place.
+	scatterVarying = step("scatter_varying", append(params{xParam, valueParam}, lookupParams...)...)
+)
+
 func init() {
-	lookupParams := params{indexParam, param("axes", bridge.KindInts), shapeParam}
+	scatterVarying.Effects, scatterVarying.Define = checksIndices, func(d *def) { defineScatter(d, scatterVarying) }
 	register(&record{
 		Name: "gather", Params: append(params{xParam}, lookupParams...), Define: defineGather,
 		Effects: checksIndices,
@@ -21,7 +28,7 @@ func init() {
 		Samples: samples{{reals(5, 2, 3), []any{indices(5, 4, 1), bridge.Slice{}, indices(3, 1)}, []int{1}, []int{4, 2}}},
 	})
 	register(&record{
-		Name: "scatter", Params: append(params{xParam, valueParam}, lookupParams...), Define: defineScatter,
+		Name: "scatter", Params: append(params{xParam, valueParam}, lookupParams...), Define: func(d *def) { defineScatter(d, ref.Scatter) },
 		Effects: checksIndices,
 		Doc:     "Returns x with value in the places that gather would read. Of several writes to one place, the last wins.",
 		Samples: samples{{reals(3, 2), reals(5, 2), []any{indices(3, 5, 1)}, []int{1}, []int{5, 2}}},
@@ -42,6 +49,8 @@ type lookup struct {
 	index func(*call) []any
 	// arrays covers the operands of the index, which a gradient reads.
 	arrays autograd.Uses
+	// scatter is the op that writes, if this is for one.
+	scatter *record
 }
 
 func newLookup(d *def, firstOperand int) *lookup {
@@ -104,20 +113,22 @@ func defineGather(d *def) {
 	d.Grad(0, k.arrays, func(c *call) *handle { return op.ScatterSums(c, c.Like(0), c.Grad, k.index(c), k.axes, k.shape) })
 }
 
-func defineScatter(d *def) {
+func defineScatter(d *def, own *record) {
 	k := newLookup(d, 2)
+	k.scatter = own
 	in, looked := k.labels(d)
 	for axis, label := range looked {
 		if !slices.Contains(in[0], label) {
 			looked[axis] = dist.Whole
 		}
 	}
-	// Every rank then checks every index, so that all of them write or none does.
-	k.labelArrays(d, in, looked)
-	if slices.ContainsFunc(slices.Concat(in[2:]...), func(label int) bool { return label != dist.Whole && k.shape[label] != 1 }) {
-		fault.Raise(fault.Value, "the arrays in index must not vary along axes %v", k.axes)
+	if k.labelArrays(d, in, looked); own != scatterVarying {
+		if slices.ContainsFunc(slices.Concat(in[2:]...), func(label int) bool { return label != dist.Whole && k.shape[label] != 1 }) {
+			fault.Raise(fault.Value, "the arrays in index must not vary along axes %v", k.axes)
+		}
+		// Every rank then checks every index, so that all of them write or none does.
+		clear(in[2:])
 	}
-	clear(in[2:])
 	in[1] = valueLabels(d, k.shape, looked)
 	defineTarget(d)
 	d.Labels(in, in[0])
@@ -130,10 +141,14 @@ func defineScatter(d *def) {
 		l.Out[0] = target
 	})
 	form.SetOne(d, k.scatterForm)
-	d.Grad(0, k.arrays, func(c *call) *handle { return op.Scatter(c, c.Grad, 0, k.index(c), k.axes, k.shape) })
+	d.Grad(0, k.arrays, func(c *call) *handle { return k.written(c, c.Grad, 0) })
 	d.Grad(1, k.arrays, func(c *call) *handle {
 		return op.Where(c, k.lastWrites(c), op.Gather(c, c.Grad, k.index(c), k.axes, k.shape), 0)
 	})
+}
+
+func (k *lookup) written(c *call, x *handle, value any) *handle {
+	return runFused(c, k.scatter, x, value, k.index(c), k.axes, k.shape)[0]
 }
 
 // lastWrites marks the writes that no later one replaces, by writing their numbers and reading them back.
@@ -144,12 +159,12 @@ func (k *lookup) lastWrites(c *call) *handle {
 	}
 	numbers := op.Reshape(c, op.Arange(c, shape.Size()), shape)
 	blank := blankLike(c, like, tensor.Int64, like.Shape)
-	written := op.Scatter(c, blank, numbers, k.index(c), k.axes, k.shape)
+	written := k.written(c, blank, numbers)
 	return op.Equal(c, op.Gather(c, written, k.index(c), k.axes, k.shape), numbers)
 }
 
 func defineScatterSums(d *def) {
-	requireFloat(d, 0)
+	requireDType(d, 0, func(dtype tensor.DType) bool { return dtype.IsFloat() || dtype == tensor.Int64 }, "a floating-point or the int64")
 	k, x := newLookup(d, 2), d.In(0)
 	if !d.In(1).Shape.Equal(k.shape) {
 		fault.Raise(fault.Value, "value must have shape %v, got %v", k.shape, d.In(1).Shape)

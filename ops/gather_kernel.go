@@ -174,16 +174,19 @@ func writeRows[T any](w *walk, start, stop int) {
 	})
 }
 
-// add adds values, in order, to held, which is float32 or float64.
+// add adds values, in order, to held, which is float32, float64 or int64.
 func (a addresses) add(l *local, held, values tensor.Dense) {
-	if held.DType() == tensor.Float64 {
+	switch held.DType() {
+	case tensor.Float64:
 		a.inOrder(l, held, values, addAll[float64])
-	} else {
+	case tensor.Int64:
+		a.inOrder(l, held, values, addAll[int64])
+	default:
 		a.inOrder(l, held, values, addAll[float32])
 	}
 }
 
-func addAll[T float32 | float64](w *walk, start, stop int) {
+func addAll[T float32 | float64 | int64](w *walk, start, stop int) {
 	w.rows(start, stop, func(at, step stride, n int) {
 		for ; n > 0; n, at = n-1, at.plus(step) {
 			if offset := w.offsets[at.table]; offset != elsewhere {

@@ -1,99 +1,209 @@
 package ops
 
 import (
-	"math"
+	"slices"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
-	"github.com/meshcast/meshcast/internal/friend"
-	"github.com/meshcast/meshcast/internal/parallel"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// Internal serves meshcast's own packages.
-func Internal(friend.Key) machinery { return machinery{} }
+// A head and its loss take a block of rows at a time. To compute no logit twice, they find the gradients with the loss,
+// and backward only scales those. That needs every row's loss to get the same gradient; otherwise backward goes through the blocks again.
 
-type machinery struct{}
-
-// ClassSums returns the ops that a cross entropy of class ids runs on its logits, forward and backward.
-func (machinery) ClassSums() (sums, grad *record) { return classSums, classSumsGrad }
-
-// HeadLoss returns the ops with which a compiled step fuses a head, its cross entropy and their gradients.
-func (machinery) HeadLoss() (sums, scale *record) { return headSums, scaleHeadGrad }
-
-// A block of logits has at least this many rows, so that packing the weight again for each costs little.
-const headBlockRows = 512
+// The operands of a head.
+const headInput, headWeight, headTarget, headBias, headClassWeight, headOperands = 0, 1, 2, 3, 4, 5
 
 var (
-	// headSums is classSums of a linear layer, in float32 with whole classes. It also returns the gradients
-	// that the sum of the rows' losses gives the input and the weight, so it needs only a block of the logits at a time.
-	headSums = &record{
-		Name: "head_sums", Results: 3, Define: defineHeadSums, Effects: checksIndices,
-		Params: append(classOperands[:3:3], tensorParam("head"), ignoreIndexParam, smoothingParam),
+	headParams = params{
+		inputParam, tensorParam("linear_weight"), targetParam, tensorParam("linear_bias").Or(nil).Keyword(), tensorParam("weight").Or(nil).Keyword(),
+		reductionParam, {Name: "ignore_index", Kind: bridge.KindInt, Nullable: true, Optional: true, Default: bridge.Pack(-100), KeywordOnly: true}, smoothingParam,
 	}
-	// scaleHeadGrad multiplies such a gradient by the one that each row's loss got, which the sums' gradient tells.
-	scaleHeadGrad = &record{Name: "scale_head_grad", Params: []bridge.Param{xParam, tensorParam("grad")}, Define: defineScaleHeadGrad}
+	wideHeadLoss = &record{Name: "linear_cross_entropy", Params: headParams, Effects: checksIndices}
+	// headSums is for a compiled step. It returns the sums, and then the unscaled gradient of each operand that is listed.
+	headSums = &record{
+		Name: "head_sums", Results: autograd.ListResult, Effects: checksIndices,
+		Params: slices.Concat(headParams[:headOperands], headParams[6:], params{param("dtype", bridge.KindDType), param("wanted", bridge.KindInts)}),
+	}
+	// withHeadGrads gives a loss its place in the graph. A mean has been divided by the total.
+	withHeadGrads = step("with_head_grads", slices.Concat(headParams[:headOperands], params{
+		tensorParam("loss"), tensorParam("total").Or(nil), tensorParam("of_input").Or(nil), tensorParam("of_weight").Or(nil), tensorParam("of_bias").Or(nil),
+	}, headParams[headOperands:])...)
 )
 
-func defineHeadSums(d *def) {
-	target, head := d.In(1), d.In(3)
-	e := classLoss{head.Shape[0], d.Int("ignore_index"), d.Float("label_smoothing"), tensor.Float32}
-	keepRowsInPlace(d)
-	costsProduct(d, 3*target.Shape.Size()*e.classes, head.Shape[1])
-	d.Kernel(e.sumHead)
-}
-
-func (e classLoss) sumHead(l *local) {
-	x, head, h := asRows(l, l.In[0]), l.In[3], classesFrom[float32](l, e, 0, e.classes)
-	n, sums := len(h.ids), tensor.Data[float32](l.NewOut(0))
-	ofX, ofHead := asRows(l, l.NewOut(1)), l.NewOut(2)
-	if n == 0 {
-		clear(tensor.Data[float32](ofHead))
-		return
-	}
-	size := parallel.CeilDiv(n, max(n/headBlockRows, 1))
-	block := l.New(tensor.Float32, tensor.Shape{size, e.classes})
-	for first := 0; first < n; first += size {
-		count := min(size, n-first)
-		input, logits := x.Slice(0, first, count, 1), block.Slice(0, 0, count, 1)
-		tensors.MultiplyInto(l.Stream, logits, input, head.SwapAxes(0, 1), false)
-		forEachRow(l, count*e.classes, e.classes, func(start, stop int) {
-			i, z, row := first+start/e.classes, tensor.Data[float32](block)[start:stop], ignoredRow[float32]()
-			if h.ids[i] == int64(e.ignored) {
-				clear(z)
-			} else {
-				peak := h.rows.Max(z)
-				row = h.sumRow(z, i, peak)
-				h.gradOfRow(z, z, i, peak, row[sumOfQ]/row[sumOfExp], -1)
+func init() {
+	register(&record{
+		Name: "linear_cross_entropy", Go: "LinearCrossEntropy", Python: inFunctional, Effects: crossEntropyEffects, Params: headParams,
+		Doc: "Returns cross_entropy(linear(input, linear_weight, linear_bias), target), and for class ids never holds all the logits. " +
+			"If the classes are sharded, only a few numbers for each row move.",
+		Samples: samples{{reals(5, 2), reals(3, 2), indices(3, 5)}, {reals(2, 1, 2), reals(3, 2), indices(3, 2, 1), reals(3), nil, "none", 1, 0.1}},
+		Define:  func(d *def) { defineHeadLoss(d, false) },
+	})
+	tape.HideLayouts(wideHeadLoss)
+	wideHeadLoss.Define, withHeadGrads.Define = func(d *def) { defineHeadLoss(d, true) }, defineWithHeadGrads
+	headSums.Define = func(d *def) {
+		e, wanted := headLossOf(d, d.DType("dtype", 0)), d.Attr("wanted").Ints()
+		d.ExpandAll(func(c *call) []*handle {
+			in := c.Inputs()
+			given := in[headInput].Spec().Shape
+			in[headInput] = op.Reshape(c, in[headInput], append(slices.Clone(in[headTarget].Spec().Shape), given[len(given)-1]))
+			sums, grads := e.inBlocks(c, arrangedHead(c, in), func(i int) bool { return slices.Contains(wanted, i) }, nil)
+			if grads[headInput] != nil {
+				grads[headInput] = op.Reshape(c, grads[headInput], given)
 			}
-			for which, sum := range row {
-				sums[which*n+i] = sum
-			}
+			return append([]*handle{sums}, slices.DeleteFunc(grads, func(t *handle) bool { return t == nil })...)
 		})
-		tensors.MultiplyInto(l.Stream, ofX.Slice(0, first, count, 1), logits, head, false)
-		tensors.MultiplyInto(l.Stream, ofHead, logits.SwapAxes(0, 1), input, first > 0)
 	}
 }
 
-func defineScaleHeadGrad(d *def) {
-	tape.FixLayouts(d, d.In(0))
-	multiply := tensor.Product.Pairwise(tensor.Float32)
-	d.Kernel(func(l *local) {
-		grads := floatsOf[float32](l, l.In[1])
-		if len(grads) == 0 {
-			l.Out[0] = l.In[0]
-			return
+func headLossOf(d *def, dtype tensor.DType) classLoss {
+	e := classLoss{d.In(headWeight).Shape[0], -100, probability(d, "label_smoothing"), dtype}
+	if !d.Attr("ignore_index").IsNone() {
+		e.ignored = d.Int("ignore_index")
+	}
+	return e
+}
+
+// defineHeadLoss gives, with wide set, a loss that is not rounded to 16 bits.
+func defineHeadLoss(d *def, wide bool) {
+	requireLinear(d, headBias)
+	e, how := headLossOf(d, d.Promote(headInput, headWeight)), lossReduction(d)
+	x, target, result := d.In(headInput).Shape, d.In(headTarget), e
+	if requireClassWeights(d, headClassWeight, e.classes); wide {
+		result.dtype = e.dtype.Compute()
+	}
+	isSoft := target.DType.IsFloat()
+	if !isSoft {
+		if requireInteger(d, headTarget); !target.Shape.Equal(x[:len(x)-1]) || e.classes == 0 {
+			fault.Raise(fault.Value, "target must have shape %v for input of shape %v, and there must be a class, got %v", x[:len(x)-1], x, target.Shape)
 		}
-		scale, x := -grads[sumOfQZ*len(grads)/classSumCount], l.In[0]
-		if math.Abs(float64(scale)) <= math.MaxFloat32 {
-			l.Map(multiply, l.ReuseOut(), x, tensor.FloatScalar(float64(scale)).Dense(tensor.Float32))
-			return
+	}
+	d.Expand(func(c *call) *handle {
+		in := c.Inputs()
+		needs := func(i int) bool { return !c.NoGrad && in[i] != nil && in[i].RequiresGrad() }
+		if isSoft || needs(headClassWeight) {
+			return asDType(c, e.unfused(c, in, how), result.dtype)
 		}
-		// A mean over no targets divides by zero, and yet ignored rows give no gradient.
-		out := tensor.Data[float32](l.NewOut(0))
-		for i, unscaled := range floatsOf[float32](l, x) {
-			if out[i] = 0; unscaled != 0 {
-				out[i] = unscaled * scale
+		in = arrangedHead(c, in)
+		sums, grads := e.inBlocks(c, in, func(i int) bool { return how != "none" && needs(i) }, nil)
+		loss, total := result.finishWithTotal(c, sums, how)
+		return runFused(c, withHeadGrads, in[0], in[1], in[2], in[3], in[4], loss, total,
+			grads[headInput], grads[headWeight], grads[headBias], how, e.ignored, e.smoothing)[0]
+	})
+}
+
+func (e classLoss) unfused(c *call, in []*handle, how string) *handle {
+	return runFused(c, wideCrossEntropy, e.logits(c, in, in[headInput]), in[headTarget], in[headClassWeight], e.ignored, how, e.smoothing)[0]
+}
+
+func (e classLoss) logits(c *call, in []*handle, x *handle) *handle {
+	return runFused(c, linearIn, asDType(c, x, e.dtype), in[headWeight], in[headBias], e.dtype, false)[0]
+}
+
+// blockRows returns how many of a rank's rows a block has. With fewer, the products would spend their time reading the weight.
+func (e classLoss) blockRows(rows int, device tensor.Device) int {
+	const fewestLogits, fewestRows, enoughOnTheCPU, leastBlocks = 1 << 22, 128, 512, 16
+	size := rows / leastBlocks
+	if device == tensor.CPU {
+		size = min(size, enoughOnTheCPU)
+	}
+	return max(size, fewestRows, fewestLogits/e.classes)
+}
+
+// inBlocks takes an arranged head. It returns the class sums, and for each operand that is wanted, the gradient of the sum of
+// the rows' losses, each times its factor if there are any. The gradients are not rounded to 16 bits.
+func (e classLoss) inBlocks(outer *call, in []*handle, wants func(operand int) bool, factors *handle) (sums *handle, grads []*handle) {
+	wanted := []bool{headInput: wants(headInput), headWeight: wants(headWeight), headBias: wants(headBias)}
+	defer func(noGrad bool) { outer.NoGrad = noGrad }(outer.NoGrad)
+	outer.NoGrad, in, grads = true, slices.Clone(in), make([]*handle, headOperands)
+	in[headWeight] = asDType(outer, in[headWeight], e.dtype)
+	deal := dealingOf(in[headInput], func(rows int) int { return e.blockRows(rows, in[headInput].Device()) })
+	inputs, targets := deal.out(outer, in[headInput], 0), deal.out(outer, withLastAxis(outer, asIDs(outer, in[headTarget])), e.ignored)
+	if factors != nil {
+		factors = deal.out(outer, withLastAxis(outer, factors), 0)
+	}
+	var allSums, ofInputs []*handle
+	for block := range deal.blocks {
+		func() {
+			c := &call{Scope: outer.Inner("")}
+			defer c.Close()
+			keep := func(t *handle) *handle { return outer.Alias(t) }
+			x, target := op.GetItem(c, inputs, []any{block}), op.Squeeze(c, op.GetItem(c, targets, []any{block}), op.WithAxes([]int{1}))
+			logits := asBlockOfLogits(c, e.logits(c, in, x), x, in[headWeight])
+			found, peak := e.sumsOf(c, logits, target, in[headClassWeight])
+			if allSums = append(allSums, keep(op.MatrixTranspose(c, found))); !slices.Contains(wanted, true) {
+				return
+			}
+			if found = gradOfSummedLosses(c, found); factors != nil {
+				found = c.Mul(found, op.MatrixTranspose(c, op.GetItem(c, factors, []any{block})))
+			}
+			grad := tape.Consume(c.Scope, classSumsGrad, bridge.PackAll([]any{logits, target, in[headClassWeight], peak, found, e.ignored, e.smoothing}))[0]
+			if grad = asBlockOfLogits(c, grad, x, in[headWeight]); wanted[headInput] {
+				ofInputs = append(ofInputs, keep(runFused(c, linearIn, grad, op.MatrixTranspose(c, in[headWeight]), nil, e.dtype, true)[0]))
+			}
+			for _, i := range []int{headWeight, headBias} {
+				if factor := asDType(c, x, e.dtype); wanted[i] {
+					if i == headBias {
+						factor = op.OnesLike(c, withLastAxis(c, target), op.WithDType(e.dtype))
+					}
+					old := grads[i]
+					grads[i] = keep(tape.Consume(c.Scope, addProduct, bridge.PackAll([]any{old, grad, factor}))[0])
+					old.Release()
+				}
+			}
+		}()
+	}
+	if wanted[headInput] {
+		grads[headInput] = deal.back(outer, ofInputs)
+	}
+	if wanted[headBias] {
+		grads[headBias] = op.Reshape(outer, grads[headBias], []int{e.classes})
+	}
+	return op.MoveAxis(outer, deal.back(outer, allSums), []int{-1}, []int{0}), grads
+}
+
+// sumsOf returns the class sums of a block, with nothing pending, and the peaks that they were taken from.
+func (e classLoss) sumsOf(c *call, logits, target, weight *handle) (sums, peak *handle) {
+	if hasCutRows(logits) {
+		peak = op.Max(c, logits, op.WithAxis(1))
+	}
+	found := runFused(c, classSums, logits, target, weight, peak, e.ignored, e.smoothing, false)
+	if peak == nil {
+		peak = found[1]
+	}
+	return settled(c, found[0]), peak
+}
+
+func gradOfSummedLosses(c *call, sums *handle) *handle {
+	ofExp := c.Div(rowOf(c, sums, sumOfQ), rowOf(c, sums, sumOfExp))
+	zeros := op.ZerosLike(c, ofExp)
+	return op.Concat(c, []*handle{sumOfExp: ofExp, sumOfQ: zeros, sumOfQZ: c.Sub(zeros, 1), sumOfWeight: zeros})
+}
+
+func defineWithHeadGrads(d *def) {
+	const lossAt, totalAt, gradsAt = headOperands, headOperands + 1, headOperands + 2
+	e, how, dtype := headLossOf(d, d.Promote(headInput, headWeight)), lossReduction(d), d.In(lossAt).DType
+	handOver(d, lossAt)
+	d.GradAll(autograd.UsesInputs, func(c *call) []*handle {
+		in, grads := c.Inputs()[:headOperands], make([]*handle, len(c.Inputs()))
+		if !c.NoGrad {
+			return gradsOfSteps(c, func(in []*handle) *handle { return asDType(c, e.unfused(c, in, how), dtype) })
+		}
+		factor := widened(c, settled(c, c.Grad))
+		if how == "none" {
+			_, found := e.inBlocks(c, in, c.Needs, besideRows(c, factor, in[headInput]))
+			return append(found, grads[headOperands:]...)
+		}
+		if total := c.Tensor(totalAt); total != nil {
+			factor = c.Div(factor, total)
+		}
+		for at, i := range []int{headInput, headWeight, headBias} {
+			if c.Needs(i) {
+				grads[i] = tape.Consume(c.Scope, scaleHeadGrad, bridge.PackAll([]any{c.Tensor(gradsAt + at), factor}))[0]
 			}
 		}
+		return grads
 	})
 }

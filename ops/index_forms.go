@@ -72,12 +72,19 @@ func (k *lookup) gatherForm(l form.Local) *node {
 func (k *lookup) scatterForm(l form.Local) *node {
 	x, shape := l.Node(0), k.localShape(l.Local)
 	table, wrong := k.tableForm(l)
-	if l.Spare(); shape.Size() == 0 {
+	if k.scatter != scatterVarying {
+		l.Spare()
+	}
+	if shape.Size() == 0 {
 		return x
 	}
 	writes := slices.Clone(shape)
 	for _, axis := range k.axes {
 		writes[axis] = 1
+	}
+	if k.scatter == scatterVarying {
+		offsets := lastOfEqual(k.offsetsForm(l, table, shape))
+		return flattened(x).Scatter(prim.Put, offsets, flattened(l.Node(1).As(x.DType).BroadcastTo(shape))).Reshape(x.Shape...)
 	}
 	table = prim.Where(flattened(wrong).Fold(prim.Or, false, 0), -1, lastOfEqual(flattened(table.BroadcastTo(writes))))
 	offsets, values := k.offsetsForm(l, table.Reshape(writes...), shape), l.Node(1).As(x.DType).BroadcastTo(shape)

@@ -34,6 +34,11 @@ func blankLike(c *call, like *dist.Spec, dtype tensor.DType, shape tensor.Shape)
 	return c.Uniform(dist.DenseSpec(dtype, shape).On(like.Mesh, like.Placements), 0)
 }
 
+// blankFor is blankLike with the shape of t, as ops see that.
+func blankFor(c *call, t *handle, dtype tensor.DType) *handle {
+	return blankLike(c, t.SeenSpec(), dtype, t.Spec().Shape)
+}
+
 // replicated gathers t, so that several steps can share one move.
 func replicated(c *call, t *handle) *handle {
 	if spec := t.Spec(); spec.IsDist() {

@@ -79,16 +79,3 @@ func flatPattern(shape tensor.Shape, box dist.Box) []int {
 	}
 	return pattern
 }
-
-// keepRowsInPlace states headSums' results. Nothing moves, so the head's gradient is a pending sum wherever the rows are cut.
-func keepRowsInPlace(d *def) {
-	x, target, head := d.In(0), d.In(1), d.In(3)
-	ofSums, ofHead := slices.Clone(target.Placements), slices.Clone(head.Placements)
-	for dim, p := range target.Placements {
-		if p.IsShard() {
-			ofSums[dim], ofHead[dim] = dist.Shard(p.Axis()+1), dist.Partial()
-		}
-	}
-	sums := dist.DenseSpec(tensor.Float32, append(tensor.Shape{classSumCount}, target.Shape...))
-	tape.FixLayouts(d, sums.On(d.Mesh, ofSums), x, head.On(d.Mesh, ofHead))
-}

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // These replace an op by other steps on the layouts where its own kernel would gather, or would round differently.
@@ -61,9 +62,11 @@ func (t tiling) joinAlongCutAxes(d *def) {
 }
 
 // separateBias lets the product of a linear layer have a plan of its own, where it needs one.
-func separateBias(d *def) {
-	if !addsInPlace(d.In(0), d.In(1), d.In(2)) {
-		addBiasUnrounded(d)
+func separateBias(dtype tensor.DType) adaptation {
+	return func(d *def) {
+		if !addsInPlace(d.In(0), d.In(1), d.In(2)) {
+			addBiasUnrounded(d, dtype)
+		}
 	}
 }
 

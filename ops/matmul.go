@@ -22,7 +22,7 @@ func init() {
 	})
 	register(&record{
 		Name: "contract_rows", Doc: "Returns the sum, over all leading axes, of the outer products of the rows of x1 and x2.",
-		Params: params{tensorParam("x1"), tensorParam("x2")}, Samples: samples{{reals(2, 5, 7), reals(2, 5, 2)}}, Define: defineContractRows,
+		Params: params{tensorParam("x1"), tensorParam("x2")}, Samples: samples{{reals(2, 5, 7), reals(2, 5, 2)}}, Define: func(d *def) { defineContractRows(d, false) },
 	})
 }
 
@@ -92,7 +92,7 @@ func vectorProduct(c *call, a, b tensor.Shape) *handle {
 
 // defineContractRows serves a weight's gradient. Flattening the leading axes
 // first would move data whenever any but the first is sharded.
-func defineContractRows(d *def) {
+func defineContractRows(d *def, wide bool) {
 	requireDims(d, 0, 1)
 	requireDims(d, 1, 1)
 	a, b, dtype := d.In(0).Shape, d.In(1).Shape, floatOr(d.Promote(0, 1))
@@ -100,7 +100,9 @@ func defineContractRows(d *def) {
 	if !a[:lead].Equal(b[:len(b)-1]) {
 		fault.Raise(fault.Value, "x1 has shape %v and x2 has shape %v, which may differ on the last axis only", a, b)
 	}
-	d.ComputeIn(dtype, 0, 1)
+	if d.ComputeIn(dtype, 0, 1); wide {
+		dtype = dtype.Compute()
+	}
 	d.Out(dtype, tensor.Shape{a[lead], b[lead]})
 	d.Labels([][]int{sequence(lead + 1), append(sequence(lead), lead+1)}, []int{lead, lead + 1})
 	costsProduct(d, a[lead]*b[lead], a[:lead].Size())

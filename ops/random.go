@@ -63,17 +63,18 @@ func init() {
 		Effects: draws,
 		Params:  append(bounds[:2:2], shapeParam, dtypeParam, generatorParam), Samples: samples{{-2, 5, []int{5, 2}}},
 		Define: func(d *def) {
-			low, high, shape, dtype := d.Int("low"), d.Int("high"), d.Shape("shape"), d.DType("dtype", tensor.Int64)
-			if low >= high {
-				fault.Raise(fault.Value, "low must be below high, got %d and %d", low, high)
-			}
-			if !dtype.IsInteger() || !d.Attr("low").Scalar.Fits(dtype) || !tensor.IntScalar(int64(high-1)).Fits(dtype) {
-				fault.Raise(fault.Type, "dtype must be an integer type that holds [%d, %d), got %v", low, high, dtype)
-			}
-			d.Expand(func(c *call) *handle {
-				seed, number := nextDraw(c)
-				return op.RandintFill(c, template(c, dtype, shape), seed, number, low, high)
-			})
+			shape := d.Shape("shape")
+			defineRandomIntegers(d, d.DType("dtype", tensor.Int64), func(c *call, dtype tensor.DType) *handle { return template(c, dtype, shape) })
+		},
+	})
+	register(&record{
+		Name: "randint_like", Go: "RandIntLike", Python: inMain, Creates: true, Effects: draws,
+		Doc:     "Returns random integers, uniform on [low, high), or on [0, low) if there is no high, with the shape and layout of x.",
+		Params:  params{xParam, bounds[0], bounds[1].Or(nil), dtypeParam, generatorParam},
+		Samples: samples{{indices(2, 5, 2), -2, 5}, {reals(7), 3}},
+		Define: func(d *def) {
+			dtype := d.DType("dtype", d.In(0).DType)
+			defineRandomIntegers(d, dtype, func(c *call, dtype tensor.DType) *handle { return blankFor(c, c.Tensor(0), dtype) })
 		},
 	})
 	register(&record{
@@ -90,23 +91,55 @@ func init() {
 	})
 }
 
+func defineRandomIntegers(d *def, dtype tensor.DType, blank func(c *call, dtype tensor.DType) *handle) {
+	low, high, drawn := d.Int("low"), d.Int("high"), dtype
+	if d.Attr("high").IsNone() {
+		low, high = 0, low
+	}
+	if low >= high {
+		fault.Raise(fault.Value, "low must be below high, got %d and %d", low, high)
+	}
+	if bits, isFloat := precisionBits[dtype]; isFloat && d.Operands() > 0 && low >= -1<<bits && high <= 1<<bits {
+		drawn = tensor.Int64
+	}
+	if !drawn.IsInteger() || !tensor.IntScalar(int64(low)).Fits(drawn) || !tensor.IntScalar(int64(high-1)).Fits(drawn) {
+		fault.Raise(fault.Type, "dtype must be an integer type that holds [%d, %d), got %v", low, high, dtype)
+	}
+	d.Expand(func(c *call) *handle {
+		seed, number := nextDraw(c)
+		return asDType(c, op.RandintFill(c, blank(c, drawn), seed, number, low, high), dtype)
+	})
+}
+
 func randomFloats(
 	name, distribution string, fill func(c op.Caller, x *handle, seed, number any) *handle,
 	ofWord func(tensor.DType, *node) *node, transform func(tensor.DType) func(uint64) float64,
 ) {
+	define := func(d *def, usual tensor.DType, blank func(c *call, dtype tensor.DType) *handle) {
+		dtype := d.DType("dtype", usual)
+		if !dtype.IsFloat() {
+			fault.Raise(fault.Type, "dtype must be a floating-point type, got %v", dtype)
+		}
+		d.Expand(func(c *call) *handle {
+			seed, number := nextDraw(c)
+			return fill(c, blank(c, dtype), seed, number)
+		})
+	}
 	register(&record{
 		Name: name, Go: goName(name), Python: inMain, Creates: true, Doc: "Returns random numbers " + distribution + ".",
 		Effects: draws,
 		Params:  params{shapeParam, dtypeParam, generatorParam}, Samples: samples{{[]int{5, 2}}},
 		Define: func(d *def) {
-			shape, dtype := d.Shape("shape"), d.DType("dtype", tensor.Float32)
-			if !dtype.IsFloat() {
-				fault.Raise(fault.Type, "dtype must be a floating-point type, got %v", dtype)
-			}
-			d.Expand(func(c *call) *handle {
-				seed, number := nextDraw(c)
-				return fill(c, template(c, dtype, shape), seed, number)
-			})
+			shape := d.Shape("shape")
+			define(d, tensor.Float32, func(c *call, dtype tensor.DType) *handle { return template(c, dtype, shape) })
+		},
+	})
+	register(&record{
+		Name: name + "_like", Go: goName(name + "_like"), Python: inMain, Creates: true, Effects: draws,
+		Doc:    "Returns random numbers " + distribution + ", with the shape and layout of x.",
+		Params: params{xParam, dtypeParam, generatorParam}, Samples: samples{{reals(5, 2)}},
+		Define: func(d *def) {
+			define(d, d.In(0).DType, func(c *call, dtype tensor.DType) *handle { return blankFor(c, c.Tensor(0), dtype) })
 		},
 	})
 	register(&record{

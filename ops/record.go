@@ -25,6 +25,7 @@ type (
 var (
 	tape     = autograd.Internal(friend.Key{})
 	onMesh   = tape.OnMesh
+	hasParam = tape.HasParam
 	tensors  = tensor.Internal(friend.Key{})
 	sequence = autograd.Sequence
 	usesIn   = autograd.UsesIn
@@ -35,6 +36,13 @@ var (
 func register(r *record) *record {
 	tape.HideLayouts(r)
 	return autograd.Register(r)
+}
+
+// step returns the record of a kernel that only other ops run. The caller sets its Define.
+func step(name string, operands ...bridge.Param) *record {
+	r := &record{Name: name, Params: operands}
+	tape.HideLayouts(r)
+	return r
 }
 
 // Where a Python function appears.

@@ -13,6 +13,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -134,6 +135,7 @@ func TestTheOpsThatReadALengthOnXLAAreDocumented(t *testing.T) {
 	documentedAs := map[string]string{
 		"getitem": "mask", "setitem": "mask", "nonzero": "`nonzero`", "true_positions": "`nonzero`",
 		"repeat": "`repeat`", "repeat_sources": "`repeat`", "group_equal": "`unique`",
+		"one_hot": "`one_hot`", "bincount": "`bincount`",
 		"unique_all": "`unique`", "unique_counts": "`unique`", "unique_inverse": "`unique`", "unique_values": "`unique`",
 	}
 	readers := map[string]bool{}
@@ -276,6 +278,15 @@ func TestSpecialFloatsOnXLA(t *testing.T) {
 		if c.Op.Name == "scan" {
 			// A device regroups its sums of products, and (a + b) * inf is not a * inf + b * inf.
 			wild.edit, wild.note = withSome(tensor.Float32, math.NaN()), "with NaN"
+		}
+		if strings.HasPrefix(c.Op.Name, "conv") {
+			// XLA spreads an image out with zeros, and multiplies those by the filters too.
+			wild.edit = func(t *autograd.Tensor, source *rand.Rand) *autograd.Tensor {
+				if t.Spec().Shape.Equal(c.Samples()[1].Shape) {
+					return t
+				}
+				return notFinite(t, source)
+			}
 		}
 		trials = append(trials, wild, trial{Case: c, layout: dense, edit: zeros, note: "with zeros and ties"})
 	}

@@ -89,6 +89,7 @@ func (a Algorithm) ruleFor(o *Options) Algorithm {
 func (a Algorithm) likelyMistake(o *Options) string {
 	hasBetas := o.Betas != [2]float64{}
 	switch {
+	case a == own:
 	case a == SGD && (hasBetas || o.Eps != 0 || o.AMSGrad || o.DecayAs != ""):
 		return "betas, eps, amsgrad and the kind of decay serve only Adam and AdamW, and are ignored"
 	case a != SGD && (o.Momentum != 0 || o.Dampening != 0 || o.Nesterov):

@@ -64,6 +64,9 @@ func (o *Optimizer) beginMomentum(slot *slot) {
 
 // stateKeys lists the step count, the moments, and last any master weights.
 func (o *Optimizer) stateKeys(slot *slot, options *Options) []string {
+	if o.algorithm == own {
+		return nil
+	}
 	keys := append([]string{stepKey}, o.algorithm.moments(options)...)
 	if slot.parameter.Spec().DType.IsHalf() {
 		keys = append(keys, masterKey)

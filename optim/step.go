@@ -29,7 +29,10 @@ func (o *Optimizer) Step(s *autograd.Scope) {
 	}
 	s.Interrupt, s.Recorder = nil, nil
 	o.placeParameters(s)
-	o.flush(s)
+	if o.flush(s); o.algorithm == own {
+		o.readyGradients(s, op)
+		return
+	}
 	var updates [][]update
 	var parameters []*autograd.Tensor
 	var meshes []*dist.Mesh

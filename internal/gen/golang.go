@@ -18,7 +18,7 @@ var goTypes = map[bridge.Kind]string{
 	bridge.KindBool: "bool", bridge.KindInt: "int", bridge.KindInts: "[]int", bridge.KindFloat: "Operand",
 	bridge.KindScalar: "Operand", bridge.KindString: "string", bridge.KindDType: "DType", bridge.KindMesh: "*Mesh",
 	bridge.KindPlacements: "[]Placement", bridge.KindGenerator: "*Generator",
-	bridge.KindIntPairs: "[][]int",
+	bridge.KindIntPairs: "[][]int", bridge.KindFloats: "any", bridge.KindPadding: "any",
 }
 
 func upperCamel(name string) string {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,7 +17,7 @@ var pythonTypes = map[bridge.Kind]string{
 	bridge.KindBool: "bool", bridge.KindInt: "int", bridge.KindInts: "_t.Ints", bridge.KindFloat: "float",
 	bridge.KindScalar: "_t.Scalar", bridge.KindString: "str", bridge.KindDType: "_t.DType", bridge.KindMesh: "_t.ProcessMesh",
 	bridge.KindPlacements: "_t.Placements", bridge.KindGenerator: "_t.Generator",
-	bridge.KindIntPairs: "_t.IntPairs",
+	bridge.KindIntPairs: "_t.IntPairs", bridge.KindFloats: "_t.Floats", bridge.KindPadding: "_t.Ints | str",
 }
 
 // pythonModules maps each place where a function can appear to its generated module.
@@ -26,7 +27,7 @@ func pythonSources(ops []*autograd.Op) map[string]string {
 	files := map[string]string{}
 	for place, module := range pythonModules {
 		members := slices.DeleteFunc(slices.Clone(ops), func(op *autograd.Op) bool {
-			return !slices.Contains(op.Python, place) || place == "mc" && op.Handwritten != ""
+			return !slices.Contains(op.Python, place) || place == op.Python[0] && op.Handwritten != ""
 		})
 		if len(members) > 0 {
 			files["python/meshcast/_generated/"+module+".py"] = pythonModule(members, place == "Tensor")
@@ -42,7 +43,7 @@ func pythonModule(ops []*autograd.Op, methods bool) string {
 		if op.Results != 0 {
 			binder = "tuple_op"
 		}
-		fmt.Fprintf(&names, "    %q,\n", op.Name)
+		fmt.Fprintf(&names, "    %q,\n", pythonName(op))
 		fmt.Fprintf(&bindings, "_%s = _c.%s(%q)\n", op.Name, binder, op.Name)
 		if op.Fields != nil && methods {
 			fmt.Fprintf(&results, "from .main import %s\n", resultClass(op))
@@ -59,6 +60,9 @@ func pythonModule(ops []*autograd.Op, methods bool) string {
 	if slices.ContainsFunc(ops, takesAxes) {
 		imports += "from .._foreign import explains_keywords as _explains_keywords\n"
 	}
+	if slices.ContainsFunc(ops, func(op *autograd.Op) bool { return op.TakesDim }) {
+		imports += "from .._foreign import takes_dim as _takes_dim\n"
+	}
 	typing := "TYPE_CHECKING"
 	if strings.Contains(functions.String(), "(NamedTuple)") {
 		typing += ", NamedTuple"
@@ -72,8 +76,10 @@ func pythonModule(ops []*autograd.Op, methods bool) string {
 }
 
 func takesAxes(op *autograd.Op) bool {
-	return slices.ContainsFunc(op.Params, func(p bridge.Param) bool { return strings.Contains(p.Name, "axis") || p.Name == "axes" })
+	return !op.TakesDim && slices.ContainsFunc(op.Params, func(p bridge.Param) bool { return strings.Contains(p.Name, "axis") || p.Name == "axes" })
 }
+
+func pythonName(op *autograd.Op) string { return cmp.Or(op.Called, op.Name) }
 
 func resultClass(op *autograd.Op) string { return upperCamel(op.Name) + "Result" }
 
@@ -139,8 +145,10 @@ func pythonFunction(op *autograd.Op, method bool) string {
 	}
 	doc := strings.TrimSpace(wrap(op.Doc, indent+"    "))
 	source := fmt.Sprintf("\n%[1]sdef %[2]s(%[3]s) -> %[4]s:\n%[1]s    \"\"\"%[5]s\"\"\"\n%[1]s    return %[6]s\n",
-		indent, op.Name, strings.Join(declared, ", "), result, doc, value)
-	if takesAxes(op) {
+		indent, pythonName(op), strings.Join(declared, ", "), result, doc, value)
+	if op.TakesDim {
+		source = "\n" + indent + "@_takes_dim" + source
+	} else if takesAxes(op) {
 		source = "\n" + indent + "@_explains_keywords" + source
 	}
 	if !method {

@@ -24,9 +24,9 @@ func reference(ops []*autograd.Op) string {
 		if op.Python == nil {
 			continue
 		}
-		spellings := []string{fmt.Sprintf("`%s.%s(%s)`", op.Python[0], op.Name, cmp.Or(op.Handwritten, strings.Join(pythonParams(op, false), ", ")))}
+		spellings := []string{fmt.Sprintf("`%s.%s(%s)`", op.Python[0], pythonName(op), cmp.Or(op.Handwritten, strings.Join(pythonParams(op, false), ", ")))}
 		for _, place := range op.Python[1:] {
-			spellings = append(spellings, "`"+place+"."+op.Name+"`")
+			spellings = append(spellings, "`"+place+"."+pythonName(op)+"`")
 		}
 		goName := ""
 		if op.Go != "" {

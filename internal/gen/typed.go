@@ -20,6 +20,7 @@ var typedKinds = map[bridge.Kind]string{
 	bridge.KindFloat: number, bridge.KindScalar: "tensor.Scalar", bridge.KindString: "string",
 	bridge.KindDType: "tensor.DType", bridge.KindMesh: "*dist.Mesh", bridge.KindPlacements: "dist.Placements",
 	bridge.KindGenerator: "*random.Generator", bridge.KindPayload: "bridge.Payload", bridge.KindIndex: "[]any",
+	bridge.KindFloats: "any", bridge.KindPadding: "any",
 }
 
 const typedImports = `import (

@@ -25,6 +25,40 @@ func Acosh(c Caller, x *Tensor) *Tensor {
 	return run(c, ref.Acosh, []option(nil), x)[0]
 }
 
+// AdaptiveAvgPool1D returns the means of output_size windows that cover input evenly.
+func AdaptiveAvgPool1D(c Caller, input *Tensor, outputSize []int) *Tensor {
+	return run(c, ref.AdaptiveAvgPool1D, []option(nil), input, outputSize)[0]
+}
+
+// AdaptiveAvgPool2D returns the means of output_size windows that cover input evenly.
+func AdaptiveAvgPool2D(c Caller, input *Tensor, outputSize []int) *Tensor {
+	return run(c, ref.AdaptiveAvgPool2D, []option(nil), input, outputSize)[0]
+}
+
+// AdaptiveMaxPool1D returns the largest element of each of output_size windows that cover input
+// evenly.
+func AdaptiveMaxPool1D(c Caller, input *Tensor, outputSize []int) *Tensor {
+	return run(c, ref.AdaptiveMaxPool1D, []option(nil), input, outputSize)[0]
+}
+
+// AdaptiveMaxPool1DWithIndices returns what adaptive_max_pool1d does, and where each element
+// lies in its channel's flattened space.
+func AdaptiveMaxPool1DWithIndices(c Caller, input *Tensor, outputSize []int) []*Tensor {
+	return run(c, ref.AdaptiveMaxPool1DWithIndices, []option(nil), input, outputSize)
+}
+
+// AdaptiveMaxPool2D returns the largest element of each of output_size windows that cover input
+// evenly.
+func AdaptiveMaxPool2D(c Caller, input *Tensor, outputSize []int) *Tensor {
+	return run(c, ref.AdaptiveMaxPool2D, []option(nil), input, outputSize)[0]
+}
+
+// AdaptiveMaxPool2DWithIndices returns what adaptive_max_pool2d does, and where each element
+// lies in its channel's flattened space.
+func AdaptiveMaxPool2DWithIndices(c Caller, input *Tensor, outputSize []int) []*Tensor {
+	return run(c, ref.AdaptiveMaxPool2DWithIndices, []option(nil), input, outputSize)
+}
+
 // Add returns x1 + x2.
 func Add(c Caller, x1 Operand, x2 Operand) *Tensor {
 	return run(c, ref.Add, []option(nil), x1, x2)[0]
@@ -44,6 +78,17 @@ func All(c Caller, x *Tensor, options ...AllOption) *Tensor {
 type AllOption interface {
 	option
 	forAll()
+}
+
+// AllClose returns whether isclose holds everywhere, in Python as a bool.
+func AllClose(c Caller, input Operand, other Operand, options ...AllCloseOption) *Tensor {
+	return run(c, ref.AllClose, options, input, other)[0]
+}
+
+// AllCloseOption is an option of [AllClose].
+type AllCloseOption interface {
+	option
+	forAllClose()
 }
 
 // Any returns whether any element of x along the axes is true, or not zero.
@@ -130,10 +175,81 @@ func Atanh(c Caller, x *Tensor) *Tensor {
 	return run(c, ref.Atanh, []option(nil), x)[0]
 }
 
+// AvgPool1D returns the mean of each window of input. If space is sharded, only the edges move.
+func AvgPool1D(c Caller, input *Tensor, kernelSize []int, options ...AvgPool1DOption) *Tensor {
+	return run(c, ref.AvgPool1D, options, input, kernelSize)[0]
+}
+
+// AvgPool1DOption is an option of [AvgPool1D].
+type AvgPool1DOption interface {
+	option
+	forAvgPool1D()
+}
+
+// AvgPool2D returns the mean of each window of input. If space is sharded, only the edges move.
+func AvgPool2D(c Caller, input *Tensor, kernelSize []int, options ...AvgPool2DOption) *Tensor {
+	return run(c, ref.AvgPool2D, options, input, kernelSize)[0]
+}
+
+// AvgPool2DOption is an option of [AvgPool2D].
+type AvgPool2DOption interface {
+	option
+	forAvgPool2D()
+}
+
 // Band returns x with zeros where the column less the row is outside the range from low to
 // high.
 func Band(c Caller, x *Tensor, rows int, columns int, low int, high int) *Tensor {
 	return run(c, ref.Band, []option(nil), x, rows, columns, low, high)[0]
+}
+
+// BatchNorm returns input, (batch, channels, ...), with each channel normalised, times weight,
+// plus bias. In training it uses the statistics of the whole batch, on all ranks, and updates
+// the running ones in place. With no momentum, those become the mean of num_batches_tracked
+// batches.
+func BatchNorm(c Caller, input *Tensor, runningMean *Tensor, runningVar *Tensor, options ...BatchNormOption) *Tensor {
+	return run(c, ref.BatchNorm, options, input, runningMean, runningVar)[0]
+}
+
+// BatchNormOption is an option of [BatchNorm].
+type BatchNormOption interface {
+	option
+	forBatchNorm()
+}
+
+// Bernoulli returns 1 with each probability in input, and otherwise 0, in its dtype and layout.
+func Bernoulli(c Caller, input *Tensor, options ...BernoulliOption) *Tensor {
+	return run(c, ref.Bernoulli, options, input)[0]
+}
+
+// BernoulliOption is an option of [Bernoulli].
+type BernoulliOption interface {
+	option
+	forBernoulli()
+}
+
+// BinaryCrossEntropyWithLogits returns the cross entropy of the sigmoid of input against
+// target, times weight. The positive term counts pos_weight times.
+func BinaryCrossEntropyWithLogits(c Caller, input *Tensor, target *Tensor, options ...BinaryCrossEntropyWithLogitsOption) *Tensor {
+	return run(c, ref.BinaryCrossEntropyWithLogits, options, input, target)[0]
+}
+
+// BinaryCrossEntropyWithLogitsOption is an option of [BinaryCrossEntropyWithLogits].
+type BinaryCrossEntropyWithLogitsOption interface {
+	option
+	forBinaryCrossEntropyWithLogits()
+}
+
+// BinCount returns how often each integer from 0 to the largest occurs in a vector, or the sum
+// of its weights. The result has minlength or more.
+func BinCount(c Caller, input *Tensor, options ...BinCountOption) *Tensor {
+	return run(c, ref.BinCount, options, input)[0]
+}
+
+// BinCountOption is an option of [BinCount].
+type BinCountOption interface {
+	option
+	forBinCount()
 }
 
 // BitwiseAnd returns x1 & x2, for integers or bools.
@@ -238,6 +354,52 @@ func ContractRows(c Caller, x1 *Tensor, x2 *Tensor) *Tensor {
 	return run(c, ref.ContractRows, []option(nil), x1, x2)[0]
 }
 
+// Conv1D returns the cross-correlation of input, (batch, channels, space), with weight, (out,
+// channels / groups, window), plus bias. The padding may be "same" or "valid". The batch, the
+// channels and space may be sharded; of space, only the edges move.
+func Conv1D(c Caller, input *Tensor, weight *Tensor, options ...Conv1DOption) *Tensor {
+	return run(c, ref.Conv1D, options, input, weight)[0]
+}
+
+// Conv1DOption is an option of [Conv1D].
+type Conv1DOption interface {
+	option
+	forConv1D()
+}
+
+// Conv2D returns the cross-correlation of input, (batch, channels, space), with weight, (out,
+// channels / groups, window), plus bias. The padding may be "same" or "valid". The batch, the
+// channels and space may be sharded; of space, only the edges move.
+func Conv2D(c Caller, input *Tensor, weight *Tensor, options ...Conv2DOption) *Tensor {
+	return run(c, ref.Conv2D, options, input, weight)[0]
+}
+
+// Conv2DOption is an option of [Conv2D].
+type Conv2DOption = Conv1DOption
+
+// ConvTranspose1D returns the transpose of a convolution applied to input, for a weight of
+// shape (channels, out / groups, window), plus bias. The batch, the channels and space may be
+// sharded; of space, only the edges move.
+func ConvTranspose1D(c Caller, input *Tensor, weight *Tensor, options ...ConvTranspose1DOption) *Tensor {
+	return run(c, ref.ConvTranspose1D, options, input, weight)[0]
+}
+
+// ConvTranspose1DOption is an option of [ConvTranspose1D].
+type ConvTranspose1DOption interface {
+	option
+	forConvTranspose1D()
+}
+
+// ConvTranspose2D returns the transpose of a convolution applied to input, for a weight of
+// shape (channels, out / groups, window), plus bias. The batch, the channels and space may be
+// sharded; of space, only the edges move.
+func ConvTranspose2D(c Caller, input *Tensor, weight *Tensor, options ...ConvTranspose2DOption) *Tensor {
+	return run(c, ref.ConvTranspose2D, options, input, weight)[0]
+}
+
+// ConvTranspose2DOption is an option of [ConvTranspose2D].
+type ConvTranspose2DOption = ConvTranspose1DOption
+
 // Copy returns src with the shape, dtype and layout of x.
 func Copy(c Caller, x *Tensor, src Operand) *Tensor {
 	return run(c, ref.Copy, []option(nil), x, src)[0]
@@ -256,6 +418,18 @@ func Cos(c Caller, x *Tensor) *Tensor {
 // Cosh returns the hyperbolic cosine of x.
 func Cosh(c Caller, x *Tensor) *Tensor {
 	return run(c, ref.Cosh, []option(nil), x)[0]
+}
+
+// CosineSimilarity returns the cosine of the angle between x1 and x2, which broadcast, along an
+// axis. A length counts as eps at least.
+func CosineSimilarity(c Caller, x1 *Tensor, x2 *Tensor, options ...CosineSimilarityOption) *Tensor {
+	return run(c, ref.CosineSimilarity, options, x1, x2)[0]
+}
+
+// CosineSimilarityOption is an option of [CosineSimilarity].
+type CosineSimilarityOption interface {
+	option
+	forCosineSimilarity()
 }
 
 // CountNonzero returns how many elements of x along the axes are not zero.
@@ -306,6 +480,18 @@ func Detach(c Caller, x *Tensor) *Tensor {
 	return run(c, ref.Detach, []option(nil), x)[0]
 }
 
+// Diagonal returns, along a new last axis, the elements of x whose index on axis2 is that on
+// axis1 plus offset. In linalg those are the last two axes.
+func Diagonal(c Caller, x *Tensor, options ...DiagonalOption) *Tensor {
+	return run(c, ref.Diagonal, options, x)[0]
+}
+
+// DiagonalOption is an option of [Diagonal].
+type DiagonalOption interface {
+	option
+	forDiagonal()
+}
+
 // Diff returns the differences of neighbours along an axis, taken n times, after joining
 // prepend and append to x. With n of 0, it returns x alone.
 func Diff(c Caller, x *Tensor, options ...DiffOption) *Tensor {
@@ -339,6 +525,17 @@ type DropoutOption interface {
 // does. Any label can be sharded.
 func Einsum(c Caller, subscripts string, operands []*Tensor) *Tensor {
 	return run(c, ref.Einsum, []option(nil), subscripts, operands)[0]
+}
+
+// ELU returns input where it is positive, and alpha * (exp(input) - 1) elsewhere.
+func ELU(c Caller, input *Tensor, options ...ELUOption) *Tensor {
+	return run(c, ref.ELU, options, input)[0]
+}
+
+// ELUOption is an option of [ELU].
+type ELUOption interface {
+	option
+	forELU()
 }
 
 // Embedding returns the rows of weight that input names. An id outside the table is an
@@ -391,6 +588,11 @@ func Equal(c Caller, x1 Operand, x2 Operand) *Tensor {
 // Erf returns the error function of x.
 func Erf(c Caller, x *Tensor) *Tensor {
 	return run(c, ref.Erf, []option(nil), x)[0]
+}
+
+// Erfinv returns the inverse of erf.
+func Erfinv(c Caller, x *Tensor) *Tensor {
+	return run(c, ref.Erfinv, []option(nil), x)[0]
 }
 
 // Exp returns e to the power x.
@@ -514,6 +716,14 @@ func GetItem(c Caller, x *Tensor, index []any) *Tensor {
 	return run(c, ref.GetItem, []option(nil), x, index)[0]
 }
 
+// GLU returns the first half of input along an axis, times the sigmoid of the second.
+func GLU(c Caller, input *Tensor, options ...GLUOption) *Tensor {
+	return run(c, ref.GLU, options, input)[0]
+}
+
+// GLUOption is an option of [GLU].
+type GLUOption = ConcatOption
+
 // Greater returns x1 > x2.
 func Greater(c Caller, x1 Operand, x2 Operand) *Tensor {
 	return run(c, ref.Greater, []option(nil), x1, x2)[0]
@@ -529,6 +739,39 @@ func GroupEqual(c Caller, x *Tensor) []*Tensor {
 	return run(c, ref.GroupEqual, []option(nil), x)
 }
 
+// GroupNorm returns input, (batch, channels, ...), normalised over each of num_groups groups of
+// channels, times weight, plus bias.
+func GroupNorm(c Caller, input *Tensor, numGroups int, options ...GroupNormOption) *Tensor {
+	return run(c, ref.GroupNorm, options, input, numGroups)[0]
+}
+
+// GroupNormOption is an option of [GroupNorm].
+type GroupNormOption interface {
+	option
+	forGroupNorm()
+}
+
+// HardSigmoid returns input / 6 + 1/2, limited to the range from 0 to 1.
+func HardSigmoid(c Caller, input *Tensor) *Tensor {
+	return run(c, ref.HardSigmoid, []option(nil), input)[0]
+}
+
+// HardSwish returns input times its hardsigmoid.
+func HardSwish(c Caller, input *Tensor) *Tensor {
+	return run(c, ref.HardSwish, []option(nil), input)[0]
+}
+
+// HardTanh returns input, limited to the range from min_val to max_val.
+func HardTanh(c Caller, input *Tensor, options ...HardTanhOption) *Tensor {
+	return run(c, ref.HardTanh, options, input)[0]
+}
+
+// HardTanhOption is an option of [HardTanh].
+type HardTanhOption interface {
+	option
+	forHardTanh()
+}
+
 // Hypot returns sqrt(x1 * x1 + x2 * x2), without overflow on the way.
 func Hypot(c Caller, x1 Operand, x2 Operand) *Tensor {
 	return run(c, ref.Hypot, []option(nil), x1, x2)[0]
@@ -538,6 +781,40 @@ func Hypot(c Caller, x1 Operand, x2 Operand) *Tensor {
 func Imag(c Caller, x *Tensor) *Tensor {
 	return run(c, ref.Imag, []option(nil), x)[0]
 }
+
+// IndexAdd returns input with alpha times each slice of source along an axis added to the slice
+// that index names.
+func IndexAdd(c Caller, input *Tensor, axis int, index *Tensor, source *Tensor, options ...IndexAddOption) *Tensor {
+	return run(c, ref.IndexAdd, options, input, axis, index, source)[0]
+}
+
+// IndexAddOption is an option of [IndexAdd].
+type IndexAddOption interface {
+	option
+	forIndexAdd()
+}
+
+// Interpolate returns input, (batch, channels, space), resized to size or by scale_factor. The
+// mode is "nearest", "nearest-exact", "area", or for one, two and three axes of space,
+// "linear", "bilinear" or "bicubic", and "trilinear". If space is sharded, only the edges move.
+func Interpolate(c Caller, input *Tensor, options ...InterpolateOption) *Tensor {
+	return run(c, ref.Interpolate, options, input)[0]
+}
+
+// InterpolateOption is an option of [Interpolate].
+type InterpolateOption interface {
+	option
+	forInterpolate()
+}
+
+// IsClose returns where input is within atol + rtol * abs(other) of other. An infinity is close
+// only to itself.
+func IsClose(c Caller, input Operand, other Operand, options ...IsCloseOption) *Tensor {
+	return run(c, ref.IsClose, options, input, other)[0]
+}
+
+// IsCloseOption is an option of [IsClose].
+type IsCloseOption = AllCloseOption
 
 // IsFinite returns whether x is neither infinite nor NaN.
 func IsFinite(c Caller, x *Tensor) *Tensor {
@@ -565,6 +842,30 @@ func IsNaN(c Caller, x *Tensor) *Tensor {
 	return run(c, ref.IsNaN, []option(nil), x)[0]
 }
 
+// KLDiv returns target * (log(target) - input), for an input of log-probabilities. The
+// reduction "batchmean" gives the divergence of each row on average, and "mean" divides by the
+// number of elements.
+func KLDiv(c Caller, input *Tensor, target *Tensor, options ...KLDivOption) *Tensor {
+	return run(c, ref.KLDiv, options, input, target)[0]
+}
+
+// KLDivOption is an option of [KLDiv].
+type KLDivOption interface {
+	option
+	forKLDiv()
+}
+
+// L1Loss returns the absolute difference of input and target, which have one shape.
+func L1Loss(c Caller, input *Tensor, target *Tensor, options ...L1LossOption) *Tensor {
+	return run(c, ref.L1Loss, options, input, target)[0]
+}
+
+// L1LossOption is an option of [L1Loss].
+type L1LossOption interface {
+	option
+	forL1Loss()
+}
+
 // LayerNorm returns input with mean 0 and variance 1 over its last axes, which have
 // normalized_shape, times weight, plus bias.
 func LayerNorm(c Caller, input *Tensor, normalizedShape []int, options ...LayerNormOption) *Tensor {
@@ -572,9 +873,22 @@ func LayerNorm(c Caller, input *Tensor, normalizedShape []int, options ...LayerN
 }
 
 // LayerNormOption is an option of [LayerNorm].
-type LayerNormOption interface {
+type LayerNormOption = GroupNormOption
+
+// LeakyReLU returns input where it is positive, and negative_slope times it elsewhere.
+func LeakyReLU(c Caller, input *Tensor, options ...LeakyReLUOption) *Tensor {
+	return run(c, ref.LeakyReLU, options, input)[0]
+}
+
+// LeakyReLUOption is an option of [LeakyReLU].
+type LeakyReLUOption interface {
 	option
-	forLayerNorm()
+	forLeakyReLU()
+}
+
+// Lerp returns input + weight * (end - input), exactly at the weights 0 and 1.
+func Lerp(c Caller, input *Tensor, end *Tensor, weight Operand) *Tensor {
+	return run(c, ref.Lerp, []option(nil), input, end, weight)[0]
 }
 
 // Less returns x1 < x2.
@@ -596,6 +910,19 @@ func Linear(c Caller, input *Tensor, weight *Tensor, options ...LinearOption) *T
 type LinearOption interface {
 	option
 	forLinear()
+}
+
+// LinearCrossEntropy returns cross_entropy(linear(input, linear_weight, linear_bias), target),
+// and for class ids never holds all the logits. If the classes are sharded, only a few numbers
+// for each row move.
+func LinearCrossEntropy(c Caller, input *Tensor, linearWeight *Tensor, target *Tensor, options ...LinearCrossEntropyOption) *Tensor {
+	return run(c, ref.LinearCrossEntropy, options, input, linearWeight, target)[0]
+}
+
+// LinearCrossEntropyOption is an option of [LinearCrossEntropy].
+type LinearCrossEntropyOption interface {
+	option
+	forLinearCrossEntropy()
 }
 
 // Linspace returns num evenly spaced values from start to stop, which without endpoint is left
@@ -677,6 +1004,11 @@ func LogicalXor(c Caller, x1 Operand, x2 Operand) *Tensor {
 	return run(c, ref.LogicalXor, []option(nil), x1, x2)[0]
 }
 
+// LogSigmoid returns the logarithm of the sigmoid of input.
+func LogSigmoid(c Caller, input *Tensor) *Tensor {
+	return run(c, ref.LogSigmoid, []option(nil), input)[0]
+}
+
 // LogSumExp returns log(sum(exp(x))) along the axes, without overflow on the way.
 func LogSumExp(c Caller, x *Tensor, options ...LogSumExpOption) *Tensor {
 	return run(c, ref.LogSumExp, options, x)[0]
@@ -684,6 +1016,12 @@ func LogSumExp(c Caller, x *Tensor, options ...LogSumExpOption) *Tensor {
 
 // LogSumExpOption is an option of [LogSumExp].
 type LogSumExpOption = AllOption
+
+// MaskedFill returns input with value, a number or a 0-d tensor, where mask is true. The two
+// broadcast.
+func MaskedFill(c Caller, input *Tensor, mask *Tensor, value Operand) *Tensor {
+	return run(c, ref.MaskedFill, []option(nil), input, mask, value)[0]
+}
 
 // MatMul returns the matrix product of x1 and x2. Leading axes broadcast, and a 1-D operand is
 // a vector.
@@ -705,6 +1043,45 @@ func Max(c Caller, x *Tensor, options ...MaxOption) *Tensor {
 // MaxOption is an option of [Max].
 type MaxOption = AllOption
 
+// MaxPool1D returns the largest element of each window of input. If space is sharded, only the
+// edges move.
+func MaxPool1D(c Caller, input *Tensor, kernelSize []int, options ...MaxPool1DOption) *Tensor {
+	return run(c, ref.MaxPool1D, options, input, kernelSize)[0]
+}
+
+// MaxPool1DOption is an option of [MaxPool1D].
+type MaxPool1DOption interface {
+	option
+	forMaxPool1D()
+}
+
+// MaxPool1DWithIndices returns what max_pool1d does, and where each element lies in its
+// channel's flattened space.
+func MaxPool1DWithIndices(c Caller, input *Tensor, kernelSize []int, options ...MaxPool1DWithIndicesOption) []*Tensor {
+	return run(c, ref.MaxPool1DWithIndices, options, input, kernelSize)
+}
+
+// MaxPool1DWithIndicesOption is an option of [MaxPool1DWithIndices].
+type MaxPool1DWithIndicesOption = MaxPool1DOption
+
+// MaxPool2D returns the largest element of each window of input. If space is sharded, only the
+// edges move.
+func MaxPool2D(c Caller, input *Tensor, kernelSize []int, options ...MaxPool2DOption) *Tensor {
+	return run(c, ref.MaxPool2D, options, input, kernelSize)[0]
+}
+
+// MaxPool2DOption is an option of [MaxPool2D].
+type MaxPool2DOption = MaxPool1DOption
+
+// MaxPool2DWithIndices returns what max_pool2d does, and where each element lies in its
+// channel's flattened space.
+func MaxPool2DWithIndices(c Caller, input *Tensor, kernelSize []int, options ...MaxPool2DWithIndicesOption) []*Tensor {
+	return run(c, ref.MaxPool2DWithIndices, options, input, kernelSize)
+}
+
+// MaxPool2DWithIndicesOption is an option of [MaxPool2DWithIndices].
+type MaxPool2DWithIndicesOption = MaxPool1DOption
+
 // Maximum returns the larger of x1 and x2, or NaN if either is. Ties share the gradient.
 func Maximum(c Caller, x1 Operand, x2 Operand) *Tensor {
 	return run(c, ref.Maximum, []option(nil), x1, x2)[0]
@@ -717,6 +1094,24 @@ func Mean(c Caller, x *Tensor, options ...MeanOption) *Tensor {
 
 // MeanOption is an option of [Mean].
 type MeanOption = AllOption
+
+// Median returns the lower of the middle elements of input, or NaN if it has one. With an axis,
+// Python gives the values and their indices.
+func Median(c Caller, input *Tensor) *Tensor {
+	return run(c, ref.Median, []option(nil), input)[0]
+}
+
+// MedianAlong returns the lower of the middle elements of input along an axis, or a NaN, and
+// its index.
+func MedianAlong(c Caller, input *Tensor, axis int, options ...MedianAlongOption) []*Tensor {
+	return run(c, ref.MedianAlong, options, input, axis)
+}
+
+// MedianAlongOption is an option of [MedianAlong].
+type MedianAlongOption interface {
+	option
+	forMedianAlong()
+}
 
 // Meshgrid returns each vector repeated over the grid that all of them span. Unless indexing is
 // "ij", the first two axes are exchanged.
@@ -756,14 +1151,35 @@ func MSELoss(c Caller, input *Tensor, target *Tensor, options ...MSELossOption) 
 }
 
 // MSELossOption is an option of [MSELoss].
-type MSELossOption interface {
+type MSELossOption = L1LossOption
+
+// Multinomial returns num_samples indices for a vector, or each row of a matrix, drawn in
+// proportion to its elements.
+func Multinomial(c Caller, input *Tensor, numSamples int, options ...MultinomialOption) *Tensor {
+	return run(c, ref.Multinomial, options, input, numSamples)[0]
+}
+
+// MultinomialOption is an option of [Multinomial].
+type MultinomialOption interface {
 	option
-	forMSELoss()
+	forMultinomial()
 }
 
 // Multiply returns x1 * x2.
 func Multiply(c Caller, x1 Operand, x2 Operand) *Tensor {
 	return run(c, ref.Multiply, []option(nil), x1, x2)[0]
+}
+
+// NaNToNum returns input with numbers in place of NaN and the infinities: by default 0, and the
+// ends of its dtype's range.
+func NaNToNum(c Caller, input *Tensor, options ...NaNToNumOption) *Tensor {
+	return run(c, ref.NaNToNum, options, input)[0]
+}
+
+// NaNToNumOption is an option of [NaNToNum].
+type NaNToNumOption interface {
+	option
+	forNaNToNum()
 }
 
 // Narrow returns length elements of x along an axis, from start.
@@ -781,15 +1197,51 @@ func NextAfter(c Caller, x1 Operand, x2 Operand) *Tensor {
 	return run(c, ref.NextAfter, []option(nil), x1, x2)[0]
 }
 
+// NLLLoss returns minus the elements of input, (batch, classes, ...) or (classes,), that the
+// ids in target name, times their classes' weight. The mean divides by the total weight of the
+// ids that are not ignored.
+func NLLLoss(c Caller, input *Tensor, target *Tensor, options ...NLLLossOption) *Tensor {
+	return run(c, ref.NLLLoss, options, input, target)[0]
+}
+
+// NLLLossOption is an option of [NLLLoss].
+type NLLLossOption interface {
+	option
+	forNLLLoss()
+}
+
 // Nonzero returns, for each axis, the indices of the elements of x that are not zero, in
 // row-major order.
 func Nonzero(c Caller, x *Tensor) []*Tensor {
 	return run(c, ref.Nonzero, []option(nil), x)
 }
 
+// Normalize returns input divided by its p-norm along the axes, or by eps if that is more.
+func Normalize(c Caller, input *Tensor, options ...NormalizeOption) *Tensor {
+	return run(c, ref.Normalize, options, input)[0]
+}
+
+// NormalizeOption is an option of [Normalize].
+type NormalizeOption interface {
+	option
+	forNormalize()
+}
+
 // NotEqual returns x1 != x2.
 func NotEqual(c Caller, x1 Operand, x2 Operand) *Tensor {
 	return run(c, ref.NotEqual, []option(nil), x1, x2)[0]
+}
+
+// OneHot returns int64 rows of num_classes, with a 1 at each id. By default the largest id
+// decides their length.
+func OneHot(c Caller, tensor *Tensor, options ...OneHotOption) *Tensor {
+	return run(c, ref.OneHot, options, tensor)[0]
+}
+
+// OneHotOption is an option of [OneHot].
+type OneHotOption interface {
+	option
+	forOneHot()
 }
 
 // Ones returns a tensor of ones.
@@ -808,6 +1260,11 @@ func OnesLike(c Caller, x *Tensor, options ...OnesLikeOption) *Tensor {
 // OnesLikeOption is an option of [OnesLike].
 type OnesLikeOption = EmptyOption
 
+// Outer returns the matrix of the products of two vectors' elements.
+func Outer(c Caller, x1 *Tensor, x2 *Tensor) *Tensor {
+	return run(c, ref.Outer, []option(nil), x1, x2)[0]
+}
+
 // Pad returns x with a border. The width is one number, one pair of before and after, or a pair
 // for each axis. The mode is constant, edge, reflect, symmetric or wrap, as in NumPy.
 func Pad(c Caller, x *Tensor, padWidth [][]int, options ...PadOption) *Tensor {
@@ -818,6 +1275,19 @@ func Pad(c Caller, x *Tensor, padWidth [][]int, options ...PadOption) *Tensor {
 type PadOption interface {
 	option
 	forPad()
+}
+
+// PadLast returns input with the widths in pad before and after its last axis, and then the one
+// before that, and so on. A negative width cuts. The mode is "constant", "reflect", "replicate"
+// or "circular".
+func PadLast(c Caller, input *Tensor, pad []int, options ...PadLastOption) *Tensor {
+	return run(c, ref.PadLast, options, input, pad)[0]
+}
+
+// PadLastOption is an option of [PadLast].
+type PadLastOption interface {
+	option
+	forPadLast()
 }
 
 // PermuteDims returns x with its axes in the given order.
@@ -869,6 +1339,14 @@ func RandFill(c Caller, x *Tensor, seed Operand, number Operand) *Tensor {
 	return run(c, ref.RandFill, []option(nil), x, seed, number)[0]
 }
 
+// RandLike returns random numbers uniform on [0, 1), with the shape and layout of x.
+func RandLike(c Caller, x *Tensor, options ...RandLikeOption) *Tensor {
+	return run(c, ref.RandLike, options, x)[0]
+}
+
+// RandLikeOption is an option of [RandLike].
+type RandLikeOption = RandOption
+
 // RandInt returns random integers, uniform on [low, high).
 func RandInt(c Caller, low int, high int, shape []int, options ...RandIntOption) *Tensor {
 	return run(c, ref.RandInt, options, low, high, shape)[0]
@@ -880,6 +1358,18 @@ type RandIntOption = RandOption
 // RandintFill returns one draw of integers with the shape, dtype and layout of x.
 func RandintFill(c Caller, x *Tensor, seed Operand, number Operand, low int, high int) *Tensor {
 	return run(c, ref.RandintFill, []option(nil), x, seed, number, low, high)[0]
+}
+
+// RandIntLike returns random integers, uniform on [low, high), or on [0, low) if there is no
+// high, with the shape and layout of x.
+func RandIntLike(c Caller, x *Tensor, low int, options ...RandIntLikeOption) *Tensor {
+	return run(c, ref.RandIntLike, options, x, low)[0]
+}
+
+// RandIntLikeOption is an option of [RandIntLike].
+type RandIntLikeOption interface {
+	option
+	forRandIntLike()
 }
 
 // Randn returns random numbers from the standard normal distribution.
@@ -896,6 +1386,23 @@ func RandnFill(c Caller, x *Tensor, seed Operand, number Operand) *Tensor {
 	return run(c, ref.RandnFill, []option(nil), x, seed, number)[0]
 }
 
+// RandnLike returns random numbers from the standard normal distribution, with the shape and
+// layout of x.
+func RandnLike(c Caller, x *Tensor, options ...RandnLikeOption) *Tensor {
+	return run(c, ref.RandnLike, options, x)[0]
+}
+
+// RandnLikeOption is an option of [RandnLike].
+type RandnLikeOption = RandOption
+
+// RandPerm returns the integers below n in a random order.
+func RandPerm(c Caller, n int, options ...RandPermOption) *Tensor {
+	return run(c, ref.RandPerm, options, n)[0]
+}
+
+// RandPermOption is an option of [RandPerm].
+type RandPermOption = RandOption
+
 // Real returns the real part of x, which is x.
 func Real(c Caller, x *Tensor) *Tensor {
 	return run(c, ref.Real, []option(nil), x)[0]
@@ -909,6 +1416,11 @@ func Reciprocal(c Caller, x *Tensor) *Tensor {
 // ReLU returns input where it is positive, and 0 elsewhere.
 func ReLU(c Caller, input *Tensor) *Tensor {
 	return run(c, ref.ReLU, []option(nil), input)[0]
+}
+
+// ReLU6 returns input, limited to the range from 0 to 6.
+func ReLU6(c Caller, input *Tensor) *Tensor {
+	return run(c, ref.ReLU6, []option(nil), input)[0]
 }
 
 // ReluGrad returns grad times the derivative of relu, from x, which is its argument or its
@@ -1027,6 +1539,18 @@ func Scatter(c Caller, x *Tensor, value Operand, index []any, axes []int, shape 
 	return run(c, ref.Scatter, []option(nil), x, value, index, axes, shape)[0]
 }
 
+// ScatterAdd returns input with each element of src added at its own position, but on one axis
+// where index says.
+func ScatterAdd(c Caller, input *Tensor, axis int, index *Tensor, src *Tensor) *Tensor {
+	return run(c, ref.ScatterAdd, []option(nil), input, axis, index, src)[0]
+}
+
+// ScatterElements returns input with each element of src at its own position, but on one axis
+// where index says. Of several writes to one place, the last wins.
+func ScatterElements(c Caller, input *Tensor, axis int, index *Tensor, src Operand) *Tensor {
+	return run(c, ref.ScatterElements, []option(nil), input, axis, index, src)[0]
+}
+
 // ScatterSums returns zeros like x, to which value is added in the places that gather would
 // read.
 func ScatterSums(c Caller, x *Tensor, value Operand, index []any, axes []int, shape []int) *Tensor {
@@ -1094,6 +1618,18 @@ func Sinh(c Caller, x *Tensor) *Tensor {
 	return run(c, ref.Sinh, []option(nil), x)[0]
 }
 
+// SmoothL1Loss returns the absolute difference of input and target less beta / 2, or where that
+// difference is below beta, its square over 2 * beta.
+func SmoothL1Loss(c Caller, input *Tensor, target *Tensor, options ...SmoothL1LossOption) *Tensor {
+	return run(c, ref.SmoothL1Loss, options, input, target)[0]
+}
+
+// SmoothL1LossOption is an option of [SmoothL1Loss].
+type SmoothL1LossOption interface {
+	option
+	forSmoothL1Loss()
+}
+
 // Softmax returns exp(input), scaled to sum to 1 along an axis. With a dtype, input is cast to
 // it first.
 func Softmax(c Caller, input *Tensor, options ...SoftmaxOption) *Tensor {
@@ -1102,6 +1638,18 @@ func Softmax(c Caller, input *Tensor, options ...SoftmaxOption) *Tensor {
 
 // SoftmaxOption is an option of [Softmax].
 type SoftmaxOption = LogSoftmaxOption
+
+// Softplus returns log(1 + exp(beta * input)) / beta, or input where beta times it is above the
+// threshold.
+func Softplus(c Caller, input *Tensor, options ...SoftplusOption) *Tensor {
+	return run(c, ref.Softplus, options, input)[0]
+}
+
+// SoftplusOption is an option of [Softplus].
+type SoftplusOption interface {
+	option
+	forSoftplus()
+}
 
 // Sort returns x sorted along an axis. NaN counts as the largest, and equal elements keep their
 // order.
@@ -1401,6 +1949,46 @@ func ZerosLike(c Caller, x *Tensor, options ...ZerosLikeOption) *Tensor {
 // ZerosLikeOption is an option of [ZerosLike].
 type ZerosLikeOption = EmptyOption
 
+// AlignCornersSetting is what [WithAlignCorners] returns.
+type AlignCornersSetting struct{ setting }
+
+// WithAlignCorners sets an op's align_corners.
+func WithAlignCorners(value bool) AlignCornersSetting {
+	return AlignCornersSetting{setting{"align_corners", bridge.Pack(value)}}
+}
+
+func (AlignCornersSetting) forInterpolate() {}
+
+// AlphaSetting is what [WithAlpha] returns.
+type AlphaSetting struct{ setting }
+
+// WithAlpha sets an op's alpha.
+func WithAlpha[N Number](value N) AlphaSetting {
+	return AlphaSetting{setting{"alpha", bridge.Pack(value)}}
+}
+
+func (AlphaSetting) forELU() {}
+
+// AlphaScalarSetting is what [WithAlphaScalar] returns.
+type AlphaScalarSetting struct{ setting }
+
+// WithAlphaScalar sets an op's alpha.
+func WithAlphaScalar(value tensor.Scalar) AlphaScalarSetting {
+	return AlphaScalarSetting{setting{"alpha", bridge.Pack(value)}}
+}
+
+func (AlphaScalarSetting) forIndexAdd() {}
+
+// AntialiasSetting is what [WithAntialias] returns.
+type AntialiasSetting struct{ setting }
+
+// WithAntialias sets an op's antialias.
+func WithAntialias(value bool) AntialiasSetting {
+	return AntialiasSetting{setting{"antialias", bridge.Pack(value)}}
+}
+
+func (AntialiasSetting) forInterpolate() {}
+
 // AppendSetting is what [WithAppend] returns.
 type AppendSetting struct{ setting }
 
@@ -1421,6 +2009,16 @@ func WithApproximate(value string) ApproximateSetting {
 
 func (ApproximateSetting) forGELU() {}
 
+// AtolSetting is what [WithAtol] returns.
+type AtolSetting struct{ setting }
+
+// WithAtol sets an op's atol.
+func WithAtol[N Number](value N) AtolSetting {
+	return AtolSetting{setting{"atol", bridge.Pack(value)}}
+}
+
+func (AtolSetting) forAllClose() {}
+
 // AttnMaskSetting is what [WithAttnMask] returns.
 type AttnMaskSetting struct{ setting }
 
@@ -1439,21 +2037,23 @@ func WithAxis(value int) AxisSetting {
 	return AxisSetting{setting{"axis", bridge.Pack(value)}}
 }
 
-func (AxisSetting) forAll()            {}
-func (AxisSetting) forArgMax()         {}
-func (AxisSetting) forArgSort()        {}
-func (AxisSetting) forConcat()         {}
-func (AxisSetting) forCumulativeProd() {}
-func (AxisSetting) forDiff()           {}
-func (AxisSetting) forExpandDims()     {}
-func (AxisSetting) forLogSoftmax()     {}
-func (AxisSetting) forProd()           {}
-func (AxisSetting) forScan()           {}
-func (AxisSetting) forScanSummaries()  {}
-func (AxisSetting) forStd()            {}
-func (AxisSetting) forTopIndices()     {}
-func (AxisSetting) forTopK()           {}
-func (AxisSetting) forVectorNorm()     {}
+func (AxisSetting) forAll()              {}
+func (AxisSetting) forArgMax()           {}
+func (AxisSetting) forArgSort()          {}
+func (AxisSetting) forConcat()           {}
+func (AxisSetting) forCosineSimilarity() {}
+func (AxisSetting) forCumulativeProd()   {}
+func (AxisSetting) forDiff()             {}
+func (AxisSetting) forExpandDims()       {}
+func (AxisSetting) forLogSoftmax()       {}
+func (AxisSetting) forNormalize()        {}
+func (AxisSetting) forProd()             {}
+func (AxisSetting) forScan()             {}
+func (AxisSetting) forScanSummaries()    {}
+func (AxisSetting) forStd()              {}
+func (AxisSetting) forTopIndices()       {}
+func (AxisSetting) forTopK()             {}
+func (AxisSetting) forVectorNorm()       {}
 
 // AxesSetting is what [WithAxes] returns.
 type AxesSetting struct{ setting }
@@ -1465,9 +2065,41 @@ func WithAxes(value []int) AxesSetting {
 
 func (AxesSetting) forAll()        {}
 func (AxesSetting) forExpandDims() {}
+func (AxesSetting) forNormalize()  {}
 func (AxesSetting) forProd()       {}
 func (AxesSetting) forStd()        {}
 func (AxesSetting) forVectorNorm() {}
+
+// Axis1Setting is what [WithAxis1] returns.
+type Axis1Setting struct{ setting }
+
+// WithAxis1 sets an op's axis1.
+func WithAxis1(value int) Axis1Setting {
+	return Axis1Setting{setting{"axis1", bridge.Pack(value)}}
+}
+
+func (Axis1Setting) forDiagonal() {}
+
+// Axis2Setting is what [WithAxis2] returns.
+type Axis2Setting struct{ setting }
+
+// WithAxis2 sets an op's axis2.
+func WithAxis2(value int) Axis2Setting {
+	return Axis2Setting{setting{"axis2", bridge.Pack(value)}}
+}
+
+func (Axis2Setting) forDiagonal() {}
+
+// BetaSetting is what [WithBeta] returns.
+type BetaSetting struct{ setting }
+
+// WithBeta sets an op's beta.
+func WithBeta[N Number](value N) BetaSetting {
+	return BetaSetting{setting{"beta", bridge.Pack(value)}}
+}
+
+func (BetaSetting) forSmoothL1Loss() {}
+func (BetaSetting) forSoftplus()     {}
 
 // BiasSetting is what [WithBias] returns.
 type BiasSetting struct{ setting }
@@ -1477,8 +2109,23 @@ func WithBias(value *Tensor) BiasSetting {
 	return BiasSetting{setting{"bias", bridge.Pack(value)}}
 }
 
-func (BiasSetting) forLayerNorm() {}
-func (BiasSetting) forLinear()    {}
+func (BiasSetting) forBatchNorm()       {}
+func (BiasSetting) forConv1D()          {}
+func (BiasSetting) forConvTranspose1D() {}
+func (BiasSetting) forGroupNorm()       {}
+func (BiasSetting) forLinear()          {}
+
+// CeilModeSetting is what [WithCeilMode] returns.
+type CeilModeSetting struct{ setting }
+
+// WithCeilMode sets an op's ceil_mode.
+func WithCeilMode(value bool) CeilModeSetting {
+	return CeilModeSetting{setting{"ceil_mode", bridge.Pack(value)}}
+}
+
+func (CeilModeSetting) forAvgPool1D() {}
+func (CeilModeSetting) forAvgPool2D() {}
+func (CeilModeSetting) forMaxPool1D() {}
 
 // ConstantValuesSetting is what [WithConstantValues] returns.
 type ConstantValuesSetting struct{ setting }
@@ -1510,6 +2157,17 @@ func WithCorrection[N Number](value N) CorrectionSetting {
 
 func (CorrectionSetting) forStd() {}
 
+// CountIncludePadSetting is what [WithCountIncludePad] returns.
+type CountIncludePadSetting struct{ setting }
+
+// WithCountIncludePad sets an op's count_include_pad.
+func WithCountIncludePad(value bool) CountIncludePadSetting {
+	return CountIncludePadSetting{setting{"count_include_pad", bridge.Pack(value)}}
+}
+
+func (CountIncludePadSetting) forAvgPool1D() {}
+func (CountIncludePadSetting) forAvgPool2D() {}
+
 // CutsSetting is what [WithCuts] returns.
 type CutsSetting struct{ setting }
 
@@ -1531,6 +2189,28 @@ func WithDescending(value bool) DescendingSetting {
 }
 
 func (DescendingSetting) forArgSort() {}
+
+// DilationSetting is what [WithDilation] returns.
+type DilationSetting struct{ setting }
+
+// WithDilation sets an op's dilation.
+func WithDilation(value []int) DilationSetting {
+	return DilationSetting{setting{"dilation", bridge.Pack(value)}}
+}
+
+func (DilationSetting) forConv1D()          {}
+func (DilationSetting) forConvTranspose1D() {}
+func (DilationSetting) forMaxPool1D()       {}
+
+// DivisorOverrideSetting is what [WithDivisorOverride] returns.
+type DivisorOverrideSetting struct{ setting }
+
+// WithDivisorOverride sets an op's divisor_override.
+func WithDivisorOverride(value int) DivisorOverrideSetting {
+	return DivisorOverrideSetting{setting{"divisor_override", bridge.Pack(value)}}
+}
+
+func (DivisorOverrideSetting) forAvgPool2D() {}
 
 // DropoutPSetting is what [WithDropoutP] returns.
 type DropoutPSetting struct{ setting }
@@ -1558,6 +2238,7 @@ func (DTypeSetting) forLinspace()       {}
 func (DTypeSetting) forLogSoftmax()     {}
 func (DTypeSetting) forProd()           {}
 func (DTypeSetting) forRand()           {}
+func (DTypeSetting) forRandIntLike()    {}
 
 // EnableGqaSetting is what [WithEnableGqa] returns.
 type EnableGqaSetting struct{ setting }
@@ -1598,8 +2279,21 @@ func WithEps[N Number](value N) EpsSetting {
 	return EpsSetting{setting{"eps", bridge.Pack(value)}}
 }
 
-func (EpsSetting) forLayerNorm() {}
-func (EpsSetting) forRMSNorm()   {}
+func (EpsSetting) forBatchNorm()        {}
+func (EpsSetting) forCosineSimilarity() {}
+func (EpsSetting) forGroupNorm()        {}
+func (EpsSetting) forNormalize()        {}
+func (EpsSetting) forRMSNorm()          {}
+
+// EqualNanSetting is what [WithEqualNan] returns.
+type EqualNanSetting struct{ setting }
+
+// WithEqualNan sets an op's equal_nan.
+func WithEqualNan(value bool) EqualNanSetting {
+	return EqualNanSetting{setting{"equal_nan", bridge.Pack(value)}}
+}
+
+func (EqualNanSetting) forAllClose() {}
 
 // FactorsSetting is what [WithFactors] returns.
 type FactorsSetting struct{ setting }
@@ -1620,9 +2314,33 @@ func WithGenerator(value *random.Generator) GeneratorSetting {
 	return GeneratorSetting{setting{"generator", bridge.Pack(value)}}
 }
 
+func (GeneratorSetting) forBernoulli()                 {}
 func (GeneratorSetting) forDropout()                   {}
+func (GeneratorSetting) forMultinomial()               {}
 func (GeneratorSetting) forRand()                      {}
+func (GeneratorSetting) forRandIntLike()               {}
 func (GeneratorSetting) forScaledDotProductAttention() {}
+
+// GroupsSetting is what [WithGroups] returns.
+type GroupsSetting struct{ setting }
+
+// WithGroups sets an op's groups.
+func WithGroups(value int) GroupsSetting {
+	return GroupsSetting{setting{"groups", bridge.Pack(value)}}
+}
+
+func (GroupsSetting) forConv1D()          {}
+func (GroupsSetting) forConvTranspose1D() {}
+
+// HighSetting is what [WithHigh] returns.
+type HighSetting struct{ setting }
+
+// WithHigh sets an op's high.
+func WithHigh(value int) HighSetting {
+	return HighSetting{setting{"high", bridge.Pack(value)}}
+}
+
+func (HighSetting) forRandIntLike() {}
 
 // IgnoreIndexSetting is what [WithIgnoreIndex] returns.
 type IgnoreIndexSetting struct{ setting }
@@ -1632,7 +2350,9 @@ func WithIgnoreIndex(value int) IgnoreIndexSetting {
 	return IgnoreIndexSetting{setting{"ignore_index", bridge.Pack(value)}}
 }
 
-func (IgnoreIndexSetting) forCrossEntropy() {}
+func (IgnoreIndexSetting) forCrossEntropy()       {}
+func (IgnoreIndexSetting) forLinearCrossEntropy() {}
+func (IgnoreIndexSetting) forNLLLoss()            {}
 
 // IncludeInitialSetting is what [WithIncludeInitial] returns.
 type IncludeInitialSetting struct{ setting }
@@ -1703,11 +2423,12 @@ func WithKeepDims(value bool) KeepDimsSetting {
 	return KeepDimsSetting{setting{"keepdims", bridge.Pack(value)}}
 }
 
-func (KeepDimsSetting) forAll()        {}
-func (KeepDimsSetting) forArgMax()     {}
-func (KeepDimsSetting) forProd()       {}
-func (KeepDimsSetting) forStd()        {}
-func (KeepDimsSetting) forVectorNorm() {}
+func (KeepDimsSetting) forAll()         {}
+func (KeepDimsSetting) forArgMax()      {}
+func (KeepDimsSetting) forMedianAlong() {}
+func (KeepDimsSetting) forProd()        {}
+func (KeepDimsSetting) forStd()         {}
+func (KeepDimsSetting) forVectorNorm()  {}
 
 // LabelSmoothingSetting is what [WithLabelSmoothing] returns.
 type LabelSmoothingSetting struct{ setting }
@@ -1717,7 +2438,8 @@ func WithLabelSmoothing[N Number](value N) LabelSmoothingSetting {
 	return LabelSmoothingSetting{setting{"label_smoothing", bridge.Pack(value)}}
 }
 
-func (LabelSmoothingSetting) forCrossEntropy() {}
+func (LabelSmoothingSetting) forCrossEntropy()       {}
+func (LabelSmoothingSetting) forLinearCrossEntropy() {}
 
 // LargestSetting is what [WithLargest] returns.
 type LargestSetting struct{ setting }
@@ -1730,6 +2452,26 @@ func WithLargest(value bool) LargestSetting {
 func (LargestSetting) forTopIndices() {}
 func (LargestSetting) forTopK()       {}
 
+// LinearBiasSetting is what [WithLinearBias] returns.
+type LinearBiasSetting struct{ setting }
+
+// WithLinearBias sets an op's linear_bias.
+func WithLinearBias(value *Tensor) LinearBiasSetting {
+	return LinearBiasSetting{setting{"linear_bias", bridge.Pack(value)}}
+}
+
+func (LinearBiasSetting) forLinearCrossEntropy() {}
+
+// LogTargetSetting is what [WithLogTarget] returns.
+type LogTargetSetting struct{ setting }
+
+// WithLogTarget sets an op's log_target.
+func WithLogTarget(value bool) LogTargetSetting {
+	return LogTargetSetting{setting{"log_target", bridge.Pack(value)}}
+}
+
+func (LogTargetSetting) forKLDiv() {}
+
 // MaxSetting is what [WithMax] returns.
 type MaxSetting struct{ setting }
 
@@ -1739,6 +2481,16 @@ func WithMax(value Operand) MaxSetting {
 }
 
 func (MaxSetting) forClip() {}
+
+// MaxValSetting is what [WithMaxVal] returns.
+type MaxValSetting struct{ setting }
+
+// WithMaxVal sets an op's max_val.
+func WithMaxVal[N Number](value N) MaxValSetting {
+	return MaxValSetting{setting{"max_val", bridge.Pack(value)}}
+}
+
+func (MaxValSetting) forHardTanh() {}
 
 // MinSetting is what [WithMin] returns.
 type MinSetting struct{ setting }
@@ -1750,6 +2502,26 @@ func WithMin(value Operand) MinSetting {
 
 func (MinSetting) forClip() {}
 
+// MinValSetting is what [WithMinVal] returns.
+type MinValSetting struct{ setting }
+
+// WithMinVal sets an op's min_val.
+func WithMinVal[N Number](value N) MinValSetting {
+	return MinValSetting{setting{"min_val", bridge.Pack(value)}}
+}
+
+func (MinValSetting) forHardTanh() {}
+
+// MinlengthSetting is what [WithMinlength] returns.
+type MinlengthSetting struct{ setting }
+
+// WithMinlength sets an op's minlength.
+func WithMinlength(value int) MinlengthSetting {
+	return MinlengthSetting{setting{"minlength", bridge.Pack(value)}}
+}
+
+func (MinlengthSetting) forBinCount() {}
+
 // ModeSetting is what [WithMode] returns.
 type ModeSetting struct{ setting }
 
@@ -1758,7 +2530,19 @@ func WithMode(value string) ModeSetting {
 	return ModeSetting{setting{"mode", bridge.Pack(value)}}
 }
 
-func (ModeSetting) forPad() {}
+func (ModeSetting) forInterpolate() {}
+func (ModeSetting) forPad()         {}
+func (ModeSetting) forPadLast()     {}
+
+// MomentumSetting is what [WithMomentum] returns.
+type MomentumSetting struct{ setting }
+
+// WithMomentum sets an op's momentum.
+func WithMomentum[N Number](value N) MomentumSetting {
+	return MomentumSetting{setting{"momentum", bridge.Pack(value)}}
+}
+
+func (MomentumSetting) forBatchNorm() {}
 
 // NSetting is what [WithN] returns.
 type NSetting struct{ setting }
@@ -1780,6 +2564,66 @@ func WithNCols(value int) NColsSetting {
 
 func (NColsSetting) forEye() {}
 
+// NanSetting is what [WithNan] returns.
+type NanSetting struct{ setting }
+
+// WithNan sets an op's nan.
+func WithNan[N Number](value N) NanSetting {
+	return NanSetting{setting{"nan", bridge.Pack(value)}}
+}
+
+func (NanSetting) forNaNToNum() {}
+
+// NegativeSlopeSetting is what [WithNegativeSlope] returns.
+type NegativeSlopeSetting struct{ setting }
+
+// WithNegativeSlope sets an op's negative_slope.
+func WithNegativeSlope[N Number](value N) NegativeSlopeSetting {
+	return NegativeSlopeSetting{setting{"negative_slope", bridge.Pack(value)}}
+}
+
+func (NegativeSlopeSetting) forLeakyReLU() {}
+
+// NeginfSetting is what [WithNeginf] returns.
+type NeginfSetting struct{ setting }
+
+// WithNeginf sets an op's neginf.
+func WithNeginf[N Number](value N) NeginfSetting {
+	return NeginfSetting{setting{"neginf", bridge.Pack(value)}}
+}
+
+func (NeginfSetting) forNaNToNum() {}
+
+// NumBatchesTrackedSetting is what [WithNumBatchesTracked] returns.
+type NumBatchesTrackedSetting struct{ setting }
+
+// WithNumBatchesTracked sets an op's num_batches_tracked.
+func WithNumBatchesTracked(value *Tensor) NumBatchesTrackedSetting {
+	return NumBatchesTrackedSetting{setting{"num_batches_tracked", bridge.Pack(value)}}
+}
+
+func (NumBatchesTrackedSetting) forBatchNorm() {}
+
+// NumClassesSetting is what [WithNumClasses] returns.
+type NumClassesSetting struct{ setting }
+
+// WithNumClasses sets an op's num_classes.
+func WithNumClasses(value int) NumClassesSetting {
+	return NumClassesSetting{setting{"num_classes", bridge.Pack(value)}}
+}
+
+func (NumClassesSetting) forOneHot() {}
+
+// OffsetSetting is what [WithOffset] returns.
+type OffsetSetting struct{ setting }
+
+// WithOffset sets an op's offset.
+func WithOffset(value int) OffsetSetting {
+	return OffsetSetting{setting{"offset", bridge.Pack(value)}}
+}
+
+func (OffsetSetting) forDiagonal() {}
+
 // OrdSetting is what [WithOrd] returns.
 type OrdSetting struct{ setting }
 
@@ -1790,6 +2634,16 @@ func WithOrd[N Number](value N) OrdSetting {
 
 func (OrdSetting) forVectorNorm() {}
 
+// OutputPaddingSetting is what [WithOutputPadding] returns.
+type OutputPaddingSetting struct{ setting }
+
+// WithOutputPadding sets an op's output_padding.
+func WithOutputPadding(value []int) OutputPaddingSetting {
+	return OutputPaddingSetting{setting{"output_padding", bridge.Pack(value)}}
+}
+
+func (OutputPaddingSetting) forConvTranspose1D() {}
+
 // PSetting is what [WithP] returns.
 type PSetting struct{ setting }
 
@@ -1798,7 +2652,31 @@ func WithP[N Number](value N) PSetting {
 	return PSetting{setting{"p", bridge.Pack(value)}}
 }
 
-func (PSetting) forDropout() {}
+func (PSetting) forDropout()   {}
+func (PSetting) forNormalize() {}
+
+// PaddingSetting is what [WithPadding] returns.
+type PaddingSetting struct{ setting }
+
+// WithPadding sets an op's padding.
+func WithPadding(value []int) PaddingSetting {
+	return PaddingSetting{setting{"padding", bridge.Pack(value)}}
+}
+
+func (PaddingSetting) forAvgPool1D()       {}
+func (PaddingSetting) forAvgPool2D()       {}
+func (PaddingSetting) forConvTranspose1D() {}
+func (PaddingSetting) forMaxPool1D()       {}
+
+// PaddingAnySetting is what [WithPaddingAny] returns.
+type PaddingAnySetting struct{ setting }
+
+// WithPaddingAny sets an op's padding.
+func WithPaddingAny(value any) PaddingAnySetting {
+	return PaddingAnySetting{setting{"padding", bridge.Pack(value)}}
+}
+
+func (PaddingAnySetting) forConv1D() {}
 
 // PaddingIdxSetting is what [WithPaddingIdx] returns.
 type PaddingIdxSetting struct{ setting }
@@ -1810,6 +2688,26 @@ func WithPaddingIdx(value int) PaddingIdxSetting {
 
 func (PaddingIdxSetting) forEmbedding() {}
 
+// PosWeightSetting is what [WithPosWeight] returns.
+type PosWeightSetting struct{ setting }
+
+// WithPosWeight sets an op's pos_weight.
+func WithPosWeight(value *Tensor) PosWeightSetting {
+	return PosWeightSetting{setting{"pos_weight", bridge.Pack(value)}}
+}
+
+func (PosWeightSetting) forBinaryCrossEntropyWithLogits() {}
+
+// PosinfSetting is what [WithPosinf] returns.
+type PosinfSetting struct{ setting }
+
+// WithPosinf sets an op's posinf.
+func WithPosinf[N Number](value N) PosinfSetting {
+	return PosinfSetting{setting{"posinf", bridge.Pack(value)}}
+}
+
+func (PosinfSetting) forNaNToNum() {}
+
 // PrependSetting is what [WithPrepend] returns.
 type PrependSetting struct{ setting }
 
@@ -1820,6 +2718,16 @@ func WithPrepend(value *Tensor) PrependSetting {
 
 func (PrependSetting) forDiff() {}
 
+// RecomputeScaleFactorSetting is what [WithRecomputeScaleFactor] returns.
+type RecomputeScaleFactorSetting struct{ setting }
+
+// WithRecomputeScaleFactor sets an op's recompute_scale_factor.
+func WithRecomputeScaleFactor(value bool) RecomputeScaleFactorSetting {
+	return RecomputeScaleFactorSetting{setting{"recompute_scale_factor", bridge.Pack(value)}}
+}
+
+func (RecomputeScaleFactorSetting) forInterpolate() {}
+
 // ReductionSetting is what [WithReduction] returns.
 type ReductionSetting struct{ setting }
 
@@ -1828,8 +2736,13 @@ func WithReduction(value string) ReductionSetting {
 	return ReductionSetting{setting{"reduction", bridge.Pack(value)}}
 }
 
-func (ReductionSetting) forCrossEntropy() {}
-func (ReductionSetting) forMSELoss()      {}
+func (ReductionSetting) forBinaryCrossEntropyWithLogits() {}
+func (ReductionSetting) forCrossEntropy()                 {}
+func (ReductionSetting) forKLDiv()                        {}
+func (ReductionSetting) forL1Loss()                       {}
+func (ReductionSetting) forLinearCrossEntropy()           {}
+func (ReductionSetting) forNLLLoss()                      {}
+func (ReductionSetting) forSmoothL1Loss()                 {}
 
 // RememberSetting is what [WithRemember] returns.
 type RememberSetting struct{ setting }
@@ -1840,6 +2753,16 @@ func WithRemember(value bool) RememberSetting {
 }
 
 func (RememberSetting) forToDevice() {}
+
+// ReplacementSetting is what [WithReplacement] returns.
+type ReplacementSetting struct{ setting }
+
+// WithReplacement sets an op's replacement.
+func WithReplacement(value bool) ReplacementSetting {
+	return ReplacementSetting{setting{"replacement", bridge.Pack(value)}}
+}
+
+func (ReplacementSetting) forMultinomial() {}
 
 // ReverseSetting is what [WithReverse] returns.
 type ReverseSetting struct{ setting }
@@ -1852,6 +2775,16 @@ func WithReverse(value bool) ReverseSetting {
 func (ReverseSetting) forScan()          {}
 func (ReverseSetting) forScanSummaries() {}
 
+// RtolSetting is what [WithRtol] returns.
+type RtolSetting struct{ setting }
+
+// WithRtol sets an op's rtol.
+func WithRtol[N Number](value N) RtolSetting {
+	return RtolSetting{setting{"rtol", bridge.Pack(value)}}
+}
+
+func (RtolSetting) forAllClose() {}
+
 // ScaleSetting is what [WithScale] returns.
 type ScaleSetting struct{ setting }
 
@@ -1862,6 +2795,16 @@ func WithScale[N Number](value N) ScaleSetting {
 
 func (ScaleSetting) forScaledDotProductAttention() {}
 
+// ScaleFactorSetting is what [WithScaleFactor] returns.
+type ScaleFactorSetting struct{ setting }
+
+// WithScaleFactor sets an op's scale_factor.
+func WithScaleFactor(value any) ScaleFactorSetting {
+	return ScaleFactorSetting{setting{"scale_factor", bridge.Pack(value)}}
+}
+
+func (ScaleFactorSetting) forInterpolate() {}
+
 // SideSetting is what [WithSide] returns.
 type SideSetting struct{ setting }
 
@@ -1871,6 +2814,16 @@ func WithSide(value string) SideSetting {
 }
 
 func (SideSetting) forSearchSorted() {}
+
+// SizeSetting is what [WithSize] returns.
+type SizeSetting struct{ setting }
+
+// WithSize sets an op's size.
+func WithSize(value []int) SizeSetting {
+	return SizeSetting{setting{"size", bridge.Pack(value)}}
+}
+
+func (SizeSetting) forInterpolate() {}
 
 // SorterSetting is what [WithSorter] returns.
 type SorterSetting struct{ setting }
@@ -1922,6 +2875,20 @@ func WithStop[N Number](value N) StopSetting {
 
 func (StopSetting) forArange() {}
 
+// StrideSetting is what [WithStride] returns.
+type StrideSetting struct{ setting }
+
+// WithStride sets an op's stride.
+func WithStride(value []int) StrideSetting {
+	return StrideSetting{setting{"stride", bridge.Pack(value)}}
+}
+
+func (StrideSetting) forAvgPool1D()       {}
+func (StrideSetting) forAvgPool2D()       {}
+func (StrideSetting) forConv1D()          {}
+func (StrideSetting) forConvTranspose1D() {}
+func (StrideSetting) forMaxPool1D()       {}
+
 // SummariesSetting is what [WithSummaries] returns.
 type SummariesSetting struct{ setting }
 
@@ -1943,6 +2910,16 @@ func WithTerms(value *Tensor) TermsSetting {
 func (TermsSetting) forScan()          {}
 func (TermsSetting) forScanSummaries() {}
 
+// ThresholdSetting is what [WithThreshold] returns.
+type ThresholdSetting struct{ setting }
+
+// WithThreshold sets an op's threshold.
+func WithThreshold[N Number](value N) ThresholdSetting {
+	return ThresholdSetting{setting{"threshold", bridge.Pack(value)}}
+}
+
+func (ThresholdSetting) forSoftplus() {}
+
 // TrainingSetting is what [WithTraining] returns.
 type TrainingSetting struct{ setting }
 
@@ -1951,7 +2928,18 @@ func WithTraining(value bool) TrainingSetting {
 	return TrainingSetting{setting{"training", bridge.Pack(value)}}
 }
 
-func (TrainingSetting) forDropout() {}
+func (TrainingSetting) forBatchNorm() {}
+func (TrainingSetting) forDropout()   {}
+
+// ValueSetting is what [WithValue] returns.
+type ValueSetting struct{ setting }
+
+// WithValue sets an op's value.
+func WithValue(value tensor.Scalar) ValueSetting {
+	return ValueSetting{setting{"value", bridge.Pack(value)}}
+}
+
+func (ValueSetting) forPadLast() {}
 
 // WeightSetting is what [WithWeight] returns.
 type WeightSetting struct{ setting }
@@ -1961,6 +2949,20 @@ func WithWeight(value *Tensor) WeightSetting {
 	return WeightSetting{setting{"weight", bridge.Pack(value)}}
 }
 
-func (WeightSetting) forCrossEntropy() {}
-func (WeightSetting) forLayerNorm()    {}
-func (WeightSetting) forRMSNorm()      {}
+func (WeightSetting) forBatchNorm()                    {}
+func (WeightSetting) forBinaryCrossEntropyWithLogits() {}
+func (WeightSetting) forCrossEntropy()                 {}
+func (WeightSetting) forGroupNorm()                    {}
+func (WeightSetting) forLinearCrossEntropy()           {}
+func (WeightSetting) forNLLLoss()                      {}
+func (WeightSetting) forRMSNorm()                      {}
+
+// WeightsSetting is what [WithWeights] returns.
+type WeightsSetting struct{ setting }
+
+// WithWeights sets an op's weights.
+func WithWeights(value *Tensor) WeightsSetting {
+	return WeightsSetting{setting{"weights", bridge.Pack(value)}}
+}
+
+func (WeightsSetting) forBinCount() {}

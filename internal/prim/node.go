@@ -119,6 +119,7 @@ const (
 	Update
 	Reduce
 	Product
+	Convolution
 	Flash
 	ArgSort
 	Take

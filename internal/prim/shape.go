@@ -132,11 +132,33 @@ func (n *Node) Sum(axes ...int) *Node { return n.Fold(Add, 0, axes...) }
 func (n *Node) MatMul(other *Node, dtype DType) *Node {
 	shape := slices.Clone(n.Shape)
 	shape[len(shape)-1] = other.Shape[len(shape)-1]
-	fast := 0
+	return newNode(Product, Type{dtype, shape}, []int{n.usesTensorCores()}, n, other)
+}
+
+func (n *Node) usesTensorCores() int {
 	if n.DType == Float16 || n.DType == BFloat16 || n.DType == Float32 && TF32.Load() {
-		fast = 1
+		return 1
 	}
-	return newNode(Product, Type{dtype, shape}, []int{fast}, n, other)
+	return 0
+}
+
+// Sweep is how a filter moves along one axis to give some Results. The image's elements are first set Spread apart,
+// with zeros between and around them, or if Before is negative, with some cut off.
+type Sweep struct{ Results, Stride, Before, Spread, Dilation int }
+
+// Convolve slides filters, (out, in a group, rows, columns), over images, (batch, in, rows, columns). Nothing is empty.
+// Its attributes are that of MatMul, the groups, and then pairs of strides, spreads, dilations, and each axis's two paddings.
+func (n *Node) Convolve(filters *Node, rows, columns Sweep) *Node {
+	attributes := []int{
+		n.usesTensorCores(), n.Shape[1] / filters.Shape[1],
+		rows.Stride, columns.Stride, rows.Spread, columns.Spread, rows.Dilation, columns.Dilation,
+	}
+	for i, s := range []Sweep{rows, columns} {
+		covered := (s.Results-1)*s.Stride + (filters.Shape[2+i]-1)*s.Dilation
+		attributes = append(attributes, s.Before, covered-s.Before-(n.Shape[2+i]-1)*s.Spread)
+	}
+	shape := []int{n.Shape[0], filters.Shape[0], rows.Results, columns.Results}
+	return newNode(Convolution, Type{n.DType, shape}, attributes, n, filters)
 }
 
 // Take returns the slices along the first axis that a vector of indices names. Those out of range are clamped.

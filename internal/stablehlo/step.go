@@ -42,12 +42,18 @@ func (w *writer) step(n *prim.Node) value {
 		body := combiner(plainName(prim.Op(n.Attributes[0]), n.DType), n.DType)
 		return w.emit("reduce", n.Type, fmt.Sprintf("%s {dimensions = %s}", body, array(n.Attributes[1:])), in...)
 	case prim.Product:
-		// By default, a GPU rounds float32 operands to TF32.
-		last, precision := len(n.Shape)-1, [...]string{"HIGHEST", "DEFAULT"}[n.Attributes[0]]
+		last, precision := len(n.Shape)-1, precisions[n.Attributes[0]]
 		return with("dot_general", "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [%s], "+
 			"rhs_batching_dimensions = [%[1]s], lhs_contracting_dimensions = [%d], rhs_contracting_dimensions = [%d]>, "+
 			"precision_config = [#stablehlo<precision %s>, #stablehlo<precision %[4]s>]",
 			axes(0, last-1), last, last-1, precision)
+	case prim.Convolution:
+		a := n.Attributes
+		return with("convolution", "dimension_numbers = #stablehlo.conv<[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]>, "+
+			"precision_config = [#stablehlo<precision %s>, #stablehlo<precision %[1]s>], "+
+			"batch_group_count = 1 : i64, feature_group_count = %d : i64, window_strides = %s, lhs_dilation = %s, "+
+			"rhs_dilation = %s, padding = dense<[[%s], [%s]]> : tensor<2x2xi64>",
+			precisions[a[0]], a[1], array(a[2:4]), array(a[4:6]), array(a[6:8]), list(a[8:10]), list(a[10:]))
 	case prim.Flash:
 		return w.flash(n)
 	case prim.Take:
@@ -64,6 +70,9 @@ func (w *writer) step(n *prim.Node) value {
 		return w.emit(plainName(n.Op, n.DType), n.Type, "", in...)
 	}
 }
+
+// By default, a GPU rounds float32 operands to TF32.
+var precisions = [...]string{"HIGHEST", "DEFAULT"}
 
 // comparisonType is optional, but without it XLA compares two constants as unsigned.
 func comparisonType(dtype prim.DType) string {

@@ -27,6 +27,8 @@ type Call struct {
 	Updates int
 	// OnePass says that the op moved nothing between ranks, and cost about one pass over an operand or its result.
 	OnePass bool
+	// Consumes says that the op was offered the memory of its first operand.
+	Consumes bool
 	// FLOPs counts the floating-point operations on the global tensors, with work that replicas repeat counted once.
 	FLOPs float64
 	// ExchangeBytes is the most that one rank sent or received in the op's own exchange, apart from any reshard.

@@ -378,6 +378,10 @@ enum { MC_RANDOM_IF_RESUMING, MC_RANDOM_RESTORED, MC_RANDOM_KEPT };
 mc_status mc_checkpoint_load(mc_handle scope, const mc_state *state, const char *path, mc_random_choice choice,
                              mc_handle *loaded);
 
+/* Gives the tree that a checkpoint holds, and reads no tensor. In place of one, it has its shape as the text of a
+ * JSON list, and its dtype as the scalar type. One process may call it alone. */
+mc_status mc_checkpoint_outline(const char *path, const mc_state **state);
+
 /* Puts the loaded values in the state's tensors and generators or, with false, puts their own back. */
 mc_status mc_loaded_place(mc_handle loaded, int32_t placed);
 
@@ -459,6 +463,13 @@ mc_status mc_step_refuse(const char *reason);
 
 /* Runs a callback, and has each replay of the training step that this thread is capturing run it first. */
 mc_status mc_step_repeat(mc_handle callback);
+
+/* Says that the training step that this thread is capturing does what no later one will, such as making state. */
+mc_status mc_step_once(void);
+
+/* Gives the one tensor that a callback makes from the host's own values. Each replay of the training step that this
+ * thread is capturing calls it again, and it must keep its shape and dtype. */
+mc_status mc_step_input(mc_handle callback, mc_handle *input);
 
 /* ---- Devices ---- */
 
@@ -855,7 +866,7 @@ mc_status mc_op_library_load(const char *path, const mc_library_op **ops, int64_
 
 /* An optimizer's update rule. */
 typedef int32_t mc_algorithm;
-enum { MC_ALGORITHM_SGD, MC_ALGORITHM_ADAM, MC_ALGORITHM_ADAMW };
+enum { MC_ALGORITHM_SGD, MC_ALGORITHM_ADAM, MC_ALGORITHM_ADAMW, MC_ALGORITHM_OWN };
 
 /* Says how Adam and AdamW decay the weights: as the optimizer's algorithm does, through the gradient, or directly. */
 typedef int32_t mc_decay;
@@ -882,6 +893,10 @@ mc_status mc_optimizer_defaults(mc_algorithm algorithm, mc_optimizer_options *op
 
 /* Makes an optimizer with no parameters yet. */
 mc_status mc_optimizer_new(mc_algorithm algorithm, mc_handle *optimizer);
+
+/* Makes a tensor part of the caller's own state for the parameter at a position. If it has the parameter's shape,
+ * it moves, in place, to where the optimizer's stage wants such state. */
+mc_status mc_optimizer_adopt(mc_handle scope, mc_handle optimizer, int64_t position, mc_handle state);
 
 /* Adds parameters that share their options. */
 mc_status mc_optimizer_add_group(mc_handle scope, mc_handle optimizer, const mc_handle *parameters,
@@ -1118,6 +1133,16 @@ mc_status mc_scope_fusion(mc_handle scope, int32_t *enabled);
 /* Does or does not defer elementwise work. */
 mc_status mc_scope_with_fusion(mc_handle scope, int32_t enabled, mc_handle *changed);
 
+/* The dtype in which autocast runs products. */
+typedef int32_t mc_precision;
+enum { MC_PRECISION_OWN, MC_PRECISION_FLOAT16, MC_PRECISION_BFLOAT16 };
+
+/* Gives a scope's autocast. */
+mc_status mc_scope_autocast(mc_handle scope, mc_precision *precision);
+
+/* Runs products in a 16-bit dtype, and sums, norms and losses in float32. */
+mc_status mc_scope_with_autocast(mc_handle scope, mc_precision precision, mc_handle *changed);
+
 /* Says what happens when a dense tensor meets a distributed one. */
 typedef int32_t mc_policy;
 enum { MC_POLICY_AUTO, MC_POLICY_WARN, MC_POLICY_ERROR };
@@ -1252,7 +1277,8 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(compiled_forget) X(tensors_metadata_digest) X(generator_position) X(generator_skip) X(trace_ops) \
     X(kv_cache_new_with) X(kv_cache_attend_masked) X(kv_cache_positions_masked) X(generation_new) X(generation_skip) \
     X(generation_run) X(generation_tokens) X(model_weights) X(model_match) X(quantize) X(dequantize) \
-    X(quantized_linear) X(quantized_embedding) X(generation_revision)
+    X(quantized_linear) X(quantized_embedding) X(generation_revision) X(checkpoint_outline) X(step_once) \
+    X(step_input) X(optimizer_adopt) X(scope_autocast) X(scope_with_autocast)
 
 /* ======== It ends here. ======== */
 

@@ -76,8 +76,16 @@ from ._runtime import (
     set_num_threads,
     sync,
 )
-from ._scope import conversion_policy, enable_grad, fusion, is_grad_enabled, no_grad
-from ._spellings import astype, einsum, meshgrid, tensordot
+from ._scope import (
+    autocast,
+    conversion_policy,
+    enable_grad,
+    fusion,
+    is_autocast_enabled,
+    is_grad_enabled,
+    no_grad,
+)
+from ._spellings import allclose, astype, einsum, median, meshgrid, tensordot
 from ._tensor import Tensor
 from ._trace import Trace, trace
 from ._version import __version__
@@ -116,8 +124,10 @@ __all__ = [
     "__array_api_version__",
     "__array_namespace_info__",
     "__version__",
+    "allclose",
     "asarray",
     "astype",
+    "autocast",
     "autograd",
     "bfloat16",
     "bool",
@@ -151,12 +161,14 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "is_autocast_enabled",
     "is_grad_enabled",
     "isdtype",
     "linalg",
     "load",
     "load_op_library",
     "manual_seed",
+    "median",
     "memory_stats",
     "meshgrid",
     "models",

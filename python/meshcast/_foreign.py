@@ -28,7 +28,6 @@ REMEDIES = {
     "gather": "use mc.take_along_axis for PyTorch's, and mc.take for Paddle's",
     "index_select": "use mc.take",
     "long": "use x.astype(mc.int64)",
-    "masked_fill": "use mc.where(mask, value, x)",
     "norm": "use mc.linalg.vector_norm",
     "numel": "use x.size",
     "permute": "use mc.permute_dims",
@@ -78,6 +77,22 @@ def explains_keywords(function: _Function) -> _Function:
         except TypeError:
             _refuse_foreign(function, keywords)
             raise
+
+    return cast(_Function, call)
+
+
+_OUR_KEYWORDS = {"dim": "axis", "dim1": "axis1", "dim2": "axis2", "keepdim": "keepdims"}
+
+
+def takes_dim(function: _Function) -> _Function:
+    """Has a function that comes from PyTorch take ``dim=`` and ``keepdim=`` as well as ours."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        for theirs in keywords.keys() & _OUR_KEYWORDS.keys():
+            if _OUR_KEYWORDS[theirs] not in keywords:
+                keywords[_OUR_KEYWORDS[theirs]] = keywords.pop(theirs)
+        return function(*args, **keywords)
 
     return cast(_Function, call)
 

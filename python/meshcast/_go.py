@@ -25,7 +25,7 @@ _RANDOM_CHOICE: tuple[RandomChoice, ...] = get_args(RandomChoice)
 Device: TypeAlias = Literal["cpu", "meta", "xla_cpu", "cuda"]
 _DEVICE: tuple[Device, ...] = get_args(Device)
 
-Algorithm: TypeAlias = Literal["sgd", "adam", "adamw"]
+Algorithm: TypeAlias = Literal["sgd", "adam", "adamw", "own"]
 _ALGORITHM: tuple[Algorithm, ...] = get_args(Algorithm)
 
 Decay: TypeAlias = Literal["own", "coupled", "decoupled"]
@@ -33,6 +33,9 @@ _DECAY: tuple[Decay, ...] = get_args(Decay)
 
 Style: TypeAlias = Literal["col_wise", "row_wise", "sequence"]
 _STYLE: tuple[Style, ...] = get_args(Style)
+
+Precision: TypeAlias = Literal["own", "float16", "bfloat16"]
+_PRECISION: tuple[Precision, ...] = get_args(Precision)
 
 Policy: TypeAlias = Literal["auto", "warn", "error"]
 _POLICY: tuple[Policy, ...] = get_args(Policy)
@@ -936,6 +939,17 @@ def checkpoint_load(state: State, path: bytes, choice: RandomChoice) -> Handle:
     return Handle(word)
 
 
+def checkpoint_outline(path: bytes) -> State:
+    """Gives the tree that a checkpoint holds, and reads no tensor. In place of one, it has its shape as the text of a
+    JSON list, and its dtype as the scalar type. One process may call it alone."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_CheckpointOutline, kept.hold(path))
+    try:
+        return _get_state(_wire.record(_STATE, address))
+    finally:
+        _c.free(address)
+
+
 def loaded_place(loaded: Token, placed: bool) -> None:
     """Puts the loaded values in the state's tensors and generators or, with false, puts their own back."""
     call(gopy.flat_LoadedPlace, loaded._word, placed)
@@ -1073,6 +1087,18 @@ def step_refuse(reason: str) -> None:
 def step_repeat(callback: Token) -> None:
     """Runs a callback, and has each replay of the training step that this thread is capturing run it first."""
     call(gopy.flat_StepRepeat, callback._word)
+
+
+def step_once() -> None:
+    """Says that the training step that this thread is capturing does what no later one will, such as making state."""
+    call(gopy.flat_StepOnce)
+
+
+def step_input(callback: Token) -> Tensor:
+    """Gives the one tensor that a callback makes from the host's own values. Each replay of the training step that this
+    thread is capturing calls it again, and it must keep its shape and dtype."""
+    word = call(gopy.flat_StepInput, callback._word)
+    return _c.adopt(word)
 
 
 def set_package_folders(folders: Sequence[bytes]) -> None:
@@ -1627,6 +1653,12 @@ def optimizer_new(algorithm: Algorithm) -> Handle:
     return Handle(word)
 
 
+def optimizer_adopt(optimizer: Token, position: int, state: Tensor) -> None:
+    """Makes a tensor part of the caller's own state for the parameter at a position. If it has the parameter's shape,
+    it moves, in place, to where the optimizer's stage wants such state."""
+    call(gopy.flat_OptimizerAdopt, _c.scope(), optimizer._word, position, state._handle)
+
+
 def optimizer_add_group(optimizer: Token, parameters: Sequence[Tensor], options: OptimizerOptions) -> None:
     """Adds parameters that share their options."""
     kept = _wire.Memory()
@@ -1909,6 +1941,18 @@ def scope_fusion() -> bool:
 def scope_with_fusion(enabled: bool) -> int:
     """Does or does not defer elementwise work."""
     word = call(gopy.flat_ScopeWithFusion, _c.scope(), enabled)
+    return word
+
+
+def scope_autocast() -> Precision:
+    """Gives a scope's autocast."""
+    word = call(gopy.flat_ScopeAutocast, _c.scope())
+    return _PRECISION[word]
+
+
+def scope_with_autocast(precision: Precision) -> int:
+    """Runs products in a 16-bit dtype, and sums, norms and losses in float32."""
+    word = call(gopy.flat_ScopeWithAutocast, _c.scope(), _PRECISION.index(precision))
     return word
 
 

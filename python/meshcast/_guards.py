@@ -25,7 +25,8 @@ from . import _c, _code, _go
 from ._custom_op import CustomOp
 from ._tensor import Tensor
 from .nn import KVCache, Module
-from .optim import Optimizer, WarmupCosineLR
+from .optim import Optimizer
+from .optim._schedule import Schedule
 
 MAX_DEPTH = 16
 MAX_ITEMS = 1 << 16
@@ -38,10 +39,10 @@ _MAX_ARRAY_BYTES = 64 << 20
 # An attribute with more items than this is guarded only if code that can run names it.
 _MANY_ITEMS = 256
 # A program follows these by itself, apart from what users add to them.
-_FOLLOWED = (KVCache, Optimizer, WarmupCosineLR)
+_FOLLOWED = (KVCache, Optimizer, Schedule)
 _FOLLOWED_NAMES = frozenset(
     {"param_groups", "_parameters", "_stage", "_optimizer", "_cache", "_factor", "last_epoch"}
-    | {"_warned_of"}
+    | {"_warned_of", "_own", "_live_groups"}
 )
 _WRAPPERS = (collections.UserDict, collections.UserList, collections.ChainMap, threading.local)
 # These give access to something else, which may change or be replaced.

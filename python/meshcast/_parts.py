@@ -12,7 +12,8 @@ from ._asarray import as_tensor
 from ._guards import MAX_DEPTH, MAX_ITEMS, PLAIN, Uncapturable, describe_plain
 from ._tensor import Tensor
 from .nn import KVCache, Module
-from .optim import Optimizer, WarmupCosineLR
+from .optim import Optimizer
+from .optim._schedule import Schedule
 
 Rebuild = Callable[[Iterator[Tensor]], Any]
 
@@ -56,7 +57,7 @@ class Parts:
             self.text.append(describe_plain(value))
         elif isinstance(value, KVCache) and self.role == "an argument":
             self.caches.append(value)
-        elif isinstance(value, Module | Optimizer | WarmupCosineLR):
+        elif isinstance(value, Module | Optimizer | Schedule):
             self.objects.append(value)
             if self.role != "an argument":
                 self.text.append(str(id(value)))

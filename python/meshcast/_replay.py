@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Generic, TypeVar, cast
 
@@ -51,6 +52,16 @@ def tell_watcher(used: object) -> None:
     """Has the compiled function that is running, if one is, guard something that it uses."""
     if (watch := watcher.get()) is not None:
         watch(used)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Hides from any compiled function what a block uses."""
+    outer = watcher.set(None)
+    try:
+        yield
+    finally:
+        watcher.reset(outer)
 
 
 def refuse_use_of(name: str) -> None:

@@ -1,4 +1,4 @@
-"""The settings that belong to the calling thread: gradient mode, fusion and conversion policy."""
+"""The calling thread's settings: gradient mode, autocast, fusion and conversion policy."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
 
 from . import _api, _c, _go
+from ._dtypes import DType, bfloat16, float16
 from ._errors import ArgumentValueError, wrong_type
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -92,6 +93,25 @@ class enable_grad(Setting):
 def is_grad_enabled() -> bool:
     """Returns whether this thread records ops for backward."""
     return _go.scope_grad()
+
+
+class autocast(Setting):
+    """Has this thread run products in a 16-bit dtype, and sums, norms and losses in float32.
+
+    Wrap the forward pass and the loss. Parameters and their gradients keep their dtypes.
+    """
+
+    _access = _go.scope_autocast, _go.scope_with_autocast
+
+    def __init__(self, dtype: DType = bfloat16, enabled: bool = True) -> None:
+        if dtype is not bfloat16 and dtype is not float16:
+            raise wrong_type("autocast", "dtype", "mc.bfloat16 or mc.float16", dtype)
+        super().__init__(dtype.name if _api.flag("autocast", "enabled", enabled) else "own")
+
+
+def is_autocast_enabled() -> bool:
+    """Returns whether this thread is inside ``autocast``."""
+    return _go.scope_autocast() != "own"
 
 
 class fusion(Setting):

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _api, _asarray, _c
 from ._device import moved
 from ._errors import ArgumentValueError, Error, renamed
-from ._foreign import explains_keywords
+from ._foreign import explains_keywords, takes_dim
 from ._nested import MAX_DIMS
 
 if TYPE_CHECKING:
-    from ._types import Device, DType, Ints, Tensor, TensorLike
+    from ._types import Device, DType, Ints, Operand, Tensor, TensorLike
 
+_allclose = _c.op("allclose")
+_median, _median_along = _c.op("median"), _c.tuple_op("median_along")
+_diagonal = _c.op("diagonal")
 _astype = _c.op("astype")
 _einsum = _c.op("einsum")
 _meshgrid = _c.tuple_op("meshgrid")
@@ -62,3 +65,36 @@ def tensordot(x1: TensorLike, x2: TensorLike, axes: int | Sequence[Ints] = 2) ->
         return _tensordot(x1, x2, *axes)
     except Error as error:
         raise renamed(error, "tensordot", axes1="axes[0]", axes2="axes[1]") from None
+
+
+def allclose(
+    input: Operand,
+    other: Operand,
+    rtol: float = 1e-05,
+    atol: float = 1e-08,
+    equal_nan: bool = False,
+) -> bool:
+    """Returns whether input is everywhere within ``atol + rtol * abs(other)`` of other."""
+    return bool(_allclose(input, other, rtol, atol, equal_nan))
+
+
+class MedianResult(NamedTuple):
+    """What median returns for an axis."""
+
+    values: Tensor
+    indices: Tensor
+
+
+@takes_dim
+def median(input: TensorLike, axis: int | None = None, keepdims: bool = False) -> Any:
+    """Returns the lower of the middle elements, or a NaN. With an axis, indices come too."""
+    if axis is not None:
+        return MedianResult._make(_median_along(input, axis, keepdims))
+    if _api.flag("median", "keepdims", keepdims):
+        raise ArgumentValueError("median: keepdims needs an axis")
+    return _median(input)
+
+
+def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
+    """Returns a diagonal of each matrix in the last two axes."""
+    return _diagonal(x, offset, -2, -1)

@@ -20,5 +20,6 @@ TensorLike: TypeAlias = Tensor | NDArray[Any]
 Operand: TypeAlias = TensorLike | Scalar
 TensorList: TypeAlias = Sequence[TensorLike]
 Ints: TypeAlias = int | Sequence[int]
+Floats: TypeAlias = float | Sequence[float]
 IntPairs: TypeAlias = Ints | Sequence[Sequence[int]]
 Placements: TypeAlias = Sequence[Placement] | Mapping[str, Placement]

@@ -9,14 +9,27 @@ from typing import TYPE_CHECKING, Any, Self
 from . import _c
 from ._asarray import as_value
 from ._errors import ArgumentTypeError, Error, renamed
+from ._foreign import takes_dim
+from ._generated.main import divide, multiply
 from ._generated.methods import Methods
 from ._index import as_index
 
 if TYPE_CHECKING:
-    from ._types import Ints, Operand
+    from ._types import Ints, Operand, Scalar, TensorLike
 
 _setitem = _c.in_place_op("setitem")
 _in_place: Callable[[str], Callable[..., Any]] = functools.cache(_c.in_place_op)
+
+
+def _scaled(method: str, other: Operand, alpha: Operand) -> Operand:
+    if type(alpha) is int and alpha == 1:
+        return other
+    if isinstance(other, int | float) and isinstance(alpha, int | float):
+        return other * alpha
+    try:
+        return multiply(other, alpha)
+    except Error as error:
+        raise renamed(error, method, x1="other", x2="alpha") from None
 
 
 class Writing(Methods):
@@ -55,13 +68,13 @@ class Writing(Methods):
         """Sets every element to zero."""
         return self._write("zero_", "copy_", 0)
 
-    def add_(self, other: Operand) -> Self:
-        """Adds other."""
-        return self._write("add_", "add", other, x1="self", x2="other")
+    def add_(self, other: Operand, *, alpha: Operand = 1) -> Self:
+        """Adds other, times alpha."""
+        return self._write("add_", "add", _scaled("add_", other, alpha), x1="self", x2="other")
 
-    def sub_(self, other: Operand) -> Self:
-        """Subtracts other."""
-        return self._write("sub_", "subtract", other, x1="self", x2="other")
+    def sub_(self, other: Operand, *, alpha: Operand = 1) -> Self:
+        """Subtracts other, times alpha."""
+        return self._write("sub_", "subtract", _scaled("sub_", other, alpha), x1="self", x2="other")
 
     def mul_(self, other: Operand) -> Self:
         """Multiplies by other."""
@@ -94,6 +107,45 @@ class Writing(Methods):
     def exp_(self) -> Self:
         """Replaces each element with its exponential."""
         return self._write("exp_", "exp")
+
+    def addcmul_(self, tensor1: TensorLike, tensor2: TensorLike, *, value: Operand = 1) -> Self:
+        """Adds value times the product of two tensors."""
+        return self._add_combined("addcmul_", multiply, tensor1, tensor2, value)
+
+    def addcdiv_(self, tensor1: TensorLike, tensor2: TensorLike, *, value: Operand = 1) -> Self:
+        """Adds value times the quotient of two tensors."""
+        return self._add_combined("addcdiv_", divide, tensor1, tensor2, value)
+
+    def _add_combined(self, method: str, combine: Callable[..., Any], *operands: Any) -> Self:
+        try:
+            return self.add_(combine(*operands[:2]), alpha=operands[2])
+        except Error as error:
+            raise renamed(error, method, x1="tensor1", x2="tensor2", alpha="value") from None
+
+    def lerp_(self, end: TensorLike, weight: Operand) -> Self:
+        """Goes a share of the way to end."""
+        return self._write("lerp_", "lerp", end, weight, input="self")
+
+    def masked_fill_(self, mask: TensorLike, value: Operand) -> Self:
+        """Sets the elements where mask is true."""
+        return self._write("masked_fill_", "masked_fill", mask, value, input="self")
+
+    @takes_dim
+    def scatter_(self, axis: int, index: TensorLike, src: Operand) -> Self:
+        """Is ``mc.scatter`` in place."""
+        return self._write("scatter_", "scatter_elements", axis, index, src, input="self")
+
+    @takes_dim
+    def scatter_add_(self, axis: int, index: TensorLike, src: TensorLike) -> Self:
+        """Is ``mc.scatter_add`` in place."""
+        return self._write("scatter_add_", "scatter_add", axis, index, src, input="self")
+
+    @takes_dim
+    def index_add_(
+        self, axis: int, index: TensorLike, source: TensorLike, *, alpha: Scalar = 1
+    ) -> Self:
+        """Is ``mc.index_add`` in place."""
+        return self._write("index_add_", "index_add", axis, index, source, alpha, input="self")
 
     def squeeze_(self, axis: Ints | None = None) -> Self:
         """Removes the given axes of length 1, or all of them."""

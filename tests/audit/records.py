@@ -54,7 +54,7 @@ def _routes(record, entries):
     # A function that is written by hand in place of the generated one needs a case of its own.
     public = {
         entries[name]: name
-        for name in (f"{place}.{op}" for place in record["Python"] or ())
+        for name in (f"{place}.{record['Called']}" for place in record["Python"] or ())
         if name in entries and "._generated." in entries[name].__module__
     }
     for function, name in public.items():
@@ -78,4 +78,4 @@ def record_cases(entries):
             }
             for route, name, function in _routes(record, entries):
                 call = functools.partial(_call, function, sample["Args"])
-                yield Case(op, family, (name,), call, tensors, route, op=op)
+                yield Case(op, family, (name,), call, tensors, route, op=record["Called"])

@@ -9,7 +9,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from resnet import resnet
 
+import meshcast as mc
+from meshcast import dist
 from mpikit import ROOT, launch
 
 MINILM, DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
@@ -101,3 +105,20 @@ def test_the_chat_example(processes, device):
     options = ["--mesh", 2, "--device", device, "--tokens", 24]
     got = example("chat.py", processes, *options, *questions)
     assert got == "".join(message["content"] + "\n" for message in messages[1::2])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("device", ["cpu", "xla_cpu"])
+def test_resnet_50(device):
+    name = "microsoft/resnet-50"
+    images = np.random.default_rng(0).standard_normal((2, 3, 224, 224), np.float32)
+    peer = transformers.ResNetForImageClassification.from_pretrained(name)
+    want = peer(torch.tensor(images)).logits.numpy()
+    with mc.default_device(device), mc.no_grad():
+        model = resnet().eval()
+        model.load_state_dict(mc.load(hf_hub_download(name, "model.safetensors")))
+        compiled = mc.compile(model)
+        cut = dist.shard_tensor(images, dist.ProcessMesh([0, 1, 2]), [dist.Shard(2)])
+        for x in images, cut:
+            for run in model, compiled, compiled:
+                np.testing.assert_allclose(run(x).numpy(), want, 0, 1e-4, strict=True)

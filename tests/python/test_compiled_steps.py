@@ -383,7 +383,7 @@ def _some_ignored(ids):
         ((1, 1600), S0, False, _some_ignored, {}, True),
         ((4, 401), S0, True, _some_ignored, {}, True),
         ((3, 531), None, False, lambda ids: 0 * ids - 100, {}, True),
-        ((3, 531), S0, True, _some_ignored, {}, False),
+        ((3, 531), S0, True, _some_ignored, {}, True),
         ((3, 531), None, False, _some_ignored, {"reduction": "none"}, False),
     ],
 )
@@ -393,6 +393,13 @@ def test_a_large_head_is_fused_with_its_loss(shape, placement, flat, targets, op
         head_story(lambda f: f, *case),
         head_story(compiled, *case),
     )
-    assert (("head_sums" in run.op_counts()), moves) == (fused, moved)
+    assert ("head_sums" in run.op_counts()) == fused
+    if shape == (1, 1600):
+        # A rank that has no row must be told the loss's gradient.
+        moved["all_gather", "x", 16] += 1
+    elif (shape, placement, flat) == ((3, 531), S0, True):
+        # The inputs change ranks, where the logits did.
+        moved["all_to_all", "x", 265 * 9 * 4] = moved.pop(("all_to_all", "x", 265 * 700 * 4))
+    assert moves == moved
     for ours, eager in zip(got, want, strict=True):
         np.testing.assert_allclose(ours, eager, atol=1e-5 * np.nan_to_num(abs(eager)).max())

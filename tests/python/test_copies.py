@@ -12,6 +12,7 @@ import meshcast as mc
 import modelkit
 from ckit import example_ops
 from meshcast import dist, models, nn, optim
+from meshcast.optim import lr_scheduler as schedules
 from pykit import LINE, S1, XLA, assert_close, leaf, on_line, values
 
 WAYS = {
@@ -45,7 +46,38 @@ def forward(*inputs):
 X, IDS = values(2, 3), np.array([[1, 2]])
 for kind in nn.GELU, nn.Flatten, nn.Identity, nn.ReLU, nn.SiLU, nn.Sigmoid, nn.Tanh:
     example(kind, forward(X))
-example(nn.Softmax, forward(X), 0)
+for name in [
+    "LeakyReLU",
+    "ELU",
+    "Softplus",
+    "LogSigmoid",
+    "Hardtanh",
+    "ReLU6",
+    "Hardsigmoid",
+    "Hardswish",
+]:
+    example(getattr(nn, name), forward(X))
+for kind in nn.Softmax, nn.LogSoftmax, nn.GLU:
+    example(kind, forward(X), 0)
+for kind in nn.L1Loss, nn.SmoothL1Loss, nn.KLDivLoss, nn.BCEWithLogitsLoss, nn.CosineSimilarity:
+    example(kind, forward(X, X * X))
+for dims in 1, 2:
+    images = forward(values(2, 3, *[4] * dims))
+    for name in ["MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool"]:
+        example(getattr(nn, f"{name}{dims}d"), images, 2)
+    for name in "ZeroPad", "ReflectionPad", "ReplicationPad", "BatchNorm":
+        example(getattr(nn, f"{name}{dims}d"), images, 3)
+    for name in "Conv", "ConvTranspose":
+        example(getattr(nn, f"{name}{dims}d"), images, 3, 2, 2)
+example(nn.Upsample, images, 5)
+example(nn.GroupNorm, images, 1, 3)
+example(nn.NLLLoss, forward(X, IDS[0]), ignore_index=1)
+example(nn.MultiheadAttention, lambda layer: layer(X, X, X)[0].tolist(), 3, 1)
+example(
+    nn.ParameterList,
+    lambda held: len(held.append(nn.Parameter(X))),
+    make=lambda: nn.ParameterList([nn.Parameter(X)]),
+)
 example(nn.Dropout, forward(X), 0.3)
 example(nn.Linear, forward(X), 3, 2)
 example(nn.LayerNorm, forward(X), 3, eps=0.5)
@@ -94,7 +126,7 @@ def step_from_zero(optimizer):
     (w,) = group["params"]
     with mc.no_grad():
         w.fill_(0)
-    w.grad, group["lr"] = mc.full(3, group["lr"]), group["lr"] * 2
+    w.grad, group["lr"] = mc.full(w.shape, group["lr"]), group["lr"] * 2
     optimizer.step()
     return w.tolist()
 
@@ -102,10 +134,29 @@ def step_from_zero(optimizer):
 example(optim.SGD, step_from_zero, make=lambda: optim.SGD([leaf(X[0])], 0.1, momentum=0.9))
 example(optim.Adam, step_from_zero, make=lambda: optim.Adam([leaf(X[0])], 0.1))
 example(optim.AdamW, step_from_zero, make=lambda: optim.AdamW([leaf(X[0])], 0.1))
-example(
-    optim.WarmupCosineLR,
-    lambda schedule: (schedule.step(), schedule.get_last_lr()),
-    make=lambda: optim.WarmupCosineLR(optim.SGD([leaf(X)], 0.1), 2, 9),
+example(optim.Muon, step_from_zero, make=lambda: optim.Muon([leaf(X)], 0.1))
+
+
+def schedule_example(kind, settings):
+    def make():
+        optimizer = optim.SGD([leaf(X)], 0.1)
+        return kind(optimizer, *settings(optimizer))
+
+    def use(schedule):
+        # A shallow copy shares the optimizer, whose rate these schedules multiply.
+        schedule.optimizer.param_groups[0]["lr"] = 0.1
+        return schedule.step(), schedule.get_last_lr()
+
+    example(kind, use, make=make)
+
+
+schedule_example(optim.WarmupCosineLR, lambda _: (2, 9))
+schedule_example(schedules.LambdaLR, lambda _: [float])
+schedule_example(schedules.StepLR, lambda _: [2])
+schedule_example(schedules.LinearLR, lambda _: [])
+schedule_example(schedules.CosineAnnealingLR, lambda _: [5])
+schedule_example(
+    schedules.SequentialLR, lambda o: ([schedules.LinearLR(o), schedules.StepLR(o, 1)], [2])
 )
 
 
@@ -138,6 +189,7 @@ def within(setting):
 
 example(mc.no_grad, within)
 example(mc.enable_grad, within)
+example(mc.autocast, lambda setting: setting(lambda: (leaf(X) @ X.T).dtype)(), mc.float16)
 example(mc.fusion, within, False)
 example(mc.conversion_policy, within, "error")
 example(mc.default_device, lambda setting: setting(lambda: mc.ones(1).device)(), "meta")
@@ -159,7 +211,7 @@ for kind in public_classes():
         example(kind, str, "add: a message")
 
 REFUSED = {mc.Trace}
-BASES = {dist.Placement, dist.ParallelStyle, optim.Optimizer}
+BASES = {dist.Placement, dist.ParallelStyle, optim.Optimizer, schedules.LRScheduler}
 
 
 def test_every_public_class_has_an_example():

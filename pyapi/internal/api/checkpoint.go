@@ -8,6 +8,7 @@ import (
 
 	"github.com/meshcast/meshcast/checkpoint"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
 )
 
 // StateKind is the type of one value of a state. A refused value is one that cannot be saved, and its text says why.
@@ -104,6 +105,21 @@ const (
 // CheckpointLoad reads and verifies what a state needs, in the layouts that it has now, and changes nothing.
 func CheckpointLoad(scope Scope, state State, path Path, choice RandomChoice) (loaded Loaded) {
 	return checkpoint.LoadState(scope, forCheckpoint(state), path, checkpoint.Random(choice))
+}
+
+// CheckpointOutline gives the tree that a checkpoint holds, and reads no tensor. In place of one, it has its
+// shape as the text of a JSON list, and its dtype as the scalar type. One process may call it alone.
+func CheckpointOutline(path Path) (state State) {
+	root, describe := checkpoint.Internal(friend.Key{}).Outline(path)
+	var outline func(node *checkpoint.Node) State
+	outline = func(node *checkpoint.Node) State {
+		value := plainValues(&checkpoint.Node{Key: node.Key, Type: node.Type, Value: node.Value, DType: node.DType})
+		if value.Items = each(node.Items, outline); value.Kind == StateTensor {
+			value.ScalarType, value.Text = describe(node)
+		}
+		return value
+	}
+	return outline(root)
 }
 
 // LoadedPlace puts the loaded values in the state's tensors and generators or, with false, puts their own back.

@@ -8,6 +8,8 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/compile"
+	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
@@ -101,4 +103,34 @@ func StepRepeat(callback Callback) {
 		effect.Retain()
 		l.Repeat(effect)
 	})
+}
+
+// StepOnce says that the training step that this thread is capturing does what no later one will, such as making state.
+func StepOnce() { tap.Tell(func(l tap.Listener) { l.Guard("once", func() bool { return false }) }) }
+
+// heldCallback keeps a callback for as long as a program does.
+type heldCallback struct{ Callback }
+
+func (heldCallback) Run() {}
+
+// StepInput gives the one tensor that a callback makes from the host's own values. Each replay of the training step
+// that this thread is capturing calls it again, and it must keep its shape and dtype.
+func StepInput(callback Callback) (input Tensor) {
+	again := func() *dist.Value {
+		made := callback.Call(handles.RootScope, nil)
+		defer autograd.ReleaseAll(made)
+		if len(made) != 1 || made[0] == nil {
+			fault.Raise(fault.Value, "the callback must give one tensor")
+		}
+		return made[0].Value()
+	}
+	var first *dist.Value
+	tap.Unheard(func() { first = again() })
+	input = handles.RootScope.Wrap(first)
+	tap.Tell(func(l tap.Listener) {
+		callback.Retain()
+		l.Repeat(heldCallback{callback})
+		l.Made(first, input, again)
+	})
+	return input
 }

@@ -2,19 +2,23 @@
 
 package api
 
-import "github.com/meshcast/meshcast/optim"
+import (
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/optim"
+)
 
 // Algorithm is an optimizer's update rule.
 type Algorithm int32
 
-// The algorithms.
+// The algorithms. With the last, the caller keeps the state and updates by ops, after a step has readied the gradients.
 const (
 	AlgorithmSGD Algorithm = iota
 	AlgorithmAdam
 	AlgorithmAdamw
+	AlgorithmOwn
 )
 
-var algorithms = []optim.Algorithm{AlgorithmSGD: optim.SGD, AlgorithmAdam: optim.Adam, AlgorithmAdamw: optim.AdamW}
+var algorithms = []optim.Algorithm{AlgorithmSGD: optim.SGD, AlgorithmAdam: optim.Adam, AlgorithmAdamw: optim.AdamW, AlgorithmOwn: optim.SGD}
 
 // OptimizerOptions are the settings of one group of parameters, with PyTorch's meanings. Start from OptimizerDefaults.
 type OptimizerOptions struct {
@@ -55,7 +59,18 @@ func OptimizerDefaults(algorithm Algorithm) (options OptimizerOptions) {
 }
 
 // OptimizerNew makes an optimizer with no parameters yet.
-func OptimizerNew(algorithm Algorithm) (optimizer Optimizer) { return optim.New(algorithms[algorithm]) }
+func OptimizerNew(algorithm Algorithm) (optimizer Optimizer) {
+	if algorithm == AlgorithmOwn {
+		return optim.Internal(friend.Key{}).NewOwn()
+	}
+	return optim.New(algorithms[algorithm])
+}
+
+// OptimizerAdopt makes a tensor part of the caller's own state for the parameter at a position. If it has the
+// parameter's shape, it moves, in place, to where the optimizer's stage wants such state.
+func OptimizerAdopt(scope Scope, optimizer Optimizer, position int, state Tensor) {
+	optim.Internal(friend.Key{}).Adopt(scope, optimizer, position, state)
+}
 
 // OptimizerAddGroup adds parameters that share their options.
 func OptimizerAddGroup(scope Scope, optimizer Optimizer, parameters []Tensor, options OptimizerOptions) {

@@ -3,8 +3,11 @@
 package api
 
 import (
+	"slices"
+
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
+	"github.com/meshcast/meshcast/tensor"
 )
 
 // copyOf nests in the root, which keeps a thread's earlier scopes from piling up as parents.
@@ -31,6 +34,30 @@ func ScopeFusion(scope Scope) (enabled bool) { return !scope.NoFusion }
 func ScopeWithFusion(scope Scope, enabled bool) (changed Scope) {
 	changed = copyOf(scope)
 	changed.NoFusion = !enabled
+	return changed
+}
+
+// Precision is the dtype in which autocast runs products.
+type Precision int32
+
+// The precisions. With the first, nothing is cast.
+const (
+	PrecisionOwn Precision = iota
+	PrecisionFloat16
+	PrecisionBfloat16
+)
+
+var precisions = []DType{0, tensor.Float16, tensor.BFloat16}
+
+// ScopeAutocast gives a scope's autocast.
+func ScopeAutocast(scope Scope) (precision Precision) {
+	return Precision(slices.Index(precisions, scope.Autocast))
+}
+
+// ScopeWithAutocast runs products in a 16-bit dtype, and sums, norms and losses in float32.
+func ScopeWithAutocast(scope Scope, precision Precision) (changed Scope) {
+	changed = copyOf(scope)
+	changed.Autocast = precisions[precision]
 	return changed
 }
 

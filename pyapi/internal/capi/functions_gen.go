@@ -117,6 +117,14 @@ func mc_checkpoint_load(scope C.int64_t, state unsafe.Pointer, path unsafe.Point
 	return C.MC_OK
 }
 
+//export mc_checkpoint_outline
+func mc_checkpoint_outline(path unsafe.Pointer, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_checkpoint_outline", &status)
+	required("state", out)
+	*out = C.int64_t(must(flat.CheckpointOutline(addressOf(path))))
+	return C.MC_OK
+}
+
 //export mc_loaded_place
 func mc_loaded_place(loaded C.int64_t, placed C.int32_t) (status C.mc_status) {
 	defer report("mc_loaded_place", &status)
@@ -253,6 +261,21 @@ func mc_step_refuse(reason unsafe.Pointer) (status C.mc_status) {
 func mc_step_repeat(callback C.int64_t) (status C.mc_status) {
 	defer report("mc_step_repeat", &status)
 	must(flat.StepRepeat(int64(callback)))
+	return C.MC_OK
+}
+
+//export mc_step_once
+func mc_step_once() (status C.mc_status) {
+	defer report("mc_step_once", &status)
+	must(flat.StepOnce())
+	return C.MC_OK
+}
+
+//export mc_step_input
+func mc_step_input(callback C.int64_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_step_input", &status)
+	required("input", out)
+	*out = C.int64_t(must(flat.StepInput(int64(callback))))
 	return C.MC_OK
 }
 
@@ -771,6 +794,13 @@ func mc_optimizer_new(algorithm C.int32_t, out *C.int64_t) (status C.mc_status) 
 	return C.MC_OK
 }
 
+//export mc_optimizer_adopt
+func mc_optimizer_adopt(scope C.int64_t, optimizer C.int64_t, position C.int64_t, state C.int64_t) (status C.mc_status) {
+	defer report("mc_optimizer_adopt", &status)
+	must(flat.OptimizerAdopt(int64(scope), int64(optimizer), int64(position), int64(state)))
+	return C.MC_OK
+}
+
 //export mc_optimizer_add_group
 func mc_optimizer_add_group(scope C.int64_t, optimizer C.int64_t, parameters unsafe.Pointer, nparameters C.int64_t, options unsafe.Pointer) (status C.mc_status) {
 	defer report("mc_optimizer_add_group", &status)
@@ -1115,6 +1145,22 @@ func mc_scope_with_fusion(scope C.int64_t, enabled C.int32_t, out *C.int64_t) (s
 	defer report("mc_scope_with_fusion", &status)
 	required("changed", out)
 	*out = C.int64_t(must(flat.ScopeWithFusion(int64(scope), int64(enabled))))
+	return C.MC_OK
+}
+
+//export mc_scope_autocast
+func mc_scope_autocast(scope C.int64_t, out *C.int32_t) (status C.mc_status) {
+	defer report("mc_scope_autocast", &status)
+	required("precision", out)
+	*out = C.int32_t(must(flat.ScopeAutocast(int64(scope))))
+	return C.MC_OK
+}
+
+//export mc_scope_with_autocast
+func mc_scope_with_autocast(scope C.int64_t, precision C.int32_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_scope_with_autocast", &status)
+	required("changed", out)
+	*out = C.int64_t(must(flat.ScopeWithAutocast(int64(scope), int64(precision))))
 	return C.MC_OK
 }
 

@@ -32,7 +32,7 @@ func init() {
 func mcpy_unless_default(scope C.mc_handle) C.mc_handle {
 	s, root := handles.Scope(handles.ID(scope)), handles.RootScope
 	isChanged := s.NoGrad != root.NoGrad || s.Policy != root.Policy || s.NoFusion != root.NoFusion || s.Device != root.Device
-	if isChanged || s.Traces != nil || s.Creation != nil || s.Recorder != nil {
+	if isChanged || s.Autocast != 0 || s.Traces != nil || s.Creation != nil || s.Recorder != nil {
 		return scope
 	}
 	handles.Release(handles.ID(scope))

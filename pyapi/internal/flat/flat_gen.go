@@ -80,6 +80,12 @@ func CheckpointLoad(scope_ int64, state_ int64, path_ int64, choice_ int64) (res
 	return wire.Handle(api.CheckpointLoad(handles.Scope(scope_), wire.Record(&r.Reader, "state", state_, r.readState), wire.Path("path", path_), wire.Enum[api.RandomChoice]("choice", "mc_random_choice", 3, choice_))), nil
 }
 
+func CheckpointOutline(path_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.CheckpointOutline(wire.Path("path", path_)), new(writer)
+	return w.Give(wire.PutRecord(&w.Result, &v, w.writeState)), nil
+}
+
 func LoadedPlace(loaded_ int64, placed_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	api.LoadedPlace(handles.Get[api.Loaded](loaded_, "a loaded checkpoint"), placed_ != 0)
@@ -184,6 +190,17 @@ func StepRepeat(callback_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	api.StepRepeat(handles.Get[api.Callback](callback_, "a callback"))
 	return 0, nil
+}
+
+func StepOnce() (result int64, err error) {
+	defer wire.Guard(&err)
+	api.StepOnce()
+	return 0, nil
+}
+
+func StepInput(callback_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.StepInput(handles.Get[api.Callback](callback_, "a callback"))), nil
 }
 
 func SetPackageFolders(folders_ int64, nfolders_ int64) (result int64, err error) {
@@ -609,13 +626,19 @@ func OpApply(scope_ int64, op_ int64, inputs_ int64, ninputs_ int64, attributes_
 
 func OptimizerDefaults(algorithm_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
-	v, w := api.OptimizerDefaults(wire.Enum[api.Algorithm]("algorithm", "mc_algorithm", 3, algorithm_)), new(writer)
+	v, w := api.OptimizerDefaults(wire.Enum[api.Algorithm]("algorithm", "mc_algorithm", 4, algorithm_)), new(writer)
 	return w.Give(wire.PutRecord(&w.Result, &v, w.writeOptimizerOptions)), nil
 }
 
 func OptimizerNew(algorithm_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
-	return wire.Handle(api.OptimizerNew(wire.Enum[api.Algorithm]("algorithm", "mc_algorithm", 3, algorithm_))), nil
+	return wire.Handle(api.OptimizerNew(wire.Enum[api.Algorithm]("algorithm", "mc_algorithm", 4, algorithm_))), nil
+}
+
+func OptimizerAdopt(scope_ int64, optimizer_ int64, position_ int64, state_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	api.OptimizerAdopt(handles.Scope(scope_), handles.Get[api.Optimizer](optimizer_, "an optimizer"), int(position_), handles.Get[api.Tensor](state_, "a tensor"))
+	return 0, nil
 }
 
 func OptimizerAddGroup(scope_ int64, optimizer_ int64, parameters_ int64, nparameters_ int64, options_ int64) (result int64, err error) {
@@ -877,6 +900,16 @@ func ScopeFusion(scope_ int64) (result int64, err error) {
 func ScopeWithFusion(scope_ int64, enabled_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	return wire.Handle(api.ScopeWithFusion(handles.Scope(scope_), enabled_ != 0)), nil
+}
+
+func ScopeAutocast(scope_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return int64(api.ScopeAutocast(handles.Scope(scope_))), nil
+}
+
+func ScopeWithAutocast(scope_ int64, precision_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.ScopeWithAutocast(handles.Scope(scope_), wire.Enum[api.Precision]("precision", "mc_precision", 3, precision_))), nil
 }
 
 func ScopePolicy(scope_ int64) (result int64, err error) {

@@ -5,41 +5,157 @@ from typing import TYPE_CHECKING
 
 from .. import _c
 from .._foreign import explains_keywords as _explains_keywords
+from .._foreign import takes_dim as _takes_dim
 
 if TYPE_CHECKING:
     from .. import _types as _t
 
 __all__ = [
+    "avg_pool1d",
+    "avg_pool2d",
+    "batch_norm",
+    "binary_cross_entropy_with_logits",
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
+    "elu",
     "embedding",
     "gelu",
+    "glu",
+    "group_norm",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "interpolate",
+    "kl_div",
+    "l1_loss",
     "layer_norm",
+    "leaky_relu",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
+    "logsigmoid",
     "mse_loss",
+    "nll_loss",
+    "normalize",
+    "one_hot",
+    "pad",
     "relu",
+    "relu6",
     "rms_norm",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",
+    "smooth_l1_loss",
     "softmax",
+    "softplus",
 ]
 
+_avg_pool1d = _c.op("avg_pool1d")
+_avg_pool2d = _c.op("avg_pool2d")
+_batch_norm = _c.op("batch_norm")
+_binary_cross_entropy_with_logits = _c.op("binary_cross_entropy_with_logits")
+_conv1d = _c.op("conv1d")
+_conv2d = _c.op("conv2d")
+_conv_transpose1d = _c.op("conv_transpose1d")
+_conv_transpose2d = _c.op("conv_transpose2d")
+_cosine_similarity = _c.op("cosine_similarity")
 _cross_entropy = _c.op("cross_entropy")
 _dropout = _c.op("dropout")
+_elu = _c.op("elu")
 _embedding = _c.op("embedding")
 _gelu = _c.op("gelu")
+_glu = _c.op("glu")
+_group_norm = _c.op("group_norm")
+_hardsigmoid = _c.op("hardsigmoid")
+_hardswish = _c.op("hardswish")
+_hardtanh = _c.op("hardtanh")
+_interpolate = _c.op("interpolate")
+_kl_div = _c.op("kl_div")
+_l1_loss = _c.op("l1_loss")
 _layer_norm = _c.op("layer_norm")
+_leaky_relu = _c.op("leaky_relu")
 _linear = _c.op("linear")
+_linear_cross_entropy = _c.op("linear_cross_entropy")
 _log_softmax = _c.op("log_softmax")
+_logsigmoid = _c.op("logsigmoid")
 _mse_loss = _c.op("mse_loss")
+_nll_loss = _c.op("nll_loss")
+_normalize = _c.op("normalize")
+_one_hot = _c.op("one_hot")
+_pad_last = _c.op("pad_last")
 _relu = _c.op("relu")
+_relu6 = _c.op("relu6")
 _rms_norm = _c.op("rms_norm")
 _scaled_dot_product_attention = _c.op("scaled_dot_product_attention")
 _sigmoid = _c.op("sigmoid")
 _silu = _c.op("silu")
+_smooth_l1_loss = _c.op("smooth_l1_loss")
 _softmax = _c.op("softmax")
+_softplus = _c.op("softplus")
+
+
+def avg_pool1d(input: _t.TensorLike, kernel_size: _t.Ints, stride: _t.Ints | None = None, padding: _t.Ints = 0, ceil_mode: bool = False, count_include_pad: bool = True) -> _t.Tensor:
+    """Returns the mean of each window of input. If space is sharded, only the edges move."""
+    return _avg_pool1d(input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
+def avg_pool2d(input: _t.TensorLike, kernel_size: _t.Ints, stride: _t.Ints | None = None, padding: _t.Ints = 0, ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None) -> _t.Tensor:
+    """Returns the mean of each window of input. If space is sharded, only the edges move."""
+    return _avg_pool2d(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+def batch_norm(input: _t.TensorLike, running_mean: _t.TensorLike | None, running_var: _t.TensorLike | None, weight: _t.TensorLike | None = None, bias: _t.TensorLike | None = None, training: bool = False, momentum: float | None = 0.1, eps: float = 1e-05, *, num_batches_tracked: _t.TensorLike | None = None) -> _t.Tensor:
+    """Returns input, (batch, channels, ...), with each channel normalised, times weight, plus
+    bias. In training it uses the statistics of the whole batch, on all ranks, and updates the
+    running ones in place. With no momentum, those become the mean of num_batches_tracked
+    batches."""
+    return _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps, num_batches_tracked)
+
+
+def binary_cross_entropy_with_logits(input: _t.TensorLike, target: _t.TensorLike, weight: _t.TensorLike | None = None, *, reduction: str = "mean", pos_weight: _t.TensorLike | None = None) -> _t.Tensor:
+    """Returns the cross entropy of the sigmoid of input against target, times weight. The positive
+    term counts pos_weight times."""
+    return _binary_cross_entropy_with_logits(input, target, weight, reduction, pos_weight)
+
+
+def conv1d(input: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | None = None, stride: _t.Ints = 1, padding: _t.Ints | str = 0, dilation: _t.Ints = 1, groups: int = 1) -> _t.Tensor:
+    """Returns the cross-correlation of input, (batch, channels, space), with weight, (out,
+    channels / groups, window), plus bias. The padding may be "same" or "valid". The batch, the
+    channels and space may be sharded; of space, only the edges move."""
+    return _conv1d(input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(input: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | None = None, stride: _t.Ints = 1, padding: _t.Ints | str = 0, dilation: _t.Ints = 1, groups: int = 1) -> _t.Tensor:
+    """Returns the cross-correlation of input, (batch, channels, space), with weight, (out,
+    channels / groups, window), plus bias. The padding may be "same" or "valid". The batch, the
+    channels and space may be sharded; of space, only the edges move."""
+    return _conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(input: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | None = None, stride: _t.Ints = 1, padding: _t.Ints = 0, output_padding: _t.Ints = 0, groups: int = 1, dilation: _t.Ints = 1) -> _t.Tensor:
+    """Returns the transpose of a convolution applied to input, for a weight of shape (channels,
+    out / groups, window), plus bias. The batch, the channels and space may be sharded; of
+    space, only the edges move."""
+    return _conv_transpose1d(input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(input: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | None = None, stride: _t.Ints = 1, padding: _t.Ints = 0, output_padding: _t.Ints = 0, groups: int = 1, dilation: _t.Ints = 1) -> _t.Tensor:
+    """Returns the transpose of a convolution applied to input, for a weight of shape (channels,
+    out / groups, window), plus bias. The batch, the channels and space may be sharded; of
+    space, only the edges move."""
+    return _conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+@_takes_dim
+def cosine_similarity(x1: _t.TensorLike, x2: _t.TensorLike, axis: int = 1, eps: float = 1e-08) -> _t.Tensor:
+    """Returns the cosine of the angle between x1 and x2, which broadcast, along an axis. A length
+    counts as eps at least."""
+    return _cosine_similarity(x1, x2, axis, eps)
 
 
 def cross_entropy(input: _t.TensorLike, target: _t.TensorLike, weight: _t.TensorLike | None = None, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0) -> _t.Tensor:
@@ -56,6 +172,11 @@ def dropout(input: _t.TensorLike, p: float = 0.5, training: bool = True, *, gene
     return _dropout(input, p, training, generator)
 
 
+def elu(input: _t.TensorLike, alpha: float = 1.0) -> _t.Tensor:
+    """Returns input where it is positive, and alpha * (exp(input) - 1) elsewhere."""
+    return _elu(input, alpha)
+
+
 def embedding(input: _t.TensorLike, weight: _t.TensorLike, padding_idx: int | None = None) -> _t.Tensor:
     """Returns the rows of weight that input names. An id outside the table is an IndexError. Row
     padding_idx gets no gradient."""
@@ -68,15 +189,73 @@ def gelu(input: _t.TensorLike, approximate: str = "none") -> _t.Tensor:
     return _gelu(input, approximate)
 
 
+@_takes_dim
+def glu(input: _t.TensorLike, axis: int = -1) -> _t.Tensor:
+    """Returns the first half of input along an axis, times the sigmoid of the second."""
+    return _glu(input, axis)
+
+
+def group_norm(input: _t.TensorLike, num_groups: int, weight: _t.TensorLike | None = None, bias: _t.TensorLike | None = None, eps: float = 1e-05) -> _t.Tensor:
+    """Returns input, (batch, channels, ...), normalised over each of num_groups groups of
+    channels, times weight, plus bias."""
+    return _group_norm(input, num_groups, weight, bias, eps)
+
+
+def hardsigmoid(input: _t.TensorLike) -> _t.Tensor:
+    """Returns input / 6 + 1/2, limited to the range from 0 to 1."""
+    return _hardsigmoid(input)
+
+
+def hardswish(input: _t.TensorLike) -> _t.Tensor:
+    """Returns input times its hardsigmoid."""
+    return _hardswish(input)
+
+
+def hardtanh(input: _t.TensorLike, min_val: float = -1.0, max_val: float = 1.0) -> _t.Tensor:
+    """Returns input, limited to the range from min_val to max_val."""
+    return _hardtanh(input, min_val, max_val)
+
+
+def interpolate(input: _t.TensorLike, size: _t.Ints | None = None, scale_factor: _t.Floats | None = None, mode: str = "nearest", align_corners: bool | None = None, recompute_scale_factor: bool | None = None, antialias: bool = False) -> _t.Tensor:
+    """Returns input, (batch, channels, space), resized to size or by scale_factor. The mode is
+    "nearest", "nearest-exact", "area", or for one, two and three axes of space, "linear",
+    "bilinear" or "bicubic", and "trilinear". If space is sharded, only the edges move."""
+    return _interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+
+
+def kl_div(input: _t.TensorLike, target: _t.TensorLike, *, reduction: str = "mean", log_target: bool = False) -> _t.Tensor:
+    """Returns target * (log(target) - input), for an input of log-probabilities. The reduction
+    "batchmean" gives the divergence of each row on average, and "mean" divides by the number of
+    elements."""
+    return _kl_div(input, target, reduction, log_target)
+
+
+def l1_loss(input: _t.TensorLike, target: _t.TensorLike, *, reduction: str = "mean") -> _t.Tensor:
+    """Returns the absolute difference of input and target, which have one shape."""
+    return _l1_loss(input, target, reduction)
+
+
 def layer_norm(input: _t.TensorLike, normalized_shape: _t.Ints, weight: _t.TensorLike | None = None, bias: _t.TensorLike | None = None, eps: float = 1e-05) -> _t.Tensor:
     """Returns input with mean 0 and variance 1 over its last axes, which have normalized_shape,
     times weight, plus bias."""
     return _layer_norm(input, normalized_shape, weight, bias, eps)
 
 
+def leaky_relu(input: _t.TensorLike, negative_slope: float = 0.01) -> _t.Tensor:
+    """Returns input where it is positive, and negative_slope times it elsewhere."""
+    return _leaky_relu(input, negative_slope)
+
+
 def linear(input: _t.TensorLike, weight: _t.TensorLike, bias: _t.TensorLike | None = None) -> _t.Tensor:
     """Returns input @ weight.T + bias, for a weight of shape (out, in)."""
     return _linear(input, weight, bias)
+
+
+def linear_cross_entropy(input: _t.TensorLike, linear_weight: _t.TensorLike, target: _t.TensorLike, *, linear_bias: _t.TensorLike | None = None, weight: _t.TensorLike | None = None, reduction: str = "mean", ignore_index: int | None = -100, label_smoothing: float = 0.0) -> _t.Tensor:
+    """Returns cross_entropy(linear(input, linear_weight, linear_bias), target), and for class ids
+    never holds all the logits. If the classes are sharded, only a few numbers for each row
+    move."""
+    return _linear_cross_entropy(input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing)
 
 
 @_explains_keywords
@@ -85,14 +264,50 @@ def log_softmax(input: _t.TensorLike, axis: int = -1, *, dtype: _t.DType | None 
     return _log_softmax(input, axis, dtype)
 
 
+def logsigmoid(input: _t.TensorLike) -> _t.Tensor:
+    """Returns the logarithm of the sigmoid of input."""
+    return _logsigmoid(input)
+
+
 def mse_loss(input: _t.TensorLike, target: _t.TensorLike, *, reduction: str = "mean") -> _t.Tensor:
     """Returns the squared difference of input and target, which have one shape."""
     return _mse_loss(input, target, reduction)
 
 
+def nll_loss(input: _t.TensorLike, target: _t.TensorLike, weight: _t.TensorLike | None = None, *, ignore_index: int = -100, reduction: str = "mean") -> _t.Tensor:
+    """Returns minus the elements of input, (batch, classes, ...) or (classes,), that the ids in
+    target name, times their classes' weight. The mean divides by the total weight of the ids
+    that are not ignored."""
+    return _nll_loss(input, target, weight, ignore_index, reduction)
+
+
+@_takes_dim
+def normalize(input: _t.TensorLike, p: float = 2.0, axis: _t.Ints = 1, eps: float = 1e-12) -> _t.Tensor:
+    """Returns input divided by its p-norm along the axes, or by eps if that is more."""
+    return _normalize(input, p, axis, eps)
+
+
+def one_hot(tensor: _t.TensorLike, num_classes: int = -1) -> _t.Tensor:
+    """Returns int64 rows of num_classes, with a 1 at each id. By default the largest id decides
+    their length."""
+    return _one_hot(tensor, num_classes)
+
+
+def pad(input: _t.TensorLike, pad: _t.Ints, mode: str = "constant", value: _t.Scalar | None = None) -> _t.Tensor:
+    """Returns input with the widths in pad before and after its last axis, and then the one before
+    that, and so on. A negative width cuts. The mode is "constant", "reflect", "replicate" or
+    "circular"."""
+    return _pad_last(input, pad, mode, value)
+
+
 def relu(input: _t.TensorLike) -> _t.Tensor:
     """Returns input where it is positive, and 0 elsewhere."""
     return _relu(input)
+
+
+def relu6(input: _t.TensorLike) -> _t.Tensor:
+    """Returns input, limited to the range from 0 to 6."""
+    return _relu6(input)
 
 
 def rms_norm(input: _t.TensorLike, normalized_shape: _t.Ints, weight: _t.TensorLike | None = None, eps: float | None = None) -> _t.Tensor:
@@ -120,8 +335,20 @@ def silu(input: _t.TensorLike) -> _t.Tensor:
     return _silu(input)
 
 
+def smooth_l1_loss(input: _t.TensorLike, target: _t.TensorLike, *, reduction: str = "mean", beta: float = 1.0) -> _t.Tensor:
+    """Returns the absolute difference of input and target less beta / 2, or where that difference
+    is below beta, its square over 2 * beta."""
+    return _smooth_l1_loss(input, target, reduction, beta)
+
+
 @_explains_keywords
 def softmax(input: _t.TensorLike, axis: int = -1, *, dtype: _t.DType | None = None) -> _t.Tensor:
     """Returns exp(input), scaled to sum to 1 along an axis. With a dtype, input is cast to it
     first."""
     return _softmax(input, axis, dtype)
+
+
+def softplus(input: _t.TensorLike, beta: float = 1.0, threshold: float = 20.0) -> _t.Tensor:
+    """Returns log(1 + exp(beta * input)) / beta, or input where beta times it is above the
+    threshold."""
+    return _softplus(input, beta, threshold)

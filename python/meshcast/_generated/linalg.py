@@ -11,11 +11,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "matmul",
+    "outer",
     "vecdot",
     "vector_norm",
 ]
 
 _matmul = _c.op("matmul")
+_outer = _c.op("outer")
 _vecdot = _c.op("vecdot")
 _vector_norm = _c.op("vector_norm")
 
@@ -24,6 +26,11 @@ def matmul(x1: _t.TensorLike, x2: _t.TensorLike) -> _t.Tensor:
     """Returns the matrix product of x1 and x2. Leading axes broadcast, and a 1-D operand is a
     vector."""
     return _matmul(x1, x2)
+
+
+def outer(x1: _t.TensorLike, x2: _t.TensorLike) -> _t.Tensor:
+    """Returns the matrix of the products of two vectors' elements."""
+    return _outer(x1, x2)
 
 
 @_explains_keywords

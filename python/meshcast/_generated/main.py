@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .. import _c
 from .._device import create as _create
 from .._foreign import explains_keywords as _explains_keywords
+from .._foreign import takes_dim as _takes_dim
 
 if TYPE_CHECKING:
     from .. import _types as _t
@@ -26,6 +27,8 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bernoulli",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -43,12 +46,14 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "diagonal",
     "diff",
     "divide",
     "empty",
     "empty_like",
     "equal",
     "erf",
+    "erfinv",
     "exp",
     "expand_dims",
     "expm1",
@@ -62,10 +67,13 @@ __all__ = [
     "greater_equal",
     "hypot",
     "imag",
+    "index_add",
+    "isclose",
     "isfinite",
     "isin",
     "isinf",
     "isnan",
+    "lerp",
     "less",
     "less_equal",
     "linspace",
@@ -79,6 +87,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "masked_fill",
     "matmul",
     "matrix_transpose",
     "max",
@@ -87,21 +96,28 @@ __all__ = [
     "min",
     "minimum",
     "moveaxis",
+    "multinomial",
     "multiply",
+    "nan_to_num",
     "negative",
     "nextafter",
     "nonzero",
     "not_equal",
     "ones",
     "ones_like",
+    "outer",
     "pad",
     "permute_dims",
     "positive",
     "pow",
     "prod",
     "rand",
+    "rand_like",
     "randint",
+    "randint_like",
     "randn",
+    "randn_like",
+    "randperm",
     "real",
     "reciprocal",
     "remainder",
@@ -110,6 +126,8 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "scatter_add",
+    "scatter",
     "searchsorted",
     "sigmoid",
     "sign",
@@ -162,6 +180,8 @@ _asinh = _c.op("asinh")
 _atan = _c.op("atan")
 _atan2 = _c.op("atan2")
 _atanh = _c.op("atanh")
+_bernoulli = _c.op("bernoulli")
+_bincount = _c.op("bincount")
 _bitwise_and = _c.op("bitwise_and")
 _bitwise_invert = _c.op("bitwise_invert")
 _bitwise_left_shift = _c.op("bitwise_left_shift")
@@ -179,12 +199,14 @@ _cosh = _c.op("cosh")
 _count_nonzero = _c.op("count_nonzero")
 _cumulative_prod = _c.op("cumulative_prod")
 _cumulative_sum = _c.op("cumulative_sum")
+_diagonal = _c.op("diagonal")
 _diff = _c.op("diff")
 _divide = _c.op("divide")
 _empty = _c.op("empty")
 _empty_like = _c.op("empty_like")
 _equal = _c.op("equal")
 _erf = _c.op("erf")
+_erfinv = _c.op("erfinv")
 _exp = _c.op("exp")
 _expand_dims = _c.op("expand_dims")
 _expm1 = _c.op("expm1")
@@ -198,10 +220,13 @@ _greater = _c.op("greater")
 _greater_equal = _c.op("greater_equal")
 _hypot = _c.op("hypot")
 _imag = _c.op("imag")
+_index_add = _c.op("index_add")
+_isclose = _c.op("isclose")
 _isfinite = _c.op("isfinite")
 _isin = _c.op("isin")
 _isinf = _c.op("isinf")
 _isnan = _c.op("isnan")
+_lerp = _c.op("lerp")
 _less = _c.op("less")
 _less_equal = _c.op("less_equal")
 _linspace = _c.op("linspace")
@@ -215,6 +240,7 @@ _logical_not = _c.op("logical_not")
 _logical_or = _c.op("logical_or")
 _logical_xor = _c.op("logical_xor")
 _logsumexp = _c.op("logsumexp")
+_masked_fill = _c.op("masked_fill")
 _matmul = _c.op("matmul")
 _matrix_transpose = _c.op("matrix_transpose")
 _max = _c.op("max")
@@ -223,21 +249,28 @@ _mean = _c.op("mean")
 _min = _c.op("min")
 _minimum = _c.op("minimum")
 _moveaxis = _c.op("moveaxis")
+_multinomial = _c.op("multinomial")
 _multiply = _c.op("multiply")
+_nan_to_num = _c.op("nan_to_num")
 _negative = _c.op("negative")
 _nextafter = _c.op("nextafter")
 _nonzero = _c.tuple_op("nonzero")
 _not_equal = _c.op("not_equal")
 _ones = _c.op("ones")
 _ones_like = _c.op("ones_like")
+_outer = _c.op("outer")
 _pad = _c.op("pad")
 _permute_dims = _c.op("permute_dims")
 _positive = _c.op("positive")
 _pow = _c.op("pow")
 _prod = _c.op("prod")
 _rand = _c.op("rand")
+_rand_like = _c.op("rand_like")
 _randint = _c.op("randint")
+_randint_like = _c.op("randint_like")
 _randn = _c.op("randn")
+_randn_like = _c.op("randn_like")
+_randperm = _c.op("randperm")
 _real = _c.op("real")
 _reciprocal = _c.op("reciprocal")
 _remainder = _c.op("remainder")
@@ -246,6 +279,8 @@ _reshape = _c.op("reshape")
 _roll = _c.op("roll")
 _round = _c.op("round")
 _rsqrt = _c.op("rsqrt")
+_scatter_add = _c.op("scatter_add")
+_scatter_elements = _c.op("scatter_elements")
 _searchsorted = _c.op("searchsorted")
 _sigmoid = _c.op("sigmoid")
 _sign = _c.op("sign")
@@ -367,6 +402,17 @@ def atanh(x: _t.TensorLike) -> _t.Tensor:
     return _atanh(x)
 
 
+def bernoulli(input: _t.TensorLike, *, generator: _t.Generator | None = None) -> _t.Tensor:
+    """Returns 1 with each probability in input, and otherwise 0, in its dtype and layout."""
+    return _bernoulli(input, generator)
+
+
+def bincount(input: _t.TensorLike, weights: _t.TensorLike | None = None, minlength: int = 0) -> _t.Tensor:
+    """Returns how often each integer from 0 to the largest occurs in a vector, or the sum of its
+    weights. The result has minlength or more."""
+    return _bincount(input, weights, minlength)
+
+
 def bitwise_and(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     """Returns x1 & x2, for integers or bools."""
     return _bitwise_and(x1, x2)
@@ -461,6 +507,13 @@ def cumulative_sum(x: _t.TensorLike, axis: int | None = None, *, dtype: _t.DType
     return _cumulative_sum(x, axis, dtype, include_initial)
 
 
+@_takes_dim
+def diagonal(x: _t.TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> _t.Tensor:
+    """Returns, along a new last axis, the elements of x whose index on axis2 is that on axis1 plus
+    offset. In linalg those are the last two axes."""
+    return _diagonal(x, offset, axis1, axis2)
+
+
 @_explains_keywords
 def diff(x: _t.TensorLike, *, axis: int = -1, n: int = 1, prepend: _t.TensorLike | None = None, append: _t.TensorLike | None = None) -> _t.Tensor:
     """Returns the differences of neighbours along an axis, taken n times, after joining prepend
@@ -491,6 +544,11 @@ def equal(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
 def erf(x: _t.TensorLike) -> _t.Tensor:
     """Returns the error function of x."""
     return _erf(x)
+
+
+def erfinv(x: _t.TensorLike) -> _t.Tensor:
+    """Returns the inverse of erf."""
+    return _erfinv(x)
 
 
 def exp(x: _t.TensorLike) -> _t.Tensor:
@@ -560,6 +618,19 @@ def imag(x: _t.TensorLike) -> _t.Tensor:
     return _imag(x)
 
 
+@_takes_dim
+def index_add(input: _t.TensorLike, axis: int, index: _t.TensorLike, source: _t.TensorLike, *, alpha: _t.Scalar = 1) -> _t.Tensor:
+    """Returns input with alpha times each slice of source along an axis added to the slice that
+    index names."""
+    return _index_add(input, axis, index, source, alpha)
+
+
+def isclose(input: _t.Operand, other: _t.Operand, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> _t.Tensor:
+    """Returns where input is within atol + rtol * abs(other) of other. An infinity is close only
+    to itself."""
+    return _isclose(input, other, rtol, atol, equal_nan)
+
+
 def isfinite(x: _t.TensorLike) -> _t.Tensor:
     """Returns whether x is neither infinite nor NaN."""
     return _isfinite(x)
@@ -578,6 +649,11 @@ def isinf(x: _t.TensorLike) -> _t.Tensor:
 def isnan(x: _t.TensorLike) -> _t.Tensor:
     """Returns whether x is NaN."""
     return _isnan(x)
+
+
+def lerp(input: _t.TensorLike, end: _t.TensorLike, weight: _t.Operand) -> _t.Tensor:
+    """Returns input + weight * (end - input), exactly at the weights 0 and 1."""
+    return _lerp(input, end, weight)
 
 
 def less(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
@@ -646,6 +722,11 @@ def logsumexp(x: _t.TensorLike, axis: _t.Ints | None = None, *, keepdims: bool =
     return _logsumexp(x, axis, keepdims)
 
 
+def masked_fill(input: _t.TensorLike, mask: _t.TensorLike, value: _t.Operand) -> _t.Tensor:
+    """Returns input with value, a number or a 0-d tensor, where mask is true. The two broadcast."""
+    return _masked_fill(input, mask, value)
+
+
 def matmul(x1: _t.TensorLike, x2: _t.TensorLike) -> _t.Tensor:
     """Returns the matrix product of x1 and x2. Leading axes broadcast, and a 1-D operand is a
     vector."""
@@ -692,9 +773,21 @@ def moveaxis(x: _t.TensorLike, source: _t.Ints, destination: _t.Ints) -> _t.Tens
     return _moveaxis(x, source, destination)
 
 
+def multinomial(input: _t.TensorLike, num_samples: int, replacement: bool = False, *, generator: _t.Generator | None = None) -> _t.Tensor:
+    """Returns num_samples indices for a vector, or each row of a matrix, drawn in proportion to
+    its elements."""
+    return _multinomial(input, num_samples, replacement, generator)
+
+
 def multiply(x1: _t.Operand, x2: _t.Operand) -> _t.Tensor:
     """Returns x1 * x2."""
     return _multiply(x1, x2)
+
+
+def nan_to_num(input: _t.TensorLike, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> _t.Tensor:
+    """Returns input with numbers in place of NaN and the infinities: by default 0, and the ends of
+    its dtype's range."""
+    return _nan_to_num(input, nan, posinf, neginf)
 
 
 def negative(x: _t.TensorLike) -> _t.Tensor:
@@ -726,6 +819,11 @@ def ones(shape: _t.Ints, *, dtype: _t.DType | None = None, device: _t.Device | N
 def ones_like(x: _t.TensorLike, *, dtype: _t.DType | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns ones with the shape and layout of x."""
     return _create("ones_like", _ones_like, device, requires_grad, x, dtype)
+
+
+def outer(x1: _t.TensorLike, x2: _t.TensorLike) -> _t.Tensor:
+    """Returns the matrix of the products of two vectors' elements."""
+    return _outer(x1, x2)
 
 
 def pad(x: _t.TensorLike, pad_width: _t.IntPairs, mode: str = "constant", *, constant_values: _t.Scalar = 0) -> _t.Tensor:
@@ -762,14 +860,36 @@ def rand(shape: _t.Ints, *, dtype: _t.DType | None = None, generator: _t.Generat
     return _create("rand", _rand, device, requires_grad, shape, dtype, generator)
 
 
+def rand_like(x: _t.TensorLike, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
+    """Returns random numbers uniform on [0, 1), with the shape and layout of x."""
+    return _create("rand_like", _rand_like, device, requires_grad, x, dtype, generator)
+
+
 def randint(low: int, high: int, shape: _t.Ints, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns random integers, uniform on [low, high)."""
     return _create("randint", _randint, device, requires_grad, low, high, shape, dtype, generator)
 
 
+def randint_like(x: _t.TensorLike, low: int, high: int | None = None, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
+    """Returns random integers, uniform on [low, high), or on [0, low) if there is no high, with
+    the shape and layout of x."""
+    return _create("randint_like", _randint_like, device, requires_grad, x, low, high, dtype, generator)
+
+
 def randn(shape: _t.Ints, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
     """Returns random numbers from the standard normal distribution."""
     return _create("randn", _randn, device, requires_grad, shape, dtype, generator)
+
+
+def randn_like(x: _t.TensorLike, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
+    """Returns random numbers from the standard normal distribution, with the shape and layout of
+    x."""
+    return _create("randn_like", _randn_like, device, requires_grad, x, dtype, generator)
+
+
+def randperm(n: int, *, dtype: _t.DType | None = None, generator: _t.Generator | None = None, device: _t.Device | None = None, requires_grad: bool = False) -> _t.Tensor:
+    """Returns the integers below n in a random order."""
+    return _create("randperm", _randperm, device, requires_grad, n, dtype, generator)
 
 
 def real(x: _t.TensorLike) -> _t.Tensor:
@@ -815,6 +935,20 @@ def round(x: _t.TensorLike) -> _t.Tensor:
 def rsqrt(x: _t.TensorLike) -> _t.Tensor:
     """Returns 1 / sqrt(x)."""
     return _rsqrt(x)
+
+
+@_takes_dim
+def scatter_add(input: _t.TensorLike, axis: int, index: _t.TensorLike, src: _t.TensorLike) -> _t.Tensor:
+    """Returns input with each element of src added at its own position, but on one axis where
+    index says."""
+    return _scatter_add(input, axis, index, src)
+
+
+@_takes_dim
+def scatter(input: _t.TensorLike, axis: int, index: _t.TensorLike, src: _t.Operand) -> _t.Tensor:
+    """Returns input with each element of src at its own position, but on one axis where index
+    says. Of several writes to one place, the last wins."""
+    return _scatter_elements(input, axis, index, src)
 
 
 def searchsorted(x1: _t.TensorLike, x2: _t.Operand, *, side: str = "left", sorter: _t.TensorLike | None = None) -> _t.Tensor:

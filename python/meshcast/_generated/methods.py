@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from .. import _c
 from .._foreign import explains_keywords as _explains_keywords
+from .._foreign import takes_dim as _takes_dim
 from .main import TopkResult
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ _argmax = _c.op("argmax")
 _argmin = _c.op("argmin")
 _argsort = _c.op("argsort")
 _astype = _c.op("astype")
+_bernoulli = _c.op("bernoulli")
+_bincount = _c.op("bincount")
 _ceil = _c.op("ceil")
 _clip = _c.op("clip")
 _clone = _c.op("clone")
@@ -25,25 +28,35 @@ _count_nonzero = _c.op("count_nonzero")
 _cumulative_prod = _c.op("cumulative_prod")
 _cumulative_sum = _c.op("cumulative_sum")
 _detach = _c.op("detach")
+_diagonal = _c.op("diagonal")
 _erf = _c.op("erf")
 _exp = _c.op("exp")
 _flatten = _c.op("flatten")
 _flip = _c.op("flip")
 _floor = _c.op("floor")
+_index_add = _c.op("index_add")
+_isclose = _c.op("isclose")
 _isfinite = _c.op("isfinite")
 _isinf = _c.op("isinf")
 _isnan = _c.op("isnan")
+_lerp = _c.op("lerp")
 _log = _c.op("log")
 _logsumexp = _c.op("logsumexp")
+_masked_fill = _c.op("masked_fill")
 _max = _c.op("max")
 _mean = _c.op("mean")
 _min = _c.op("min")
+_multinomial = _c.op("multinomial")
+_nan_to_num = _c.op("nan_to_num")
 _nonzero = _c.tuple_op("nonzero")
+_outer = _c.op("outer")
 _pow = _c.op("pow")
 _prod = _c.op("prod")
 _reciprocal = _c.op("reciprocal")
 _round = _c.op("round")
 _rsqrt = _c.op("rsqrt")
+_scatter_add = _c.op("scatter_add")
+_scatter_elements = _c.op("scatter_elements")
 _sign = _c.op("sign")
 _sin = _c.op("sin")
 _sort = _c.op("sort")
@@ -104,6 +117,15 @@ class Methods(_c.TensorBase):
         ends of the range, and NaN gives 0."""
         return _astype(self, dtype)
 
+    def bernoulli(self, *, generator: _t.Generator | None = None) -> _t.Tensor:
+        """Returns 1 with each probability in input, and otherwise 0, in its dtype and layout."""
+        return _bernoulli(self, generator)
+
+    def bincount(self, weights: _t.TensorLike | None = None, minlength: int = 0) -> _t.Tensor:
+        """Returns how often each integer from 0 to the largest occurs in a vector, or the sum of
+        its weights. The result has minlength or more."""
+        return _bincount(self, weights, minlength)
+
     def ceil(self) -> _t.Tensor:
         """Returns x rounded up."""
         return _ceil(self)
@@ -142,6 +164,12 @@ class Methods(_c.TensorBase):
         """Returns the value of x, cut off from the graph."""
         return _detach(self)
 
+    @_takes_dim
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> _t.Tensor:
+        """Returns, along a new last axis, the elements of x whose index on axis2 is that on axis1
+        plus offset. In linalg those are the last two axes."""
+        return _diagonal(self, offset, axis1, axis2)
+
     def erf(self) -> _t.Tensor:
         """Returns the error function of x."""
         return _erf(self)
@@ -164,6 +192,17 @@ class Methods(_c.TensorBase):
         """Returns x rounded down."""
         return _floor(self)
 
+    @_takes_dim
+    def index_add(self, axis: int, index: _t.TensorLike, source: _t.TensorLike, *, alpha: _t.Scalar = 1) -> _t.Tensor:
+        """Returns input with alpha times each slice of source along an axis added to the slice
+        that index names."""
+        return _index_add(self, axis, index, source, alpha)
+
+    def isclose(self, other: _t.Operand, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> _t.Tensor:
+        """Returns where input is within atol + rtol * abs(other) of other. An infinity is close
+        only to itself."""
+        return _isclose(self, other, rtol, atol, equal_nan)
+
     def isfinite(self) -> _t.Tensor:
         """Returns whether x is neither infinite nor NaN."""
         return _isfinite(self)
@@ -176,6 +215,10 @@ class Methods(_c.TensorBase):
         """Returns whether x is NaN."""
         return _isnan(self)
 
+    def lerp(self, end: _t.TensorLike, weight: _t.Operand) -> _t.Tensor:
+        """Returns input + weight * (end - input), exactly at the weights 0 and 1."""
+        return _lerp(self, end, weight)
+
     def log(self) -> _t.Tensor:
         """Returns the natural logarithm of x."""
         return _log(self)
@@ -184,6 +227,11 @@ class Methods(_c.TensorBase):
     def logsumexp(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
         """Returns log(sum(exp(x))) along the axes, without overflow on the way."""
         return _logsumexp(self, axis, keepdims)
+
+    def masked_fill(self, mask: _t.TensorLike, value: _t.Operand) -> _t.Tensor:
+        """Returns input with value, a number or a 0-d tensor, where mask is true. The two
+        broadcast."""
+        return _masked_fill(self, mask, value)
 
     @_explains_keywords
     def max(self, axis: _t.Ints | None = None, *, keepdims: bool = False) -> _t.Tensor:
@@ -202,10 +250,24 @@ class Methods(_c.TensorBase):
         gradient evenly."""
         return _min(self, axis, keepdims)
 
+    def multinomial(self, num_samples: int, replacement: bool = False, *, generator: _t.Generator | None = None) -> _t.Tensor:
+        """Returns num_samples indices for a vector, or each row of a matrix, drawn in proportion
+        to its elements."""
+        return _multinomial(self, num_samples, replacement, generator)
+
+    def nan_to_num(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> _t.Tensor:
+        """Returns input with numbers in place of NaN and the infinities: by default 0, and the
+        ends of its dtype's range."""
+        return _nan_to_num(self, nan, posinf, neginf)
+
     def nonzero(self) -> tuple[_t.Tensor, ...]:
         """Returns, for each axis, the indices of the elements of x that are not zero, in row-major
         order."""
         return _nonzero(self)
+
+    def outer(self, x2: _t.TensorLike) -> _t.Tensor:
+        """Returns the matrix of the products of two vectors' elements."""
+        return _outer(self, x2)
 
     def pow(self, x2: _t.Operand) -> _t.Tensor:
         """Returns x1 to the power x2. An integer to a negative power is an error."""
@@ -228,6 +290,18 @@ class Methods(_c.TensorBase):
     def rsqrt(self) -> _t.Tensor:
         """Returns 1 / sqrt(x)."""
         return _rsqrt(self)
+
+    @_takes_dim
+    def scatter_add(self, axis: int, index: _t.TensorLike, src: _t.TensorLike) -> _t.Tensor:
+        """Returns input with each element of src added at its own position, but on one axis where
+        index says."""
+        return _scatter_add(self, axis, index, src)
+
+    @_takes_dim
+    def scatter(self, axis: int, index: _t.TensorLike, src: _t.Operand) -> _t.Tensor:
+        """Returns input with each element of src at its own position, but on one axis where index
+        says. Of several writes to one place, the last wins."""
+        return _scatter_elements(self, axis, index, src)
 
     def sign(self) -> _t.Tensor:
         """Returns -1, 0 or 1 for the sign of x, and NaN for NaN."""

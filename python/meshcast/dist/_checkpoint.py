@@ -45,7 +45,7 @@ def load_state_dict(
     choice: _go.RandomChoice = "if_resuming"
     if random_state is not None:
         choice = "restored" if _api.flag(op, "random_state", random_state) else "kept"
-    where, described = encoded_path(op, path), Described(state)
+    described = Described(state, where := encoded_path(op, path))
     loaded = _go.checkpoint_load(described.root.node, where, choice)
     changes = Changes(described.root, _go.loaded_values(loaded))
     try:

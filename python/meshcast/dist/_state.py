@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import json
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
@@ -10,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _go
+from .. import _dtypes, _go
 from .._asarray import from_foreign, is_tensor
 from .._errors import Error
+from .._generated.main import zeros
 from .._go import State
 from .._nested import expanded_size, require_memory
 from .._random import Generator
 from ..nn import Module
+from ..optim import Optimizer
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
@@ -55,6 +58,8 @@ class Item:
     children: dict[Any, Item] = field(default_factory=dict)
     # What state_dict() returned, or the tensor that stands in for a NumPy array.
     inner: Any = None
+    # The object's own state dict, if inner has more.
+    before: Any = None
 
 
 def _is_stateful(value: object) -> bool:
@@ -99,7 +104,9 @@ def _parsed(node: State) -> Any:
 class Described:
     """A state, with what Go needs to know of it. Go reports any mistake, in every process."""
 
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, source: bytes | None = None) -> None:
+        """The source is the checkpoint that will be loaded, if one will."""
+        self._source, self._keys = source, list[object]()
         self._around: list[int] = []
         # An array in several places is one tensor, so that Go sees the tie.
         self._arrays: dict[int, tuple[object, Tensor]] = {}
@@ -132,6 +139,21 @@ class Described:
         finally:
             self._around.pop()
 
+    def _child(self, key: object, value: object) -> Item:
+        self._keys.append(key)
+        try:
+            return self._item(value)
+        finally:
+            self._keys.pop()
+
+    @functools.cached_property
+    def _saved(self) -> State | None:
+        try:
+            return None if self._source is None else _go.checkpoint_outline(self._source)
+        except Error:
+            # The load reports it, in every process.
+            return None
+
     def _array(self, array: np.ndarray[Any, Any]) -> Tensor:
         if id(array) not in self._arrays:
             self._arrays[id(array)] = array, _as_tensor(array)
@@ -147,24 +169,49 @@ class Described:
         if isinstance(value, Generator):
             return Item(value, State("generator", generator=value))
         if _is_stateful(value):
-            inner = self._measured(
-                value._state_to_fill() if isinstance(value, Module) else value.state_dict()
-            )
+            state_dict = value._state_to_fill() if isinstance(value, Module) else value.state_dict()
+            before = None
+            if isinstance(value, Optimizer) and value._own is not None and self._saved is not None:
+                # A user's optimizer makes its state in its first step, which may be yet to come.
+                saved = _outlined(self._saved, [*self._keys, "state"])
+                before, state_dict = state_dict, state_dict | {"state": value._own.to_fill(saved)}
+            inner = self._measured(state_dict)
             if inner.node.kind not in ("dict", "refused"):
                 return Item(value, _refused("has a state_dict that does not return a dict"))
             node = inner.node._replace(text=inner.node.text or "whole")
-            return Item(value, node, inner.children, inner)
+            return Item(value, node, inner.children, inner, before)
         if isinstance(value, Mapping):
-            children = {key: self._item(child) for key, child in value.items()}
+            children = {key: self._child(key, child) for key, child in value.items()}
             items = [child.node._replace(key=_plain(key)) for key, child in children.items()]
             if any(item.key and item.key.kind not in ("str", "int") for item in items):
                 return Item(value, _refused("must have only valid strings and integers as keys"))
             return Item(value, State("dict", items=items), children)
         if isinstance(value, list | tuple):
-            children = dict(enumerate(map(self._item, value)))
+            children = {index: self._child(index, child) for index, child in enumerate(value)}
             kind: _go.StateKind = "list" if isinstance(value, list) else "tuple"
             return Item(value, State(kind, items=[c.node for c in children.values()]), children)
         return Item(value, _plain(value))
+
+
+def _by_key(node: State) -> dict[Any, State]:
+    return {_parsed(item.key) if item.key else i: item for i, item in enumerate(node.items)}
+
+
+def _outlined(node: State, keys: list[object]) -> dict[Any, Any]:
+    """Returns the dict at a path of a checkpoint's outline, with zeros on meta for its tensors."""
+
+    def value(node: State) -> Any:
+        if node.kind == "tensor":
+            dtype = next(each for each in _dtypes.ALL if each.name == node.scalar_type)
+            return zeros(json.loads(node.text), dtype=dtype, device="meta")
+        if node.kind in _PARSERS:
+            return _parsed(node)
+        values = {key: value(item) for key, item in _by_key(node).items()}
+        return values if node.kind == "dict" else list(values.values())
+
+    for key in keys:
+        node = _by_key(node).get(key, State("dict"))
+    return value(node) if node.kind == "dict" else {}
 
 
 def _as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
@@ -201,7 +248,7 @@ class Changes:
         mine: Any = old.value if old else None
         kind = node.kind
         if old and isinstance(old.inner, Item):
-            before = _snapshot(old.inner)
+            before = _snapshot(old.inner) if old.before is None else old.before
             state_dict = self._value(old.inner, node, in_place=False)
             self._undo.append((mine, before))
             mine.load_state_dict(state_dict)

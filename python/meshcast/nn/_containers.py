@@ -1,13 +1,28 @@
-"""Modules that hold others."""
+"""Modules that hold other modules, or parameters."""
 
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .. import _api
 from .._errors import MissingKeyError, OutOfRangeError, wrong_type
 from ._module import Module
+from ._parameter import Parameter
+
+if TYPE_CHECKING:
+    from .._types import TensorLike
+
+
+def _pick(holder: Module, items: list[Any], index: int | slice) -> Any:
+    op = type(holder).__name__
+    kind = "parameters" if isinstance(holder, ParameterList) else "modules"
+    try:
+        return items[index]
+    except IndexError:
+        raise OutOfRangeError(f"{op}: index {index} is outside {len(items)} {kind}") from None
+    except (TypeError, ValueError):
+        raise wrong_type(op, "index", "an integer or a slice of integers", index) from None
 
 
 class _Container(Module):
@@ -47,26 +62,17 @@ class ModuleList(_Container):
         return iter(self._by_name().values())
 
     def __getitem__(self, index: int | slice) -> Any:
-        found = self._pick(list(self), index)
+        found = _pick(self, list(self), index)
         return self._of(found) if isinstance(index, slice) else found
 
     def __setitem__(self, index: int, module: Module) -> None:
         position = _api.integer(type(self).__name__, "index", index)
-        self._put(self._pick(list(self._by_name()), position), module)
-
-    def _pick(self, items: list[Any], index: int | slice) -> Any:
-        op = type(self).__name__
-        try:
-            return items[index]
-        except IndexError:
-            raise OutOfRangeError(f"{op}: index {index} is outside {len(items)} modules") from None
-        except (TypeError, ValueError):
-            raise wrong_type(op, "index", "an integer or a slice of integers", index) from None
+        self._put(_pick(self, list(self._by_name()), position), module)
 
     def __delitem__(self, index: int | slice) -> None:
         """Removes modules, and numbers the rest again."""
         names = list(members := self._by_name())
-        self._pick(names, index)
+        _pick(self, names, index)
         del names[index]
         for name in members:
             delattr(self, name)
@@ -127,3 +133,41 @@ class ModuleDict(_Container):
     def items(self) -> ItemsView[str, Module]:
         """Returns the names with their modules."""
         return self._by_name().items()
+
+
+class ParameterList(Module):
+    """Holds parameters under the names 0, 1 and so on. A plain tensor becomes one."""
+
+    def __init__(self, values: Iterable[TensorLike] | None = None) -> None:
+        self.extend(() if values is None else values)
+
+    def _put(self, index: int, value: TensorLike) -> None:
+        self.register_parameter(
+            str(index), value if isinstance(value, Parameter) else Parameter(value)
+        )
+
+    def append(self, value: TensorLike) -> Self:
+        """Adds a parameter at the end."""
+        return self.extend([value])
+
+    def extend(self, values: Iterable[TensorLike]) -> Self:
+        """Adds parameters at the end."""
+        if not isinstance(values, Iterable) or hasattr(values, "shape"):
+            raise wrong_type("ParameterList", "values", "an iterable of tensors", values)
+        for index, value in enumerate(values, len(self)):
+            self._put(index, value)
+        return self
+
+    def __len__(self) -> int:
+        return len(self._members(Parameter))
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self._members(Parameter))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        found = _pick(self, list(self), index)
+        return ParameterList(found) if isinstance(index, slice) else found
+
+    def __setitem__(self, index: int, value: TensorLike) -> None:
+        position = _api.integer("ParameterList", "index", index)
+        self._put(_pick(self, list(range(len(self))), position), value)

@@ -1,11 +1,14 @@
-"""The modules that have no parameters: activations and losses."""
+"""The modules that have no parameters: mostly activations.
+
+They take ``inplace`` as PyTorch's do, but always leave their input as it is.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._asarray import as_optional_tensor, as_tensor
-from .._foreign import explains_keywords
+from .._asarray import as_tensor
+from .._foreign import explains_keywords, takes_dim
 from .._generated.main import tanh
 from . import functional as F
 from ._module import Module
@@ -28,6 +31,11 @@ class GELU(Module):
 class ReLU(Module):
     """Is ``F.relu`` as a module."""
 
+    inplace = False
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
     def forward(self, input: TensorLike) -> Tensor:
         """Applies the function."""
         return F.relu(input)
@@ -35,6 +43,11 @@ class ReLU(Module):
 
 class SiLU(Module):
     """Is ``F.silu`` as a module."""
+
+    inplace = False
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
 
     def forward(self, input: TensorLike) -> Tensor:
         """Applies the function."""
@@ -89,39 +102,128 @@ class Identity(Module):
         return input
 
 
-class CrossEntropyLoss(Module):
-    """Is ``F.cross_entropy`` as a module, so the classes are on the last axis."""
+class LeakyReLU(Module):
+    """Is ``F.leaky_relu`` as a module."""
 
-    def __init__(
-        self,
-        weight: TensorLike | None = None,
-        *,
-        ignore_index: int = -100,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-    ) -> None:
-        self.register_buffer("weight", as_optional_tensor("CrossEntropyLoss", "weight", weight))
-        self.ignore_index, self.reduction = ignore_index, reduction
-        self.label_smoothing = label_smoothing
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope = negative_slope
+        self.inplace = inplace
 
-    def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
-        """Returns the loss of logits against class ids or probabilities."""
-        return F.cross_entropy(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.leaky_relu(input, self.negative_slope)
 
 
-class MSELoss(Module):
-    """Is ``F.mse_loss`` as a module."""
+class ELU(Module):
+    """Is ``F.elu`` as a module."""
 
-    def __init__(self, *, reduction: str = "mean") -> None:
-        self.reduction = reduction
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = alpha
+        self.inplace = inplace
 
-    def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
-        """Returns the squared difference."""
-        return F.mse_loss(input, target, reduction=self.reduction)
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.elu(input, self.alpha)
+
+
+class Softplus(Module):
+    """Is ``F.softplus`` as a module."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta = beta
+        self.threshold = threshold
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.softplus(input, self.beta, self.threshold)
+
+
+class LogSigmoid(Module):
+    """Is ``F.logsigmoid`` as a module."""
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.logsigmoid(input)
+
+
+class Hardtanh(Module):
+    """Is ``F.hardtanh`` as a module."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        self.min_val = min_val
+        self.max_val = max_val
+        self.inplace = inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.hardtanh(input, self.min_val, self.max_val)
+
+
+class ReLU6(Module):
+    """Is ``F.relu6`` as a module."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.relu6(input)
+
+
+class Hardsigmoid(Module):
+    """Is ``F.hardsigmoid`` as a module."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.hardsigmoid(input)
+
+
+class Hardswish(Module):
+    """Is ``F.hardswish`` as a module."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.hardswish(input)
+
+
+class GLU(Module):
+    """Is ``F.glu`` as a module."""
+
+    @takes_dim
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = axis
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.glu(input, self.axis)
+
+
+class LogSoftmax(Module):
+    """Is ``F.log_softmax`` as a module."""
+
+    @takes_dim
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = axis
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.log_softmax(input, self.axis)
+
+
+class CosineSimilarity(Module):
+    """Is ``F.cosine_similarity`` as a module."""
+
+    @takes_dim
+    def __init__(self, axis: int = 1, eps: float = 1e-8) -> None:
+        self.axis = axis
+        self.eps = eps
+
+    def forward(self, x1: TensorLike, x2: TensorLike) -> Tensor:
+        """Applies the function."""
+        return F.cosine_similarity(x1, x2, self.axis, self.eps)

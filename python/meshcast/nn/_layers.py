@@ -20,10 +20,16 @@ if TYPE_CHECKING:
     from .._types import Tensor, TensorLike
 
 
-def _checked_dtype(op: str, dtype: DType | None) -> DType:
+def checked_dtype(op: str, dtype: DType | None) -> DType:
+    """Checks a layer's dtype, which is float32 by default."""
     if not isinstance(dtype, DType | None):
         raise wrong_type(op, "dtype", "a dtype", dtype)
     return dtype or float32
+
+
+def filled_parameter(op: str, shape: Sequence[int], value: float, dtype: DType | None) -> Parameter:
+    """Returns a new parameter in which every element is the same."""
+    return Parameter._adopt(_go.norm_weight(op, shape, value, checked_dtype(op, dtype)))
 
 
 class Linear(Quantizable):
@@ -38,7 +44,7 @@ class Linear(Quantizable):
         op = "Linear"
         self.in_features = _api.integer(op, "in_features", in_features)
         self.out_features = _api.integer(op, "out_features", out_features)
-        settings = _api.flag(op, "bias", bias), _checked_dtype(op, dtype)
+        settings = _api.flag(op, "bias", bias), checked_dtype(op, dtype)
         made = _go.linear_weights(self.in_features, self.out_features, *settings)
         self.weight = Parameter._adopt(made.weight)
         self.bias = None if made.bias is None else Parameter._adopt(made.bias)
@@ -87,7 +93,7 @@ class Embedding(Quantizable):
                 )
             padding_idx %= rows
         self.padding_idx = padding_idx
-        table = _go.embedding_weight(rows, width, _checked_dtype(op, dtype))
+        table = _go.embedding_weight(rows, width, checked_dtype(op, dtype))
         self.weight = Parameter._adopt(table)
         if padding_idx is not None:
             with no_grad():
@@ -114,8 +120,7 @@ class _Norm(Module):
         self.weight = self._filled(op, 1.0, dtype) if affine else None
 
     def _filled(self, op: str, value: float, dtype: DType | None) -> Parameter:
-        made = _go.norm_weight(op, self.normalized_shape, value, _checked_dtype(op, dtype))
-        return Parameter._adopt(made)
+        return filled_parameter(op, self.normalized_shape, value, dtype)
 
     def extra_repr(self) -> str:
         """Returns the settings that ``repr`` shows."""

@@ -1,4 +1,4 @@
-"""The learning-rate schedule."""
+"""What schedules share, and one that warms up and then falls."""
 
 from __future__ import annotations
 
@@ -13,22 +13,48 @@ from ._optimizer import Optimizer
 _OP = "WarmupCosineLR"
 
 
-class WarmupCosineLR:
+class Schedule:
+    """Sets an optimizer's rates, step by step. A compiled step repeats that in each replay."""
+
+    last_epoch = _replay.Watched[int]()
+
+    def _begin(self, op: str, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise wrong_type(op, "optimizer", "an optimizer", optimizer)
+        _replay.refuse("the call makes a schedule")
+        self.optimizer = optimizer
+
+    def _go_to(self, step: int) -> None:
+        raise NotImplementedError
+
+    def _members(self) -> list[Schedule]:
+        return [self]
+
+    def step(self) -> None:
+        """Sets the rates for the next step."""
+        _replay.repeat(self._advance)
+
+    def _advance(self) -> None:
+        for state in *map(vars, self._members()), *self.optimizer._groups:
+            _replay.on_failure(functools.partial(state.update, dict(state)))
+        self._go_to(vars(self)["last_epoch"] + 1)
+
+    def get_last_lr(self) -> list[float]:
+        """Returns each group's rate."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+
+class WarmupCosineLR(Schedule):
     """Raises each group's rate in a line for warmup_steps, then lowers it along half a cosine.
 
     From total_steps on it is min_ratio of the group's ``initial_lr``, which is the rate
     that the group had when it was first scheduled. Call ``step`` after the optimizer's.
     """
 
-    last_epoch = _replay.Watched[int]()
-
     def __init__(
         self, optimizer: Optimizer, warmup_steps: int, total_steps: int, min_ratio: float = 0.0
     ) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise wrong_type(_OP, "optimizer", "an optimizer", optimizer)
-        _replay.refuse("the call makes a schedule")
-        self.optimizer = optimizer
+        self._begin(_OP, optimizer)
         self._seek(0, warmup_steps, total_steps, min_ratio)
 
     def _seek(self, step: int, warmup_steps: int, total_steps: int, min_ratio: float) -> None:
@@ -46,19 +72,8 @@ class WarmupCosineLR:
         for group in self.optimizer._groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * self._factor
 
-    def step(self) -> None:
-        """Sets the rates for the next step."""
-        _replay.repeat(self._advance)
-
-    def _advance(self) -> None:
-        for state in vars(self), *self.optimizer._groups:
-            _replay.on_failure(functools.partial(state.update, dict(state)))
-        step = vars(self)["last_epoch"] + 1
+    def _go_to(self, step: int) -> None:
         self._seek(step, self.warmup_steps, self.total_steps, self.min_ratio)
-
-    def get_last_lr(self) -> list[float]:
-        """Returns each group's rate."""
-        return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the schedule and its position, as plain values."""

@@ -103,6 +103,10 @@ def add_initializer(name, *args):
 
 for initializer in [("normal_",), ("uniform_",), ("constant_", 3), ("zeros_",), ("ones_",)]:
     add_initializer(*initializer)
+for initializer in "xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_":
+    add_initializer(initializer)
+for initializer in "trunc_normal_", "orthogonal_", "eye_":
+    add_initializer(initializer)
 
 
 @case(Family.READING, "dist.parallelize", "dist.shard_layer", meets=False)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import meshcast as mc
-from audit import Family, case, reals
+from audit import Family, case, flags, indices, reals
 from meshcast import dist
 
 
@@ -18,6 +18,40 @@ def in_place(name):
 
 for method in "add_", "sub_", "mul_", "div_", "pow_", "clip_":
     in_place(method)
+
+
+def with_two_operands(name):
+    register = case(Family.OPERATORS, f"Tensor.{name}", writes="x")
+    register(lambda x=reals(5, 7), y=reals(7), z=reals(5, 7, low=0.5): getattr(x, name)(y, z))
+
+
+for method in "addcmul_", "addcdiv_", "lerp_":
+    with_two_operands(method)
+
+
+@case(Family.ASSIGNMENT, "Tensor.masked_fill_", writes="x")
+def masked_write(x=reals(5, 7), mask=flags(7)):
+    x.masked_fill_(mask, 2.0)
+
+
+@case(Family.ASSIGNMENT, "Tensor.scatter_", "Tensor.scatter_add_", writes="x")
+def scattered_writes(x=reals(5, 7), index=indices(5, 1, 7), source=reals(1, 7)):
+    x.scatter_(0, index, source).scatter_add_(0, index, source)
+
+
+@case(Family.ASSIGNMENT, "Tensor.index_add_", writes="x")
+def added_rows(x=reals(5, 7), index=indices(5, 3), source=reals(3, 7)):
+    x.index_add_(0, index, source, alpha=2)
+
+
+@case(Family.FUNCTIONS, "mc.median", "linalg.diagonal")
+def middles(x=reals(5, 7)):
+    return mc.median(x), *mc.median(x, 1), mc.linalg.diagonal(x, offset=1)
+
+
+@case(Family.FUNCTIONS, "mc.allclose")
+def closeness(x=reals(5, 7), y=reals(7)):
+    return mc.allclose(x, y), mc.allclose(x, y, atol=100.0)
 
 
 @case(Family.OPERATORS, "Tensor.neg_", "Tensor.abs_", "Tensor.sqrt_", "Tensor.exp_", writes="x")

@@ -67,6 +67,34 @@ def moments_of_another_layout(saved=reals(5, 7), resumed=reals(5, 7)):
     return train(second, new)
 
 
+@case(Family.OPTIMIZERS, "Muon.__init__", "Muon.step", **APART)
+def muon(w=reals(5, 7), v=reals(7, 2)):
+    parameters = [nn.Parameter(w), nn.Parameter(v)]
+    # With no iteration and a huge eps, rounding to bfloat16 does not depend on the order of a sum.
+    trained = train(optim.Muon(parameters, lr=0.1, ns_steps=0, eps=64.0), parameters)
+    assert [p.placements for p in parameters] == [w.placements, v.placements]
+    return trained
+
+
+SCHEDULES = "LRScheduler", "LambdaLR", "StepLR", "LinearLR", "CosineAnnealingLR", "SequentialLR"
+
+
+@case(
+    Family.OPTIMIZERS,
+    *(f"{name}.__init__" for name in SCHEDULES),
+    "LRScheduler.load_state_dict",
+    **APART,
+)
+def other_schedules(w=reals(5, 7), b=reals(7)):
+    parameters, s = [nn.Parameter(w), nn.Parameter(b)], optim.lr_scheduler
+    o = optim.SGD(parameters, lr=0.1)
+    parts = [s.LambdaLR(o, float), s.StepLR(o, 1), s.LinearLR(o), s.CosineAnnealingLR(o, 3)]
+    rates = s.SequentialLR(o, parts, [1, 2, 3])
+    rates.step()
+    rates.load_state_dict(rates.state_dict())
+    return train(o, parameters)
+
+
 def add_stage(stage):
     @case(Family.OPTIMIZERS, "dist.shard_optimizer", meets=False)
     def sharded_optimizers(w=reals(5, 7), b=reals(7)):

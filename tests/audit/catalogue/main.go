@@ -2,6 +2,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"log"
 	"os"
@@ -28,7 +29,7 @@ func main() {
 				samples = append(samples, describe(c))
 			}
 		}
-		records = append(records, object{"Name": op.Name, "Python": op.Python, "Params": params, "Samples": samples, "Indexes": sample.Indexes(op)})
+		records = append(records, object{"Name": op.Name, "Called": cmp.Or(op.Called, op.Name), "Python": op.Python, "Params": params, "Samples": samples, "Indexes": sample.Indexes(op)})
 	}
 	if err := json.NewEncoder(os.Stdout).Encode(records); err != nil {
 		log.Fatal(err)

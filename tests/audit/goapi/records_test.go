@@ -1,6 +1,7 @@
 package goapi
 
 import (
+	"cmp"
 	"path"
 	"reflect"
 	"runtime"
@@ -36,7 +37,7 @@ func recordEntries() (entries []entry) {
 		for _, c := range sample.Cases(op) {
 			var conversions []string
 			for _, label := range c.Labels() {
-				conversions = append(conversions, op.Name+" "+label)
+				conversions = append(conversions, cmp.Or(op.Called, op.Name)+" "+label)
 			}
 			for _, name := range []string{op.Go, "Tensor." + op.Go} {
 				_, hasReceiver := c.Values[0].(autograd.Sample)

@@ -1,0 +1,103 @@
+package conv
+
+import "github.com/meshcast/meshcast/internal/kernel"
+
+// run is some columns of a row of patches, and the first pixel that they read.
+type run struct{ column, count, pixel int }
+
+// tapRuns says what one tap reads for a chunk. A run may pass over gaps, which lie in the padding.
+type tapRuns struct{ runs, gaps []run }
+
+// patches is a chunk's matrix of what each output reads. It has a row for each channel and tap of a group.
+type patches[T kernel.Float] struct {
+	*Shape
+	taps []tapRuns
+	// images starts at the group's first channel, in the chunk's first image.
+	images []T
+}
+
+// aim sets the chunk and the group.
+func (p *patches[T]) aim(s *Shape, all []T, c chunk, group int) {
+	if p.Shape = s; p.taps == nil {
+		p.taps = make([]tapRuns, s.taps())
+	}
+	p.images = all[(c.image*s.Groups+group)*s.Inputs*s.pixels():]
+	for tap := range p.taps {
+		p.taps[tap].find(s, c, tap/s.Columns.Size, tap%s.Columns.Size)
+	}
+}
+
+func (t *tapRuns) find(s *Shape, c chunk, down, across int) {
+	t.runs, t.gaps = t.runs[:0], t.gaps[:0]
+	top, bottom := s.Rows.inside(down)
+	left, right := s.Columns.inside(across)
+	width, done := s.Columns.Out, 0
+	for image := range c.images {
+		for row := max(c.first/width, top); row < bottom && row*width < c.first+c.count; row++ {
+			start, stop := max(row*width+left, c.first), min(row*width+right, c.first+c.count)
+			if start >= stop {
+				continue
+			}
+			r := run{image*c.count + start - c.first, stop - start, image * s.Groups * s.Inputs * s.pixels()}
+			r.pixel += (row*s.Rows.Stride + down*s.Rows.Dilation - s.Rows.Before) * s.Columns.In
+			r.pixel += (start-row*width)*s.Columns.Stride + across*s.Columns.Dilation - s.Columns.Before
+			t.skip(done, r.column)
+			done = r.column + r.count
+			if last := len(t.runs) - 1; last >= 0 && s.Columns.Stride == 1 &&
+				t.runs[last].pixel-t.runs[last].column == r.pixel-r.column && t.runs[last].column >= image*c.count {
+				t.runs[last].count = done - t.runs[last].column
+			} else {
+				t.runs = append(t.runs, r)
+			}
+		}
+	}
+	t.skip(done, c.columns())
+}
+
+func (t *tapRuns) skip(start, stop int) {
+	if start < stop {
+		t.gaps = append(t.gaps, run{column: start, count: stop - start})
+	}
+}
+
+func clearGaps[T kernel.Float](row []T, gaps []run) {
+	for _, gap := range gaps {
+		if gap.count == 1 {
+			row[gap.column] = 0
+		} else {
+			clear(row[gap.column:][:gap.count])
+		}
+	}
+}
+
+// read fills in a row.
+func (p *patches[T]) read(dst []T, row int) {
+	t, channel, stride := &p.taps[row%len(p.taps)], p.images[row/len(p.taps)*p.pixels():], p.Columns.Stride
+	for _, r := range t.runs {
+		to, from := dst[r.column:][:r.count], channel[r.pixel:]
+		if stride == 1 {
+			copy(to, from)
+			continue
+		}
+		for i := range to {
+			to[i] = from[i*stride]
+		}
+	}
+	clearGaps(dst, t.gaps)
+}
+
+// add adds a row, which it spoils, to the pixels that read would take it from.
+func (p *patches[T]) add(src []T, row int, rows *kernel.RowSet[T]) {
+	t, channel, stride := &p.taps[row%len(p.taps)], p.images[row/len(p.taps)*p.pixels():], p.Columns.Stride
+	clearGaps(src, t.gaps)
+	for _, r := range t.runs {
+		from, to := src[r.column:][:r.count], channel[r.pixel:]
+		if stride == 1 {
+			rows.Add(to[:r.count], to[:r.count], from)
+			continue
+		}
+		for i, x := range from {
+			to[i*stride] += x
+		}
+	}
+}
