@@ -40,8 +40,10 @@ def products_alone() -> Callable[[], None]:
 
 
 class Training:
-    def __init__(self, mode: str, tensor_fusion: bool = True, layers: int = LAYERS) -> None:
-        self.mode, self.mesh = mode, dist.ProcessMesh([0, 1], ["x"])
+    def __init__(
+        self, mode: str, tensor_fusion: bool = True, layers: int = LAYERS, autocast: bool = False
+    ) -> None:
+        self.mode, self.autocast, self.mesh = mode, autocast, dist.ProcessMesh([0, 1], ["x"])
         self.model = common.model(nn, attend, layers)
         with mc.no_grad():
             for index, (name, p) in enumerate(self.model.named_parameters()):
@@ -59,7 +61,8 @@ class Training:
             self.run = mc.compile(self.take_step, train=True, strict=True)
 
     def take_step(self, ids: Any, targets: Any) -> mc.Tensor:
-        loss = functional.cross_entropy(self.model(ids, mc.arange(LENGTH)), targets)
+        with mc.autocast(enabled=self.autocast):
+            loss = functional.cross_entropy(self.model(ids, mc.arange(LENGTH)), targets)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -30,10 +30,7 @@ def parallelize(model: nn.Module) -> None:
     parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
 
 
-def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
-    # The first optimizer imports much of the compiler, which is no part of a step's memory.
-    torch.optim.AdamW([torch.zeros(1)])
-    baseline, rank = resident_bytes(), int(rank_text)
+def stepper(mode: str, rank: int = 0, store: str = "", autocast: bool = False) -> common.Step:
     alone = mode in ("dense", "compiled")
     torch.set_num_threads(2 if alone else 1)
     model = common.model(nn, attend)
@@ -52,8 +49,9 @@ def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
     optimizer = torch.optim.AdamW([{"params": g} for g in groups if g], common.RATE, fused=True)
 
     def loss_of(ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits = model(ids, torch.arange(LENGTH)).flatten(0, 1)
-        return nn.functional.cross_entropy(logits, targets.flatten())
+        with torch.autocast("cpu", enabled=autocast):
+            logits = model(ids, torch.arange(LENGTH)).flatten(0, 1)
+            return nn.functional.cross_entropy(logits, targets.flatten())
 
     forward = torch.compile(loss_of, fullgraph=True) if mode == "compiled" else loss_of
 
@@ -70,8 +68,15 @@ def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
             distributed.all_reduce(loss := loss.detach() / 2)
         return loss.item()
 
-    common.measure(step, int(steps), baseline, rank == 0)
-    if not alone:
+    return step
+
+
+def main(mode: str, steps: str, rank_text: str = "0", store: str = "") -> None:
+    # The first optimizer imports much of the compiler, which is no part of a step's memory.
+    torch.optim.AdamW([torch.zeros(1)])
+    baseline, rank = resident_bytes(), int(rank_text)
+    common.measure(stepper(mode, rank, store), int(steps), baseline, rank == 0)
+    if distributed.is_initialized():
         # Tearing gloo down sometimes hangs.
         distributed.barrier()
         sys.stdout.flush()

@@ -8,6 +8,8 @@ SUITES = [
     "meta",
     "models",
     "llama",
+    "vision",
+    "mixed_precision",
     "dispatch",
     "paddle_peer",
     "matmul",

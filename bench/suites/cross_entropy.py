@@ -1,6 +1,10 @@
-"""Cross entropy over 50,257 classes on two ranks, forward and backward."""
+"""Cross entropy, forward and backward.
 
-from collections.abc import Iterator
+The first rows have 512 tokens and 50,257 classes, on two ranks. The head has 4,096 tokens of width
+512 and 128,000 classes, and its memory is what it holds beyond its inputs and their gradients.
+"""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -21,6 +25,35 @@ from ..harness import (
 )
 
 ROWS, CLASSES = 512, 50_257
+
+
+def head(mesh: dist.ProcessMesh | None) -> Iterator[Row]:
+    tokens, width, classes = 4096, 512, 128_000
+    x, weight = random_pair(tokens, width)[0], random_pair(classes, width, seed=1)[0] / width**0.5
+    if mesh is not None:
+        weight = dist.shard_tensor(weight, mesh, [dist.Shard(0)])
+    leaves = [x.requires_grad_(), weight.requires_grad_()]
+    target = mc.asarray(np.random.default_rng(0).integers(0, classes, tokens))
+
+    def with_gradients(loss: mc.Tensor) -> tuple[mc.Tensor, ...]:
+        return loss.detach(), *mc.grad([loss], leaves)
+
+    def fused() -> tuple[mc.Tensor, ...]:
+        return with_gradients(functional.linear_cross_entropy(x, weight, target))
+
+    def apart() -> tuple[mc.Tensor, ...]:
+        return with_gradients(functional.cross_entropy(functional.linear(x, weight), target))
+
+    assert_agree(fused(), apart())
+    work = "head and loss, " + ("dense" if mesh is None else "vocabulary-parallel")
+    times = [*map(min, once_each(fused, apart), once_each(fused, apart))]
+    yield Row(f"{work}: time", times[0], times[1], "as two ops", 1.15)
+    extra = peak_bytes(fused) - 4 * (x.size + weight.size)
+    yield Row(f"{work}: peak memory", extra, 4 * tokens * classes, "the logits", 0.1, "B")
+
+
+def once_each(*sides: Callable[[], object]) -> list[float]:
+    return [synced(side).timeit(1) for side in sides]
 
 
 def rows() -> Iterator[Row]:
@@ -57,3 +90,5 @@ def rows() -> Iterator[Row]:
         yield Row("bytes moved", moved[0], moved[1], "gathering", 1.0, "B")
         yield Row("peak memory", peak_bytes(parallel), peak_bytes(gathering), "gathering", 1.0, "B")
         yield compare("dense: time", lambda: step(dense, dense), peer_step, 1.0, rounds=5)
+        yield from head(None)
+        yield from head(mesh)

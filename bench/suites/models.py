@@ -9,19 +9,16 @@ bytes as a token reads.
 
 import os
 import sys
-import tempfile
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 import transformers
 
 import meshcast as mc
 
+from ..exporting import exported
 from ..harness import assert_agree, best_times, eager, synced, threads
 from ..launch import gloo_job, job, launcher
 from ..pretrained import BERT, GPT2, REPETITIONS, token_ids
@@ -38,17 +35,6 @@ class LastState(torch.nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return self.bert(ids).last_hidden_state
-
-
-def exported(model: LastState, ids: torch.Tensor) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 2
-    # Its threads spin within a run as usual, but not on into the next side's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        path = Path(folder, "bert.onnx")
-        torch.onnx.export(model, (ids,), path, input_names=["ids"], dynamo=False)
-        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def dense_bert(ours: mc.Compiled, peer: LastState, shape: tuple[int, int]) -> Iterator[Row]:
