@@ -1,5 +1,6 @@
 """The counterparts of PyTorch's OpInfo entries, as functions of PyTorch's arguments."""
 
+import itertools
 import operator
 
 import meshcast as mc
@@ -215,3 +216,42 @@ def _(x, p=0.5, training=True):
 def _(x, head, target, options=None, **settings):
     lacks(several_heads=head.ndim > 2)
     return F.linear_cross_entropy(x, head, target, **settings)
+
+
+def _extreme(values, indices):
+    return lambda x, dim, keepdim=False: [f(x, dim, keepdims=keepdim) for f in (values, indices)]
+
+
+def _unbiased(function):
+    return lambda x, unbiased: function(x, correction=int(unbiased))
+
+
+def _split(x, lengths, dim=0):
+    if isinstance(lengths, int):
+        return mc.split(x, [*range(lengths, x.shape[dim], lengths or 1)], dim)
+    return mc.split(x, [*itertools.accumulate(lengths)][:-1], dim)
+
+
+COUNTERPARTS |= {
+    "T": lambda x: lacks(other_dims=x.ndim != 2) or x.T,
+    "item": lambda x: x.item(),
+    "max.reduction_with_dim": _extreme(mc.max, mc.argmax),
+    "min.reduction_with_dim": _extreme(mc.min, mc.argmin),
+    "meshgrid.list_of_tensors": lambda parts, **options: mc.meshgrid(*parts, **options),
+    "split": _split,
+    "squeeze.multiple": lambda x, dims: mc.squeeze(
+        x, tuple(dim for dim in dims if x.ndim and x.shape[dim] == 1)
+    ),
+    "std.unbiased": _unbiased(mc.std),
+    "var.unbiased": _unbiased(mc.var),
+    "zero_": lambda x: x.clone().zero_(),
+}
+
+# Their values are not PyTorch's. Each takes the sample's arguments and the dtype that it asks for.
+DRAWS = {
+    "bernoulli": lambda *args, dtype: mc.bernoulli(*args),
+    "multinomial": lambda *args, dtype, **options: mc.multinomial(*args, **options),
+    "rand_like": mc.rand_like,
+    "randint_like": mc.randint_like,
+    "randn_like": mc.randn_like,
+}

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import meshcast as mc
 from meshcast import dist
-from with_torch.counterparts import COUNTERPARTS, NotOffered
+from with_torch.counterparts import COUNTERPARTS, DRAWS, NotOffered
 
 with warnings.catch_warnings(action="ignore"):
     from torch.testing._internal.common_methods_invocations import op_db
@@ -164,3 +164,18 @@ def test_the_samples(info):
                 faults.append(f"{given.summary():.400}: {error!r:.400}")
     assert not faults, f"{len(faults)} of {len(faults) + compared}: {faults[0]}"
     assert compared
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_has_pytorchs_shape_and_dtype_and_is_the_dense_one(name):
+    (info,), draw = (each for each in op_db if each.full_name == name), random.Random(name)
+    for given in info.sample_inputs("cpu", torch.float32):
+        want = info(given.input, *given.args, **given.kwargs).numpy()
+        options = {key: value for key, value in given.kwargs.items() if key != "device"}
+        options["dtype"] = getattr(mc, want.dtype.name) if "dtype" in options else None
+        x, found = mc.asarray(given.input.numpy().copy()), []
+        for placed in x, at_random(draw)(x):
+            mc.manual_seed(0)
+            found.append(DRAWS[name](placed, *given.args, **options).numpy())
+        assert (found[0].shape, found[0].dtype) == (want.shape, want.dtype)
+        np.testing.assert_array_equal(found[1], found[0])
