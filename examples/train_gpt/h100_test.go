@@ -86,8 +86,7 @@ func (r rig) decode(t *testing.T) {
 		require.Less(t, slices.Max(logits), 10.0)
 	}
 	require.Equal(t, 2, cache.Len())
-	isFused := step.OpCounts()["fused_multi_transformer"] == 1
-	require.Equal(t, r.Tokens.Weight.DType() == mc.Float32, isFused, step.Explain())
+	require.Equal(t, 1, step.OpCounts()["fused_multi_transformer"], step.Explain())
 }
 
 func TestTheGPTCompilesForAnH100(t *testing.T) {
@@ -118,11 +117,14 @@ func TestTheGPTCompilesForAnH100(t *testing.T) {
 				[]string{cuDNN + `"`, cuDNN + `Backward"`}, []string{exact},
 			})
 	}
+	var seen strings.Builder
 	for _, c := range variants {
 		t.Run(c.name, func(t *testing.T) {
 			text := testkit.CompileForH100(t)
 			c.run(newRig(t, c.dtype, c.options), t)
-			require.Equal(t, onFourDevices, strings.Contains(text(), "all_reduce"))
+			// Sums across devices are float32 in any variant, so the earlier ones have already loaded some of those programs.
+			seen.WriteString(text())
+			require.Equal(t, onFourDevices, strings.Contains(seen.String(), "all_reduce"))
 			for _, word := range slices.Concat(c.has, c.lacks) {
 				require.Equal(t, slices.Contains(c.has, word), strings.Contains(text(), word), word)
 			}
