@@ -161,6 +161,13 @@ def test_the_saved_config_is_the_one_that_the_model_was_built_from(tmp_path):
     assert Llama.from_pretrained(tmp_path)([[1, 2, 3]]).tolist() == model([[1, 2, 3]]).tolist()
 
 
+def test_a_model_that_was_pickled_with_only_its_config_can_be_saved(tmp_path):
+    model = GPT2(kit.GPT2).eval()
+    del vars(model)["_config_text"]
+    model.save_pretrained(tmp_path)
+    assert GPT2.from_pretrained(tmp_path)([[1, 2, 3]]).tolist() == model([[1, 2, 3]]).tolist()
+
+
 def test_a_deleted_layer_leaves_the_rest_numbered(model):
     last = model.layers[1]
     del model.layers[0]

@@ -41,6 +41,8 @@ class Pretrained(nn.Module):
     """A model that is made from a config and weights, and whose layers are in ``layers``."""
 
     _family: ClassVar[str]
+    # A pickle of an earlier release has only the config.
+    _config_text = ""
 
     @classmethod
     def from_pretrained(
@@ -102,7 +104,8 @@ class Pretrained(nn.Module):
         """
         op = "save_pretrained"
         path = os.fsdecode(encoded_path(op, folder))
-        config = read_config(op, self._family, json.loads(self._config_text))
+        built_from = json.loads(self._config_text) if self._config_text else self.config
+        config = read_config(op, self._family, built_from)
         with no_grad():
             tensors = as_checkpoint(op, config, self.state_dict())
         written = json.loads(config.text)
