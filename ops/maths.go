@@ -91,6 +91,10 @@ func defineIsClose(d *def) {
 	}
 	broadcastOperands(d)
 	d.Expand(func(c *call) *handle {
+		if dtype.IsInteger() && rtol == 0 && atol < 1 {
+			// Large integers that differ may be one float.
+			return op.Equal(c, c.In(0), c.In(1))
+		}
 		wide := func(i int) *handle {
 			t := c.Tensor(i)
 			if t == nil {
@@ -102,10 +106,6 @@ func defineIsClose(d *def) {
 		distance := op.Abs(c, c.Sub(a, b))
 		isNear := op.LogicalAnd(c, op.IsFinite(c, distance), op.LessEqual(c, distance, c.Add(c.Mul(op.Abs(c, b), rtol), atol)))
 		isSame := op.Equal(c, a, b)
-		if dtype.IsInteger() && rtol == 0 && atol < 1 {
-			// Large integers that differ may be one float.
-			return op.Equal(c, c.In(0), c.In(1))
-		}
 		if equalNaN {
 			isSame = op.LogicalOr(c, isSame, op.LogicalAnd(c, op.IsNaN(c, a), op.IsNaN(c, b)))
 		}

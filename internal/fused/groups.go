@@ -56,7 +56,7 @@ func takeRows(c *autograd.Call, t *autograd.Tensor, rows []int) *autograd.Tensor
 	case len(rows) == 0 || len(rows) == t.Spec().Shape[0]:
 		return t
 	default:
-		return weight.Slice(c, t, 0, rows[0], rows[0]+len(rows))
+		return op.Narrow(c, t, 0, rows[0], len(rows))
 	}
 }
 

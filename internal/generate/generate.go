@@ -14,7 +14,6 @@ import (
 	"github.com/meshcast/meshcast/internal/fused"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/random"
-	"github.com/meshcast/meshcast/internal/weight"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -180,11 +179,11 @@ func (g *Generation) step(s *autograd.Scope, model autograd.Callback) (isOver bo
 		logits = ask(g.parts[len(g.parts)-1], nil)
 	}
 	for length := g.parts[0].Spec().Shape[1]; g.known < length; {
-		stop, mask := min(g.known+chunkTokens, length), g.mask
+		count, mask := min(chunkTokens, length-g.known), g.mask
 		if mask != nil {
-			mask = weight.Slice(steps, mask, 1, g.known, stop)
+			mask = op.Narrow(steps, mask, 1, g.known, count)
 		}
-		logits, g.known = ask(weight.Slice(steps, g.parts[0], 1, g.known, stop), mask), stop
+		logits, g.known = ask(op.Narrow(steps, g.parts[0], 1, g.known, count), mask), g.known+count
 	}
 	chosen := g.stopped(steps, g.choose(steps, g.penalized(steps, logits)))
 	g.parts = append(g.parts, kept(chosen))

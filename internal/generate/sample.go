@@ -41,8 +41,8 @@ func (g *Generation) inPrompts(s *autograd.Scope, shape tensor.Shape) *autograd.
 
 // choose returns an index into the last axis, which it keeps. Tokens that tie with the last one kept are kept too.
 func (g *Generation) choose(s *autograd.Scope, logits *autograd.Tensor) *autograd.Tensor {
-	o, last, keep := &g.Options, op.WithAxis(-1), op.WithKeepDims(true)
-	if o.Temperature == 0 {
+	last, keep := op.WithAxis(-1), op.WithKeepDims(true)
+	if g.Temperature == 0 {
 		return op.ArgMax(s, logits, last, keep)
 	}
 	scores := op.AsType(s, logits, tensor.Float64)
@@ -52,12 +52,12 @@ func (g *Generation) choose(s *autograd.Scope, logits *autograd.Tensor) *autogra
 	} else {
 		replace(&g.drawable, op.LogicalAnd(s, g.drawable, finite))
 	}
-	scores = op.Divide(s, op.Subtract(s, scores, peak), o.Temperature)
-	if o.TopK != 0 || o.TopP != 0 {
-		scores = op.Where(s, op.Less(s, scores, o.leastKept(s, scores)), math.Inf(-1), scores)
+	scores = op.Divide(s, op.Subtract(s, scores, peak), g.Temperature)
+	if g.TopK != 0 || g.TopP != 0 {
+		scores = op.Where(s, op.Less(s, scores, g.leastKept(s, scores)), math.Inf(-1), scores)
 	}
 	// The largest score plus Gumbel noise is a draw from the softmax.
-	uniform := op.Rand(s, scores.Spec().Shape, op.WithDType(tensor.Float64), op.WithGenerator(o.Generator))
+	uniform := op.Rand(s, scores.Spec().Shape, op.WithDType(tensor.Float64), op.WithGenerator(g.Generator))
 	return op.ArgMax(s, op.Subtract(s, scores, op.Log(s, op.Negative(s, op.Log(s, uniform)))), last, keep)
 }
 

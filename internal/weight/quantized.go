@@ -64,16 +64,9 @@ func weightsOf(c *autograd.Call, blocks *autograd.Tensor, width int, dtype tenso
 	shape, last := blocks.Spec().Shape, blocks.Spec().NDim()-2
 	t := op.Reshape(c, apply(c, decode, blocks, dtype), shape[:last+1].With(last, shape[last]*kernel.BlockWidth))
 	if width%kernel.BlockWidth != 0 {
-		t = Slice(c, t, last, 0, width)
+		t = op.Narrow(c, t, last, 0, width)
 	}
 	return t
-}
-
-// Slice returns a range of one axis of t.
-func Slice(c op.Caller, t *autograd.Tensor, axis, first, stop int) *autograd.Tensor {
-	index := slices.Repeat([]any{bridge.Slice{}}, axis+1)
-	index[axis] = bridge.Slice{bridge.Pack(first), bridge.Pack(stop)}
-	return op.GetItem(c, t, index)
 }
 
 // Quantize returns the blocks of a weight, sharded along the same axes.
