@@ -85,3 +85,16 @@ def test_a_child_joins_if_its_parent_has_only_loaded_mpi(tmp_path):
         "subprocess.run([sys.executable, sys.argv[1]], close_fds=False, check=True)"
     )
     assert launch([sys.executable, "-c", wrapper, script]).succeeded() == ["0 2", "1 2"]
+
+
+def test_no_python_runs_while_mpi_loads(tmp_path):
+    """MPI's libraries patch sbrk as they load, which crashes a thread that allocates meanwhile."""
+    source = f"""
+        getenv = ctypes.CDLL(None).getenv
+        getenv.restype = ctypes.c_char_p
+        path = {str(mpikit.ROOT / "python/meshcast/_c.abi3.so")!r}
+        module_from_spec(spec_from_file_location("_c", path))
+        os.write(1, b"joined\\n" if getenv(b"MESHCAST_JOB_MEMBER") else b"still starting\\n")
+    """
+    prelude = "import ctypes, os; from importlib.util import *"
+    assert run_script(tmp_path, source, prelude=prelude).succeeded() == ["joined"] * 2

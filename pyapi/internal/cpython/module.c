@@ -144,6 +144,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "meshcast._c", NULL, -1,
 __attribute__((weak)) PyObject *PyInit__gopy(void);
 
 PyMODINIT_FUNC PyInit__c(void) {
+    /* Go starts on a thread of its own, and any call waits for that. It may load MPI, whose libraries patch
+       sbrk and mmap as they load, so no Python may run and allocate meanwhile. */
+    mcpy_release(NULL, 0);
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
     tensor_type = (PyTypeObject *)PyType_FromSpec(&tensor_spec);
