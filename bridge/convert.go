@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -74,6 +75,18 @@ func (s *Settings) admit(op string, dense, leader *Operand) {
 		s.applyPolicy(op, facts, "place it with dist.shard_tensor or dist.reshard", "it is treated as replicated")
 	}
 	s.recordConversion(Conversion{Op: op, Argument: dense.Label(), Mesh: leader.Spec.Mesh})
+}
+
+// AdmitFallback applies the policy to an op that a library is about to run on gathered tensors, and records it.
+func (s *Settings) AdmitFallback(_ friend.Key, op, library string) {
+	defer fault.Name(op)
+	if s.Policy != PolicyAuto {
+		s.applyPolicy(op, "meshcast has no op for this call", "give "+library+" unsharded tensors", "it is gathered and run by "+library)
+	}
+	if s.Traces != nil {
+		f := Fallback{op, s.host().Site()}
+		s.record(func(t *Trace) { t.fallbacks = append(t.fallbacks, f) })
+	}
 }
 
 func (s *Settings) applyPolicy(op, facts, remedy, outcome string) {

@@ -39,6 +39,9 @@ func (t *Trace) Summary() string {
 	for _, c := range t.Transfers() {
 		add(summaryRow{c.Site, c.Op, c.describe()}, c.Bytes)
 	}
+	for _, f := range t.Fallbacks() {
+		add(summaryRow{f.Site, f.Op, "fall back"}, 0)
+	}
 	for _, g := range t.FusedGroups() {
 		add(summaryRow{g.Site, g.Ops[len(g.Ops)-1], fmt.Sprintf("fuse %d ops: %d stored, %d forwarded", len(g.Ops), g.Stored, g.Forwarded)}, 0)
 	}

@@ -24,12 +24,19 @@ type Collective struct {
 	NoRule bool
 }
 
+// Fallback records that an op's tensors were gathered, for another library to run it.
+type Fallback struct {
+	Op   string
+	Site Site
+}
+
 // Trace records what calls converted, moved and ran. The zero Trace is empty.
 type Trace struct {
 	lock        sync.Mutex
 	conversions []Conversion
 	collectives []Collective
 	transfers   []Transfer
+	fallbacks   []Fallback
 	launches    int
 	fusion      fusionLog
 	timeline    timeline
@@ -47,6 +54,13 @@ func (t *Trace) Collectives() []Collective {
 	t.lock.Lock()
 	defer t.lock.Unlock()
 	return slices.Clone(t.collectives)
+}
+
+// Fallbacks returns the fallbacks so far, in order.
+func (t *Trace) Fallbacks() []Fallback {
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	return slices.Clone(t.fallbacks)
 }
 
 // Launches returns the number of compute kernels so far. One op counts once, however many ranks run it.

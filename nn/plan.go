@@ -52,9 +52,25 @@ type Module struct {
 	Opaque bool
 }
 
+// PyTorch's models have these too: a Linear whose weight is (inputs, outputs), and a convolution, which is cut by channel.
+const (
+	kindFlippedLinear = "FlippedLinear"
+	kindConvolution   = "Convolution"
+)
+
 var cuts = map[Style]map[string]map[string]dist.Placement{
-	ColWise: {KindLinear: {"weight": dist.Shard(0), "bias": dist.Shard(0)}, KindEmbedding: {"weight": dist.Shard(1)}},
-	RowWise: {KindLinear: {"weight": dist.Shard(1)}, KindEmbedding: {"weight": dist.Shard(0)}},
+	ColWise: {
+		KindLinear:        {"weight": dist.Shard(0), "bias": dist.Shard(0)},
+		KindEmbedding:     {"weight": dist.Shard(1)},
+		kindFlippedLinear: {"weight": dist.Shard(1), "bias": dist.Shard(0)},
+		kindConvolution:   {"weight": dist.Shard(0), "bias": dist.Shard(0)},
+	},
+	RowWise: {
+		KindLinear:        {"weight": dist.Shard(1)},
+		KindEmbedding:     {"weight": dist.Shard(0)},
+		kindFlippedLinear: {"weight": dist.Shard(0)},
+		kindConvolution:   {"weight": dist.Shard(1)},
+	},
 }
 
 // Parallelize places parameters, in place, by a plan from glob patterns of module names to
@@ -78,7 +94,7 @@ func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim s
 			continue
 		case styles[i] == Sequence:
 			duties[i] = CutInput
-		case m.Kind != KindLinear || !anySequence:
+		case m.Kind != KindLinear && m.Kind != kindFlippedLinear || !anySequence:
 		case styles[i] == ColWise:
 			duties[i] = GatherInput
 		default:

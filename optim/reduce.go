@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/fault"
 )
 
 // reducer is what backward sees of a sharded optimizer.
@@ -29,6 +30,39 @@ func (r reducer) Flush(s *autograd.Scope) {
 	defer leave()
 	r.o.placeParameters(s)
 	r.o.flush(s)
+}
+
+// TakeGrads gives each parameter a gradient that another library's backward has computed, or none, in the layout of the state.
+func (machinery) TakeGrads(s *autograd.Scope, o *Optimizer, grads []*autograd.Tensor) {
+	s, leave := o.enter(s, "grad")
+	defer leave()
+	if len(grads) != len(o.slots) {
+		fault.Raise(fault.Value, "the optimizer has %d parameters, but got %d gradients", len(o.slots), len(grads))
+	}
+	o.placeParameters(s)
+	given := map[*slot]*autograd.Tensor{}
+	var pending []*slot
+	for i, slot := range o.slots {
+		p, g := slot.parameter, grads[i]
+		if g == nil || o.stage == nil || !g.Spec().Mesh.Equal(o.stage.Mesh) {
+			s.SetGrad(p, g)
+		} else if have, want := g.Spec(), p.Spec(); have.DType != want.DType || !have.Shape.Equal(want.Shape) {
+			fault.Raise(fault.Value, "parameter %d is %v, but its gradient is %v", i, want, have)
+		} else {
+			given[slot], pending = g, append(pending, slot)
+		}
+	}
+	if pending == nil {
+		return
+	}
+	r := o.newReduction(s, pending)
+	defer r.Close()
+	for _, slot := range pending {
+		r.Add(slot.parameter, tape.MoveTo(s, given[slot], slot.parameter.Device()).Value())
+	}
+	for p, g := range r.Wait() {
+		tape.StoreGrad(p, autograd.Default.Wrap(g.Retain()))
+	}
 }
 
 // flush reduces the gradients that are still pending sums, bucket by bucket.

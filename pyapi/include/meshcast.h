@@ -467,6 +467,10 @@ mc_status mc_step_repeat(mc_handle callback);
 /* Says that the training step that this thread is capturing does what no later one will, such as making state. */
 mc_status mc_step_once(void);
 
+/* Makes a generator that a captured step may draw from, though it is made during the capture. The caller must seed
+ * it before each replay. */
+mc_status mc_step_generator(uint64_t seed, mc_handle *generator);
+
 /* Gives the one tensor that a callback makes from the host's own values. Each replay of the training step that this
  * thread is capturing calls it again, and it must keep its shape and dtype. */
 mc_status mc_step_input(mc_handle callback, mc_handle *input);
@@ -906,6 +910,10 @@ mc_status mc_optimizer_add_group(mc_handle scope, mc_handle optimizer, const mc_
 mc_status mc_optimizer_set_options(mc_handle scope, mc_handle optimizer, const mc_optimizer_options *groups,
                                    int64_t ngroups);
 
+/* Replaces the gradient of each parameter, in order, with one that the caller has computed, or with none. Under a
+ * stage, they are summed and cut bucket by bucket, as backward would. */
+mc_status mc_optimizer_take_grads(mc_handle scope, mc_handle optimizer, const mc_handle *grads, int64_t ngrads);
+
 /* Updates each parameter that has a gradient. */
 mc_status mc_optimizer_step(mc_handle scope, mc_handle optimizer);
 
@@ -1218,6 +1226,19 @@ typedef struct mc_transfer {
 /* Lists the copies between devices, in order. */
 mc_status mc_trace_transfers(mc_handle trace, const mc_transfer **transfers, int64_t *count);
 
+/* An op whose tensors were gathered, for another library to run it. */
+typedef struct mc_fallback {
+    const char *op;
+    const char *site;
+} mc_fallback;
+
+/* Lists the fallbacks, in order. */
+mc_status mc_trace_fallbacks(mc_handle trace, const mc_fallback **fallbacks, int64_t *count);
+
+/* For a caller that is about to gather an op's tensors, and have a library run it. It applies the conversion
+ * policy, and tells the open traces. */
+mc_status mc_admit_fallback(mc_handle scope, const char *op, const char *library);
+
 /* Ops that ran as one pass over memory. */
 typedef struct mc_fused_group {
     const char *const *ops;
@@ -1278,7 +1299,8 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(kv_cache_new_with) X(kv_cache_attend_masked) X(kv_cache_positions_masked) X(generation_new) X(generation_skip) \
     X(generation_run) X(generation_tokens) X(model_weights) X(model_match) X(quantize) X(dequantize) \
     X(quantized_linear) X(quantized_embedding) X(generation_revision) X(checkpoint_outline) X(step_once) \
-    X(step_input) X(optimizer_adopt) X(scope_autocast) X(scope_with_autocast)
+    X(step_input) X(optimizer_adopt) X(scope_autocast) X(scope_with_autocast) X(step_generator) \
+    X(optimizer_take_grads) X(trace_fallbacks) X(admit_fallback)
 
 /* ======== It ends here. ======== */
 

@@ -462,6 +462,16 @@ class Transfer(NamedTuple):
 _TRANSFER = Struct("qqqii0q")
 
 
+class Fallback(NamedTuple):
+    """An op whose tensors were gathered, for another library to run it."""
+
+    op: str = ""
+    site: str = ""
+
+
+_FALLBACK = Struct("qq0q")
+
+
 class FusedGroup(NamedTuple):
     """Ops that ran as one pass over memory."""
 
@@ -837,6 +847,13 @@ def _get_transfer(words: tuple[Any, ...]) -> Transfer:
     )
 
 
+def _get_fallback(words: tuple[Any, ...]) -> Fallback:
+    return Fallback(
+        _wire.text(words[0]),
+        _wire.text(words[1]),
+    )
+
+
 def _get_fused_group(words: tuple[Any, ...]) -> FusedGroup:
     return FusedGroup(
         tuple([_wire.text(item) for item in _wire.numbers("q", words[0])]),
@@ -1092,6 +1109,13 @@ def step_repeat(callback: Token) -> None:
 def step_once() -> None:
     """Says that the training step that this thread is capturing does what no later one will, such as making state."""
     call(gopy.flat_StepOnce)
+
+
+def step_generator(seed: int) -> Handle:
+    """Makes a generator that a captured step may draw from, though it is made during the capture. The caller must seed
+    it before each replay."""
+    word = call(gopy.flat_StepGenerator, seed)
+    return Handle(word)
 
 
 def step_input(callback: Token) -> Tensor:
@@ -1671,6 +1695,13 @@ def optimizer_set_options(optimizer: Token, groups: Sequence[OptimizerOptions]) 
     call(gopy.flat_OptimizerSetOptions, _c.scope(), optimizer._word, *kept.records(_OPTIMIZER_OPTIONS, [_put_optimizer_options(kept, item) for item in groups]))
 
 
+def optimizer_take_grads(optimizer: Token, grads: Sequence[Tensor | None]) -> None:
+    """Replaces the gradient of each parameter, in order, with one that the caller has computed, or with none. Under a
+    stage, they are summed and cut bucket by bucket, as backward would."""
+    kept = _wire.Memory()
+    call(gopy.flat_OptimizerTakeGrads, _c.scope(), optimizer._word, *kept.numbers("q", [(0 if item is None else item._handle) for item in grads]))
+
+
 def optimizer_step(optimizer: Token) -> None:
     """Updates each parameter that has a gradient."""
     call(gopy.flat_OptimizerStep, _c.scope(), optimizer._word)
@@ -2037,6 +2068,22 @@ def trace_transfers(trace: Token) -> tuple[Transfer, ...]:
         return tuple(map(_get_transfer, _wire.records(_TRANSFER, address)))
     finally:
         _c.free(address)
+
+
+def trace_fallbacks(trace: Token) -> tuple[Fallback, ...]:
+    """Lists the fallbacks, in order."""
+    address = call(gopy.flat_TraceFallbacks, trace._word)
+    try:
+        return tuple(map(_get_fallback, _wire.records(_FALLBACK, address)))
+    finally:
+        _c.free(address)
+
+
+def admit_fallback(op: str, library: str) -> None:
+    """For a caller that is about to gather an op's tensors, and have a library run it. It applies the conversion
+    policy, and tells the open traces."""
+    kept = _wire.Memory()
+    call(gopy.flat_AdmitFallback, _c.scope(), kept.text(op), kept.text(library))
 
 
 def trace_fused_groups(trace: Token) -> tuple[FusedGroup, ...]:

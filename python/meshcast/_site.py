@@ -11,7 +11,7 @@ import numpy as np
 
 from ._errors import ConversionWarning
 
-_OURS = ("meshcast.", "numpy.", "contextlib.")
+_OURS = ("meshcast.", "numpy.", "torch.", "contextlib.")
 _BINARY_OP, _CACHE, _SWAP = (opcode.opmap[name] for name in ("BINARY_OP", "CACHE", "SWAP"))
 # The arguments of BINARY_OP from += to ^=.
 _AUGMENTED = range(13, 26)

@@ -68,6 +68,13 @@ class Transfer(NamedTuple):
     target: str
 
 
+class Fallback(NamedTuple):
+    """An op that ``meshcast.torch`` gathered, and PyTorch ran."""
+
+    op: str
+    site: str
+
+
 class FusedGroup(NamedTuple):
     """Ops that ran as one pass over memory."""
 
@@ -140,6 +147,11 @@ class Trace:
         """The copies between devices, in order."""
         rows = _go.trace_transfers(self._trace)
         return [Transfer(*row) for row in rows]
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """The ops that PyTorch ran on gathered tensors, in order."""
+        return [Fallback(*row) for row in _go.trace_fallbacks(self._trace)]
 
     @property
     def fused_groups(self) -> list[FusedGroup]:

@@ -4,11 +4,11 @@ import ast
 import functools
 import importlib
 import inspect
-import pkgutil
 import re
 
 import meshcast as mc
 from meshcast._foreign import Foreign
+from pykit import module_names
 
 # Only Python calls these, and its versions differ in which it adds to a class.
 _MACHINERY = re.compile(
@@ -25,8 +25,7 @@ def _is_ours(value):
 
 @functools.cache
 def _modules():
-    found = pkgutil.walk_packages(mc.__path__, "meshcast.")
-    return [mc, *(importlib.import_module(m.name) for m in found if not m.name.endswith("__"))]
+    return [mc, *(importlib.import_module(m) for m in module_names() if not m.endswith("__"))]
 
 
 def members(cls, exported):

@@ -3,12 +3,12 @@
 import functools
 import importlib
 import inspect
-import pkgutil
 import re
 
 import meshcast as mc
 from ckit import prototypes
 from meshcast import _go
+from pykit import module_names
 
 # Whatever may hold a tensor counts, so that a loose annotation hides nothing.
 _MAY_HOLD_TENSORS = re.compile(r"Tensor|Operand|Param|Module|Optimizer|Any|object|_empty")
@@ -25,10 +25,10 @@ def _ours(value):
 
 def _modules():
     yield "mc", mc
-    for found in pkgutil.walk_packages(mc.__path__, "meshcast."):
-        if "._" not in found.name:
-            name = found.name.removeprefix("meshcast.").replace("nn.functional", "F")
-            yield name, importlib.import_module(found.name)
+    for found in module_names():
+        if "._" not in found:
+            name = found.removeprefix("meshcast.").replace("nn.functional", "F")
+            yield name, importlib.import_module(found)
 
 
 def _takes_tensors(function):

@@ -8,7 +8,6 @@ import fractions
 import importlib
 import inspect
 import os
-import pkgutil
 import random
 import reprlib
 import signal
@@ -25,7 +24,7 @@ import meshcast as mc
 from isolated import allow_only, isolated
 from meshcast import dist
 from meshcast._foreign import Foreign
-from pykit import GRID, LINE, OTHER, S0, S1, P, R
+from pykit import GRID, LINE, OTHER, S0, S1, P, R, module_names
 
 EXAMPLES = int(os.environ.get("MESHCAST_FUZZ_EXAMPLES", "50"))
 
@@ -79,7 +78,7 @@ def is_ours(anything):
 
 def public_callables():
     found = {}
-    names = [info.name for info in pkgutil.walk_packages(mc.__path__, "meshcast.")]
+    names = module_names()
     for module in [mc, *(importlib.import_module(name) for name in names if "._" not in name)]:
         for name in getattr(module, "__all__", ()):
             value = getattr(module, name)

@@ -3,7 +3,6 @@
 import copy
 import importlib
 import pickle
-import pkgutil
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ import modelkit
 from ckit import example_ops
 from meshcast import dist, models, nn, optim
 from meshcast.optim import lr_scheduler as schedules
-from pykit import LINE, S1, XLA, assert_close, leaf, on_line, values
+from pykit import LINE, S1, XLA, assert_close, leaf, module_names, on_line, values
 
 WAYS = {
     "copy": copy.copy,
@@ -25,7 +24,7 @@ deep_ways = pytest.mark.parametrize("duplicate", list(WAYS.values())[1:], ids=li
 
 
 def public_classes():
-    names = [each.name for each in pkgutil.walk_packages(mc.__path__, "meshcast.")]
+    names = module_names()
     modules = [mc, *(importlib.import_module(name) for name in names if "._" not in name)]
     found = (getattr(module, name) for module in modules for name in getattr(module, "__all__", ()))
     return list(dict.fromkeys(each for each in found if isinstance(each, type)))

@@ -11,6 +11,7 @@ import (
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
@@ -107,6 +108,14 @@ func StepRepeat(callback Callback) {
 
 // StepOnce says that the training step that this thread is capturing does what no later one will, such as making state.
 func StepOnce() { tap.Tell(func(l tap.Listener) { l.Guard("once", func() bool { return false }) }) }
+
+// StepGenerator makes a generator that a captured step may draw from, though it is made during the capture.
+// The caller must seed it before each replay.
+func StepGenerator(seed uint64) (generator Generator) {
+	generator = &random.Generator{}
+	generator.Rewind(random.Draw{Seed: seed})
+	return generator
+}
 
 // heldCallback keeps a callback for as long as a program does.
 type heldCallback struct{ Callback }

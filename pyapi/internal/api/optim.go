@@ -82,6 +82,12 @@ func OptimizerSetOptions(scope Scope, optimizer Optimizer, groups []OptimizerOpt
 	optimizer.SetOptions(scope, each(groups, OptimizerOptions.forOptimizer))
 }
 
+// OptimizerTakeGrads replaces the gradient of each parameter, in order, with one that the caller has computed, or with none.
+// Under a stage, they are summed and cut bucket by bucket, as backward would.
+func OptimizerTakeGrads(scope Scope, optimizer Optimizer, grads []OptionalTensor) {
+	optim.Internal(friend.Key{}).TakeGrads(scope, optimizer, grads)
+}
+
 // OptimizerStep updates each parameter that has a gradient.
 func OptimizerStep(scope Scope, optimizer Optimizer) { optimizer.Step(scope) }
 

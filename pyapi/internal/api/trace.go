@@ -4,6 +4,7 @@ package api
 
 import (
 	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/pyapi/internal/handles"
 )
 
@@ -86,6 +87,18 @@ func TraceTransfers(trace Trace) (transfers []Transfer) {
 		return Transfer{c.Op, c.Bytes, c.Site.String(), Device(c.From), Device(c.To)}
 	})
 }
+
+// Fallback is an op whose tensors were gathered, for another library to run it.
+type Fallback struct{ Op, Site string }
+
+// TraceFallbacks lists the fallbacks, in order.
+func TraceFallbacks(trace Trace) (fallbacks []Fallback) {
+	return each(trace.Fallbacks(), func(f bridge.Fallback) Fallback { return Fallback{f.Op, f.Site.String()} })
+}
+
+// AdmitFallback is for a caller that is about to gather an op's tensors, and have a library run it.
+// It applies the conversion policy, and tells the open traces.
+func AdmitFallback(scope Scope, op, library string) { scope.AdmitFallback(friend.Key{}, op, library) }
 
 // FusedGroup is ops that ran as one pass over memory.
 type FusedGroup struct {

@@ -271,6 +271,14 @@ func mc_step_once() (status C.mc_status) {
 	return C.MC_OK
 }
 
+//export mc_step_generator
+func mc_step_generator(seed C.uint64_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_step_generator", &status)
+	required("generator", out)
+	*out = C.int64_t(must(flat.StepGenerator(uint64(seed))))
+	return C.MC_OK
+}
+
 //export mc_step_input
 func mc_step_input(callback C.int64_t, out *C.int64_t) (status C.mc_status) {
 	defer report("mc_step_input", &status)
@@ -815,6 +823,13 @@ func mc_optimizer_set_options(scope C.int64_t, optimizer C.int64_t, groups unsaf
 	return C.MC_OK
 }
 
+//export mc_optimizer_take_grads
+func mc_optimizer_take_grads(scope C.int64_t, optimizer C.int64_t, grads unsafe.Pointer, ngrads C.int64_t) (status C.mc_status) {
+	defer report("mc_optimizer_take_grads", &status)
+	must(flat.OptimizerTakeGrads(int64(scope), int64(optimizer), addressOf(grads), int64(ngrads)))
+	return C.MC_OK
+}
+
 //export mc_optimizer_step
 func mc_optimizer_step(scope C.int64_t, optimizer C.int64_t) (status C.mc_status) {
 	defer report("mc_optimizer_step", &status)
@@ -1242,6 +1257,22 @@ func mc_trace_transfers(trace C.int64_t, out, count *C.int64_t) (status C.mc_sta
 	required("transfers", out)
 	required("count", count)
 	giveList(out, count, must(flat.TraceTransfers(int64(trace))))
+	return C.MC_OK
+}
+
+//export mc_trace_fallbacks
+func mc_trace_fallbacks(trace C.int64_t, out, count *C.int64_t) (status C.mc_status) {
+	defer report("mc_trace_fallbacks", &status)
+	required("fallbacks", out)
+	required("count", count)
+	giveList(out, count, must(flat.TraceFallbacks(int64(trace))))
+	return C.MC_OK
+}
+
+//export mc_admit_fallback
+func mc_admit_fallback(scope C.int64_t, op unsafe.Pointer, library unsafe.Pointer) (status C.mc_status) {
+	defer report("mc_admit_fallback", &status)
+	must(flat.AdmitFallback(int64(scope), addressOf(op), addressOf(library)))
 	return C.MC_OK
 }
 

@@ -198,6 +198,11 @@ func StepOnce() (result int64, err error) {
 	return 0, nil
 }
 
+func StepGenerator(seed_ uint64) (result int64, err error) {
+	defer wire.Guard(&err)
+	return wire.Handle(api.StepGenerator(uint64(seed_))), nil
+}
+
 func StepInput(callback_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	return wire.Handle(api.StepInput(handles.Get[api.Callback](callback_, "a callback"))), nil
@@ -655,6 +660,13 @@ func OptimizerSetOptions(scope_ int64, optimizer_ int64, groups_ int64, ngroups_
 	return 0, nil
 }
 
+func OptimizerTakeGrads(scope_ int64, optimizer_ int64, grads_ int64, ngrads_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	api.OptimizerTakeGrads(handles.Scope(scope_), handles.Get[api.Optimizer](optimizer_, "an optimizer"), wire.List(&r.Reader, "grads", grads_, ngrads_, func(item int64) api.Tensor { return wire.Optional[api.Tensor](int64(item), "a tensor") }))
+	return 0, nil
+}
+
 func OptimizerStep(scope_ int64, optimizer_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	api.OptimizerStep(handles.Scope(scope_), handles.Get[api.Optimizer](optimizer_, "an optimizer"))
@@ -977,6 +989,18 @@ func TraceTransfers(trace_ int64) (result int64, err error) {
 	return w.Give(wire.PutList(&w.Result, v, w.writeTransfer)), nil
 }
 
+func TraceFallbacks(trace_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.TraceFallbacks(handles.Get[api.Trace](trace_, "a trace")), new(writer)
+	return w.Give(wire.PutList(&w.Result, v, w.writeFallback)), nil
+}
+
+func AdmitFallback(scope_ int64, op_ int64, library_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	api.AdmitFallback(handles.Scope(scope_), wire.Text("op", op_), wire.Text("library", library_))
+	return 0, nil
+}
+
 func TraceFusedGroups(trace_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	v, w := api.TraceFusedGroups(handles.Get[api.Trace](trace_, "a trace")), new(writer)
@@ -1266,6 +1290,11 @@ type rawTransfer struct {
 	Site   int64
 	Source int32
 	Target int32
+}
+
+type rawFallback struct {
+	Op   int64
+	Site int64
 }
 
 type rawFusedGroup struct {
@@ -1614,6 +1643,12 @@ func (w *writer) writeTransfer(v api.Transfer) (raw rawTransfer) {
 	raw.Site = int64(w.Text(v.Site))
 	raw.Source = int32(int64(v.Source))
 	raw.Target = int32(int64(v.Target))
+	return raw
+}
+
+func (w *writer) writeFallback(v api.Fallback) (raw rawFallback) {
+	raw.Op = int64(w.Text(v.Op))
+	raw.Site = int64(w.Text(v.Site))
 	return raw
 }
 

@@ -88,6 +88,7 @@ def _as_json(trace: Trace, status: int) -> str:
             "exit_status": status,
             "conversions": conversions,
             "collectives": [c._asdict() for c in trace.collectives],
+            "fallbacks": [f._asdict() for f in trace.fallbacks],
             "launches": trace.launches,
         }
     )
@@ -101,6 +102,7 @@ def _complain(trace: Trace) -> bool:
         for c in trace.collectives
         if c.no_rule
     ]
+    findings += [f"{f.site}: {f.op}: run by PyTorch" for f in trace.fallbacks]
     for finding in dict.fromkeys(findings):
         print(finding if finding.isprintable() else repr(finding), file=sys.stderr)
     return bool(findings)

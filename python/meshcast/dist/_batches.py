@@ -13,7 +13,7 @@ from .._nested import MAX_NESTED_ELEMENTS, expanded_size
 from ._plan import Cut, dim_name
 
 
-def _shard(cut: Cut, batch: Any) -> Any:
+def _shard(cut: Callable[[Any], Any], batch: Any) -> Any:
     if expanded_size(batch, per_item=1) > MAX_NESTED_ELEMENTS:
         raise ArgumentValueError(
             f"shard_dataloader: a batch's lists must have at most {MAX_NESTED_ELEMENTS} items "
@@ -22,7 +22,7 @@ def _shard(cut: Cut, batch: Any) -> Any:
     return _shard_each(cut, batch)
 
 
-def _shard_each(cut: Cut, batch: Any) -> Any:
+def _shard_each(cut: Callable[[Any], Any], batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return {key: _shard_each(cut, value) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
@@ -51,10 +51,15 @@ def shard_dataloader(
 
     A batch may nest them in tuples, lists and dicts. Every process must get the same batches.
     """
-    op = "shard_dataloader"
+    name = dim_name("shard_dataloader", mesh, mesh_dim)
+    return sharded_batches(batches, Cut(_go.shard_batch, mesh, name))
+
+
+def sharded_batches(batches: Iterable[Any], cut: Callable[[Any], Any]) -> Iterable[Any]:
+    """Returns the batches with cut applied to all that they hold."""
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise wrong_type(op, "batches", "iterable", batches)
-    shard = functools.partial(_shard, Cut(_go.shard_batch, mesh, dim_name(op, mesh, mesh_dim)))
+        raise wrong_type("shard_dataloader", "batches", "iterable", batches)
+    shard = functools.partial(_shard, cut)
     if isinstance(batches, Iterator):
         return map(shard, batches)
     return _ShardedBatches(batches, shard)

@@ -75,6 +75,19 @@ class Cut:
         return (*map(self, args[:1]), *args[1:])
 
 
+def plan_entries(op: str, plan: object) -> list[_go.PlanEntry]:
+    """Checks a plan, and lists it for Go."""
+    if not isinstance(plan, Mapping):
+        raise wrong_type(op, "plan", "a dict from patterns to styles", plan)
+    entries = []
+    for pattern, style in plan.items():
+        if type(style) not in _STYLES:
+            expected = "ColWiseParallel(), RowWiseParallel() or SequenceParallel()"
+            raise wrong_type(op, f"plan[{pattern!r}]", expected, style)
+        entries.append(_go.PlanEntry(_api.text(op, "each pattern", pattern), _STYLES[type(style)]))
+    return entries
+
+
 def _describe(name: str, module: Module) -> _go.Module:
     kind = next((kind for kind in (Linear, Embedding) if isinstance(module, kind)), type(module))
     own = [*module._own_blocks(), *module.named_parameters(recurse=False, remove_duplicate=False)]
@@ -96,14 +109,7 @@ def parallelize(
     if not isinstance(module, Module):
         raise wrong_type(op, "module", "a Module", module)
     cut = Cut(_go.cut_sequence, mesh, dim_name(op, mesh, mesh_dim))
-    if not isinstance(plan, Mapping):
-        raise wrong_type(op, "plan", "a dict from patterns to styles", plan)
-    entries = []
-    for pattern, style in plan.items():
-        if type(style) not in _STYLES:
-            expected = "ColWiseParallel(), RowWiseParallel() or SequenceParallel()"
-            raise wrong_type(op, f"plan[{pattern!r}]", expected, style)
-        entries.append(_go.PlanEntry(_api.text(op, "each pattern", pattern), _STYLES[type(style)]))
+    entries = plan_entries(op, plan)
     named = list(module.named_modules(remove_duplicate=False))
     duties = _go.parallelize([_describe(*entry) for entry in named], mesh, cut.dim, entries)
     moves = {"cut_input": cut, "gather_input": Cut(_go.gather_sequence, mesh, cut.dim)}

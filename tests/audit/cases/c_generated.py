@@ -145,3 +145,12 @@ def loaded_model(table=inference.table()):
         _go.model_load("llama", json.dumps(kit.LLAMA), bytes(folder), tensors, mc.float32, None)
     assert shards.placements == table.placements
     return shards.tolist()
+
+
+@only_in_c(Family.OPTIMIZERS, "optimizer_take_grads", follows="w")
+def step_on_given_gradients(w=reals(5, 7), grad=reals(5, 7)):
+    weight = nn.Parameter(w)
+    optimizer = mc.optim.SGD([weight], lr=0.5)
+    _go.optimizer_take_grads(optimizer._optimizer, [grad.detach()])
+    optimizer.step()
+    return weight.detach()

@@ -1,0 +1,30 @@
+"""Runs PyTorch's own modules, tensors and optimizers on meshcast.
+
+    import meshcast.torch as mct
+    mct.parallelize(model, mesh)
+
+The rest of a script stays as it is. Plain tensors are converted on the way in.
+"""
+
+from . import _requirement  # noqa: F401
+
+# isort: split
+from . import _dispatch, _foreach, _intercept, _writes  # noqa: F401
+from ._place import reshard, shard_dataloader, shard_tensor, unshard, unwrap, wrap
+from ._plan import parallelize
+from ._tensor import Tensor
+
+Tensor.__torch_dispatch__ = classmethod(_dispatch.dispatch)
+Tensor.__torch_function__ = classmethod(_intercept.intercept)
+Tensor.__module__ = __name__
+
+__all__ = [
+    "Tensor",
+    "parallelize",
+    "reshard",
+    "shard_dataloader",
+    "shard_tensor",
+    "unshard",
+    "unwrap",
+    "wrap",
+]
