@@ -58,7 +58,9 @@ def handler_of(op: Op) -> Handler:
     for family in FAMILIES:
         if handler := family(op):
             return handler
-    if op._schema.is_mutable or op.is_view:
+    if op.namespace == "prims" and hasattr(op, "impl_aten"):
+        return functools.partial(_primitive, op)
+    if (op._schema.is_mutable and name not in _NORMS) or op.is_view:
         return functools.partial(fall_back, op)
     if entry := look_up(ENTRIES, op):
         return functools.partial(_native, op, entry, torch.Tag.pointwise in op.tags)
@@ -158,18 +160,33 @@ def _composite(op: Op, args: Any, kwargs: Any) -> Any:
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def _primitive(op: Op, args: Any, kwargs: Any) -> Any:
+    """Decompositions end in these, each of which is an ATen op by another name."""
+    with within_an_op():
+        return op.impl_aten(*args, **kwargs)
+
+
 @functools.cache
 def _decomposition(op: Op) -> Callable[..., Any] | None:
     from torch._decomp import core_aten_decompositions, decomposition_table
 
-    if op.namespace == "prims":
-        return getattr(op, "impl_aten", None)
+    if name_of(op) in _DECOMPOSED_WRONGLY:
+        return None
     if torch.Tag.nondeterministic_seeded in op.tags and name_of(op) not in _DRAWS_NOTHING:
         return None
     return _core(core_aten_decompositions).get(op) or decomposition_table.get(op)
 
 
 _core = functools.cache(lambda make: make().materialize())
+# Their decompositions differ from the CPU's kernels: for integers, or for 0-d targets.
+_DECOMPOSED_WRONGLY = (
+    "linspace",
+    "logspace",
+    "multi_margin_loss",
+    "multilabel_margin_loss_forward",
+)
+# Their statistics have other shapes and dtypes on meta tensors than on the CPU.
+_NORMS = ("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit")
 _DRAWS_NOTHING = ("_scaled_dot_product_flash_attention_for_cpu",)
 
 
@@ -184,7 +201,7 @@ _open = _Open()
 
 
 def decomposed(op: Op, args: Any, kwargs: Any) -> Any:
-    """Runs an op that writes nothing as other ops, if PyTorch says how."""
+    """Runs an op as other ops, if PyTorch says how."""
     steps = None if op in _open.ops else _decomposition(op)
     answer = Answer(None, fits=False)
     if steps is not None and not _SHAPED_BY_VALUES.intersection(op.tags):
@@ -199,9 +216,10 @@ def decomposed(op: Op, args: Any, kwargs: Any) -> Any:
         _open.ops.discard(op)
     if results is NotImplemented:
         return fall_back(op, args, kwargs)
-    return formed(
-        op, ours(list(results) if isinstance(results, tuple) else results), answer.results
-    )
+    values = ours(list(results) if isinstance(results, tuple) else results)
+    if name_of(op) in _NORMS:
+        return [formed(op, values[0], answer.results[0]), *map(wrapped, values[1:])]
+    return formed(op, values, answer.results)
 
 
 _SHAPED_BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _go
 from ._host import from_plain, plainly
-from ._storage import Bits, like, placed_in
-from ._tensor import Tensor, become, plain_of, value_of, wrap_if_it_fits, write
+from ._storage import Bits, Store, like, placed_in
+from ._tensor import Tensor, become, value_of, wrap_if_it_fits, write
 
 
 def written_by(op: torch._ops.OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
@@ -46,7 +46,11 @@ class _Copies:
             if id(store) not in self.wholes:
                 self.wholes[id(store)] = store.on_host()
             return placed_in(self.wholes[id(store)], tensor._form, tensor._offset)
-        return store.on_host() if tensor._view is None else plain_of(tensor)
+        # Strides count: det's backward asks whether its forward had a contiguous matrix.
+        plain = Store(value_of(tensor), tensor._form).on_host()
+        with plainly():
+            # Some kernels return what backward needs only if it will be run.
+            return plain.requires_grad_(tensor.requires_grad)
 
     def write_back(self, tensor: Tensor) -> None:
         plain, store = self.by_id[id(tensor)][1], tensor._store

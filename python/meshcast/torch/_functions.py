@@ -56,7 +56,7 @@ def _alike(first: Plain, *others: Maybe) -> tuple[Maybe, ...]:
 
 
 @_serves(theirs.linear, autocast="low")
-def _linear(input: Plain, weight: Plain, bias: Maybe = None) -> Call:
+def _linear(input: Plain, weight: Plain, bias: Maybe = None, out: None = None) -> Call:
     return Call(F.linear, _alike(input, weight, bias))
 
 
@@ -188,8 +188,10 @@ def _dropout(input: Plain, p: float = 0.5, training: bool = True, inplace: bool 
 
 def _on_one_tensor(function: Any, ours: Callable[..., Any]) -> None:
     @_serves(function)
-    def call(input: Plain, *args: Any, inplace: bool = False, **kwargs: Any) -> Call:
-        _need(not inplace and input.is_floating_point())
+    def call(
+        input: Plain, *args: Any, inplace: bool = False, out: Maybe = None, **kwargs: Any
+    ) -> Call:
+        _need(not inplace and out is None and input.is_floating_point())
         return Call(lambda x: ours(x, *args, **kwargs), (input,))
 
 

@@ -12,12 +12,23 @@ import meshcast as mc
 from . import _views
 from ._aten.indexing import key_of
 from ._aten.table import ENTRIES
-from ._dispatch import FAMILIES, SPECIAL, Handler, Op, all_fit, handler_of, look_up, name_of, ours
+from ._dispatch import (
+    FAMILIES,
+    SPECIAL,
+    Handler,
+    Op,
+    all_fit,
+    handler_of,
+    look_up,
+    name_of,
+    ours,
+    within_an_op,
+)
 from ._fallback import fall_back
 from ._forms import ask
 from ._host import OURS, cast
-from ._storage import Form, Index
-from ._tensor import Tensor, become, value_of, view_wrapper, wrapper, write
+from ._storage import Form, Index, Store
+from ._tensor import Tensor, become, plain_of, value_of, view_wrapper, wrapper, write
 
 aten = torch.ops.aten
 
@@ -80,16 +91,9 @@ def _in_place(op: Op, functional: Op, is_pointwise: bool, args: Any, kwargs: Any
         return fall_back(op, args, kwargs)
     target, result = args[0], handler_of(functional)(args, kwargs)
     with torch._C.DisableTorchFunction():
-        if result.shape != target.shape:
-            raise RuntimeError(
-                f"output with shape {list(target.shape)} doesn't match "
-                f"the broadcast shape {list(result.shape)}"
-            )
-        if not torch.can_cast(result.dtype, target.dtype):
-            raise RuntimeError(
-                f"result type {result.dtype} can't be cast to "
-                f"the desired output type {target.dtype}"
-            )
+        if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
+            # PyTorch raises, or for a few ops resizes the target.
+            return fall_back(op, args, kwargs)
         if is_pointwise and 0 in target.stride() and torch._debug_has_internal_overlap(target) == 1:
             raise RuntimeError(
                 "unsupported operation: more than one element of the written-to tensor refers to "
@@ -156,7 +160,36 @@ def _index_put(op: Op, args: Any, kwargs: Any) -> Any:
     return x
 
 
+def _bernoulli(op: Op, args: Any, kwargs: Any) -> Any:
+    """PyTorch leaves out an argument that has its default, and the functional op has none."""
+    return _in_place(op, aten.bernoulli.p, False, (*args, 0.5)[:2], kwargs)
+
+
+def _scatter_by_strides(op: Op, args: Any, kwargs: Any) -> Any:
+    """The strides and the offset are those of the whole storage, so all of that is copied."""
+    x, part, *where = args
+    if type(x) is not Tensor or not all_fit(args) or 0 in x._form.strides:
+        return fall_back(op, args, kwargs)
+    ask(op, args, kwargs)
+    store = Store(x._store.value, x._store.form)
+    made = view_wrapper(store, x._view and x._view.copied(), x._form, x._offset)
+    with within_an_op():
+        made.as_strided(*where, **kwargs).copy_(part)
+    return made
+
+
+def _pack(op: Op, args: Any, kwargs: Any) -> Any:
+    """PyTorch's recurrent layers read the memory of the batch sizes, so those stay plain."""
+    data, sizes = fall_back(op, args, kwargs)
+    return data, plain_of(sizes)
+
+
+SPECIAL["bernoulli_.float"] = _bernoulli
+SPECIAL["as_strided_scatter.default"] = _scatter_by_strides
+SPECIAL["_pack_padded_sequence.default"] = _pack
 SPECIAL.update(
+    # On the CPU, but not on meta tensors, this grows its target.
+    addbmm_=fall_back,
     resize_=_resize,
     resize_as_=_resize,
     set_=_set,

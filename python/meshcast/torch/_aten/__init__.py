@@ -1,14 +1,29 @@
 """Translates ATen's ops, a file for each family."""
 
-from . import creation, elementwise, indexing, layers, products, reductions, sampling, shapes
+from . import (
+    bags,
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    products,
+    ranks,
+    reductions,
+    sampling,
+    shapes,
+    volumes,
+)
 
 __all__ = [
+    "bags",
     "creation",
     "elementwise",
     "indexing",
     "layers",
     "products",
+    "ranks",
     "reductions",
     "sampling",
     "shapes",
+    "volumes",
 ]

@@ -17,11 +17,14 @@ Shape = Sequence[int]
 
 @maps("clone", "_to_copy", "lift_fresh_copy", "alias_copy", "detach_copy")
 def same(x: Value, dtype: mc.DType | None = None) -> Value:
-    return x
+    """PyTorch wraps a float round in a short integer, where meshcast would clamp it."""
+    is_short = dtype in (mc.uint8, mc.int8, mc.int16)
+    return cast(x, mc.int64) if is_short and mc.isdtype(x.dtype, "real floating") else x
 
 
 @maps("copy")
 def copy(x: Value, source: Value, non_blocking: bool = False) -> Value:
+    source = same(source, x.dtype)
     if source.is_dist() and source.device == x.device:
         return mc.broadcast_to(cast(source, x.dtype), x.shape)
     return like(x, source)

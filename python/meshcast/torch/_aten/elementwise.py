@@ -71,7 +71,7 @@ for _name in "logical_and", "logical_or", "logical_xor", "logical_not":
     maps(_name)(_on_truths(getattr(mc, _name)))
 
 
-def _wide(x: Any) -> Any:
+def wide(x: Any) -> Any:
     """PyTorch rounds a 16-bit result once, whatever steps it takes."""
     return cast(x, mc.float32) if isinstance(x, Value) and x.dtype in _HALVES else x
 
@@ -83,12 +83,12 @@ _HALVES = (mc.float16, mc.bfloat16)
 def add(x: Any, y: Any, alpha: Any = 1) -> Any:
     if _is_bool(x) and _is_bool(y):
         return x | y if alpha else x | (y & False)
-    return x + y if alpha == 1 else x + _wide(y) * alpha
+    return x + y if alpha == 1 else x + wide(y) * alpha
 
 
 @maps("sub", kind="promotes")
 def subtract(x: Any, y: Any, alpha: Any = 1) -> Any:
-    return x - y if alpha == 1 else x - _wide(y) * alpha
+    return x - y if alpha == 1 else x - wide(y) * alpha
 
 
 @maps("rsub", kind="promotes")
@@ -138,12 +138,12 @@ def power(x: Any, exponent: Any) -> Any:
 
 @maps("addcmul", kind="promotes")
 def addcmul(x: Value, a: Value, b: Value, value: Any = 1) -> Value:
-    return x + _wide(a) * value * b
+    return x + wide(a) * value * b
 
 
 @maps("addcdiv", kind="promotes")
 def addcdiv(x: Value, a: Value, b: Value, value: Any = 1) -> Value:
-    return x + _wide(a) * value / b
+    return x + wide(a) * value / b
 
 
 @maps("maximum", kind="promotes")
@@ -208,7 +208,7 @@ def nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None
 
 @maps("elu", kind="promotes")
 def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    x = _wide(x)
+    x = wide(x)
     return mc.where(x > 0, x * scale, mc.expm1(x * input_scale) * (alpha * scale))
 
 
@@ -219,9 +219,25 @@ def threshold_backward(grad: Value, x: Value, threshold: float) -> Value:
 
 @maps("tanh_backward", kind="promotes")
 def tanh_backward(grad: Value, y: Value) -> Value:
-    return grad * (1 - _wide(y) * y)
+    return grad * (1 - wide(y) * y)
 
 
 @maps("sigmoid_backward", kind="promotes")
 def sigmoid_backward(grad: Value, y: Value) -> Value:
-    return grad * (1 - _wide(y)) * y
+    return grad * (1 - wide(y)) * y
+
+
+@maps("hardshrink_backward", "softshrink_backward", kind="promotes")
+def shrink_backward(grad: Value, x: Value, bound: float) -> Value:
+    return mc.where(abs(x) <= bound, 0, grad)
+
+
+def _skips_nan(name: str, choose: Callable[[Value, Value], Value]) -> None:
+    @maps(name, kind="promotes")
+    def of_numbers(x: Value, y: Value) -> Value:
+        return mc.where(mc.isnan(x), y, mc.where(mc.isnan(y), x, choose(x, y)))
+
+
+_skips_nan("fmax", maximum)
+_skips_nan("fmin", minimum)
+maps("exp2", kind="promotes")(lambda x: 2.0**x)

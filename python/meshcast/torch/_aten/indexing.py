@@ -9,7 +9,7 @@ from typing import Any
 import meshcast as mc
 
 from .._host import cast, twin
-from .elementwise import as_element, truth
+from .elementwise import as_element, maximum, minimum, truth
 from .table import NoCounterpart, Value, at, maps, with_an_axis
 
 Indices = Sequence[Value | None]
@@ -113,10 +113,24 @@ def scatter_add(x: Value, dim: int, indices: Value, source: Value) -> Value:
     return mc.scatter_add(with_an_axis(x), dim, with_an_axis(indices), with_an_axis(source))
 
 
+def _scatter_extremes(
+    x: Value, dim: int, indices: Value, source: Value, is_max: bool, include_self: bool
+) -> Value:
+    """The last write to a place stays, so the writes go in order, with any NaN at the end."""
+    source = _corner(source, indices.shape)
+    is_float = mc.isdtype(source.dtype, "real floating")
+    order = mc.argsort(source if is_max else -source if is_float else ~source, dim)
+    found = mc.scatter(x, dim, *(mc.take_along_axis(v, order, dim) for v in (indices, source)))
+    return (maximum if is_max else minimum)(found, x) if include_self else found
+
+
 @maps("scatter_reduce.two")
 def scatter_reduce(
     x: Value, dim: int, indices: Value, source: Value, reduce: str, include_self: bool = True
 ) -> Value:
+    if reduce in ("amax", "amin") and indices.size:
+        x, indices, source = map(with_an_axis, (x, indices, source))
+        return _scatter_extremes(x, dim, indices, source, reduce == "amax", include_self)
     if reduce not in ("sum", "mean"):
         raise NoCounterpart
     total = scatter_add(x if include_self else scatter(x, dim, indices, 0), dim, indices, source)
@@ -125,6 +139,28 @@ def scatter_reduce(
     counts = scatter_add(mc.full_like(x, int(include_self)), dim, indices, mc.ones_like(source))
     counts = mc.maximum(counts, 1)
     return total / counts if mc.isdtype(x.dtype, "real floating") else total // counts
+
+
+@maps("index_reduce")
+def index_reduce(
+    x: Value, dim: int, indices: Value, source: Value, reduce: str, include_self: bool = True
+) -> Value:
+    x, indices, source = map(with_an_axis, (x, indices, source))
+    shape = [indices.size if axis == dim % x.ndim else n for axis, n in enumerate(x.shape)]
+    if reduce == "sum" or indices.ndim != 1 or list(source.shape) != shape:
+        raise NoCounterpart
+    column = indices.reshape((indices.size, *[1] * (x.ndim - 1 - dim % x.ndim)))
+    return scatter_reduce(
+        x, dim, mc.broadcast_to(column, source.shape), source, reduce, include_self
+    )
+
+
+@maps("put")
+def put(x: Value, indices: Value, source: Value, accumulate: bool = False) -> Value:
+    if (indices.dtype, indices.size, source.dtype) != (mc.int64, source.size, x.dtype):
+        raise NoCounterpart
+    flat, indices, source = (mc.reshape(each, (each.size,)) for each in (x, indices, source))
+    return index_put(flat, [indices], source, accumulate).reshape(x.shape)
 
 
 @maps("nonzero", kind="shaped by values")
@@ -148,3 +184,9 @@ def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     x, mask = mc.broadcast_arrays(x, mask)
     places = mc.maximum(mc.cumulative_sum(cast(mc.reshape(mask, (-1,)), mc.int64)) - 1, 0)
     return mc.where(mask, mc.reshape(mc.take(mc.reshape(source, (-1,)), places), x.shape), x)
+
+
+@maps("masked_scatter_backward")
+def masked_scatter_backward(grad: Value, mask: Value, sizes: Sequence[int]) -> Value:
+    taken = masked_select(grad, mask)
+    return mc.pad(taken, [(0, math.prod(sizes) - taken.size)]).reshape(tuple(sizes))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import meshcast as mc
 
 from ...nn import functional as F
+from .._host import cast
 from .indexing import checked
 from .table import NoCounterpart, Value, maps
 
@@ -18,10 +20,11 @@ def gradients(function: Callable[..., Value], grad: Value, *inputs: Value) -> tu
     """Differentiates one of our ops. Deferred fusion drops an elementwise result that is unread."""
     leaves = [x.astype(x.dtype).requires_grad_() for x in inputs]
     with mc.enable_grad():
-        return mc.grad(function(*leaves), leaves, grad)
+        result = function(*leaves)
+        return mc.grad(result, leaves, cast(grad, result.dtype))
 
 
-def _has_backward(name: str, function: Callable[..., Value], *, extra: int = 0) -> None:
+def has_backward(name: str, function: Callable[..., Value], *, extra: int = 0) -> None:
     """Enters a backward op that takes the gradient, the forward op's arguments, and some more."""
 
     @maps(f"{name}_backward")
@@ -30,8 +33,10 @@ def _has_backward(name: str, function: Callable[..., Value], *, extra: int = 0) 
         return gradients(lambda x: function(x, *options, **kwargs), grad, x)[0]
 
 
-_has_backward("silu", F.silu)
-_has_backward("gelu", F.gelu)
+has_backward("silu", F.silu)
+has_backward("gelu", F.gelu)
+for _dims in 1, 2, 3:
+    has_backward(f"replication_pad{_dims}d", lambda x, widths: F.pad(x, widths, "replicate"))
 
 
 @maps("embedding")
@@ -39,7 +44,7 @@ def embedding(weight: Value, indices: Value, *_: Any) -> Value:
     return mc.take(weight, checked(indices), 0)
 
 
-def _per_axis(values: Ints, count: int) -> tuple[int, ...]:
+def per_axis(values: Ints, count: int) -> tuple[int, ...]:
     return tuple(values) * (count if len(values) == 1 else 1)
 
 
@@ -59,7 +64,7 @@ def convolution(
     if x.dtype is not weight.dtype or (dims == 3 and transposed):
         raise NoCounterpart
     steps, edges, gaps, more = (
-        _per_axis(v, dims) for v in (stride, padding, dilation, output_padding)
+        per_axis(v, dims) for v in (stride, padding, dilation, output_padding)
     )
     if dims == 3:
         return _in_three_dims(x, weight, bias, steps, edges, gaps, groups)
@@ -95,24 +100,32 @@ def convolution_backward(grad: Value, x: Value, weight: Value, _: Any, *options:
 def max_pool(
     x: Value, size: Ints, stride: Ints = (), padding: Ints = (0,), dilation: Ints = (1,), *ceil: Any
 ) -> Any:
-    options = (_per_axis(each, 2) for each in (size, stride or size, padding, dilation))
+    options = (per_axis(each, 2) for each in (size, stride or size, padding, dilation))
     pool: Any = F.max_pool2d
     return pool(x, *options, any(ceil), True)
 
 
-@maps("max_pool2d_with_indices_backward", "adaptive_max_pool2d_backward")
-def max_pool_backward(grad: Value, x: Value, *options: Any) -> Value:
-    def flat(planes: Value) -> Value:
-        return planes.reshape((*planes.shape[:-2], planes.shape[-2] * planes.shape[-1]))
+def to_chosen(grad: Value, x: Value, places: Value, dims: int) -> Value:
+    """Adds each gradient where a pool over the last dims found its element."""
 
-    return mc.scatter_add(flat(mc.zeros_like(x)), -1, flat(options[-1]), flat(grad)).reshape(
-        x.shape
-    )
+    def flat(value: Value) -> Value:
+        return value.reshape((*value.shape[:-dims], math.prod(value.shape[-dims:])))
+
+    return mc.scatter_add(flat(mc.zeros_like(x)), -1, flat(places), flat(grad)).reshape(x.shape)
+
+
+@maps(
+    "max_pool2d_with_indices_backward",
+    "adaptive_max_pool2d_backward",
+    "fractional_max_pool2d_backward",
+)
+def max_pool_backward(grad: Value, x: Value, *options: Any) -> Value:
+    return to_chosen(grad, x, options[-1], 2)
 
 
 @maps("avg_pool2d")
 def average_pool(x: Value, size: Ints, stride: Ints = (), padding: Ints = (0,), *more: Any) -> Any:
-    options = (_per_axis(each, 2) for each in (size, stride or size, padding))
+    options = (per_axis(each, 2) for each in (size, stride or size, padding))
     pool: Any = F.avg_pool2d
     return pool(x, *options, *more)
 
@@ -123,7 +136,7 @@ def adaptive_max_pool(x: Value, size: Ints) -> Any:
 
 
 maps("_adaptive_avg_pool2d")(lambda x, size: F.adaptive_avg_pool2d(x, tuple(size)))
-_has_backward("avg_pool2d", average_pool)
+has_backward("avg_pool2d", average_pool)
 
 
 @maps("_adaptive_avg_pool2d_backward")

@@ -20,15 +20,19 @@ DType = mc.DType | None
 def _reduces(names: str, function: Callable[..., Value], kind: Any = "promotes") -> None:
     @maps(*names.split(), kind=kind)
     def reduce(x: Value, dim: Dims = None, keepdim: bool = False, dtype: DType = None) -> Value:
-        return function(x, axes_of(x, dim))
+        return function(x, axes_of(x, dim), keepdims=keepdim)
 
 
 _reduces("sum", mc.sum)
 _reduces("mean", mc.mean)
 _reduces("prod", mc.prod)
 _reduces("logsumexp", mc.logsumexp)
-_reduces("amax max.default", lambda x, axes: (mc.any if x.dtype is mc.bool else mc.max)(x, axes))
-_reduces("amin min.default", lambda x, axes: (mc.all if x.dtype is mc.bool else mc.min)(x, axes))
+_reduces(
+    "amax max.default", lambda x, a, **k: (mc.any if x.dtype is mc.bool else mc.max)(x, a, **k)
+)
+_reduces(
+    "amin min.default", lambda x, a, **k: (mc.all if x.dtype is mc.bool else mc.min)(x, a, **k)
+)
 
 
 def _tests(name: str) -> None:

@@ -46,6 +46,8 @@ def randn_like(x: Value, dtype: mc.DType | None = None, generator: Source = None
 
 @maps("uniform")
 def uniform(x: Value, low: float = 0, high: float = 1, generator: Source = None) -> Value:
+    if not low <= high or not mc.isdtype(x.dtype, "real floating"):
+        raise NoCounterpart
     return rand_like(x, _floats_like(x), generator) * (high - low) + low
 
 
@@ -73,6 +75,8 @@ def dropout(x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
 
 @maps("multinomial")
 def multinomial(x: Value, count: int, replacement: bool = False, generator: Source = None) -> Value:
+    if count < 1:
+        raise NoCounterpart
     if replacement and count > 1:
         return mc.multinomial(x, count, True, generator=draw(generator)())
 

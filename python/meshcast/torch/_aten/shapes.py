@@ -27,6 +27,12 @@ def stack(tensors: list[Value], dim: int = 0) -> Value:
     return mc.stack(tensors, axis=dim)
 
 
+@maps("view_copy.default", kind="shaped by values")
+def reshaped(x: Value, shape: Ints) -> Value:
+    """On the CPU this takes any strides, which on meta tensors it does not."""
+    return mc.reshape(x, tuple(shape))
+
+
 @maps("flip")
 def flip(x: Value, dims: Ints) -> Value:
     return mc.flip(x, tuple(dims)) if dims and x.ndim else x
