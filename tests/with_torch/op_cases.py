@@ -75,13 +75,13 @@ def cases_of(info, dtype, most, *, with_grads=True):
     return random.Random(f"{full_name(info)} {dtype}").sample(cases, min(len(cases), most))
 
 
-def at_random(seed, mesh=None):
+def at_random(seed, mesh=None, shard=mct.shard_tensor):
     draw = random.Random(seed)
     mesh = mesh or draw.choice(MESHES)
 
     def place(t):
         choices = [dist.Replicate(), *map(dist.Shard, range(t.dim()))]
-        return mct.shard_tensor(t, mesh, [draw.choice(choices) for _ in mesh.shape])
+        return shard(t, mesh, [draw.choice(choices) for _ in mesh.shape])
 
     return place
 

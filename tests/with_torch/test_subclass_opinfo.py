@@ -29,8 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def with_out(case, want, draw):
-    """Half of the targets have to be resized."""
-    is_empty = draw.random() < 0.5
+    """Half of the targets have to be resized, which PyTorch's normal does not do."""
+    is_empty = draw.random() < 0.5 and not case.name.startswith("normal")
     outs = [y.new_zeros((0,) if is_empty else y.shape) for y in want.results]
     out = outs[0] if len(outs) == 1 else tuple(outs)
     return case._replace(kwargs={**case.kwargs, "out": out}, variant="out", is_strided=False)
@@ -75,11 +75,16 @@ def verdicts_of(info):
             yield case, *(verdict(dense, want, place) if want else ("accepted", "PyTorch raises"))
 
 
+def is_refused(case):
+    """PyTorch's addbmm_ grows a target that is too small, which its own meta kernel refuses."""
+    return (case.name, case.variant) == ("addbmm", "in place") and case.args[0].dim() < 2
+
+
 @pytest.mark.parametrize("info", INFOS, ids=full_name)
 def test_the_samples(info):
     faults = [
         f"{kind}: {case}: {reason}"
         for case, kind, reason in verdicts_of(info)
-        if kind in ("error", "wrong", "accepted")
+        if kind in ("error", "wrong", "accepted") and not (kind == "error" and is_refused(case))
     ]
     assert not faults, "\n".join(faults[:5])

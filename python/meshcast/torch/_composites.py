@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from ._tensor import Tensor, plain_of
+from ._aten.table import require
+from ._dispatch import REFUSALS
+from ._tensor import Tensor, plain_of, value_of
 
 # Given out=, these compare storages, or leave a subclass unwritten.
 MISS_OUT = frozenset(
@@ -39,6 +41,21 @@ def _with_plain_places(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args[:1], *map(plain, args[1:]), **options)
 
 
-MENDED: dict[Any, Callable[[Any, Any, Any], Any]] = dict.fromkeys(
-    (torch.tensor_split, torch.Tensor.tensor_split), _with_plain_places
-)
+def _check_classes(function: Any, args: Any, kwargs: Any) -> None:
+    """For a subclass, one_hot would give a row of zeros for a class that is out of range."""
+    ids = args[0] if args else kwargs.get("input")
+    count = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+    if type(ids) is Tensor and ids.dtype is torch.int64:
+        value, count = value_of(ids), int(count)
+        try:
+            require(value >= 0 if count == -1 else (value >= 0) & (value < count))
+        except REFUSALS:
+            function(plain_of(ids), count)
+
+
+# After one that returns None, the call goes on as it would have.
+MENDED: dict[Any, Callable[[Any, Any, Any], Any]] = {
+    torch.tensor_split: _with_plain_places,
+    torch.Tensor.tensor_split: _with_plain_places,
+    torch.nn.functional.one_hot: _check_classes,
+}

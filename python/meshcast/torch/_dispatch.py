@@ -203,6 +203,9 @@ _open = _Open()
 def decomposed(op: Op, args: Any, kwargs: Any) -> Any:
     """Runs an op as other ops, if PyTorch says how."""
     steps = None if op in _open.ops else _decomposition(op)
+    if name_of(op).startswith("upsample_bi") and ours(args[0]).dtype is _dtypes.uint8:
+        # The CPU's kernels have fixed-point arithmetic of their own.
+        steps = None
     answer = Answer(None, fits=False)
     if steps is not None and not _SHAPED_BY_VALUES.intersection(op.tags):
         answer = ask(op, args, kwargs)

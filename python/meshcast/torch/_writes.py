@@ -94,7 +94,8 @@ def _in_place(op: Op, functional: Op, is_pointwise: bool, args: Any, kwargs: Any
         if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
             # PyTorch raises, or for a few ops resizes the target.
             return fall_back(op, args, kwargs)
-        if is_pointwise and 0 in target.stride() and torch._debug_has_internal_overlap(target) == 1:
+        is_spread = (is_pointwise or op is aten.copy_.default) and 0 in target.stride()
+        if is_spread and torch._debug_has_internal_overlap(target) == 1:
             raise RuntimeError(
                 "unsupported operation: more than one element of the written-to tensor refers to "
                 "a single memory location. Please clone() the tensor before the operation."
@@ -188,8 +189,6 @@ SPECIAL["bernoulli_.float"] = _bernoulli
 SPECIAL["as_strided_scatter.default"] = _scatter_by_strides
 SPECIAL["_pack_padded_sequence.default"] = _pack
 SPECIAL.update(
-    # On the CPU, but not on meta tensors, this grows its target.
-    addbmm_=fall_back,
     resize_=_resize,
     resize_as_=_resize,
     set_=_set,

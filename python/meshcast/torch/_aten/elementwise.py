@@ -11,7 +11,7 @@ import meshcast as mc
 from ... import dist
 from ...nn import functional as F
 from .._host import cast
-from .table import NoCounterpart, Value, maps
+from .table import NoCounterpart, Value, maps, require
 
 _SAME = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinh"),
@@ -30,8 +30,6 @@ _RENAMED: dict[str, Callable[..., Any]] = {
     "bitwise_right_shift": mc.bitwise_right_shift,
     "__lshift__": mc.bitwise_left_shift,
     "__rshift__": mc.bitwise_right_shift,
-    "floor_divide": mc.floor_divide,
-    "remainder": mc.remainder,
     "lerp": mc.lerp,
     "ceil": mc.ceil,
     "floor": mc.floor,
@@ -41,6 +39,21 @@ _RENAMED: dict[str, Callable[..., Any]] = {
 for _name, _function in _RENAMED.items():
     maps(_name, kind="promotes")(_function)
 
+
+def _compares(name: str, function: Callable[..., Value]) -> None:
+    @maps(name, kind="compares")
+    def compare(x: Value, y: Any) -> Value:
+        if isinstance(y, Value):
+            # A 0-d operand comes as a float32, and PyTorch rounds it before it compares.
+            dtype = y.dtype if y.dtype in _HALVES else x.dtype
+            return function(cast(x, dtype), cast(y, dtype))
+        bounds = mc.iinfo(x.dtype) if x.dtype in _SHORT_INTEGERS and type(y) is int else None
+        if bounds is not None and not bounds.min <= y <= bounds.max:
+            # PyTorch wraps the number round.
+            raise NoCounterpart
+        return function(x, y)
+
+
 for _name, _function in {
     "eq": mc.equal,
     "ne": mc.not_equal,
@@ -49,7 +62,7 @@ for _name, _function in {
     "gt": mc.greater,
     "ge": mc.greater_equal,
 }.items():
-    maps(_name, kind="compares")(_function)
+    _compares(_name, _function)
 
 for _name in "isnan", "isinf", "signbit":
     maps(_name)(getattr(mc, _name))
@@ -77,6 +90,7 @@ def wide(x: Any) -> Any:
 
 
 _HALVES = (mc.float16, mc.bfloat16)
+_SHORT_INTEGERS = (mc.uint8, mc.int8, mc.int16, mc.int32)
 
 
 @maps("add", kind="promotes")
@@ -101,12 +115,26 @@ def multiply(x: Any, y: Any) -> Any:
     return x & y if _is_bool(x) and _is_bool(y) else x * y
 
 
+def _divisor(x: Any, y: Any) -> Any:
+    """PyTorch refuses to divide an integer by zero, where meshcast gives zero."""
+    if not mc.isdtype(mc.result_type(x, y), "real floating"):
+        if isinstance(y, Value):
+            require(y != 0)
+        elif not y:
+            raise NoCounterpart
+    return y
+
+
+maps("floor_divide", kind="promotes")(lambda x, y: mc.floor_divide(x, _divisor(x, y)))
+maps("remainder", kind="promotes")(lambda x, y: mc.remainder(x, _divisor(x, y)))
+
+
 @maps("div", kind="promotes")
 def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return x / y
     if rounding_mode == "floor":
-        return x // y
+        return x // _divisor(x, y)
     if mc.isdtype(mc.result_type(x, y), "real floating"):
         return mc.trunc(x / y)
     return (x - fmod(x, y)) // y
@@ -114,8 +142,10 @@ def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
 
 @maps("fmod", kind="promotes")
 def fmod(x: Any, y: Any) -> Value:
-    rest = abs(x) % abs(y)
-    return mc.copysign(rest, x) if mc.isdtype(rest.dtype, "real floating") else rest * mc.sign(x)
+    if mc.isdtype(mc.result_type(x, y), "real floating"):
+        return mc.copysign(abs(x) % abs(y), x)
+    rest = x % _divisor(x, y)
+    return mc.where((rest != 0) & ((x < 0) ^ (y < 0)), rest - y, rest)
 
 
 def _summed(x: Value) -> Value:

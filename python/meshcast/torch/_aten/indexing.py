@@ -76,7 +76,16 @@ def index_select(x: Value, dim: int, indices: Value) -> Value:
 @maps("index_add")
 def index_add(x: Value, dim: int, indices: Value, source: Value, alpha: Any = 1) -> Value:
     x, indices, source = map(with_an_axis, (x, indices, source))
-    return mc.index_add(x, dim, indices, source, alpha=alpha)
+    return mc.index_add(x, dim, checked(indices), source, alpha=alpha)
+
+
+@maps("index_fill")
+def index_fill(x: Value, dim: int, indices: Value, value: Any) -> Value:
+    if indices.dtype is not mc.int64 or indices.ndim > 1 or getattr(value, "ndim", 0):
+        raise NoCounterpart
+    whole = twin(with_an_axis(x))
+    whole[at(dim, whole.ndim, with_an_axis(indices))] = as_element(value, x.dtype)
+    return whole
 
 
 @maps("index_copy")
@@ -103,14 +112,17 @@ def gather(x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Val
 @maps("scatter.src", "scatter.value")
 def scatter(x: Value, dim: int, indices: Value, source: Any) -> Value:
     source = with_an_axis(source) if isinstance(source, Value) else as_element(source, x.dtype)
-    return mc.scatter(with_an_axis(x), dim, with_an_axis(indices), source) if indices.size else x
+    if not indices.size:
+        return x
+    return mc.scatter(with_an_axis(x), dim, checked(with_an_axis(indices)), source)
 
 
 @maps("scatter_add")
 def scatter_add(x: Value, dim: int, indices: Value, source: Value) -> Value:
     if not indices.size:
         return x
-    return mc.scatter_add(with_an_axis(x), dim, with_an_axis(indices), with_an_axis(source))
+    x, indices, source = map(with_an_axis, (x, indices, source))
+    return mc.scatter_add(x, dim, checked(indices), source)
 
 
 def _scatter_extremes(
@@ -120,7 +132,7 @@ def _scatter_extremes(
     source = _corner(source, indices.shape)
     is_float = mc.isdtype(source.dtype, "real floating")
     order = mc.argsort(source if is_max else -source if is_float else ~source, dim)
-    found = mc.scatter(x, dim, *(mc.take_along_axis(v, order, dim) for v in (indices, source)))
+    found = scatter(x, dim, *(mc.take_along_axis(v, order, dim) for v in (indices, source)))
     return (maximum if is_max else minimum)(found, x) if include_self else found
 
 

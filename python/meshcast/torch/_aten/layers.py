@@ -10,8 +10,9 @@ import meshcast as mc
 
 from ...nn import functional as F
 from .._host import cast
+from .elementwise import wide
 from .indexing import checked
-from .table import NoCounterpart, Value, maps
+from .table import NoCounterpart, Value, maps, require
 
 Ints = Sequence[int]
 
@@ -105,13 +106,22 @@ def max_pool(
     return pool(x, *options, any(ceil), True)
 
 
+def _flat(x: Value, dims: int) -> Value:
+    return x.reshape((*x.shape[:-dims], math.prod(x.shape[-dims:])))
+
+
 def to_chosen(grad: Value, x: Value, places: Value, dims: int) -> Value:
     """Adds each gradient where a pool over the last dims found its element."""
+    zeros, places, grad = (_flat(each, dims) for each in (mc.zeros_like(x), places, grad))
+    return mc.scatter_add(zeros, -1, places, grad).reshape(x.shape)
 
-    def flat(value: Value) -> Value:
-        return value.reshape((*value.shape[:-dims], math.prod(value.shape[-dims:])))
 
-    return mc.scatter_add(flat(mc.zeros_like(x)), -1, flat(places), flat(grad)).reshape(x.shape)
+@maps("max_unpool2d", "max_unpool3d")
+def max_unpool(x: Value, places: Value, size: Ints, *_: Ints) -> Value:
+    dims = len(size)
+    zeros = mc.zeros((*x.shape[:-dims], math.prod(size)), dtype=x.dtype, device=x.device)
+    spread = mc.scatter(zeros, -1, checked(_flat(places, dims)), _flat(x, dims))
+    return spread.reshape((*x.shape[:-dims], *size))
 
 
 @maps(
@@ -142,3 +152,16 @@ has_backward("avg_pool2d", average_pool)
 @maps("_adaptive_avg_pool2d_backward")
 def adaptive_average_pool_backward(grad: Value, x: Value) -> Value:
     return gradients(lambda x: F.adaptive_avg_pool2d(x, grad.shape[-2:]), grad, x)[0]
+
+
+@maps("binary_cross_entropy")
+def binary_cross_entropy(
+    x: Value, target: Value, weight: Value | None = None, reduction: int = 1
+) -> Value:
+    if (x.shape, x.dtype) != (target.shape, target.dtype):
+        raise NoCounterpart
+    require((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
+    x, target = wide(x), wide(target)
+    losses = (target - 1) * mc.maximum(mc.log1p(-x), -100) - target * mc.maximum(mc.log(x), -100)
+    losses = losses if weight is None else losses * weight
+    return losses if not reduction else mc.mean(losses) if reduction == 1 else mc.sum(losses)

@@ -12,7 +12,7 @@ import meshcast as mc
 from ...nn import functional as F
 from .._host import THEIRS, from_plain, plainly
 from .._tensor import capturing
-from .table import NoCounterpart, Value, maps, with_an_axis
+from .table import NoCounterpart, Value, maps, require, with_an_axis
 
 Source: TypeAlias = torch.Generator | None
 
@@ -60,7 +60,9 @@ def normal(x: Value, mean: float = 0, std: float = 1, generator: Source = None) 
 def bernoulli(x: Value, p: Any = None, generator: Source = None) -> Value:
     if p is None:
         return mc.bernoulli(x, generator=draw(generator)())
-    if not isinstance(p, Value) and not 0 <= p <= 1:
+    if isinstance(p, Value):
+        require((p >= 0) & (p <= 1))
+    elif not 0 <= p <= 1:
         raise NoCounterpart
     return rand_like(x, _floats_like(x), generator) < p
 

@@ -52,7 +52,10 @@ def repeat(x: Value, repeats: Ints) -> Value:
 def repeated_positions(repeats: Value, output_size: int | None = None) -> Value:
     if repeats.ndim != 1:
         raise NoCounterpart
-    return mc.repeat(mc.arange(repeats.size, dtype=repeats.dtype), repeats, axis=0)
+    positions = mc.repeat(mc.arange(repeats.size, dtype=repeats.dtype), repeats, axis=0)
+    if output_size not in (None, positions.size):
+        raise NoCounterpart
+    return positions
 
 
 @maps("tril")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+import meshcast as mc
+
 from ..._tensor import Tensor
 
 Value: TypeAlias = Tensor
@@ -41,6 +43,14 @@ def maps(*names: str, kind: Kind = "plain") -> Callable[[_Function], _Function]:
         return function
 
     return enter
+
+
+def require(is_sound: Value) -> None:
+    """Refuses the call, so that PyTorch raises its own error, unless every element is true.
+
+    An index is checked in the place of a read, which a capture or a meta tensor would not allow.
+    """
+    mc.take(mc.zeros((1,), device=is_sound.device), mc.astype(~mc.all(is_sound), mc.int64))
 
 
 def axes_of(x: Value, dims: Dims) -> tuple[int, ...] | None:
