@@ -39,7 +39,7 @@ test-xla: build
 	MESHCAST_DEVICE_COUNT=4 $(GO_TEST_ON_XLA) -tags xla -run XLA ./ops
 	MESHCAST_DEVICE=xla_cpu $(BIN)/python -m pytest -q tests/processes/test_diagnosis.py tests/processes/test_jobs.py
 
-# Checks ops and modules against PyTorch, and tiny models against transformers. It needs micromamba, to install PyTorch's CPU build.
+# Checks meshcast.torch, and our ops, modules and tiny models against PyTorch and transformers. It needs micromamba, to install PyTorch's CPU build.
 test-torch: build $(TORCH)/ready
 	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" $(TORCH)/bin/python -m pytest -q tests/with_torch $(ARGS)
 
@@ -168,7 +168,7 @@ $(CURDIR)/.tools/python%/bin/python:
 define install_torch
 	@command -v micromamba >/dev/null || { echo "this target needs micromamba, to install PyTorch's CPU build"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(abspath $(@D))" --channel conda-forge python=3.11 pytorch-cpu numpy pip
-	$(@D)/bin/python -m pip install --quiet expecttest pytest transformers
+	$(@D)/bin/python -m pip install --quiet expecttest peft pytest transformers
 	$(@D)/bin/python -m pip install --quiet --require-hashes --no-deps -r tests/xla-plugin.txt
 endef
 

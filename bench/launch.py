@@ -30,7 +30,7 @@ def job(*commands: list[str]) -> Any:
     return json.loads(outputs[0].splitlines()[-1])
 
 
-def gloo_job(command: list[str]) -> Any:
-    """Runs a peer's two processes, giving each its rank and the file where they meet."""
+def gloo_job(command: list[str], processes: int = 2) -> Any:
+    """Runs a peer's processes, giving each its rank and the file where they meet."""
     with tempfile.TemporaryDirectory() as folder:
-        return job(*([*command, rank, f"{folder}/store"] for rank in "01"))
+        return job(*([*command, str(rank), f"{folder}/store"] for rank in range(processes)))

@@ -8,6 +8,7 @@ SUITES = [
     "meta",
     "models",
     "llama",
+    "torch_models",
     "vision",
     "mixed_precision",
     "dispatch",

@@ -68,7 +68,7 @@ def _is_structure(place: Place, holder: object) -> bool:
     return is_member or name in ("training", "_pre_hooks", "_post_hooks")
 
 
-def _spell(place: Place, holder: object) -> str:
+def spell(place: Place, holder: object) -> str:
     if place[1] is None:
         return f"a {type(holder).__name__}"
     is_variable = isinstance(holder, dict) or type(holder).__name__ == "cell"
@@ -177,7 +177,7 @@ class _Body:
         if self.refusal or not changes:
             return
         if is_step:
-            names = ", ".join(dict.fromkeys(_spell(*change) for change in changes.items()))
+            names = ", ".join(dict.fromkeys(spell(*change) for change in changes.items()))
             self.owner._refuse_if_strict(f"it changes Python state ({names})")
             message = f"compile: the step changes Python state ({names}), which replays will not do"
             warnings.warn(message, RuntimeWarning, stacklevel=5)

@@ -86,6 +86,8 @@ def describe_plain(value: object) -> str:
 class Guards:
     """What one compiled function has been seen to use."""
 
+    survey_type: type[Survey] | None = None
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         # The modules, hooks and compiled functions' guards that it ran but does not name.
@@ -114,7 +116,7 @@ class Guards:
 
     def survey(self, given: Iterable[object] = (), *, detailed: bool = False) -> Survey:
         """Looks at the state as it is now."""
-        survey = Survey(self, detailed)
+        survey = (self.survey_type or Survey)(self, detailed)
         # A replay sends the options only after Go has checked its own guards.
         survey.marks.append([each._moments() for each in self.optimizers.values()])
         for root in (self.function, *given):

@@ -15,6 +15,8 @@ from typing import NamedTuple
 from mpikit import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+# The tests that have PyTorch run these pages.
+TORCH_PAGES = [page for page in PAGES if page.name.startswith("pytorch")]
 
 
 class Block(NamedTuple):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from docs import PAGES, ROOT, blocks
+from docs import PAGES, ROOT, TORCH_PAGES, blocks
 from mpikit import launch
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -15,7 +15,7 @@ def run_page(page, folder):
     return launch([sys.executable, "-Werror", "-m", "docs", page], 0, cwd=folder, timeout=600)
 
 
-@each_page
+@pytest.mark.parametrize("page", sorted({*PAGES} - {*TORCH_PAGES}), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     run_page(page, tmp_path).succeeded()
 

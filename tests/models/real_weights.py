@@ -15,6 +15,7 @@ from resnet import resnet
 import meshcast as mc
 from meshcast import dist
 from mpikit import ROOT, launch
+from with_torch.lora import assert_as_the_plain_script
 
 MINILM, DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -122,3 +123,8 @@ def test_resnet_50(device):
         for x in images, cut:
             for run in model, compiled, compiled:
                 np.testing.assert_allclose(run(x).numpy(), want, 0, 1e-4, strict=True)
+
+
+def test_lora_on_a_mesh_has_pefts_own_losses(tmp_path):
+    ours, _ = assert_as_the_plain_script(SMOL, tmp_path)
+    assert ours[-5:].mean() < ours[:5].mean()

@@ -62,7 +62,7 @@ class Item:
     before: Any = None
 
 
-def _is_stateful(value: object) -> bool:
+def is_stateful(value: object) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))
 
@@ -168,12 +168,12 @@ class Described:
             return Item(value, State("tensor", tensor=tensor), {}, tensor)
         if isinstance(value, Generator):
             return Item(value, State("generator", generator=value))
-        if _is_stateful(value):
+        if is_stateful(value):
             state_dict = value._state_to_fill() if isinstance(value, Module) else value.state_dict()
             before = None
             if isinstance(value, Optimizer) and value._own is not None and self._saved is not None:
                 # A user's optimizer makes its state in its first step, which may be yet to come.
-                saved = _outlined(self._saved, [*self._keys, "state"])
+                saved = outlined(self._saved, [*self._keys, "state"])
                 before, state_dict = state_dict, state_dict | {"state": value._own.to_fill(saved)}
             inner = self._measured(state_dict)
             if inner.node.kind not in ("dict", "refused"):
@@ -197,7 +197,7 @@ def _by_key(node: State) -> dict[Any, State]:
     return {_parsed(item.key) if item.key else i: item for i, item in enumerate(node.items)}
 
 
-def _outlined(node: State, keys: list[object]) -> dict[Any, Any]:
+def outlined(node: State, keys: list[object]) -> dict[Any, Any]:
     """Returns the dict at a path of a checkpoint's outline, with zeros on meta for its tensors."""
 
     def value(node: State) -> Any:

@@ -10,8 +10,12 @@ from . import _requirement  # noqa: F401
 
 # isort: split
 from . import _dispatch, _foreach, _intercept, _writes  # noqa: F401
+from ._checkpoint import load_state_dict, save_state_dict
+from ._compile import Compiled, compile
+from ._optim import shard_optimizer
 from ._place import reshard, shard_dataloader, shard_tensor, unshard, unwrap, wrap
 from ._plan import parallelize
+from ._pretrained import save_pretrained
 from ._tensor import Tensor
 
 Tensor.__torch_dispatch__ = classmethod(_dispatch.dispatch)
@@ -19,10 +23,16 @@ Tensor.__torch_function__ = classmethod(_intercept.intercept)
 Tensor.__module__ = __name__
 
 __all__ = [
+    "Compiled",
     "Tensor",
+    "compile",
+    "load_state_dict",
     "parallelize",
     "reshard",
+    "save_pretrained",
+    "save_state_dict",
     "shard_dataloader",
+    "shard_optimizer",
     "shard_tensor",
     "unshard",
     "unwrap",

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional as theirs
 
 from .._errors import DeviceError
-from . import _node
+from . import _composites, _node
 from ._dispatch import REFUSALS
 from ._forms import ask
 from ._functions import PATHS, Path
@@ -44,6 +44,8 @@ OPENED = {
         torch.autograd.backward,
         torch.autograd.grad,
         theirs.multi_head_attention_forward,
+        theirs.dropout1d,
+        theirs.dropout3d,
     )
 }
 
@@ -74,14 +76,14 @@ def _gpus_autocast() -> Iterator[None]:
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs.get("out") is not None and function in _composites.MISS_OUT:
+        return _composites.to_out(function, args, kwargs)
     if (special := _SPECIAL.get(function)) is not None:
         result = special(function, args, kwargs)
         if result is not None:
             return result
-    if (len(args) > 1 or kwargs or (args and type(args[0]) is not Tensor)) and _has_plain_leaf(
-        args
-    ):
-        args = _with_plain_gradients(function, args)
+    if _has_tracked_plain(args) or (kwargs and _has_tracked_plain(kwargs.values())):
+        args, kwargs = _with_plain_gradients(function, args, kwargs)
     return function(*args, **kwargs)
 
 
@@ -146,6 +148,7 @@ def _to(function: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 _SPECIAL: dict[Any, Callable[[Any, Any, Any], Any]] = {
     **{function: functools.partial(_whole, path) for function, path in PATHS.items()},
+    **_composites.MENDED,
     torch.Tensor.to: _to,
     torch.Tensor.cuda: _to,
 }
@@ -165,28 +168,30 @@ class _PlainGradient(torch.autograd.Function):
         return to_plain(value_of(grad))
 
 
-def _has_plain_leaf(args: Any) -> bool:
+def _has_tracked_plain(args: Any) -> bool:
     for each in args:
         if type(each) in _PLAIN:
-            if each.requires_grad and each.is_leaf:
+            if each.requires_grad:
                 return True
-        elif type(each) in (list, tuple) and _has_plain_leaf(each):
+        elif type(each) in (list, tuple) and _has_tracked_plain(each):
             return True
     return False
 
 
-def _with_plain_gradients(function: Any, args: Any) -> Any:
+def _with_plain_gradients(function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if not torch.is_grad_enabled() or is_transformed or capturing.get() or name == "__set__":
-        return args
+        return args, kwargs
 
     def guarded(each: Any) -> Any:
         if type(each) in (list, tuple):
             return type(each)(map(guarded, each))
-        return _PlainGradient.apply(each) if _has_plain_leaf([each]) else each
+        return _PlainGradient.apply(each) if _has_tracked_plain([each]) else each
 
     is_written = name.endswith("_") and (
         not name.endswith("__") or name.startswith(("__i", "__set"))
     )
-    return (args[0], *guarded(args[1:])) if is_written else guarded(args)
+    first = int(is_written or bool(kwargs.get("inplace")))
+    options = {name: each if name == "out" else guarded(each) for name, each in kwargs.items()}
+    return (*args[:first], *guarded(args[first:])), options

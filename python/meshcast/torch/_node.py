@@ -15,7 +15,7 @@ from ..nn import Parameter
 from ._dispatch import formed
 from ._host import plainly, to_plain, twin
 from ._storage import Form, Store
-from ._tensor import Tensor, capturing, value_of, view_wrapper, wrapped
+from ._tensor import Tensor, now, read, view_wrapper, wrapped
 
 _Function = Callable[..., Sequence[Value | None]]
 _NOTHING = Form((0,), (1,), torch.float32)
@@ -28,7 +28,7 @@ class _Graph(Store):
     """
 
     def __init__(self, function: _Function, values: list[Any], wanted: Sequence[bool]) -> None:
-        self.form = _NOTHING
+        self.form, self.born = _NOTHING, now()
         pairs = zip(values, wanted, strict=True)
         inputs = [_leaf(value) if is_wanted else value for value, is_wanted in pairs]
         self.leaves = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
@@ -58,10 +58,7 @@ def _gradients(results: Any, leaves: Any, grads: Any, **options: bool) -> tuple[
 
 
 def _value(tensor: torch.Tensor | None) -> Any:
-    if tensor is None:
-        return None
-    capture = capturing.get()
-    return value_of(tensor if capture is None else capture.stand_in(tensor))
+    return None if tensor is None else read(tensor)
 
 
 class Meshcast(torch.autograd.Function):

@@ -98,7 +98,7 @@ def _stand_in(tensor: torch.Tensor) -> Value:
     return from_plain(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
 
-def _placed(tensor: torch.Tensor, layout: Value | None, device: Device | None) -> Value:
+def placed(tensor: torch.Tensor, layout: Value | None, device: Device | None) -> Value:
     """A process copies only its own shards, so it reads no more than those of a mapped file."""
     is_plain = not isinstance(tensor, Tensor)
     value = from_plain(tensor, borrow=True) if is_plain else value_of(tensor)
@@ -111,8 +111,8 @@ def _placed(tensor: torch.Tensor, layout: Value | None, device: Device | None) -
     return value.to_device(device or mc.get_default_device())
 
 
-def take_over(tensor: torch.Tensor, value: Value) -> torch.Tensor:
-    """Returns the tensor, now on meshcast, or a replacement if something prevents that."""
+def take_over(tensor: torch.Tensor, value: Value, *, or_replace: bool = True) -> Any:
+    """Returns the tensor, now on meshcast. If something holds it, that is another, or None."""
     is_parameter = isinstance(tensor, nn.Parameter)
     if isinstance(tensor, Tensor) and tensor._view is None:
         if is_parameter:
@@ -132,6 +132,8 @@ def take_over(tensor: torch.Tensor, value: Value) -> torch.Tensor:
         torch.utils.swap_tensors(tensor, made)
         made = tensor
     except RuntimeError:
+        if not or_replace:
+            return None
         if is_parameter:
             _site.warn(
                 "parallelize: a graph or a view still holds some parameters, so the model gets "
@@ -154,7 +156,7 @@ def convert(
     done: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for holder, name, tensor in _members(model):
         if id(tensor) not in done and fits(tensor):
-            value = _placed(tensor, (layouts or {}).get(id(tensor)), device)
+            value = placed(tensor, (layouts or {}).get(id(tensor)), device)
             done[id(tensor)] = tensor, take_over(tensor, value)
         holder[name] = done.get(id(tensor), (tensor, tensor))[1]
 
@@ -205,6 +207,11 @@ def parallelize(
     convert(model, layouts, device)
     for register in hooks:
         register()
+    if dist.process_count() > 1 and hasattr(type(model), "save_pretrained"):
+        from ._pretrained import save_pretrained
+
+        # Its own would have every process write the same files.
+        model.save_pretrained = functools.partial(save_pretrained, model)
     return model
 
 

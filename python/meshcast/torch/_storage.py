@@ -53,6 +53,7 @@ class Store:
     # A held store keeps its handle and its layout. A temporary takes whatever is written to it.
     is_held = False
     version = 0
+    born = 0
     # The memory that data_ptr last showed.
     mirror: torch.Tensor | None = None
     # In a capture: whether an eager call would have had a plain tensor here, and who hears writes.

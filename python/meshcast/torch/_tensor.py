@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,10 +25,12 @@ if TYPE_CHECKING:
 # The capture that this thread is making, if it is making one.
 capturing: ContextVar[Capture | None] = ContextVar("capturing", default=None)
 
+now = itertools.count(1).__next__
+
 _CPU = torch.device("cpu")
 _make = torch.Tensor._make_wrapper_subclass
 _DATA, _GRAD = vars(torch._C.TensorBase)["data"], vars(torch._C.TensorBase)["grad"]
-_OWN = frozenset({"_store", "_view", "_form", "_offset", "_companion"})
+_OWN = frozenset({"_store", "_view", "_form", "_offset", "_companion", "_given_grad"})
 unobserved = torch._C.DisableTorchFunction
 
 
@@ -37,7 +42,9 @@ class Tensor(torch.Tensor):
     _view: View | None = None
     _offset = 0
     # For a parameter, what shares out its optimizer's work.
-    _companion: Companion | None = None
+    _companion: Callable[[], Companion | None] = staticmethod(lambda: None)
+    # A plain tensor or a view that the user has made the gradient stays as they hold it.
+    _given_grad: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)
 
     @property
     def process_mesh(self) -> ProcessMesh | None:
@@ -76,16 +83,18 @@ class Tensor(torch.Tensor):
     def grad(self) -> torch.Tensor | None:
         if (capture := capturing.get()) is not None:
             capture.grads.note_read(self)
-        grad = grad_of(self)
-        if isinstance(grad, Tensor) and not grad._store.is_held and self._view is None:
+        if (grad := unplaced_grad(self)) is not None:
             _place_grad(self, grad)
-        return grad
+        return grad_of(self)
 
     @grad.setter
     def grad(self, new: torch.Tensor | None) -> None:
         if (capture := capturing.get()) is not None:
             capture.grads.note_replaced(self)
         set_grad(self, new)
+        self.__dict__.pop("_given_grad", None)
+        if new is not None and (not isinstance(new, Tensor) or new._view is not None):
+            self._given_grad = weakref.ref(new)
 
     @grad.deleter
     def grad(self) -> None:
@@ -136,7 +145,7 @@ class Tensor(torch.Tensor):
             raise RuntimeError("Only Tensors created explicitly by the user support deepcopy")
         store = self._store
         if id(store) not in memo:
-            memo[id(store)] = Store(twin(store.value), store.form)
+            memo[id(store)] = wrapper(twin(store.value), store.form)._store
             if store.is_held:
                 memo[id(store)].hold(as_parameter=isinstance(self, torch.nn.Parameter))
         view = self._view and self._view.copied()
@@ -161,6 +170,29 @@ class Tensor(torch.Tensor):
             return plain.__reduce_ex__(protocol)
 
 
+def _define_operator(name: str, function: Callable[..., Any], *, is_reflected: bool) -> None:
+    """PyTorch's operators turn any TypeError into "unsupported operand", a ConversionError too."""
+    theirs = getattr(torch.Tensor, name)
+
+    def operate(self: Tensor, other: object) -> Any:
+        if not isinstance(other, torch.Tensor):
+            return theirs(self, other)
+        return function(other, self) if is_reflected else function(self, other)
+
+    setattr(Tensor, name, operate)
+
+
+for _name, _function in {
+    **{name: name for name in ("add", "sub", "mul", "matmul", "pow")},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
+}.items():
+    _define_operator(f"__{_name}__", getattr(torch, _function), is_reflected=False)
+    _define_operator(f"__r{_name}__", getattr(torch, _function), is_reflected=True)
+for _name in "eq", "ne", "lt", "le", "gt", "ge":
+    _define_operator(f"__{_name}__", getattr(torch, _name), is_reflected=False)
+
+
 def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _OWN}
 
@@ -176,11 +208,24 @@ def set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
         _GRAD.__set__(tensor, grad)
 
 
+def unplaced_grad(leaf: Tensor) -> Tensor | None:
+    """Returns the gradient, with a store of its own, if it is as backward's last op made it."""
+    grad = grad_of(leaf)
+    if grad is None or leaf._view is not None or grad is leaf._given_grad():
+        return None
+    if not isinstance(grad, Tensor):
+        if not fits(grad) or grad.requires_grad:
+            return None
+        set_grad(leaf, grad := wrapper(read(grad), leaf._form._replace(dtype=grad.dtype)))
+    elif grad._view is not None and grad._form.dtype in OURS:
+        become(grad, wrapper(read(grad), grad._form))
+    return None if grad._store.is_held or grad._view is not None else grad
+
+
 def _place_grad(leaf: Tensor, grad: Tensor) -> None:
-    """PyTorch's backward leaves a gradient as its last op made it, and not as the leaf is."""
-    if leaf._companion is not None and leaf._companion.stage is not None:
-        leaf._companion.reduce_grads()
-    elif leaf._store.is_held and grad._view is None and grad._form.dtype is leaf._form.dtype:
+    if (companion := leaf._companion()) is not None:
+        companion.reduce_grads()
+    elif leaf._store.is_held and grad._form.dtype is leaf._form.dtype:
         handle = leaf._store.value
         handle.grad = grad._store.value
         placed, handle.grad = handle.grad, None
@@ -192,6 +237,7 @@ def wrapper(value: Value, form: Form) -> Tensor:
     """Returns a tensor with a store of its own."""
     made: Tensor = _make(Tensor, form.shape, form.strides, 0, dtype=form.dtype, device=_CPU)
     made._store, made._form = Store(value, form), form
+    made._store.born = now()
     return made
 
 
@@ -221,6 +267,12 @@ def value_of(tensor: torch.Tensor) -> Value:
         return from_plain(tensor)
     view = tensor._view
     return tensor._store.value if view is None else view.read(tensor._store)
+
+
+def read(tensor: torch.Tensor) -> Value:
+    """Is value_of above the ops, where a capture has not yet put in its stand-ins."""
+    capture = capturing.get()
+    return value_of(tensor if capture is None else capture.stand_in(tensor))
 
 
 def plain_of(tensor: Tensor) -> torch.Tensor:

@@ -1,0 +1,274 @@
+"""Gives a PyTorch optimizer one of ours, which shards its work and may do its update."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from typing import Any, TypeVar, cast
+
+import torch
+
+from .. import _go, _replay
+from .._dtypes import float32
+from .._errors import ArgumentValueError, wrong_type
+from .._tensor import Tensor as Value
+from ..dist._stage import Stage
+from ..optim._groups import described
+from ._host import from_plain, plainly, twin
+from ._place import on_default_device
+from ._plan import take_over
+from ._storage import Form, Step
+from ._tensor import Tensor, capturing, read, unplaced_grad, view_wrapper, wrapped
+
+_Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
+
+_ADAM = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
+_SGD = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+_RULES = {
+    torch.optim.SGD: ("sgd", _SGD),
+    torch.optim.Adam: ("adam", _ADAM),
+    torch.optim.AdamW: ("adamw", _ADAM),
+}
+
+
+def has_counterpart(optimizer: torch.optim.Optimizer) -> bool:
+    """Reports whether our update is this optimizer's. That of a subclass may not be."""
+    return type(optimizer) in _RULES and not optimizer.defaults.get("differentiable")
+
+
+def companion_of(optimizer: torch.optim.Optimizer) -> Companion | None:
+    return vars(optimizer).get("_meshcast")
+
+
+def _number(option: Any) -> Any:
+    if isinstance(option, list | tuple):
+        return tuple(map(_number, option))
+    return option.item() if isinstance(option, torch.Tensor) else option
+
+
+def _same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+class Companion:
+    """Once SGD, Adam or AdamW has one, its ``state`` shows our optimizer's live tensors."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        # PyTorch's optimizer holds this, and nothing here may keep that alive.
+        self.optimizer = weakref.proxy(optimizer)
+        self.updates = has_counterpart(optimizer)
+        self.algorithm, self.names = _RULES[type(optimizer)] if self.updates else ("own", ())
+        self.stage: Stage | None = None
+        self.parameters: list[Tensor] = []
+        self._handles: list[Value] = []
+        self._shown: list[object] = []
+        self._stepped: set[int] = set()
+        self._has_news = False
+        self._moments = moments_of(optimizer)
+        self._waiting_bytes = 0
+        self._hooks: list[Any] = []
+        self.follow()
+        optimizer._meshcast = self
+        if self.updates:
+            # The step asks this for each group's tensors, after its closure and its hooks.
+            optimizer._init_group = self._update
+        else:
+            optimizer.register_step_pre_hook(self._before_their_step)
+            optimizer.register_step_post_hook(self._after_their_step)
+
+    def options(self) -> list[_go.OptimizerOptions]:
+        if not self.updates:
+            return [_go.optimizer_defaults("sgd") for _ in self.optimizer.param_groups]
+        groups = self.optimizer.param_groups
+        numbers = [{name: _number(group[name]) for name in self.names} for group in groups]
+        return [described("step", group, self.names) for group in numbers]
+
+    def _state_now(self) -> list[object]:
+        return [each for entries in self.optimizer.state.values() for each in entries.values()]
+
+    def follow(self) -> bool:
+        """Catches up with loaded state, and with new parameters, of which it reports any."""
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        handles = list(map(_handle_of, parameters))
+        is_new = not _same(handles, self._handles)
+        if is_new:
+            self._start(parameters, handles)
+        if self.updates and (is_new or not _same(self._state_now(), self._shown)):
+            self._take_state()
+        return is_new
+
+    def _start(self, parameters: list[Tensor], handles: list[Value]) -> None:
+        ours, supply = _go.optimizer_new(cast(_go.Algorithm, self.algorithm)), iter(handles)
+        for group, options in zip(self.optimizer.param_groups, self.options(), strict=True):
+            _go.optimizer_add_group(ours, [next(supply) for _ in group["params"]], options)
+        if self.stage is not None:
+            _go.optimizer_shard(ours, self.stage._described())
+        self.ours, self.parameters, self._handles = ours, parameters, handles
+        self._watch_parameters()
+
+    def shard(self, stage: Stage) -> None:
+        self.follow()
+        _go.optimizer_set_options(self.ours, self.options())
+        _go.optimizer_shard(self.ours, stage._described())
+        self.stage = stage
+        self._watch_parameters()
+        if not self.updates:
+            self._after_their_step()
+
+    def _watch_parameters(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        me = weakref.ref(self)
+
+        def arrived(parameter: Tensor) -> None:
+            if (companion := me()) is not None:
+                companion._count(parameter)
+
+        for parameter in self.parameters if self.stage is not None else ():
+            parameter._companion = me
+            if self.stage is not None and self.stage._level > 1 and parameter.requires_grad:
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(arrived))
+
+    def _take_state(self) -> None:
+        state, named = self.optimizer.state, []
+        self._stepped = {i for i, p in enumerate(self.parameters) if state.get(p)}
+        for i in sorted(self._stepped):
+            for key, tensor in state[self.parameters[i]].items():
+                if tensor is not None:
+                    named.append(_go.NamedTensor(f"state.{i}.{key}", read(torch.as_tensor(tensor))))
+        _go.optimizer_load(self.ours, self.options(), named)
+        self._has_news = True
+        self.show_state()
+
+    def show_state(self) -> None:
+        """Lists our state in the optimizer's, for the parameters that have taken a step."""
+        if not self._has_news:
+            return
+        state = self.optimizer.state
+        for i, key, handle in _go.optimizer_state(self.ours) if self._stepped else ():
+            if i in self._stepped and (key, self.algorithm) != ("step", "sgd"):
+                state[self.parameters[i]][key] = _live(handle, is_count=key == "step")
+        self._shown, self._has_news = self._state_now(), False
+
+    def layout_of_state(self) -> dict[int, Value]:
+        """Returns, by position, a tensor that is cut as each parameter's state is."""
+        found = _go.optimizer_state(self.ours) if self.updates else ()
+        return {i: handle for i, key, handle in found if key != "step"}
+
+    # Gradients
+
+    def _count(self, parameter: Tensor) -> None:
+        """From stage 2, only a bucket's worth of gradients stays whole."""
+        assert self.stage is not None
+        self._waiting_bytes += parameter._store.value.size * parameter._form.dtype.itemsize
+        if self._waiting_bytes >= self.stage.bucket_mb * 2**20 or not self.stage.tensor_fusion:
+            self.reduce_grads()
+
+    def reduce_grads(self) -> None:
+        """Sums the gradients that are as backward left them, and cuts them as the state is."""
+        self._waiting_bytes = 0
+        grads = list(map(unplaced_grad, self.parameters))
+        _go.optimizer_take_grads(self.ours, [g if g is None else read(g) for g in grads])
+        for grad, handle in zip(grads, self._handles, strict=True):
+            if grad is not None:
+                grad._store.keep(twin(cast(Value, handle.grad)))
+        _go.optimizer_zero_grad(self.ours, False)
+
+    # Steps
+
+    def _update(self, group: dict[str, Any], *_: object) -> bool:
+        """Does the whole step, and leaves PyTorch's lists empty, so that it has nothing to do."""
+        if group is not self.optimizer.param_groups[0]:
+            return False
+        if (capture := capturing.get()) is None:
+            self.follow()
+        else:
+            capture.note_update(self)
+        grads = self._unscaled([p.grad for p in self.parameters])
+        moments = moments_of(self.optimizer)
+        try:
+            _replay.repeat(self._send_options)
+            _go.optimizer_take_grads(self.ours, [g if g is None else read(g) for g in grads])
+            _go.optimizer_step(self.ours)
+        finally:
+            _go.optimizer_zero_grad(self.ours, False)
+        stepped = {i for i, grad in enumerate(grads) if grad is not None}
+        self._has_news |= not stepped <= self._stepped or moments != self._moments
+        self._stepped, self._moments = self._stepped | stepped, moments
+        if capture is None:
+            self.finish_step()
+        return False
+
+    def _send_options(self) -> None:
+        with torch._C.DisableTorchFunction():
+            _go.optimizer_set_options(self.ours, self.options())
+
+    def _unscaled(self, grads: list[Any]) -> list[Any]:
+        """A GradScaler leaves its work to an optimizer that was made with ``fused=True``."""
+        scale, overflowed = (getattr(self.optimizer, n, None) for n in ("grad_scale", "found_inf"))
+        if overflowed is not None and overflowed.item():
+            return [None] * len(grads)
+        return grads if scale is None else [g if g is None else g.div_(scale) for g in grads]
+
+    def finish_step(self) -> None:
+        """Tells PyTorch of the writes, so that it refuses a graph that saved the old weights."""
+        stepped = [self.parameters[i] for i in self._stepped]
+        with plainly():
+            torch.autograd.graph.increment_version(stepped)
+        for parameter in stepped:
+            parameter._store.changed()
+        self.show_state()
+
+    def _before_their_step(self, *_: object) -> None:
+        self.follow()
+        self.reduce_grads()
+
+    def _after_their_step(self, *_: object) -> None:
+        for position, parameter in enumerate(self.parameters):
+            for tensor in self.optimizer.state.get(parameter, {}).values():
+                if isinstance(tensor, Tensor) and tensor._view is None:
+                    _go.optimizer_adopt(self.ours, position, tensor._store.hold())
+
+
+def moments_of(optimizer: torch.optim.Optimizer) -> list[object]:
+    """Describes the options that decide what state there is."""
+    return [(bool(g.get("momentum")), bool(g.get("amsgrad"))) for g in optimizer.param_groups]
+
+
+def _handle_of(parameter: torch.Tensor) -> Value:
+    if not isinstance(parameter, Tensor):
+        value = on_default_device(from_plain(parameter))
+        if take_over(parameter, value, or_replace=False) is None:
+            raise ArgumentValueError(
+                "a graph or a view still holds a plain parameter of the optimizer, so it cannot "
+                "move to meshcast; call parallelize on its model before you run that"
+            )
+    elif parameter._view is not None:
+        parameter.data = wrapped(read(parameter))
+    return parameter._store.hold(as_parameter=True)
+
+
+def _live(handle: Value, *, is_count: bool) -> Tensor:
+    tensor = wrapped(handle)
+    tensor._store.keep(handle)
+    if not is_count:
+        return tensor
+    # PyTorch counts steps in a float.
+    as_float = Step(None, lambda n: n.astype(float32), lambda n: n.astype(handle.dtype))
+    return view_wrapper(tensor._store, as_float, Form((), (), torch.float32), 0)
+
+
+def shard_optimizer(optimizer: _Optimizer, stage: Stage | None = None) -> _Optimizer:
+    """Has a PyTorch optimizer follow a stage, in place, and returns it.
+
+    SGD, Adam and AdamW then take their steps with our kernels, with or without a stage.
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise wrong_type("shard_optimizer", "optimizer", "a torch.optim.Optimizer", optimizer)
+    if not isinstance(stage, Stage | None):
+        raise wrong_type("shard_optimizer", "stage", "a ShardingStage1, 2 or 3, or None", stage)
+    if stage is not None or has_counterpart(optimizer):
+        companion = companion_of(optimizer) or Companion(optimizer)
+        if stage is not None:
+            companion.shard(stage)
+    return optimizer
