@@ -11,6 +11,7 @@ from torch.nn.utils import rnn
 from with_torch.op_cases import MESHES, Case, at_random, by_torch, run, verdict
 
 GRID = torch.arange(12.0).view(3, 4)
+TRACKED = GRID.cos().exp().requires_grad_()
 GAPS = tensor([[1, math.nan, 3, math.nan], [2, 5, math.nan, 5], [4, 4, 1, 0]])
 BELOW = tensor([[-1, 0, 1, 0]])
 BYTES = tensor([2, 255], dtype=torch.uint8)
@@ -47,8 +48,11 @@ TAKEN = {
         lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
         GRID.byte()[None, None],
     ),
-    "a transposed determinant": (lambda x: x[:, 1:].T.det(), GRID.cos().exp().requires_grad_()),
+    "a transposed determinant": (lambda x: x[:, 1:].T.det(), TRACKED),
     "a rank to out": (lambda x, out: torch.linalg.matrix_rank(x, out=out), GRID, tensor(0)),
+    "a view transposed in place": (lambda x: (x * 1)[:, 1:].t_() * GRID[:, :3], TRACKED),
+    "and then written": (lambda x: (x * 1)[:, 1:].t_().mul_(GRID[:, :3]), TRACKED),
+    "a view unsqueezed in place": (lambda x: (x * 1)[1].unsqueeze_(1).mul_(2).squeeze_(), TRACKED),
     "packed sequences": (
         through_packing,
         torch.arange(24.0).cos().view(3, 2, 4).requires_grad_(),

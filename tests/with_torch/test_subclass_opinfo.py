@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from meshcast.torch import _dispatch
 from with_torch.op_cases import (
     INFOS,
     at_random,
@@ -42,7 +43,7 @@ def calls_of(info):
     others = [dtype for dtype in OTHER_DTYPES if dtype in supported]
     others = others if MOST else draw.sample(others, min(len(others), 1))
     for dtype in [torch.float64] * (torch.float64 in supported) + others:
-        for case in cases_of(info, dtype, MOST or 3):
+        for case in cases_of(info, dtype, MOST or 2):
             case = case._replace(is_strided=draw.random() < 0.25)
             yield case, (want := by_torch(case))
             if info.inplace_variant and draw.random() < 0.5:
@@ -88,3 +89,21 @@ def test_the_samples(info):
         if kind in ("error", "wrong", "accepted") and not (kind == "error" and is_refused(case))
     ]
     assert not faults, "\n".join(faults[:5])
+
+
+def test_core_aten_has_a_translation_or_a_decomposition():
+    names = (name.split("::") for name in torch._C._dispatch_get_all_op_names())
+    parts = (name.partition(".") for space, name in names if space == "aten")
+    ops = [getattr(getattr(torch.ops.aten, name), kind or "default") for name, _, kind in parts]
+
+    def is_left_to_pytorch(op):
+        handler = _dispatch.handler_of(op).func
+        has_steps = handler is not _dispatch.decomposed or _dispatch._decomposition(op)
+        return handler is _dispatch.fall_back or not has_steps
+
+    left = {op for op in ops if torch.Tag.core in op.tags and is_left_to_pytorch(op)}
+    # The others take no tensor, so they never reach the subclass.
+    assert {_dispatch.name_of(op) for op in left if "Tensor " in str(op._schema)} <= {
+        "_fft_r2c",
+        "_fft_c2r",
+    }

@@ -53,9 +53,27 @@ def _check_classes(function: Any, args: Any, kwargs: Any) -> None:
             function(plain_of(ids), count)
 
 
+def _reshape_view_in_place(function: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """For a subclass, autograd replays the ops that made a view, and would leave this one out.
+
+    So the tensor changes places with a new view of it.
+    """
+    x = args[0]
+    if type(x) is not Tensor or not (x._is_view() and torch.is_grad_enabled() and x.grad_fn):
+        return None
+    new = getattr(x, function.__name__.removesuffix("_"))(*args[1:], **kwargs)
+    torch._C._swap_tensor_impl(x, new)
+    x._view, new._view, x._form, new._form = new._view, x._view, new._form, x._form
+    x._offset, new._offset = new._offset, x._offset
+    return x
+
+
+_RESHAPES = "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"
+
 # After one that returns None, the call goes on as it would have.
 MENDED: dict[Any, Callable[[Any, Any, Any], Any]] = {
     torch.tensor_split: _with_plain_places,
     torch.Tensor.tensor_split: _with_plain_places,
     torch.nn.functional.one_hot: _check_classes,
+    **{getattr(torch.Tensor, name): _reshape_view_in_place for name in _RESHAPES},
 }

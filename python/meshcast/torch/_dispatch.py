@@ -170,9 +170,7 @@ def _primitive(op: Op, args: Any, kwargs: Any) -> Any:
 def _decomposition(op: Op) -> Callable[..., Any] | None:
     from torch._decomp import core_aten_decompositions, decomposition_table
 
-    if name_of(op) in _DECOMPOSED_WRONGLY:
-        return None
-    if torch.Tag.nondeterministic_seeded in op.tags and name_of(op) not in _DRAWS_NOTHING:
+    if torch.Tag.nondeterministic_seeded in op.tags or name_of(op) in _DECOMPOSED_WRONGLY:
         return None
     return _core(core_aten_decompositions).get(op) or decomposition_table.get(op)
 
@@ -187,7 +185,6 @@ _DECOMPOSED_WRONGLY = (
 )
 # Their statistics have other shapes and dtypes on meta tensors than on the CPU.
 _NORMS = ("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit")
-_DRAWS_NOTHING = ("_scaled_dot_product_flash_attention_for_cpu",)
 
 
 class _Open(threading.local):

@@ -67,7 +67,8 @@ def embedding_bag(
 def embedding_bag_backward(
     grad: Value, ids: Value, offsets: Value, bags: Value, sizes: Value, _: Value, *options: Any
 ) -> Value:
-    count, scales_by_count, mode, sparse, weights, padding = [*options, -1][:6]
+    count, scales_by_count, mode, sparse, weights = options[:5]
+    padding = options[5] if len(options) > 5 else -1
     if scales_by_count or sparse or mode not in (_SUM, _MEAN) or bags.shape != ids.shape:
         raise NoCounterpart
     if mode == _MEAN:

@@ -81,7 +81,7 @@ def index_add(x: Value, dim: int, indices: Value, source: Value, alpha: Any = 1)
 
 @maps("index_fill")
 def index_fill(x: Value, dim: int, indices: Value, value: Any) -> Value:
-    if indices.dtype is not mc.int64 or indices.ndim > 1 or getattr(value, "ndim", 0):
+    if indices.dtype is not mc.int64 or indices.ndim > 1 or getattr(value, "shape", ()) != ():
         raise NoCounterpart
     whole = twin(with_an_axis(x))
     whole[at(dim, whole.ndim, with_an_axis(indices))] = as_element(value, x.dtype)
