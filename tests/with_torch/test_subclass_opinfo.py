@@ -44,7 +44,8 @@ def calls_of(info):
     others = others if MOST else draw.sample(others, min(len(others), 1))
     for dtype in [torch.float64] * (torch.float64 in supported) + others:
         for case in cases_of(info, dtype, MOST or 2):
-            case = case._replace(is_strided=draw.random() < 0.25)
+            # PyTorch's attention kernel leaves its result unwritten if the last axis has a stride.
+            case = case._replace(is_strided=draw.random() < 0.25 and "_flash_" not in case.name)
             yield case, (want := by_torch(case))
             if info.inplace_variant and draw.random() < 0.5:
                 written = case._replace(function=info.inplace_variant, variant="in place")
