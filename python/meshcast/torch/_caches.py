@@ -38,16 +38,21 @@ class _Held:
         self.pads = pads
         self.heads, self.dtype = 0, mc.float32
         self.call: Decoding | None = None
+        # The first keys and values that the layer had, since a later mask may show them again.
+        self.masked: list[Value] = []
 
     def tensors(self) -> list[Tensor]:
-        """Returns the keys and the values. A KVCache keeps no padding, so that is zeros."""
+        """Returns the keys and the values. Padding that a program added is zeros."""
         found = []
-        for stored in self.cache.__getstate__()["_cache"][:2]:
+        for i, stored in enumerate(self.cache.__getstate__()["_cache"][:2]):
             whole = stored[:, :: stored.shape[1] // self.heads].astype(self.dtype)
             if self.pads:
                 rows = [whole[i : i + 1, :, : self.length - n] for i, n in enumerate(self.pads)]
                 widths = [[(0, 0), (0, 0), (n, 0), (0, 0)] for n in self.pads]
                 whole = mc.concat(list(map(mc.pad, rows, widths)))
+            if self.masked:
+                first = self.masked[i][:, :, : self.length]
+                whole = mc.concat([first, whole[:, :, first.shape[2] :]], axis=2)
             found.append(wrapped(whole))
         return found
 
@@ -129,6 +134,7 @@ def _take(layer: Any, pads: list[int]) -> _Held:
             )
         mask = mc.arange(length) >= mc.asarray(pads)[:, None] if pads else None
         held.cache.attend(keys, keys, values, mask=mask, window=1)
+        held.masked = [each[:, :, : max(pads)] for each in (keys, values) if pads]
         held.length, held.heads, held.dtype = length, keys.shape[1], keys.dtype
     del layer.keys, layer.values
     layer.__class__, layer._held = _MAPPED[type(layer)], held

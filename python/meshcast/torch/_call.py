@@ -16,8 +16,8 @@ from ._host import fits, from_plain
 from ._optim import Companion, companion_of, has_counterpart
 from ._parts import Parts
 from ._place import on_default_device
-from ._plan import take_over
-from ._tensor import Tensor, unobserved, value_of
+from ._plan import released, take_over
+from ._tensor import Tensor, grad_of, unobserved, value_of
 
 if TYPE_CHECKING:
     from ._caches import Decoding
@@ -75,6 +75,8 @@ class Call:
         self.look = guards.look(self.given)
         if is_step and _make_ready(self.look):
             self.look = guards.look(self.given)
+        if is_step:
+            _check_gradients(self.look)
         self.caches = list(self.look.caches.values())
         if len(self.caches) > 1 or (self.caches and is_step):
             raise Uncapturable("it uses two caches, or is a training step that uses one")
@@ -143,14 +145,27 @@ def _settings(is_step: bool) -> tuple[object, ...]:
     return *casts, *dtypes, is_step and torch.is_grad_enabled()
 
 
+def _check_gradients(look: Look) -> None:
+    if any(tree.has_sparse_grads for tree in look.trees.values()):
+        raise Uncapturable("an embedding has sparse gradients")
+    for leaf in look.leaves():
+        if (given := leaf._given_grad()) is not None and given is grad_of(leaf):
+            raise Uncapturable("a gradient was set to a plain tensor or a view")
+
+
 def _make_ready(look: Look) -> bool:
     """Takes what a step trains to meshcast, and reports whether the look may be stale."""
     is_stale = False
     with unobserved():
         members = {key for tree in look.trees.values() for key in tree.tensors}
-        for key, tensor in look.theirs.items():
-            is_trained = key in members or (tensor.requires_grad and tensor.is_leaf)
-            if type(tensor) is not Tensor and is_trained and fits(tensor):
+        plain = [
+            tensor
+            for key, tensor in look.theirs.items()
+            if type(tensor) is not Tensor and fits(tensor)
+            if key in members or (tensor.requires_grad and tensor.is_leaf)
+        ]
+        with released(m for tree in look.trees.values() if plain for m in tree.modules):
+            for tensor in plain:
                 value = on_default_device(from_plain(tensor))
                 is_stale |= take_over(tensor, value, or_replace=False) is not None
     for optimizer in filter(has_counterpart, look.optimizers.values()):

@@ -25,15 +25,18 @@ from ._forms import ask
 from ._grads import Grads
 from ._guards import Look
 from ._host import OURS, fits, from_plain, plainly
-from ._intercept import OPENED, intercept
+from ._intercept import OPENED, intercept, is_read_by_a_constructor
 from ._optim import Companion, companion_of
 from ._storage import Form, Store
-from ._tensor import Tensor, capturing, now, unobserved, wrapper, write
+from ._tensor import Tensor, capturing, now, unobserved, value_of, wrapper, write
 
 # On a plain tensor, these reach its memory without an op.
 _READS = frozenset(
     getattr(torch.Tensor, name)
-    for name in ("tolist", "numpy", "__array__", "data_ptr", "__dlpack__", "__repr__", "__format__")
+    for name in (
+        *("tolist", "numpy", "__array__", "data_ptr", "__dlpack__", "__repr__", "__format__"),
+        *("__deepcopy__", "__reduce_ex__"),
+    )
 )
 _FILLS = {"zeros": 0, "empty": 0, "empty_strided": 0, "ones": 1}
 _NOISE = ("bernoulli_", "normal_", "uniform_", "exponential_", "random_")
@@ -59,7 +62,7 @@ class _Calls(TorchFunctionMode):
         if f in OPENED:
             with self:
                 return OPENED[f](*args, **kwargs)
-        if f in _READS and type(args[0]) is not Tensor:
+        if (f in _READS or is_read_by_a_constructor(f)) and type(args[0]) is not Tensor:
             # Nothing but the call's own constants is known not to change.
             capture.refuse(f"the call reads a value ({f.__name__})")
             with plainly():
@@ -77,7 +80,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 class Capture:
     """One run of a compiled function, and what a replay must do beside Go's program."""
 
-    def __init__(self, look: Look, *, is_step: bool) -> None:
+    def __init__(self, look: Look, arguments: list[torch.Tensor], *, is_step: bool) -> None:
+        self._arguments = arguments
         self.look, self.is_step, self.began = look, is_step, now()
         self.refusal = ""
         self.ops = _Ops()
@@ -90,6 +94,7 @@ class Capture:
         self.hidden: list[tuple[Any, int]] = []
         self._stand_ins: dict[int, tuple[torch.Tensor, Tensor]] = {}
         self._met = {leaf._store for leaf in self.grads.leaves.values()}
+        self._borrowed: set[Store] = set()
         self._options: object = None
 
     def refuse(self, reason: str) -> None:
@@ -133,7 +138,12 @@ class Capture:
                 self.refuse(f"the call uses a tensor of {tensor.dtype} that meshcast cannot hold")
                 return tensor
             if (shared := self.look.shared.get(id(tensor))) is not None:
-                return self.give(tensor, shared)
+                stand_in = self.give(tensor, shared)
+                self._borrowed.add(stand_in._store)
+                return stand_in
+            named = (*self._arguments, *self.look.theirs.values())
+            if any(_share_memory(tensor, each) for each in named):
+                self.refuse("the call makes a tensor on the memory of a plain one")
             self.hidden.append((tensor, version_of(tensor)))
             return self.give(tensor, from_plain(tensor))
         self._met.add(tensor._store)
@@ -143,6 +153,12 @@ class Capture:
                 "the call writes to a tensor that it does not name"
             )
         return tensor
+
+    def result(self, tensor: torch.Tensor) -> Value:
+        """Returns a value that no later write to a plain tensor can change."""
+        own = self.stand_in(tensor)
+        is_borrowed = type(own) is Tensor and own._store in self._borrowed
+        return value_of(own).clone() if is_borrowed else value_of(own)
 
     def decide(self, condition: Value) -> bool:
         """Reads a boolean unseen, and adds an op that raises in a replay where it differs."""
@@ -185,7 +201,12 @@ class Capture:
                 self.refuse("the call draws from the probabilities in a plain tensor")
             results = handler_of(op)(args, kwargs)
 
+        stores = (getattr(self.stand_in(each), "_store", None) for each in given)
+        may_alias = _may_only_move(op, name) and not self._borrowed.isdisjoint(stores)
+
         def returned(result: Tensor) -> torch.Tensor:
+            if may_alias:
+                write(result, value_of(result).clone())
             if not op.is_view and not op._schema.is_mutable:
                 result._store.is_plain = are_plain
             return originals.get(id(result), result)
@@ -235,11 +256,13 @@ class Capture:
 
     def _options_now(self) -> object:
         with plainly():
-            return [c.options() for c in map(companion_of, self.look.optimizers.values()) if c]
+            companions = filter(None, map(companion_of, self.look.optimizers.values()))
+            epochs = [vars(each).get("last_epoch") for each in self.look.schedules.values()]
+            return [each.options() for each in companions], epochs
 
     def _check_options(self) -> None:
         if self._options != self._options_now():
-            self.refuse("the call changes an optimizer's options, but not by a schedule it names")
+            self.refuse("the call changes an optimizer's options, but not by schedule.step()")
 
     def note_update(self, companion: Companion) -> None:
         self._check_options()
@@ -298,6 +321,19 @@ class Capture:
                 holder.on_write = None
         for _, stand_in in self._stand_ins.values():
             stand_in._store.on_write = None
+
+
+def _may_only_move(op: Op, name: str) -> bool:
+    """Such an op's value may be its operand's, which PyTorch can write to if it is borrowed."""
+    computes = torch.Tag.pointwise in op.tags or name.endswith("mm")
+    return not op.is_view and (name in ("clone", "positive") or not computes)
+
+
+def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if type(second) is Tensor or not fits(second) or not first.numel():
+        return False
+    with plainly():
+        return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def _as_plain(value: Value, form: Form) -> Tensor:

@@ -24,6 +24,14 @@ from ._pretrained import build_buffers, is_model_file, load_model_file
 from ._tensor import Tensor, value_of, wrapped, write
 
 _RANDOM = "torch_random_state"
+# The optimizers whose state has its parameter's shape.
+_ELEMENTWISE = frozenset(
+    getattr(torch.optim, name)
+    for name in (
+        *("SGD", "ASGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam"),
+        *("Adagrad", "Adadelta", "RMSprop", "Rprop"),
+    )
+)
 
 
 class _Translation:
@@ -144,6 +152,7 @@ class _Optimizer(_Stateful):
         state, saved = dict(self.target.state_dict()), self.translation.saved
         if saved is None:
             return self.translation.ours(state, self.keys)
+        self._check_kind(saved)
         companion = companion_of(self.target)
         layouts = {} if companion is None else companion.layout_of_state()
         room = {
@@ -153,10 +162,27 @@ class _Optimizer(_Stateful):
         }
         return self.translation.ours({**state, "state": {}}, self.keys) | {"state": room}
 
+    def _check_kind(self, saved: _go.State) -> None:
+        """Another version of PyTorch may have more options or fewer, but not both."""
+        name = type(self.target).__name__
+        first = outlined(saved, [*self.keys, "param_groups", 0]).keys()
+        if (missing := self.target.defaults.keys() - first) and first - self._option_names():
+            raise CheckpointError(
+                f"the saved optimizer is no {name}: it has no {', '.join(sorted(missing))}"
+            )
+
+    def _option_names(self) -> set[str]:
+        return {*self.target.param_groups[0], "initial_lr", "param_names"}
+
     def _room(self, saved: Any, position: int, layouts: dict[int, Value]) -> Any:
         if not isinstance(saved, Value):
             return saved
         like, parameter = saved, self.parameters[position]
+        if type(self.target) in _ELEMENTWISE and saved.shape not in ((), tuple(parameter.shape)):
+            raise CheckpointError(
+                f"the optimizer's parameter {position} has the shape {tuple(parameter.shape)}, "
+                f"and its saved state has {saved.shape}"
+            )
         if isinstance(parameter, Tensor) and saved.shape == parameter._form.shape:
             like = layouts.get(position, value_of(parameter))
         device = mc.get_default_device() if like.device == "meta" else like.device

@@ -22,12 +22,13 @@ from .._parts import Rebuild
 from .._tensor import Tensor as Value
 from ._call import Call, with_a_cache
 from ._capture import Capture, version_of
-from ._draws import Draws
+from ._draws import Draw
 from ._grads import Effects
 from ._guards import Look, TorchGuards
 from ._optim import Companion
 from ._parts import Parts, Supply
-from ._tensor import capturing, set_grad, unobserved, value_of
+from ._redirect import called_through
+from ._tensor import capturing, set_grad, unobserved
 
 # Go keeps fewer programs than this, each of which may serve many shapes.
 _MAX_KINDS = 256
@@ -52,7 +53,7 @@ class _Branch:
     has_decisions: bool = False
     result: Rebuild = lambda _: None
     grads: Effects | None = None
-    draws: Draws | None = None
+    draws: list[Draw] = field(default_factory=list)
     companions: list[Companion] = field(default_factory=list)
     hidden: list[tuple[Any, int]] = field(default_factory=list)
     added: dict[int, Any] = field(default_factory=dict)
@@ -66,6 +67,8 @@ class _Branch:
         result = self.result(supply)
         if self.grads is not None:
             self.grads.apply(supply)
+        for draw in self.draws:
+            draw.forget()
         for companion in self.companions:
             companion.finish_step()
         if call.decoding is not None:
@@ -95,19 +98,8 @@ class Compiled(_compile.Compiled):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module's own ``generate``, with this in the place of the module's call."""
         model: Any = self._guards.function
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            del model._compiled_call_impl
-            try:
-                return self(*args, **kwargs)
-            finally:
-                model._compiled_call_impl = call
-
-        generate, model._compiled_call_impl = model.generate, call
-        try:
-            return generate(*args, **kwargs)
-        finally:
-            del model._compiled_call_impl
+        with called_through(model, self):
+            return model.generate(*args, **kwargs)
 
     def _call(self, _: object, /, *args: Any, **kwargs: Any) -> Any:
         if capturing.get() is not None:
@@ -167,7 +159,7 @@ class Compiled(_compile.Compiled):
             raise _Gone
 
         with self._undoing(call, is_random=bool(branch.draws)):
-            for draw in branch.draws.made if branch.draws else ():
+            for draw in branch.draws:
                 draw.again()
             for leaf in branch.grads.freed if branch.grads else ():
                 set_grad(leaf, None)
@@ -204,7 +196,7 @@ class _Run:
     def __init__(self, owner: Compiled, call: Call) -> None:
         self.owner, self.call, self.branch = owner, call, _Branch()
         self.before = owner._guards.look(call.given, detailed=True)
-        self.capture = Capture(self.before, is_step=owner._train)
+        self.capture = Capture(self.before, call.parts.theirs, is_step=owner._train)
         self.state = _go.call_state_new(f"new {next(_fresh)}", owner._train, owner._strict)
         self.key = call.key
 
@@ -264,10 +256,10 @@ class _Run:
             capture.refuse(str(reason))
         if capture.refusal:
             branch.result, results.theirs = lambda _: returned, []
-        values = [value_of(capture.stand_in(each)) for each in results.theirs]
+        values = list(map(capture.result, results.theirs))
         self.changes, grads = capture.grads.finish()
         branch.companions, branch.hidden = capture.companions, capture.hidden
-        branch.draws = capture.draws if capture.draws.made else None
+        branch.draws = capture.draws.made
         branch.has_decisions = bool(capture.decisions)
         branch.added = call.decoding.added if call.decoding else {}
         if capture.refusal:

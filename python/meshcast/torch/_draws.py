@@ -19,7 +19,7 @@ def state_of(generator: torch.Generator) -> bytes:
         return generator.get_state().numpy().tobytes()
 
 
-class _Draw:
+class Draw:
     """A seed for our generators, or a tensor that PyTorch drew."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
@@ -30,6 +30,9 @@ class _Draw:
         self.value = self.make()
         for generator in self.generators:
             generator.manual_seed(self.value)
+
+    def forget(self) -> None:
+        self.value = None
 
     def generator(self) -> Generator:
         made = Generator.__new__(Generator)
@@ -43,15 +46,15 @@ class Draws:
 
     def __init__(self, sources: Iterable[torch.Generator], refuse: Callable[[str], None]) -> None:
         self.sources, self._refuse = {each._cdata: each for each in sources}, refuse
-        self.made: list[_Draw] = []
+        self.made: list[Draw] = []
         self._latest = {key: state_of(each) for key, each in self.sources.items()}
-        self._by_state: dict[tuple[int, bytes], _Draw] = {}
+        self._by_state: dict[tuple[int, bytes], Draw] = {}
 
-    def _draw(self, make: Callable[[], Any], source: Source) -> _Draw:
+    def _draw(self, make: Callable[[], Any], source: Source) -> Draw:
         """A checkpoint's second pass puts the generator back, and so gets the first pass's draw."""
         source = source or torch.default_generator
         key, before = source._cdata, state_of(source)
-        draw = _Draw(make)
+        draw = Draw(make)
         if (key, before) in self._by_state:
             return self._by_state[key, before]
         if before != self._latest.get(key):

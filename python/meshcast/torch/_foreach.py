@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+from torch.optim.adagrad import _single_tensor_adagrad
 from torch.optim.adam import _single_tensor_adam
 from torch.optim.sgd import _single_tensor_sgd
 
@@ -70,6 +71,15 @@ def _fused_adam(op: Op, args: Any, kwargs: Any) -> None:
             _single_tensor_adam(*args[:5], counts, **options, **flags)
 
 
+def _fused_adagrad(op: Op, args: Any, kwargs: Any) -> None:
+    options = {**kwargs, "lr": float(kwargs["lr"])}
+    with within_an_op():
+        if _unscaled(args[1], options):
+            counts = [torch.tensor(float(count) - 1) for count in args[3]]
+            flags = {"has_complex": False, "has_sparse_grad": False, "differentiable": False}
+            _single_tensor_adagrad(*args[:3], counts, None, None, **options, **flags)
+
+
 def _fused_sgd(op: Op, args: Any, kwargs: Any) -> None:
     (parameters, grads, buffers), options = args, {**kwargs, "lr": float(kwargs["lr"])}
     is_first = options.pop("is_first_step")
@@ -90,6 +100,7 @@ def _unscale(op: Op, args: Any, kwargs: Any) -> None:
 
 
 SPECIAL.update(
+    _fused_adagrad_=_fused_adagrad,
     _fused_adam_=_fused_adam,
     _fused_adamw_=_fused_adam,
     _fused_sgd_=_fused_sgd,

@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import itertools
 import operator
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as modules
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from .._compile import Compiled
 from .._guards import Guards, Survey
@@ -18,11 +21,17 @@ from .._tensor import Tensor as Value
 from ._host import fits, from_plain
 from ._optim import moments_of
 from ._storage import Form
-from ._tensor import Tensor, unobserved
+from ._tensor import Tensor, unobserved, users_attributes
 
 _ATOMS = (type(None), bool, int, float, str)
 _TABLES = frozenset(name for name, each in vars(nn.Module()).items() if isinstance(each, dict))
-_IGNORED = _TABLES | {"_non_persistent_buffers_set"}
+_IGNORED = _TABLES | {"_non_persistent_buffers_set", "_compiled_call_impl", "_flat_weight_refs"}
+_GLOBAL_HOOKS = (
+    *(each for name, each in vars(modules).items() if re.fullmatch("_global_.*_hooks", name)),
+    _global_optimizer_pre_hooks,
+    _global_optimizer_post_hooks,
+)
+_TIMES = ("pre", "post")
 # Code that names one of these reads or sets what a replay could not.
 _UNREPEATABLE = ("param_groups", "get_last_lr", "last_epoch", "manual_seed", "set_rng_state")
 
@@ -62,6 +71,8 @@ class Tree:
                 marks += name, [len(tensors), len(others), id(value) in found and id(value)]
                 found[id(value)] = value
         self.tensors, self.others = tensors, tuple(others.values())
+        tables = (each for each in self.modules if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        self.has_sparse_grads = any(each.sparse for each in tables)
         self.digest = hashlib.sha256(ascii([guards.serial(root), marks]).encode()).digest()
 
     def _values(self) -> list[object]:
@@ -98,6 +109,13 @@ class Look(Survey):
         self.caches: dict[int, Any] = {}
         # A tensor on the memory of each plain one.
         self.shared: dict[int, Value] = {}
+        self.marks.append(self._hooks(*_GLOBAL_HOOKS))
+
+    def _hooks(self, *tables: dict[int, Any] | None) -> list[object]:
+        """Leaves out our own, such as that of another thread's capture."""
+        hooks = (hook for table in filter(None, tables) for hook in table.values())
+        is_ours = re.compile(r"meshcast\.torch\.").match
+        return [self._shallow(h) for h in hooks if not is_ours(str(getattr(h, "__module__", "")))]
 
     def _shallow(self, value: Any, depth: int = 0) -> object:
         if type(value) in _ATOMS:
@@ -114,11 +132,14 @@ class Look(Survey):
         if is_cache(value):
             self.caches[id(value)] = value
             return ["cache"]
+        if type(value).__module__.startswith("accelerate."):
+            self.unrepeatable = "it names accelerate's objects, which count steps in Python"
         marks: list[object] = []
         if isinstance(value, torch.optim.Optimizer):
             self.optimizers[id(value)] = value
             groups = [list(map(self._shallow, group["params"])) for group in value.param_groups]
-            hooks = *value._optimizer_step_pre_hooks, *value._optimizer_step_post_hooks
+            # accelerate's wrapper has no hooks.
+            hooks = self._hooks(*(vars(value).get(f"_optimizer_step_{at}_hooks") for at in _TIMES))
             marks = [groups, moments_of(value), hooks]
         elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             self.schedules[id(value)] = value
@@ -141,12 +162,21 @@ class Look(Survey):
         return self.trees[key].digest
 
     def _tensor(self, tensor: torch.Tensor) -> object:
+        if not self.has_seen(tensor):
+            self._seen[id(tensor)] = tensor
+            self._entries(tensor, users_attributes(tensor).items())
+            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+                hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+                self.marks += self._hooks(*hooks)
+        return self._elements(tensor)
+
+    def _elements(self, tensor: torch.Tensor) -> object:
         """A program reads a handle, or a plain tensor's memory, anew in each replay."""
         if type(tensor) is Tensor:
-            store, hooks = tensor._store, tensor._backward_hooks
+            store = tensor._store
             handle = store.value if store.is_held else store.hold()
             view = tensor._view and self.guards.serial(tensor)
-            return handle._handle, view, tensor.requires_grad, tuple(hooks) if hooks else ()
+            return handle._handle, view, tensor.requires_grad
         if not fits(tensor) or tensor.is_meta:
             return self.guards.serial(tensor)
         mark = tensor.data_ptr(), Form.of(tensor)

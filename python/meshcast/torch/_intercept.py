@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 from torch.nn import functional as theirs
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._errors import DeviceError
 from . import _composites, _node
@@ -19,7 +20,7 @@ from ._forms import ask
 from ._functions import PATHS, Path
 from ._host import OURS, to_plain
 from ._storage import Form
-from ._tensor import Tensor, capturing, value_of
+from ._tensor import Tensor, capturing, plain_of, value_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _subclass_off = torch._C.DisableTorchFunctionSubclass
@@ -146,9 +147,43 @@ def _to(function: Any, args: Any, kwargs: Any) -> Tensor | None:
     return _node.moved(lambda value: value.to_device("cuda"), x)
 
 
+_AS_NUMBERS = frozenset(
+    getattr(torch.Tensor, f"__{name}__") for name in ("float", "int", "index", "bool", "complex")
+)
+
+
+def is_read_by_a_constructor(function: Any) -> bool:
+    """``torch.tensor([a, b])`` asks each for its number, with no way down to a subclass."""
+    is_off = torch._C._dispatch_tls_is_dispatch_key_excluded
+    return function in _AS_NUMBERS and is_off(torch._C.DispatchKey.Python)
+
+
+def _as_number(function: Any, args: Any, kwargs: Any) -> Any:
+    is_stuck = type(args[0]) is Tensor and is_read_by_a_constructor(function)
+    return function(plain_of(args[0])) if is_stuck else None
+
+
+def _from_a_list(function: Any, args: Any, kwargs: Any) -> Any:
+    """A constructor's questions go unseen once the call itself has been."""
+    lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+    if not any(isinstance(each, torch.Tensor) for each in tree_leaves(lists)):
+        return None
+    if (capture := capturing.get()) is not None:
+        capture.refuse("the call makes a tensor from a list of tensors; torch.stack would do")
+
+    def plain(each: Any) -> Any:
+        return tree_map_only(Tensor, plain_of, each) if isinstance(each, list | tuple) else each
+
+    return function(*map(plain, args), **{name: plain(each) for name, each in kwargs.items()})
+
+
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+
 _SPECIAL: dict[Any, Callable[[Any, Any, Any], Any]] = {
     **{function: functools.partial(_whole, path) for function, path in PATHS.items()},
     **_composites.MENDED,
+    **dict.fromkeys(_AS_NUMBERS, _as_number),
+    **dict.fromkeys(_CONSTRUCTORS, _from_a_list),
     torch.Tensor.to: _to,
     torch.Tensor.cuda: _to,
 }

@@ -67,11 +67,14 @@ class Companion:
         self._moments = moments_of(optimizer)
         self._waiting_bytes = 0
         self._hooks: list[Any] = []
+        self._loading: dict[str, Any] = {}
         self.follow()
         optimizer._meshcast = self
         if self.updates:
             # The step asks this for each group's tensors, after its closure and its hooks.
             optimizer._init_group = self._update
+            optimizer.register_load_state_dict_pre_hook(self._before_their_load)
+            optimizer.register_load_state_dict_post_hook(self._after_their_load)
         else:
             optimizer.register_step_pre_hook(self._before_their_step)
             optimizer.register_step_post_hook(self._after_their_step)
@@ -84,7 +87,8 @@ class Companion:
         return [described("step", group, self.names) for group in numbers]
 
     def _state_now(self) -> list[object]:
-        return [each for entries in self.optimizer.state.values() for each in entries.values()]
+        shown = [each for entries in self.optimizer.state.values() for each in entries.values()]
+        return [*shown, *(getattr(each, "_store", None) for each in shown)]
 
     def follow(self) -> bool:
         """Catches up with loaded state, and with new parameters, of which it reports any."""
@@ -150,6 +154,19 @@ class Companion:
                 state[self.parameters[i]][key] = _live(handle, is_count=key == "step")
         self._shown, self._has_news = self._state_now(), False
 
+    def _before_their_load(self, _: object, saved: dict[str, Any]) -> None:
+        self._loading = saved
+
+    def _after_their_load(self, optimizer: torch.optim.Optimizer) -> None:
+        """PyTorch has rounded the float32 state of each 16-bit parameter to 16 bits."""
+        saved, self._loading = self._loading, {}
+        for old, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            for position, parameter in zip(old["params"], group["params"], strict=True):
+                entries = saved["state"].get(position, {}) if parameter.element_size() == 2 else {}
+                for key, tensor in entries.items():
+                    if getattr(tensor, "dtype", None) is torch.float32:
+                        optimizer.state[parameter][key] = tensor.clone()
+
     def layout_of_state(self) -> dict[int, Value]:
         """Returns, by position, a tensor that is cut as each parameter's state is."""
         found = _go.optimizer_state(self.ours) if self.updates else ()
@@ -185,6 +202,7 @@ class Companion:
         else:
             capture.note_update(self)
         grads = self._unscaled([p.grad for p in self.parameters])
+        grads = [g if g is None or type(g) is Tensor else g.to_dense() for g in grads]
         moments = moments_of(self.optimizer)
         try:
             _replay.repeat(self._send_options)
@@ -197,6 +215,8 @@ class Companion:
         self._stepped, self._moments = self._stepped | stepped, moments
         if capture is None:
             self.finish_step()
+        else:
+            self.show_state()
         return False
 
     def _send_options(self) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -149,16 +150,30 @@ def take_over(tensor: torch.Tensor, value: Value, *, or_replace: bool = True) ->
     return made
 
 
+@contextlib.contextmanager
+def released(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Recurrent layers hold weak references to their weights, which would bar a take-over."""
+    recurrent = [each for each in modules if isinstance(each, nn.RNNBase)]
+    for layer in recurrent:
+        layer._flat_weight_refs.clear()
+    try:
+        yield
+    finally:
+        for layer in recurrent:
+            layer._init_flat_weights()
+
+
 def convert(
     model: nn.Module, layouts: Mapping[int, Value] | None = None, device: Device | None = None
 ) -> None:
     """Takes each parameter and buffer to meshcast, in the layout that is listed under its id."""
     done: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    for holder, name, tensor in _members(model):
-        if id(tensor) not in done and fits(tensor):
-            value = placed(tensor, (layouts or {}).get(id(tensor)), device)
-            done[id(tensor)] = tensor, take_over(tensor, value)
-        holder[name] = done.get(id(tensor), (tensor, tensor))[1]
+    with released(model.modules()):
+        for holder, name, tensor in _members(model):
+            if id(tensor) not in done and fits(tensor):
+                value = placed(tensor, (layouts or {}).get(id(tensor)), device)
+                done[id(tensor)] = tensor, take_over(tensor, value)
+            holder[name] = done.get(id(tensor), (tensor, tensor))[1]
 
 
 @dataclass(frozen=True)
