@@ -80,9 +80,16 @@ class Meshcast(torch.autograd.Function):
         return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
+def _unpacked(saved: Any) -> Any:
+    if hasattr(saved, "unpack"):
+        return saved.unpack()
+    # PyTorch 2.11 has only the parts.
+    return saved.data if saved.unpack_hook is None else saved.unpack_hook(saved.data)
+
+
 def _once(ctx: Any, grads: Any) -> list[torch.Tensor | None]:
     # The graph has the inputs' values as they were, so a later write to one is no fault.
-    graph = getattr(ctx._raw_saved_tensors[0].unpack(), "_store", None)
+    graph = getattr(_unpacked(ctx._raw_saved_tensors[0]), "_store", None)
     wanted = ctx.needs_input_grad[2:]
     if not isinstance(graph, _Graph):
         graph = _Graph(ctx.function, list(map(_value, ctx.saved_tensors[1:])), wanted)
