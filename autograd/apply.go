@@ -2,10 +2,12 @@ package autograd
 
 import (
 	"cmp"
+	"slices"
 	"sync"
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/launch"
 	"github.com/meshcast/meshcast/internal/tap"
@@ -57,6 +59,14 @@ func (s *Scope) applyAsGiven(dst []*Tensor, op *Op, args []bridge.Arg) []*Tensor
 }
 
 func (s *Scope) apply(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*Tensor {
+	if log := dry.Current(); log != nil {
+		// The copies keep the callers' slices on their stacks.
+		return append(dst, log.Owner.(*dryRun).apply(s, op, slices.Clone(args), w)...)
+	}
+	return s.applyNow(dst, op, args, w)
+}
+
+func (s *Scope) applyNow(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*Tensor {
 	if s.sweeper != nil {
 		s.sweeper.sweepIfDue()
 	}
@@ -150,7 +160,9 @@ func (f *frame) results(dst []*Tensor, op *Op, p *plan) []*Tensor {
 	if tap.Any() {
 		f.tellRan(op, p)
 	}
-	if f.runner.Stream.Device == tensor.Meta && op != toDevice {
+	if r := currentRun(); r != nil {
+		r.ran(f, op, p)
+	} else if f.runner.Stream.Device == tensor.Meta && op != toDevice {
 		f.logRecipes(op)
 	}
 	if f.node != nil {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/tap"
 	"github.com/meshcast/meshcast/tensor"
@@ -188,6 +189,9 @@ func (p *pass) visit(n *node, g *graph) {
 		name += "_backward"
 	}
 	defer fault.Name(name)
+	if log := dry.Current(); log != nil {
+		defer log.Differentiate(n.order)()
+	}
 	c := &Call{Scope: p.Inner(name), Grads: make([]*Tensor, len(n.outputs))}
 	defer c.Close()
 	c.workOn(edge{node: n}.device())
@@ -232,6 +236,9 @@ func (p *pass) collect(step *Scope, e edge, g *graph) *Tensor {
 		return nil
 	}
 	grad := step.runHooks(e, step.place(e, parts))
+	if e.node.leaf != nil && e.node.leaf.parameter {
+		markGradient(grad)
+	}
 	if g.wants(e) {
 		kept := grad
 		if e.node.leaf == nil {

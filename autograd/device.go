@@ -27,7 +27,10 @@ var toDevice = Register(&Op{
 })
 
 // Device returns where the tensor's elements are.
-func (t *Tensor) Device() tensor.Device { return t.peek().value.Device() }
+func (t *Tensor) Device() tensor.Device {
+	t.touchDry()
+	return t.peek().value.Device()
+}
 
 // moveTo returns t on the device of a tensor that it is to be written to, or t itself if it is there.
 func (s *Scope) moveTo(t *Tensor, device tensor.Device, what string) *Tensor {

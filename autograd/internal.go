@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/random"
@@ -58,7 +59,10 @@ func (machinery) Copy(s *Scope, t *Tensor) *Tensor {
 
 // Draw returns the seed and the number of a generator's next draw, as operands for an op.
 func (machinery) Draw(s *Scope, generator *random.Generator) (seed, number any) {
-	draw := s.Creation.Next(generator)
+	var draw random.Draw
+	if dry.Current() == nil {
+		draw = s.Creation.Next(generator)
+	}
 	seed, number = int64(draw.Seed), int64(draw.Number)
 	if tap.Any() {
 		tap.Tell(func(l tap.Listener) {

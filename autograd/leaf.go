@@ -45,6 +45,7 @@ func (s *Scope) keepGrad(g *Tensor) *Tensor {
 // storeGrad takes over the caller's hold on g.
 func (t *Tensor) storeGrad(g *Tensor) {
 	t.useGrad(true)
+	markGradient(g)
 	t.lock.Lock()
 	if t.value != nil {
 		t.grad, g = g, t.grad

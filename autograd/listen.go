@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/random"
 	"github.com/meshcast/meshcast/internal/recipe"
 	"github.com/meshcast/meshcast/internal/tap"
@@ -14,6 +15,7 @@ import (
 // Whatever makes a value here tells the thread's listener. A value that it has not heard of stops a capture.
 
 func (t *Tensor) touch() {
+	t.touchDry()
 	if tap.Any() {
 		t.tellTouched()
 	}
@@ -21,7 +23,16 @@ func (t *Tensor) touch() {
 
 func (t *Tensor) tellTouched() { tap.Tell(func(l tap.Listener) { l.Touched(t) }) }
 
-func (t *Tensor) useGrad(replaced bool) { tap.UsedGrad(t, replaced) }
+func (t *Tensor) touchDry() {
+	if log := dry.Current(); log != nil {
+		log.Owner.(*dryRun).touch(t)
+	}
+}
+
+func (t *Tensor) useGrad(replaced bool) {
+	t.touchDry()
+	tap.UsedGrad(t, replaced)
+}
 
 // constant returns t, whose value is the same in every call.
 func constant(t *Tensor) *Tensor {

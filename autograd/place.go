@@ -3,6 +3,7 @@ package autograd
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/launch"
 	"github.com/meshcast/meshcast/internal/tap"
@@ -37,6 +38,9 @@ func (s *Scope) Read(op string, t *Tensor) tensor.Dense {
 		s.Recorder.Read(op)
 	}
 	tap.Refuse("the call reads a value (" + s.nameOf(op) + "), and what it does next may depend on that")
+	if log := dry.Current(); log != nil && t.Device() == tensor.Meta {
+		return readDry(log, s, op, t)
+	}
 	v := t.Value()
 	defer v.Release()
 	if v.IsDeferred() || v.Spec.IsDist() && v.Spec.Shape.Size() >= launch.LongWork {

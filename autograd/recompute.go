@@ -135,7 +135,8 @@ func (s *Scope) checksums(results []*Tensor, nodes []*node) (all []uint64) {
 	known := map[*dist.Value][]uint64{}
 	add := func(v *dist.Value) {
 		if known[v] == nil {
-			known[v] = values.Fingerprint(context, v)
+			fingerprinted(v)
+			known[v] = append([]uint64{}, values.Fingerprint(context, v)...)
 		}
 		all = append(all, known[v]...)
 	}

@@ -115,3 +115,8 @@ func formatBytes(bytes int) string {
 	}
 	return fmt.Sprintf("%.1f %s", size, unit)
 }
+
+// FormatBytes and Printable write a size and a name as a summary does.
+func (machinery) FormatBytes(bytes int) string { return formatBytes(bytes) }
+
+func (machinery) Printable(text string) string { return printable(text) }

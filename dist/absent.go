@@ -4,6 +4,7 @@ import (
 	"runtime"
 	"sync/atomic"
 
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/ledger"
 	"github.com/meshcast/meshcast/internal/pool"
@@ -20,13 +21,16 @@ type absence struct {
 	// failure says how the elements were lost, if the value once had some.
 	failure string
 	// transit is set in a ticket, which is on the device that its result will be on.
-	transit *Transit
+	transit  *Transit
+	isTicket bool
 }
 
 // room is the memory that a meta value and its views would take.
 type room struct {
 	holders atomic.Int32
-	entry   *ledger.Entry
+	// It counts in the ledger, or else in a dry run's log.
+	entry  *ledger.Entry
+	buffer *dry.Buffer
 }
 
 func (a *absence) release() {
@@ -34,7 +38,11 @@ func (a *absence) release() {
 	if a.transit != nil {
 		a.transit.Discard()
 	}
-	if a.room != nil && a.room.holders.Add(-1) == 0 {
+	switch {
+	case a.room == nil || a.room.holders.Add(-1) != 0:
+	case a.room.buffer != nil:
+		a.room.buffer.Free()
+	default:
 		a.room.entry.Close()
 	}
 }
@@ -50,6 +58,9 @@ func absentValue(spec *Spec, r *room) *Value {
 func roomFor(spec *Spec) *room {
 	if spec.Bytes() < pool.MinBytes {
 		return nil
+	}
+	if log := dry.Current(); log != nil {
+		return dryRoom(log, spec)
 	}
 	r := &room{entry: &ledger.Entry{}}
 	if spec.IsDist() {

@@ -49,6 +49,7 @@ func (c *Context) announce(collective Collective) {
 
 func (c *Context) announceHop(h *hop) {
 	if h.kind != "" {
+		expect(h.from, h.to, h.to.Mesh.names[h.dim], h.bytes)
 		c.announce(Collective{h.kind, h.to.Mesh.names[h.dim], h.bytes})
 	}
 }

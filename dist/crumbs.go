@@ -51,6 +51,7 @@ func (c *Context) takeThroughWhole(h *hop, v *Value) *Value {
 // ReshardAsOne moves a runner's inputs, whose ranks share memory, each by itself,
 // and announces one collective for them all. The caller holds the results.
 func (machinery) ReshardAsOne(r *Runner, to []*Spec, all Collective) (moved []*Value) {
+	expect(r.In[0].Spec, to[0], all.MeshDim, all.Bytes)
 	r.announce(all)
 	observer := r.Observer
 	defer func() { r.Observer = observer }()

@@ -80,6 +80,7 @@ func (c *Context) exchange(kind CollectiveKind, to *Spec, pieces []Piece, fill t
 		moves = traffic.Bytes > 0
 	}
 	if moves {
+		expect(pieces[0].Source.Spec, to, traffic.MeshDim, traffic.Bytes)
 		c.announce(traffic)
 	}
 	if c.Stream.Device == tensor.Meta {

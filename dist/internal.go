@@ -3,6 +3,7 @@ package dist
 import (
 	"slices"
 
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/job"
@@ -117,9 +118,12 @@ func (machinery) Fingerprint(c *Context, v *Value) (all []uint64) {
 // Ticket returns a value that only stands for a transit, until Redeem. Releasing it first discards the transit.
 func (machinery) Ticket(t *Transit, to *Spec, device tensor.Device) *Value {
 	v := absentValue(to, nil)
-	v.device, v.absent.transit = device, t
+	v.device, v.absent.transit, v.absent.isTicket = device, t, true
 	return v
 }
+
+// IsTicket reports whether v, which may be nil, came from Ticket.
+func (machinery) IsTicket(v *Value) bool { return v != nil && v.absent != nil && v.absent.isTicket }
 
 // Redeem waits for a ticket's transit, and returns its result, which the caller holds.
 func (machinery) Redeem(c *Context, ticket *Value) *Value {
@@ -137,7 +141,7 @@ func (machinery) Unanimous(c *Context, meshes []*Mesh, what string, work func() 
 			processes = append(processes, mesh.reach.members.Processes...)
 		}
 	}
-	if processes == nil || !job.GroupOf(processes).Involves() {
+	if processes == nil || dry.Current() != nil || !job.GroupOf(processes).Involves() {
 		return work()
 	}
 	var vote uint64

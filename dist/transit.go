@@ -3,6 +3,7 @@ package dist
 import (
 	"slices"
 
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/tensor"
@@ -20,6 +21,10 @@ type Transit struct {
 // moves while the caller computes. Its collectives are observed now, and keep
 // their place in program order. It holds v, and c is free for other work.
 func (c *Context) StartReshard(v *Value, to *Spec) *Transit {
+	if log := dry.Current(); log != nil {
+		log.InBackground = true
+		defer func() { log.InBackground = false }()
+	}
 	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) || to.NDim() == 0 || v.absent != nil || isJoined(v.device) {
 		return &Transit{result: c.Reshard(v, to)}
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/internal/tap"
@@ -93,6 +94,7 @@ func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options, fir
 			switch t := slot.state[key]; {
 			case t == nil:
 				slot.state[key] = autograd.Default.Wrap(first(s, key, slot.parameter, spec))
+				slot.forgetAfterDryRun(key)
 			case key == stepKey:
 			case t.Device() == tensor.Meta && device != tensor.Meta:
 				// The parameter has been built since, and starts afresh.
@@ -110,6 +112,16 @@ func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options, fir
 			l.Kept(slot.state[key])
 		}
 	})
+}
+
+func (slot *slot) forgetAfterDryRun(key string) {
+	if log := dry.Current(); log != nil {
+		tape.KeepAsState(slot.state[key])
+		log.OnStop(func() {
+			slot.state[key].Release()
+			delete(slot.state, key)
+		})
+	}
 }
 
 func relocateState(s *autograd.Scope, slot *slot, key string, t *autograd.Tensor, spec *dist.Spec) {

@@ -20,7 +20,8 @@ const module = "github.com/meshcast/meshcast"
 var layers = []string{
 	"internal", "tensor", "internal/conv", "internal/recipe", "dist", "bridge", "internal/tap", "internal/launch", "autograd",
 	"internal/op", "internal/form", "internal/materialize", "ops", "internal/weight", "internal/fused", "customop", "internal/kvcache",
-	"nn", "optim", "checkpoint", "compile", "internal/generate", "internal/pretrained", ".", "pyapi", "python", "tests", "examples", "bench", "docs",
+	"nn", "optim", "checkpoint", "compile", "internal/generate", "internal/pretrained",
+	"internal/estimate", "internal/autoplan", ".", "pyapi", "python", "tests", "examples", "bench", "docs",
 }
 
 // tools generate code or support tests. They may import anything, and no part of the product imports them.

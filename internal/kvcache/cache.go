@@ -245,3 +245,6 @@ func (c *Cache) requireFit(s *autograd.Scope, added fused.Addition, device tenso
 			settings.Site(&s.Settings))
 	}
 }
+
+// KeepsState has a dry run refuse the cache, which it could not put back.
+func (*Cache) KeepsState() {}

@@ -3,6 +3,7 @@ package launch
 import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -24,6 +25,15 @@ func NewContext(s *bridge.Settings, op string) *dist.Context {
 }
 
 func (r *Reporter) Collective(c dist.Collective) {
+	if log := dry.Current(); log != nil {
+		noted := log.Next
+		noted.Kind, noted.MeshDim, noted.Bytes, noted.NoRule = string(c.Kind), c.MeshDim, c.Bytes, r.NoRule
+		if noted.Place, noted.InBackground = log.Here(r.Op), log.InBackground; !log.NeedsNoSites {
+			_, noted.Site = r.Line()
+		}
+		log.Add(dry.Event{Collective: &noted})
+		return
+	}
 	r.Settings.RecordCollective(bridge.Collective{Collective: c, Op: r.Op, NoRule: r.NoRule})
 }
 

@@ -4,6 +4,8 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+
+	"github.com/meshcast/meshcast/internal/thread"
 )
 
 // A leaf's gradient is reached by a call that carries no scope, so a capture for inference watches its thread for that.
@@ -21,15 +23,15 @@ var (
 // WatchGrads has hear called before this goroutine reads or replaces a gradient, until it calls stop.
 func WatchGrads(hear func(leaf any, replaced bool)) (stop func()) {
 	runtime.LockOSThread()
-	thread := threadID()
-	outer, isNested := gradWatchers.Swap(thread, &gradWatcher{hear: hear})
+	id := thread.ID()
+	outer, isNested := gradWatchers.Swap(id, &gradWatcher{hear: hear})
 	gradWatcherCount.Add(1)
 	return func() {
 		gradWatcherCount.Add(-1)
 		if isNested {
-			gradWatchers.Store(thread, outer)
+			gradWatchers.Store(id, outer)
 		} else {
-			gradWatchers.Delete(thread)
+			gradWatchers.Delete(id)
 		}
 		runtime.UnlockOSThread()
 	}
@@ -43,7 +45,7 @@ func UsedGrad(leaf any, replaced bool) {
 	if gradWatcherCount.Load() == 0 {
 		return
 	}
-	found, _ := gradWatchers.Load(threadID())
+	found, _ := gradWatchers.Load(thread.ID())
 	if w, ok := found.(*gradWatcher); ok && !w.paused {
 		w.paused = true
 		defer func() { w.paused = false }()

@@ -12,6 +12,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/internal/thread"
 )
 
 // Call is one op that ran a kernel or moved data, and not one that only expanded into others.
@@ -81,12 +82,12 @@ var (
 // Listen has a listener hear of what this goroutine does until stop, which it must call itself.
 func Listen(l Listener) (stop func()) {
 	runtime.LockOSThread()
-	thread := threadID()
-	threads.Store(thread, &listening{Listener: l})
+	id := thread.ID()
+	threads.Store(id, &listening{Listener: l})
 	count.Add(1)
 	return func() {
 		count.Add(-1)
-		threads.Delete(thread)
+		threads.Delete(id)
 		runtime.UnlockOSThread()
 	}
 }
@@ -96,7 +97,7 @@ func Any() bool { return count.Load() > 0 }
 
 func current() *listening {
 	if Any() {
-		if l, ok := threads.Load(threadID()); ok {
+		if l, ok := threads.Load(thread.ID()); ok {
 			return l.(*listening)
 		}
 	}

@@ -26,14 +26,24 @@ type diskCache struct {
 
 func defaultDiskCache() diskCache {
 	c := diskCache{mostBytes: 2 << 30}
-	if root := clib.Setting("MESHCAST_CACHE_DIR"); root != "" {
+	if root := CacheRoot(); root != "" {
 		c.folder = filepath.Join(root, "xla")
-	} else if root := clib.Setting("XDG_CACHE_HOME"); filepath.IsAbs(root) {
-		c.folder = filepath.Join(root, "meshcast", "xla")
-	} else if root, err := os.UserCacheDir(); err == nil {
-		c.folder = filepath.Join(root, "meshcast", "xla")
 	}
 	return c
+}
+
+// CacheRoot returns the folder for all that meshcast keeps between runs, or nothing if there is none.
+func CacheRoot() string {
+	if root := clib.Setting("MESHCAST_CACHE_DIR"); root != "" {
+		return root
+	}
+	if root := clib.Setting("XDG_CACHE_HOME"); filepath.IsAbs(root) {
+		return filepath.Join(root, "meshcast")
+	}
+	if root, err := os.UserCacheDir(); err == nil {
+		return filepath.Join(root, "meshcast")
+	}
+	return ""
 }
 
 // ownFile matches cache files and the parts that a killed writer leaves. Nothing else is ever removed.

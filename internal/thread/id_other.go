@@ -1,14 +1,14 @@
 //go:build !linux
 
-package tap
+package thread
 
 import (
 	"fmt"
 	"runtime"
 )
 
-// threadID returns the goroutine's number, where there is no quick way to ask for the thread's.
-func threadID() (id int) {
+// ID returns the goroutine's number, where there is no quick way to ask for the thread's.
+func ID() (id int) {
 	header := make([]byte, 64)
 	_, _ = fmt.Sscanf(string(header[:runtime.Stack(header, false)]), "goroutine %d", &id)
 	return id

@@ -1,0 +1,129 @@
+package estimate
+
+import (
+	"slices"
+
+	"github.com/meshcast/meshcast/internal/dry"
+)
+
+type usage [dry.Uses]int
+
+func (u *usage) total() (bytes int) {
+	for _, each := range u {
+		bytes += each
+	}
+	return bytes
+}
+
+// memory follows each buffer's life, for the first rank of each mesh.
+type memory struct {
+	buffers []held
+	firsts  []int
+	live    []usage
+	// fullest is the rank, among firsts, that has had the peak.
+	fullest, peak int
+	atPeak        usage
+	// dead is the size of the buffers that only deferred work holds.
+	dead int
+}
+
+type held struct {
+	// ranks has a bit for each of the first ranks that has the buffer.
+	ranks                  uint64
+	isAllocated, isDropped bool
+	// readers counts the deferred kernels that read it, and producer is the one that will write it.
+	readers  int
+	producer *waiting
+}
+
+func (m *memory) of(b *dry.Buffer) *held { return &m.buffers[b.Index] }
+
+func (m *memory) begin(buffers []*dry.Buffer) {
+	const mostMeshes = 64
+	meshes := map[*int][]int{}
+	for _, b := range buffers {
+		if b.Ranks != nil && meshes[&b.Ranks[0]] == nil {
+			if meshes[&b.Ranks[0]] = b.Ranks; !slices.Contains(m.firsts, b.Ranks[0]) && len(m.firsts) < mostMeshes {
+				m.firsts = append(m.firsts, b.Ranks[0])
+			}
+		}
+	}
+	masks := map[*int]uint64{}
+	for key, ranks := range meshes {
+		for i, first := range m.firsts {
+			if slices.Contains(ranks, first) {
+				masks[key] |= 1 << i
+			}
+		}
+	}
+	m.buffers, m.live = make([]held, len(buffers)), make([]usage, max(len(m.firsts), 1))
+	for _, b := range buffers {
+		if m.of(b).ranks = ^uint64(0); b.Ranks != nil {
+			m.of(b).ranks = masks[&b.Ranks[0]]
+		}
+		if b.Lasting {
+			m.allocate(b)
+		}
+	}
+}
+
+func (m *memory) post(b *dry.Buffer, bytes int) {
+	for i := range m.live {
+		if m.of(b).ranks&(1<<i) == 0 {
+			continue
+		}
+		if m.live[i][b.Use] += bytes; m.live[i].total() > m.peak {
+			m.fullest, m.peak, m.atPeak = i, m.live[i].total(), m.live[i]
+		}
+	}
+}
+
+func (m *memory) allocate(b *dry.Buffer) {
+	if b == nil || m.of(b).isAllocated {
+		return
+	}
+	if m.of(b).isAllocated = true; m.of(b).isDropped {
+		m.dead += b.Bytes
+	}
+	m.post(b, b.Bytes)
+}
+
+func (m *memory) free(b *dry.Buffer) {
+	if b != nil && m.of(b).isAllocated {
+		if m.of(b).isAllocated = false; m.of(b).isDropped {
+			m.dead -= b.Bytes
+		}
+		m.post(b, -b.Bytes)
+	}
+}
+
+// drop is the end of the program's hold on a buffer.
+func (m *memory) drop(b *dry.Buffer) {
+	if m.of(b).isDropped = true; m.of(b).isAllocated {
+		m.dead += b.Bytes
+	}
+	if m.of(b).readers == 0 {
+		m.free(b)
+	}
+}
+
+func (m *memory) doneReading(b *dry.Buffer) {
+	if m.of(b).readers--; m.of(b).readers == 0 && m.of(b).isDropped {
+		m.free(b)
+	}
+}
+
+func (m *memory) hasDeadInputs() bool { return m.dead > 0 }
+
+// replace has an update's result take the memory of its operand, unless that is a part of something larger.
+func (m *memory) replace(old, next *dry.Buffer, isState bool) {
+	if old == nil || next == nil {
+		return
+	}
+	if next.Use = dry.Parameter; isState {
+		next.Use = dry.State
+	}
+	if old.Bytes == next.Bytes {
+		m.free(old)
+	}
+}

@@ -1,0 +1,2 @@
+// Package thread identifies the caller, for state that must reach calls which carry no scope.
+package thread
