@@ -38,6 +38,9 @@ func (s *Scope) moveTo(t *Tensor, device tensor.Device, what string) *Tensor {
 	case device:
 		return t
 	case tensor.Meta:
+		if currentRun() != nil {
+			return t
+		}
 		fault.Raise(fault.Device, "a meta %s cannot be written to a tensor on %v (at %v)", what, device, settings.Site(&s.Settings))
 	}
 	return s.Apply(nil, toDevice, bridge.PackAll([]any{t, device.String(), true}))[0]

@@ -87,6 +87,7 @@ func (r *dryRun) touch(t *Tensor) {
 	if !t.Predates(r.epoch) {
 		if st.value.Device() != tensor.Meta && !isCount && t.IsLeaf() && r.depth == 0 {
 			r.standIn(t, false)
+			constant(t)
 		}
 		return
 	}

@@ -61,7 +61,10 @@ func (t *Tensor) Predates(e Epoch) bool { return t.born < e }
 // Constant is FromDense for data that does not come from a tensor.
 func (s *Scope) Constant(d tensor.Dense) *Tensor {
 	t := s.FromDense(d)
-	t.born = 0
+	// A dry run would otherwise keep it to the end, to put it back.
+	if currentRun() == nil {
+		t.born = 0
+	}
 	return constant(t)
 }
 

@@ -22,8 +22,9 @@ type Transit struct {
 // their place in program order. It holds v, and c is free for other work.
 func (c *Context) StartReshard(v *Value, to *Spec) *Transit {
 	if log := dry.Current(); log != nil {
-		log.InBackground = true
-		defer func() { log.InBackground = false }()
+		log.InBackground, log.Source = true, machinery{}.Access(log, v).Buffer
+		machinery{}.MarkUse(log, v, dry.Gradient)
+		defer func() { log.InBackground, log.Source = false, nil }()
 	}
 	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) || to.NDim() == 0 || v.absent != nil || isJoined(v.device) {
 		return &Transit{result: c.Reshard(v, to)}

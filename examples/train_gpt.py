@@ -2,6 +2,7 @@
 
     python examples/train_gpt.py
     python examples/train_gpt.py --text book.txt --mesh 2x2
+    python examples/train_gpt.py --auto 6
     python examples/train_gpt.py --mesh 2x2 --compile --device cuda
     mpiexec -n 4 python examples/train_gpt.py --mesh 2x2 --checkpoint runs/gpt
 
@@ -14,6 +15,7 @@ import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -113,10 +115,14 @@ def make_optimizer(model: GPT, rate: float) -> mc.optim.AdamW:
     return mc.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95))
 
 
+def loss_of(model: GPT, ids: Any, targets: Any) -> mc.Tensor:
+    return F.cross_entropy(model(ids), targets, ignore_index=PADDING)
+
+
 def take_step(model: GPT, optimizer: mc.optim.AdamW, ids: Any, targets: Any) -> mc.Tensor:
     """Reads no value, so that ``mc.compile`` can make one program of it."""
     optimizer.zero_grad()
-    loss = F.cross_entropy(model(ids), targets, ignore_index=PADDING)
+    loss = loss_of(model, ids, targets)
     loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
@@ -188,6 +194,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--text", type=Path, help="a file to learn (default: Python's own reference manual)")
     add("--mesh", type=mesh_shape, help="data-parallel x tensor-parallel ranks, such as 2x2")
+    add("--auto", type=positive, metavar="RANKS", help="have the plan chosen, in place of --mesh")
     add("--stage", type=int, choices=STAGES, default=1, help="how far to shard the optimizer")
     add("--sequence-parallel", action="store_true", help="shard the norms along the sequence")
     add("--compile", action="store_true", help="run each step as one program")
@@ -198,6 +205,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--checkpoint", type=Path, help="a folder to save to, and to resume from on any mesh")
     add("--save-every", type=positive, default=50, help="how many steps lie between saves")
     args = parser.parse_args()
+    if args.auto and args.mesh:
+        parser.error("give --auto or --mesh, and not both")
     try:
         args.device = mc.default_device(args.device or mc.get_default_device())
     except mc.Error as error:
@@ -237,6 +246,11 @@ def train(args: argparse.Namespace) -> None:
         mesh = dist.ProcessMesh(np.arange(np.prod(args.mesh)).reshape(args.mesh), ["dp", "tp"])
         dist.parallelize(model, mesh, SEQUENCE_PLAN if args.sequence_parallel else TENSOR_PLAN)
         optimizer = dist.shard_optimizer(optimizer, STAGES[args.stage]("dp", mesh))
+    elif args.auto:
+        first = batch_at(0, tokens, args.batch, config.length)
+        plan = dist.auto_plan(model, partial(loss_of, model), *first, ranks=args.auto)
+        optimizer = plan.apply(model, optimizer)
+        say(plan.summary() + "\n")
 
     model.materialize()
     state: dict[str, Any] = {
@@ -251,6 +265,8 @@ def train(args: argparse.Namespace) -> None:
     batches: Iterable[Any] = (batch_at(i, tokens, args.batch, config.length) for i in steps)
     if args.mesh:
         batches = dist.shard_dataloader(batches, mesh, "dp")
+    elif args.auto:
+        batches = (plan.shard_batch(*batch) for batch in batches)
 
     size = sum(p.size for p in model.parameters())
     say(f"{size:,} parameters, {len(tokens):,} bytes of text, {len(alphabet)} of them distinct")

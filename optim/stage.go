@@ -120,6 +120,7 @@ func (o *Optimizer) placeParameters(s *autograd.Scope) {
 }
 
 // buckets groups slots of one dtype and device, in the order given, by the bytes that a rank holds of them.
+// Stage 3's cut does not count, since a gradient is whole until its bucket has travelled.
 func (o *Optimizer) buckets(slots []*slot) (buckets [][]*slot) {
 	limit := 0.0
 	if o.stage != nil && o.stage.TensorFusion {
@@ -132,7 +133,7 @@ func (o *Optimizer) buckets(slots []*slot) (buckets [][]*slot) {
 	}
 	open := map[kind]*filling{}
 	for _, slot := range slots {
-		spec := slot.parameter.Spec()
+		spec := slot.parameter.SeenSpec()
 		own := kind{spec.DType, slot.parameter.Device()}
 		bytes, last := values.FirstBox(spec).Bytes(), open[own]
 		if last == nil || float64(last.bytes+bytes) > limit {

@@ -9,6 +9,7 @@ SUITES = [
     "models",
     "llama",
     "torch_models",
+    "estimates",
     "vision",
     "mixed_precision",
     "dispatch",

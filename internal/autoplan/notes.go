@@ -15,6 +15,8 @@ type Notes struct {
 	Why []string `json:"why,omitempty"`
 	// Recipes has the best form of each of the usual ones.
 	Recipes []Recipe `json:"recipes,omitempty"`
+	// IsForInference says that no backward pass was planned.
+	IsForInference bool `json:"inference,omitempty"`
 	// IsCutShort says that the search met its time limit.
 	IsCutShort bool `json:"cut_short,omitempty"`
 }
@@ -28,7 +30,7 @@ type Recipe struct {
 }
 
 func (f *search) notes(best *candidate, found *estimate.Estimate) Notes {
-	n := Notes{IsCutShort: f.wasLate.Load()}
+	n := Notes{IsCutShort: f.wasLate.Load(), IsForInference: !f.g.trains}
 	say := func(format string, args ...any) { n.Why = append(n.Why, fmt.Sprintf(format, args...)) }
 	rows := map[string][]*candidate{}
 	var names []string

@@ -33,7 +33,7 @@ type Entry struct {
 }
 
 func (f *search) planOf(c *candidate) *Plan {
-	p := &Plan{Mesh: c.mesh, Stage: c.stage}
+	p := &Plan{Mesh: c.mesh, Stage: c.stage, Notes: Notes{IsForInference: !f.g.trains}}
 	isCut := false
 	for _, v := range f.g.inputs {
 		p.Inputs, isCut = append(p.Inputs, c.layoutOf(v).placements(c.mesh)), isCut || c.layoutOf(v) != 0

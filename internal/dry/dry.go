@@ -83,7 +83,9 @@ type Collective struct {
 	// Reads and Writes are the first rank's bytes, and From and To say which other ranks have as many of their own.
 	Reads, Writes int
 	From, To      Spread
-	InBackground  bool
+	// One that runs in the background may have a Source, which it holds until it is awaited.
+	InBackground bool
+	Source       *Buffer
 }
 
 // Place says on whose behalf work is done.
@@ -113,6 +115,7 @@ type Log struct {
 	// Next describes the collective that is about to be announced.
 	Next         Collective
 	InBackground bool
+	Source       *Buffer
 	// NeedsNoSites saves the time to find the user's lines.
 	NeedsNoSites bool
 

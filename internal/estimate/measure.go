@@ -22,6 +22,7 @@ import (
 	"github.com/meshcast/meshcast/internal/parallel"
 	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/internal/xla"
+	"github.com/meshcast/meshcast/optim"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -138,7 +139,9 @@ func calibrate(s *autograd.Scope, name string) *Cluster {
 		Rates: map[string]float64{threads: float64(parallel.Threads()), ranksPerProcess: float64(min(job.Here.RanksPerProcess, 1<<20))},
 	}
 	var trials []*trial
-	for _, w := range workloads() {
+	optimizer := optim.New(optim.AdamW)
+	defer optimizer.Release()
+	for _, w := range workloads(optimizer) {
 		held := s.Inner("")
 		defer held.Close()
 		t := &trial{rate: w.rate, step: w.make(held)}

@@ -31,6 +31,8 @@ type held struct {
 	// ranks has a bit for each of the first ranks that has the buffer.
 	ranks                  uint64
 	isAllocated, isDropped bool
+	// A buffer that is travelling is dropped only when it has arrived.
+	isTravelling, isLetGo bool
 	// readers counts the deferred kernels that read it, and producer is the one that will write it.
 	readers  int
 	producer *waiting
@@ -99,11 +101,20 @@ func (m *memory) free(b *dry.Buffer) {
 
 // drop is the end of the program's hold on a buffer.
 func (m *memory) drop(b *dry.Buffer) {
+	if m.of(b).isLetGo = true; m.of(b).isTravelling || m.of(b).isDropped {
+		return
+	}
 	if m.of(b).isDropped = true; m.of(b).isAllocated {
 		m.dead += b.Bytes
 	}
 	if m.of(b).readers == 0 {
 		m.free(b)
+	}
+}
+
+func (m *memory) arrived(b *dry.Buffer) {
+	if m.of(b).isTravelling = false; m.of(b).isLetGo {
+		m.drop(b)
 	}
 }
 

@@ -12,12 +12,17 @@ type simulation struct {
 	*Estimate
 	// now is when the kernels so far have ended, and linkFree when the collectives have.
 	now, linkFree float64
-	// arrivals has the ends of the collectives in the background that nothing has waited for yet.
-	arrivals []float64
+	// arrivals has the collectives in the background that nothing has waited for yet.
+	arrivals []arrival
 	memory
 	queue []*waiting
 	// isDetailed keeps the timeline, which a search has no use for.
 	isDetailed bool
+}
+
+type arrival struct {
+	end    float64
+	source *dry.Buffer
 }
 
 // Simulate returns what a dry run would cost. Only with detailed set does it list its collectives and its timeline.
@@ -44,10 +49,12 @@ func Simulate(log *dry.Log, c *Cluster, detailed bool) *Estimate {
 }
 
 func (s *simulation) launch(k *dry.Kernel) {
-	s.FLOPs += k.FLOPs
+	s.Estimate.FLOPs += k.FLOPs
 	s.spend(k.Place, s.Rates[perOp])
 	if k.Awaits && len(s.arrivals) > 0 {
-		s.wait(s.arrivals[0])
+		if s.wait(s.arrivals[0].end); s.arrivals[0].source != nil {
+			s.arrived(s.arrivals[0].source)
+		}
 		s.arrivals = s.arrivals[1:]
 	}
 	if k.Deferrable {
@@ -93,9 +100,13 @@ func (s *simulation) exchange(x *dry.Collective) {
 	if s.isDetailed {
 		s.noteCollective(x, start, seconds, isHidden)
 	}
-	if isHidden {
-		s.arrivals = append(s.arrivals, s.linkFree)
-	} else {
+	// Within one process, a collective ends at once.
+	if x.InBackground && (isHidden || s.Devices() > 1) {
+		if s.arrivals = append(s.arrivals, arrival{s.linkFree, x.Source}); x.Source != nil {
+			s.of(x.Source).isTravelling = true
+		}
+	}
+	if !isHidden {
 		s.wait(s.linkFree)
 	}
 }

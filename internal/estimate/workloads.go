@@ -70,8 +70,8 @@ func summing(rate string, mesh *dist.Mesh, elements int) workload {
 	}}
 }
 
-// workloads come in the order in which their rates depend on each other.
-func workloads() []workload {
+// workloads come in the order in which their rates depend on each other. One uses the caller's empty optimizer.
+func workloads(optimizer *optim.Optimizer) []workload {
 	rows, images, heads := []int{1024, 512}, []int{8, 32, 32, 32}, []int{4, 8, 128, 64}
 	ids := func(s *scope, limit int) *value {
 		return op.RandInt(s, 0, limit, rows[:1], op.WithGenerator(random.New(1)))
@@ -85,7 +85,7 @@ func workloads() []workload {
 			return op.ScaledDotProductAttention(s, x[0], x[1], x[2], op.WithIsCausal(true))
 		}, heads, heads, heads),
 		trained(convolution, func(s *scope, x []*value) *value {
-			return op.Conv2D(s, x[0], x[1], op.WithPadding([]int{1, 1}))
+			return op.Conv2D(s, x[0], x[1], op.WithPaddingAny("same"))
 		}, images, []int{64, 32, 3, 3}),
 		trained("curve", func(s *scope, x []*value) *value { return op.GELU(s, x[0]) }, rows),
 		trained("norm", func(s *scope, x []*value) *value { return op.LayerNorm(s, x[0], rows[1:], op.WithWeight(x[1])) }, rows, rows[1:]),
@@ -99,7 +99,6 @@ func workloads() []workload {
 		}, rows),
 		{"update", func(s *scope) step {
 			weights := s.Own([]*value{s.NewParameter(noise(s, 4<<20), true)})[0]
-			optimizer := optim.New(optim.AdamW)
 			optimizer.AddGroup(s, []*value{weights}, optim.AdamW.Defaults())
 			s.SetGrad(weights, noise(s, 4<<20))
 			return optimizer.Step

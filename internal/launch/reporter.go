@@ -28,7 +28,7 @@ func (r *Reporter) Collective(c dist.Collective) {
 	if log := dry.Current(); log != nil {
 		noted := log.Next
 		noted.Kind, noted.MeshDim, noted.Bytes, noted.NoRule = string(c.Kind), c.MeshDim, c.Bytes, r.NoRule
-		if noted.Place, noted.InBackground = log.Here(r.Op), log.InBackground; !log.NeedsNoSites {
+		if noted.Place, noted.InBackground, noted.Source = log.Here(r.Op), log.InBackground, log.Source; !log.NeedsNoSites {
 			_, noted.Site = r.Line()
 		}
 		log.Add(dry.Event{Collective: &noted})

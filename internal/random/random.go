@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/meshcast/meshcast/internal/job"
+	"github.com/meshcast/meshcast/internal/dry"
 )
 
 // Generator hands out draws. Goroutines may share one.
@@ -50,22 +51,28 @@ func (g *Generator) Peek() Draw {
 func (g *Generator) Seek(draw Draw) {
 	g.lock.Lock()
 	defer g.lock.Unlock()
-	g.next, g.started = draw, Now()
+	if dry.Current() == nil {
+		g.next, g.started = draw, Now()
+	}
 }
 
 // Rewind is Seek for a detour, after which the generator is put back. It does not count as a start.
 func (g *Generator) Rewind(draw Draw) {
 	g.lock.Lock()
 	defer g.lock.Unlock()
-	g.next = draw
+	if dry.Current() == nil {
+		g.next = draw
+	}
 }
 
-// Take returns the next draw, and moves past that many.
+// Take returns the next draw, and moves past that many. No generator moves in a dry run.
 func (g *Generator) Take(count uint64) Draw {
 	g.lock.Lock()
 	defer g.lock.Unlock()
 	draw := g.next
-	g.next.Number += count
+	if dry.Current() == nil {
+		g.next.Number += count
+	}
 	return draw
 }
 

@@ -568,6 +568,73 @@ typedef struct mc_limits {
 /* Gives a dtype's. */
 mc_status mc_dtype_limits(mc_dtype dtype, mc_limits *limits);
 
+/* ---- Estimates and automatic plans. Clusters, estimates and plans are JSON, as docs/estimates.md and docs/plans.md describe it ---- */
+
+/* Describes nodes of eight GPUs of one kind: "a100", "h100" or "h200". */
+mc_status mc_cluster_preset(const char *name, int64_t nodes, const char **cluster);
+
+/* Describes this machine or job, from a cache unless refresh is set. Every process must call it. */
+mc_status mc_cluster_measure(mc_handle scope, int32_t refresh, const char **cluster);
+
+/* Fails unless a cluster's figures make sense. */
+mc_status mc_cluster_check(const char *cluster);
+
+/* Says what a callback without arguments would cost on a cluster. The tensors that it uses are on meta meanwhile,
+ * and do not change. */
+mc_status mc_estimate_run(mc_handle scope, mc_handle step, const char *cluster, const char **found);
+
+/* Leaves what such a callback has done so far out of its estimate. */
+mc_status mc_estimate_restart(void);
+
+/* Says that such a callback, or that of mc_plan_search, begins a module's call. The first tensor that the module is
+ * given may be none. first may be 0. */
+mc_status mc_estimate_enter(const char *module, mc_handle first);
+
+/* Ends the innermost call. */
+mc_status mc_estimate_leave(void);
+
+/* Say what a plan is wanted for. Zero means the default in each. */
+typedef struct mc_plan_options {
+    const char *cluster;
+    /* ranks is for a search without a mesh, and memory is bytes a rank. */
+    int64_t ranks;
+    double memory;
+    double time_limit;
+    /* With neither, it is for training if the model's call returns a loss. */
+    int32_t training;
+    int32_t inference;
+    /* trained has an entry for each parameter. */
+    const int32_t *trained;
+    int64_t ntrained;
+} mc_plan_options;
+
+/* A plan and its estimate. */
+typedef struct mc_planned {
+    const char *plan;
+    const char *estimate;
+} mc_planned;
+
+/* Chooses a plan. forward calls the model on the batch, which it finds for itself, and gives the results. judge
+ * takes a plan's text as a vector of bytes, and gives that of mc_estimate_run for a step under that plan. progress
+ * takes two numbers: the parts done, and all. mesh may be 0. progress may be 0. */
+mc_status mc_plan_search(mc_handle scope, const mc_named_tensor *parameters, int64_t nparameters,
+                         const mc_handle *batch, int64_t nbatch, mc_handle mesh, mc_handle forward, mc_handle judge,
+                         mc_handle progress, const mc_plan_options *options, const mc_planned **planned);
+
+/* Gives the text of a plan's file, once that is checked. */
+mc_status mc_plan_load(const char *path, const char **plan);
+
+/* Gives the parameters their layouts, in place. modules names all that can reshard or recompute. A plan that does
+ * not fit changes nothing. */
+mc_status mc_plan_place(mc_handle scope, const char *plan, const mc_named_tensor *parameters, int64_t nparameters,
+                        const char *const *modules, int64_t nmodules);
+
+/* Describes a plan, an estimate or both. Either may be empty. */
+mc_status mc_plan_summary(const mc_planned *planned, const char **text);
+
+/* Writes them as a page if the path ends in .html, and otherwise the plan, or else the estimate, as JSON. */
+mc_status mc_plan_save(const mc_planned *planned, const char *path);
+
 /* ---- Safetensors files and model folders ---- */
 
 /* A key with its text. */
@@ -1300,7 +1367,9 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(generation_run) X(generation_tokens) X(model_weights) X(model_match) X(quantize) X(dequantize) \
     X(quantized_linear) X(quantized_embedding) X(generation_revision) X(checkpoint_outline) X(step_once) \
     X(step_input) X(optimizer_adopt) X(scope_autocast) X(scope_with_autocast) X(step_generator) \
-    X(optimizer_take_grads) X(trace_fallbacks) X(admit_fallback)
+    X(optimizer_take_grads) X(trace_fallbacks) X(admit_fallback) X(cluster_preset) X(cluster_measure) \
+    X(cluster_check) X(estimate_run) X(estimate_restart) X(estimate_enter) X(estimate_leave) X(plan_search) \
+    X(plan_load) X(plan_place) X(plan_summary) X(plan_save)
 
 /* ======== It ends here. ======== */
 

@@ -75,6 +75,31 @@ class NamedTensor(NamedTuple):
 _NAMED_TENSOR = Struct("qq0q")
 
 
+class PlanOptions(NamedTuple):
+    """Say what a plan is wanted for. Zero means the default in each."""
+
+    cluster: str = ""
+    ranks: int = 0
+    memory: float = 0.0
+    time_limit: float = 0.0
+    training: bool = False
+    inference: bool = False
+    trained: Sequence[bool] = ()
+
+
+_PLAN_OPTIONS = Struct("qqddiiqq0q")
+
+
+class Planned(NamedTuple):
+    """A plan and its estimate."""
+
+    plan: str = ""
+    estimate: str = ""
+
+
+_PLANNED = Struct("qq0q")
+
+
 class Pair(NamedTuple):
     """A key with its text."""
 
@@ -513,6 +538,25 @@ def _put_named_tensor(kept: _wire.Memory, value: NamedTensor) -> tuple[Any, ...]
     )
 
 
+def _put_plan_options(kept: _wire.Memory, value: PlanOptions) -> tuple[Any, ...]:
+    return (
+        kept.text(value.cluster),
+        value.ranks,
+        value.memory,
+        value.time_limit,
+        value.training,
+        value.inference,
+        *kept.numbers("i", value.trained),
+    )
+
+
+def _put_planned(kept: _wire.Memory, value: Planned) -> tuple[Any, ...]:
+    return (
+        kept.text(value.plan),
+        kept.text(value.estimate),
+    )
+
+
 def _put_pair(kept: _wire.Memory, value: Pair) -> tuple[Any, ...]:
     return (
         kept.text(value.key),
@@ -645,6 +689,13 @@ def _get_limits(words: tuple[Any, ...]) -> Limits:
         words[4],
         words[5],
         words[6],
+    )
+
+
+def _get_planned(words: tuple[Any, ...]) -> Planned:
+    return Planned(
+        _wire.text(words[0]),
+        _wire.text(words[1]),
     )
 
 
@@ -1251,6 +1302,104 @@ def dtype_limits(dtype: DType) -> Limits:
         return _get_limits(_wire.record(_LIMITS, address))
     finally:
         _c.free(address)
+
+
+def cluster_preset(name: str, nodes: int) -> str:
+    """Describes nodes of eight GPUs of one kind: "a100", "h100" or "h200"."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_ClusterPreset, kept.text(name), nodes)
+    try:
+        return _wire.text(address)
+    finally:
+        _c.free(address)
+
+
+def cluster_measure(refresh: bool) -> str:
+    """Describes this machine or job, from a cache unless refresh is set. Every process must call it."""
+    address = call(gopy.flat_ClusterMeasure, _c.scope(), refresh)
+    try:
+        return _wire.text(address)
+    finally:
+        _c.free(address)
+
+
+def cluster_check(cluster: str) -> None:
+    """Fails unless a cluster's figures make sense."""
+    kept = _wire.Memory()
+    call(gopy.flat_ClusterCheck, kept.text(cluster))
+
+
+def estimate_run(step: Token, cluster: str) -> str:
+    """Says what a callback without arguments would cost on a cluster. The tensors that it uses are on meta meanwhile,
+    and do not change."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_EstimateRun, _c.scope(), step._word, kept.text(cluster))
+    try:
+        return _wire.text(address)
+    finally:
+        _c.free(address)
+
+
+def estimate_restart() -> None:
+    """Leaves what such a callback has done so far out of its estimate."""
+    call(gopy.flat_EstimateRestart)
+
+
+def estimate_enter(module: str, first: Tensor | None) -> None:
+    """Says that such a callback, or that of plan_search, begins a module's call. The first tensor that the module is
+    given may be none."""
+    kept = _wire.Memory()
+    call(gopy.flat_EstimateEnter, kept.text(module), 0 if first is None else first._handle)
+
+
+def estimate_leave() -> None:
+    """Ends the innermost call."""
+    call(gopy.flat_EstimateLeave)
+
+
+def plan_search(parameters: Sequence[NamedTensor], batch: Sequence[Tensor], mesh: Token | None, forward: Token, judge: Token, progress: Token | None, options: PlanOptions) -> Planned:
+    """Chooses a plan. forward calls the model on the batch, which it finds for itself, and gives the results. judge
+    takes a plan's text as a vector of bytes, and gives that of estimate_run for a step under that plan. progress
+    takes two numbers: the parts done, and all."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_PlanSearch, _c.scope(), *kept.records(_NAMED_TENSOR, [_put_named_tensor(kept, item) for item in parameters]), *kept.numbers("q", [item._handle for item in batch]), 0 if mesh is None else mesh._word, forward._word, judge._word, 0 if progress is None else progress._word, kept.record(_PLAN_OPTIONS, _put_plan_options(kept, options)))
+    try:
+        return _get_planned(_wire.record(_PLANNED, address))
+    finally:
+        _c.free(address)
+
+
+def plan_load(path: bytes) -> str:
+    """Gives the text of a plan's file, once that is checked."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_PlanLoad, kept.hold(path))
+    try:
+        return _wire.text(address)
+    finally:
+        _c.free(address)
+
+
+def plan_place(plan: str, parameters: Sequence[NamedTensor], modules: Sequence[str]) -> None:
+    """Gives the parameters their layouts, in place. modules names all that can reshard or recompute. A plan that does
+    not fit changes nothing."""
+    kept = _wire.Memory()
+    call(gopy.flat_PlanPlace, _c.scope(), kept.text(plan), *kept.records(_NAMED_TENSOR, [_put_named_tensor(kept, item) for item in parameters]), *kept.numbers("q", [kept.text(item) for item in modules]))
+
+
+def plan_summary(planned: Planned) -> str:
+    """Describes a plan, an estimate or both. Either may be empty."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_PlanSummary, kept.record(_PLANNED, _put_planned(kept, planned)))
+    try:
+        return _wire.text(address)
+    finally:
+        _c.free(address)
+
+
+def plan_save(planned: Planned, path: bytes) -> None:
+    """Writes them as a page if the path ends in .html, and otherwise the plan, or else the estimate, as JSON."""
+    kept = _wire.Memory()
+    call(gopy.flat_PlanSave, kept.record(_PLANNED, _put_planned(kept, planned)), kept.hold(path))
 
 
 def file_save(tensors: Sequence[NamedTensor], path: bytes, metadata: Sequence[Pair], max_shard_bytes: int) -> None:

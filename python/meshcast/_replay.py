@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 from . import _api, _go
+
+if TYPE_CHECKING:
+    from .dist._estimate import Names
 
 T = TypeVar("T")
 
@@ -16,6 +19,8 @@ T = TypeVar("T")
 watcher: ContextVar[Callable[[object], None] | None] = ContextVar("watcher", default=None)
 # While a compiled step runs, this lists what puts Python's state back if the step fails.
 undo: ContextVar[list[Callable[[], object]] | None] = ContextVar("undo", default=None)
+# During an estimate, this names the modules that run.
+dry_run: ContextVar[Names | None] = ContextVar("dry_run", default=None)
 
 
 def is_capturing() -> bool:

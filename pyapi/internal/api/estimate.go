@@ -28,11 +28,11 @@ func ClusterMeasure(scope Scope, refresh bool) (cluster string) {
 func ClusterCheck(cluster string) { estimate.Decode[estimate.Cluster](cluster).Check() }
 
 // EstimateRun says what a callback without arguments would cost on a cluster. The tensors that it uses are on meta meanwhile, and do not change.
-func EstimateRun(scope Scope, call Callback, cluster string) (found string) {
+func EstimateRun(scope Scope, step Callback, cluster string) (found string) {
 	return estimate.Encode(estimate.Of(scope, estimate.Decode[estimate.Cluster](cluster), func(s Scope) {
 		user := s.ForUser()
 		defer user.Close()
-		autograd.ReleaseAll(call.Call(user, nil))
+		autograd.ReleaseAll(step.Call(user, nil))
 	}))
 }
 

@@ -428,6 +428,96 @@ func mc_dtype_limits(dtype C.int32_t, out *C.char) (status C.mc_status) {
 	return C.MC_OK
 }
 
+//export mc_cluster_preset
+func mc_cluster_preset(name unsafe.Pointer, nodes C.int64_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_cluster_preset", &status)
+	required("cluster", out)
+	*out = C.int64_t(must(flat.ClusterPreset(addressOf(name), int64(nodes))))
+	return C.MC_OK
+}
+
+//export mc_cluster_measure
+func mc_cluster_measure(scope C.int64_t, refresh C.int32_t, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_cluster_measure", &status)
+	required("cluster", out)
+	*out = C.int64_t(must(flat.ClusterMeasure(int64(scope), int64(refresh))))
+	return C.MC_OK
+}
+
+//export mc_cluster_check
+func mc_cluster_check(cluster unsafe.Pointer) (status C.mc_status) {
+	defer report("mc_cluster_check", &status)
+	must(flat.ClusterCheck(addressOf(cluster)))
+	return C.MC_OK
+}
+
+//export mc_estimate_run
+func mc_estimate_run(scope C.int64_t, step C.int64_t, cluster unsafe.Pointer, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_estimate_run", &status)
+	required("found", out)
+	*out = C.int64_t(must(flat.EstimateRun(int64(scope), int64(step), addressOf(cluster))))
+	return C.MC_OK
+}
+
+//export mc_estimate_restart
+func mc_estimate_restart() (status C.mc_status) {
+	defer report("mc_estimate_restart", &status)
+	must(flat.EstimateRestart())
+	return C.MC_OK
+}
+
+//export mc_estimate_enter
+func mc_estimate_enter(module unsafe.Pointer, first C.int64_t) (status C.mc_status) {
+	defer report("mc_estimate_enter", &status)
+	must(flat.EstimateEnter(addressOf(module), int64(first)))
+	return C.MC_OK
+}
+
+//export mc_estimate_leave
+func mc_estimate_leave() (status C.mc_status) {
+	defer report("mc_estimate_leave", &status)
+	must(flat.EstimateLeave())
+	return C.MC_OK
+}
+
+//export mc_plan_search
+func mc_plan_search(scope C.int64_t, parameters unsafe.Pointer, nparameters C.int64_t, batch unsafe.Pointer, nbatch C.int64_t, mesh C.int64_t, forward C.int64_t, judge C.int64_t, progress C.int64_t, options unsafe.Pointer, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_plan_search", &status)
+	required("planned", out)
+	*out = C.int64_t(must(flat.PlanSearch(int64(scope), addressOf(parameters), int64(nparameters), addressOf(batch), int64(nbatch), int64(mesh), int64(forward), int64(judge), int64(progress), addressOf(options))))
+	return C.MC_OK
+}
+
+//export mc_plan_load
+func mc_plan_load(path unsafe.Pointer, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_plan_load", &status)
+	required("plan", out)
+	*out = C.int64_t(must(flat.PlanLoad(addressOf(path))))
+	return C.MC_OK
+}
+
+//export mc_plan_place
+func mc_plan_place(scope C.int64_t, plan unsafe.Pointer, parameters unsafe.Pointer, nparameters C.int64_t, modules unsafe.Pointer, nmodules C.int64_t) (status C.mc_status) {
+	defer report("mc_plan_place", &status)
+	must(flat.PlanPlace(int64(scope), addressOf(plan), addressOf(parameters), int64(nparameters), addressOf(modules), int64(nmodules)))
+	return C.MC_OK
+}
+
+//export mc_plan_summary
+func mc_plan_summary(planned unsafe.Pointer, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_plan_summary", &status)
+	required("text", out)
+	*out = C.int64_t(must(flat.PlanSummary(addressOf(planned))))
+	return C.MC_OK
+}
+
+//export mc_plan_save
+func mc_plan_save(planned unsafe.Pointer, path unsafe.Pointer) (status C.mc_status) {
+	defer report("mc_plan_save", &status)
+	must(flat.PlanSave(addressOf(planned), addressOf(path)))
+	return C.MC_OK
+}
+
 //export mc_file_save
 func mc_file_save(scope C.int64_t, tensors unsafe.Pointer, ntensors C.int64_t, path unsafe.Pointer, metadata unsafe.Pointer, nmetadata C.int64_t, maxShardBytes C.int64_t) (status C.mc_status) {
 	defer report("mc_file_save", &status)

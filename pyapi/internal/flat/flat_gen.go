@@ -316,6 +316,82 @@ func DTypeLimits(dtype_ int64) (result int64, err error) {
 	return w.Give(wire.PutRecord(&w.Result, &v, w.writeLimits)), nil
 }
 
+func ClusterPreset(name_ int64, nodes_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.ClusterPreset(wire.Text("name", name_), int(nodes_)), new(writer)
+	return w.Give(w.Text(v)), nil
+}
+
+func ClusterMeasure(scope_ int64, refresh_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.ClusterMeasure(handles.Scope(scope_), refresh_ != 0), new(writer)
+	return w.Give(w.Text(v)), nil
+}
+
+func ClusterCheck(cluster_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	api.ClusterCheck(wire.Text("cluster", cluster_))
+	return 0, nil
+}
+
+func EstimateRun(scope_ int64, step_ int64, cluster_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.EstimateRun(handles.Scope(scope_), handles.Get[api.Callback](step_, "a callback"), wire.Text("cluster", cluster_)), new(writer)
+	return w.Give(w.Text(v)), nil
+}
+
+func EstimateRestart() (result int64, err error) {
+	defer wire.Guard(&err)
+	api.EstimateRestart()
+	return 0, nil
+}
+
+func EstimateEnter(module_ int64, first_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	api.EstimateEnter(wire.Text("module", module_), wire.Optional[api.Tensor](first_, "a tensor"))
+	return 0, nil
+}
+
+func EstimateLeave() (result int64, err error) {
+	defer wire.Guard(&err)
+	api.EstimateLeave()
+	return 0, nil
+}
+
+func PlanSearch(scope_ int64, parameters_ int64, nparameters_ int64, batch_ int64, nbatch_ int64, mesh_ int64, forward_ int64, judge_ int64, progress_ int64, options_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	v, w := api.PlanSearch(handles.Scope(scope_), wire.List(&r.Reader, "parameters", parameters_, nparameters_, r.readNamedTensor), wire.List(&r.Reader, "batch", batch_, nbatch_, func(item int64) api.Tensor { return handles.Get[api.Tensor](int64(item), "a tensor") }), wire.Optional[api.Mesh](mesh_, "a mesh"), handles.Get[api.Callback](forward_, "a callback"), handles.Get[api.Callback](judge_, "a callback"), wire.Optional[api.Callback](progress_, "a callback"), wire.Record(&r.Reader, "options", options_, r.readPlanOptions)), new(writer)
+	return w.Give(wire.PutRecord(&w.Result, &v, w.writePlanned)), nil
+}
+
+func PlanLoad(path_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.PlanLoad(wire.Path("path", path_)), new(writer)
+	return w.Give(w.Text(v)), nil
+}
+
+func PlanPlace(scope_ int64, plan_ int64, parameters_ int64, nparameters_ int64, modules_ int64, nmodules_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	api.PlanPlace(handles.Scope(scope_), wire.Text("plan", plan_), wire.List(&r.Reader, "parameters", parameters_, nparameters_, r.readNamedTensor), wire.List(&r.Reader, "modules", modules_, nmodules_, func(item int64) string { return wire.Text("modules", int64(item)) }))
+	return 0, nil
+}
+
+func PlanSummary(planned_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	v, w := api.PlanSummary(wire.Record(&r.Reader, "planned", planned_, r.readPlanned)), new(writer)
+	return w.Give(w.Text(v)), nil
+}
+
+func PlanSave(planned_ int64, path_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	var r reader
+	api.PlanSave(wire.Record(&r.Reader, "planned", planned_, r.readPlanned), wire.Path("path", path_))
+	return 0, nil
+}
+
 func FileSave(scope_ int64, tensors_ int64, ntensors_ int64, path_ int64, metadata_ int64, nmetadata_ int64, maxShardBytes_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	var r reader
@@ -1046,6 +1122,22 @@ type rawNamedTensor struct {
 	Tensor int64
 }
 
+type rawPlanOptions struct {
+	Cluster   int64
+	Ranks     int64
+	Memory    float64
+	TimeLimit float64
+	Training  int32
+	Inference int32
+	Trained   int64
+	nTrained  int64
+}
+
+type rawPlanned struct {
+	Plan     int64
+	Estimate int64
+}
+
 type rawPair struct {
 	Key   int64
 	Value int64
@@ -1327,6 +1419,23 @@ func (r *reader) readNamedTensor(raw rawNamedTensor) (v api.NamedTensor) {
 	return v
 }
 
+func (r *reader) readPlanOptions(raw rawPlanOptions) (v api.PlanOptions) {
+	v.Cluster = wire.Field("cluster", int64(raw.Cluster))
+	v.Ranks = int(int64(raw.Ranks))
+	v.Memory = float64(float64(raw.Memory))
+	v.TimeLimit = float64(float64(raw.TimeLimit))
+	v.Training = int64(raw.Training) != 0
+	v.Inference = int64(raw.Inference) != 0
+	v.Trained = wire.List(&r.Reader, "trained", int64(raw.Trained), raw.nTrained, func(item int32) bool { return int64(item) != 0 })
+	return v
+}
+
+func (r *reader) readPlanned(raw rawPlanned) (v api.Planned) {
+	v.Plan = wire.Field("plan", int64(raw.Plan))
+	v.Estimate = wire.Field("estimate", int64(raw.Estimate))
+	return v
+}
+
 func (r *reader) readPair(raw rawPair) (v api.Pair) {
 	v.Key = wire.Field("key", int64(raw.Key))
 	v.Value = wire.Field("value", int64(raw.Value))
@@ -1446,6 +1555,12 @@ func (w *writer) writeLimits(v api.Limits) (raw rawLimits) {
 	raw.SmallestNormal = float64(float64(v.SmallestNormal))
 	raw.MinInteger = int64(int64(v.MinInteger))
 	raw.MaxInteger = uint64(uint64(v.MaxInteger))
+	return raw
+}
+
+func (w *writer) writePlanned(v api.Planned) (raw rawPlanned) {
+	raw.Plan = int64(w.Text(v.Plan))
+	raw.Estimate = int64(w.Text(v.Estimate))
 	return raw
 }
 

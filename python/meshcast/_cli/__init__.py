@@ -7,9 +7,9 @@ import os
 import sys
 
 from .._version import __version__
-from . import audit, checkpoint, devices
+from . import audit, checkpoint, devices, plan
 
-_COMMANDS = {"audit": audit, "checkpoint": checkpoint, "devices": devices}
+_COMMANDS = {"audit": audit, "checkpoint": checkpoint, "devices": devices, "plan": plan}
 
 
 def main() -> int:

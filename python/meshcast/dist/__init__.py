@@ -4,8 +4,11 @@ from .._generated.dist import *  # noqa: F403
 from .._generated.dist import __all__ as _generated
 from .._local import dtensor_from_fn, dtensor_from_local, local_map
 from .._mesh import Partial, Placement, ProcessMesh, Replicate, Shard
+from ._auto import Plan, auto_plan
 from ._batches import shard_dataloader
 from ._checkpoint import load_state_dict, save_state_dict
+from ._cluster import Cluster
+from ._estimate import Estimate, estimate
 from ._place import shard_tensor
 from ._plan import (
     ColWiseParallel,
@@ -20,10 +23,13 @@ from ._stage import ShardingStage1, ShardingStage2, ShardingStage3, shard_optimi
 from ._visualize import visualize
 
 __all__ = [
+    "Cluster",
     "ColWiseParallel",
+    "Estimate",
     "ParallelStyle",
     "Partial",
     "Placement",
+    "Plan",
     "ProcessMesh",
     "Replicate",
     "RowWiseParallel",
@@ -32,9 +38,11 @@ __all__ = [
     "ShardingStage1",
     "ShardingStage2",
     "ShardingStage3",
+    "auto_plan",
     "barrier",
     "dtensor_from_fn",
     "dtensor_from_local",
+    "estimate",
     "load_state_dict",
     "local_map",
     "parallelize",

@@ -20,7 +20,7 @@ from .._errors import (
     wrong_type,
 )
 from .._foreign import warn_if_foreign_member
-from .._replay import watcher
+from .._replay import dry_run, watcher
 from .._tensor import Tensor
 from ._parameter import Parameter
 
@@ -119,6 +119,8 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (watch := watcher.get()) is not None:
             watch(self)
+        if (names := dry_run.get()) is not None and not names.begins(self):
+            return names.call(self, args, kwargs)
         for hook in tuple(self._pre_hooks.values()):
             if (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)

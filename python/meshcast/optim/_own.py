@@ -276,6 +276,8 @@ def stepping(step: Callable[..., Any]) -> Callable[..., Any]:
         capture = (
             _captured(optimizer, state) if _replay.is_capturing() else contextlib.nullcontext()
         )
+        if _replay.dry_run.get() is not None:
+            _replay.on_failure(functools.partial(state.restore, state.copied()))
         try:
             optimizer._live_groups = optimizer._groups
             with capture:

@@ -9,9 +9,11 @@ The rest of a script stays as it is. Plain tensors are converted on the way in.
 from . import _requirement  # noqa: F401
 
 # isort: split
+from ..dist import auto_plan
 from . import _dispatch, _foreach, _intercept, _writes  # noqa: F401
 from ._checkpoint import load_state_dict, save_state_dict
 from ._compile import Compiled, compile
+from ._estimate import estimate
 from ._optim import shard_optimizer
 from ._place import reshard, shard_dataloader, shard_tensor, unshard, unwrap, wrap
 from ._plan import parallelize
@@ -25,7 +27,9 @@ Tensor.__module__ = __name__
 __all__ = [
     "Compiled",
     "Tensor",
+    "auto_plan",
     "compile",
+    "estimate",
     "load_state_dict",
     "parallelize",
     "reshard",

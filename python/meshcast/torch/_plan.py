@@ -87,12 +87,12 @@ def _agreeing_on_ties(plan: Plan, modules: Mapping[str, nn.Module]) -> list[str]
     return list(filter(agrees, plan))
 
 
-def _members(model: nn.Module) -> list[tuple[dict[str, Any], str, torch.Tensor]]:
+def members(model: nn.Module) -> list[tuple[dict[str, Any], str, torch.Tensor]]:
     holders = [each for m in model.modules() for each in (m._parameters, m._buffers)]
     return [(each, name, t) for each in holders for name, t in each.items() if t is not None]
 
 
-def _stand_in(tensor: torch.Tensor) -> Value:
+def stand_in(tensor: torch.Tensor) -> Value:
     """Returns a handle with the tensor's layout, on which a plan can be tried at no cost."""
     if isinstance(tensor, Tensor):
         return _go.tensor_template(value_of(tensor), "meta")
@@ -169,7 +169,7 @@ def convert(
     """Takes each parameter and buffer to meshcast, in the layout that is listed under its id."""
     done: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     with released(model.modules()):
-        for holder, name, tensor in _members(model):
+        for holder, name, tensor in members(model):
             if id(tensor) not in done and fits(tensor):
                 value = placed(tensor, (layouts or {}).get(id(tensor)), device)
                 done[id(tensor)] = tensor, take_over(tensor, value)
@@ -222,12 +222,16 @@ def parallelize(
     convert(model, layouts, device)
     for register in hooks:
         register()
+    finish_placing(model)
+    return model
+
+
+def finish_placing(model: nn.Module) -> None:
     if dist.process_count() > 1 and hasattr(type(model), "save_pretrained"):
         from ._pretrained import save_pretrained
 
         # Its own would have every process write the same files.
         model.save_pretrained = functools.partial(save_pretrained, model)
-    return model
 
 
 def _planned(
@@ -244,7 +248,7 @@ def _planned(
         dim_name(op, mesh, mesh_dim),
         plan_entries(op, own_plan(model) if plan is None else plan),
     )
-    layouts = {id(p): _stand_in(p) for p in model.parameters() if fits(p)}
+    layouts = {id(p): stand_in(p) for p in model.parameters() if fits(p)}
     named = list(model.named_modules(remove_duplicate=False))
 
     def describe(name: str, module: nn.Module) -> _go.Module:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
+from contextvars import ContextVar
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import _go
+from .. import _go, _replay
 from .._generated.main import arange, broadcast_to, reshape
 from .._tensor import Tensor as Value
 from ..nn import Parameter
@@ -47,6 +49,10 @@ class _Held(Value):
     """A handle that a store writes to in place, and so shares with no other."""
 
 
+# When the estimate in progress began, by the clock of a store's birth.
+estimate_began = ContextVar("estimate_began", default=0)
+
+
 class Store:
     """The value behind a tensor and all its views."""
 
@@ -81,6 +87,7 @@ class Store:
     def write(self, new: Value) -> None:
         """Replaces every element."""
         if not self.is_held:
+            self._keep_through_a_dry_run()
             self.value = new if type(new) is Value else twin(new)
         elif self.value.device == "meta" != new.device:
             self.value = build_like(self.value, new)
@@ -91,8 +98,17 @@ class Store:
     def write_at(self, key: Any, new: Value) -> None:
         """Replaces the elements at an index, in place if nothing else reads the old ones."""
         if not self.is_held:
+            self._keep_through_a_dry_run()
             self.value = twin(self.value)
         self.value[key] = new
+        self.changed()
+
+    def _keep_through_a_dry_run(self) -> None:
+        if self.born < estimate_began.get():
+            _replay.on_failure(functools.partial(self._take_back, self.value))
+
+    def _take_back(self, old: Value) -> None:
+        self.value, self.is_held = old, False
         self.changed()
 
     def changed(self) -> None:

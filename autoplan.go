@@ -1,0 +1,158 @@
+package meshcast
+
+import (
+	"slices"
+	"time"
+
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/internal/autoplan"
+	"github.com/meshcast/meshcast/internal/estimate"
+	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/nn"
+)
+
+// PlanOptions say what a plan is wanted for. The zero value of each is its default.
+type PlanOptions struct {
+	// With no Mesh, the plan has one of so many Ranks, or of the whole cluster.
+	Mesh  *Mesh
+	Ranks int
+	// Cluster is this machine by default, and Memory, in bytes a rank, is the cluster's.
+	Cluster *Cluster
+	Memory  float64
+	// Past TimeLimit, a minute by default, the best plan so far is returned.
+	TimeLimit time.Duration
+	// Inference plans the forward pass alone, even if that returns a loss.
+	Inference bool
+}
+
+// ShardingPlan says how a model, its batches and its optimizer lie on a mesh.
+type ShardingPlan struct {
+	plan  *autoplan.Plan
+	found *estimate.Estimate
+}
+
+// AutoPlan returns the quickest plan that fits, for training with AdamW if forward returns a loss. It changes nothing.
+// Go has no hook on a module's call, so the plan reshards no module's argument and recomputes nothing.
+func AutoPlan(model Module, forward func(batch []*Tensor) *Tensor, batch []*Tensor, options PlanOptions) (plan *ShardingPlan, err error) {
+	if forward == nil || slices.Contains(batch, nil) {
+		return nil, &Error{Kind: ErrType, Op: "auto_plan", Message: "forward or a tensor of the batch is nil"}
+	}
+	err = fault.Try(func() {
+		p := &autoplan.Problem{
+			Batch: toInner(batch), Mesh: options.Mesh, Ranks: options.Ranks, Cluster: options.Cluster.orMeasured(),
+			Memory: options.Memory, TimeLimit: options.TimeLimit,
+		}
+		if options.Inference {
+			p.Mode = autoplan.Inference
+		}
+		for _, each := range NamedParameters(model) {
+			p.Parameters = append(p.Parameters, autoplan.Parameter{Name: each.Name, Tensor: each.Tensor.inner(), Trained: each.Tensor.RequiresGrad()})
+		}
+		p.Forward = func(*autograd.Scope) []*autograd.Tensor {
+			scope := NewScope()
+			defer scope.Close()
+			return []*autograd.Tensor{forward(within(scope, batch)).inner().Retain()}
+		}
+		p.Judge = func(plan *autoplan.Plan) *estimate.Estimate {
+			return (&ShardingPlan{plan: plan}).judge(model, forward, batch, p.Cluster)
+		}
+		plan = &ShardingPlan{}
+		plan.plan, plan.found = autoplan.Search(autograd.Default, p)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return plan, nil
+}
+
+func within(scope *Scope, tensors []*Tensor) (all []*Tensor) {
+	for _, t := range tensors {
+		all = append(all, t.In(scope))
+	}
+	return all
+}
+
+func (p *ShardingPlan) judge(model Module, forward func([]*Tensor) *Tensor, batch []*Tensor, cluster *estimate.Cluster) *estimate.Estimate {
+	return EstimateStep((*Cluster)(cluster), func(scope *Scope) {
+		var optimizer *Optimizer
+		if p.plan.Notes.IsForInference {
+			scope.inner().NoGrad = true
+		} else {
+			optimizer = NewOptimizer(AdamW, Parameters(model), AdamW.Defaults())
+			optimizer.ZeroGrad()
+		}
+		p.apply(model, optimizer)
+		placed := p.ShardBatch(within(scope, batch)...)
+		autograd.Internal(friend.Key{}).RestartDryRun()
+		if loss := forward(placed); optimizer != nil {
+			loss.Backward()
+			optimizer.Step()
+		}
+	}).whole
+}
+
+// LoadPlan reads a plan's file, which Python may have written too.
+func LoadPlan(path string) (plan *ShardingPlan, err error) {
+	err = fault.Try(func() { plan = &ShardingPlan{plan: autoplan.Load(path)} })
+	return plan, err
+}
+
+// Mesh returns the plan's mesh.
+func (p *ShardingPlan) Mesh() *Mesh { return p.plan.Mesh }
+
+// Stage returns the optimizer's stage along the mesh's first dim, or 0 for none.
+func (p *ShardingPlan) Stage() int { return p.plan.Stage }
+
+// Placements returns those of each parameter, by name.
+func (p *ShardingPlan) Placements() map[string][]Placement {
+	all := map[string][]Placement{}
+	for _, entry := range p.plan.Parameters {
+		all[entry.Name] = slices.Clone(entry.Placements)
+	}
+	return all
+}
+
+// Estimate returns the cost of a step under the plan, or nil if the plan was loaded.
+func (p *ShardingPlan) Estimate() *Estimate {
+	if p.found == nil {
+		return nil
+	}
+	return outerEstimate(p.found)
+}
+
+// Summary says what was chosen and why, and how the usual recipes compare.
+func (p *ShardingPlan) Summary() string { return p.plan.Summary(p.found) }
+
+// Save writes a page if the path ends in .html, and otherwise JSON for [LoadPlan].
+func (p *ShardingPlan) Save(path string) error {
+	return fault.Try(func() { autoplan.Save(path, p.plan, p.found) })
+}
+
+// Apply places the model, and shards the optimizer unless that is nil. A plan that does not fit changes nothing.
+func (p *ShardingPlan) Apply(model Module, optimizer *Optimizer) error {
+	return fault.Try(func() { p.apply(model, optimizer) })
+}
+
+func (p *ShardingPlan) apply(model Module, optimizer *Optimizer) {
+	var parameters []nn.Named
+	for _, each := range NamedParameters(model) {
+		parameters = append(parameters, nn.Named{Name: each.Name, Tensor: each.Tensor.inner()})
+	}
+	p.plan.Place(autograd.Default, parameters, nil)
+	if optimizer != nil && p.plan.Stage > 0 {
+		optimizer.Shard(NewShardingStage(p.plan.Stage, p.plan.Mesh, p.plan.Mesh.DimNames()[0]))
+	}
+}
+
+// ShardBatch returns the tensors of a batch in the plan's layouts. Every process must have the same batch.
+func (p *ShardingPlan) ShardBatch(batch ...*Tensor) (placed []*Tensor) {
+	if len(batch) != len(p.plan.Inputs) {
+		defer fault.Name("ShardBatch")
+		fault.Raise(fault.Value, "the plan is for a batch of %d tensors, got %d", len(p.plan.Inputs), len(batch))
+	}
+	for i, t := range batch {
+		placed = append(placed, t.Reshard(p.plan.Mesh, p.plan.Inputs[i]...))
+	}
+	return placed
+}

@@ -1,0 +1,91 @@
+"""Estimates beside real runs, and the time to plan, on two cores.
+
+The estimates are for `Cluster.measure()`. A real time is the median of 15 steps, taken in turns with
+the other runs. A run is named by its model, its mesh of data x tensor ranks, and its stage.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import meshcast as mc
+from meshcast import dist
+
+from ..row import Row
+
+_ROOT = Path(__file__).parents[2]
+sys.path += [str(_ROOT / "tests"), str(_ROOT / "examples")]
+import plankit  # noqa: E402
+
+Run = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+def _medians(runs: list[Run]) -> list[float]:
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(5):
+        for own, (step, batch) in zip(times, runs, strict=True):
+            for is_warm in (False, True, True, True):
+                start = time.perf_counter()
+                step(*batch)
+                mc.sync()
+                own += [time.perf_counter() - start] * is_warm
+    return list(map(statistics.median, times))
+
+
+def _errors(cluster: dist.Cluster) -> Iterator[Row]:
+    runs = [plankit.by_hand(*plankit.build(name), *layout) for name, layout in plankit.RUNS]
+    real = _medians(runs)
+    found = [dist.estimate(step, *batch, cluster=cluster).seconds for step, batch in runs]
+    for (name, (data, tensor, stage)), ours, measured in zip(plankit.RUNS, found, real, strict=True):
+        yield Row(f"{name}, {data}x{tensor}, stage {stage}", ours, measured, "real", None)
+    worst = max(abs(ours / measured - 1) for ours, measured in zip(found, real, strict=True))
+    yield Row("the worst error", 100 * worst, 25, "the limit", 1, "%")
+    places = range(len(runs))
+    pairs = [(i, j) for i in places for j in places if real[i] > 1.25 * real[j]]
+    wrong = sum(found[i] <= found[j] for i, j in pairs)
+    yield Row("runs ranked wrongly", wrong, len(pairs), "pairs over 25% apart", 0, "")
+
+
+def _gain(cluster: dist.Cluster) -> Iterator[Row]:
+    model, batch = plankit.build("tables")
+    plan = dist.auto_plan(model, plankit.loss_of(model), *batch, ranks=4, cluster=cluster)
+    layouts = [(4, 1, 0), (4, 1, 1), (4, 1, 3), (1, 4, 0), (2, 2, 0), (2, 2, 1)]
+    runs = [plankit.by_plan(model, batch, plan)]
+    runs += [plankit.by_hand(*plankit.build("tables"), *layout) for layout in layouts]
+    losses = [float(step(*batch)) for step, batch in runs]
+    assert max(losses) - min(losses) < 1e-4
+    ours, *others = _medians(runs)
+    yield Row("a real step of tables under its plan", ours, min(others), "the best recipe", 1)
+
+
+def _planning() -> Iterator[Row]:
+    cases = [("8B", plankit.LLAMA3_8B, 8, 5), ("70B", plankit.LLAMA3_70B, 64, 30)]
+    for name, config, nodes, limit in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            command = [sys.executable, "-m", "meshcast", "plan", folder, f"--nodes={nodes}"]
+            start, quiet = time.perf_counter(), subprocess.DEVNULL
+            options = ["--batch=512", "--length=4096"]
+            child = subprocess.Popen([*command, *options], stdout=quiet, stderr=quiet)
+            _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0
+        work = f"planning Llama 3 {name} on {8 * nodes} ranks"
+        yield Row(work, time.perf_counter() - start, limit, "the limit", 1)
+        yield Row(f"{work}: memory", usage.ru_maxrss * 1024, 2e9, "the limit", 1, "B")
+
+
+def rows() -> Iterator[Row]:
+    yield from _planning()
+    mc.set_num_threads(2)
+    cluster = dist.Cluster.measure(refresh=True)
+    yield from _errors(cluster)
+    yield from _gain(cluster)
+    for name, published in plankit.TORCHTITAN.items():
+        yield Row(f"{name}, on 64 A100s", *plankit.as_torchtitan(*published), "torchtitan", None)

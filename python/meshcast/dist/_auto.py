@@ -1,0 +1,212 @@
+"""Plans that Go chooses, and their use on a model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from .. import _api, _go
+from .._asarray import asarray
+from .._errors import ArgumentValueError, wrong_type
+from .._files import PathLike
+from .._mesh import Placement, ProcessMesh, Replicate, Shard
+from .._paths import encoded_path
+from .._tensor import Tensor
+from ..nn._module import named_tensors
+from ._cluster import Cluster, described
+from ._estimate import Estimate, Names, dry_run, undone
+from ._front import Front, Reshard, front_for, front_of, mapped, tensors_in
+from ._stage import ShardingStage1, ShardingStage2, ShardingStage3
+
+_Optimizer = TypeVar("_Optimizer")
+_STAGES = {1: ShardingStage1, 2: ShardingStage2, 3: ShardingStage3}
+
+
+def _parsed(words: list[str]) -> list[Placement]:
+    return [Shard(int(word[6:-1])) if word.startswith("Shard") else Replicate() for word in words]
+
+
+class Plan:
+    """How a model, its batches and its optimizer lie on a mesh. ``auto_plan`` makes one."""
+
+    def __init__(self, text: str, estimate: str = "") -> None:
+        self._planned, self._fields = _go.Planned(text, estimate), json.loads(text)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Reads what ``save`` wrote, and a person may have edited. It has no estimate."""
+        return cls(_go.plan_load(encoded_path("Plan.load", path)))
+
+    @property
+    def mesh(self) -> ProcessMesh:
+        """The mesh that all lies on."""
+        grid = self._fields["mesh"]
+        ranks = np.array(grid.get("process_ids") or range(np.prod(grid["shape"])))
+        return ProcessMesh(ranks.reshape(grid["shape"]), grid["dim_names"])
+
+    @property
+    def placements(self) -> dict[str, list[Placement]]:
+        """Those of each parameter, by name. Stage 3 cuts them further."""
+        return {name: _parsed(words) for name, words in self._fields["placements"].items()}
+
+    @property
+    def stage(self) -> int:
+        """The optimizer's stage along the mesh's first dim, or 0 for none."""
+        return int(self._fields["stage"])
+
+    @property
+    def recompute(self) -> list[str]:
+        """The names of the modules that backward runs again."""
+        return list(self._fields["recompute"])
+
+    @property
+    def reshards(self) -> dict[str, list[Placement]]:
+        """The placements that a module's first argument is given, by the module's name."""
+        return {name: _parsed(words) for name, words in self._fields["reshards"].items()}
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """The cost of a step with AdamW under the plan, or of a forward pass."""
+        return Estimate(self._planned.estimate) if self._planned.estimate else None
+
+    def summary(self) -> str:
+        """Says what was chosen and why, and how the usual recipes compare."""
+        return _go.plan_summary(self._planned)
+
+    def save(self, path: PathLike) -> None:
+        """Writes a page if the path ends in ``.html``, and otherwise JSON for ``load``."""
+        _go.plan_save(self._planned, encoded_path("save", path))
+
+    def apply(self, model: Any, optimizer: _Optimizer = None) -> _Optimizer:  # type: ignore[assignment]
+        """Places a model and its optimizer, and returns that. A misfit plan changes nothing."""
+        front, mesh = front_of("Plan.apply", model), self.mesh
+        if optimizer is not None and not isinstance(optimizer, front.optimizer_type):
+            raise wrong_type("Plan.apply", "optimizer", "the model's optimizer or None", optimizer)
+        front.place(self._planned.plan)
+        moves = {name: Reshard(type(front), mesh, (*to,)) for name, to in self.reshards.items()}
+        front.mark(moves, self.recompute)
+        if optimizer is not None and self.stage:
+            front.shard_optimizer(optimizer, _STAGES[self.stage](0, mesh))
+        return optimizer
+
+    def shard_batch(self, *batch: Any) -> tuple[Any, ...]:
+        """Returns the batch with its tensors placed. Every process must have the same one."""
+        inputs, mesh = list(map(_parsed, self._fields["inputs"])), self.mesh
+        if (count := len(tensors_in(batch))) != len(inputs):
+            raise ArgumentValueError(
+                f"shard_batch: the plan is for a batch of {len(inputs)} tensors, got {count}"
+            )
+        layouts = iter(inputs)
+        return tuple(mapped(batch, lambda each: front_for(each).shard(each, mesh, next(layouts))))
+
+    def __repr__(self) -> str:
+        return f"Plan({self.summary().splitlines()[0]})"
+
+
+class _Search:
+    """The user's code, as Go's search calls it."""
+
+    def __init__(self, front: Front, loss_fn: Callable[..., Any], batch: Any, cluster: str) -> None:
+        self.front, self.loss_fn, self.batch, self.cluster = front, loss_fn, batch, cluster
+        self.names = Names(front.model)
+
+    def forward(self, _: object) -> list[Tensor]:
+        with undone(self.names), self.front.keeping_modules(), self.front.recording():
+            found = self.loss_fn(*self.batch)
+        if not (results := tensors_in(found)):
+            raise wrong_type("auto_plan", "the result of loss_fn", "a tensor", found)
+        return list(map(self.front.value_of, results))
+
+    def judge(self, given: tuple[Tensor, ...]) -> list[Tensor]:
+        plan = Plan(given[0].numpy().tobytes().decode())
+        with self.front.keeping_modules(), self.front.afresh():
+            text = dry_run(lambda: self._step(plan), self.cluster, self.names)
+        return [asarray(np.frombuffer(text.encode(), np.uint8), device="cpu")]
+
+    def _step(self, plan: Plan) -> object:
+        front, trains = self.front, not plan._fields["notes"].get("inference")
+        optimizer = front.adamw(list(front.model.parameters())) if trains else None
+        plan.apply(front.model, optimizer)
+        front.model.zero_grad()
+        batch = plan.shard_batch(*self.batch)
+        _go.estimate_restart()
+        with front.grad_mode(trains):
+            found = self.loss_fn(*batch)
+            if optimizer is not None:
+                found.backward()
+                optimizer.step()
+        return found
+
+
+def search(
+    model: Any,
+    loss_fn: Callable[..., Any],
+    batch: tuple[Any, ...],
+    mesh: ProcessMesh | None,
+    options: _go.PlanOptions,
+    progress: Callable[[int, int], object] | None = None,
+) -> Plan:
+    """Is ``auto_plan``, with its options checked."""
+    front = front_of("auto_plan", model)
+
+    def report(given: tuple[Tensor, ...]) -> tuple[()]:
+        if progress is not None:
+            progress(*given[0].numpy().tolist())
+        return ()
+
+    with front.on_trial(batch) as stand_ins:
+        code = _Search(front, loss_fn, stand_ins, options.cluster)
+        named = list(model.named_parameters())
+        planned = _go.plan_search(
+            named_tensors((name, front.value_of(each)) for name, each in named),
+            list(map(front.value_of, tensors_in(stand_ins))),
+            mesh,
+            *map(_api.callback, (code.forward, code.judge, report)),
+            options._replace(trained=[each.requires_grad for _, each in named]),
+        )
+    return Plan(*planned)
+
+
+def auto_plan(
+    model: Any,
+    loss_fn: Callable[..., Any],
+    *batch: Any,
+    mesh: ProcessMesh | None = None,
+    ranks: int | None = None,
+    cluster: Cluster | None = None,
+    memory: float | None = None,
+    train: bool | None = None,
+    time_limit: float = 60,
+) -> Plan:
+    """Returns the quickest plan that fits in ``memory`` bytes a rank. It changes nothing.
+
+    ``loss_fn(*batch)`` calls the model. The plan is for training with AdamW if that returns one
+    number, and otherwise for inference, unless ``train`` says which. With no mesh, it chooses one
+    of so many ``ranks``, or of the whole cluster, which is this machine by default. Layouts that
+    tensors have already are kept. After ``time_limit`` seconds it returns the best so far.
+    """
+    op = "auto_plan"
+    front_of(op, model)
+    if not callable(loss_fn):
+        raise wrong_type(op, "loss_fn", "callable", loss_fn)
+    if not isinstance(mesh, ProcessMesh | None):
+        raise wrong_type(op, "mesh", "a ProcessMesh or None", mesh)
+    trains = None if train is None else _api.flag(op, "train", train)
+    options = _go.PlanOptions(
+        ranks=0 if ranks is None else int(_positive("ranks", _api.integer(op, "ranks", ranks))),
+        memory=0 if memory is None else _positive("memory", memory),
+        time_limit=_positive("time_limit", time_limit),
+        training=trains is True,
+        inference=trains is False,
+        cluster=described(op, cluster),
+    )
+    return search(model, loss_fn, batch, mesh, options)
+
+
+def _positive(name: str, given: object) -> float:
+    if not (number := _api.number("auto_plan", name, given)) > 0:
+        raise ArgumentValueError(f"auto_plan: {name} must be above 0, got {given}")
+    return number

@@ -1,0 +1,161 @@
+"""What planning does with a model. meshcast.torch has a subclass for PyTorch's."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _go, nn, optim
+from .._asarray import as_tensor
+from .._local import recompute
+from .._errors import wrong_type
+from .._generated.dist import reshard
+from .._mesh import Placement, ProcessMesh
+from .._scope import enable_grad, no_grad
+from .._tensor import Tensor
+from ..nn._module import named_tensors
+from ._estimate import put_back
+from ._place import shard_tensor
+from ._stage import Stage, shard_optimizer
+
+
+@dataclass(frozen=True)
+class Reshard:
+    """A hook that moves a module's first argument."""
+
+    front: type[Front]
+    mesh: ProcessMesh
+    placements: tuple[Placement, ...]
+
+    def __call__(self, _: object, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not args or not self.front.is_tensor(args[0]):
+            return args
+        return self.front.move(args[0], self.mesh, list(self.placements)), *args[1:]
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """Stands for a module's forward."""
+
+    front: type[Front]
+    module: Any
+    own: Callable[..., Any] | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self.own or type(self.module).forward.__get__(self.module)
+        return self.front.recompute(forward, *args, **kwargs)
+
+
+class Front:
+    """One of our own models."""
+
+    optimizer_type: Any = optim.Optimizer
+    adamw: Any = optim.AdamW
+    pre_hooks = "_pre_hooks"
+    move: Any = staticmethod(reshard)
+    recompute: Any = staticmethod(recompute)
+    shard_optimizer: Callable[[Any, Stage], Any] = staticmethod(shard_optimizer)
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @staticmethod
+    def is_tensor(value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    @staticmethod
+    def value_of(tensor: Any) -> Tensor:
+        return as_tensor("auto_plan", "a tensor", tensor)
+
+    @staticmethod
+    def shard(tensor: Any, mesh: ProcessMesh, placements: list[Placement]) -> Any:
+        is_live = isinstance(tensor, Tensor) and (tensor.requires_grad or tensor.is_dist())
+        return (reshard if is_live else shard_tensor)(tensor, mesh, placements)
+
+    @staticmethod
+    def grad_mode(is_on: bool) -> contextlib.AbstractContextManager[Any]:
+        return enable_grad() if is_on else no_grad()
+
+    def recording(self) -> contextlib.AbstractContextManager[Any]:
+        """The mode in which Go records the forward ops."""
+        return self.grad_mode(True)
+
+    @contextlib.contextmanager
+    def on_trial(self, batch: Any) -> Iterator[Any]:
+        """Gives the batch for some dry runs."""
+        yield mapped(batch, self.value_of)
+
+    def afresh(self) -> contextlib.AbstractContextManager[Any]:
+        """Lets a dry run place the parameters. Go puts our own back by itself."""
+        return contextlib.nullcontext()
+
+    def place(self, plan: str) -> None:
+        names = [name for name, _ in self.model.named_modules()]
+        _go.plan_place(plan, named_tensors(self.model.named_parameters()), names)
+
+    def mark(self, reshards: Mapping[str, Reshard], recomputed: list[str]) -> None:
+        """Replaces what any earlier plan has put on the modules."""
+        for name, module in self.model.named_modules():
+            hooks = vars(module).get(self.pre_hooks, {})
+            for key in [key for key, hook in hooks.items() if isinstance(hook, Reshard)]:
+                del hooks[key]
+            if name in reshards:
+                module.register_forward_pre_hook(reshards[name])
+            self.set_recomputed(module, name in recomputed)
+
+    def set_recomputed(self, module: Any, is_on: bool) -> None:
+        own = vars(module).pop("forward", None)
+        own = own.own if isinstance(own, Recomputed) else own
+        if is_on or own is not None:
+            vars(module)["forward"] = Recomputed(type(self), module, own) if is_on else own
+
+    @contextlib.contextmanager
+    def keeping_modules(self) -> Iterator[None]:
+        """Gives the modules back their attributes and hooks."""
+        tables = [vars(module) for module in self.model.modules()]
+        tables += [table[self.pre_hooks] for table in tables if self.pre_hooks in table]
+        before = list(map(dict, tables))
+        try:
+            yield
+        finally:
+            for table, old in zip(tables, before, strict=True):
+                put_back(table, old)
+
+
+def mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """Changes each tensor or array, in lists, tuples and dicts too."""
+    if hasattr(batch, "__dlpack__"):
+        return change(batch)
+    if isinstance(batch, Mapping):
+        return {key: mapped(each, change) for key, each in batch.items()}
+    if isinstance(batch, list | tuple):
+        return getattr(batch, "_make", type(batch))(mapped(each, change) for each in batch)
+    return batch
+
+
+def tensors_in(batch: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(batch, found.append)
+    return found
+
+
+def front_of(op: str, model: object) -> Front:
+    if isinstance(model, nn.Module):
+        return Front(model)
+    if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
+        raise wrong_type(op, "model", "a Module", model)
+    from ..torch._auto import TorchFront
+
+    return TorchFront(model)
+
+
+def front_for(tensor: object) -> type[Front]:
+    """A plain PyTorch tensor stays one if meshcast.torch is in use."""
+    if "meshcast.torch" not in sys.modules or not isinstance(tensor, sys.modules["torch"].Tensor):
+        return Front
+    from ..torch._auto import TorchFront
+
+    return TorchFront

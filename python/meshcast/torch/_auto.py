@@ -1,0 +1,100 @@
+"""Plans for PyTorch's models. The search sees stand-ins on meta, and never the model's own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from .. import _go
+from .._mesh import Placement, ProcessMesh
+from .._tensor import Tensor as Value
+from ..dist._front import Front, mapped
+from ..nn._module import named_tensors
+from ._estimate import naming_modules
+from ._host import fits
+from ._optim import shard_optimizer
+from ._place import reshard, shard_tensor
+from ._plan import convert, finish_placing, members, released, stand_in
+from ._tensor import Tensor, users_attributes, value_of, wrapped
+
+_recompute = functools.partial(checkpoint, use_reentrant=False)
+
+
+def _on_meta(tensor: torch.Tensor) -> Tensor:
+    made, is_parameter = wrapped(stand_in(tensor)), isinstance(tensor, nn.Parameter)
+    made._store.hold(as_parameter=is_parameter)
+    vars(made).update(users_attributes(tensor), **({"_is_param": True} if is_parameter else {}))
+    return made.requires_grad_(tensor.requires_grad)
+
+
+class TorchFront(Front):
+    """A ``torch.nn.Module``."""
+
+    optimizer_type = torch.optim.Optimizer
+    pre_hooks = "_forward_pre_hooks"
+    move = staticmethod(reshard)
+    recompute = staticmethod(_recompute)
+    shard_optimizer = staticmethod(shard_optimizer)
+    value_of = staticmethod(value_of)
+
+    @staticmethod
+    def adamw(parameters: list[torch.Tensor]) -> torch.optim.AdamW:
+        return shard_optimizer(torch.optim.AdamW(parameters))
+
+    @staticmethod
+    def is_tensor(value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    @staticmethod
+    def shard(tensor: Any, mesh: ProcessMesh, placements: list[Placement]) -> Any:
+        is_live = tensor.requires_grad or isinstance(tensor, Tensor)
+        return (reshard if is_live else shard_tensor)(tensor, mesh, placements)
+
+    @staticmethod
+    def grad_mode(is_on: bool) -> contextlib.AbstractContextManager[Any]:
+        return torch.set_grad_enabled(is_on)
+
+    def recording(self) -> contextlib.AbstractContextManager[Any]:
+        """Go works out the gradients of what it records for itself."""
+        return torch.no_grad()
+
+    @contextlib.contextmanager
+    def on_trial(self, batch: Any) -> Iterator[Any]:
+        with self.afresh(), naming_modules(), torch.random.fork_rng(devices=[]):
+            yield mapped(batch, lambda each: _on_meta(torch.as_tensor(each)))
+
+    @contextlib.contextmanager
+    def afresh(self) -> Iterator[None]:
+        own, made = members(self.model), dict[int, torch.Tensor]()
+        try:
+            with released(self.model.modules()):
+                for holder, name, tensor in own:
+                    if id(tensor) not in made:
+                        made[id(tensor)] = _on_meta(tensor) if fits(tensor) else tensor
+                    holder[name] = made[id(tensor)]
+            yield
+        finally:
+            with released(self.model.modules()):
+                for holder, name, tensor in own:
+                    holder[name] = tensor
+
+    def place(self, plan: str) -> None:
+        named = list(self.model.named_parameters())
+        layouts: dict[int, Value] = {id(each): stand_in(each) for _, each in named}
+        entries = named_tensors((name, layouts[id(each)]) for name, each in named)
+        _go.plan_place(plan, entries, [name for name, _ in self.model.named_modules()])
+        convert(self.model, layouts)
+        finish_placing(self.model)
+
+    def set_recomputed(self, module: Any, is_on: bool) -> None:
+        """transformers' layers must not add to their cache twice, and see to that themselves."""
+        if not any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__):
+            super().set_recomputed(module, is_on)
+        elif is_on or vars(module).get("_gradient_checkpointing_func") is _recompute:
+            module.gradient_checkpointing, module._gradient_checkpointing_func = is_on, _recompute
