@@ -253,5 +253,12 @@ func readDry(log *dry.Log, s *Scope, op string, t *Tensor) tensor.Dense {
 		inner.MoveLike(t, spec.ReplicatedOn(spec.Mesh))
 	}
 	log.Reads++
+	syncDry()
 	return tensor.IntScalar(0).Dense(spec.DType).Broadcast(spec.Shape)
+}
+
+func syncDry() {
+	if log := dry.Current(); log != nil {
+		log.Add(dry.Event{Sync: true})
+	}
 }

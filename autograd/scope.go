@@ -154,7 +154,10 @@ func ScopeOf(args []bridge.Arg) *Scope {
 func (s *Scope) Record(t *bridge.Trace) { s.Traces = append(slices.Clip(s.Traces), t) }
 
 // Sync computes every result that is still held, on every device, and raises any fault that one has found.
-func (s *Scope) Sync() { launch.Sync(&s.Settings) }
+func (s *Scope) Sync() {
+	syncDry()
+	launch.Sync(&s.Settings)
+}
 
 // Context returns what moving data on behalf of op needs. The caller closes its Stream.
 func (s *Scope) Context(op string) *dist.Context {

@@ -1,7 +1,9 @@
 """Estimates beside real runs, and the time to plan, on two cores.
 
 The estimates are for `Cluster.measure()`. A real time is the median of 15 steps, taken in turns with
-the other runs. A run is named by its model, its mesh of data x tensor ranks, and its stage.
+the other runs. A run is named by its model, its mesh of data x tensor ranks, and its stage. In one
+process, replicas share their work, and the plan for the tables gains by replicating. The last rows
+are estimates for the `a100` preset, beside the figures in torchtitan's `docs/performance.md`.
 """
 
 import json

@@ -100,6 +100,8 @@ type Event struct {
 	Made, Freed *Buffer
 	Kernel      *Kernel
 	Collective  *Collective
+	// Sync runs the work that was deferred.
+	Sync bool
 }
 
 // Log is what a dry run has done so far.

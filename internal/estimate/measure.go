@@ -214,6 +214,8 @@ func (t *trial) fit(c *Cluster) {
 	if slope := (with(high) - least) / (high - low); slope > 0 {
 		// A workload that the other rates explain still costs something.
 		c.setCost(t.rate, max(wanted-least, wanted/50)/slope)
+	} else {
+		c.setCost(t.rate, low)
 	}
 }
 

@@ -35,6 +35,8 @@ func Simulate(log *dry.Log, c *Cluster, detailed bool) *Estimate {
 			s.allocate(e.Made)
 		case e.Freed != nil:
 			s.drop(e.Freed)
+		case e.Sync:
+			s.flush(nil)
 		case e.Kernel != nil:
 			s.launch(e.Kernel)
 		case e.Collective != nil:
