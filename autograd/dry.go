@@ -245,10 +245,13 @@ func fingerprinted(v *dist.Value) {
 	}
 }
 
-// readDry gives a read its collectives, and zeros.
+// readDry gives a read of one number its collectives, and zero. More zeros than that might end up in a file.
 func readDry(log *dry.Log, s *Scope, op string, t *Tensor) tensor.Dense {
 	inner, spec := s.Inner(op), t.Spec()
 	defer inner.Close()
+	if spec.Shape.Size() > 1 {
+		fault.Raise(fault.Device, "an estimate has no values, so it cannot read a tensor of shape %v (at %v)", spec.Shape, settings.Site(&s.Settings))
+	}
 	if inner.NoGrad = true; spec.IsDist() && spec.NDim() > 0 {
 		inner.MoveLike(t, spec.ReplicatedOn(spec.Mesh))
 	}

@@ -1,7 +1,7 @@
 """Estimates beside real runs, and the time to plan, on two cores.
 
-The estimates are for `Cluster.measure()`. A real time is the median of 15 steps, taken in turns with
-the other runs. A run is named by its model, its mesh of data x tensor ranks, and its stage. In one
+The estimates are for `Cluster.measure()`. A real time is the median of 15 steps, in turns with the
+other runs. A run is named by its model, its mesh of data x tensor ranks, and its stage. In one
 process, replicas share their work, and the plan for the tables gains by replicating. The last rows
 are estimates for the `a100` preset, beside the figures in torchtitan's `docs/performance.md`.
 """
@@ -45,7 +45,9 @@ def _errors(cluster: dist.Cluster) -> Iterator[Row]:
     runs = [plankit.by_hand(*plankit.build(name), *layout) for name, layout in plankit.RUNS]
     real = _medians(runs)
     found = [dist.estimate(step, *batch, cluster=cluster).seconds for step, batch in runs]
-    for (name, (data, tensor, stage)), ours, measured in zip(plankit.RUNS, found, real, strict=True):
+    for (name, (data, tensor, stage)), ours, measured in zip(
+        plankit.RUNS, found, real, strict=True
+    ):
         yield Row(f"{name}, {data}x{tensor}, stage {stage}", ours, measured, "real", None)
     worst = max(abs(ours / measured - 1) for ours, measured in zip(found, real, strict=True))
     yield Row("the worst error", 100 * worst, 25, "the limit", 1, "%")

@@ -86,7 +86,7 @@ func (f *fitting) run() []*candidate {
 	var tight []*candidate
 	for _, stage := range stages {
 		// Stage 2 differs from stage 1 only in when it frees gradients.
-		if one := f.with(min(ranks-1, 1), 0); stage == 2 && (one == nil || f.fits(one, f.limit)) {
+		if one := f.with(min(ranks-1, 1), 0); stage == 2 && (one == nil || f.fits(one, f.limit) || !f.mayFit(one)) {
 			continue
 		}
 		if c := f.with(stage, 0); c != nil && !f.fits(c, f.limit) {
@@ -94,17 +94,22 @@ func (f *fitting) run() []*candidate {
 		}
 	}
 	for _, c := range tight {
-		if c.Seconds < f.bound && (c.stage > 0 || ranks == 1 || f.base.stage == 0) {
+		if c.Seconds < f.bound && f.mayFit(c) && (c.stage > 0 || ranks == 1 || f.base.stage == 0) {
 			f.recompute(c)
 		}
 	}
 	return f.found
 }
 
+// mayFit reports whether the parameters and the state leave any room. With no limit, the least peak is wanted.
+func (f *fitting) mayFit(c *candidate) bool {
+	return f.limit == 0 || float64(c.Split.Parameters+c.Split.State) <= f.limit
+}
+
 // recompute looks for the fewest blocks with which a candidate fits.
 func (f *fitting) recompute(none *candidate) {
 	blocks := len(f.g.blocks())
-	if blocks == 0 {
+	if blocks == 0 || f.g.isImpure {
 		return
 	}
 	tooFew, enough := none, f.with(none.stage, blocks)

@@ -90,6 +90,8 @@ type graph struct {
 	mesh     *dist.Mesh
 	trains   bool
 	payloads []bridge.Payload
+	// isImpure says that the call changes its host's state, so that no part of it may run twice.
+	isImpure bool
 }
 
 func (g *graph) release() {
@@ -129,6 +131,13 @@ func Leave() {
 	tape.LeaveModule()
 	if r, isCapture := recorders.Load(dry.Current()); isCapture {
 		r.(*recorder).leave()
+	}
+}
+
+// NoteImpure says that the call which is being recorded has changed something other than tensors.
+func NoteImpure() {
+	if r, isCapture := recorders.Load(dry.Current()); isCapture {
+		r.(*recorder).isImpure = true
 	}
 }
 

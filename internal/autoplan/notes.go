@@ -67,6 +67,9 @@ func (f *search) notes(best *candidate, found *estimate.Estimate) Notes {
 			break
 		}
 	}
+	if f.g.isImpure && f.g.trains {
+		say("Nothing is recomputed, since the call changes attributes or draws from a generator of its own.")
+	}
 	if !f.g.trains {
 		say("It is for inference.")
 	}

@@ -148,7 +148,7 @@ func calibrate(s *autograd.Scope, name string) *Cluster {
 		t.log, trials = tape.DryRun(s, func(s *autograd.Scope, _ *dry.Log) { t.run(s) }), append(trials, t)
 	}
 	// A burst of other work then spoils one round of each, and not all of one.
-	const rounds = 7
+	const rounds = 15
 	for range rounds {
 		for _, t := range trials {
 			t.time(s)
@@ -203,8 +203,7 @@ func (t *trial) time(s *autograd.Scope) {
 
 // fit uses the line through two estimates, since the time is linear in a cost.
 func (t *trial) fit(c *Cluster) {
-	// The quickest round flatters a machine, and the slower half is mostly other work.
-	wanted := slices.Sorted(slices.Values(t.times))[len(t.times)/3]
+	wanted := slices.Sorted(slices.Values(t.times))[len(t.times)/2]
 	with := func(cost float64) float64 {
 		c.setCost(t.rate, cost)
 		return Simulate(t.log, c, false).Seconds

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/meshcast/meshcast/internal/job"
 	"github.com/meshcast/meshcast/internal/dry"
+	"github.com/meshcast/meshcast/internal/job"
 )
 
 // Generator hands out draws. Goroutines may share one.

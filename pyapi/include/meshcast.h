@@ -593,6 +593,10 @@ mc_status mc_estimate_enter(const char *module, mc_handle first);
 /* Ends the innermost call. */
 mc_status mc_estimate_leave(void);
 
+/* Says that the forward of mc_plan_search has changed something other than tensors, so that nothing may be
+ * recomputed. */
+mc_status mc_plan_note_impure(void);
+
 /* Say what a plan is wanted for. Zero means the default in each. */
 typedef struct mc_plan_options {
     const char *cluster;
@@ -1369,7 +1373,7 @@ mc_status mc_trace_save(mc_handle trace, const char *path);
     X(step_input) X(optimizer_adopt) X(scope_autocast) X(scope_with_autocast) X(step_generator) \
     X(optimizer_take_grads) X(trace_fallbacks) X(admit_fallback) X(cluster_preset) X(cluster_measure) \
     X(cluster_check) X(estimate_run) X(estimate_restart) X(estimate_enter) X(estimate_leave) X(plan_search) \
-    X(plan_load) X(plan_place) X(plan_summary) X(plan_save)
+    X(plan_load) X(plan_place) X(plan_summary) X(plan_save) X(plan_note_impure)
 
 /* ======== It ends here. ======== */
 

@@ -1357,6 +1357,11 @@ def estimate_leave() -> None:
     call(gopy.flat_EstimateLeave)
 
 
+def plan_note_impure() -> None:
+    """Says that the forward of plan_search has changed something other than tensors, so that nothing may be recomputed."""
+    call(gopy.flat_PlanNoteImpure)
+
+
 def plan_search(parameters: Sequence[NamedTensor], batch: Sequence[Tensor], mesh: Token | None, forward: Token, judge: Token, progress: Token | None, options: PlanOptions) -> Planned:
     """Chooses a plan. forward calls the model on the batch, which it finds for itself, and gives the results. judge
     takes a plan's text as a vector of bytes, and gives that of estimate_run for a step under that plan. progress

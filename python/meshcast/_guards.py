@@ -220,6 +220,9 @@ class Survey:
         own, self.marks = self.marks, outer
         return hashlib.sha256(_encoded(own)).digest()
 
+    def objects(self) -> list[Any]:
+        return list(self._seen.values())
+
     def has_seen(self, value: object) -> bool:
         return id(value) in self._seen
 

@@ -175,7 +175,7 @@ class Thrower:
                 kwargs[p.name] = self.argument(hint)
         return args, kwargs
 
-    def attempt(self, name, function, *args, **kwargs):
+    def attempt(self, name, function, /, *args, **kwargs):
         self.called.add(name)
         try:
             result = function(*args, **kwargs)
@@ -253,7 +253,7 @@ class HugeThrower(Thrower):
         huge = mc.broadcast_to(one, tuple(shape))
         return dist.reshard(huge, LINE, [self.pick([R, S0])]) if small.is_dist() else huge
 
-    def attempt(self, name, function, *args, **kwargs):
+    def attempt(self, name, function, /, *args, **kwargs):
         ctrl_c = threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGINT])
         with contextlib.suppress(KeyboardInterrupt):
             try:

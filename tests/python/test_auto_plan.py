@@ -87,6 +87,28 @@ def test_the_least_memory_that_would_do_is_given_and_does():
     assert_trains_as_dense("gpt", 0.5, plan)
 
 
+def test_a_model_that_sets_an_attribute_is_never_run_twice():
+    model, batch = build("gpt", 0.25)
+    model.blocks[0].up.register_forward_hook(
+        lambda up, _, y: setattr(up, "mean", y.detach().mean())
+    )
+    options = {"mesh": dist.ProcessMesh([0], ["dp"])}
+    free = plan_for(model, batch, **options)
+    assert "Nothing is recomputed" in free.summary()
+    assert not hasattr(model.blocks[0].up, "mean")
+    with pytest.raises(ValueError, match="no plan fits"):
+        plan_for(model, batch, memory=free.estimate.peak_bytes - 1, **options)
+
+
+def test_an_optimizer_that_does_not_fit_changes_nothing():
+    (model, _), plan = build("tables", 0.125), dist.Plan.load(STORED)
+    with pytest.raises(ValueError, match="none of the model's"):
+        plan.apply(model, mc.optim.AdamW(nn.Linear(2, 2).parameters()))
+    assert not any(p.is_dist() for p in model.parameters())
+    optimizer = plan.apply(model, mc.optim.AdamW(model.parameters()))
+    assert plan.apply(model, optimizer) is optimizer
+
+
 def test_layouts_that_are_placed_are_kept():
     model, batch = build("tables", 0.125)
     mesh = dist.ProcessMesh([[3, 2], [1, 0]], ["x", "y"])
@@ -194,7 +216,9 @@ def test_names_stay_text_on_the_page(tmp_path):
     model.add_module(name, nn.Linear(64, 64))
     mesh = dist.ProcessMesh([0, 1], [name])
     model.forward = lambda x: getattr(model, name)(x).sum()
-    dist.auto_plan(model, model, mc.ones((64, 64)), mesh=mesh, cluster=SLOW).save(tmp_path / "p.html")
+    dist.auto_plan(model, model, mc.ones((64, 64)), mesh=mesh, cluster=SLOW).save(
+        tmp_path / "p.html"
+    )
     parser = html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
     parser.handle_data = texts.append
@@ -214,7 +238,11 @@ def test_the_command_needs_only_a_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     command = "-m", "meshcast", "plan", tmp_path, "--batch=16", "--length=512", "--ranks=2"
     done = python(*command, "--save", tmp_path / "plan.json")
-    assert (done.returncode, "solving" in done.stderr, "this plan" in done.stdout) == (0, True, True)
+    assert (done.returncode, "solving" in done.stderr, "this plan" in done.stdout) == (
+        0,
+        True,
+        True,
+    )
     with mc.default_device("meta"):
         dist.Plan.load(tmp_path / "plan.json").apply(mc.models.Llama(config))
     (tmp_path / "config.json").write_text("{")

@@ -209,6 +209,16 @@ for kind in public_classes():
     if issubclass(kind, Exception):
         example(kind, str, "add: a message")
 
+
+def planned():
+    layer, cluster = nn.Linear(3, 2), dist.Cluster.preset("h100")
+    return dist.auto_plan(layer, layer, X, ranks=2, cluster=cluster)
+
+
+example(dist.Cluster, repr, make=lambda: dist.Cluster.preset("a100", 2))
+example(dist.Estimate, dist.Estimate.summary, make=lambda: planned().estimate)
+example(dist.Plan, dist.Plan.summary, make=planned)
+
 REFUSED = {mc.Trace}
 BASES = {dist.Placement, dist.ParallelStyle, optim.Optimizer, schedules.LRScheduler}
 

@@ -134,6 +134,28 @@ def test_a_value_that_is_read_is_zero_and_the_summary_says_so():
     assert seen == [0]
 
 
+def test_no_array_is_read_as_zeros():
+    with pytest.raises(mc.DeviceError, match="an estimate has no values"):
+        estimate(mc.ones(4).numpy)
+
+
+def test_modes_rates_and_groups_are_put_back():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+    optimizer = mc.optim.SGD(model.parameters(), lr=0.5)
+
+    def step():
+        model.eval().register_forward_hook(lambda *_: 0)
+        optimizer.param_groups[0]["lr"] = 9
+        optimizer.add_param_group({"params": [nn.Parameter(mc.ones(1))]})
+
+    with pytest.raises(ValueError, match="cannot add a group"):
+        estimate(step)
+    assert model[1].training
+    assert model(mc.ones(2)).shape == (2,)
+    optimizer.add_param_group({"params": [nn.Parameter(mc.ones(1))]})
+    assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.5]
+
+
 def test_a_cache_is_refused():
     cache, x = nn.KVCache(), mc.ones((1, 1, 2, 4))
     with pytest.raises(ValueError, match="KVCache"):

@@ -48,7 +48,11 @@ def test_an_estimate_has_the_steps_collectives_and_changes_nothing(name, kind, s
     def place(optimizer):
         return mct.shard_optimizer(optimizer, stage("dp", GRID)) if stage else optimizer
 
-    wanted, step, placed = stepping(plain.train(), kind), stepping(ours.train(), kind, place), on(GRID, batch)
+    wanted, step, placed = (
+        stepping(plain.train(), kind),
+        stepping(ours.train(), kind, place),
+        on(GRID, batch),
+    )
     step = mct.compile(step, train=True) if compiles else step
     for _ in range(3):
         found = mct.estimate(step, placed, cluster=SLOW)
@@ -56,7 +60,9 @@ def test_an_estimate_has_the_steps_collectives_and_changes_nothing(name, kind, s
             assert_close(step(placed), wanted(batch))
     assert_close(ours.state_dict(), plain.state_dict())
     assert [each[:3] for each in found.collectives] == [each[:3] for each in trace.collectives]
-    assert compiles or any(name.startswith(f"{type(ours).__name__}.") for name in found.seconds_by_module)
+    assert compiles or any(
+        name.startswith(f"{type(ours).__name__}.") for name in found.seconds_by_module
+    )
 
 
 def test_a_plain_model_has_no_estimate():
@@ -84,7 +90,9 @@ def test_a_plan_that_was_edited_to_reshard_and_recompute(tmp_path):
     options = {"ranks": 2, "cluster": SLOW, "time_limit": 1e-9}
     mct.auto_plan(ours, lambda batch: ours(**batch).loss, batch, **options).save(path)
     text = path.read_text().replace('"reshards": {}', '"reshards": {"model.norm": ["Shard(1)"]}')
-    path.write_text(text.replace('"recompute": []', '"recompute": ["model.layers.0", "model.norm"]'))
+    path.write_text(
+        text.replace('"recompute": []', '"recompute": ["model.layers.0", "model.norm"]')
+    )
     plan, calls = dist.Plan.load(path), []
     ours.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append("mlp"))
     ours.model.norm.register_forward_hook(lambda _, args, y: calls.append(args[0].placements))
@@ -92,3 +100,30 @@ def test_a_plan_that_was_edited_to_reshard_and_recompute(tmp_path):
     assert_close(step(*plan.shard_batch(batch)), stepping(plain)(batch))
     assert_close(ours.state_dict(), plain.state_dict())
     assert calls == ["mlp", [dist.Shard(1)], "mlp"]
+
+
+def test_data_that_a_step_replaces_is_put_back():
+    model = mct.parallelize(torch.nn.Linear(4, 4), None)
+    model(torch.ones(4)).sum().backward()
+    before = copy.deepcopy(model.state_dict())
+
+    def step():
+        model.weight.data = model.weight.data * 2
+        model.to(torch.bfloat16).requires_grad_(False)
+
+    mct.estimate(step, cluster=SLOW)
+    assert_close(model.state_dict(), before)
+    assert (model.bias.dtype, model.bias.requires_grad) == (torch.float32, True)
+    assert model.bias.grad.tolist() == [1] * 4
+
+
+def test_a_generator_of_the_users_is_kept_and_bars_recomputation():
+    model, generator = torch.nn.Linear(4, 4), torch.Generator()
+    before = generator.get_state()
+
+    def loss(x):
+        return (model(x) * torch.rand(4, generator=generator)).sum()
+
+    plan = mct.auto_plan(model, loss, torch.ones(2, 4), ranks=2, cluster=SLOW)
+    assert "Nothing is recomputed" in plan.summary()
+    assert torch.equal(generator.get_state(), before)

@@ -45,6 +45,9 @@ func EstimateEnter(module string, first OptionalTensor) { autoplan.Enter(module,
 // EstimateLeave ends the innermost call.
 func EstimateLeave() { autoplan.Leave() }
 
+// PlanNoteImpure says that the forward of PlanSearch has changed something other than tensors, so that nothing may be recomputed.
+func PlanNoteImpure() { autoplan.NoteImpure() }
+
 // PlanOptions say what a plan is wanted for. Zero means the default in each.
 type PlanOptions struct {
 	Cluster string

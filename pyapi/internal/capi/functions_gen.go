@@ -480,6 +480,13 @@ func mc_estimate_leave() (status C.mc_status) {
 	return C.MC_OK
 }
 
+//export mc_plan_note_impure
+func mc_plan_note_impure() (status C.mc_status) {
+	defer report("mc_plan_note_impure", &status)
+	must(flat.PlanNoteImpure())
+	return C.MC_OK
+}
+
 //export mc_plan_search
 func mc_plan_search(scope C.int64_t, parameters unsafe.Pointer, nparameters C.int64_t, batch unsafe.Pointer, nbatch C.int64_t, mesh C.int64_t, forward C.int64_t, judge C.int64_t, progress C.int64_t, options unsafe.Pointer, out *C.int64_t) (status C.mc_status) {
 	defer report("mc_plan_search", &status)

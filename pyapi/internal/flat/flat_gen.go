@@ -358,6 +358,12 @@ func EstimateLeave() (result int64, err error) {
 	return 0, nil
 }
 
+func PlanNoteImpure() (result int64, err error) {
+	defer wire.Guard(&err)
+	api.PlanNoteImpure()
+	return 0, nil
+}
+
 func PlanSearch(scope_ int64, parameters_ int64, nparameters_ int64, batch_ int64, nbatch_ int64, mesh_ int64, forward_ int64, judge_ int64, progress_ int64, options_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	var r reader

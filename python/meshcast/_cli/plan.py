@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from typing import Any
 
@@ -78,6 +79,9 @@ def _plan(options: argparse.Namespace) -> dist.Plan:
 
 def run(options: argparse.Namespace) -> int:
     """Prints the plan's summary, and saves it."""
+    for path in options.save:
+        if not os.path.isdir(os.path.dirname(path) or "."):
+            options.refuse(f"--save: {path} is in no folder that exists")
     try:
         plan = _plan(options)
         print(plan.summary(), flush=True)

@@ -19,7 +19,7 @@ from ..nn._module import named_tensors
 from ._cluster import Cluster, described
 from ._estimate import Estimate, Names, dry_run, undone
 from ._front import Front, Reshard, front_for, front_of, mapped, tensors_in
-from ._stage import ShardingStage1, ShardingStage2, ShardingStage3
+from ._stage import ShardingStage1, ShardingStage2, ShardingStage3, Stage
 
 _Optimizer = TypeVar("_Optimizer")
 _STAGES = {1: ShardingStage1, 2: ShardingStage2, 3: ShardingStage3}
@@ -83,14 +83,25 @@ class Plan:
     def apply(self, model: Any, optimizer: _Optimizer = None) -> _Optimizer:  # type: ignore[assignment]
         """Places a model and its optimizer, and returns that. A misfit plan changes nothing."""
         front, mesh = front_of("Plan.apply", model), self.mesh
-        if optimizer is not None and not isinstance(optimizer, front.optimizer_type):
-            raise wrong_type("Plan.apply", "optimizer", "the model's optimizer or None", optimizer)
+        stage = None if optimizer is None else self._stage_for(front, optimizer)
         front.place(self._planned.plan)
         moves = {name: Reshard(type(front), mesh, (*to,)) for name, to in self.reshards.items()}
         front.mark(moves, self.recompute)
-        if optimizer is not None and self.stage:
-            front.shard_optimizer(optimizer, _STAGES[self.stage](0, mesh))
+        if stage is not None:
+            front.shard_optimizer(optimizer, stage)
         return optimizer
+
+    def _stage_for(self, front: Front, optimizer: Any) -> Stage | None:
+        """Returns the stage that the optimizer has yet to be given."""
+        op, own = "Plan.apply", set(map(id, front.model.parameters()))
+        if not isinstance(optimizer, front.optimizer_type):
+            raise wrong_type(op, "optimizer", "the model's optimizer or None", optimizer)
+        if not any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
+            raise ArgumentValueError(f"{op}: the optimizer has none of the model's parameters")
+        wanted = _STAGES[self.stage](0, self.mesh) if self.stage else None
+        if (has := front.stage_of(optimizer)) not in (None, wanted):
+            raise ArgumentValueError(f"{op}: the optimizer has another stage; make a new one")
+        return None if has else wanted
 
     def shard_batch(self, *batch: Any) -> tuple[Any, ...]:
         """Returns the batch with its tensors placed. Every process must have the same one."""
@@ -114,15 +125,18 @@ class _Search:
         self.names = Names(front.model)
 
     def forward(self, _: object) -> list[Tensor]:
-        with undone(self.names), self.front.keeping_modules(), self.front.recording():
+        front = self.front
+        with front.keeping(self.loss_fn) as has_changed, undone(self.names), front.recording():
             found = self.loss_fn(*self.batch)
+            if has_changed():
+                _go.plan_note_impure()
         if not (results := tensors_in(found)):
             raise wrong_type("auto_plan", "the result of loss_fn", "a tensor", found)
         return list(map(self.front.value_of, results))
 
     def judge(self, given: tuple[Tensor, ...]) -> list[Tensor]:
         plan = Plan(given[0].numpy().tobytes().decode())
-        with self.front.keeping_modules(), self.front.afresh():
+        with self.front.afresh(), self.front.keeping(self.loss_fn):
             text = dry_run(lambda: self._step(plan), self.cluster, self.names)
         return [asarray(np.frombuffer(text.encode(), np.uint8), device="cpu")]
 
@@ -164,7 +178,9 @@ def search(
             named_tensors((name, front.value_of(each)) for name, each in named),
             list(map(front.value_of, tensors_in(stand_ins))),
             mesh,
-            *map(_api.callback, (code.forward, code.judge, report)),
+            _api.callback(code.forward),
+            _api.callback(code.judge),
+            _api.callback(report),
             options._replace(trained=[each.requires_grad for _, each in named]),
         )
     return Plan(*planned)

@@ -73,7 +73,7 @@ class Cluster:
 
     @classmethod
     def measure(cls, *, refresh: bool = False) -> Self:
-        """Times this machine or job for some seconds, and caches that. All processes must call it."""
+        """Times this machine or job, and caches that. Every process must call it."""
         return cls._parse(_go.cluster_measure(_api.flag("Cluster.measure", "refresh", refresh)))
 
 

@@ -17,6 +17,7 @@ from .._tensor import Tensor
 from .._trace import Collective
 from ..nn import Module
 from ._cluster import Cluster, described
+from ._keeping import keeping, restorer
 
 
 class Estimate:
@@ -52,7 +53,9 @@ class Estimate:
     @property
     def collectives(self) -> list[Collective]:
         """Those that a trace of the call would have."""
-        found = [each | {"mesh_dim": each["mesh_dim"] or None} for each in self._list("collectives")]
+        found = [
+            each | {"mesh_dim": each["mesh_dim"] or None} for each in self._list("collectives")
+        ]
         return [Collective(*map(each.get, Collective._fields)) for each in found]
 
     @property
@@ -85,12 +88,6 @@ class Estimate:
         return f"Estimate(seconds={self.seconds:.3g}, peak_bytes={self.peak_bytes})"
 
 
-def put_back(table: dict[Any, Any], old: dict[Any, Any]) -> None:
-    for key in table.keys() - old.keys():
-        del table[key]
-    table.update(old)
-
-
 class Names:
     """Tells Go which module is running. With no model, an outermost one goes by its class."""
 
@@ -109,7 +106,7 @@ class Names:
         if id(module) not in self.known and not self.is_closed:
             self._learn(module, type(module).__name__)
         # What a module keeps from this call would stay on meta.
-        _replay.on_failure(functools.partial(put_back, vars(module), dict(vars(module))))
+        _replay.on_failure(restorer(module))
         _go.estimate_enter(self.known.get(id(module), ("",))[0], first)
 
     def begins(self, module: Module) -> bool:
@@ -166,9 +163,10 @@ def estimate(step: Callable[..., Any], *args: Any, cluster: Cluster | None = Non
     """Says what ``step(*args)`` would cost on a cluster, by default this machine.
 
     It may train, or be compiled, and its tensors may be real or on meta. It runs on meta, and no
-    tensor, optimizer or generator changes. A value that it reads is taken to be zero.
+    tensor, optimizer or generator changes. A number that it reads is taken to be zero.
     """
     if not callable(step):
         raise wrong_type("estimate", "step", "callable", step)
     text = described("estimate", cluster)
-    return Estimate(dry_run(lambda: as_it_repeats(step, args), text, Names()))
+    with keeping(step, args):
+        return Estimate(dry_run(lambda: as_it_repeats(step, args), text, Names()))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,14 +12,15 @@ from typing import Any
 
 from .. import _go, nn, optim
 from .._asarray import as_tensor
-from .._local import recompute
 from .._errors import wrong_type
 from .._generated.dist import reshard
+from .._guards import global_random_state
+from .._local import recompute
 from .._mesh import Placement, ProcessMesh
 from .._scope import enable_grad, no_grad
 from .._tensor import Tensor
 from ..nn._module import named_tensors
-from ._estimate import put_back
+from ._keeping import keeping, surveyed
 from ._place import shard_tensor
 from ._stage import Stage, shard_optimizer
 
@@ -113,16 +116,21 @@ class Front:
             vars(module)["forward"] = Recomputed(type(self), module, own) if is_on else own
 
     @contextlib.contextmanager
-    def keeping_modules(self) -> Iterator[None]:
-        """Gives the modules back their attributes and hooks."""
-        tables = [vars(module) for module in self.model.modules()]
-        tables += [table[self.pre_hooks] for table in tables if self.pre_hooks in table]
-        before = list(map(dict, tables))
-        try:
-            yield
-        finally:
-            for table, old in zip(tables, before, strict=True):
-                put_back(table, old)
+    def keeping(self, loss_fn: Callable[..., Any]) -> Iterator[Callable[[], bool]]:
+        """Puts Python's state back after a block, and gives what says whether it has changed."""
+        before, drawn = surveyed(loss_fn, [self.model]), global_random_state()
+
+        def has_changed() -> bool:
+            after = surveyed(loss_fn, [self.model])
+            is_same = before and after and not before.changes(after)
+            return not is_same or drawn != global_random_state()
+
+        with keeping(loss_fn, [self.model]):
+            yield has_changed
+
+    def stage_of(self, optimizer: Any) -> Stage | None:
+        stage: Stage | None = optimizer._stage
+        return stage
 
 
 def mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
@@ -130,7 +138,9 @@ def mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
     if hasattr(batch, "__dlpack__"):
         return change(batch)
     if isinstance(batch, Mapping):
-        return {key: mapped(each, change) for key, each in batch.items()}
+        made: Any = copy.copy(batch) if isinstance(batch, collections.UserDict) else {}
+        made.update({key: mapped(each, change) for key, each in batch.items()})
+        return made
     if isinstance(batch, list | tuple):
         return getattr(batch, "_make", type(batch))(mapped(each, change) for each in batch)
     return batch

@@ -81,6 +81,8 @@ class Optimizer:
     _algorithm: ClassVar[str] = ""
     _own: State | None = None
     _live_groups: list[dict[str, Any]] | None = None
+    # An estimate that is in progress will put it back as it was.
+    _is_on_trial = False
     param_groups = _Groups()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -134,6 +136,8 @@ class Optimizer:
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds ``param_group["params"]``, with any options that differ from the defaults."""
         op = self._name
+        if self._is_on_trial:
+            raise ArgumentValueError(f"{op}: an estimate cannot add a group to an optimizer")
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise wrong_type(op, "each group", 'a dict with "params"', param_group)
         group = {**self.defaults, **param_group}

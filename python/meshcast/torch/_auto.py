@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,13 +12,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from .. import _go
+from .._guards import global_random_state
 from .._mesh import Placement, ProcessMesh
 from .._tensor import Tensor as Value
 from ..dist._front import Front, mapped
+from ..dist._stage import Stage
 from ..nn._module import named_tensors
-from ._estimate import naming_modules
+from ._draws import state_of
+from ._estimate import keeping, look_at, naming_modules
 from ._host import fits
-from ._optim import shard_optimizer
+from ._optim import companion_of, shard_optimizer
 from ._place import reshard, shard_tensor
 from ._plan import convert, finish_placing, members, released, stand_in
 from ._tensor import Tensor, users_attributes, value_of, wrapped
@@ -29,7 +32,7 @@ _recompute = functools.partial(checkpoint, use_reentrant=False)
 def _on_meta(tensor: torch.Tensor) -> Tensor:
     made, is_parameter = wrapped(stand_in(tensor)), isinstance(tensor, nn.Parameter)
     made._store.hold(as_parameter=is_parameter)
-    vars(made).update(users_attributes(tensor), **({"_is_param": True} if is_parameter else {}))
+    made.__dict__.update(users_attributes(tensor), **({"_is_param": True} if is_parameter else {}))
     return made.requires_grad_(tensor.requires_grad)
 
 
@@ -83,6 +86,25 @@ class TorchFront(Front):
             with released(self.model.modules()):
                 for holder, name, tensor in own:
                     holder[name] = tensor
+
+    @contextlib.contextmanager
+    def keeping(self, loss_fn: Callable[..., Any]) -> Iterator[Callable[[], bool]]:
+        look = look_at("auto_plan", loss_fn, [self.model])
+
+        def states() -> object:
+            return global_random_state(), list(map(state_of, look.generators.values()))
+
+        def has_changed() -> bool:
+            is_rebound = any(tree.changes() for tree in look.trees.values())
+            after = look.guards.look([self.model], detailed=True)
+            return is_rebound or drawn != states() or bool(look.changes(after))
+
+        drawn = states()
+        with keeping(look):
+            yield has_changed
+
+    def stage_of(self, optimizer: Any) -> Stage | None:
+        return None if (companion := companion_of(optimizer)) is None else companion.stage
 
     def place(self, plan: str) -> None:
         named = list(self.model.named_parameters())

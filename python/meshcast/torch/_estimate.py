@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from .. import _go, _replay
 from .._errors import ArgumentValueError, wrong_type
 from .._guards import Uncapturable
 from ..dist._cluster import Cluster, described
-from ..dist._estimate import Estimate, Names, as_it_repeats, dry_run, put_back
+from ..dist._estimate import Estimate, Names, as_it_repeats, dry_run
+from ..dist._keeping import containers_restorer, restorer
 from ._guards import Look, TorchGuards
 from ._optim import companion_of
 from ._storage import estimate_began
@@ -41,7 +42,7 @@ def naming_modules() -> Iterator[None]:
 
 
 def _keep(stack: contextlib.ExitStack, table: dict[Any, Any]) -> None:
-    stack.callback(put_back, table, dict(table))
+    stack.callback(containers_restorer([table]))
 
 
 def _keep_optimizer(stack: contextlib.ExitStack, optimizer: torch.optim.Optimizer) -> None:
@@ -57,16 +58,19 @@ def _keep_optimizer(stack: contextlib.ExitStack, optimizer: torch.optim.Optimize
 
 
 @contextlib.contextmanager
-def _keeping(look: Look) -> Iterator[None]:
+def keeping(look: Look) -> Iterator[None]:
+    """Puts back what the look has met, after a block."""
     with contextlib.ExitStack() as stack, torch.random.fork_rng(devices=[]):
         for tensor in look.theirs.values():
-            if tensor.is_leaf and tensor.requires_grad:
+            if tensor.is_leaf:
+                stack.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
                 stack.callback(set_grad, tensor, grad := grad_of(tensor))
-                set_grad(tensor, grad.detach().clone() if type(grad) is torch.Tensor else grad)
-            elif type(tensor) is not Tensor and not tensor.requires_grad:
+                if grad is not None:
+                    set_grad(tensor, grad.detach().clone())
+            if type(tensor) is not Tensor and not tensor.requires_grad:
                 stack.callback(_put_back, tensor, tensor.clone())
-        for table in (table for tree in look.trees.values() for table in tree.tables):
-            _keep(stack, table)
+        for module in (module for tree in look.trees.values() for module in tree.modules):
+            stack.callback(restorer(module))
         for optimizer in look.optimizers.values():
             _keep_optimizer(stack, optimizer)
         for schedule in look.schedules.values():
@@ -81,20 +85,24 @@ def _put_back(tensor: torch.Tensor, old: torch.Tensor) -> None:
         tensor.data.copy_(old)
 
 
+def look_at(op: str, function: Callable[..., Any], given: Iterable[object]) -> Look:
+    try:
+        return TorchGuards(function).look(given, detailed=True)
+    except Uncapturable as reason:
+        raise ArgumentValueError(f"{op}: the call's state cannot be kept, as {reason}") from None
+
+
 def estimate(step: Callable[..., Any], *args: Any, cluster: Cluster | None = None) -> Estimate:
     """Is ``dist.estimate`` for a function of PyTorch's tensors, whose models are parallelized."""
     op = "estimate"
     if not callable(step):
         raise wrong_type(op, "step", "callable", step)
-    try:
-        look = TorchGuards(step).look(args)
-    except Uncapturable as reason:
-        raise ArgumentValueError(f"{op}: the step's state cannot be kept, as {reason}") from None
+    look = look_at(op, step, args)
     with unobserved():
         if any(type(t) is not Tensor and t.requires_grad for t in look.theirs.values()):
             raise ArgumentValueError(f"{op}: a parameter is plain; call parallelize on its model")
     if look.caches:
         raise ArgumentValueError(f"{op}: the step uses a cache, which it would change")
     text = described(op, cluster)
-    with _keeping(look), naming_modules():
+    with keeping(look), naming_modules():
         return Estimate(dry_run(lambda: as_it_repeats(step, args), text, Names()))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from contextvars import ContextVar
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch

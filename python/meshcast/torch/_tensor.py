@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
+from .. import _replay
 from .._errors import wrong_type
 from .._mesh import Placement, ProcessMesh
 from .._tensor import Tensor as Value
 from ._host import OURS, THEIRS, fits, from_plain, plainly, to_plain, twin
-from ._storage import Bits, Form, Store, View, like, placed_in
+from ._storage import Bits, Form, Store, View, estimate_began, like, placed_in
 
 if TYPE_CHECKING:
     from ._capture import Capture
@@ -254,6 +255,13 @@ def view_wrapper(store: Store, view: View | None, form: Form, offset: int) -> Te
 
 def become(tensor: Tensor, other: Tensor) -> None:
     """Has a tensor show another's elements, and keeps its identity and its place in the graph."""
+    if tensor._store.born < estimate_began.get():
+        old = view_wrapper(tensor._store, tensor._view, tensor._form, tensor._offset)
+        _replay.on_failure(lambda: _show(tensor, old))
+    _show(tensor, other)
+
+
+def _show(tensor: Tensor, other: Tensor) -> None:
     if (tensor._form, tensor._offset) != (other._form, other._offset):
         with plainly(), torch.inference_mode(tensor.is_inference()):
             _DATA.__set__(tensor, view_wrapper(other._store, None, other._form, other._offset))

@@ -119,6 +119,20 @@ def plans(w=reals(5, 7), b=reals(5)):
     return first.weight, first.bias, second.weight, second.bias
 
 
+@case(
+    Family.READING, "dist.estimate", "dist.auto_plan", "Plan.apply", "Plan.shard_batch", meets=False
+)
+def automatic_plans(w=reals(5, 7), x=reals(3, 7)):
+    layer, cluster = holding(nn.Linear(7, 5, bias=False), weight=w), dist.Cluster.preset("h100")
+    mesh = w.process_mesh or x.process_mesh or GRID
+    assert dist.estimate(layer, x, cluster=cluster).flops >= 2 * 3 * 5 * 7
+    plan = dist.auto_plan(layer, layer, x, mesh=mesh, cluster=cluster, time_limit=1e-9)
+    plan.apply(layer)
+    [batch] = plan.shard_batch(x)
+    assert batch.process_mesh == layer.weight.process_mesh == mesh
+    return layer.weight, batch
+
+
 @case(Family.READING, "dist.shard_dataloader", meets=False, crosses_meshes=True)
 def batches(x=reals(5, 7), ids=indices(3, 5)):
     [batch] = dist.shard_dataloader([{"x": x, "ids": [ids]}], GRID, 0)
