@@ -23,7 +23,9 @@ type Transit struct {
 func (c *Context) StartReshard(v *Value, to *Spec) *Transit {
 	if log := dry.Current(); log != nil {
 		log.InBackground, log.Source = true, machinery{}.Access(log, v).Buffer
-		machinery{}.MarkUse(log, v, dry.Gradient)
+		if v.Spec.IsPartial() {
+			machinery{}.MarkUse(log, v, dry.Gradient)
+		}
 		defer func() { log.InBackground, log.Source = false, nil }()
 	}
 	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) || to.NDim() == 0 || v.absent != nil || isJoined(v.device) {

@@ -90,6 +90,10 @@ func (c *Cluster) arithmetic(k *dry.Kernel) float64 {
 		if k.Small {
 			return seconds * c.Rates[threads]
 		}
+		// Each thread takes whole shards, so some are idle in the last round.
+		if rounds := c.copies(k.Spread) / c.Rates[threads]; rounds > 1 {
+			return seconds * math.Ceil(rounds) / rounds
+		}
 		return seconds
 	}
 	peak := c.FLOPs
