@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import pkgutil
 
 import numpy as np
 import pytest
@@ -68,9 +67,3 @@ def refused(builtin, op, *words, unchanged=()):
     assert [_state(tensor) for tensor in unchanged] == before
     # Its traceback leads back here, and that cycle would keep the tensors held.
     del caught
-
-
-def module_names():
-    """Lists the package's modules, but not meshcast.torch's, which need PyTorch."""
-    found = pkgutil.walk_packages(mc.__path__, "meshcast.")
-    return [each.name for each in found if not each.name.startswith("meshcast.torch")]

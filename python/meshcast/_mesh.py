@@ -26,6 +26,10 @@ class ProcessMesh(_c.Token):
 
     def __init__(self, ids: Any, dim_names: Sequence[str] | None = None) -> None:
         grid = checked_array("ProcessMesh", "ids", ids, limit=_MAX_RANKS)
+        if grid.size > _MAX_RANKS:
+            raise ArgumentValueError(
+                f"ProcessMesh: ids must have at most {_MAX_RANKS} ranks, got {grid.size}"
+            )
         if grid.size and grid.dtype.kind not in "iu":
             raise wrong_type("ProcessMesh", "ids", "nested lists of integers", grid.flat[0])
         names = None

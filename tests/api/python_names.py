@@ -8,7 +8,7 @@ import re
 
 import meshcast as mc
 from meshcast._foreign import Foreign
-from pykit import module_names
+from packagekit import module_names
 
 # Only Python calls these, and its versions differ in which it adds to a class.
 _MACHINERY = re.compile(

@@ -8,7 +8,7 @@ import re
 import meshcast as mc
 from ckit import prototypes
 from meshcast import _go
-from pykit import module_names
+from packagekit import module_names
 
 # Whatever may hold a tensor counts, so that a loose annotation hides nothing.
 _MAY_HOLD_TENSORS = re.compile(r"Tensor|Operand|Param|Module|Optimizer|Any|object|_empty")

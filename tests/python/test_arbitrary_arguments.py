@@ -24,7 +24,8 @@ import meshcast as mc
 from isolated import allow_only, isolated
 from meshcast import dist
 from meshcast._foreign import Foreign
-from pykit import GRID, LINE, OTHER, S0, S1, P, R, module_names
+from packagekit import module_names
+from pykit import GRID, LINE, OTHER, S0, S1, P, R
 
 EXAMPLES = int(os.environ.get("MESHCAST_FUZZ_EXAMPLES", "50"))
 

@@ -12,7 +12,8 @@ import modelkit
 from ckit import example_ops
 from meshcast import dist, models, nn, optim
 from meshcast.optim import lr_scheduler as schedules
-from pykit import LINE, S1, XLA, assert_close, leaf, module_names, on_line, values
+from packagekit import module_names
+from pykit import LINE, S1, XLA, assert_close, leaf, on_line, values
 
 WAYS = {
     "copy": copy.copy,

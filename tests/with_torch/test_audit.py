@@ -133,6 +133,14 @@ def planned(x, weight):
     return layer(x)
 
 
+def planned_automatically(x, weight):
+    layer, cluster = layer_of(weight), mc.dist.Cluster.preset("h100")
+    plan = mct.auto_plan(layer, layer, x, mesh=mesh_of(x, weight), cluster=cluster, time_limit=1e-9)
+    plan.apply(layer)
+    assert mct.estimate(layer, x.detach(), cluster=cluster).flops >= 2 * 4 * 5 * 7
+    return layer(*plan.shard_batch(x))
+
+
 def stepped(weight, grad):
     layer = layer_of(weight)
     optimizer = torch.optim.AdamW(layer.parameters())
@@ -150,6 +158,8 @@ def restored(x, into, folder):
 
 
 case(mct.parallelize, planned, reals(4, 7), rows, meets=False)
+for function in mct.auto_plan, mct.estimate:
+    case(function, planned_automatically, reals(4, 7), rows, meets=False)
 case(mct.shard_optimizer, stepped, rows, rows.cos(), meets=False)
 case(mct.save_state_dict, restored, rows, rows.cos(), meets=False)
 # These take no tensors but a model's, and have tests of their own.

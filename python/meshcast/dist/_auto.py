@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _api, _go
 from .._asarray import asarray
-from .._errors import ArgumentValueError, wrong_type
+from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from .._files import PathLike
 from .._mesh import Placement, ProcessMesh, Replicate, Shard
 from .._paths import encoded_path
@@ -32,13 +32,22 @@ def _parsed(words: list[str]) -> list[Placement]:
 class Plan:
     """How a model, its batches and its optimizer lie on a mesh. ``auto_plan`` makes one."""
 
-    def __init__(self, text: str, estimate: str = "") -> None:
-        self._planned, self._fields = _go.Planned(text, estimate), json.loads(text)
+    _planned: _go.Planned
+    _fields: dict[str, Any]
+
+    def __init__(self) -> None:
+        raise ArgumentTypeError("Plan: call dist.auto_plan or Plan.load to get one")
+
+    @classmethod
+    def _of(cls, text: str, estimate: str = "") -> Self:
+        made = cls.__new__(cls)
+        made._planned, made._fields = _go.Planned(text, estimate), json.loads(text)
+        return made
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Reads what ``save`` wrote, and a person may have edited. It has no estimate."""
-        return cls(_go.plan_load(encoded_path("Plan.load", path)))
+        return cls._of(_go.plan_load(encoded_path("Plan.load", path)))
 
     @property
     def mesh(self) -> ProcessMesh:
@@ -70,7 +79,7 @@ class Plan:
     @property
     def estimate(self) -> Estimate | None:
         """The cost of a step with AdamW under the plan, or of a forward pass."""
-        return Estimate(self._planned.estimate) if self._planned.estimate else None
+        return Estimate._of(self._planned.estimate) if self._planned.estimate else None
 
     def summary(self) -> str:
         """Says what was chosen and why, and how the usual recipes compare."""
@@ -135,7 +144,7 @@ class _Search:
         return list(map(self.front.value_of, results))
 
     def judge(self, given: tuple[Tensor, ...]) -> list[Tensor]:
-        plan = Plan(given[0].numpy().tobytes().decode())
+        plan = Plan._of(given[0].numpy().tobytes().decode())
         with self.front.afresh(), self.front.keeping(self.loss_fn):
             text = dry_run(lambda: self._step(plan), self.cluster, self.names)
         return [asarray(np.frombuffer(text.encode(), np.uint8), device="cpu")]
@@ -183,7 +192,7 @@ def search(
             _api.callback(report),
             options._replace(trained=[each.requires_grad for _, each in named]),
         )
-    return Plan(*planned)
+    return Plan._of(*planned)
 
 
 def auto_plan(

@@ -7,10 +7,10 @@ import copy
 import functools
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from .. import _api, _go, _replay
-from .._errors import wrong_type
+from .._errors import ArgumentTypeError, wrong_type
 from .._files import PathLike
 from .._paths import encoded_path
 from .._tensor import Tensor
@@ -23,8 +23,16 @@ from ._keeping import keeping, restorer
 class Estimate:
     """What ``estimate`` returns. Times are seconds, and sizes are bytes of the fullest rank."""
 
-    def __init__(self, text: str) -> None:
-        self._text = text
+    _text: str
+
+    def __init__(self) -> None:
+        raise ArgumentTypeError("Estimate: call dist.estimate to get one")
+
+    @classmethod
+    def _of(cls, text: str) -> Self:
+        made = cls.__new__(cls)
+        made._text = text
+        return made
 
     @functools.cached_property
     def _fields(self) -> dict[str, Any]:
@@ -169,4 +177,4 @@ def estimate(step: Callable[..., Any], *args: Any, cluster: Cluster | None = Non
         raise wrong_type("estimate", "step", "callable", step)
     text = described("estimate", cluster)
     with keeping(step, args):
-        return Estimate(dry_run(lambda: as_it_repeats(step, args), text, Names()))
+        return Estimate._of(dry_run(lambda: as_it_repeats(step, args), text, Names()))

@@ -19,6 +19,7 @@ def restorer(holder: object) -> Callable[[], None]:
 
 
 def containers_restorer(containers: Iterable[Any]) -> Callable[[], None]:
+    pairs: list[tuple[Any, Any]]
     pairs = [(each, each.copy() if isinstance(each, list) else dict(each)) for each in containers]
 
     def restore() -> None:

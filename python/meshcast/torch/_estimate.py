@@ -105,4 +105,4 @@ def estimate(step: Callable[..., Any], *args: Any, cluster: Cluster | None = Non
         raise ArgumentValueError(f"{op}: the step uses a cache, which it would change")
     text = described(op, cluster)
     with keeping(look), naming_modules():
-        return Estimate(dry_run(lambda: as_it_repeats(step, args), text, Names()))
+        return Estimate._of(dry_run(lambda: as_it_repeats(step, args), text, Names()))
