@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -52,6 +53,10 @@ class Plan:
     @property
     def mesh(self) -> ProcessMesh:
         """The mesh that all lies on."""
+        return self._mesh
+
+    @functools.cached_property
+    def _mesh(self) -> ProcessMesh:
         grid = self._fields["mesh"]
         ranks = np.array(grid.get("process_ids") or range(np.prod(grid["shape"])))
         return ProcessMesh(ranks.reshape(grid["shape"]), grid["dim_names"])

@@ -118,14 +118,14 @@ class Front:
     @contextlib.contextmanager
     def keeping(self, loss_fn: Callable[..., Any]) -> Iterator[Callable[[], bool]]:
         """Puts Python's state back after a block, and gives what says whether it has changed."""
-        before, drawn = surveyed(loss_fn, [self.model]), global_random_state()
+        drawn = global_random_state()
 
         def has_changed() -> bool:
             after = surveyed(loss_fn, [self.model])
             is_same = before and after and not before.changes(after)
             return not is_same or drawn != global_random_state()
 
-        with keeping(loss_fn, [self.model]):
+        with keeping(loss_fn, [self.model]) as before:
             yield has_changed
 
     def stage_of(self, optimizer: Any) -> Stage | None:

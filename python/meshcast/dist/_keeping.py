@@ -44,8 +44,8 @@ def surveyed(function: Callable[..., Any], given: Iterable[object]) -> Survey | 
 
 
 @contextlib.contextmanager
-def keeping(function: Callable[..., Any], given: Iterable[object]) -> Iterator[None]:
-    """Covers the modules, optimizers and schedules that a function names."""
+def keeping(function: Callable[..., Any], given: Iterable[object]) -> Iterator[Survey | None]:
+    """Covers the modules, optimizers and schedules that a function names, and gives its survey."""
     survey = surveyed(function, given)
     found = survey.objects() if survey else []
     found += [each.optimizer for each in found if isinstance(each, Schedule)]
@@ -56,4 +56,4 @@ def keeping(function: Callable[..., Any], given: Iterable[object]) -> Iterator[N
             if isinstance(each, Optimizer):
                 stack.callback(containers_restorer(each._groups))
                 each._is_on_trial = True
-        yield
+        yield survey

@@ -69,7 +69,7 @@ class TorchFront(Front):
 
     @contextlib.contextmanager
     def on_trial(self, batch: Any) -> Iterator[Any]:
-        with self.afresh(), naming_modules(), torch.random.fork_rng(devices=[]):
+        with self.afresh(), naming_modules():
             yield mapped(batch, lambda each: _on_meta(torch.as_tensor(each)))
 
     @contextlib.contextmanager

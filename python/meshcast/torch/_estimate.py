@@ -41,19 +41,14 @@ def naming_modules() -> Iterator[None]:
         yield
 
 
-def _keep(stack: contextlib.ExitStack, table: dict[Any, Any]) -> None:
-    stack.callback(containers_restorer([table]))
-
-
 def _keep_optimizer(stack: contextlib.ExitStack, optimizer: torch.optim.Optimizer) -> None:
     if (companion := companion_of(optimizer)) is not None:
         companion.follow()
-        _keep(stack, vars(companion))
-    for table in vars(optimizer), optimizer.state, *optimizer.param_groups:
-        _keep(stack, table)
+        stack.callback(containers_restorer([vars(companion)]))
+    entries = [*optimizer.state.values(), *optimizer.param_groups]
+    stack.callback(containers_restorer([vars(optimizer), optimizer.state, *entries]))
     # A plain count or rate is written in place.
-    for table in *optimizer.state.values(), *optimizer.param_groups:
-        _keep(stack, table)
+    for table in entries:
         table.update({k: v.clone() for k, v in table.items() if type(v) is torch.Tensor})
 
 
