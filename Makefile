@@ -62,7 +62,7 @@ test-arm: $(ARM)/ready test-arm-neon test-arm-neon_dotprod
 test-arm-%: $(ARM)/ready
 	$(ARM_TEST) ./internal/kernel ./tensor ./internal/weight
 	$(ARM_TEST) -run '^TestEveryOp$$/^($(ARM_OPS))$$' ./ops
-	$(ARM_TEST) -run 'KVCache|ClonedCache|CompiledDecoder|Example' ./compile .
+	$(ARM_TEST) -run 'KVCache|ClonedCache|CompiledDecoder|Example' ./compile . ./tests/goapi
 
 # Compiles the example's programs for one H100 and for four. It needs no GPU, and downloads 230 MB.
 test-h100-compile: $(CUDA)/ready

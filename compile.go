@@ -10,7 +10,6 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/compile"
 	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/kvcache"
 )
 
@@ -85,7 +84,7 @@ func (c *Compiled) CallWithCaches(caches []*KVCache, inputs ...*Tensor) []*Tenso
 	fn := compile.Function{Body: body, State: strconv.FormatUint(modeChanges.Load(), 10), Train: c.train, Strict: c.strict}
 	s := scopeOf(inputs...)
 	results, _ := c.programs.Call(s, fn, in)
-	autograd.Internal(friend.Key{}).HandOver(s, results...)
+	tape.HandOver(s, results...)
 	return fromInner(results)
 }
 
@@ -97,9 +96,6 @@ func (c *Compiled) Explain() string { return fault.Spell(0, "", c.programs.Expla
 
 // Reset frees the programs and the packed weights. The next call captures again.
 func (c *Compiled) Reset() { c.programs.Release() }
-
-// Scope returns the scope that t is in.
-func (t *Tensor) Scope() *Scope { return outerScope(t.inner().Scope()) }
 
 // KVCache holds the keys and values that one attention layer has seen, for decoding. The zero KVCache is empty.
 type KVCache kvcache.Cache

@@ -55,6 +55,12 @@ const (
 	ErrInterrupted = fault.Interrupted
 	// ErrReleased is the use of a tensor after its scope closed.
 	ErrReleased = fault.Handle
+	// ErrCheckpoint is a file that is missing or damaged, or does not fit what it is loaded into.
+	ErrCheckpoint = fault.Checkpoint
+	// ErrOS is a read or a write that the operating system refused.
+	ErrOS = fault.OS
+	// ErrDistributed is processes that disagree, stall, leave or cannot start.
+	ErrDistributed = fault.Distributed
 )
 
 // Try runs fn and returns the *Error that it panics with, or nil. Other panics pass through.

@@ -1,7 +1,12 @@
 package meshcast_test
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
+	"log"
+	"os"
+	"path/filepath"
 
 	mc "github.com/meshcast/meshcast"
 )
@@ -92,4 +97,116 @@ func ExampleOptimizer_LoadStateDict() {
 	err := resumed.LoadStateDict(old.Options(), old.StateDict())
 	fmt.Println(err, resumed.Options()[0].LR, resumed.StateDict()["state.0.step"].Item())
 	// Output: <nil> 0.5 1
+}
+
+func ExampleAutoPlan() {
+	model := &struct {
+		Table *mc.Embedding
+		Head  *mc.Linear
+	}{mc.NewEmbedding(1<<16, 64), mc.NewLinear(64, 10, true)}
+	loss := func(batch []*mc.Tensor) *mc.Tensor {
+		return model.Head.Forward(model.Table.Forward(batch[0])).CrossEntropy(batch[1])
+	}
+	batch := []*mc.Tensor{mc.RandInt(0, 1<<16, []int{512}), mc.RandInt(0, 10, []int{512})}
+
+	plan, err := mc.AutoPlan(model, loss, batch, mc.PlanOptions{Ranks: 2, Cluster: mc.ClusterPreset("h100", 1)})
+	fmt.Println(plan.Placements()["table.weight"][0].IsShard(), err)
+	// Output: true <nil>
+}
+
+func ExampleCompileStep() {
+	w := mc.Ones([]int{3}).RequireGrad()
+	optimizer := mc.NewOptimizer(mc.SGD, []*mc.Tensor{w}, mc.OptimizerOptions{LR: 0.5})
+	fast := mc.CompileStep(func(in []*mc.Tensor) []*mc.Tensor {
+		optimizer.ZeroGrad()
+		loss := w.Take(in[0]).Sum()
+		loss.Backward()
+		optimizer.Step()
+		return []*mc.Tensor{loss}
+	})
+	fast.Call(mc.FromSlice([]int64{0}, 1))
+	optimizer.SetLR(2)
+	fast.Call(mc.FromSlice([]int64{2}, 1))
+	fmt.Println(mc.Values[float32](w), fast.Captures())
+	// Output: [0.5 1 -1] 1
+}
+
+func ExampleMoE() {
+	moe, x := mc.NewMoE(8, 16, 5, 2), mc.Randn([]int{12, 8})
+	dense := moe.Forward(x)
+
+	mesh := mc.NewMesh([]int{3}, "dp")
+	mc.Parallelize(moe, mesh, "dp", mc.Plan{"": mc.ExpertParallel})
+	y, scores := moe.ForwardWithLogits(x.ShardBatch(mesh, "dp"))
+	y.Square().Mean().Add(mc.LoadBalancingLoss([]*mc.Tensor{scores}).Mul(0.01)).Backward()
+	fmt.Println(y.Placements(), moe.Experts.DownProj.Grad().Placements(), y.Sub(dense).Abs().Max().Item() < 1e-6)
+	// Output: [Shard(0)] [Shard(0)] true
+}
+
+func ExamplePipeline() {
+	model, x := newPerceptron(), mc.Randn([]int{7, 4})
+	dense := model.loss(x).Item()
+
+	pipe := mc.NewPipeline(model, mc.NewMesh([]int{2}, "pp"), []string{"layers.1"}, mc.PipelineOptions{Microbatches: 3})
+	loss := pipe.Step(func(batch []*mc.Tensor) *mc.Tensor { return model.loss(batch[0]) }, x)
+	fmt.Printf("%v %.4f\n", model.Layers[1].Weight.Mesh().Ranks(), loss.Item()/dense)
+	// Output: [1] 1.0000
+}
+
+func temporaryFolder() (folder string, remove func()) {
+	folder, err := os.MkdirTemp("", "example")
+	if err != nil {
+		log.Fatal(err)
+	}
+	return folder, func() { _ = os.RemoveAll(folder) }
+}
+
+func ExampleLoadState() {
+	folder, remove := temporaryFolder()
+	defer remove()
+	// Each run takes up where the one before it stopped, on another number of ranks.
+	for _, ranks := range []int{2, 3} {
+		model, step := newPerceptron(), 0
+		optimizer := mc.NewOptimizer(mc.AdamW, mc.Parameters(model), mc.AdamW.Defaults())
+		optimizer.Shard(mc.NewShardingStage(1, mc.NewMesh([]int{ranks}, "dp"), "dp"))
+		state := mc.State{"model": model, "optimizer": optimizer, "step": &step}
+		if err := mc.LoadState(state, folder); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			log.Print(err)
+			return
+		}
+		model.loss(mc.Randn([]int{6, 4})).Backward()
+		optimizer.Step()
+		step++
+		fmt.Println(step, optimizer.StateDict()["state.0.step"].Item(), mc.SaveState(state, folder))
+	}
+	// Output:
+	// 1 1 <nil>
+	// 2 2 <nil>
+}
+
+func ExampleSaveState() {
+	folder, remove := temporaryFolder()
+	defer remove()
+	x := mc.FromSlice([]float32{1, 2, 3}).Distribute(mc.NewMesh([]int{2}), mc.Shard(0))
+	fmt.Println(mc.SaveState(mc.State{"x": x, "losses": []float64{0.5, 0.25}}, folder))
+
+	dense, losses := mc.Zeros([]int{3}), []float64(nil)
+	err := mc.LoadState(mc.State{"x": dense, "losses": &losses}, folder)
+	fmt.Println(err, mc.Values[float32](dense), losses)
+	// Output:
+	// <nil>
+	// <nil> [1 2 3] [0.5 0.25]
+}
+
+func ExampleSave() {
+	folder, remove := temporaryFolder()
+	defer remove()
+	path := filepath.Join(folder, "model.safetensors")
+	fmt.Println(mc.Save(mc.StateDict(newPerceptron()), path, mc.Metadata(map[string]string{"format": "pt"})))
+
+	tensors, err := mc.Load(path)
+	fmt.Println(err, tensors["layers.0.weight"].Shape(), mc.LoadStateDict(newPerceptron(), tensors))
+	// Output:
+	// <nil>
+	// <nil> [6 4] <nil>
 }

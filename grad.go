@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/meshcast/meshcast/autograd"
-	"github.com/meshcast/meshcast/bridge"
+	"github.com/meshcast/meshcast/internal/fault"
 )
 
 // RequireGrad has backward give the leaf t a gradient, and returns t.
@@ -58,10 +58,6 @@ func gradSettingsOf(options []GradOption) (settings gradSettings) {
 	return settings
 }
 
-func scopeOf(tensors ...*Tensor) *autograd.Scope {
-	return autograd.ScopeOf([]bridge.Arg{pack(tensors)})
-}
-
 // Backward adds the gradient of t to every leaf that it depends on.
 func (t *Tensor) Backward(options ...GradOption) {
 	settings := gradSettingsOf(options)
@@ -79,11 +75,6 @@ func Grad(outputs, inputs []*Tensor, options ...GradOption) []*Tensor {
 	settings := gradSettingsOf(options)
 	s := scopeOf(slices.Concat(outputs, settings.seeds)...)
 	return fromInner(s.Grad(toInner(outputs), toInner(inputs), toInner(settings.seeds), settings.GradOptions))
-}
-
-// callback adapts a function of public tensors.
-func callback(f func([]*Tensor) []*Tensor) autograd.Func {
-	return func(args []*autograd.Tensor) []*autograd.Tensor { return toInner(f(fromInner(args))) }
 }
 
 // RegisterHook has backward call hook with t's gradient. A result that is not
@@ -123,10 +114,11 @@ func (f Function) Apply(inputs ...*Tensor) []*Tensor {
 	}, toInner(inputs)))
 }
 
-func numberedInputs(count int) []string {
-	names := make([]string, count)
-	for i := range names {
-		names[i] = fmt.Sprintf("inputs[%d]", i)
+// Recompute returns fn's results, and keeps only its inputs for backward, which runs fn again. The default
+// generator is wound back for that, so no other goroutine may draw from it meanwhile.
+func Recompute(fn func(inputs []*Tensor) []*Tensor, inputs ...*Tensor) []*Tensor {
+	if fn == nil {
+		panic(&Error{Kind: fault.Type, Op: "recompute", Message: "fn must not be nil"})
 	}
-	return names
+	return fromInner(scopeOf(inputs...).Recompute(callback(fn), toInner(inputs)))
 }

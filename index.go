@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/op/ref"
+	_ "github.com/meshcast/meshcast/ops" // Registers the built-in ops.
 )
 
 // Index is one entry of an index, with NumPy's meaning: an integer, a [Span], [NewAxis],

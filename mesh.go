@@ -3,7 +3,11 @@ package meshcast
 import (
 	"slices"
 
+	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/dist/draw"
+	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/op/ref"
 )
 
@@ -86,4 +90,50 @@ func (t *Tensor) LocalShards() map[int]*Tensor {
 		byRank[rank] = (*Tensor)(shards[i])
 	}
 	return byRank
+}
+
+// Drawing shows which rank holds which block of a tensor. Print it, or embed its HTML.
+//
+// Methods:
+//
+//	HTML() string
+//	String() string
+type Drawing = draw.Drawing
+
+// Visualize draws t's layout. It never communicates.
+func (t *Tensor) Visualize() Drawing { return draw.New(t.inner().Spec()) }
+
+// FromLocal returns the tensor whose pieces are the given dense ones, by rank. A process uses those of its
+// own ranks. Pieces that break the chunk rule, and replicas that differ, are refused. Gradients flow through it.
+func FromLocal(shards map[int]*Tensor, mesh *Mesh, placements ...Placement) *Tensor {
+	pieces, all := map[int]*autograd.Tensor{}, []*Tensor{}
+	for rank, t := range shards {
+		pieces[rank], all = t.inner(), append(all, t)
+	}
+	return (*Tensor)(scopeOf(all...).FromLocal(pieces, bridge.Pack(mesh), bridge.Pack(placements), nil))
+}
+
+// LocalMap is a function on each rank's dense pieces. Pending sums are reduced first. Fn must not
+// close over a tensor that requires a gradient, nor draw from the default generator.
+type LocalMap struct {
+	Fn func(pieces []*Tensor) []*Tensor
+	// In, if set, has for each input the placements that it is given first, or nil.
+	In [][]Placement
+	// Out has the placements of each result.
+	Out [][]Placement
+}
+
+// Apply runs Fn once for each of this process's ranks, and returns the tensors that its results are pieces of.
+func (m LocalMap) Apply(inputs ...*Tensor) []*Tensor {
+	if m.Fn == nil {
+		panic(&Error{Kind: fault.Type, Op: "local_map", Message: "Fn must be set"})
+	}
+	in := make([]bridge.Arg, len(m.In))
+	for i, placements := range m.In {
+		if placements != nil {
+			in[i] = bridge.Pack(placements)
+		}
+	}
+	mapped := autograd.LocalMap{Fn: callback(m.Fn), Inputs: numberedInputs(len(inputs)), In: in, Out: bridge.Pack(m.Out).Entries()}
+	return fromInner(scopeOf(inputs...).ApplyLocalMap(mapped, toInner(inputs)))
 }

@@ -1,9 +1,6 @@
 package meshcast
 
 import (
-	"cmp"
-	"fmt"
-
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/nn"
 	"github.com/meshcast/meshcast/optim"
@@ -84,25 +81,6 @@ func NewOptimizer(algorithm Algorithm, parameters []*Tensor, options OptimizerOp
 }
 
 func (o *Optimizer) inner() *optim.Optimizer { return (*optim.Optimizer)(o) }
-
-func (o *Optimizer) decayOf(group OptimizerOptions) Algorithm {
-	return cmp.Or(group.DecayAs, o.inner().Algorithm())
-}
-
-// followDecay gives a group the kind of decay that it was saved with. As in PyTorch, AdamW does not give up its own.
-func (o *Optimizer) followDecay(group *OptimizerOptions, decoupled bool) {
-	saved, own := Adam, o.decayOf(*group)
-	if decoupled {
-		saved = AdamW
-	}
-	if own == saved || own == SGD {
-		return
-	}
-	if decoupled || o.inner().Algorithm() == Adam {
-		group.DecayAs = saved
-	}
-	autograd.Default.Warn(fmt.Sprintf("LoadState: the state is %s's, but the group was %s's; its weights now decay as in %s", saved, own, o.decayOf(*group)))
-}
 
 // AddGroup adds parameters with options of their own.
 func (o *Optimizer) AddGroup(parameters []*Tensor, options OptimizerOptions) {

@@ -7,7 +7,6 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/internal/friend"
 )
 
 // Scope holds the settings of a computation, and owns the tensors that it
@@ -29,7 +28,7 @@ func NewScope(options ...ScopeOption) *Scope { return outerScope(autograd.Defaul
 // Nest returns a scope that starts with the settings of s.
 func (s *Scope) Nest(options ...ScopeOption) *Scope {
 	nested := s.inner().Nest()
-	autograd.Internal(friend.Key{}).OwnAndSweep(nested)
+	tape.OwnAndSweep(nested)
 	for _, option := range options {
 		option.set(nested)
 	}
@@ -49,7 +48,7 @@ func (s *Scope) Close() { s.inner().Close() }
 // In returns t as a member of the scope. Gradients flow through it.
 func (t *Tensor) In(s *Scope) *Tensor {
 	member := s.inner().Alias(t.inner())
-	autograd.Internal(friend.Key{}).HandOver(s.inner(), member)
+	tape.HandOver(s.inner(), member)
 	return (*Tensor)(member)
 }
 
@@ -95,74 +94,9 @@ func ConversionPolicy(policy Policy) ScopeOption {
 	return ScopeOption{func(s *autograd.Scope) { s.Policy = policy }}
 }
 
-// Trace records what a scope converted, moved and ran.
-//
-// Methods:
-//
-//	Collectives() []Collective
-//	Conversions() []Conversion
-//	DroppedStores() []DroppedStore
-//	Fallbacks() []Fallback
-//	FusedGroups() []FusedGroup
-//	Launches() int
-//	Ops() []TracedOp
-//	Save(path string) error
-//	Schedule() []Action
-//	Summary() string
-//	Transfers() []Transfer
-type Trace = bridge.Trace
+// Scope returns the scope that t is in.
+func (t *Tensor) Scope() *Scope { return outerScope(t.inner().Scope()) }
 
-// Conversion records that a dense argument was treated as replicated.
-//
-// Fields:
-//
-//	Op, Argument string
-//	Mesh *dist.Mesh
-//	Site Site
-type Conversion = bridge.Conversion
-
-// Collective records that ranks exchanged data.
-//
-// Fields:
-//
-//	Kind CollectiveKind
-//	MeshDim string
-//	Bytes int
-//	Op string
-//	Site Site
-//	NoRule bool
-type Collective = bridge.Collective
-
-// TracedOp records where the tensors of one op lay.
-//
-// Fields:
-//
-//	Op string
-//	Within string
-//	Site Site
-//	Inputs, Planned []Layout
-//	Outputs []Layout
-type TracedOp = bridge.TracedOp
-
-// Layout says where a tensor lies.
-//
-// Fields:
-//
-//	Mesh *dist.Mesh
-//	Placements dist.Placements
-//
-// Methods:
-//
-//	String() string
-type Layout = bridge.Layout
-
-// NewTrace returns an empty trace.
-func NewTrace() *Trace { return &Trace{} }
-
-// Traced has a scope record into the trace.
-func Traced(trace *Trace) ScopeOption {
-	if trace == nil {
-		fault.Raise(fault.Type, "the trace is nil")
-	}
-	return ScopeOption{func(s *autograd.Scope) { s.Record(trace) }}
-}
+// Fusion says whether a scope defers elementwise work on large tensors, so that
+// it can be fused. That is the default, and it changes no result.
+func Fusion(on bool) ScopeOption { return ScopeOption{func(s *autograd.Scope) { s.NoFusion = !on }} }

@@ -1,10 +1,16 @@
 package meshcast
 
 import (
+	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/printing"
+	"github.com/meshcast/meshcast/internal/random"
+	"github.com/meshcast/meshcast/ops"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -120,3 +126,61 @@ func (t *Tensor) DType() DType { return t.inner().Spec().DType }
 
 // String describes t's dtype, shape and layout. [Tensor.Format], which %v uses, shows the values too.
 func (t *Tensor) String() string { return "Tensor(" + t.inner().Spec().String() + ")" }
+
+// Format prints t's values, and then what [Tensor.String] says. A verb for numbers, such as %.2f, applies to each
+// element, and %s prints no values. Of over 1000 elements it shows those at the ends of each axis. It never
+// communicates, so it leaves out the values of a pending sum, and of a tensor with shards in other processes.
+func (t *Tensor) Format(state fmt.State, verb rune) {
+	var text string
+	err := Try(func() {
+		if text = t.String(); verb == 's' || verb == 'q' {
+			text = fmt.Sprintf(fmt.FormatString(state, verb), text)
+		} else if values := printing.Values(t.inner(), fmt.FormatString(state, verb)); values != "" {
+			text = fmt.Sprintf("Tensor(%s, %v)", values, t.inner().Spec())
+		}
+	})
+	switch {
+	case t == nil:
+		text = "<nil>"
+	case errors.Is(err, ErrReleased):
+		text = "Tensor(released)"
+	case err != nil:
+		text = fmt.Sprintf("%s (%v)", text, err)
+	}
+	_, _ = fmt.Fprint(state, text)
+}
+
+// Limits is the range and the precision of a dtype, as DType.Limits returns them.
+//
+// Fields:
+//
+//	Bits int
+//	Min, Max Scalar
+//	Epsilon, SmallestNormal float64
+type Limits = tensor.Limits
+
+// ResultType returns the dtype that the arguments promote to. Each is a *Tensor, a DType, a bool or a number.
+func ResultType(arguments ...any) DType {
+	args := make([]bridge.Arg, len(arguments))
+	for i, argument := range arguments {
+		args[i] = pack(argument)
+	}
+	return ops.ResultType(args)
+}
+
+// BroadcastShapes returns the shape that all the given ones broadcast to.
+func BroadcastShapes(shapes ...[]int) []int {
+	return ops.BroadcastShapes(bridge.Pack(shapes).Object.(bridge.List))
+}
+
+// Generator is a source of random tensors. Their values depend on its seed and
+// on the draws before them, never on layouts or threads.
+type Generator random.Generator
+
+// NewGenerator returns a generator for WithGenerator.
+func NewGenerator(seed uint64) *Generator { return (*Generator)(random.New(seed)) }
+
+func (g *Generator) inner() *random.Generator { return (*random.Generator)(g) }
+
+// ManualSeed restarts the generator that ops use when they are given none.
+func ManualSeed(seed uint64) { random.Default.Seek(random.Draw{Seed: seed}) }

@@ -21,7 +21,7 @@ var layers = []string{
 	"tokenizer", "internal", "tensor", "internal/conv", "internal/recipe", "dist", "bridge", "internal/tap", "internal/launch", "autograd",
 	"internal/spelling", "internal/op", "internal/form", "internal/materialize", "ops", "internal/weight", "internal/fused", "customop", "internal/kvcache",
 	"nn", "optim", "internal/pipeline", "checkpoint", "compile", "internal/generate", "internal/pretrained",
-	"internal/estimate", "internal/autoplan", ".", "models", "pyapi", "python", "tests", "examples", "bench", "docs",
+	"internal/estimate", "internal/autoplan", "internal/printing", "internal/gomodel", "internal/gostate", ".", "models", "pyapi", "python", "tests", "examples", "bench", "docs",
 }
 
 // tools generate code or support tests. They may import anything, and no part of the product imports them.
