@@ -5,24 +5,38 @@ import importlib
 import os
 import subprocess
 import sys
+import time
 
-from . import report
-from .row import HEADER
-from .suites import SUITES
+from . import peers, processor, report
+from .row import HEADER, Table
+from .suites import CAPPED, SUITES, UNTUNED
 
 # OpenMP's threads would otherwise spin for 200 ms, into meshcast's turn. NumPy only checks results.
 os.environ.update(KMP_BLOCKTIME="5", OPENBLAS_NUM_THREADS="1")
 
 
 def run(name: str) -> None:
-    suite = importlib.import_module(f".suites.{name}", __package__)
+    suite = importlib.import_module(f".suites.{name.removesuffix(CAPPED)}", __package__)
     title, _, method = str(suite.__doc__).strip().partition("\n\n")
-    table = report.Table(title.rstrip("."), method, [])
-    print(f"\n### {table.title}\n\n{HEADER}")
+    title = title.rstrip(".")
+    if processor.is_capped():
+        title, method = f"{title}, held to AVX2", ""
+    print(f"\n### {title}\n\n{HEADER}", flush=True)
+    rows = []
     for row in suite.rows():
         print(row, flush=True)
-        table.rows.append(row)
-    report.keep(name, table)
+        rows.append(row)
+    report.keep(name, Table(title, method, processor.name(), peers.blas(), rows))
+
+
+def run_apart(name: str) -> bool:
+    """Runs a suite in a new process, so that its memory and process groups affect no other."""
+    report.forget(name)
+    variables = {} if name in UNTUNED else peers.fastest(name.endswith(CAPPED))
+    start, command = time.monotonic(), [sys.executable, "-m", "bench", "--child", name]
+    passed = subprocess.call(command, env=os.environ | variables) == 0
+    print(f"\n{name} took {time.monotonic() - start:.0f} s", flush=True)
+    return passed
 
 
 def main() -> int:
@@ -40,12 +54,8 @@ def main() -> int:
     if args.child:
         run(*args.suites)
         return 0
-    # A process for each, so that one suite's memory and process groups cannot affect the next.
     names = args.suites if args.suites or args.publish else SUITES
-    child = [sys.executable, "-m", "bench", "--child"]
-    for name in names:
-        report.forget(name)
-    if failed := [name for name in names if subprocess.call([*child, name])]:
+    if failed := [name for name in names if not run_apart(name)]:
         print(f"\nfailed: {', '.join(failed)}", file=sys.stderr)
     print(f"\nwrote {report.publish() if args.publish else report.write()}")
     return int(bool(failed))

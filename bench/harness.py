@@ -63,15 +63,24 @@ def assert_agree(ours: Any, peer: Any, tolerance: float = 1e-4) -> None:
 def compare(
     work: str,
     ours: Callable[[], Any],
-    peer: Callable[[], Any],
+    peers: dict[str, Callable[[], Any]],
     target: float | None,
-    peer_name: str = "PyTorch",
     rounds: int = ROUNDS,
 ) -> Row:
-    """Checks that both sides compute the same thing, and then times them."""
-    assert_agree(ours(), peer())
-    ours_time, peer_time = best_times(synced(ours), eager(peer), rounds=rounds)
-    return Row(work, ours_time, peer_time, peer_name, target)
+    """Checks that all sides compute the same thing, and then times ours beside the fastest peer."""
+    for peer in peers.values():
+        assert_agree(ours(), peer())
+    own, *others = best_times(synced(ours), *map(eager, peers.values()), rounds=rounds)
+    return Row(work, own, *min(zip(others, peers, strict=True)), target)
+
+
+def jitted(function: Callable[..., Any], *operands: Any) -> Callable[[], Any]:
+    """Returns work that runs a function under jax.jit on copies of tensors, and waits for it."""
+    import jax
+
+    compiled = jax.jit(function)
+    placed = jax.tree.map(lambda x: jax.numpy.array(np.asarray(x)), operands)
+    return lambda: jax.block_until_ready(compiled(*placed))
 
 
 def random_pair(*shape: int, seed: int = 0) -> tuple[mc.Tensor, torch.Tensor]:

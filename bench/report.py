@@ -1,22 +1,30 @@
-"""Keeps each suite's latest rows, and writes them as tables under a chart."""
+"""Keeps each suite's latest rows, and writes them as tables, a chart and the manual's headlines."""
 
 from __future__ import annotations
 
 import json
 import os
 import platform
+import re
 import sys
-from dataclasses import asdict, dataclass
+from collections import Counter
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
+from . import headlines, peaks, processor
+from .causes import cause_of
 from .chart import draw
-from .row import HEADER, Row
-from .suites import SUITES
+from .launch import ROOT
+from .row import HEADER, Row, Table
+from .suites import CAPPED, SUITES
 
 RESULTS = Path(__file__).parent / "results"
-MANUAL = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
-MARKER = "<!-- make bench ARGS=--publish writes the rest of this page. -->"
+HEAD = """# Benchmark tables
+
+`make bench ARGS=--publish` writes this page. [Benchmarks](benchmarks.md) has the method, the chart and the main rows.
+A ratio is meshcast's figure over the peer's, and a target is the largest ratio that we accept."""
+START, END = "<!-- make bench ARGS=--publish writes from here -->", "<!-- to here -->"
 PEERS = {
     "torch": "PyTorch",
     "jax": "JAX",
@@ -25,17 +33,6 @@ PEERS = {
     "paddlepaddle": "Paddle",
     "transformers": "transformers",
 }
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    method: str
-    rows: list[Row]
-
-    def __str__(self) -> str:
-        rows = "\n".join([HEADER, *map(str, self.rows)])
-        return "\n\n".join(filter(None, [f"### {self.title}", self.method, rows]))
 
 
 def keep(name: str, table: Table) -> None:
@@ -56,30 +53,60 @@ def kept() -> dict[str, Table]:
     return tables
 
 
-def machine() -> str:
-    lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
-    cpu = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    name = cpu.get("model name", platform.machine())
-    family = f" (family {cpu['cpu family']})" if "cpu family" in cpu else ""
-    vectors = " with AVX-512" * ("avx512f" in cpu.get("flags", ""))
+def machine(tables: dict[str, Table]) -> str:
+    cores, vectors = len(os.sched_getaffinity(0)), " with AVX-512" * processor.has_avx512()
     peers = ", ".join(f"{label} {metadata.version(package)}" for package, label in PEERS.items())
+    libraries = Counter(table.blas for table in tables.values()).most_common(1)
     return (
-        f"Measured on {len(os.sched_getaffinity(0))} cores of {name}{family}{vectors}, under "
-        f"{platform.system()} and Python {platform.python_version()}.\nPeers: {peers}."
+        f"Measured on {cores} cores of {processor.name()}{vectors}, under {platform.system()} and "
+        f"Python {platform.python_version()}. Two cores peak at {peaks.flops() / 1e9:.0f} GFLOP/s, "
+        f"and read {peaks.bandwidth() / 1e9:.0f} GB/s.\nPeers: {peers}."
+        + "".join(f" PyTorch's products are {name}'s." for name, _ in libraries)
     )
 
 
-def write(page: Path = RESULTS / "ratios.md", head: str = "# Benchmarks") -> Path:
-    """Writes the page, and its chart beside it."""
-    tables, chart = kept(), page.with_suffix(".svg")
+def section(name: str, table: Table) -> str:
+    """Writes a table, and below it why its targets are missed."""
+    missed = (cause_of(name.removesuffix(CAPPED), row) for row in table.rows if row.missed)
+    causes = "\n".join(f"- {cause}" for cause in dict.fromkeys(missed) if cause)
+    parts = [f"## {table.title}", table.method, "\n".join([HEADER, *map(str, table.rows)])]
+    return "\n\n".join(filter(None, [*parts, causes and f"Misses:\n\n{causes}"]))
+
+
+def write(page: Path = RESULTS / "tables.md", head: str = "# Benchmark tables") -> Path:
+    """Writes every table on a page, and the chart beside it."""
+    tables = kept()
     page.parent.mkdir(exist_ok=True)
-    draw({table.title: table.rows for table in tables.values()}, chart)
-    picture = f"![Each ratio over its target]({chart.name})"
-    page.write_text("\n\n".join([head, machine(), picture, *map(str, tables.values())]) + "\n")
+    draw({name: table.rows for name, table in tables.items()}, page.parent / "benchmarks.svg")
+    sections = (section(name, table) for name, table in tables.items())
+    page.write_text("\n\n".join([head, machine(tables), *sections]) + "\n")
     return page
 
 
+def fill(page: Path, *parts: str) -> None:
+    """Replaces the generated part of a page that is otherwise written by hand."""
+    new = "\n\n".join([START, *parts, END])
+    text, count = re.subn(f"(?s){START}.*{END}", lambda _: new, page.read_text())
+    if count != 1:
+        sys.exit(f"{page} has lost its lines {START} and {END}")
+    page.write_text(text)
+
+
 def publish() -> Path:
-    if missing := [name for name in SUITES if name not in kept()]:
-        sys.exit(f"the manual needs every suite: first run {' '.join(missing)}")
-    return write(MANUAL, MANUAL.read_text().partition(MARKER)[0] + MARKER)
+    tables = kept()
+    here = [name for name, table in tables.items() if table.processor == processor.name()]
+    if missing := [name for name in SUITES if name not in here]:
+        sys.exit(f"the manual needs every suite from this processor: first run {' '.join(missing)}")
+    if unexplained := [
+        f"\n  {name}: {row}"
+        for name, table in tables.items()
+        for row in table.rows
+        if row.missed and not cause_of(name.removesuffix(CAPPED), row)
+    ]:
+        sys.exit(
+            f"profile these misses, and explain them in bench/causes.py:{''.join(unexplained)}"
+        )
+    chart = "![Each ratio over its target](benchmarks.svg)"
+    fill(ROOT / "docs" / "benchmarks.md", machine(tables), headlines.table(tables), chart)
+    fill(ROOT / "README.md", headlines.table(tables, for_readme=True))
+    return write(ROOT / "docs" / "benchmark-tables.md", HEAD)

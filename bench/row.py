@@ -1,4 +1,4 @@
-"""One measured ratio, and how it is written."""
+"""Measured ratios, and how they are written."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ class Row:
     peer_name: str
     target: float | None
     unit: str = "s"
+    # Our share of the most that the machine can compute or read, as peaks.py words it.
+    of_peak: str = ""
 
     @property
     def ratio(self) -> float:
@@ -27,10 +29,22 @@ class Row:
     def __str__(self) -> str:
         target = "" if self.target is None else f"{self.target:g}" + " (missed)" * self.missed
         ours, peer = (quantity(value, self.unit) for value in (self.ours, self.peer))
-        return f"| {self.work} | {ours} | {self.peer_name} | {peer} | {self.ratio:.3g} | {target} |"
+        cells = self.work, ours, self.peer_name, peer, f"{self.ratio:.3g}", target, self.of_peak
+        return f"| {' | '.join(cells)} |"
 
 
-HEADER = "| Work | meshcast | Peer | Peer's | Ratio | Target |\n|---|---|---|---|---|---|"
+@dataclass(frozen=True)
+class Table:
+    """A suite's rows, and what they were measured on."""
+
+    title: str
+    method: str
+    processor: str
+    blas: str
+    rows: list[Row]
+
+
+HEADER = "| Work | meshcast | Peer | Peer's | Ratio | Target | Of peak |\n|" + "---|" * 7
 
 _PREFIXES = {
     "s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],

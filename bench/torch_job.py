@@ -65,7 +65,7 @@ def training(model: Any, is_compiled: bool, block: Callable[[], Any]) -> dict[st
 
         step = mct.compile(step, train=True, strict=True)
     model.train()
-    seconds, losses = timed(lambda: step(ids).item(), 4)
+    seconds, losses = timed(lambda: step(ids).item(), 3)
     return {"seconds": seconds, "results": losses}
 
 
@@ -76,7 +76,7 @@ def decoding(generate: Callable[..., Any]) -> dict[str, Any]:
         options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
         return generate(ids, attention_mask=torch.ones_like(ids), **options)[0].tolist()
 
-    (short, _), (long, tokens) = (timed(lambda n=n: run(n), 4) for n in (1, 1 + NEW_TOKENS))
+    (short, _), (long, tokens) = (timed(lambda n=n: run(n), 3) for n in (1, 1 + NEW_TOKENS))
     return {"seconds": (long - short) / NEW_TOKENS, "results": tokens[-1]}
 
 

@@ -1,4 +1,4 @@
-"""Trains the reference GPT under jax.jit: python -m bench.gpt.jax_peer STEPS CACHE."""
+"""Trains the reference GPT under jax.jit: python -m bench.gpt.jax_peer STEPS [CACHE]."""
 
 import sys
 from typing import Any
@@ -35,9 +35,9 @@ def loss_of(weights: Weights, ids: jax.Array, targets: jax.Array) -> jax.Array:
     return cross_entropy(norm(weights, "norm", x) @ weights["head.weight"], targets)
 
 
-def main(steps: str, cache: str) -> None:
+def main(steps: str, cache: str = "") -> None:
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_compilation_cache_dir", cache or None)
     first = first_weights()
     jax.devices()
 

@@ -49,14 +49,14 @@ class Training:
             for index, (name, p) in enumerate(self.model.named_parameters()):
                 p.copy_(common.first_value(index, name, p.shape))
         self.optimizer = mc.optim.AdamW(self.model.parameters(), common.RATE)
-        if mode == "tensor":
+        if mode.endswith("tensor"):
             plan = {f"blocks.*.{name}": dist.ColWiseParallel() for name in common.COLUMN_WISE}
             plan |= {f"blocks.*.{name}": dist.RowWiseParallel() for name in common.ROW_WISE}
             plan |= {"tokens": dist.RowWiseParallel(), "head": dist.ColWiseParallel()}
             dist.parallelize(self.model, self.mesh, plan, "x")
-        elif mode == "data":
+        elif mode.endswith("data"):
             dist.shard_optimizer(self.optimizer, dist.ShardingStage1("x", self.mesh, tensor_fusion))
-        elif "stage_3" in mode:
+        elif mode.endswith("stage_3"):
             dist.shard_optimizer(self.optimizer, dist.ShardingStage3("x", self.mesh))
         self.pipe = None
         if "pipeline" in mode:
@@ -80,7 +80,7 @@ class Training:
         return loss
 
     def step(self, ids: Any, targets: Any) -> float:
-        if self.mode == "data" or "stage_3" in self.mode:
+        if self.mode.endswith(("data", "stage_3")):
             ((ids, targets),) = dist.shard_dataloader([(ids, targets)], self.mesh, "x")
         loss = self.run(ids, targets)
         mc.sync()

@@ -40,7 +40,8 @@ def shard_fully(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
 
 
 def stepper(mode: str, rank: int = 0, store: str = "", autocast: bool = False) -> common.Step:
-    alone, splits_batch = mode in ("dense", "compiled"), mode in ("data", "stage_3")
+    is_compiled, mode = mode.startswith("compiled_"), mode.removeprefix("compiled_")
+    alone, splits_batch = mode == "dense", mode in ("data", "stage_3")
     torch.set_num_threads(2 if alone else 1)
     model = common.model(nn, attend)
     with torch.no_grad():
@@ -61,12 +62,18 @@ def stepper(mode: str, rank: int = 0, store: str = "", autocast: bool = False) -
     groups = [[p for p in model.parameters() if isinstance(p, DTensor) == on] for on in (0, 1)]
     optimizer = torch.optim.AdamW([{"params": g} for g in groups if g], common.RATE, fused=True)
 
+    if is_compiled and mode == "tensor":
+        # loss_parallel cannot be compiled.
+        model = torch.compile(model)
+
     def loss_of(ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", enabled=autocast):
             logits = model(ids, torch.arange(LENGTH)).flatten(0, 1)
             return nn.functional.cross_entropy(logits, targets.flatten())
 
-    forward = torch.compile(loss_of, fullgraph=True) if mode == "compiled" else loss_of
+    forward = (
+        torch.compile(loss_of, fullgraph=alone) if is_compiled and mode != "tensor" else loss_of
+    )
 
     def step(*batch: Any) -> float:
         ids, targets = (torch.from_numpy(x) for x in batch)

@@ -1,7 +1,15 @@
 """Each suite has ``rows()``, and a docstring that gives its table a title and a method."""
 
+from ..processor import has_avx512
+
+CAPPED = "@avx2"
+# Where there is AVX-512, these run a second time with every side held to AVX2.
+ALSO_CAPPED = {"training", "models", "llama", "matmul", "kernels"}
+# These measure memory, or work that a program does once, so the allocator is left as it is.
+UNTUNED = {"meta", "checkpoint", "processes", "footprint", "soak"}
+
 # In the order of the report.
-SUITES = [
+_MODULES = [
     "training",
     "stage_3",
     "pipelines",
@@ -35,4 +43,9 @@ SUITES = [
     "scaling",
     "growth",
     "soak",
+]
+SUITES = [
+    name + suffix
+    for name in _MODULES
+    for suffix in ["", *[CAPPED] * (name in ALSO_CAPPED and has_avx512())]
 ]

@@ -2,9 +2,11 @@
 
 The first rows have 512 tokens and 50,257 classes, on two ranks. The head has 4,096 tokens of width
 512 and 128,000 classes, and its memory is what it holds beyond its inputs and their gradients.
+The dense peer is the faster of PyTorch and `torch.compile`.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ import meshcast as mc
 from meshcast import dist
 from meshcast.nn import functional
 
+from .. import peaks
 from ..harness import (
     Row,
     assert_agree,
@@ -46,8 +49,9 @@ def head(mesh: dist.ProcessMesh | None) -> Iterator[Row]:
 
     assert_agree(fused(), apart())
     work = "head and loss, " + ("dense" if mesh is None else "vocabulary-parallel")
-    times = [*map(min, once_each(fused, apart), once_each(fused, apart))]
-    yield Row(f"{work}: time", times[0], times[1], "as two ops", 1.15)
+    ours, plain = map(min, once_each(fused, apart), once_each(fused, apart))
+    share = peaks.computing(6 * tokens * width * classes, ours)
+    yield Row(f"{work}: time", ours, plain, "as two ops", 1.15, of_peak=share)
     extra = peak_bytes(fused) - 4 * (x.size + weight.size)
     yield Row(f"{work}: peak memory", extra, 4 * tokens * classes, "the logits", 0.1, "B")
 
@@ -74,9 +78,14 @@ def rows() -> Iterator[Row]:
     def gathering() -> tuple[mc.Tensor, ...]:
         return step(dist.reshard(sharded, mesh, [dist.Replicate()]), sharded)
 
-    def peer_step() -> tuple[torch.Tensor, ...]:
-        loss = torch.nn.functional.cross_entropy(peer, peer_target)
+    def peer_step(loss_of: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        loss = loss_of(peer, peer_target)
         return loss, *torch.autograd.grad([loss], [peer])
+
+    peers = {
+        "PyTorch": partial(peer_step, torch.nn.functional.cross_entropy),
+        "`torch.compile`": partial(peer_step, torch.compile(torch.nn.functional.cross_entropy)),
+    }
 
     with threads(2):
         assert_agree(parallel(), gathering())
@@ -89,6 +98,6 @@ def rows() -> Iterator[Row]:
             moved.append(sum(collective.nbytes for collective in trace.collectives))
         yield Row("bytes moved", moved[0], moved[1], "gathering", 1.0, "B")
         yield Row("peak memory", peak_bytes(parallel), peak_bytes(gathering), "gathering", 1.0, "B")
-        yield compare("dense: time", lambda: step(dense, dense), peer_step, 1.0, rounds=5)
+        yield compare("dense: time", lambda: step(dense, dense), peers, 1.0, rounds=5)
         yield from head(None)
         yield from head(mesh)

@@ -15,6 +15,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 import meshcast as mc
 from meshcast import nn
 
+from .. import peaks
 from ..harness import Row, assert_agree, best_times, eager, random_pair, synced, threads
 
 # Tokens, width, hidden units, experts, and those that a token takes.
@@ -64,4 +65,10 @@ def rows() -> Iterator[Row]:
                     assert_agree(ours(), other())
                 own, *theirs = best_times(synced(ours), *map(eager, others), rounds=5)
             work = f"{tokens} x {width} x {hidden}, {top_k} of {experts}: {name}"
-            yield Row(work, own, min(theirs), "transformers", 0.8)
+            weights = 3 * width * hidden * top_k
+            share = (
+                peaks.computing((2 if name == "forward" else 6) * tokens * weights, own)
+                if tokens > 1
+                else peaks.reading(4 * weights, own)
+            )
+            yield Row(work, own, min(theirs), "transformers", 0.8, of_peak=share)

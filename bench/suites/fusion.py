@@ -1,7 +1,7 @@
 """Deferred fusion, on 16M float32 elements.
 
 Each program is written once, from elementary ops, and runs on meshcast with fusion on and
-off, on PyTorch eagerly and under jax.jit. Every side waits for its results after each
+off, on PyTorch eagerly and compiled, and under jax.jit. Every side waits for its results after each
 repetition and keeps them. The sharded runs split the rows over 2 ranks.
 """
 
@@ -22,6 +22,7 @@ from meshcast import dist
 from ..harness import Row, assert_agree, best_times, eager, synced, threads
 
 SHAPE = (16384, 1024)
+COMPILERS = "torch.compile", "jax.jit"
 State = dict[str, Any]
 
 
@@ -119,9 +120,13 @@ def ours(program: Any, values: State, sharded: bool, fused: bool) -> Callable[[]
 
 def measure(program: Any, values: State) -> dict[Any, float]:
     """Returns the time of each side, and meshcast's launches."""
+    torch.compiler.reset()
     jitted = jax.jit(lambda s: program(jnp, s))
     peers = {
         "PyTorch": stepper(lambda s: program(torch, s), jax.tree.map(torch.tensor, values)),
+        "torch.compile": stepper(
+            torch.compile(lambda s: program(torch, s)), jax.tree.map(torch.tensor, values)
+        ),
         "jax.jit": stepper(
             lambda s: jax.block_until_ready(jitted(s)), jax.tree.map(jnp.array, values)
         ),
@@ -129,7 +134,8 @@ def measure(program: Any, values: State) -> dict[Any, float]:
     modes = [(sharded, fused) for sharded in (False, True) for fused in (True, False)]
     sides = {mode: ours(program, values, *mode) for mode in modes}
     want = peers["PyTorch"]()
-    assert_agree(peers["jax.jit"](), want)
+    for name in COMPILERS:
+        assert_agree(peers[name](), want)
     measured: dict[Any, float] = {}
     for mode, side in sides.items():
         with mc.trace() as trace:
@@ -138,7 +144,8 @@ def measure(program: Any, values: State) -> dict[Any, float]:
         measured["launches", *mode] = trace.launches
     del got, want
     timers = [*map(synced, sides.values()), *map(eager, peers.values())]
-    return measured | dict(zip([*sides, *peers], best_times(*timers, rounds=4), strict=True))
+    measured |= zip([*sides, *peers], best_times(*timers, rounds=4), strict=True)
+    return measured | {"compiled": min(measured[name] for name in COMPILERS)}
 
 
 def rows() -> Iterator[Row]:
@@ -158,4 +165,4 @@ def rows() -> Iterator[Row]:
         yield Row(f"{work}, launches", *launches, "fusion off", round(1 / 4.1, 4), "")
         yield Row(work, mean(on), mean(off), "fusion off", 1 / 2)
         yield Row(work, mean(on), mean("PyTorch"), "PyTorch", 1 / 2.5)
-        yield Row(work, mean(on), mean("jax.jit"), "jax.jit", 1.25)
+        yield Row(work, mean(on), mean("compiled"), "the faster compiler", 1.25)

@@ -1,7 +1,7 @@
 """Llama beside llama.cpp, on two cores.
 
 The models are SmolLM2-135M and a random one of 1.1B parameters with TinyLlama's sizes. llama.cpp is
-built for the processor, and runs its BF16, Q8_0 and Q4_0. A prompt has 128 tokens. A new token's
+built for the processor, or for AVX2, and runs its BF16, Q8_0 and Q4_0. A prompt has 128 tokens. A new token's
 time is that of generating 33 after a prompt of 8, less that of generating 1, over 32. A pass over
 the weights is as for GPT-2. The loss is on 2,048 tokens of Python's manual. Loads are from the page
 cache.
@@ -22,8 +22,10 @@ import torch
 
 import meshcast as mc
 
+from .. import peaks, processor
 from ..harness import best_times, eager, threads
 from ..launch import job, launcher
+from ..peers import untuned
 from ..row import Row
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,7 +35,7 @@ LARGE |= {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
 PEER_KINDS = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 # The sides round their 4-bit weights differently, so they are far from each other.
 LEAST_CORRELATION = {"bfloat16": 0.995, "int8": 0.99, "int4": 0.7}
-JOB_ROUNDS = 3
+JOB_ROUNDS = 2
 
 
 def command(side: str, *arguments: object) -> list[str]:
@@ -71,21 +73,24 @@ class Pair:
         for _ in range(JOB_ROUNDS):
             ours.append(job(command("ours", "speed", self.ours, kind, self.rounds)))
             peers.append(job(command("peer", "speed", self.peers, kind, self.rounds)))
-            passes.append(one_pass(int(ours[0]["weights"] * (1 - unread_share))))
+            read = int(ours[0]["weights"] * (1 - unread_share))
+            passes.append(one_pass(read))
         work, peer = f"{self.name}, {kind}", f"llama.cpp {PEER_KINDS[kind]}"
         for figure, text, target in [
             ("prompt", "a prompt token", 1.0),
             ("new length", "the same, in a prompt of a new length", 1.0),
             ("new", "a new token", 1.0),
         ]:
-            yield Row(f"{work}: {text}", least(ours, figure), least(peers, figure), peer, target)
+            own, other = least(ours, figure), least(peers, figure)
+            share = peaks.reading(read, own) if figure == "new" else ""
+            yield Row(f"{work}: {text}", own, other, peer, target, of_peak=share)
         yield Row(f"{work}: a new token", least(ours, "new"), min(passes), "one pass", 1.2)
 
     def loading(self) -> Iterator[Row]:
         for kind in "float32", *PEER_KINDS:
             ours, peers = [], []
             for _ in range(JOB_ROUNDS):
-                ours.append(job(command("ours", "load", self.ours, kind, "")))
+                ours.append(job(untuned(command("ours", "load", self.ours, kind, ""))))
                 if kind in ("float32", "bfloat16"):
                     peers.append(job(command("transformers_load", self.ours, kind)))
             work = f"{self.name}, {kind}"
@@ -136,7 +141,8 @@ def smol(folder: Path) -> Iterator[Row]:
         if kind == "int4":
             yield Row(work, ours, peer, f"llama.cpp {peer_kind}", 1.0, "")
         yield from pair.speeds(kind, 0)
-    yield from pair.loading()
+    if not processor.is_capped():
+        yield from pair.loading()
 
 
 def large(folder: Path) -> Iterator[Row]:
@@ -154,6 +160,6 @@ def large(folder: Path) -> Iterator[Row]:
 
 def rows() -> Iterator[Row]:
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    for measure in smol, large:
+    for measure in [smol] if processor.is_capped() else [smol, large]:
         with tempfile.TemporaryDirectory() as folder:
             yield from measure(Path(folder))

@@ -1,6 +1,7 @@
 """BERT-base and GPT-2 with their real weights, on two cores.
 
 PyTorch runs the transformers library's models, and ONNX Runtime their export for each shape.
+ONNX Runtime cannot be held to AVX2, and sits that run out.
 DTensor is two processes on gloo, whose jobs alternate with meshcast's.
 A token's time is that of generating 33 after a prompt of 8, less that of generating 1, over 32.
 A pass over the weights is the faster of PyTorch's sum and its matrix-vector product, over as many
@@ -18,6 +19,7 @@ import transformers
 
 import meshcast as mc
 
+from .. import peaks, processor
 from ..exporting import exported
 from ..harness import assert_agree, best_times, eager, synced, threads
 from ..launch import gloo_job, job, launcher
@@ -25,7 +27,8 @@ from ..pretrained import BERT, GPT2, REPETITIONS, token_ids
 from ..row import Row
 
 PROMPT, NEW_TOKENS = 8, 32
-JOB_ROUNDS = 3
+JOB_ROUNDS = 2
+BERT_TARGETS = {"PyTorch": 0.95, "ONNX Runtime": 1.1}
 
 
 class LastState(torch.nn.Module):
@@ -39,15 +42,22 @@ class LastState(torch.nn.Module):
 
 def dense_bert(ours: mc.Compiled, peer: LastState, shape: tuple[int, int]) -> Iterator[Row]:
     ids = token_ids(shape)
-    given, session = torch.from_numpy(ids), exported(peer, torch.from_numpy(ids))
-    peers = (lambda: peer(given)), (lambda: session.run(None, {"ids": ids})[0])
+    given = torch.from_numpy(ids)
+    peers = {"PyTorch": lambda: peer(given)}
+    if not processor.is_capped():
+        session = exported(peer, {"ids": given})
+        peers["ONNX Runtime"] = lambda: session.run(None, {"ids": ids})[0]
     ours(ids)
-    for other in peers:
+    for other in peers.values():
         assert_agree(ours(ids), other())
-    times = best_times(synced(lambda: ours(ids)), *map(eager, peers), rounds=REPETITIONS[shape])
-    work = "BERT-base, {} x {}, compiled".format(*shape)
-    yield Row(work, times[0], times[1], "PyTorch", 0.95)
-    yield Row(work, times[0], times[2], "ONNX Runtime", 1.1)
+    timers = synced(lambda: ours(ids)), *map(eager, peers.values())
+    own, *others = best_times(*timers, rounds=REPETITIONS[shape])
+    config = peer.bert.config
+    each_token = 24 * config.hidden_size**2 + 4 * config.hidden_size * shape[1]
+    share = peaks.computing(ids.size * config.num_hidden_layers * each_token, own)
+    for name, seconds in zip(peers, others, strict=True):
+        work = "BERT-base, {} x {}, compiled".format(*shape)
+        yield Row(work, own, seconds, name, BERT_TARGETS[name], of_peak=share)
 
 
 def parallel_bert() -> Iterator[Row]:
@@ -85,7 +95,9 @@ def decoding() -> Iterator[Row]:
         rounds=5,
     )
     work, token = "GPT-2, a generated token", (long - short) / NEW_TOKENS
-    yield Row(work, token, (peer_long - peer_short) / NEW_TOKENS, "transformers", 0.9)
+    share = peaks.reading(weights.nbytes, token)
+    peer_token = (peer_long - peer_short) / NEW_TOKENS
+    yield Row(work, token, peer_token, "transformers", 0.9, of_peak=share)
     yield Row(work, token, min(passes) / NEW_TOKENS, "one pass over the weights", 1.15)
 
 
@@ -97,5 +109,6 @@ def rows() -> Iterator[Row]:
         ours, peer = mc.compile(mc.models.Bert.from_pretrained(BERT)), LastState().eval()
         for shape in REPETITIONS:
             yield from dense_bert(ours, peer, shape)
-        yield from parallel_bert()
-        yield from decoding()
+        if not processor.is_capped():
+            yield from parallel_bert()
+            yield from decoding()

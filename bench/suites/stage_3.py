@@ -9,8 +9,10 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import partial
+from operator import itemgetter
 
 from ..launch import gloo_job, job, launcher
+from ..peers import untuned
 from ..row import Row
 from .training import command, in_turns, timed
 
@@ -27,6 +29,12 @@ def rows() -> Iterator[Row]:
     yield timed("the reference GPT", eager, peer, "FSDP2", TARGET)
     yield timed("the reference GPT, compiled", compiled, peer, "FSDP2", TARGET)
     smol = [sys.executable, "-m", "bench.stage_3_job"]
-    peer, ours = in_turns(partial(gloo_job, smol), partial(job, [*launcher(2), *smol]))
-    yield timed("SmolLM2 through meshcast.torch", ours, peer, "FSDP2", TARGET)
-    yield Row("SmolLM2: a process's peak memory", ours["peak"], peer["peak"], "FSDP2", None, "B")
+    # The tuned allocator is the faster, and the usual one takes less memory.
+    peers, own = zip(
+        *((gloo_job(each), job([*launcher(2), *each])) for each in (smol, untuned(smol))),
+        strict=True,
+    )
+    fastest = (min(side, key=itemgetter("seconds")) for side in (own, peers))
+    yield timed("SmolLM2 through meshcast.torch", *fastest, "FSDP2", TARGET)
+    memory = own[1]["peak"], peers[1]["peak"]
+    yield Row("SmolLM2: a process's peak memory", *memory, "FSDP2", None, "B")

@@ -1,32 +1,37 @@
 """A training step of the reference GPT, on two cores.
 
 The model has 4 pre-norm layers of width 256, a vocabulary of 8,192 and an untied head, and
-takes batches of 8 x 128. Both sides start from the same weights, and every loss must agree.
-The peer uses fused AdamW, and its parallel runs are two processes on gloo. MPIEXEC names the
-launcher, if it is not on the path.
+takes batches of 8 x 128. All sides start from the same weights, and every loss must agree.
+The dense peer is the fastest of PyTorch, `torch.compile` and `jax.jit`. A parallel peer is two
+processes on gloo, with or without `torch.compile`, whichever is faster. PyTorch uses fused AdamW.
+Our data-parallel runs are at stage 1. MPIEXEC names the launcher, if it is not on the path.
 """
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 
-import meshcast as mc
-
-from ..gpt.common import batch_at
-from ..gpt.ours import Training, products_alone
-from ..harness import Row, best_times, peak_bytes, synced, threads
+from .. import peaks, processor
+from ..gpt.common import STEP_FLOPS
 from ..launch import gloo_job, job, launcher
+from ..peers import untuned
+from ..row import Row
 
-DENSE_STEPS, PARALLEL_STEPS, ROUNDS = 20, 10, 3
+STEPS, ROUNDS = 16, 2
+# The targets for eager and compiled steps, on two ranks in one process and on two processes.
+PARALLEL = {
+    "tensor": ("tensor-parallel", "DTensor", (0.7, 0.85), (0.5, 0.5)),
+    "data": ("data-parallel", "DDP", (0.95, 1.0), (0.8, 0.8)),
+}
 
 
 def command(side: str, mode: str) -> list[str]:
-    steps = DENSE_STEPS if mode in ("dense", "compiled") else PARALLEL_STEPS
-    return [sys.executable, "-m", f"bench.gpt.{side}", mode, str(steps)]
+    return [sys.executable, "-m", f"bench.gpt.{side}", mode, str(STEPS)]
 
 
 def timed(work: str, ours: Any, peer: Any, peer_name: str, target: float | None) -> Row:
@@ -40,33 +45,45 @@ def in_turns(*sides: Callable[[], Any]) -> list[Any]:
     return [min(runs, key=itemgetter("seconds")) for runs in zip(*rounds, strict=True)]
 
 
-def against_itself() -> Iterator[Row]:
-    with threads(2):
-        fused, unfused = (
-            mc.fusion(on)(partial(Training("dense").step, *batch_at(0))) for on in (True, False)
-        )
-        np.testing.assert_allclose([fused(), fused()], [unfused(), unfused()], rtol=1e-6)
-        step, plain, products = best_times(*map(synced, (fused, unfused, products_alone())))
-        yield Row("dense, 2 threads", step, products, "its matrix products alone", 1.15)
-        yield Row("dense, 2 threads", step, plain, "fusion off", 1.0)
-        yield Row("dense: tensor memory", *map(peak_bytes, (fused, unfused)), "fusion off", 1, "B")
+def beside_the_fastest(work: str, ours: Any, peers: dict[str, Any], target: float) -> Row:
+    every = [timed(work, ours, peer, name, target) for name, peer in peers.items()]
+    fastest = min(every, key=attrgetter("peer"))
+    return replace(fastest, of_peak=peaks.computing(STEP_FLOPS, fastest.ours))
+
+
+def dense() -> Iterator[Row]:
+    commands = {
+        "PyTorch": command("peer", "dense"),
+        "`torch.compile`": command("peer", "compiled_dense"),
+    }
+    if not processor.is_capped():
+        commands["`jax.jit`"] = [sys.executable, "-m", "bench.gpt.jax_peer", str(STEPS)]
+    own = command("ours", "dense"), command("ours", "compiled")
+    eager, compiled, *others = in_turns(*(partial(job, c) for c in (*own, *commands.values())))
+    peers = dict(zip(commands, others, strict=True))
+    yield beside_the_fastest("dense, eager", eager, peers, 0.9)
+    yield beside_the_fastest("dense, compiled", compiled, peers, 0.65)
+    if not processor.is_capped():
+        memory = (job(untuned(command(side, "dense")))["peak"] for side in ("ours", "peer"))
+        yield Row("dense: peak memory above the import's", *memory, "PyTorch", 0.8, "B")
+
+
+def parallel(mode: str) -> Iterator[Row]:
+    work, peer_name, *targets = PARALLEL[mode]
+    modes, sides = {"eager": mode, "compiled": f"compiled_{mode}"}, {}
+    for (how, each), (together, apart) in zip(modes.items(), targets, strict=True):
+        sides[f"{work}, {how}, 2 ranks", together] = command("ours", each)
+        sides[f"{work}, {how}, 2 processes", apart] = [*launcher(2), *command("ours", each)]
+    plain, compiled, *ours = in_turns(
+        *(partial(gloo_job, command("peer", each)) for each in modes.values()),
+        *(partial(job, each) for each in sides.values()),
+    )
+    peers = {peer_name: plain, f"{peer_name}, compiled": compiled}
+    for (text, target), run in zip(sides, ours, strict=True):
+        yield beside_the_fastest(text, run, peers, target)
 
 
 def rows() -> Iterator[Row]:
-    ours, peer = in_turns(*(partial(job, command(side, "dense")) for side in ("ours", "peer")))
-    yield timed("dense, 2 threads", ours, peer, "PyTorch", 0.9)
-    yield Row(
-        "dense: peak memory above the import's", ours["peak"], peer["peak"], "PyTorch", 0.8, "B"
-    )
-    for mode, work, peer_name, targets in [
-        ("tensor", "tensor-parallel", "DTensor", (0.7, 0.85)),
-        ("data", "data-parallel with stage 1", "DDP", (0.95, 1.0)),
-    ]:
-        together, peer, apart = in_turns(
-            partial(job, command("ours", mode)),
-            partial(gloo_job, command("peer", mode)),
-            partial(job, [*launcher(2), *command("ours", mode)]),
-        )
-        yield timed(f"{work}, 2 ranks", together, peer, peer_name, targets[0])
-        yield timed(f"{work}, 2 processes", apart, peer, peer_name, targets[1])
-    yield from against_itself()
+    yield from dense()
+    for mode in PARALLEL:
+        yield from parallel(mode)

@@ -15,10 +15,13 @@ from huggingface_hub import hf_hub_download
 
 import meshcast as mc
 
+from .. import peaks
 from ..exporting import exported
 from ..harness import Row, assert_agree, best_times, eager, peak_bytes, random_pair, synced, threads
 
 NAME, TRAINING_BATCH = "microsoft/resnet-50", 16
+# Twice the multiply-adds of the convolutions and the classifier, for one image.
+IMAGE_FLOPS = 8.18e9
 FORMATS = torch.contiguous_format, torch.channels_last
 
 
@@ -58,7 +61,9 @@ def training() -> Row:
     peers = [trainer(torch, Peer(memory_format), peer_images) for memory_format in FORMATS]
     assert_agree([step(), step()], [peers[0](), peers[0]()], 1e-3)
     times = best_times(synced(step), *map(eager, peers), rounds=3)
-    return Row(f"a training step, batch {TRAINING_BATCH}", times[0], min(times[1:]), "PyTorch", 1)
+    work = f"a training step, batch {TRAINING_BATCH}"
+    share = peaks.computing(3 * TRAINING_BATCH * IMAGE_FLOPS, times[0])
+    return Row(work, times[0], min(times[1:]), "PyTorch", 1, of_peak=share)
 
 
 @torch.no_grad()
@@ -66,7 +71,7 @@ def training() -> Row:
 def inference(batch: int) -> Iterator[Row]:
     images, peer_images = random_pair(batch, 3, 224, 224)
     compiled, peers = mc.compile(ours().eval()), [Peer(each).eval() for each in FORMATS]
-    session, feed = exported(peers[0], peer_images, "images"), {"images": peer_images.numpy()}
+    session, feed = exported(peers[0], {"images": peer_images}), {"images": peer_images.numpy()}
     assert_agree([compiled(images), compiled(images)], session.run(None, feed) * 2)
     times = best_times(
         synced(lambda: compiled(images)),
@@ -75,7 +80,8 @@ def inference(batch: int) -> Iterator[Row]:
         rounds=8,
     )
     work = f"compiled inference, batch {batch}"
-    yield Row(work, times[0], times[1], "ONNX Runtime", 1.1)
+    share = peaks.computing(batch * IMAGE_FLOPS, times[0])
+    yield Row(work, times[0], times[1], "ONNX Runtime", 1.1, of_peak=share)
     yield Row(work, times[0], min(times[2:]), "PyTorch", None)
 
 

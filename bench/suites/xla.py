@@ -12,13 +12,13 @@ from typing import Any
 
 from ..launch import job
 from ..row import Row
-from .training import DENSE_STEPS, ROUNDS, timed
+from .training import STEPS, ROUNDS, timed
 
 
 def runs(side: str, count: int) -> list[Any]:
     """Runs a side's script several times on one cache, which starts empty."""
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", f"bench.gpt.{side}", str(DENSE_STEPS), cache]
+        command = [sys.executable, "-m", f"bench.gpt.{side}", str(STEPS), cache]
         return [job(command) for _ in range(count)]
 
 
