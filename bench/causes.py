@@ -1,4 +1,4 @@
-"""Why targets are missed, as profiles show it. The manual is not published with a miss that has no cause."""
+"""Why targets are missed, as profiles show it. Publishing refuses a miss that has no cause."""
 
 import re
 

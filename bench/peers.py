@@ -9,7 +9,6 @@ from pathlib import Path
 from . import processor
 
 OPENBLAS = Path(sys.prefix, "lib", "libopenblas.so.0")
-LLAMA_FOR_AVX2 = Path(sys.prefix, "avx2")
 # glibc then keeps freed memory, in huge pages, so that a large result does not fault in new ones.
 KEEPING_ALLOCATOR = ":".join(
     f"glibc.malloc.{each}" for each in ("mmap_max=0", f"trim_threshold={1 << 34}", "hugetlb=1")
@@ -19,6 +18,8 @@ CAPS = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    # This has llama.cpp's kernels, built for AVX2.
+    "LD_LIBRARY_PATH": str(Path(sys.prefix, "avx2")),
 }
 PROBE = """
 import timeit, torch
@@ -42,8 +43,7 @@ def fastest(capped: bool) -> dict[str, str]:
     """Returns the variables for a suite, with whichever BLAS gives PyTorch the faster product."""
     shared = {"GLIBC_TUNABLES": KEEPING_ALLOCATOR}
     if capped:
-        paths = filter(None, [str(LLAMA_FOR_AVX2), os.environ.get("PYTHONPATH")])
-        shared |= CAPS | {"PYTHONPATH": os.pathsep.join(paths)}
+        shared |= CAPS
 
     def seconds(variables: dict[str, str]) -> float:
         command = [sys.executable, "-c", PROBE]

@@ -22,8 +22,9 @@ from .suites import CAPPED, SUITES
 RESULTS = Path(__file__).parent / "results"
 HEAD = """# Benchmark tables
 
-`make bench ARGS=--publish` writes this page. [Benchmarks](benchmarks.md) has the method, the chart and the main rows.
-A ratio is meshcast's figure over the peer's, and a target is the largest ratio that we accept."""
+`make bench ARGS=--publish` writes this page. [Benchmarks](benchmarks.md) has the method, the chart
+and the main rows. A ratio is meshcast's figure over the peer's, and a target is the largest ratio
+that we accept."""
 START, END = "<!-- make bench ARGS=--publish writes from here -->", "<!-- to here -->"
 PEERS = {
     "torch": "PyTorch",

@@ -96,6 +96,11 @@ func (machinery) MultiplyInto(s *Stream, out, a, b Dense, add bool) {
 	runProducts(s, product, nil, 1, set.Burst(), add)
 }
 
+// ProductBlock returns the shape of one task's part of a float32 product.
+func (machinery) ProductBlock(m, n, k int) (rows, columns int) {
+	return productBlock(m, n, k, 1, kernel.Float32.Matrices.Burst())
+}
+
 // RaiseIfSpoiled raises the fault that a device found in the work that d comes from.
 func (machinery) RaiseIfSpoiled(d Dense) {
 	if d.isRemote() {

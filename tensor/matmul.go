@@ -8,6 +8,7 @@ import (
 const (
 	// Fewer multiply-adds than this are not worth handing to another thread.
 	productTaskWork = 1 << 19
+	longProductWork = 1 << 29
 	// Reading an operand costs about as much as this many rows or columns of multiply-adds.
 	productReadCost = 8
 )
@@ -116,15 +117,15 @@ func productCost(m, n, k int) float64 {
 // productBlock returns the shape of one task's part of a result. It may depend
 // on the number of threads because no element's value depends on it.
 func productBlock(m, n, k, count, burst int) (rows, columns int) {
-	wanted := 1
-	if threads := parallel.Threads(); threads > 1 {
-		wanted = 2 * threads
-	}
+	threads := parallel.Threads()
 	for down, across := 1, 1; ; {
 		rows = min(m, parallel.CeilDiv(m, down*kernel.RowStep)*kernel.RowStep)
 		columns = min(n, parallel.CeilDiv(n, across*kernel.ColumnStep)*kernel.ColumnStep)
 		small := productCost(rows, columns, min(k, kernel.DepthStep)) <= float64(burst)
-		enough := count*down*across >= wanted || productCost(rows, columns, k) < 2*productTaskWork
+		// Each part packs its own operands, so only long parts are cut further to even out the threads.
+		tasks, cost := count*down*across, productCost(rows, columns, k)
+		isEven := tasks%threads == 0 && (threads == 1 || cost < longProductWork)
+		enough := isEven || tasks >= 2*threads || cost < 2*productTaskWork
 		switch {
 		case small && enough:
 			return rows, columns

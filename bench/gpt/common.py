@@ -16,7 +16,7 @@ RATE = 1e-3
 COLD_STEPS = 4
 # In a pipeline, the first of two stages has so many blocks. The head outweighs two.
 FIRST_BLOCKS, MICROBATCHES = 3, 4
-# Forward and backward: the layers' products, attention's over the keys that a query sees, and the head's.
+# The products of forward and backward. Attention's are over the keys that a query sees.
 STEP_FLOPS = 6 * BATCH * LENGTH * WIDTH * (LAYERS * (12 * WIDTH + LENGTH) + VOCABULARY)
 COLUMN_WISE, ROW_WISE = ("q", "k", "v", "up"), ("out", "down")
 

@@ -1,7 +1,7 @@
 """Float32 kernels on two threads, forward and backward.
 
-The peer is the faster of PyTorch and `jax.jit`. The share of the peak counts each operand and result
-once, and is given only where they are too large for the cache.
+The peer is the faster of PyTorch and `jax.jit`. The share of the peak counts each operand and
+result once, and is given only where they are too large for the cache.
 """
 
 import math

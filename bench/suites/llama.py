@@ -1,10 +1,10 @@
 """Llama beside llama.cpp, on two cores.
 
 The models are SmolLM2-135M and a random one of 1.1B parameters with TinyLlama's sizes. llama.cpp is
-built for the processor, or for AVX2, and runs its BF16, Q8_0 and Q4_0. A prompt has 128 tokens. A new token's
-time is that of generating 33 after a prompt of 8, less that of generating 1, over 32. A pass over
-the weights is as for GPT-2. The loss is on 2,048 tokens of Python's manual. Loads are from the page
-cache.
+built for the processor, or for AVX2, and runs its BF16, Q8_0 and Q4_0. A prompt has 128 tokens. A
+new token's time is that of generating 33 after a prompt of 8, less that of generating 1, over 32. A
+pass over the weights is as for GPT-2. The loss is on 2,048 tokens of Python's manual. Loads are
+from the page cache.
 """
 
 import os

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..launch import job
 from ..row import Row
-from .training import STEPS, ROUNDS, timed
+from .training import ROUNDS, STEPS, timed
 
 
 def runs(side: str, count: int) -> list[Any]:

@@ -188,7 +188,7 @@ func TestProductsStayInTheirMatrices(t *testing.T) {
 		}
 		return all
 	}
-	sizes := [][3]int{{9, 19, 129}, {13, 27, 131}, {1, 131, 67}, {7, 133, 67}}
+	sizes := [][3]int{{9, 19, 129}, {13, 27, 131}, {1, 131, 67}, {7, 133, 67}, {12, 128, 16}, {54, 64, 272}}
 	for m := 1; m <= tileRows+1; m++ {
 		for n := 1; n <= 20; n++ {
 			sizes = append(sizes, [3]int{m, n, 1 + (m*20+n)%37})

@@ -11,21 +11,22 @@ import (
 
 const (
 	// flippedElements of packed inputs stay in the second-level cache while the weight streams past.
-	flippedElements = 96 << 10
-	flippedRows     = 128
+	flippedElements   = 96 << 10
+	flippedRows       = 128
+	fewestFlippedRows = 32
 	// flippedColumns are turned back at once. They are whole tiles, and whole vectors.
 	flippedColumns = 8 * tileRows
 )
 
 func (s *MatrixSet[T]) flips(m, n, k int, b Operand[T]) bool {
-	return s.fetchingTile != nil && b.Row == 1 && b.Column >= k && k >= 128 && 2*m <= n && m <= 4*flippedRows
+	return s.fetchingTile != nil && b.Row == 1 && b.Column >= k && k >= 128 && 2*m <= n && m <= flippedRows
 }
 
 func (p *Product[T]) runFlipped(buffers *scratch[T], accumulate bool) {
 	s := p.set
 	for start := 0; start < p.K; start += DepthStep {
 		depth := min(DepthStep, p.K-start)
-		most := min(flippedRows, max(flippedElements/depth&^15, 32))
+		most := min(flippedRows, max(flippedElements/depth&^15, fewestFlippedRows))
 		blocks := (p.M + most - 1) / most
 		rowStep := ((p.M+blocks-1)/blocks + 15) &^ 15
 		for row := 0; row < p.M; row += rowStep {

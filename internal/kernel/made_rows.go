@@ -12,7 +12,7 @@ func (s *MatrixSet[T]) MultiplyMade(m, n, k int, a, c Matrix[T], makeRow func(ds
 	width, near := min(s.panel, (n+s.lanes-1)&^(s.lanes-1)), MatrixOf(buffers.turned[:], MadeColumns, 1)
 	// With few columns, deeper blocks read longer runs of a.
 	blocks := (k-1)/(blockDepth*MadeColumns/((n+width-1)/width*width)) + 1
-	depthStep := (k + blocks - 1) / blocks
+	depthStep := ((k+blocks-1)/blocks + patchRows - 1) &^ (patchRows - 1)
 	for start := 0; start < k; start += depthStep {
 		depth := min(depthStep, k-start)
 		for first := 0; first < depth; first += rowsAtOnce {

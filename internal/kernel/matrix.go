@@ -48,8 +48,11 @@ type MatrixSet[T Number] struct {
 	// fetchingTile is tile, and also fetches memory from some bytes ahead of a pointer on, going further at each step.
 	// It may be nil, and add with it.
 	fetchingTile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T, fetch *byte, ahead, fetchStep int)
-	add          func(out, a, b []T)
-	dots         dotsLoop[T, T]
+	// wholeTile is tile for tileRows rows and packed panels, with a depth that is a multiple of patchRows. For each
+	// patchRows of that, it fetches a row of c and a row of a patch that is as wide. It may be nil.
+	wholeTile func(columns, depth, panels int, a *T, aRow, aStep int, b *T, bPanel int, c *T, cRow int, accumulate bool, bias *T, patch *byte, patchStride int)
+	add       func(out, a, b []T)
+	dots      dotsLoop[T, T]
 	// copyRows may fill up the last vector of each row. It may be nil, and so may transpose.
 	copyRows func(rows, columns int, dst *T, dstRow int, src *T, srcRow int)
 	// transpose turns squares, lanes a side, that lie side by side in src, and stacks them in dst.

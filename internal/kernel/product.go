@@ -9,11 +9,13 @@ import (
 )
 
 const (
-	// A packed block of B stays in the second-level cache while A's rows pass over it.
+	// A packed block of B stays in the second-level cache while A's rows pass over it, and the next block arrives.
 	blockDepth   = 256
-	blockColumns = 512
+	blockColumns = 256
 	// A is packed only if its rows are not contiguous, this many of them at a time.
 	packedRows = 8 * tileRows
+	// The next block of B is fetched during the last of A's rows, so that it is still in the cache when its turn comes.
+	rowsThatFetchB = 4 * packedRows
 	// Up to this many rows, reading B once where it lies beats packing it.
 	fewRows = 8
 	// The rows of B that are streamed at once.
@@ -28,10 +30,12 @@ const (
 )
 
 type scratch[T Number] struct {
-	b      [blockDepth * blockColumns]T
+	b      [max(blockDepth*blockColumns, fewestFlippedRows*DepthStep)]T
 	a      [max(blockDepth*packedRows, fewRows*DepthStep)]T
 	dots   [dotColumns]T
 	turned [flippedColumns * flippedRows]T
+	// These are the operands of the block after this one.
+	nextA, nextB lookahead
 }
 
 type scratchPool[T Number] struct{ sync.Pool }
@@ -80,20 +84,16 @@ func (s *MatrixSet[T]) ProductOf(m, n, k int, a, b Operand[T], c Matrix[T]) Prod
 	if swapped {
 		m, n, a, b = n, m, b.Transposed(), a.Transposed()
 	}
-	p := s.plan(m, n, k, a, b, c, m)
+	p := s.Linear(m, n, k, a, b, c)
 	p.Swapped = swapped
 	return p
 }
 
-// Linear is ProductOf for a caller that runs at most BlockRows rows at a time. It is never swapped.
+// Linear is ProductOf, but is never swapped.
 func (s *MatrixSet[T]) Linear(m, n, k int, a, b Operand[T], c Matrix[T]) Product[T] {
-	return s.plan(m, n, k, a, b, c, min(m, BlockRows))
-}
-
-func (s *MatrixSet[T]) plan(m, n, k int, a, b Operand[T], c Matrix[T], rowsAtOnce int) Product[T] {
 	p := Product[T]{M: m, N: n, K: k, A: a, B: b, C: Matrix[T]{c.First, c.Row, 1}, set: s}
 	switch {
-	case m > fewRows && s.flips(rowsAtOnce, n, k, b):
+	case m > fewRows && s.flips(m, n, k, b):
 		p.method = flipped
 	case m > fewRows:
 	case b.Row == 1 && k >= 2*s.lanes && (b.widening == nil || b.widening.dots != nil):
@@ -163,9 +163,22 @@ func (p *Product[T]) runTiles(buffers *scratch[T], accumulate bool) {
 		for start := 0; start < p.K; start += depthStep {
 			interrupt.Check(p.Interrupt)
 			block := p.Part(0, p.M, column, min(columnStep, p.N-column), start, min(depthStep, p.K-start))
+			if p.method == packed && start+depthStep < p.K {
+				p.lookAhead(buffers, column, start+depthStep)
+			} else if p.method == packed && column+columnStep < p.N {
+				p.lookAhead(buffers, column+columnStep, 0)
+			}
 			block.runBlock(buffers, accumulate || start > 0)
+			buffers.nextA, buffers.nextB = lookahead{}, lookahead{}
 		}
 	}
+}
+
+// lookAhead notes which block comes next.
+func (p *Product[T]) lookAhead(buffers *scratch[T], column, start int) {
+	depth := min(blockDepth, p.K-start)
+	buffers.nextA = lookAt(p.A.From(0, start), min(packedRows, p.M), depth)
+	buffers.nextB = lookAt(p.B.From(start, column), depth, min(blockColumns, p.N-column))
 }
 
 func (p *Product[T]) runBlock(buffers *scratch[T], accumulate bool) {
@@ -210,28 +223,60 @@ func (s *MatrixSet[T]) Pack(rows, columns int, dst, src Matrix[T]) {
 
 // multiply computes some columns of C from the panels that hold those columns of B.
 func (p *Product[T]) multiply(column, columns int, b panels[T], buffers *scratch[T], accumulate bool) {
-	s := p.set
-	whole, rest := columns/s.panel, columns%s.panel
 	for first := 0; first < p.M; first += packedRows {
-		a, count := p.A.From(first, 0), min(packedRows, p.M-first)
-		if a.Row == 1 && (a.widening != nil || p.method == packed && p.K*a.Column > compactElements) {
-			near := MatrixOf(buffers.a[:], packedRows, 1)
-			s.packOperand(p.K, count, near, a.Transposed())
-			a = Plain(near.Transposed())
-		} else if a.widening != nil {
-			near := MatrixOf(buffers.a[:], blockDepth, 1)
-			s.packOperand(count, p.K, near, a)
-			a = Plain(near)
+		count := min(packedRows, p.M-first)
+		a, nextA, nextB := p.nearRows(first, count, buffers), buffers.nextA, &buffers.nextB
+		if left := p.M - first - count; left > 0 {
+			nextA = lookAt(p.A.From(first+count, 0), min(packedRows, left), p.K)
+		}
+		if p.M-first > rowsThatFetchB {
+			nextB = &lookahead{}
 		}
 		for i := 0; i < count; i += tileRows {
-			rows, left, c := min(tileRows, count-i), a.at(i, 0), p.C.at(first+i, column)
-			if whole > 0 {
-				s.tile(rows, s.panel, p.K, whole, left, a.Row, a.Column, b.first, b.step, b.next, c, p.C.Row, accumulate, p.biasFrom(column))
-			}
-			if rest > 0 {
-				last, done := step(b.first, whole*b.next), whole*s.panel
-				s.tile(rows, rest, p.K, 1, left, a.Row, a.Column, last, b.step, 0, step(c, done), p.C.Row, accumulate, p.biasFrom(column+done))
-			}
+			p.multiplyRows(min(tileRows, count-i), column, columns, a.From(i, 0), b, p.C.at(first+i, column), accumulate, &nextA, nextB)
 		}
+	}
+}
+
+// nearRows returns some rows of A, in a copy if tiles cannot read them well where they lie.
+func (p *Product[T]) nearRows(first, count int, buffers *scratch[T]) Matrix[T] {
+	a := p.A.From(first, 0)
+	switch {
+	case a.Row == 1 && (a.widening != nil || p.method == packed && p.K*a.Column > compactElements):
+		near := MatrixOf(buffers.a[:], packedRows, 1)
+		p.set.packOperand(p.K, count, near, a.Transposed())
+		return near.Transposed()
+	case a.widening != nil:
+		near := MatrixOf(buffers.a[:], blockDepth, 1)
+		p.set.packOperand(count, p.K, near, a)
+		return near
+	}
+	return a.Matrix
+}
+
+// multiplyRows computes one row of tiles, which fetch what is left of the lookaheads.
+func (p *Product[T]) multiplyRows(rows, column, columns int, a Matrix[T], b panels[T], c *T, accumulate bool, nextA, nextB *lookahead) {
+	s := p.set
+	whole, rest := columns/s.panel, columns%s.panel
+	fetches := rows == tileRows && s.wholeTile != nil && b.step == s.panel && p.K%patchRows == 0
+	for j := 0; j < whole && fetches; {
+		count, patch, stride := whole-j, (*byte)(unsafe.Pointer(a.First)), 0
+		if nextA.isDone() {
+			nextA = nextB
+		}
+		if !nextA.isDone() {
+			count = min(count, ColumnStep/s.panel)
+			patch, stride = nextA.next()
+		}
+		s.wholeTile(s.panel, p.K, count, a.First, a.Row, a.Column, step(b.first, j*b.next), b.next,
+			step(c, j*s.panel), p.C.Row, accumulate, p.biasFrom(column+j*s.panel), patch, stride)
+		j += count
+	}
+	if whole > 0 && !fetches {
+		s.tile(rows, s.panel, p.K, whole, a.First, a.Row, a.Column, b.first, b.step, b.next, c, p.C.Row, accumulate, p.biasFrom(column))
+	}
+	if rest > 0 {
+		last, done := step(b.first, whole*b.next), whole*s.panel
+		s.tile(rows, rest, p.K, 1, a.First, a.Row, a.Column, last, b.step, 0, step(c, done), p.C.Row, accumulate, p.biasFrom(column+done))
 	}
 }

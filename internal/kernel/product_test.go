@@ -91,13 +91,13 @@ func checkProducts[T Number](t *testing.T, set *MatrixSet[T]) {
 		}
 	}
 	// Each size crosses the edge of some block.
-	for _, size := range [][3]int{{55, 35, 261}, {9, 530, 33}, {1, 4200, 19}, {7, 601, 35}, {3, 6, 4133}, {301, 1, 70}, {1, 1, 9000}} {
+	for _, size := range [][3]int{{55, 35, 261}, {9, 530, 33}, {1, 4200, 19}, {7, 601, 35}, {3, 6, 4133}, {301, 1, 70}, {1, 1, 9000}, {200, 330, 288}} {
 		for _, layouts := range [][2]int{{0, 0}, {0, 1}, {1, 0}, {1, 1}, {2, 2}, {2, 1}, {3, 4}, {4, 3}, {5, 6}, {6, 5}} {
 			checkProduct(t, set, r, size[0], size[1], size[2], layouts[0], layouts[1])
 		}
 	}
 	// These are flipped.
-	for _, size := range [][3]int{{9, 18, 128}, {17, 101, 133}, {131, 263, 130}, {35, 70, 4101}} {
+	for _, size := range [][3]int{{9, 18, 128}, {17, 101, 133}, {127, 263, 790}, {35, 70, 4101}} {
 		for layout := range 7 {
 			checkProduct(t, set, r, size[0], size[1], size[2], layout, 1)
 		}

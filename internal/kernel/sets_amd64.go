@@ -33,7 +33,8 @@ func avx2Set() Float32Set {
 		Sin: sinAVX2, Cos: cosAVX2,
 		Sum: sumAVX2, Max: maxAVX2, Min: minAVX2, Fill: fillAVX2,
 		Matrices: &MatrixSet[float32]{
-			lanes: 8, panel: 16, tile: tileAVX2, fetchingTile: fetchingTileAVX2, dots: dotsAVX2, copyRows: copyRowsAVX2, transpose: transposeAVX2,
+			lanes: 8, panel: 16, tile: tileAVX2, fetchingTile: fetchingTileAVX2, wholeTile: wholeTileAVX2,
+			dots: dotsAVX2, copyRows: copyRowsAVX2, transpose: transposeAVX2,
 			Float16:  &Widening[float32]{fromFloat16, dotsFloat16AVX2, copyRowsFloat16AVX2, transposeFloat16AVX2},
 			BFloat16: &Widening[float32]{fromBFloat16, dotsBFloat16AVX2, copyRowsBFloat16AVX2, transposeBFloat16AVX2},
 		},
@@ -57,7 +58,8 @@ func avx512Set() Float32Set {
 		Sin: sinAVX512, Cos: cosAVX512,
 		Sum: sumAVX512, Max: maxAVX512, Min: minAVX512, Fill: fillAVX512,
 		Matrices: &MatrixSet[float32]{
-			lanes: 16, panel: 64, tile: tileAVX512, fetchingTile: fetchingTileAVX512, dots: dotsAVX512, copyRows: copyRowsAVX512, transpose: transposeAVX512,
+			lanes: 16, panel: 64, tile: tileAVX512, fetchingTile: fetchingTileAVX512, wholeTile: wholeTileAVX512,
+			dots: dotsAVX512, copyRows: copyRowsAVX512, transpose: transposeAVX512,
 			Float16:  &Widening[float32]{fromFloat16, dotsFloat16AVX512, copyRowsFloat16AVX512, transposeFloat16AVX512},
 			BFloat16: &Widening[float32]{fromBFloat16, dotsBFloat16AVX512, copyRowsBFloat16AVX512, transposeBFloat16AVX512},
 		},

@@ -9,6 +9,9 @@ func tileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int
 func fetchingTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, fetch *byte, ahead int, fetchStep int)
 
 //go:noescape
+func wholeTileAVX2(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, patch *byte, patchStride int)
+
+//go:noescape
 func dotsAVX2(rows int, groups int, depth int, a *float32, aRow int, b *float32, bColumn int, c *float32, cRow int, accumulate bool)
 
 //go:noescape
@@ -163,6 +166,9 @@ func tileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow i
 
 //go:noescape
 func fetchingTileAVX512(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, fetch *byte, ahead int, fetchStep int)
+
+//go:noescape
+func wholeTileAVX512(columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bPanel int, c *float32, cRow int, accumulate bool, bias *float32, patch *byte, patchStride int)
 
 //go:noescape
 func dotsAVX512(rows int, groups int, depth int, a *float32, aRow int, b *float32, bColumn int, c *float32, cRow int, accumulate bool)

@@ -4,6 +4,7 @@
 package weight
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/meshcast/meshcast/internal/friend"
@@ -47,7 +48,7 @@ func products[T kernel.Float](s *tensor.Stream, x tensor.Dense, terms []Term) []
 	for i := range all {
 		out[i], columns = all[i].out, columns+parallel.CeilDiv(all[i].columns, columnStep)*columnStep
 	}
-	inParts(s, x.Shape()[0], columns, x.Shape()[1], func(whole part) {
+	inParts(s, all, x.Shape()[0], columns, x.Shape()[1], func(whole part) {
 		for i := range all {
 			p := whole
 			p.column = max(whole.column, 0)
@@ -67,7 +68,7 @@ func Activated[T kernel.Float](s *tensor.Stream, x tensor.Dense, activate func(o
 	if vector, ok := any(kernel.Float32.Multiply).(func(out, a, b []T)); ok {
 		multiply = vector
 	}
-	inParts(s, x.Shape()[0], all[0].columns, x.Shape()[1]*len(all), func(p part) {
+	inParts(s, all, x.Shape()[0], all[0].columns, x.Shape()[1]*len(all), func(p part) {
 		for i := range all {
 			all[i].run(s, p)
 		}
@@ -85,21 +86,30 @@ func Activated[T kernel.Float](s *tensor.Stream, x tensor.Dense, activate func(o
 const columnStep = 32
 
 // inParts cuts a result into tasks that keep the threads level. No element depends on the cuts.
-func inParts(s *tensor.Stream, rows, columns, depth int, run func(part)) {
+func inParts[T kernel.Float](s *tensor.Stream, all []product[T], rows, columns, depth int, run func(part)) {
 	if rows == 0 || columns == 0 {
 		return
 	}
+	rowStep, step := streamedPart(rows, columns, depth)
+	if rows > kernel.BlockRows && !slices.ContainsFunc(all, func(p product[T]) bool { return p.set != nil }) {
+		// So many rows repay packing the weight, and each part packs its own columns.
+		rowStep, step = tensors.ProductBlock(rows, columns, depth)
+	}
+	down, across := parallel.CeilDiv(rows, rowStep), parallel.CeilDiv(columns, step)
+	s.For(down*across, func(task int) {
+		row, column := task%down*rowStep, task/down*step
+		run(part{row, min(rowStep, rows-row), column, min(step, columns-column)})
+	})
+}
+
+// streamedPart returns the shape of a part that reads the weight where it lies.
+func streamedPart(rows, columns, depth int) (rowStep, step int) {
 	// Below the least, waking a thread costs more than it saves. Below the most, a thread that lags holds nobody up for long.
 	const leastWork, mostWeights = 1 << 15, 1 << 19
 	down, threads := parallel.CeilDiv(rows, kernel.BlockRows), parallel.Threads()
 	across := threads * parallel.CeilDiv(columns*depth, threads*mostWeights)
 	across = max(min(across, rows*columns*depth/leastWork), 1)
-	rowStep, step := parallel.CeilDiv(rows, down), parallel.CeilDiv(columns, across*columnStep)*columnStep
-	across = parallel.CeilDiv(columns, step)
-	s.For(down*across, func(task int) {
-		row, column := task%down*rowStep, task/down*step
-		run(part{row, min(rowStep, rows-row), column, min(step, columns-column)})
-	})
+	return parallel.CeilDiv(rows, down), parallel.CeilDiv(columns, across*columnStep) * columnStep
 }
 
 func prepare[T kernel.Float](s *tensor.Stream, x tensor.Dense, terms []Term) []product[T] {

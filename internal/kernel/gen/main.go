@@ -19,6 +19,7 @@ func main() {
 	for _, w := range []width{avx2, avx512} {
 		w.tile("tile", single)
 		w.fetchingTile()
+		w.wholeTile()
 		for _, s := range []stored{float32s, float16s, bfloat16s} {
 			w.dots(s)
 			w.transpose(s)

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"math/bits"
+
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
@@ -65,22 +67,21 @@ func (w width) tileLoops(name string, p precision, fetches bool) {
 	for rows := tileRows; rows > 0; rows-- {
 		when(rowCount, rows, func() {
 			for vectors := w.tileVectors; vectors > 0; vectors-- {
-				when(vectorCount, (vectors-1)*w.lanes, func() { w.tilesOf(p, rows, vectors, fetches) })
+				when(vectorCount, (vectors-1)*w.lanes, func() {
+					w.tilesOf(p, rows, vectors, func(b, c reg.Register) []vector { return w.tileTotals(p, rows, vectors, b, c, fetches) })
+				})
 			}
 		})
 	}
 	RET()
 }
 
-func (w width) tilesOf(p precision, rows, vectors int, fetches bool) {
+// tilesOf stores tiles that lie side by side. sum computes one from its panel of b, given its place in c.
+func (w width) tilesOf(p precision, rows, vectors int, sum func(b, c reg.Register) []vector) {
 	panel, c := argument("b"), argument("c")
 	repeat(argument("panels"), func() {
+		totals := sum(clone(panel), c)
 		results := newRowSet(c, stride("cRow"), rows)
-		for i := range rows * vectors {
-			PREFETCHT0(results.at(i / vectors).Offset(i % vectors * w.bytes()))
-		}
-		totals := w.tileTotals(p, rows, vectors, clone(panel), fetches)
-		results = newRowSet(c, stride("cRow"), rows)
 		lastLanes, accumulate := argument("columns"), Load(Param("accumulate"), GP64())
 		SUBQ(U32((vectors-1)*w.lanes), lastLanes)
 		store := func(lastMask reg.Register) {
@@ -127,7 +128,11 @@ func (w width) tilesOf(p precision, rows, vectors int, fetches bool) {
 	finish()
 }
 
-func (w width) tileTotals(p precision, rows, vectors int, b reg.Register, fetches bool) []vector {
+func (w width) tileTotals(p precision, rows, vectors int, b, c reg.Register, fetches bool) []vector {
+	results := newRowSet(c, stride("cRow"), rows)
+	for i := range rows * vectors {
+		PREFETCHT0(results.at(i / vectors).Offset(i % vectors * w.bytes()))
+	}
 	a, aStep, bStep := newRowSet(argument("a"), stride("aRow"), rows), stride("aStep"), stride("bStep")
 	totals := w.zeros(rows * vectors)
 	var ahead, fetchStep reg.Register
@@ -140,22 +145,60 @@ func (w width) tileTotals(p precision, rows, vectors int, b reg.Register, fetche
 			PREFETCHT1(Mem{Base: ahead})
 			ADDQ(fetchStep, ahead)
 		}
-		right := make([]vector, vectors)
-		for j := range right {
-			right[j] = w.load(Mem{Base: b, Disp: j * w.bytes()})
-		}
-		for i := range rows {
-			left := w.emit(p.broadcast, a.at(i))
-			for j := range right {
-				p.multiplyAdd(right[j], left, totals[i*vectors+j])
-			}
-		}
-		for _, base := range a.bases {
-			ADDQ(aStep, base)
-		}
+		w.tileStep(p, totals, vectors, a, aStep, Mem{Base: b})
 		ADDQ(bStep, b)
 	})
 	return totals
+}
+
+// tileStep adds to a tile the products of one column of a with one row of b, and moves a on.
+func (w width) tileStep(p precision, totals []vector, vectors int, a rowSet, aStep reg.Register, b Mem) {
+	right := make([]vector, vectors)
+	for j := range right {
+		right[j] = w.load(b.Offset(j * w.bytes()))
+	}
+	for i := range len(totals) / vectors {
+		left := w.emit(p.broadcast, a.at(i))
+		for j := range right {
+			p.multiplyAdd(right[j], left, totals[i*vectors+j])
+		}
+	}
+	for _, base := range a.bases {
+		ADDQ(aStep, base)
+	}
+}
+
+// wholeTile is tile for the largest shape, on packed panels whose depth is a multiple of fetchSteps. In each run of
+// that many steps it fetches a row of c and one of a patch, as wide as the tile. Fetches that come in a burst are dropped.
+func (w width) wholeTile() {
+	const fetchSteps = 16
+	w.function("wholeTile", "func(columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bPanel int, "+
+		"c *float32, cRow int, accumulate bool, bias *float32, patch *byte, patchStride int)")
+	rowBytes := w.tileVectors * w.bytes()
+	lines := rowBytes / lineBytes
+	w.tilesOf(single, tileRows, w.tileVectors, func(b, c reg.Register) []vector {
+		// The patch is as far along as c is.
+		results, patch := clone(c), argument("patch")
+		ADDQ(c, patch)
+		SUBQ(argument("c"), patch)
+		a, aStep, runs := newRowSet(argument("a"), stride("aRow"), tileRows), stride("aStep"), argument("depth")
+		SHRQ(U8(bits.TrailingZeros(fetchSteps)), runs)
+		totals := w.zeros(tileRows * w.tileVectors)
+		repeat(runs, func() {
+			for i := range fetchSteps {
+				if apart := fetchSteps / lines; i%apart == 0 {
+					PREFETCHT1(Mem{Base: results, Disp: i / apart * lineBytes})
+				} else if i%apart == apart/2 {
+					PREFETCHT1(Mem{Base: patch, Disp: i / apart * lineBytes})
+				}
+				w.tileStep(single, totals, w.tileVectors, a, aStep, Mem{Base: b, Disp: i * rowBytes})
+			}
+			advance(fetchSteps*rowBytes, b)
+			ADDQ(stride("cRow"), results)
+			ADDQ(argument("patchStride"), patch)
+		})
+		return totals
+	})
 }
 
 func (w width) copyRows() {
