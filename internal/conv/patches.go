@@ -14,6 +14,7 @@ type patches[T kernel.Float] struct {
 	taps []tapRuns
 	// images starts at the group's first channel, in the chunk's first image.
 	images []T
+	zero   T
 }
 
 // aim sets the chunk and the group.
@@ -70,23 +71,35 @@ func clearGaps[T kernel.Float](row []T, gaps []run) {
 	}
 }
 
-// read fills in a row.
-func (p *patches[T]) read(dst []T, row int) {
-	t, channel, stride := &p.taps[row%len(p.taps)], p.images[row/len(p.taps)*p.pixels():], p.Columns.Stride
-	for _, r := range t.runs {
-		to, from := dst[r.column:][:r.count], channel[r.pixel:]
-		if stride == 1 {
-			copy(to, from)
-			continue
+// fill writes a block of the matrix to dst. A tap reads the same places in every channel, so it copies them together.
+func (p *patches[T]) fill(dst kernel.Matrix[T], row, rows, column, columns int) {
+	taps, stride, matrices := len(p.taps), p.Columns.Stride, kernel.Matrices[T]()
+	for i := range min(rows, taps) {
+		t, channels := &p.taps[(row+i)%taps], (rows-i+taps-1)/taps
+		from := p.images[(row+i)/taps*p.pixels():]
+		to := dst.From(i, 0)
+		to.Row *= taps
+		for _, r := range t.runs {
+			if start, stop := max(r.column, column), min(r.column+r.count, column+columns); start < stop {
+				source := kernel.MatrixOf(from[r.pixel+(start-r.column)*stride:], p.pixels(), stride)
+				matrices.Copy(channels, stop-start, to.From(0, start-column), source)
+			}
 		}
-		for i := range to {
-			to[i] = from[i*stride]
+		for _, gap := range t.gaps {
+			if start, stop := max(gap.column, column), min(gap.column+gap.count, column+columns); start < stop {
+				kernel.CopyElements(stop-start, channels, to.From(0, start-column).Transposed(), kernel.Matrix[T]{First: &p.zero})
+			}
 		}
 	}
-	clearGaps(dst, t.gaps)
 }
 
-// add adds a row, which it spoils, to the pixels that read would take it from.
+// made returns the matrix as a product takes it.
+func (p *patches[T]) made() kernel.Made[T] {
+	const channelsAtOnce = 16
+	return kernel.Made[T]{Fill: p.fill, RowsAtOnce: channelsAtOnce * len(p.taps)}
+}
+
+// add adds a row, which it spoils, to the pixels that fill would take it from.
 func (p *patches[T]) add(src []T, row int, rows *kernel.RowSet[T]) {
 	t, channel, stride := &p.taps[row%len(p.taps)], p.images[row/len(p.taps)*p.pixels():], p.Columns.Stride
 	clearGaps(src, t.gaps)

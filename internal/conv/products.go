@@ -60,18 +60,18 @@ func (r results[T]) matrix(w *worker[T]) kernel.Matrix[T] {
 	return kernel.MatrixOf(w.block(0, r.channels), kernel.MadeColumns, 1)
 }
 
-// eachInBlock pairs the pieces of that block with their places.
-func (r results[T]) eachInBlock(w *worker[T], visit func(inBlock, inPlace []T)) {
-	for image := 0; image < r.images && r.images > 1; image++ {
-		for row := range r.channels {
-			visit(w.blocks[0][row*kernel.MadeColumns+image*r.count:][:r.count], r.all[r.offset(image, row):][:r.count])
-		}
-	}
+// inBlock returns a piece of that block.
+func (r results[T]) inBlock(w *worker[T], image, row int) []T {
+	return w.blocks[0][row*kernel.MadeColumns+image*r.count:][:r.count]
 }
 
 func (r results[T]) read(w *worker[T]) kernel.Matrix[T] {
 	m := r.matrix(w)
-	r.eachInBlock(w, func(inBlock, inPlace []T) { copy(inBlock, inPlace) })
+	for image := 0; image < r.images && r.images > 1; image++ {
+		for row := range r.channels {
+			copy(r.inBlock(w, image, row), r.all[r.offset(image, row):])
+		}
+	}
 	return m
 }
 
@@ -97,18 +97,20 @@ func Forward[T kernel.Float](s *tensor.Stream, shape *Shape, out, images, filter
 		}
 		r := results[T]{shape, c, out, group*shape.Outputs + first, count}
 		w.aim(shape, images, c, group)
-		if own := kernel.MatrixOf(filters[r.channel*depth:], depth, 1); shape.isPointwise() && c.images == 1 {
-			kernel.Matrices[T]().MultiplyPacked(count, c.count, depth, own, kernel.MatrixOf(w.images[c.first:], shape.pixels(), 1), r.matrix(w))
-		} else {
-			kernel.Matrices[T]().MultiplyMade(count, c.columns(), depth, own, r.matrix(w), w.read)
-		}
-		r.eachInBlock(w, func(inBlock, inPlace []T) { copy(inPlace, inBlock) })
-		for image := 0; image < c.images && finish != nil; image++ {
-			for row := range count {
-				at := r.offset(image, row)
-				finish(out[at:][:c.count], r.channel+row, at)
+		own, to := kernel.MatrixOf(filters[r.channel*depth:], depth, 1), r.matrix(w)
+		kernel.Matrices[T]().MultiplyMade(count, c.columns(), depth, own, w.made(), to, func(first, rows int) {
+			for row := first; row < first+rows; row++ {
+				for image := range c.images {
+					at := r.offset(image, row)
+					if c.images > 1 {
+						copy(out[at:], r.inBlock(w, image, row))
+					}
+					if finish != nil {
+						finish(out[at:][:c.count], r.channel+row, at)
+					}
+				}
 			}
-		}
+		})
 	})
 }
 
@@ -189,9 +191,7 @@ func AddFilterGradient[T kernel.Float](s *tensor.Stream, shape *Shape, filters, 
 			if shape.isPointwise() && c.images == 1 {
 				patches = kernel.MatrixOf(w.images[start*shape.pixels()+c.first:], 1, shape.pixels())
 			} else {
-				for row := range rows {
-					w.read(block[row*kernel.MadeColumns:][:c.columns()], start+row)
-				}
+				w.fill(patches.Transposed(), start, rows, 0, c.columns())
 			}
 			grad, to := results[T]{shape, c, grads, channel, count}.read(w), kernel.MatrixOf(sums[part][channel*depth+start:], depth, 1)
 			product := kernel.Matrices[T]().Product(count, rows, c.columns(), grad, patches, to)

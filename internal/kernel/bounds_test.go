@@ -179,6 +179,31 @@ func TestLoopsMatchThePortableOnesAndStayInTheirSlices(t *testing.T) {
 	}
 }
 
+func TestCopyTouchesOnlyItsColumns(t *testing.T) {
+	const rows = 3
+	f := newFences(t)
+	for columns := 1; columns <= 40; columns++ {
+		for stride := 1; stride <= 3; stride++ {
+			srcRow := (columns-1)*stride + 1
+			src, want := make([]float32, rows*srcRow), make([]float32, rows*(columns+1)-1)
+			for i := range src {
+				src[i] = float32(i + 1)
+			}
+			for i := range rows * columns {
+				want[i+i/columns] = src[i/columns*srcRow+i%columns*stride]
+			}
+			for _, set := range availableSets() {
+				what := fmt.Sprintf("%s: %d columns, %d apart", set.Name, columns, stride)
+				f.bothSides(what, func() {
+					got := fenced(f, make([]float32, len(want)))
+					set.Matrices.Copy(rows, columns, MatrixOf(got, columns+1, 1), MatrixOf(fenced(f, src), srcRow, stride))
+					require.Equal(t, want, got, what)
+				})
+			}
+		}
+	}
+}
+
 func TestProductsStayInTheirMatrices(t *testing.T) {
 	f, r := newFences(t), rand.New(rand.NewPCG(1, 1))
 	integers := func(n int) []float32 {
@@ -188,7 +213,7 @@ func TestProductsStayInTheirMatrices(t *testing.T) {
 		}
 		return all
 	}
-	sizes := [][3]int{{9, 19, 129}, {13, 27, 131}, {1, 131, 67}, {7, 133, 67}, {12, 128, 16}, {54, 64, 272}}
+	sizes := [][3]int{{9, 19, 129}, {13, 27, 131}, {1, 131, 67}, {7, 133, 67}, {12, 128, 16}, {54, 64, 272}, {12, 49, 160}, {18, 123, 96}}
 	for m := 1; m <= tileRows+1; m++ {
 		for n := 1; n <= 20; n++ {
 			sizes = append(sizes, [3]int{m, n, 1 + (m*20+n)%37})

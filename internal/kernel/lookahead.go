@@ -1,7 +1,7 @@
 package kernel
 
-// A tile of ColumnStep columns, and as deep as a block, fetches a patch of this size while it computes.
-const patchRows, patchBytes = 16, 4 * ColumnStep
+// Tiles that span ColumnStep columns fetch a row of a patch, of patchBytes, in each fetchSteps of their depth.
+const fetchSteps, patchBytes = 16, 4 * ColumnStep
 
 // lookahead is a block of an operand that will be read soon. Its rows are too short for the processor to foresee.
 type lookahead struct {
@@ -25,11 +25,11 @@ func lookAt[T Number](o Operand[T], rows, columns int) lookahead {
 
 func (l *lookahead) isDone() bool { return l.row >= l.rows }
 
-// next returns where the next patch starts, and how far apart its rows are.
-func (l *lookahead) next() (first *byte, stride int) {
+// next returns where the next patch of some rows starts, and how far apart those are.
+func (l *lookahead) next(rows int) (first *byte, stride int) {
 	first = step(l.first, l.row*l.stride+l.offset)
 	if l.offset += patchBytes; l.offset >= l.rowBytes {
-		l.row, l.offset = l.row+patchRows, 0
+		l.row, l.offset = l.row+rows, 0
 	}
 	return first, l.stride
 }

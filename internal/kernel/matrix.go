@@ -37,6 +37,8 @@ const (
 	tileRows   = 6
 	dotRows    = 2
 	dotColumns = 4
+
+	fewestOfEveryOther = 8
 )
 
 // MatrixSet holds the loops from which matrix products are made. No count that they take is zero.
@@ -48,13 +50,15 @@ type MatrixSet[T Number] struct {
 	// fetchingTile is tile, and also fetches memory from some bytes ahead of a pointer on, going further at each step.
 	// It may be nil, and add with it.
 	fetchingTile func(rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T, fetch *byte, ahead, fetchStep int)
-	// wholeTile is tile for tileRows rows and packed panels, with a depth that is a multiple of patchRows. For each
-	// patchRows of that, it fetches a row of c and a row of a patch that is as wide. It may be nil.
+	// wholeTile is tile for tileRows rows and packed panels that use every vector, with a depth that is a multiple of
+	// fetchSteps. In each fetchSteps it fetches a row of c, and a row of a patch that is as wide. It may be nil.
 	wholeTile func(columns, depth, panels int, a *T, aRow, aStep int, b *T, bPanel int, c *T, cRow int, accumulate bool, bias *T, patch *byte, patchStride int)
 	add       func(out, a, b []T)
 	dots      dotsLoop[T, T]
 	// copyRows may fill up the last vector of each row. It may be nil, and so may transpose.
 	copyRows func(rows, columns int, dst *T, dstRow int, src *T, srcRow int)
+	// copyEveryOther copies at least fewestOfEveryOther columns, which are two apart in src. It may be nil.
+	copyEveryOther func(rows, columns int, dst *T, dstRow int, src *T, srcRow int)
 	// transpose turns squares, lanes a side, that lie side by side in src, and stacks them in dst.
 	transpose func(squares int, dst *T, dstRow int, src *T, srcRow int)
 

@@ -68,6 +68,8 @@ type Product[T Number] struct {
 	Swapped bool
 	method  method
 	set     *MatrixSet[T]
+	// finish is as in MultiplyMade, or nil.
+	finish func(row, rows int)
 	// Interrupt, unless it is nil, is checked between blocks.
 	Interrupt *atomic.Bool
 }
@@ -235,6 +237,9 @@ func (p *Product[T]) multiply(column, columns int, b panels[T], buffers *scratch
 		for i := 0; i < count; i += tileRows {
 			p.multiplyRows(min(tileRows, count-i), column, columns, a.From(i, 0), b, p.C.at(first+i, column), accumulate, &nextA, nextB)
 		}
+		if p.finish != nil {
+			p.finish(first, count)
+		}
 	}
 }
 
@@ -257,26 +262,23 @@ func (p *Product[T]) nearRows(first, count int, buffers *scratch[T]) Matrix[T] {
 // multiplyRows computes one row of tiles, which fetch what is left of the lookaheads.
 func (p *Product[T]) multiplyRows(rows, column, columns int, a Matrix[T], b panels[T], c *T, accumulate bool, nextA, nextB *lookahead) {
 	s := p.set
-	whole, rest := columns/s.panel, columns%s.panel
-	fetches := rows == tileRows && s.wholeTile != nil && b.step == s.panel && p.K%patchRows == 0
-	for j := 0; j < whole && fetches; {
-		count, patch, stride := whole-j, (*byte)(unsafe.Pointer(a.First)), 0
+	fetches := rows == tileRows && s.wholeTile != nil && b.step == s.panel && p.K%fetchSteps == 0
+	for done := 0; done < columns; {
+		width, count := min(s.panel, columns-done), max((columns-done)/s.panel, 1)
+		right, out, bias := step(b.first, done/s.panel*b.next), step(c, done), p.biasFrom(column+done)
 		if nextA.isDone() {
 			nextA = nextB
 		}
-		if !nextA.isDone() {
+		switch {
+		case !fetches || width <= s.panel-s.lanes:
+			s.tile(rows, width, p.K, count, a.First, a.Row, a.Column, right, b.step, b.next, out, p.C.Row, accumulate, bias)
+		case nextA.isDone():
+			s.wholeTile(width, p.K, count, a.First, a.Row, a.Column, right, b.next, out, p.C.Row, accumulate, bias, (*byte)(unsafe.Pointer(right)), 0)
+		default:
 			count = min(count, ColumnStep/s.panel)
-			patch, stride = nextA.next()
+			patch, stride := nextA.next(p.K / fetchSteps)
+			s.wholeTile(width, p.K, count, a.First, a.Row, a.Column, right, b.next, out, p.C.Row, accumulate, bias, patch, stride)
 		}
-		s.wholeTile(s.panel, p.K, count, a.First, a.Row, a.Column, step(b.first, j*b.next), b.next,
-			step(c, j*s.panel), p.C.Row, accumulate, p.biasFrom(column+j*s.panel), patch, stride)
-		j += count
-	}
-	if whole > 0 && !fetches {
-		s.tile(rows, s.panel, p.K, whole, a.First, a.Row, a.Column, b.first, b.step, b.next, c, p.C.Row, accumulate, p.biasFrom(column))
-	}
-	if rest > 0 {
-		last, done := step(b.first, whole*b.next), whole*s.panel
-		s.tile(rows, rest, p.K, 1, a.First, a.Row, a.Column, last, b.step, 0, step(c, done), p.C.Row, accumulate, p.biasFrom(column+done))
+		done += count * width
 	}
 }

@@ -111,6 +111,7 @@ func float64Matrices(vectors bool) *MatrixSet[float64] {
 func withVectorExtras(set Float32Set) Float32Set {
 	portable := portableSet()
 	set.Matrices.scratch, set.Matrices.add = new(scratchPool[float32]), set.Add
+	set.Matrices.copyEveryOther = copyEveryOtherAVX2
 	set.Int8 = &BlockSet{Int8, 16, roundInt8AVX2, dotsInt8AVX2, packInt8AVX2, tileInt8AVX2, fitAVX2}
 	set.Int4 = &BlockSet{Int4, 16, roundInt4AVX2, dotsInt4AVX2, packInt4AVX2, tileInt4AVX2, fitAVX2}
 	keepVectors := set.Rows.Keep

@@ -324,6 +324,9 @@ func minAVX512(a []float32) float32
 func doubleTileAVX2(rows int, columns int, depth int, panels int, a *float32, aRow int, aStep int, b *float32, bStep int, bPanel int, c *float32, cRow int, accumulate bool, bias *float32)
 
 //go:noescape
+func copyEveryOtherAVX2(rows int, columns int, dst *float32, dstRow int, src *float32, srcRow int)
+
+//go:noescape
 func fromFloat16AVX2(out []float32, a []uint16)
 
 //go:noescape

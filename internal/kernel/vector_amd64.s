@@ -26112,6 +26112,48 @@ skip1022:
 skip1012:
 	RET
 
+// func copyEveryOtherAVX2(rows int, columns int, dst *float32, dstRow int, src *float32, srcRow int)
+// Requires: AVX, AVX2
+TEXT ·copyEveryOtherAVX2(SB), NOSPLIT, $0-48
+	MOVQ dst+16(FP), AX
+	MOVQ dstRow+24(FP), CX
+	SHLQ $0x02, CX
+	MOVQ src+32(FP), DX
+	MOVQ srcRow+40(FP), BX
+	SHLQ $0x02, BX
+	MOVQ columns+8(FP), SI
+	MOVQ rows+0(FP), DI
+
+repeat1031:
+	MOVQ AX, R8
+	MOVQ DX, R9
+	MOVQ SI, R10
+	CMPQ R10, $0x00000008
+	JLT  done1033
+
+while1032:
+	VMOVUPS (R9), Y0
+	VSHUFPS $0xd8, 28(R9), Y0, Y0
+	VPERMPD $0xd8, Y0, Y0
+	VMOVUPS Y0, (R8)
+	ADDQ    $0x00000020, R8
+	ADDQ    $0x00000040, R9
+	SUBQ    $0x00000008, R10
+	CMPQ    R10, $0x00000008
+	JGE     while1032
+
+done1033:
+	VMOVUPS -64(R9)(R10*8), Y0
+	VSHUFPS $0xd8, -36(R9)(R10*8), Y0, Y0
+	VPERMPD $0xd8, Y0, Y0
+	VMOVUPS Y0, -32(R8)(R10*4)
+	ADDQ    CX, AX
+	ADDQ    BX, DX
+	DECQ    DI
+	JNZ     repeat1031
+	VZEROUPPER
+	RET
+
 // func fromFloat16AVX2(out []float32, a []uint16)
 // Requires: AVX, CMOV, F16C
 TEXT ·fromFloat16AVX2(SB), NOSPLIT, $0-48
@@ -26122,18 +26164,18 @@ TEXT ·fromFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done1032
+	JLT     done1035
 
-while1031:
+while1034:
 	VCVTPH2PS (DX), Y0
 	VMOVUPS   Y0, (CX)
 	ADDQ      $0x00000020, CX
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while1031
+	JGE       while1034
 
-done1032:
+done1035:
 	VZEROUPPER
 	RET
 
@@ -26147,18 +26189,18 @@ TEXT ·toFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done1034
+	JLT     done1037
 
-while1033:
+while1036:
 	VMOVUPS   (DX), Y0
 	VCVTPS2PH $0x00, Y0, (CX)
 	ADDQ      $0x00000010, CX
 	ADDQ      $0x00000020, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while1033
+	JGE       while1036
 
-done1034:
+done1037:
 	VZEROUPPER
 	RET
 
@@ -26172,9 +26214,9 @@ TEXT ·fromBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done1036
+	JLT     done1039
 
-while1035:
+while1038:
 	VPMOVZXWD (DX), Y0
 	VPSLLD    $0x10, Y0, Y0
 	VMOVUPS   Y0, (CX)
@@ -26182,9 +26224,9 @@ while1035:
 	ADDQ      $0x00000010, DX
 	SUBQ      $0x00000008, AX
 	CMPQ      AX, $0x00000008
-	JGE       while1035
+	JGE       while1038
 
-done1036:
+done1039:
 	VZEROUPPER
 	RET
 
@@ -26198,9 +26240,9 @@ TEXT ·toBFloat16AVX2(SB), NOSPLIT, $0-48
 	CMPQ    BX, AX
 	CMOVQLT BX, AX
 	CMPQ    AX, $0x00000008
-	JLT     done1038
+	JLT     done1041
 
-while1037:
+while1040:
 	VMOVUPS      (DX), Y0
 	VBROADCASTSS bits00000001<>+0(SB), Y1
 	VPSRLD       $0x10, Y0, Y2
@@ -26221,9 +26263,9 @@ while1037:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while1037
+	JGE          while1040
 
-done1038:
+done1041:
 	VZEROUPPER
 	RET
 
@@ -26240,7 +26282,7 @@ TEXT ·roundInt8AVX2(SB), NOSPLIT, $0-24
 	MOVQ x+16(FP), CX
 	MOVQ blocks+0(FP), DX
 
-repeat1039:
+repeat1042:
 	VBROADCASTSS bits0da24260<>+0(SB), Y0
 	VMOVUPS      (CX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -26293,7 +26335,7 @@ repeat1039:
 	ADDQ         $0x00000080, CX
 	ADDQ         $0x00000048, AX
 	DECQ         DX
-	JNZ          repeat1039
+	JNZ          repeat1042
 	VZEROUPPER
 	RET
 
@@ -26321,7 +26363,7 @@ TEXT ·packInt8AVX2(SB), NOSPLIT, $0-48
 	IMUL3Q       $0x00000008, R9, R9
 	MOVQ         blocks+0(FP), R10
 
-repeat1040:
+repeat1043:
 	PREFETCHT1  (DX)
 	PREFETCHT1  64(DX)
 	PREFETCHT1  128(DX)
@@ -26438,7 +26480,7 @@ repeat1040:
 	ADDQ        $0x00000022, R8
 	ADDQ        $0x00000110, DX
 	DECQ        R10
-	JNZ         repeat1040
+	JNZ         repeat1043
 	VZEROUPPER
 	RET
 
@@ -26455,7 +26497,7 @@ TEXT ·dotsInt8AVX2(SB), NOSPLIT, $0-48
 	VBROADCASTSS bitsffff0000<>+0(SB), Y0
 	MOVQ         groups+0(FP), BX
 
-repeat1041:
+repeat1044:
 	MOVQ   a+16(FP), SI
 	MOVQ   AX, DI
 	MOVQ   groups+0(FP), R8
@@ -26468,7 +26510,7 @@ repeat1041:
 	VXORPS Y4, Y4, Y4
 	MOVQ   blocks+8(FP), R10
 
-repeat1042:
+repeat1045:
 	PREFETCHT0   512(DI)
 	PREFETCHT0   512(DI)(R8*1)
 	PREFETCHT0   512(DI)(R8*2)
@@ -26528,7 +26570,7 @@ repeat1042:
 	ADDQ         $0x00000022, DI
 	ADDQ         $0x00000022, R9
 	DECQ         R10
-	JNZ          repeat1042
+	JNZ          repeat1045
 	VHADDPS      Y2, Y1, Y1
 	VHADDPS      Y4, Y3, Y2
 	VHADDPS      Y2, Y1, Y1
@@ -26551,7 +26593,7 @@ repeat1042:
 	ADDQ         CX, AX
 	ADDQ         $0x00000004, DX
 	DECQ         BX
-	JNZ          repeat1041
+	JNZ          repeat1044
 	VZEROUPPER
 	RET
 
@@ -26568,7 +26610,7 @@ TEXT ·dotsInt8VNNI(SB), NOSPLIT, $0-48
 	VBROADCASTSS bitsffff0000<>+0(SB), Y0
 	MOVQ         groups+0(FP), BX
 
-repeat1043:
+repeat1046:
 	MOVQ   a+16(FP), SI
 	MOVQ   AX, DI
 	MOVQ   groups+0(FP), R8
@@ -26581,7 +26623,7 @@ repeat1043:
 	VXORPS Y4, Y4, Y4
 	MOVQ   blocks+8(FP), R10
 
-repeat1044:
+repeat1047:
 	PREFETCHT0   512(DI)
 	PREFETCHT0   512(DI)(R8*1)
 	PREFETCHT0   512(DI)(R8*2)
@@ -26641,7 +26683,7 @@ repeat1044:
 	ADDQ         $0x00000022, DI
 	ADDQ         $0x00000022, R9
 	DECQ         R10
-	JNZ          repeat1044
+	JNZ          repeat1047
 	VHADDPS      Y2, Y1, Y1
 	VHADDPS      Y4, Y3, Y2
 	VHADDPS      Y2, Y1, Y1
@@ -26664,7 +26706,7 @@ repeat1044:
 	ADDQ         CX, AX
 	ADDQ         $0x00000004, DX
 	DECQ         BX
-	JNZ          repeat1043
+	JNZ          repeat1046
 	VZEROUPPER
 	RET
 
@@ -26673,7 +26715,7 @@ repeat1044:
 TEXT ·tileInt8AVX2(SB), NOSPLIT, $0-56
 	MOVQ rows+0(FP), AX
 	CMPQ AX, $0x00000004
-	JNE  skip1045
+	JNE  skip1048
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	LEAQ (AX)(CX*2), DX
@@ -26686,7 +26728,7 @@ TEXT ·tileInt8AVX2(SB), NOSPLIT, $0-56
 	ADDQ DI, R8
 	MOVQ blocks+8(FP), R9
 
-repeat1046:
+repeat1049:
 	VMOVUPS      (BX), Y0
 	VMOVUPS      32(BX), Y1
 	VBROADCASTSS (AX), Y2
@@ -27073,13 +27115,13 @@ repeat1046:
 	ADDQ         $0x00000048, DX
 	ADDQ         $0x00000440, BX
 	DECQ         R9
-	JNZ          repeat1046
+	JNZ          repeat1049
 	VZEROUPPER
 	RET
 
-skip1045:
+skip1048:
 	CMPQ AX, $0x00000003
-	JNE  skip1047
+	JNE  skip1050
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), DX
@@ -27088,7 +27130,7 @@ skip1045:
 	SHLQ $0x02, SI
 	MOVQ blocks+8(FP), DI
 
-repeat1048:
+repeat1051:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      32(DX), Y1
 	VBROADCASTSS (AX), Y2
@@ -27387,13 +27429,13 @@ repeat1048:
 	ADDQ         $0x00000048, AX
 	ADDQ         $0x00000440, DX
 	DECQ         DI
-	JNZ          repeat1048
+	JNZ          repeat1051
 	VZEROUPPER
 	RET
 
-skip1047:
+skip1050:
 	CMPQ AX, $0x00000002
-	JNE  skip1049
+	JNE  skip1052
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), DX
@@ -27402,7 +27444,7 @@ skip1047:
 	SHLQ $0x02, SI
 	MOVQ blocks+8(FP), DI
 
-repeat1050:
+repeat1053:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      32(DX), Y1
 	VBROADCASTSS (AX), Y2
@@ -27614,13 +27656,13 @@ repeat1050:
 	ADDQ         $0x00000048, AX
 	ADDQ         $0x00000440, DX
 	DECQ         DI
-	JNZ          repeat1050
+	JNZ          repeat1053
 	VZEROUPPER
 	RET
 
-skip1049:
+skip1052:
 	CMPQ AX, $0x00000001
-	JNE  skip1051
+	JNE  skip1054
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), CX
@@ -27629,7 +27671,7 @@ skip1049:
 	SHLQ $0x02, BX
 	MOVQ blocks+8(FP), BX
 
-repeat1052:
+repeat1055:
 	VMOVUPS      (CX), Y0
 	VMOVUPS      32(CX), Y1
 	VBROADCASTSS (AX), Y2
@@ -27754,11 +27796,11 @@ repeat1052:
 	ADDQ         $0x00000048, AX
 	ADDQ         $0x00000440, CX
 	DECQ         BX
-	JNZ          repeat1052
+	JNZ          repeat1055
 	VZEROUPPER
 	RET
 
-skip1051:
+skip1054:
 	RET
 
 // func tileInt8VNNI(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
@@ -27766,7 +27808,7 @@ skip1051:
 TEXT ·tileInt8VNNI(SB), NOSPLIT, $0-56
 	MOVQ rows+0(FP), AX
 	CMPQ AX, $0x00000004
-	JNE  skip1053
+	JNE  skip1056
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	LEAQ (AX)(CX*2), DX
@@ -27779,7 +27821,7 @@ TEXT ·tileInt8VNNI(SB), NOSPLIT, $0-56
 	ADDQ DI, R8
 	MOVQ blocks+8(FP), R9
 
-repeat1054:
+repeat1057:
 	VMOVUPS      (BX), Z0
 	VMOVUPS      64(BX), Z1
 	VBROADCASTSS (AX), Z2
@@ -28054,13 +28096,13 @@ repeat1054:
 	ADDQ         $0x00000048, DX
 	ADDQ         $0x00000880, BX
 	DECQ         R9
-	JNZ          repeat1054
+	JNZ          repeat1057
 	VZEROUPPER
 	RET
 
-skip1053:
+skip1056:
 	CMPQ AX, $0x00000003
-	JNE  skip1055
+	JNE  skip1058
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), DX
@@ -28069,7 +28111,7 @@ skip1053:
 	SHLQ $0x02, SI
 	MOVQ blocks+8(FP), DI
 
-repeat1056:
+repeat1059:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VBROADCASTSS (AX), Z2
@@ -28284,13 +28326,13 @@ repeat1056:
 	ADDQ         $0x00000048, AX
 	ADDQ         $0x00000880, DX
 	DECQ         DI
-	JNZ          repeat1056
+	JNZ          repeat1059
 	VZEROUPPER
 	RET
 
-skip1055:
+skip1058:
 	CMPQ AX, $0x00000002
-	JNE  skip1057
+	JNE  skip1060
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), DX
@@ -28299,7 +28341,7 @@ skip1055:
 	SHLQ $0x02, SI
 	MOVQ blocks+8(FP), DI
 
-repeat1058:
+repeat1061:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VBROADCASTSS (AX), Z2
@@ -28455,13 +28497,13 @@ repeat1058:
 	ADDQ         $0x00000048, AX
 	ADDQ         $0x00000880, DX
 	DECQ         DI
-	JNZ          repeat1058
+	JNZ          repeat1061
 	VZEROUPPER
 	RET
 
-skip1057:
+skip1060:
 	CMPQ AX, $0x00000001
-	JNE  skip1059
+	JNE  skip1062
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), CX
@@ -28470,7 +28512,7 @@ skip1057:
 	SHLQ $0x02, BX
 	MOVQ blocks+8(FP), BX
 
-repeat1060:
+repeat1063:
 	VMOVUPS      (CX), Z0
 	VMOVUPS      64(CX), Z1
 	VBROADCASTSS (AX), Z2
@@ -28567,11 +28609,11 @@ repeat1060:
 	ADDQ         $0x00000048, AX
 	ADDQ         $0x00000880, CX
 	DECQ         BX
-	JNZ          repeat1060
+	JNZ          repeat1063
 	VZEROUPPER
 	RET
 
-skip1059:
+skip1062:
 	RET
 
 // func roundInt4AVX2(blocks int, dst *byte, x *float32)
@@ -28581,7 +28623,7 @@ TEXT ·roundInt4AVX2(SB), NOSPLIT, $0-24
 	MOVQ x+16(FP), CX
 	MOVQ blocks+0(FP), DX
 
-repeat1061:
+repeat1064:
 	VBROADCASTSS bits0da24260<>+0(SB), Y0
 	VMOVUPS      (CX), Y1
 	VBROADCASTSS bits7fffffff<>+0(SB), Y2
@@ -28641,7 +28683,7 @@ repeat1061:
 	ADDQ         $0x00000080, CX
 	ADDQ         $0x00000028, AX
 	DECQ         DX
-	JNZ          repeat1061
+	JNZ          repeat1064
 	VZEROUPPER
 	RET
 
@@ -28666,7 +28708,7 @@ TEXT ·packInt4AVX2(SB), NOSPLIT, $0-48
 	IMUL3Q       $0x00000004, R9, R9
 	MOVQ         blocks+0(FP), R10
 
-repeat1062:
+repeat1065:
 	PREFETCHT1  (DX)
 	PREFETCHT1  64(DX)
 	PREFETCHT1  128(DX)
@@ -28741,7 +28783,7 @@ repeat1062:
 	ADDQ        $0x00000012, R8
 	ADDQ        $0x00000090, DX
 	DECQ        R10
-	JNZ         repeat1062
+	JNZ         repeat1065
 	VZEROUPPER
 	RET
 
@@ -28755,7 +28797,7 @@ TEXT ·dotsInt4AVX2(SB), NOSPLIT, $0-48
 	VBROADCASTSS bitsffff0000<>+0(SB), Y1
 	MOVQ         groups+0(FP), BX
 
-repeat1063:
+repeat1066:
 	MOVQ   a+16(FP), SI
 	MOVQ   AX, DI
 	MOVQ   groups+0(FP), R8
@@ -28766,7 +28808,7 @@ repeat1063:
 	VXORPS Y3, Y3, Y3
 	MOVQ   blocks+8(FP), R10
 
-repeat1064:
+repeat1067:
 	PREFETCHT0     512(DI)
 	PREFETCHT0     512(DI)(R8*1)
 	PREFETCHT0     512(DI)(R8*2)
@@ -28816,7 +28858,7 @@ repeat1064:
 	ADDQ           $0x00000012, DI
 	ADDQ           $0x00000012, R9
 	DECQ           R10
-	JNZ            repeat1064
+	JNZ            repeat1067
 	VHADDPS        Y3, Y2, Y2
 	VHADDPS        Y2, Y2, Y2
 	VPERM2F128     $0x01, Y2, Y2, Y3
@@ -28838,7 +28880,7 @@ repeat1064:
 	ADDQ           CX, AX
 	ADDQ           $0x00000004, DX
 	DECQ           BX
-	JNZ            repeat1063
+	JNZ            repeat1066
 	VZEROUPPER
 	RET
 
@@ -28855,7 +28897,7 @@ TEXT ·dotsInt4VNNI(SB), NOSPLIT, $0-48
 	VBROADCASTSS bitsffff0000<>+0(SB), Y1
 	MOVQ         groups+0(FP), BX
 
-repeat1065:
+repeat1068:
 	MOVQ   a+16(FP), SI
 	MOVQ   AX, DI
 	MOVQ   groups+0(FP), R8
@@ -28866,7 +28908,7 @@ repeat1065:
 	VXORPS Y3, Y3, Y3
 	MOVQ   blocks+8(FP), R10
 
-repeat1066:
+repeat1069:
 	PREFETCHT0     512(DI)
 	PREFETCHT0     512(DI)(R8*1)
 	PREFETCHT0     512(DI)(R8*2)
@@ -28912,7 +28954,7 @@ repeat1066:
 	ADDQ           $0x00000012, DI
 	ADDQ           $0x00000012, R9
 	DECQ           R10
-	JNZ            repeat1066
+	JNZ            repeat1069
 	VHADDPS        Y3, Y2, Y2
 	VHADDPS        Y2, Y2, Y2
 	VPERM2F128     $0x01, Y2, Y2, Y3
@@ -28934,7 +28976,7 @@ repeat1066:
 	ADDQ           CX, AX
 	ADDQ           $0x00000004, DX
 	DECQ           BX
-	JNZ            repeat1065
+	JNZ            repeat1068
 	VZEROUPPER
 	RET
 
@@ -28943,7 +28985,7 @@ repeat1066:
 TEXT ·tileInt4AVX2(SB), NOSPLIT, $0-56
 	MOVQ rows+0(FP), AX
 	CMPQ AX, $0x00000004
-	JNE  skip1067
+	JNE  skip1070
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	LEAQ (AX)(CX*2), DX
@@ -28956,7 +28998,7 @@ TEXT ·tileInt4AVX2(SB), NOSPLIT, $0-56
 	ADDQ DI, R8
 	MOVQ blocks+8(FP), R9
 
-repeat1068:
+repeat1071:
 	VMOVUPS      (BX), Y0
 	VMOVUPS      32(BX), Y1
 	VBROADCASTSS (AX), Y2
@@ -29195,13 +29237,13 @@ repeat1068:
 	ADDQ         $0x00000028, DX
 	ADDQ         $0x00000240, BX
 	DECQ         R9
-	JNZ          repeat1068
+	JNZ          repeat1071
 	VZEROUPPER
 	RET
 
-skip1067:
+skip1070:
 	CMPQ AX, $0x00000003
-	JNE  skip1069
+	JNE  skip1072
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), DX
@@ -29210,7 +29252,7 @@ skip1067:
 	SHLQ $0x02, SI
 	MOVQ blocks+8(FP), DI
 
-repeat1070:
+repeat1073:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      32(DX), Y1
 	VBROADCASTSS (AX), Y2
@@ -29394,13 +29436,13 @@ repeat1070:
 	ADDQ         $0x00000028, AX
 	ADDQ         $0x00000240, DX
 	DECQ         DI
-	JNZ          repeat1070
+	JNZ          repeat1073
 	VZEROUPPER
 	RET
 
-skip1069:
+skip1072:
 	CMPQ AX, $0x00000002
-	JNE  skip1071
+	JNE  skip1074
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), DX
@@ -29409,7 +29451,7 @@ skip1069:
 	SHLQ $0x02, SI
 	MOVQ blocks+8(FP), DI
 
-repeat1072:
+repeat1075:
 	VMOVUPS      (DX), Y0
 	VMOVUPS      32(DX), Y1
 	VBROADCASTSS (AX), Y2
@@ -29539,13 +29581,13 @@ repeat1072:
 	ADDQ         $0x00000028, AX
 	ADDQ         $0x00000240, DX
 	DECQ         DI
-	JNZ          repeat1072
+	JNZ          repeat1075
 	VZEROUPPER
 	RET
 
-skip1071:
+skip1074:
 	CMPQ AX, $0x00000001
-	JNE  skip1073
+	JNE  skip1076
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), CX
@@ -29554,7 +29596,7 @@ skip1071:
 	SHLQ $0x02, BX
 	MOVQ blocks+8(FP), BX
 
-repeat1074:
+repeat1077:
 	VMOVUPS      (CX), Y0
 	VMOVUPS      32(CX), Y1
 	VBROADCASTSS (AX), Y2
@@ -29630,11 +29672,11 @@ repeat1074:
 	ADDQ         $0x00000028, AX
 	ADDQ         $0x00000240, CX
 	DECQ         BX
-	JNZ          repeat1074
+	JNZ          repeat1077
 	VZEROUPPER
 	RET
 
-skip1073:
+skip1076:
 	RET
 
 // func tileInt4VNNI(rows int, blocks int, a *byte, aRow int, b *byte, c *float32, cRow int)
@@ -29642,7 +29684,7 @@ skip1073:
 TEXT ·tileInt4VNNI(SB), NOSPLIT, $0-56
 	MOVQ rows+0(FP), AX
 	CMPQ AX, $0x00000004
-	JNE  skip1075
+	JNE  skip1078
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	LEAQ (AX)(CX*2), DX
@@ -29655,7 +29697,7 @@ TEXT ·tileInt4VNNI(SB), NOSPLIT, $0-56
 	ADDQ DI, R8
 	MOVQ blocks+8(FP), R9
 
-repeat1076:
+repeat1079:
 	VMOVUPS      (BX), Z0
 	VMOVUPS      64(BX), Z1
 	VBROADCASTSS (AX), Z2
@@ -29830,13 +29872,13 @@ repeat1076:
 	ADDQ         $0x00000028, DX
 	ADDQ         $0x00000480, BX
 	DECQ         R9
-	JNZ          repeat1076
+	JNZ          repeat1079
 	VZEROUPPER
 	RET
 
-skip1075:
+skip1078:
 	CMPQ AX, $0x00000003
-	JNE  skip1077
+	JNE  skip1080
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), DX
@@ -29845,7 +29887,7 @@ skip1075:
 	SHLQ $0x02, SI
 	MOVQ blocks+8(FP), DI
 
-repeat1078:
+repeat1081:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VBROADCASTSS (AX), Z2
@@ -29981,13 +30023,13 @@ repeat1078:
 	ADDQ         $0x00000028, AX
 	ADDQ         $0x00000480, DX
 	DECQ         DI
-	JNZ          repeat1078
+	JNZ          repeat1081
 	VZEROUPPER
 	RET
 
-skip1077:
+skip1080:
 	CMPQ AX, $0x00000002
-	JNE  skip1079
+	JNE  skip1082
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), DX
@@ -29996,7 +30038,7 @@ skip1077:
 	SHLQ $0x02, SI
 	MOVQ blocks+8(FP), DI
 
-repeat1080:
+repeat1083:
 	VMOVUPS      (DX), Z0
 	VMOVUPS      64(DX), Z1
 	VBROADCASTSS (AX), Z2
@@ -30094,13 +30136,13 @@ repeat1080:
 	ADDQ         $0x00000028, AX
 	ADDQ         $0x00000480, DX
 	DECQ         DI
-	JNZ          repeat1080
+	JNZ          repeat1083
 	VZEROUPPER
 	RET
 
-skip1079:
+skip1082:
 	CMPQ AX, $0x00000001
-	JNE  skip1081
+	JNE  skip1084
 	MOVQ a+16(FP), AX
 	MOVQ aRow+24(FP), CX
 	MOVQ b+32(FP), CX
@@ -30109,7 +30151,7 @@ skip1079:
 	SHLQ $0x02, BX
 	MOVQ blocks+8(FP), BX
 
-repeat1082:
+repeat1085:
 	VMOVUPS      (CX), Z0
 	VMOVUPS      64(CX), Z1
 	VBROADCASTSS (AX), Z2
@@ -30169,11 +30211,11 @@ repeat1082:
 	ADDQ         $0x00000028, AX
 	ADDQ         $0x00000480, CX
 	DECQ         BX
-	JNZ          repeat1082
+	JNZ          repeat1085
 	VZEROUPPER
 	RET
 
-skip1081:
+skip1084:
 	RET
 
 // func fitAVX2(codes *float32, along *float32, squares *float32, values *float32, inverse *float32, low float32, high float32)
@@ -30190,7 +30232,7 @@ TEXT ·fitAVX2(SB), NOSPLIT, $0-48
 	VBROADCASTSS X1, Y1
 	MOVQ         $0x00000004, DI
 
-repeat1083:
+repeat1086:
 	VXORPS       Y2, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	VMOVUPS      (SI), Y4
@@ -30618,7 +30660,7 @@ repeat1083:
 	ADDQ         $0x00000020, BX
 	ADDQ         $0x00000020, SI
 	DECQ         DI
-	JNZ          repeat1083
+	JNZ          repeat1086
 	VZEROUPPER
 	RET
 
@@ -30650,9 +30692,9 @@ TEXT ·adamAVX2(SB), NOSPLIT, $0-104
 	VBROADCASTSS 28(DI), Y7
 	VBROADCASTSS 32(DI), Y8
 	CMPQ         AX, $0x00000008
-	JLT          done1085
+	JLT          done1088
 
-while1084:
+while1087:
 	VMOVUPS      (CX), Y9
 	VMOVUPS      (DX), Y10
 	VMOVUPS      (BX), Y11
@@ -30686,11 +30728,11 @@ while1084:
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while1084
+	JGE          while1087
 
-done1085:
+done1088:
 	CMPQ         AX, $0x00000000
-	JEQ          skip1086
+	JEQ          skip1089
 	MOVQ         AX, DI
 	NEGQ         DI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -30723,7 +30765,7 @@ done1085:
 	VMASKMOVPS   Y11, Y9, (BX)
 	VMASKMOVPS   Y3, Y9, (SI)
 
-skip1086:
+skip1089:
 	VZEROUPPER
 	RET
 
@@ -30741,9 +30783,9 @@ TEXT ·descendAVX2(SB), NOSPLIT, $0-56
 	VBROADCASTSS 4(BX), Y1
 	VBROADCASTSS 8(BX), Y2
 	CMPQ         AX, $0x00000008
-	JLT          done1088
+	JLT          done1091
 
-while1087:
+while1090:
 	VMOVUPS      (CX), Y3
 	VMOVUPS      (DX), Y4
 	VBROADCASTSS bits00000000<>+0(SB), Y5
@@ -30759,11 +30801,11 @@ while1087:
 	ADDQ         $0x00000020, DX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while1087
+	JGE          while1090
 
-done1088:
+done1091:
 	CMPQ         AX, $0x00000000
-	JEQ          skip1089
+	JEQ          skip1092
 	MOVQ         AX, BX
 	NEGQ         BX
 	LEAQ         laneMasks<>+0(SB), AX
@@ -30780,7 +30822,7 @@ done1088:
 	VFNMADD231PS Y2, Y0, Y1
 	VMASKMOVPS   Y1, Y3, (CX)
 
-skip1089:
+skip1092:
 	VZEROUPPER
 	RET
 
@@ -30805,9 +30847,9 @@ TEXT ·momentumAVX2(SB), NOSPLIT, $0-80
 	VBROADCASTSS 16(SI), Y4
 	VBROADCASTSS 20(SI), Y5
 	CMPQ         AX, $0x00000008
-	JLT          done1091
+	JLT          done1094
 
-while1090:
+while1093:
 	VMOVUPS      (CX), Y6
 	VMOVUPS      (DX), Y7
 	VMOVUPS      (BX), Y8
@@ -30834,11 +30876,11 @@ while1090:
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x00000008, AX
 	CMPQ         AX, $0x00000008
-	JGE          while1090
+	JGE          while1093
 
-done1091:
+done1094:
 	CMPQ         AX, $0x00000000
-	JEQ          skip1092
+	JEQ          skip1095
 	MOVQ         AX, SI
 	NEGQ         SI
 	LEAQ         laneMasks<>+0(SB), AX
@@ -30865,7 +30907,7 @@ done1091:
 	VMASKMOVPS   Y0, Y6, (CX)
 	VMASKMOVPS   Y1, Y6, (BX)
 
-skip1092:
+skip1095:
 	VZEROUPPER
 	RET
 
@@ -30883,9 +30925,9 @@ TEXT ·sumSquaresWideAVX2(SB), NOSPLIT, $0-32
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
 	CMPQ   AX, $0x00000020
-	JLT    done1094
+	JLT    done1097
 
-while1093:
+while1096:
 	VCVTPS2PD   (CX), Y8
 	VFMADD231PD Y8, Y8, Y0
 	VCVTPS2PD   16(CX), Y8
@@ -30905,13 +30947,13 @@ while1093:
 	ADDQ        $0x00000080, CX
 	SUBQ        $0x00000020, AX
 	CMPQ        AX, $0x00000020
-	JGE         while1093
+	JGE         while1096
 
-done1094:
+done1097:
 	CMPQ AX, $0x00000008
-	JLT  done1096
+	JLT  done1099
 
-while1095:
+while1098:
 	VMOVUPS     (CX), Y8
 	VCVTPS2PD   X8, Y9
 	VFMADD231PD Y9, Y9, Y0
@@ -30921,11 +30963,11 @@ while1095:
 	ADDQ        $0x00000020, CX
 	SUBQ        $0x00000008, AX
 	CMPQ        AX, $0x00000008
-	JGE         while1095
+	JGE         while1098
 
-done1096:
+done1099:
 	CMPQ        AX, $0x00000000
-	JEQ         skip1097
+	JEQ         skip1100
 	MOVQ        AX, DX
 	NEGQ        DX
 	LEAQ        laneMasks<>+0(SB), AX
@@ -30937,7 +30979,7 @@ done1096:
 	VCVTPS2PD   X8, Y8
 	VFMADD231PD Y8, Y8, Y1
 
-skip1097:
+skip1100:
 	VADDPD     Y0, Y1, Y0
 	VADDPD     Y0, Y2, Y0
 	VADDPD     Y0, Y3, Y0

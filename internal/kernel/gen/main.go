@@ -35,6 +35,7 @@ func main() {
 		w.extreme("min", 0)
 	}
 	avx2.tile("doubleTile", double)
+	copyEveryOther()
 	casts()
 	blocks()
 	// Memory limits these, so wider vectors would gain nothing.

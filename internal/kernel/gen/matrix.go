@@ -220,6 +220,31 @@ func (w width) copyRows() {
 	finish()
 }
 
+// copyEveryOther is copyRows for a source whose columns are two apart, and at least a vector of them. It touches no others.
+func copyEveryOther() {
+	w := avx2
+	w.function("copyEveryOther", "func(rows, columns int, dst *float32, dstRow int, src *float32, srcRow int)")
+	dst, dstRow, src, srcRow, columns := argument("dst"), stride("dstRow"), argument("src"), stride("srcRow"), argument("columns")
+	copyVector := func(to, from Mem) {
+		// The second load starts a lane early, so as to end at the last element.
+		pairs := w.emit(VSHUFPS, U8(0b11_01_10_00), from.Offset(w.bytes()-4), w.load(from))
+		VMOVUPS(w.emit(VPERMPD, U8(0b11_01_10_00), pairs), to)
+	}
+	repeat(argument("rows"), func() {
+		to, from, left := clone(dst), clone(src), clone(columns)
+		while(left, w.lanes, func() {
+			copyVector(Mem{Base: to}, Mem{Base: from})
+			advance(w.bytes(), to)
+			advance(2*w.bytes(), from)
+		})
+		// The last vector overlaps the one before it.
+		copyVector(Mem{Base: to, Index: left, Scale: 4, Disp: -w.bytes()}, Mem{Base: from, Index: left, Scale: 8, Disp: -2 * w.bytes()})
+		ADDQ(dstRow, dst)
+		ADDQ(srcRow, src)
+	})
+	finish()
+}
+
 // transpose turns squares of one vector a side, which lie side by side in src, and stacks them in dst.
 func (w width) transpose(s stored) {
 	w.function("transpose"+s.suffix, "func(squares int, dst *float32, dstRow int, src *"+s.goType+", srcRow int)")
