@@ -214,7 +214,9 @@ $(TORCH)/ready:
 # conda-forge's NumPy loads an MKL that breaks Paddle's, and its llama.cpp has no vector instructions.
 $(PEERS)/ready:
 	$(install_torch)
-	$(PEERS)/bin/python -m pip install --quiet gguf jax matplotlib onnx onnxruntime paddlepaddle
+	$(PEERS)/bin/python -m pip install --quiet cmake gguf jax matplotlib onnx onnxruntime paddlepaddle
+	micromamba install --yes --quiet --prefix "$(abspath $(PEERS))" --channel conda-forge --no-deps 'libopenblas=*=openmp*' libgfortran5
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF" $(PEERS)/bin/python -m pip install --quiet --no-cache-dir llama-cpp-python==0.3.36
+	[ "$$(uname -m)" != x86_64 ] || sh bench/llama/build_for_avx2.sh "$(PEERS)"
 	$(PEERS)/bin/python -m pip install --quiet --force-reinstall --no-deps numpy
 	touch $@
