@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -37,24 +38,36 @@ func pythonSources(ops []*autograd.Op) map[string]string {
 	return files
 }
 
+// pythonModule writes functions, or with methods, a base of Tensor. That cannot import the class, so it is generic in it.
 func pythonModule(ops []*autograd.Op, methods bool) string {
 	var names, bindings, results, functions strings.Builder
+	imports := "from .._tensor import tensor_op as _op\n"
+	if methods {
+		imports = "from .. import _c\nfrom .. import _generic as _t\nfrom .._operators import Operators\n"
+	} else if slices.ContainsFunc(ops, func(op *autograd.Op) bool { return op.Results != 0 }) {
+		imports += "from .._tensor import tuple_op as _tuple_op\n"
+	}
 	for _, op := range ops {
-		binder := "op"
+		binder := "_op"
 		if op.Results != 0 {
-			binder = "tuple_op"
+			binder = "_tuple_op"
+		}
+		if methods {
+			binder = "_c." + binder[1:]
 		}
 		fmt.Fprintf(&names, "    %q,\n", pythonName(op))
-		fmt.Fprintf(&bindings, "_%s = _c.%s(%q)\n", op.Name, binder, op.Name)
-		if op.Fields != nil && methods {
-			fmt.Fprintf(&results, "from .main import %s\n", resultClass(op))
-		} else if op.Fields != nil {
-			fmt.Fprintf(&functions, "\n\nclass %s(NamedTuple):\n    \"\"\"What %s returns.\"\"\"\n\n    %s: _t.Tensor\n",
-				resultClass(op), op.Name, strings.Join(op.Fields, ": _t.Tensor\n    "))
+		fmt.Fprintf(&bindings, "_%s = %s(%q)\n", op.Name, binder, op.Name)
+		switch {
+		case op.Fields == nil:
+		case methods:
+			results.WriteString(resultSource(op, "NamedTuple, Generic[_t.Tensor]"))
+		case isMethod(op):
+			imports += "from .methods import " + resultClass(op) + "\n"
+		default:
+			results.WriteString(resultSource(op, "NamedTuple"))
 		}
 		functions.WriteString(pythonFunction(op, methods))
 	}
-	imports, exports := "from .. import _c\n", "__all__ = [\n"+names.String()+"]\n\n"
 	if slices.ContainsFunc(ops, func(op *autograd.Op) bool { return op.Creates }) {
 		imports += "from .._device import create as _create\n"
 	}
@@ -64,16 +77,28 @@ func pythonModule(ops []*autograd.Op, methods bool) string {
 	if slices.ContainsFunc(ops, func(op *autograd.Op) bool { return op.TakesDim }) {
 		imports += "from .._foreign import takes_dim as _takes_dim\n"
 	}
+	if methods {
+		return "# " + notice + "\n# mypy: disable-error-code=\"no-any-return\"\nfrom __future__ import annotations\n\n" +
+			"from typing import Generic, NamedTuple\n\n" + imports + "\n" + bindings.String() + results.String() +
+			"\n\nclass Methods(Operators[_t.Tensor]):\n    \"\"\"The ops that are also methods of a tensor.\"\"\"\n\n    __slots__ = ()\n" +
+			genericAliases.ReplaceAllString(functions.String(), "$0[_t.Tensor]")
+	}
 	typing := "TYPE_CHECKING"
-	if strings.Contains(functions.String(), "(NamedTuple)") {
+	if results.Len() > 0 {
 		typing += ", NamedTuple"
 	}
-	if methods {
-		imports, exports = imports+results.String(), ""
-		bindings.WriteString("\n\nclass Methods(_c.TensorBase):\n    \"\"\"The ops that are also methods of a tensor.\"\"\"\n\n    __slots__ = ()\n")
-	}
 	return "# " + notice + "\nfrom __future__ import annotations\n\nfrom typing import " + typing + "\n\n" + imports +
-		"\nif TYPE_CHECKING:\n    from .. import _types as _t\n\n" + exports + bindings.String() + functions.String()
+		"\nif TYPE_CHECKING:\n    from .. import _types as _t\n\n__all__ = [\n" + names.String() + "]\n\n" +
+		bindings.String() + results.String() + functions.String()
+}
+
+var genericAliases = regexp.MustCompile(`_t\.(TensorLike|Operand)\b`)
+
+func isMethod(op *autograd.Op) bool { return slices.Contains(op.Python, "Tensor") }
+
+func resultSource(op *autograd.Op, bases string) string {
+	return fmt.Sprintf("\n\nclass %s(%s):\n    \"\"\"What %s returns.\"\"\"\n\n    %s: _t.Tensor\n",
+		resultClass(op), bases, op.Name, strings.Join(op.Fields, ": _t.Tensor\n    "))
 }
 
 func takesAxes(op *autograd.Op) bool {
@@ -140,6 +165,9 @@ func pythonFunction(op *autograd.Op, method bool) string {
 	}
 	if op.Fields != nil {
 		result, value = resultClass(op), resultClass(op)+"._make("+value+")"
+		if isMethod(op) {
+			result += "[_t.Tensor]"
+		}
 	}
 	if op.Creates {
 		value = fmt.Sprintf("_create(%q, _%[1]s, device, requires_grad, %s)", op.Name, strings.Join(passed, ", "))

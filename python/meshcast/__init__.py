@@ -5,26 +5,10 @@ and get the values and gradients of the dense program.
 """
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
-from . import (
-    _asarray,
-    _c,
-    _dtypes,
-    _errors,
-    _foreign,
-    _inspection,
-    _site,
-    autograd,
-    dist,
-    linalg,
-    models,
-    nn,
-    optim,
-    testing,
-)
+from . import _c, _converting, _dtypes, _errors, _job, _lazy, _site, _tensor
 from ._asarray import asarray, from_dlpack
-from ._compile import Compiled, compile
-from ._custom_op import CustomOp, custom_op
 from ._device import default_device, devices, get_default_device
 from ._dtypes import (
     DType,
@@ -51,31 +35,10 @@ from ._errors import (
     Error,
     MeshError,
 )
-from ._files import load, save
 from ._generated.main import *  # noqa: F403
 from ._generated.main import __all__ as _ops
-from ._gpu import get_gpu_options, set_gpu_options
-from ._inspection import (
-    __array_namespace_info__,
-    broadcast_shapes,
-    can_cast,
-    finfo,
-    iinfo,
-    isdtype,
-    result_type,
-)
-from ._local import recompute
 from ._manipulation import broadcast_arrays
-from ._op_library import get_include, load_op_library
 from ._random import Generator, manual_seed
-from ._runtime import (
-    empty_cache,
-    get_num_threads,
-    memory_stats,
-    reset_peak_memory,
-    set_num_threads,
-    sync,
-)
 from ._scope import (
     autocast,
     conversion_policy,
@@ -87,25 +50,82 @@ from ._scope import (
 )
 from ._spellings import allclose, astype, einsum, median, meshgrid, tensordot
 from ._tensor import Tensor
-from ._trace import Trace, trace
 from ._version import __version__
-from .autograd import grad
 
-__array_api_version__ = _inspection.API_VERSIONS[-1]
+# The rest would double the time of the import.
+if TYPE_CHECKING:
+    from . import autograd, dist, linalg, models, nn, optim, testing
+    from ._compile import Compiled, compile
+    from ._custom_op import CustomOp, custom_op
+    from ._files import load, save
+    from ._gpu import get_gpu_options, set_gpu_options
+    from ._inspection import (
+        __array_namespace_info__,
+        broadcast_shapes,
+        can_cast,
+        finfo,
+        iinfo,
+        isdtype,
+        result_type,
+    )
+    from ._local import recompute
+    from ._op_library import get_include, load_op_library
+    from ._runtime import (
+        empty_cache,
+        get_num_threads,
+        memory_stats,
+        reset_peak_memory,
+        set_num_threads,
+        sync,
+    )
+    from ._trace import Trace, trace
+    from .autograd import grad
+
+_lazy.defer(
+    globals(),
+    ["autograd", "dist", "linalg", "models", "nn", "optim", "testing", "_go"],
+    {
+        "_compile": ["Compiled", "compile"],
+        "_custom_op": ["CustomOp", "custom_op"],
+        "_files": ["load", "save"],
+        "_gpu": ["get_gpu_options", "set_gpu_options"],
+        "_inspection": [
+            "__array_namespace_info__",
+            "broadcast_shapes",
+            "can_cast",
+            "finfo",
+            "iinfo",
+            "isdtype",
+            "result_type",
+        ],
+        "_local": ["recompute"],
+        "_op_library": ["get_include", "load_op_library"],
+        "_runtime": [
+            "empty_cache",
+            "get_num_threads",
+            "memory_stats",
+            "reset_peak_memory",
+            "set_num_threads",
+            "sync",
+        ],
+        "_trace": ["Trace", "trace"],
+        "autograd": ["grad"],
+    },
+)
+
+__array_api_version__ = _tensor.API_VERSIONS[-1]
 newaxis = None
-# Hidden from type checkers, which would otherwise accept any name.
-globals()["__getattr__"] = _foreign.missing_function
 
 _c.configure(
     Tensor,
     _dtypes.ALL,
     _errors.make_error,
-    _asarray.coerce,
+    _converting.coerce,
     _site.site,
     _site.warn,
     _site.warn_if_rebinding,
 )
-dist._process.join()
+_job.join()
 
 __all__ = [
     "CheckpointError",

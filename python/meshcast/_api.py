@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import _c
 from ._errors import ArgumentValueError, wrong_type
-
-if TYPE_CHECKING:
-    from ._tensor import Tensor
 
 # The mc_kind values of meshcast.h.
 KIND_DTYPE, KIND_HANDLE, KIND_REPLICATE, KIND_SHARD, KIND_PARTIAL = range(6, 11)
@@ -28,7 +25,7 @@ class Handle(_c.Token):
         super().__init__(KIND_HANDLE, handle)
 
 
-def callback(function: Callable[[tuple[Any, ...]], Sequence[Tensor | None]]) -> Handle:
+def callback(function: Callable[[tuple[Any, ...]], Sequence[_c.TensorBase | None]]) -> Handle:
     """Returns a handle through which Go can call a function of tensors and Nones."""
     return Handle(_c.callback(function))
 

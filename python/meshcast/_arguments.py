@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ._asarray import as_optional_tensor, as_tensor
 from ._errors import ArgumentTypeError, ArgumentValueError, wrong_type
-from ._tensor import Tensor
+from ._tensor import Tensor, as_optional_tensor, as_tensor
+
+ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 _MAX_DEPTH = 4
 _MAX_ENTRIES = 2**17
@@ -26,7 +27,7 @@ def signature_of(op: str, name: str, function: Any) -> inspect.Signature:
     if not isinstance(function, np.ufunc):
         with contextlib.suppress(TypeError, ValueError):
             return inspect.signature(function)
-    return inspect.signature(lambda *args, **kwargs: None)
+    return ANY_ARGUMENTS
 
 
 class _Slot:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from . import _api, _go
 from ._arguments import Arguments, signature_of
-from ._asarray import as_tensor, coerce
+from ._converting import coerce
 from ._dtypes import DType
 from ._errors import ArgumentTypeError, wrong_type
-from ._tensor import Tensor
+from ._tensor import Tensor, as_tensor
 
 _Backward = TypeVar("_Backward", bound=Callable[..., Any])
 

@@ -5,31 +5,32 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 
-from . import _api, _c, _go
+from . import _api, _c, _go_core
 from ._errors import ArgumentValueError, Error, blamed, renamed
 from ._scope import Setting
 
-if TYPE_CHECKING:
-    from ._tensor import Tensor
-
 Device: TypeAlias = Literal["cpu", "meta", "cuda", "xla_cpu"]
+
+_Tensor = TypeVar("_Tensor", bound=_c.TensorBase)
 
 _NAMES = get_args(Device)
 _to_device = _c.op("to_device")
 
-_go.set_package_folders([os.fsencode(folder) for folder in sys.path if isinstance(folder, str)])
+_go_core.set_package_folders(
+    [os.fsencode(folder) for folder in sys.path if isinstance(folder, str)]
+)
 
 
 def devices() -> list[Device]:
     """Returns the names of the devices that work here. It loads their plugins to find out."""
-    return list(_go.devices())
+    return list(_go_core.devices())
 
 
 def _starts_on_cpu() -> bool:
     try:
-        return _go.scope_device() == "cpu"
+        return _go_core.scope_device() == "cpu"
     except Error:
         # A bad MESHCAST_DEVICE is raised where a tensor is made, and not by the import.
         return False
@@ -41,7 +42,7 @@ class default_device(Setting):
     Outside any block that is the one that ``MESHCAST_DEVICE`` names, or ``"cpu"``.
     """
 
-    _access = _go.scope_device, _go.scope_with_device
+    _access = _go_core.scope_device, _go_core.scope_with_device
     # Until this is true, nobody needs to ask Go.
     _ever_set = not _starts_on_cpu()
 
@@ -52,7 +53,7 @@ class default_device(Setting):
 
 def get_default_device() -> Device:
     """Returns the device on which this thread makes its tensors."""
-    return _go.scope_device() if default_device._ever_set else "cpu"
+    return _go_core.scope_device() if default_device._ever_set else "cpu"
 
 
 def named_device(op: str, device: object) -> Device:
@@ -60,7 +61,7 @@ def named_device(op: str, device: object) -> Device:
     if not isinstance(device, str) or device not in _NAMES:
         raise ArgumentValueError(f"{op}: device must be one of {_NAMES}, got {device!r}")
     try:
-        _go.device_check(cast(Device, device))
+        _go_core.device_check(cast(Device, device))
     except Error as error:
         raise blamed(error, op) from None
     return cast(Device, device)
@@ -72,17 +73,17 @@ def check_device(op: str, device: object) -> None:
         named_device(op, device)
 
 
-def moved(op: str, tensor: Tensor, device: object, *, remember: bool = False) -> Tensor:
+def moved(op: str, tensor: _Tensor, device: object, *, remember: bool = False) -> _Tensor:
     """Returns the tensor on a device, or itself if it is there or the device is None.
 
     With ``remember``, a meta result keeps the values for ``materialize``.
     """
-    if device is None or named_device(op, device) == tensor.device:
+    if device is None or named_device(op, device) == _go_core.tensor_device(tensor):
         return tensor
-    return _to_device(tensor, device, remember)
+    return cast(_Tensor, _to_device(tensor, device, remember))
 
 
-def from_host(op: str, tensor: Tensor, device: object) -> Tensor:
+def from_host(op: str, tensor: _Tensor, device: object) -> _Tensor:
     """Takes a tensor that was just made from the host's data to a device, or the default one."""
     if device is None and not default_device._ever_set:
         return tensor
@@ -90,24 +91,24 @@ def from_host(op: str, tensor: Tensor, device: object) -> Tensor:
 
 
 def create(
-    op: str, creator: Callable[..., Tensor], device: object, requires_grad: bool, *args: Any
-) -> Tensor:
+    op: str, creator: Callable[..., _Tensor], device: object, requires_grad: bool, *args: Any
+) -> _Tensor:
     """Calls a creation op, with the arguments that every one has."""
     if device is None:
         made = creator(*args)
         return made if requires_grad is False else new_leaf(op, made, requires_grad)
     name = named_device(op, device)
     if isinstance(args[0], _c.TensorBase):
-        args = _go.tensor_template(cast("Tensor", args[0]), name), *args[1:]
+        args = _go_core.tensor_template(args[0], name), *args[1:]
     with default_device(name):
         return new_leaf(op, moved(op, creator(*args), name, remember=True), requires_grad)
 
 
-def new_leaf(op: str, tensor: Tensor, requires_grad: bool) -> Tensor:
+def new_leaf(op: str, tensor: _Tensor, requires_grad: bool) -> _Tensor:
     """Has a tensor that was just made require a gradient, if it should."""
     if _api.flag(op, "requires_grad", requires_grad):
         try:
-            _go.set_requires_grad(tensor, True)
+            _go_core.set_requires_grad(tensor, True)
         except Error as error:
             raise renamed(error, op) from None
     return tensor

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _api, _c, _dtypes, _go
+from . import _api, _c, _dtypes, _go_core
 from ._device import Device, default_device, devices
 from ._dtypes import DType
 from ._errors import ArgumentValueError, ExchangeError, wrong_type
 from ._mesh import Replicate
-
-if TYPE_CHECKING:
-    from ._tensor import Tensor
+from ._placed import Placed
 
 CPU_DEVICE = (1, 0)
 # These are kDLCPU and kDLCUDA.
@@ -32,20 +30,20 @@ _unshard = _c.op("unshard_dtensor")
 
 
 def _ordinals(device: Device) -> list[int]:
-    return list(_go.device_ordinals(device))
+    return list(_go_core.device_ordinals(device))
 
 
-def _locate(tensor: Tensor) -> tuple[int | None, tuple[int, int]]:
+def _locate(tensor: Placed[Any]) -> tuple[int | None, tuple[int, int]]:
     """Returns the unit of a tensor that is on XLA, and DLPack's name for where the tensor is."""
     if tensor.device not in _DEVICE_TYPES:
         return None, CPU_DEVICE
-    unit = _go.tensor_unit(tensor)
+    unit = _go_core.tensor_unit(tensor)
     return unit, (_DEVICE_TYPES[tensor.device], _ordinals(tensor.device)[unit])
 
 
-def place_of(tensor: Tensor) -> tuple[int, int]:
+def place_of(tensor: Placed[Any]) -> tuple[int, int]:
     """Returns DLPack's type and number for the memory that export shares."""
-    return _locate(tensor)[1]
+    return _locate(tensor.detach())[1]
 
 
 def _check_stream(stream: object, place: tuple[int, int]) -> None:
@@ -59,9 +57,10 @@ def _check_stream(stream: object, place: tuple[int, int]) -> None:
 
 
 def export(
-    tensor: Tensor, stream: object, max_version: Any, device: Any, copy: bool | None
+    tensor: Placed[Any], stream: object, max_version: Any, device: Any, copy: bool | None
 ) -> object:
     """Returns a capsule with the global value. Only one that can say "read-only" shares memory."""
+    tensor = tensor.detach()
     unit, place = _locate(tensor)
     if device is not None and (not isinstance(device, tuple) or device not in (place, CPU_DEVICE)):
         allowed = "" if place == CPU_DEVICE else f" or the tensor's own, {place},"
@@ -127,12 +126,14 @@ class Opened(NamedTuple):
         interface = {"data": (self.address, True), "shape": self.shape, "strides": steps or None}
         return np.asarray(_Borrowed(self.owner, {**interface, "typestr": stored.str, "version": 3}))
 
-    def as_tensor(self, device: Device, unit: int = 0) -> Tensor:
+    def as_tensor(self, device: Device, unit: int = 0) -> Placed[Any]:
         """Returns a tensor on the memory, which must be that of the device's unit."""
         if 0 in self.shape:
-            return _c.from_buffer(self.as_array(), self.dtype._word, False).to_device(device)
+            empty: Placed[Any] = _c.from_buffer(self.as_array(), self.dtype._word, False)
+            return empty.to_device(device)
         with default_device(device):
-            return _c.view_capsule(self.owner, self.dtype._word, unit)
+            shared: Placed[Any] = _c.view_capsule(self.owner, self.dtype._word, unit)
+        return shared
 
 
 def open_memory(
@@ -156,7 +157,7 @@ def open_memory(
     return Opened(owner, address, shape, strides, dtype)
 
 
-def borrow_from_gpu(producer: Any, copy: bool | None) -> Tensor | None:
+def borrow_from_gpu(producer: Any, copy: bool | None) -> Placed[Any] | None:
     """Returns a tensor on a producer's memory if that is on one of this process's GPUs."""
     kind, ordinal = getattr(producer, "__dlpack_device__", lambda: CPU_DEVICE)()
     if kind != _DEVICE_TYPES["cuda"] or "cuda" not in devices() or ordinal not in _ordinals("cuda"):

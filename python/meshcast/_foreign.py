@@ -18,7 +18,7 @@ REMEDIES = {
     "chunk": "use x.split(parts, axis=axis)",
     "clamp": "use mc.clip",
     "contiguous": "leave it out, since every op takes any strides",
-    "cpu": "leave it out, since every tensor is on the CPU",
+    "cpu": 'use x.to_device("cpu")',
     "cumsum": "use mc.cumulative_sum",
     "dim": "use x.ndim",
     "double": "use x.astype(mc.float64)",
@@ -148,7 +148,7 @@ class Size:
 
 
 def missing_function(name: str) -> NoReturn:
-    """Serves as the package's ``__getattr__``."""
+    """Refuses a name that the package lacks."""
     remedy = f": {FUNCTION_REMEDIES[name]}" if name in FUNCTION_REMEDIES else ""
     raise MissingAttributeError(f"module 'meshcast' has no attribute {name!r}{remedy}")
 

@@ -6,15 +6,62 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from struct import Struct
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from . import _c, _dtypes, _wire
+from . import _c, _dtypes, _go_core, _wire
 from ._api import Handle
 from ._c import Token, call, gopy
+from ._dtypes import DType
+from ._tensor import Tensor
 
-if TYPE_CHECKING:
-    from ._dtypes import DType
-    from ._tensor import Tensor
+Device = _go_core.Device
+Precision = _go_core.Precision
+Policy = _go_core.Policy
+PlacementKind = _go_core.PlacementKind
+Grid = _go_core.Grid
+Placement = _go_core.Placement
+Pair = _go_core.Pair
+Job = _go_core.Job
+RandomPosition = _go_core.RandomPosition
+step_is_capturing = _go_core.step_is_capturing
+step_refuse = _go_core.step_refuse
+step_repeat = _go_core.step_repeat
+set_package_folders = _go_core.set_package_folders
+devices = _go_core.devices
+device_check = _go_core.device_check
+device_ordinals = _go_core.device_ordinals
+tensor_device = _go_core.tensor_device
+tensor_unit = _go_core.tensor_unit
+set_requires_grad = _go_core.set_requires_grad
+tensor_is_leaf = _go_core.tensor_is_leaf
+set_grad = _go_core.set_grad
+backward = _go_core.backward
+register_hook = _go_core.register_hook
+remove_hook = _go_core.remove_hook
+mesh_new = _go_core.mesh_new
+mesh_grid = _go_core.mesh_grid
+mesh_dim = _go_core.mesh_dim
+mesh_slice = _go_core.mesh_slice
+tensor_mesh = _go_core.tensor_mesh
+tensor_placements = _go_core.tensor_placements
+job_describe = _go_core.job_describe
+job_leave = _go_core.job_leave
+require_memory = _go_core.require_memory
+manual_seed = _go_core.manual_seed
+generator_new = _go_core.generator_new
+generator_seed = _go_core.generator_seed
+generator_position = _go_core.generator_position
+generator_skip = _go_core.generator_skip
+scope_grad = _go_core.scope_grad
+scope_with_grad = _go_core.scope_with_grad
+scope_fusion = _go_core.scope_fusion
+scope_with_fusion = _go_core.scope_with_fusion
+scope_autocast = _go_core.scope_autocast
+scope_with_autocast = _go_core.scope_with_autocast
+scope_policy = _go_core.scope_policy
+scope_with_policy = _go_core.scope_with_policy
+scope_device = _go_core.scope_device
+scope_with_device = _go_core.scope_with_device
 
 StateKind: TypeAlias = Literal["dict", "list", "tuple", "tensor", "generator", "none", "bool", "int", "float", "str", "bytes", "refused"]
 _STATE_KIND: tuple[StateKind, ...] = get_args(StateKind)
@@ -22,7 +69,6 @@ _STATE_KIND: tuple[StateKind, ...] = get_args(StateKind)
 RandomChoice: TypeAlias = Literal["if_resuming", "restored", "kept"]
 _RANDOM_CHOICE: tuple[RandomChoice, ...] = get_args(RandomChoice)
 
-Device: TypeAlias = Literal["cpu", "meta", "xla_cpu", "cuda"]
 _DEVICE: tuple[Device, ...] = get_args(Device)
 
 Algorithm: TypeAlias = Literal["sgd", "adam", "adamw", "own"]
@@ -34,13 +80,6 @@ _DECAY: tuple[Decay, ...] = get_args(Decay)
 Style: TypeAlias = Literal["col_wise", "row_wise", "sequence", "expert"]
 _STYLE: tuple[Style, ...] = get_args(Style)
 
-Precision: TypeAlias = Literal["own", "float16", "bfloat16"]
-_PRECISION: tuple[Precision, ...] = get_args(Precision)
-
-Policy: TypeAlias = Literal["auto", "warn", "error"]
-_POLICY: tuple[Policy, ...] = get_args(Policy)
-
-PlacementKind: TypeAlias = Literal["replicate", "shard", "partial"]
 _PLACEMENT_KIND: tuple[PlacementKind, ...] = get_args(PlacementKind)
 
 Start: TypeAlias = Literal["drawn", "drawn_for_residual", "ones", "zeros"]
@@ -128,13 +167,6 @@ class ClusterFigures(NamedTuple):
 
 
 _CLUSTER_FIGURES = Struct("qqdddddddqqqq0q")
-
-
-class Pair(NamedTuple):
-    """A key with its text."""
-
-    key: str = ""
-    value: str = ""
 
 
 _PAIR = Struct("qq0q")
@@ -364,22 +396,7 @@ class EstimateFigures(NamedTuple):
 _ESTIMATE_FIGURES = Struct("qddqqqqqqqqqqq0q")
 
 
-class Grid(NamedTuple):
-    """All that there is to a mesh. Its ranks are in row-major order."""
-
-    shape: Sequence[int] = ()
-    ranks: Sequence[int] = ()
-    names: Sequence[str] = ()
-
-
 _GRID = Struct("qqqqqq0q")
-
-
-class Placement(NamedTuple):
-    """A kind, and for a shard, the axis that is cut."""
-
-    kind: PlacementKind
-    axis: int = 0
 
 
 _PLACEMENT = Struct("iq0q")
@@ -549,18 +566,6 @@ class Action(NamedTuple):
 _ACTION = Struct("qqqqdd0q")
 
 
-class Job(NamedTuple):
-    """What a process knows of the job that a launcher started."""
-
-    library: str = ""
-    environment: Sequence[Pair] = ()
-    shared: bool = False
-    warning: str = ""
-
-
-_JOB = Struct("qqqiq0q")
-
-
 class MemoryCounts(NamedTuple):
     """Counts the bytes of tensor buffers of 4 KiB or more."""
 
@@ -576,16 +581,6 @@ class MemoryCounts(NamedTuple):
 
 
 _MEMORY_COUNTS = Struct("qqqqqiqqq0q")
-
-
-class RandomPosition(NamedTuple):
-    """A generator's seed, and how many draws it has made since that."""
-
-    seed: int = 0
-    draws: int = 0
-
-
-_RANDOM_POSITION = Struct("QQ0q")
 
 
 class Conversion(NamedTuple):
@@ -1137,22 +1132,6 @@ def _get_action(words: tuple[Any, ...]) -> Action:
     )
 
 
-def _get_pair(words: tuple[Any, ...]) -> Pair:
-    return Pair(
-        _wire.text(words[0]),
-        _wire.text(words[1]),
-    )
-
-
-def _get_job(words: tuple[Any, ...]) -> Job:
-    return Job(
-        _wire.text(words[0]),
-        tuple(map(_get_pair, _wire.records(_PAIR, words[1]))),
-        bool(words[3]),
-        _wire.text(words[4]),
-    )
-
-
 def _get_memory_counts(words: tuple[Any, ...]) -> MemoryCounts:
     return MemoryCounts(
         words[0],
@@ -1164,13 +1143,6 @@ def _get_memory_counts(words: tuple[Any, ...]) -> MemoryCounts:
         words[6],
         words[7],
         words[8],
-    )
-
-
-def _get_random_position(words: tuple[Any, ...]) -> RandomPosition:
-    return RandomPosition(
-        words[0],
-        words[1],
     )
 
 
@@ -1464,23 +1436,6 @@ def tensors_metadata_digest(tensors: Sequence[Tensor]) -> int:
     return word
 
 
-def step_is_capturing() -> bool:
-    """Says whether this thread is capturing a training step."""
-    word = call(gopy.flat_StepIsCapturing)
-    return bool(word)
-
-
-def step_refuse(reason: str) -> None:
-    """Says why the training step that this thread is capturing cannot be replayed."""
-    kept = _wire.Memory()
-    call(gopy.flat_StepRefuse, kept.text(reason))
-
-
-def step_repeat(callback: Token) -> None:
-    """Runs a callback, and has each replay of the training step that this thread is capturing run it first."""
-    call(gopy.flat_StepRepeat, callback._word)
-
-
 def step_once() -> None:
     """Says that the training step that this thread is capturing does what no later one will, such as making state."""
     call(gopy.flat_StepOnce)
@@ -1500,26 +1455,6 @@ def step_input(callback: Token) -> Tensor:
     return _c.adopt(word)
 
 
-def set_package_folders(folders: Sequence[bytes]) -> None:
-    """Says where Python's packages are, among which are XLA's plugins. No other thread may be using meshcast yet."""
-    kept = _wire.Memory()
-    call(gopy.flat_SetPackageFolders, *kept.numbers("q", [kept.hold(item) for item in folders]))
-
-
-def devices() -> tuple[Device, ...]:
-    """Lists those that work here. It loads their plugins to find out."""
-    address = call(gopy.flat_Devices)
-    try:
-        return tuple([_DEVICE[item] for item in _wire.numbers("i", address)])
-    finally:
-        _c.free(address)
-
-
-def device_check(device: Device) -> None:
-    """Fails, and says why, unless the device works here."""
-    call(gopy.flat_DeviceCheck, _DEVICE.index(device))
-
-
 def device_describe(device: Device) -> str:
     """Says which GPUs, or stand-ins for them, this process has for one of XLA's devices."""
     address = call(gopy.flat_DeviceDescribe, _DEVICE.index(device))
@@ -1527,27 +1462,6 @@ def device_describe(device: Device) -> str:
         return _wire.text(address)
     finally:
         _c.free(address)
-
-
-def device_ordinals(device: Device) -> tuple[int, ...]:
-    """Gives the number by which other libraries know each unit of one of XLA's devices."""
-    address = call(gopy.flat_DeviceOrdinals, _DEVICE.index(device))
-    try:
-        return tuple(_wire.numbers("q", address))
-    finally:
-        _c.free(address)
-
-
-def tensor_device(tensor: Tensor) -> Device:
-    """Gives a tensor's device. The op "to_device" makes a copy on another."""
-    word = call(gopy.flat_TensorDevice, tensor._handle)
-    return _DEVICE[word]
-
-
-def tensor_unit(x: Tensor) -> int:
-    """Gives the unit of its device from which a tensor is shared with other libraries."""
-    word = call(gopy.flat_TensorUnit, _c.scope(), x._handle)
-    return word
 
 
 def tensor_template(like: Tensor, device: Device) -> Tensor:
@@ -1842,31 +1756,10 @@ def generation_revision(weights: Sequence[Tensor]) -> int:
     return word
 
 
-def set_requires_grad(tensor: Tensor, on: bool) -> None:
-    """Says whether backward should give a leaf a gradient."""
-    call(gopy.flat_SetRequiresGrad, tensor._handle, on)
-
-
-def tensor_is_leaf(tensor: Tensor) -> bool:
-    """Says whether the tensor was not computed from one that requires a gradient."""
-    word = call(gopy.flat_TensorIsLeaf, tensor._handle)
-    return bool(word)
-
-
 def get_grad(tensor: Tensor) -> Tensor | None:
     """Gives a leaf's gradient, if it has one."""
     word = call(gopy.flat_GetGrad, tensor._handle)
     return _c.adopt(word) if word else None
-
-
-def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
-    """Replaces a tensor's gradient, which it places as the tensor is, or given none, clears it."""
-    call(gopy.flat_SetGrad, _c.scope(), tensor._handle, 0 if grad is None else grad._handle)
-
-
-def backward(output: Tensor, seed: Tensor | None, flags: int) -> None:
-    """Adds the output's gradient to the leaves. An output with one element needs no seed."""
-    call(gopy.flat_Backward, _c.scope(), output._handle, 0 if seed is None else seed._handle, flags)
 
 
 def grad(outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], seeds: Sequence[Tensor | None] | None, flags: int) -> tuple[Tensor | None, ...]:
@@ -1898,17 +1791,6 @@ def grads_sum(parameters: Sequence[Tensor], grads: Sequence[Tensor]) -> tuple[Te
         return tuple([_c.adopt(item) for item in _wire.numbers("q", address)])
     finally:
         _c.free(address)
-
-
-def register_hook(tensor: Tensor, callback: Token) -> Handle:
-    """Has backward call the callback with the tensor's gradient. Releasing the result leaves the hook on."""
-    word = call(gopy.flat_RegisterHook, tensor._handle, callback._word)
-    return Handle(word)
-
-
-def remove_hook(hook: Token) -> None:
-    """Takes a hook off its tensor."""
-    call(gopy.flat_RemoveHook, hook._word)
 
 
 def function_apply(name: str, inputs: Sequence[NamedTensor], forward: Token, backward: Token) -> tuple[Tensor, ...]:
@@ -1969,55 +1851,11 @@ def tensor_item(tensor: Tensor) -> float:
     return word
 
 
-def mesh_new(shape: Sequence[int], ranks: Sequence[int] | None, names: Sequence[str] | None) -> Handle:
-    """Makes a mesh. Without ranks they count up from 0, and without names those are d0, d1 and so on."""
-    kept = _wire.Memory()
-    word = call(gopy.flat_MeshNew, *kept.numbers("q", shape), *((0, 0) if ranks is None else kept.numbers("q", ranks)), *((0, 0) if names is None else kept.numbers("q", [kept.text(item) for item in names])))
-    return Handle(word)
-
-
-def mesh_grid(mesh: Token) -> Grid:
-    """Describes a mesh."""
-    address = call(gopy.flat_MeshGrid, mesh._word)
-    try:
-        return _get_grid(_wire.record(_GRID, address))
-    finally:
-        _c.free(address)
-
-
-def mesh_dim(mesh: Token, name: str) -> int:
-    """Gives the index of the mesh dim with a name."""
-    kept = _wire.Memory()
-    word = call(gopy.flat_MeshDim, mesh._word, kept.text(name))
-    return word
-
-
-def mesh_slice(mesh: Token, dim: int, index: int) -> Handle:
-    """Gives the ranks at one index of a mesh dim, as a mesh without that dim."""
-    word = call(gopy.flat_MeshSlice, mesh._word, dim, index)
-    return Handle(word)
-
-
 def mesh_ranks_here(mesh: Token) -> tuple[int, ...]:
     """Lists the ranks of a mesh that this process holds."""
     address = call(gopy.flat_MeshRanksHere, mesh._word)
     try:
         return tuple(_wire.numbers("q", address))
-    finally:
-        _c.free(address)
-
-
-def tensor_mesh(tensor: Tensor) -> Handle | None:
-    """Gives the tensor's mesh, or none if it is dense."""
-    word = call(gopy.flat_TensorMesh, tensor._handle)
-    return Handle(word) if word else None
-
-
-def tensor_placements(tensor: Tensor) -> tuple[Placement, ...]:
-    """Gives a placement for each mesh dim, and none for a dense tensor."""
-    address = call(gopy.flat_TensorPlacements, tensor._handle)
-    try:
-        return tuple(map(_get_placement, _wire.records(_PLACEMENT, address)))
     finally:
         _c.free(address)
 
@@ -2457,20 +2295,6 @@ def tensors_adopt(targets: Sequence[NamedTensor], sources: Sequence[Tensor]) -> 
     call(gopy.flat_TensorsAdopt, _c.scope(), *kept.records(_NAMED_TENSOR, [_put_named_tensor(kept, item) for item in targets]), *kept.numbers("q", [item._handle for item in sources]))
 
 
-def job_describe() -> Job:
-    """Describes the job, or fails with the error that kept this process out of it."""
-    address = call(gopy.flat_JobDescribe)
-    try:
-        return _get_job(_wire.record(_JOB, address))
-    finally:
-        _c.free(address)
-
-
-def job_leave(exit_status: int, now: bool) -> None:
-    """Takes this process out of its job: now, or only if something else started MPI and is about to end it."""
-    call(gopy.flat_JobLeave, exit_status, now)
-
-
 def process_index() -> int:
     """Gives this process's number in the job, which is 0 without a launcher."""
     word = call(gopy.flat_ProcessIndex)
@@ -2577,101 +2401,6 @@ def reset_peak_memory() -> None:
 def empty_cache() -> None:
     """Drops what is cached, and returns pooled buffers to the operating system or a GPU's driver."""
     call(gopy.flat_EmptyCache, _c.scope())
-
-
-def require_memory(nbytes: int) -> None:
-    """Fails unless the caller could allocate that many more bytes."""
-    call(gopy.flat_RequireMemory, nbytes)
-
-
-def manual_seed(seed: int) -> None:
-    """Restarts the default generator."""
-    call(gopy.flat_ManualSeed, seed)
-
-
-def generator_new(seed: int) -> Handle:
-    """Makes a source of random tensors."""
-    word = call(gopy.flat_GeneratorNew, seed)
-    return Handle(word)
-
-
-def generator_seed(generator: Token, seed: int) -> None:
-    """Restarts a generator."""
-    call(gopy.flat_GeneratorSeed, generator._word, seed)
-
-
-def generator_position(generator: Token) -> RandomPosition:
-    """Gives that position."""
-    address = call(gopy.flat_GeneratorPosition, generator._word)
-    try:
-        return _get_random_position(_wire.record(_RANDOM_POSITION, address))
-    finally:
-        _c.free(address)
-
-
-def generator_skip(generator: Token, draws: int) -> None:
-    """Moves a generator past some draws."""
-    call(gopy.flat_GeneratorSkip, generator._word, draws)
-
-
-def scope_grad() -> bool:
-    """Says whether a scope records ops for backward."""
-    word = call(gopy.flat_ScopeGrad, _c.scope())
-    return bool(word)
-
-
-def scope_with_grad(enabled: bool) -> int:
-    """Does or does not record ops for backward."""
-    word = call(gopy.flat_ScopeWithGrad, _c.scope(), enabled)
-    return word
-
-
-def scope_fusion() -> bool:
-    """Says whether a scope defers elementwise work."""
-    word = call(gopy.flat_ScopeFusion, _c.scope())
-    return bool(word)
-
-
-def scope_with_fusion(enabled: bool) -> int:
-    """Does or does not defer elementwise work."""
-    word = call(gopy.flat_ScopeWithFusion, _c.scope(), enabled)
-    return word
-
-
-def scope_autocast() -> Precision:
-    """Gives a scope's autocast."""
-    word = call(gopy.flat_ScopeAutocast, _c.scope())
-    return _PRECISION[word]
-
-
-def scope_with_autocast(precision: Precision) -> int:
-    """Runs products in a 16-bit dtype, and sums, norms and losses in float32."""
-    word = call(gopy.flat_ScopeWithAutocast, _c.scope(), _PRECISION.index(precision))
-    return word
-
-
-def scope_policy() -> Policy:
-    """Gives a scope's conversion policy."""
-    word = call(gopy.flat_ScopePolicy, _c.scope())
-    return _POLICY[word]
-
-
-def scope_with_policy(policy: Policy) -> int:
-    """Has another conversion policy."""
-    word = call(gopy.flat_ScopeWithPolicy, _c.scope(), _POLICY.index(policy))
-    return word
-
-
-def scope_device() -> Device:
-    """Gives the device on which a scope makes tensors."""
-    word = call(gopy.flat_ScopeDevice, _c.scope())
-    return _DEVICE[word]
-
-
-def scope_with_device(device: Device) -> int:
-    """Makes its tensors on another device."""
-    word = call(gopy.flat_ScopeWithDevice, _c.scope(), _DEVICE.index(device))
-    return word
 
 
 def scope_with_trace(trace: Token) -> int:

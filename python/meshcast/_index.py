@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._asarray import from_foreign, is_tensor
+from ._converting import converted, is_tensor
 from ._errors import OutOfRangeError, wrong_type
 from ._nested import checked_array
 
@@ -28,7 +28,7 @@ def _entry(op: str, entry: Any) -> Any:
         array = checked_array(op, "index", entry)
         if array.size and array.dtype.kind not in "biu":
             raise OutOfRangeError(f"{op}: a list in index must hold 64-bit integers or bools")
-        return from_foreign(op, "index", array if array.size else array.astype(np.int64))
+        return converted(op, "index", array if array.size else array.astype(np.int64))
     if isinstance(entry, bool | np.ndarray) or not hasattr(entry, "__index__"):
         return entry
     return bool(entry) if isinstance(entry, np.bool_) else operator.index(entry)

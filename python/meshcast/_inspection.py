@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _asarray, _dtypes, _go
+from . import _dtypes, _go
+from ._converting import coerce
 from ._device import Device, check_device, devices, get_default_device
 from ._dtypes import DType
 from ._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from ._nested import MAX_DIMS
+from ._tensor import Tensor
 
 if TYPE_CHECKING:
     from ._types import Ints, Operand, TensorLike
-
-API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 # NumPy's codes for the dtypes of each kind.
 _KINDS = {
@@ -48,8 +48,8 @@ class IntegerInfo(NamedTuple):
 
 
 def _dtype_of(op: str, name: str, value: object, kind: str | None = None) -> DType:
-    found = value if _asarray.is_tensor(value) else _asarray.coerce(value)
-    dtype = found.dtype if _asarray.is_tensor(found) else found
+    found = value if isinstance(value, Tensor) else coerce(value)
+    dtype = found.dtype if isinstance(found, Tensor) else found
     if not isinstance(dtype, DType):
         raise wrong_type(op, name, "a dtype or a tensor", value)
     if kind and not _is_of_kind(op, dtype, kind):

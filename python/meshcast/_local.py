@@ -11,26 +11,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from . import _api, _go
-from ._arguments import Arguments
-from ._asarray import as_tensor, from_foreign
+from ._arguments import ANY_ARGUMENTS, Arguments, signature_of
+from ._asarray import from_foreign
 from ._errors import ArgumentValueError, wrong_type
 from ._mesh import Placement, ProcessMesh
-from ._tensor import Tensor
+from ._tensor import Tensor, as_tensor
 
 if TYPE_CHECKING:
     from ._types import Ints, Placements, TensorLike
 
 _Result = TypeVar("_Result")
-_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
-
-
-def _signature(op: str, fn: Any) -> inspect.Signature:
-    if not callable(fn):
-        raise wrong_type(op, "fn", "callable", fn)
-    try:
-        return inspect.signature(fn)
-    except ValueError:
-        return _ANY_ARGUMENTS
 
 
 def _tensors_in(container: Any) -> list[Tensor]:
@@ -126,7 +116,7 @@ def local_map(
     Pending sums are reduced first. fn must not close over a tensor that requires a
     gradient, nor draw from the default generator.
     """
-    signature = _signature("local_map", fn)
+    signature = signature_of("local_map", "fn", fn)
     outs = _one_for_each("out_placements", out_placements)
     ins = [] if in_placements is None else _one_for_each("in_placements", in_placements)
 
@@ -160,8 +150,9 @@ def recompute(fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Resu
     Backward runs fn again, with the same random numbers. The tensors that fn closes
     over, such as a module's parameters, get their gradients too.
     """
-    _signature("recompute", fn)
-    arguments = Arguments("recompute", _ANY_ARGUMENTS)
+    if not callable(fn):
+        raise wrong_type("recompute", "fn", "callable", fn)
+    arguments = Arguments("recompute", ANY_ARGUMENTS)
     inputs = arguments.take(args, kwargs)
     first: list[_Result] | None = []
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from . import _c
+from ._tensor import tuple_op
 
 if TYPE_CHECKING:
     from ._types import Tensor, TensorLike
 
-_broadcast_arrays = _c.tuple_op("broadcast_arrays")
+_broadcast_arrays = tuple_op("broadcast_arrays")
 
 
 def broadcast_arrays(*arrays: TensorLike) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from . import _api, _c, _go
+from . import _api, _c, _go_core
 from ._errors import ArgumentTypeError, ArgumentValueError, Error, blamed, wrong_type
 from ._nested import checked_array
 
@@ -38,11 +38,11 @@ class ProcessMesh(_c.Token):
                 raise wrong_type("ProcessMesh", "dim_names", "a list of strings", dim_names)
             names = [_api.text("ProcessMesh", "each of dim_names", name) for name in dim_names]
         ranks = [_api.integer("ProcessMesh", "ids", rank) for rank in grid.ravel().tolist()]
-        self._own(_go.mesh_new(grid.shape, ranks, names))
+        self._own(_go_core.mesh_new(grid.shape, ranks, names))
 
     def _own(self, handle: _api.Handle) -> None:
         self._take(handle)
-        grid = _go.mesh_grid(self)
+        grid = _go_core.mesh_grid(self)
         self._shape: tuple[int, ...] = tuple(grid.shape)
         self._ranks, self._names = tuple(grid.ranks), tuple(grid.names)
 
@@ -74,7 +74,7 @@ class ProcessMesh(_c.Token):
         """Returns the ranks at one index of a mesh dim, as a mesh without that dim."""
         dim = self._dim("get_mesh_with_dim", name)
         index = _api.integer("get_mesh_with_dim", "index", index)
-        return adopted_mesh(self._ask("get_mesh_with_dim", _go.mesh_slice, dim, index))
+        return adopted_mesh(self._ask("get_mesh_with_dim", _go_core.mesh_slice, dim, index))
 
     def __getitem__(self, index: int) -> ProcessMesh:
         return self.get_mesh_with_dim(0, index)
@@ -87,7 +87,7 @@ class ProcessMesh(_c.Token):
 
     def _dim(self, op: str, name: str | int) -> int:
         if isinstance(name, str):
-            return self._ask(op, _go.mesh_dim, _api.text(op, "name", name))
+            return self._ask(op, _go_core.mesh_dim, _api.text(op, "name", name))
         if not -self.ndim <= _api.integer(op, "name", name) < self.ndim:
             raise ArgumentValueError(
                 f"{op}: the mesh has {self.ndim} dims, so it has no dim {name}"
@@ -117,6 +117,20 @@ def adopted_mesh(handle: _api.Handle) -> ProcessMesh:
     mesh = ProcessMesh.__new__(ProcessMesh)
     mesh._own(handle)
     return mesh
+
+
+def described_mesh(grid: _go_core.Grid) -> ProcessMesh:
+    """Returns the mesh that Go described."""
+    return adopted_mesh(_go_core.mesh_new(*grid))
+
+
+def dim_name(op: str, mesh: ProcessMesh, mesh_dim: str | int) -> str:
+    """Checks a mesh and one of its dims, which is given by name or by index."""
+    if not isinstance(mesh, ProcessMesh):
+        raise wrong_type(op, "mesh", "a ProcessMesh", mesh)
+    if not isinstance(mesh_dim, str | int):
+        raise wrong_type(op, "mesh_dim", "a name or an index", mesh_dim)
+    return mesh.dim_names[mesh._dim(op, mesh_dim)]
 
 
 class Placement(_c.Token):
@@ -180,7 +194,7 @@ class Partial(Placement):
         _c.Token.__init__(self, _api.KIND_PARTIAL, 0)
 
 
-def described_placement(placement: _go.Placement) -> Placement:
+def described_placement(placement: _go_core.Placement) -> Placement:
     """Returns the placement that Go described."""
     if placement.kind == "shard":
         return Shard(placement.axis)

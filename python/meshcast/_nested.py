@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _c, _go
+from . import _c, _go_core
 from ._errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -35,7 +35,7 @@ def require_memory(op: str, nbytes: int) -> None:
     """Raises MemoryError ahead of many small allocations, for which the system might kill us."""
     if nbytes >= _CHECKED_BYTES:
         try:
-            _go.require_memory(min(nbytes, 2**62))
+            _go_core.require_memory(min(nbytes, 2**62))
         except Error as error:
             raise blamed(error, op) from None
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ._asarray import as_tensor
 from ._guards import MAX_DEPTH, MAX_ITEMS, PLAIN, Uncapturable, describe_plain
-from ._tensor import Tensor
-from .dist._pipeline import Pipeline
+from ._replay import KnownByIdentity
+from ._tensor import Tensor, as_tensor
 from .nn import KVCache, Module
 from .optim import Optimizer
 from .optim._schedule import Schedule
@@ -58,7 +57,7 @@ class Parts:
             self.text.append(describe_plain(value))
         elif isinstance(value, KVCache) and self.role == "an argument":
             self.caches.append(value)
-        elif isinstance(value, Module | Optimizer | Schedule | Pipeline):
+        elif isinstance(value, Module | Optimizer | Schedule | KnownByIdentity):
             self.objects.append(value)
             if self.role != "an argument":
                 self.text.append(str(id(value)))

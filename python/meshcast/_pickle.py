@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
 from . import _c
-from ._asarray import from_foreign
+from ._converting import converted
 from ._device import Device, moved
-
-if TYPE_CHECKING:
-    from ._types import DType, Placements, ProcessMesh, Tensor
+from ._generic import DType, Placements, Tensor
+from ._mesh import ProcessMesh
 
 _shard_tensor = _c.op("shard_tensor")
 
 
-def as_leaf(kind: type[Tensor], fresh: Tensor, requires_grad: bool) -> Tensor:
+def as_leaf(kind: type[Tensor], fresh: Any, requires_grad: bool) -> Tensor:
     """Gives a tensor that nobody else has a class, and says whether it requires a gradient."""
     fresh.requires_grad = requires_grad
     fresh.__class__ = kind
-    return fresh
+    return cast(Tensor, fresh)
 
 
 def restore(
@@ -31,7 +30,7 @@ def restore(
     requires_grad: bool,
 ) -> Tensor:
     """Returns a pickled tensor. Pickles name this function, so its arguments must not change."""
-    dense = from_foreign("pickle", "the values", values, dtype)
+    dense = converted("pickle", "the values", values, dtype)
     return as_leaf(kind, _shard_tensor(dense, *layout) if layout else dense, requires_grad)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from . import _api, _c, _go
+from . import _api, _c, _go_core
 
 
 def _seed_bits(op: str, seed: int) -> int:
@@ -19,15 +19,15 @@ class Generator(_c.Token):
     __slots__ = ()
 
     def __init__(self, seed: int) -> None:
-        self._take(_go.generator_new(_seed_bits("Generator", seed)))
+        self._take(_go_core.generator_new(_seed_bits("Generator", seed)))
 
     def manual_seed(self, seed: int) -> Self:
         """Restarts the generator from a seed."""
-        _go.generator_seed(self, _seed_bits("manual_seed", seed))
+        _go_core.generator_seed(self, _seed_bits("manual_seed", seed))
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        seed, draws = _go.generator_position(self)
+        seed, draws = _go_core.generator_position(self)
         return _restore, (type(self), seed, draws), getattr(self, "__dict__", None) or None
 
 
@@ -35,10 +35,10 @@ def _restore(kind: type[Generator], seed: int, draws: int) -> Generator:
     """Returns a pickled generator. Pickles name this function, so its arguments must not change."""
     generator = kind.__new__(kind)
     Generator.__init__(generator, seed)
-    _go.generator_skip(generator, draws)
+    _go_core.generator_skip(generator, draws)
     return generator
 
 
 def manual_seed(seed: int) -> None:
     """Restarts the generator that functions use when they are given none."""
-    _go.manual_seed(_seed_bits("manual_seed", seed))
+    _go_core.manual_seed(_seed_bits("manual_seed", seed))

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _api, _c, _dlpack, _dtypes, _go
+from . import _api, _dlpack, _dtypes
 from ._errors import ArgumentTypeError, ArgumentValueError
-from ._generated.methods import Methods
+from ._generic import Tensor
 from ._nested import require_memory_for_lists
+from ._placed import Placed
 
 # These need no values, and reading those might communicate.
 _SHAPE_FUNCTIONS = (np.shape, np.ndim, np.size)
-_to_device = _c.op("to_device")
 
 
-class Reading(Methods):
+class Reading(Placed[Tensor]):
     """What is read is cut off from the graph."""
 
     __slots__ = ()
@@ -32,8 +32,7 @@ class Reading(Methods):
         if self.dtype is not _dtypes.bfloat16:
             return np.asarray(memoryview(self))
         # A device would compile the cast for each shape, and send twice the bytes.
-        stays = _go.tensor_device(self) in ("cpu", "meta")  # type: ignore[arg-type]
-        on_host = self if stays else _to_device(self, "cpu")
+        on_host = self if self.device in ("cpu", "meta") else self.to_device("cpu")
         return np.asarray(memoryview(on_host.astype(_dtypes.float32)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -68,10 +67,10 @@ class Reading(Methods):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        return _dlpack.export(self.detach(), stream, max_version, dl_device, copy)
+        return _dlpack.export(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _dlpack.place_of(self.detach())
+        return _dlpack.place_of(self)
 
     def tolist(self) -> Any:
         """Returns the global value as nested lists."""

@@ -5,14 +5,24 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Generic, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
-from . import _api, _go
-
-if TYPE_CHECKING:
-    from .dist._estimate import Names
+from . import _api, _go_core
 
 T = TypeVar("T")
+
+
+class Namer(Protocol):
+    """Tells an estimate which module is running."""
+
+    def enter(self, module: Any, first: Any) -> None: ...
+    def begins(self, module: Any) -> bool: ...
+    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+class KnownByIdentity:
+    """May be an argument or a result of a compiled call, as a module may."""
+
 
 # While mc.compile runs a function, this hears of each module, optimizer and hook that it runs,
 # and, as a string, of any reason not to capture it.
@@ -20,12 +30,12 @@ watcher: ContextVar[Callable[[object], None] | None] = ContextVar("watcher", def
 # While a compiled step runs, this lists what puts Python's state back if the step fails.
 undo: ContextVar[list[Callable[[], object]] | None] = ContextVar("undo", default=None)
 # During an estimate, this names the modules that run.
-dry_run: ContextVar[Names | None] = ContextVar("dry_run", default=None)
+dry_run: ContextVar[Namer | None] = ContextVar("dry_run", default=None)
 
 
 def is_capturing() -> bool:
     """Reports whether this thread is capturing a training step."""
-    return undo.get() is not None and _go.step_is_capturing()
+    return undo.get() is not None and _go_core.step_is_capturing()
 
 
 def repeat(effect: Callable[[], object]) -> None:
@@ -38,7 +48,7 @@ def repeat(effect: Callable[[], object]) -> None:
         effect()
         return ()
 
-    _go.step_repeat(_api.callback(run))
+    _go_core.step_repeat(_api.callback(run))
 
 
 def on_failure(restore: Callable[[], object]) -> None:
@@ -50,7 +60,7 @@ def on_failure(restore: Callable[[], object]) -> None:
 def refuse(reason: str) -> None:
     """Says why the step that is being captured, if one is, cannot be replayed."""
     if undo.get() is not None:
-        _go.step_refuse(reason)
+        _go_core.step_refuse(reason)
 
 
 def tell_watcher(used: object) -> None:

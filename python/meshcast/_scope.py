@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
 
-from . import _api, _c, _go
+from . import _api, _c, _go_core
 from ._dtypes import DType, bfloat16, float16
 from ._errors import ArgumentValueError, wrong_type
 
@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Setting:
     """Changes one setting of this thread inside a ``with`` block or a decorated function."""
 
-    # The functions of _go that read the setting and that change it.
+    # The functions of _go_core that read the setting and that change it.
     _access: ClassVar[tuple[Callable[[], Any], Callable[[Any], int]]]
 
     def __init__(self, value: bool | str) -> None:
@@ -75,7 +75,7 @@ class Setting:
 class no_grad(Setting):
     """Stops this thread from recording ops for backward. Use it with ``with`` or as a decorator."""
 
-    _access = _go.scope_grad, _go.scope_with_grad
+    _access = _go_core.scope_grad, _go_core.scope_with_grad
 
     def __init__(self) -> None:
         super().__init__(False)
@@ -84,7 +84,7 @@ class no_grad(Setting):
 class enable_grad(Setting):
     """Has this thread record ops for backward again, inside ``no_grad`` or a backward callback."""
 
-    _access = _go.scope_grad, _go.scope_with_grad
+    _access = _go_core.scope_grad, _go_core.scope_with_grad
 
     def __init__(self) -> None:
         super().__init__(True)
@@ -92,7 +92,7 @@ class enable_grad(Setting):
 
 def is_grad_enabled() -> bool:
     """Returns whether this thread records ops for backward."""
-    return _go.scope_grad()
+    return _go_core.scope_grad()
 
 
 class autocast(Setting):
@@ -101,7 +101,7 @@ class autocast(Setting):
     Wrap the forward pass and the loss. Parameters and their gradients keep their dtypes.
     """
 
-    _access = _go.scope_autocast, _go.scope_with_autocast
+    _access = _go_core.scope_autocast, _go_core.scope_with_autocast
 
     def __init__(self, dtype: DType = bfloat16, enabled: bool = True) -> None:
         if dtype is not bfloat16 and dtype is not float16:
@@ -111,13 +111,13 @@ class autocast(Setting):
 
 def is_autocast_enabled() -> bool:
     """Returns whether this thread is inside ``autocast``."""
-    return _go.scope_autocast() != "own"
+    return _go_core.scope_autocast() != "own"
 
 
 class fusion(Setting):
     """Chooses whether this thread defers and fuses elementwise work. No result depends on it."""
 
-    _access = _go.scope_fusion, _go.scope_with_fusion
+    _access = _go_core.scope_fusion, _go_core.scope_with_fusion
 
     def __init__(self, enabled: bool = True) -> None:
         super().__init__(_api.flag("fusion", "enabled", enabled))
@@ -130,10 +130,10 @@ class conversion_policy(Setting):
     ``ConversionWarning``, and ``"error"`` raises ``ConversionError``.
     """
 
-    _access = _go.scope_policy, _go.scope_with_policy
+    _access = _go_core.scope_policy, _go_core.scope_with_policy
 
     def __init__(self, policy: Literal["auto", "warn", "error"]) -> None:
         op = "conversion_policy"
-        if _api.text(op, "policy", policy) not in (known := get_args(_go.Policy)):
+        if _api.text(op, "policy", policy) not in (known := get_args(_go_core.Policy)):
             raise ArgumentValueError(f"{op}: policy must be one of {known}, got {policy!r}")
         super().__init__(policy)

@@ -5,22 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _api, _asarray, _c
+from . import _api
 from ._device import moved
 from ._errors import ArgumentValueError, Error, renamed
 from ._foreign import explains_keywords, takes_dim
 from ._nested import MAX_DIMS
+from ._tensor import Tensor, tensor_op, tuple_op
 
 if TYPE_CHECKING:
-    from ._types import Device, DType, Ints, Operand, Tensor, TensorLike
+    from ._types import Device, DType, Ints, Operand, TensorLike
 
-_allclose = _c.op("allclose")
-_median, _median_along = _c.op("median"), _c.tuple_op("median_along")
-_diagonal = _c.op("diagonal")
-_astype = _c.op("astype")
-_einsum = _c.op("einsum")
-_meshgrid = _c.tuple_op("meshgrid")
-_tensordot = _c.op("tensordot")
+_allclose = tensor_op("allclose")
+_median, _median_along = tensor_op("median"), tuple_op("median_along")
+_diagonal = tensor_op("diagonal")
+_astype = tensor_op("astype")
+_einsum = tensor_op("einsum")
+_meshgrid = tuple_op("meshgrid")
+_tensordot = tensor_op("tensordot")
 
 
 def astype(
@@ -30,7 +31,7 @@ def astype(
 
     Floats become integers by truncation. They stop at the ends of the range, and NaN gives 0.
     """
-    if not _api.flag("astype", "copy", copy) and _asarray.is_tensor(x) and x.dtype is dtype:
+    if not _api.flag("astype", "copy", copy) and isinstance(x, Tensor) and x.dtype is dtype:
         return moved("astype", x, device)
     return moved("astype", _astype(x, dtype), device)
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
 
-from . import _api, _asarray, _c, _go, _pickle, _replay
-from ._device import Device, moved
+from . import _api, _c, _go_core, _pickle, _replay
+from ._converting import as_value, converted
 from ._errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -24,20 +24,22 @@ from ._errors import (
     wrong_type,
 )
 from ._foreign import Foreign, Size, explains_keywords
+from ._generic import Ints, TensorLike
 from ._index import as_index
-from ._inspection import API_VERSIONS
-from ._mesh import Placement, ProcessMesh, adopted_mesh, described_placement
 from ._reading import Reading
 from ._writing import Writing
 
-if TYPE_CHECKING:
-    from ._types import Ints, TensorLike
+# These are the C module's, with the class of the tensors that it makes.
+tensor_op: Callable[[str], Callable[..., Tensor]] = _c.op
+tuple_op: Callable[[str], Callable[..., tuple[Tensor, ...]]] = _c.tuple_op
 
-_expand_dims = _c.op("expand_dims")
-_getitem = _c.op("getitem")
-_matrix_transpose = _c.op("matrix_transpose")
-_permute_dims = _c.op("permute_dims")
-_reshape = _c.op("reshape")
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+_expand_dims = tensor_op("expand_dims")
+_getitem = tensor_op("getitem")
+_matrix_transpose = tensor_op("matrix_transpose")
+_permute_dims = tensor_op("permute_dims")
+_reshape = tensor_op("reshape")
 
 
 def _in_order(first: object, second: object) -> bool:
@@ -60,7 +62,7 @@ class HookHandle:
 
     def remove(self) -> None:
         """Takes the hook off its tensor."""
-        _go.remove_hook(self._hook)
+        _go_core.remove_hook(self._hook)
 
     def __copy__(self) -> Self:
         return self
@@ -69,7 +71,7 @@ class HookHandle:
         raise not_copied(self, "deep-copied or pickled", "a tensor's copy has none of its hooks")
 
 
-class Tensor(Reading, Writing, Foreign):
+class Tensor(Reading["Tensor"], Writing["Tensor"], Foreign):
     """A dense or distributed array. Make one with ``mc.asarray`` or a creation function.
 
     Tensors are values: a write changes the tensor that it is made on and no other.
@@ -88,17 +90,6 @@ class Tensor(Reading, Writing, Foreign):
 
         def __new__(cls, *args: object, **kwargs: object) -> Self:
             raise ArgumentTypeError("Tensor: make one with mc.asarray or a creation function")
-
-    @property
-    def device(self) -> Device:
-        """The name of the device that has the tensor's elements, and runs the ops on it."""
-        return _go.tensor_device(self)
-
-    def to_device(self, device: Device, /, *, stream: None = None) -> Self:
-        """Returns the tensor on a device, or itself if it is there. Gradients flow through it."""
-        if stream is not None:
-            raise wrong_type("to_device", "stream", "None", stream)
-        return cast(Self, moved("to_device", self, device))
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -155,7 +146,7 @@ class Tensor(Reading, Writing, Foreign):
 
     def __contains__(self, value: Any) -> bool:
         if isinstance(value, list | tuple):
-            value = _asarray.as_value("contains", "value", value, None)
+            value = as_value("contains", "value", value, None)
         equal = self == value
         return isinstance(equal, Tensor) and bool(equal.any())
 
@@ -164,30 +155,9 @@ class Tensor(Reading, Writing, Foreign):
             raise ArgumentTypeError("len: a 0-d tensor has no length")
         return self.shape[0]
 
-    # Layout
-
-    def is_dist(self) -> bool:
-        """Returns whether the tensor is on a mesh."""
-        return self._is_dist
-
-    @property
-    def process_mesh(self) -> ProcessMesh | None:
-        """The tensor's mesh, or None if it is dense."""
-        handle = _go.tensor_mesh(self)
-        return None if handle is None else adopted_mesh(handle)
-
-    @property
-    def placements(self) -> list[Placement] | None:
-        """The placement on each mesh dim, or None if the tensor is dense."""
-        return list(map(described_placement, _go.tensor_placements(self))) or None
-
-    def local_shards(self) -> dict[int, Tensor]:
-        """Returns the piece on each of this process's ranks, dense and detached."""
-        return dict(_go.tensor_shards(self))
-
     def __repr__(self) -> str:
         parts = [f"dtype={self.dtype.name}"]
-        here = _go.tensor_read_here(self)
+        here = cast("Tensor | None", _go_core.tensor_read_here(self))
         if here is None or not 0 < self.size <= np.get_printoptions()["threshold"]:
             parts.insert(0, f"shape={self.shape}")
         if here is not None:
@@ -229,7 +199,7 @@ class Tensor(Reading, Writing, Foreign):
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
-        _go.set_requires_grad(self, _api.flag("requires_grad", "value", value))
+        _go_core.set_requires_grad(self, _api.flag("requires_grad", "value", value))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Sets ``requires_grad``, and returns the tensor."""
@@ -239,20 +209,20 @@ class Tensor(Reading, Writing, Foreign):
     @property
     def is_leaf(self) -> bool:
         """Whether the tensor was not computed from one that requires a gradient."""
-        return _go.tensor_is_leaf(self)
+        return _go_core.tensor_is_leaf(self)
 
     @property
     def grad(self) -> Tensor | None:
         """The gradient that backward has collected for a leaf. It is dense if the leaf is."""
-        return _go.get_grad(self)
+        return cast("Tensor | None", _go_core.get_grad(self))
 
     @grad.setter
-    def grad(self, value: TensorLike | None) -> None:
-        _go.set_grad(self, _asarray.as_optional_tensor("grad", "value", value))
+    def grad(self, value: TensorLike[Tensor] | None) -> None:
+        _go_core.set_grad(self, as_optional_tensor("grad", "value", value))
 
     def backward(
         self,
-        gradient: TensorLike | None = None,
+        gradient: TensorLike[Tensor] | None = None,
         retain_graph: bool | None = False,
         create_graph: bool = False,
     ) -> None:
@@ -260,12 +230,12 @@ class Tensor(Reading, Writing, Foreign):
 
         ``gradient`` is the seed, which a tensor with one element does not need.
         """
-        seed = _asarray.as_optional_tensor("backward", "gradient", gradient)
+        seed = as_optional_tensor("backward", "gradient", gradient)
         create = _api.flag("backward", "create_graph", create_graph)
         retain = retain_graph is not None and _api.flag("backward", "retain_graph", retain_graph)
-        _go.backward(self, seed, _api.RETAIN_GRAPH * retain | _api.CREATE_GRAPH * create)
+        _go_core.backward(self, seed, _api.RETAIN_GRAPH * retain | _api.CREATE_GRAPH * create)
 
-    def register_hook(self, hook: Callable[[Tensor], TensorLike | None]) -> HookHandle:
+    def register_hook(self, hook: Callable[[Tensor], TensorLike[Tensor] | None]) -> HookHandle:
         """Has backward call hook with the gradient. A result other than None replaces it."""
         if not callable(hook):
             raise wrong_type("register_hook", "hook", "callable", hook)
@@ -276,7 +246,21 @@ class Tensor(Reading, Writing, Foreign):
         def run(grads: tuple[Tensor, ...]) -> list[Tensor | None]:
             if is_outside:
                 _replay.tell_watcher(guarded)
-            return [_asarray.as_optional_tensor("hook", name, hook(grads[0]))]
+            return [as_optional_tensor("hook", name, hook(grads[0]))]
 
         guarded, callback = functools.partial(hook), _api.callback(run)
-        return HookHandle(_go.register_hook(self, callback))
+        return HookHandle(_go_core.register_hook(self, callback))
+
+
+def as_tensor(op: str, name: str, value: object) -> Tensor:
+    """Checks an argument that must be a tensor or a NumPy array."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return cast(Tensor, converted(op, name, value))
+    raise wrong_type(op, name, "a tensor", value)
+
+
+def as_optional_tensor(op: str, name: str, value: object) -> Tensor | None:
+    """Is as_tensor that keeps None."""
+    return None if value is None else as_tensor(op, name, value)

@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn, Self
 
 from . import _c, _go
 from ._errors import not_copied
-from ._mesh import Placement, ProcessMesh, adopted_mesh, described_placement
+from ._mesh import Placement, ProcessMesh, described_mesh, described_placement
 from ._paths import encoded_path
 
 
@@ -132,7 +132,7 @@ class Trace:
     def conversions(self) -> list[Conversion]:
         """The implicit conversions, in order."""
         rows = _go.trace_conversions(self._trace)
-        meshes = {grid: adopted_mesh(_go.mesh_new(*grid)) for grid in {row.mesh for row in rows}}
+        meshes = {grid: described_mesh(grid) for grid in {row.mesh for row in rows}}
         return [Conversion(op, name, meshes[grid], site) for op, name, grid, site in rows]
 
     @property
@@ -144,7 +144,7 @@ class Trace:
     @property
     def ops(self) -> list[TracedOp]:
         """The ops and their placements, in the order in which they began."""
-        mesh_of = functools.cache(lambda grid: adopted_mesh(_go.mesh_new(*grid)))
+        mesh_of = functools.cache(described_mesh)
 
         def layout(of: _go.Layout) -> Layout:
             if not of.placements:

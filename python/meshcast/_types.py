@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias
 
-from numpy.typing import NDArray
-
+from . import _generic
 from ._device import Device
 from ._dtypes import DType
-from ._mesh import Placement, ProcessMesh
+from ._generic import Ints, Placements, Scalar
+from ._mesh import ProcessMesh
 from ._random import Generator
 from ._tensor import Tensor
 
-__all__ = ["DType", "Device", "Generator", "ProcessMesh", "Tensor"]
+__all__ = ["DType", "Device", "Generator", "Ints", "Placements", "ProcessMesh", "Scalar", "Tensor"]
 
-Scalar: TypeAlias = bool | int | float
-TensorLike: TypeAlias = Tensor | NDArray[Any]
-Operand: TypeAlias = TensorLike | Scalar
+TensorLike: TypeAlias = _generic.TensorLike[Tensor]
+Operand: TypeAlias = _generic.Operand[Tensor]
 TensorList: TypeAlias = Sequence[TensorLike]
-Ints: TypeAlias = int | Sequence[int]
 Floats: TypeAlias = float | Sequence[float]
 IntPairs: TypeAlias = Ints | Sequence[Sequence[int]]
-Placements: TypeAlias = Sequence[Placement] | Mapping[str, Placement]

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from . import _api, _go
 from ._arguments import Arguments, signature_of
-from ._asarray import as_optional_tensor, as_tensor
 from ._errors import ArgumentTypeError, StateError
-from ._tensor import Tensor
+from ._tensor import Tensor, as_optional_tensor, as_tensor
 
 if TYPE_CHECKING:
     from ._types import TensorLike

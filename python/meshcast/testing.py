@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from . import _api, _c, _go
-from ._arguments import Arguments
-from ._asarray import as_tensor
+from ._arguments import ANY_ARGUMENTS, Arguments
 from ._custom_op import CustomOp
 from ._errors import ArgumentValueError, wrong_type
-from ._tensor import Tensor
+from ._tensor import Tensor, as_tensor
 
 __all__ = ["check_op"]
-
-_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 def check_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -31,7 +27,7 @@ def check_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     if not callable(op):
         raise wrong_type("check_op", "op", "callable", op)
     name = op.name if isinstance(op, CustomOp) else getattr(op, "__name__", "the op")
-    arguments = Arguments("check_op", _ANY_ARGUMENTS)
+    arguments = Arguments("check_op", ANY_ARGUMENTS)
     inputs = arguments.take(args, kwargs)
     if not inputs:
         raise ArgumentValueError("check_op: args must include a tensor, or nothing can be laid out")

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import re
+from typing import Generic
 
 import meshcast as mc
 from meshcast._foreign import Foreign
@@ -61,7 +62,7 @@ def objects():
         for module in modules
         for name, value in vars(module).items()
         if inspect.isclass(value) and _is_ours(value) and name == value.__name__
-        if value not in exported and value.__module__ != "meshcast._go"
+        if value not in exported and not value.__module__.startswith("meshcast._go")
     }
     queue = list(found.items())
     for name, value in queue:
@@ -75,12 +76,19 @@ def objects():
     return dict(queue)
 
 
+def _as_users_see(annotation):
+    """The bases of Tensor pass it to aliases, in which a type checker shows it in place."""
+    return re.sub(
+        r"\b(TensorLike|Operand|\w+Result)\[Tensor]", r"\1", annotation.replace("_t.", "")
+    )
+
+
 def _signature(function):
     def spelled(annotation):
         if annotation is inspect.Signature.empty:
             return annotation
         text = getattr(annotation, "__forward_arg__", annotation)
-        return _Source(re.sub(r"\b_t\.", "", getattr(text, "__name__", str(text))))
+        return _Source(_as_users_see(getattr(text, "__name__", str(text))))
 
     signature = inspect.signature(function)
     parameters = [
@@ -105,13 +113,15 @@ def describe(value):
     if inspect.isroutine(value):
         return f"def {_signature(value)}"
     if isinstance(value, property):
-        result = re.sub(r"\b_t\.", "", str(value.fget.__annotations__.get("return")))
+        result = _as_users_see(str(value.fget.__annotations__.get("return")))
         return f"{'attribute' if value.fset else 'read-only'} {result}"
     return "attribute" if inspect.isdatadescriptor(value) else f"value {type(value).__name__}"
 
 
 def _is_promised_base(base):
     public = (module for module in _modules() if "._" not in module.__name__)
+    if base is Generic:
+        return False
     return not _is_ours(base) or any(base.__name__ in module.__all__ for module in public)
 
 

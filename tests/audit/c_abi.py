@@ -7,7 +7,7 @@ import sys
 from unittest import mock
 
 from ckit import prototypes
-from meshcast import _api, _c, _errors, _go
+from meshcast import _api, _c, _errors, _go, _go_core
 
 _library = c.CDLL(_c.__file__)
 _library.mc_last_error.restype = c.c_char_p
@@ -107,7 +107,7 @@ def _scalar(declaration):
 
 def _room_for(parameter):
     """Returns what a result's parameter points at. A record without pointers is filled in place."""
-    layout = getattr(_go, parameter.split()[0].removeprefix("mc").upper(), None)
+    layout = (vars(_go_core) | vars(_go)).get(parameter.split()[0].removeprefix("mc").upper())
     if isinstance(layout, struct.Struct):
         return c.create_string_buffer(layout.size)
     return _scalar(parameter.replace("*", "", 1))()
@@ -146,6 +146,10 @@ def in_place_of_gopy(names):
         if _filled.pop(address, None) is None:
             gos_own(address)
 
-    with mock.patch.object(_go, "call", redirect), mock.patch.object(_c, "free", free):
+    with (
+        mock.patch.object(_go, "call", redirect),
+        mock.patch.object(_go_core, "call", redirect),
+        mock.patch.object(_c, "free", free),
+    ):
         yield
     assert not uncalled, f"nothing calls {sorted(uncalled)}"

@@ -72,7 +72,7 @@ def python_entries():
     entries = {}
     for prefix, module in _modules():
         listed = getattr(module, "__all__", ())
-        for name, value in list(vars(module).items()):
+        for name, value in inspect.getmembers(module):
             # A package offers whatever it imports, and a module what it defines.
             own = hasattr(module, "__path__") or _home(value) == module.__name__
             exposed = name in listed or (own and _ours(value) and not name.startswith("_"))

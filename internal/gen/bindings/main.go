@@ -29,7 +29,8 @@ func generate(root string) (map[string]string, error) {
 		return nil, err
 	}
 	forC := h.undeclared(described.functions)
-	files := map[string]string{headerPath: h.with(forC), "python/meshcast/_go.py": pythonSource(described.functions)}
+	files := map[string]string{headerPath: h.with(forC)}
+	files["python/meshcast/_go_core.py"], files["python/meshcast/_go.py"] = pythonSources(described.functions)
 	if files["pyapi/internal/flat/flat_gen.go"], err = flatSource(described.functions); err != nil {
 		return nil, err
 	}

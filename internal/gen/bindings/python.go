@@ -1,33 +1,88 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 )
 
-const pythonPreamble = `# ` + notice + `
+const pythonHeading = `# ` + notice + `
 # mypy: disable-error-code="no-any-return"
-"""The handle-level API. Each function is meshcast.h's of the same name, in this thread's scope."""
+"""%s"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from struct import Struct
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from . import _c, _dtypes, _wire
-from ._api import Handle
-from ._c import Token, call, gopy
-
-if TYPE_CHECKING:
-    from ._dtypes import DType
-    from ._tensor import Tensor
 `
 
-func pythonSource(functions []*function) string {
-	var b strings.Builder
-	b.WriteString(pythonPreamble)
+const corePreamble = `from . import _c, _wire
+from ._api import Handle
+from ._c import TensorBase as Tensor
+from ._c import Token, call, gopy
+`
+
+const wholePreamble = `from . import _c, _dtypes, _go_core, _wire
+from ._api import Handle
+from ._c import Token, call, gopy
+from ._dtypes import DType
+from ._tensor import Tensor
+
+`
+
+// inCore has the functions that Python's Tensor class is built on, and those that importing the package calls.
+var inCore = strings.Fields(`
+	Backward GetGrad SetGrad SetRequiresGrad RegisterHook RemoveHook
+	TensorDevice TensorIsLeaf TensorMesh TensorPlacements TensorReadHere TensorShards TensorTemplate TensorUnit
+	MeshDim MeshGrid MeshNew MeshSlice GeneratorNew GeneratorPosition GeneratorSeed GeneratorSkip ManualSeed
+	ScopeAutocast ScopeDevice ScopeFusion ScopeGrad ScopePolicy
+	ScopeWithAutocast ScopeWithDevice ScopeWithFusion ScopeWithGrad ScopeWithPolicy
+	StepIsCapturing StepRefuse StepRepeat DeviceCheck DeviceOrdinals Devices SetPackageFolders RequireMemory JobDescribe JobLeave`)
+
+// pythonSources returns the module that lies below the Tensor class, and the one above it.
+// That has every function. It takes from the core what would be no different, and says the rest again with the class.
+func pythonSources(functions []*function) (core, whole string) {
 	spellings := functionSpellings(functions, "")
+	below := slices.DeleteFunc(slices.Clone(functions), func(fn *function) bool { return !slices.Contains(inCore, fn.name) })
+	var shared []string
+	records, enums := reached(slices.Concat(paramsAndResults(below)))
+	for _, e := range enums {
+		shared = append(shared, e.name)
+	}
+	for _, r := range records {
+		if !holdsTensors(r.fields...) {
+			shared = append(shared, r.name)
+		}
+	}
+	above := slices.DeleteFunc(slices.Clone(functions), func(fn *function) bool {
+		isShared := slices.Contains(below, fn) && (fn.result == nil || !holdsTensors(*fn.result))
+		if isShared {
+			shared = append(shared, snake(fn.name))
+		}
+		return isShared
+	})
+	core = fmt.Sprintf(pythonHeading, "The part of ``_go`` that lies below the Tensor class, and so knows only its base.") + corePreamble
+	whole = fmt.Sprintf(pythonHeading, "The handle-level API. Each function is meshcast.h's of the same name, in this thread's scope.") + wholePreamble
+	for _, name := range shared {
+		whole += fmt.Sprintf("%s = _go_core.%[1]s\n", name)
+	}
+	return core + pythonDefinitions(below, nil, spellings), whole + pythonDefinitions(above, shared, spellings)
+}
+
+func holdsTensors(fields ...field) bool {
+	records, _ := reached(fields)
+	for _, r := range records {
+		fields = slices.Concat(fields, r.fields)
+	}
+	return slices.ContainsFunc(fields, func(f field) bool { return cmp.Or(f.item, f.shape).goName == "api.Tensor" })
+}
+
+// pythonDefinitions writes functions, and the types that they need, apart from those that the module has already.
+func pythonDefinitions(functions []*function, has []string, spellings map[string]string) string {
+	var b strings.Builder
 	params, results := paramsAndResults(functions)
 	records, enums := reached(append(params, results...))
 	for _, e := range enums {
@@ -36,10 +91,16 @@ func pythonSource(functions []*function) string {
 			_, name, _ := strings.Cut(snake(constant), "_")
 			names = append(names, fmt.Sprintf("%q", name))
 		}
-		fmt.Fprintf(&b, "\n%s: TypeAlias = Literal[%s]\n%s: tuple[%[1]s, ...] = get_args(%[1]s)\n", e.name, strings.Join(names, ", "), pythonConstant(e.name))
+		if !slices.Contains(has, e.name) {
+			fmt.Fprintf(&b, "\n%s: TypeAlias = Literal[%s]", e.name, strings.Join(names, ", "))
+		}
+		fmt.Fprintf(&b, "\n%s: tuple[%s, ...] = get_args(%[2]s)\n", pythonConstant(e.name), e.name)
 	}
 	for _, r := range records {
-		writeNamedTuple(&b, r, spellings)
+		if !slices.Contains(has, r.name) {
+			writeNamedTuple(&b, r, spellings)
+		}
+		writeLayout(&b, r)
 	}
 	records, _ = reached(params)
 	for _, r := range records {
@@ -103,6 +164,9 @@ func writeNamedTuple(b *strings.Builder, r *record, spellings map[string]string)
 		}
 		b.WriteString("\n")
 	}
+}
+
+func writeLayout(b *strings.Builder, r *record) {
 	codes := ""
 	for _, w := range r.words() {
 		codes += w.code

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .. import _c
+from .._tensor import tensor_op as _op
 
 if TYPE_CHECKING:
     from .. import _types as _t
@@ -13,8 +13,8 @@ __all__ = [
     "unshard_dtensor",
 ]
 
-_reshard = _c.op("reshard")
-_unshard_dtensor = _c.op("unshard_dtensor")
+_reshard = _op("reshard")
+_unshard_dtensor = _op("unshard_dtensor")
 
 
 def reshard(x: _t.TensorLike, mesh: _t.ProcessMesh, placements: _t.Placements) -> _t.Tensor:

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .. import _c
+from .._tensor import tensor_op as _op
 from .._foreign import explains_keywords as _explains_keywords
 
 if TYPE_CHECKING:
@@ -16,10 +16,10 @@ __all__ = [
     "vector_norm",
 ]
 
-_matmul = _c.op("matmul")
-_outer = _c.op("outer")
-_vecdot = _c.op("vecdot")
-_vector_norm = _c.op("vector_norm")
+_matmul = _op("matmul")
+_outer = _op("outer")
+_vecdot = _op("vecdot")
+_vector_norm = _op("vector_norm")
 
 
 def matmul(x1: _t.TensorLike, x2: _t.TensorLike) -> _t.Tensor:

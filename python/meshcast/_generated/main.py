@@ -3,7 +3,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from .. import _c
+from .._tensor import tensor_op as _op
+from .._tensor import tuple_op as _tuple_op
+from .methods import TopkResult
 from .._device import create as _create
 from .._foreign import explains_keywords as _explains_keywords
 from .._foreign import takes_dim as _takes_dim
@@ -165,157 +167,180 @@ __all__ = [
     "zeros_like",
 ]
 
-_abs = _c.op("abs")
-_acos = _c.op("acos")
-_acosh = _c.op("acosh")
-_add = _c.op("add")
-_all = _c.op("all")
-_any = _c.op("any")
-_arange = _c.op("arange")
-_argmax = _c.op("argmax")
-_argmin = _c.op("argmin")
-_argsort = _c.op("argsort")
-_asin = _c.op("asin")
-_asinh = _c.op("asinh")
-_atan = _c.op("atan")
-_atan2 = _c.op("atan2")
-_atanh = _c.op("atanh")
-_bernoulli = _c.op("bernoulli")
-_bincount = _c.op("bincount")
-_bitwise_and = _c.op("bitwise_and")
-_bitwise_invert = _c.op("bitwise_invert")
-_bitwise_left_shift = _c.op("bitwise_left_shift")
-_bitwise_or = _c.op("bitwise_or")
-_bitwise_right_shift = _c.op("bitwise_right_shift")
-_bitwise_xor = _c.op("bitwise_xor")
-_broadcast_to = _c.op("broadcast_to")
-_ceil = _c.op("ceil")
-_clip = _c.op("clip")
-_concat = _c.op("concat")
-_conj = _c.op("conj")
-_copysign = _c.op("copysign")
-_cos = _c.op("cos")
-_cosh = _c.op("cosh")
-_count_nonzero = _c.op("count_nonzero")
-_cumulative_prod = _c.op("cumulative_prod")
-_cumulative_sum = _c.op("cumulative_sum")
-_diagonal = _c.op("diagonal")
-_diff = _c.op("diff")
-_divide = _c.op("divide")
-_empty = _c.op("empty")
-_empty_like = _c.op("empty_like")
-_equal = _c.op("equal")
-_erf = _c.op("erf")
-_erfinv = _c.op("erfinv")
-_exp = _c.op("exp")
-_expand_dims = _c.op("expand_dims")
-_expm1 = _c.op("expm1")
-_eye = _c.op("eye")
-_flip = _c.op("flip")
-_floor = _c.op("floor")
-_floor_divide = _c.op("floor_divide")
-_full = _c.op("full")
-_full_like = _c.op("full_like")
-_greater = _c.op("greater")
-_greater_equal = _c.op("greater_equal")
-_hypot = _c.op("hypot")
-_imag = _c.op("imag")
-_index_add = _c.op("index_add")
-_isclose = _c.op("isclose")
-_isfinite = _c.op("isfinite")
-_isin = _c.op("isin")
-_isinf = _c.op("isinf")
-_isnan = _c.op("isnan")
-_lerp = _c.op("lerp")
-_less = _c.op("less")
-_less_equal = _c.op("less_equal")
-_linspace = _c.op("linspace")
-_log = _c.op("log")
-_log10 = _c.op("log10")
-_log1p = _c.op("log1p")
-_log2 = _c.op("log2")
-_logaddexp = _c.op("logaddexp")
-_logical_and = _c.op("logical_and")
-_logical_not = _c.op("logical_not")
-_logical_or = _c.op("logical_or")
-_logical_xor = _c.op("logical_xor")
-_logsumexp = _c.op("logsumexp")
-_masked_fill = _c.op("masked_fill")
-_matmul = _c.op("matmul")
-_matrix_transpose = _c.op("matrix_transpose")
-_max = _c.op("max")
-_maximum = _c.op("maximum")
-_mean = _c.op("mean")
-_min = _c.op("min")
-_minimum = _c.op("minimum")
-_moveaxis = _c.op("moveaxis")
-_multinomial = _c.op("multinomial")
-_multiply = _c.op("multiply")
-_nan_to_num = _c.op("nan_to_num")
-_negative = _c.op("negative")
-_nextafter = _c.op("nextafter")
-_nonzero = _c.tuple_op("nonzero")
-_not_equal = _c.op("not_equal")
-_ones = _c.op("ones")
-_ones_like = _c.op("ones_like")
-_outer = _c.op("outer")
-_pad = _c.op("pad")
-_permute_dims = _c.op("permute_dims")
-_positive = _c.op("positive")
-_pow = _c.op("pow")
-_prod = _c.op("prod")
-_rand = _c.op("rand")
-_rand_like = _c.op("rand_like")
-_randint = _c.op("randint")
-_randint_like = _c.op("randint_like")
-_randn = _c.op("randn")
-_randn_like = _c.op("randn_like")
-_randperm = _c.op("randperm")
-_real = _c.op("real")
-_reciprocal = _c.op("reciprocal")
-_remainder = _c.op("remainder")
-_repeat = _c.op("repeat")
-_reshape = _c.op("reshape")
-_roll = _c.op("roll")
-_round = _c.op("round")
-_rsqrt = _c.op("rsqrt")
-_scatter_add = _c.op("scatter_add")
-_scatter_elements = _c.op("scatter_elements")
-_searchsorted = _c.op("searchsorted")
-_sigmoid = _c.op("sigmoid")
-_sign = _c.op("sign")
-_signbit = _c.op("signbit")
-_sin = _c.op("sin")
-_sinh = _c.op("sinh")
-_sort = _c.op("sort")
-_split = _c.tuple_op("split")
-_sqrt = _c.op("sqrt")
-_square = _c.op("square")
-_squeeze = _c.op("squeeze")
-_stack = _c.op("stack")
-_std = _c.op("std")
-_subtract = _c.op("subtract")
-_sum = _c.op("sum")
-_swapaxes = _c.op("swapaxes")
-_take = _c.op("take")
-_take_along_axis = _c.op("take_along_axis")
-_tan = _c.op("tan")
-_tanh = _c.op("tanh")
-_tile = _c.op("tile")
-_topk = _c.tuple_op("topk")
-_tril = _c.op("tril")
-_triu = _c.op("triu")
-_trunc = _c.op("trunc")
-_unique_all = _c.tuple_op("unique_all")
-_unique_counts = _c.tuple_op("unique_counts")
-_unique_inverse = _c.tuple_op("unique_inverse")
-_unique_values = _c.op("unique_values")
-_unstack = _c.tuple_op("unstack")
-_var = _c.op("var")
-_vecdot = _c.op("vecdot")
-_where = _c.op("where")
-_zeros = _c.op("zeros")
-_zeros_like = _c.op("zeros_like")
+_abs = _op("abs")
+_acos = _op("acos")
+_acosh = _op("acosh")
+_add = _op("add")
+_all = _op("all")
+_any = _op("any")
+_arange = _op("arange")
+_argmax = _op("argmax")
+_argmin = _op("argmin")
+_argsort = _op("argsort")
+_asin = _op("asin")
+_asinh = _op("asinh")
+_atan = _op("atan")
+_atan2 = _op("atan2")
+_atanh = _op("atanh")
+_bernoulli = _op("bernoulli")
+_bincount = _op("bincount")
+_bitwise_and = _op("bitwise_and")
+_bitwise_invert = _op("bitwise_invert")
+_bitwise_left_shift = _op("bitwise_left_shift")
+_bitwise_or = _op("bitwise_or")
+_bitwise_right_shift = _op("bitwise_right_shift")
+_bitwise_xor = _op("bitwise_xor")
+_broadcast_to = _op("broadcast_to")
+_ceil = _op("ceil")
+_clip = _op("clip")
+_concat = _op("concat")
+_conj = _op("conj")
+_copysign = _op("copysign")
+_cos = _op("cos")
+_cosh = _op("cosh")
+_count_nonzero = _op("count_nonzero")
+_cumulative_prod = _op("cumulative_prod")
+_cumulative_sum = _op("cumulative_sum")
+_diagonal = _op("diagonal")
+_diff = _op("diff")
+_divide = _op("divide")
+_empty = _op("empty")
+_empty_like = _op("empty_like")
+_equal = _op("equal")
+_erf = _op("erf")
+_erfinv = _op("erfinv")
+_exp = _op("exp")
+_expand_dims = _op("expand_dims")
+_expm1 = _op("expm1")
+_eye = _op("eye")
+_flip = _op("flip")
+_floor = _op("floor")
+_floor_divide = _op("floor_divide")
+_full = _op("full")
+_full_like = _op("full_like")
+_greater = _op("greater")
+_greater_equal = _op("greater_equal")
+_hypot = _op("hypot")
+_imag = _op("imag")
+_index_add = _op("index_add")
+_isclose = _op("isclose")
+_isfinite = _op("isfinite")
+_isin = _op("isin")
+_isinf = _op("isinf")
+_isnan = _op("isnan")
+_lerp = _op("lerp")
+_less = _op("less")
+_less_equal = _op("less_equal")
+_linspace = _op("linspace")
+_log = _op("log")
+_log10 = _op("log10")
+_log1p = _op("log1p")
+_log2 = _op("log2")
+_logaddexp = _op("logaddexp")
+_logical_and = _op("logical_and")
+_logical_not = _op("logical_not")
+_logical_or = _op("logical_or")
+_logical_xor = _op("logical_xor")
+_logsumexp = _op("logsumexp")
+_masked_fill = _op("masked_fill")
+_matmul = _op("matmul")
+_matrix_transpose = _op("matrix_transpose")
+_max = _op("max")
+_maximum = _op("maximum")
+_mean = _op("mean")
+_min = _op("min")
+_minimum = _op("minimum")
+_moveaxis = _op("moveaxis")
+_multinomial = _op("multinomial")
+_multiply = _op("multiply")
+_nan_to_num = _op("nan_to_num")
+_negative = _op("negative")
+_nextafter = _op("nextafter")
+_nonzero = _tuple_op("nonzero")
+_not_equal = _op("not_equal")
+_ones = _op("ones")
+_ones_like = _op("ones_like")
+_outer = _op("outer")
+_pad = _op("pad")
+_permute_dims = _op("permute_dims")
+_positive = _op("positive")
+_pow = _op("pow")
+_prod = _op("prod")
+_rand = _op("rand")
+_rand_like = _op("rand_like")
+_randint = _op("randint")
+_randint_like = _op("randint_like")
+_randn = _op("randn")
+_randn_like = _op("randn_like")
+_randperm = _op("randperm")
+_real = _op("real")
+_reciprocal = _op("reciprocal")
+_remainder = _op("remainder")
+_repeat = _op("repeat")
+_reshape = _op("reshape")
+_roll = _op("roll")
+_round = _op("round")
+_rsqrt = _op("rsqrt")
+_scatter_add = _op("scatter_add")
+_scatter_elements = _op("scatter_elements")
+_searchsorted = _op("searchsorted")
+_sigmoid = _op("sigmoid")
+_sign = _op("sign")
+_signbit = _op("signbit")
+_sin = _op("sin")
+_sinh = _op("sinh")
+_sort = _op("sort")
+_split = _tuple_op("split")
+_sqrt = _op("sqrt")
+_square = _op("square")
+_squeeze = _op("squeeze")
+_stack = _op("stack")
+_std = _op("std")
+_subtract = _op("subtract")
+_sum = _op("sum")
+_swapaxes = _op("swapaxes")
+_take = _op("take")
+_take_along_axis = _op("take_along_axis")
+_tan = _op("tan")
+_tanh = _op("tanh")
+_tile = _op("tile")
+_topk = _tuple_op("topk")
+_tril = _op("tril")
+_triu = _op("triu")
+_trunc = _op("trunc")
+_unique_all = _tuple_op("unique_all")
+_unique_counts = _tuple_op("unique_counts")
+_unique_inverse = _tuple_op("unique_inverse")
+_unique_values = _op("unique_values")
+_unstack = _tuple_op("unstack")
+_var = _op("var")
+_vecdot = _op("vecdot")
+_where = _op("where")
+_zeros = _op("zeros")
+_zeros_like = _op("zeros_like")
+
+
+class UniqueAllResult(NamedTuple):
+    """What unique_all returns."""
+
+    values: _t.Tensor
+    indices: _t.Tensor
+    inverse_indices: _t.Tensor
+    counts: _t.Tensor
+
+
+class UniqueCountsResult(NamedTuple):
+    """What unique_counts returns."""
+
+    values: _t.Tensor
+    counts: _t.Tensor
+
+
+class UniqueInverseResult(NamedTuple):
+    """What unique_inverse returns."""
+
+    values: _t.Tensor
+    inverse_indices: _t.Tensor
 
 
 def abs(x: _t.TensorLike) -> _t.Tensor:
@@ -1070,15 +1095,8 @@ def tile(x: _t.TensorLike, repetitions: _t.Ints) -> _t.Tensor:
     return _tile(x, repetitions)
 
 
-class TopkResult(NamedTuple):
-    """What topk returns."""
-
-    values: _t.Tensor
-    indices: _t.Tensor
-
-
 @_explains_keywords
-def topk(x: _t.TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> TopkResult:
+def topk(x: _t.TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> TopkResult[_t.Tensor]:
     """Returns the k largest elements along an axis, or the k smallest, in order, and their
     indices. NaN counts as the largest, and equal elements keep their order."""
     return TopkResult._make(_topk(x, k, axis, largest))
@@ -1101,39 +1119,16 @@ def trunc(x: _t.TensorLike) -> _t.Tensor:
     return _trunc(x)
 
 
-class UniqueAllResult(NamedTuple):
-    """What unique_all returns."""
-
-    values: _t.Tensor
-    indices: _t.Tensor
-    inverse_indices: _t.Tensor
-    counts: _t.Tensor
-
-
 def unique_all(x: _t.TensorLike) -> UniqueAllResult:
     """Returns the distinct elements of x in order, with every NaN on its own, the row-major index
     where each first occurs, each element's index among them, and how often each occurs."""
     return UniqueAllResult._make(_unique_all(x))
 
 
-class UniqueCountsResult(NamedTuple):
-    """What unique_counts returns."""
-
-    values: _t.Tensor
-    counts: _t.Tensor
-
-
 def unique_counts(x: _t.TensorLike) -> UniqueCountsResult:
     """Returns the distinct elements of x in order, with every NaN on its own, and how often each
     occurs."""
     return UniqueCountsResult._make(_unique_counts(x))
-
-
-class UniqueInverseResult(NamedTuple):
-    """What unique_inverse returns."""
-
-    values: _t.Tensor
-    inverse_indices: _t.Tensor
 
 
 def unique_inverse(x: _t.TensorLike) -> UniqueInverseResult:

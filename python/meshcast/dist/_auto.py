@@ -12,16 +12,18 @@ from .. import _api, _go
 from .._asarray import asarray
 from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from .._files import PathLike
-from .._mesh import Placement, ProcessMesh, adopted_mesh, described_placement
+from .._mesh import Placement, ProcessMesh, described_mesh, described_placement
 from .._paths import encoded_path
 from .._tensor import Tensor
 from ..nn._module import named_tensors
+from ..optim._stage import Stage
+from ._batches import mapped, require_bounded, tensors_in
 from ._cluster import Cluster, described
 from ._estimate import Estimate, Names, dry_run, undone
-from ._front import Front, Reshard, front_for, front_of, mapped, tensors_in
+from ._front import Front, Reshard, front_for, front_of
 from ._pipeline import Pipeline
 from ._pipeline import pipeline as cut
-from ._stage import ShardingStage1, ShardingStage2, ShardingStage3, Stage
+from ._stage import ShardingStage1, ShardingStage2, ShardingStage3
 
 _Optimizer = TypeVar("_Optimizer")
 _STAGES = {1: ShardingStage1, 2: ShardingStage2, 3: ShardingStage3}
@@ -60,7 +62,7 @@ class Plan:
 
     @functools.cached_property
     def _mesh(self) -> ProcessMesh:
-        return adopted_mesh(_go.mesh_new(*self._contents.mesh))
+        return described_mesh(self._contents.mesh)
 
     @property
     def placements(self) -> dict[str, list[Placement]]:
@@ -164,6 +166,7 @@ class Plan:
 
     def shard_batch(self, *batch: Any) -> tuple[Any, ...]:
         """Returns the batch with its tensors placed. Every process must have the same one."""
+        require_bounded("shard_batch", batch)
         inputs, mesh = list(map(_placements, self._contents.inputs)), self.mesh
         if (count := len(tensors_in(batch))) != len(inputs):
             raise ArgumentValueError(
@@ -283,6 +286,7 @@ def auto_plan(
     front_of(op, model)
     if not callable(loss_fn):
         raise wrong_type(op, "loss_fn", "callable", loss_fn)
+    require_bounded(op, batch)
     if not isinstance(mesh, ProcessMesh | None):
         raise wrong_type(op, "mesh", "a ProcessMesh or None", mesh)
     trains = None if train is None else _api.flag(op, "train", train)

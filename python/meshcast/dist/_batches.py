@@ -1,34 +1,55 @@
-"""Places batches on a mesh."""
+"""Walks batches, and places them on a mesh."""
 
 from __future__ import annotations
 
+import collections
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from .. import _go
 from .._errors import ArgumentValueError, wrong_type
-from .._mesh import ProcessMesh
+from .._mesh import ProcessMesh, dim_name
 from .._nested import MAX_NESTED_ELEMENTS, expanded_size
-from ._plan import Cut, dim_name
+from ._plan import Cut
+
+
+def require_bounded(op: str, batch: object) -> None:
+    """Refuses lists that stand in one another so often that no walk of them would end."""
+    if expanded_size(batch, per_item=1) > MAX_NESTED_ELEMENTS:
+        raise ArgumentValueError(
+            f"{op}: a batch's lists must have at most {MAX_NESTED_ELEMENTS} items in all"
+        )
+
+
+def mapped(batch: Any, change: Callable[[Any], Any], *, as_dicts: bool = False) -> Any:
+    """Changes each tensor or array, in lists, tuples and dicts too.
+
+    A UserDict, such as a tokenizer gives, keeps its class unless as_dicts is set.
+    """
+    if hasattr(batch, "__dlpack__"):
+        return change(batch)
+    if isinstance(batch, Mapping):
+        keeps_class = isinstance(batch, collections.UserDict) and not as_dicts
+        made: Any = copy.copy(batch) if keeps_class else {}
+        made.update({key: mapped(each, change, as_dicts=as_dicts) for key, each in batch.items()})
+        return made
+    if isinstance(batch, list | tuple):
+        rebuild = getattr(batch, "_make", type(batch))
+        return rebuild(mapped(each, change, as_dicts=as_dicts) for each in batch)
+    return batch
+
+
+def tensors_in(batch: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(batch, found.append)
+    return found
 
 
 def _shard(cut: Callable[[Any], Any], batch: Any) -> Any:
-    if expanded_size(batch, per_item=1) > MAX_NESTED_ELEMENTS:
-        raise ArgumentValueError(
-            f"shard_dataloader: a batch's lists must have at most {MAX_NESTED_ELEMENTS} items "
-            "in all"
-        )
-    return _shard_each(cut, batch)
-
-
-def _shard_each(cut: Callable[[Any], Any], batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return {key: _shard_each(cut, value) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        rebuild = getattr(batch, "_make", type(batch))
-        return rebuild(_shard_each(cut, item) for item in batch)
-    return cut(batch)
+    require_bounded("shard_dataloader", batch)
+    return mapped(batch, cut, as_dicts=True)
 
 
 class _ShardedBatches:
@@ -56,7 +77,7 @@ def shard_dataloader(
 
 
 def sharded_batches(batches: Iterable[Any], cut: Callable[[Any], Any]) -> Iterable[Any]:
-    """Returns the batches with cut applied to all that they hold."""
+    """Returns the batches with cut applied to each tensor or array."""
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise wrong_type("shard_dataloader", "batches", "iterable", batches)
     shard = functools.partial(_shard, cut)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from .. import _api, _go, _replay
+from .._compile import Compiled
 from .._errors import ArgumentTypeError, wrong_type
 from .._files import PathLike
 from .._paths import encoded_path
@@ -156,8 +157,6 @@ def dry_run(call: Callable[[], object], cluster: str, names: Names) -> str:
 
 def as_it_repeats(step: Callable[..., Any], args: tuple[Any, ...]) -> object:
     """A compiled function is priced by its program, which a copy captures and then replays."""
-    from .._compile import Compiled
-
     if isinstance(step, Compiled):
         (step := copy.copy(step))(*args)
         _go.estimate_restart()

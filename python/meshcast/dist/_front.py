@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import copy
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _go, nn, optim
-from .._asarray import as_tensor
-from .._errors import wrong_type
+from .._errors import ArgumentTypeError, wrong_type
 from .._generated.dist import reshard
 from .._guards import global_random_state
 from .._local import recompute
 from .._mesh import Placement, ProcessMesh
 from .._scope import enable_grad, is_grad_enabled, no_grad
-from .._tensor import Tensor
+from .._tensor import Tensor, as_tensor
 from ..nn._module import named_tensors
+from ..optim._stage import Stage
+from ._batches import mapped
 from ._keeping import keeping, surveyed
 from ._place import shard_tensor
-from ._stage import Stage, shard_optimizer
+from ._stage import shard_optimizer
+from ._step import Step
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,8 @@ class Recomputed:
 class Front:
     """One of our own models."""
 
+    model_type: Any = nn.Module
+    step_type = Step
     optimizer_type: Any = optim.Optimizer
     adamw: Any = optim.AdamW
     pre_hooks = "_pre_hooks"
@@ -134,39 +135,19 @@ class Front:
         return stage
 
 
-def mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Changes each tensor or array, in lists, tuples and dicts too."""
-    if hasattr(batch, "__dlpack__"):
-        return change(batch)
-    if isinstance(batch, Mapping):
-        made: Any = copy.copy(batch) if isinstance(batch, collections.UserDict) else {}
-        made.update({key: mapped(each, change) for key, each in batch.items()})
-        return made
-    if isinstance(batch, list | tuple):
-        return getattr(batch, "_make", type(batch))(mapped(each, change) for each in batch)
-    return batch
-
-
-def tensors_in(batch: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(batch, found.append)
-    return found
+# Importing meshcast.torch adds its own.
+FRONTS = [Front]
 
 
 def front_of(op: str, model: object) -> Front:
-    if isinstance(model, nn.Module):
-        return Front(model)
-    if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
-        raise wrong_type(op, "model", "a Module", model)
-    from ..torch._auto import TorchFront
-
-    return TorchFront(model)
+    for front in FRONTS:
+        if isinstance(model, front.model_type):
+            return front(model)
+    if any(kind.__module__.startswith("torch.nn.") for kind in type(model).__mro__):
+        raise ArgumentTypeError(f"{op}: model is PyTorch's, so import meshcast.torch first")
+    raise wrong_type(op, "model", "a Module", model)
 
 
 def front_for(tensor: object) -> type[Front]:
     """A plain PyTorch tensor stays one if meshcast.torch is in use."""
-    if "meshcast.torch" not in sys.modules or not isinstance(tensor, sys.modules["torch"].Tensor):
-        return Front
-    from ..torch._auto import TorchFront
-
-    return TorchFront
+    return next((front for front in FRONTS if front.is_tensor(tensor)), Front)

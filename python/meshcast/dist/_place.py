@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .. import _c
 from .._asarray import from_foreign
 from .._device import from_host, new_leaf
-from .._tensor import Tensor
+from .._tensor import Tensor, tensor_op
 
 if TYPE_CHECKING:
     from .._types import Placements, ProcessMesh
 
-_shard_tensor = _c.op("shard_tensor")
+_shard_tensor = tensor_op("shard_tensor")
 
 
 def shard_tensor(

@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .. import _api, _go
-from .._asarray import as_tensor
 from .._errors import wrong_type
-from .._mesh import ProcessMesh
-from .._tensor import Tensor
+from .._mesh import ProcessMesh, dim_name
+from .._tensor import Tensor, as_tensor
 from ..nn import Embedding, Linear, Module, Parameter
 from ..nn._experts import Experts
 from ..nn._module import named_tensors
@@ -56,15 +55,6 @@ _STYLES: dict[type, _go.Style] = {
     SequenceParallel: "sequence",
     ExpertParallel: "expert",
 }
-
-
-def dim_name(op: str, mesh: ProcessMesh, mesh_dim: str | int) -> str:
-    """Checks a mesh and one of its dims, which is given by name or by index."""
-    if not isinstance(mesh, ProcessMesh):
-        raise wrong_type(op, "mesh", "a ProcessMesh", mesh)
-    if not isinstance(mesh_dim, str | int):
-        raise wrong_type(op, "mesh_dim", "a name or an index", mesh_dim)
-    return mesh.dim_names[mesh._dim(op, mesh_dim)]
 
 
 @dataclass(frozen=True)

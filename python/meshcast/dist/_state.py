@@ -7,22 +7,20 @@ import functools
 import json
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .. import _dtypes, _go
-from .._asarray import from_foreign, is_tensor
+from .._asarray import from_foreign
 from .._errors import Error
 from .._generated.main import zeros
 from .._go import State
 from .._nested import expanded_size, require_memory
 from .._random import Generator
+from .._tensor import Tensor
 from ..nn import Module
 from ..optim import Optimizer
-
-if TYPE_CHECKING:
-    from .._tensor import Tensor
 
 _MAX_DEPTH = 100
 # No load reads a longer index, in which a value takes about so many bytes.
@@ -160,7 +158,7 @@ class Described:
         return self._arrays[id(array)][1]
 
     def _describe(self, value: Any) -> Item:
-        if is_tensor(value) or isinstance(value, np.ndarray):
+        if isinstance(value, Tensor | np.ndarray):
             try:
                 tensor = self._array(value) if isinstance(value, np.ndarray) else value
             except Error as error:
@@ -202,7 +200,7 @@ def outlined(node: State, keys: list[object]) -> dict[Any, Any]:
 
     def value(node: State) -> Any:
         if node.kind == "tensor":
-            dtype = next(each for each in _dtypes.ALL if each.name == node.scalar_type)
+            dtype = _dtypes.BY_NAME[node.scalar_type]
             return zeros([int(each.text) for each in node.items], dtype=dtype, device="meta")
         if node.kind in _PARSERS:
             return _parsed(node)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 from .. import _api, _go, dist, nn
-from .._asarray import as_tensor, from_foreign
+from .._asarray import from_foreign
 from .._dtypes import DType, float32
 from .._errors import (
     ArgumentTypeError,
@@ -24,7 +24,7 @@ from .._inspection import isdtype
 from .._paths import encoded_path
 from .._scope import no_grad
 from .._site import warn
-from .._tensor import Tensor
+from .._tensor import Tensor, as_tensor
 from ..nn._module import named_tensors
 from ..nn._quantize import Kind, checked_kind
 from ._config import Config, read_config

@@ -6,10 +6,10 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from .. import _api
-from .._asarray import as_optional_tensor, as_tensor
 from .._dtypes import bool as bool_
 from .._errors import ArgumentValueError
 from .._generated.main import arange, broadcast_to, concat, split, swapaxes, where
+from .._tensor import as_optional_tensor, as_tensor
 from . import functional as F
 from . import init
 from ._layers import Linear, filled_parameter

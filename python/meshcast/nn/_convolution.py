@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .. import _api
-from .._asarray import as_tensor
 from .._dtypes import int64
 from .._errors import ArgumentValueError, wrong_type
 from .._generated.main import ones, zeros
+from .._tensor import as_tensor
 from . import functional as F
 from . import init
 from ._layers import checked_dtype, filled_parameter

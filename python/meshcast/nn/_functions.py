@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._asarray import as_tensor
 from .._foreign import explains_keywords, takes_dim
 from .._generated.main import tanh
+from .._tensor import as_tensor
 from . import functional as F
 from ._module import Module
 

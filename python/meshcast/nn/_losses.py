@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .._asarray import as_optional_tensor
+from .._tensor import as_optional_tensor
 from . import functional as F
 from ._module import Module
 

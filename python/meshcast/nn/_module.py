@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsIndex, TypeVar, cast, get_args
 
 from .. import _api, _go
-from .._asarray import as_optional_tensor, as_stored
+from .._asarray import as_stored
 from .._device import Device, named_device
 from .._dtypes import DType
 from .._errors import (
@@ -21,7 +21,7 @@ from .._errors import (
 )
 from .._foreign import warn_if_foreign_member
 from .._replay import dry_run, watcher
-from .._tensor import Tensor
+from .._tensor import Tensor, as_optional_tensor
 from ._parameter import Parameter
 
 if TYPE_CHECKING:

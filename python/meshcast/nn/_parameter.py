@@ -6,8 +6,7 @@ import copy
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from .. import _api, _go
-from .._asarray import as_tensor
-from .._tensor import Tensor
+from .._tensor import Tensor, as_tensor
 
 if TYPE_CHECKING:
     from .._types import TensorLike

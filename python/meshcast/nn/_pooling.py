@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .. import _c
 from .._api import flag
-from .._asarray import as_tensor
 from .._errors import Error, renamed
+from .._tensor import as_tensor, tensor_op, tuple_op
 
 if TYPE_CHECKING:
     from .._types import Ints, Tensor, TensorLike
@@ -17,8 +16,8 @@ if TYPE_CHECKING:
 OutputSize: TypeAlias = int | Sequence[int | None]
 
 _KINDS = [f"{kind}_pool{dims}d" for kind in ("max", "adaptive_max") for dims in (1, 2)]
-_PLAIN = {op: _c.op(op) for op in [*_KINDS, "adaptive_avg_pool1d", "adaptive_avg_pool2d"]}
-_WITH_INDICES = {op: _c.tuple_op(f"{op}_with_indices") for op in _KINDS}
+_PLAIN = {op: tensor_op(op) for op in [*_KINDS, "adaptive_avg_pool1d", "adaptive_avg_pool2d"]}
+_WITH_INDICES = {op: tuple_op(f"{op}_with_indices") for op in _KINDS}
 
 
 def _maxima(op: str, return_indices: bool, *args: Any) -> Any:

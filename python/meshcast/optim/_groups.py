@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from .. import _api, _go, _site
@@ -40,6 +40,11 @@ def described(op: str, group: Mapping[str, Any], names: Collection[str]) -> _go.
     if "betas" in names and _DECOUPLED in group:
         options["decay"] = "decoupled" if _checked(op, _DECOUPLED, group[_DECOUPLED]) else "coupled"
     return _go.OptimizerOptions(*[options.get(name, 0) for name in _go.OptimizerOptions._fields])
+
+
+def moments_of(groups: Iterable[Mapping[str, Any]]) -> list[object]:
+    """Describes the options that decide what state there is."""
+    return [(bool(group.get("momentum")), bool(group.get("amsgrad"))) for group in groups]
 
 
 def _looks_like_an_option(key: object, value: object) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, cast
+from typing import Any, ClassVar, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -16,11 +17,10 @@ from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
 from .._scope import enable_grad, no_grad
 from .._tensor import Tensor
 from ..nn._module import models_with, named_tensors, note_models
-from ._groups import described, follow_decay, ignored_keys
-from ._own import State, fixed_options, stepping
-
-if TYPE_CHECKING:
-    from ..dist._stage import Stage
+from ._groups import described, follow_decay, ignored_keys, moments_of
+from ._own_capture import captured, fixed_options
+from ._own_state import State
+from ._stage import Stage
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
@@ -70,6 +70,33 @@ class _Groups(_replay.Watched[list[dict[str, Any]]]):
         return super().__get__(holder, owner) if live is None else live
 
 
+def _stepping(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a user's step."""
+
+    @functools.wraps(step)
+    def run(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        state = optimizer._own
+        if state is None or optimizer._live_groups is not None:
+            return step(optimizer, *args, **kwargs)
+        _replay.tell_watcher(optimizer)
+        _replay.repeat(lambda: optimizer._send_options(f"{type(optimizer).__name__}.step"))
+        _go.optimizer_step(optimizer._optimizer)
+        if _replay.dry_run.get() is not None:
+            _replay.on_failure(functools.partial(state.restore, state.copied()))
+        groups: contextlib.AbstractContextManager[list[dict[str, Any]]]
+        if _replay.is_capturing():
+            groups = captured(type(optimizer).__name__, optimizer._groups, state)
+        else:
+            groups = contextlib.nullcontext(optimizer._groups)
+        try:
+            with groups as optimizer._live_groups:
+                return step(optimizer, *args, **kwargs)
+        finally:
+            optimizer._live_groups = None
+
+    return run
+
+
 class Optimizer:
     """The base of optimizers. To write one, define ``step`` from ops, with tensors in ``state``.
 
@@ -88,7 +115,7 @@ class Optimizer:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if not cls._algorithm and "step" in vars(cls):
-            cls.step = stepping(vars(cls)["step"])  # type: ignore[method-assign]
+            cls.step = _stepping(vars(cls)["step"])  # type: ignore[method-assign]
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if not self._algorithm and type(self).step is Optimizer.step:
@@ -160,7 +187,7 @@ class Optimizer:
         """Describes what a compiled step takes for fixed: the options that decide its state."""
         if self._own is not None:
             return [*map(fixed_options, self._groups), *self._own.marks()]
-        return [(bool(group.get("momentum")), bool(group.get("amsgrad"))) for group in self._groups]
+        return moments_of(self._groups)
 
     def _send_options(self, op: str) -> None:
         options = [self._options(op, group) for group in self._groups]

@@ -10,7 +10,8 @@ from . import _requirement  # noqa: F401
 
 # isort: split
 from ..dist import auto_plan, pipeline
-from . import _dispatch, _foreach, _intercept, _writes  # noqa: F401
+from ..dist._front import FRONTS as _FRONTS
+from . import _auto, _dispatch, _foreach, _intercept, _writes  # noqa: F401
 from ._checkpoint import load_state_dict, save_state_dict
 from ._compile import Compiled, compile
 from ._estimate import estimate
@@ -23,6 +24,7 @@ from ._tensor import Tensor
 Tensor.__torch_dispatch__ = classmethod(_dispatch.dispatch)
 Tensor.__torch_function__ = classmethod(_intercept.intercept)
 Tensor.__module__ = __name__
+_FRONTS.append(_auto.TorchFront)
 
 __all__ = [
     "Compiled",

@@ -15,31 +15,32 @@ from .. import _go
 from .._guards import global_random_state
 from .._mesh import Placement, ProcessMesh
 from .._tensor import Tensor as Value
-from ..dist._front import Front, mapped
-from ..dist._stage import Stage
+from ..dist._batches import mapped
+from ..dist._front import Front
 from ..nn._module import named_tensors
+from ..optim._stage import Stage
 from ._draws import state_of
 from ._estimate import keeping, look_at, naming_modules
 from ._experts import route_experts
 from ._host import fits
 from ._optim import companion_of, shard_optimizer
+from ._pipeline import TorchStep
 from ._place import reshard, shard_tensor
-from ._plan import convert, finish_placing, members, released, stand_in
-from ._tensor import Tensor, users_attributes, value_of, wrapped
+from ._plan import convert, finish_placing, in_role_of, members, released, stand_in
+from ._tensor import Tensor, value_of, wrapped
 
 _recompute = functools.partial(checkpoint, use_reentrant=False)
 
 
 def _on_meta(tensor: torch.Tensor) -> Tensor:
-    made, is_parameter = wrapped(stand_in(tensor)), isinstance(tensor, nn.Parameter)
-    made._store.hold(as_parameter=is_parameter)
-    made.__dict__.update(users_attributes(tensor), **({"_is_param": True} if is_parameter else {}))
-    return made.requires_grad_(tensor.requires_grad)
+    return in_role_of(tensor, wrapped(stand_in(tensor)))
 
 
 class TorchFront(Front):
     """A ``torch.nn.Module``."""
 
+    model_type = nn.Module
+    step_type = TorchStep
     optimizer_type = torch.optim.Optimizer
     pre_hooks = "_forward_pre_hooks"
     move = staticmethod(reshard)

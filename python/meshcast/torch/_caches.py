@@ -21,8 +21,9 @@ import meshcast as mc
 
 from .._guards import Uncapturable
 from .._tensor import Tensor as Value
+from ._context import capturing
 from ._host import OURS, from_plain
-from ._tensor import Tensor, capturing, plain_of, read, value_of, wrapped
+from ._tensor import Tensor, plain_of, read, value_of, wrapped
 
 _KINDS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _UNKNOWN = object()

@@ -18,6 +18,7 @@ import meshcast as mc
 from .. import _api, _go, _replay
 from .._tensor import Tensor as Value
 from ._aten.elementwise import as_element
+from ._context import capturing
 from ._dispatch import REFUSALS, Op, handler_of, name_of
 from ._draws import Draws
 from ._fallback import fall_back
@@ -28,7 +29,7 @@ from ._host import OURS, fits, from_plain, plainly
 from ._intercept import OPENED, intercept, is_read_by_a_constructor
 from ._optim import Companion, companion_of
 from ._storage import Form, Store
-from ._tensor import Tensor, capturing, now, unobserved, value_of, wrapper, write
+from ._tensor import Tensor, now, unobserved, value_of, wrapper, write
 
 # On a plain tensor, these reach its memory without an op.
 _READS = frozenset(

@@ -18,9 +18,9 @@ from .._paths import encoded_path
 from .._tensor import Tensor as Value
 from ..dist._state import is_stateful, outlined
 from ._host import fits, from_plain, to_plain, twin
+from ._model_files import build_buffers, is_model_file, load_model_file
 from ._optim import companion_of
 from ._plan import convert
-from ._pretrained import build_buffers, is_model_file, load_model_file
 from ._tensor import Tensor, value_of, wrapped, write
 
 _RANDOM = "torch_random_state"

@@ -22,13 +22,14 @@ from .._parts import Rebuild
 from .._tensor import Tensor as Value
 from ._call import Call, with_a_cache
 from ._capture import Capture, version_of
+from ._context import capturing
 from ._draws import Draw
 from ._grads import Effects
 from ._guards import Look, TorchGuards
 from ._optim import Companion
 from ._parts import Parts, Supply
 from ._redirect import called_through
-from ._tensor import capturing, set_grad, unobserved
+from ._tensor import set_grad, unobserved
 
 # Go keeps fewer programs than this, each of which may serve many shapes.
 _MAX_KINDS = 256

@@ -15,11 +15,12 @@ from .._errors import ArgumentTypeError, ArgumentValueError, DeviceError, Intege
 from .._tensor import Tensor as Value
 from . import _aten, _views  # noqa: F401
 from ._aten.table import ENTRIES, Entry, NoCounterpart
+from ._context import capturing
 from ._fallback import fall_back
 from ._forms import Answer, ask
 from ._host import OURS, cast, fits
 from ._storage import Form
-from ._tensor import Tensor, capturing, value_of, wrapped, wrapper
+from ._tensor import Tensor, value_of, wrapped, wrapper
 
 Op: TypeAlias = torch._ops.OpOverload
 Handler = Callable[[Any, Any], Any]

@@ -18,8 +18,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from .._compile import Compiled
 from .._guards import Guards, Survey
 from .._tensor import Tensor as Value
+from ..optim._groups import moments_of
 from ._host import fits, from_plain
-from ._optim import moments_of
 from ._storage import Form
 from ._tensor import Tensor, unobserved, users_attributes
 
@@ -140,7 +140,7 @@ class Look(Survey):
             groups = [list(map(self._shallow, group["params"])) for group in value.param_groups]
             # accelerate's wrapper has no hooks.
             hooks = self._hooks(*(vars(value).get(f"_optimizer_step_{at}_hooks") for at in _TIMES))
-            marks = [groups, moments_of(value), hooks]
+            marks = [groups, moments_of(value.param_groups), hooks]
         elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             self.schedules[id(value)] = value
             marks = [self._shallow(value.optimizer)]

@@ -13,11 +13,12 @@ from .._asarray import from_dlpack
 from .._errors import ArgumentTypeError
 from .._generated.main import zeros
 from .._tensor import Tensor as Value
+from .._tensor import tensor_op
 
 OURS = {getattr(torch, dtype.name): dtype for dtype in _dtypes.ALL}
 THEIRS = {ours: theirs for theirs, ours in OURS.items()}
 
-_astype, _unshard = _c.op("astype"), _c.op("unshard_dtensor")
+_astype, _unshard = tensor_op("astype"), tensor_op("unshard_dtensor")
 
 
 @contextlib.contextmanager

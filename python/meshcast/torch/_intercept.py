@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._errors import DeviceError
 from . import _composites, _node
+from ._context import capturing, staged
 from ._dispatch import REFUSALS
 from ._forms import ask
 from ._functions import PATHS, Path
 from ._host import OURS, to_plain
-from ._storage import Form, staged
-from ._tensor import Tensor, capturing, plain_of, value_of
+from ._storage import Form
+from ._tensor import Tensor, plain_of, value_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _subclass_off = torch._C.DisableTorchFunctionSubclass

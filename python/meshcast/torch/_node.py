@@ -10,16 +10,18 @@ import torch
 
 import meshcast as mc
 
-from .. import _c, _go
+from .. import _go
 from .._tensor import Tensor as Value
+from .._tensor import tensor_op
 from ..nn import Parameter
+from ._context import staged
 from ._dispatch import formed
 from ._host import plainly, to_plain, twin
-from ._storage import Form, Store, staged
+from ._storage import Form, Store
 from ._tensor import Tensor, now, read, view_wrapper, wrapped
 
 _Function = Callable[..., Sequence[Value | None]]
-_detach = _c.op("detach")
+_detach = tensor_op("detach")
 _NOTHING = Form((0,), (1,), torch.float32)
 
 

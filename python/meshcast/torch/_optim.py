@@ -13,8 +13,9 @@ from .. import _go, _replay
 from .._dtypes import float32
 from .._errors import ArgumentValueError, wrong_type
 from .._tensor import Tensor as Value
-from ..dist._stage import Stage
-from ..optim._groups import described
+from ..optim._groups import described, moments_of
+from ..optim._stage import Stage
+from ._context import capturing
 from ._host import from_plain, plainly, twin
 from ._models import note_models_of
 from ._place import on_default_device
@@ -22,7 +23,6 @@ from ._plan import take_over
 from ._storage import Form, Step
 from ._tensor import (
     Tensor,
-    capturing,
     grad_of,
     read,
     set_grad,
@@ -76,7 +76,7 @@ class Companion:
         self._shown: list[object] = []
         self._stepped: set[int] = set()
         self._has_news = False
-        self._moments = moments_of(optimizer)
+        self._moments = moments_of(optimizer.param_groups)
         # Each parameter's bucket, and the positions whose gradients are still whole.
         self._buckets: tuple[int, ...] = ()
         self._waiting: frozenset[int] = frozenset()
@@ -239,7 +239,7 @@ class Companion:
             capture.note_update(self)
         grads = self._unscaled([p.grad for p in self.parameters])
         grads = [g if g is None or type(g) is Tensor else g.to_dense() for g in grads]
-        moments = moments_of(self.optimizer)
+        moments = moments_of(self.optimizer.param_groups)
         try:
             _replay.repeat(self._send_options)
             _go.optimizer_take_grads(self.ours, [g if g is None else read(g) for g in grads])
@@ -342,11 +342,6 @@ def _shard(ours: Any, stage: Stage, parameters: list[Tensor], handles: list[Valu
     if stage._level == 3:
         note_models_of(dict(zip(map(id, parameters), handles, strict=True)))
     _go.optimizer_shard(ours, stage._described())
-
-
-def moments_of(optimizer: torch.optim.Optimizer) -> list[object]:
-    """Describes the options that decide what state there is."""
-    return [(bool(g.get("momentum")), bool(g.get("amsgrad"))) for g in optimizer.param_groups]
 
 
 def _handle_of(parameter: torch.Tensor) -> Value:

@@ -19,13 +19,13 @@ from .. import _api, _go
 from .._errors import ArgumentValueError, wrong_type
 from .._mesh import ProcessMesh
 from .._tensor import Tensor as Value
-from ..dist._front import tensors_in
-from ..dist._pipeline import STEP, StageStart, Step
+from ..dist._batches import tensors_in
+from ..dist._step import STEP, StageStart, Step
 from ..nn import Parameter
 from . import _node
+from ._context import staged
 from ._host import fits, plainly, to_plain
 from ._plan import convert, finish_placing, stand_in
-from ._storage import Form, staged
 from ._tensor import Tensor, grad_of, now, read, set_grad, unobserved, value_of, wrapped, wrapper
 
 _Call = Callable[[Any, Any, Any], Any]
@@ -88,9 +88,7 @@ def _as_one_node(call: _Call, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _leaf(value: Value, like: Tensor) -> Tensor:
-    form = like._form
-    leaf = wrapper(value, form if form.extent() == value.size else Form.contiguous(*form[::2]))
-    return leaf.requires_grad_()
+    return wrapper(value, like._form.packed()).requires_grad_()
 
 
 def _as_weight(given: Any) -> Any:
@@ -221,7 +219,7 @@ class Run:
 
 class _StageStart(StageStart):
     def __call__(self, module: object, args: tuple[Any, ...]) -> Any:
-        if (run := staged.get()) is None or run.step.handle is not self._handle:
+        if not isinstance(run := staged.get(), Run) or run.step.handle is not self._handle:
             return None
         # Other micro-batches draw meanwhile.
         state = run.step.first_draws and _random_state()

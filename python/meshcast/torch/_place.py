@@ -11,9 +11,9 @@ import meshcast as mc
 
 from .. import _go, dist
 from .._errors import wrong_type
+from .._mesh import dim_name
 from .._tensor import Tensor as Value
 from ..dist._batches import sharded_batches
-from ..dist._plan import dim_name
 from . import _node
 from ._host import from_plain, twin
 from ._tensor import Tensor, plain_of, value_of, wrapped

@@ -19,12 +19,14 @@ import meshcast as mc
 from .. import _go, _site, dist
 from .._device import Device, named_device
 from .._errors import wrong_type
+from .._mesh import dim_name
 from .._tensor import Tensor as Value
-from ..dist._plan import dim_name, plan_entries
+from ..dist._plan import plan_entries
 from ..nn._module import named_tensors
 from . import _node
 from ._experts import are_experts, route_experts
 from ._host import fits, from_plain
+from ._pretrained import save_pretrained
 from ._storage import Form
 from ._tensor import Tensor, grad_of, set_grad, users_attributes, value_of, wrapper
 
@@ -125,6 +127,14 @@ def placed(tensor: torch.Tensor, layout: Value | None, device: Device | None) ->
     return value.to_device(device or mc.get_default_device())
 
 
+def in_role_of(tensor: torch.Tensor, made: Tensor) -> Tensor:
+    """Gives a new tensor another's attributes, and makes it a parameter if that is one."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    made._store.hold(as_parameter=is_parameter)
+    made.__dict__.update(users_attributes(tensor), **({"_is_param": True} if is_parameter else {}))
+    return made.requires_grad_(tensor.requires_grad)
+
+
 def take_over(tensor: torch.Tensor, value: Value, *, or_replace: bool = True) -> Any:
     """Returns the tensor, now on meshcast. If something holds it, that is another, or None."""
     is_parameter = isinstance(tensor, nn.Parameter)
@@ -136,11 +146,7 @@ def take_over(tensor: torch.Tensor, value: Value, *, or_replace: bool = True) ->
         tensor.data = wrapper(value, tensor._form)
         tensor._store.hold(as_parameter=is_parameter)
         return tensor
-    form = Form.of(tensor)
-    made = wrapper(value, form if form.extent() == value.size else Form.contiguous(*form[::2]))
-    made._store.hold(as_parameter=is_parameter)
-    made.__dict__.update(users_attributes(tensor), **({"_is_param": True} if is_parameter else {}))
-    made.requires_grad_(tensor.requires_grad)
+    made = in_role_of(tensor, wrapper(value, Form.of(tensor).packed()))
     grad, hooks = grad_of(tensor), (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
     try:
         torch.utils.swap_tensors(tensor, made)
@@ -246,8 +252,6 @@ def parallelize(
 
 def finish_placing(model: nn.Module) -> None:
     if dist.process_count() > 1 and hasattr(type(model), "save_pretrained"):
-        from ._pretrained import save_pretrained
-
         # Its own would have every process write the same files.
         model.save_pretrained = functools.partial(save_pretrained, model)
 

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import _c, _go, _replay
+from .. import _go, _replay
 from .._generated.main import arange, broadcast_to, reshape
 from .._tensor import Tensor as Value
+from .._tensor import tensor_op
 from ..nn import Parameter
+from ._context import staged
 from ._host import cast, from_plain, plainly, to_plain, twin
 
-if TYPE_CHECKING:
-    from ._pipeline import Run
-
-_reshape = _c.op("reshape")
+_reshape = tensor_op("reshape")
 
 
 class Form(NamedTuple):
@@ -41,6 +41,11 @@ class Form(NamedTuple):
             step *= max(length, 1)
         return cls(shape, tuple(reversed(strides)), dtype)
 
+    def packed(self) -> Form:
+        """Returns the form itself, unless it spans more or less storage than it has elements."""
+        is_packed = self.extent() == math.prod(self.shape)
+        return self if is_packed else Form.contiguous(self.shape, self.dtype)
+
     def empty(self, device: str = "cpu") -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
@@ -56,8 +61,6 @@ class _Held(Value):
 
 # When the estimate in progress began, by the clock of a store's birth.
 estimate_began = ContextVar("estimate_began", default=0)
-# The micro-batch of a pipeline that this thread is working on, if there is one.
-staged: ContextVar[Run | None] = ContextVar("staged", default=None)
 
 
 class Store:

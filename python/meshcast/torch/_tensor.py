@@ -6,8 +6,7 @@ import copy
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -16,15 +15,9 @@ from .. import _go, _replay
 from .._errors import wrong_type
 from .._mesh import Partial, Placement, ProcessMesh
 from .._tensor import Tensor as Value
+from ._context import capturing
 from ._host import OURS, THEIRS, fits, from_plain, plainly, to_plain, twin
 from ._storage import Bits, Form, Store, View, estimate_began, like, placed_in
-
-if TYPE_CHECKING:
-    from ._capture import Capture
-    from ._optim import Companion
-
-# The capture that this thread is making, if it is making one.
-capturing: ContextVar[Capture | None] = ContextVar("capturing", default=None)
 
 now = itertools.count(1).__next__
 
@@ -37,6 +30,12 @@ _OWN = frozenset(
 unobserved = torch._C.DisableTorchFunction
 
 
+class Reducer(Protocol):
+    """Sums the gradients of a sharded optimizer's parameters."""
+
+    def reduce_grads(self) -> None: ...
+
+
 class Tensor(torch.Tensor):
     """A PyTorch tensor that runs on meshcast. To PyTorch it is whole, and on the CPU."""
 
@@ -45,7 +44,7 @@ class Tensor(torch.Tensor):
     _view: View | None = None
     _offset = 0
     # For a parameter, what shares out its optimizer's work.
-    _companion: Callable[[], Companion | None] = staticmethod(lambda: None)
+    _companion: Callable[[], Reducer | None] = staticmethod(lambda: None)
     # A weak reference to what lists the parameters whose gradients are summed with its own.
     _siblings: Callable[[], Callable[[], Iterable[Any]] | None] = staticmethod(lambda: None)
     # For a gradient that backward has just made, the one that it has yet to be added to.
@@ -81,7 +80,7 @@ class Tensor(torch.Tensor):
             value = from_plain(new)
             if value.shape == self._form.shape and value.device != "meta":
                 value = like(value_of(self).astype(value.dtype), value)
-            new = wrapper(value, Form.contiguous(value.shape, THEIRS[value.dtype]))
+            new = wrapped(value)
         become(self, new)
         if old.is_held and self._view is None:
             self._store.hold(as_parameter=isinstance(self, torch.nn.Parameter))
@@ -337,4 +336,4 @@ def wrap_if_it_fits(plain: torch.Tensor, device: str = "cpu") -> torch.Tensor:
         return plain
     value, form = from_plain(plain), Form.of(plain)
     value = value if device == "cpu" else value.to_device(device)  # type: ignore[arg-type]
-    return wrapper(value, form if form.extent() == value.size else Form.contiguous(*form[::2]))
+    return wrapper(value, form.packed())

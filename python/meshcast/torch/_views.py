@@ -9,8 +9,8 @@ import torch
 
 import meshcast as mc
 
-from .. import _c
 from .._tensor import Tensor as Value
+from .._tensor import tensor_op
 from ._aten.table import at
 from ._forms import ask, ask_of_view
 from ._host import from_plain, plainly
@@ -20,7 +20,7 @@ from ._tensor import Tensor, view_wrapper
 # Takes the base, the result's form and the op's other arguments.
 _Rule = Callable[..., View | None]
 
-_reshape, _permute = _c.op("reshape"), _c.op("permute_dims")
+_reshape, _permute = tensor_op("reshape"), tensor_op("permute_dims")
 
 
 def _same(x: Tensor, *_: Any, **__: Any) -> View | None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import meshcast as mc
 
+from .._context import staged
 from .._host import cast
-from .._storage import like, staged
+from .._storage import like
 from .elementwise import as_element
 from .table import Value, maps
 

@@ -8,8 +8,8 @@ from typing import Any
 import meshcast as mc
 
 from ...nn import functional as F
+from .._context import capturing
 from .._host import cast
-from .._tensor import capturing
 from .elementwise import truth
 from .table import Dims, NoCounterpart, Value, axes_of, maps, with_an_axis
 

@@ -10,8 +10,8 @@ import torch
 import meshcast as mc
 
 from ...nn import functional as F
+from .._context import capturing
 from .._host import THEIRS, from_plain, plainly
-from .._tensor import capturing
 from .table import NoCounterpart, Value, maps, require, with_an_axis
 
 Source: TypeAlias = torch.Generator | None

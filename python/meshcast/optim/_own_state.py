@@ -1,29 +1,20 @@
-"""The state and the step of an optimizer that a user writes from ops."""
+"""The state of an optimizer that a user writes from ops."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from .. import _api, _go, _replay
-from .._asarray import as_stored, asarray
-from .._dtypes import float32, float64
+from .. import _api, _go
+from .._asarray import as_stored
 from .._errors import ArgumentValueError, MissingKeyError, StateError
-from .._scope import conversion_policy, no_grad
 from .._spellings import astype
 from .._tensor import Tensor
 from ..nn._parameter import Parameter
-
-if TYPE_CHECKING:
-    from ._optimizer import Optimizer
-
-_PLAIN = (type(None), bool, int, float, str)
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
@@ -35,7 +26,7 @@ def _is_alike(a: Tensor, b: Tensor) -> bool:
     return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
 
 
-def _described(value: object) -> object:
+def mark_of(value: object) -> object:
     """Returns what changes with an option or an entry, unless that is a tensor's elements."""
     return [value._handle] if isinstance(value, Tensor) else repr(value)
 
@@ -109,7 +100,7 @@ class State(dict[Tensor, Any]):
     def marks(self) -> list[object]:
         """Describes what a compiled step depends on."""
         return [
-            (position, key, _described(value))
+            (position, key, mark_of(value))
             for position, entries in self.by_position().items()
             for key, value in entries.items()
         ]
@@ -193,96 +184,3 @@ class State(dict[Tensor, Any]):
             for value in entries.values():
                 if isinstance(value, Tensor):
                     _go.optimizer_adopt(self.optimizer, self.positions[parameter], value)
-
-
-class _Rate(Tensor):
-    """Stands for a float, so ``*=`` and the like make a new one."""
-
-    def _decline(self, other: object) -> Any:
-        return NotImplemented
-
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _decline
-
-
-def _has_live_rate(group: Mapping[str, Any]) -> bool:
-    """Reports whether each replay reads the group's rate anew."""
-    return isinstance(rate := group.get("lr"), numbers.Real) and not isinstance(rate, bool)
-
-
-def _with_live_rate(group: dict[str, Any]) -> dict[str, Any]:
-    """Returns a copy of a group whose rate is a tensor that each replay makes anew."""
-    if not _has_live_rate(group):
-        return dict(group)
-    dtype = float64 if any(p.dtype is float64 for p in group["params"]) else float32
-    read = _api.callback(lambda _: [asarray(float(group["lr"]), dtype, device="cpu")])
-    (rate := _go.step_input(read)).__class__ = _Rate
-    return group | {"lr": rate}
-
-
-def _options_of(group: Mapping[str, Any]) -> dict[str, object]:
-    return {key: _described(value) for key, value in group.items() if key != "params"}
-
-
-def fixed_options(group: Mapping[str, Any]) -> list[object]:
-    """Describes the options that a compiled step takes for fixed."""
-    return [*(_options_of(group) | ({"lr": None} if _has_live_rate(group) else {})).items()]
-
-
-def _is_same(a: object, b: object) -> bool:
-    return a is b or (isinstance(a, _PLAIN) and type(a) is type(b) and a == b)
-
-
-@contextlib.contextmanager
-def _captured(optimizer: Optimizer, state: State) -> Iterator[None]:
-    """Has the step that is being captured keep no program that a replay would get wrong."""
-    name, before = type(optimizer).__name__, state.copied()
-    _replay.on_failure(functools.partial(state.restore, before))
-    live = optimizer._live_groups = [_with_live_rate(group) for group in optimizer._groups]
-    given = [_options_of(group) for group in live]
-    with conversion_policy("auto"):
-        yield
-    for group, now, then in zip(optimizer._groups, live, given, strict=True):
-        if changed := [key for key, value in _options_of(now).items() if value != then.get(key)]:
-            _replay.refuse_use_of(f"the groups of {name} to keep {', '.join(changed)}")
-            if "lr" in changed and _has_live_rate(group):
-                now["lr"] = float(now["lr"])
-            group.update({key: now[key] for key in changed})
-    pairs = [(now, before.get(parameter, {})) for parameter, now in state.items()]
-    for now, then in pairs:
-        for key, value in now.items():
-            if not isinstance(value, Tensor) and not (
-                isinstance(value, _PLAIN) and _is_same(value, then.get(key, value))
-            ):
-                _replay.refuse_use_of(f"{key!r} in the state of {name}, where a tensor should be")
-                return
-    with no_grad():
-        state.keep_tensors(before)
-    for now, then in pairs:
-        if now.keys() != then.keys() or not all(_is_same(now[key], then[key]) for key in now):
-            _go.step_once()
-
-
-def stepping(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a user's step."""
-
-    @functools.wraps(step)
-    def run(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        state = optimizer._own
-        if state is None or optimizer._live_groups is not None:
-            return step(optimizer, *args, **kwargs)
-        _replay.tell_watcher(optimizer)
-        _replay.repeat(lambda: optimizer._send_options(f"{type(optimizer).__name__}.step"))
-        _go.optimizer_step(optimizer._optimizer)
-        capture = (
-            _captured(optimizer, state) if _replay.is_capturing() else contextlib.nullcontext()
-        )
-        if _replay.dry_run.get() is not None:
-            _replay.on_failure(functools.partial(state.restore, state.copied()))
-        try:
-            optimizer._live_groups = optimizer._groups
-            with capture:
-                return step(optimizer, *args, **kwargs)
-        finally:
-            optimizer._live_groups = None
-
-    return run
