@@ -11,7 +11,7 @@ import (
 	"github.com/meshcast/meshcast/internal/random"
 )
 
-// Node is one value of a state, as docs/checkpoints.md defines it.
+// Node is one value of a state, as docs/checkpoint-format.md defines it.
 type Node = index.Node
 
 // The types of a Node.

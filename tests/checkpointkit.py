@@ -1,4 +1,4 @@
-"""States to save, and a reader of checkpoints that follows docs/checkpoints.md and no Go."""
+"""States to save, and a reader of checkpoints that follows docs/checkpoint-format.md and no Go."""
 
 import json
 from pathlib import Path

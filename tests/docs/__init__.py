@@ -1,13 +1,4 @@
-"""Runs the examples in the manual. A page's blocks run in order, in a folder with only examples/.
-
-python        runs, with the names of the earlier blocks; ``print(x)  # 3`` must print that literal
-go            a program is built without cgo, in a module outside the repository, and run
-c, other go   must be an excerpt of a file that the tests run
-sh run        runs in bash; a plain ``sh`` block, which installs or needs other machines, does not
-text output   must be what the block before it printed
-
-A block whose first line is a comment with a file's name is saved for a later ``sh run`` to use.
-"""
+"""Runs the examples in the manual. CONTRIBUTING.md says what is done with each kind of block."""
 
 import re
 from typing import NamedTuple
@@ -15,8 +6,6 @@ from typing import NamedTuple
 from mpikit import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-# The tests that have PyTorch run these pages.
-TORCH_PAGES = [page for page in PAGES if page.name.startswith("pytorch")]
 
 
 class Block(NamedTuple):
@@ -24,7 +13,17 @@ class Block(NamedTuple):
     line: int
     code: str
 
+    @property
+    def imports_torch(self):
+        return self.kind == "python" and bool(re.search(r"^import torch\b", self.code, re.M))
+
 
 def blocks(text):
     for found in re.finditer(r"^```(.*)\n((?s:.*?))^```$", text, re.M):
         yield Block(found[1], text.count("\n", 0, found.start()) + 2, found[2])
+
+
+# The tests that have PyTorch run these pages whole.
+TORCH_PAGES = [page for page in PAGES if any(b.imports_torch for b in blocks(page.read_text()))]
+# The others run these, without the blocks that import it.
+PLAIN_PAGES = [page for page in PAGES if not page.name.startswith("pytorch")]

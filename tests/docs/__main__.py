@@ -1,25 +1,44 @@
-"""Runs one page in the current folder."""
+"""Runs one page in the current folder: python -m docs PAGE [--without-torch]."""
 
-import ast
 import contextlib
 import io
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import types
 from pathlib import Path
 
 from docs import ROOT, blocks
+from docs.commands import script_for
 
 MODULE = "github.com/meshcast/meshcast"
-TESTED_SOURCES = "examples/**/*.c", "examples/**/*.go", "**/example*_test.go"
+TESTED_SOURCES = (
+    "examples/**/*.c",
+    "examples/**/*.go",
+    "examples/**/CMakeLists.txt",
+    "**/example*_test.go",
+)
+END_BACKGROUND_JOBS = "trap 'for job in $(jobs -p); do kill $job; done' EXIT\n"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def run(*command):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "CGO_ENABLED": "0", "GOFLAGS": "-mod=mod"}
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "CGO_ENABLED": "0",
+        "GOFLAGS": f"{os.environ.get('GOFLAGS', '')} -mod=mod",
+        "CLONE": str(ROOT),
+        "FREE_PORT": str(free_port()),
+        "HF_HUB_OFFLINE": "1",
+        "no_proxy": f"127.0.0.1,{os.environ.get('no_proxy', '')}",
+    }
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
     assert done.returncode == 0, f"status {done.returncode} after:\n{done.stdout}"
     return done.stdout
@@ -41,7 +60,10 @@ def check_excerpt(code):
 
 class Page:
     def __init__(self, path):
-        self.path, self.lines, self.printed = path, path.read_text().splitlines(), ""
+        self.path, self.printed = path, ""
+        # By line: what the prints of this block have yet to print.
+        self.promised = {}
+        self.unused_files = set()
         # Pickle finds a page's classes here.
         self.module = sys.modules["example"] = types.ModuleType("example")
         self.module.print = self.print
@@ -50,43 +72,57 @@ class Page:
         text = io.StringIO()
         print(*values, **{**options, "file": text})
         print(*values, **options)
-        comment = self.lines[sys._getframe(1).f_lineno - 1].partition("  # ")[2]
-        try:
-            ast.literal_eval(comment)
-        except (SyntaxError, ValueError):
-            return
-        assert text.getvalue().strip() == comment, f"printed {text.getvalue()!r}, not {comment}"
+        if comment := self.promised.pop(sys._getframe(1).f_lineno, None):
+            assert text.getvalue().strip() == comment, f"printed {text.getvalue()!r}, not {comment}"
+
+    def run_python(self, block):
+        for number, line in enumerate(block.code.splitlines(), block.line):
+            if found := re.fullmatch(r"\s*print\(.*\)  # (.*)", line):
+                self.promised[number] = found[1]
+        code = compile("\n" * (block.line - 1) + block.code, self.path, "exec")
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(code, vars(self.module))
+        self.printed = printed.getvalue()
+        assert not self.promised, f"these lines never printed: {self.promised}"
+
+    def run_shell(self, block):
+        script = script_for(block.code)
+        if re.search(r"\bgo (build|run)\b", script):
+            self.unused_files.discard("main.go")
+            if "go mod init" not in script:
+                start_go_module()
+        self.unused_files -= set(script.split())
+        self.printed = run("bash", "-euo", "pipefail", "-c", END_BACKGROUND_JOBS + script)
 
     def run(self, block):
-        named = re.match(r"(?:#|//|/\*) (\w+\.(?:py|go|c))\b", block.code)
-        is_go_program = block.kind == "go" and "\npackage main\n" in f"\n{block.code}"
-        if is_go_program:
-            start_go_module()
-        if named:
+        if named := re.match(r"(?:#|//|/\*) (\w+\.(?:py|go|c))\b", block.code):
             Path(named[1]).write_text(block.code)
-        elif is_go_program:
+            self.unused_files.add(named[1])
+        elif block.kind == "python":
+            self.run_python(block)
+        elif block.kind == "sh":
+            self.run_shell(block)
+        elif block.kind == "go" and "\npackage main\n" in f"\n{block.code}":
+            start_go_module()
             Path("main.go").write_text(block.code)
             self.printed = run("go", "run", "main.go")
-        elif block.kind == "python":
-            code = compile("\n" * (block.line - 1) + block.code, self.path, "exec")
-            with contextlib.redirect_stdout(io.StringIO()) as printed:
-                exec(code, vars(self.module))
-            self.printed = printed.getvalue()
-        elif block.kind in ("go", "c"):
+        elif block.kind in ("go", "c", "cmake"):
             check_excerpt(block.code)
-        elif block.kind == "sh run":
-            self.printed = run("bash", "-euo", "pipefail", "-c", block.code)
         elif block.kind == "text output":
             assert self.printed.strip() == block.code.strip(), f"it printed:\n{self.printed}"
+        elif block.kind == "text part":
+            assert block.code.strip() in self.printed, f"it printed:\n{self.printed}"
         else:
-            assert block.kind in ("sh", "text", "json"), f"no such kind of block: {block.kind!r}"
+            assert block.kind == "text diagram", f"no such kind of block: {block.kind!r}"
 
 
 Path("examples").symlink_to(ROOT / "examples")
 page = Page(Path(sys.argv[1]))
 for each in blocks(page.path.read_text()):
     try:
-        page.run(each)
+        if not (each.imports_torch and "--without-torch" in sys.argv):
+            page.run(each)
     except BaseException as error:
         error.add_note(f"in the block at {page.path.name}:{each.line}")
         raise
+assert not page.unused_files, f"no command uses {page.unused_files}"

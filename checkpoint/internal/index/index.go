@@ -1,4 +1,4 @@
-// Package index reads and writes the JSON index of a checkpoint, which docs/checkpoints.md defines.
+// Package index reads and writes the JSON index of a checkpoint, which docs/checkpoint-format.md defines.
 package index
 
 import (

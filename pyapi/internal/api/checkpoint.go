@@ -42,7 +42,7 @@ var nodeTypes = []string{
 // State is a tree of values to save, or to load into.
 type State struct {
 	Kind StateKind
-	// Text spells a plain value, as docs/checkpoints.md says. A dict whose text is "whole" loads only if the keys are the same.
+	// Text spells a plain value, as docs/checkpoint-format.md says. A dict whose text is "whole" loads only if the keys are the same.
 	Text string
 	// Key is set on the items of a dict, and is a string or an integer.
 	Key       *State

@@ -1,4 +1,4 @@
-"""Turns a state into the tree of docs/checkpoints.md, and a loaded tree back into values."""
+"""Turns a state into the tree of docs/checkpoint-format.md, and a loaded tree back into values."""
 
 from __future__ import annotations
 
