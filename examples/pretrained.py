@@ -49,7 +49,9 @@ def load(kind: type[Model], args: argparse.Namespace) -> tuple[Model, Any]:
     path = file_of(args.model, "tokenizer.json")
     # Some files ask for these, which would hide padding among the ids, or cut a text in silence.
     settings = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
-    return model, Tokenizer.from_str(json.dumps(settings))
+    tokenizer: Any = Tokenizer.from_str(json.dumps(settings))
+    # From version 1 of the library, only a compiled tokenizer encodes and decodes.
+    return model, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def say(text: str, end: str = "\n") -> None:

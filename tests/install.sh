@@ -18,10 +18,24 @@ try() {
     (
         cd "$venv"
         bin/python "$clone/examples/quickstart.py" | grep "losses agree" >/dev/null
+        bin/python "$clone/examples/train_gpt.py" --mesh 2x2 --steps 3 --sample 3 | grep "3/3" >/dev/null
         bin/python -c 'import importlib.metadata as m, meshcast; assert m.version("meshcast") == meshcast.__version__'
         bin/python "$clone/tests/reference_counts.py" >/dev/null
     )
     echo "ok: $("$python" --version) runs $origin"
+}
+
+# The extra xla alone must be enough for that device.
+try_xla() {
+    local python=$1 requirement=$2 origin=$3 venv
+    venv=$(mktemp -d "$work/xla.XXXX")
+    "$python" -m venv "$venv"
+    "$venv/bin/pip" install --quiet "$requirement"
+    (
+        cd "$venv"
+        MESHCAST_CACHE_DIR=$venv/cache bin/python "$clone/examples/train_gpt.py" --device xla_cpu --steps 1 --sample 1 | grep "1/1" >/dev/null
+    )
+    echo "ok: $origin trains on xla_cpu"
 }
 
 inspect() {
@@ -51,3 +65,6 @@ for builder in "$@"; do
     done
 done
 try "$1" "git+file://$repository" "an install from git"
+try_xla "$1" "$(echo "$clone"/build/*.whl)[xla]" "the wheel"
+# With a name and an extra, older versions of pip want a host in the URL.
+try_xla "$1" "meshcast[xla] @ git+file://localhost$repository" "an install from git"

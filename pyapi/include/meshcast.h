@@ -355,8 +355,8 @@ enum { MC_STATE_DICT, MC_STATE_LIST, MC_STATE_TUPLE, MC_STATE_TENSOR, MC_STATE_G
 /* A tree of values to save, or to load into. */
 typedef struct mc_state {
     mc_state_kind kind;
-    /* text spells a plain value, as docs/checkpoint-format.md says. A dict whose text is "whole" loads only if the keys
-     * are the same. */
+    /* text spells a plain value, as docs/checkpoint-format.md says. A dict whose text is "whole" loads only if the
+     * keys are the same. */
     const char *text;
     /* key is set on the items of a dict, and is a string or an integer. */
     const struct mc_state *key;

@@ -41,7 +41,8 @@ def run(*command):
     }
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
     assert done.returncode == 0, f"status {done.returncode} after:\n{done.stdout}"
-    return done.stdout
+    # The manual leaves the folder out of a file's name.
+    return done.stdout.replace(f"{Path.cwd()}/", "")
 
 
 def start_go_module():

@@ -15,8 +15,8 @@ from docs.tiny_models import fill_hub_cache
 from mpikit import launch
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-# coming-from.md has these names of Paddle's.
-FOREIGN_NAMES = {"nn.Layer", "nn.LayerList"}
+# Two of Paddle's, and a placeholder.
+OTHER_NAMES = {"nn.Layer", "nn.LayerList", "mc_its_name"}
 
 
 def run_page(page, folder, **variables):
@@ -84,7 +84,7 @@ def source_code():
 def test_the_names_exist(page):
     text, code = page.read_text(), source_code()
     for name in set(re.findall(r"\b(?:MESHCAST|MC|mc)_\w+", text)):
-        assert name in code, name
+        assert name in code or name in OTHER_NAMES, name
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for extras in re.findall(r"pip install .*?\[(.*?)\]", text):
         assert set(extras.split(",")) <= set(project["optional-dependencies"])
@@ -92,7 +92,7 @@ def test_the_names_exist(page):
     in_go = "".join(path.read_text() for path in ROOT.glob("*.go"))
     for module, name in set(re.findall(rf"`({'|'.join(modules)})\.(\w+)", text)):
         is_go = module == "mc" and name[0].isupper() and re.search(rf"\b{name}\b", in_go)
-        is_foreign = f"{module}.{name}" in FOREIGN_NAMES
+        is_foreign = f"{module}.{name}" in OTHER_NAMES
         assert hasattr(modules[module], name) or is_go or is_foreign, f"{module}.{name}"
 
 

@@ -3,28 +3,18 @@
 import json
 import shutil
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
 from meshcast.models import GPT2, Bert, Llama
 from mpikit import ROOT
 
-SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 256}
+SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 16}
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": (Llama, {"intermediate_size": 64}),
     "openai-community/gpt2": (GPT2, {}),
     "sentence-transformers/all-MiniLM-L6-v2": (Bert, {"intermediate_size": 64}),
 }
+TOKENIZER = ROOT / "tokenizer" / "testdata" / "wordpiece.json"
 CHAT = {"chat_template": "{% for each in messages %}{{ each.content }}{% endfor %}"}
 COMMIT = "0" * 40
-
-
-def tokenizer_for(kind):
-    if kind is Bert:
-        return Tokenizer.from_file(str(ROOT / "tokenizer" / "testdata" / "wordpiece.json"))
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    return tokenizer
 
 
 def fill_hub_cache(cache):
@@ -32,7 +22,7 @@ def fill_hub_cache(cache):
     for name, (kind, sizes) in MODELS.items():
         folder = cache / "folders" / name
         kind(SIZES | sizes).save_pretrained(folder)
-        tokenizer_for(kind).save(str(folder / "tokenizer.json"))
+        shutil.copy(TOKENIZER, folder / "tokenizer.json")
         (folder / "tokenizer_config.json").write_text(json.dumps(CHAT))
         entry = cache / f"models--{name.replace('/', '--')}"
         shutil.copytree(folder, entry / "snapshots" / COMMIT)
