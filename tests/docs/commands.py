@@ -5,8 +5,8 @@ import shutil
 
 # Each matches a whole command. Its syntax and the names in it are still checked.
 NOT_RUN = {
-    r"python3 -m venv env|(env/bin/)?pip install .*": "it installs; make test-install does the same",
-    r"make (demo|test|generate|record-api|test-install|wheel)": "it builds or tests the whole clone",
+    r"python3 -m venv env|(env/bin/)?pip install .*": "it installs, as make test-install does",
+    r"make (demo|test|generate|record-api|test-install|wheel)": "it builds or tests everything",
     r"go test \./ops .*": "make test runs it for every op",
     r"make bench\b.*": "it takes up to an hour, and some of it needs a GPU",
     r"make test-gpu": "it needs a GPU",
