@@ -8,8 +8,8 @@
 // Arithmetic on bad arguments panics with an [*Error], which [Try] turns into
 // an error. Functions that touch files or other processes return errors.
 //
-// Nothing is a process-wide switch. A [Scope] holds the gradient mode, the conversion
-// policy, the traces and a context; tensors carry it, and results inherit it.
+// The gradient mode, the conversion policy, traces and a context are not process-wide.
+// A [Scope] holds them; tensors carry it, and results inherit it.
 // Closing a scope frees its tensors at once, and the collector frees the rest.
 //
 // The build tag meshcast_static leaves out MPI and XLA, so that a program without cgo is linked statically.

@@ -20,10 +20,10 @@ type frame struct {
 	scope    *Scope
 	reporter launch.Reporter
 	call     bridge.Call
-	// origins has each operand's place in the graph. Their values are in call.
-	origins []state
-	specs   []*dist.Spec
-	runner  dist.Runner
+	// states has each operand's place in the graph and its pin. Their values are in call.
+	states []state
+	specs  []*dist.Spec
+	runner dist.Runner
 	// attributeBytes is the part of the call's key that describes its attributes.
 	attributeBytes int
 	// node is held from when it is made until the results hold it.
@@ -89,13 +89,13 @@ func (s *Scope) applyNow(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*
 	}
 	// Copying op.Signature() here shows in a small op's profile.
 	f.call.Bind(&bridge.Signature{Name: op.Name, Params: op.Params}, args)
-	f.origins = acquireOperands(f.origins, f.call.Operands)
+	f.states = acquireOperands(f.states, f.call.Operands)
 	seen.given(f.call.Operands)
 	if w.target != nil || w.updated != nil {
 		f.willWrite(w)
 	}
 	if values.AnyStages() && op != publish {
-		joinStages(&s.Settings, f.reporter.Op, f.call.Operands, func(i int) bool { return f.origins[i].pinned != unpinned })
+		joinStages(&s.Settings, f.reporter.Op, f.call.Operands, func(i int) bool { return f.states[i].pinned != unpinned })
 	}
 	mesh := convert(&s.Settings, f.reporter.Op, f.call.Operands)
 	p := f.plan(op, mesh)
@@ -123,17 +123,17 @@ func (s *Scope) applyNow(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*
 	return seen.gave(f.results(dst, op), len(dst))
 }
 
-// acquireOperands gives each tensor operand its value, and its place in the graph in origins, which starts empty.
-func acquireOperands(origins []state, operands []bridge.Operand) []state {
+// acquireOperands gives each tensor operand its value, and its place in the graph in states, which starts empty.
+func acquireOperands(states []state, operands []bridge.Operand) []state {
 	for i := range operands {
-		origins = append(origins, state{})
+		states = append(states, state{})
 		if o := &operands[i]; o.Tensor != nil {
 			st := o.Tensor.(*Tensor).acquire()
 			o.Value, o.Spec = st.value, st.value.Spec
-			origins[i].edge, origins[i].pinned, origins[i].cutOff = st.edge, st.pinned, st.cutOff
+			states[i].edge, states[i].pinned, states[i].cutOff = st.edge, st.pinned, st.cutOff
 		}
 	}
-	return origins
+	return states
 }
 
 func (f *frame) run(p *plan) {
@@ -194,12 +194,12 @@ func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
 		// Filling the handle in place is measurably cheaper than copying a state in.
 		result := newTensor(v)
 		if op.View {
-			result.pinned = f.origins[0].pinned
+			result.pinned = f.states[0].pinned
 		}
 		if f.node != nil && v.Spec.DType.IsFloat() {
 			result.edge, f.node.outputs[slot] = edge{f.node.retain(), slot}, result.pinned.seen(v.Spec)
 		} else if f.scope.Host == nil {
-			result.cutOff = v.Spec.DType.IsFloat() && f.scope.cutsOff(f.origins...)
+			result.cutOff = v.Spec.DType.IsFloat() && f.scope.cutsOff(f.states...)
 		}
 		f.scope.adoptResult(result, op.newBytes())
 		dst = append(dst, result)
@@ -208,14 +208,14 @@ func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
 }
 
 func (f *frame) expand(dst []*Tensor, op *Op, p *plan) []*Tensor {
-	c := &Call{Scope: f.scope.Inner(f.reporter.Op), Payload: f.call.Payload, inputs: make([]any, len(f.origins)), expanding: f}
+	c := &Call{Scope: f.scope.Inner(f.reporter.Op), Payload: f.call.Payload, inputs: make([]any, len(f.states)), expanding: f}
 	c.Recorder = nil
 	if tap.Any() {
 		f.tellExpanded()
 	}
 	defer c.Close()
 	for i, o := range f.call.Operands {
-		if converted := f.origins[i]; o.Value != nil {
+		if converted := f.states[i]; o.Value != nil {
 			converted.value = o.Value
 			c.workOn(o.Value.Device())
 			c.inputs[i] = c.handle(converted.retain())
@@ -234,7 +234,7 @@ func (f *frame) expand(dst []*Tensor, op *Op, p *plan) []*Tensor {
 			result.node.release()
 			result.edge = edge{}
 		}
-		result.cutOff = result.node == nil && result.value.Spec.DType.IsFloat() && f.scope.cutsOff(f.origins...)
+		result.cutOff = result.node == nil && result.value.Spec.DType.IsFloat() && f.scope.cutsOff(f.states...)
 		dst = append(dst, f.scope.result(result, op.newBytes()))
 	}
 	return dst
@@ -250,11 +250,11 @@ func (f *frame) finish() {
 		clear(args)
 		clear(operands)
 	}
-	for _, origin := range f.origins {
-		origin.node.release()
+	for _, st := range f.states {
+		st.node.release()
 	}
 	f.node.release()
-	f.origins, f.specs, f.node, f.scope = f.origins[:0], f.specs[:0], nil, nil
+	f.states, f.specs, f.node, f.scope = f.states[:0], f.specs[:0], nil, nil
 	if f.target != nil || f.updated != nil {
 		f.writes, f.locked = writes{}, [1]*Tensor{}
 	}

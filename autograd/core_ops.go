@@ -11,8 +11,10 @@ import (
 // because backward fits every gradient to its operand's shape, dtype and layout.
 
 var (
-	inputParam = bridge.Param{Name: "x"}
-	shapeParam = bridge.Param{Name: "shape", Kind: bridge.KindInts}
+	inputParam      = bridge.Param{Name: "x"}
+	meshParam       = bridge.Param{Name: "mesh", Kind: bridge.KindMesh}
+	placementsParam = bridge.Param{Name: "placements", Kind: bridge.KindPlacements}
+	shapeParam      = bridge.Param{Name: "shape", Kind: bridge.KindInts}
 )
 
 // Identity is the gradient formula of an op that only broadcasts, casts or moves its operand.
@@ -22,7 +24,7 @@ func init() {
 	Register(&Op{
 		Name: "reshard", Python: []string{"dist"},
 		Doc:    "Returns x with another layout, on its own mesh or another. A dense x is accepted.",
-		Params: []bridge.Param{inputParam, {Name: "mesh", Kind: bridge.KindMesh}, {Name: "placements", Kind: bridge.KindPlacements}},
+		Params: []bridge.Param{inputParam, meshParam, placementsParam},
 		Define: func(d *Def) {
 			mesh := d.Attr("mesh").Object.(*dist.Mesh)
 			d.Move(d.In(0).On(mesh, d.Attr("placements").Placements(mesh, d.In(0).Shape)))

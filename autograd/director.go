@@ -1,10 +1,7 @@
 package autograd
 
 import (
-	"runtime"
 	"slices"
-	"sync"
-	"sync/atomic"
 
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
@@ -37,23 +34,10 @@ type direction struct {
 	isBusy bool
 }
 
-var (
-	directionCount atomic.Int32
-	directions     sync.Map
-)
+var directions thread.Slot
 
 // Direct gives this thread a director until it calls stop.
-func (machinery) Direct(d director) (stop func()) {
-	runtime.LockOSThread()
-	id := thread.Owner()
-	directions.Store(id, &direction{director: d})
-	directionCount.Add(1)
-	return func() {
-		directionCount.Add(-1)
-		directions.Delete(id)
-		runtime.UnlockOSThread()
-	}
-}
+func (machinery) Direct(d director) (stop func()) { return directions.Set(&direction{director: d}) }
 
 // Director returns this thread's, or nil.
 func (machinery) Director() any {
@@ -64,11 +48,10 @@ func (machinery) Director() any {
 }
 
 func directionHere() *direction {
-	if directionCount.Load() == 0 {
+	if !directions.InUse() {
 		return nil
 	}
-	found, _ := directions.Load(thread.Owner())
-	d, _ := found.(*direction)
+	d, _ := directions.Get().(*direction)
 	return d
 }
 
@@ -155,47 +138,4 @@ func (m machinery) DrawFor(s *Scope, generator *random.Generator, elements int) 
 	}
 	seed, number = asOperands(s, generator, draw)
 	return seed, number, first
-}
-
-// joinStages brings the operands that lie on different stages of a pipeline to one, and publishes the 0-d ones that need it.
-// Any stage would give the right answer. A parameter's is the one that the user meant.
-func joinStages(settings *bridge.Settings, op string, operands []bridge.Operand, isPinned func(operand int) bool) {
-	var to *dist.Mesh
-	for i, o := range operands {
-		if o.Spec != nil && o.Spec.NDim() > 0 && values.WholeOf(o.Spec.Mesh) != nil && (to == nil || isPinned(i)) {
-			to = o.Spec.Mesh
-		}
-	}
-	for i := range operands {
-		o := &operands[i]
-		if o.Value == nil || !o.Spec.IsDist() {
-			continue
-		}
-		isElsewhere := func(other bridge.Operand) bool {
-			return other.Spec != nil && other.Spec.IsDist() && !other.Spec.Mesh.Equal(o.Spec.Mesh)
-		}
-		switch {
-		case values.IsConfined(o.Value) && (!values.IsConfining() || slices.ContainsFunc(operands, isElsewhere)):
-			replaceOperand(settings, op, o, publish)
-		case to != nil && o.Spec.NDim() > 0 && !o.Spec.Mesh.Equal(to) && values.AreOfOnePipeline(o.Spec.Mesh, to):
-			replaceOperand(settings, op, o, reshardOp, to, o.Spec.Placements.Reduced())
-		}
-	}
-}
-
-func replaceOperand(settings *bridge.Settings, within string, o *bridge.Operand, op *Op, args ...any) {
-	defer machinery{}.Busy(true)()
-	s := (&Scope{Settings: *settings, NoGrad: true}).Inner(within)
-	defer s.Close()
-	moved := s.run(op, append([]any{s.Wrap(o.Value.Retain())}, args...)...).Value()
-	o.Value.Release()
-	o.Value, o.Spec = moved, moved.Spec
-}
-
-var publish = &Op{Name: "publish", Params: []bridge.Param{inputParam}}
-
-func init() {
-	publish.Define = func(d *Def) {
-		d.Exchange(func(r *dist.Runner) { r.Out = append(r.Out, values.Publish(&r.Context, r.In[0])) })
-	}
 }

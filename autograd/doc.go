@@ -1,6 +1,6 @@
 // Package autograd holds the Tensor handle, the op record and backward.
 //
-// [Apply] is the one way to run an op. It has the bridge validate and convert
+// [Scope.Apply] is the one way to run an op. It has the bridge validate and convert
 // the arguments, looks up or makes the plan, runs the kernel on each rank and
 // records a node for backward. Gradient formulas are themselves global ops, so
 // they need no sharding rules and can be differentiated again.

@@ -9,12 +9,14 @@ type Effects uint8
 const (
 	// Draws says that the call advances a random generator.
 	Draws Effects = 1 << iota
-	// WritesState says that it reads or changes something that is not a tensor, or runs a user's code.
+	// WritesState says that it reads or changes something that is not a tensor.
 	WritesState
 	// ShapeFromValues says that the elements of its operands decide the shapes of its results, or of its steps'.
 	ShapeFromValues
 	// MayRaise says that some elements are an error.
 	MayRaise
+	// RunsUserCode says that its kernel is a user's. That should depend only on the operands, but it must run each time.
+	RunsUserCode
 )
 
 // Always is the [Op.Effects] of an op whose calls all have e.

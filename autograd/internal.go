@@ -157,7 +157,7 @@ func (machinery) Rule(op *Op, args []bridge.Arg, mesh *dist.Mesh) []dist.Signatu
 	f := frames.Get().(*frame)
 	defer f.finish()
 	f.call.Bind(&bridge.Signature{Name: op.Name, Params: op.Params}, args)
-	f.origins = acquireOperands(f.origins, f.call.Operands)
+	f.states = acquireOperands(f.states, f.call.Operands)
 	var signatures []dist.Signature
 	for _, s := range f.plan(op, mesh).signatures {
 		var in dist.Placements

@@ -48,7 +48,7 @@ func (f *frame) described(op *Op) (*tap.Call, []*dist.Value) {
 	var operands []*dist.Value
 	for i, o := range f.call.Operands {
 		if o.Value != nil {
-			operands, call.Pins = append(operands, o.Value), append(call.Pins, uint8(f.origins[i].pinned))
+			operands, call.Pins = append(operands, o.Value), append(call.Pins, uint8(f.states[i].pinned))
 		}
 	}
 	next := tap.Operand(0)

@@ -12,11 +12,6 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-var (
-	meshParam       = bridge.Param{Name: "mesh", Kind: bridge.KindMesh}
-	placementsParam = bridge.Param{Name: "placements", Kind: bridge.KindPlacements}
-)
-
 // recordStep returns tensors for new values, whose holds it takes over, with one formula for the gradients of all the inputs.
 func (s *Scope) recordStep(inputs []*Tensor, made []*dist.Value, formula func(c *Call) []*Tensor) []*Tensor {
 	var n *node

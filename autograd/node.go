@@ -161,8 +161,8 @@ func (n *node) free() {
 // record starts a node if any operand needs one. It saves the operands before
 // the kernel runs, so that the kernel does not write them in place.
 func (f *frame) record(p *plan) {
-	flows := func(i int) bool { return f.origins[i].node != nil && !p.constant[i] }
-	for i := range f.origins {
+	flows := func(i int) bool { return f.states[i].node != nil && !p.constant[i] }
+	for i := range f.states {
 		if flows(i) && f.node == nil {
 			f.node = newNode(f.reporter.Op, &p.gradient)
 		}
@@ -171,11 +171,11 @@ func (f *frame) record(p *plan) {
 	if n == nil {
 		return
 	}
-	n.inputs = make([]input, len(f.origins))
+	n.inputs = make([]input, len(f.states))
 	for i, o := range f.call.Operands {
-		n.inputs[i] = input{spec: f.origins[i].pinned.seen(o.Spec), scalar: o.Scalar, pinned: f.origins[i].pinned}
+		n.inputs[i] = input{spec: f.states[i].pinned.seen(o.Spec), scalar: o.Scalar, pinned: f.states[i].pinned}
 		if flows(i) {
-			n.inputs[i].edge = edge{f.origins[i].node.retain(), f.origins[i].slot}
+			n.inputs[i].edge = edge{f.states[i].node.retain(), f.states[i].slot}
 		}
 	}
 	uses := n.uses()

@@ -13,7 +13,7 @@ import (
 func init() {
 	Register(&Op{
 		Name: "shard_tensor", Doc: "Returns a copy of the global value data, with each rank's part in a buffer of its own.",
-		Params: []bridge.Param{{Name: "data"}, {Name: "mesh", Kind: bridge.KindMesh}, {Name: "placements", Kind: bridge.KindPlacements}},
+		Params: []bridge.Param{{Name: "data"}, meshParam, placementsParam},
 		Define: func(d *Def) {
 			mesh := d.Attr("mesh").Object.(*dist.Mesh)
 			placements := d.Attr("placements").Placements(mesh, d.In(0).Shape)

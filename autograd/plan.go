@@ -47,8 +47,8 @@ func (f *frame) plan(op *Op, mesh *dist.Mesh) *plan {
 		switch o := &f.call.Operands[i]; {
 		case o.Spec == nil:
 			extra = append(binary.AppendUvarint(extra, uint64(i)), byte(o.Scalar.DType()), byte(magnitudeOf(o.Scalar)))
-		case mesh != nil && f.origins[i].pinned != unpinned:
-			extra = append(binary.AppendUvarint(extra, uint64(i)), 'p', byte(f.origins[i].pinned))
+		case mesh != nil && f.states[i].pinned != unpinned:
+			extra = append(binary.AppendUvarint(extra, uint64(i)), 'p', byte(f.states[i].pinned))
 		}
 		f.specs = append(f.specs, f.call.Operands[i].Spec)
 	}
@@ -79,9 +79,9 @@ func (f *frame) define(op *Op, mesh *dist.Mesh, attributes []byte) *plan {
 			d.dtypes[i] = o.Spec.DType
 			elements = max(elements, o.Spec.Shape.Size())
 		}
-		problem.Pinned = append(problem.Pinned, f.origins[i].pinned != unpinned)
+		problem.Pinned = append(problem.Pinned, f.states[i].pinned != unpinned)
 		if !op.View {
-			problem.In[i] = f.origins[i].pinned.seen(o.Spec)
+			problem.In[i] = f.states[i].pinned.seen(o.Spec)
 			f.call.Operands[i].Spec = problem.In[i]
 		}
 		d.gradient.labels = append(d.gradient.labels, o.Label())

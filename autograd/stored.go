@@ -115,7 +115,7 @@ func (s *Scope) viewsOf(whole *dist.Value, call *tap.Call) []*Tensor {
 }
 
 func (f *frame) hasStoredOperand() bool {
-	return slices.ContainsFunc(f.origins, func(origin state) bool { return origin.pinned >= stored })
+	return slices.ContainsFunc(f.states, func(st state) bool { return st.pinned >= stored })
 }
 
 // scopeForGathering returns a scope whose ops are no part of the graph, nor of a program for inference.
@@ -143,7 +143,7 @@ func (f *frame) gatherOperands(op *Op, p *plan, mesh *dist.Mesh) *plan {
 	s, replaced := f.scopeForGathering(), false
 	defer s.Close()
 	for i := range f.call.Operands {
-		o, pinned := &f.call.Operands[i], f.origins[i].pinned
+		o, pinned := &f.call.Operands[i], f.states[i].pinned
 		if pinned < stored || i == 0 && f.target != nil || pinned.seen(o.Value.Spec) == o.Value.Spec {
 			continue
 		}
@@ -152,7 +152,7 @@ func (f *frame) gatherOperands(op *Op, p *plan, mesh *dist.Mesh) *plan {
 		}
 		if whole := provenanceOf(o.Value).whole(s, o.Value, f.gradientUses(p)&UsesIn(i) != 0); whole != nil {
 			o.Value.Release()
-			o.Value, o.Spec, f.origins[i].pinned, replaced = whole, whole.Spec, inPlace, true
+			o.Value, o.Spec, f.states[i].pinned, replaced = whole, whole.Spec, inPlace, true
 		}
 	}
 	if !replaced || p.work.Exchange == nil {
@@ -183,7 +183,7 @@ func (f *frame) gradientUses(p *plan) Uses {
 // viewed returns the provenance of a view's only tensor, if that is stored.
 func (f *frame) viewed(op *Op) *provenance {
 	isTensor := func(o bridge.Operand) bool { return o.Value != nil }
-	if !op.View || f.origins[0].pinned < stored || slices.ContainsFunc(f.call.Operands[1:], isTensor) {
+	if !op.View || f.states[0].pinned < stored || slices.ContainsFunc(f.call.Operands[1:], isTensor) {
 		return nil
 	}
 	return provenanceOf(f.call.Operands[0].Value)

@@ -13,7 +13,7 @@ import (
 
 // ties links a tensor to those that it was cut from, and that were cut from it. Its lock guards them.
 type ties struct {
-	origin *origin
+	lineage *lineage
 	// unread is set from a write until the next use.
 	unread bool
 	// slices has the latest few that were cut from the tensor.
@@ -21,12 +21,12 @@ type ties struct {
 	next   int
 }
 
-// origin lists the tensors that a view was made from, nearest first. It holds none of them, and never changes.
-type origin struct {
+// lineage lists the tensors that a view was made from, nearest first. It holds none of them, and never changes.
+type lineage struct {
 	base *Tensor
 	// index is what base was indexed with, or None.
 	index bridge.Arg
-	older *origin
+	older *lineage
 	// argument marks a callback's own handle on its caller's tensor. It may be written, if it is then used.
 	argument bool
 	// dequantized says that the base is the blocks of a quantised weight.
@@ -34,20 +34,20 @@ type origin struct {
 }
 
 // held returns the first entry whose base somebody still holds.
-func (o *origin) held() *origin {
+func (o *lineage) held() *lineage {
 	for o != nil && o.base.sharers.Load() < 0 {
 		o = o.older
 	}
 	return o
 }
 
-func (t *Tensor) origin() *origin {
+func (t *Tensor) lineage() *lineage {
 	t.lock.Lock()
 	defer t.lock.Unlock()
 	if t.ties == nil {
 		return nil
 	}
-	return t.ties.origin
+	return t.ties.lineage
 }
 
 // MarkViews records that the new results of a View op are views of its first argument.
@@ -62,7 +62,7 @@ func MarkViews(op *Op, args []bridge.Arg, results []*Tensor) {
 		}
 		result.MarkViewOf(base.Object.(*Tensor))
 		if len(op.Params) > 1 && op.Params[1].Kind == bridge.KindIndex {
-			result.ties.origin.index = args[1]
+			result.ties.lineage.index = args[1]
 			base.Object.(*Tensor).NoteSlice(result)
 		}
 	}
@@ -70,24 +70,24 @@ func MarkViews(op *Op, args []bridge.Arg, results []*Tensor) {
 
 // MarkViewOf records that t, which no other goroutine has yet, is a view of base.
 func (t *Tensor) MarkViewOf(base *Tensor) {
-	t.ties = &ties{origin: &origin{base: base, older: base.origin().held()}}
+	t.ties = &ties{lineage: &lineage{base: base, older: base.lineage().held()}}
 }
 
 // markArgument records that t, which no other goroutine has yet, is a callback's argument for as long as during is held.
 func (t *Tensor) markArgument(during *Tensor) {
-	t.ties = &ties{origin: &origin{base: during, argument: true}}
+	t.ties = &ties{lineage: &lineage{base: during, argument: true}}
 }
 
 // MarkDequantized records that t, which no other goroutine has yet, was made from the blocks of a weight.
 func (machinery) MarkDequantized(t, blocks *Tensor) {
-	t.ties = &ties{origin: &origin{base: blocks, dequantized: true}}
+	t.ties = &ties{lineage: &lineage{base: blocks, dequantized: true}}
 }
 
 // RefuseIfDequantized raises the error that replacing t's value would.
 func (machinery) RefuseIfDequantized(t *Tensor) { t.refuseIfDequantized() }
 
 func (t *Tensor) refuseIfDequantized() {
-	for o := t.origin().held(); o != nil; o = o.older.held() {
+	for o := t.lineage().held(); o != nil; o = o.older.held() {
 		if o.dequantized {
 			fault.Raise(fault.Value, "the tensor has the values of a quantised weight, which a write would not reach; "+
 				"use the module's load_state_dict, or write to a clone()")
@@ -97,8 +97,8 @@ func (t *Tensor) refuseIfDequantized() {
 
 // MarkLike records that t, which no other goroutine has yet, is a view of whatever other is a view of.
 func (t *Tensor) MarkLike(other *Tensor) {
-	if o := other.origin(); o != nil {
-		t.ties = &ties{origin: o}
+	if o := other.lineage(); o != nil {
+		t.ties = &ties{lineage: o}
 	}
 }
 
@@ -144,7 +144,7 @@ func RefuseWriteToView(op *Op, args []bridge.Arg) {
 	if !ok {
 		return
 	}
-	if nearest := target.origin(); nearest.held() != nil && !nearest.argument {
+	if nearest := target.lineage(); nearest.held() != nil && !nearest.argument {
 		defer fault.Name(op.Name)
 		target.refuseIfDequantized()
 		fault.Raise(fault.Value, "the tensor is a view, and tensors are values, so the write would not reach the one that it came from; "+
@@ -155,7 +155,7 @@ func RefuseWriteToView(op *Op, args []bridge.Arg) {
 var augmentedOperators = map[string]string{"add": "+=", "subtract": "-=", "multiply": "*=", "divide": "/=", "pow": "**="}
 
 // spelling returns the assignment that does what a write to a view was meant to.
-func spelling(op *Op, args []bridge.Arg, view *origin) string {
+func spelling(op *Op, args []bridge.Arg, view *lineage) string {
 	index, operator, value := "index", "=", "value"
 	if !view.index.IsNone() && view.older.held() == nil {
 		index = indexText(view.index)
@@ -198,7 +198,7 @@ func (t *Tensor) NoteAugmented() bool {
 	t.lock.Lock()
 	defer t.lock.Unlock()
 	if t.ties != nil {
-		t.ties.unread = t.ties.origin.held() != nil
+		t.ties.unread = t.ties.lineage.held() != nil
 	}
 	return t.ties != nil && t.ties.unread
 }

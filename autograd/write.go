@@ -136,15 +136,14 @@ func (s *Scope) copyBorrowed(tensors ...*Tensor) {
 	}
 }
 
-// lockForWriting locks the target, if nothing but it and this call holds its
-// value and the result has the same layout. Readers then wait for the new value.
+// willWrite notes the tensors that the call may write over.
 func (f *frame) willWrite(w writes) {
 	if f.writes = w; w.asStored {
-		f.origins[0].pinned = min(f.origins[0].pinned, inPlace)
+		f.states[0].pinned = min(f.states[0].pinned, inPlace)
 	}
 	// An update works on the shards that are there, also where other ops would gather them.
 	for i := range w.updated {
-		f.origins[i].pinned = unpinned
+		f.states[i].pinned = unpinned
 	}
 }
 

@@ -7,11 +7,8 @@ import (
 
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/tensor"
 )
-
-var values = dist.Internal(friend.Key{})
 
 // Transfer records a copy between devices.
 type Transfer struct {
@@ -93,11 +90,6 @@ func (s *Settings) admitCopy(op, name string, from tensor.Device, leader string,
 	}
 }
 
-// Internal serves meshcast's own packages.
-func Internal(friend.Key) machinery { return machinery{} }
-
-type machinery struct{}
-
 // RecordTransfer adds a copy, with the user's current line, to the open traces.
 func (machinery) RecordTransfer(s *Settings, copied Transfer) { s.recordTransfer(copied) }
 
@@ -110,23 +102,4 @@ func (machinery) AdmitMove(s *Settings, op, name string, from tensor.Device, own
 		refuseDevices(owner, to, name, from)
 	}
 	s.admitCopy(op, name, from, owner, to)
-}
-
-// Site returns the user's line.
-func (machinery) Site(s *Settings) Site { return s.host().Site() }
-
-// MapArgs returns a copy of args with f applied to everything but the containers.
-func (m machinery) MapArgs(args []Arg, f func(Arg) Arg) []Arg {
-	mapped := make([]Arg, len(args))
-	for i, a := range args {
-		switch items := a.Object.(type) {
-		case List:
-			mapped[i].Object = List(m.MapArgs(items, f))
-		case Slice:
-			mapped[i].Object = Slice(m.MapArgs(items[:], f))
-		default:
-			mapped[i] = f(a)
-		}
-	}
-	return mapped
 }

@@ -70,7 +70,8 @@ func newNode(op *autograd.Op, args []bridge.Arg, results ...*value) *node {
 		}
 	}
 	varies := func(v *value) bool { return !v.constant }
-	constant := n.effects()&(autograd.Draws|autograd.WritesState) == 0 && !slices.ContainsFunc(n.operands(), varies)
+	const differ = autograd.Draws | autograd.WritesState | autograd.RunsUserCode
+	constant := n.effects()&differ == 0 && !slices.ContainsFunc(n.operands(), varies)
 	for _, v := range results {
 		v.node, v.constant = n, constant
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/compile"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/testkit"
 )
 
 const heads, width = 2, 8
@@ -38,14 +39,6 @@ func newLayer(dtype mc.DType) func(x *mc.Tensor, cache *mc.KVCache) *mc.Tensor {
 	}
 }
 
-func liveHeap() int {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return int(stats.HeapAlloc)
-}
-
 // serveRandomLengths returns a compiled layer after many calls, and the heap's growth over them.
 // Spare inputs, which the layer ignores, make another kind of call.
 func serveRandomLengths(t *testing.T, spareInputs func(tokens int) int) (model *mc.Compiled, growth int) {
@@ -61,12 +54,12 @@ func serveRandomLengths(t *testing.T, spareInputs func(tokens int) int) (model *
 		call(1 + i%lengths)
 		call(1 + i%lengths)
 	}
-	before, random := liveHeap(), rand.New(rand.NewPCG(1, 2))
+	before, random := testkit.LiveHeap(), rand.New(rand.NewPCG(1, 2))
 	for range 2000 {
 		call(1 + random.IntN(lengths))
 	}
 	require.Equal(t, map[string]int{"fused_multi_transformer": 1}, model.OpCounts())
-	return model, liveHeap() - before
+	return model, testkit.LiveHeap() - before
 }
 
 func TestProgramsThatMadeRoomForOthersLeaveNothingOnTheHeap(t *testing.T) {
@@ -79,7 +72,7 @@ func TestOneProgramServesAllLengthsWithAFlatHeap(t *testing.T) {
 	model, growth := serveRandomLengths(t, func(int) int { return 0 })
 	assert.Equal(t, 1, model.Captures())
 	assert.Less(t, growth, 1<<20)
-	before := liveHeap()
+	before := testkit.LiveHeap()
 	for range 20 {
 		model.Reset()
 		for tokens := 1; tokens <= 24; tokens++ {
@@ -87,7 +80,7 @@ func TestOneProgramServesAllLengthsWithAFlatHeap(t *testing.T) {
 		}
 	}
 	model.Reset()
-	assert.Less(t, liveHeap()-before, 1<<20)
+	assert.Less(t, testkit.LiveHeap()-before, 1<<20)
 }
 
 func TestAClonedCacheGrowsApart(t *testing.T) {

@@ -62,7 +62,7 @@ func Declare(declaration Declaration) *Op {
 			declaration.Signature, len(op.labelling.in), declaration.Inputs)
 	}
 	op.record = &autograd.Op{Name: declaration.Name, Results: autograd.ListResult, Define: op.define}
-	op.record.Effects = (autograd.WritesState | autograd.MayRaise).Always
+	op.record.Effects = (autograd.RunsUserCode | autograd.MayRaise).Always
 	for _, name := range declaration.Inputs {
 		op.record.Params = append(op.record.Params, bridge.Param{Name: name})
 	}

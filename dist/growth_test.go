@@ -172,32 +172,25 @@ func TestManyRanksWithLittleDataMoveItBetweenAllLayouts(t *testing.T) {
 	}
 }
 
-func heapBytes() int {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return int(stats.HeapAlloc)
-}
-
 func TestPlansAreBoundedInBytesCountedAndFreed(t *testing.T) {
 	for _, test := range []struct {
 		mesh   *mc.Mesh
 		shapes int
 	}{{kit.Mesh(8, 8, 8), 150}, {kit.Mesh(2), 2500}} {
 		mc.EmptyCache()
-		before := heapBytes()
+		before := kit.LiveHeap()
 		for n := range test.shapes {
 			scope := mc.NewScope()
 			x := mc.Ones([]int{n + 1, 3}).In(scope).Distribute(test.mesh, slices.Repeat(dist.Placements{kit.S0}, test.mesh.NDim())...)
 			require.InDelta(t, 6*(n+1), x.Add(1).Sum().Item(), 0)
 			scope.Close()
 		}
-		kept := heapBytes() - before - mc.ReadMemoryStats().Pooled
+		kept := kit.LiveHeap() - before - mc.ReadMemoryStats().Pooled
 		assert.LessOrEqual(t, mc.CachedBytes(), 24<<20)
 		assert.Less(t, kept, mc.CachedBytes())
 		assert.Greater(t, kept, mc.CachedBytes()/4)
 		mc.EmptyCache()
 		assert.Zero(t, mc.CachedBytes())
-		assert.Less(t, heapBytes()-before, 1<<20)
+		assert.Less(t, kit.LiveHeap()-before, 1<<20)
 	}
 }

@@ -217,7 +217,7 @@ func peek(s *tensor.Stream, d tensor.Dense) (host tensor.Dense) {
 		return d
 	}
 	d = tensors.ToRead(s, d)
-	if tensors.Array(d).Settle(); tensors.IsPending(d) || fault.Try(func() { host = tensors.Fetch(s, d) }) != nil {
+	if tensors.Array(d).SyncQuietly(); tensors.IsPending(d) || fault.Try(func() { host = tensors.Fetch(s, d) }) != nil {
 		// The fault is d's own.
 		return tensors.Download(s, d)
 	}

@@ -6,15 +6,8 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
-	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/op"
 	"github.com/meshcast/meshcast/tensor"
-)
-
-var (
-	tensors = tensor.Internal(friend.Key{})
-	values  = dist.Internal(friend.Key{})
-	tape    = autograd.Internal(friend.Key{})
 )
 
 func apply(s *autograd.Scope, record *autograd.Op, args ...any) []*autograd.Tensor {

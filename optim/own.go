@@ -6,7 +6,6 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
-	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/launch"
 )
 
@@ -14,12 +13,7 @@ import (
 // Its Step only brings each gradient to the layout of that state.
 const own Algorithm = "Optimizer"
 
-// Internal serves meshcast's own packages.
-func Internal(friend.Key) machinery { return machinery{} }
-
-type machinery struct{}
-
-// NewOwn returns such an optimizer.
+// NewOwn returns an optimizer with that algorithm.
 func (machinery) NewOwn() *Optimizer {
 	return &Optimizer{algorithm: own, byTensor: map[*autograd.Tensor]*slot{}}
 }
@@ -36,23 +30,6 @@ func (machinery) Adopt(s *autograd.Scope, o *Optimizer, position int, t *autogra
 		s.Relocate("", t, t.Spec().On(layout.Mesh, layout.Placements))
 	}
 	t.MarkOptimized(autograd.Optimized{Parameter: slot.parameter, Movable: o.stage != nil && o.stage.BalancedSaveLoad})
-}
-
-// Buckets numbers each parameter by the bucket in which its gradient travels.
-func (machinery) Buckets(s *autograd.Scope, o *Optimizer) []int {
-	_, leave := o.enter(s, "")
-	defer leave()
-	bucketOf := map[*slot]int{}
-	for i, members := range o.buckets(o.slots) {
-		for _, slot := range members {
-			bucketOf[slot] = i
-		}
-	}
-	all := make([]int, len(o.slots))
-	for i, slot := range o.slots {
-		all[i] = bucketOf[slot]
-	}
-	return all
 }
 
 // readyGradients sums each pending gradient once, and raises any fault that has spoiled one.

@@ -50,7 +50,7 @@ func (s *Stream) borrowedNode(d Dense) *prim.Node {
 func (s *Stream) finishBorrowedReads() {
 	queue := s.borrower
 	s.borrower = nil
-	queue.Settle()
+	queue.SyncQuietly()
 }
 
 // Lend returns d, or if fresh a copy of it that nothing else shares, with its address on a unit of the stream's

@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -18,6 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/meshcast/meshcast/internal/testkit"
 	"github.com/meshcast/meshcast/internal/testkit/tinymodel"
 	"github.com/meshcast/meshcast/models"
 )
@@ -47,14 +47,6 @@ func post(t *testing.T, url string, body io.Reader, most int64) (status int, ans
 	text, err := io.ReadAll(io.LimitReader(response.Body, most))
 	assert.NoError(t, err)
 	return response.StatusCode, string(text)
-}
-
-func liveBytes() float64 {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return float64(stats.HeapAlloc)
 }
 
 func TestEightClientsGetTheirOwnAnswersInFlatMemory(t *testing.T) {
@@ -94,7 +86,7 @@ func TestEightClientsGetTheirOwnAnswersInFlatMemory(t *testing.T) {
 			})
 		}
 		all.Wait()
-		live[quarter] = liveBytes() / (1 << 20)
+		live[quarter] = float64(testkit.LiveHeap()) / (1 << 20)
 	}
 	t.Logf("MiB after each quarter of %d requests: %.1f", *requests, live)
 	require.Less(t, live[3], live[0]+2)

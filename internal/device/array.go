@@ -126,12 +126,12 @@ func (a *Array) compute() {
 	q.report()
 }
 
-// Settle computes the contents if it can, and leaves any fault for the next read.
-func (a *Array) Settle() {
+// SyncQuietly computes the contents if it can, and leaves any fault for the next read.
+func (a *Array) SyncQuietly() {
 	// If other work has no room, the second launch is without that.
 	for tries := 0; tries < 2 && a.IsPending(); tries++ {
 		a.Node()
-		a.Queue.Settle()
+		a.Queue.SyncQuietly()
 	}
 }
 

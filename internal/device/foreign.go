@@ -61,14 +61,14 @@ func (a *Array) awaitOwner() {
 }
 
 // Snapshot is Node for a result that shares no memory with the array.
-// If that is borrowed, the caller must call Settle before the owner can write again.
+// If that is borrowed, the caller must call SyncQuietly before the owner can write again.
 func (a *Array) Snapshot() *prim.Node {
 	a.awaitOwner()
 	return a.Node().On(0)
 }
 
-// Settle is Sync that leaves any fault for the next read.
-func (q *Queue) Settle() {
+// SyncQuietly is Sync that leaves any fault for the next read.
+func (q *Queue) SyncQuietly() {
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	q.finish()

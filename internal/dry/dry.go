@@ -5,10 +5,9 @@
 package dry
 
 import (
-	"runtime"
+	"slices"
 	"sort"
 	"sync"
-	"sync/atomic"
 
 	"github.com/meshcast/meshcast/internal/schedule"
 	"github.com/meshcast/meshcast/internal/thread"
@@ -135,6 +134,7 @@ type Log struct {
 	marks    []mark
 	backward bool
 	undo     []func()
+	close    func()
 }
 
 // mark says that the nodes after some count were recorded in a module.
@@ -143,37 +143,25 @@ type mark struct {
 	module string
 }
 
-var (
-	count          atomic.Int32
-	logs, unlogged sync.Map
-)
+var logs, unlogged thread.Slot
 
 // Current returns this thread's log, or nil. It is cheap enough for every op to ask.
 func Current() *Log {
-	if count.Load() == 0 {
+	if !logs.InUse() {
 		return nil
 	}
 	return current()
 }
 
 func current() *Log {
-	found, _ := logs.Load(thread.Owner())
-	log, _ := found.(*Log)
+	log, _ := logs.Get().(*Log)
 	return log
 }
 
 // Start opens a log on this goroutine, which must call Stop. It hides any that was open until then.
 func Start() *Log {
-	runtime.LockOSThread()
-	id, l := thread.Owner(), &Log{modules: []string{""}}
-	outer, isNested := logs.Swap(id, l)
-	count.Add(1)
-	l.undo = append(l.undo, func() {
-		if isNested {
-			logs.Store(id, outer)
-		}
-		runtime.UnlockOSThread()
-	})
+	l := &Log{modules: []string{""}}
+	l.close = logs.Set(l)
 	return l
 }
 
@@ -182,34 +170,26 @@ func (l *Log) Stop() {
 	l.lock.Lock()
 	l.isOver = true
 	l.lock.Unlock()
-	logs.Delete(thread.Owner())
-	count.Add(-1)
-	for i := len(l.undo) - 1; i >= 0; i-- {
-		l.undo[i]()
+	defer l.close()
+	// The undoing is no part of any log.
+	defer logs.Set(nil)()
+	for _, undo := range slices.Backward(l.undo) {
+		undo()
 	}
-	l.undo, l.Owner = nil, nil
+	l.undo, l.close, l.Owner = nil, nil, nil
 }
 
 // Unlogged runs work on meta that is no part of this thread's dry run, if it has one, and stands for no memory.
 func Unlogged(work func()) {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	id := thread.Owner()
-	if l := Current(); l != nil {
-		logs.Delete(id)
-		defer logs.Store(id, l)
-	}
-	if _, isNested := unlogged.Swap(id, true); !isNested {
-		defer unlogged.Delete(id)
+	defer unlogged.Set(true)()
+	if Current() != nil {
+		defer logs.Set(nil)()
 	}
 	work()
 }
 
 // IsUnlogged reports whether this thread is in such work.
-func IsUnlogged() bool {
-	_, is := unlogged.Load(thread.Owner())
-	return is
-}
+func IsUnlogged() bool { return unlogged.InUse() && unlogged.Get() != nil }
 
 // OnStop has Stop undo something. The latest comes first.
 func (l *Log) OnStop(undo func()) { l.undo = append(l.undo, undo) }

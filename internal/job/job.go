@@ -28,7 +28,7 @@ type Layout struct {
 	Index, Count, RanksPerProcess int
 }
 
-// These are settled when the package has been initialised.
+// These are fixed once the package has been initialised.
 var (
 	// Here is the layout of this job, as this process sees it.
 	Here = Layout{Count: 1, RanksPerProcess: math.MaxInt}

@@ -69,9 +69,9 @@ type Library struct {
 	// calls goes up as each call starts, and again as it ends.
 	calls atomic.Uint64
 	// private is the communicator that Start makes.
-	handle, private uintptr
-	functions       map[string]uintptr
-	finalize        chan chan struct{}
+	private   uintptr
+	functions map[string]uintptr
+	finalize  chan chan struct{}
 }
 
 var functionNames = strings.Fields(`Get_library_version Init_thread Initialized Query_thread Finalize Finalized Abort Error_string
@@ -86,7 +86,7 @@ func Open(path string) (*Library, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Library{Path: path, handle: handle, functions: map[string]uintptr{}}
+	l := &Library{Path: path, functions: map[string]uintptr{}}
 	for _, name := range functionNames {
 		if l.functions[name] = clib.Symbol(handle, "MPI_"+name); l.functions[name] == 0 {
 			return nil, fmt.Errorf("%s has no MPI_%s, so it is not a library for MPI 3 or later", path, name)

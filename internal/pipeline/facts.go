@@ -126,8 +126,7 @@ func (c *call) writesState() bool {
 			fault.Raise(fault.Value, "%v uses a KVCache, which micro-batches cannot share", c.mixer())
 		}
 	}
-	// A custom op's kernel is a function of its operands, though no compiler may assume so.
-	return c.effects()&autograd.WritesState != 0 && parameterAt(c.op, "<code>") < 0
+	return c.effects()&autograd.WritesState != 0
 }
 
 func (c *call) has(r role) bool {

@@ -109,8 +109,6 @@ type source struct {
 	isWhole bool
 }
 
-func (from *source) shape() tensor.Shape { return from.ParameterShape() }
-
 // box reads a part of the parameter, in the file's dtype.
 func (from *source) box(s *tensor.Stream, corner []int, shape tensor.Shape) tensor.Dense {
 	corner, shape, last := slices.Clone(corner), slices.Clone(shape), len(shape)-1
@@ -129,7 +127,7 @@ func (from *source) fill(s *autograd.Scope, name string, target *autograd.Tensor
 	if target == nil {
 		fault.Raise(fault.Value, "the model has no parameter %s", name)
 	}
-	spec, want := target.Spec(), from.shape()
+	spec, want := target.Spec(), tensor.Shape(from.ParameterShape())
 	fits := spec.DType.IsFloat() && spec.Shape.Equal(want) || len(want) == 2 && weight.AreBlocksOf(spec, want[0], want[1])
 	if !fits || spec.IsPartial() || len(want) == 2 && slices.Contains(spec.Placements, dist.Shard(2)) {
 		fault.Raise(fault.Value, "%s is %v, so it cannot take a weight of shape %v", name, spec, want)
@@ -158,7 +156,7 @@ func (from *source) shard(s *tensor.Stream, box dist.Box) tensor.Dense {
 	isBlocks := out.DType() == tensor.Uint8
 	if isBlocks {
 		corner = []int{corner[0], corner[1] * kernel.BlockWidth}
-		shape = tensor.Shape{shape[0], min(shape[1]*kernel.BlockWidth, from.shape()[1]-corner[1])}
+		shape = tensor.Shape{shape[0], min(shape[1]*kernel.BlockWidth, from.ParameterShape()[1]-corner[1])}
 	}
 	inChunks(s, shape[0], shape[1:].Size(), func(s *tensor.Stream, first, count int) {
 		rows := from.box(s, slices.Concat([]int{corner[0] + first}, corner[1:]), shape.With(0, count))

@@ -5,10 +5,6 @@
 package tap
 
 import (
-	"runtime"
-	"sync"
-	"sync/atomic"
-
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/random"
@@ -76,34 +72,19 @@ type listening struct {
 	paused bool
 }
 
-var (
-	count   atomic.Int32
-	threads sync.Map
-)
+var listeners thread.Slot
 
 // Listen has a listener hear of what this goroutine does until stop, which it must call itself.
-func Listen(l Listener) (stop func()) {
-	runtime.LockOSThread()
-	id := thread.Owner()
-	threads.Store(id, &listening{Listener: l})
-	count.Add(1)
-	return func() {
-		count.Add(-1)
-		threads.Delete(id)
-		runtime.UnlockOSThread()
-	}
-}
+func Listen(l Listener) (stop func()) { return listeners.Set(&listening{Listener: l}) }
 
 // Any reports whether any thread has a listener. It is cheap enough for every op to ask.
-func Any() bool { return count.Load() > 0 }
+func Any() bool { return listeners.InUse() }
 
-func current() *listening {
+func current() (l *listening) {
 	if Any() {
-		if l, ok := threads.Load(thread.Owner()); ok {
-			return l.(*listening)
-		}
+		l, _ = listeners.Get().(*listening)
 	}
-	return nil
+	return l
 }
 
 // IsCapturing reports whether this thread has a listener, paused or not.

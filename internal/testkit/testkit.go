@@ -4,6 +4,7 @@ package testkit
 import (
 	"cmp"
 	"os"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -93,4 +94,13 @@ func Raises(t testing.TB, kind mc.ErrorKind, fn func(), parts ...string) {
 	for _, part := range parts {
 		require.ErrorContains(t, err, part)
 	}
+}
+
+// LiveHeap returns the bytes of the Go heap that are reachable. The second collection empties each sync.Pool.
+func LiveHeap() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc)
 }

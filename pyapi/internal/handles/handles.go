@@ -171,14 +171,6 @@ func Tensors(ids []ID) (tensors []*autograd.Tensor) {
 	return tensors
 }
 
-// Callback returns the callback with the id, or nil for 0.
-func Callback(id ID) autograd.Callback {
-	if id == 0 {
-		return nil
-	}
-	return Get[autograd.Callback](id, "a callback")
-}
-
 // RootScope is the scope with id 0. A host language replaces it while it initialises.
 var RootScope = autograd.Default
 
