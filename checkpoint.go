@@ -63,7 +63,8 @@ func Metadata(metadata map[string]string) SaveOption {
 // MaxShardBytes has Save write a model folder whose files each hold at most n bytes of data, or one tensor.
 func MaxShardBytes(n int) SaveOption {
 	return SaveOption{func(o *checkpoint.Options) {
-		if o.MaxShardBytes = n; n < 1 {
+		o.MaxShardBytes = n
+		if n < 1 {
 			fault.Raise(fault.Value, "MaxShardBytes must be positive, got %d", n)
 		}
 	}}

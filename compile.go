@@ -81,7 +81,9 @@ func (c *Compiled) CallWithCaches(caches []*KVCache, inputs ...*Tensor) []*Tenso
 		}
 		return results
 	})
-	fn := compile.Function{Body: body, State: strconv.FormatUint(modeChanges.Load(), 10), Train: c.train, Strict: c.strict}
+	fn := compile.Function{
+		Body: body, State: strconv.FormatUint(modeChanges.Load(), 10), Train: c.train, Strict: c.strict,
+	}
 	s := scopeOf(inputs...)
 	results, _ := c.programs.Call(s, fn, in)
 	tape.HandOver(s, results...)
@@ -123,7 +125,8 @@ func (c *KVCache) Attend(query, key, value *Tensor) *Tensor {
 // No query sees the padding, now or later, and its own results are zeros.
 func (c *KVCache) AttendMasked(query, key, value, mask *Tensor) *Tensor {
 	s := scopeOf(query, key, value, mask)
-	return (*Tensor)(kvcache.Attend(s, c.inner(), pack(query), pack(key), pack(value), bridge.Arg{}, pack(mask), bridge.Arg{}))
+	var none bridge.Arg
+	return (*Tensor)(kvcache.Attend(s, c.inner(), pack(query), pack(key), pack(value), none, pack(mask), none))
 }
 
 // Positions returns, in a scope, the positions of the next count tokens, which must lie below the limit.

@@ -98,5 +98,6 @@ func CheckOp(fn func(inputs ...*Tensor) []*Tensor, inputs ...*Tensor) error {
 	if fn == nil {
 		return &Error{Kind: ErrType, Op: "CheckOp", Message: "fn is nil"}
 	}
-	return customop.Check(scopeOf(inputs...), "CheckOp", callback(func(args []*Tensor) []*Tensor { return fn(args...) }), toInner(inputs))
+	return customop.Check(scopeOf(inputs...), "CheckOp",
+		callback(func(args []*Tensor) []*Tensor { return fn(args...) }), toInner(inputs))
 }

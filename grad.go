@@ -63,7 +63,9 @@ func (t *Tensor) Backward(options ...GradOption) {
 	settings := gradSettingsOf(options)
 	var seed *Tensor
 	if len(settings.seeds) > 1 {
-		panic(&Error{Kind: ErrValue, Op: "backward", Message: fmt.Sprintf("takes one seed, got %d", len(settings.seeds))})
+		panic(&Error{
+			Kind: ErrValue, Op: "backward", Message: fmt.Sprintf("takes one seed, got %d", len(settings.seeds)),
+		})
 	} else if len(settings.seeds) == 1 {
 		seed = settings.seeds[0]
 	}

@@ -82,7 +82,8 @@ type PaddedEmbedding struct {
 	PaddingIdx int
 }
 
-// NewPaddedEmbedding is NewEmbeddingWith for a table whose row paddingIdx starts as zeros. A negative one counts from the end.
+// NewPaddedEmbedding is NewEmbeddingWith for a table whose row paddingIdx starts as zeros.
+// A negative one counts from the end.
 func NewPaddedEmbedding(rows, width, paddingIdx int, options EmbeddingOptions) *PaddedEmbedding {
 	defer fault.Name("NewPaddedEmbedding")
 	if paddingIdx < -rows || paddingIdx >= rows {
@@ -140,7 +141,8 @@ func (o NormOptions) parameters(layer string, shape []int) (weight, bias *Tensor
 		tensor.Shape(shape).Check("shape")
 		return nil, nil
 	}
-	if weight = filledParameter(layer, shape, 1, o.DType); !o.NoBias {
+	weight = filledParameter(layer, shape, 1, o.DType)
+	if !o.NoBias {
 		bias = filledParameter(layer, shape, 0, o.DType)
 	}
 	return weight, bias
@@ -208,7 +210,8 @@ func NewRMSNormWith(shape []int, options NormOptions) *RMSNorm {
 
 // Forward normalises x.
 func (n *RMSNorm) Forward(x *Tensor) *Tensor {
-	return n.perform(x, nn.CutInput).RMSNorm(n.axes.or(n.Weight), WithWeight(n.Weight), WithEps(cmp.Or(n.Eps, rmsNormEps)))
+	eps := WithEps(cmp.Or(n.Eps, rmsNormEps))
+	return n.perform(x, nn.CutInput).RMSNorm(n.axes.or(n.Weight), WithWeight(n.Weight), eps)
 }
 
 // GroupNorm is [Tensor.GroupNorm] as a layer. Weight and Bias may be nil, and an Eps that is left out is 1e-5.
@@ -236,7 +239,8 @@ func (n *GroupNorm) Forward(x *Tensor) *Tensor {
 // BatchNormOptions adjust a BatchNorm.
 type BatchNormOptions struct {
 	NormOptions
-	// Momentum is a batch's share in the running statistics, 0.1 if it is left out. With Cumulative, all batches count alike.
+	// Momentum is a batch's share in the running statistics, 0.1 if it is left out.
+	// With Cumulative, all batches count alike.
 	Momentum   float64
 	Cumulative bool
 	// NoRunningStats has the layer use the batch's own statistics also outside training.
@@ -261,7 +265,10 @@ func NewBatchNorm(channels int, options BatchNormOptions) *BatchNorm {
 	if channels < 0 {
 		fault.Raise(fault.Value, "channels must not be negative, got %d", channels)
 	}
-	n := &BatchNorm{Eps: cmp.Or(options.Eps, normEps), Momentum: cmp.Or(options.Momentum, usualMomentum), Cumulative: options.Cumulative}
+	n := &BatchNorm{
+		Eps: cmp.Or(options.Eps, normEps), Momentum: cmp.Or(options.Momentum, usualMomentum),
+		Cumulative: options.Cumulative,
+	}
 	n.Weight, n.Bias = options.parameters("NewBatchNorm", []int{channels})
 	if !options.NoRunningStats {
 		n.RunningMean = filledParameter("NewBatchNorm", []int{channels}, 0, options.DType).Detach()
@@ -280,7 +287,8 @@ func (n *BatchNorm) Forward(x *Tensor) *Tensor {
 	if n.Cumulative {
 		momentum = nil
 	}
-	return x.BatchNorm(n.RunningMean, n.RunningVar, WithWeight(n.Weight), WithBias(n.Bias), WithTraining(!n.off || n.RunningMean == nil),
+	return x.BatchNorm(n.RunningMean, n.RunningVar, WithWeight(n.Weight),
+		WithBias(n.Bias), WithTraining(!n.off || n.RunningMean == nil),
 		WithMomentum(momentum), WithEps(cmp.Or(n.Eps, normEps)), WithNumBatchesTracked(n.NumBatchesTracked))
 }
 
@@ -297,13 +305,15 @@ type ConvOptions struct {
 	DType       DType
 }
 
-// Conv is [Tensor.Conv1D] or [Tensor.Conv2D] as a layer. Weight has shape (out, in / groups, window...), and Bias may be nil.
+// Conv is [Tensor.Conv1D] or [Tensor.Conv2D] as a layer.
+// Weight has shape (out, in / groups, window...), and Bias may be nil.
 type Conv struct {
 	Weight, Bias *Tensor
 	options      ConvOptions
 }
 
-// NewConv returns a layer whose window has one or two lengths. Its parameters start uniform within 1/sqrt(a window's inputs).
+// NewConv returns a layer whose window has one or two lengths.
+// Its parameters start uniform within 1/sqrt(a window's inputs).
 func NewConv(in, out int, window []int, options ConvOptions) *Conv {
 	defer fault.Name("NewConv")
 	o := &options
@@ -340,7 +350,8 @@ func (c *Conv) Forward(x *Tensor) *Tensor {
 	if len(window) == 1 {
 		convolve = x.Conv1D
 	}
-	return convolve(c.Weight, WithBias(c.Bias), WithStride(stride...), WithPadding(padding), WithDilation(dilation...), WithGroups(cmp.Or(o.Groups, 1)))
+	return convolve(c.Weight, WithBias(c.Bias), WithStride(stride...), WithPadding(padding),
+		WithDilation(dilation...), WithGroups(cmp.Or(o.Groups, 1)))
 }
 
 // ConvTransposeOptions are as [ConvOptions]. OutputPadding lengthens the end of each axis of the result.
@@ -363,11 +374,13 @@ func NewConvTranspose(in, out int, window []int, options ConvTransposeOptions) *
 	defer fault.Name("NewConvTranspose")
 	groups := cmp.Or(options.Groups, 1)
 	layer := &ConvTranspose{options: []Option{
-		WithStride(perAxis("Stride", options.Stride, window, 1)...), WithDilation(perAxis("Dilation", options.Dilation, window, 1)...),
+		WithStride(perAxis("Stride", options.Stride, window, 1)...),
+		WithDilation(perAxis("Dilation", options.Dilation, window, 1)...),
 		WithPadding(perAxis("Padding", options.Padding, window, 0)), WithGroups(groups),
 		WithOutputPadding(perAxis("OutputPadding", options.OutputPadding, window, 0)...),
 	}}
-	layer.Weight, layer.Bias = windowWeights("NewConvTranspose", in, out, out, window, groups, !options.NoBias, options.DType)
+	layer.Weight, layer.Bias = windowWeights("NewConvTranspose",
+		in, out, out, window, groups, !options.NoBias, options.DType)
 	return layer
 }
 
@@ -393,20 +406,25 @@ func perAxis(name string, given, window []int, least int) []int {
 		all = slices.Repeat(all, len(window))
 	}
 	if len(all) != len(window) || slices.Min(all) < least {
-		fault.Raise(fault.Value, "%s must have one integer or %d, each at least %d, got %v", name, len(window), least, given)
+		fault.Raise(fault.Value, "%s must have one integer or %d, each at least %d, got %v",
+			name, len(window), least, given)
 	}
 	return all
 }
 
 // windowWeights takes the channels in the order of the weight's axes, and then those of the result.
-func windowWeights(layer string, first, second, out int, window []int, groups int, withBias bool, dtype DType) (weight, bias *Tensor) {
+func windowWeights(
+	layer string, first, second, out int, window []int, groups int, withBias bool, dtype DType,
+) (weight, bias *Tensor) {
 	if min(first, second, groups) < 1 || first%groups != 0 || second%groups != 0 {
-		fault.Raise(fault.Value, "in and out must be positive multiples of Groups, %d, got %d and %d", groups, first+second-out, out)
+		fault.Raise(fault.Value, "in and out must be positive multiples of Groups, %d, got %d and %d",
+			groups, first+second-out, out)
 	}
 	shape := append(tensor.Shape{first, second / groups}, window...)
 	weight = filledParameter(layer, shape, 0, dtype)
 	bound := 1 / math.Sqrt(float64(shape[1:].Size()))
-	if weight.FillUniform(-bound, bound); withBias {
+	weight.FillUniform(-bound, bound)
+	if withBias {
 		bias = filledParameter(layer, []int{out}, 0, dtype).FillUniform(-bound, bound)
 	}
 	return weight, bias
@@ -444,7 +462,9 @@ func NewMoEWith(width, hidden, experts, topK int, options MoEOptions) *MoE {
 	defer fault.Name("MoE")
 	requireOneOf("Activation", cmp.Or(options.Activation, "silu"), "silu", "gelu", "gelu_tanh", "relu")
 	gate, gateUp, down := nn.MoEWeights(autograd.Default, width, hidden, experts, topK, cmp.Or(options.DType, Float32))
-	return &MoE{&Linear{Weight: (*Tensor)(gate)}, &Experts{(*Tensor)(gateUp), (*Tensor)(down), options.Activation}, topK}
+	return &MoE{
+		&Linear{Weight: (*Tensor)(gate)}, &Experts{(*Tensor)(gateUp), (*Tensor)(down), options.Activation}, topK,
+	}
 }
 
 // Forward maps the last axis of x.

@@ -108,7 +108,8 @@ func (t *Tensor) Visualize() Drawing { return draw.New(t.inner().Spec()) }
 func FromLocal(shards map[int]*Tensor, mesh *Mesh, placements ...Placement) *Tensor {
 	pieces, all := map[int]*autograd.Tensor{}, []*Tensor{}
 	for rank, t := range shards {
-		pieces[rank], all = t.inner(), append(all, t)
+		pieces[rank] = t.inner()
+		all = append(all, t)
 	}
 	return (*Tensor)(scopeOf(all...).FromLocal(pieces, bridge.Pack(mesh), bridge.Pack(placements), nil))
 }
@@ -134,6 +135,8 @@ func (m LocalMap) Apply(inputs ...*Tensor) []*Tensor {
 			in[i] = bridge.Pack(placements)
 		}
 	}
-	mapped := autograd.LocalMap{Fn: callback(m.Fn), Inputs: numberedInputs(len(inputs)), In: in, Out: bridge.Pack(m.Out).Entries()}
+	mapped := autograd.LocalMap{
+		Fn: callback(m.Fn), Inputs: numberedInputs(len(inputs)), In: in, Out: bridge.Pack(m.Out).Entries(),
+	}
 	return fromInner(scopeOf(inputs...).ApplyLocalMap(mapped, toInner(inputs)))
 }

@@ -26,7 +26,8 @@ var walker = gomodel.Walker{
 	Tensor: reflect.TypeFor[*Tensor](),
 	Layers: []reflect.Type{
 		reflect.TypeFor[Linear](), reflect.TypeFor[Embedding](), reflect.TypeFor[PaddedEmbedding](),
-		reflect.TypeFor[LayerNorm](), reflect.TypeFor[RMSNorm](), reflect.TypeFor[BatchNorm](), reflect.TypeFor[GroupNorm](),
+		reflect.TypeFor[LayerNorm](), reflect.TypeFor[RMSNorm](),
+		reflect.TypeFor[BatchNorm](), reflect.TypeFor[GroupNorm](),
 		reflect.TypeFor[Conv](), reflect.TypeFor[ConvTranspose](),
 		reflect.TypeFor[Dropout](), reflect.TypeFor[MoE](), reflect.TypeFor[Experts](),
 	},

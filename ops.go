@@ -49,7 +49,8 @@ func pack(value any) bridge.Arg {
 func bind(op *autograd.Op, options []Option, required ...any) []bridge.Arg {
 	args := make([]bridge.Arg, len(op.Params))
 	for i, p := range op.Params {
-		if args[i] = p.Default; !p.Optional {
+		args[i] = p.Default
+		if !p.Optional {
 			args[i], required = pack(required[0]), required[1:]
 		}
 	}
@@ -147,7 +148,8 @@ func create(op *autograd.Op, options []Option, required []any) *Tensor {
 	if on == nil {
 		return (*Tensor)(s.Alias(steps.Apply(nil, op, args)[0]))
 	}
-	return (*Tensor)(s.Wrap(steps.FromFunction(creator{op: op, args: args}, true, bridge.Pack(on.mesh), bridge.Pack(on.placements)).Value()))
+	placed := steps.FromFunction(creator{op: op, args: args}, true, bridge.Pack(on.mesh), bridge.Pack(on.placements))
+	return (*Tensor)(s.Wrap(placed.Value()))
 }
 
 const deviceOption = "OnDevice"

@@ -25,7 +25,8 @@ const (
 	// SequenceParallel runs a norm or a Dropout on shards of the last axis but one. The plan's
 	// column-wise Linear layers then gather that axis, and the row-wise ones scatter it.
 	SequenceParallel = nn.Sequence
-	// ExpertParallel shards the experts of an MoE. Tokens that are sharded on the same mesh dim travel to them and back.
+	// ExpertParallel shards the experts of an MoE.
+	// Tokens that are sharded on the same mesh dim travel to them and back.
 	ExpertParallel = nn.Expert
 )
 
@@ -137,16 +138,17 @@ type PipelineOptions struct {
 	Microbatches int
 	// Schedule is OneFOneB if it is empty.
 	Schedule PipelineSchedule
-	// Inexact weights each micro-batch's loss by its rows. Otherwise a loss that micro-batches would change is an error.
+	// Inexact weights each micro-batch's loss by its rows.
+	// Otherwise a loss that micro-batches would change is an error.
 	Inexact bool
 }
 
 // Pipeline is a model that has been cut into stages.
 type Pipeline struct{ inner *pipeline.Pipeline }
 
-// NewPipeline moves each stage's parameters to its part of the mesh, in place. splitAt names the module that starts each
-// stage after the first, and a stage begins at the first use of one of its parameters. With no names, the mesh may be nil,
-// and a step only accumulates gradients. Call it after Parallelize, and before the optimizer is sharded.
+// NewPipeline moves each stage's parameters to its part of the mesh, in place. splitAt names the module that starts
+// each stage after the first, and a stage begins at the first use of one of its parameters. With no names, the mesh may
+// be nil, and a step only accumulates gradients. Call it after Parallelize, and before the optimizer is sharded.
 func NewPipeline(model Module, mesh *Mesh, splitAt []string, options PipelineOptions) *Pipeline {
 	var modules []pipeline.Module
 	for _, m := range walker.Members(model) {
@@ -157,14 +159,16 @@ func NewPipeline(model Module, mesh *Mesh, splitAt []string, options PipelineOpt
 		modules = append(modules, module)
 	}
 	return &Pipeline{pipeline.New(autograd.Default, modules, pipeline.Options{
-		SplitAt: slices.Clone(splitAt), Mesh: mesh, MeshDim: cmp.Or(options.MeshDim, "pp"), Microbatches: cmp.Or(options.Microbatches, 1),
-		Schedule: string(cmp.Or(options.Schedule, OneFOneB)), Exact: !options.Inexact, FollowsWeights: true,
+		SplitAt: slices.Clone(splitAt), Mesh: mesh, MeshDim: cmp.Or(options.MeshDim, "pp"),
+		Microbatches: cmp.Or(options.Microbatches, 1),
+		Schedule:     string(cmp.Or(options.Schedule, OneFOneB)), Exact: !options.Inexact, FollowsWeights: true,
 	})}
 }
 
-// Step returns the loss of a batch, and adds its gradients to the parameters'. It cuts the batch on axis 0, and calls loss on
-// each piece, on goroutines that take turns. An exact pipeline first calls it on the whole batch, with no values for what
-// depends on the parameters. In a NoGrad scope there is no backward pass. A step that fails changes no gradient.
+// Step returns the loss of a batch, and adds its gradients to the parameters'. It cuts the batch on axis 0, and calls
+// loss on each piece, on goroutines that take turns. An exact pipeline first calls it on the whole batch, with no
+// values for what depends on the parameters. In a NoGrad scope there is no backward pass.
+// A step that fails changes no gradient.
 func (p *Pipeline) Step(loss func(batch []*Tensor) *Tensor, batch ...*Tensor) *Tensor {
 	if loss == nil || slices.Contains(batch, nil) {
 		panic(&Error{Kind: ErrType, Op: "Pipeline.step", Message: "the function and the tensors must not be nil"})

@@ -39,7 +39,9 @@ type ShardingPlan struct {
 
 // AutoPlan returns the quickest plan that fits, for training with AdamW if forward returns a loss. It changes nothing.
 // Go has no hook on a module's call, so the plan reshards no module's argument, recomputes nothing and has no pipeline.
-func AutoPlan(model Module, forward func(batch []*Tensor) *Tensor, batch []*Tensor, options PlanOptions) (plan *ShardingPlan, err error) {
+func AutoPlan(
+	model Module, forward func(batch []*Tensor) *Tensor, batch []*Tensor, options PlanOptions,
+) (plan *ShardingPlan, err error) {
 	if forward == nil || slices.Contains(batch, nil) {
 		return nil, &Error{Kind: ErrType, Op: "auto_plan", Message: "forward or a tensor of the batch is nil"}
 	}
@@ -52,7 +54,9 @@ func AutoPlan(model Module, forward func(batch []*Tensor) *Tensor, batch []*Tens
 			p.Mode = autoplan.Inference
 		}
 		for _, each := range NamedParameters(model) {
-			p.Parameters = append(p.Parameters, autoplan.Parameter{Name: each.Name, Tensor: each.Tensor.inner(), Trained: each.Tensor.RequiresGrad()})
+			p.Parameters = append(p.Parameters, autoplan.Parameter{
+				Name: each.Name, Tensor: each.Tensor.inner(), Trained: each.Tensor.RequiresGrad(),
+			})
 		}
 		p.Forward = func(*autograd.Scope) []*autograd.Tensor {
 			scope := NewScope()
@@ -78,7 +82,9 @@ func within(scope *Scope, tensors []*Tensor) (all []*Tensor) {
 	return all
 }
 
-func (p *ShardingPlan) judge(model Module, forward func([]*Tensor) *Tensor, batch []*Tensor, cluster *estimate.Cluster) *estimate.Estimate {
+func (p *ShardingPlan) judge(
+	model Module, forward func([]*Tensor) *Tensor, batch []*Tensor, cluster *estimate.Cluster,
+) *estimate.Estimate {
 	return EstimateStep((*Cluster)(cluster), func(scope *Scope) {
 		var optimizer *Optimizer
 		if p.plan.Notes.IsForInference {
@@ -90,7 +96,8 @@ func (p *ShardingPlan) judge(model Module, forward func([]*Tensor) *Tensor, batc
 		p.apply(model, optimizer)
 		placed := p.ShardBatch(within(scope, batch)...)
 		tape.RestartDryRun()
-		if loss := forward(placed); optimizer != nil {
+		loss := forward(placed)
+		if optimizer != nil {
 			loss.Backward()
 			optimizer.Step()
 		}
@@ -112,7 +119,8 @@ func (p *ShardingPlan) Stage() int { return p.plan.Stage }
 // Pipeline returns the arguments that Apply gives [NewPipeline]. With no pipeline, they are nil and the zero options.
 func (p *ShardingPlan) Pipeline() (splitAt []string, options PipelineOptions) {
 	if own := p.plan.Pipeline; own != nil {
-		return slices.Clone(own.SplitAt), PipelineOptions{Microbatches: own.Microbatches, Schedule: PipelineSchedule(own.Schedule)}
+		return slices.Clone(own.SplitAt),
+			PipelineOptions{Microbatches: own.Microbatches, Schedule: PipelineSchedule(own.Schedule)}
 	}
 	return nil, options
 }
@@ -161,7 +169,8 @@ func (p *ShardingPlan) apply(model Module, optimizer *Optimizer) {
 		modules = append(modules, m.Name)
 	}
 	p.plan.Place(autograd.Default, parameters, modules)
-	if splitAt, options := p.Pipeline(); p.plan.Pipeline != nil {
+	splitAt, options := p.Pipeline()
+	if p.plan.Pipeline != nil {
 		p.pipe = NewPipeline(model, p.plan.Mesh, splitAt, options)
 	}
 	if optimizer != nil && p.plan.Stage > 0 {
@@ -202,8 +211,9 @@ func (p *ShardingPlan) ShardBatch(batch ...*Tensor) (placed []*Tensor) {
 	return placed
 }
 
-// Cluster describes devices and what joins them, in bytes and seconds, as docs/estimates.md says. Its fields are Name, Nodes,
-// DevicesPerNode, Memory, FLOPs, Float32FLOPs, MemoryBandwidth, LinkBandwidth, NetworkBandwidth, Latency, Rates and Source.
+// Cluster describes devices and what joins them, in bytes and seconds, as docs/estimates.md says. Its fields are Name,
+// Nodes, DevicesPerNode, Memory, FLOPs, Float32FLOPs, MemoryBandwidth, LinkBandwidth, NetworkBandwidth, Latency,
+// Rates and Source.
 type Cluster estimate.Cluster
 
 // ClusterPreset returns nodes of eight GPUs of one kind: "a100", "h100" or "h200".
@@ -212,7 +222,8 @@ func ClusterPreset(name string, nodes int) *Cluster {
 	return &preset
 }
 
-// MeasureCluster returns this machine or job. It takes a few seconds once, and is then cached. Every process must call it.
+// MeasureCluster returns this machine or job. It takes a few seconds once, and is then cached.
+// Every process must call it.
 func MeasureCluster() *Cluster { return (*Cluster)(estimate.Measure(autograd.Default, false)) }
 
 func (c *Cluster) orMeasured() *estimate.Cluster {

@@ -108,7 +108,8 @@ func ReadMemoryStats() MemoryStats {
 	return overall
 }
 
-// ReadDeviceMemoryStats is ReadMemoryStats for the devices other than the CPU. The peak includes their programs' temporaries.
+// ReadDeviceMemoryStats is ReadMemoryStats for the devices other than the CPU.
+// The peak includes their programs' temporaries.
 func ReadDeviceMemoryStats() MemoryStats {
 	Sync()
 	_, devices := launch.Memory()
@@ -153,7 +154,8 @@ var insideMain atomic.Bool
 
 var warnOutsideMain = sync.OnceFunc(func() {
 	if job.Here.Count > 1 && job.Here.Index == 0 && !insideMain.Load() {
-		log.Print("meshcast: under a launcher, wrap the body of main in meshcast.Main; otherwise the first process to finish gets the others killed")
+		log.Print("meshcast: under a launcher, wrap the body of main in meshcast.Main; " +
+			"otherwise the first process to finish gets the others killed")
 	}
 })
 

@@ -68,7 +68,8 @@ func WithContext(ctx context.Context) ScopeOption {
 	return ScopeOption{func(s *autograd.Scope) { tape.SetContext(s, ctx) }}
 }
 
-// Autocast has a scope run products in a 16-bit dtype, and sums, norms and losses in float32. The zero DType turns it off.
+// Autocast has a scope run products in a 16-bit dtype, and sums, norms and losses in float32.
+// The zero DType turns it off.
 func Autocast(dtype DType) ScopeOption {
 	if dtype != 0 && !dtype.IsHalf() {
 		fault.Raise(fault.Type, "Autocast: dtype must be Float16 or BFloat16, got %v", dtype)

@@ -89,7 +89,8 @@ func Scalar[T Element](value T) *Tensor { return fromSlice([]T{value}, tensor.Sh
 
 func fromSlice[T Element](data []T, shape tensor.Shape) *Tensor {
 	defer fault.Name("FromSlice")
-	if shape.Check("shape"); shape.Size() != len(data) {
+	shape.Check("shape")
+	if shape.Size() != len(data) {
 		fault.Raise(fault.Value, "data must have the %d elements of shape %v, got %d", shape.Size(), shape, len(data))
 	}
 	var s tensor.Stream
@@ -133,7 +134,8 @@ func (t *Tensor) String() string { return "Tensor(" + t.inner().Spec().String() 
 func (t *Tensor) Format(state fmt.State, verb rune) {
 	var text string
 	err := Try(func() {
-		if text = t.String(); verb == 's' || verb == 'q' {
+		text = t.String()
+		if verb == 's' || verb == 'q' {
 			text = fmt.Sprintf(fmt.FormatString(state, verb), text)
 		} else if values := printing.Values(t.inner(), fmt.FormatString(state, verb)); values != "" {
 			text = fmt.Sprintf("Tensor(%s, %v)", values, t.inner().Spec())

@@ -95,7 +95,9 @@ func (s *Scope) applyNow(dst []*Tensor, op *Op, args []bridge.Arg, w writes) []*
 		f.willWrite(w)
 	}
 	if values.AnyStages() && op != publish {
-		joinStages(&s.Settings, f.reporter.Op, f.call.Operands, func(i int) bool { return f.states[i].pinned != unpinned })
+		joinStages(&s.Settings, f.reporter.Op, f.call.Operands, func(i int) bool {
+			return f.states[i].pinned != unpinned
+		})
 	}
 	mesh := convert(&s.Settings, f.reporter.Op, f.call.Operands)
 	p := f.plan(op, mesh)
@@ -208,14 +210,17 @@ func (f *frame) results(dst []*Tensor, op *Op) []*Tensor {
 }
 
 func (f *frame) expand(dst []*Tensor, op *Op, p *plan) []*Tensor {
-	c := &Call{Scope: f.scope.Inner(f.reporter.Op), Payload: f.call.Payload, inputs: make([]any, len(f.states)), expanding: f}
+	c := &Call{
+		Scope: f.scope.Inner(f.reporter.Op), Payload: f.call.Payload, inputs: make([]any, len(f.states)), expanding: f,
+	}
 	c.Recorder = nil
 	if tap.Any() {
 		f.tellExpanded()
 	}
 	defer c.Close()
 	for i, o := range f.call.Operands {
-		if converted := f.states[i]; o.Value != nil {
+		converted := f.states[i]
+		if o.Value != nil {
 			converted.value = o.Value
 			c.workOn(o.Value.Device())
 			c.inputs[i] = c.handle(converted.retain())

@@ -9,7 +9,9 @@ import (
 
 // autocastRule returns the call that stands for one under autocast. It may edit the arguments, which are not yet
 // validated. cast gives a float tensor another dtype, and returns float64 and all else as it is.
-type autocastRule = func(s *Scope, args []bridge.Arg, cast func(bridge.Arg, tensor.DType) bridge.Arg) (*Op, []bridge.Arg)
+type autocastRule = func(
+	s *Scope, args []bridge.Arg, cast func(bridge.Arg, tensor.DType) bridge.Arg,
+) (*Op, []bridge.Arg)
 
 // autocasts is written only while packages initialise.
 var autocasts = map[*Op]autocastRule{}

@@ -71,7 +71,8 @@ func (s *Scope) grad(outputs, inputs, seeds []*Tensor, options GradOptions, leav
 		fault.Raise(fault.Value, "outputs and inputs must not be empty")
 	}
 	if len(seeds) != len(outputs) {
-		fault.Raise(fault.Value, "grad_outputs must have one entry for each of the %d outputs, got %d", len(outputs), len(seeds))
+		fault.Raise(fault.Value, "grad_outputs must have one entry for each of the %d outputs, got %d",
+			len(outputs), len(seeds))
 	}
 	p := s.newPass("grad", options)
 	defer p.close()
@@ -156,7 +157,8 @@ func (p *pass) seed(outputName string, output *Tensor, seedName string, seed *Te
 	case spec.Shape.Size() == 1:
 		seed = step.uniformOn(output.Device(), spec, 1)
 	default:
-		fault.Raise(fault.Value, "%s is needed, because %s has shape %v and not one element", seedName, outputName, spec.Shape)
+		fault.Raise(fault.Value, "%s is needed, because %s has shape %v and not one element",
+			seedName, outputName, spec.Shape)
 	}
 	p.roots = append(p.roots, e)
 	p.deliver(step, e, seed)
@@ -192,7 +194,8 @@ func (p *pass) run() {
 	g := survey(p.roots, p.wanted)
 	for i, e := range p.wanted {
 		if !p.options.AllowUnused && !g.reaches(e) {
-			fault.Raise(fault.Autograd, "the outputs do not depend on inputs[%d]; pass allow_unused=True to get None for it", i)
+			fault.Raise(fault.Autograd,
+				"the outputs do not depend on inputs[%d]; pass allow_unused=True to get None for it", i)
 		}
 	}
 	p.checkContext()
@@ -281,7 +284,8 @@ func (p *pass) collect(step *Scope, e edge, g *graph) *Tensor {
 		if e.node.leaf == nil {
 			kept = step.MoveLike(grad, reduced(e.spec()))
 		}
-		p.captured[e], p.reached = step.escape(kept), append(p.reached, e)
+		p.captured[e] = step.escape(kept)
+		p.reached = append(p.reached, e)
 	}
 	return grad
 }
@@ -311,10 +315,12 @@ func (n *node) differentiate(c *Call) []*Tensor {
 
 func (n *node) admitAll(c *Call, grads []*Tensor) {
 	if len(grads) != len(n.inputs) {
-		fault.Raise(fault.Value, "backward must return one gradient for each of the %d tensor inputs, got %d", len(n.inputs), len(grads))
+		fault.Raise(fault.Value, "backward must return one gradient for each of the %d tensor inputs, got %d",
+			len(n.inputs), len(grads))
 	}
 	for i, grad := range grads {
-		if label := n.gradient.labels[i]; grad != nil && c.needed[i] {
+		label := n.gradient.labels[i]
+		if grad != nil && c.needed[i] {
 			// The input may have been copied for the call, and its gradient may be on either device.
 			device := n.inputs[i].device()
 			if grad.Device() == n.device {

@@ -26,7 +26,9 @@ func (machinery) NodeCount() uint64 { return nodeCount.Load() }
 
 // BackwardInParts starts a pass for the ops that are yet to be recorded. The caller must Close it.
 func (machinery) BackwardInParts(s *Scope) *passInParts {
-	return &passInParts{s.newPass("backward", GradOptions{}), nodeCount.Load(), map[edge][]func() *Tensor{}, map[*node]bool{}}
+	return &passInParts{
+		s.newPass("backward", GradOptions{}), nodeCount.Load(), map[edge][]func() *Tensor{}, map[*node]bool{},
+	}
 }
 
 // Close ends the pass.
@@ -78,7 +80,8 @@ func (p *passInParts) Run(from, to uint64, postpone bool) (rest func(run bool)) 
 	defer func() { later, p.postponed, p.isUrgent = append(p.postponed, later...), nil, nil }()
 	interruptible := tensor.Stream{Interrupt: p.Interrupt}
 	for _, n := range g.order {
-		if interruptible.CheckInterrupt(); isUrgent(n) {
+		interruptible.CheckInterrupt()
+		if isUrgent(n) {
 			p.visit(n, g)
 			continue
 		}
@@ -100,7 +103,8 @@ func (p *passInParts) reachedAmong(isInside func(*node) bool) *graph {
 	}
 	for len(stack) > 0 {
 		n := stack[len(stack)-1]
-		if stack = stack[:len(stack)-1]; isInside(n) && !g.running[n] {
+		stack = stack[:len(stack)-1]
+		if isInside(n) && !g.running[n] {
 			g.running[n] = true
 			for _, in := range n.inputs {
 				stack = append(stack, in.node)
@@ -130,7 +134,9 @@ func (p *pass) postpone(n *node, c *Call) {
 	if n.gradient.joint != nil || !slices.Contains(late, true) {
 		return
 	}
-	kept := &Call{Scope: p.Inner(c.within), Payload: c.Payload, specs: c.specs, needed: late, inputs: slices.Clone(c.inputs)}
+	kept := &Call{
+		Scope: p.Inner(c.within), Payload: c.Payload, specs: c.specs, needed: late, inputs: slices.Clone(c.inputs),
+	}
 	kept.working, kept.Grads, kept.outputs = c.working, kept.aliases(c.Grads), kept.aliases(c.outputs)
 	for i, in := range kept.inputs {
 		if t, ok := in.(*Tensor); ok {
@@ -140,7 +146,8 @@ func (p *pass) postpone(n *node, c *Call) {
 	for i := range late {
 		c.needed[i] = c.needed[i] && !late[i]
 	}
-	if kept.Grad = kept.Grads[0]; kept.Payload != nil {
+	kept.Grad = kept.Grads[0]
+	if kept.Payload != nil {
 		kept.Payload.Retain()
 	}
 	p.postponed = append(p.postponed, func(run bool) {

@@ -60,7 +60,9 @@ func (s *Scope) Uniform(spec *dist.Spec, element int64) *Tensor {
 }
 
 func (s *Scope) uniformOn(device tensor.Device, spec *dist.Spec, element int64) *Tensor {
-	return constant(s.handle(state{value: values.Uniform(reduced(spec), tensor.IntScalar(element), device), pinned: inPlace}))
+	return constant(s.handle(state{
+		value: values.Uniform(reduced(spec), tensor.IntScalar(element), device), pinned: inPlace,
+	}))
 }
 
 func reduced(spec *dist.Spec) *dist.Spec {

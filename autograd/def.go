@@ -146,7 +146,8 @@ func (d *Def) Axes(name string, ndim int) []int {
 		if axis < -ndim || axis >= ndim {
 			fault.Raise(fault.Index, "%s %d is out of range for %d dimensions", name, axis, ndim)
 		}
-		if axes[i] = (axis + ndim) % ndim; slices.Contains(axes[:i], axes[i]) {
+		axes[i] = (axis + ndim) % ndim
+		if slices.Contains(axes[:i], axes[i]) {
 			fault.Raise(fault.Value, "%s must name each axis once, got %v", name, attr)
 		}
 	}
@@ -189,7 +190,8 @@ func (d *Def) Promote(operands ...int) tensor.DType {
 	return PromoteScalars(fromTensors, fromScalars)
 }
 
-// PromoteScalars combines the dtype of the tensors with the default one of the scalars, which wins only with a higher kind.
+// PromoteScalars combines the dtype of the tensors with the default one of the scalars,
+// which wins only with a higher kind.
 func PromoteScalars(fromTensors, fromScalars tensor.DType) tensor.DType {
 	if kindOf(fromScalars) > kindOf(fromTensors) {
 		return fromScalars

@@ -19,7 +19,8 @@ func densePaths(g *graph, isWanted func(leaf *node) bool) (found map[*node]bool)
 			}
 			var path []*node
 			for n := in.node; n != nil && !found[n] && n.isDenseAndUnwatched(); n = n.passesGradientTo() {
-				if path = append(path, n); n.leaf != nil && isWanted(n) {
+				path = append(path, n)
+				if n.leaf != nil && isWanted(n) {
 					found = markAll(found, path)
 				}
 			}
@@ -47,7 +48,8 @@ func (n *node) isDenseAndUnwatched() bool {
 	return !slices.ContainsFunc(n.outputs, (*dist.Spec).IsDist) && len(n.hooks) == 0
 }
 
-// passesGradientTo returns the only node that a built-in formula gives a gradient, if that is no larger than its own are.
+// passesGradientTo returns the only node that a built-in formula gives a gradient,
+// if that is no larger than its own are.
 func (n *node) passesGradientTo() *node {
 	if !n.hasOneInput() || n.gradient.joint != nil || n.gradient.fromUser {
 		return nil
@@ -74,7 +76,8 @@ func (p *pass) layoutFor(e edge, parts []*Tensor) *dist.Spec {
 		return spec
 	}
 	mesh := parts[first].Spec().Mesh
-	if slices.ContainsFunc(parts, func(part *Tensor) bool { return part.Spec().IsDist() && !part.Spec().Mesh.Equal(mesh) }) {
+	isElsewhere := func(part *Tensor) bool { return part.Spec().IsDist() && !part.Spec().Mesh.Equal(mesh) }
+	if slices.ContainsFunc(parts, isElsewhere) {
 		return spec
 	}
 	return spec.ReplicatedOn(mesh)

@@ -10,7 +10,8 @@ import (
 var toDevice = Register(&Op{
 	Name: "to_device", Doc: "Returns x on another device. With remember set, a meta result keeps x for materialize.",
 	Params: []bridge.Param{
-		inputParam, {Name: "device", Kind: bridge.KindString}, bridge.Param{Name: "remember", Kind: bridge.KindBool}.Or(false),
+		inputParam, {Name: "device", Kind: bridge.KindString},
+		bridge.Param{Name: "remember", Kind: bridge.KindBool}.Or(false),
 	},
 	Samples: [][]any{{Sample{Shape: tensor.Shape{5, 2}}, "cpu"}},
 	Define: func(d *Def) {
@@ -41,7 +42,8 @@ func (s *Scope) moveTo(t *Tensor, device tensor.Device, what string) *Tensor {
 		if currentRun() != nil {
 			return t
 		}
-		fault.Raise(fault.Device, "a meta %s cannot be written to a tensor on %v (at %v)", what, device, settings.Site(&s.Settings))
+		fault.Raise(fault.Device, "a meta %s cannot be written to a tensor on %v (at %v)",
+			what, device, settings.Site(&s.Settings))
 	}
 	return s.Apply(nil, toDevice, bridge.PackAll([]any{t, device.String(), true}))[0]
 }

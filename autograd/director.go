@@ -9,8 +9,9 @@ import (
 	"github.com/meshcast/meshcast/internal/thread"
 )
 
-// director stands between a user's function and the ops that it calls, as a pipeline must. It belongs to a thread, since
-// a call on weights alone carries no scope. The ops that it calls itself, and their steps, do not come back to it.
+// director stands between a user's function and the ops that it calls, as a pipeline must. It belongs to a thread,
+// since a call on weights alone carries no scope.
+// The ops that it calls itself, and their steps, do not come back to it.
 type director interface {
 	// Apply runs a call, which writes to the target if that is not nil, through Undirected.
 	Apply(s *Scope, op *Op, args []bridge.Arg, target *Tensor) []*Tensor

@@ -99,7 +99,8 @@ func (r *dryRun) touch(t *Tensor) {
 		return
 	}
 	if !t.IsLeaf() {
-		fault.Raise(fault.Autograd, "an estimate cannot use a tensor that an earlier call recorded for backward; detach it")
+		fault.Raise(fault.Autograd,
+			"an estimate cannot use a tensor that an earlier call recorded for backward; detach it")
 	}
 	r.OnStop(t.saved())
 	if !isCount {
@@ -134,7 +135,8 @@ func (t *Tensor) saved() (restore func()) {
 	t.lock.Lock()
 	defer t.lock.Unlock()
 	st, grad, more := t.retain(), t.grad, *t.more()
-	if t.Retain(); grad != nil {
+	t.Retain()
+	if grad != nil {
 		grad.Retain()
 	}
 	return func() {
@@ -230,7 +232,8 @@ func (r *dryRun) ran(f *frame, op *Op, p *plan) {
 	}
 	for _, v := range f.runner.In {
 		if v != nil {
-			if k.Reads = append(k.Reads, values.Access(r.Log, v)); k.Width == 0 {
+			k.Reads = append(k.Reads, values.Access(r.Log, v))
+			if k.Width == 0 {
 				k.Width = v.Spec.DType.Size()
 			}
 		}
@@ -252,7 +255,10 @@ func (r *dryRun) exchanged() bool {
 // fingerprinted logs a pass over a value that is no op.
 func fingerprinted(v *dist.Value) {
 	if log := dry.Current(); log != nil {
-		k := &dry.Kernel{Op: "checksum", Place: log.Here("recompute"), Reads: []dry.Access{values.Access(log, v)}, Width: v.Spec.DType.Size()}
+		k := &dry.Kernel{
+			Op: "checksum", Place: log.Here("recompute"), Reads: []dry.Access{values.Access(log, v)},
+			Width: v.Spec.DType.Size(),
+		}
 		k.Share, k.Spread = values.ShareOf([]*dist.Spec{v.Spec})
 		k.Elements = k.Reads[0].Bytes / k.Width
 		log.Add(dry.Event{Kernel: k})
@@ -264,9 +270,11 @@ func readDry(log *dry.Log, s *Scope, op string, t *Tensor) tensor.Dense {
 	inner, spec := s.Inner(op), t.Spec()
 	defer inner.Close()
 	if spec.Shape.Size() > 1 {
-		fault.Raise(fault.Device, "an estimate has no values, so it cannot read a tensor of shape %v (at %v)", spec.Shape, settings.Site(&s.Settings))
+		fault.Raise(fault.Device, "an estimate has no values, so it cannot read a tensor of shape %v (at %v)",
+			spec.Shape, settings.Site(&s.Settings))
 	}
-	if inner.NoGrad = true; spec.IsDist() && spec.NDim() > 0 {
+	inner.NoGrad = true
+	if spec.IsDist() && spec.NDim() > 0 {
 		inner.MoveLike(t, spec.ReplicatedOn(spec.Mesh))
 	}
 	log.Reads++

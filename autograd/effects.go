@@ -15,7 +15,7 @@ const (
 	ShapeFromValues
 	// MayRaise says that some elements are an error.
 	MayRaise
-	// RunsUserCode says that its kernel is a user's. That should depend only on the operands, but it must run each time.
+	// RunsUserCode says that its kernel is a user's. Its results depend only on the operands, but it runs each time.
 	RunsUserCode
 )
 

@@ -46,7 +46,9 @@ func (d *Def) fixLayouts(results []*dist.Spec) {
 		return placements
 	}
 	for dim := range d.Mesh.NDim() {
-		d.Rule.Signatures = append(d.Rule.Signatures, dist.Signature{In: along(operands, dim), Out: along(results, dim)})
+		d.Rule.Signatures = append(d.Rule.Signatures, dist.Signature{
+			In: along(operands, dim), Out: along(results, dim),
+		})
 	}
 	d.Rule.Legal = func(in, out []*dist.Spec) bool {
 		return slices.EqualFunc(slices.Concat(in, out), slices.Concat(operands, results), func(a, b *dist.Spec) bool {

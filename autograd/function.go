@@ -65,7 +65,9 @@ func (s *Scope) ConvertAll(settings *bridge.Settings, op string, names []string,
 	}
 	if d := idleDirection(); d != nil && !slices.Contains(tensors, nil) {
 		defer d.busy(true)()
-		return d.Convert(s, tensors, func(placed []*Tensor) []*Tensor { return s.ConvertAll(settings, op, names, placed) })
+		return d.Convert(s, tensors, func(placed []*Tensor) []*Tensor {
+			return s.ConvertAll(settings, op, names, placed)
+		})
 	}
 	operands := make([]bridge.Operand, len(tensors))
 	defer bridge.Release(operands)
@@ -112,7 +114,8 @@ func (s *Scope) recordFunction(fn Function, inputs, outputs, placed, saved []*Te
 		} else if n.saved.outputs[slot] == nil {
 			n.saved.outputs[slot] = owned(&c.Stream, placed[slot].value)
 		}
-		kept.states, kept.slots = append(kept.states, st), append(kept.slots, slot)
+		kept.states = append(kept.states, st)
+		kept.slots = append(kept.slots, slot)
 	}
 	n.gradient.joint = functionBackward
 	return n

@@ -31,7 +31,8 @@ func survey(roots, wanted []edge) *graph {
 	listed := map[*node]bool{}
 	list := func(n *node) {
 		if !listed[n] {
-			listed[n], g.order = true, append(g.order, n)
+			listed[n] = true
+			g.order = append(g.order, n)
 		}
 	}
 	for _, n := range g.walk(roots) {
@@ -68,7 +69,8 @@ func (g *graph) walk(roots []edge) []*node {
 		if e.node == nil {
 			continue
 		}
-		if g.reached[e] = true; !seen[e.node] {
+		g.reached[e] = true
+		if !seen[e.node] {
 			seen[e.node] = true
 			for _, in := range e.node.inputs {
 				stack = append(stack, in.edge)

@@ -33,7 +33,8 @@ func Holdings(tensors []*Tensor) (holdings []Holding, roots []int) {
 			t = &tally{}
 			tallies[object] = t
 		}
-		if t.holders = append(t.holders, holder); t.listed || len(t.holders) != holderCount(object) {
+		t.holders = append(t.holders, holder)
+		if t.listed || len(t.holders) != holderCount(object) {
 			return
 		}
 		for _, holder := range t.holders {
@@ -43,10 +44,12 @@ func Holdings(tensors []*Tensor) (holdings []Holding, roots []int) {
 				holdings[holder].Parts = append(holdings[holder].Parts, len(holdings))
 			}
 		}
-		t.listed, holdings = true, append(holdings, Holding{Object: object})
+		t.listed = true
+		holdings = append(holdings, Holding{Object: object})
 	}
 	for i, t := range tensors {
-		if roots[i] = -1; t != nil {
+		roots[i] = -1
+		if t != nil {
 			arrive(^i, t)
 		}
 	}
@@ -80,7 +83,8 @@ func appendHeld(parts []any, object any) []any {
 	case *Tensor:
 		if o.lock.TryLock() {
 			defer o.lock.Unlock()
-			if parts = appendNode(parts, o.node); o.grad != nil {
+			parts = appendNode(parts, o.node)
+			if o.grad != nil {
 				parts = append(parts, o.grad)
 			}
 			if o.extras != nil {

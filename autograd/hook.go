@@ -72,7 +72,8 @@ func (t *Tensor) RegisterHook(callback Callback) (remove func()) {
 	defer st.release()
 	n, h := st.node, &hook{st.slot, callback}
 	if n == nil {
-		fault.Raise(fault.Autograd, "the tensor does not require a gradient, so the hook would never run%s", st.whyNoNode())
+		fault.Raise(fault.Autograd, "the tensor does not require a gradient, so the hook would never run%s",
+			st.whyNoNode())
 	}
 	callback.Retain()
 	n.lock.Lock()
@@ -102,7 +103,9 @@ func (s *Scope) runHooks(e edge, g *Tensor) *Tensor {
 	e.node.lock.Unlock()
 	for _, callback := range callbacks {
 		if results := s.CallUser(callback, g); len(results) > 0 && results[0] != nil {
-			g = s.place(e, e.spec(), []*Tensor{s.admit("hook", "result", results[0], "the gradient", g.Spec(), e.device())})
+			g = s.place(e, e.spec(), []*Tensor{
+				s.admit("hook", "result", results[0], "the gradient", g.Spec(), e.device()),
+			})
 		}
 	}
 	return g
@@ -113,7 +116,9 @@ func (s *Scope) runHooks(e edge, g *Tensor) *Tensor {
 func (s *Scope) admit(op, name string, g *Tensor, ownerName string, owner *dist.Spec, device tensor.Device) *Tensor {
 	defer fault.Name(op)
 	given := g.acquire()
-	operands := []bridge.Operand{{Name: ownerName, Spec: owner}, {Name: name, Spec: given.value.Spec, Value: given.value}}
+	operands := []bridge.Operand{
+		{Name: ownerName, Spec: owner}, {Name: name, Spec: given.value.Spec, Value: given.value},
+	}
 	defer given.node.release()
 	defer bridge.Release(operands)
 	if spec := given.value.Spec; !spec.Shape.Equal(owner.Shape) {

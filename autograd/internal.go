@@ -182,8 +182,8 @@ func (machinery) Lose(tensors []*Tensor, recovered any) {
 // RaiseIfSpoiled raises the fault, found earlier on a device, that left t without values.
 func (machinery) RaiseIfSpoiled(t *Tensor) { values.RaiseIfSpoiled(t.peek().value) }
 
-// Given returns the caller's own tensor for an operand of an op that is expanding, to write to. It returns nil for None,
-// and when recompute runs the op for a second time.
+// Given returns the caller's own tensor for an operand of an op that is expanding, to write to.
+// It returns nil for None, and when recompute runs the op for a second time.
 func (machinery) Given(c *Call, operand int) *Tensor {
 	given, _ := c.expanding.call.Operands[operand].Tensor.(*Tensor)
 	if c.repeats() {

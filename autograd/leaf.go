@@ -25,7 +25,8 @@ func (s *Scope) SetGrad(t, g *Tensor) {
 		return
 	}
 	if spec := t.Spec(); g.Spec().DType != spec.DType || !spec.DType.IsFloat() {
-		fault.Raise(fault.Type, "value must have the dtype of the tensor, which must be a float; got %v and %v", g.Spec().DType, spec.DType)
+		fault.Raise(fault.Type, "value must have the dtype of the tensor, which must be a float; got %v and %v",
+			g.Spec().DType, spec.DType)
 	}
 	inner := s.Inner("grad")
 	inner.NoGrad = true

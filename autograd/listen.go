@@ -48,7 +48,8 @@ func (f *frame) described(op *Op) (*tap.Call, []*dist.Value) {
 	var operands []*dist.Value
 	for i, o := range f.call.Operands {
 		if o.Value != nil {
-			operands, call.Pins = append(operands, o.Value), append(call.Pins, uint8(f.states[i].pinned))
+			operands = append(operands, o.Value)
+			call.Pins = append(call.Pins, uint8(f.states[i].pinned))
 		}
 	}
 	next := tap.Operand(0)
@@ -68,7 +69,8 @@ func (f *frame) tellRan(op *Op, p *plan) {
 			l.Refuse("the shape of the result of " + f.reporter.Op + " depends on the data")
 		}
 		call, operands := f.described(op)
-		call.OnePass = p.onePass && p.work.Exchange == nil && !slices.ContainsFunc(operands, func(v *dist.Value) bool { return !slices.Contains(f.runner.In, v) })
+		call.OnePass = p.onePass && p.work.Exchange == nil &&
+			!slices.ContainsFunc(operands, func(v *dist.Value) bool { return !slices.Contains(f.runner.In, v) })
 		call.FLOPs, call.Consumes = p.flops, f.target != nil
 		if p.Plan != nil {
 			call.ExchangeBytes = values.PriceOf(p.Plan)
@@ -110,7 +112,9 @@ var ownCopy = &Op{
 func cloned(s *tensor.Stream, v *dist.Value) *dist.Value {
 	clone := v.Clone(s)
 	if tap.Any() {
-		call := &tap.Call{Op: ownCopy, Args: []bridge.Arg{{Object: tap.Operand(0)}}, Pins: []uint8{0}, Confined: values.IsConfining()}
+		call := &tap.Call{
+			Op: ownCopy, Args: []bridge.Arg{{Object: tap.Operand(0)}}, Pins: []uint8{0}, Confined: values.IsConfining(),
+		}
 		tap.Tell(func(l tap.Listener) { l.Ran(call, []*dist.Value{v}, []*dist.Value{clone}) })
 	}
 	return clone
@@ -126,7 +130,8 @@ func owned(s *tensor.Stream, v *dist.Value) *dist.Value {
 // conversion is how a program holds what the casting layer did to one operand, so that a replay is traced alike.
 var conversion = &Op{Name: "convert", Params: []bridge.Param{
 	inputParam, bridge.Param{Name: "mesh", Kind: bridge.KindMesh}.Or(nil), {Name: "device", Kind: bridge.KindInt},
-	{Name: "argument", Kind: bridge.KindString}, {Name: "quiet", Kind: bridge.KindBool}, {Name: "policy", Kind: bridge.KindInt},
+	{Name: "argument", Kind: bridge.KindString}, {Name: "quiet", Kind: bridge.KindBool},
+	{Name: "policy", Kind: bridge.KindInt},
 }}
 
 func init() {
@@ -165,7 +170,8 @@ func convert(s *bridge.Settings, op string, operands []bridge.Operand) *dist.Mes
 		if o.Value == before[i] {
 			continue
 		}
-		args := bridge.PackAll([]any{bridge.Arg{Object: tap.Operand(0)}, mesh, int(o.Value.Device()), o.Label(), s.Quiet, s.Policy})
+		operand := bridge.Arg{Object: tap.Operand(0)}
+		args := bridge.PackAll([]any{operand, mesh, int(o.Value.Device()), o.Label(), s.Quiet, s.Policy})
 		call := &tap.Call{Op: conversion, Args: args, Pins: []uint8{0}, Within: op, Confined: values.IsConfining()}
 		tap.Tell(func(l tap.Listener) { l.Ran(call, before[i:i+1], []*dist.Value{o.Value}) })
 	}

@@ -12,7 +12,8 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// recordStep returns tensors for new values, whose holds it takes over, with one formula for the gradients of all the inputs.
+// recordStep returns tensors for new values, whose holds it takes over,
+// with one formula for the gradients of all the inputs.
 func (s *Scope) recordStep(inputs []*Tensor, made []*dist.Value, formula func(c *Call) []*Tensor) []*Tensor {
 	var n *node
 	if !s.NoGrad && slices.ContainsFunc(inputs, (*Tensor).RequiresGrad) {
@@ -28,7 +29,8 @@ func (s *Scope) recordStep(inputs []*Tensor, made []*dist.Value, formula func(c 
 	for slot, v := range made {
 		result := state{value: v}
 		if n != nil {
-			if n.outputs, n.device = append(n.outputs, v.Spec), v.Device(); v.Spec.DType.IsFloat() {
+			n.outputs, n.device = append(n.outputs, v.Spec), v.Device()
+			if v.Spec.DType.IsFloat() {
 				result.edge = edge{n.retain(), slot}
 			}
 		}
@@ -115,7 +117,9 @@ func holdPieces(c *dist.Context, pieces []*Tensor) []tensor.Dense {
 }
 
 // fromUsersPieces is putTogether for pieces that have yet to be checked.
-func (s *Scope) fromUsersPieces(name string, mesh *dist.Mesh, placements bridge.Arg, shape tensor.Shape, pieces, anchors []*Tensor) *Tensor {
+func (s *Scope) fromUsersPieces(
+	name string, mesh *dist.Mesh, placements bridge.Arg, shape tensor.Shape, pieces, anchors []*Tensor,
+) *Tensor {
 	for _, t := range pieces {
 		if t != nil && t.Spec().IsDist() {
 			fault.Raise(fault.Type, "%s must be dense on each rank, got a tensor on mesh %v", name, t.Spec().Mesh)
@@ -124,7 +128,9 @@ func (s *Scope) fromUsersPieces(name string, mesh *dist.Mesh, placements bridge.
 	context := s.Context("")
 	defer context.Stream.Close()
 	resolve := func(shape tensor.Shape) dist.Placements { return placements.Placements(mesh, shape) }
-	spec := context.Agree(dist.Pieces{Name: name, Mesh: mesh, Local: holdPieces(context, pieces), Placements: resolve, Shape: shape})
+	spec := context.Agree(dist.Pieces{
+		Name: name, Mesh: mesh, Local: holdPieces(context, pieces), Placements: resolve, Shape: shape,
+	})
 	return s.putTogether(spec, pieces, anchors)
 }
 
@@ -231,7 +237,8 @@ func (s *Scope) ApplyLocalMap(m LocalMap, inputs []*Tensor) []*Tensor {
 
 func (m LocalMap) check(inputs int) {
 	if len(m.In) > 0 && len(m.In) != inputs {
-		fault.Raise(fault.Value, "in_placements must have an entry for each of the tensor arguments %q, got %d", m.Inputs, len(m.In))
+		fault.Raise(fault.Value, "in_placements must have an entry for each of the tensor arguments %q, got %d",
+			m.Inputs, len(m.In))
 	}
 	for _, placements := range m.In {
 		(&bridge.Param{Name: "each of in_placements", Kind: bridge.KindPlacements, Nullable: true}).Check(placements)
@@ -247,7 +254,9 @@ func (m LocalMap) layoutOf(i int, spec *dist.Spec) *dist.Spec {
 	}
 	wanted := spec.On(spec.Mesh, m.In[i].Placements(spec.Mesh, spec.Shape))
 	if wanted.IsPartial() {
-		fault.Raise(fault.Value, "in_placements must not hold Partial(), since pending sums are reduced first, got %v for %s", wanted.Placements, m.Inputs[i])
+		fault.Raise(fault.Value,
+			"in_placements must not hold Partial(), since pending sums are reduced first, got %v for %s",
+			wanted.Placements, m.Inputs[i])
 	}
 	return wanted
 }
@@ -262,7 +271,8 @@ func (s *Scope) recordIdentities(tensors []*Tensor) []*Tensor {
 }
 
 func refuseDefaultGenerator() {
-	fault.Raise(fault.Value, "fn draws from the default generator, so its result would depend on the layout; draw outside and pass the tensor in, or pass generator=")
+	fault.Raise(fault.Value,
+		"fn draws from the default generator, so its result would depend on the layout; draw outside and pass the tensor in, or pass generator=")
 }
 
 // runOnPieces calls the function, and refuses what would make its result depend on which process runs it.
@@ -282,12 +292,14 @@ func (s *Scope) runOnPieces(m LocalMap, pieces []*Tensor) []*Tensor {
 		refuseDefaultGenerator()
 	}
 	if len(results) != len(m.Out) || slices.Contains(results, nil) {
-		fault.Raise(fault.Value, "fn must return a tensor for each of the %d entries of out_placements, got %d values", len(m.Out), len(results))
+		fault.Raise(fault.Value, "fn must return a tensor for each of the %d entries of out_placements, got %d values",
+			len(m.Out), len(results))
 	}
 	_, older := recordedSince(start, results)
 	for _, n := range older {
 		if !s.NoGrad && !slices.ContainsFunc(pieces, func(t *Tensor) bool { return t.peek().node == n }) {
-			fault.Raise(fault.Autograd, "fn closes over a tensor that requires a gradient; pass it as an argument, so that the ranks' gradients are summed")
+			fault.Raise(fault.Autograd,
+				"fn closes over a tensor that requires a gradient; pass it as an argument, so that the ranks' gradients are summed")
 		}
 	}
 	return results

@@ -218,7 +218,8 @@ func (n *node) finish(r *dist.Runner) {
 }
 
 func (n *node) raiseSpent() {
-	fault.Raise(fault.Autograd, "the tensors that %s saved were freed by an earlier backward; pass retain_graph=True to that one", n.name)
+	fault.Raise(fault.Autograd,
+		"the tensors that %s saved were freed by an earlier backward; pass retain_graph=True to that one", n.name)
 }
 
 // takeSaved returns the saved values, which the caller must release.
@@ -257,7 +258,8 @@ func (n *node) restore(c *Call, saved *savedValues) {
 		}
 	}
 	for slot, v := range saved.outputs {
-		if result := (state{value: v}); v != nil {
+		result := state{value: v}
+		if v != nil {
 			if v.Spec.DType.IsFloat() {
 				result.edge = edge{n, slot}
 			}

@@ -21,7 +21,8 @@ func (d *Def) describe(mesh *dist.Mesh) {
 		return
 	}
 	for _, adapt := range d.adaptations {
-		if adapt(d); d.expand != nil {
+		adapt(d)
+		if d.expand != nil {
 			d.Kernel(nil)
 			return
 		}

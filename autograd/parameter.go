@@ -40,7 +40,8 @@ func (s *Scope) MoveOnce(t *Tensor, layout *dist.Spec) *Tensor {
 	var last, known *Tensor
 	var source state
 	t.change(func() {
-		if source = t.state; s.NoGrad {
+		source = t.state
+		if s.NoGrad {
 			source.edge = edge{}
 		}
 		if more := t.more(); more.moved != nil && more.source == source && more.moved.Spec().SameLayout(layout) {
@@ -70,7 +71,8 @@ func (s *Scope) MoveOnce(t *Tensor, layout *dist.Spec) *Tensor {
 func (s *Scope) NewParameter(data *Tensor, requiresGrad bool) *Tensor {
 	defer fault.Name("Parameter")
 	if dtype := data.Spec().DType; requiresGrad && !dtype.IsFloat() {
-		fault.Raise(fault.Type, "data must be floating-point to require a gradient, got %v; pass requires_grad=False", dtype)
+		fault.Raise(fault.Type, "data must be floating-point to require a gradient, got %v; pass requires_grad=False",
+			dtype)
 	}
 	inner := s.Inner("Parameter")
 	inner.NoGrad = true
@@ -186,7 +188,8 @@ func Overwrite(s *tensor.Stream, tensors []*Tensor, write func(values []*dist.Va
 		}
 		if !t.value.HeldOnlyBy(1) {
 			copied := t.value.Clone(s)
-			shared, t.value = append(shared, t.value), copied
+			shared = append(shared, t.value)
+			t.value = copied
 		}
 		values[i] = t.value
 	}

@@ -12,7 +12,8 @@ import (
 
 func init() {
 	Register(&Op{
-		Name: "shard_tensor", Doc: "Returns a copy of the global value data, with each rank's part in a buffer of its own.",
+		Name:   "shard_tensor",
+		Doc:    "Returns a copy of the global value data, with each rank's part in a buffer of its own.",
 		Params: []bridge.Param{{Name: "data"}, meshParam, placementsParam},
 		Define: func(d *Def) {
 			mesh := d.Attr("mesh").Object.(*dist.Mesh)
@@ -71,7 +72,8 @@ func (s *Scope) Item(op string, t *Tensor) tensor.Scalar {
 	return global.Item()
 }
 
-// LocalShards returns the piece of t on each of this process's ranks, as a detached dense tensor. A dense tensor is rank 0's.
+// LocalShards returns the piece of t on each of this process's ranks, as a detached dense tensor.
+// A dense tensor is rank 0's.
 func (s *Scope) LocalShards(t *Tensor) (ranks []int, shards []*Tensor) {
 	v := t.Value()
 	defer v.Release()

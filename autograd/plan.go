@@ -32,7 +32,8 @@ var plans dist.Cache[plan]
 // Holds tells the cache what the plan keeps alive.
 func (p *plan) Holds() (specs []*dist.Spec, bytes int) {
 	const signatureBytes, placementBytes = 48, 16
-	if specs = []*dist.Spec{p.move}; p.Plan != nil {
+	specs = []*dist.Spec{p.move}
+	if p.Plan != nil {
 		specs = slices.Concat(specs, p.In, p.Out)
 	}
 	for _, s := range p.signatures {

@@ -36,7 +36,8 @@ type recomputation struct {
 	values []*savedValues
 }
 
-// Recompute returns fn's results, and keeps only its inputs for backward, which runs fn again with the same random numbers.
+// Recompute returns fn's results, and keeps only its inputs for backward,
+// which runs fn again with the same random numbers.
 func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
 	defer fault.Name("recompute")
 	if slices.Contains(inputs, nil) {
@@ -47,7 +48,9 @@ func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
 	if s.NoGrad {
 		return s.aliases(inner.CallUser(fn, inputs...))
 	}
-	r := &recomputation{fn: fn, firstDraw: random.Default.Peek(), noFusion: s.NoFusion, device: s.Device, autocast: s.Autocast}
+	r := &recomputation{
+		fn: fn, firstDraw: random.Default.Peek(), noFusion: s.NoFusion, device: s.Device, autocast: s.Autocast,
+	}
 	r.Retain()
 	defer r.Release()
 	if d := idleDirection(); d != nil {
@@ -57,7 +60,9 @@ func (s *Scope) Recompute(fn Callback, inputs []*Tensor) []*Tensor {
 	defer context.Stream.Close()
 	for _, t := range inputs {
 		st := inner.Alias(t).state
-		r.inputs = append(r.inputs, state{value: owned(&context.Stream, st.value), edge: edge{st.node.retain(), st.slot}, pinned: st.pinned})
+		r.inputs = append(r.inputs, state{
+			value: owned(&context.Stream, st.value), edge: edge{st.node.retain(), st.slot}, pinned: st.pinned,
+		})
 	}
 	inner.Creation = &bridge.Creation{Repeats: s.repeats(), Draw: func(generator *random.Generator) random.Draw {
 		draw := s.Creation.Next(generator)
@@ -106,7 +111,8 @@ func (r *recomputation) run(s *Scope) (results []*Tensor, saving []*node) {
 	return results, slices.DeleteFunc(nodes, func(n *node) bool { return n.saved == nil || n.saved.inputs == nil })
 }
 
-// recordedSince returns the nodes behind the tensors that came after a count, oldest first, and the older ones that they point at.
+// recordedSince returns the nodes behind the tensors that came after a count, oldest first,
+// and the older ones that they point at.
 func recordedSince(count uint64, tensors []*Tensor) (newer, older []*node) {
 	seen := map[*node]bool{nil: true}
 	reach := func(n *node) {
@@ -212,7 +218,8 @@ func (r *recomputation) again(s *Scope) []*savedValues {
 	}
 	var results []*Tensor
 	var nodes []*node
-	if run := func() { results, nodes = r.run(inner) }; r.directed != nil {
+	run := func() { results, nodes = r.run(inner) }
+	if r.directed != nil {
 		r.directed(run)
 	} else {
 		run()

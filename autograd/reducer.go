@@ -26,7 +26,8 @@ type Reduction interface {
 	Close()
 }
 
-// plainReducer serves the leaves that have no Reducer. Backward gives it the dense ones, and leaves the others' sums pending.
+// plainReducer serves the leaves that have no Reducer.
+// Backward gives it the dense ones, and leaves the others' sums pending.
 type plainReducer = interface {
 	Begin(s *Scope, leaves []*Tensor) Reduction
 	Flush(s *Scope, leaves []*Tensor)
@@ -97,7 +98,8 @@ func (p *pass) beginReductions(g *graph) {
 			if !slices.Contains(reducers, r) {
 				reducers = append(reducers, r)
 			}
-			leaves[r], nodes[n.leaf] = append(leaves[r], n.leaf), n
+			leaves[r] = append(leaves[r], n.leaf)
+			nodes[n.leaf] = n
 		}
 	}
 	p.reducing = reductions{byLeaf: map[*node]Reduction{}, taken: map[*node]*Tensor{}, pending: pending}
@@ -139,7 +141,8 @@ func (p *pass) handOver(n *node, reduction Reduction) {
 func (n *node) takePendingGrad() (old *Tensor) {
 	n.accumulating.Lock()
 	defer n.accumulating.Unlock()
-	if old = n.leaf.Grad(); old != nil && old.Spec().IsPartial() {
+	old = n.leaf.Grad()
+	if old != nil && old.Spec().IsPartial() {
 		n.leaf.storeGrad(nil)
 		return old
 	}

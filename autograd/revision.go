@@ -26,7 +26,8 @@ func (machinery) Revision(t *Tensor) (revision uint64) {
 
 // swapValue takes a locked tensor.
 func (t *Tensor) swapValue(with **dist.Value) {
-	if t.value, *with = *with, t.value; t.extras != nil {
+	t.value, *with = *with, t.value
+	if t.extras != nil {
 		t.extras.revision = 0
 	}
 }

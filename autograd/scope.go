@@ -44,7 +44,9 @@ type Scope struct {
 }
 
 // Default is the scope of a call that is given none.
-var Default = &Scope{Settings: bridge.Settings{NoFusion: clib.Setting("MESHCAST_FUSION") == "0", Device: deviceFromEnvironment()}}
+var Default = &Scope{
+	Settings: bridge.Settings{NoFusion: clib.Setting("MESHCAST_FUSION") == "0", Device: deviceFromEnvironment()},
+}
 
 // deviceFromEnvironment returns, for a bad name, a device that raises an error when it is first used.
 func deviceFromEnvironment() tensor.Device {

@@ -7,7 +7,8 @@ import (
 	"github.com/meshcast/meshcast/dist"
 )
 
-// joinStages brings the operands that lie on different stages of a pipeline to one, and publishes the 0-d ones that need it.
+// joinStages brings the operands that lie on different stages of a pipeline to one,
+// and publishes the 0-d ones that need it.
 // Any stage would give the right answer. A parameter's is the one that the user meant.
 func joinStages(settings *bridge.Settings, op string, operands []bridge.Operand, isPinned func(operand int) bool) {
 	var to *dist.Mesh

@@ -43,7 +43,9 @@ func (machinery) MayRepeat(s *Scope) bool {
 // Repeat returns work(inputs), whose results the caller holds. Any of those tensors may be nil. On a device that runs
 // programs, it runs work once for each kind of input, and from then on adds the same primitives as one call.
 // So work must depend only on its owner, the key and the tensors that it is given, and must have no effects but checks.
-func (m machinery) Repeat(s *Scope, owner uint64, key []byte, inputs []*Tensor, work func([]*Tensor) []*Tensor) []*Tensor {
+func (m machinery) Repeat(
+	s *Scope, owner uint64, key []byte, inputs []*Tensor, work func([]*Tensor) []*Tensor,
+) []*Tensor {
 	if !m.MayRepeat(s) {
 		return work(inputs)
 	}
@@ -56,7 +58,8 @@ func (m machinery) Repeat(s *Scope, owner uint64, key []byte, inputs []*Tensor, 
 			k.Specs[i], device, key = given[i].Spec, given[i].Device(), append(key, byte(t.peek().pinned))
 		}
 	}
-	if k.Extra = values.DescribeForStencil(key, given); k.Extra == nil {
+	k.Extra = values.DescribeForStencil(key, given)
+	if k.Extra == nil {
 		return work(inputs)
 	}
 	launch.StartIfLong(&s.Settings, device)
@@ -82,7 +85,9 @@ func (m machinery) Repeat(s *Scope, owner uint64, key []byte, inputs []*Tensor, 
 	return results
 }
 
-func recordStencil(s *Scope, inputs []*Tensor, given []*dist.Value, work func([]*Tensor) []*Tensor) (results []*Tensor, st *stencil) {
+func recordStencil(
+	s *Scope, inputs []*Tensor, given []*dist.Value, work func([]*Tensor) []*Tensor,
+) (results []*Tensor, st *stencil) {
 	st = &stencil{}
 	var made []*dist.Value
 	st.apply, st.bytes = values.RecordStencil(given, func(standIns []*dist.Value) []*dist.Value {

@@ -135,7 +135,8 @@ func (f *frame) runOnStored(op *Op, p *plan, mesh *dist.Mesh) {
 	f.noteViews(op, p)
 }
 
-// gatherOperands puts whole copies in place of the stored operands that the plan would move, and returns the plan for those.
+// gatherOperands puts whole copies in place of the stored operands that the plan would move,
+// and returns the plan for those.
 func (f *frame) gatherOperands(op *Op, p *plan, mesh *dist.Mesh) *plan {
 	if p.Plan == nil || op.View {
 		return p
@@ -168,7 +169,8 @@ func (f *frame) gatherOperands(op *Op, p *plan, mesh *dist.Mesh) *plan {
 	return f.plan(op, mesh)
 }
 
-// gradientUses returns what backward will read. With no node, another library's backward may still differentiate the call.
+// gradientUses returns what backward will read.
+// With no node, another library's backward may still differentiate the call.
 func (f *frame) gradientUses(p *plan) Uses {
 	if f.node != nil {
 		return f.node.uses()
@@ -189,8 +191,8 @@ func (f *frame) viewed(op *Op) *provenance {
 	return provenanceOf(f.call.Operands[0].Value)
 }
 
-// cutViewsFromWhole serves a view that would move shards between ranks, such as a split along the cut. It takes the view
-// of the whole, and keeps each rank's part of that. It reports whether it did.
+// cutViewsFromWhole serves a view that would move shards between ranks, such as a split along the cut.
+// It takes the view of the whole, and keeps each rank's part of that. It reports whether it did.
 func (f *frame) cutViewsFromWhole(op *Op, p *plan) bool {
 	from := f.viewed(op)
 	if from == nil || p.Plan == nil || p.Out == nil {

@@ -148,7 +148,8 @@ func (s *Scope) sweepIfDue() {
 		count := len(dead)
 		clear(dead)
 		// That collection read the dead results too. If they counted, each wait would be longer than the last.
-		if noteScanned(); count > manyResults && 2*scannedBytes.Load() > sweepBytes {
+		noteScanned()
+		if count > manyResults && 2*scannedBytes.Load() > sweepBytes {
 			runtime.GC()
 			noteScanned()
 		}
@@ -161,8 +162,8 @@ func noteScanned() {
 	scannedBytes.Store(int64(scanned[0].Value.Uint64()))
 }
 
-// suspect is a tensor during a sweep. If it has a state, it is locked, so that the state stays its own, and whoever waits
-// for it keeps it alive. Any other is left to the collector, since something else may rely on its holds.
+// suspect is a tensor during a sweep. If it has a state, it is locked, so that the state stays its own, and whoever
+// waits for it keeps it alive. Any other is left to the collector, since something else may rely on its holds.
 type suspect struct {
 	handle weak.Pointer[Tensor]
 	state
@@ -213,7 +214,8 @@ func suspects(tensors []*Tensor, areResults bool) (all []suspect) {
 		each := suspect{handle: weak.Make(t)}
 		if areResults && t.lock.TryLock() {
 			// A leaf's node points back at it.
-			if t.value != nil && t.sharers.Load() == 0 && t.grad == nil && t.extras == nil && (t.node == nil || t.node.leaf != t) {
+			if t.value != nil && t.sharers.Load() == 0 && t.grad == nil &&
+				t.extras == nil && (t.node == nil || t.node.leaf != t) {
 				each.state = t.state
 			} else {
 				t.lock.Unlock()

@@ -99,7 +99,8 @@ func (t *Tensor) peek() state {
 }
 
 func raiseReleased() {
-	fault.Raise(fault.Handle, "the tensor was released, or its scope was closed; use Keep for a tensor that must outlive its scope")
+	fault.Raise(fault.Handle,
+		"the tensor was released, or its scope was closed; use Keep for a tensor that must outlive its scope")
 }
 
 // Value returns the current value, which the caller must release.
@@ -199,7 +200,8 @@ func (t *Tensor) SetRequiresGrad(on bool) {
 			} else {
 				t.node.release()
 			}
-			if t.edge = (edge{}); !t.parameter && t.pinned == inPlace {
+			t.edge = edge{}
+			if !t.parameter && t.pinned == inPlace {
 				t.pinned = unpinned
 			}
 		}

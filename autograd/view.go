@@ -73,7 +73,8 @@ func (t *Tensor) MarkViewOf(base *Tensor) {
 	t.ties = &ties{lineage: &lineage{base: base, older: base.lineage().held()}}
 }
 
-// markArgument records that t, which no other goroutine has yet, is a callback's argument for as long as during is held.
+// markArgument records that t, which no other goroutine has yet,
+// is a callback's argument for as long as during is held.
 func (t *Tensor) markArgument(during *Tensor) {
 	t.ties = &ties{lineage: &lineage{base: during, argument: true}}
 }
@@ -147,12 +148,15 @@ func RefuseWriteToView(op *Op, args []bridge.Arg) {
 	if nearest := target.lineage(); nearest.held() != nil && !nearest.argument {
 		defer fault.Name(op.Name)
 		target.refuseIfDequantized()
-		fault.Raise(fault.Value, "the tensor is a view, and tensors are values, so the write would not reach the one that it came from; "+
-			"write to that, as in %s, or write to a clone() of the view", spelling(op, args, nearest))
+		fault.Raise(fault.Value,
+			"the tensor is a view, and tensors are values, so the write would not reach the one that it came from; "+
+				"write to that, as in %s, or write to a clone() of the view", spelling(op, args, nearest))
 	}
 }
 
-var augmentedOperators = map[string]string{"add": "+=", "subtract": "-=", "multiply": "*=", "divide": "/=", "pow": "**="}
+var augmentedOperators = map[string]string{
+	"add": "+=", "subtract": "-=", "multiply": "*=", "divide": "/=", "pow": "**=",
+}
 
 // spelling returns the assignment that does what a write to a view was meant to.
 func spelling(op *Op, args []bridge.Arg, view *lineage) string {
@@ -183,7 +187,8 @@ func indexText(index bridge.Arg) string {
 		text := entry.String()
 		switch object := entry.Object.(type) {
 		case bridge.Slice:
-			text = strings.ReplaceAll(object[0].String()+":"+object[1].String()+strings.TrimSuffix(":"+object[2].String(), ":None"), "None", "")
+			text = strings.ReplaceAll(object[0].String()+":"+object[1].String()+
+				strings.TrimSuffix(":"+object[2].String(), ":None"), "None", "")
 		case bridge.Tensor:
 			text = "i"
 		}

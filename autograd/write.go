@@ -22,12 +22,14 @@ func (s *Scope) ApplyInPlace(op *Op, args []bridge.Arg) {
 	if target == nil || op.Results != 0 {
 		fault.Raise(fault.Type, "writing in place needs a tensor as the first argument, and an op with one result")
 	}
-	if target.touchDry(); !s.mayWrite(op, args, target) {
+	target.touchDry()
+	if !s.mayWrite(op, args, target) {
 		return
 	}
 	name, before := op.Params[0].Name, target.peek()
 	if !s.NoGrad && before.node != nil && before.node.leaf != nil {
-		fault.Raise(fault.Autograd, "%s is a leaf that requires a gradient, so it can be written only under no_grad", name)
+		fault.Raise(fault.Autograd, "%s is a leaf that requires a gradient, so it can be written only under no_grad",
+			name)
 	}
 	steps := s.Nest()
 	steps.Owning, steps.within, steps.Recorder = true, s.nameOf(op.Name), nil
@@ -55,9 +57,11 @@ func (s *Scope) write(target *Tensor, op *Op, args []bridge.Arg, before *dist.Va
 	result := s.apply(nil, op, args, writes{target: target, asStored: s.NoGrad})[0]
 	switch got := result.Spec(); {
 	case !got.Shape.Equal(want.Shape):
-		fault.Raise(fault.Value, "%s has shape %v, so it cannot take a result of shape %v in place", name, want.Shape, got.Shape)
+		fault.Raise(fault.Value, "%s has shape %v, so it cannot take a result of shape %v in place",
+			name, want.Shape, got.Shape)
 	case kindOf(got.DType) != kindOf(want.DType):
-		fault.Raise(fault.Type, "%s has dtype %v, so it cannot take a result of dtype %v in place", name, want.DType, got.DType)
+		fault.Raise(fault.Type, "%s has dtype %v, so it cannot take a result of dtype %v in place",
+			name, want.DType, got.DType)
 	case got.DType != want.DType:
 		result = s.run(asTypeOp, result, want.DType)
 	}
@@ -138,7 +142,8 @@ func (s *Scope) copyBorrowed(tensors ...*Tensor) {
 
 // willWrite notes the tensors that the call may write over.
 func (f *frame) willWrite(w writes) {
-	if f.writes = w; w.asStored {
+	f.writes = w
+	if w.asStored {
 		f.states[0].pinned = min(f.states[0].pinned, inPlace)
 	}
 	// An update works on the shards that are there, also where other ops would gather them.
@@ -147,7 +152,8 @@ func (f *frame) willWrite(w writes) {
 	}
 }
 
-// mayOverwrite reports whether only their tensors and this call hold the first operands, and the results are laid out as they are.
+// mayOverwrite reports whether only their tensors and this call hold the first operands,
+// and the results are laid out as they are.
 func (f *frame) mayOverwrite(p *plan, count int) bool {
 	if p.Plan == nil || len(p.Out) != count || p.work.Serial || f.runner.CheckReplicas {
 		return false

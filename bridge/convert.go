@@ -81,7 +81,8 @@ func (s *Settings) admit(op string, dense, leader *Operand) {
 func (s *Settings) AdmitFallback(_ friend.Key, op, library string) {
 	defer fault.Name(op)
 	if s.Policy != PolicyAuto {
-		s.applyPolicy(op, "meshcast has no op for this call", "give "+library+" unsharded tensors", "it is gathered and run by "+library)
+		s.applyPolicy(op, "meshcast has no op for this call", "give "+library+" unsharded tensors",
+			"it is gathered and run by "+library)
 	}
 	if s.Traces != nil {
 		f := Fallback{op, s.host().Site()}

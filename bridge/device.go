@@ -31,7 +31,8 @@ func (s *Settings) recordTransfer(copied Transfer) {
 		copied.Site = s.host().Site()
 		now := time.Since(clockStart)
 		s.record(func(t *Trace) {
-			t.transfers, t.timeline.copied = append(t.transfers, copied), append(t.timeline.copied, now)
+			t.transfers = append(t.transfers, copied)
+			t.timeline.copied = append(t.timeline.copied, now)
 		})
 	}
 }

@@ -55,8 +55,11 @@ func checkIndex(a Arg) bool {
 				fault.Raise(fault.Type, "a slice in index must hold integers or None, got %v", bound)
 			}
 		}
-		if !isSlice && !entry.IsNone() && !entry.IsInt() && entry.Scalar.DType() != tensor.Bool && !is[Tensor](entry) && !is[Ellipsis](entry) {
-			fault.Raise(fault.Index, "index must hold 64-bit integers, slices, None, ..., bools, or tensors of integers or bools, got %v", entry)
+		if !isSlice && !entry.IsNone() && !entry.IsInt() && entry.Scalar.DType() != tensor.Bool &&
+			!is[Tensor](entry) && !is[Ellipsis](entry) {
+			fault.Raise(fault.Index,
+				"index must hold 64-bit integers, slices, None, ..., bools, or tensors of integers or bools, got %v",
+				entry)
 		}
 	}
 	return true

@@ -69,7 +69,8 @@ func drawSchedule(actions []Action) string {
 		for _, cell := range line[:min(len(line), mostTicks)] {
 			row += fmt.Sprintf(" %-*s", width, cell)
 		}
-		if text.WriteString(strings.TrimRight(row, " ")); len(line) > mostTicks {
+		text.WriteString(strings.TrimRight(row, " "))
+		if len(line) > mostTicks {
 			text.WriteString(" and so on")
 		}
 	}
@@ -82,11 +83,14 @@ func actionEvents(actions []Action) (events []event) {
 	named := map[int]bool{}
 	for _, a := range actions {
 		if !named[a.Position] {
-			named[a.Position], events = true, append(events, trackName(firstTrack+a.Position, fmt.Sprintf("pipeline position %d", a.Position)))
+			named[a.Position] = true
+			events = append(events, trackName(firstTrack+a.Position, fmt.Sprintf("pipeline position %d", a.Position)))
 		}
 		events = append(events, event{
-			Name: a.label(), Category: "schedule", Phase: "X", Time: microseconds(a.Start), Duration: new(microseconds(a.End - a.Start)),
-			Track: firstTrack + a.Position, Args: map[string]any{"kind": a.Kind, "stage": a.Stage, "microbatch": a.Microbatch},
+			Name: a.label(), Category: "schedule", Phase: "X", Time: microseconds(a.Start),
+			Duration: new(microseconds(a.End - a.Start)),
+			Track:    firstTrack + a.Position,
+			Args:     map[string]any{"kind": a.Kind, "stage": a.Stage, "microbatch": a.Microbatch},
 		})
 	}
 	return events

@@ -64,7 +64,9 @@ var kinds = [...]struct {
 	KindIndex:      {"an index", checkIndex},
 	KindIntPairs:   {"an integer, a pair of integers, or a pair for each axis", isIntPairs},
 	KindFloats:     {"a number or a tuple of numbers", func(a Arg) bool { return isNumber(a) || listOf(a, isNumber) }},
-	KindPadding:    {"an integer, a tuple of integers or a string", func(a Arg) bool { return isInts(a) || is[string](a) }},
+	KindPadding: {
+		"an integer, a tuple of integers or a string", func(a Arg) bool { return isInts(a) || is[string](a) },
+	},
 }
 
 func isNumber(a Arg) bool { return a.IsScalar() && a.Scalar.DType() != tensor.Bool }

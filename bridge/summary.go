@@ -43,7 +43,10 @@ func (t *Trace) Summary() string {
 		add(summaryRow{f.Site, f.Op, "fall back"}, 0)
 	}
 	for _, g := range t.FusedGroups() {
-		add(summaryRow{g.Site, g.Ops[len(g.Ops)-1], fmt.Sprintf("fuse %d ops: %d stored, %d forwarded", len(g.Ops), g.Stored, g.Forwarded)}, 0)
+		add(summaryRow{
+			g.Site, g.Ops[len(g.Ops)-1],
+			fmt.Sprintf("fuse %d ops: %d stored, %d forwarded", len(g.Ops), g.Stored, g.Forwarded),
+		}, 0)
 	}
 	for _, d := range t.DroppedStores() {
 		add(summaryRow{d.Site, d.Op, "drop an unread result"}, 0)
@@ -67,7 +70,8 @@ func (t *Trace) Summary() string {
 	}
 	for _, row := range rows {
 		site := Site{shortName(row.site.File, files), row.site.Line}
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%s\n", printable(site.String()), printable(row.op), printable(row.event), totals[row].count, formatBytes(totals[row].bytes))
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%s\n", printable(site.String()), printable(row.op),
+			printable(row.event), totals[row].count, formatBytes(totals[row].bytes))
 	}
 	_ = table.Flush()
 	return strings.TrimSuffix(text.String(), "\n") + drawSchedule(t.Schedule())

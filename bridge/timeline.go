@@ -50,7 +50,9 @@ func (s *Settings) beginSpan(op, caller string) span {
 
 // addPass adds deferred work that has just run. The spans of its ops cover only their deferral.
 func (t *timeline) addPass(g *tensor.Group, site Site) {
-	t.add(span{"deferred " + strings.Join(g.Ops, ", "), g.Ops[0], site, g.Start.Sub(clockStart), time.Since(clockStart), nil})
+	t.add(span{
+		"deferred " + strings.Join(g.Ops, ", "), g.Ops[0], site, g.Start.Sub(clockStart), time.Since(clockStart), nil,
+	})
 }
 
 func (t *timeline) add(run span) {
@@ -116,12 +118,15 @@ func (t *Trace) document() map[string]any {
 		events = append(events, event{
 			Name: string(c.Kind), Category: "collective", Phase: "i", Scope: "t",
 			Time: microseconds(t.timeline.exchanged[i]), Track: collectiveTrack,
-			Args: map[string]any{"op": c.Op, "mesh_dim": c.MeshDim, "nbytes": c.Bytes, "no_rule": c.NoRule, "site": c.Site.String()},
+			Args: map[string]any{
+				"op": c.Op, "mesh_dim": c.MeshDim, "nbytes": c.Bytes, "no_rule": c.NoRule, "site": c.Site.String(),
+			},
 		})
 	}
 	for i, c := range t.transfers {
 		events = append(events, event{
-			Name: c.describe(), Category: "transfer", Phase: "i", Scope: "t", Time: microseconds(t.timeline.copied[i]), Track: conversionTrack,
+			Name: c.describe(), Category: "transfer", Phase: "i", Scope: "t",
+			Time: microseconds(t.timeline.copied[i]), Track: conversionTrack,
 			Args: map[string]any{"op": c.Op, "nbytes": c.Bytes, "site": c.Site.String()},
 		})
 	}
@@ -129,7 +134,9 @@ func (t *Trace) document() map[string]any {
 	for i := range events {
 		events[i].Process = os.Getpid()
 	}
-	return map[string]any{"traceEvents": events, "displayTimeUnit": "ns", "otherData": map[string]int{"ops_left_out": t.timeline.dropped}}
+	return map[string]any{
+		"traceEvents": events, "displayTimeUnit": "ns", "otherData": map[string]int{"ops_left_out": t.timeline.dropped},
+	}
 }
 
 func outerFirst(a, b span) int {

@@ -84,7 +84,8 @@ func (s *Settings) recordConversion(c Conversion) {
 		c.Site = s.host().Site()
 		now := time.Since(clockStart)
 		s.record(func(t *Trace) {
-			t.conversions, t.timeline.converted = append(t.conversions, c), append(t.timeline.converted, now)
+			t.conversions = append(t.conversions, c)
+			t.timeline.converted = append(t.timeline.converted, now)
 		})
 	}
 }
@@ -95,7 +96,8 @@ func (s *Settings) RecordCollective(c Collective) {
 		c.Site = s.host().Site()
 		now := time.Since(clockStart)
 		s.record(func(t *Trace) {
-			t.collectives, t.timeline.exchanged = append(t.collectives, c), append(t.timeline.exchanged, now)
+			t.collectives = append(t.collectives, c)
+			t.timeline.exchanged = append(t.timeline.exchanged, now)
 		})
 	}
 }

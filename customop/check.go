@@ -70,7 +70,9 @@ type outcome struct {
 	grads []array
 }
 
-func check(s *autograd.Scope, name string, fn autograd.Callback, inputs []*autograd.Tensor, compare func(*checker, outcome)) (err error) {
+func check(
+	s *autograd.Scope, name string, fn autograd.Callback, inputs []*autograd.Tensor, compare func(*checker, outcome),
+) (err error) {
 	c := &checker{scope: s.Nest(), name: name, fn: fn, draw: random.Default.Peek(), random: rand.New(rand.NewPCG(1, 2))}
 	c.scope.NoGrad, c.scope.Policy, c.scope.Traces, c.scope.CheckReplicas = false, bridge.PolicyAuto, nil, true
 	defer c.scope.Close()
@@ -99,7 +101,8 @@ func (c *checker) takeInputs(inputs []*autograd.Tensor) {
 		}
 		c.inputs = append(c.inputs, read(c.scope, t))
 		if t.RequiresGrad() {
-			c.differentiated, c.chosen = append(c.differentiated, i), true
+			c.differentiated = append(c.differentiated, i)
+			c.chosen = true
 		}
 		if t.Spec().DType.IsFloat() {
 			floats = append(floats, i)
@@ -157,7 +160,8 @@ func (c *checker) run(inputs []array, l layout, backward bool) (o outcome) {
 func (c *checker) gradients(s *autograd.Scope, results, leaves []*autograd.Tensor) (grads []array) {
 	var outputs, seeds, wanted []*autograd.Tensor
 	for slot, t := range results {
-		if spec := t.Spec(); t.RequiresGrad() {
+		spec := t.Spec()
+		if t.RequiresGrad() {
 			seed := array{dtype: spec.DType, shape: spec.Shape, floats: weights(slot, spec.Shape.Size())}
 			outputs, seeds = append(outputs, t), append(seeds, seed.tensor(s))
 		}
@@ -204,7 +208,10 @@ func attempt(fn func()) error {
 func (c *checker) compareLayout(l layout, dense outcome) {
 	var got outcome
 	if err := attempt(func() { got = c.run(c.inputs, l, true) }); err != nil {
-		panic(&Mismatch{Name: c.name, Layout: l.String(), Problem: "it fails where the dense run does not: " + err.Error(), Cause: err})
+		panic(&Mismatch{
+			Name: c.name, Layout: l.String(),
+			Problem: "it fails where the dense run does not: " + err.Error(), Cause: err,
+		})
 	}
 	if len(got.results) != len(dense.results) {
 		c.fail(l, "there are %d results, but the dense run gives %d", len(got.results), len(dense.results))

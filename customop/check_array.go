@@ -66,7 +66,8 @@ func rounded(x float64, dtype tensor.DType) float64 {
 }
 
 func (a array) equal(b array) bool {
-	return a.dtype == b.dtype && a.shape.Equal(b.shape) && slices.Equal(a.integers, b.integers) && slices.EqualFunc(a.floats, b.floats, sameFloat)
+	return a.dtype == b.dtype && a.shape.Equal(b.shape) && slices.Equal(a.integers, b.integers) &&
+		slices.EqualFunc(a.floats, b.floats, sameFloat)
 }
 
 // typical returns the median size of the finite elements that are not zero. One huge element does not change it.
@@ -97,7 +98,8 @@ func (a array) index(flat int) string {
 type precision struct{ epsilon, relative float64 }
 
 var precisions = map[tensor.DType]precision{
-	tensor.Float64: {0x1p-52, 1e-10}, tensor.Float32: {0x1p-23, 5e-5}, tensor.Float16: {0x1p-10, 1e-2}, tensor.BFloat16: {0x1p-7, 6e-2},
+	tensor.Float64: {0x1p-52, 1e-10}, tensor.Float32: {0x1p-23, 5e-5},
+	tensor.Float16: {0x1p-10, 1e-2}, tensor.BFloat16: {0x1p-7, 6e-2},
 }
 
 // coarsest returns the lowest precision among least and the float arrays.

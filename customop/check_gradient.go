@@ -97,7 +97,9 @@ func (p *probe) fits(input, element int, derivative, scale, typical float64) (es
 			return 0, true
 		}
 		// A kernel may take float64 and compute in less. It does not if so small a step gives the same slope.
-		if s.central() != 0 && math.Abs(tiny.central()-s.central()) < min(math.Abs(derivative-s.central())/10, 1e-3*math.Abs(s.central())) {
+		if s.central() != 0 &&
+			math.Abs(tiny.central()-s.central()) < min(math.Abs(derivative-s.central())/10,
+				1e-3*math.Abs(s.central())) {
 			return s.central(), false
 		}
 	}
@@ -126,7 +128,8 @@ func (p *probe) slopes(input, element int, step float64) (s slopes) {
 		moved.floats[element] = rounded(x+step, moved.dtype)
 		var o outcome
 		sameShape := func(a, b array) bool { return a.shape.Equal(b.shape) && a.dtype == b.dtype }
-		if attempt(func() { o = p.run(at, nil, false) }) != nil || !slices.EqualFunc(o.results, p.center.results, sameShape) {
+		if attempt(func() { o = p.run(at, nil, false) }) != nil ||
+			!slices.EqualFunc(o.results, p.center.results, sameShape) {
 			return math.NaN()
 		}
 		change, size := p.change(o.results)

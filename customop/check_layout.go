@@ -96,7 +96,8 @@ func specsOn(mesh *dist.Mesh, in array) []*dist.Spec {
 
 func numberedLayout(choices [][]*dist.Spec, number int) (l layout) {
 	for _, specs := range choices {
-		l, number = append(l, specs[number%len(specs)]), number/len(specs)
+		l = append(l, specs[number%len(specs)])
+		number /= len(specs)
 	}
 	return l
 }
@@ -146,7 +147,8 @@ var shares = map[int][][]int64{
 	3: {{4, -2, -1}, {-2, 4, -1}, {1, -2, 2}, {-2, 1, 2}},
 }
 
-// addend returns one rank's part of a. The shares vary by element, or an odd function such as the median would pass as linear.
+// addend returns one rank's part of a.
+// The shares vary by element, or an odd function such as the median would pass as linear.
 func (a array) addend(ranks, coordinate int, source *rand.Rand) array {
 	part := array{a.dtype, a.shape, slices.Clone(a.floats), slices.Clone(a.integers)}
 	var firstOnly int64

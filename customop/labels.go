@@ -56,13 +56,16 @@ func parseLabelling(signature, split, summed string) *labelling {
 	for _, label := range labelPattern.FindAllString(split, -1) {
 		l.allow("split", label)
 		if !allHave(l.out, label) {
-			fault.Raise(fault.Value, "split has label %q, which an output of %q lacks; list it in summed if the op adds over it", label, signature)
+			fault.Raise(fault.Value,
+				"split has label %q, which an output of %q lacks; list it in summed if the op adds over it",
+				label, signature)
 		}
 	}
 	for _, label := range labelPattern.FindAllString(summed, -1) {
 		l.allow("summed", label)
 		if allHave(l.out, label) {
-			fault.Raise(fault.Value, "summed has label %q, which every output of %q keeps; list it in split", label, signature)
+			fault.Raise(fault.Value, "summed has label %q, which every output of %q keeps; list it in split",
+				label, signature)
 		}
 	}
 	return l
@@ -72,7 +75,8 @@ func parseTerms(text string) (terms []term) {
 	for part := range strings.SplitSeq(text, ",") {
 		match := termPattern.FindStringSubmatch(part)
 		if match == nil {
-			fault.Raise(fault.Value, `signature must label each axis with a letter, after an optional "...", got %q`, part)
+			fault.Raise(fault.Value, `signature must label each axis with a letter, after an optional "...", got %q`,
+				part)
 		}
 		terms = append(terms, term{match[1] != "", match[2]})
 	}
@@ -107,12 +111,14 @@ func (l *labelling) measure(d *autograd.Def) lengths {
 		}
 		merged, ok := tensor.BroadcastShapes(found.leading, shape[:lead])
 		if !ok {
-			fault.Raise(fault.Value, "%s has shape %v, whose leading axes do not broadcast with %v", d.Label(i), shape, found.leading)
+			fault.Raise(fault.Value, "%s has shape %v, whose leading axes do not broadcast with %v",
+				d.Label(i), shape, found.leading)
 		}
 		found.leading = merged
 		for axis, letter := range t.letters {
 			if n, seen := found.letters[letter]; seen && n != shape[lead+axis] {
-				fault.Raise(fault.Value, "label %q has length %d in %s but %d in %s", letter, n, d.Label(source[letter]), shape[lead+axis], d.Label(i))
+				fault.Raise(fault.Value, "label %q has length %d in %s but %d in %s",
+					letter, n, d.Label(source[letter]), shape[lead+axis], d.Label(i))
 			}
 			found.letters[letter], source[letter] = shape[lead+axis], i
 		}

@@ -41,7 +41,8 @@ type Output struct {
 type Implementation struct {
 	// Kernel gets one rank's dense pieces, which may be empty, and returns that rank's results.
 	Kernel autograd.Callback
-	// Fill, if set, replaces Kernel. It gets contiguous pieces and outputs of zeros, so it needs a signature or Outputs.
+	// Fill, if set, replaces Kernel. It gets contiguous pieces and outputs of zeros,
+	// so it needs a signature or Outputs.
 	Fill func(in, out []tensor.Dense)
 	// Backward, if set, gets the results' gradients and then the inputs, all
 	// global. It returns a gradient, or nil, for each input.
@@ -56,7 +57,10 @@ func Declare(declaration Declaration) *Op {
 		fault.Raise(fault.Value, "a custom op's name must not be empty")
 	}
 	defer fault.Name(declaration.Name)
-	op := &Op{inputs: len(declaration.Inputs), labelling: parseLabelling(declaration.Signature, declaration.Split, declaration.Summed)}
+	op := &Op{
+		inputs:    len(declaration.Inputs),
+		labelling: parseLabelling(declaration.Signature, declaration.Split, declaration.Summed),
+	}
 	if op.labelling != nil && declaration.Inputs != nil && len(op.labelling.in) != op.inputs {
 		fault.Raise(fault.Type, "signature %q has %d inputs, but the tensor arguments are %q",
 			declaration.Signature, len(op.labelling.in), declaration.Inputs)
@@ -86,7 +90,8 @@ func (op *Op) Apply(s *autograd.Scope, code Implementation, inputs []bridge.Arg)
 		out.Shape.Check("the shape from infer")
 		outputs = append(append(outputs, int(out.DType), len(out.Shape)), out.Shape...)
 	}
-	return s.Apply(nil, op.record, append(slices.Clip(inputs), bridge.Arg{Object: &binding{code, s}}, bridge.Pack(outputs)))
+	return s.Apply(nil, op.record,
+		append(slices.Clip(inputs), bridge.Arg{Object: &binding{code, s}}, bridge.Pack(outputs)))
 }
 
 // binding carries one call's code and scope to its kernel and its gradient.
@@ -121,7 +126,8 @@ func (b *binding) Forwarded() autograd.Callback { return b.Backward }
 func inferredOutputs(encoded []int) (outputs []Output) {
 	for len(encoded) > 0 {
 		end := 2 + encoded[1]
-		outputs, encoded = append(outputs, Output{encoded[2:end:end], tensor.DType(encoded[0])}), encoded[end:]
+		outputs = append(outputs, Output{encoded[2:end:end], tensor.DType(encoded[0])})
+		encoded = encoded[end:]
 	}
 	return outputs
 }
@@ -214,10 +220,12 @@ func runFill(l *dist.Local, fill func(in, out []tensor.Dense)) {
 
 func checkResult(i int, got *dist.Spec, want dist.Box) {
 	if !got.Shape.Equal(want.Shape()) {
-		fault.Raise(fault.Value, "the kernel's result %d must have shape %v on this rank, got %v", i, want.Shape(), got.Shape)
+		fault.Raise(fault.Value, "the kernel's result %d must have shape %v on this rank, got %v",
+			i, want.Shape(), got.Shape)
 	}
 	if got.DType != want.DType() {
-		fault.Raise(fault.Type, "the kernel's result %d must have dtype %v, got %v; cast it, or declare it with infer", i, want.DType(), got.DType)
+		fault.Raise(fault.Type, "the kernel's result %d must have dtype %v, got %v; cast it, or declare it with infer",
+			i, want.DType(), got.DType)
 	}
 }
 
@@ -226,7 +234,10 @@ var errNoBackward = errors.New("no backward")
 func (op *Op) runBackward(c *autograd.Call) []*autograd.Tensor {
 	backward := c.Payload.(*binding).Backward
 	if backward == nil {
-		panic(&fault.Error{Kind: fault.Autograd, Message: op.record.Name + " has no gradient; give it one with register_backward", Cause: errNoBackward})
+		panic(&fault.Error{
+			Kind: fault.Autograd, Message: op.record.Name + " has no gradient; give it one with register_backward",
+			Cause: errNoBackward,
+		})
 	}
 	return c.CallUser(backward, slices.Concat(c.Grads, c.Inputs())...)
 }

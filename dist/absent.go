@@ -80,7 +80,8 @@ func (v *Value) absentView(spec *Spec) *Value { return absentValue(spec, v.absen
 // runAbsent makes results without running anything. A Writable operand stands for one whose memory the result shares.
 func (r *Runner) runAbsent(plan *Plan) {
 	if plan.Out == nil {
-		fault.Raise(fault.Device, "the shape of the result depends on values, which a meta tensor does not have%s", r.line())
+		fault.Raise(fault.Device, "the shape of the result depends on values, which a meta tensor does not have%s",
+			r.line())
 	}
 	for _, spec := range plan.Out {
 		if r.Writable {
@@ -95,7 +96,8 @@ func (v *Value) raiseAbsent(line string) {
 	if v.absent.failure != "" {
 		fault.Raise(fault.Device, "the tensor was lost when %s; load it again from a checkpoint", v.absent.failure)
 	}
-	fault.Raise(fault.Device, "a meta tensor has no values to read%s; materialize its module, or load weights into it", line)
+	fault.Raise(fault.Device, "a meta tensor has no values to read%s; materialize its module, or load weights into it",
+		line)
 }
 
 func (c *Context) requirePresent(v *Value) {

@@ -62,7 +62,8 @@ func (l *lease) describe(key *Key, value any) {
 // admit adds an entry, and drops others, chosen at random, until all fit. It needs b locked.
 func (b *cacheBudget) admit(l *lease) {
 	before := b.load
-	l.index, b.leases = len(b.leases), append(b.leases, l)
+	l.index = len(b.leases)
+	b.leases = append(b.leases, l)
 	b.count(l, 1)
 	l.used.Store(true)
 	if b.load-before > cacheBytes/2 {
@@ -106,7 +107,8 @@ func (b *cacheBudget) count(l *lease, sign int) {
 // tally adds or removes a hold, and reports whether it was the first or the last.
 func tally[T any](holds map[*T]int, object *T, sign int) bool {
 	before := holds[object]
-	if holds[object] = before + sign; before+sign == 0 {
+	holds[object] = before + sign
+	if before+sign == 0 {
 		delete(holds, object)
 	}
 	return before == 0 || before+sign == 0

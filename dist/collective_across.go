@@ -22,7 +22,10 @@ func (h *hop) findCrossing() {
 	if h.kind == "" || mesh.reach == nil || !mesh.reach.lanes[h.dim]().group.Involves() {
 		return
 	}
-	h.crossing = &crossing{lane: mesh.reach.lanes[h.dim](), what: fmt.Sprintf("%s along %q of %v, to %v", h.kind, mesh.names[h.dim], h.from, h.to.Placements)}
+	h.crossing = &crossing{
+		lane: mesh.reach.lanes[h.dim](),
+		what: fmt.Sprintf("%s along %q of %v, to %v", h.kind, mesh.names[h.dim], h.from, h.to.Placements),
+	}
 	if !h.from.Placements[h.dim].partial {
 		h.crossing.schedule = newSchedule(h.to, []Piece{allOf(&Value{Spec: h.from})}, h.bytes)
 	}
@@ -44,7 +47,9 @@ func (c *Context) cross(h *hop, v *Value) *Value {
 	return c.reduceAcross(l, h, v)
 }
 
-var nativeTypes = map[tensor.DType]mpi.Type{tensor.Int32: mpi.Int32, tensor.Int64: mpi.Int64, tensor.Float32: mpi.Float32, tensor.Float64: mpi.Float64}
+var nativeTypes = map[tensor.DType]mpi.Type{
+	tensor.Int32: mpi.Int32, tensor.Int64: mpi.Int64, tensor.Float32: mpi.Float32, tensor.Float64: mpi.Float64,
+}
 
 // crossNatively returns this process's only shard of the result, if one of the library's collectives fits the hop.
 func (c *Context) crossNatively(l *link, h *hop, v *Value) (out tensor.Dense) {
@@ -151,7 +156,8 @@ func (r *reduction) assign(process int, total tensor.Dense, addends []addend, cu
 		}
 		r.Receive(a.process, r.lend(terms[i]))
 	}
-	r.totals, r.terms = append(r.totals, total), append(r.terms, terms)
+	r.totals = append(r.totals, total)
+	r.terms = append(r.terms, terms)
 }
 
 func (c *Context) reduceAcross(l *link, h *hop, v *Value) *Value {
@@ -173,7 +179,9 @@ func (c *Context) reduceAcross(l *link, h *hop, v *Value) *Value {
 				results[position] = c.Stream.Allocate(box.Geometry)
 			}
 			inside, _, _ := v.Spec.boxes[position].overlap(box)
-			r.assign(h.to.Mesh.process(position), results[position], addends, func(d tensor.Dense) tensor.Dense { return d.Region(inside, box.Shape()) })
+			r.assign(h.to.Mesh.process(position), results[position], addends, func(d tensor.Dense) tensor.Dense {
+				return d.Region(inside, box.Shape())
+			})
 		}
 	}
 	l.Wait()
@@ -191,7 +199,8 @@ func (c *Context) reduceAcross(l *link, h *hop, v *Value) *Value {
 func (r *reduction) assignStretches(out tensor.Dense, addends []addend) (share func()) {
 	var processes []int
 	for i, a := range addends {
-		if processes = append(processes, a.process); a.isLocal() {
+		processes = append(processes, a.process)
+		if a.isLocal() {
 			addends[i].Dense = flattened(r.stream, a.Dense)
 		}
 	}
@@ -209,7 +218,9 @@ func (r *reduction) assignStretches(out tensor.Dense, addends []addend) (share f
 		return d.Slice(0, start, (i+1)*n/len(processes)-start, 1)
 	}
 	for _, process := range processes {
-		r.assign(process, stretch(out, process), addends, func(d tensor.Dense) tensor.Dense { return stretch(d, process) })
+		r.assign(process, stretch(out, process), addends, func(d tensor.Dense) tensor.Dense {
+			return stretch(d, process)
+		})
 	}
 	return func() {
 		for _, process := range processes {

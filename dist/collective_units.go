@@ -60,7 +60,8 @@ func (c *Context) rounds(h *hop, v *Value) (rounds []round) {
 			return len(r[0].members) == len(g.members) && !overlap(r.groups(), g.groups)
 		})
 		if i < 0 {
-			i, rounds = len(rounds), append(rounds, nil)
+			i = len(rounds)
+			rounds = append(rounds, nil)
 		}
 		rounds[i] = append(rounds[i], g)
 	}

@@ -86,7 +86,8 @@ func (c *Context) beforeTransfer(v *Value, to tensor.Device) {
 	if caller, ok := c.Observer.(Caller); ok {
 		caller.Block()
 	}
-	if sync := tensors.Queue(v.device).Sync; v.Spec.IsDist() && v.Spec.Mesh.reach != nil {
+	sync := tensors.Queue(v.device).Sync
+	if v.Spec.IsDist() && v.Spec.Mesh.reach != nil {
 		c.sharingErrors(sync)
 	} else {
 		sync()
@@ -117,7 +118,9 @@ func (c *Context) fetched(v *Value) (arrived *Value) {
 	}
 	defer v.Release()
 	c.sharingErrors(func() {
-		arrived = NewValue(v.Spec, func(position int, _ Box) tensor.Dense { return tensors.Fetch(&c.Stream, v.shards[position]) })
+		arrived = NewValue(v.Spec, func(position int, _ Box) tensor.Dense {
+			return tensors.Fetch(&c.Stream, v.shards[position])
+		})
 	})
 	return arrived.inherit(v)
 }
@@ -185,16 +188,19 @@ func (l *Local) check(values, wrong *prim.Node, fail func(culprit int64) *fault.
 		op, site = o.Line()
 	}
 	queue, isShare := tensors.Queue(l.Device), l.plan.mesh != nil && l.plan.mesh.reach != nil
-	l.checks = append(l.checks, queue.Check(l.plan.mesh.unit(l.position, queue.Count), values, wrong, func(culprit int64) *fault.Error {
-		failure := fail(culprit)
-		if kind, text := failure.Kind, failedIn(op+" at "+site, failure.Message); isShare {
-			failure.Cause = &device.Herald{Tell: func() { tellOthers(kind, text) }}
-		}
-		if failure.Op = op; site != "" {
-			failure.Message += fmt.Sprintf(" (at %s)", site)
-		}
-		return failure
-	}))
+	l.checks = append(l.checks,
+		queue.Check(l.plan.mesh.unit(l.position, queue.Count), values, wrong, func(culprit int64) *fault.Error {
+			failure := fail(culprit)
+			kind, text := failure.Kind, failedIn(op+" at "+site, failure.Message)
+			if isShare {
+				failure.Cause = &device.Herald{Tell: func() { tellOthers(kind, text) }}
+			}
+			failure.Op = op
+			if site != "" {
+				failure.Message += fmt.Sprintf(" (at %s)", site)
+			}
+			return failure
+		}))
 }
 
 // tellOthers keeps its place in program order, but does not wait, since the caller has the device locked.

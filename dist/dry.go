@@ -31,7 +31,8 @@ func (s *Spec) firstBytes() int { return s.firstSize() * s.stored().Size() }
 
 func (s *Spec) spread() (spread dry.Spread) {
 	for dim, p := range s.Placements {
-		if spread.Shape = s.Mesh.shape; !p.IsReplicate() {
+		spread.Shape = s.Mesh.shape
+		if !p.IsReplicate() {
 			spread.Cut |= 1 << dim
 		}
 	}
@@ -73,7 +74,8 @@ func expect(from, to *Spec, meshDim string, bytes int) {
 	}
 }
 
-// Absent returns a meta value that takes the memory of a spec. It keeps v's pending sum and its unrounded one, if v is given.
+// Absent returns a meta value that takes the memory of a spec.
+// It keeps v's pending sum and its unrounded one, if v is given.
 func (m machinery) Absent(spec *Spec, v *Value) *Value {
 	twin := absentValue(spec, roomFor(spec))
 	if v != nil && v.unrounded != nil {
@@ -92,7 +94,8 @@ func (machinery) Access(log *dry.Log, v *Value) dry.Access {
 		// What has no buffer is tiny, or one element repeated.
 		return dry.Access{Bytes: min(access.Bytes, pool.MinBytes)}
 	}
-	if access.Buffer = v.absent.room.buffer; access.Buffer.Bytes > 0 {
+	access.Buffer = v.absent.room.buffer
+	if access.Buffer.Bytes > 0 {
 		access.Bytes = min(access.Bytes, access.Buffer.Bytes)
 	}
 	return access

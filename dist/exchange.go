@@ -80,7 +80,9 @@ func (c *Context) exchange(kind CollectiveKind, to *Spec, pieces []Piece, fill t
 }
 
 // carry is exchange, once the traffic is known.
-func (c *Context) carry(kind CollectiveKind, traffic Collective, moves bool, to *Spec, pieces []Piece, fill tensor.Scalar) *Value {
+func (c *Context) carry(
+	kind CollectiveKind, traffic Collective, moves bool, to *Spec, pieces []Piece, fill tensor.Scalar,
+) *Value {
 	if len(pieces) > 0 {
 		defer c.leave(c.enter(pieces[0].Source.device))
 	}
@@ -124,11 +126,14 @@ func (c *Context) carry(kind CollectiveKind, traffic Collective, moves bool, to 
 }
 
 // describeExchange returns what processes must agree on, and which of them take part.
-func describeExchange(kind CollectiveKind, to *Spec, pieces []Piece, fill tensor.Scalar) (what string, from *origin, group *job.Group) {
+func describeExchange(
+	kind CollectiveKind, to *Spec, pieces []Piece, fill tensor.Scalar,
+) (what string, from *origin, group *job.Group) {
 	if kind == SendRecv {
 		source := pieces[0].Source
 		group = job.GroupOf(slices.Concat(source.Spec.Mesh.reach.members.Processes, to.Mesh.reach.members.Processes))
-		return fmt.Sprintf("%s of %v, to %v on mesh %v", kind, source.Spec, to.Placements, to.Mesh), source.origin.Load(), group
+		return fmt.Sprintf("%s of %v, to %v on mesh %v", kind, source.Spec, to.Placements, to.Mesh),
+			source.origin.Load(), group
 	}
 	digest, parents := fill.Bits(), make([]*origin, len(pieces))
 	for i, p := range pieces {
@@ -217,7 +222,9 @@ func (l *link) trade(s *schedule, v *Value, from *reader) {
 			room = l.stream.New(v.Spec.stored(), t.shape)
 			staged[i] = room
 		}
-		receives = append(receives, job.Message{Process: from.pieces[t.piece].Source.Spec.process(t.from), Data: l.lend(room)})
+		receives = append(receives, job.Message{
+			Process: from.pieces[t.piece].Source.Spec.process(t.from), Data: l.lend(room),
+		})
 	}
 	l.AllToAll(sends, receives, s.bytes*min(job.Here.RanksPerProcess, MaxRanks))
 	for i, t := range s.receives {

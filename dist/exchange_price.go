@@ -55,8 +55,8 @@ func trafficOf(to *Spec, pieces []Piece) Collective {
 	}, to, func() Collective { return countTraffic(firstRows(to, pieces)) })
 }
 
-// firstRows returns an exchange that has only the first rank's part of axis 0, if no element leaves its row and all the values
-// cut the rows alike. The ranks with those rows have the most traffic.
+// firstRows returns an exchange that has only the first rank's part of axis 0, if no element leaves its row and all the
+// values cut the rows alike. The ranks with those rows have the most traffic.
 func firstRows(to *Spec, pieces []Piece) (*Spec, []Piece) {
 	if to.NDim() == 0 || !to.IsSharded(0) {
 		return to, pieces
@@ -65,8 +65,11 @@ func firstRows(to *Spec, pieces []Piece) (*Spec, []Piece) {
 	for _, p := range pieces {
 		from := p.Source.Spec
 		isAlike := from.NDim() > 0 && from.Shape[0] == to.Shape[0] &&
-			slices.EqualFunc(from.Placements, to.Placements, func(a, b Placement) bool { return (a == Shard(0)) == (b == Shard(0)) })
-		isWhole := p.flat && p.From[0] == p.To[0] && p.From[0] == Range{0, to.Shape.Size(), 1} && from.Shape.Size() == to.Shape.Size()
+			slices.EqualFunc(from.Placements, to.Placements, func(a, b Placement) bool {
+				return (a == Shard(0)) == (b == Shard(0))
+			})
+		isWhole := p.flat && p.From[0] == p.To[0] && p.From[0] == Range{0, to.Shape.Size(), 1} &&
+			from.Shape.Size() == to.Shape.Size()
 		if !isAlike || !isWhole && (p.flat || p.From[0] != all || p.To[0] != all) {
 			return to, pieces
 		}
@@ -88,7 +91,8 @@ func firstRows(to *Spec, pieces []Piece) (*Spec, []Piece) {
 			first.Count = to.Shape.Size()
 		}
 		pieces[i].Source = &Value{Spec: few(p.Source.Spec)}
-		pieces[i].From, pieces[i].To = slices.Concat([]Range{first}, p.From[1:]), slices.Concat([]Range{first}, p.To[1:])
+		pieces[i].From = slices.Concat([]Range{first}, p.From[1:])
+		pieces[i].To = slices.Concat([]Range{first}, p.To[1:])
 	}
 	return to, pieces
 }
@@ -108,7 +112,9 @@ func countTraffic(to *Spec, pieces []Piece) Collective {
 			continue
 		}
 		p := newPairing(&pieces[i], to)
-		kept := p.given(0, func(giver, size int) { sent[giver], received[giver] = sent[giver]-size, received[giver]-size })
+		kept := p.given(0, func(giver, size int) {
+			sent[giver], received[giver] = sent[giver]-size, received[giver]-size
+		})
 		given := p.given(cutting, func(giver, size int) { sent[giver] += size })
 		p.taken(func(taker, size int) { received[taker] += size })
 		if given != kept {
@@ -201,7 +207,9 @@ func trafficBetween(from, to *Spec) (traffic Collective, moves bool) {
 		traffic.Kind = Broadcast
 	}
 	// Two stages of a pipeline have no rank in common.
-	if whole := from.Mesh.whole; whole != nil && whole.Equal(to.Mesh.whole) && from.Mesh.shape.Equal(to.Mesh.shape) && from.Mesh.ranks[0] != to.Mesh.ranks[0] {
+	whole := from.Mesh.whole
+	if whole != nil && whole.Equal(to.Mesh.whole) && from.Mesh.shape.Equal(to.Mesh.shape) &&
+		from.Mesh.ranks[0] != to.Mesh.ranks[0] {
 		return traffic, to.Shape.Size() > 0
 	}
 	positions := from.Mesh.positionsByRank()

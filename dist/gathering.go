@@ -58,7 +58,8 @@ func (c *Context) newGathering(h *hop, v *Value, line []int) *gathering {
 func (g *gathering) numbered(line []int) (numbers, pattern []int) {
 	mesh, each := g.to.Mesh, make([]int, len(line))
 	for i, position := range line {
-		if each[i] = mesh.process(position); mesh.isLocal(position) {
+		each[i] = mesh.process(position)
+		if mesh.isLocal(position) {
 			each[i] = g.queue.First + mesh.unit(position, g.queue.Count)
 		}
 	}
@@ -178,8 +179,10 @@ func (g *gathering) unpack(shards map[int]tensor.Dense, arrived func(to int) []*
 		for from, stretch := range arrived(to) {
 			start := 0
 			for _, p := range g.packets[from][to] {
-				part := tensors.FromNode(&g.Stream, stretch.Region([]int{start}, []int{p.shape.Size()}).Reshape(p.shape...))
-				if start += p.shape.Size(); g.reduces() {
+				part := tensors.FromNode(&g.Stream,
+					stretch.Region([]int{start}, []int{p.shape.Size()}).Reshape(p.shape...))
+				start += p.shape.Size()
+				if g.reduces() {
 					terms[p.taker] = append(terms[p.taker], part)
 				} else {
 					g.Stream.Copy(shards[p.taker].Region(p.to, p.shape), part)

@@ -193,14 +193,16 @@ func (machinery) RankMemory(rank int) (live, peak int) {
 		fault.Raise(fault.Value, "rank must not be negative, got %d", rank)
 	}
 	if ProcessOf(rank) != ProcessIndex() {
-		fault.Raise(fault.Value, "rank must be one of process %d, but rank %d is in process %d", ProcessIndex(), rank, ProcessOf(rank))
+		fault.Raise(fault.Value, "rank must be one of process %d, but rank %d is in process %d",
+			ProcessIndex(), rank, ProcessOf(rank))
 	}
 	return ledger.Read(rank)
 }
 
 // RaiseIfSpoiled raises the fault, found earlier on a device, that left v without values.
 func (m machinery) RaiseIfSpoiled(v *Value) {
-	if m.RaiseIfLost(v); v.device != tensor.CPU && v.absent == nil {
+	m.RaiseIfLost(v)
+	if v.device != tensor.CPU && v.absent == nil {
 		for _, position := range v.Spec.Distinct() {
 			tensors.RaiseIfSpoiled(v.shards[position])
 		}

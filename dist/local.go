@@ -52,9 +52,11 @@ func (c *Context) Agree(p Pieces) *Spec {
 	all := c.shareFacts(p, mine)
 	for position, facts := range all {
 		if first := all[0]; facts.DType != first.DType {
-			fault.Raise(fault.Type, "%s has dtype %v on rank %d but %v on rank %d", p.Name, tensor.DType(first.DType), p.Mesh.ranks[0], tensor.DType(facts.DType), p.Mesh.ranks[position])
+			fault.Raise(fault.Type, "%s has dtype %v on rank %d but %v on rank %d",
+				p.Name, tensor.DType(first.DType), p.Mesh.ranks[0], tensor.DType(facts.DType), p.Mesh.ranks[position])
 		} else if len(facts.Shape) != len(first.Shape) {
-			fault.Raise(fault.Value, "%s has shape %v on rank %d but %v on rank %d", p.Name, first.Shape, p.Mesh.ranks[0], facts.Shape, p.Mesh.ranks[position])
+			fault.Raise(fault.Value, "%s has shape %v on rank %d but %v on rank %d",
+				p.Name, first.Shape, p.Mesh.ranks[0], facts.Shape, p.Mesh.ranks[position])
 		}
 	}
 	spec := p.specOf(all)
@@ -88,7 +90,8 @@ func (c *Context) shareFacts(p Pieces, mine []pieceFacts) []pieceFacts {
 		fault.Raise(fault.Distributed, "the processes disagree about %s: %v", p.Name, err)
 	}
 	if missing := slices.IndexFunc(all, func(facts pieceFacts) bool { return facts.DType == 0 }); missing >= 0 {
-		fault.Raise(fault.Value, "%s must have a piece for each rank of mesh %v, but has none for rank %d", p.Name, p.Mesh, p.Mesh.ranks[missing])
+		fault.Raise(fault.Value, "%s must have a piece for each rank of mesh %v, but has none for rank %d",
+			p.Name, p.Mesh, p.Mesh.ranks[missing])
 	}
 	return all
 }
@@ -106,8 +109,10 @@ func (p Pieces) specOf(all []pieceFacts) *Spec {
 			}
 		}
 	}
-	if shape.Check("shape"); len(shape) != len(all[0].Shape) {
-		fault.Raise(fault.Value, "shape must have as many axes as the pieces, which have shape %v, got %v", all[0].Shape, shape)
+	shape.Check("shape")
+	if len(shape) != len(all[0].Shape) {
+		fault.Raise(fault.Value, "shape must have as many axes as the pieces, which have shape %v, got %v",
+			all[0].Shape, shape)
 	}
 	spec := DenseSpec(tensor.DType(all[0].DType), shape).On(p.Mesh, placements)
 	for position, box := range spec.Boxes() {
@@ -119,7 +124,8 @@ func (p Pieces) specOf(all []pieceFacts) *Spec {
 			for i := range all {
 				got[i], want[i] = all[i].Shape[axis], spec.boxes[i].Shape()[axis]
 			}
-			fault.Raise(fault.Value, "%s has lengths %v along axis %d, rank by rank, but a tensor of shape %v placed as %v has %v; cut the pieces to those lengths",
+			fault.Raise(fault.Value,
+				"%s has lengths %v along axis %d, rank by rank, but a tensor of shape %v placed as %v has %v; cut the pieces to those lengths",
 				p.Name, got, axis, shape, placements, want)
 		}
 	}
@@ -139,13 +145,15 @@ func (p Pieces) leads(placements Placements, position, axis int) bool {
 func (p Pieces) compareReplicas(spec *Spec, all []pieceFacts) {
 	for position, box := range spec.Boxes() {
 		if all[position].Checksum != all[box.original].Checksum {
-			fault.Raise(fault.Value, "%s is placed as %v, but differs between ranks %d and %d, which are replicas; use Partial() for addends",
+			fault.Raise(fault.Value,
+				"%s is placed as %v, but differs between ranks %d and %d, which are replicas; use Partial() for addends",
 				p.Name, spec.Placements, p.Mesh.ranks[box.original], p.Mesh.ranks[position])
 		}
 	}
 }
 
-// FromPieces returns a value with a piece for each local position, and copies those that are borrowed. The caller holds it.
+// FromPieces returns a value with a piece for each local position, and copies those that are borrowed.
+// The caller holds it.
 func (c *Context) FromPieces(spec *Spec, local []tensor.Dense) *Value {
 	positions := spec.Mesh.LocalPositions()
 	assemble := func(spec *Spec) *Value {
@@ -178,7 +186,8 @@ func (v *Value) IsAtHand() bool {
 	}
 	at := v.reducedSoFar()
 	defer at.Release()
-	return !at.Spec.IsDist() || at.Spec.NDim() == 0 || !at.Spec.IsPartial() && len(at.Spec.Distinct()) == at.Spec.distinctCount()
+	return !at.Spec.IsDist() || at.Spec.NDim() == 0 ||
+		!at.Spec.IsPartial() && len(at.Spec.Distinct()) == at.Spec.distinctCount()
 }
 
 // ReadAtHand is Gather for a value that IsAtHand. It involves no other process, and is not traced.

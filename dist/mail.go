@@ -36,7 +36,10 @@ func (c *Context) post(v *Value, to *Spec) *Transit {
 	}
 	var what string
 	what, m.from, _ = describeExchange(SendRecv, to, pieces, tensor.Scalar{})
-	m.call = job.Call{Op: c.call("").Op, What: fmt.Sprintf("%s, move %d of the step", what, job.NextPost()), AnyLine: true, Digest: m.from.sum(), Recipe: m.from.recipeSum()}
+	m.call = job.Call{
+		Op: c.call("").Op, What: fmt.Sprintf("%s, move %d of the step", what, job.NextPost()),
+		AnyLine: true, Digest: m.from.sum(), Recipe: m.from.recipeSum(),
+	}
 	if len(m.sends) > 0 || len(m.receives) > 0 && len(m.copies) > 0 {
 		c.Force(source)
 		m.host = c.transfer(source, tensor.CPU)
@@ -97,7 +100,8 @@ func (c *Context) collectMail(m *mail) *Value {
 	defer v.Release()
 	for _, t := range m.receives {
 		room, isInPlace := t.place(v.shards[t.to])
-		if isInPlace = isInPlace && room.IsContiguous(); !isInPlace {
+		isInPlace = isInPlace && room.IsContiguous()
+		if !isInPlace {
 			room = c.Stream.New(m.to.stored(), t.shape)
 		}
 		job.Collect(m.call, source.Spec.process(t.from), bytesOf(room), c.waiter())

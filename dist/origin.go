@@ -178,12 +178,14 @@ func (r *Runner) originOf(plan *Plan) *origin {
 // converted returns the origin of a dense value's replicas. The value keeps its checksum until it is written.
 func (v *Value) converted() *origin {
 	known := v.origin.Load()
-	if named := known; known == nil || known.unsummed {
+	named := known
+	if known == nil || known.unsummed {
 		known = &origin{digest: mix(job.Hash(v.Spec.String()), checksum(v.shards[0]))}
 		if named != nil {
 			known.writer = named.writer
 		}
-		if known.recipe = known.digest; tensors.Array(v.shards[0]) != nil {
+		known.recipe = known.digest
+		if tensors.Array(v.shards[0]) != nil {
 			known.recipe = tensors.Node(&tensor.Stream{Device: v.device}, v.shards[0]).Digest
 		}
 		if !v.shards[0].IsBorrowed() {
@@ -191,7 +193,8 @@ func (v *Value) converted() *origin {
 		}
 	}
 	return &origin{
-		digest: known.digest, recipe: known.recipe, call: job.Call{Op: "an op"}, argument: "a dense argument", writer: known.writer,
+		digest: known.digest, recipe: known.recipe, call: job.Call{Op: "an op"},
+		argument: "a dense argument", writer: known.writer,
 	}
 }
 
@@ -217,7 +220,8 @@ func peek(s *tensor.Stream, d tensor.Dense) (host tensor.Dense) {
 		return d
 	}
 	d = tensors.ToRead(s, d)
-	if tensors.Array(d).SyncQuietly(); tensors.IsPending(d) || fault.Try(func() { host = tensors.Fetch(s, d) }) != nil {
+	tensors.Array(d).SyncQuietly()
+	if tensors.IsPending(d) || fault.Try(func() { host = tensors.Fetch(s, d) }) != nil {
 		// The fault is d's own.
 		return tensors.Download(s, d)
 	}
@@ -272,7 +276,8 @@ func (l *link) blame(root *origin, call *job.Call) {
 	var mine []byte
 	for stack := []*origin{root}; len(stack) > 0; {
 		o := stack[len(stack)-1]
-		if stack = stack[:len(stack)-1]; !seen[o] {
+		stack = stack[:len(stack)-1]
+		if !seen[o] {
 			seen[o], mine = true, binary.LittleEndian.AppendUint64(mine, o.sum())
 			stack = append(stack, o.madeFrom()...)
 		}
@@ -292,9 +297,12 @@ func (l *link) blame(root *origin, call *job.Call) {
 		cause = parents[i]
 	}
 	causes := l.AllGatherBytes([]byte(cause.describe()))
-	fault.Raise(fault.Distributed, "the processes bring values that were made from different data to %v. Dense tensors, scalars and seeds "+
-		"must be the same in every process; for data that differs by rank, use dist.dtensor_from_local. They first differ in:%s",
-		call, job.Table(l.Processes, func(process int) string { return string(causes[slices.Index(l.Processes, process)]) }))
+	fault.Raise(fault.Distributed,
+		"the processes bring values that were made from different data to %v. Dense tensors, scalars and seeds "+
+			"must be the same in every process; for data that differs by rank, use dist.dtensor_from_local. They first differ in:%s",
+		call, job.Table(l.Processes, func(process int) string {
+			return string(causes[slices.Index(l.Processes, process)])
+		}))
 }
 
 func (o *origin) describe() string {
@@ -302,10 +310,12 @@ func (o *origin) describe() string {
 	case o == nil:
 		return "a value that was made from local shards"
 	case o.writer != "":
-		return fmt.Sprintf("the result of %s, which is %s of %s%s (digest %08x)", o.writer, o.argument, o.call.Op, o.call.At(), uint32(o.digest))
+		return fmt.Sprintf("the result of %s, which is %s of %s%s (digest %08x)",
+			o.writer, o.argument, o.call.Op, o.call.At(), uint32(o.digest))
 	case o.argument != "":
 		return fmt.Sprintf("%s of %s%s (digest %08x)", o.argument, o.call.Op, o.call.At(), uint32(o.digest))
 	default:
-		return fmt.Sprintf("%s%s, or its scalars, options or seed (digest %08x)", o.call.Op, o.call.At(), uint32(o.digest))
+		return fmt.Sprintf("%s%s, or its scalars, options or seed (digest %08x)",
+			o.call.Op, o.call.At(), uint32(o.digest))
 	}
 }

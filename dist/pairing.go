@@ -74,11 +74,16 @@ func (p *pairing) from(next, giver, taker int) bool {
 	}
 	h := halving{pairing: p, pick: p.picks[next], next: next + 1, giverAt: giver, takerAt: taker}
 	var n int
-	if source := p.Source.Spec; h.pick.giver {
-		h.gives, h.giverStride, n = p.giver.chunking(source, h.pick.dim), source.Mesh.stride(h.pick.dim), source.Mesh.shape[h.pick.dim]
+	source := p.Source.Spec
+	if h.pick.giver {
+		h.gives = p.giver.chunking(source, h.pick.dim)
+		h.giverStride = source.Mesh.stride(h.pick.dim)
+		n = source.Mesh.shape[h.pick.dim]
 	}
 	if h.pick.taker {
-		h.takes, h.takerStride, n = p.taker.chunking(p.to, h.pick.dim), p.to.Mesh.stride(h.pick.dim), p.to.Mesh.shape[h.pick.dim]
+		h.takes = p.taker.chunking(p.to, h.pick.dim)
+		h.takerStride = p.to.Mesh.stride(h.pick.dim)
+		n = p.to.Mesh.shape[h.pick.dim]
 	}
 	defer h.gives.keep(0, n)
 	defer h.takes.keep(0, n)
@@ -125,7 +130,8 @@ func (p *pairing) count(some bool) (size int) {
 		return 0
 	}
 	for s := range p.woven(&p.scratch, p.giver, p.taker, p.to.Shape).stripes() {
-		if size += s.shape.Size(); some {
+		size += s.shape.Size()
+		if some {
 			break
 		}
 	}

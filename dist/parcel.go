@@ -38,7 +38,9 @@ func wovenParcel(w *weave) *parcel {
 	for s := range w.stripes() {
 		part.only = nil
 		if size == 0 {
-			part.only = &stripe{s.from, s.to, slices.Clone(s.shape), slices.Clone(s.fromStrides), slices.Clone(s.toStrides)}
+			part.only = &stripe{
+				s.from, s.to, slices.Clone(s.shape), slices.Clone(s.fromStrides), slices.Clone(s.toStrides),
+			}
 		}
 		size += s.shape.Size()
 	}

@@ -45,10 +45,12 @@ func (p Piece) check(to *Spec) {
 	if p.flat {
 		source, result = tensor.Shape{source.Size()}, tensor.Shape{result.Size()}
 	}
-	ok := p.Source.Spec.DType == to.DType && len(p.From) == len(source) && len(p.To) == len(result) && len(source) == len(result)
+	ok := p.Source.Spec.DType == to.DType && len(p.From) == len(source) &&
+		len(p.To) == len(result) && len(source) == len(result)
 	for axis := 0; ok && axis < len(source); axis++ {
 		from, into := p.From[axis], p.To[axis]
-		ok = from.Count == into.Count && from.fits(source[axis]) && into.fits(result[axis]) && (into.Step != 0 || into.Count < 2)
+		ok = from.Count == into.Count && from.fits(source[axis]) &&
+			into.fits(result[axis]) && (into.Step != 0 || into.Count < 2)
 	}
 	if !ok {
 		panic(fmt.Sprintf("dist: cannot map %v of %v to %v of %v", p.From, p.Source.Spec, p.To, to))

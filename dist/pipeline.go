@@ -14,7 +14,8 @@ import (
 // anyStages keeps programs without pipelines from looking for their meshes.
 var anyStages atomic.Bool
 
-// StageMesh returns the ranks at one index of a mesh dim, which it keeps, so that placements mean the same on both meshes.
+// StageMesh returns the ranks at one index of a mesh dim, which it keeps,
+// so that placements mean the same on both meshes.
 // It remembers the whole mesh.
 func (machinery) StageMesh(whole *Mesh, dim, index int) *Mesh {
 	m := NewMesh(whole.shape.With(dim, 1), whole.Slice(dim, index).ranks, whole.names)
@@ -78,7 +79,8 @@ func (c *Context) publish(v *Value) *Value {
 // placeholder is safe to divide by.
 func placeholder(spec *Spec) tensor.Dense { return tensor.IntScalar(1).Dense(spec.DType) }
 
-// AreOfOnePipeline reports whether each of two meshes is a stage of one mesh, or is that mesh, and one at least is a stage.
+// AreOfOnePipeline reports whether each of two meshes is a stage of one mesh, or is that mesh,
+// and one at least is a stage.
 func (machinery) AreOfOnePipeline(a, b *Mesh) bool {
 	if a.whole == nil {
 		a, b = b, a

@@ -81,7 +81,8 @@ func (ps Placements) Reduced() Placements {
 // Resolve checks a user's placements for a mesh and a shape, and returns them without negative axes.
 func (ps Placements) Resolve(mesh *Mesh, shape tensor.Shape) Placements {
 	if len(ps) != mesh.NDim() {
-		fault.Raise(fault.Value, "placements must have one entry for each of the %d dims of mesh %v, got %v", mesh.NDim(), mesh, ps)
+		fault.Raise(fault.Value, "placements must have one entry for each of the %d dims of mesh %v, got %v",
+			mesh.NDim(), mesh, ps)
 	}
 	resolved := slices.Clone(ps)
 	for dim, p := range ps {

@@ -85,7 +85,8 @@ func Solve(p *Problem) *Plan {
 	if p.Mesh.Size() > fewRanks {
 		// There a plan is dear to weigh, and none beats one that moves nothing.
 		still := &solver{Problem: p, options: s.options, keepsInputs: true}
-		if still.tryAll(slices.Clone(choice), 0); still.best != nil && still.bestCost.movedBytes == 0 {
+		still.tryAll(slices.Clone(choice), 0)
+		if still.best != nil && still.bestCost.movedBytes == 0 {
 			return still.finish()
 		}
 	}
@@ -193,11 +194,13 @@ func (s *solver) try(choice []int) {
 	c := s.costOf(plan)
 	if s.price != nil {
 		least := c
-		if least.movedBytes = 0; !s.wouldImprove(least) {
+		least.movedBytes = 0
+		if !s.wouldImprove(least) {
 			return
 		}
 		var direct bool
-		if plan.exchanged, direct = s.price(plan.In, plan.Out); direct {
+		plan.exchanged, direct = s.price(plan.In, plan.Out)
+		if direct {
 			c.movedBytes = 0
 		}
 		c.movedBytes += plan.exchanged
@@ -254,7 +257,8 @@ func (s *solver) finish() *Plan {
 			}
 		}
 	}
-	if plan.across = s.Mesh.reach != nil; plan.across {
+	plan.across = s.Mesh.reach != nil
+	if plan.across {
 		plan.everywhere, plan.op, plan.digest = plan.allZeroD(), s.Op, job.Hash(s.Op+" "+string(s.Attributes))
 	}
 	return plan

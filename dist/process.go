@@ -29,7 +29,8 @@ func HasRanks(n int) bool { return ProcessOf(n-1) < ProcessCount() }
 func checkRanksExist(ranks []int) {
 	if last := slices.Max(ranks); !HasRanks(last + 1) {
 		count, each := job.Here.Count, job.Here.RanksPerProcess
-		fault.Raise(fault.Mesh, "ids has rank %d, but the job has %d ranks (%d processes of %d); start %d processes, or set MESHCAST_RANKS_PER_PROCESS=%d",
+		fault.Raise(fault.Mesh,
+			"ids has rank %d, but the job has %d ranks (%d processes of %d); start %d processes, or set MESHCAST_RANKS_PER_PROCESS=%d",
 			last, count*each, count, each, last/each+1, last/count+1)
 	}
 }

@@ -10,9 +10,10 @@ import (
 
 // A ragged value holds rows that are sorted by expert, and how many a rank has depends on the data.
 //
-// Its spec has the shape (experts, teams, senders, rows, width), which says what each rank would hold if all experts got
-// equally many rows. The ranks of a team trade rows, and each is one of its senders. A shard is a matrix of the rows that
-// there really are, by expert and then by sender. Counts of shape (experts, teams, senders) say how many those are.
+// Its spec has the shape (experts, teams, senders, rows, width), which says what each rank would hold if all experts
+// got equally many rows. The ranks of a team trade rows, and each is one of its senders. A shard is a matrix of the
+// rows that there really are, by expert and then by sender.
+// Counts of shape (experts, teams, senders) say how many those are.
 // Only kernels that know this may be given such a value, and no other op may move it.
 const expertAxis, teamAxis, senderAxis, widthAxis = 0, 1, 2, 4
 
@@ -79,7 +80,8 @@ func newRegrouping(from, to *Spec) *regrouping {
 	return g
 }
 
-// stretches visits each expert and sender of a rank's box, with where their rows begin in its shard. It returns the total.
+// stretches visits each expert and sender of a rank's box, with where their rows begin in its shard.
+// It returns the total.
 func (g *regrouping) stretches(spec *Spec, position int, visit func(expert, sender, first, count int)) (rows int) {
 	box, teams, senders := spec.Boxes()[position], spec.Shape[teamAxis], spec.Shape[senderAxis]
 	for i := range box.Shape()[expertAxis] {
@@ -132,7 +134,8 @@ func (g *regrouping) deliver(c *Context, v, result *Value, mostBytes int) {
 	var remote []trip
 	for position := range to.Boxes() {
 		process, team := mesh.process(position), g.team(position)
-		if targets[[2]int{process, to.boxes[position].original}] != position || !slices.ContainsFunc(team, mesh.isLocal) {
+		if targets[[2]int{process, to.boxes[position].original}] != position ||
+			!slices.ContainsFunc(team, mesh.isLocal) {
 			continue
 		}
 		g.stretches(to, position, func(expert, sender, _, _ int) {
@@ -154,7 +157,8 @@ func (g *regrouping) deliver(c *Context, v, result *Value, mostBytes int) {
 	if mesh.reach == nil || !mesh.reach.members.Involves() {
 		return
 	}
-	l := c.connect(mesh.reach.members, fmt.Sprintf("%s of the rows %v, to %v", AllToAll, from, to.Placements), v.origin.Load())
+	l := c.connect(mesh.reach.members, fmt.Sprintf("%s of the rows %v, to %v", AllToAll, from, to.Placements),
+		v.origin.Load())
 	defer l.end()
 	for _, t := range remote {
 		if mesh.isLocal(t.from) {

@@ -85,7 +85,8 @@ func (c *Context) move(v *Value, to *Spec) *Value {
 	default:
 		reduced := c.moveOnMesh(v, from.On(from.Mesh, from.Placements.Reduced()))
 		defer reduced.Release()
-		arrived = c.exchange(SendRecv, to.On(to.Mesh, to.Placements.Reduced()), []Piece{allOf(reduced)}, tensor.Scalar{})
+		summed := to.On(to.Mesh, to.Placements.Reduced())
+		arrived = c.exchange(SendRecv, summed, []Piece{allOf(reduced)}, tensor.Scalar{})
 		if arrived.absent != nil {
 			arrived.inherit(reduced)
 		}

@@ -51,7 +51,8 @@ func (r *route) Holds() (specs []*Spec, bytes int) {
 	const hopBytes, windowBytes, transferBytes = 128, 96, 128
 	for _, h := range r.hops {
 		specs = append(specs, h.to, h.whole)
-		if bytes += hopBytes; h.windows != nil {
+		bytes += hopBytes
+		if h.windows != nil {
 			bytes += windowBytes * h.to.ranks()
 		}
 		if h.crossing != nil && h.crossing.schedule != nil {
@@ -103,7 +104,8 @@ func (r *router) reduceSums() {
 			continue
 		}
 		for outer := range dim {
-			if want.sharded && r.goal.Placements[outer] == want && r.at.Placements[outer].IsReplicate() && r.canCut(outer) {
+			if want.sharded && r.goal.Placements[outer] == want &&
+				r.at.Placements[outer].IsReplicate() && r.canCut(outer) {
 				r.step(outer, want)
 			}
 		}
@@ -184,7 +186,8 @@ func (r *router) step(dim int, p Placement) {
 	if h.kind != "" {
 		h.bytes = max(h.from.largestShardBytes(), h.to.largestShardBytes())
 	}
-	r.hops, r.at = append(r.hops, h), h.to
+	r.hops = append(r.hops, h)
+	r.at = h.to
 }
 
 func collectiveFor(from, to Placement) CollectiveKind {

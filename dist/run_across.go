@@ -14,7 +14,8 @@ import (
 
 // allZeroD reports whether every process has the inputs and needs the results, and so can run the op itself.
 func (p *Plan) allZeroD() bool {
-	return p.Out != nil && !slices.ContainsFunc(slices.Concat(p.In, p.Out), func(s *Spec) bool { return s != nil && s.NDim() > 0 })
+	return p.Out != nil &&
+		!slices.ContainsFunc(slices.Concat(p.In, p.Out), func(s *Spec) bool { return s != nil && s.NDim() > 0 })
 }
 
 // runAcross is Run's work in a job of several processes.
@@ -82,7 +83,8 @@ func (r *Runner) spreadSpecs(mesh *Mesh, from *origin) {
 	encoded, _ := json.Marshal(results)
 	l := r.connect(group, fmt.Sprintf("a broadcast of shapes from mesh %v", mesh), from)
 	defer l.end()
-	if err := json.Unmarshal(l.AllGatherBytes(encoded)[slices.Index(group.Processes, mesh.process(0))], &results); err != nil {
+	fromFirst := l.AllGatherBytes(encoded)[slices.Index(group.Processes, mesh.process(0))]
+	if err := json.Unmarshal(fromFirst, &results); err != nil {
 		panic(err)
 	}
 	for _, each := range results[len(r.Out):] {

@@ -109,7 +109,8 @@ func (r *replicas) onePerProcess(original int) []int {
 		seen := map[[2]int]bool{}
 		for position, box := range r.boxes {
 			if key := [2]int{box.original, r.process(position)}; !seen[key] {
-				seen[key], r.firsts[box.original] = true, append(r.firsts[box.original], position)
+				seen[key] = true
+				r.firsts[box.original] = append(r.firsts[box.original], position)
 			}
 		}
 	}

@@ -186,7 +186,8 @@ func (s *Spec) boxAt(position int) Box {
 	return Box{Geometry: tensor.NewGeometry(s.stored(), block.shape), Corner: block.corner, original: position}
 }
 
-// AllBoxes reports whether two specs' boxes agree at each position whose coordinates are 0 except on some dims of their mesh.
+// AllBoxes reports whether two specs' boxes agree at each position whose coordinates are 0 except
+// on some dims of their mesh.
 func (machinery) AllBoxes(a, b *Spec, along []int, agree func(a, b Box) bool) bool {
 	var from func(position int, along []int) bool
 	from = func(position int, along []int) bool {
@@ -221,7 +222,9 @@ func (b Box) overlap(other Box) (inside, insideOther []int, shape tensor.Shape) 
 	for axis := range n {
 		start := max(b.Corner[axis], other.Corner[axis])
 		stop := min(b.Corner[axis]+b.Shape()[axis], other.Corner[axis]+other.Shape()[axis])
-		inside[axis], insideOther[axis], shape[axis] = start-b.Corner[axis], start-other.Corner[axis], max(stop-start, 0)
+		inside[axis] = start - b.Corner[axis]
+		insideOther[axis] = start - other.Corner[axis]
+		shape[axis] = max(stop-start, 0)
 	}
 	return inside, insideOther, shape
 }

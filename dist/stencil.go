@@ -18,14 +18,15 @@ type stencil struct {
 // outline is a value less the contents of its arrays.
 type outline struct {
 	spec *Spec
-	// shards follows Spec.Distinct. Each that lay in an array has its place among the stencil's results, and any other -1.
+	// shards follows Spec.Distinct. Each that lay in an array has its place among the stencil's results,
+	// and any other -1.
 	shards         []tensor.Dense
 	places         []int
 	sum, unrounded *outline
 }
 
-// DescribeForStencil adds to a key all that ops can tell of some values, which may be nil, apart from their specs and the
-// contents of their arrays. It returns nil if a stencil cannot take them.
+// DescribeForStencil adds to a key all that ops can tell of some values, which may be nil, apart from their specs and
+// the contents of their arrays. It returns nil if a stencil cannot take them.
 func (machinery) DescribeForStencil(key []byte, inputs []*Value) []byte {
 	on := tensor.CPU
 	for _, v := range inputs {
@@ -39,7 +40,8 @@ func (machinery) DescribeForStencil(key []byte, inputs []*Value) []byte {
 			return nil
 		}
 		for _, position := range v.Spec.distinct {
-			if key = tensors.AppendOutline(key, v.shards[position]); key == nil {
+			key = tensors.AppendOutline(key, v.shards[position])
+			if key == nil {
 				return nil
 			}
 		}
@@ -67,7 +69,9 @@ func arraysOf(all []*Value) (arrays []*device.Array, on tensor.Device) {
 
 // RecordStencil runs work on stand-ins for inputs that DescribeForStencil took, and work takes over the holds on those.
 // Unless the work cannot be repeated, it returns what does so for other inputs, and the memory which that takes.
-func (machinery) RecordStencil(inputs []*Value, work func(standIns []*Value) []*Value) (apply func([]*Value) []*Value, bytes int) {
+func (machinery) RecordStencil(
+	inputs []*Value, work func(standIns []*Value) []*Value,
+) (apply func([]*Value) []*Value, bytes int) {
 	arrays, on := arraysOf(inputs)
 	recording := tensors.Queue(on).Record(arrays)
 	s := tensor.Stream{Device: on}
@@ -89,7 +93,8 @@ func (machinery) RecordStencil(inputs []*Value, work func(standIns []*Value) []*
 	if found.failed || len(results) == 0 {
 		return nil, 0
 	}
-	if made.Stencil = recording.End(found.arrays); made.Stencil == nil {
+	made.Stencil = recording.End(found.arrays)
+	if made.Stencil == nil {
 		return nil, 0
 	}
 	return made.apply, made.Bytes()
@@ -112,14 +117,17 @@ func (o *outliner) outline(v *Value) *outline {
 		o.failed = o.failed || tensors.AppendOutline([]byte{}, d) == nil
 		if array := tensors.Array(d); array != nil {
 			var listed bool
-			if place, listed = o.places[array]; !listed {
-				place, o.arrays = len(o.arrays), append(o.arrays, array)
+			place, listed = o.places[array]
+			if !listed {
+				place = len(o.arrays)
+				o.arrays = append(o.arrays, array)
 			}
 			if o.places != nil {
 				o.places[array] = place
 			}
 		}
-		made.shards, made.places = append(made.shards, tensors.Outline(d)), append(made.places, place)
+		made.shards = append(made.shards, tensors.Outline(d))
+		made.places = append(made.places, place)
 	}
 	made.sum, made.unrounded = o.outline(v.sum), o.outline(v.unrounded)
 	return made

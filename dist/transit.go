@@ -31,7 +31,8 @@ func (c *Context) StartReshard(v *Value, to *Spec) *Transit {
 	if canMail(v, to) {
 		return c.post(v, to)
 	}
-	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) || to.NDim() == 0 || v.absent != nil || isJoined(v.device) {
+	if !to.IsDist() || to.Mesh.reach == nil || !to.Mesh.Equal(v.Spec.Mesh) ||
+		to.NDim() == 0 || v.absent != nil || isJoined(v.device) {
 		return &Transit{result: c.Reshard(v, to)}
 	}
 	c.Force(v)

@@ -27,7 +27,8 @@ type Decoder struct {
 	next *mc.Compiled
 }
 
-// LoadDecoder reads config.json, the safetensors files and tokenizer.json. Of generation_config.json, it takes only the stop tokens.
+// LoadDecoder reads config.json, the safetensors files and tokenizer.json.
+// Of generation_config.json, it takes only the stop tokens.
 func LoadDecoder(folder string, options Options) (*Decoder, error) {
 	n, err := load(folder, options, tokenizer.Load, "llama", "gpt2")
 	var config struct {
@@ -56,12 +57,13 @@ func (d *Decoder) Tokenizer() *tokenizer.Tokenizer { return d.network.tokenizer 
 // MaxTokens is the number of positions that the model has, for a prompt and its new tokens together.
 func (d *Decoder) MaxTokens() int { return d.network.Positions }
 
-// GenerateOptions say how tokens are chosen, and when to stop. The zero value takes the likeliest until the model stops.
+// GenerateOptions say how tokens are chosen, and when to stop.
+// The zero value takes the likeliest until the model stops.
 type GenerateOptions struct {
 	// MaxNewTokens, if 0, is as many as the model has positions for.
 	MaxNewTokens int
-	// Above a Temperature of 0, a token is drawn from the TopK likeliest, and of those, from the fewest that have TopP of
-	// the probability. A TopK or a TopP of 0 keeps all.
+	// Above a Temperature of 0, a token is drawn from the TopK likeliest, and of those, from the fewest that have TopP
+	// of the probability. A TopK or a TopP of 0 keeps all.
 	Temperature, TopP float64
 	TopK              int
 	// RepetitionPenalty divides the positive logits of the tokens so far, and multiplies the negative ones. 0 is none.
@@ -117,7 +119,8 @@ func (d *Decoder) generate(ctx context.Context, prompt []int, o GenerateOptions,
 		o.Stops = d.stops
 	}
 	settings := generate.Options{
-		MaxNewTokens: cmp.Or(o.MaxNewTokens, d.MaxTokens()-len(prompt)), Temperature: o.Temperature, TopP: o.TopP, TopK: o.TopK,
+		MaxNewTokens: cmp.Or(o.MaxNewTokens, d.MaxTokens()-len(prompt)),
+		Temperature:  o.Temperature, TopP: o.TopP, TopK: o.TopK,
 		Penalty: cmp.Or(o.RepetitionPenalty, 1), Generator: (*random.Generator)(o.Generator),
 	}
 	var g *generate.Generation

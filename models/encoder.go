@@ -17,7 +17,8 @@ type Encoder struct {
 	compiled  *mc.Compiled
 }
 
-// LoadEncoder reads config.json, the safetensors files and tokenizer.json. Without a modules.json, an embedding is the mean of the states.
+// LoadEncoder reads config.json, the safetensors files and tokenizer.json.
+// Without a modules.json, an embedding is the mean of the states.
 func LoadEncoder(folder string, options Options) (*Encoder, error) {
 	pooled, err := readPooling(folder)
 	var read reading

@@ -35,7 +35,8 @@ func (n *network) checkIDs(ids []int, more int) error {
 	case i >= 0:
 		return invalid("the token %d is not among the model's %d", ids[i], n.Vocabulary)
 	case more > n.Positions-len(ids):
-		return invalid("there are %d tokens and %d to come, but the model has only %d positions", len(ids), more, n.Positions)
+		return invalid("there are %d tokens and %d to come, but the model has only %d positions",
+			len(ids), more, n.Positions)
 	}
 	return nil
 }

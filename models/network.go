@@ -62,7 +62,8 @@ func (n *network) heads(layer, norm string, x *mc.Tensor) *mc.Tensor {
 	if width == 0 {
 		width = n.Width / n.Heads
 	}
-	if x = n.linear(layer, x).Reshape(shape[0], shape[1], -1, width); norm != "" {
+	x = n.linear(layer, x).Reshape(shape[0], shape[1], -1, width)
+	if norm != "" {
 		x = n.norm(norm, x)
 	}
 	return x.SwapAxes(1, 2)
@@ -82,12 +83,14 @@ func (n *network) feedForward(layer string, x *mc.Tensor) *mc.Tensor {
 	return n.linear(layer+"down", activations[n.Activation](n.linear(layer+"up", x)))
 }
 
-// bert takes ids and their places in their texts, both (rows, tokens). A token sees those for which texts has the same number.
+// bert takes ids and their places in their texts, both (rows, tokens).
+// A token sees those for which texts has the same number.
 func (n *network) bert(ids, places, texts *mc.Tensor) *mc.Tensor {
 	rows, tokens := ids.Shape()[0], ids.Shape()[1]
 	seen := mc.WithAttnMask(texts.Reshape(rows, 1, tokens, 1).Equal(texts.Reshape(rows, 1, 1, tokens)))
 	mix := func(q, k, v *mc.Tensor) *mc.Tensor { return q.ScaledDotProductAttention(k, v, seen) }
-	x := n.norm("norm", n.lookUp("tokens", ids).Add(n.lookUp("token_types", ids.Mul(0))).Add(n.lookUp("positions", places)))
+	x := n.norm("norm",
+		n.lookUp("tokens", ids).Add(n.lookUp("token_types", ids.Mul(0))).Add(n.lookUp("positions", places)))
 	for i := range n.Layers {
 		layer := fmt.Sprintf("layers.%d.", i)
 		x = n.norm(layer+"attention_norm", x.Add(n.attention(layer, x, mix)))
@@ -98,7 +101,8 @@ func (n *network) bert(ids, places, texts *mc.Tensor) *mc.Tensor {
 
 // gpt2 and llama add ids to the caches, and return what the last layer gives.
 func (n *network) gpt2(ids *mc.Tensor, caches []*mc.KVCache) *mc.Tensor {
-	x := n.lookUp("tokens", ids).Add(n.lookUp("positions", caches[0].Positions(ids.Scope(), ids.Shape()[1], n.Positions)))
+	x := n.lookUp("tokens", ids).
+		Add(n.lookUp("positions", caches[0].Positions(ids.Scope(), ids.Shape()[1], n.Positions)))
 	for i, cache := range caches {
 		layer := fmt.Sprintf("layers.%d.", i)
 		x = x.Add(n.attention(layer, n.norm(layer+"attention_norm", x), cache.Attend))
@@ -109,7 +113,8 @@ func (n *network) gpt2(ids *mc.Tensor, caches []*mc.KVCache) *mc.Tensor {
 
 func (n *network) llama(ids, frequencies *mc.Tensor, caches []*mc.KVCache) *mc.Tensor {
 	tokens := ids.Shape()[1]
-	angles := caches[0].Positions(ids.Scope(), tokens, math.MaxInt).Reshape(1, 1, tokens, 1).AsType(mc.Float32).Mul(frequencies)
+	angles := caches[0].Positions(ids.Scope(), tokens, math.MaxInt).
+		Reshape(1, 1, tokens, 1).AsType(mc.Float32).Mul(frequencies)
 	cosines, sines := angles.Cos().Mul(n.RotaryGain).AsType(n.dtype), angles.Sin().Mul(n.RotaryGain).AsType(n.dtype)
 	rotated := func(name string, x *mc.Tensor) *mc.Tensor {
 		norm := ""
@@ -118,13 +123,16 @@ func (n *network) llama(ids, frequencies *mc.Tensor, caches []*mc.KVCache) *mc.T
 		}
 		halves := n.heads(name+"_proj", norm, x).Split(2, mc.WithAxis(-1))
 		first, second := halves[0], halves[1]
-		return mc.Concat([]*mc.Tensor{first.Mul(cosines).Sub(second.Mul(sines)), second.Mul(cosines).Add(first.Mul(sines))}, mc.WithAxis(-1))
+		return mc.Concat([]*mc.Tensor{
+			first.Mul(cosines).Sub(second.Mul(sines)), second.Mul(cosines).Add(first.Mul(sines)),
+		}, mc.WithAxis(-1))
 	}
 	x := n.lookUp("model.embed_tokens", ids)
 	for i, cache := range caches {
 		layer := fmt.Sprintf("model.layers.%d.", i)
 		h := n.norm(layer+"input_layernorm", x)
-		mixed := cache.Attend(rotated(layer+"self_attn.q", h), rotated(layer+"self_attn.k", h), n.heads(layer+"self_attn.v_proj", "", h))
+		mixed := cache.Attend(rotated(layer+"self_attn.q", h), rotated(layer+"self_attn.k", h),
+			n.heads(layer+"self_attn.v_proj", "", h))
 		x = x.Add(n.linear(layer+"self_attn.o_proj", mergeHeads(mixed)))
 		x = x.Add(n.gated(layer+"mlp.", n.norm(layer+"post_attention_layernorm", x)))
 	}
@@ -133,10 +141,16 @@ func (n *network) llama(ids, frequencies *mc.Tensor, caches []*mc.KVCache) *mc.T
 
 func (n *network) gated(layer string, x *mc.Tensor) *mc.Tensor {
 	if n.Experts == 0 {
-		return n.linear(layer+"down_proj", activations[n.Activation](n.linear(layer+"gate_proj", x)).Mul(n.linear(layer+"up_proj", x)))
+		return n.linear(layer+"down_proj",
+			activations[n.Activation](n.linear(layer+"gate_proj", x)).Mul(n.linear(layer+"up_proj", x)))
 	}
-	experts := &mc.Experts{GateUpProj: n.weights[layer+"experts.gate_up_proj"], DownProj: n.weights[layer+"experts.down_proj"], Activation: n.Activation}
-	return (&mc.MoE{Gate: &mc.Linear{Weight: n.weights[layer+"gate.weight"]}, Experts: experts, TopK: n.ExpertsPerToken}).Forward(x)
+	experts := &mc.Experts{
+		GateUpProj: n.weights[layer+"experts.gate_up_proj"],
+		DownProj:   n.weights[layer+"experts.down_proj"], Activation: n.Activation,
+	}
+	return (&mc.MoE{
+		Gate: &mc.Linear{Weight: n.weights[layer+"gate.weight"]}, Experts: experts, TopK: n.ExpertsPerToken,
+	}).Forward(x)
 }
 
 // logits takes what gpt2 or llama returns.

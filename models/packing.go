@@ -35,7 +35,8 @@ func packInto(texts [][]int, yield func(*batch) bool) {
 	left := 0
 	for i, ids := range slices.Backward(texts) {
 		byLength = append(byLength, make([][]int, max(len(ids)+1-len(byLength), 0))...)
-		byLength[len(ids)], left = append(byLength[len(ids)], i), left+len(ids)
+		byLength[len(ids)] = append(byLength[len(ids)], i)
+		left += len(ids)
 	}
 	longestWithin := func(room int) int {
 		length := min(room, len(byLength)-1)
@@ -46,13 +47,19 @@ func packInto(texts [][]int, yield func(*batch) bool) {
 	}
 	for left > 0 {
 		longest := longestWithin(len(byLength))
-		b := &batch{length: parallel.CeilDiv(max(longest, min(left, rowTokens)), lengthStep) * lengthStep, starts: map[int]int{}}
+		b := &batch{
+			length: parallel.CeilDiv(max(longest, min(left, rowTokens)), lengthStep) * lengthStep,
+			starts: map[int]int{},
+		}
 		for ; left > 0 && (b.rows == 0 || (b.rows+1)*b.length <= batchTokens); b.rows++ {
 			room := b.length
 			for length := longestWithin(room); length > 0; length = longestWithin(room) {
 				waiting := byLength[length]
 				text := waiting[len(waiting)-1]
-				byLength[length], room, left, b.starts[text] = waiting[:len(waiting)-1], room-length, left-length, len(b.ids)
+				byLength[length] = waiting[:len(waiting)-1]
+				room -= length
+				left -= length
+				b.starts[text] = len(b.ids)
 				for place, id := range texts[text] {
 					b.add(id, place, text)
 				}
@@ -68,5 +75,7 @@ func packInto(texts [][]int, yield func(*batch) bool) {
 }
 
 func (b *batch) add(id, place, text int) {
-	b.ids, b.places, b.texts = append(b.ids, int64(id)), append(b.places, int64(place)), append(b.texts, int64(text))
+	b.ids = append(b.ids, int64(id))
+	b.places = append(b.places, int64(place))
+	b.texts = append(b.texts, int64(text))
 }

@@ -34,7 +34,10 @@ func readReading(folder string, hasModules bool) (r reading, err error) {
 	// Other classes take tokenizer.json as it is.
 	if class, _ := config["tokenizer_class"].(string); class == "" || strings.Contains(class, "BertTokenizer") {
 		r.normalizer = map[string]any{}
-		for key, own := range map[string]string{"do_lower_case": "lowercase", "strip_accents": "strip_accents", "tokenize_chinese_chars": "handle_chinese_chars"} {
+		for key, own := range map[string]string{
+			"do_lower_case": "lowercase", "strip_accents": "strip_accents",
+			"tokenize_chinese_chars": "handle_chinese_chars",
+		} {
 			if value, isStated := config[key]; isStated {
 				r.normalizer[own] = value
 			}
@@ -70,7 +73,8 @@ func (r *reading) readTransformer(folder string) error {
 			r.maxTokens = number
 		case key == "do_lower_case" && (value == true || value == false):
 			r.lowersCase = value == true
-		case key == "transformer_task" && value == "feature-extraction", key == "module_output_name" && value == "token_embeddings":
+		case key == "transformer_task" && value == "feature-extraction",
+			key == "module_output_name" && value == "token_embeddings":
 		case key == "modality_config" && len(members) == 1 && givesStates(members["text"]):
 		case key == "unpad_inputs", value == nil, isObject && len(members) == 0:
 		default:
@@ -94,7 +98,8 @@ func (r *reading) loadTokenizer(folder string) (*tokenizer.Tokenizer, error) {
 	}
 	var file map[string]json.RawMessage
 	var normalizer map[string]any
-	if json.Unmarshal(text, &file) != nil || file == nil || file["normalizer"] != nil && json.Unmarshal(file["normalizer"], &normalizer) != nil {
+	if json.Unmarshal(text, &file) != nil || file == nil ||
+		file["normalizer"] != nil && json.Unmarshal(file["normalizer"], &normalizer) != nil {
 		// The tokenizer says best what is wrong.
 		return tokenizer.Parse(text)
 	}
@@ -102,7 +107,9 @@ func (r *reading) loadTokenizer(folder string) (*tokenizer.Tokenizer, error) {
 		maps.Copy(normalizer, r.normalizer)
 	}
 	if r.lowersCase {
-		normalizer = map[string]any{"type": "Sequence", "normalizers": []any{map[string]any{"type": "Lowercase"}, normalizer}}
+		normalizer = map[string]any{
+			"type": "Sequence", "normalizers": []any{map[string]any{"type": "Lowercase"}, normalizer},
+		}
 	}
 	if file["normalizer"], err = json.Marshal(normalizer); err == nil {
 		text, err = json.Marshal(file)

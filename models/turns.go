@@ -7,7 +7,8 @@ import (
 	mc "github.com/meshcast/meshcast"
 )
 
-// turns bounds how many calls compute at once, and so the memory of a busy server. Each uses all the threads that are free.
+// turns bounds how many calls compute at once, and so the memory of a busy server.
+// Each uses all the threads that are free.
 var turns = make(chan struct{}, max(runtime.GOMAXPROCS(0)/2, 1))
 
 // compute runs work when it has a turn, in a scope that ends with it or with the context.

@@ -23,7 +23,9 @@ func ClipGradNorm(s *autograd.Scope, parameters []*autograd.Tensor, maxNorm, ord
 // ClipGrads scales the parameters' gradients so that the norm of all of them together is at most maxNorm, and
 // returns the norm that they had, as a dense 0-d float64. They may have any layouts, on any meshes.
 // With mustBeFinite set, a norm that is not raises an error and changes no gradient.
-func ClipGrads(s *autograd.Scope, parameters []*autograd.Tensor, maxNorm, order float64, mustBeFinite bool) *autograd.Tensor {
+func ClipGrads(
+	s *autograd.Scope, parameters []*autograd.Tensor, maxNorm, order float64, mustBeFinite bool,
+) *autograd.Tensor {
 	defer fault.Name(clipOp)
 	if !(maxNorm >= 0) {
 		fault.Raise(fault.Value, "max_norm must be at least 0, got %v", maxNorm)
@@ -67,7 +69,8 @@ func normOf(s *autograd.Scope, grads []*autograd.Tensor, order float64) (total *
 		together := slices.DeleteFunc(slices.Clone(rest), func(g *autograd.Tensor) bool { return !beside(g) })
 		sums := s.Apply(nil, powerSums, bridge.PackAll([]any{together, order}))[0]
 		part := op.UnshardDtensor(s, reduce(sums))
-		if rest = slices.DeleteFunc(rest, beside); total != nil {
+		rest = slices.DeleteFunc(rest, beside)
+		if total != nil {
 			part = combine(s, total, part)
 		}
 		total = part
@@ -82,7 +85,8 @@ func normOf(s *autograd.Scope, grads []*autograd.Tensor, order float64) (total *
 	}
 }
 
-// reducedGrads returns each distinct parameter's gradient, if it has one, with no sum left pending. The scope holds them.
+// reducedGrads returns each distinct parameter's gradient, if it has one, with no sum left pending.
+// The scope holds them.
 func reducedGrads(s *autograd.Scope, parameters []*autograd.Tensor) (grads []*autograd.Tensor) {
 	var distinct []*autograd.Tensor
 	seen := map[*autograd.Tensor]bool{}
@@ -91,7 +95,8 @@ func reducedGrads(s *autograd.Scope, parameters []*autograd.Tensor) (grads []*au
 			fault.Raise(fault.Type, "parameters[%d] is nil", i)
 		}
 		if !seen[p] {
-			seen[p], distinct = true, append(distinct, p)
+			seen[p] = true
+			distinct = append(distinct, p)
 		}
 	}
 	tape.FlushGrads(s, distinct)

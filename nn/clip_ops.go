@@ -28,7 +28,8 @@ func (p power) combine(a, b float64) float64 {
 
 // powerSums returns a float64 vector with the total of each group of ranks that hold different shards.
 var powerSums = &autograd.Op{
-	Name: "power_sums", Params: []bridge.Param{{Name: "grads", Kind: bridge.KindTensorList}, {Name: "order", Kind: bridge.KindFloat}},
+	Name:   "power_sums",
+	Params: []bridge.Param{{Name: "grads", Kind: bridge.KindTensorList}, {Name: "order", Kind: bridge.KindFloat}},
 	Define: func(d *autograd.Def) {
 		p := power(d.Float("order"))
 		spec, counted := groupsOfRanks(d)
@@ -65,7 +66,8 @@ func groupsOfRanks(d *autograd.Def) (spec *dist.Spec, counted func(group int) []
 	var placements dist.Placements
 	var lengths tensor.Shape
 	for dim := range layouts[0] {
-		placements, lengths = append(placements, dist.Replicate()), append(lengths, 1)
+		placements = append(placements, dist.Replicate())
+		lengths = append(lengths, 1)
 		if slices.ContainsFunc(layouts, func(layout dist.Placements) bool { return layout[dim].IsShard() }) {
 			placements[dim], lengths[dim] = dist.Shard(0), d.Mesh.Shape()[dim]
 		}
@@ -101,13 +103,16 @@ func (p power) overShard(s *tensor.Stream, d tensor.Dense) float64 {
 	if d.NDim() == 2 && d.SwapAxes(0, 1).IsContiguous() {
 		d = d.SwapAxes(0, 1)
 	}
-	if d = s.Contiguous(s.Cast(d, d.DType().Compute())); d.DType() == tensor.Float64 {
+	d = s.Contiguous(s.Cast(d, d.DType().Compute()))
+	if d.DType() == tensor.Float64 {
 		return overElements(s, p, tensor.Data[float64](d), kernel.Float64Updates.SumSquares)
 	}
 	return overElements(s, p, tensor.Data[float32](d), kernel.Float32Updates.SumSquares)
 }
 
-func overElements[T float32 | float64](s *tensor.Stream, p power, elements []T, sumSquares func([]T) float64) (total float64) {
+func overElements[T float32 | float64](
+	s *tensor.Stream, p power, elements []T, sumSquares func([]T) float64,
+) (total float64) {
 	const block = 1 << 15
 	totals := make([]float64, (len(elements)+block-1)/block)
 	s.For(len(totals), func(i int) {
@@ -163,7 +168,8 @@ var scaleDown = &autograd.Op{
 		d.Labels([][]int{axes, nil}, axes)
 		multiply := tensor.Product.Pairwise(g.DType)
 		d.Kernel(func(l *dist.Local) {
-			if l.Out[0] = l.In[0]; !(l.In[1].Item().Float() >= 1) {
+			l.Out[0] = l.In[0]
+			if !(l.In[1].Item().Float() >= 1) {
 				l.Map(multiply, l.ReuseOut(), l.In[0], l.Cast(l.In[1], g.DType.Compute()))
 			}
 		})

@@ -29,7 +29,8 @@ func Load(s *autograd.Scope, targets, sources []Named, strict bool) (missing, un
 	return LoadBeside(s, targets, nil, sources, strict)
 }
 
-// LoadBeside is Load for a module with other tensors that no state dict has. If it is on meta, they are materialized too.
+// LoadBeside is Load for a module with other tensors that no state dict has.
+// If it is on meta, they are materialized too.
 func LoadBeside(s *autograd.Scope, targets, others, sources []Named, strict bool) (missing, unexpected []string) {
 	defer fault.Name(loadOp)
 	missing, unexpected = namesOnlyIn(targets, sources), namesOnlyIn(sources, targets)
@@ -39,7 +40,8 @@ func LoadBeside(s *autograd.Scope, targets, others, sources []Named, strict bool
 	given := byName(sources)
 	for _, target := range targets {
 		if source := given[target.Name]; source != nil && !source.Spec().Shape.Equal(target.Tensor.Spec().Shape) {
-			fault.Raise(fault.Value, "%s must have shape %v, got %v", target.Name, target.Tensor.Spec().Shape, source.Spec().Shape)
+			fault.Raise(fault.Value, "%s must have shape %v, got %v",
+				target.Name, target.Tensor.Spec().Shape, source.Spec().Shape)
 		}
 	}
 	inner := withoutGrad(s, loadOp)

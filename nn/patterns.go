@@ -16,7 +16,8 @@ func matchPlan(modules []Module, plan map[string]Style) []Style {
 	for _, pattern := range slices.Sorted(maps.Keys(plan)) {
 		style, found := plan[pattern], false
 		if style != Sequence && style != Expert && cuts[style] == nil {
-			fault.Raise(fault.Value, "the plan for %q must be %s, %s, %s or %s, got %q", pattern, ColWise, RowWise, Sequence, Expert, style)
+			fault.Raise(fault.Value, "the plan for %q must be %s, %s, %s or %s, got %q",
+				pattern, ColWise, RowWise, Sequence, Expert, style)
 		}
 		// This refuses a bad glob even if no name begins as it does.
 		matches(pattern, "")
@@ -25,13 +26,18 @@ func matchPlan(modules []Module, plan map[string]Style) []Style {
 			case !matches(pattern, m.Name):
 				continue
 			case style == Expert && !mixtures[m.Name]:
-				fault.Raise(fault.Type, "%s applies to MoE and its experts, but pattern %q matches %q, which is a %s", style, pattern, m.Name, m.Kind)
+				fault.Raise(fault.Type, "%s applies to MoE and its experts, but pattern %q matches %q, which is a %s",
+					style, pattern, m.Name, m.Kind)
 			case cuts[style] != nil && cuts[style][m.Kind] == nil:
-				fault.Raise(fault.Type, "%s applies to Linear and Embedding, but pattern %q matches %q, which is a %s", style, pattern, m.Name, m.Kind)
+				fault.Raise(fault.Type, "%s applies to Linear and Embedding, but pattern %q matches %q, which is a %s",
+					style, pattern, m.Name, m.Kind)
 			case style == Sequence && m.Opaque:
-				fault.Raise(fault.Type, "%s applies to the norms, Dropout and Linear, but pattern %q matches %q, which is a %s", style, pattern, m.Name, m.Kind)
+				fault.Raise(fault.Type,
+					"%s applies to the norms, Dropout and Linear, but pattern %q matches %q, which is a %s",
+					style, pattern, m.Name, m.Kind)
 			case styles[i] != "" && styles[i] != style:
-				fault.Raise(fault.Value, "patterns %q and %q both match %q, but one says %s and the other %s", matchedBy[i], pattern, m.Name, styles[i], style)
+				fault.Raise(fault.Value, "patterns %q and %q both match %q, but one says %s and the other %s",
+					matchedBy[i], pattern, m.Name, styles[i], style)
 			}
 			styles[i], matchedBy[i], found = style, pattern, true
 		}
@@ -55,7 +61,9 @@ func candidatesAmong(modules []Module) func(pattern string) []int {
 		if special := strings.IndexAny(pattern, `*?[\`); special >= 0 {
 			prefix = pattern[:special]
 		}
-		first, _ := slices.BinarySearchFunc(byName, prefix, func(i int, name string) int { return strings.Compare(modules[i].Name, name) })
+		first, _ := slices.BinarySearchFunc(byName, prefix, func(i int, name string) int {
+			return strings.Compare(modules[i].Name, name)
+		})
 		for _, i := range byName[first:] {
 			if name := modules[i].Name; !strings.HasPrefix(name, prefix) || prefix == pattern && name != pattern {
 				break

@@ -32,7 +32,8 @@ func ShardBatch(s *autograd.Scope, x *autograd.Tensor, mesh *dist.Mesh, meshDim 
 	return s.Alias(inner.MoveLike(x, spec.On(mesh, placements)))
 }
 
-// Adopt gives each target, in place, the value, dtype and layout of the source at its index. A failed call changes nothing.
+// Adopt gives each target, in place, the value, dtype and layout of the source at its index.
+// A failed call changes nothing.
 func Adopt(s *autograd.Scope, targets []Named, sources []*autograd.Tensor) {
 	const op = "shard_layer"
 	defer fault.Name(op)
@@ -40,7 +41,8 @@ func Adopt(s *autograd.Scope, targets []Named, sources []*autograd.Tensor) {
 	for i, target := range targets {
 		have, spec := target.Tensor.Spec(), sources[i].Spec()
 		if !have.Shape.Equal(spec.Shape) || have.DType.IsFloat() != spec.DType.IsFloat() {
-			fault.Raise(fault.Value, "%s is %v %v, so it cannot become %v %v", target.Name, have.DType, have.Shape, spec.DType, spec.Shape)
+			fault.Raise(fault.Value, "%s is %v %v, so it cannot become %v %v",
+				target.Name, have.DType, have.Shape, spec.DType, spec.Shape)
 		}
 		if earlier, tied := first[target.Tensor]; tied && !sources[earlier].Spec().SameLayout(spec) {
 			fault.Raise(fault.Value, "%s and %s are one tied parameter, but it is placed both as %v and as %v",

@@ -55,7 +55,8 @@ type Module struct {
 	Opaque bool
 }
 
-// PyTorch's models have these too: a Linear whose weight is (inputs, outputs), and a convolution, which is cut by channel.
+// PyTorch's models have these too: a Linear whose weight is (inputs, outputs), and a convolution,
+// which is cut by channel.
 const (
 	kindFlippedLinear = "FlippedLinear"
 	kindConvolution   = "Convolution"
@@ -113,14 +114,16 @@ func Parallelize(s *autograd.Scope, modules []Module, mesh *dist.Mesh, meshDim s
 			earlier, tied := chosen[p.Tensor]
 			if tied && earlier.placement != c.placement {
 				fault.Raise(fault.Value, "%s and %s are one tied parameter, but the plan makes it both %v and %v; "+
-					"an Embedding's RowWiseParallel goes with a Linear's ColWiseParallel", earlier.name, c.name, earlier.placement, c.placement)
+					"an Embedding's RowWiseParallel goes with a Linear's ColWiseParallel",
+					earlier.name, c.name, earlier.placement, c.placement)
 			}
 			if on := p.Tensor.Spec().Mesh; on != nil && !on.Equal(mesh) {
 				fault.Raise(fault.Mesh, "%s is on mesh %v but the plan is for mesh %v", c.name, on, mesh)
 			}
 			placementsOn(p.Tensor.SeenSpec(), mesh).With(dim, c.placement).Resolve(mesh, p.Tensor.Spec().Shape)
 			if !tied {
-				chosen[p.Tensor], order = c, append(order, p.Tensor)
+				chosen[p.Tensor] = c
+				order = append(order, p.Tensor)
 			}
 		}
 	}
@@ -140,7 +143,8 @@ func parentOf(name string) (parent, own string) {
 func mixturesAmong(modules []Module) map[string]bool {
 	names := map[string]bool{}
 	for _, m := range modules {
-		if parent, _ := parentOf(m.Name); m.Kind == KindExperts {
+		parent, _ := parentOf(m.Name)
+		if m.Kind == KindExperts {
 			names[m.Name], names[parent] = true, true
 		}
 	}
@@ -156,7 +160,8 @@ func passToExperts(modules []Module, styles []Style) {
 		}
 	}
 	for i, m := range modules {
-		if parent, own := parentOf(m.Name); named[parent] && styles[i] == "" && (m.Kind == KindExperts || own == "gate") {
+		parent, own := parentOf(m.Name)
+		if named[parent] && styles[i] == "" && (m.Kind == KindExperts || own == "gate") {
 			styles[i] = Expert
 		}
 	}

@@ -13,12 +13,15 @@ func CutSequence(s *autograd.Scope, x *autograd.Tensor, mesh *dist.Mesh, meshDim
 	if spec.NDim() < 2 {
 		return s.Alias(x)
 	}
-	if mesh = stageOr(mesh, spec); spec.IsDist() && !spec.Mesh.Equal(mesh) {
-		fault.Raise(fault.Mesh, "the input is on mesh %v but the plan is for mesh %v; move it with dist.reshard", spec.Mesh, mesh)
+	mesh = stageOr(mesh, spec)
+	if spec.IsDist() && !spec.Mesh.Equal(mesh) {
+		fault.Raise(fault.Mesh, "the input is on mesh %v but the plan is for mesh %v; move it with dist.reshard",
+			spec.Mesh, mesh)
 	}
 	inner := s.Inner(string(Sequence))
 	defer inner.Close()
-	return s.Alias(inner.MoveLike(x, spec.On(mesh, placementsOn(spec, mesh).With(mesh.Dim(meshDim), dist.Shard(spec.NDim()-2)))))
+	return s.Alias(inner.MoveLike(x,
+		spec.On(mesh, placementsOn(spec, mesh).With(mesh.Dim(meshDim), dist.Shard(spec.NDim()-2)))))
 }
 
 // stageOr returns the mesh of a value that is on a pipeline's stage of the given mesh, or else the given mesh.

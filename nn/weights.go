@@ -43,7 +43,8 @@ func LinearWeights(s *autograd.Scope, in, out int, withBias bool, dtype tensor.D
 	checkLayer(dtype, tensor.Shape{in, out}, "in_features", "out_features")
 	s = withoutGrad(s, "Linear")
 	defer s.Close()
-	if weight = uniformFor(s, in, dtype, out, in); withBias {
+	weight = uniformFor(s, in, dtype, out, in)
+	if withBias {
 		bias = uniformFor(s, in, dtype, out)
 	}
 	return weight, bias
@@ -62,7 +63,9 @@ func uniformFor(s *autograd.Scope, inputs int, dtype tensor.DType, shape ...int)
 
 // MoEWeights returns the gate of a mixture of experts and its two stacks, of shapes (experts, width),
 // (experts, 2*hidden, width) and (experts, width, hidden). Each matrix starts as a weight of LinearWeights does.
-func MoEWeights(s *autograd.Scope, width, hidden, experts, topK int, dtype tensor.DType) (gate, gateUp, down *autograd.Tensor) {
+func MoEWeights(
+	s *autograd.Scope, width, hidden, experts, topK int, dtype tensor.DType,
+) (gate, gateUp, down *autograd.Tensor) {
 	defer fault.Name("MoE")
 	checkLayer(dtype, tensor.Shape{width, hidden, experts}, "width", "hidden", "num_experts")
 	if topK < 1 || topK > experts {

@@ -22,16 +22,20 @@ func init() {
 		grads: []formula{{usesOut(0), func(c *call) *handle { return rectify(c, c.Out(0), c.Grad) }}},
 	}.register(params{inputParam}, samples{{reals(5, 2)}})
 
-	hiddenGrad("tanh", kernel.Chain[float64](kernel.TanhSlope), vector.TanhGrad, chained(tanhSlopeForm), formula{usesIn(0) | usesIn(1), func(c *call) *handle {
-		return c.Mul(c.Mul(c.Grad, c.In(1)), c.Mul(c.In(0), -2))
-	}})
+	hiddenGrad("tanh", kernel.Chain[float64](kernel.TanhSlope), vector.TanhGrad,
+		chained(tanhSlopeForm), formula{usesIn(0) | usesIn(1), func(c *call) *handle {
+			return c.Mul(c.Mul(c.Grad, c.In(1)), c.Mul(c.In(0), -2))
+		}})
 
-	silu := activation("silu", siluCurve, floatLoops(kernel.SiLU, vector.SiLU), kernel.SiLUSlope, vector.SiLUGrad, siluCurvature)
+	silu := activation("silu", siluCurve, floatLoops(kernel.SiLU, vector.SiLU),
+		kernel.SiLUSlope, vector.SiLUGrad, siluCurvature)
 	silu.goName, silu.doc, silu.python = "SiLU", "Returns input times its sigmoid.", inFunctional
 	silu.register(params{inputParam}, samples{{reals(5, 2)}})
 
-	exact := activation("gelu_exact", geluCurve, floatLoops(kernel.GELU, vector.GELU), kernel.GELUSlope, vector.GELUGrad, geluCurvature)
-	approximate := activation("gelu_tanh", geluTanhCurve, floatLoops(kernel.GELUTanh, vector.GELUTanh), kernel.GELUTanhSlope, vector.GELUTanhGrad, geluTanhCurvature)
+	exact := activation("gelu_exact", geluCurve, floatLoops(kernel.GELU, vector.GELU),
+		kernel.GELUSlope, vector.GELUGrad, geluCurvature)
+	approximate := activation("gelu_tanh", geluTanhCurve, floatLoops(kernel.GELUTanh, vector.GELUTanh),
+		kernel.GELUTanhSlope, vector.GELUTanhGrad, geluTanhCurvature)
 	register(&record{
 		Name: "gelu", Go: "GELU", Python: inFunctional,
 		Doc:     `Returns input times its normal distribution function, or with approximate="tanh", its tanh approximation.`,
@@ -66,11 +70,13 @@ func hiddenGrad(
 
 // activation returns a smooth function of floats, given its first two derivatives.
 func activation(
-	name string, forms curve, value loops, slope func(float64) float64, vectorGrad func(out, a, grad []float32), curvature func(c *call, x *handle) *handle,
+	name string, forms curve, value loops, slope func(float64) float64,
+	vectorGrad func(out, a, grad []float32), curvature func(c *call, x *handle) *handle,
 ) elementwise {
-	grad := hiddenGrad(name, kernel.Chain[float64](slope), vectorGrad, chained(forms.slope), formula{usesIn(0) | usesIn(1), func(c *call) *handle {
-		return c.Mul(c.Mul(c.Grad, c.In(1)), curvature(c, widened(c, c.Tensor(0))))
-	}})
+	grad := hiddenGrad(name, kernel.Chain[float64](slope), vectorGrad, chained(forms.slope),
+		formula{usesIn(0) | usesIn(1), func(c *call) *handle {
+			return c.Mul(c.Mul(c.Grad, c.In(1)), curvature(c, widened(c, c.Tensor(0))))
+		}})
 	return elementwise{
 		name: name, toFloat: true, loops: value, form: ofOne(forms.value),
 		grads: []formula{{usesIn(0), func(c *call) *handle { return grad(c, c.Tensor(0), c.Grad) }}},

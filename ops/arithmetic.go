@@ -55,7 +55,8 @@ func init() {
 		},
 	})
 	binary(elementwise{
-		name: "divide", goName: "Div", doc: "Returns x1 / x2. Integers give float32.", toFloat: true, domain: [2]float64{0.5, 2},
+		name: "divide", goName: "Div", doc: "Returns x1 / x2. Integers give float32.",
+		toFloat: true, domain: [2]float64{0.5, 2},
 		form:  primitive(prim.Divide),
 		loops: divideLoops,
 		linear: func(d *def) {
@@ -71,12 +72,14 @@ func init() {
 		},
 	})
 	binary(elementwise{
-		name: "pow", doc: "Returns x1 to the power x2. An integer to a negative power is an error.", domain: [2]float64{0.5, 2},
-		form: primitive(prim.Power), integerForm: integerPowerForm,
+		name: "pow", doc: "Returns x1 to the power x2. An integer to a negative power is an error.",
+		domain: [2]float64{0.5, 2},
+		form:   primitive(prim.Power), integerForm: integerPowerForm,
 		signedMayFail: true, effects: powerEffects,
 		loops: loops{
 			kernel.EachPair(func(x, y float32) float32 { return float32(floatPower(float64(x), float64(y))) }),
-			kernel.EachPair(precisePower), kernel.EachPair(integerPower[int64]), kernel.EachPair(integerPower[uint64]), nil,
+			kernel.EachPair(precisePower), kernel.EachPair(integerPower[int64]),
+			kernel.EachPair(integerPower[uint64]), nil,
 		},
 		grads: []formula{{usesIn(0) | usesIn(1), powerBaseGrad}, {usesIn(0) | usesOut(0), powerExponentGrad}},
 	})
@@ -108,7 +111,8 @@ func floatPower(x, y float64) float64 {
 }
 
 func negativeExponent(exponent int64) *fault.Error {
-	return fault.New(fault.Value, "x2 must not be negative when x1 is an integer, got %d; cast x1 with astype", exponent)
+	return fault.New(fault.Value, "x2 must not be negative when x1 is an integer, got %d; cast x1 with astype",
+		exponent)
 }
 
 func integerPower[T int64 | uint64](base, exponent T) T {

@@ -12,21 +12,27 @@ import (
 )
 
 var (
-	attentionOperands = params{tensorParam("query"), tensorParam("key"), tensorParam("value"), tensorParam("attn_mask").Or(nil)}
+	attentionOperands = params{
+		tensorParam("query"), tensorParam("key"), tensorParam("value"), tensorParam("attn_mask").Or(nil),
+	}
 	attentionSettings = params{
-		param("dropout_p", bridge.KindFloat).Or(0.0), param("is_causal", bridge.KindBool).Or(false), param("scale", bridge.KindFloat).Or(nil),
+		param("dropout_p", bridge.KindFloat).Or(0.0), param("is_causal", bridge.KindBool).Or(false),
+		param("scale", bridge.KindFloat).Or(nil),
 	}
 )
 
 func init() {
 	register(&record{
-		Name: "scaled_dot_product_attention", Go: "ScaledDotProductAttention", Python: inFunctional, Effects: attentionEffects,
+		Name: "scaled_dot_product_attention", Go: "ScaledDotProductAttention",
+		Python: inFunctional, Effects: attentionEffects,
 		Doc: "Returns softmax(query @ key.mT * scale + attn_mask) @ value, where scale is 1 / sqrt(width) unless it is given. " +
 			"A bool mask is true where a query may look, is_causal lets query i see keys 0 to i, and a query that sees nothing gets zeros. " +
 			"With enable_gqa, each key and value head serves a group of query heads.",
 		Gathers: "keys and values that are sharded along the width, or along the sequence while the queries are not, if no leading axis can take over",
-		Params:  slices.Concat(attentionOperands, attentionSettings, params{param("enable_gqa", bridge.KindBool).Or(false), generatorParam}),
-		Define:  defineAttention,
+		Params: slices.Concat(attentionOperands, attentionSettings, params{
+			param("enable_gqa", bridge.KindBool).Or(false), generatorParam,
+		}),
+		Define: defineAttention,
 		Samples: samples{
 			{reals(2, 3, 1), reals(2, 3, 1), reals(2, 3, 2), nil, 0.0, true},
 			{reals(3, 2), reals(2, 2), reals(2, 1), reals(3, 2), 0.25, false, 0.5},
@@ -44,7 +50,10 @@ type attention struct {
 
 func attentionOf(d *def) attention {
 	shape := d.In(0).Shape
-	a := attention{probability(d, "dropout_p"), 1 / math.Sqrt(float64(max(shape[len(shape)-1], 1))), d.Bool("is_causal"), d.Promote(0, 1, 2)}
+	a := attention{
+		probability(d, "dropout_p"), 1 / math.Sqrt(float64(max(shape[len(shape)-1], 1))),
+		d.Bool("is_causal"), d.Promote(0, 1, 2),
+	}
 	if !d.Attr("scale").IsNone() {
 		a.scale = d.Float("scale")
 	}
@@ -57,7 +66,8 @@ func lastTwo(shape tensor.Shape) (lead tensor.Shape, rows, columns int) {
 	return shape[:n:n], shape[n], shape[n+1]
 }
 
-// attentionBatch checks the operands' shapes, and returns the result's leading axes and the query heads for each key head.
+// attentionBatch checks the operands' shapes, and returns the result's leading axes and the
+// query heads for each key head.
 func attentionBatch(d *def) (batch tensor.Shape, group int) {
 	q, k, v := d.In(0).Shape, d.In(1).Shape, d.In(2).Shape
 	batch, queries, width := lastTwo(q)
@@ -67,7 +77,8 @@ func attentionBatch(d *def) (batch tensor.Shape, group int) {
 		fault.Raise(fault.Value, "query has shape %v and key has shape %v, but their last lengths must be equal", q, k)
 	}
 	if keys != values {
-		fault.Raise(fault.Value, "key has shape %v and value has shape %v, but there must be one value for each key", k, v)
+		fault.Raise(fault.Value, "key has shape %v and value has shape %v, but there must be one value for each key",
+			k, v)
 	}
 	group = 1
 	if d.Bool("enable_gqa") {
@@ -76,20 +87,24 @@ func attentionBatch(d *def) (batch tensor.Shape, group int) {
 		}
 		heads, keyHeads := q[len(q)-3], k[len(k)-3]
 		if keyHeads != v[len(v)-3] || keyHeads == 0 || heads%keyHeads != 0 {
-			fault.Raise(fault.Value, "key %v and value %v must have one number of heads, which divides that of query %v", k, v, q)
+			fault.Raise(fault.Value,
+				"key %v and value %v must have one number of heads, which divides that of query %v", k, v, q)
 		}
 		group, keyLead, valueLead = heads/keyHeads, keyLead.With(len(k)-3, heads), valueLead.With(len(v)-3, heads)
 	}
 	for _, lead := range []tensor.Shape{keyLead, valueLead} {
 		var ok bool
 		if batch, ok = tensor.BroadcastShapes(batch, lead); !ok {
-			fault.Raise(fault.Value, "query %v, key %v and value %v have leading axes that do not broadcast; for grouped heads, pass enable_gqa=True", q, k, v)
+			fault.Raise(fault.Value,
+				"query %v, key %v and value %v have leading axes that do not broadcast; for grouped heads, pass enable_gqa=True", q, k, v)
 		}
 	}
 	if mask, scores := d.In(3), append(slices.Clone(batch), queries, keys); mask != nil {
-		requireDType(d, 3, func(dtype tensor.DType) bool { return dtype == tensor.Bool || dtype.IsFloat() }, "the bool or a floating-point")
+		requireDType(d, 3, func(dtype tensor.DType) bool { return dtype == tensor.Bool || dtype.IsFloat() },
+			"the bool or a floating-point")
 		if !autograd.BroadcastsTo(mask.Shape, scores) {
-			fault.Raise(fault.Value, "attn_mask has shape %v, which does not broadcast to that of the scores, %v", mask.Shape, scores)
+			fault.Raise(fault.Value, "attn_mask has shape %v, which does not broadcast to that of the scores, %v",
+				mask.Shape, scores)
 		}
 	}
 	return batch, group

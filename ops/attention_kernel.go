@@ -13,7 +13,8 @@ import (
 
 var (
 	attendHeads = &record{
-		Name: "attend_heads", Params: slices.Concat(attentionOperands, drawParams[1:], attentionSettings), Define: defineAttendHeads,
+		Name: "attend_heads", Params: slices.Concat(attentionOperands, drawParams[1:], attentionSettings),
+		Define: defineAttendHeads,
 	}
 	// attendHeadsGrad returns the gradients of the query, the key and the value.
 	attendHeadsGrad = &record{
@@ -43,11 +44,13 @@ func defineAttendHeads(d *def) {
 	d.Labels(labels, labels[0])
 	d.Work(productWork(scores.Size(), 2*d.In(0).Shape[last]))
 	a.countProducts(d, scores, 1, 1)
-	d.Kernel(byPrecision(a.dtype, func(l *local) { attendForward[float32](l, a, scores) }, func(l *local) { attendForward[float64](l, a, scores) }))
+	d.Kernel(byPrecision(a.dtype, func(l *local) { attendForward[float32](l, a, scores) },
+		func(l *local) { attendForward[float64](l, a, scores) }))
 	form.SetOne(d, func(l form.Local) *node { return a.inPrimitives(l, scores).Result() })
 	d.GradAll(autograd.UsesInputs, func(c *call) []*handle {
 		if c.NoGrad && !c.Needs(3) {
-			return runFused(c, attendHeadsGrad, c.In(0), c.In(1), c.In(2), c.In(3), c.In(4), c.In(5), c.Grad, a.dropout, a.causal, a.scale)
+			return runFused(c, attendHeadsGrad, c.In(0), c.In(1), c.In(2), c.In(3),
+				c.In(4), c.In(5), c.Grad, a.dropout, a.causal, a.scale)
 		}
 		return gradsOfSteps(c, func(in []*handle) *handle { return a.steps(c, in, c.In(4), c.In(5)) })
 	})
@@ -63,7 +66,8 @@ func defineAttendHeadsGrad(d *def) {
 	d.Work(productWork(scores.Size(), 5*d.In(0).Shape[len(scores)-1]))
 	// The scores are computed again.
 	a.countProducts(d, scores, 3, 2)
-	d.Kernel(byPrecision(a.dtype, func(l *local) { attendBackward[float32](l, a, scores) }, func(l *local) { attendBackward[float64](l, a, scores) }))
+	d.Kernel(byPrecision(a.dtype, func(l *local) { attendBackward[float32](l, a, scores) },
+		func(l *local) { attendBackward[float64](l, a, scores) }))
 	form.Set(d, func(l form.Local) []*node { return a.inPrimitives(l, scores).Grads(l.Node(6)) })
 }
 
@@ -80,13 +84,17 @@ type heads[T kernel.Float] struct {
 // headsOf takes the operands of attendHeads.
 func headsOf[T kernel.Float](l *local, a attention, scores tensor.Shape, in []tensor.Dense) *heads[T] {
 	dtype := tensor.DTypeOf[T]()
-	h := &heads[T]{query: l.Cast(in[0], dtype), key: l.Cast(in[1], dtype), value: l.Cast(in[2], dtype), corner: l.InBox(0).Corner, scores: scores}
+	h := &heads[T]{
+		query: l.Cast(in[0], dtype), key: l.Cast(in[1], dtype), value: l.Cast(in[2], dtype),
+		corner: l.InBox(0).Corner, scores: scores,
+	}
 	lead, queries, width := lastTwo(h.query.Shape())
 	_, keys, valueWidth := lastTwo(h.value.Shape())
 	h.count = lead.Size()
 	h.shared = attend.Head[T]{
 		Queries: queries, Keys: keys, Width: width, ValueWidth: valueWidth, Scale: T(a.scale), Causal: a.causal,
-		Position: h.corner[len(lead)], Dropout: dropoutOf(a.dropout, in[4], in[5]), DropoutStride: scores[len(lead)+1], Poll: l.CheckInterrupt,
+		Position: h.corner[len(lead)], Dropout: dropoutOf(a.dropout, in[4], in[5]),
+		DropoutStride: scores[len(lead)+1], Poll: l.CheckInterrupt,
 	}
 	if mask := in[3]; mask.Valid() {
 		if mask.DType() != tensor.Bool {
@@ -107,12 +115,16 @@ func matrixAt[T kernel.Number](d tensor.Dense, index int) kernel.Matrix[T] {
 	if d.Size() == 0 {
 		return kernel.Matrix[T]{First: new(T)}
 	}
-	return kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: strides[len(lead)], Column: strides[len(lead)+1]}.Shifted(offset)
+	return kernel.Matrix[T]{
+		First: (*T)(d.Pointer()), Row: strides[len(lead)], Column: strides[len(lead)+1],
+	}.Shifted(offset)
 }
 
 func (h *heads[T]) at(index int) attend.Head[T] {
 	head := h.shared
-	head.Query, head.Key, head.Value = matrixAt[T](h.query, index), matrixAt[T](h.key, index), matrixAt[T](h.value, index)
+	head.Query = matrixAt[T](h.query, index)
+	head.Key = matrixAt[T](h.key, index)
+	head.Value = matrixAt[T](h.value, index)
 	if h.mask.Valid() && h.mask.DType() == tensor.Bool {
 		head.Allowed = matrixAt[uint8](h.mask, index)
 	} else if h.mask.Valid() {
@@ -131,7 +143,8 @@ func (h *heads[T]) firstScore(index int) (first int) {
 	return first
 }
 
-// newHeads returns a result whose heads lie side by side in memory if those of like do, so that merging them copies nothing.
+// newHeads returns a result whose heads lie side by side in memory if those of like do,
+// so that merging them copies nothing.
 func newHeads(l *local, like tensor.Dense, shape tensor.Shape) tensor.Dense {
 	heads, strides := len(shape)-3, like.Strides()
 	if heads < 0 || strides[heads] >= strides[heads+1] {
@@ -178,6 +191,7 @@ func attendBackward[T kernel.Float](l *local, a attention, scores tensor.Shape) 
 	cost := productWork(h.shared.Queries*h.shared.Keys, 5*h.shared.Width)
 	withScratch(l, h.count, cost, h.shared.BackwardScratch(), func(i int, scratch []T) {
 		head := h.at(i)
-		head.Backward(matrixAt[T](l.Out[0], i), matrixAt[T](l.Out[1], i), matrixAt[T](l.Out[2], i), matrixAt[T](grad, i), scratch)
+		head.Backward(matrixAt[T](l.Out[0], i), matrixAt[T](l.Out[1], i),
+			matrixAt[T](l.Out[2], i), matrixAt[T](grad, i), scratch)
 	})
 }

@@ -82,7 +82,8 @@ func (r round) sharing(l *local) (shape tensor.Shape, axes []int) {
 func headsOfRound[T kernel.Float](l *local, r round) *heads[T] {
 	shape, _ := r.sharing(l)
 	keys, values := r.apart(l.Cast(l.In[roundPairs], tensor.DTypeOf[T]()).Broadcast(shape))
-	h := headsOf[T](l, r.attention, r.scores, append([]tensor.Dense{l.In[roundQuery], keys, values}, l.In[roundMask:]...))
+	h := headsOf[T](l, r.attention, r.scores,
+		append([]tensor.Dense{l.In[roundQuery], keys, values}, l.In[roundMask:]...))
 	_, h.corner = r.place(l)
 	return h
 }
@@ -103,7 +104,8 @@ func (h *heads[T]) tile(index int, queries, keys ring.Run, tally tensor.Dense) a
 
 // soFar returns a copy of an operand that the round adds to, or zeros if it is None.
 func soFar(l *local, operand, result int) tensor.Dense {
-	if box := l.OutBox(result); !l.In[operand].Valid() {
+	box := l.OutBox(result)
+	if !l.In[operand].Valid() {
 		return l.Zeros(box.DType(), box.Shape())
 	}
 	return l.Clone(l.In[operand])
@@ -112,7 +114,8 @@ func soFar(l *local, operand, result int) tensor.Dense {
 // tallySoFar is soFar for the tallies, whose peaks start at -Inf.
 func (r round) tallySoFar(l *local) tensor.Dense {
 	tally := soFar(l, roundTally, 1)
-	if peaks := tally.Slice(len(r.scores)-1, 0, 1, 1); !l.In[roundTally].Valid() {
+	peaks := tally.Slice(len(r.scores)-1, 0, 1, 1)
+	if !l.In[roundTally].Valid() {
 		l.Copy(peaks, l.Full(tally.DType(), peaks.Shape(), tensor.FloatScalar(math.Inf(-1))))
 	}
 	return tally
@@ -129,7 +132,8 @@ func roundForward[T kernel.Float](l *local, r round) {
 			index, first := item/parts, item%parts*taskQueries
 			for _, keys := range ofKeys {
 				tile := h.tile(index, queries, keys, tally)
-				tile.Forward(matrixAt[T](result, index).From(queries.Row, 0), first, min(first+taskQueries, queries.Count), scratch)
+				tile.Forward(matrixAt[T](result, index).From(queries.Row, 0), first,
+					min(first+taskQueries, queries.Count), scratch)
 			}
 		})
 	}
@@ -211,7 +215,8 @@ func (r round) tileInPrimitives(l form.Local, queries, keys ring.Run, tally *nod
 
 // nodeSoFar is soFar in primitives.
 func nodeSoFar(l form.Local, operand, result int) *node {
-	if box := l.OutBox(result); !l.In[operand].Valid() {
+	box := l.OutBox(result)
+	if !l.In[operand].Valid() {
 		return prim.Full(prim.DType(box.DType()), box.Shape(), 0)
 	}
 	return l.Node(operand)
@@ -226,7 +231,8 @@ func (r round) forwardForm(l form.Local) []*node {
 	for _, queries := range ofQueries {
 		for _, keys := range ofKeys {
 			next, peak, total := r.tileInPrimitives(l, queries, keys, tally).Onward(rowsOfRun(result, queries))
-			result, tally = withRowsOfRun(result, queries, next), withRowsOfRun(tally, queries, prim.Join(len(r.scores)-1, peak, total))
+			result = withRowsOfRun(result, queries, next)
+			tally = withRowsOfRun(tally, queries, prim.Join(len(r.scores)-1, peak, total))
 		}
 	}
 	return []*node{result, tally}
@@ -240,7 +246,8 @@ func (r round) backwardForm(l form.Local) []*node {
 		for _, keys := range ofKeys {
 			t := r.tileInPrimitives(l, queries, keys, l.Node(roundTally))
 			shares := t.Shares(rowsOfRun(l.Node(roundGrad), queries), rowsOfRun(l.Node(roundDots), queries))
-			ofPairs := prim.Join(len(r.scores)-1, shares[1].BroadcastTo(t.Key.Shape), shares[2].BroadcastTo(t.Value.Shape))
+			ofPairs := prim.Join(len(r.scores)-1, shares[1].BroadcastTo(t.Key.Shape),
+				shares[2].BroadcastTo(t.Value.Shape))
 			queryGrad = withRowsOfRun(queryGrad, queries, rowsOfRun(queryGrad, queries).Add(shares[0]))
 			pairsGrad = withRowsOfRun(pairsGrad, keys, rowsOfRun(pairsGrad, keys).Add(ofPairs.Sum(shared...)))
 		}

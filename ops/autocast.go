@@ -23,7 +23,8 @@ func init() {
 		})
 	}
 	for _, r := range []*record{
-		ref.Acos, ref.Asin, ref.Cosh, ref.Sinh, ref.Tan, ref.Erfinv, ref.Exp, ref.Expm1, ref.Log, ref.Log10, ref.Log1p, ref.Log2,
+		ref.Acos, ref.Asin, ref.Cosh, ref.Sinh, ref.Tan, ref.Erfinv, ref.Exp,
+		ref.Expm1, ref.Log, ref.Log10, ref.Log1p, ref.Log2,
 		ref.Pow, ref.Square, ref.Reciprocal, ref.Rsqrt, ref.Softplus, ref.Softmax, ref.LogSoftmax, ref.LogSumExp,
 		ref.Sum, ref.Prod, ref.CumulativeSum, ref.CumulativeProd, ref.VectorNorm, ref.Normalize, ref.CosineSimilarity,
 		ref.LayerNorm, ref.RMSNorm, ref.GroupNorm, ref.Interpolate,
@@ -34,19 +35,21 @@ func init() {
 		})
 	}
 	tape.OnAutocast(ref.Linear, autocastLinear)
-	tape.OnAutocast(ref.RoutedFeedForward, func(s *autograd.Scope, args []bridge.Arg, cast caster) (*record, []bridge.Arg) {
-		for _, i := range []int{expertsInput, expertsGateUp, expertsDown} {
-			args[i] = cast(args[i], s.Autocast)
-		}
-		return ref.RoutedFeedForward, args
-	})
+	tape.OnAutocast(ref.RoutedFeedForward,
+		func(s *autograd.Scope, args []bridge.Arg, cast caster) (*record, []bridge.Arg) {
+			for _, i := range []int{expertsInput, expertsGateUp, expertsDown} {
+				args[i] = cast(args[i], s.Autocast)
+			}
+			return ref.RoutedFeedForward, args
+		})
 	tape.OnAutocast(ref.CrossEntropy, func(_ *autograd.Scope, args []bridge.Arg, _ caster) (*record, []bridge.Arg) {
 		return wideCrossEntropy, args
 	})
-	tape.OnAutocast(ref.LinearCrossEntropy, func(s *autograd.Scope, args []bridge.Arg, cast caster) (*record, []bridge.Arg) {
-		args[0], args[1] = cast(args[0], s.Autocast), cast(args[1], s.Autocast)
-		return wideHeadLoss, args
-	})
+	tape.OnAutocast(ref.LinearCrossEntropy,
+		func(s *autograd.Scope, args []bridge.Arg, cast caster) (*record, []bridge.Arg) {
+			args[0], args[1] = cast(args[0], s.Autocast), cast(args[1], s.Autocast)
+			return wideHeadLoss, args
+		})
 }
 
 func castAll(args []bridge.Arg, cast caster, dtype tensor.DType) []bridge.Arg {

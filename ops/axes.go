@@ -22,13 +22,15 @@ func init() {
 		Define: func(d *def) {
 			axes := d.Axes("axes", d.In(0).NDim())
 			if len(axes) != d.In(0).NDim() {
-				fault.Raise(fault.Value, "axes must name every axis of x, which has shape %v, got %v", d.In(0).Shape, d.Attr("axes"))
+				fault.Raise(fault.Value, "axes must name every axis of x, which has shape %v, got %v",
+					d.In(0).Shape, d.Attr("axes"))
 			}
 			definePermute(d, axes)
 		},
 	})
 	register(&record{
-		Name: "matrix_transpose", Go: "T", Python: inMain, View: true, Doc: "Returns x with its last two axes exchanged.",
+		Name: "matrix_transpose", Go: "T", Python: inMain, View: true,
+		Doc:    "Returns x with its last two axes exchanged.",
 		Params: params{xParam}, Samples: samples{{reals(2, 5, 7)}},
 		Define: func(d *def) {
 			requireDims(d, 0, 2)
@@ -37,8 +39,9 @@ func init() {
 	})
 	register(&record{
 		Name: "swapaxes", Go: "SwapAxes", Python: mainAndMethod, View: true, Doc: "Returns x with two axes exchanged.",
-		Params: params{xParam, param("axis1", bridge.KindInt), param("axis2", bridge.KindInt)}, Samples: samples{{reals(5, 2, 3), 0, -1}},
-		Define: func(d *def) { defineSwap(d, d.Axis("axis1", d.In(0).NDim()), d.Axis("axis2", d.In(0).NDim())) },
+		Params:  params{xParam, param("axis1", bridge.KindInt), param("axis2", bridge.KindInt)},
+		Samples: samples{{reals(5, 2, 3), 0, -1}},
+		Define:  func(d *def) { defineSwap(d, d.Axis("axis1", d.In(0).NDim()), d.Axis("axis2", d.In(0).NDim())) },
 	})
 	register(&record{
 		Name: "moveaxis", Go: "MoveAxis", Python: inMain, View: true,
@@ -47,16 +50,20 @@ func init() {
 		Samples: samples{{reals(5, 2, 3), []int{0, -1}, []int{1, 0}}}, Define: defineMoveAxis,
 	})
 	register(&record{
-		Name: "expand_dims", Go: "ExpandDims", Python: inMain, View: true, Doc: "Returns x with a new axis of length 1 at each given position of the result.",
+		Name: "expand_dims", Go: "ExpandDims", Python: inMain, View: true,
+		Doc:     "Returns x with a new axis of length 1 at each given position of the result.",
 		Params:  params{xParam, param("axis", bridge.KindInts).Or(0)},
 		Samples: samples{{reals(5, 2), []int{0, -2}}}, Define: defineExpandDims,
 	})
 	register(&record{
-		Name: "squeeze", Go: "Squeeze", Python: mainAndMethod, View: true, Doc: "Returns x without the given axes of length 1, or without all of them.",
-		Params: params{xParam, axesParam}, Samples: samples{{reals(5, 1, 2)}, {reals(1, 5, 1), 0}}, Define: defineSqueeze,
+		Name: "squeeze", Go: "Squeeze", Python: mainAndMethod, View: true,
+		Doc:    "Returns x without the given axes of length 1, or without all of them.",
+		Params: params{xParam, axesParam}, Samples: samples{{reals(5, 1, 2)}, {reals(1, 5, 1), 0}},
+		Define: defineSqueeze,
 	})
 	register(&record{
-		Name: "flip", Go: "Flip", Python: mainAndMethod, View: true, Doc: "Returns x reversed along the given axes, or along all of them.",
+		Name: "flip", Go: "Flip", Python: mainAndMethod, View: true,
+		Doc:    "Returns x reversed along the given axes, or along all of them.",
 		Params: params{xParam, axesParam}, Samples: samples{{reals(5, 2)}, {reals(2, 7), -1}},
 		Define: func(d *def) {
 			reversed := map[int]span{}
@@ -67,7 +74,8 @@ func init() {
 		},
 	})
 	register(&record{
-		Name: "broadcast_arrays", Go: "BroadcastArrays", Results: autograd.ListResult, View: true, Doc: "Returns each tensor repeated to the shape that they broadcast to.",
+		Name: "broadcast_arrays", Go: "BroadcastArrays", Results: autograd.ListResult, View: true,
+		Doc:     "Returns each tensor repeated to the shape that they broadcast to.",
 		Params:  params{arraysParam},
 		Samples: samples{{[]any{reals(5, 1), reals(2)}}}, Define: defineBroadcastArrays,
 	})
@@ -96,7 +104,8 @@ func defineMoveAxis(d *def) {
 	n := d.In(0).NDim()
 	source, destination := d.Axes("source", n), d.Axes("destination", n)
 	if len(source) != len(destination) {
-		fault.Raise(fault.Value, "source and destination must name as many axes, got %v and %v", d.Attr("source"), d.Attr("destination"))
+		fault.Raise(fault.Value, "source and destination must name as many axes, got %v and %v",
+			d.Attr("source"), d.Attr("destination"))
 	}
 	axes := slices.DeleteFunc(sequence(n), func(axis int) bool { return slices.Contains(source, axis) })
 	for to := range n {
@@ -144,7 +153,8 @@ func defineBroadcastArrays(d *def) {
 	for i := range d.Operands() {
 		joint, ok := tensor.BroadcastShapes(shape, d.In(i).Shape)
 		if !ok {
-			fault.Raise(fault.Value, "%s has shape %v, which does not broadcast with the shape of those before it, %v", d.Label(i), d.In(i).Shape, shape)
+			fault.Raise(fault.Value, "%s has shape %v, which does not broadcast with the shape of those before it, %v",
+				d.Label(i), d.In(i).Shape, shape)
 		}
 		shape = joint
 	}

@@ -12,7 +12,10 @@ func init() {
 		Name: "load_balancing_loss", Go: "LoadBalancingLoss", Python: inFunctional,
 		Doc: "Returns a loss that is top_k if a router's experts get equally many tokens, and grows as a few get more. It takes a " +
 			"tensor of logits for each layer, with the experts on the last axis. Tokens at which attention_mask is 0 do not count.",
-		Params: params{param("router_logits", bridge.KindTensorList), param("top_k", bridge.KindInt).Or(2), tensorParam("attention_mask").Or(nil)},
+		Params: params{
+			param("router_logits", bridge.KindTensorList), param("top_k", bridge.KindInt).Or(2),
+			tensorParam("attention_mask").Or(nil),
+		},
 		Samples: samples{
 			{[]any{reals(5, 3), reals(2, 2, 3)}},
 			{[]any{reals(6, 2)}, 1, within(1, 2, 2, 3)},
@@ -33,11 +36,15 @@ func defineBalancingLoss(d *def) {
 		requireDims(d, i, 1)
 		shape := d.In(i).Shape
 		own := shape[:len(shape)-1].Size()
-		if tokens += own; shape[len(shape)-1] != count {
-			fault.Raise(fault.Value, "%s must have %d experts on its last axis, as the first has, got shape %v", d.Label(i), count, shape)
+		tokens += own
+		if shape[len(shape)-1] != count {
+			fault.Raise(fault.Value, "%s must have %d experts on its last axis, as the first has, got shape %v",
+				d.Label(i), count, shape)
 		}
 		if mask != nil && mask.Shape.Size() != own {
-			fault.Raise(fault.Value, "attention_mask must have an element for each of the %d tokens of %s, got shape %v", own, d.Label(i), mask.Shape)
+			fault.Raise(fault.Value,
+				"attention_mask must have an element for each of the %d tokens of %s, got shape %v",
+				own, d.Label(i), mask.Shape)
 		}
 	}
 	if k < 1 || k > count {
@@ -53,17 +60,20 @@ func defineBalancingLoss(d *def) {
 		}
 		add := func(sum, each *handle) *handle {
 			shape := each.Spec().Shape
-			if last := len(shape) - 1; counted != nil {
+			last := len(shape) - 1
+			if counted != nil {
 				each = c.Mul(each, op.Reshape(c, counted, shape.With(last, 1)))
 			}
-			if each = op.Sum(c, each, op.WithAxes(sequence(len(shape)-1))); sum == nil {
+			each = op.Sum(c, each, op.WithAxes(sequence(len(shape)-1)))
+			if sum == nil {
 				return each
 			}
 			return c.Add(sum, each)
 		}
 		for _, logits := range c.Inputs()[:layers] {
 			logits = asDType(c, logits, dtype)
-			chosen := op.Equal(c, withLastAxis(c, op.TopIndices(c, logits, k)), op.Arange(c, count, op.WithDType(tensor.Int64)))
+			chosen := op.Equal(c, withLastAxis(c, op.TopIndices(c, logits, k)),
+				op.Arange(c, count, op.WithDType(tensor.Int64)))
 			choices = add(choices, op.Sum(c, op.AsType(c, chosen, dtype), op.WithAxis(-2)))
 			chances = add(chances, op.Softmax(c, logits))
 		}

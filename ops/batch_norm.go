@@ -12,21 +12,26 @@ import (
 )
 
 func init() {
-	weight, bias, eps := tensorParam("weight").Or(nil), tensorParam("bias").Or(nil), param("eps", bridge.KindFloat).Or(1e-5)
+	weight := tensorParam("weight").Or(nil)
+	bias := tensorParam("bias").Or(nil)
+	eps := param("eps", bridge.KindFloat).Or(1e-5)
 	register(&record{
 		Name: "batch_norm", Go: "BatchNorm", Python: inFunctional, Define: defineBatchNorm,
 		Doc: "Returns input, (batch, channels, ...), with each channel normalised, times weight, plus bias. In training it uses the statistics " +
 			"of the whole batch, on all ranks, and updates the running ones in place. With no momentum, those become the mean of num_batches_tracked batches.",
 		Params: params{
 			inputParam, {Name: "running_mean", Nullable: true}, {Name: "running_var", Nullable: true}, weight, bias,
-			param("training", bridge.KindBool).Or(false), {Name: "momentum", Kind: bridge.KindFloat, Nullable: true, Optional: true, Default: bridge.Pack(0.1)},
+			param("training", bridge.KindBool).Or(false),
+			{Name: "momentum", Kind: bridge.KindFloat, Nullable: true, Optional: true, Default: bridge.Pack(0.1)},
 			eps, tensorParam("num_batches_tracked").Or(nil).Keyword(),
 		},
 		Effects: func(argument arguments) autograd.Effects {
 			tracks := !argument("running_mean").IsNone() || !argument("num_batches_tracked").IsNone()
 			return when(argument("training").Scalar.Bits() != 0 && tracks, autograd.WritesState)
 		},
-		Samples: samples{{reals(2, 2, 9), nil, nil, reals(2), reals(2), true}, {reals(5, 2), reals(2), within(0.5, 2, 2)}},
+		Samples: samples{
+			{reals(2, 2, 9), nil, nil, reals(2), reals(2), true}, {reals(5, 2), reals(2), within(0.5, 2, 2)},
+		},
 	})
 	register(&record{
 		Name: "group_norm", Go: "GroupNorm", Python: inFunctional, Define: defineGroupNorm,
@@ -42,8 +47,10 @@ func requireChannels(d *def, operands ...int) {
 	requireDims(d, 0, 2)
 	for _, i := range operands {
 		if in, x := d.In(i), d.In(0).Shape; in != nil {
-			if requireFloat(d, i); !in.Shape.Equal(x[1:2]) {
-				fault.Raise(fault.Value, "%s must have shape %v for input of shape %v, got %v", d.Label(i), x[1:2], x, in.Shape)
+			requireFloat(d, i)
+			if !in.Shape.Equal(x[1:2]) {
+				fault.Raise(fault.Value, "%s must have shape %v for input of shape %v, got %v",
+					d.Label(i), x[1:2], x, in.Shape)
 			}
 		}
 	}
@@ -67,7 +74,8 @@ func defineGroupNorm(d *def) {
 	requireChannels(d, 1, 2)
 	x, groups, eps := d.In(0), d.Int("num_groups"), d.Float("eps")
 	if groups < 1 || x.Shape[1]%groups != 0 {
-		fault.Raise(fault.Value, "num_groups must be positive and divide the channels of input, which has shape %v, got %d", x.Shape, groups)
+		fault.Raise(fault.Value,
+			"num_groups must be positive and divide the channels of input, which has shape %v, got %d", x.Shape, groups)
 	}
 	grouped := slices.Insert(x.Shape.With(1, x.Shape[1]/groups), 1, groups)
 	d.Expand(func(c *call) *handle {
@@ -109,7 +117,8 @@ func defineBatchNorm(d *def) {
 			mean, variance = c.Tensor(runningMean), c.Tensor(runningVariance)
 		}
 		if hasKernels && (n.ofBatch || c.NoGrad || !mean.RequiresGrad() && !variance.RequiresGrad()) {
-			result, mean, variance = n.byKernels(c, c.Tensor(0), mean, variance, c.Tensor(normWeight), c.Tensor(normBias))
+			result, mean, variance = n.byKernels(c, c.Tensor(0), mean, variance,
+				c.Tensor(normWeight), c.Tensor(normBias))
 		} else {
 			result, mean, variance = n.steps(c, c.Tensor(0), mean, variance, c.Tensor(normWeight), c.Tensor(normBias))
 		}
@@ -126,10 +135,12 @@ func (n batchNorm) steps(c *call, x, mean, variance, weight, bias *handle) (resu
 	average := func(t *handle) *handle {
 		return settled(c, c.Div(op.Sum(c, t, op.WithAxes(slices.Delete(sequence(ndim), 1, 2))), max(n.count, 1)))
 	}
-	if x = widened(c, settled(c, x)); mean == nil {
+	x = widened(c, settled(c, x))
+	if mean == nil {
 		mean = average(x)
 	}
-	if x = c.Sub(x, byChannel(c, widened(c, mean), ndim)); variance == nil {
+	x = c.Sub(x, byChannel(c, widened(c, mean), ndim))
+	if variance == nil {
 		variance = average(op.Square(c, x))
 	}
 	x = c.Mul(x, byChannel(c, op.Rsqrt(c, c.Add(widened(c, variance), n.eps)), ndim))
@@ -143,7 +154,8 @@ func (n batchNorm) track(c *call, mean, variance *handle, momentum bridge.Arg) {
 	next := map[int]*handle{}
 	var share any = momentum.Scalar
 	if count := c.Tensor(batchesTracked); count != nil {
-		if next[batchesTracked] = c.Add(count, 1); momentum.IsNone() {
+		next[batchesTracked] = c.Add(count, 1)
+		if momentum.IsNone() {
 			share = c.Div(1, op.AsType(c, next[batchesTracked], mean.Spec().DType))
 		}
 	}

@@ -20,11 +20,13 @@ var (
 	// normalizeChannels is (x - mean) / sqrt(variance + eps) * weight + bias. Its statistics get no gradient, but with
 	// of_batch set, that of x allows for them.
 	normalizeChannels = step("normalize_channels", xParam, tensorParam("mean"), tensorParam("variance"),
-		tensorParam("weight").Or(nil), tensorParam("bias").Or(nil), param("eps", bridge.KindFloat), param("of_batch", bridge.KindBool))
+		tensorParam("weight").Or(nil), tensorParam("bias").Or(nil),
+		param("eps", bridge.KindFloat), param("of_batch", bridge.KindBool))
 	// channelGradSums stacks the sums of grad, and of grad * (x - mean).
 	channelGradSums = step("channel_grad_sums", tensorParam("grad"), xParam, tensorParam("mean"))
 	// channelGrad is (grad - plain - (x - mean) * along) * scale.
-	channelGrad = step("channel_grad", tensorParam("grad"), xParam, tensorParam("mean"), tensorParam("plain"), tensorParam("along"), tensorParam("scale"))
+	channelGrad = step("channel_grad", tensorParam("grad"), xParam, tensorParam("mean"),
+		tensorParam("plain"), tensorParam("along"), tensorParam("scale"))
 )
 
 func init() {
@@ -44,7 +46,8 @@ func pairOf(c *call, stacked *handle) (first, second *handle) {
 }
 
 func (n batchNorm) byKernels(c *call, x, mean, variance, weight, bias *handle) (result, means, variances *handle) {
-	if x = settled(c, x); n.ofBatch {
+	x = settled(c, x)
+	if n.ofBatch {
 		mean, variance = pairOf(c, c.Div(settled(c, runFused(c, channelMoments, x)[0]), max(n.count, 1)))
 		variance = op.Maximum(c, c.Sub(variance, op.Square(c, mean)), 0)
 	}
@@ -52,14 +55,16 @@ func (n batchNorm) byKernels(c *call, x, mean, variance, weight, bias *handle) (
 	return runFused(c, normalizeChannels, x, mean, variance, weight, bias, n.eps, n.ofBatch)[0], mean, variance
 }
 
-// describeChannels states a step whose first operands are like the input. Its result is too, or else is a pair of sums in a dtype.
+// describeChannels states a step whose first operands are like the input.
+// Its result is too, or else is a pair of sums in a dtype.
 func describeChannels(d *def, inputs int, sums tensor.DType) {
 	x := d.In(0)
 	labels := slices.Repeat([][]int{{1}}, d.Operands())
 	for i := range inputs {
 		labels[i] = sequence(x.NDim())
 	}
-	if flopsPerElement(d, 0, 3); sums == 0 {
+	flopsPerElement(d, 0, 3)
+	if sums == 0 {
 		d.Out(x.DType, x.Shape)
 		d.Labels(labels, labels[0])
 		return
@@ -128,7 +133,9 @@ func defineNormalizeChannels(d *def) {
 		rows.Affine(scale, floatsOf[float32](l, l.In[2]), 0, 1, float32(n.eps))
 		vector.Sqrt(scale, scale)
 		vector.Divide(scale, weight, scale)
-		eachPlane(l, func(i, start, stop int) { rows.Affine(out[start:stop], x[start:stop], mean[i], scale[i], bias[i]) })
+		eachPlane(l, func(i, start, stop int) {
+			rows.Affine(out[start:stop], x[start:stop], mean[i], scale[i], bias[i])
+		})
 		l.Out[0] = l.Cast(result, l.In[0].DType())
 	})
 	form.SetOne(d, func(l form.Local) *node {
@@ -162,7 +169,8 @@ func (n batchNorm) grads(c *call) []*handle {
 	}
 	grad := placedLike(c, c.Grad, x)
 	plain, along := pairOf(c, runFused(c, channelGradSums, grad, x, mean)[0])
-	if grads[3], grads[4] = c.Mul(along, inverse), plain; !c.Needs(0) {
+	grads[3], grads[4] = c.Mul(along, inverse), plain
+	if !c.Needs(0) {
 		return grads
 	}
 	if !n.ofBatch {
@@ -209,6 +217,7 @@ func defineChannelGrad(d *def) {
 	})
 	form.SetOne(d, func(l form.Local) *node {
 		centered := planes(l, 1).Sub(perChannel(l, 2))
-		return planes(l, 0).Sub(perChannel(l, 3)).Sub(centered.Mul(perChannel(l, 4))).Mul(perChannel(l, 5)).Reshape(l.In[0].Shape()...)
+		return planes(l, 0).Sub(perChannel(l, 3)).Sub(centered.Mul(perChannel(l, 4))).
+			Mul(perChannel(l, 5)).Reshape(l.In[0].Shape()...)
 	})
 }

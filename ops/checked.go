@@ -49,7 +49,8 @@ func checked(c *call, x, holds *handle, message string) *handle {
 
 // asIDs casts integers to int64, so that none that is too large looks like a negative one.
 func asIDs(c *call, t *handle) *handle {
-	if t = settled(c, t); t.Spec().DType == tensor.Uint64 {
+	t = settled(c, t)
+	if t.Spec().DType == tensor.Uint64 {
 		t = op.Minimum(c, t, math.MaxInt64)
 	}
 	return asDType(c, t, tensor.Int64)
@@ -57,5 +58,6 @@ func asIDs(c *call, t *handle) *handle {
 
 // idsBelow returns ids, which must be below a count that the message shows, and not negative.
 func idsBelow(c *call, ids *handle, count int, message string) *handle {
-	return checked(c, ids, op.LogicalAnd(c, op.GreaterEqual(c, ids, 0), op.Less(c, ids, count)), fmt.Sprintf(message, count))
+	return checked(c, ids, op.LogicalAnd(c, op.GreaterEqual(c, ids, 0), op.Less(c, ids, count)),
+		fmt.Sprintf(message, count))
 }

@@ -36,8 +36,10 @@ func init() {
 	})
 	elementwise{
 		name: "clip_between", doc: "Is clip with both bounds.", hidden: true,
-		form:  func(in ...*node) *node { return prim.Map(prim.Minimum, prim.Map(prim.Maximum, in[0], in[1]), in[2]) },
-		loops: loops{kernel.Ternary(clipFloat32), clipLoop[float64](), clipLoop[int64](), clipLoop[uint64](), clipLoop[uint8]()},
+		form: func(in ...*node) *node { return prim.Map(prim.Minimum, prim.Map(prim.Maximum, in[0], in[1]), in[2]) },
+		loops: loops{
+			kernel.Ternary(clipFloat32), clipLoop[float64](), clipLoop[int64](), clipLoop[uint64](), clipLoop[uint8](),
+		},
 		grads: []formula{
 			clipGrad(func(c *call, below, above *handle) *handle {
 				return op.LogicalNot(c, op.LogicalOr(c, below, above))
@@ -48,7 +50,8 @@ func init() {
 	}.register(params{xParam, low, high}, samples{{reals(5, 2), reals(2), reals(5, 1)}})
 }
 
-// clipGrad passes the gradient where chosen says, given where x is raised to min and where the result is lowered to max.
+// clipGrad passes the gradient where chosen says, given where x is raised to min and where the
+// result is lowered to max.
 func clipGrad(chosen func(c *call, below, above *handle) *handle) formula {
 	return formula{usesIn(0) | usesIn(1) | usesIn(2), func(c *call) *handle {
 		below, above := op.Less(c, c.In(0), c.In(1)), op.Greater(c, op.Maximum(c, c.In(0), c.In(1)), c.In(2))

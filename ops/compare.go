@@ -77,7 +77,10 @@ func promotionIsExact(d *def) bool {
 func comparison(name, symbol string, o outcomes) {
 	promoted := elementwise{
 		predicate: true, form: o.form,
-		loops: loops{compareLoop[float32](o), compareLoop[float64](o), compareLoop[int64](o), compareLoop[uint64](o), compareLoop[uint8](o)},
+		loops: loops{
+			compareLoop[float32](o), compareLoop[float64](o), compareLoop[int64](o),
+			compareLoop[uint64](o), compareLoop[uint8](o),
+		},
 	}
 	const i, u, f = tensor.Int64, tensor.Uint64, tensor.Float64
 	exact := map[[3]tensor.DType]kernel.Loop{
@@ -87,8 +90,10 @@ func comparison(name, symbol string, o outcomes) {
 	}
 	register(&record{
 		Name: name, Go: goName(name), Python: inMain, Doc: "Returns x1 " + symbol + " x2.",
-		Params:  params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)},
-		Samples: samples{{reals(5, 2), reals(5, 2)}, {indices(3, 2, 1, 7), indices(3, 5, 1)}, {reals(7), 1}, {1.5, indices(3, 7)}},
+		Params: params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)},
+		Samples: samples{
+			{reals(5, 2), reals(5, 2)}, {indices(3, 2, 1, 7), indices(3, 5, 1)}, {reals(7), 1}, {1.5, indices(3, 7)},
+		},
 		Define: func(d *def) {
 			if promotionIsExact(d) {
 				promoted.define(d)
@@ -122,7 +127,9 @@ func init() {
 
 	register(&record{
 		Name: "where", Go: "Where", Python: inMain, Doc: "Returns x1 where the condition holds, and x2 elsewhere.",
-		Params:  params{param("condition", bridge.KindOperand), param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)},
+		Params: params{
+			param("condition", bridge.KindOperand), param("x1", bridge.KindOperand), param("x2", bridge.KindOperand),
+		},
 		Samples: samples{{flags(5, 2), reals(5, 1), reals(2)}, {flags(7), reals(7), 0.5}},
 		Define: func(d *def) {
 			requireDType(d, 0, func(dtype tensor.DType) bool { return dtype == tensor.Bool }, "the bool")

@@ -24,23 +24,30 @@ var (
 func init() {
 	operands := params{inputParam, tensorParam("weight"), tensorParam("bias").Or(nil), strideParam}
 	plain := slices.Concat(operands, params{param("padding", bridge.KindPadding).Or(0), dilationParam, groupsParam})
-	turned := slices.Concat(operands, params{paddingParam, param("output_padding", bridge.KindInts).Or(0), groupsParam, dilationParam})
+	turned := slices.Concat(operands, params{
+		paddingParam, param("output_padding", bridge.KindInts).Or(0), groupsParam, dilationParam,
+	})
 	const cuts = " The batch, the channels and space may be sharded; of space, only the edges move."
 	for dims, examples := range map[int][2]samples{
 		1: {
 			{{reals(2, 2, 7), reals(3, 2, 3), reals(3), 2, 1}, {reals(2, 5), reals(4, 1, 2), nil, 1, "same", 2, 2}},
 			{{reals(2, 2, 5), reals(2, 1, 3), reals(2), 2, 1, 1, 2}},
 		},
-		2: {{{reals(1, 2, 5, 3), reals(1, 2, 2, 2), nil, []int{1, 2}, 1}}, {{reals(1, 1, 2, 3), reals(1, 2, 2, 2), nil, []int{3, 1}}}},
+		2: {
+			{{reals(1, 2, 5, 3), reals(1, 2, 2, 2), nil, []int{1, 2}, 1}},
+			{{reals(1, 1, 2, 3), reals(1, 2, 2, 2), nil, []int{3, 1}}},
+		},
 	} {
 		register(&record{
-			Name: fmt.Sprintf("conv%dd", dims), Go: fmt.Sprintf("Conv%dD", dims), Python: inFunctional, Params: plain, Samples: examples[0],
+			Name: fmt.Sprintf("conv%dd", dims), Go: fmt.Sprintf("Conv%dD", dims),
+			Python: inFunctional, Params: plain, Samples: examples[0],
 			Doc: "Returns the cross-correlation of input, (batch, channels, space), with weight, (out, channels / groups, window), plus bias. " +
 				`The padding may be "same" or "valid".` + cuts,
 			Define: func(d *def) { defineConvolution(d, dims, false) },
 		})
 		register(&record{
-			Name: fmt.Sprintf("conv_transpose%dd", dims), Go: fmt.Sprintf("ConvTranspose%dD", dims), Python: inFunctional,
+			Name: fmt.Sprintf("conv_transpose%dd", dims),
+			Go:   fmt.Sprintf("ConvTranspose%dD", dims), Python: inFunctional,
 			Params: turned, Samples: examples[1],
 			Doc:    "Returns the transpose of a convolution applied to input, for a weight of shape (channels, out / groups, window), plus bias." + cuts,
 			Define: func(d *def) { defineConvolution(d, dims, true) },
@@ -52,7 +59,8 @@ func init() {
 func perAxis(d *def, name string, dims, least int) []int {
 	given := d.Attr(name).Ints()
 	if len(given) != 1 && len(given) != dims || slices.Min(given) < least || slices.Max(given) > mostStep {
-		fault.Raise(fault.Value, "%s must be one integer or %d, from %d to 2**30, got %v", name, dims, least, d.Attr(name))
+		fault.Raise(fault.Value, "%s must be one integer or %d, from %d to 2**30, got %v",
+			name, dims, least, d.Attr(name))
 	}
 	return slices.Repeat(given, dims/len(given))
 }
@@ -62,7 +70,8 @@ func requireImages(d *def, dims int) tensor.Shape {
 	requireFloat(d, 0)
 	shape := d.In(0).Shape
 	if len(shape) != dims+1 && len(shape) != dims+2 || slices.Contains(shape[len(shape)-dims:], 0) {
-		fault.Raise(fault.Value, "input must have shape (batch, channels, %s), with or without the batch, and some space, got %v",
+		fault.Raise(fault.Value,
+			"input must have shape (batch, channels, %s), with or without the batch, and some space, got %v",
 			[]string{1: "length", 2: "height, width"}[dims], shape)
 	}
 	return shape[len(shape)-dims:]
@@ -76,25 +85,34 @@ func convolutionOf(d *def, dims int, turned bool) convolution {
 		fault.Raise(fault.Value, "weight must have %d dimensions, none of them empty, got shape %v", dims+2, weight)
 	}
 	if groups < 1 || weight[0]%groups != 0 {
-		fault.Raise(fault.Value, "groups must be positive and divide the first length of weight, which has shape %v, got %d", weight, groups)
+		fault.Raise(fault.Value,
+			"groups must be positive and divide the first length of weight, which has shape %v, got %d", weight, groups)
 	}
-	g := convolution{conv.Shape{Batch: x[:len(x)-dims-1].Size(), Groups: groups, Inputs: weight[1], Outputs: weight[0] / groups}}
+	g := convolution{
+		conv.Shape{Batch: x[:len(x)-dims-1].Size(), Groups: groups, Inputs: weight[1], Outputs: weight[0] / groups},
+	}
 	in, out := groups*weight[1], weight[0]
 	if turned {
 		in, out = out, in
 	}
 	if x[len(x)-dims-1] != in {
-		fault.Raise(fault.Value, "input must have %d channels for weight of shape %v in %d groups, got shape %v", in, weight, groups, x)
+		fault.Raise(fault.Value, "input must have %d channels for weight of shape %v in %d groups, got shape %v",
+			in, weight, groups, x)
 	}
 	if bias := d.In(2); bias != nil {
-		if requireFloat(d, 2); !bias.Shape.Equal(tensor.Shape{out}) {
-			fault.Raise(fault.Value, "bias must have shape (%d,) for weight of shape %v, got %v", out, weight, bias.Shape)
+		requireFloat(d, 2)
+		if !bias.Shape.Equal(tensor.Shape{out}) {
+			fault.Raise(fault.Value, "bias must have shape (%d,) for weight of shape %v, got %v",
+				out, weight, bias.Shape)
 		}
 	}
 	axes := []conv.Axis{{In: 1, Out: 1, Size: 1, Stride: 1, Dilation: 1}}
 	for i, n := range space {
-		a := conv.Axis{Size: weight[2+i], Stride: perAxis(d, "stride", dims, 1)[i], Dilation: perAxis(d, "dilation", dims, 1)[i]}
-		if axes = append(axes, a); turned {
+		a := conv.Axis{
+			Size: weight[2+i], Stride: perAxis(d, "stride", dims, 1)[i], Dilation: perAxis(d, "dilation", dims, 1)[i],
+		}
+		axes = append(axes, a)
+		if turned {
 			axes[i+1] = spreadOver(d, a, n, perAxis(d, "padding", dims, 0)[i], perAxis(d, "output_padding", dims, 0)[i])
 		} else {
 			axes[i+1] = slidOver(d, a, n, paddingOf(d, a, dims, i))
@@ -120,7 +138,8 @@ func paddingOf(d *def, a conv.Axis, dims, axis int) int {
 
 func slidOver(d *def, a conv.Axis, length, padding int) conv.Axis {
 	if length+padding < a.Extent() {
-		fault.Raise(fault.Value, "the window spans %d, but input, of shape %v, has only %d there with its padding", a.Extent(), d.In(0).Shape, length+padding)
+		fault.Raise(fault.Value, "the window spans %d, but input, of shape %v, has only %d there with its padding",
+			a.Extent(), d.In(0).Shape, length+padding)
 	}
 	a.In, a.Before, a.Out = length, padding/2, (length+padding-a.Extent())/a.Stride+1
 	return a
@@ -128,13 +147,17 @@ func slidOver(d *def, a conv.Axis, length, padding int) conv.Axis {
 
 func spreadOver(d *def, a conv.Axis, length, padding, more int) conv.Axis {
 	if more >= max(a.Stride, a.Dilation) {
-		fault.Raise(fault.Value, "output_padding must be less than the stride or the dilation, got %v", d.Attr("output_padding"))
+		fault.Raise(fault.Value, "output_padding must be less than the stride or the dilation, got %v",
+			d.Attr("output_padding"))
 	}
 	if float64(length)*float64(a.Stride) > tensor.MaxElements {
-		fault.Raise(fault.Value, "stride %v makes the result too long for input of shape %v", d.Attr("stride"), d.In(0).Shape)
+		fault.Raise(fault.Value, "stride %v makes the result too long for input of shape %v",
+			d.Attr("stride"), d.In(0).Shape)
 	}
-	if a.In, a.Before, a.Out = (length-1)*a.Stride+a.Extent()-2*padding+more, padding, length; a.In < 1 {
-		fault.Raise(fault.Value, "padding %v leaves nothing of the result, for input of shape %v", d.Attr("padding"), d.In(0).Shape)
+	a.In, a.Before, a.Out = (length-1)*a.Stride+a.Extent()-2*padding+more, padding, length
+	if a.In < 1 {
+		fault.Raise(fault.Value, "padding %v leaves nothing of the result, for input of shape %v",
+			d.Attr("padding"), d.In(0).Shape)
 	}
 	return a
 }

@@ -26,7 +26,8 @@ func init() {
 		labels := g.labels()
 		if g.Groups == 1 {
 			// Nothing can be finished while a sum over the channels is pending.
-			labels[ofImages], labels[ofFilters] = labelsExcept(4, 1), slices.Replace(labels[ofFilters], 1, 2, labelsExcept(1, 0)...)
+			labels[ofImages] = labelsExcept(4, 1)
+			labels[ofFilters] = slices.Replace(labels[ofFilters], 1, 2, labelsExcept(1, 0)...)
 		}
 		g.describe(d, labels, [][]int{{1}, {1}, {1}, {1}, sequence(4)}, ofImages, ofFilters, ofOutputs)
 		onMesh(d, exchangeHalos(1, theResult, g.reads()...))
@@ -34,12 +35,15 @@ func init() {
 			images, s := g.imagesFor(l, l.OutBox(0))
 			out, rows, channels := tensor.Data[float32](l.NewOut(0)), kernel.Rows[float32](), s.Groups*s.Outputs
 			bias, shift := floatsOr[float32](l, l.In[biasAt], channels, 0), floatsOf[float32](l, l.In[shiftAt])
-			scale, offset, residual := floatsOf[float32](l, l.In[scaleAt]), floatsOf[float32](l, l.In[offsetAt]), []float32(nil)
+			scale := floatsOf[float32](l, l.In[scaleAt])
+			offset := floatsOf[float32](l, l.In[offsetAt])
+			var residual []float32
 			if l.In[residualAt].Valid() {
 				residual = floatsOf[float32](l, l.In[residualAt])
 			}
 			finish := func(piece []float32, channel, at int) {
-				if rows.Affine(piece, piece, shift[channel]-bias[channel], scale[channel], offset[channel]); residual != nil {
+				rows.Affine(piece, piece, shift[channel]-bias[channel], scale[channel], offset[channel])
+				if residual != nil {
 					rows.Add(piece, piece, residual[at:][:len(piece)])
 				}
 				if rectifies {

@@ -25,7 +25,9 @@ var (
 )
 
 func init() {
-	convolve.Define, convolveBack.Define, convolveFilters.Define = defineConvolve, defineConvolveBack, defineConvolveFilters
+	convolve.Define = defineConvolve
+	convolveBack.Define = defineConvolveBack
+	convolveFilters.Define = defineConvolveFilters
 }
 
 func (g *convolution) fields() []*int {
@@ -80,7 +82,8 @@ func (g convolution) describe(d *def, labels [3][]int, others [][]int, roles ...
 	d.Labels(in, labels[roles[2]])
 	costsProduct(d, g.shapes()[ofOutputs].Size(), g.shapes()[ofFilters][1:].Size())
 	if g.Groups > 1 {
-		onMesh(d, g.keepGroupsWhole(slices.Index(roles, ofImages), slices.Index(roles, ofFilters), slices.Index(roles, ofOutputs)))
+		onMesh(d, g.keepGroupsWhole(slices.Index(roles, ofImages),
+			slices.Index(roles, ofFilters), slices.Index(roles, ofOutputs)))
 	}
 }
 
@@ -90,7 +93,8 @@ func (g convolution) readers() []halo { return []halo{{2, g.Rows.Readers}, {3, g
 // part returns a rank's convolution, given the shapes of its images and outputs, and where their space starts.
 func (g convolution) part(images, outputs tensor.Shape, imagesAt, outputsAt []int) *conv.Shape {
 	s := g.Shape
-	if s.Batch = images[0]; g.Groups > 1 {
+	s.Batch = images[0]
+	if g.Groups > 1 {
 		s.Groups = images[1] / g.Inputs
 	} else {
 		s.Inputs, s.Outputs = images[1], outputs[1]
@@ -111,9 +115,12 @@ func (g convolution) outputsFor(l *local, images dist.Box) (tensor.Dense, *conv.
 	return outputs, g.part(images.Shape(), outputs.Shape(), images.Corner[2:], at)
 }
 
-// inSlabs runs a kernel on a few images at a time if their elements must be converted or gathered, which bounds the copies.
+// inSlabs runs a kernel on a few images at a time if their elements must be converted or gathered,
+// which bounds the copies.
 // It writes the last of the tensors if told to.
-func inSlabs[T kernel.Float](l *local, s *conv.Shape, writes bool, a, b tensor.Dense, run func(s *conv.Shape, a, b []T)) {
+func inSlabs[T kernel.Float](
+	l *local, s *conv.Shape, writes bool, a, b tensor.Dense, run func(s *conv.Shape, a, b []T),
+) {
 	const slabElements = 1 << 21
 	dtype, size := tensor.DTypeOf[T](), s.Batch
 	if a.DType() != dtype || b.DType() != dtype || !a.IsContiguous() || !b.IsContiguous() {
@@ -131,7 +138,8 @@ func inSlabs[T kernel.Float](l *local, s *conv.Shape, writes bool, a, b tensor.D
 		} else if to.DType() != dtype {
 			wide = own.New(dtype, to.Shape())
 		}
-		run(&slab, tensor.Data[T](own.Contiguous(own.Cast(a.Slice(0, first, slab.Batch, 1), dtype))), tensor.Data[T](wide))
+		run(&slab, tensor.Data[T](own.Contiguous(own.Cast(a.Slice(0, first, slab.Batch, 1), dtype))),
+			tensor.Data[T](wide))
 		if writes && to.DType() != dtype {
 			own.Copy(to, wide)
 		}
@@ -141,7 +149,8 @@ func inSlabs[T kernel.Float](l *local, s *conv.Shape, writes bool, a, b tensor.D
 
 // unlessEmpty gives zeros if a rank has nothing to multiply, and otherwise runs a kernel.
 func unlessEmpty(l *local, s *conv.Shape, run func(out tensor.Dense)) {
-	if box := l.OutBox(0); s.IsEmpty() {
+	box := l.OutBox(0)
+	if s.IsEmpty() {
 		l.Out[0] = l.Zeros(box.DType(), box.Shape())
 	} else {
 		run(l.NewOut(0))
@@ -161,7 +170,9 @@ func forwardKernel[T kernel.Float](l *local, g convolution) {
 	images, s := g.imagesFor(l, l.OutBox(0))
 	unlessEmpty(l, s, func(out tensor.Dense) {
 		filters := floatsOf[T](l, l.In[1])
-		inSlabs(l, s, true, images, out, func(s *conv.Shape, images, out []T) { conv.Forward(l.Stream, s, out, images, filters, nil) })
+		inSlabs(l, s, true, images, out, func(s *conv.Shape, images, out []T) {
+			conv.Forward(l.Stream, s, out, images, filters, nil)
+		})
 	})
 }
 
@@ -170,12 +181,14 @@ func defineConvolve(d *def) {
 	unpack(d, "sweep", g.fields())
 	g.describe(d, g.labels(), nil, ofImages, ofFilters, ofOutputs)
 	onMesh(d, exchangeHalos(1, theResult, g.reads()...))
-	d.Kernel(byPrecision(d.In(0).DType, func(l *local) { forwardKernel[float32](l, g) }, func(l *local) { forwardKernel[float64](l, g) }))
+	d.Kernel(byPrecision(d.In(0).DType,
+		func(l *local) { forwardKernel[float32](l, g) }, func(l *local) { forwardKernel[float64](l, g) }))
 	form.SetOne(d, func(l form.Local) *node {
 		images, s := g.imagesFor(l.Local, l.OutBox(0))
-		return convolved(l, s, func() *node { return tensors.Node(l.Stream, images) }, func() *node { return l.Node(1) }, func(a conv.Axis) prim.Sweep {
-			return prim.Sweep{Results: a.Out, Stride: a.Stride, Before: a.Before, Spread: 1, Dilation: a.Dilation}
-		})
+		return convolved(l, s, func() *node { return tensors.Node(l.Stream, images) },
+			func() *node { return l.Node(1) }, func(a conv.Axis) prim.Sweep {
+				return prim.Sweep{Results: a.Out, Stride: a.Stride, Before: a.Before, Spread: 1, Dilation: a.Dilation}
+			})
 	})
 	d.Grad(0, usesIn(1), func(c *call) *handle { return g.run(c, convolveBack, c.Grad, c.Tensor(1)) })
 	d.Grad(1, usesIn(0), func(c *call) *handle { return g.run(c, convolveFilters, c.Tensor(0), c.Grad) })
@@ -185,7 +198,9 @@ func backKernel[T kernel.Float](l *local, g convolution) {
 	outputs, s := g.outputsFor(l, l.OutBox(0))
 	unlessEmpty(l, s, func(out tensor.Dense) {
 		filters := floatsOf[T](l, l.In[1])
-		inSlabs(l, s, true, outputs, out, func(s *conv.Shape, outputs, out []T) { conv.Backward(l.Stream, s, out, outputs, filters) })
+		inSlabs(l, s, true, outputs, out, func(s *conv.Shape, outputs, out []T) {
+			conv.Backward(l.Stream, s, out, outputs, filters)
+		})
 	})
 }
 
@@ -194,16 +209,21 @@ func defineConvolveBack(d *def) {
 	unpack(d, "sweep", g.fields())
 	g.describe(d, g.labels(), nil, ofOutputs, ofFilters, ofImages)
 	onMesh(d, exchangeHalos(1, theResult, g.readers()...))
-	d.Kernel(byPrecision(d.In(0).DType, func(l *local) { backKernel[float32](l, g) }, func(l *local) { backKernel[float64](l, g) }))
+	d.Kernel(byPrecision(d.In(0).DType,
+		func(l *local) { backKernel[float32](l, g) }, func(l *local) { backKernel[float64](l, g) }))
 	form.SetOne(d, func(l form.Local) *node {
 		outputs, s := g.outputsFor(l.Local, l.OutBox(0))
 		turned := func() *node {
 			grouped := l.Node(1).Flip([]int{2, 3}).Reshape(s.Groups, s.Outputs, s.Inputs, s.Rows.Size, s.Columns.Size)
-			return grouped.Permute([]int{0, 2, 1, 3, 4}).Reshape(s.Groups*s.Inputs, s.Outputs, s.Rows.Size, s.Columns.Size)
+			return grouped.Permute([]int{0, 2, 1, 3, 4}).
+				Reshape(s.Groups*s.Inputs, s.Outputs, s.Rows.Size, s.Columns.Size)
 		}
-		return convolved(l, s, func() *node { return tensors.Node(l.Stream, outputs) }, turned, func(a conv.Axis) prim.Sweep {
-			return prim.Sweep{Results: a.In, Stride: 1, Before: a.Extent() - 1 - a.Before, Spread: a.Stride, Dilation: a.Dilation}
-		})
+		return convolved(l, s,
+			func() *node { return tensors.Node(l.Stream, outputs) }, turned, func(a conv.Axis) prim.Sweep {
+				return prim.Sweep{
+					Results: a.In, Stride: 1, Before: a.Extent() - 1 - a.Before, Spread: a.Stride, Dilation: a.Dilation,
+				}
+			})
 	})
 	d.Grad(0, usesIn(1), func(c *call) *handle { return g.run(c, convolve, c.Grad, c.Tensor(1)) })
 	d.Grad(1, usesIn(0), func(c *call) *handle { return g.run(c, convolveFilters, c.Grad, c.Tensor(0)) })
@@ -225,7 +245,8 @@ func defineConvolveFilters(d *def) {
 	unpack(d, "sweep", g.fields())
 	g.describe(d, g.labels(), nil, ofImages, ofOutputs, ofFilters)
 	onMesh(d, exchangeHalos(1, 1, g.reads()...))
-	d.Kernel(byPrecision(d.In(0).DType, func(l *local) { filtersKernel[float32](l, g) }, func(l *local) { filtersKernel[float64](l, g) }))
+	d.Kernel(byPrecision(d.In(0).DType,
+		func(l *local) { filtersKernel[float32](l, g) }, func(l *local) { filtersKernel[float64](l, g) }))
 	form.SetOne(d, func(l form.Local) *node {
 		// The batch and a group's channels change places.
 		images, s := g.imagesFor(l.Local, l.InBox(1))

@@ -12,8 +12,9 @@ import (
 func init() {
 	register(&record{
 		Name: "astype", Go: "AsType", Python: mainAndMethod, Handwritten: "x, dtype, *, copy=True, device=None",
-		Doc:    "Returns x with another dtype. Floats become integers by truncation. They stop at the ends of the range, and NaN gives 0.",
-		Params: params{xParam, param("dtype", bridge.KindDType)}, Samples: samples{{reals(5, 2), tensor.Float64}, {reals(7), tensor.Int32}},
+		Doc:     "Returns x with another dtype. Floats become integers by truncation. They stop at the ends of the range, and NaN gives 0.",
+		Params:  params{xParam, param("dtype", bridge.KindDType)},
+		Samples: samples{{reals(5, 2), tensor.Float64}, {reals(7), tensor.Int32}},
 		Define: func(d *def) {
 			dtype := d.DType("dtype", 0)
 			autograd.DefineCast(d, dtype)
@@ -31,7 +32,8 @@ func init() {
 		},
 	})
 	register(&record{
-		Name: "detach", Go: "Detach", Python: asMethod, View: true, Doc: "Returns the value of x, cut off from the graph.",
+		Name: "detach", Go: "Detach", Python: asMethod, View: true,
+		Doc:    "Returns the value of x, cut off from the graph.",
 		Params: params{xParam}, Samples: samples{{reals(5, 2)}},
 		Define: func(d *def) {
 			handBack(d)
@@ -41,8 +43,9 @@ func init() {
 	})
 	register(&record{
 		Name: "copy_", Doc: "Returns src with the shape, dtype and layout of x.",
-		Params: params{xParam, param("src", bridge.KindOperand)}, Samples: samples{{reals(5, 2), reals(2)}, {reals(7), 0.5}},
-		Define: defineOverwrite,
+		Params:  params{xParam, param("src", bridge.KindOperand)},
+		Samples: samples{{reals(5, 2), reals(2)}, {reals(7), 0.5}},
+		Define:  defineOverwrite,
 	})
 }
 
@@ -53,7 +56,8 @@ func handBack(d *def) { d.Move(d.In(0)) }
 func defineCopy(d *def) {
 	d.Linear(0)
 	form.Portable(d, func(l *local) {
-		if l.Out[0] = l.In[0]; l.In[0].IsBorrowed() {
+		l.Out[0] = l.In[0]
+		if l.In[0].IsBorrowed() {
 			l.Out[0] = l.Clone(l.In[0])
 		}
 	})

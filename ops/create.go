@@ -37,7 +37,8 @@ func forEachRun(l *local, global tensor.Shape, visit func(localIndex, globalInde
 	box := l.OutBox(0)
 	shape, run := box.Shape(), 1
 	for axis := len(shape) - 1; axis >= 0; axis-- {
-		if run *= shape[axis]; shape[axis] != global[axis] {
+		run *= shape[axis]
+		if shape[axis] != global[axis] {
 			break
 		}
 	}
@@ -56,7 +57,9 @@ func forEachRun(l *local, global tensor.Shape, visit func(localIndex, globalInde
 }
 
 // fillByIndex writes out from values of type T that depend on each element's global index.
-func fillByIndex[T int64 | uint64 | float64](l *local, out tensor.Dense, global tensor.Shape, values func(run []T, globalIndex int)) {
+func fillByIndex[T int64 | uint64 | float64](
+	l *local, out tensor.Dense, global tensor.Shape, values func(run []T, globalIndex int),
+) {
 	flat := l.Reshape(out, tensor.Shape{out.Size()})
 	forEachRun(l, global, func(localIndex, globalIndex, n int) {
 		s := l.Fork()
@@ -70,8 +73,9 @@ func fillByIndex[T int64 | uint64 | float64](l *local, out tensor.Dense, global 
 func init() {
 	register(&record{
 		Name: "full_like", Go: "FullLike", Python: inMain, Creates: true,
-		Doc:    "Returns a tensor with the shape and layout of x, filled with one value.",
-		Params: params{xParam, param("fill_value", bridge.KindOperand), dtypeParam}, Samples: samples{{reals(5, 2), 1.5}, {reals(5, 2), reals()}},
+		Doc:     "Returns a tensor with the shape and layout of x, filled with one value.",
+		Params:  params{xParam, param("fill_value", bridge.KindOperand), dtypeParam},
+		Samples: samples{{reals(5, 2), 1.5}, {reals(5, 2), reals()}},
 		Define: func(d *def) {
 			dtype := d.DType("dtype", d.In(0).DType)
 			if d.In(1).NDim() > 0 {
@@ -85,7 +89,8 @@ func init() {
 	})
 	register(&record{
 		Name: "full", Go: "Full", Python: inMain, Creates: true, Doc: "Returns a tensor filled with one value.",
-		Params: params{shapeParam, param("fill_value", bridge.KindOperand), dtypeParam}, Samples: samples{{[]int{5, 2}, 1.5}},
+		Params:  params{shapeParam, param("fill_value", bridge.KindOperand), dtypeParam},
+		Samples: samples{{[]int{5, 2}, 1.5}},
 		Define: func(d *def) {
 			shape, dtype := d.Shape("shape"), d.DType("dtype", d.In(0).DType)
 			d.Expand(func(c *call) *handle { return op.FullLike(c, template(c, dtype, shape), c.In(0)) })
@@ -98,7 +103,8 @@ func init() {
 		Name: "arange", Go: "Arange", Python: inMain, Creates: true,
 		Doc: "Returns evenly spaced values from start up to stop, or from 0 up to start if there is no stop.",
 		Params: params{
-			param("start", bridge.KindFloat), param("stop", bridge.KindFloat).Or(nil), param("step", bridge.KindFloat).Or(1), dtypeParam,
+			param("start", bridge.KindFloat), param("stop", bridge.KindFloat).Or(nil),
+			param("step", bridge.KindFloat).Or(1), dtypeParam,
 		},
 		Samples: samples{{7}, {1, 2.2, 0.25}}, Define: defineArange,
 	})
@@ -136,13 +142,15 @@ func defineArange(d *def) {
 	}
 	dtype, count := tensor.Float32, math.Ceil((stop.Scalar.Float()-start.Scalar.Float())/step.Scalar.Float())
 	if step.Scalar.Float() == 0 || math.IsNaN(count) || count > tensor.MaxElements {
-		fault.Raise(fault.Value, "start %v, stop %v and step %v must give a finite length, at most 2**56", start, stop, step)
+		fault.Raise(fault.Value, "start %v, stop %v and step %v must give a finite length, at most 2**56",
+			start, stop, step)
 	}
 	length, integers := int(max(count, 0)), start.Scalar.DType().IsInteger() && step.Scalar.DType().IsInteger()
 	if integers && stop.Scalar.DType().IsInteger() {
 		dtype, length = tensor.Int64, integerCount(start.Scalar, stop.Scalar, step.Scalar)
 	}
-	if dtype = d.DType("dtype", dtype); length > 0 && !integers && dtype.IsInteger() {
+	dtype = d.DType("dtype", dtype)
+	if length > 0 && !integers && dtype.IsInteger() {
 		start, step = wholeSteps(start.Scalar, step.Scalar, length)
 		integers = true
 	}
@@ -150,7 +158,8 @@ func defineArange(d *def) {
 		autograd.CheckFits("start", start.Scalar, dtype)
 		last := big.NewInt(int64(length - 1))
 		last.Add(last.Mul(last, exactly(step.Scalar)), exactly(start.Scalar))
-		fits := last.IsInt64() && tensor.IntScalar(last.Int64()).Fits(dtype) || last.IsUint64() && dtype == tensor.Uint64
+		fits := last.IsInt64() && tensor.IntScalar(last.Int64()).Fits(dtype) ||
+			last.IsUint64() && dtype == tensor.Uint64
 		if !fits && dtype.IsInteger() {
 			fault.Raise(fault.Overflow, "the last value before stop must fit in %v, got %v", dtype, last)
 		}
@@ -226,7 +235,8 @@ func defineSteps[T int64 | uint64 | float64](d *def, start, step T) {
 func progression[T int64 | uint64 | float64](start, step T) func([]T, int) {
 	return func(run []T, globalIndex int) {
 		for i := range run {
-			run[i] = start + T(step*T(globalIndex+i)) //nolint:unconvert // It forbids a fused multiply-add, which only some CPUs have.
+			//nolint:unconvert // It forbids a fused multiply-add, which only some CPUs have.
+			run[i] = start + T(step*T(globalIndex+i))
 		}
 	}
 }

@@ -31,10 +31,12 @@ var (
 )
 
 // wideCrossEntropy does not round its loss to 16 bits. Unlike a cast of the logits, that takes no memory.
-var wideCrossEntropy = step("cross_entropy", append(classOperands[:3:3], ignoreIndexParam, reductionParam, smoothingParam)...)
+var wideCrossEntropy = step("cross_entropy",
+	append(classOperands[:3:3], ignoreIndexParam, reductionParam, smoothingParam)...)
 
 func init() {
-	wideCrossEntropy.Effects, wideCrossEntropy.Define = crossEntropyEffects, func(d *def) { defineCrossEntropy(d, true) }
+	wideCrossEntropy.Effects = crossEntropyEffects
+	wideCrossEntropy.Define = func(d *def) { defineCrossEntropy(d, true) }
 	register(&record{
 		Name: "cross_entropy", Go: "CrossEntropy", Python: inFunctional, Effects: crossEntropyEffects,
 		Doc: "Returns the negative log-likelihood of target, for logits with the classes on the last axis. " +
@@ -43,7 +45,8 @@ func init() {
 		Params: wideCrossEntropy.Params, Define: func(d *def) { defineCrossEntropy(d, false) },
 		Samples: samples{
 			{reals(5, 3), indices(3, 5)}, {reals(2, 2, 5), indices(5, 2, 2), nil, 1, "none", 0.2},
-			{reals(3, 3), indices(3, 3), within(0.5, 2, 3), 0, "mean", 0.1}, {reals(3), within(0, 1, 3), nil, -100, "sum", 0.1},
+			{reals(3, 3), indices(3, 3), within(0.5, 2, 3), 0, "mean", 0.1},
+			{reals(3), within(0, 1, 3), nil, -100, "sum", 0.1},
 		},
 	})
 }
@@ -71,8 +74,11 @@ func defineCrossEntropy(d *def, wide bool) {
 	last := x.NDim() - 1
 	soft := target.DType.IsFloat() && target.Shape.Equal(x.Shape)
 	if !soft {
-		if requireInteger(d, 1); !x.Shape[:last].Equal(target.Shape) {
-			fault.Raise(fault.Value, "target must have shape %v for input of shape %v, whose last axis holds the classes, got %v", x.Shape[:last], x.Shape, target.Shape)
+		requireInteger(d, 1)
+		if !x.Shape[:last].Equal(target.Shape) {
+			fault.Raise(fault.Value,
+				"target must have shape %v for input of shape %v, whose last axis holds the classes, got %v",
+				x.Shape[:last], x.Shape, target.Shape)
 		}
 	}
 	if e.classes == 0 {
@@ -87,7 +93,8 @@ func defineCrossEntropy(d *def, wide bool) {
 		if soft {
 			return e.finish(c, e.steps(c, logits, peak, target, weight, nil), how)
 		}
-		return e.finish(c, runFused(c, classSums, logits, target, weight, peak, e.ignored, e.smoothing, how != "none")[0], how)
+		return e.finish(c,
+			runFused(c, classSums, logits, target, weight, peak, e.ignored, e.smoothing, how != "none")[0], how)
 	}
 	d.Expand(func(c *call) *handle { return loss(c, c.Tensor(1), c.Tensor(2), false) })
 	onMesh(d, keepLogitsInPlace(loss))
@@ -119,7 +126,8 @@ func (e classLoss) finishWithTotal(c *call, sums *handle, how string) (loss, tot
 	return op.AsType(c, losses, e.dtype), total
 }
 
-// steps returns the sums for a target of probabilities. Each row counts once, unless counts has terms that add up to its weight.
+// steps returns the sums for a target of probabilities.
+// Each row counts once, unless counts has terms that add up to its weight.
 func (e classLoss) steps(c *call, logits, peak, target, weight, counts *handle) *handle {
 	dtype := e.dtype.Compute()
 	z := c.Sub(op.AsType(c, logits, dtype), withLastAxis(c, op.AsType(c, peak, dtype)))
@@ -157,11 +165,13 @@ func (e classLoss) stepsForIDs(c *call, logits, peak, target, weight *handle) *h
 }
 
 var (
-	// classSums returns the sums, and then the rows' peaks. It finds those itself if it is given none, and then needs whole rows.
+	// classSums returns the sums, and then the rows' peaks.
+	// It finds those itself if it is given none, and then needs whole rows.
 	// The attribute summed promises that every row's loss gets the same gradient.
 	classSums = &record{
 		Name: "class_sums", Results: 2, Define: defineClassSums, Effects: checksIndices,
-		Params: append(classOperands[:3:3], tensorParam("peak").Or(nil), ignoreIndexParam, smoothingParam, param("summed", bridge.KindBool)),
+		Params: append(classOperands[:3:3], tensorParam("peak").Or(nil), ignoreIndexParam,
+			smoothingParam, param("summed", bridge.KindBool)),
 	}
 	classSumsGrad = &record{
 		Name: "class_sums_grad", Define: defineClassSumsGrad, Effects: checksIndices,
@@ -192,7 +202,8 @@ func defineClassSums(d *def) {
 	} else {
 		d.Labels(labels[:4], labels[4])
 	}
-	d.Kernel(byPrecision(e.dtype, func(l *local) { sumClasses[float32](l, e) }, func(l *local) { sumClasses[float64](l, e) }))
+	d.Kernel(byPrecision(e.dtype,
+		func(l *local) { sumClasses[float32](l, e) }, func(l *local) { sumClasses[float64](l, e) }))
 	form.Set(d, e.sumsForm)
 	flopsPerElement(d, 0, 4)
 	d.GradAll(autograd.UsesInputs|usesOut(1), func(c *call) []*handle {
@@ -213,7 +224,8 @@ func defineClassSumsGrad(d *def) {
 	e, labels := classLossOf(d), classLabels(d)
 	d.Out(e.dtype, d.In(0).Shape)
 	d.Labels(labels, labels[0])
-	d.Kernel(byPrecision(e.dtype, func(l *local) { classGrads[float32](l, e) }, func(l *local) { classGrads[float64](l, e) }))
+	d.Kernel(byPrecision(e.dtype,
+		func(l *local) { classGrads[float32](l, e) }, func(l *local) { classGrads[float64](l, e) }))
 	form.SetOne(d, e.gradForm)
 	flopsPerElement(d, 0, 3)
 }

@@ -20,7 +20,8 @@ type heldClasses[T kernel.Float] struct {
 }
 
 func (e classLoss) badTarget(dtype tensor.DType, id int64) *fault.Error {
-	return fault.New(fault.Index, "target must be in [0, %d) or be ignore_index, %d, got %d", e.classes, e.ignored, asGiven(dtype, id))
+	return fault.New(fault.Index, "target must be in [0, %d) or be ignore_index, %d, got %d",
+		e.classes, e.ignored, asGiven(dtype, id))
 }
 
 // canIgnore reports whether a target can be ignore_index. A huge uint64 only looks like a negative one in int64.
@@ -83,7 +84,8 @@ func sumClasses[T kernel.Float](l *local, e classLoss) {
 	l.ForRange(n, h.width, func(start, stop int) {
 		for i := start; i < stop; i++ {
 			row := ignoredRow[T]()
-			if x := logits[i*h.width:][:h.width]; h.ids[i] != int64(e.ignored) {
+			x := logits[i*h.width:][:h.width]
+			if h.ids[i] != int64(e.ignored) {
 				if findsPeaks {
 					peaks[i] = h.rows.Max(x)
 				}

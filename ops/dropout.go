@@ -18,7 +18,10 @@ func init() {
 		Name: "dropout", Go: "Dropout", Python: inFunctional, Effects: dropoutEffects,
 		Doc: "Returns input with each element zeroed with probability p and the rest divided by 1 - p, or unchanged if training is false. " +
 			"The mask is the same on every layout.",
-		Params:  params{inputParam, param("p", bridge.KindFloat).Or(0.5), param("training", bridge.KindBool).Or(true), generatorParam},
+		Params: params{
+			inputParam, param("p", bridge.KindFloat).Or(0.5),
+			param("training", bridge.KindBool).Or(true), generatorParam,
+		},
 		Samples: samples{{reals(5, 7)}, {reals(7), 1.0}, {reals(7), 0.5, false}},
 		Define: func(d *def) {
 			requireFloat(d, 0)
@@ -41,7 +44,8 @@ func defineDropByDraw(d *def) {
 	if !x.DType.IsHalf() {
 		d.Linear(0)
 	}
-	d.Kernel(byPrecision(x.DType, func(l *local) { dropRuns[float32](l, p, x.Shape) }, func(l *local) { dropRuns[float64](l, p, x.Shape) }))
+	d.Kernel(byPrecision(x.DType,
+		func(l *local) { dropRuns[float32](l, p, x.Shape) }, func(l *local) { dropRuns[float64](l, p, x.Shape) }))
 	form.SetOne(d, func(l form.Local) *node {
 		return drawnAt(l, 1).dropout(patchOfResult(l, x.Shape), p)(l.As(0, x.DType.Compute()))
 	})
@@ -61,6 +65,8 @@ func dropoutOf(p float64, seed, number tensor.Dense) kernel.Dropout {
 func dropRuns[T kernel.Float](l *local, p float64, global tensor.Shape) {
 	dropout, rows, x := dropoutOf(p, l.In[1], l.In[2]), kernel.Rows[T](), floatsOf[T](l, l.In[0])
 	result, out := newFloats[T](l.Stream, l.In[0].Shape())
-	forEachRun(l, global, func(start, globalIndex, n int) { rows.Drop(dropout, out[start:][:n], x[start:][:n], globalIndex) })
+	forEachRun(l, global, func(start, globalIndex, n int) {
+		rows.Drop(dropout, out[start:][:n], x[start:][:n], globalIndex)
+	})
 	l.Out[0] = l.Cast(result, l.In[0].DType())
 }

@@ -16,7 +16,8 @@ func init() {
 	register(&record{
 		Name: "einsum", Go: "Einsum", Python: inMain, Handwritten: "subscripts, *operands",
 		Doc:    `Returns the sum of products that subscripts such as "bij,bjk->bik" describe, as NumPy does. Any label can be sharded.`,
-		Params: params{param("subscripts", bridge.KindString), param("operands", bridge.KindTensorList)}, Define: defineEinsum,
+		Params: params{param("subscripts", bridge.KindString), param("operands", bridge.KindTensorList)},
+		Define: defineEinsum,
 		Samples: samples{
 			{"ij,kj->ki", []any{reals(5, 2), reals(3, 2)}}, {"ii->i", []any{reals(5, 5)}},
 			{"...i,...i", []any{reals(2, 1, 2), reals(5, 2)}}, {"i,ij,j", []any{reals(2), reals(2, 5), reals(5)}},
@@ -38,7 +39,8 @@ var subscriptPattern = regexp.MustCompile(`^([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)$`)
 func parseSubscript(term string, elided func(letters int) int) (labels []int) {
 	match := subscriptPattern.FindStringSubmatch(term)
 	if match == nil {
-		fault.Raise(fault.Value, `subscripts must label each axis with a letter, with at most one "..." in a term, got %.40q`, term)
+		fault.Raise(fault.Value,
+			`subscripts must label each axis with a letter, with at most one "..." in a term, got %.40q`, term)
 	}
 	for _, letter := range match[1] + match[3] {
 		labels = append(labels, int(letter))
@@ -46,7 +48,8 @@ func parseSubscript(term string, elided func(letters int) int) (labels []int) {
 	if match[2] == "" {
 		return labels
 	}
-	return slices.Insert(labels, len(match[1]), sequence(tensor.MaxDims)[tensor.MaxDims-max(elided(len(labels)), 0):]...)
+	return slices.Insert(labels, len(match[1]),
+		sequence(tensor.MaxDims)[tensor.MaxDims-max(elided(len(labels)), 0):]...)
 }
 
 func labelName(label int) string {
@@ -57,21 +60,25 @@ func labelName(label int) string {
 }
 
 func parseEquation(d *def) equation {
-	inputs, output, explicit := strings.Cut(strings.Join(strings.Fields(d.Attr("subscripts").Object.(string)), ""), "->")
+	unspaced := strings.Join(strings.Fields(d.Attr("subscripts").Object.(string)), "")
+	inputs, output, explicit := strings.Cut(unspaced, "->")
 	terms, e := strings.Split(inputs, ","), equation{lengths: map[int]int{}}
 	if len(terms) != d.Operands() {
-		fault.Raise(fault.Value, "subscripts must have a term for each of the %d operands, got %v", d.Operands(), d.Attr("subscripts"))
+		fault.Raise(fault.Value, "subscripts must have a term for each of the %d operands, got %v",
+			d.Operands(), d.Attr("subscripts"))
 	}
 	for i, term := range terms {
 		shape := d.In(i).Shape
 		labels := parseSubscript(term, func(letters int) int { return len(shape) - letters })
 		if len(labels) != len(shape) {
-			fault.Raise(fault.Value, "%s must have an axis for each label of %.40q, got shape %v", d.Label(i), term, shape)
+			fault.Raise(fault.Value, "%s must have an axis for each label of %.40q, got shape %v",
+				d.Label(i), term, shape)
 		}
 		for axis, label := range labels {
 			known, seen := e.lengths[label]
 			if n := shape[axis]; seen && n != known && n != 1 && known != 1 || n != shape[slices.Index(labels, label)] {
-				fault.Raise(fault.Value, "label %q has length %d in %s, but %d before that", labelName(label), n, d.Label(i), known)
+				fault.Raise(fault.Value, "label %q has length %d in %s, but %d before that",
+					labelName(label), n, d.Label(i), known)
 			} else if !seen || known == 1 {
 				e.lengths[label] = n
 			}
@@ -92,7 +99,8 @@ func parseEquation(d *def) equation {
 	e.out = parseSubscript(output, func(int) int { return len(elided) })
 	for i, label := range e.out {
 		if !slices.Contains(all, label) || slices.Contains(e.out[:i], label) {
-			fault.Raise(fault.Value, "subscripts must give the result only labels of the operands, each once, got %.40q", output)
+			fault.Raise(fault.Value,
+				"subscripts must give the result only labels of the operands, each once, got %.40q", output)
 		}
 	}
 	if len(except(elided, e.out)) > 0 {
@@ -125,7 +133,8 @@ func (t labelled) keeping(c *call, needed []int) labelled {
 func (t labelled) arranged(c *call, labels []int) *handle {
 	shape := make(tensor.Shape, len(labels))
 	for i, axis := range positions(t.labels, labels) {
-		if shape[i] = 1; axis >= 0 {
+		shape[i] = 1
+		if axis >= 0 {
 			shape[i] = t.Spec().Shape[axis]
 		}
 	}

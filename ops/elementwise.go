@@ -113,7 +113,8 @@ func binary(e elementwise) {
 		scalar = 2
 	}
 	e.register(params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)}, samples{
-		{e.sample(5, 2), e.sample(5, 2)}, {e.sample(2, 1, 7), e.sample(5, 1)}, {e.sample(7), scalar}, {scalar, e.sample(7)},
+		{e.sample(5, 2), e.sample(5, 2)}, {e.sample(2, 1, 7), e.sample(5, 1)},
+		{e.sample(7), scalar}, {scalar, e.sample(7)},
 	})
 }
 

@@ -18,7 +18,8 @@ func init() {
 		Name: "embedding", Go: "Embedding", Python: inFunctional,
 		Doc:     "Returns the rows of weight that input names. An id outside the table is an IndexError. Row padding_idx gets no gradient.",
 		Params:  params{inputParam, tensorParam("weight"), param("padding_idx", bridge.KindInt).Or(nil)},
-		Samples: samples{{indices(7, 2, 5), reals(7, 2)}, {indices(4, 7), reals(5, 2), -1}}, Define: defineEmbedding, Effects: checksIndices,
+		Samples: samples{{indices(7, 2, 5), reals(7, 2)}, {indices(4, 7), reals(5, 2), -1}},
+		Define:  defineEmbedding, Effects: checksIndices,
 	})
 	register(&record{
 		Name: "embedding_codes", Doc: "Returns the rows that input names, from a table of bytes with three axes.",
@@ -27,9 +28,11 @@ func init() {
 		Define:  defineEmbeddingCodes, Effects: checksIndices,
 	})
 	register(&record{
-		Name: "embedding_sums", Doc: "Returns a table like weight, in which each row is the sum of the rows of x with its id.",
+		Name:    "embedding_sums",
+		Doc:     "Returns a table like weight, in which each row is the sum of the rows of x with its id.",
 		Params:  params{tensorParam("ids"), tensorParam("weight"), xParam},
-		Samples: samples{{indices(7, 2, 5), reals(7, 2), reals(2, 5, 2)}}, Define: defineEmbeddingSums, Effects: checksIndices,
+		Samples: samples{{indices(7, 2, 5), reals(7, 2), reals(2, 5, 2)}},
+		Define:  defineEmbeddingSums, Effects: checksIndices,
 	})
 }
 
@@ -162,7 +165,8 @@ func addRows[T float32 | float64](l *local, sums, x tensor.Dense, ids []int64, h
 	to, from, width := tensor.Data[T](sums), tensor.Data[T](x), held.Shape()[1]
 	l.ForRange(tasks, x.Size()/tasks, func(first, stop int) {
 		for i, id := range ids {
-			if row := int(id) - held.Corner[0]; row >= 0 && row < held.Shape()[0] && row%tasks >= first && row%tasks < stop {
+			row := int(id) - held.Corner[0]
+			if row >= 0 && row < held.Shape()[0] && row%tasks >= first && row%tasks < stop {
 				total := to[row*width:][:width]
 				add(total, total, from[i*width:][:width])
 			}

@@ -19,10 +19,13 @@ const expertsInput, expertsIndices, expertsWeights, expertsGateUp, expertsDown, 
 
 var (
 	activationParam = param("activation", bridge.KindString).Or("silu").Keyword()
-	expertsParams   = params{inputParam, indicesParam, tensorParam("weights"), tensorParam("gate_up"), tensorParam("down")}
+	expertsParams   = params{
+		inputParam, indicesParam, tensorParam("weights"), tensorParam("gate_up"), tensorParam("down"),
+	}
 	// withRoutedGrads gives a result its place in the graph. It takes the layer's operands, and what the steps kept.
 	withRoutedGrads = step("with_routed_grads", slices.Concat(params{tensorParam("result")}, expertsParams, params{
-		countsParam, tensorParam("shared").Or(nil), rowsParam.Or(nil), tensorParam("hidden"), tensorParam("outputs"), activationParam,
+		countsParam, tensorParam("shared").Or(nil), rowsParam.Or(nil),
+		tensorParam("hidden"), tensorParam("outputs"), activationParam,
 	})...)
 )
 
@@ -65,9 +68,12 @@ func requireExpertsOperands(d *def) {
 	case !weights.Equal(ids):
 		fault.Raise(fault.Value, "weights must have the shape of indices, %v, got %v", ids, weights)
 	case len(gateUp) != 3 || gateUp[0] == 0 || gateUp[1]%2 != 0 || gateUp[2] != x[last]:
-		fault.Raise(fault.Value, "gate_up must have shape (experts, 2 * hidden, %d) for input of shape %v, with an expert or more, got %v", x[last], x, gateUp)
+		fault.Raise(fault.Value,
+			"gate_up must have shape (experts, 2 * hidden, %d) for input of shape %v, with an expert or more, got %v",
+			x[last], x, gateUp)
 	case !down.Equal(tensor.Shape{gateUp[0], x[last], gateUp[1] / 2}):
-		fault.Raise(fault.Value, "down must have shape %v for gate_up of shape %v, got %v", tensor.Shape{gateUp[0], x[last], gateUp[1] / 2}, gateUp, down)
+		fault.Raise(fault.Value, "down must have shape %v for gate_up of shape %v, got %v",
+			tensor.Shape{gateUp[0], x[last], gateUp[1] / 2}, gateUp, down)
 	}
 }
 
@@ -163,7 +169,8 @@ func (e experts) inSortedRows(c *call, in []*handle) *handle {
 		r.shared = runFused(c, shareCounts, r.counts)[0]
 	}
 	rows := r.spread(c, in[expertsInput], nil)
-	found := runFused(c, expertProducts, rows, r.arrivals(c), in[expertsGateUp], in[expertsDown], ids.Spec().Shape.Size(), keeps, e.activation)
+	found := runFused(c, expertProducts, rows, r.arrivals(c), in[expertsGateUp],
+		in[expertsDown], ids.Spec().Shape.Size(), keeps, e.activation)
 	if r.shared == nil || !keeps {
 		// Backward can sort them again.
 		rows.Release()
@@ -171,10 +178,12 @@ func (e experts) inSortedRows(c *call, in []*handle) *handle {
 	}
 	outputs := r.back(c, found[0])
 	result := runFused(c, mixRows, outputs, ids, in[expertsWeights])[0]
-	if c.NoGrad = wasOff; !keeps {
+	c.NoGrad = wasOff
+	if !keeps {
 		return result
 	}
-	return runFused(c, withRoutedGrads, result, in[0], in[1], in[2], in[3], in[4], r.counts, r.shared, rows, found[1], outputs, e.activation)[0]
+	return runFused(c, withRoutedGrads, result, in[0], in[1], in[2], in[3], in[4],
+		r.counts, r.shared, rows, found[1], outputs, e.activation)[0]
 }
 
 func defineWithRoutedGrads(d *def) {
@@ -188,7 +197,8 @@ func defineWithRoutedGrads(d *def) {
 		}
 		all := make([]*handle, len(c.Inputs()))
 		in, grads, needs := c.Inputs()[first:], all[first:], func(i int) bool { return c.Needs(first + i) }
-		r, grad := route{in[expertsIndices], c.Tensor(countsAt), c.Tensor(sharedAt)}, placedLike(c, c.Grad, in[expertsInput])
+		r := route{in[expertsIndices], c.Tensor(countsAt), c.Tensor(sharedAt)}
+		grad := placedLike(c, c.Grad, in[expertsInput])
 		if needs(expertsWeights) {
 			grads[expertsWeights] = runFused(c, dotRows, c.Tensor(outputsAt), r.ids, grad)[0]
 		}
@@ -199,7 +209,8 @@ func defineWithRoutedGrads(d *def) {
 		if rows == nil && ofStacks {
 			rows = r.spread(c, in[expertsInput], nil)
 		}
-		found := runFused(c, expertProductsGrad, r.spread(c, grad, in[expertsWeights]), r.arrivals(c), in[expertsGateUp], in[expertsDown],
+		found := runFused(c, expertProductsGrad, r.spread(c, grad, in[expertsWeights]),
+			r.arrivals(c), in[expertsGateUp], in[expertsDown],
 			c.Tensor(hiddenAt), rows, r.ids.Spec().Shape.Size(), ofInput, ofStacks, e.activation)
 		if ofInput {
 			grads[expertsInput], found = runFused(c, mixRows, r.back(c, found[0]), r.ids, nil)[0], found[1:]

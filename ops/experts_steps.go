@@ -24,10 +24,13 @@ var (
 	mixRows = step("mix_rows", rowsParam, indicesParam, tensorParam("weights").Or(nil))
 	dotRows = step("dot_rows", rowsParam, indicesParam, xParam)
 	// expertProducts returns the experts' outputs and, if it keeps them, the products with gate_up.
-	expertProducts = step("expert_products", append(stacksParams[:4:4], pairsParam, param("keeps", bridge.KindBool), activationParam)...)
-	// expertProductsGrad takes the outputs' gradient. It returns that of the inputs, and those of the two stacks, if asked.
-	expertProductsGrad = step("expert_products_grad", append(stacksParams[:4:4], tensorParam("hidden"), tensorParam("inputs").Or(nil),
-		pairsParam, param("of_inputs", bridge.KindBool), param("of_stacks", bridge.KindBool), activationParam)...)
+	expertProducts = step("expert_products",
+		append(stacksParams[:4:4], pairsParam, param("keeps", bridge.KindBool), activationParam)...)
+	// expertProductsGrad takes the outputs' gradient.
+	// It returns that of the inputs, and those of the two stacks, if asked.
+	expertProductsGrad = step("expert_products_grad",
+		append(stacksParams[:4:4], tensorParam("hidden"), tensorParam("inputs").Or(nil),
+			pairsParam, param("of_inputs", bridge.KindBool), param("of_stacks", bridge.KindBool), activationParam)...)
 )
 
 func init() {
@@ -65,12 +68,15 @@ var (
 		"silu": {vector.SiLU, vector.SiLUGrad}, "relu": {vector.ReLU, vector.ReLUGrad},
 		"gelu": {vector.GELU, vector.GELUGrad}, "gelu_tanh": {vector.GELUTanh, vector.GELUTanhGrad},
 	}}
-	doubleRows = rowLoops[float64]{kernel.Add[float64], kernel.Multiply[float64], kernel.Fill[float64], kernel.Sum[float64], map[string]gateLoops[float64]{
-		"silu":      gateLoopsOf(kernel.SiLU, kernel.Chain[float64](kernel.SiLUSlope)),
-		"relu":      gateLoopsOf(relu[float64], kernel.ReLUGrad[float64]),
-		"gelu":      gateLoopsOf(kernel.GELU, kernel.Chain[float64](kernel.GELUSlope)),
-		"gelu_tanh": gateLoopsOf(kernel.GELUTanh, kernel.Chain[float64](kernel.GELUTanhSlope)),
-	}}
+	doubleRows = rowLoops[float64]{
+		kernel.Add[float64], kernel.Multiply[float64], kernel.Fill[float64], kernel.Sum[float64],
+		map[string]gateLoops[float64]{
+			"silu":      gateLoopsOf(kernel.SiLU, kernel.Chain[float64](kernel.SiLUSlope)),
+			"relu":      gateLoopsOf(relu[float64], kernel.ReLUGrad[float64]),
+			"gelu":      gateLoopsOf(kernel.GELU, kernel.Chain[float64](kernel.GELUSlope)),
+			"gelu_tanh": gateLoopsOf(kernel.GELUTanh, kernel.Chain[float64](kernel.GELUTanhSlope)),
+		},
+	}
 )
 
 func defineCountRows(d *def) {
@@ -97,7 +103,8 @@ func defineSpreadRows(d *def) {
 	x, cells, pairs := d.In(0), d.In(3).Shape, d.In(1).Shape.Size()
 	shape := tensor.Shape{cells[0], cells[1], cells[2], parallel.CeilDiv(pairs, cells.Size()), x.Shape[x.NDim()-1]}
 	raggedLike(d, 3, x.DType, shape)
-	if onlyCopies(d); d.In(2) != nil {
+	onlyCopies(d)
+	if d.In(2) != nil {
 		tape.SetFLOPs(d, float64(pairs*shape[4]))
 		d.Kernel(byPrecision(x.DType, singleRows.spread, doubleRows.spread))
 		return
@@ -134,7 +141,10 @@ func defineMixRows(d *def) {
 
 func (v rowLoops[T]) mix(l *local) {
 	places, _ := placesOf(l, 0)
-	rows, weights, width, k := floatsOf[T](l, l.In[0]), floatsOr[T](l, l.In[2], len(places), 1), lastLength(l.In[0]), lastLength(l.In[1])
+	rows := floatsOf[T](l, l.In[0])
+	weights := floatsOr[T](l, l.In[2], len(places), 1)
+	width := lastLength(l.In[0])
+	k := lastLength(l.In[1])
 	sums, to := newFloats[T](l.Stream, l.OutBox(0).Shape())
 	l.ForRange(len(to)/max(width, 1), (k+1)*width, func(start, stop int) {
 		term := make([]T, width)
@@ -167,7 +177,8 @@ func (v rowLoops[T]) dots(l *local) {
 	l.ForRange(len(places), width, func(start, stop int) {
 		terms := make([]T, width)
 		for i := start; i < stop; i++ {
-			if dots[i] = 0; places[i] >= 0 && width > 0 {
+			dots[i] = 0
+			if places[i] >= 0 && width > 0 {
 				v.multiply(terms, rows[places[i]*width:][:width], x[i/k*width:][:width])
 				dots[i] = v.sum(terms)
 			}
@@ -219,7 +230,8 @@ func eachGate[T kernel.Float](s share, both tensor.Dense, body func(start, stop 
 func (v rowLoops[T]) products(l *local, activation string) {
 	rows, gateUp, down, activate := l.In[0], l.In[2], l.In[3], v.activations[activation].value
 	hidden, keeps := lastLength(down), len(l.Out) > 1
-	if l.Out[0] = l.New(rows.DType(), rows.Shape()); keeps {
+	l.Out[0] = l.New(rows.DType(), rows.Shape())
+	if keeps {
 		l.Out[1] = l.New(rows.DType(), rows.Shape().With(1, 2*hidden))
 	}
 	eachShare(l, startsOf(l, l.In[1]), func(s share) {
@@ -262,7 +274,8 @@ func (v rowLoops[T]) productsGrad(l *local, activation string, ofInputs, ofStack
 	if ofInputs {
 		l.Out[0] = l.New(grad.DType(), grad.Shape())
 	}
-	if last := len(l.Out) - 1; ofStacks {
+	last := len(l.Out) - 1
+	if ofStacks {
 		stacks = []tensor.Dense{l.NewOut(last - 1), l.NewOut(last)}
 	}
 	hidden := lastLength(down)

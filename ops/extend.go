@@ -26,7 +26,8 @@ func init() {
 		Effects: (autograd.ShapeFromValues | autograd.MayRaise).Always,
 		Params:  params{tensorParam("repeats")}, Samples: samples{{indices(3, 5)}},
 		Define: func(d *def) {
-			if requireInteger(d, 0); d.In(0).NDim() != 1 {
+			requireInteger(d, 0)
+			if d.In(0).NDim() != 1 {
 				fault.Raise(fault.Value, "repeats must have one dimension, got shape %v", d.In(0).Shape)
 			}
 			d.Kernel(repeatSources)
@@ -34,7 +35,8 @@ func init() {
 		},
 	})
 	register(&record{
-		Name: "tile", Go: "Tile", Python: inMain, Doc: "Returns whole copies of x, as many along each of the last axes as repetitions says.",
+		Name: "tile", Go: "Tile", Python: inMain,
+		Doc:     "Returns whole copies of x, as many along each of the last axes as repetitions says.",
 		Params:  params{xParam, param("repetitions", bridge.KindInts)},
 		Samples: samples{{reals(5, 2), []int{2, 1}}, {reals(3), []int{2, 2}}, {reals(2, 3), 0}}, Define: defineTile,
 	})
@@ -46,8 +48,11 @@ func init() {
 			xParam, param("pad_width", bridge.KindIntPairs), param("mode", bridge.KindString).Or("constant"),
 			param("constant_values", bridge.KindScalar).Or(0).Keyword(),
 		},
-		Samples: samples{{reals(5, 2), [][]int{{1, 3}, {0, 1}}}, {reals(5), 2, "constant", 1.5}, {reals(3, 2), [][]int{{4, 1}, {0, 1}}, "reflect"}},
-		Define:  definePad,
+		Samples: samples{
+			{reals(5, 2), [][]int{{1, 3}, {0, 1}}}, {reals(5), 2, "constant", 1.5},
+			{reals(3, 2), [][]int{{4, 1}, {0, 1}}, "reflect"},
+		},
+		Define: definePad,
 	})
 }
 
@@ -55,7 +60,8 @@ func init() {
 // of each slice if the new axis comes after it, and of the whole if it comes before.
 func repeated(c *call, x *handle, axis, newAxis, count int) *handle {
 	shape := x.Spec().Shape
-	copies := op.BroadcastTo(c, op.ExpandDims(c, x, op.WithAxis(newAxis)), slices.Insert(slices.Clone(shape), newAxis, count))
+	copies := op.BroadcastTo(c, op.ExpandDims(c, x, op.WithAxis(newAxis)),
+		slices.Insert(slices.Clone(shape), newAxis, count))
 	return op.Reshape(c, copies, shape.With(axis, shape[axis]*count))
 }
 
@@ -68,7 +74,8 @@ func defineRepeat(d *def) {
 	axis := d.Axis("axis", x.NDim())
 	requireInteger(d, 1)
 	if !autograd.BroadcastsTo(d.In(1).Shape, x.Shape[axis:axis+1]) {
-		fault.Raise(fault.Value, "repeats must be one count, or one for each of the %d slices, got shape %v", x.Shape[axis], d.In(1).Shape)
+		fault.Raise(fault.Value, "repeats must be one count, or one for each of the %d slices, got shape %v",
+			x.Shape[axis], d.In(1).Shape)
 	}
 	isOneCount := d.In(1).Shape.Size() == 1
 	d.Expand(func(c *call) *handle {
@@ -152,7 +159,8 @@ func padWidths(given bridge.Arg, ndim int) [][2]int {
 			pair = rows[axis%len(rows)].Ints()
 		}
 		if len(pair) < 1 || len(pair) > 2 || slices.Min(pair) < 0 || slices.Max(pair) > tensor.MaxElements {
-			fault.Raise(fault.Value, "pad_width must be a width that is not negative, a pair of them, or a pair for each of the %d axes, got %v", ndim, given)
+			fault.Raise(fault.Value,
+				"pad_width must be a width that is not negative, a pair of them, or a pair for each of the %d axes, got %v", ndim, given)
 		}
 		widths[axis] = [2]int{pair[0], pair[len(pair)-1]}
 	}

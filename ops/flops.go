@@ -12,7 +12,8 @@ func flopsPerElement(d *def, operand, count int) {
 	tape.SetFLOPs(d, float64(count)*float64(d.In(operand).Shape.Size()))
 }
 
-// costsProduct states the work and the FLOPs of results that each sum inner products. The count, 2mnk, has room for a bias.
+// costsProduct states the work and the FLOPs of results that each sum inner products.
+// The count, 2mnk, has room for a bias.
 func costsProduct(d *def, results, inner int) {
 	d.Work(productWork(results, inner))
 	tape.SetFLOPs(d, 2*float64(results)*float64(inner))

@@ -15,7 +15,8 @@ import (
 
 var (
 	lookupParams = params{indexParam, param("axes", bridge.KindInts), shapeParam}
-	// scatterVarying is scatter for arrays that vary along the slices' axes, and may be cut there. It is never run in place.
+	// scatterVarying is scatter for arrays that vary along the slices' axes, and may be cut there.
+	// It is never run in place.
 	scatterVarying = step("scatter_varying", append(params{xParam, valueParam}, lookupParams...)...)
 )
 
@@ -25,10 +26,13 @@ func init() {
 		Name: "gather", Params: append(params{xParam}, lookupParams...), Define: defineGather,
 		Effects: checksIndices,
 		Doc:     "Returns elements of x in the given shape. Each array in index broadcasts to it, and each slice runs along one of its axes.",
-		Samples: samples{{reals(5, 2, 3), []any{indices(5, 4, 1), bridge.Slice{}, indices(3, 1)}, []int{1}, []int{4, 2}}},
+		Samples: samples{
+			{reals(5, 2, 3), []any{indices(5, 4, 1), bridge.Slice{}, indices(3, 1)}, []int{1}, []int{4, 2}},
+		},
 	})
 	register(&record{
-		Name: "scatter", Params: append(params{xParam, valueParam}, lookupParams...), Define: func(d *def) { defineScatter(d, ref.Scatter) },
+		Name: "scatter", Params: append(params{xParam, valueParam}, lookupParams...),
+		Define:  func(d *def) { defineScatter(d, ref.Scatter) },
 		Effects: checksIndices,
 		Doc:     "Returns x with value in the places that gather would read. Of several writes to one place, the last wins.",
 		Samples: samples{{reals(3, 2), reals(5, 2), []any{indices(3, 5, 1)}, []int{1}, []int{5, 2}}},
@@ -55,14 +59,18 @@ type lookup struct {
 
 func newLookup(d *def, firstOperand int) *lookup {
 	shape := d.Shape("shape")
-	k := &lookup{selection: selection{from: d.In(0).Shape, shape: shape}, axes: d.Axes("axes", len(shape)), index: savedIndex(d, firstOperand)}
+	k := &lookup{
+		selection: selection{from: d.In(0).Shape, shape: shape},
+		axes:      d.Axes("axes", len(shape)), index: savedIndex(d, firstOperand),
+	}
 	terms, _ := parseIndex(d, firstOperand)
 	axes := k.axes
 	for _, t := range terms {
 		switch {
 		case t.kind == ellipsisTerm:
 		case t.kind == sliceTerm && len(axes) > 0 && shape[axes[0]] == t.count:
-			k.picks, axes = append(k.picks, pick{span: t.span, to: axes[0]}), axes[1:]
+			k.picks = append(k.picks, pick{span: t.span, to: axes[0]})
+			axes = axes[1:]
 		case (t.kind == integerTerm || t.kind == arrayTerm) && autograd.BroadcastsTo(d.In(t.operand).Shape, shape):
 			k.picks, k.arrays = append(k.picks, pick{operand: t.operand, to: -1}), k.arrays|usesIn(t.operand)
 		default:
@@ -83,7 +91,8 @@ func (k *lookup) labels(d *def) (in [][]int, looked []int) {
 		case k.isWhole(axis):
 			in[0] = append(in[0], p.to)
 		default:
-			in[0], looked[p.to] = append(in[0], dist.Whole), dist.Whole
+			in[0] = append(in[0], dist.Whole)
+			looked[p.to] = dist.Whole
 		}
 	}
 	k.labelArrays(d, in, looked)
@@ -110,7 +119,9 @@ func defineGather(d *def) {
 		k.address(l, l.In[0]).read(l, l.In[0], l.Out[0])
 	})
 	form.SetOne(d, k.gatherForm)
-	d.Grad(0, k.arrays, func(c *call) *handle { return op.ScatterSums(c, c.Like(0), c.Grad, k.index(c), k.axes, k.shape) })
+	d.Grad(0, k.arrays, func(c *call) *handle {
+		return op.ScatterSums(c, c.Like(0), c.Grad, k.index(c), k.axes, k.shape)
+	})
 }
 
 func defineScatter(d *def, own *record) {
@@ -122,8 +133,10 @@ func defineScatter(d *def, own *record) {
 			looked[axis] = dist.Whole
 		}
 	}
-	if k.labelArrays(d, in, looked); own != scatterVarying {
-		if slices.ContainsFunc(slices.Concat(in[2:]...), func(label int) bool { return label != dist.Whole && k.shape[label] != 1 }) {
+	k.labelArrays(d, in, looked)
+	if own != scatterVarying {
+		if slices.ContainsFunc(slices.Concat(in[2:]...),
+			func(label int) bool { return label != dist.Whole && k.shape[label] != 1 }) {
 			fault.Raise(fault.Value, "the arrays in index must not vary along axes %v", k.axes)
 		}
 		// Every rank then checks every index, so that all of them write or none does.
@@ -164,7 +177,8 @@ func (k *lookup) lastWrites(c *call) *handle {
 }
 
 func defineScatterSums(d *def) {
-	requireDType(d, 0, func(dtype tensor.DType) bool { return dtype.IsFloat() || dtype == tensor.Int64 }, "a floating-point or the int64")
+	requireDType(d, 0, func(dtype tensor.DType) bool { return dtype.IsFloat() || dtype == tensor.Int64 },
+		"a floating-point or the int64")
 	k, x := newLookup(d, 2), d.In(0)
 	if !d.In(1).Shape.Equal(k.shape) {
 		fault.Raise(fault.Value, "value must have shape %v, got %v", k.shape, d.In(1).Shape)

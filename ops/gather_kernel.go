@@ -40,14 +40,16 @@ func (k *lookup) address(l *local, held tensor.Dense) addresses {
 		}
 		given, n := l.In[p.operand], k.from[axis]
 		corner, length, stride := l.InBox(0).Corner[axis], held.Shape()[axis], held.Strides()[axis]
-		for i, index := range interruptibly(l.Stream, tensor.Data[int](l.Contiguous(l.Cast(given, tensor.Int64).Broadcast(table)))) {
+		for i, index := range interruptibly(l.Stream,
+			tensor.Data[int](l.Contiguous(l.Cast(given, tensor.Int64).Broadcast(table)))) {
 			if uint(index) >= uint(n) {
 				if given.DType() == tensor.Uint64 {
 					panic(badIndex(uint(index), axis, n))
 				}
 				index = checkedIndex(index, axis, n)
 			}
-			if index -= corner; uint(index) < uint(length) && offsets[i] != elsewhere {
+			index -= corner
+			if uint(index) < uint(length) && offsets[i] != elsewhere {
 				offsets[i] += index * stride
 			} else {
 				offsets[i] = elsewhere
@@ -76,7 +78,10 @@ type walk struct {
 }
 
 func (a addresses) walk(held, looked tensor.Dense) *walk {
-	w := &walk{held: held.Pointer(), looked: looked.Pointer(), offsets: tensor.Data[int](a.offsets), first: a.first, lengths: []int{1}, steps: []stride{{}}}
+	w := &walk{
+		held: held.Pointer(), looked: looked.Pointer(), offsets: tensor.Data[int](a.offsets),
+		first: a.first, lengths: []int{1}, steps: []stride{{}},
+	}
 	table := a.offsets.Broadcast(looked.Shape()).Strides()
 	for axis, n := range looked.Shape() {
 		last, step := len(w.lengths)-1, stride{a.strides[axis], table[axis], looked.Strides()[axis]}
@@ -85,7 +90,8 @@ func (a addresses) walk(held, looked tensor.Dense) *walk {
 		case w.lengths[last] == 1 || w.steps[last] == step.times(n):
 			w.lengths[last], w.steps[last] = w.lengths[last]*n, step
 		default:
-			w.lengths, w.steps = append(w.lengths, n), append(w.steps, step)
+			w.lengths = append(w.lengths, n)
+			w.steps = append(w.steps, step)
 		}
 	}
 	return w
@@ -115,7 +121,9 @@ func (w *walk) isRun(at, step stride) bool {
 	return step == stride{1, 0, 1} && w.offsets[at.table] != elsewhere
 }
 
-var readers = [...]func(w *walk, start, stop int, filler uint64){1: readRows[uint8], 2: readRows[uint16], 4: readRows[uint32], 8: readRows[uint64]}
+var readers = [...]func(w *walk, start, stop int, filler uint64){
+	1: readRows[uint8], 2: readRows[uint16], 4: readRows[uint32], 8: readRows[uint64],
+}
 
 // read fills out from held.
 func (a addresses) read(l *local, held, out tensor.Dense) {
@@ -145,7 +153,9 @@ func readRows[T uint8 | uint16 | uint32 | uint64](w *walk, start, stop int, fill
 	})
 }
 
-var writers = [...]func(w *walk, start, stop int){1: writeRows[uint8], 2: writeRows[uint16], 4: writeRows[uint32], 8: writeRows[uint64]}
+var writers = [...]func(w *walk, start, stop int){
+	1: writeRows[uint8], 2: writeRows[uint16], 4: writeRows[uint32], 8: writeRows[uint64],
+}
 
 // write stores values in held. One goroutine does so, in order, so that the last write wins.
 func (a addresses) write(l *local, held, values tensor.Dense) {
@@ -163,7 +173,8 @@ func (a addresses) inOrder(l *local, held, values tensor.Dense, visit func(w *wa
 func writeRows[T any](w *walk, start, stop int) {
 	w.rows(start, stop, func(at, step stride, n int) {
 		if w.isRun(at, step) {
-			copy(unsafe.Slice(elementAt[T](w.held, at.held+w.offsets[at.table]), n), unsafe.Slice(elementAt[T](w.looked, at.looked), n))
+			copy(unsafe.Slice(elementAt[T](w.held, at.held+w.offsets[at.table]), n),
+				unsafe.Slice(elementAt[T](w.looked, at.looked), n))
 			return
 		}
 		for ; n > 0; n, at = n-1, at.plus(step) {

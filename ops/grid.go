@@ -15,11 +15,16 @@ import (
 
 func init() {
 	register(&record{
-		Name: "eye", Go: "Eye", Python: inMain, Creates: true, Doc: "Returns a matrix with ones on diagonal k and zeros elsewhere.",
-		Params:  params{param("n_rows", bridge.KindInt), param("n_cols", bridge.KindInt).Or(nil), diagonalParam, dtypeParam},
+		Name: "eye", Go: "Eye", Python: inMain, Creates: true,
+		Doc: "Returns a matrix with ones on diagonal k and zeros elsewhere.",
+		Params: params{
+			param("n_rows", bridge.KindInt), param("n_cols", bridge.KindInt).Or(nil), diagonalParam, dtypeParam,
+		},
 		Samples: samples{{5}, {2, 7, 1}},
 		Define: func(d *def) {
-			shape, k, dtype := tensor.Shape{d.Int("n_rows"), d.Int("n_rows")}, d.Int("k"), d.DType("dtype", tensor.Float32)
+			shape := tensor.Shape{d.Int("n_rows"), d.Int("n_rows")}
+			k := d.Int("k")
+			dtype := d.DType("dtype", tensor.Float32)
 			if !d.Attr("n_cols").IsNone() {
 				shape[1] = d.Int("n_cols")
 			}
@@ -29,7 +34,9 @@ func init() {
 			})
 		},
 	})
-	start, stop, endpoint := param("start", bridge.KindFloat), param("stop", bridge.KindFloat), param("endpoint", bridge.KindBool).Or(true).Keyword()
+	start := param("start", bridge.KindFloat)
+	stop := param("stop", bridge.KindFloat)
+	endpoint := param("endpoint", bridge.KindBool).Or(true).Keyword()
 	register(&record{
 		Name: "linspace", Go: "Linspace", Python: inMain, Creates: true,
 		Doc:    "Returns num evenly spaced values from start to stop, which without endpoint is left out.",
@@ -44,13 +51,16 @@ func init() {
 	})
 	register(&record{
 		Name: "linspace_like", Doc: "Is linspace over the row-major indices of x.",
-		Params: params{xParam, start, stop, endpoint}, Samples: samples{{reals(5, 2), -1, 2.5}}, Define: defineLinspaceLike,
+		Params:  params{xParam, start, stop, endpoint},
+		Samples: samples{{reals(5, 2), -1, 2.5}}, Define: defineLinspaceLike,
 	})
 	register(&record{
-		Name: "meshgrid", Go: "Meshgrid", Python: inMain, Results: autograd.ListResult, Handwritten: `*arrays, indexing="xy"`,
-		Doc:     `Returns each vector repeated over the grid that all of them span. Unless indexing is "ij", the first two axes are exchanged.`,
-		Params:  params{param("arrays", bridge.KindTensorList), param("indexing", bridge.KindString).Or("xy")},
-		Samples: samples{{[]any{reals(5), reals(2)}}, {[]any{reals(2), reals(1), reals(3)}, "ij"}}, Define: defineMeshgrid,
+		Name: "meshgrid", Go: "Meshgrid", Python: inMain, Results: autograd.ListResult,
+		Handwritten: `*arrays, indexing="xy"`,
+		Doc:         `Returns each vector repeated over the grid that all of them span. Unless indexing is "ij", the first two axes are exchanged.`,
+		Params:      params{param("arrays", bridge.KindTensorList), param("indexing", bridge.KindString).Or("xy")},
+		Samples:     samples{{[]any{reals(5), reals(2)}}, {[]any{reals(2), reals(1), reals(3)}, "ij"}},
+		Define:      defineMeshgrid,
 	})
 }
 
@@ -75,7 +85,8 @@ func defineLinspaceLike(d *def) {
 	defineFill(d, x.DType, func(l *local, out tensor.Dense) {
 		fillByIndex(l, out, x.Shape, func(run []float64, globalIndex int) {
 			for i := range run {
-				if run[i] = value(globalIndex + i); x.DType.IsInteger() {
+				run[i] = value(globalIndex + i)
+				if x.DType.IsInteger() {
 					run[i] = math.Floor(run[i])
 				}
 			}
@@ -88,7 +99,8 @@ func defineLinspaceLike(d *def) {
 		if share := at.Div(form.Number(l, float64(steps))); math.IsInf(stop-start, 0) {
 			values = rounded(share.From(1).Mul(first)).Add(rounded(share.Mul(last)))
 		}
-		if values = prim.Where(index.Eq(0), first, prim.Where(index.Eq(steps), last, values)); x.DType.IsInteger() {
+		values = prim.Where(index.Eq(0), first, prim.Where(index.Eq(steps), last, values))
+		if x.DType.IsInteger() {
 			return prim.Map(prim.Floor, values)
 		}
 		return values

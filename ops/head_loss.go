@@ -11,35 +11,48 @@ import (
 )
 
 // A head and its loss take a block of rows at a time. To compute no logit twice, they find the gradients with the loss,
-// and backward only scales those. That needs every row's loss to get the same gradient; otherwise backward goes through the blocks again.
+// and backward only scales those. That needs every row's loss to get the same gradient; otherwise backward goes
+// through the blocks again.
 
 // The operands of a head.
 const headInput, headWeight, headTarget, headBias, headClassWeight, headOperands = 0, 1, 2, 3, 4, 5
 
 var (
 	headParams = params{
-		inputParam, tensorParam("linear_weight"), targetParam, tensorParam("linear_bias").Or(nil).Keyword(), tensorParam("weight").Or(nil).Keyword(),
-		reductionParam, {Name: "ignore_index", Kind: bridge.KindInt, Nullable: true, Optional: true, Default: bridge.Pack(-100), KeywordOnly: true}, smoothingParam,
+		inputParam, tensorParam("linear_weight"), targetParam, tensorParam("linear_bias").Or(nil).Keyword(),
+		tensorParam("weight").Or(nil).Keyword(),
+		reductionParam, {
+			Name: "ignore_index", Kind: bridge.KindInt, Nullable: true, Optional: true,
+			Default: bridge.Pack(-100), KeywordOnly: true,
+		}, smoothingParam,
 	}
 	wideHeadLoss = &record{Name: "linear_cross_entropy", Params: headParams, Effects: checksIndices}
-	// headSums is for a compiled step. It returns the sums, and then the unscaled gradient of each operand that is listed.
+	// headSums is for a compiled step.
+	// It returns the sums, and then the unscaled gradient of each operand that is listed.
 	headSums = &record{
 		Name: "head_sums", Results: autograd.ListResult, Effects: checksIndices,
-		Params: slices.Concat(headParams[:headOperands], headParams[6:], params{param("dtype", bridge.KindDType), param("wanted", bridge.KindInts)}),
+		Params: slices.Concat(headParams[:headOperands], headParams[6:], params{
+			param("dtype", bridge.KindDType), param("wanted", bridge.KindInts),
+		}),
 	}
 	// withHeadGrads gives a loss its place in the graph. A mean has been divided by the total.
 	withHeadGrads = step("with_head_grads", slices.Concat(headParams[:headOperands], params{
-		tensorParam("loss"), tensorParam("total").Or(nil), tensorParam("of_input").Or(nil), tensorParam("of_weight").Or(nil), tensorParam("of_bias").Or(nil),
+		tensorParam("loss"), tensorParam("total").Or(nil), tensorParam("of_input").Or(nil),
+		tensorParam("of_weight").Or(nil), tensorParam("of_bias").Or(nil),
 	}, headParams[headOperands:])...)
 )
 
 func init() {
 	register(&record{
-		Name: "linear_cross_entropy", Go: "LinearCrossEntropy", Python: inFunctional, Effects: crossEntropyEffects, Params: headParams,
+		Name: "linear_cross_entropy", Go: "LinearCrossEntropy", Python: inFunctional,
+		Effects: crossEntropyEffects, Params: headParams,
 		Doc: "Returns cross_entropy(linear(input, linear_weight, linear_bias), target), and for class ids never holds all the logits. " +
 			"If the classes are sharded, only a few numbers for each row move.",
-		Samples: samples{{reals(5, 2), reals(3, 2), indices(3, 5)}, {reals(2, 1, 2), reals(3, 2), indices(3, 2, 1), reals(3), nil, "none", 1, 0.1}},
-		Define:  func(d *def) { defineHeadLoss(d, false) },
+		Samples: samples{
+			{reals(5, 2), reals(3, 2), indices(3, 5)},
+			{reals(2, 1, 2), reals(3, 2), indices(3, 2, 1), reals(3), nil, "none", 1, 0.1},
+		},
+		Define: func(d *def) { defineHeadLoss(d, false) },
 	})
 	tape.HideLayouts(wideHeadLoss)
 	wideHeadLoss.Define, withHeadGrads.Define = func(d *def) { defineHeadLoss(d, true) }, defineWithHeadGrads
@@ -48,8 +61,10 @@ func init() {
 		d.ExpandAll(func(c *call) []*handle {
 			in := c.Inputs()
 			given := in[headInput].Spec().Shape
-			in[headInput] = op.Reshape(c, in[headInput], append(slices.Clone(in[headTarget].Spec().Shape), given[len(given)-1]))
-			sums, grads := e.inBlocks(c, arrangedHead(c, in), func(i int) bool { return slices.Contains(wanted, i) }, nil)
+			in[headInput] = op.Reshape(c, in[headInput],
+				append(slices.Clone(in[headTarget].Spec().Shape), given[len(given)-1]))
+			sums, grads := e.inBlocks(c, arrangedHead(c, in),
+				func(i int) bool { return slices.Contains(wanted, i) }, nil)
 			if grads[headInput] != nil {
 				grads[headInput] = op.Reshape(c, grads[headInput], given)
 			}
@@ -71,13 +86,17 @@ func defineHeadLoss(d *def, wide bool) {
 	requireLinear(d, headBias)
 	e, how := headLossOf(d, d.Promote(headInput, headWeight)), lossReduction(d)
 	x, target, result := d.In(headInput).Shape, d.In(headTarget), e
-	if requireClassWeights(d, headClassWeight, e.classes); wide {
+	requireClassWeights(d, headClassWeight, e.classes)
+	if wide {
 		result.dtype = e.dtype.Compute()
 	}
 	isSoft := target.DType.IsFloat()
 	if !isSoft {
-		if requireInteger(d, headTarget); !target.Shape.Equal(x[:len(x)-1]) || e.classes == 0 {
-			fault.Raise(fault.Value, "target must have shape %v for input of shape %v, and there must be a class, got %v", x[:len(x)-1], x, target.Shape)
+		requireInteger(d, headTarget)
+		if !target.Shape.Equal(x[:len(x)-1]) || e.classes == 0 {
+			fault.Raise(fault.Value,
+				"target must have shape %v for input of shape %v, and there must be a class, got %v",
+				x[:len(x)-1], x, target.Shape)
 		}
 	}
 	d.Expand(func(c *call) *handle {
@@ -95,14 +114,16 @@ func defineHeadLoss(d *def, wide bool) {
 }
 
 func (e classLoss) unfused(c *call, in []*handle, how string) *handle {
-	return runFused(c, wideCrossEntropy, e.logits(c, in, in[headInput]), in[headTarget], in[headClassWeight], e.ignored, how, e.smoothing)[0]
+	logits := e.logits(c, in, in[headInput])
+	return runFused(c, wideCrossEntropy, logits, in[headTarget], in[headClassWeight], e.ignored, how, e.smoothing)[0]
 }
 
 func (e classLoss) logits(c *call, in []*handle, x *handle) *handle {
 	return runFused(c, linearIn, asDType(c, x, e.dtype), in[headWeight], in[headBias], e.dtype, false)[0]
 }
 
-// blockRows returns how many of a rank's rows a block has. With fewer, the products would spend their time reading the weight.
+// blockRows returns how many of a rank's rows a block has.
+// With fewer, the products would spend their time reading the weight.
 func (e classLoss) blockRows(rows int, device tensor.Device) int {
 	const fewestLogits, fewestRows, enoughOnTheCPU, leastBlocks = 1 << 22, 128, 512, 16
 	size := rows / leastBlocks
@@ -112,15 +133,18 @@ func (e classLoss) blockRows(rows int, device tensor.Device) int {
 	return max(size, fewestRows, fewestLogits/e.classes)
 }
 
-// inBlocks takes an arranged head. It returns the class sums, and for each operand that is wanted, the gradient of the sum of
-// the rows' losses, each times its factor if there are any. The gradients are not rounded to 16 bits.
-func (e classLoss) inBlocks(outer *call, in []*handle, wants func(operand int) bool, factors *handle) (sums *handle, grads []*handle) {
+// inBlocks takes an arranged head. It returns the class sums, and for each operand that is wanted, the gradient of the
+// sum of the rows' losses, each times its factor if there are any. The gradients are not rounded to 16 bits.
+func (e classLoss) inBlocks(
+	outer *call, in []*handle, wants func(operand int) bool, factors *handle,
+) (sums *handle, grads []*handle) {
 	wanted := []bool{headInput: wants(headInput), headWeight: wants(headWeight), headBias: wants(headBias)}
 	defer func(noGrad bool) { outer.NoGrad = noGrad }(outer.NoGrad)
 	outer.NoGrad, in, grads = true, slices.Clone(in), make([]*handle, headOperands)
 	in[headWeight] = asDType(outer, in[headWeight], e.dtype)
 	deal := dealingOf(in[headInput], func(rows int) int { return e.blockRows(rows, in[headInput].Device()) })
-	inputs, targets := deal.out(outer, in[headInput], 0), deal.out(outer, withLastAxis(outer, asIDs(outer, in[headTarget])), e.ignored)
+	inputs := deal.out(outer, in[headInput], 0)
+	targets := deal.out(outer, withLastAxis(outer, asIDs(outer, in[headTarget])), e.ignored)
 	if factors != nil {
 		factors = deal.out(outer, withLastAxis(outer, factors), 0)
 	}
@@ -130,21 +154,29 @@ func (e classLoss) inBlocks(outer *call, in []*handle, wants func(operand int) b
 			c := &call{Scope: outer.Inner("")}
 			defer c.Close()
 			keep := func(t *handle) *handle { return outer.Alias(t) }
-			x, target := op.GetItem(c, inputs, []any{block}), op.Squeeze(c, op.GetItem(c, targets, []any{block}), op.WithAxes([]int{1}))
+			x := op.GetItem(c, inputs, []any{block})
+			target := op.Squeeze(c, op.GetItem(c, targets, []any{block}), op.WithAxes([]int{1}))
 			logits := asBlockOfLogits(c, e.logits(c, in, x), x, in[headWeight])
 			found, peak := e.sumsOf(c, logits, target, in[headClassWeight])
-			if allSums = append(allSums, keep(op.MatrixTranspose(c, found))); !slices.Contains(wanted, true) {
+			allSums = append(allSums, keep(op.MatrixTranspose(c, found)))
+			if !slices.Contains(wanted, true) {
 				return
 			}
-			if found = gradOfSummedLosses(c, found); factors != nil {
+			found = gradOfSummedLosses(c, found)
+			if factors != nil {
 				found = c.Mul(found, op.MatrixTranspose(c, op.GetItem(c, factors, []any{block})))
 			}
-			grad := tape.Consume(c.Scope, classSumsGrad, bridge.PackAll([]any{logits, target, in[headClassWeight], peak, found, e.ignored, e.smoothing}))[0]
-			if grad = asBlockOfLogits(c, grad, x, in[headWeight]); wanted[headInput] {
-				ofInputs = append(ofInputs, keep(runFused(c, linearIn, grad, op.MatrixTranspose(c, in[headWeight]), nil, e.dtype, true)[0]))
+			grad := tape.Consume(c.Scope, classSumsGrad, bridge.PackAll([]any{
+				logits, target, in[headClassWeight], peak, found, e.ignored, e.smoothing,
+			}))[0]
+			grad = asBlockOfLogits(c, grad, x, in[headWeight])
+			if wanted[headInput] {
+				ofInputs = append(ofInputs,
+					keep(runFused(c, linearIn, grad, op.MatrixTranspose(c, in[headWeight]), nil, e.dtype, true)[0]))
 			}
 			for _, i := range []int{headWeight, headBias} {
-				if factor := asDType(c, x, e.dtype); wanted[i] {
+				factor := asDType(c, x, e.dtype)
+				if wanted[i] {
 					if i == headBias {
 						factor = op.OnesLike(c, withLastAxis(c, target), op.WithDType(e.dtype))
 					}
@@ -201,7 +233,9 @@ func defineWithHeadGrads(d *def) {
 		}
 		for at, i := range []int{headInput, headWeight, headBias} {
 			if c.Needs(i) {
-				grads[i] = tape.Consume(c.Scope, scaleHeadGrad, bridge.PackAll([]any{c.Tensor(gradsAt + at), factor}))[0]
+				grads[i] = tape.Consume(c.Scope, scaleHeadGrad, bridge.PackAll([]any{
+					c.Tensor(gradsAt + at), factor,
+				}))[0]
 			}
 		}
 		return grads

@@ -27,7 +27,8 @@ var (
 	addProduct = step("add_product", tensorParam("sum").Or(nil), tensorParam("x1"), tensorParam("x2"))
 	// headFactor is the gradient that each row's loss got, from that of the sums.
 	headFactor = step("head_factor", tensorParam("grad"))
-	// scaleHeadGrad is x times a 0-d factor. Zeros stay zeros, since a mean over no targets divides by zero and yet gives no gradient.
+	// scaleHeadGrad is x times a 0-d factor.
+	// Zeros stay zeros, since a mean over no targets divides by zero and yet gives no gradient.
 	scaleHeadGrad = step("scale_head_grad", xParam, tensorParam("factor"))
 )
 
@@ -67,7 +68,8 @@ func defineScaleHeadGrad(d *def) {
 		}
 		result, out := newFloats[float64](l.Stream, x.Shape())
 		for i, unscaled := range floatsOf[float64](l, x) {
-			if out[i] = 0; unscaled != 0 {
+			out[i] = 0
+			if unscaled != 0 {
 				out[i] = unscaled * factor
 			}
 		}

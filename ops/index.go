@@ -38,7 +38,8 @@ func init() {
 		},
 	})
 	register(&record{
-		Name: "setitem", Doc: "Returns x with value in the places that index selects. Of several writes to one place, the last wins.",
+		Name:    "setitem",
+		Doc:     "Returns x with value in the places that index selects. Of several writes to one place, the last wins.",
 		Effects: setItemEffects,
 		Params:  params{xParam, valueParam, indexParam}, Define: defineSetItem,
 		Samples: samples{
@@ -50,7 +51,10 @@ func init() {
 	register(&record{
 		Name: "write_slice", Doc: "Is setitem for a basic index and a value with no axis to spare.",
 		Params: params{xParam, valueParam, indexParam}, Define: func(d *def) { defineSliceWrite(d, false) },
-		Samples: samples{{reals(7, 3), reals(5, 2), []any{between(2, nil, nil), between(nil, nil, -2)}}, {reals(2, 5), 0.5, []any{all, -2}}},
+		Samples: samples{
+			{reals(7, 3), reals(5, 2), []any{between(2, nil, nil), between(nil, nil, -2)}},
+			{reals(2, 5), 0.5, []any{all, -2}},
+		},
 	})
 	register(&record{
 		Name: "spread_slice", Doc: "Is write_slice into zeros with the shape, dtype and layout of x.",
@@ -59,7 +63,9 @@ func init() {
 	})
 	register(&record{
 		Name: "narrow", View: true, Doc: "Returns length elements of x along an axis, from start.",
-		Params:  params{xParam, param("axis", bridge.KindInt), param("start", bridge.KindInt), param("length", bridge.KindInt)},
+		Params: params{
+			xParam, param("axis", bridge.KindInt), param("start", bridge.KindInt), param("length", bridge.KindInt),
+		},
 		Samples: samples{{reals(7, 2), 0, 1, 5}}, Define: defineNarrow,
 	})
 }
@@ -126,7 +132,8 @@ func defineNarrow(d *def) {
 	x := d.In(0)
 	axis, start, length := d.Axis("axis", x.NDim()), d.Int("start"), d.Int("length")
 	if start < 0 || length < 0 || length > x.Shape[axis]-start {
-		fault.Raise(fault.Index, "start %d and length %d are out of range for axis %d of shape %v", start, length, axis, x.Shape)
+		fault.Raise(fault.Index, "start %d and length %d are out of range for axis %d of shape %v",
+			start, length, axis, x.Shape)
 	}
 	defineSpans(d, map[int]span{axis: {start, length, 1}})
 }
@@ -148,7 +155,8 @@ func defineSpans(d *def, spans map[int]span) {
 func defineSliceRead(d *def, s *selection, index func(*call) []any) {
 	in, out := make([][]int, d.Operands()), slices.Repeat([]int{dist.Whole}, len(s.shape))
 	for axis, p := range s.picks {
-		if in[0] = append(in[0], dist.Whole); s.isWhole(axis) {
+		in[0] = append(in[0], dist.Whole)
+		if s.isWhole(axis) {
 			in[0][axis], out[p.to] = axis, axis
 		}
 	}
@@ -217,7 +225,8 @@ func withoutSpareAxes(c *call, shape tensor.Shape) any {
 func valueLabels(d *def, shape tensor.Shape, labels []int) []int {
 	value := d.In(1)
 	if !autograd.BroadcastsTo(value.Shape, shape) {
-		fault.Raise(fault.Value, "value has shape %v, which does not broadcast to the shape that index selects, %v", value.Shape, shape)
+		fault.Raise(fault.Value, "value has shape %v, which does not broadcast to the shape that index selects, %v",
+			value.Shape, shape)
 	}
 	return broadcastLabels(value.Shape, shape, labels)
 }
@@ -297,7 +306,8 @@ func (s *selection) write(l *local, spans []span) {
 		if part.count == 0 {
 			return
 		}
-		if view = part.of(view, axis); p.to < 0 {
+		view = part.of(view, axis)
+		if p.to < 0 {
 			continue
 		}
 		shape[p.to] = part.count

@@ -84,7 +84,8 @@ func (k *lookup) scatterForm(l form.Local) *node {
 	}
 	if k.scatter == scatterVarying {
 		offsets := lastOfEqual(k.offsetsForm(l, table, shape))
-		return flattened(x).Scatter(prim.Put, offsets, flattened(l.Node(1).As(x.DType).BroadcastTo(shape))).Reshape(x.Shape...)
+		return flattened(x).Scatter(prim.Put, offsets, flattened(l.Node(1).As(x.DType).BroadcastTo(shape))).
+			Reshape(x.Shape...)
 	}
 	table = prim.Where(flattened(wrong).Fold(prim.Or, false, 0), -1, lastOfEqual(flattened(table.BroadcastTo(writes))))
 	offsets, values := k.offsetsForm(l, table.Reshape(writes...), shape), l.Node(1).As(x.DType).BroadcastTo(shape)
@@ -126,14 +127,16 @@ func firstMatchForm(l form.Local, global tensor.Shape, axes []int) *node {
 
 // keysForm is keysOf.
 func keysForm(x *node, dtype tensor.DType) *node {
-	switch x = x.As(prim.DType(widest(dtype))); x.DType {
+	x = x.As(prim.DType(widest(dtype)))
+	switch x.DType {
 	case prim.Uint64:
 		return x
 	case prim.Int64:
 		return x.As(prim.Uint64).Xor(uint64(zeroKey))
 	default:
 		size := magnitude(x).AsBits()
-		return prim.Where(x.Ne(x), uint64(nanKey), prim.Where(x.Lt(0), size.From(uint64(zeroKey)), size.Add(uint64(zeroKey))))
+		return prim.Where(x.Ne(x), uint64(nanKey),
+			prim.Where(x.Lt(0), size.From(uint64(zeroKey)), size.Add(uint64(zeroKey))))
 	}
 }
 
@@ -174,7 +177,9 @@ func isInForm(l form.Local, dtype tensor.DType) *node {
 }
 
 // advanceOnDevice is advance. It doubles the span that each element sums up, so it takes a logarithm of the steps.
-func (s scanner) advanceOnDevice(l *local, state tensor.Dense, operands [2]tensor.Dense, shape tensor.Shape) tensor.Dense {
+func (s scanner) advanceOnDevice(
+	l *local, state tensor.Dense, operands [2]tensor.Dense, shape tensor.Shape,
+) tensor.Dense {
 	n, dtype := shape[s.axis], prim.DType(s.state)
 	if shape.Size() == 0 {
 		return l.New(s.state, shape)
@@ -192,7 +197,8 @@ func (s scanner) advanceOnDevice(l *local, state tensor.Dense, operands [2]tenso
 	var led [2]*node
 	for i, operand := range operands {
 		if operand.Valid() {
-			led[i] = prim.Join(s.axis, tensors.Node(l.Stream, state), inOrder(tensors.Node(l.Stream, operand).As(dtype)))
+			led[i] = prim.Join(s.axis, tensors.Node(l.Stream, state),
+				inOrder(tensors.Node(l.Stream, operand).As(dtype)))
 		}
 	}
 	factors, terms := led[scanFactors], led[scanTerms]

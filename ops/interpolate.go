@@ -16,18 +16,27 @@ func init() {
 	register(&record{
 		Name: "interpolate", Go: "Interpolate", Python: inFunctional, Define: defineInterpolate,
 		Doc: `Returns input, (batch, channels, space), resized to size or by scale_factor. The mode is "nearest", "nearest-exact", "area", ` +
-			`or for one, two and three axes of space, "linear", "bilinear" or "bicubic", and "trilinear".` + onlyEdgesMove,
+			`or for one, two and three axes of space, "linear", "bilinear" or "bicubic", and "trilinear".` +
+			onlyEdgesMove,
 		Params: params{
-			inputParam, param("size", bridge.KindInts).Or(nil), param("scale_factor", bridge.KindFloats).Or(nil), param("mode", bridge.KindString).Or("nearest"),
+			inputParam, param("size", bridge.KindInts).Or(nil), param("scale_factor", bridge.KindFloats).Or(nil),
+			param("mode", bridge.KindString).Or("nearest"),
 			flag("align_corners").Or(nil), flag("recompute_scale_factor").Or(nil), flag("antialias").Or(false),
 		},
-		Samples: samples{{reals(2, 1, 5), nil, 1.5}, {reals(1, 1, 5, 2), []int{7, 3}, nil, "bicubic"}, {reals(1, 1, 7), 3, nil, "linear", true}},
+		Samples: samples{
+			{reals(2, 1, 5), nil, 1.5}, {reals(1, 1, 5, 2), []int{7, 3}, nil, "bicubic"},
+			{reals(1, 1, 7), 3, nil, "linear", true},
+		},
 	})
 	register(&record{
-		Name: "pad_last", Called: "pad", Go: "PadLast", Python: inFunctional, Effects: padEffects, Define: definePadLast,
+		Name: "pad_last", Called: "pad", Go: "PadLast", Python: inFunctional,
+		Effects: padEffects, Define: definePadLast,
 		Doc: `Returns input with the widths in pad before and after its last axis, and then the one before that, and so on. A negative width cuts. ` +
 			`The mode is "constant", "reflect", "replicate" or "circular".`,
-		Params:  params{inputParam, param("pad", bridge.KindInts), param("mode", bridge.KindString).Or("constant"), param("value", bridge.KindScalar).Or(nil)},
+		Params: params{
+			inputParam, param("pad", bridge.KindInts), param("mode", bridge.KindString).Or("constant"),
+			param("value", bridge.KindScalar).Or(nil),
+		},
 		Samples: samples{{reals(5, 2), []int{1, 0, -1, 2}, "constant", 0.5}, {reals(2, 5), []int{2, -1}, "reflect"}},
 	})
 }
@@ -45,7 +54,9 @@ func defineInterpolate(d *def) {
 	kind, dims, space := interpolations[mode][0], interpolations[mode][1], d.In(0).Shape[2:]
 	switch {
 	case dims != 0 && dims != len(space) || space.Size() == 0:
-		fault.Raise(fault.Value, "input has shape %v, which mode %q cannot resize: it has too many axes of space, too few, or an empty one", d.In(0).Shape, mode)
+		fault.Raise(fault.Value,
+			"input has shape %v, which mode %q cannot resize: it has too many axes of space, too few, or an empty one",
+			d.In(0).Shape, mode)
 	case dims == 0 && !d.Attr("align_corners").IsNone():
 		fault.Raise(fault.Value, "align_corners must be None for mode %q", mode)
 	case d.Bool("antialias") && dims != 2:
@@ -56,7 +67,8 @@ func defineInterpolate(d *def) {
 	var all []windows
 	for i, n := range space {
 		w := windows{Axis: conv.Axis{In: n}, axis: 2 + i, kind: kind}
-		if w.Out, w.ratio = resized(d, i, n); d.Bool("align_corners") {
+		w.Out, w.ratio = resized(d, i, n)
+		if d.Bool("align_corners") {
 			w.alignsCorners, w.ratio = 1, float64(n-1)/float64(max(w.Out-1, 1))*float64(min(w.Out-1, 1))
 		}
 		// As in PyTorch, this copies even if the factor is not quite 1.
@@ -84,7 +96,8 @@ func resized(d *def, axis, length int) (out int, ratio float64) {
 	factor := all[axis%len(all)].Scalar.Float()
 	exact := math.Floor(float64(length) * factor)
 	if !(exact >= 1 && exact <= mostStep) {
-		fault.Raise(fault.Value, "scale_factor must give lengths from 1 to 2**30, got %v for input of shape %v", factors, d.In(0).Shape)
+		fault.Raise(fault.Value, "scale_factor must give lengths from 1 to 2**30, got %v for input of shape %v",
+			factors, d.In(0).Shape)
 	}
 	if d.Bool("recompute_scale_factor") {
 		return int(exact), float64(length) / exact
@@ -95,8 +108,11 @@ func resized(d *def, axis, length int) (out int, ratio float64) {
 func definePadLast(d *def) {
 	x, given, fill := d.In(0), d.Attr("pad").Ints(), d.Attr("value")
 	mode := d.Choice("mode", "constant", "reflect", "replicate", "circular")
-	if len(given)%2 != 0 || len(given) > 2*x.NDim() || slices.ContainsFunc(given, func(n int) bool { return max(n, -n) > tensor.MaxElements }) {
-		fault.Raise(fault.Value, "pad must have a pair of widths for each of some last axes of input, which has shape %v, got %v", x.Shape, d.Attr("pad"))
+	if len(given)%2 != 0 || len(given) > 2*x.NDim() ||
+		slices.ContainsFunc(given, func(n int) bool { return max(n, -n) > tensor.MaxElements }) {
+		fault.Raise(fault.Value,
+			"pad must have a pair of widths for each of some last axes of input, which has shape %v, got %v",
+			x.Shape, d.Attr("pad"))
 	}
 	if fill.IsNone() {
 		fill = bridge.Pack(0)
@@ -113,7 +129,8 @@ func definePadLast(d *def) {
 		cutFirst, cutLast := max(-before, 0), max(-after, 0)
 		most := map[string]int{"reflect": n - 1, "circular": n - cutFirst - cutLast}
 		if limit, isLimited := most[mode]; n+before+after < 0 || isLimited && max(before, after) > max(limit, 0) {
-			fault.Raise(fault.Value, "pad %v is too wide for mode %q and input of shape %v", d.Attr("pad"), mode, x.Shape)
+			fault.Raise(fault.Value, "pad %v is too wide for mode %q and input of shape %v",
+				d.Attr("pad"), mode, x.Shape)
 		}
 		widths[axis], kept[axis] = []int{max(before, 0), max(after, 0)}, span{cutFirst, n + before + after, 1}.slice()
 		if mode == "circular" {
@@ -121,13 +138,15 @@ func definePadLast(d *def) {
 		}
 	}
 	cuts := slices.ContainsFunc(given, func(n int) bool { return n < 0 })
-	asNumPy := op.WithMode(map[string]string{"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}[mode])
+	modes := map[string]string{"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+	asNumPy := op.WithMode(modes[mode])
 	d.Expand(func(c *call) *handle {
 		padded := c.Tensor(0)
 		if cuts && mode == "circular" {
 			padded = op.GetItem(c, padded, kept)
 		}
-		if padded = op.Pad(c, padded, widths, asNumPy, op.WithConstantValues(fill.Scalar)); cuts && mode != "circular" {
+		padded = op.Pad(c, padded, widths, asNumPy, op.WithConstantValues(fill.Scalar))
+		if cuts && mode != "circular" {
 			padded = op.GetItem(c, padded, kept)
 		}
 		return padded

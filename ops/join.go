@@ -25,19 +25,26 @@ const maxParts = 1 << 20
 func init() {
 	register(&record{
 		Name: "concat", Go: "Concat", Python: inMain, Doc: "Joins tensors along an axis, or end to end if it is None.",
-		Params:  params{arraysParam, {Name: "axis", Kind: bridge.KindInt, Nullable: true, Optional: true, Default: bridge.Pack(0)}},
-		Samples: samples{{[]any{reals(5, 2), reals(0, 2), reals(2, 2)}}, {[]any{reals(2, 1), reals(2, 5)}, -1}, {[]any{reals(2, 2), reals(5)}, nil}},
-		Define:  defineConcat,
+		Params: params{
+			arraysParam, {Name: "axis", Kind: bridge.KindInt, Nullable: true, Optional: true, Default: bridge.Pack(0)},
+		},
+		Samples: samples{
+			{[]any{reals(5, 2), reals(0, 2), reals(2, 2)}}, {[]any{reals(2, 1), reals(2, 5)}, -1},
+			{[]any{reals(2, 2), reals(5)}, nil},
+		},
+		Define: defineConcat,
 	})
 	register(&record{
 		Name: "stack", Go: "Stack", Python: inMain, Doc: "Joins tensors of one shape along a new axis.",
-		Params: params{arraysParam, firstAxisParam}, Samples: samples{{[]any{reals(5, 2), reals(5, 2)}, 1}}, Define: defineStack,
+		Params:  params{arraysParam, firstAxisParam},
+		Samples: samples{{[]any{reals(5, 2), reals(5, 2)}, 1}}, Define: defineStack,
 	})
 	register(&record{
 		Name: "split", Go: "SplitAt", Python: mainAndMethod, Results: autograd.ListResult, View: true,
 		Doc:     "Cuts x along an axis before each of the given indices, or into a number of equal parts.",
 		Params:  params{xParam, param("indices_or_sections", bridge.KindInts), firstAxisParam},
-		Samples: samples{{reals(7, 2), []int{2, 3}}, {reals(2, 6), 2, -1}, {reals(5), []int{3, 1}}}, Define: defineSplit,
+		Samples: samples{{reals(7, 2), []int{2, 3}}, {reals(2, 6), 2, -1}, {reals(5), []int{3, 1}}},
+		Define:  defineSplit,
 	})
 	register(&record{
 		Name: "unstack", Go: "Unstack", Python: inMain, Results: autograd.ListResult, View: true,
@@ -48,7 +55,8 @@ func init() {
 		Name: "roll", Go: "Roll", Python: inMain,
 		Doc:     "Returns x shifted along the given axes, or in row-major order if there are none. What leaves one end enters at the other.",
 		Params:  params{xParam, param("shift", bridge.KindInts), axesParam},
-		Samples: samples{{reals(7, 2), -2, 0}, {reals(5, 3), []int{1, 4}, []int{0, 1}}, {reals(5, 2), 3}}, Define: defineRoll,
+		Samples: samples{{reals(7, 2), -2, 0}, {reals(5, 3), []int{1, 4}, []int{0, 1}}, {reals(5, 2), 3}},
+		Define:  defineRoll,
 	})
 }
 
@@ -118,7 +126,8 @@ func defineConcat(d *def) {
 	for i := range stretches {
 		in, start := d.In(i), total
 		if in.NDim() != first.NDim() || !in.Shape.With(axis, 0).Equal(first.Shape.With(axis, 0)) {
-			fault.Raise(fault.Value, "%s has shape %v and %s has shape %v, which may differ on axis %d only", d.Label(0), first.Shape, d.Label(i), in.Shape, axis)
+			fault.Raise(fault.Value, "%s has shape %v and %s has shape %v, which may differ on axis %d only",
+				d.Label(0), first.Shape, d.Label(i), in.Shape, axis)
 		}
 		stretches[i], total = stretch{i, 0, in.Shape[axis]}, total+in.Shape[axis]
 		d.Grad(i, 0, func(c *call) *handle { return op.Narrow(c, c.Grad, axis, start, in.Shape[axis]) })
@@ -130,7 +139,8 @@ func defineStack(d *def) {
 	requireArrays(d)
 	for i := range d.Operands() {
 		if !d.In(i).Shape.Equal(d.In(0).Shape) {
-			fault.Raise(fault.Value, "%s has shape %v but %s has shape %v", d.Label(0), d.In(0).Shape, d.Label(i), d.In(i).Shape)
+			fault.Raise(fault.Value, "%s has shape %v but %s has shape %v",
+				d.Label(0), d.In(0).Shape, d.Label(i), d.In(i).Shape)
 		}
 	}
 	axis := d.Axis("axis", d.In(0).NDim()+1)
@@ -139,9 +149,11 @@ func defineStack(d *def) {
 
 // splitSpans returns the parts that split makes of an axis of length n.
 func splitSpans(cuts bridge.Arg, n int) (parts []span) {
-	if count := cuts.Scalar.Int(); cuts.IsInt() {
+	count := cuts.Scalar.Int()
+	if cuts.IsInt() {
 		if count < 1 || count > maxParts || n%count != 0 {
-			fault.Raise(fault.Value, "indices_or_sections must be a number of parts, at most 2**20, that divides the length %d, got %d; pass indices for unequal parts", n, count)
+			fault.Raise(fault.Value,
+				"indices_or_sections must be a number of parts, at most 2**20, that divides the length %d, got %d; pass indices for unequal parts", n, count)
 		}
 		for i := range count {
 			parts = append(parts, span{i * (n / count), n / count, 1})
@@ -150,7 +162,8 @@ func splitSpans(cuts bridge.Arg, n int) (parts []span) {
 	}
 	start := 0
 	for _, stop := range append(cuts.Ints(), n) {
-		parts, start = append(parts, resolveSlice(between(start, stop, nil), n)), stop
+		parts = append(parts, resolveSlice(between(start, stop, nil), n))
+		start = stop
 	}
 	return parts
 }
@@ -230,7 +243,8 @@ func defineRoll(d *def) {
 		axes = slices.Repeat(axes, len(shifts))
 	}
 	if len(shifts) != len(axes) {
-		fault.Raise(fault.Value, "shift must be one integer, or one for each of axis %v, got %v", d.Attr("axis"), d.Attr("shift"))
+		fault.Raise(fault.Value, "shift must be one integer, or one for each of axis %v, got %v",
+			d.Attr("axis"), d.Attr("shift"))
 	}
 	if len(axes) != 1 || len(d.Attr("axis").Ints()) != 1 {
 		d.Expand(func(c *call) *handle {

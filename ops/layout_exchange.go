@@ -39,7 +39,8 @@ func (s *selection) cuts(x *dist.Spec) bool {
 func (s *selection) ranges(constants []tensor.Dense) (ranges []dist.Range, counts tensor.Shape) {
 	for axis := range s.picks {
 		taken := s.spanAt(axis, constants)
-		ranges, counts = append(ranges, taken.asRange()), append(counts, taken.count)
+		ranges = append(ranges, taken.asRange())
+		counts = append(counts, taken.count)
 	}
 	return ranges, counts
 }
@@ -47,7 +48,8 @@ func (s *selection) ranges(constants []tensor.Dense) (ranges []dist.Range, count
 // typicalRanges is ranges with each integer taken as 0. Another changes which rank sends, but not how much.
 func (s *selection) typicalRanges() (ranges []dist.Range, counts tensor.Shape) {
 	for _, p := range s.picks {
-		ranges, counts = append(ranges, p.asRange()), append(counts, p.count)
+		ranges = append(ranges, p.asRange())
+		counts = append(counts, p.count)
 	}
 	return ranges, counts
 }
@@ -117,7 +119,8 @@ func (s *selection) writeAcross(d *def, ontoZeros bool) {
 	shape, axisOf := slices.Repeat(tensor.Shape{1}, len(s.from)), map[int]int{}
 	for axis, p := range s.picks {
 		if own := s.valueAxis(d.In(1).Shape, axis); own >= 0 {
-			if shape[axis], axisOf[own] = p.count, axis; !s.isWhole(axis) {
+			shape[axis], axisOf[own] = p.count, axis
+			if !s.isWhole(axis) {
 				allow(d, dist.Shard(axis), dist.Shard(axis), dist.Shard(own))
 			}
 		}
@@ -151,7 +154,8 @@ func (s *selection) writeAcross(d *def, ontoZeros bool) {
 			r.Place(plan)
 			value := r.Temporary(r.Relabel(r.In[1], aligned))
 			if ontoZeros {
-				r.Out = append(r.Out, r.Exchange(out, []dist.Piece{pieceOf(value, make([]int, len(ranges)), ranges)}, tensor.Scalar{}))
+				r.Out = append(r.Out,
+					r.Exchange(out, []dist.Piece{pieceOf(value, make([]int, len(ranges)), ranges)}, tensor.Scalar{}))
 			} else {
 				r.In[1] = r.Temporary(s.stage(r, value, out))
 			}
@@ -171,7 +175,8 @@ func (s *selection) writeAcross(d *def, ontoZeros bool) {
 func pieceOf(value *dist.Value, corner []int, to []dist.Range) dist.Piece {
 	from := make([]dist.Range, len(to))
 	for axis, n := range value.Spec.Shape {
-		if from[axis].Count = to[axis].Count; n > 1 {
+		from[axis].Count = to[axis].Count
+		if n > 1 {
 			from[axis].Start, from[axis].Step = corner[axis], 1
 		}
 	}
@@ -215,7 +220,8 @@ func joinAcross(d *def, axis int, stretches []stretch) {
 		pieces, at := make([]dist.Piece, len(stretches)), 0
 		for i, s := range stretches {
 			pieces[i] = dist.Piece{Source: source(s.operand), From: dist.Ranges(out.Shape), To: dist.Ranges(out.Shape)}
-			pieces[i].From[axis], pieces[i].To[axis] = span{s.start, s.count, 1}.asRange(), span{at, s.count, 1}.asRange()
+			pieces[i].From[axis] = span{s.start, s.count, 1}.asRange()
+			pieces[i].To[axis] = span{at, s.count, 1}.asRange()
 			at += s.count
 		}
 		return pieces
@@ -248,7 +254,8 @@ func joinAcross(d *def, axis int, stretches []stretch) {
 				if spec.DType == out.DType {
 					return r.In[i]
 				}
-				return r.Temporary(r.Relabel(r.In[i], dist.DenseSpec(out.DType, spec.Shape).On(spec.Mesh, spec.Placements)))
+				return r.Temporary(r.Relabel(r.In[i],
+					dist.DenseSpec(out.DType, spec.Shape).On(spec.Mesh, spec.Placements)))
 			})
 			r.Out = append(r.Out, r.Exchange(out, pieces, tensor.Scalar{}))
 		})

@@ -43,7 +43,8 @@ func arrangedExperts(c *call, in []*handle) []*handle {
 	}
 	tokens, stacks, travels := tokenCuts(x), make(dist.Placements, x.Mesh.NDim()), false
 	for dim := range stacks {
-		if in[expertsGateUp].SeenSpec().Placements[dim] == byExpert || in[expertsDown].SeenSpec().Placements[dim] == byExpert {
+		if in[expertsGateUp].SeenSpec().Placements[dim] == byExpert ||
+			in[expertsDown].SeenSpec().Placements[dim] == byExpert {
 			stacks[dim], travels = byExpert, travels || tokens[dim].IsShard()
 		}
 	}
@@ -80,7 +81,8 @@ func blankCounts(c *call, ids, stack *handle) *handle {
 	shape, placements := tensor.Shape{stacks.Shape[0], 1, 1}, slices.Clone(stacks.Placements)
 	for dim, p := range tokens.Placements {
 		if p.IsShard() {
-			if placements[dim] = byTeam; stacks.Placements[dim].IsShard() {
+			placements[dim] = byTeam
+			if stacks.Placements[dim].IsShard() {
 				placements[dim] = bySender
 			}
 			shape[placements[dim].Axis()] *= tokens.Mesh.Shape()[dim]
@@ -125,7 +127,10 @@ func cutByExpert(c *call, shared, counts *handle) *handle {
 }
 
 // exchangesTo is for a step that is nothing but an exchange, and runs only on a mesh.
-func exchangesTo(d *def, placements func(from dist.Placements) dist.Placements, exchange func(r *dist.Runner, to *dist.Spec) *dist.Value) {
+func exchangesTo(
+	d *def, placements func(from dist.Placements) dist.Placements,
+	exchange func(r *dist.Runner, to *dist.Spec) *dist.Value,
+) {
 	onlyCopies(d)
 	onMesh(d, func(d *def) {
 		to := d.In(0).On(d.Mesh, placements(d.In(0).Placements))
@@ -135,7 +140,9 @@ func exchangesTo(d *def, placements func(from dist.Placements) dist.Placements, 
 
 func defineShareCounts(d *def) {
 	whole := func(from dist.Placements) dist.Placements { return make(dist.Placements, len(from)) }
-	exchangesTo(d, whole, func(r *dist.Runner, _ *dist.Spec) *dist.Value { return values.ShareCounts(&r.Context, r.In[0]) })
+	exchangesTo(d, whole, func(r *dist.Runner, _ *dist.Spec) *dist.Value {
+		return values.ShareCounts(&r.Context, r.In[0])
+	})
 }
 
 func defineRegroupRows(d *def) {
@@ -149,7 +156,8 @@ func defineRegroupRows(d *def) {
 	})
 }
 
-// passFirstOn makes the first operand the result. Unlike handOver, it does not gather a parameter that is stored in parts.
+// passFirstOn makes the first operand the result.
+// Unlike handOver, it does not gather a parameter that is stored in parts.
 func passFirstOn(d *def) {
 	d.Work(0)
 	d.Exchange(func(r *dist.Runner) { r.Out = append(r.Out, r.In[0].Retain()) })

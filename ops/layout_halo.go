@@ -26,11 +26,14 @@ func (h halo) of(guide dist.Box, own, whole int) (start, count, at int) {
 }
 
 // withHalo returns what a rank needs of an operand with a global shape, and where that starts on each halo's axis.
-func withHalo(l *local, operand int, shape tensor.Shape, guide dist.Box, halos ...halo) (part tensor.Dense, starts []int) {
+func withHalo(
+	l *local, operand int, shape tensor.Shape, guide dist.Box, halos ...halo,
+) (part tensor.Dense, starts []int) {
 	part = l.In[operand]
 	for _, h := range halos {
 		start, count, at := h.of(guide, l.InBox(operand).Shape()[h.axis], shape[h.axis])
-		part, starts = part.Slice(h.axis, min(at, part.Shape()[h.axis]-count), count, 1), append(starts, start)
+		part = part.Slice(h.axis, min(at, part.Shape()[h.axis]-count), count, 1)
+		starts = append(starts, start)
 	}
 	return part, starts
 }
@@ -66,9 +69,11 @@ func staging(x *dist.Value, guide *dist.Spec, halos []halo) (staged *dist.Spec, 
 		piece.To = slices.Clone(piece.From)
 		for _, h := range halos {
 			start, count, at := place(h, position)
-			piece.From[h.axis], piece.To[h.axis] = span{start, count, 1}.asRange(), span{box.Corner[h.axis] + at, count, 1}.asRange()
+			piece.From[h.axis] = span{start, count, 1}.asRange()
+			piece.To[h.axis] = span{box.Corner[h.axis] + at, count, 1}.asRange()
 		}
-		if spec.IsOriginal(position) && !slices.ContainsFunc(piece.To, func(r dist.Range) bool { return r.Count == 0 }) {
+		if spec.IsOriginal(position) &&
+			!slices.ContainsFunc(piece.To, func(r dist.Range) bool { return r.Count == 0 }) {
 			pieces = append(pieces, piece)
 		}
 	}

@@ -11,7 +11,8 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// A head works through each rank's own rows, so that its blocks move nothing. On each mesh dim it cuts the rows, the classes or neither.
+// A head works through each rank's own rows, so that its blocks move nothing.
+// On each mesh dim it cuts the rows, the classes or neither.
 
 // arrangedHead moves the operands of a head to such a layout.
 func arrangedHead(c *call, in []*handle) []*handle {
@@ -28,7 +29,10 @@ func arrangedHead(c *call, in []*handle) []*handle {
 		}
 	}
 	arranged := make([]*handle, len(in))
-	for i, placements := range []dist.Placements{headInput: rows, headWeight: classes, headTarget: rows, headBias: classes, headClassWeight: classes} {
+	layouts := []dist.Placements{
+		headInput: rows, headWeight: classes, headTarget: rows, headBias: classes, headClassWeight: classes,
+	}
+	for i, placements := range layouts {
 		if in[i] != nil {
 			arranged[i] = c.MoveLike(in[i], in[i].Spec().On(x.Mesh, placements))
 		}
@@ -72,7 +76,9 @@ func handOver(d *def, operand int) {
 
 // sumOverRows places the result of addProduct, which is pending wherever the rows are cut.
 func sumOverRows(d *def, dtype tensor.DType, shape tensor.Shape) {
-	placements := mapShards(d.In(1).Placements, func(axis int) dist.Placement { return []dist.Placement{dist.Partial(), dist.Shard(0)}[axis] })
+	placements := mapShards(d.In(1).Placements, func(axis int) dist.Placement {
+		return []dist.Placement{dist.Partial(), dist.Shard(0)}[axis]
+	})
 	tape.FixLayouts(d, dist.DenseSpec(dtype, shape).On(d.Mesh, placements))
 }
 
@@ -92,7 +98,8 @@ func dealingOf(x *handle, mostRows func(rows int) int) dealing {
 	return dealing{spec, blocks, parallel.CeilDiv(rows, blocks)}
 }
 
-// out takes a tensor with the same rows, and returns (blocks, rows of all ranks, width). What a rank lacks is filled in.
+// out takes a tensor with the same rows, and returns (blocks, rows of all ranks, width).
+// What a rank lacks is filled in.
 func (deal dealing) out(c *call, t *handle, fill int) *handle {
 	return runFused(c, dealRows, t, deal.blocks, deal.size, fill)[0]
 }
@@ -116,7 +123,8 @@ func (deal dealing) back(c *call, blocks []*handle) *handle {
 }
 
 var (
-	dealRows    = step("deal_rows", xParam, param("blocks", bridge.KindInt), param("size", bridge.KindInt), param("fill", bridge.KindInt))
+	dealRows = step("deal_rows", xParam, param("blocks", bridge.KindInt),
+		param("size", bridge.KindInt), param("fill", bridge.KindInt))
 	collectRows = step("collect_rows", xParam, tensorParam("like"))
 	// firstFactor reads the factor from each rank's first row.
 	firstFactor = step("first_factor", tensorParam("grad"))
@@ -126,11 +134,14 @@ func init() {
 	dealRows.Define, collectRows.Define = defineDealRows, defineCollectRows
 	firstFactor.Define = func(d *def) {
 		dtype := d.In(0).DType
-		inLayout(d, dtype, tensor.Shape{}, func(d *def) { tape.FixLayouts(d, dist.DenseSpec(dtype, tensor.Shape{}).ReplicatedOn(d.Mesh)) })
+		inLayout(d, dtype, tensor.Shape{},
+			func(d *def) { tape.FixLayouts(d, dist.DenseSpec(dtype, tensor.Shape{}).ReplicatedOn(d.Mesh)) })
 		form.Portable(d, func(l *local) {
 			rows := l.In[0].Slice(0, sumOfQZ, 1, 1)
-			if l.Out[0] = l.Zeros(dtype, tensor.Shape{}); rows.Size() > 0 {
-				l.Out[0] = l.Clone(l.Reshape(l.Reshape(rows, tensor.Shape{rows.Size()}).Slice(0, 0, 1, 1), tensor.Shape{}))
+			l.Out[0] = l.Zeros(dtype, tensor.Shape{})
+			if rows.Size() > 0 {
+				l.Out[0] = l.Clone(l.Reshape(l.Reshape(rows, tensor.Shape{rows.Size()}).Slice(0, 0, 1, 1),
+					tensor.Shape{}))
 			}
 		})
 	}
@@ -179,12 +190,14 @@ func defineCollectRows(d *def) {
 	})
 }
 
-// factorOfRows returns the gradient that every row's loss got, given that of the class sums. It moves nothing if each rank has a row.
+// factorOfRows returns the gradient that every row's loss got, given that of the class sums.
+// It moves nothing if each rank has a row.
 func factorOfRows(c *call, grad *handle) *handle {
 	grad = settled(c, grad)
 	lacksRows := func(box dist.Box) bool { return box.Size() == 0 }
 	if spec := grad.Spec(); spec.IsSharded(0) || slices.ContainsFunc(spec.Boxes(), lacksRows) {
-		firstRow := append([]any{span{0, spec.Shape[0], 1}.slice()}, slices.Repeat([]any{span{0, 1, 1}.slice()}, spec.NDim()-1)...)
+		firstRow := append([]any{span{0, spec.Shape[0], 1}.slice()},
+			slices.Repeat([]any{span{0, 1, 1}.slice()}, spec.NDim()-1)...)
 		grad = replicated(c, op.GetItem(c, grad, firstRow))
 	}
 	return op.Negative(c, runFused(c, firstFactor, grad)[0])

@@ -17,10 +17,15 @@ import (
 // that a capture, an estimate and every device see the same program.
 
 var (
-	ringOperands = slices.Concat(params{tensorParam("query"), tensorParam("pairs"), tensorParam("attn_mask").Or(nil)}, drawParams[1:])
+	ringOperands = slices.Concat(params{tensorParam("query"), tensorParam("pairs"), tensorParam("attn_mask").Or(nil)},
+		drawParams[1:])
 	laneParams   = params{param("lane_axis", bridge.KindInt), param("lanes", bridge.KindInt)}
-	ringSettings = slices.Concat(attentionSettings, laneParams, params{param("queries", bridge.KindInt), param("keys", bridge.KindInt)})
-	roundParams  = slices.Concat(ringOperands, params{param("passes", bridge.KindOperand), tensorParam("tally").Or(nil)})
+	ringSettings = slices.Concat(attentionSettings, laneParams, params{
+		param("queries", bridge.KindInt), param("keys", bridge.KindInt),
+	})
+	roundParams = slices.Concat(ringOperands, params{
+		param("passes", bridge.KindOperand), tensorParam("tally").Or(nil),
+	})
 
 	// attendRound returns the result and the tallies so far.
 	attendRound = &record{
@@ -31,18 +36,21 @@ var (
 	attendRoundGrad = &record{
 		Name: "attend_round_grad", Results: 2, Define: defineAttendRoundGrad,
 		Params: slices.Concat(roundParams, params{
-			tensorParam("query_grad").Or(nil), tensorParam("pairs_grad").Or(nil), tensorParam("grad"), tensorParam("dots"),
+			tensorParam("query_grad").Or(nil), tensorParam("pairs_grad").Or(nil),
+			tensorParam("grad"), tensorParam("dots"),
 		}, ringSettings),
 	}
 	// asRingResult returns a result that was computed outside the graph, and gives it its gradient.
 	asRingResult = &record{
 		Name: "as_ring_result", View: true,
-		Params: slices.Concat(params{xParam}, ringOperands, params{tensorParam("unrounded"), tensorParam("tally")}, ringSettings),
+		Params: slices.Concat(params{xParam}, ringOperands,
+			params{tensorParam("unrounded"), tensorParam("tally")}, ringSettings),
 	}
 	passToNext = &record{Name: "pass_to_next", Params: params{xParam, laneParams[1]}, Define: definePassToNext}
 	// dealPositions puts a sequence in the order of a ring's lanes, or with back set, takes it out of that.
 	dealPositions = &record{Name: "deal_positions", Params: slices.Concat(params{xParam}, laneParams, params{
-		param("dims", bridge.KindInts), param("length", bridge.KindInt), param("folded", bridge.KindBool), param("back", bridge.KindBool),
+		param("dims", bridge.KindInts), param("length", bridge.KindInt),
+		param("folded", bridge.KindBool), param("back", bridge.KindBool),
 	})}
 )
 
@@ -86,7 +94,8 @@ func circleOf(d *def, query *dist.Spec) circle {
 
 // run runs one of the records that take ringSettings.
 func (r circle) run(c *call, of *record, operands ...any) []*handle {
-	return runFused(c, of, append(operands, r.dropout, r.causal, r.scale, r.axis, r.count, r.queries.Length, r.keys.Length)...)
+	return runFused(c, of,
+		append(operands, r.dropout, r.causal, r.scale, r.axis, r.count, r.queries.Length, r.keys.Length)...)
 }
 
 func (r circle) deal(c *call, t *handle, order ring.Order, back bool) *handle {
@@ -116,7 +125,8 @@ func (s sharded) aroundRing(c *call, among lanes) *handle {
 	result, tally := r.forward(c, query, pairs, mask, s.seed, s.number)
 	rounded := op.AsType(c, result, s.dtype)
 	c.NoGrad = noGrad
-	return r.deal(c, r.run(c, asRingResult, rounded, query, pairs, mask, s.seed, s.number, result, tally)[0], r.queries, true)
+	return r.deal(c, r.run(c, asRingResult, rounded, query, pairs, mask, s.seed, s.number, result, tally)[0],
+		r.queries, true)
 }
 
 // maskForRing gives each rank its queries' rows of the mask, for all the keys.
@@ -156,16 +166,19 @@ func (r circle) forward(c *call, query, pairs, mask *handle, seed, number any) (
 
 // backward sends the pairs round again. Their gradient follows them, and a last pass brings it home.
 func (r circle) backward(c *call) []*handle {
-	query, pairs, mask, seed, number, result, tally := c.In(1), c.Tensor(2), c.In(3), c.In(4), c.In(5), c.Tensor(6), c.In(7)
+	query, pairs, mask, seed, number := c.In(1), c.Tensor(2), c.In(3), c.In(4), c.In(5)
+	result, tally := c.Tensor(6), c.In(7)
 	grad := placedLike(c, c.Grad, result)
 	products := c.Mul(result, grad)
 	dots := placedLike(c, op.Sum(c, products, op.WithAxis(-1), op.WithKeepDims(true)), result)
 	autograd.ReleaseAll([]*handle{products, result})
 	var queryGrad, pairsGrad *handle
 	for passes := range r.keys.Members() {
-		next := r.run(c, attendRoundGrad, query, pairs, mask, seed, number, passes, tally, queryGrad, pairsGrad, grad, dots)
+		next := r.run(c, attendRoundGrad, query, pairs, mask, seed, number,
+			passes, tally, queryGrad, pairsGrad, grad, dots)
 		autograd.ReleaseAll([]*handle{queryGrad, pairsGrad})
-		if queryGrad, pairsGrad = next[0], r.passed(c, next[1]); passes+1 < r.keys.Members() {
+		queryGrad, pairsGrad = next[0], r.passed(c, next[1])
+		if passes+1 < r.keys.Members() {
 			pairs = r.passed(c, pairs)
 		}
 	}
@@ -213,7 +226,8 @@ func defineAttendRound(d *def) {
 	}
 	tape.FixLayouts(d, withColumns(d.In(roundPairs).Shape[last]-r.width), withColumns(2))
 	r.countRound(d, 1, 1)
-	d.Kernel(byPrecision(r.dtype, func(l *local) { roundForward[float32](l, r.round) }, func(l *local) { roundForward[float64](l, r.round) }))
+	d.Kernel(byPrecision(r.dtype,
+		func(l *local) { roundForward[float32](l, r.round) }, func(l *local) { roundForward[float64](l, r.round) }))
 	form.Set(d, r.forwardForm)
 }
 
@@ -229,7 +243,8 @@ func defineAttendRoundGrad(d *def) {
 		dist.DenseSpec(r.dtype.Compute(), query.Shape).On(d.Mesh, query.Placements),
 		dist.DenseSpec(r.dtype.Compute(), pairs.Shape).On(d.Mesh, placements))
 	r.countRound(d, 3, 2)
-	d.Kernel(byPrecision(r.dtype, func(l *local) { roundBackward[float32](l, r.round) }, func(l *local) { roundBackward[float64](l, r.round) }))
+	d.Kernel(byPrecision(r.dtype,
+		func(l *local) { roundBackward[float32](l, r.round) }, func(l *local) { roundBackward[float64](l, r.round) }))
 	form.Set(d, r.backwardForm)
 }
 
@@ -261,13 +276,17 @@ func definePassToNext(d *def) {
 	lead, rows, _ := lastTwo(x.Shape)
 	step := rows / ranksCutting(x, len(lead)) * d.Int("lanes")
 	rearranges(d, dist.SendRecv, x, func(source *dist.Value) []dist.Piece {
-		return []dist.Piece{pieceOfRows(source, x.Shape, 0, step, rows-step), pieceOfRows(source, x.Shape, rows-step, 0, step)}
+		return []dist.Piece{
+			pieceOfRows(source, x.Shape, 0, step, rows-step), pieceOfRows(source, x.Shape, rows-step, 0, step),
+		}
 	})
 }
 
 func defineDealPositions(d *def) {
 	x, among, dims, back := d.In(0), lanesOf(d), d.Attr("dims").Ints(), d.Bool("back")
-	order, axis, placements := among.order(d.Mesh, dims, d.Int("length"), d.Bool("folded")), x.NDim()-2, slices.Clone(x.Placements)
+	order := among.order(d.Mesh, dims, d.Int("length"), d.Bool("folded"))
+	axis := x.NDim() - 2
+	placements := slices.Clone(x.Placements)
 	for _, dim := range dims {
 		placements[dim] = dist.Shard(axis)
 	}
@@ -280,18 +299,20 @@ func defineDealPositions(d *def) {
 		shape[axis] = ranks * order.Block()
 		shape[among.axis] /= among.count
 	}
-	rearranges(d, dist.AllToAll, dist.DenseSpec(x.DType, shape).On(d.Mesh, placements), func(source *dist.Value) (pieces []dist.Piece) {
-		for rank := range ranks {
-			for _, run := range order.Runs(rank / among.count) {
-				piece := pieceOfRows(source, dealt, run.Start, rank*order.Block()+run.Row, run.Count)
-				if piece.From[among.axis].Start += rank % among.count * dealt[among.axis]; back {
-					piece.From, piece.To = piece.To, piece.From
+	rearranges(d, dist.AllToAll, dist.DenseSpec(x.DType, shape).On(d.Mesh, placements),
+		func(source *dist.Value) (pieces []dist.Piece) {
+			for rank := range ranks {
+				for _, run := range order.Runs(rank / among.count) {
+					piece := pieceOfRows(source, dealt, run.Start, rank*order.Block()+run.Row, run.Count)
+					piece.From[among.axis].Start += rank % among.count * dealt[among.axis]
+					if back {
+						piece.From, piece.To = piece.To, piece.From
+					}
+					pieces = append(pieces, piece)
 				}
-				pieces = append(pieces, piece)
 			}
-		}
-		return pieces
-	})
+			return pieces
+		})
 	d.Grad(0, 0, func(c *call) *handle {
 		return runFused(c, dealPositions, c.Grad, among.axis, among.count, dims, order.Length, order.Folded, !back)[0]
 	})

@@ -38,7 +38,9 @@ func cutOnlyAt(cuts []int, operand, axis int) adaptation {
 		return !found
 	}
 	return func(d *def) {
-		d.Rule.Legal = func(in, _ []*dist.Spec) bool { return !slices.ContainsFunc(in[operand].Boxes(), beginsElsewhere) }
+		d.Rule.Legal = func(in, _ []*dist.Spec) bool {
+			return !slices.ContainsFunc(in[operand].Boxes(), beginsElsewhere)
+		}
 	}
 }
 
@@ -59,14 +61,17 @@ func (r *reshaping) keepCuts(d *def) {
 	}
 }
 
-// dimsThatRegroup leaves out the mesh dims that cut nothing, or an axis that a reshape keeps and that is cut alike on both sides.
+// dimsThatRegroup leaves out the mesh dims that cut nothing,
+// or an axis that a reshape keeps and that is cut alike on both sides.
 // Shards that line up at one end of those line up all along them.
 func dimsThatRegroup(in, out *dist.Spec) (dims []int) {
 	for dim, from := range in.Placements {
 		to := out.Placements[dim]
 		isNeutral := !from.IsShard() && !to.IsShard()
 		if from.IsShard() && to.IsShard() && in.Shape[from.Axis()] == out.Shape[to.Axis()] {
-			isNeutral = slices.EqualFunc(in.Placements, out.Placements, func(a, b dist.Placement) bool { return (a == from) == (b == to) })
+			isNeutral = slices.EqualFunc(in.Placements, out.Placements, func(a, b dist.Placement) bool {
+				return (a == from) == (b == to)
+			})
 		}
 		if !isNeutral {
 			dims = append(dims, dim)

@@ -11,8 +11,9 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// Attention on a sharded sequence never gathers it. On each mesh dim that cuts it, the ranks either swap their positions
-// for whole heads, or form a ring. With too few heads for a swap, they divide those among several shorter rings.
+// Attention on a sharded sequence never gathers it. On each mesh dim that cuts it, the ranks either swap their
+// positions for whole heads, or form a ring.
+// With too few heads for a swap, they divide those among several shorter rings.
 
 // A ring of more ranks than this, whose shards have fewer keys than that, would be all overhead. It gathers them.
 const mostRanksForShortShards, shortShard = 32, 64
@@ -54,7 +55,8 @@ func (a attention) alongSequence(batch tensor.Shape, group int) adaptation {
 		query, key, value := d.In(0), d.In(1), d.In(2)
 		ranks := ranksCutting(query, query.NDim()-2)
 		cutsKeys := func(dim int) bool {
-			return key.Placements[dim] == dist.Shard(key.NDim()-2) || value.Placements[dim] == dist.Shard(value.NDim()-2)
+			return key.Placements[dim] == dist.Shard(key.NDim()-2) ||
+				value.Placements[dim] == dist.Shard(value.NDim()-2)
 		}
 		if !slices.ContainsFunc(dimsCutting(query, query.NDim()-2), cutsKeys) ||
 			query.Shape.Size() == 0 || key.Shape.Size() == 0 || value.Shape.Size() == 0 ||
@@ -75,7 +77,8 @@ func (a attention) alongSequence(batch tensor.Shape, group int) adaptation {
 	}
 }
 
-// placementsForQueries keeps their cuts of the positions and of leading axes, or failing that, the keys' of leading axes.
+// placementsForQueries keeps their cuts of the positions and of leading axes, or failing that,
+// the keys' of leading axes.
 func placementsForQueries(batch tensor.Shape, query, key *dist.Spec) dist.Placements {
 	placements := make(dist.Placements, len(query.Placements))
 	for dim := range placements {
@@ -181,7 +184,8 @@ func (s sharded) group(c *call, size int) sharded {
 	if copies > 1 {
 		s.key, s.value = repeatHeads(c, s.key, copies), repeatHeads(c, s.value, copies)
 	}
-	if s = s.placed(c); copies == size {
+	s = s.placed(c)
+	if copies == size {
 		return s
 	}
 	return s.split(c, axis, keyHeads*copies)
@@ -191,7 +195,8 @@ func (s sharded) group(c *call, size int) sharded {
 func (s sharded) attend(c *call) *handle {
 	dims := dimsCutting(s.layout(), s.positions())
 	if len(dims) == 0 {
-		return s.heads(c, []*handle{s.query, s.forEachHead(c, s.key), s.forEachHead(c, s.value), s.beside(c, s.mask)}, s.seed, s.number)
+		return s.heads(c, []*handle{s.query, s.forEachHead(c, s.key), s.forEachHead(c, s.value), s.beside(c, s.mask)},
+			s.seed, s.number)
 	}
 	return s.follow(c, s.choose(dims, s.freeLengths()), dims[len(dims)-1])
 }
@@ -262,14 +267,16 @@ func (s sharded) choose(dims, lengths []int) (best way) {
 	shard := func(t *handle) float64 { return float64(shardBytes(t.Spec().On(mesh, s.placementsOf(t)))) }
 	pairs := shard(s.key) + shard(s.value)
 	results := shard(s.query) / float64(s.query.Spec().Shape[last]) * float64(s.value.Spec().Shape[last])
-	everything, maskIsCut := 2*(shard(s.query)+pairs+results), hasRows(s.mask) && s.mask.SeenSpec().Placements[innermost].IsShard()
+	everything := 2 * (shard(s.query) + pairs + results)
+	maskIsCut := hasRows(s.mask) && s.mask.SeenSpec().Placements[innermost].IsShard()
 	if maskIsCut {
 		everything += shard(s.mask)
 	}
 	dealt := func(ranks int) float64 { return everything * float64(ranks-1) / float64(ranks) }
 	ranks, inner := ranksOn(mesh, dims), mesh.Shape()[innermost]
 	inRing := func(among lanes) way {
-		members, pairsGrad := float64(ranks/among.count), pairs*float64(s.dtype.Compute().Size())/float64(s.dtype.Size())
+		members := float64(ranks / among.count)
+		pairsGrad := pairs * float64(s.dtype.Compute().Size()) / float64(s.dtype.Size())
 		w := way{lanes: among, bytes: 2*(members-1)*pairs + members*pairsGrad}
 		if s.causal || among.count > 1 {
 			w.bytes += dealt(ranks)

@@ -109,7 +109,8 @@ func cutsOf(spec *dist.Spec, axis int) []int {
 		cuts = append(cuts, box.Corner[axis])
 	}
 	slices.Sort(cuts)
-	if cuts = slices.Compact(cuts); len(cuts) <= 2 {
+	cuts = slices.Compact(cuts)
+	if len(cuts) <= 2 {
 		return nil
 	}
 	return cuts

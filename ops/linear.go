@@ -12,7 +12,8 @@ import (
 var (
 	linearParams = params{inputParam, tensorParam("weight"), tensorParam("bias").Or(nil)}
 	// linearIn is linear with its operands rounded to a dtype. With wide set, its result is not.
-	linearIn = step("linear", append(linearParams[:3:3], param("dtype", bridge.KindDType), param("wide", bridge.KindBool))...)
+	linearIn = step("linear",
+		append(linearParams[:3:3], param("dtype", bridge.KindDType), param("wide", bridge.KindBool))...)
 	// wideContractRows is contract_rows with a result that is not rounded to 16 bits.
 	wideContractRows = step("contract_rows", tensorParam("x1"), tensorParam("x2"))
 )
@@ -21,9 +22,12 @@ func init() {
 	linearIn.Define = func(d *def) { defineLinear(d, d.DType("dtype", 0), d.Bool("wide")) }
 	wideContractRows.Define = func(d *def) { defineContractRows(d, true) }
 	register(&record{
-		Name: "linear", Go: "Linear", Python: inFunctional, Doc: "Returns input @ weight.T + bias, for a weight of shape (out, in).",
+		Name: "linear", Go: "Linear", Python: inFunctional,
+		Doc:    "Returns input @ weight.T + bias, for a weight of shape (out, in).",
 		Params: linearParams, Define: func(d *def) { defineLinear(d, 0, false) },
-		Samples: samples{{reals(2, 5, 7), reals(2, 7), reals(2)}, {reals(5), reals(7, 5)}, {reals(2, 0), reals(1, 0), reals(1)}},
+		Samples: samples{
+			{reals(2, 5, 7), reals(2, 7), reals(2)}, {reals(5), reals(7, 5)}, {reals(2, 0), reals(1, 0), reals(1)},
+		},
 	})
 }
 
@@ -32,10 +36,12 @@ func requireLinear(d *def, biasAt int) {
 	requireDims(d, 0, 1)
 	x, weight, bias := d.In(0).Shape, d.In(1).Shape, d.In(biasAt)
 	if width := x[len(x)-1]; len(weight) != 2 || weight[1] != width {
-		fault.Raise(fault.Value, "%s must have shape (out, %d) for input of shape %v, got %v", d.Label(1), width, x, weight)
+		fault.Raise(fault.Value, "%s must have shape (out, %d) for input of shape %v, got %v",
+			d.Label(1), width, x, weight)
 	}
 	if bias != nil && !bias.Shape.Equal(weight[:1]) {
-		fault.Raise(fault.Value, "%s must have shape %v for weight of shape %v, got %v", d.Label(biasAt), weight[:1], weight, bias.Shape)
+		fault.Raise(fault.Value, "%s must have shape %v for weight of shape %v, got %v",
+			d.Label(biasAt), weight[:1], weight, bias.Shape)
 	}
 	requireFloat(d, 0)
 	requireFloat(d, 1)

@@ -41,7 +41,8 @@ func connective(name, symbol string, operator prim.Op, words func(out, a, b []ui
 		form:  primitive(operator),
 	})
 	logical(name, "x1 "+name+" x2", operator, kernel.Binary(bools),
-		params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)}, samples{{flags(5, 2), flags(2)}, {indices(2, 7), true}})
+		params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)},
+		samples{{flags(5, 2), flags(2)}, {indices(2, 7), true}})
 }
 
 func logical(name, what string, operator prim.Op, loop kernel.Loop, operands params, examples samples) {
@@ -84,7 +85,9 @@ func classify[T kernel.Number](class numberClass) kernel.Loop {
 func classification(name, goName, what string, c numberClass) {
 	unary(elementwise{
 		name: name, goName: goName, doc: "Returns whether x is " + what + ".", predicate: true, form: ofOne(c.form),
-		loops: loops{classify[float32](c), classify[float64](c), classify[int64](c), classify[uint64](c), classify[uint8](c)},
+		loops: loops{
+			classify[float32](c), classify[float64](c), classify[int64](c), classify[uint64](c), classify[uint8](c),
+		},
 	})
 }
 
@@ -97,12 +100,14 @@ func init() {
 	logical("not", "not x", prim.Not, notLoop, params{xParam}, samples{{flags(5, 2)}})
 	unary(elementwise{
 		name: "bitwise_invert", doc: "Returns ~x, for integers or bools.", form: primitive(prim.Not),
-		loops: loops{bools: notLoop}.withIntegers(func(x int64) int64 { return ^x }, func(x uint64) uint64 { return ^x }),
+		loops: loops{bools: notLoop}.withIntegers(func(x int64) int64 { return ^x },
+			func(x uint64) uint64 { return ^x }),
 	})
 	const shiftedOut = " A count that is negative, or the dtype's width or more, shifts every bit out."
 	binary(elementwise{
-		name: "bitwise_left_shift", doc: "Returns x1 << x2." + shiftedOut, loops: loops{}.withIntegerPairs(shiftLeft[int64], shiftLeft[uint64]),
-		form: primitive(prim.ShiftLeft),
+		name: "bitwise_left_shift", doc: "Returns x1 << x2." + shiftedOut,
+		loops: loops{}.withIntegerPairs(shiftLeft[int64], shiftLeft[uint64]),
+		form:  primitive(prim.ShiftLeft),
 	})
 	binary(elementwise{
 		name: "bitwise_right_shift", doc: "Returns x1 >> x2, keeping the sign." + shiftedOut,
@@ -112,7 +117,8 @@ func init() {
 	classification("isinf", "IsInf", "infinite", numberClass{infinite: true})
 	classification("isfinite", "IsFinite", "neither infinite nor NaN", numberClass{finite: true})
 	unary(elementwise{
-		name: "signbit", goName: "SignBit", doc: "Returns whether x has its sign bit set, as -0.0 does.", predicate: true,
+		name: "signbit", goName: "SignBit",
+		doc: "Returns whether x has its sign bit set, as -0.0 does.", predicate: true,
 		form: ofOne(signBitForm),
 		loops: loops{
 			kernel.Each(signBit[float32]), kernel.Each(signBit[float64]),

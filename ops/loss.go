@@ -21,14 +21,18 @@ type losses = func(c *call, in []*handle) *handle
 func init() {
 	pair := samples{{reals(5, 2), reals(5, 2)}, {reals(7), reals(7), "none"}}
 	register(&record{
-		Name: "mse_loss", Go: "MSELoss", Python: inFunctional, Doc: "Returns the squared difference of input and target, which have one shape.",
+		Name: "mse_loss", Go: "MSELoss", Python: inFunctional,
+		Doc:    "Returns the squared difference of input and target, which have one shape.",
 		Params: params{inputParam, targetParam, reductionParam}, Samples: pair,
 		Define: func(d *def) {
-			defineLoss(d, lossReduction(d), func(c *call, in []*handle) *handle { return op.Square(c, c.Sub(in[0], in[1])) })
+			defineLoss(d, lossReduction(d), func(c *call, in []*handle) *handle {
+				return op.Square(c, c.Sub(in[0], in[1]))
+			})
 		},
 	})
 	register(&record{
-		Name: "l1_loss", Go: "L1Loss", Python: inFunctional, Doc: "Returns the absolute difference of input and target, which have one shape.",
+		Name: "l1_loss", Go: "L1Loss", Python: inFunctional,
+		Doc:    "Returns the absolute difference of input and target, which have one shape.",
 		Params: params{inputParam, targetParam, reductionParam}, Samples: pair[:1],
 		Define: func(d *def) { defineLoss(d, lossReduction(d), smoothDistances(0)) },
 	})
@@ -47,7 +51,9 @@ func init() {
 		Name: "kl_div", Go: "KLDiv", Python: inFunctional,
 		Doc: `Returns target * (log(target) - input), for an input of log-probabilities. The reduction "batchmean" gives the divergence ` +
 			`of each row on average, and "mean" divides by the number of elements.`,
-		Params:  params{inputParam, targetParam, reductionParam, param("log_target", bridge.KindBool).Or(false).Keyword()},
+		Params: params{
+			inputParam, targetParam, reductionParam, param("log_target", bridge.KindBool).Or(false).Keyword(),
+		},
 		Samples: samples{{reals(5, 2), within(0.1, 1, 5, 2), "batchmean"}, {reals(7), reals(7), "none", true}},
 		Define: func(d *def) {
 			defineLoss(d, d.Choice("reduction", "mean", "batchmean", "sum", "none"), divergences(d.Bool("log_target")))
@@ -55,8 +61,11 @@ func init() {
 	})
 	register(&record{
 		Name: "binary_cross_entropy_with_logits", Go: "BinaryCrossEntropyWithLogits", Python: inFunctional,
-		Doc:     "Returns the cross entropy of the sigmoid of input against target, times weight. The positive term counts pos_weight times.",
-		Params:  params{inputParam, targetParam, tensorParam("weight").Or(nil), reductionParam, tensorParam("pos_weight").Or(nil).Keyword()},
+		Doc: "Returns the cross entropy of the sigmoid of input against target, times weight. The positive term counts pos_weight times.",
+		Params: params{
+			inputParam, targetParam, tensorParam("weight").Or(nil), reductionParam,
+			tensorParam("pos_weight").Or(nil).Keyword(),
+		},
 		Samples: samples{{reals(5, 2), within(0, 1, 5, 2)}, {reals(3), within(0, 1, 3), reals(3), "sum", reals()}},
 		Define:  func(d *def) { defineLoss(d, lossReduction(d), binaryCrossEntropies) },
 	})
@@ -64,8 +73,10 @@ func init() {
 		Name: "nll_loss", Go: "NLLLoss", Python: inFunctional, Effects: checksIndices, Define: defineNLLLoss,
 		Doc: "Returns minus the elements of input, (batch, classes, ...) or (classes,), that the ids in target name, times their classes' weight. " +
 			"The mean divides by the total weight of the ids that are not ignored.",
-		Params:  append(classOperands[:3:3], ignoreIndexParam, reductionParam),
-		Samples: samples{{reals(5, 3), indices(3, 5)}, {reals(2, 3, 2), indices(3, 2, 2), within(0.5, 2, 3), 1, "none"}},
+		Params: append(classOperands[:3:3], ignoreIndexParam, reductionParam),
+		Samples: samples{
+			{reals(5, 3), indices(3, 5)}, {reals(2, 3, 2), indices(3, 2, 2), within(0.5, 2, 3), 1, "none"},
+		},
 	})
 }
 
@@ -80,7 +91,8 @@ func defineLoss(d *def, how string, each losses) {
 	}
 	for i := 2; i < d.Operands(); i++ {
 		if in := d.In(i); in != nil && !autograd.BroadcastsTo(in.Shape, shape) {
-			fault.Raise(fault.Value, "%s has shape %v, which does not broadcast to that of input, %v", d.Label(i), in.Shape, shape)
+			fault.Raise(fault.Value, "%s has shape %v, which does not broadcast to that of input, %v",
+				d.Label(i), in.Shape, shape)
 		}
 	}
 	dtype := d.Promote(0, 1)
@@ -112,7 +124,8 @@ func smoothDistances(beta float64) losses {
 			return distance
 		}
 		isNear := op.Less(c, distance, beta)
-		return op.Where(c, isNear, c.Div(op.Square(c, op.Where(c, isNear, difference, 0)), 2*beta), c.Sub(distance, beta/2))
+		return op.Where(c, isNear, c.Div(op.Square(c, op.Where(c, isNear, difference, 0)), 2*beta),
+			c.Sub(distance, beta/2))
 	}
 }
 
@@ -147,7 +160,9 @@ func defineNLLLoss(d *def) {
 	axis := min(x.NDim()-1, 1)
 	classes, rows := x.Shape[axis], slices.Delete(slices.Clone(x.Shape), axis, axis+1)
 	if !d.In(1).Shape.Equal(rows) || classes == 0 {
-		fault.Raise(fault.Value, "target must have shape %v for input of shape %v, whose axis %d holds one or more classes, got %v", rows, x.Shape, axis, d.In(1).Shape)
+		fault.Raise(fault.Value,
+			"target must have shape %v for input of shape %v, whose axis %d holds one or more classes, got %v",
+			rows, x.Shape, axis, d.In(1).Shape)
 	}
 	requireClassWeights(d, 2, classes)
 	d.Expand(func(c *call) *handle {
@@ -172,8 +187,10 @@ func defineNLLLoss(d *def) {
 
 func requireClassWeights(d *def, operand, classes int) {
 	if weight := d.In(operand); weight != nil {
-		if requireFloat(d, operand); !weight.Shape.Equal(tensor.Shape{classes}) {
-			fault.Raise(fault.Value, "weight must have one entry for each class, shape %v, got %v", tensor.Shape{classes}, weight.Shape)
+		requireFloat(d, operand)
+		if !weight.Shape.Equal(tensor.Shape{classes}) {
+			fault.Raise(fault.Value, "weight must have one entry for each class, shape %v, got %v",
+				tensor.Shape{classes}, weight.Shape)
 		}
 	}
 }

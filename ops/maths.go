@@ -13,59 +13,82 @@ import (
 
 func init() {
 	closeness := params{
-		param("input", bridge.KindOperand), param("other", bridge.KindOperand), floatParam("rtol", 1e-5), floatParam("atol", 1e-8), param("equal_nan", bridge.KindBool).Or(false),
+		param("input", bridge.KindOperand), param("other", bridge.KindOperand), floatParam("rtol", 1e-5),
+		floatParam("atol", 1e-8), param("equal_nan", bridge.KindBool).Or(false),
 	}
 	register(&record{
-		Name: "isclose", Go: "IsClose", Python: mainAndMethod, Params: closeness, Samples: samples{{reals(5, 2), reals(2), 0.5, 0.5}}, Define: defineIsClose,
+		Name: "isclose", Go: "IsClose", Python: mainAndMethod, Params: closeness,
+		Samples: samples{{reals(5, 2), reals(2), 0.5, 0.5}}, Define: defineIsClose,
 		Doc: "Returns where input is within atol + rtol * abs(other) of other. An infinity is close only to itself.",
 	})
 	register(&record{
 		Name: "allclose", Go: "AllClose", Python: inMain, Params: closeness, Samples: samples{{reals(5, 2), 1, 0.5, 9}},
-		Handwritten: "input, other, rtol=1e-05, atol=1e-08, equal_nan=False", Doc: "Returns whether isclose holds everywhere, in Python as a bool.",
+		Handwritten: "input, other, rtol=1e-05, atol=1e-08, equal_nan=False",
+		Doc:         "Returns whether isclose holds everywhere, in Python as a bool.",
 		Define: func(d *def) {
-			rtol, atol, equalNaN := op.WithRtol(d.Float("rtol")), op.WithAtol(d.Float("atol")), op.WithEqualNan(d.Bool("equal_nan"))
+			rtol := op.WithRtol(d.Float("rtol"))
+			atol := op.WithAtol(d.Float("atol"))
+			equalNaN := op.WithEqualNan(d.Bool("equal_nan"))
 			d.Expand(func(c *call) *handle { return op.All(c, op.IsClose(c, c.In(0), c.In(1), rtol, atol, equalNaN)) })
 		},
 	})
 	register(&record{
-		Name: "nan_to_num", Go: "NaNToNum", Python: mainAndMethod, Define: defineNaNToNum, Samples: samples{{reals(5, 2)}},
-		Doc:    "Returns input with numbers in place of NaN and the infinities: by default 0, and the ends of its dtype's range.",
-		Params: params{inputParam, {Name: "nan", Kind: bridge.KindFloat, Nullable: true, Optional: true, Default: bridge.Pack(0.0)}, param("posinf", bridge.KindFloat).Or(nil), param("neginf", bridge.KindFloat).Or(nil)},
+		Name: "nan_to_num", Go: "NaNToNum", Python: mainAndMethod,
+		Define: defineNaNToNum, Samples: samples{{reals(5, 2)}},
+		Doc: "Returns input with numbers in place of NaN and the infinities: by default 0, and the ends of its dtype's range.",
+		Params: params{
+			inputParam,
+			{Name: "nan", Kind: bridge.KindFloat, Nullable: true, Optional: true, Default: bridge.Pack(0.0)},
+			param("posinf", bridge.KindFloat).Or(nil), param("neginf", bridge.KindFloat).Or(nil),
+		},
 	})
 	register(&record{
-		Name: "outer", Go: "Outer", Python: []string{"mc", "linalg", "Tensor"}, Doc: "Returns the matrix of the products of two vectors' elements.",
+		Name: "outer", Go: "Outer", Python: []string{"mc", "linalg", "Tensor"},
+		Doc:    "Returns the matrix of the products of two vectors' elements.",
 		Params: params{tensorParam("x1"), tensorParam("x2")}, Samples: samples{{reals(5), reals(2)}},
 		Define: func(d *def) {
 			if d.In(0).NDim() != 1 || d.In(1).NDim() != 1 {
-				fault.Raise(fault.Value, "x1 and x2 must be vectors, got shapes %v and %v", d.In(0).Shape, d.In(1).Shape)
+				fault.Raise(fault.Value, "x1 and x2 must be vectors, got shapes %v and %v",
+					d.In(0).Shape, d.In(1).Shape)
 			}
 			d.Expand(func(c *call) *handle { return c.Mul(withLastAxis(c, c.Tensor(0)), c.Tensor(1)) })
 		},
 	})
 	register(&record{
-		Name: "diagonal", Go: "Diagonal", Python: mainAndMethod, TakesDim: true, Effects: takesAlongAnAxis.Always, Define: defineDiagonal,
-		Doc:     "Returns, along a new last axis, the elements of x whose index on axis2 is that on axis1 plus offset. In linalg those are the last two axes.",
-		Params:  params{xParam, param("offset", bridge.KindInt).Or(0), param("axis1", bridge.KindInt).Or(0), param("axis2", bridge.KindInt).Or(1)},
+		Name: "diagonal", Go: "Diagonal", Python: mainAndMethod, TakesDim: true,
+		Effects: takesAlongAnAxis.Always, Define: defineDiagonal,
+		Doc: "Returns, along a new last axis, the elements of x whose index on axis2 is that on axis1 plus offset. In linalg those are the last two axes.",
+		Params: params{
+			xParam, param("offset", bridge.KindInt).Or(0), param("axis1", bridge.KindInt).Or(0),
+			param("axis2", bridge.KindInt).Or(1),
+		},
 		Samples: samples{{reals(5, 3), -1}, {reals(2, 3, 2), 0, -1, 0}},
 	})
 	register(&record{
-		Name: "lerp", Go: "Lerp", Python: mainAndMethod, Define: defineLerp, Doc: "Returns input + weight * (end - input), exactly at the weights 0 and 1.",
+		Name: "lerp", Go: "Lerp", Python: mainAndMethod, Define: defineLerp,
+		Doc:     "Returns input + weight * (end - input), exactly at the weights 0 and 1.",
 		Params:  params{inputParam, tensorParam("end"), param("weight", bridge.KindOperand)},
 		Samples: samples{{reals(5, 2), reals(2), 0.7}, {reals(3), reals(3), reals(3)}},
 	})
 	register(&record{
-		Name: "median", Go: "Median", Python: inMain, Handwritten: "input, axis=None, keepdims=False", Effects: takesAlongAnAxis.Always, Gathers: "always",
+		Name: "median", Go: "Median", Python: inMain, Handwritten: "input, axis=None, keepdims=False",
+		Effects: takesAlongAnAxis.Always, Gathers: "always",
 		Doc:    "Returns the lower of the middle elements of input, or NaN if it has one. With an axis, Python gives the values and their indices.",
 		Params: params{inputParam}, Samples: samples{{reals(5, 2)}}, Define: defineMedian,
 	})
 	register(&record{
-		Name: "median_along", Called: "median", Go: "MedianAlong", Results: 2, Effects: takesAlongAnAxis.Always, Define: defineMedianAlong,
-		Doc:    "Returns the lower of the middle elements of input along an axis, or a NaN, and its index.",
-		Params: params{inputParam, param("axis", bridge.KindInt), keepdimsParam}, Samples: samples{{reals(2, 5), 1}, {reals(4, 2), 0, true}},
+		Name: "median_along", Called: "median", Go: "MedianAlong", Results: 2,
+		Effects: takesAlongAnAxis.Always, Define: defineMedianAlong,
+		Doc:     "Returns the lower of the middle elements of input along an axis, or a NaN, and its index.",
+		Params:  params{inputParam, param("axis", bridge.KindInt), keepdimsParam},
+		Samples: samples{{reals(2, 5), 1}, {reals(4, 2), 0, true}},
 	})
 	unary(elementwise{
-		name: "erfinv", doc: "Returns the inverse of erf.", toFloat: true, loops: floatLoops(math.Erfinv, nil), form: ofOne(erfinvForm), domain: [2]float64{-0.9, 0.9},
-		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Mul(op.Exp(c, op.Square(c, y)), math.SqrtPi/2) }),
+		name: "erfinv", doc: "Returns the inverse of erf.", toFloat: true, loops: floatLoops(math.Erfinv, nil),
+		form: ofOne(erfinvForm), domain: [2]float64{-0.9, 0.9},
+		grads: slopeOfResult(func(c *call, y *handle) *handle {
+			return c.Mul(op.Exp(c, op.Square(c, y)), math.SqrtPi/2)
+		}),
 	})
 }
 
@@ -104,7 +127,8 @@ func defineIsClose(d *def) {
 		}
 		a, b := wide(0), wide(1)
 		distance := op.Abs(c, c.Sub(a, b))
-		isNear := op.LogicalAnd(c, op.IsFinite(c, distance), op.LessEqual(c, distance, c.Add(c.Mul(op.Abs(c, b), rtol), atol)))
+		isNear := op.LogicalAnd(c, op.IsFinite(c, distance),
+			op.LessEqual(c, distance, c.Add(c.Mul(op.Abs(c, b), rtol), atol)))
 		isSame := op.Equal(c, a, b)
 		if equalNaN {
 			isSame = op.LogicalOr(c, isSame, op.LogicalAnd(c, op.IsNaN(c, a), op.IsNaN(c, b)))
@@ -114,7 +138,8 @@ func defineIsClose(d *def) {
 }
 
 var largestFloats = map[tensor.DType]float64{
-	tensor.Float16: 0x1.ffcp15, tensor.BFloat16: 0x1.fep127, tensor.Float32: math.MaxFloat32, tensor.Float64: math.MaxFloat64,
+	tensor.Float16: 0x1.ffcp15, tensor.BFloat16: 0x1.fep127,
+	tensor.Float32: math.MaxFloat32, tensor.Float64: math.MaxFloat64,
 }
 
 func defineNaNToNum(d *def) {
@@ -125,7 +150,9 @@ func defineNaNToNum(d *def) {
 		}
 		return d.Float(name)
 	}
-	nan, above, below := instead("nan", 0), instead("posinf", largestFloats[dtype]), instead("neginf", -largestFloats[dtype])
+	nan := instead("nan", 0)
+	above := instead("posinf", largestFloats[dtype])
+	below := instead("neginf", -largestFloats[dtype])
 	d.Expand(func(c *call) *handle {
 		x := settled(c, c.Tensor(0))
 		if !dtype.IsFloat() {
@@ -149,7 +176,8 @@ func defineDiagonal(d *def) {
 	order := append(except(sequence(x.NDim()), []int{rows, columns}), rows, columns)
 	d.Expand(func(c *call) *handle {
 		run := func(start int) *handle { return op.Arange(c, start, op.WithStop(start+count)) }
-		return op.GetItem(c, op.PermuteDims(c, c.Tensor(0), order), append(along(x.NDim()-2, run(first[0])), run(first[1])))
+		return op.GetItem(c, op.PermuteDims(c, c.Tensor(0), order),
+			append(along(x.NDim()-2, run(first[0])), run(first[1])))
 	})
 }
 
@@ -171,7 +199,8 @@ func defineLerp(d *def) {
 			return asDType(c, c.Sub(end, c.Mul(way, 1-weight.Float())), dtype)
 		}
 		weight := wide(2)
-		return asDType(c, op.Where(c, op.Less(c, op.Abs(c, weight), 0.5), c.Add(start, c.Mul(way, weight)), c.Sub(end, c.Mul(way, c.Sub(1, weight)))), dtype)
+		return asDType(c, op.Where(c, op.Less(c, op.Abs(c, weight), 0.5), c.Add(start, c.Mul(way, weight)),
+			c.Sub(end, c.Mul(way, c.Sub(1, weight)))), dtype)
 	})
 }
 
@@ -213,13 +242,16 @@ func defineMedianAlong(d *def) {
 		fault.Raise(fault.Value, "input must have an element along axis %d, got shape %v", axis, shape)
 	}
 	if len(result) > 0 {
-		if result = shape.With(axis, 1); !d.Bool("keepdims") {
+		result = shape.With(axis, 1)
+		if !d.Bool("keepdims") {
 			result = slices.Delete(result, axis, axis+1)
 		}
 	}
 	d.ExpandAll(func(c *call) []*handle {
 		x := op.WholeAlong(c, op.Reshape(c, settled(c, c.Tensor(0)), shape), op.WithAxis(axis))
 		index := middleOf(c, op.Detach(c, x), axis)
-		return []*handle{op.Reshape(c, op.TakeAlongAxis(c, x, index, op.WithAxis(axis)), result), op.Reshape(c, index, result)}
+		return []*handle{
+			op.Reshape(c, op.TakeAlongAxis(c, x, index, op.WithAxis(axis)), result), op.Reshape(c, index, result),
+		}
 	})
 }

@@ -21,8 +21,10 @@ func init() {
 		},
 	})
 	register(&record{
-		Name: "contract_rows", Doc: "Returns the sum, over all leading axes, of the outer products of the rows of x1 and x2.",
-		Params: params{tensorParam("x1"), tensorParam("x2")}, Samples: samples{{reals(2, 5, 7), reals(2, 5, 2)}}, Define: func(d *def) { defineContractRows(d, false) },
+		Name:   "contract_rows",
+		Doc:    "Returns the sum, over all leading axes, of the outer products of the rows of x1 and x2.",
+		Params: params{tensorParam("x1"), tensorParam("x2")}, Samples: samples{{reals(2, 5, 7), reals(2, 5, 2)}},
+		Define: func(d *def) { defineContractRows(d, false) },
 	})
 }
 
@@ -35,7 +37,8 @@ func defineMatMul(d *def) {
 	aLead, bLead := a[:max(len(a)-2, 0)], b[:max(len(b)-2, 0)]
 	inner := a[len(a)-1]
 	if inner != b[len(bLead)] {
-		fault.Raise(fault.Value, "x1 has shape %v and x2 has shape %v, but the inner lengths %d and %d must be equal", a, b, inner, b[len(bLead)])
+		fault.Raise(fault.Value, "x1 has shape %v and x2 has shape %v, but the inner lengths %d and %d must be equal",
+			a, b, inner, b[len(bLead)])
 	}
 	batch, ok := tensor.BroadcastShapes(aLead, bLead)
 	if !ok {
@@ -50,7 +53,8 @@ func defineMatMul(d *def) {
 	d.ComputeIn(dtype, 0, 1)
 	d.Out(dtype, shape)
 	d.Labels([][]int{
-		append(autograd.BroadcastLabels(aLead, batch), rows, summed), append(autograd.BroadcastLabels(bLead, batch), summed, columns),
+		append(autograd.BroadcastLabels(aLead, batch), rows, summed),
+		append(autograd.BroadcastLabels(bLead, batch), summed, columns),
 	}, sequence(len(shape)))
 	costsProduct(d, shape.Size(), inner)
 	form.Portable(d, func(l *local) { l.Out[0] = l.MatMul(l.In[0], l.In[1], l.OutBox(0).DType()) })
@@ -61,7 +65,9 @@ func defineMatMul(d *def) {
 		}
 		return c.Grad
 	}
-	d.Grad(0, usesIn(1), func(c *call) *handle { return op.MatMul(c, gradFor(c, aLead), op.MatrixTranspose(c, c.Tensor(1))) })
+	d.Grad(0, usesIn(1), func(c *call) *handle {
+		return op.MatMul(c, gradFor(c, aLead), op.MatrixTranspose(c, c.Tensor(1)))
+	})
 	d.Grad(1, usesIn(0), func(c *call) *handle {
 		if len(b) == 2 {
 			return op.ContractRows(c, c.Tensor(0), c.Grad)
@@ -81,7 +87,8 @@ func vectorProduct(c *call, a, b tensor.Shape) *handle {
 	}
 	product := op.MatMul(c, left, right)
 	shape := slices.Clone(product.Spec().Shape)
-	if rows := len(shape) - 2; len(a) == 1 {
+	rows := len(shape) - 2
+	if len(a) == 1 {
 		shape = slices.Delete(shape, rows, rows+1)
 	}
 	if len(b) == 1 {
@@ -100,7 +107,8 @@ func defineContractRows(d *def, wide bool) {
 	if !a[:lead].Equal(b[:len(b)-1]) {
 		fault.Raise(fault.Value, "x1 has shape %v and x2 has shape %v, which may differ on the last axis only", a, b)
 	}
-	if d.ComputeIn(dtype, 0, 1); wide {
+	d.ComputeIn(dtype, 0, 1)
+	if wide {
 		dtype = dtype.Compute()
 	}
 	d.Out(dtype, tensor.Shape{a[lead], b[lead]})

@@ -34,7 +34,8 @@ func (n layerNorm) mean(x *node) *node { return x.Sum(n.axes()...).Div(n.shape.S
 
 // standardized returns the input before the weight and the bias, and the factor that scaled it.
 func (n layerNorm) standardized(l form.Local) (x, scale *node) {
-	if x = l.As(0, n.dtype.Compute()); n.Centered {
+	x = l.As(0, n.dtype.Compute())
+	if n.Centered {
 		x = x.Sub(n.mean(x))
 	}
 	scale = n.mean(x.Mul(x)).Add(n.Eps).Sqrt().Into(1)
@@ -125,7 +126,10 @@ func (e classLoss) sumsForm(l form.Local) []*node {
 		q, qz = q.Add(p.weight.Sum(0).Mul(p.even)), qz.Add(p.weight.Mul(z).Sum(last).Mul(p.even))
 	}
 	unless := func(ifIgnored int, sum *node) *node { return prim.Where(p.ignored, ifIgnored, sum).Reshape(rows...) }
-	sums := []*node{sumOfExp: unless(1, z.Exp().Sum(last)), sumOfQ: unless(0, q), sumOfQZ: unless(0, qz), sumOfWeight: unless(0, weight)}
+	sums := []*node{
+		sumOfExp: unless(1, z.Exp().Sum(last)), sumOfQ: unless(0, q),
+		sumOfQZ: unless(0, qz), sumOfWeight: unless(0, weight),
+	}
 	return []*node{prim.Stack(0, sums...), unless(0, peak)}
 }
 

@@ -11,13 +11,17 @@ import (
 )
 
 func init() {
-	shape, weight, eps := param("normalized_shape", bridge.KindInts), tensorParam("weight").Or(nil), param("eps", bridge.KindFloat)
+	shape := param("normalized_shape", bridge.KindInts)
+	weight := tensorParam("weight").Or(nil)
+	eps := param("eps", bridge.KindFloat)
 	register(&record{
 		Name: "layer_norm", Go: "LayerNorm", Python: inFunctional,
-		Doc:     "Returns input with mean 0 and variance 1 over its last axes, which have normalized_shape, times weight, plus bias.",
-		Params:  params{inputParam, shape, weight, tensorParam("bias").Or(nil), eps.Or(1e-5)},
-		Samples: samples{{reals(2, 5), 5, reals(5), reals(5)}, {reals(2, 2, 3), []int{2, 3}}, {reals(3), 3, nil, reals(3), 0.1}},
-		Define:  func(d *def) { defineLayerNorm(d, true) },
+		Doc:    "Returns input with mean 0 and variance 1 over its last axes, which have normalized_shape, times weight, plus bias.",
+		Params: params{inputParam, shape, weight, tensorParam("bias").Or(nil), eps.Or(1e-5)},
+		Samples: samples{
+			{reals(2, 5), 5, reals(5), reals(5)}, {reals(2, 2, 3), []int{2, 3}}, {reals(3), 3, nil, reals(3), 0.1},
+		},
+		Define: func(d *def) { defineLayerNorm(d, true) },
 	})
 	register(&record{
 		Name: "rms_norm", Go: "RMSNorm", Python: inFunctional,
@@ -42,11 +46,13 @@ func layerNormOf(d *def, centered bool) layerNorm {
 	x, shape := d.In(0), d.Shape("normalized_shape")
 	n := layerNorm{kernel.Norm{Centered: centered, Eps: 0x1p-23}, x.NDim() - len(shape), shape, x.DType}
 	if len(shape) == 0 || n.lead < 0 || !x.Shape[n.lead:].Equal(shape) {
-		fault.Raise(fault.Value, "normalized_shape must be one or more last lengths of input, which has shape %v, got %v", x.Shape, shape)
+		fault.Raise(fault.Value,
+			"normalized_shape must be one or more last lengths of input, which has shape %v, got %v", x.Shape, shape)
 	}
 	for i := 1; i < d.Operands(); i++ {
 		if in := d.In(i); in != nil {
-			if requireFloat(d, i); !in.Shape.Equal(shape) {
+			requireFloat(d, i)
+			if !in.Shape.Equal(shape) {
 				fault.Raise(fault.Value, "%s must have normalized_shape, %v, got %v", d.Label(i), shape, in.Shape)
 			}
 		}
@@ -84,7 +90,8 @@ func defineLayerNorm(d *def, centered bool) {
 	x, row := n.labels()
 	d.Out(n.dtype, d.In(0).Shape)
 	d.Labels([][]int{x, row, row}[:d.Operands()], x)
-	d.Kernel(byPrecision(n.dtype, func(l *local) { normalizeRows[float32](l, n) }, func(l *local) { normalizeRows[float64](l, n) }))
+	d.Kernel(byPrecision(n.dtype,
+		func(l *local) { normalizeRows[float32](l, n) }, func(l *local) { normalizeRows[float64](l, n) }))
 	form.SetOne(d, n.form)
 	flopsPerElement(d, 0, n.flopsForEach())
 	d.GradAll(autograd.UsesInputs, func(c *call) []*handle {
@@ -120,7 +127,9 @@ func normalizeRows[T kernel.Float](l *local, n layerNorm) {
 		optionalBias = l.In[2]
 	}
 	width, rows := n.shape.Size(), kernel.Rows[T]()
-	x, weight, bias := floatsOf[T](l, l.In[0]), floatsOr[T](l, l.In[1], width, 1), floatsOr[T](l, optionalBias, width, minusZero)
+	x := floatsOf[T](l, l.In[0])
+	weight := floatsOr[T](l, l.In[1], width, 1)
+	bias := floatsOr[T](l, optionalBias, width, minusZero)
 	result, out := newFloats[T](l.Stream, l.In[0].Shape())
 	forEachRow(l, len(x), width, func(i, j int) { rows.Normalize(n.Norm, out[i:j], x[i:j], weight, bias) })
 	l.Out[0] = l.Cast(result, n.dtype)
@@ -135,13 +144,16 @@ var layerNormGrad = &record{
 	},
 	Define: func(d *def) {
 		in, shape := d.In(0), d.Shape("shape")
-		n := layerNorm{kernel.Norm{Centered: d.Bool("centered"), Eps: d.Float("eps")}, in.NDim() - len(shape), shape, in.DType}
+		n := layerNorm{
+			kernel.Norm{Centered: d.Bool("centered"), Eps: d.Float("eps")}, in.NDim() - len(shape), shape, in.DType,
+		}
 		x, row := n.labels()
 		d.Out(n.dtype, in.Shape)
 		d.Out(n.dtype.Compute(), shape)
 		d.Out(n.dtype.Compute(), shape)
 		d.Labels([][]int{x, row, x}, x, row, row)
-		d.Kernel(byPrecision(n.dtype, func(l *local) { normalizeGrads[float32](l, n) }, func(l *local) { normalizeGrads[float64](l, n) }))
+		d.Kernel(byPrecision(n.dtype,
+			func(l *local) { normalizeGrads[float32](l, n) }, func(l *local) { normalizeGrads[float64](l, n) }))
 		form.Set(d, n.gradForm)
 		// It normalizes again, and the gradients take about twice that.
 		flopsPerElement(d, 0, 3*n.flopsForEach())

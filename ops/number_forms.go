@@ -105,7 +105,8 @@ func logarithmForm(base float64) func(x *node) *node {
 }
 
 func hypotForm(x, y *node) *node {
-	long, short := prim.Map(prim.Maximum, magnitude(x), magnitude(y)), prim.Map(prim.Minimum, magnitude(x), magnitude(y))
+	long := prim.Map(prim.Maximum, magnitude(x), magnitude(y))
+	short := prim.Map(prim.Minimum, magnitude(x), magnitude(y))
 	ratio := prim.Where(long.Eq(0), 0, short.Div(long))
 	return prim.Where(isInfForm(x).Or(isInfForm(y)), math.Inf(1), long.Mul(ratio.Mul(ratio).Add(1).Sqrt()))
 }
@@ -123,7 +124,8 @@ func divided(x, y *node) (rest, lower *node) {
 
 func remainderForm(x, y *node) *node {
 	rest, lower := divided(x, y)
-	if rest = prim.Where(lower, rest.Add(y), rest); !x.DType.IsFloat() {
+	rest = prim.Where(lower, rest.Add(y), rest)
+	if !x.DType.IsFloat() {
 		return prim.Where(y.Eq(0), 0, rest)
 	}
 	return prim.Where(rest.Eq(0), copySignForm(rest, y), rest)

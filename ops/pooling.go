@@ -13,29 +13,37 @@ import (
 )
 
 func init() {
-	sliding := params{inputParam, param("kernel_size", bridge.KindInts), param("stride", bridge.KindInts).Or(nil), paddingParam}
+	sliding := params{
+		inputParam, param("kernel_size", bridge.KindInts), param("stride", bridge.KindInts).Or(nil), paddingParam,
+	}
 	ceil := param("ceil_mode", bridge.KindBool).Or(false)
-	average := slices.Concat(sliding, params{ceil, param("count_include_pad", bridge.KindBool).Or(true), param("divisor_override", bridge.KindInt).Or(nil)})
+	average := slices.Concat(sliding, params{
+		ceil, param("count_include_pad", bridge.KindBool).Or(true), param("divisor_override", bridge.KindInt).Or(nil),
+	})
 	fitted := params{inputParam, param("output_size", bridge.KindInts)}
 	for dims, x := range map[int]any{1: reals(2, 7), 2: reals(1, 5, 3)} {
 		name := func(kind string) (string, string) {
 			return fmt.Sprintf("%s_pool%dd", kind, dims), fmt.Sprintf("%sPool%dD", goName(kind), dims)
 		}
 		r := &record{Python: inFunctional, Params: average[:5+dims], Samples: samples{{x, 3, 2, 1, true, dims == 1}}}
-		r.Doc, r.Define = "Returns the mean of each window of input."+onlyEdgesMove, func(d *def) { defineAveragePool(d, slidingWindows(d, dims)) }
+		r.Doc = "Returns the mean of each window of input." + onlyEdgesMove
+		r.Define = func(d *def) { defineAveragePool(d, slidingWindows(d, dims)) }
 		r.Name, r.Go = name("avg")
 		register(r)
 		r = &record{Python: inFunctional, Params: fitted, Samples: samples{{x, 3}}, Handwritten: "input, output_size"}
-		r.Doc, r.Define = "Returns the means of output_size windows that cover input evenly.", func(d *def) { weighAll(d, fittedWindows(d, dims), 1) }
+		r.Doc = "Returns the means of output_size windows that cover input evenly."
+		r.Define = func(d *def) { weighAll(d, fittedWindows(d, dims), 1) }
 		r.Name, r.Go = name("adaptive_avg")
 		register(r)
 
 		r = &record{Params: append(sliding[:4:4], dilationParam, ceil), Samples: samples{{x, 2, dims, 1, 3 - dims}}}
-		r.Doc, r.Handwritten = "Returns the largest element of each window of input."+onlyEdgesMove, "input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False"
+		r.Doc = "Returns the largest element of each window of input." + onlyEdgesMove
+		r.Handwritten = "input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False"
 		r.Name, r.Go = name("max")
 		registerMaxPool(r, func(d *def) []windows { return slidingWindows(d, dims) })
 		r = &record{Params: fitted, Samples: samples{{x, 2}}}
-		r.Doc, r.Handwritten = "Returns the largest element of each of output_size windows that cover input evenly.", "input, output_size"
+		r.Doc = "Returns the largest element of each of output_size windows that cover input evenly."
+		r.Handwritten = "input, output_size"
 		r.Name, r.Go = name("adaptive_max")
 		registerMaxPool(r, func(d *def) []windows { return fittedWindows(d, dims) })
 	}
@@ -67,7 +75,8 @@ func slidingWindows(d *def, dims int) (all []windows) {
 	for i, n := range requireImages(d, dims) {
 		a := conv.Axis{Size: sizes[i], Stride: strides[i], Dilation: dilations[i]}
 		if paddings[i] > a.Size/2 {
-			fault.Raise(fault.Value, "padding must be at most half of kernel_size, %v, got %v", d.Attr("kernel_size"), d.Attr("padding"))
+			fault.Raise(fault.Value, "padding must be at most half of kernel_size, %v, got %v",
+				d.Attr("kernel_size"), d.Attr("padding"))
 		}
 		// A last window may hang over the padding, if it starts before that.
 		hang := 0
@@ -75,7 +84,8 @@ func slidingWindows(d *def, dims int) (all []windows) {
 			hang = a.Stride - 1
 		}
 		a = slidOver(d, a, n, 2*paddings[i]+hang)
-		if a.Before = paddings[i]; hang > 0 && (a.Out-1)*a.Stride >= n+a.Before {
+		a.Before = paddings[i]
+		if hang > 0 && (a.Out-1)*a.Stride >= n+a.Before {
 			a.Out--
 		}
 		all = append(all, windows{Axis: a, axis: d.In(0).NDim() - dims + i})
@@ -97,7 +107,8 @@ func defineAveragePool(d *def, all []windows) {
 		kind = averagedWithPadding
 	}
 	if hasParam(d, "divisor_override") && !d.Attr("divisor_override").IsNone() {
-		if kind, divisor = addedUp, d.Int("divisor_override"); divisor == 0 {
+		kind, divisor = addedUp, d.Int("divisor_override")
+		if divisor == 0 {
 			fault.Raise(fault.Value, "divisor_override must not be 0")
 		}
 	}
@@ -112,7 +123,8 @@ func weighAll(d *def, all []windows, divisor int) {
 	dtype, shape := d.In(0).DType, slices.Clone(d.In(0).Shape)
 	var whole []int
 	for _, w := range all {
-		if shape[w.axis] = w.Out; w.kind == adaptive && w.Out == 1 {
+		shape[w.axis] = w.Out
+		if w.kind == adaptive && w.Out == 1 {
 			whole = append(whole, w.axis)
 		}
 	}
@@ -136,7 +148,8 @@ func weighAll(d *def, all []windows, divisor int) {
 
 func defineMaxPool(d *def, all []windows, withIndices bool) {
 	if slices.ContainsFunc(all, func(w windows) bool { return w.In > math.MaxInt32 }) {
-		fault.Raise(fault.Value, "input must be shorter than 2**31 on each axis of its space, got shape %v", d.In(0).Shape)
+		fault.Raise(fault.Value, "input must be shorter than 2**31 on each axis of its space, got shape %v",
+			d.In(0).Shape)
 	}
 	d.ExpandAll(func(c *call) []*handle {
 		x := c.Tensor(0)
@@ -151,7 +164,8 @@ func defineMaxPool(d *def, all []windows, withIndices bool) {
 		var indices *handle
 		for i, w := range slices.Backward(all) {
 			found := w.run(c, windowMaxima, x, true)
-			if x = found[0]; !withIndices {
+			x = found[0]
+			if !withIndices {
 				continue
 			}
 			places := op.AsType(c, found[1], tensor.Int64)

@@ -6,7 +6,8 @@ import "math"
 // repeatedly, so its error grows with the exponent: (1 + 1e-9) ** 1e9 keeps eight digits.
 func precisePower(x, y float64) float64 {
 	rough := floatPower(x, y)
-	if size := math.Abs(rough); y == 2 || y == 0.5 || math.Abs(x) == 1 || y == 0 || !(size > 0x1p-1022 && size < math.MaxFloat64/2) {
+	size := math.Abs(rough)
+	if y == 2 || y == 0.5 || math.Abs(x) == 1 || y == 0 || !(size > 0x1p-1022 && size < math.MaxFloat64/2) {
 		return rough
 	}
 	exponent := preciseLog(math.Abs(x)).times(twofold{y, 0})

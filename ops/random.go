@@ -48,7 +48,8 @@ func drawOf(seed, number tensor.Dense) (draw random.Draw, first int) {
 func defineDraw[T int64 | float64](d *def, from func(word uint64) T) {
 	x := d.In(0)
 	for operand := 1; operand <= 2; operand++ {
-		if in := d.In(operand); in.NDim() > 0 && (operand == 1 || !in.Shape.Equal(tensor.Shape{2})) || in.DType != tensor.Int64 {
+		in := d.In(operand)
+		if in.NDim() > 0 && (operand == 1 || !in.Shape.Equal(tensor.Shape{2})) || in.DType != tensor.Int64 {
 			fault.Raise(fault.Type, "%s must be an integer", d.Label(operand))
 		}
 	}
@@ -78,12 +79,15 @@ func init() {
 
 	bounds := params{param("low", bridge.KindInt), param("high", bridge.KindInt)}
 	register(&record{
-		Name: "randint", Go: "RandInt", Python: inMain, Creates: true, Doc: "Returns random integers, uniform on [low, high).",
+		Name: "randint", Go: "RandInt", Python: inMain, Creates: true,
+		Doc:     "Returns random integers, uniform on [low, high).",
 		Effects: draws,
 		Params:  append(bounds[:2:2], shapeParam, dtypeParam, generatorParam), Samples: samples{{-2, 5, []int{5, 2}}},
 		Define: func(d *def) {
 			shape := d.Shape("shape")
-			defineRandomIntegers(d, d.DType("dtype", tensor.Int64), func(c *call, dtype tensor.DType) *handle { return template(c, dtype, shape) })
+			defineRandomIntegers(d, d.DType("dtype", tensor.Int64), func(c *call, dtype tensor.DType) *handle {
+				return template(c, dtype, shape)
+			})
 		},
 	})
 	register(&record{
@@ -93,7 +97,9 @@ func init() {
 		Samples: samples{{indices(2, 5, 2), -2, 5}, {reals(7), 3}},
 		Define: func(d *def) {
 			dtype := d.DType("dtype", d.In(0).DType)
-			defineRandomIntegers(d, dtype, func(c *call, dtype tensor.DType) *handle { return blankFor(c, c.Tensor(0), dtype) })
+			defineRandomIntegers(d, dtype, func(c *call, dtype tensor.DType) *handle {
+				return blankFor(c, c.Tensor(0), dtype)
+			})
 		},
 	})
 	register(&record{
@@ -147,7 +153,8 @@ func randomFloats(
 		})
 	}
 	register(&record{
-		Name: name, Go: goName(name), Python: inMain, Creates: true, Doc: "Returns random numbers " + distribution + ".",
+		Name: name, Go: goName(name), Python: inMain, Creates: true,
+		Doc:     "Returns random numbers " + distribution + ".",
 		Effects: draws,
 		Params:  params{shapeParam, dtypeParam, generatorParam}, Samples: samples{{[]int{5, 2}}},
 		Define: func(d *def) {
@@ -160,17 +167,22 @@ func randomFloats(
 		Doc:    "Returns random numbers " + distribution + ", with the shape and layout of x.",
 		Params: params{xParam, dtypeParam, generatorParam}, Samples: samples{{reals(5, 2)}},
 		Define: func(d *def) {
-			define(d, d.In(0).DType, func(c *call, dtype tensor.DType) *handle { return blankFor(c, c.Tensor(0), dtype) })
+			define(d, d.In(0).DType, func(c *call, dtype tensor.DType) *handle {
+				return blankFor(c, c.Tensor(0), dtype)
+			})
 		},
 	})
 	register(&record{
-		Name: name + "_fill", Doc: "Returns one draw of numbers " + distribution + ", with the shape, dtype and layout of x.",
+		Name:   name + "_fill",
+		Doc:    "Returns one draw of numbers " + distribution + ", with the shape, dtype and layout of x.",
 		Params: drawParams, Samples: samples{{reals(5, 2), 1, 2}},
 		Define: func(d *def) {
 			requireFloat(d, 0)
 			x := d.In(0)
 			defineDraw(d, transform(x.DType))
-			form.SetOne(d, func(l form.Local) *node { return ofWord(x.DType, drawnAt(l, 1).wideWords(patchOfResult(l, x.Shape))) })
+			form.SetOne(d, func(l form.Local) *node {
+				return ofWord(x.DType, drawnAt(l, 1).wideWords(patchOfResult(l, x.Shape)))
+			})
 		},
 	})
 }

@@ -46,7 +46,8 @@ type drawn struct {
 func drawnAt(l form.Local, operand int) drawn {
 	d := drawn{seed: l.As(operand, tensor.Uint64), number: l.As(operand+1, tensor.Uint64)}
 	if both := d.number; len(both.Shape) > 0 {
-		d.number, d.first = both.Region([]int{0}, []int{1}).Reshape(), both.Region([]int{1}, []int{1}).Reshape().As(prim.Int64)
+		d.number = both.Region([]int{0}, []int{1}).Reshape()
+		d.first = both.Region([]int{1}, []int{1}).Reshape().As(prim.Int64)
 	}
 	return d
 }
@@ -85,9 +86,12 @@ func (d drawn) block(counter *node) []*node {
 // words returns a word for each element, where split makes count words of each block.
 func (d drawn) words(p patch, count int, split func(block []*node) []*node) *node {
 	last := len(p.shape) - 1
-	if (last > 0 || last == 0 && d.first == nil) && p.shape[last]%count == 0 && p.global[last]%count == 0 && p.corner[last]%count == 0 {
+	if (last > 0 || last == 0 && d.first == nil) && p.shape[last]%count == 0 &&
+		p.global[last]%count == 0 && p.corner[last]%count == 0 {
 		// Each block then serves neighbours in one row, and is computed once for them all.
-		blocks := patch{p.global.With(last, p.global[last]/count), p.shape.With(last, p.shape[last]/count), slices.Clone(p.corner)}
+		blocks := patch{
+			p.global.With(last, p.global[last]/count), p.shape.With(last, p.shape[last]/count), slices.Clone(p.corner),
+		}
 		blocks.corner[last] /= count
 		return prim.Stack(last+1, split(d.block(d.indices(blocks, count)))...).Reshape(p.shape...)
 	}

@@ -44,7 +44,8 @@ func widest(dtype tensor.DType) tensor.DType {
 // keysOf returns the keys of t in row-major order. They compare with others that were made for the same dtype.
 func keysOf(l *local, t tensor.Dense, dtype tensor.DType) []uint64 {
 	keys := l.New(tensor.Uint64, t.Shape())
-	l.Map(&tensor.Elementwise{Loop: keyLoops[widest(dtype)], In: [3]tensor.DType{widest(dtype)}, Out: tensor.Uint64}, keys, t)
+	l.Map(&tensor.Elementwise{Loop: keyLoops[widest(dtype)], In: [3]tensor.DType{widest(dtype)}, Out: tensor.Uint64},
+		keys, t)
 	return tensor.Data[uint64](keys)
 }
 
@@ -68,7 +69,8 @@ func newRanker(s *tensor.Stream, k, rowLength int) *ranker {
 	return &ranker{s, k, both[:room:room], both[room:]}
 }
 
-// first returns the first k entries of a row in order, and of equal ones the earliest. They are good until the next call.
+// first returns the first k entries of a row in order, and of equal ones the earliest.
+// They are good until the next call.
 func (r *ranker) first(keys []uint64, descending bool) []entry {
 	if r.k == 0 {
 		return nil
@@ -79,7 +81,8 @@ func (r *ranker) first(keys []uint64, descending bool) []entry {
 	}
 	kept, limit, pruned := r.entries[:0], uint64(0), false
 	for i, key := range interruptibly(r.stream, keys) {
-		if key ^= flip; pruned && key >= limit {
+		key ^= flip
+		if pruned && key >= limit {
 			continue
 		}
 		if len(kept) == cap(kept) {

@@ -23,7 +23,9 @@ func rectifier(name, goName, doc string, settings params, steps func(c *call, x 
 			for i, p := range settings {
 				values[i] = d.Float(p.Name)
 			}
-			d.Expand(func(c *call) *handle { return asDType(c, steps(c, widened(c, settled(c, c.Tensor(0))), values), dtype) })
+			d.Expand(func(c *call) *handle {
+				return asDType(c, steps(c, widened(c, settled(c, c.Tensor(0))), values), dtype)
+			})
 		},
 	})
 }
@@ -44,23 +46,28 @@ func hardSigmoid(c *call, x *handle, _ []float64) *handle {
 }
 
 func init() {
-	rectifier("leaky_relu", "LeakyReLU", "Returns input where it is positive, and negative_slope times it elsewhere.", params{floatParam("negative_slope", 0.01)},
+	rectifier("leaky_relu", "LeakyReLU", "Returns input where it is positive, and negative_slope times it elsewhere.",
+		params{floatParam("negative_slope", 0.01)},
 		func(c *call, x *handle, slope []float64) *handle {
 			return op.Where(c, op.Greater(c, x, 0), x, c.Mul(x, slope[0]))
 		})
-	rectifier("elu", "ELU", "Returns input where it is positive, and alpha * (exp(input) - 1) elsewhere.", params{floatParam("alpha", 1)},
+	rectifier("elu", "ELU", "Returns input where it is positive, and alpha * (exp(input) - 1) elsewhere.",
+		params{floatParam("alpha", 1)},
 		func(c *call, x *handle, alpha []float64) *handle {
 			isPositive := op.Greater(c, x, 0)
 			return op.Where(c, isPositive, x, c.Mul(op.Expm1(c, op.Where(c, isPositive, 0, x)), alpha[0]))
 		})
-	rectifier("softplus", "Softplus", "Returns log(1 + exp(beta * input)) / beta, or input where beta times it is above the threshold.",
-		params{floatParam("beta", 1), floatParam("threshold", 20)}, func(c *call, x *handle, settings []float64) *handle {
+	rectifier("softplus", "Softplus",
+		"Returns log(1 + exp(beta * input)) / beta, or input where beta times it is above the threshold.",
+		params{floatParam("beta", 1), floatParam("threshold", 20)},
+		func(c *call, x *handle, settings []float64) *handle {
 			z := c.Mul(x, settings[0])
 			return op.Where(c, op.Greater(c, z, settings[1]), x, c.Div(softened(c, z), settings[0]))
 		})
 	rectifier("logsigmoid", "LogSigmoid", "Returns the logarithm of the sigmoid of input.", nil,
 		func(c *call, x *handle, _ []float64) *handle { return op.Negative(c, softened(c, op.Negative(c, x))) })
-	rectifier("hardtanh", "HardTanh", "Returns input, limited to the range from min_val to max_val.", params{floatParam("min_val", -1), floatParam("max_val", 1)},
+	rectifier("hardtanh", "HardTanh", "Returns input, limited to the range from min_val to max_val.",
+		params{floatParam("min_val", -1), floatParam("max_val", 1)},
 		func(c *call, x *handle, ends []float64) *handle {
 			if !(ends[0] <= ends[1]) {
 				fault.Raise(fault.Value, "min_val must not be above max_val, got %v and %v", ends[0], ends[1])
@@ -69,18 +76,22 @@ func init() {
 		})
 	rectifier("relu6", "ReLU6", "Returns input, limited to the range from 0 to 6.", nil,
 		func(c *call, x *handle, _ []float64) *handle { return limited(c, x, 0, 6) })
-	rectifier("hardsigmoid", "HardSigmoid", "Returns input / 6 + 1/2, limited to the range from 0 to 1.", nil, hardSigmoid)
+	rectifier("hardsigmoid", "HardSigmoid",
+		"Returns input / 6 + 1/2, limited to the range from 0 to 1.", nil, hardSigmoid)
 	rectifier("hardswish", "HardSwish", "Returns input times its hardsigmoid.", nil,
 		func(c *call, x *handle, _ []float64) *handle { return c.Mul(x, hardSigmoid(c, x, nil)) })
 
 	register(&record{
-		Name: "glu", Go: "GLU", Python: inFunctional, TakesDim: true, Doc: "Returns the first half of input along an axis, times the sigmoid of the second.",
+		Name: "glu", Go: "GLU", Python: inFunctional, TakesDim: true,
+		Doc:    "Returns the first half of input along an axis, times the sigmoid of the second.",
 		Params: params{inputParam, lastAxisParam}, Samples: samples{{reals(5, 4)}, {reals(6), 0}}, Define: defineGLU,
 	})
 	secondAxis := param("axis", bridge.KindInts).Or(1)
 	register(&record{
-		Name: "normalize", Go: "Normalize", Python: inFunctional, TakesDim: true, Doc: "Returns input divided by its p-norm along the axes, or by eps if that is more.",
-		Params: params{inputParam, floatParam("p", 2), secondAxis, floatParam("eps", 1e-12)}, Samples: samples{{reals(5, 2)}, {reals(7), 1, 0}},
+		Name: "normalize", Go: "Normalize", Python: inFunctional, TakesDim: true,
+		Doc:     "Returns input divided by its p-norm along the axes, or by eps if that is more.",
+		Params:  params{inputParam, floatParam("p", 2), secondAxis, floatParam("eps", 1e-12)},
+		Samples: samples{{reals(5, 2)}, {reals(7), 1, 0}},
 		Define: func(d *def) {
 			requireFloat(d, 0)
 			dtype, axes, p, eps := d.In(0).DType, axesOrNone(d, d.In(0).NDim()), d.Float("p"), d.Float("eps")
@@ -91,8 +102,10 @@ func init() {
 	})
 	register(&record{
 		Name: "cosine_similarity", Go: "CosineSimilarity", Python: inFunctional, TakesDim: true,
-		Doc:     "Returns the cosine of the angle between x1 and x2, which broadcast, along an axis. A length counts as eps at least.",
-		Params:  params{tensorParam("x1"), tensorParam("x2"), param("axis", bridge.KindInt).Or(1), floatParam("eps", 1e-8)},
+		Doc: "Returns the cosine of the angle between x1 and x2, which broadcast, along an axis. A length counts as eps at least.",
+		Params: params{
+			tensorParam("x1"), tensorParam("x2"), param("axis", bridge.KindInt).Or(1), floatParam("eps", 1e-8),
+		},
 		Samples: samples{{reals(5, 3), reals(3)}}, Define: defineCosineSimilarity,
 	})
 }
@@ -117,7 +130,8 @@ func defineGLU(d *def) {
 	}
 	d.Expand(func(c *call) *handle {
 		wide := widened(c, settled(c, c.Tensor(0)))
-		return asDType(c, c.Mul(op.Narrow(c, wide, axis, 0, half), op.Sigmoid(c, op.Narrow(c, wide, axis, half, half))), x.DType)
+		return asDType(c, c.Mul(op.Narrow(c, wide, axis, 0, half), op.Sigmoid(c, op.Narrow(c, wide, axis, half, half))),
+			x.DType)
 	})
 }
 
@@ -128,7 +142,8 @@ func defineCosineSimilarity(d *def) {
 	axes := axesOrNone(d, len(shape))
 	d.Expand(func(c *call) *handle {
 		unit := func(i int) *handle {
-			return unitVectors(c, op.BroadcastTo(c, asDType(c, settled(c, c.Tensor(i)), dtype.Compute()), shape), axes, 2, eps)
+			return unitVectors(c, op.BroadcastTo(c, asDType(c, settled(c, c.Tensor(i)), dtype.Compute()), shape),
+				axes, 2, eps)
 		}
 		return asDType(c, op.Sum(c, c.Mul(unit(0), unit(1)), op.WithAxes(axes)), dtype)
 	})

@@ -29,14 +29,17 @@ func reductionOf(d *def) reduction {
 			r.count, r.kept[axis] = r.count*x.Shape[axis], 1
 		}
 		if label == axis || keepdims {
-			r.shape, r.labels = append(r.shape, r.kept[axis]), append(r.labels, label)
+			r.shape = append(r.shape, r.kept[axis])
+			r.labels = append(r.labels, label)
 		}
 	}
 	return r
 }
 
 // define gives the op its result and rule. Each rank reduces its own part, and finish may change that.
-func (r reduction) define(d *def, how tensor.Reduction, dtype tensor.DType, finish func(l *local, part tensor.Dense) tensor.Dense) {
+func (r reduction) define(
+	d *def, how tensor.Reduction, dtype tensor.DType, finish func(l *local, part tensor.Dense) tensor.Dense,
+) {
 	d.Out(dtype, r.shape)
 	d.Labels([][]int{sequence(d.In(0).NDim())}, r.labels)
 	d.Rule.Reduction = how
@@ -81,8 +84,9 @@ func reductionSamples() samples {
 func init() {
 	register(&record{
 		Name: "sum", Go: "Sum", Python: mainAndMethod,
-		Doc:    "Returns the sum of x along the axes, or of all of it. Integers and bools add up in 64 bits.",
-		Params: params{xParam, axesParam, keepdimsParam, dtypeParam}, Samples: append(reductionSamples(), []any{reals(0, 2), 0}),
+		Doc:     "Returns the sum of x along the axes, or of all of it. Integers and bools add up in 64 bits.",
+		Params:  params{xParam, axesParam, keepdimsParam, dtypeParam},
+		Samples: append(reductionSamples(), []any{reals(0, 2), 0}),
 		Define: func(d *def) {
 			r, dtype := reductionOf(d), d.DType("dtype", accumulatorOf(d.In(0).DType))
 			r.define(d, tensor.Sum, dtype, nil)
@@ -117,7 +121,9 @@ func defineMean(d *def) {
 		return
 	}
 	loop, computed := divideLoops.forDType(dtype)
-	divide := &tensor.Elementwise{Loop: loop, In: [3]tensor.DType{computed, computed}, Out: computed, Form: primitive(prim.Divide)}
+	divide := &tensor.Elementwise{
+		Loop: loop, In: [3]tensor.DType{computed, computed}, Out: computed, Form: primitive(prim.Divide),
+	}
 	// Every rank divides by the global count, so uneven shards weigh what they should.
 	count := tensor.IntScalar(int64(r.count)).Dense(computed)
 	r.define(d, tensor.Sum, dtype, func(l *local, part tensor.Dense) tensor.Dense {
@@ -137,12 +143,14 @@ func widened(c *call, t *handle) *handle {
 func extremum(name, adjective string, how tensor.Reduction) {
 	register(&record{
 		Name: name, Go: goName(name), Python: mainAndMethod,
-		Doc:    "Returns the " + adjective + " element of x along the axes, or NaN if there is one. Ties share the gradient evenly.",
+		Doc: "Returns the " + adjective +
+			" element of x along the axes, or NaN if there is one. Ties share the gradient evenly.",
 		Params: params{xParam, axesParam, keepdimsParam}, Samples: reductionSamples(),
 		Define: func(d *def) {
 			r := reductionOf(d)
 			if r.count == 0 {
-				fault.Raise(fault.Value, "x has shape %v, so there is no %s element along axis %v", d.In(0).Shape, adjective, r.axes)
+				fault.Raise(fault.Value, "x has shape %v, so there is no %s element along axis %v",
+					d.In(0).Shape, adjective, r.axes)
 			}
 			r.define(d, how, d.In(0).DType, nil)
 			d.Grad(0, usesIn(0)|usesOut(0), func(c *call) *handle {

@@ -35,27 +35,33 @@ func init() {
 	rounding("trunc", "toward zero", math.Trunc, truncForm)
 	rounding("round", "to the nearest integer, and halves to the even one", math.RoundToEven, primitive(prim.Round))
 	binary(elementwise{
-		name: "floor_divide", doc: "Returns x1 / x2, rounded down. An integer divided by zero gives 0.", domain: [2]float64{0.5, 2},
-		loops: pairLoops(floorDivideFloats).withIntegerPairs(floorDivide[int64], floorDivide[uint64]), form: ofTwo(floorDivideForm),
-		grads: []formula{flat, {0, func(c *call) *handle { return c.Like(1) }}},
+		name: "floor_divide", doc: "Returns x1 / x2, rounded down. An integer divided by zero gives 0.",
+		domain: [2]float64{0.5, 2},
+		loops:  pairLoops(floorDivideFloats).withIntegerPairs(floorDivide[int64], floorDivide[uint64]),
+		form:   ofTwo(floorDivideForm),
+		grads:  []formula{flat, {0, func(c *call) *handle { return c.Like(1) }}},
 	})
 	binary(elementwise{
-		name: "remainder", doc: "Returns what floor_divide leaves over, with the sign of x2. An integer divided by zero leaves 0.",
-		domain: [2]float64{0.5, 2}, loops: pairLoops(remainderOfFloats).withIntegerPairs(remainder[int64], remainder[uint64]),
-		form: ofTwo(remainderForm),
+		name:   "remainder",
+		doc:    "Returns what floor_divide leaves over, with the sign of x2. An integer divided by zero leaves 0.",
+		domain: [2]float64{0.5, 2},
+		loops:  pairLoops(remainderOfFloats).withIntegerPairs(remainder[int64], remainder[uint64]),
+		form:   ofTwo(remainderForm),
 		grads: []formula{passOn, {usesIn(0) | usesIn(1), func(c *call) *handle {
 			return c.Mul(op.Negative(c, c.Grad), op.FloorDivide(c, c.In(0), c.In(1)))
 		}}},
 	})
 	binary(elementwise{
-		name: "copysign", goName: "CopySign", doc: "Returns the size of x1 with the sign of x2.", toFloat: true, loops: pairLoops(math.Copysign),
+		name: "copysign", goName: "CopySign", doc: "Returns the size of x1 with the sign of x2.",
+		toFloat: true, loops: pairLoops(math.Copysign),
 		form: ofTwo(copySignForm),
 		grads: []formula{{usesIn(0) | usesOut(0), func(c *call) *handle {
 			return c.Mul(c.Grad, c.Mul(op.Sign(c, c.Tensor(0)), op.Sign(c, c.Out(0))))
 		}}, {0, func(c *call) *handle { return c.Like(1) }}},
 	})
 	register(&record{
-		Name: "nextafter", Go: "NextAfter", Python: inMain, Doc: "Returns the float that follows x1 in the direction of x2.",
+		Name: "nextafter", Go: "NextAfter", Python: inMain,
+		Doc:     "Returns the float that follows x1 in the direction of x2.",
 		Params:  params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand)},
 		Samples: samples{{reals(5, 2), reals(2)}, {reals(7), 0.5}},
 		Define: func(d *def) {

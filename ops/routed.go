@@ -39,8 +39,10 @@ func init() {
 		Name: "routed_linear", Go: "RoutedLinear", Python: inFunctional, Effects: checksIndices, Params: productParams,
 		Doc: "Returns row @ weight[index].T for each row of input and its index, with a weight of shape (experts, out, in). " +
 			"An index that names no expert is an IndexError.",
-		Samples: samples{{reals(5, 2), reals(3, 7, 2), indices(3, 5)}, {reals(2, 7, 2), reals(5, 1, 2), indices(4, 2, 7)}},
-		Define:  func(d *def) { defineRoutedProduct(d, noSlabs) },
+		Samples: samples{
+			{reals(5, 2), reals(3, 7, 2), indices(3, 5)}, {reals(2, 7, 2), reals(5, 1, 2), indices(4, 2, 7)},
+		},
+		Define: func(d *def) { defineRoutedProduct(d, noSlabs) },
 	})
 	register(&record{
 		Name: "routed_contract", Effects: checksIndices, Params: contractParams,

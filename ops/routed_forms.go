@@ -38,7 +38,8 @@ func blockingOf(l form.Local, all int) *blocking {
 	// This leaves each expert room for its rows, and for the padding of all before it.
 	firstBlocks, blocks := starts.Div(size).Add(each), prim.Positions(shape[:1], 0)
 	owners := countBefore(firstBlocks, blocks, true).Sub(1)
-	places := blocks.Sub(firstBlocks.Take(owners)).Mul(size).Add(starts.Take(owners)).Column().Add(prim.Positions(shape, 1))
+	places := blocks.Sub(firstBlocks.Take(owners)).Mul(size).Add(starts.Take(owners)).
+		Column().Add(prim.Positions(shape, 1))
 	rows := order.Take(flattened(places)).Reshape(shape...)
 	return &blocking{owners, prim.Where(places.Lt(ends.Take(owners).Column()), rows, n), n}
 }

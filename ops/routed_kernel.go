@@ -74,7 +74,8 @@ func (s share) multiply(out, a, b tensor.Dense) {
 		tensors.MultiplyInto(s.Stream, out, a, b, false)
 		return
 	}
-	product := set.ProductOf(m, n, k, tensors.Operand(a), tensors.Operand(b), kernel.MatrixOf(tensor.Data[float32](out), n, 1))
+	product := set.ProductOf(m, n, k, tensors.Operand(a), tensors.Operand(b),
+		kernel.MatrixOf(tensor.Data[float32](out), n, 1))
 	s.CheckInterrupt()
 	product.Interrupt = s.Interrupt
 	product.Run(false)
@@ -92,7 +93,8 @@ func eachShare(l *local, starts []int, body func(s share), stacks ...tensor.Dens
 	var light []share
 	for e, end := range starts[1:] {
 		s := share{Stream: l.Stream, expert: e, first: starts[e], count: end - starts[e]}
-		switch s.hasOneThread = s.count*parts*parallel.Threads() <= starts[len(starts)-1]; {
+		s.hasOneThread = s.count*parts*parallel.Threads() <= starts[len(starts)-1]
+		switch {
 		case s.count == 0:
 			for _, stack := range stacks {
 				clear(bytesOf(s.matrix(stack)))

@@ -31,26 +31,34 @@ func init() {
 		return runFused(c, runningProducts, op.Scan(c, op.WithFactors(x), op.WithAxis(axis)), x, axis)[0]
 	})
 	common := params{
-		tensorParam("factors").Or(nil), tensorParam("terms").Or(nil), lastAxisParam, param("reverse", bridge.KindBool).Or(false),
+		tensorParam("factors").Or(nil), tensorParam("terms").Or(nil),
+		lastAxisParam, param("reverse", bridge.KindBool).Or(false),
 	}
 	cuts := param("cuts", bridge.KindInts).Or(nil)
 	register(&record{
 		Name: "scan", Doc: "Returns the state before each element, or for terms alone with inclusive set, after it.",
-		Params:  append(slices.Clone(common), param("inclusive", bridge.KindBool).Or(false), cuts, tensorParam("summaries").Or(nil)),
-		Samples: samples{{reals(5, 2), reals(5, 2), 0}, {reals(2, 7), nil, 1, true}, {nil, reals(7), 0, true, true}}, Define: defineScan,
+		Params: append(slices.Clone(common), param("inclusive", bridge.KindBool).Or(false),
+			cuts, tensorParam("summaries").Or(nil)),
+		Samples: samples{{reals(5, 2), reals(5, 2), 0}, {reals(2, 7), nil, 1, true}, {nil, reals(7), 0, true, true}},
+		Define:  defineScan,
 	})
 	register(&record{
 		Name: "scan_summaries", Doc: "Returns what a scan needs to know of each piece between the cuts.",
-		Params: append(common, cuts), Samples: samples{{indices(3, 5, 2), indices(3, 5, 2), 0, false, []int{0, 3, 5}}}, Define: defineScanSummaries,
+		Params: append(common, cuts), Samples: samples{{indices(3, 5, 2), indices(3, 5, 2), 0, false, []int{0, 3, 5}}},
+		Define: defineScanSummaries,
 	})
 }
 
 func cumulative(name, what string, initial int64, run func(c *call, x *handle, axis int) *handle) {
 	register(&record{
 		Name: name, Go: goName(name), Python: mainAndMethod,
-		Doc:     "Returns the running " + what + " of x along an axis, which a vector need not name. Integers and bools give 64 bits.",
+		Doc: "Returns the running " + what +
+			" of x along an axis, which a vector need not name. Integers and bools give 64 bits.",
 		Gathers: "with include_initial, as concat does",
-		Params:  params{xParam, param("axis", bridge.KindInt).Or(nil), dtypeParam, param("include_initial", bridge.KindBool).Or(false).Keyword()},
+		Params: params{
+			xParam, param("axis", bridge.KindInt).Or(nil), dtypeParam,
+			param("include_initial", bridge.KindBool).Or(false).Keyword(),
+		},
 		Samples: samples{{reals(5, 2), 0}, {reals(7)}, {reals(2, 5), -1, nil, true}},
 		Define: func(d *def) {
 			requireDims(d, 0, 1)
@@ -85,7 +93,8 @@ func readCuts(d *def, operand, axis int) []int {
 	if !d.Attr("cuts").IsNone() {
 		cuts = d.Attr("cuts").Ints()
 	}
-	if len(cuts) < 2 || cuts[0] != 0 || cuts[len(cuts)-1] != n || !slices.IsSorted(cuts) || len(slices.Compact(slices.Clone(cuts))) < len(cuts) {
+	if len(cuts) < 2 || cuts[0] != 0 || cuts[len(cuts)-1] != n || !slices.IsSorted(cuts) ||
+		len(slices.Compact(slices.Clone(cuts))) < len(cuts) {
 		fault.Raise(fault.Value, "cuts must rise from 0 to %d, got %v", n, d.Attr("cuts"))
 	}
 	onMesh(d, cutOnlyAt(cuts, operand, axis))
@@ -182,13 +191,15 @@ func defineScanSummaries(d *def) {
 
 func defineScan(d *def) {
 	s := scannerOf(d)
-	if s.inclusive = d.Bool("inclusive"); s.inclusive && s.given[0] == scanFactors {
+	s.inclusive = d.Bool("inclusive")
+	if s.inclusive && s.given[0] == scanFactors {
 		fault.Raise(fault.Value, "inclusive needs factors to be None")
 	}
 	axes, cuts := labelsExcept(len(s.shape), s.axis), []int(nil)
 	labels := s.labels(d, axes)
 	if summaries := d.In(scanSummaries); summaries != nil {
-		if cuts = readCuts(d, s.given[0], s.axis); !summaries.Shape.Equal(s.summaryShape(cuts)) {
+		cuts = readCuts(d, s.given[0], s.axis)
+		if !summaries.Shape.Equal(s.summaryShape(cuts)) {
 			fault.Raise(fault.Value, "summaries must have shape %v, got %v", s.summaryShape(cuts), summaries.Shape)
 		}
 		labels = s.labels(d, sequence(len(s.shape)))
@@ -210,7 +221,10 @@ func defineScan(d *def) {
 			if s.reverse {
 				from, count = end, pieces-end
 			}
-			s.advance(l, state, s.operands(func(nth, _ int) tensor.Dense { return l.In[scanSummaries].Slice(s.axis, nth*pieces+from, count, 1) }), false)
+			s.advance(l, state,
+				s.operands(func(nth, _ int) tensor.Dense {
+					return l.In[scanSummaries].Slice(s.axis, nth*pieces+from, count, 1)
+				}), false)
 		}
 		l.Out[0] = l.Cast(s.advance(l, state, operands, true), l.OutBox(0).DType())
 	})
@@ -270,7 +284,9 @@ func dataOrNil[T any](d tensor.Dense) []T {
 	return tensor.Data[T](d)
 }
 
-func scanRows[T float32 | float64 | int64, S float64 | int64](l *local, s scanner, n int, state tensor.Dense, operands [2]tensor.Dense, states tensor.Dense) {
+func scanRows[T float32 | float64 | int64, S float64 | int64](
+	l *local, s scanner, n int, state tensor.Dense, operands [2]tensor.Dense, states tensor.Dense,
+) {
 	// A task takes this many neighbouring rows together, so that it uses whole cache lines.
 	const strip = 256
 	factors, terms, out := dataOrNil[T](operands[scanFactors]), dataOrNil[T](operands[scanTerms]), dataOrNil[T](states)
@@ -295,7 +311,8 @@ func scanRows[T float32 | float64 | int64, S float64 | int64](l *local, s scanne
 					if terms != nil {
 						after += S(terms[at+j])
 					}
-					if running[j] = after; s.inclusive {
+					running[j] = after
+					if s.inclusive {
 						before = after
 					}
 					if out != nil {

@@ -13,7 +13,8 @@ import (
 func init() {
 	axis, index := param("axis", bridge.KindInt), tensorParam("index")
 	register(&record{
-		Name: "scatter_elements", Called: "scatter", Go: "Scatter", Python: mainAndMethod, TakesDim: true, Effects: checksIndices,
+		Name: "scatter_elements", Called: "scatter", Go: "Scatter",
+		Python: mainAndMethod, TakesDim: true, Effects: checksIndices,
 		Doc:     "Returns input with each element of src at its own position, but on one axis where index says. Of several writes to one place, the last wins.",
 		Params:  params{inputParam, axis, index, param("src", bridge.KindOperand)},
 		Samples: samples{{reals(5, 3), 1, indices(3, 5, 2), reals(5, 2)}, {reals(3, 2), 0, indices(3, 2, 1), 0.5}},
@@ -23,18 +24,23 @@ func init() {
 		Name: "scatter_add", Go: "ScatterAdd", Python: mainAndMethod, TakesDim: true, Effects: checksIndices,
 		Doc:     "Returns input with each element of src added at its own position, but on one axis where index says.",
 		Params:  params{inputParam, axis, index, tensorParam("src")},
-		Samples: samples{{reals(5, 3), 1, indices(3, 5, 2), reals(5, 3)}}, Define: func(d *def) { defineScatterElements(d, true) },
+		Samples: samples{{reals(5, 3), 1, indices(3, 5, 2), reals(5, 3)}},
+		Define:  func(d *def) { defineScatterElements(d, true) },
 	})
 	register(&record{
-		Name: "index_add", Go: "IndexAdd", Python: mainAndMethod, TakesDim: true, Effects: checksIndices, Define: defineIndexAdd,
-		Doc:     "Returns input with alpha times each slice of source along an axis added to the slice that index names.",
-		Params:  params{inputParam, axis, index, tensorParam("source"), param("alpha", bridge.KindScalar).Or(1).Keyword()},
+		Name: "index_add", Go: "IndexAdd", Python: mainAndMethod, TakesDim: true,
+		Effects: checksIndices, Define: defineIndexAdd,
+		Doc: "Returns input with alpha times each slice of source along an axis added to the slice that index names.",
+		Params: params{
+			inputParam, axis, index, tensorParam("source"), param("alpha", bridge.KindScalar).Or(1).Keyword(),
+		},
 		Samples: samples{{reals(3, 2), 0, indices(3, 5), reals(5, 2), -0.5}},
 	})
 	register(&record{
 		Name: "masked_fill", Go: "MaskedFill", Python: mainAndMethod, Define: defineMaskedFill,
-		Doc:    "Returns input with value, a number or a 0-d tensor, where mask is true. The two broadcast.",
-		Params: params{inputParam, tensorParam("mask"), param("value", bridge.KindOperand)}, Samples: samples{{reals(5, 2), flags(2), 0.5}, {reals(7), flags(7), reals()}},
+		Doc:     "Returns input with value, a number or a 0-d tensor, where mask is true. The two broadcast.",
+		Params:  params{inputParam, tensorParam("mask"), param("value", bridge.KindOperand)},
+		Samples: samples{{reals(5, 2), flags(2), 0.5}, {reals(7), flags(7), reals()}},
 	})
 	register(&record{
 		Name: "one_hot", Go: "OneHot", Python: inFunctional, Define: defineOneHot,
@@ -42,12 +48,15 @@ func init() {
 		Effects: func(argument arguments) autograd.Effects {
 			return autograd.MayRaise | when(argument("num_classes").Scalar.Float() < 0, autograd.ShapeFromValues)
 		},
-		Params: params{tensorParam("tensor"), param("num_classes", bridge.KindInt).Or(-1)}, Samples: samples{{indices(3, 5, 2), 3}, {indices(3, 7)}},
+		Params:  params{tensorParam("tensor"), param("num_classes", bridge.KindInt).Or(-1)},
+		Samples: samples{{indices(3, 5, 2), 3}, {indices(3, 7)}},
 	})
 	register(&record{
-		Name: "bincount", Go: "BinCount", Python: mainAndMethod, Define: defineBinCount, Effects: (autograd.MayRaise | autograd.ShapeFromValues).Always,
-		Doc:    "Returns how often each integer from 0 to the largest occurs in a vector, or the sum of its weights. The result has minlength or more.",
-		Params: params{inputParam, tensorParam("weights").Or(nil), param("minlength", bridge.KindInt).Or(0)}, Samples: samples{{indices(4, 7)}, {indices(3, 5), reals(5), 4}},
+		Name: "bincount", Go: "BinCount", Python: mainAndMethod, Define: defineBinCount,
+		Effects: (autograd.MayRaise | autograd.ShapeFromValues).Always,
+		Doc:     "Returns how often each integer from 0 to the largest occurs in a vector, or the sum of its weights. The result has minlength or more.",
+		Params:  params{inputParam, tensorParam("weights").Or(nil), param("minlength", bridge.KindInt).Or(0)},
+		Samples: samples{{indices(4, 7)}, {indices(3, 5), reals(5), 4}},
 	})
 }
 
@@ -78,7 +87,8 @@ func addedAt(c *call, x, values *handle, index []any, axes []int) *handle {
 func defineScatterElements(d *def, adds bool) {
 	x, shape, source := asVector(d.In(0).Shape), asVector(d.In(1).Shape), asVector(d.In(2).Shape)
 	axis, isNumber := d.Axis("axis", len(x)), d.IsScalar(2)
-	if requireInteger(d, 1); !isNumber {
+	requireInteger(d, 1)
+	if !isNumber {
 		requireDTypeOfInput(d, 2)
 	}
 	if d.In(1).Shape.Size() == 0 && len(shape) != len(x) {
@@ -88,14 +98,17 @@ func defineScatterElements(d *def, adds bool) {
 	kept := make([]any, len(shape))
 	for i, n := range shape {
 		if len(shape) != len(x) || i != axis && n > x[i] || !isNumber && (len(source) != len(x) || n > source[i]) {
-			fault.Raise(fault.Value, "index has shape %v, which must fit in that of src, %v, and on every axis but %d in that of input, %v", shape, source, axis, x)
+			fault.Raise(fault.Value,
+				"index has shape %v, which must fit in that of src, %v, and on every axis but %d in that of input, %v",
+				shape, source, axis, x)
 		}
 		kept[i] = span{0, n, 1}.slice()
 	}
 	others := slices.Delete(sequence(len(x)), axis, axis+1)
 	d.Expand(func(c *call) *handle {
 		index, input, values := slices.Clone(kept), op.Reshape(c, c.Tensor(0), x), c.In(2)
-		if index[axis] = op.Reshape(c, c.Tensor(1), shape); !isNumber {
+		index[axis] = op.Reshape(c, c.Tensor(1), shape)
+		if !isNumber {
 			values = op.GetItem(c, op.Reshape(c, c.Tensor(2), source), kept)
 		} else if c.Tensor(2) != nil {
 			values = op.Zeros(c, shape, op.WithDType(input.Spec().DType))
@@ -103,7 +116,8 @@ func defineScatterElements(d *def, adds bool) {
 		if adds {
 			return op.Reshape(c, addedAt(c, input, values.(*handle), index, others), c.Tensor(0).Spec().Shape)
 		}
-		return op.Reshape(c, runFused(c, scatterVarying, input, values, index, others, shape)[0], c.Tensor(0).Spec().Shape)
+		return op.Reshape(c, runFused(c, scatterVarying, input, values, index, others, shape)[0],
+			c.Tensor(0).Spec().Shape)
 	})
 }
 
@@ -113,7 +127,8 @@ func defineIndexAdd(d *def) {
 	requireInteger(d, 1)
 	requireDTypeOfInput(d, 2)
 	if d.In(1).NDim() > 1 || !asVector(d.In(2).Shape).Equal(x.With(axis, count)) {
-		fault.Raise(fault.Value, "index must be a vector, and source have shape %v, got shapes %v and %v", x.With(axis, count), d.In(1).Shape, d.In(2).Shape)
+		fault.Raise(fault.Value, "index must be a vector, and source have shape %v, got shapes %v and %v",
+			x.With(axis, count), d.In(1).Shape, d.In(2).Shape)
 	}
 	if alpha.DType().IsFloat() && !d.In(0).DType.IsFloat() {
 		fault.Raise(fault.Type, "alpha must be an integer for input of dtype %v, got %v", d.In(0).DType, alpha)
@@ -125,7 +140,8 @@ func defineIndexAdd(d *def) {
 		if alpha.Float() != 1 {
 			values = c.Mul(widened(c, values), alpha)
 		}
-		return op.Reshape(c, addedAt(c, op.Reshape(c, c.Tensor(0), x), values, along(axis, ids), others), c.Tensor(0).Spec().Shape)
+		return op.Reshape(c, addedAt(c, op.Reshape(c, c.Tensor(0), x), values, along(axis, ids), others),
+			c.Tensor(0).Spec().Shape)
 	})
 }
 
@@ -163,7 +179,8 @@ func defineOneHot(d *def) {
 	requireInteger(d, 0)
 	given := d.Int("num_classes")
 	if given < -1 || given == -1 && d.In(0).Shape.Size() == 0 {
-		fault.Raise(fault.Value, "num_classes must not be negative, or may be -1 if there are ids, got %d for shape %v", given, d.In(0).Shape)
+		fault.Raise(fault.Value, "num_classes must not be negative, or may be -1 if there are ids, got %d for shape %v",
+			given, d.In(0).Shape)
 	}
 	d.Expand(func(c *call) *handle {
 		ids, classes := asIDs(c, c.Tensor(0)), given
@@ -180,10 +197,13 @@ func defineBinCount(d *def) {
 	requireInteger(d, 0)
 	x, weights, least, dtype := d.In(0).Shape, d.In(1), d.Int("minlength"), tensor.Int64
 	if len(x) != 1 || least < 0 || weights != nil && !weights.Shape.Equal(x) {
-		fault.Raise(fault.Value, "input must be a vector, any weights as long, and minlength not negative, got shape %v and minlength %d", x, least)
+		fault.Raise(fault.Value,
+			"input must be a vector, any weights as long, and minlength not negative, got shape %v and minlength %d",
+			x, least)
 	}
 	if weights != nil {
-		if dtype = tensor.Float64; weights.DType == tensor.Float32 {
+		dtype = tensor.Float64
+		if weights.DType == tensor.Float32 {
 			dtype = tensor.Float32
 		}
 	}

@@ -16,28 +16,37 @@ func init() {
 	register(&record{
 		Name: "nonzero", Go: "Nonzero", Python: mainAndMethod, Results: autograd.ListResult, Effects: findsItsShape,
 		Doc:     "Returns, for each axis, the indices of the elements of x that are not zero, in row-major order.",
-		Gathers: "always, as bools", Params: params{xParam}, Samples: samples{{indices(2, 5, 2)}, {flags(7)}}, Define: defineNonzero,
+		Gathers: "always, as bools", Params: params{xParam},
+		Samples: samples{{indices(2, 5, 2)}, {flags(7)}}, Define: defineNonzero,
 	})
 	register(&record{
 		Name: "searchsorted", Go: "SearchSorted", Python: inMain, Effects: searchSortedEffects,
 		Doc: `Returns where each element of x2 belongs in the sorted vector x1: before equal elements, or with side="right", after them. ` +
 			"If x1 is not sorted, sorter has the indices that sort it.",
 		Params: params{
-			tensorParam("x1"), param("x2", bridge.KindOperand), param("side", bridge.KindString).Or("left").Keyword(), tensorParam("sorter").Or(nil).Keyword(),
+			tensorParam("x1"), param("x2", bridge.KindOperand), param("side", bridge.KindString).Or("left").Keyword(),
+			tensorParam("sorter").Or(nil).Keyword(),
 		},
 		// Only a constant sample is sorted.
-		Samples: samples{{indices(1, 5), reals(2, 7)}, {indices(1, 7), 0, "right", indices(7, 7)}}, Define: defineSearchSorted,
+		Samples: samples{{indices(1, 5), reals(2, 7)}, {indices(1, 7), 0, "right", indices(7, 7)}},
+		Define:  defineSearchSorted,
 	})
 	register(&record{
-		Name: "isin", Go: "IsIn", Python: inMain, Doc: "Returns whether each element of x1 is among those of x2, or with invert, is not.",
-		Params:  params{param("x1", bridge.KindOperand), param("x2", bridge.KindOperand), param("invert", bridge.KindBool).Or(false).Keyword()},
+		Name: "isin", Go: "IsIn", Python: inMain,
+		Doc: "Returns whether each element of x1 is among those of x2, or with invert, is not.",
+		Params: params{
+			param("x1", bridge.KindOperand), param("x2", bridge.KindOperand),
+			param("invert", bridge.KindBool).Or(false).Keyword(),
+		},
 		Samples: samples{{indices(9, 5, 2), indices(9, 7)}, {3, indices(4, 2, 2), true}}, Define: defineIsIn,
 	})
 	const distinct = "Returns the distinct elements of x in order, with every NaN on its own"
 	unique("values", distinct+".", "values")
 	unique("counts", distinct+", and how often each occurs.", "values", "counts")
 	unique("inverse", distinct+", and for each element of x its index among them.", "values", "inverse_indices")
-	unique("all", distinct+", the row-major index where each first occurs, each element's index among them, and how often each occurs.", uniqueFields...)
+	unique("all", distinct+
+		", the row-major index where each first occurs, each element's index among them, and how often each occurs.",
+		uniqueFields...)
 	register(&record{
 		Name: "group_equal", Results: 3, Doc: "Returns the last three results of unique_all.",
 		Effects: findsItsShape,
@@ -61,7 +70,8 @@ func defineLookup(d *def, result tensor.DType, sought, searched int) tensor.DTyp
 	dtype := d.Promote(0, 1)
 	for i := range 2 {
 		// A scalar stands for the nearest value of a float tensor's dtype, as in a comparison.
-		if d.ComputeIn(widest(dtype), i); d.IsScalar(i) && d.In(1-i).DType.IsFloat() {
+		d.ComputeIn(widest(dtype), i)
+		if d.IsScalar(i) && d.In(1-i).DType.IsFloat() {
 			d.ComputeIn(dtype, i)
 		}
 	}
@@ -83,7 +93,8 @@ func defineSearchSorted(d *def) {
 		fault.Raise(fault.Value, "x1 must have one dimension, got shape %v", x1.Shape)
 	}
 	if sorter := d.In(2); sorter != nil {
-		if requireInteger(d, 2); !sorter.Shape.Equal(x1.Shape) {
+		requireInteger(d, 2)
+		if !sorter.Shape.Equal(x1.Shape) {
 			fault.Raise(fault.Value, "sorter must have the shape of x1, %v, got %v", x1.Shape, sorter.Shape)
 		}
 		d.Expand(func(c *call) *handle {
@@ -97,7 +108,9 @@ func defineSearchSorted(d *def) {
 		sorted, sought, places := keysOf(l, l.In[0], dtype), keysOf(l, l.In[1], dtype), tensor.Data[int64](l.NewOut(0))
 		l.ForRange(len(sought), searchCost, func(start, stop int) {
 			for i, key := range sought[start:stop] {
-				places[start+i] = int64(sort.Search(len(sorted), func(j int) bool { return sorted[j] > key || sorted[j] == key && !right }))
+				places[start+i] = int64(sort.Search(len(sorted), func(j int) bool {
+					return sorted[j] > key || sorted[j] == key && !right
+				}))
 			}
 		})
 	})
@@ -108,7 +121,8 @@ func defineSearchSorted(d *def) {
 
 func defineIsIn(d *def) {
 	dtype, invert := defineLookup(d, tensor.Bool, 0, 1), d.Bool("invert")
-	if d.Rule.Reduction = tensor.Max; invert {
+	d.Rule.Reduction = tensor.Max
+	if invert {
 		d.Rule.Reduction = tensor.Min
 	}
 	d.Kernel(func(l *local) {
@@ -165,8 +179,12 @@ func groupEqual(l *local) {
 			groups++
 		}
 	}
-	l.Out = append(l.Out, l.New(tensor.Int64, tensor.Shape{groups}), l.New(tensor.Int64, x.Shape()), l.Zeros(tensor.Int64, tensor.Shape{groups}))
-	firsts, inverse, counts, group := tensor.Data[int64](l.Out[0]), tensor.Data[int64](l.Out[1]), tensor.Data[int64](l.Out[2]), -1
+	l.Out = append(l.Out, l.New(tensor.Int64, tensor.Shape{groups}),
+		l.New(tensor.Int64, x.Shape()), l.Zeros(tensor.Int64, tensor.Shape{groups}))
+	firsts := tensor.Data[int64](l.Out[0])
+	inverse := tensor.Data[int64](l.Out[1])
+	counts := tensor.Data[int64](l.Out[2])
+	group := -1
 	for i, e := range interruptibly(l.Stream, sorted) {
 		if begins(i) {
 			group++

@@ -132,7 +132,8 @@ func parseIndex(d *def, operand int) (terms []term, basic bool) {
 	given, widths, used, ellipses := make([]term, len(entries)), make([]int, len(entries)), 0, 0
 	for i, entry := range entries {
 		given[i], widths[i] = termOf(d, entry, operand)
-		if used += widths[i]; given[i].operand > 0 {
+		used += widths[i]
+		if given[i].operand > 0 {
 			operand++
 		} else if given[i].kind == ellipsisTerm {
 			ellipses++
@@ -145,7 +146,8 @@ func parseIndex(d *def, operand int) (terms []term, basic bool) {
 		fault.Raise(fault.Index, "index names %d axes, but x has shape %v", used, x.Shape)
 	}
 	if ellipses == 0 {
-		given, widths = append(given, term{kind: ellipsisTerm}), append(widths, 0)
+		given = append(given, term{kind: ellipsisTerm})
+		widths = append(widths, 0)
 	}
 	axis, basic := 0, true
 	for i, t := range given {
@@ -153,10 +155,13 @@ func parseIndex(d *def, operand int) (terms []term, basic bool) {
 		if t.kind == sliceTerm {
 			t.span = resolveSlice(entries[i].Object.(bridge.Slice), x.Shape[t.axis])
 		}
-		if covered := x.Shape[t.axis:axis]; t.kind == maskTerm && !slices.EqualFunc(d.In(t.operand).Shape, covered, masks) {
-			fault.Raise(fault.Index, "%s is a mask of shape %v, but the axes of x from %d have shape %v", d.Label(t.operand), d.In(t.operand).Shape, t.axis, covered)
+		covered := x.Shape[t.axis:axis]
+		if t.kind == maskTerm && !slices.EqualFunc(d.In(t.operand).Shape, covered, masks) {
+			fault.Raise(fault.Index, "%s is a mask of shape %v, but the axes of x from %d have shape %v",
+				d.Label(t.operand), d.In(t.operand).Shape, t.axis, covered)
 		}
-		terms, basic = append(terms, t), basic && t.kind <= integerTerm
+		terms = append(terms, t)
+		basic = basic && t.kind <= integerTerm
 		for ; t.kind == ellipsisTerm && axis < t.axis+x.NDim()-used; axis++ {
 			terms = append(terms, term{kind: sliceTerm, axis: axis, span: wholeSpan(x.Shape[axis])})
 		}
@@ -180,7 +185,8 @@ func termOf(d *def, entry bridge.Arg, operand int) (t term, width int) {
 			return term{kind: maskTerm, operand: operand}, in.NDim()
 		}
 		if !in.DType.IsInteger() {
-			fault.Raise(fault.Index, "%s must have an integer or bool dtype, got %v; cast it with astype", d.Label(operand), in.DType)
+			fault.Raise(fault.Index, "%s must have an integer or bool dtype, got %v; cast it with astype",
+				d.Label(operand), in.DType)
 		}
 		return term{kind: arrayTerm, operand: operand}, 1
 	}

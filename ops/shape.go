@@ -25,7 +25,10 @@ func init() {
 				defineReshape(d, shape, d.Attr("copy").IsNone())
 			}
 		},
-		Samples: samples{{reals(5, 2), []int{-1}}, {reals(6, 2), []int{3, 1, 4}}, {reals(2, 6), []int{2, 2, 3}}, {reals(0, 2), []int{2, 0}}},
+		Samples: samples{
+			{reals(5, 2), []int{-1}}, {reals(6, 2), []int{3, 1, 4}},
+			{reals(2, 6), []int{2, 2, 3}}, {reals(0, 2), []int{2, 0}},
+		},
 	})
 	register(&record{
 		Name: "flatten", Go: "Flatten", Python: asMethod, View: true,
@@ -42,7 +45,8 @@ func defineFlatten(d *def) {
 	}
 	first, last := d.Axis("start_axis", len(shape)), d.Axis("end_axis", len(shape))
 	if first > last {
-		fault.Raise(fault.Value, "start_axis must not come after end_axis, got %d and %d for shape %v", d.Int("start_axis"), d.Int("end_axis"), shape)
+		fault.Raise(fault.Value, "start_axis must not come after end_axis, got %d and %d for shape %v",
+			d.Int("start_axis"), d.Int("end_axis"), shape)
 	}
 	defineReshape(d, slices.Concat(shape[:first], tensor.Shape{shape[first : last+1].Size()}, shape[last+1:]), true)
 }
@@ -61,7 +65,8 @@ func resolveShape(d *def) tensor.Shape {
 		fault.Raise(fault.Value, "shape %v is ambiguous, because it has both -1 and 0", d.Attr("shape"))
 	}
 	if shape.Size() != x.Shape.Size() {
-		fault.Raise(fault.Value, "shape %v does not hold the %d elements of x, which has shape %v", d.Attr("shape"), x.Shape.Size(), x.Shape)
+		fault.Raise(fault.Value, "shape %v does not hold the %d elements of x, which has shape %v",
+			d.Attr("shape"), x.Shape.Size(), x.Shape)
 	}
 	return shape
 }

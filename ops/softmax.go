@@ -60,7 +60,8 @@ func defineSoftmax(d *def, name string) {
 }
 
 var softmaxGrad = &record{
-	Name: "softmax_grad", Params: params{tensorParam("y"), tensorParam("grad"), lastAxisParam, param("logarithm", bridge.KindBool)},
+	Name:   "softmax_grad",
+	Params: params{tensorParam("y"), tensorParam("grad"), lastAxisParam, param("logarithm", bridge.KindBool)},
 	Define: func(d *def) { softmax{d.Int("axis"), d.Bool("logarithm"), d.In(0).DType}.defineKernel(d) },
 }
 
@@ -81,7 +82,8 @@ func (s softmax) defineKernel(d *def) {
 	labels := labelsExcept(d.In(0).NDim(), s.axis)
 	d.Out(s.dtype, d.In(0).Shape)
 	d.Labels([][]int{labels, labels}[:d.Operands()], labels)
-	d.Kernel(byPrecision(s.dtype, func(l *local) { softmaxRows[float32](l, s) }, func(l *local) { softmaxRows[float64](l, s) }))
+	d.Kernel(byPrecision(s.dtype,
+		func(l *local) { softmaxRows[float32](l, s) }, func(l *local) { softmaxRows[float64](l, s) }))
 	form.SetOne(d, s.form)
 	flopsPerElement(d, 0, 5)
 }

@@ -10,11 +10,13 @@ import (
 )
 
 func init() {
-	const order, gathers = " NaN counts as the largest, and equal elements keep their order.", "when the axis is sharded and no other can be"
+	const order = " NaN counts as the largest, and equal elements keep their order."
+	const gathers = "when the axis is sharded and no other can be"
 	descending := param("descending", bridge.KindBool).Or(false).Keyword()
 	sorting := params{xParam, lastAxisParam, descending, param("stable", bridge.KindBool).Or(true).Keyword()}
 	register(&record{
-		Name: "argsort", Go: "ArgSort", Python: mainAndMethod, Doc: "Returns the indices that sort x along an axis." + order, Gathers: gathers,
+		Name: "argsort", Go: "ArgSort", Python: mainAndMethod,
+		Doc: "Returns the indices that sort x along an axis." + order, Gathers: gathers,
 		Params: sorting, Samples: samples{{reals(5, 2), 0}, {indices(3, 2, 7), -1, true}},
 		Define: func(d *def) {
 			axis := d.Axis("axis", d.In(0).NDim())
@@ -22,7 +24,8 @@ func init() {
 		},
 	})
 	register(&record{
-		Name: "sort", Go: "Sort", Python: mainAndMethod, Doc: "Returns x sorted along an axis." + order, Gathers: gathers,
+		Name: "sort", Go: "Sort", Python: mainAndMethod,
+		Doc: "Returns x sorted along an axis." + order, Gathers: gathers,
 		Effects: checksIndices,
 		Params:  sorting, Samples: samples{{reals(5, 2), 0}, {reals(7), -1, true}},
 		Define: func(d *def) {
@@ -35,7 +38,8 @@ func init() {
 		},
 	})
 	register(&record{
-		Name: "whole_along", View: true, Doc: "Returns x in a layout that does not cut the axis, so that several steps can share one move.",
+		Name: "whole_along", View: true,
+		Doc:    "Returns x in a layout that does not cut the axis, so that several steps can share one move.",
 		Params: params{xParam, lastAxisParam}, Samples: samples{{reals(5, 2)}},
 		Define: func(d *def) {
 			x := d.In(0)
@@ -46,15 +50,19 @@ func init() {
 			d.Grad(0, 0, autograd.Identity)
 		},
 	})
-	selecting := params{xParam, param("k", bridge.KindInt), lastAxisParam, param("largest", bridge.KindBool).Or(true).Keyword()}
+	selecting := params{
+		xParam, param("k", bridge.KindInt), lastAxisParam, param("largest", bridge.KindBool).Or(true).Keyword(),
+	}
 	register(&record{
 		Name: "topk", Go: "TopK", Python: mainAndMethod, Results: 2, Fields: []string{"values", "indices"},
 		Effects: checksIndices,
-		Doc:     "Returns the k largest elements along an axis, or the k smallest, in order, and their indices." + order,
-		Params:  selecting, Samples: samples{{reals(5, 2), 2, 0}, {reals(2, 7), 3, -1, false}}, Define: defineTopK,
+		Doc: "Returns the k largest elements along an axis, or the k smallest, in order, and their indices." +
+			order,
+		Params: selecting, Samples: samples{{reals(5, 2), 2, 0}, {reals(2, 7), 3, -1, false}}, Define: defineTopK,
 	})
 	register(&record{
-		Name: "top_indices", Doc: "Returns the indices of the top k elements along an axis, or of those in each piece between the cuts.",
+		Name:    "top_indices",
+		Doc:     "Returns the indices of the top k elements along an axis, or of those in each piece between the cuts.",
 		Params:  append(selecting, param("cuts", bridge.KindInts).Or(nil)),
 		Samples: samples{{indices(3, 5, 2), 2, 0, true, []int{0, 3, 5}}, {reals(7), 2}}, Define: defineTopIndices,
 	})
@@ -70,8 +78,10 @@ func defineRanking(d *def, axis, k int, descending bool) {
 
 func readTop(d *def) (axis, k int, largest bool) {
 	x := d.In(0)
-	if axis, k = d.Axis("axis", x.NDim()), d.Int("k"); k < 0 || k > x.Shape[axis] {
-		fault.Raise(fault.Value, "k must be from 0 to %d for axis %d of x, which has shape %v, got %d", x.Shape[axis], axis, x.Shape, k)
+	axis, k = d.Axis("axis", x.NDim()), d.Int("k")
+	if k < 0 || k > x.Shape[axis] {
+		fault.Raise(fault.Value, "k must be from 0 to %d for axis %d of x, which has shape %v, got %d",
+			x.Shape[axis], axis, x.Shape, k)
 	}
 	return axis, k, d.Bool("largest")
 }
@@ -116,7 +126,8 @@ func defineTopIndices(d *def) {
 		l.Out[0] = l.Zeros(tensor.Int64, l.OutBox(0).Shape())
 		first, end := piecesIn(cuts, l.InBox(0), axis)
 		for piece := first; piece < end; piece++ {
-			part, count := l.In[0].Slice(axis, cuts[piece]-cuts[first], cuts[piece+1]-cuts[piece], 1), starts[piece+1]-starts[piece]
+			part := l.In[0].Slice(axis, cuts[piece]-cuts[first], cuts[piece+1]-cuts[piece], 1)
+			count := starts[piece+1] - starts[piece]
 			l.Copy(l.Out[0].Slice(axis, starts[piece], count, 1), rankAlong(l, part, axis, count, cuts[piece], largest))
 		}
 	})

@@ -12,13 +12,15 @@ import (
 func init() {
 	register(&record{
 		Name: "prod", Go: "Prod", Python: mainAndMethod,
-		Doc:    "Returns the product of x along the axes, or of all of it. Integers and bools multiply in 64 bits.",
-		Params: params{xParam, axesParam, keepdimsParam, dtypeParam}, Samples: samples{{reals(5, 2)}, {reals(2, 5, 2), 1, true}}, Define: defineProd,
+		Doc:     "Returns the product of x along the axes, or of all of it. Integers and bools multiply in 64 bits.",
+		Params:  params{xParam, axesParam, keepdimsParam, dtypeParam},
+		Samples: samples{{reals(5, 2)}, {reals(2, 5, 2), 1, true}}, Define: defineProd,
 	})
 	truth("all", "every", tensor.Min)
 	truth("any", "any", tensor.Max)
 	register(&record{
-		Name: "count_nonzero", Go: "CountNonzero", Python: mainAndMethod, Doc: "Returns how many elements of x along the axes are not zero.",
+		Name: "count_nonzero", Go: "CountNonzero", Python: mainAndMethod,
+		Doc:    "Returns how many elements of x along the axes are not zero.",
 		Params: params{xParam, axesParam, keepdimsParam}, Samples: samples{{indices(2, 5, 2)}, {flags(2, 7), 1, true}},
 		Define: func(d *def) {
 			r, keepdims := reductionOf(d), d.Bool("keepdims")
@@ -80,8 +82,10 @@ func defineProd(d *def) {
 
 func truth(name, quantifier string, how tensor.Reduction) {
 	register(&record{
-		Name: name, Go: goName(name), Python: mainAndMethod, Doc: "Returns whether " + quantifier + " element of x along the axes is true, or not zero.",
-		Params: params{xParam, axesParam, keepdimsParam}, Samples: samples{{flags(5, 2), 1}, {indices(3, 2, 5), 0, true}, {reals(7)}},
+		Name: name, Go: goName(name), Python: mainAndMethod,
+		Doc:     "Returns whether " + quantifier + " element of x along the axes is true, or not zero.",
+		Params:  params{xParam, axesParam, keepdimsParam},
+		Samples: samples{{flags(5, 2), 1}, {indices(3, 2, 5), 0, true}, {reals(7)}},
 		Define: func(d *def) {
 			reductionOf(d).define(d, how, tensor.Bool, nil)
 			d.Constant()
@@ -116,7 +120,8 @@ func expandStatistic(d *def, steps func(c *call, r statistic, x *handle) *handle
 func spread(name, what string, finish func(c *call, variance *handle) *handle) {
 	register(&record{
 		Name: name, Go: goName(name), Python: mainAndMethod,
-		Doc:     "Returns the " + what + " of x along the axes. It divides by the count less correction, and is NaN unless that is positive.",
+		Doc: "Returns the " + what +
+			" of x along the axes. It divides by the count less correction, and is NaN unless that is positive.",
 		Params:  params{xParam, axesParam, keepdimsParam, param("correction", bridge.KindFloat).Or(0).Keyword()},
 		Samples: samples{{reals(5, 2)}, {reals(2, 7), 1, true, 1}},
 		Define: func(d *def) {
@@ -196,7 +201,8 @@ func defineDiff(d *def) {
 		if in := d.In(i); in == nil {
 			continue
 		} else if in.NDim() != x.NDim() || !in.Shape.With(axis, 0).Equal(x.Shape.With(axis, 0)) {
-			fault.Raise(fault.Value, "%s has shape %v and x has shape %v, which may differ on axis %d only", d.Label(i), in.Shape, x.Shape, axis)
+			fault.Raise(fault.Value, "%s has shape %v and x has shape %v, which may differ on axis %d only",
+				d.Label(i), in.Shape, x.Shape, axis)
 		}
 		joined = append(joined, i)
 	}

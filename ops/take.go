@@ -21,7 +21,8 @@ func init() {
 		Name: "take_along_axis", Go: "TakeAlongAxis", Python: inMain, Effects: checksIndices,
 		Doc:     "Returns for each position of indices the element of x with that index along an axis. The other axes broadcast.",
 		Params:  params{xParam, tensorParam("indices"), lastAxisParam},
-		Samples: samples{{reals(5, 3), indices(3, 5, 2)}, {reals(5, 1), indices(5, 2, 3), 0}}, Define: defineTakeAlongAxis,
+		Samples: samples{{reals(5, 3), indices(3, 5, 2)}, {reals(5, 1), indices(5, 2, 3), 0}},
+		Define:  defineTakeAlongAxis,
 	})
 	register(&record{
 		Name: "true_positions", Results: -1, Doc: "Returns, for each axis of a mask, the indices of its true elements.",
@@ -77,7 +78,9 @@ func defineTakeAlongAxis(d *def) {
 	requireInteger(d, 1)
 	shape, ok := tensor.BroadcastShapes(x.Shape.With(axis, 1), given.Shape)
 	if !ok || given.NDim() != x.NDim() {
-		fault.Raise(fault.Value, "indices has shape %v, which must broadcast with the shape of x, %v, on every axis but %d", given.Shape, x.Shape, axis)
+		fault.Raise(fault.Value,
+			"indices has shape %v, which must broadcast with the shape of x, %v, on every axis but %d",
+			given.Shape, x.Shape, axis)
 	}
 	others := slices.Delete(sequence(x.NDim()), axis, axis+1)
 	d.Expand(func(c *call) *handle {
@@ -123,7 +126,8 @@ func lowerIndex(c *call, terms []term) lowered {
 			positions := op.Arange(c, t.start, op.WithStop(t.start+t.count*t.step), op.WithStep(t.step))
 			l.index[t.axis], ends[t.axis] = positions, len(l.shape)
 		default:
-			l.index[t.axis], l.axes = t.slice(), append(l.axes, len(l.shape)-1)
+			l.index[t.axis] = t.slice()
+			l.axes = append(l.axes, len(l.shape)-1)
 		}
 	}
 	for axis, entry := range l.index {
@@ -132,7 +136,8 @@ func lowerIndex(c *call, terms []term) lowered {
 			ends[axis] = blockEnd
 		}
 		if after := len(l.shape) - ends[axis]; ok && after > 0 {
-			l.index[axis] = op.Reshape(c, array, slices.Concat(array.Spec().Shape, slices.Repeat(tensor.Shape{1}, after)))
+			l.index[axis] = op.Reshape(c, array,
+				slices.Concat(array.Spec().Shape, slices.Repeat(tensor.Shape{1}, after)))
 		}
 	}
 	return l

@@ -17,7 +17,10 @@ func pairLoops(f func(x, y float64) float64) loops {
 }
 
 // smooth registers a function of one float, whose slope is a function of its input.
-func smooth(name, what string, f func(float64) float64, form elementForm, domain [2]float64, slope func(c *call, x *handle) *handle) {
+func smooth(
+	name, what string, f func(float64) float64, form elementForm,
+	domain [2]float64, slope func(c *call, x *handle) *handle,
+) {
 	unary(elementwise{
 		name: name, doc: "Returns " + what + ".", toFloat: true, domain: domain, loops: floatLoops(f, nil),
 		form: form, grads: slopeOfInput(slope),
@@ -77,11 +80,13 @@ func init() {
 		form:  primitive(prim.Atan2), grads: []formula{angleGrad(1, 1), angleGrad(0, -1)},
 	})
 	binary(elementwise{
-		name: "hypot", doc: "Returns sqrt(x1 * x1 + x2 * x2), without overflow on the way.", toFloat: true, domain: positive,
+		name: "hypot", doc: "Returns sqrt(x1 * x1 + x2 * x2), without overflow on the way.",
+		toFloat: true, domain: positive,
 		loops: pairLoops(math.Hypot), form: ofTwo(hypotForm), grads: []formula{legGrad(0), legGrad(1)},
 	})
 	binary(elementwise{
-		name: "logaddexp", goName: "LogAddExp", doc: "Returns log(exp(x1) + exp(x2)), without overflow on the way.", toFloat: true,
+		name: "logaddexp", goName: "LogAddExp",
+		doc: "Returns log(exp(x1) + exp(x2)), without overflow on the way.", toFloat: true,
 		loops: pairLoops(logAddExp), form: ofTwo(logAddExpForm), grads: []formula{logShareGrad(0), logShareGrad(1)},
 	})
 }

@@ -19,11 +19,13 @@ func init() {
 	register(&record{
 		Name: "band", Doc: "Returns x with zeros where the column less the row is outside the range from low to high.",
 		Params: params{
-			xParam, param("rows", bridge.KindInt), param("columns", bridge.KindInt), param("low", bridge.KindInt), param("high", bridge.KindInt),
+			xParam, param("rows", bridge.KindInt), param("columns", bridge.KindInt),
+			param("low", bridge.KindInt), param("high", bridge.KindInt),
 		},
 		Samples: samples{{reals(5, 2, 7), 2, 0, -1, 1}},
 		Define: func(d *def) {
-			defineBand(d, d.Axis("rows", d.In(0).NDim()), d.Axis("columns", d.In(0).NDim()), d.Int("low"), d.Int("high"))
+			defineBand(d, d.Axis("rows", d.In(0).NDim()), d.Axis("columns", d.In(0).NDim()),
+				d.Int("low"), d.Int("high"))
 		},
 	})
 }
@@ -31,7 +33,8 @@ func init() {
 func triangle(name, side string, diagonals func(k int) (low, high int)) {
 	register(&record{
 		Name: name, Go: goName(name), Python: mainAndMethod,
-		Doc:    "Returns x with zeros " + side + " diagonal k of its last two axes. A positive k is above the main diagonal.",
+		Doc: "Returns x with zeros " + side +
+			" diagonal k of its last two axes. A positive k is above the main diagonal.",
 		Params: params{xParam, diagonalParam}, Samples: samples{{reals(5, 7)}, {reals(2, 5, 2), -1}},
 		Define: func(d *def) {
 			requireDims(d, 0, 2)
@@ -53,7 +56,8 @@ func defineBand(d *def, rows, columns, low, high int) {
 	d.Kernel(func(l *local) {
 		in, corner := l.In[0], l.OutBox(0).Corner
 		out, width := l.Zeros(in.DType(), in.Shape()), in.Shape()[columns]
-		if l.Out[0] = out; in.Size() == 0 {
+		l.Out[0] = out
+		if in.Size() == 0 {
 			return
 		}
 		l.ForRange(in.Shape()[rows], in.Size()/in.Shape()[rows], func(start, stop int) {
@@ -62,7 +66,9 @@ func defineBand(d *def, rows, columns, low, high int) {
 			for row := start; row < stop; row++ {
 				diagonal := corner[rows] + row - corner[columns]
 				first, end := clamp(diagonal+low, 0, width), clamp(diagonal+high+1, 0, width)
-				kept := func(t tensor.Dense) tensor.Dense { return t.Slice(rows, row, 1, 1).Slice(columns, first, end-first, 1) }
+				kept := func(t tensor.Dense) tensor.Dense {
+					return t.Slice(rows, row, 1, 1).Slice(columns, first, end-first, 1)
+				}
 				if first < end {
 					s.Copy(kept(out), kept(in))
 				}
@@ -71,7 +77,8 @@ func defineBand(d *def, rows, columns, low, high int) {
 	})
 	form.SetOne(d, func(l form.Local) *node {
 		box := l.OutBox(0)
-		diagonal := prim.Positions(box.Shape(), columns).Sub(prim.Positions(box.Shape(), rows)).Add(box.Corner[columns] - box.Corner[rows])
+		diagonal := prim.Positions(box.Shape(), columns).Sub(prim.Positions(box.Shape(), rows)).
+			Add(box.Corner[columns] - box.Corner[rows])
 		return prim.Where(diagonal.Ge(low).And(diagonal.Le(high)), l.Node(0), 0)
 	})
 	d.Grad(0, 0, func(c *call) *handle { return op.Band(c, c.Grad, rows, columns, low, high) })

@@ -54,10 +54,14 @@ func init() {
 		form:  ofOne(negativeForm),
 		loops: floatLoops(negative[float64], vector.Negative).withIntegers(negative[int64], negative[uint64]),
 	})
-	for name, what := range map[string]string{"positive": "+x", "real": "the real part of x, which is x", "conj": "the conjugate of x, which is x"} {
+	for name, what := range map[string]string{
+		"positive": "+x", "real": "the real part of x, which is x", "conj": "the conjugate of x, which is x",
+	} {
 		unary(elementwise{
-			name: name, doc: "Returns " + what + ".", linear: linearInAll, grads: []formula{passOn}, form: ofOne(unchanged[*node]),
-			loops: floatLoops(unchanged[float64], func(out, a []float32) { copy(out, a) }).withIntegers(unchanged[int64], unchanged[uint64]),
+			name: name, doc: "Returns " + what + ".", linear: linearInAll,
+			grads: []formula{passOn}, form: ofOne(unchanged[*node]),
+			loops: floatLoops(unchanged[float64], func(out, a []float32) { copy(out, a) }).
+				withIntegers(unchanged[int64], unchanged[uint64]),
 		})
 	}
 	unary(elementwise{
@@ -67,22 +71,26 @@ func init() {
 	})
 	unary(elementwise{
 		name: "abs", doc: "Returns the absolute value of x.",
-		form:  ofOne(absForm),
-		loops: floatLoops(math.Abs, vector.Abs).withIntegers(func(x int64) int64 { return max(x, -x) }, unchanged[uint64]),
+		form: ofOne(absForm),
+		loops: floatLoops(math.Abs, vector.Abs).
+			withIntegers(func(x int64) int64 { return max(x, -x) }, unchanged[uint64]),
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return op.Sign(c, x) }),
 	})
 	unary(elementwise{
-		name: "sign", doc: "Returns -1, 0 or 1 for the sign of x, and NaN for NaN.", grads: []formula{flat}, form: ofOne(signForm),
+		name: "sign", doc: "Returns -1, 0 or 1 for the sign of x, and NaN for NaN.",
+		grads: []formula{flat}, form: ofOne(signForm),
 		loops: floatLoops(sign[float64], nil).withIntegers(sign[int64], sign[uint64]),
 	})
 	unary(elementwise{
 		name: "square", doc: "Returns x * x.",
-		form:  ofOne(func(x *node) *node { return x.Mul(x) }),
-		loops: floatLoops(square[float64], func(out, a []float32) { vector.Multiply(out, a, a) }).withIntegers(square[int64], square[uint64]),
+		form: ofOne(func(x *node) *node { return x.Mul(x) }),
+		loops: floatLoops(square[float64], func(out, a []float32) { vector.Multiply(out, a, a) }).
+			withIntegers(square[int64], square[uint64]),
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return c.Mul(x, 2) }),
 	})
 	unary(elementwise{
-		name: "sqrt", doc: "Returns the square root of x.", toFloat: true, domain: positive, loops: floatLoops(math.Sqrt, vector.Sqrt),
+		name: "sqrt", doc: "Returns the square root of x.", toFloat: true,
+		domain: positive, loops: floatLoops(math.Sqrt, vector.Sqrt),
 		form:  primitive(prim.Sqrt),
 		grads: slopeOfResult(func(c *call, y *handle) *handle { return c.Div(0.5, y) }),
 	})
@@ -92,7 +100,8 @@ func init() {
 		grads: slopeOfResult(func(_ *call, y *handle) *handle { return y }),
 	})
 	unary(elementwise{
-		name: "log", doc: "Returns the natural logarithm of x.", toFloat: true, domain: positive, loops: floatLoops(naturalLog, vector.Log),
+		name: "log", doc: "Returns the natural logarithm of x.", toFloat: true,
+		domain: positive, loops: floatLoops(naturalLog, vector.Log),
 		form:  primitive(prim.Log),
 		grads: []formula{{usesIn(0), func(c *call) *handle { return c.Div(c.Grad, c.In(0)) }}},
 	})
@@ -107,7 +116,8 @@ func init() {
 		grads: slopeOfInput(func(c *call, x *handle) *handle { return op.Negative(c, op.Sin(c, x)) }),
 	})
 	unary(elementwise{
-		name: "tanh", doc: "Returns the hyperbolic tangent of x.", toFloat: true, loops: floatLoops(math.Tanh, vector.Tanh),
+		name: "tanh", doc: "Returns the hyperbolic tangent of x.", toFloat: true,
+		loops: floatLoops(math.Tanh, vector.Tanh),
 		form:  primitive(prim.Tanh),
 		grads: []formula{{usesOut(0), func(c *call) *handle { return op.TanhGrad(c, c.Out(0), c.Grad) }}},
 	})

@@ -21,7 +21,9 @@ var (
 )
 
 func init() {
-	weighWindows.Define, windowMaxima.Define, returnToMaxima.Define = defineWeighWindows, defineWindowMaxima, defineReturnToMaxima
+	weighWindows.Define = defineWeighWindows
+	windowMaxima.Define = defineWindowMaxima
+	returnToMaxima.Define = defineReturnToMaxima
 	windowMaxima.Results = -1
 }
 
@@ -39,7 +41,8 @@ func (w windows) describe(d *def, back bool, dtypes ...tensor.DType) {
 	onMesh(d, exchangeHalos(d.Operands(), theResult, h))
 }
 
-// eachMatrix calls visit, in parallel, with the inputs and the outputs of each of the outer matrices, a block of windows at a time.
+// eachMatrix calls visit, in parallel, with the inputs and the outputs of each of the outer matrices,
+// a block of windows at a time.
 func (p pairing) eachMatrix(l *local, visit func(in, out int, block []window)) {
 	p.inBlocks(func(first int, block []window, taps int) {
 		l.ForRange(p.outer, taps*p.inner+1, func(start, stop int) {
@@ -77,7 +80,8 @@ func defineWeighWindows(d *def) {
 	w, back, x := windowsOf(d), d.Bool("back"), d.In(0)
 	w.describe(d, back, x.DType)
 	d.Kernel(byPrecision(x.DType,
-		func(l *local) { weighKernel[float32](l, w, x.Shape, back) }, func(l *local) { weighKernel[float64](l, w, x.Shape, back) }))
+		func(l *local) { weighKernel[float32](l, w, x.Shape, back) },
+		func(l *local) { weighKernel[float64](l, w, x.Shape, back) }))
 	form.SetOne(d, func(l form.Local) *node {
 		p, parts := w.pair(l.Local, x.Shape, back, 1)
 		dtype := prim.DType(x.DType.Compute())
@@ -88,9 +92,11 @@ func defineWeighWindows(d *def) {
 		rows, others := p.axisFirst(l.Local, parts[0]).As(dtype), p.outer*p.inner
 		if back {
 			shares := rows.Reshape(p.out.count, 1, others).Mul(weights.As(dtype).Column()).Reshape(taps.Size(), others)
-			return p.axisBack(l.Local, prim.Full(dtype, []int{p.in.count, others}, 0).Scatter(prim.AddAt, flattened(taps), shares))
+			return p.axisBack(l.Local,
+				prim.Full(dtype, []int{p.in.count, others}, 0).Scatter(prim.AddAt, flattened(taps), shares))
 		}
-		shares := rows.Take(flattened(taps)).Reshape(taps.Shape[0], taps.Shape[1], others).Mul(weights.As(dtype).Column())
+		shares := rows.Take(flattened(taps)).Reshape(taps.Shape[0], taps.Shape[1], others).
+			Mul(weights.As(dtype).Column())
 		return p.axisBack(l.Local, prim.Where(taps.Ge(0).Column(), shares, 0).Sum(1))
 	})
 	d.Grad(0, 0, func(c *call) *handle { return w.run(c, weighWindows, c.Grad, !back)[0] })
@@ -121,8 +127,11 @@ func maximaKernel[T kernel.Float](l *local, w windows, from tensor.Shape) {
 				for tap := range v.count {
 					best = max(best, x[first+tap*v.step*inner])
 				}
-				if own[i] = best; places != nil {
-					places[out+o*inner+i] = placeOf(best, x, first, v.step*inner, span{p.in.start + v.start, v.count, v.step})
+				own[i] = best
+				if places != nil {
+					places[out+o*inner+i] = placeOf(best, x, first, v.step*inner, span{
+						p.in.start + v.start, v.count, v.step,
+					})
 				}
 			}
 		}
@@ -152,14 +161,16 @@ func defineWindowMaxima(d *def) {
 	} else {
 		w.describe(d, false, x.DType)
 	}
-	d.Kernel(byPrecision(x.DType, func(l *local) { maximaKernel[float32](l, w, x.Shape) }, func(l *local) { maximaKernel[float64](l, w, x.Shape) }))
+	d.Kernel(byPrecision(x.DType, func(l *local) { maximaKernel[float32](l, w, x.Shape) },
+		func(l *local) { maximaKernel[float64](l, w, x.Shape) }))
 	form.Set(d, func(l form.Local) []*node {
 		p, parts := w.pair(l.Local, x.Shape, false, 1)
 		if parts[0].Size() == 0 || l.OutBox(0).Size() == 0 {
 			return []*node{prim.Number(prim.Float32, math.Inf(-1)), prim.Number(prim.Int32, -1)}
 		}
 		taps, _ := p.table(l.Local)
-		read := p.axisFirst(l.Local, parts[0]).Take(flattened(taps)).Reshape(taps.Shape[0], taps.Shape[1], p.outer*p.inner)
+		read := p.axisFirst(l.Local, parts[0]).Take(flattened(taps)).
+			Reshape(taps.Shape[0], taps.Shape[1], p.outer*p.inner)
 		isTap, places := taps.Ge(0).Column(), taps.Add(p.in.start).As(prim.Int32).Column()
 		isNaN := isTap.And(read.Ne(read))
 		lastNaN := prim.Where(isNaN, places, -1).Fold(prim.Maximum, -1, 1)
@@ -193,7 +204,8 @@ func returnKernel[T kernel.Float](l *local, w windows, from tensor.Shape) {
 func defineReturnToMaxima(d *def) {
 	w, x := windowsOf(d), d.In(0)
 	w.describe(d, true, x.DType)
-	d.Kernel(byPrecision(x.DType, func(l *local) { returnKernel[float32](l, w, x.Shape) }, func(l *local) { returnKernel[float64](l, w, x.Shape) }))
+	d.Kernel(byPrecision(x.DType, func(l *local) { returnKernel[float32](l, w, x.Shape) },
+		func(l *local) { returnKernel[float64](l, w, x.Shape) }))
 	form.SetOne(d, func(l form.Local) *node {
 		p, parts := w.pair(l.Local, x.Shape, true, 2)
 		dtype, others := prim.DType(x.DType.Compute()), p.outer*p.inner
@@ -203,7 +215,8 @@ func defineReturnToMaxima(d *def) {
 		// An input of another rank's gives an offset that is out of range.
 		inputs := p.axisFirst(l.Local, parts[1]).As(prim.Int64).Sub(p.in.start)
 		offsets := flattened(inputs.Mul(others).Add(prim.Positions(inputs.Shape, 1)))
-		sums := prim.Full(dtype, []int{p.in.count * others}, 0).Scatter(prim.AddAt, offsets, flattened(p.axisFirst(l.Local, parts[0]).As(dtype)))
+		sums := prim.Full(dtype, []int{p.in.count * others}, 0).
+			Scatter(prim.AddAt, offsets, flattened(p.axisFirst(l.Local, parts[0]).As(dtype)))
 		return p.axisBack(l.Local, sums.Reshape(p.in.count, others))
 	})
 	d.Grad(0, usesIn(1), func(c *call) *handle {

@@ -120,7 +120,8 @@ func (w windows) weigh(weights []float64, o int, taps span) []float64 {
 func (w windows) smooth(weights []float64, o, start int) {
 	total := 0.0
 	for i := range weights {
-		weights[i] = filter((float64(start+i)+0.5-w.ratio*(float64(o)+0.5))/max(w.ratio, 1), w.kind == smoothCubic, -0.5)
+		weights[i] = filter((float64(start+i)+0.5-w.ratio*(float64(o)+0.5))/max(w.ratio, 1),
+			w.kind == smoothCubic, -0.5)
 		total += weights[i]
 	}
 	for i := 0; i < len(weights) && total != 0; i++ {
@@ -130,7 +131,8 @@ func (w windows) smooth(weights []float64, o, start int) {
 
 // filter is the triangle, or Keys' cubic with a parameter.
 func filter(x float64, isCubic bool, a float64) float64 {
-	switch x = math.Abs(x); {
+	x = math.Abs(x)
+	switch {
 	case !isCubic:
 		return max(1-x, 0)
 	case x < 1:
@@ -181,7 +183,8 @@ func (w windows) pair(l *local, from tensor.Shape, back bool, operands int) (p p
 		part, at := withHalo(l, i, from, box, h)
 		parts, p.in = append(parts, part), span{at[0], part.Shape()[w.axis], 1}
 	}
-	if p.out = (span{box.Corner[w.axis], box.Shape()[w.axis], 1}); back {
+	p.out = span{box.Corner[w.axis], box.Shape()[w.axis], 1}
+	if back {
 		p.in, p.out = p.out, p.in
 	}
 	return p, parts
@@ -237,7 +240,8 @@ func (p pairing) table(l *local) (taps, weights *node) {
 // axisFirst returns part as (length, others), and axisBack undoes that for a result.
 func (p pairing) axisFirst(l *local, part tensor.Dense) *node {
 	length := part.Shape()[p.axis]
-	return tensors.Node(l.Stream, part).Reshape(p.outer, length, p.inner).Permute([]int{1, 0, 2}).Reshape(length, p.outer*p.inner)
+	return tensors.Node(l.Stream, part).Reshape(p.outer, length, p.inner).
+		Permute([]int{1, 0, 2}).Reshape(length, p.outer*p.inner)
 }
 
 func (p pairing) axisBack(l *local, n *node) *node {

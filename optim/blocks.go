@@ -9,7 +9,8 @@ import (
 	"github.com/meshcast/meshcast/nn"
 )
 
-// block is parameters that stage 3 gathers together: those of one layer in a model's list of layers, or a run of others.
+// block is parameters that stage 3 gathers together: those of one layer in a model's list of layers,
+// or a run of others.
 type block struct {
 	index   int
 	members []*member
@@ -35,7 +36,8 @@ func (machinery) NoteModel(parameters []nn.Named) {
 	model := &outline{make([]string, len(parameters))}
 	listings := map[*autograd.Tensor][]int{}
 	for i, p := range parameters {
-		model.names[i], listings[p.Tensor] = p.Name, append(listings[p.Tensor], i)
+		model.names[i] = p.Name
+		listings[p.Tensor] = append(listings[p.Tensor], i)
 	}
 	for t, positions := range listings {
 		if known := listingOf(t); known.outline == nil || len(known.names) <= len(parameters) {
@@ -125,10 +127,14 @@ func (d *division) add(p *autograd.Tensor, layer string) {
 		if d.blocks != nil {
 			d.last().next = b
 		}
-		d.blocks, d.layer, d.isClosed = append(d.blocks, b), layer, false
+		d.blocks = append(d.blocks, b)
+		d.layer = layer
+		d.isClosed = false
 	}
 	b := d.last()
-	b.members, b.bytes, d.blockOf[p] = append(b.members, &member{d.gatherings, b, p}), b.bytes+bytes, b
+	b.members = append(b.members, &member{d.gatherings, b, p})
+	b.bytes += bytes
+	d.blockOf[p] = b
 }
 
 // joins reports whether a parameter belongs in the last block.

@@ -50,8 +50,10 @@ func startJourney(s *autograd.Scope, dim int, moves []move) *journey {
 		var shapes []tensor.Shape
 		var layouts []dist.Placements
 		for _, m := range moves {
-			parts, axes = append(parts, m.tensor), append(axes, cutAxis(m.tensor.Spec().Placements[dim], m.to.Placements[dim]))
-			shapes, layouts = append(shapes, m.to.Shape), append(layouts, m.to.Placements)
+			parts = append(parts, m.tensor)
+			axes = append(axes, cutAxis(m.tensor.Spec().Placements[dim], m.to.Placements[dim]))
+			shapes = append(shapes, m.to.Shape)
+			layouts = append(layouts, m.to.Placements)
 			j.dtypes, dtypes = append(j.dtypes, m.to.DType), append(dtypes, int(m.to.DType))
 		}
 		gathers, arrived := parts[0].Spec().Placements[dim].IsShard(), dist.Replicate()
@@ -149,8 +151,10 @@ var scatterApart = &autograd.Op{
 
 // startReshard returns a ticket for finishReshard. Between processes, the data moves meanwhile.
 var startReshard = &autograd.Op{
-	Name:   "start_reshard",
-	Params: []bridge.Param{{Name: "x"}, {Name: "mesh", Kind: bridge.KindMesh}, {Name: "placements", Kind: bridge.KindPlacements}},
+	Name: "start_reshard",
+	Params: []bridge.Param{
+		{Name: "x"}, {Name: "mesh", Kind: bridge.KindMesh}, {Name: "placements", Kind: bridge.KindPlacements},
+	},
 	Define: func(d *autograd.Def) {
 		mesh := d.Attr("mesh").Object.(*dist.Mesh)
 		to := d.In(0).On(mesh, d.Attr("placements").Placements(mesh, d.In(0).Shape))

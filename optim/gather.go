@@ -76,7 +76,8 @@ func isWorthPacking(spec *dist.Spec, dim int) bool {
 // isUnheard reports whether a step is being captured, and would not hear of a gather now.
 func isUnheard() bool { return tap.IsCapturing() && !tap.Tell(func(tap.Listener) {}) }
 
-// Forget only saves memory: a copy is never lent for other shards than it was made from. So it need not wait for the lock.
+// Forget only saves memory: a copy is never lent for other shards than it was made from.
+// So it need not wait for the lock.
 func (m *member) Forget() {
 	if !m.lock.TryLock() {
 		return
@@ -92,10 +93,12 @@ func (m *member) Forget() {
 func (g *gatherings) windowAt(at site) *window {
 	w := g.windows[at]
 	if w == nil {
-		if w = (&window{site: at}); g.windows == nil {
+		w = &window{site: at}
+		if g.windows == nil {
 			g.windows = map[site]*window{}
 		}
-		if g.windows[at] = w; at.log != nil {
+		g.windows[at] = w
+		if at.log != nil {
 			at.log.OnStop(func() { g.clear(at.log) })
 		}
 	}
@@ -193,7 +196,8 @@ func (w *window) forget(m *member) {
 	}
 	g := w.held[i]
 	g.copies[m].release()
-	if delete(g.copies, m); len(g.copies) == 0 {
+	delete(g.copies, m)
+	if len(g.copies) == 0 {
 		g.release()
 		w.held = slices.Delete(w.held, i, i+1)
 	}
@@ -217,7 +221,8 @@ func (w *window) hold(b *block) *gathered {
 
 // fetch returns a member's copy, which the window holds.
 func (w *window) fetch(s *autograd.Scope, g *gathered, m *member, shards *dist.Value) *autograd.Tensor {
-	if g.arrive(s); !g.copies[m].isOf(shards) {
+	g.arrive(s)
+	if !g.copies[m].isOf(shards) {
 		// Another thread may write to the parameter meanwhile, so its shards are those that the op has.
 		g.start(s, w.dim, w.missing(s, g.block, g.copies, map[*member]*dist.Value{m: shards}))
 		g.arrive(s)
@@ -245,7 +250,9 @@ type share struct {
 }
 
 // missing lists the members at the window's site that have no copy of their present shards. The scope holds those.
-func (w *window) missing(s *autograd.Scope, b *block, copies map[*member]*wholeCopy, given map[*member]*dist.Value) (all []share) {
+func (w *window) missing(
+	s *autograd.Scope, b *block, copies map[*member]*wholeCopy, given map[*member]*dist.Value,
+) (all []share) {
 	for _, m := range b.members {
 		shards, dim := given[m], w.dim
 		if shards != nil {
@@ -253,7 +260,8 @@ func (w *window) missing(s *autograd.Scope, b *block, copies map[*member]*wholeC
 		} else if shards, dim = tape.Shards(m.parameter, m); shards == nil {
 			continue
 		}
-		if handle := s.Wrap(shards); siteOf(shards, dim) == w.site && isWorthPacking(shards.Spec, dim) && !copies[m].isOf(shards) {
+		handle := s.Wrap(shards)
+		if siteOf(shards, dim) == w.site && isWorthPacking(shards.Spec, dim) && !copies[m].isOf(shards) {
 			all = append(all, share{m, handle})
 		}
 	}
@@ -266,7 +274,8 @@ func (g *gathered) start(s *autograd.Scope, dim int, shares []share) {
 	for _, each := range shares {
 		c, spec := &wholeCopy{shards: each.shards.Retain()}, each.shards.Spec()
 		g.copies[each.member].release()
-		g.copies[each.member], g.moving = c, append(g.moving, c)
+		g.copies[each.member] = c
+		g.moving = append(g.moving, c)
 		moves = append(moves, move{each.shards, spec.On(spec.Mesh, spec.Placements.With(dim, dist.Replicate()))})
 	}
 	g.travelling = startJourney(s, dim, moves)

@@ -13,7 +13,8 @@ import (
 // Load replaces each group's options, and the state with tensors of any layout, named as
 // Entry names them. A failed load changes nothing.
 //
-// What PyTorch does not save may be missing: master weights, SGD's step counts, and all of a parameter that took no step.
+// What PyTorch does not save may be missing: master weights, SGD's step counts,
+// and all of a parameter that took no step.
 func (o *Optimizer) Load(s *autograd.Scope, groups []Options, state []nn.Named) {
 	defer fault.Name("load_state_dict")
 	tap.Refuse("the call loads an optimizer's state")

@@ -70,7 +70,8 @@ type aspect struct {
 	name string
 }
 
-// guard makes the step that is being captured, if one is, depend on a description of o as it was first used. It needs o locked.
+// guard makes the step that is being captured, if one is, depend on a description of o as it was first used.
+// It needs o locked.
 func (o *Optimizer) guard(name string, describe func() string) {
 	tap.Tell(func(l tap.Listener) {
 		first := describe()
@@ -99,18 +100,24 @@ func (o *Optimizer) AddGroup(s *autograd.Scope, parameters []*autograd.Tensor, o
 		earlier, twice := seen[p]
 		switch spec := p.Spec(); {
 		case twice:
-			fault.Raise(fault.Value, "%s, of shape %v, is given twice: it is also params[%d]; list a tied parameter once", name, spec.Shape, earlier)
+			fault.Raise(fault.Value,
+				"%s, of shape %v, is given twice: it is also params[%d]; list a tied parameter once",
+				name, spec.Shape, earlier)
 		case o.byTensor[p] != nil:
-			fault.Raise(fault.Value, "%s, of shape %v, is given twice: it is also in group %d; list a tied parameter once", name, spec.Shape, o.byTensor[p].group)
+			fault.Raise(fault.Value,
+				"%s, of shape %v, is given twice: it is also in group %d; list a tied parameter once",
+				name, spec.Shape, o.byTensor[p].group)
 		case !p.IsLeaf():
-			fault.Raise(fault.Value, "%s must be a leaf, but it was computed from a tensor that requires a gradient", name)
+			fault.Raise(fault.Value, "%s must be a leaf, but it was computed from a tensor that requires a gradient",
+				name)
 		}
 		seen[p] = i
 		o.stage.checkMesh(name, p)
 	}
 	for _, p := range parameters {
 		added := &slot{parameter: p.Retain(), group: len(o.groups), state: map[string]*autograd.Tensor{}}
-		o.slots, o.byTensor[p] = append(o.slots, added), added
+		o.slots = append(o.slots, added)
+		o.byTensor[p] = added
 	}
 	o.groups = append(o.groups, options)
 	o.formBlocks()

@@ -70,7 +70,8 @@ func (o *Options) check() {
 	checkRange("betas[0]", o.Betas[0], 1)
 	checkRange("betas[1]", o.Betas[1], 1)
 	if o.Nesterov && (o.Momentum == 0 || o.Dampening != 0) {
-		fault.Raise(fault.Value, "nesterov needs a momentum above 0 and no dampening, got %v and %v", o.Momentum, o.Dampening)
+		fault.Raise(fault.Value, "nesterov needs a momentum above 0 and no dampening, got %v and %v",
+			o.Momentum, o.Dampening)
 	}
 	if o.DecayAs != "" && o.DecayAs != Adam && o.DecayAs != AdamW {
 		fault.Raise(fault.Value, "DecayAs must be empty, %s or %s, got %q", Adam, AdamW, o.DecayAs)

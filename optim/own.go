@@ -18,7 +18,8 @@ func (machinery) NewOwn() *Optimizer {
 	return &Optimizer{algorithm: own, byTensor: map[*autograd.Tensor]*slot{}}
 }
 
-// Adopt makes t a part of the state of the parameter at a position. If it has the parameter's shape, it moves to the state's layout.
+// Adopt makes t a part of the state of the parameter at a position.
+// If it has the parameter's shape, it moves to the state's layout.
 func (machinery) Adopt(s *autograd.Scope, o *Optimizer, position int, t *autograd.Tensor) {
 	s, leave := o.enter(s, "state")
 	defer leave()

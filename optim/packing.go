@@ -19,7 +19,8 @@ type packing struct {
 	ranks int
 	// offsets has where each tensor starts in a segment, and last the segment's length.
 	offsets []int
-	// word is the dtype as which gathered tensors of several dtypes travel, each with its own bits. It is 0 for the rest.
+	// word is the dtype as which gathered tensors of several dtypes travel, each with its own bits.
+	// It is 0 for the rest.
 	word tensor.DType
 }
 
@@ -28,7 +29,8 @@ func wordFor(specs []*dist.Spec) tensor.DType {
 		return 0
 	}
 	narrowest := slices.MinFunc(specs, func(a, b *dist.Spec) int { return a.DType.Size() - b.DType.Size() })
-	return map[int]tensor.DType{1: tensor.Uint8, 2: tensor.Uint16, 4: tensor.Uint32, 8: tensor.Uint64}[narrowest.DType.Size()]
+	words := map[int]tensor.DType{1: tensor.Uint8, 2: tensor.Uint16, 4: tensor.Uint32, 8: tensor.Uint64}
+	return words[narrowest.DType.Size()]
 }
 
 // length returns the room that some elements take in a row.
@@ -92,13 +94,15 @@ var packBucket = &autograd.Op{
 			specs[i] = d.In(i)
 		}
 		for other, n := range d.Mesh.Shape() {
-			if other != dim && slices.ContainsFunc(specs, func(spec *dist.Spec) bool { return !spec.Placements[other].IsReplicate() }) {
+			differs := func(spec *dist.Spec) bool { return !spec.Placements[other].IsReplicate() }
+			if other != dim && slices.ContainsFunc(specs, differs) {
 				placements[other], rows = dist.Shard(0), rows*n
 			}
 		}
 		gathers := specs[0].Placements[dim].IsShard()
 		p, segments := newPacking(specs, dim, d.Attr("axes").Ints(), gathers), 1
-		if placements[dim] = dist.Partial(); gathers {
+		placements[dim] = dist.Partial()
+		if gathers {
 			placements[dim] = dist.Shard(1)
 		}
 		if slices.Max(p.axes) >= 0 {
@@ -109,7 +113,8 @@ var packBucket = &autograd.Op{
 			dtype = d.Promote(autograd.Sequence(len(specs))...)
 		}
 		tape.TakesWideAddends(d)
-		tape.FixLayouts(d, dist.DenseSpec(dtype, tensor.Shape{rows, segments * p.segmentLength()}).On(d.Mesh, placements))
+		tape.FixLayouts(d,
+			dist.DenseSpec(dtype, tensor.Shape{rows, segments * p.segmentLength()}).On(d.Mesh, placements))
 		form.Portable(d, func(l *dist.Local) { p.pack(l, gathers) })
 		tape.SetFLOPs(d, 0)
 	},
@@ -134,7 +139,8 @@ func (p packing) pack(l *dist.Local, gathers bool) {
 var unpackBucket = &autograd.Op{
 	Name: "unpack_bucket", Results: autograd.ListResult,
 	Params: slices.Concat([]bridge.Param{{Name: "flat"}}, packingParams, []bridge.Param{
-		{Name: "gathered", Kind: bridge.KindBool}, {Name: "shapes", Kind: bridge.KindIntPairs}, {Name: "placements", Kind: bridge.KindPlacements},
+		{Name: "gathered", Kind: bridge.KindBool}, {Name: "shapes", Kind: bridge.KindIntPairs},
+		{Name: "placements", Kind: bridge.KindPlacements},
 		{Name: "dtypes", Kind: bridge.KindInts},
 	}),
 	Define: func(d *autograd.Def) {

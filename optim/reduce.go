@@ -22,7 +22,9 @@ func (r reducer) Begin(s *autograd.Scope, leaves []*autograd.Tensor) autograd.Re
 	for _, leaf := range leaves {
 		reached[leaf] = true
 	}
-	return r.o.newReduction(s, slices.DeleteFunc(slices.Clone(r.o.slots), func(slot *slot) bool { return !reached[slot.parameter] }))
+	return r.o.newReduction(s, slices.DeleteFunc(slices.Clone(r.o.slots), func(slot *slot) bool {
+		return !reached[slot.parameter]
+	}))
 }
 
 func (r reducer) Flush(s *autograd.Scope) {
@@ -32,7 +34,8 @@ func (r reducer) Flush(s *autograd.Scope) {
 	r.o.flush(s)
 }
 
-// TakeGrads gives each parameter a gradient that another library's backward has computed, or none, in the layout of the state.
+// TakeGrads gives each parameter a gradient that another library's backward has computed, or none,
+// in the layout of the state.
 func (machinery) TakeGrads(s *autograd.Scope, o *Optimizer, grads []*autograd.Tensor) {
 	s, leave := o.enter(s, "grad")
 	defer leave()
@@ -48,7 +51,8 @@ func (machinery) TakeGrads(s *autograd.Scope, o *Optimizer, grads []*autograd.Te
 			s.SetGrad(p, g)
 		} else {
 			checkGrad(i, p, g)
-			given[slot], pending = g, append(pending, slot)
+			given[slot] = g
+			pending = append(pending, slot)
 		}
 	}
 	if pending == nil {
@@ -76,7 +80,8 @@ func (o *Optimizer) flush(s *autograd.Scope) {
 	var pending []*slot
 	for _, slot := range o.slots {
 		if g := s.Own([]*autograd.Tensor{slot.parameter.Grad()})[0]; g != nil && o.mustSum(slot, g) {
-			grads[slot.parameter], pending = g, append(pending, slot)
+			grads[slot.parameter] = g
+			pending = append(pending, slot)
 		}
 	}
 	if pending == nil {
@@ -129,7 +134,8 @@ type bucket struct {
 func (o *Optimizer) newReduction(s *autograd.Scope, slots []*slot) *reduction {
 	r := &reduction{
 		scope: s.Inner("backward"), stage: o.stage,
-		bucketOf: map[*autograd.Tensor]*bucket{}, layouts: map[*autograd.Tensor]*dist.Spec{}, grads: map[*autograd.Tensor]*autograd.Tensor{},
+		bucketOf: map[*autograd.Tensor]*bucket{}, layouts: map[*autograd.Tensor]*dist.Spec{},
+		grads: map[*autograd.Tensor]*autograd.Tensor{},
 	}
 	r.scope.Owning, r.scope.NoGrad = false, true
 	for _, members := range o.buckets(slots) {
@@ -150,7 +156,8 @@ func (r *reduction) Add(leaf *autograd.Tensor, grad *dist.Value) {
 	if b == nil {
 		return
 	}
-	if b.awaited--; b.awaited > 0 {
+	b.awaited--
+	if b.awaited > 0 {
 		return
 	}
 	// Except at stage 1, only one bucket at a time keeps its addends.
@@ -193,17 +200,20 @@ func (r *reduction) start(b *bucket) {
 	for _, p := range b.parameters {
 		if g := r.grads[p]; g != nil && mesh.Equal(g.Spec().Mesh) && g.Spec().Placements[dim] == dist.Partial() {
 			defer g.Release()
-			moves, b.moving = append(moves, move{g, summed(g.Spec(), dim, r.layouts[p])}), append(b.moving, p)
+			moves = append(moves, move{g, summed(g.Spec(), dim, r.layouts[p])})
+			b.moving = append(b.moving, p)
 			delete(r.grads, p)
 		}
 	}
 	b.travelling = startJourney(r.scope, dim, moves)
 }
 
-// summed returns a gradient's layout after the sum along dim. It is cut as it will end, if each rank's addend has that part.
+// summed returns a gradient's layout after the sum along dim.
+// It is cut as it will end, if each rank's addend has that part.
 func summed(spec *dist.Spec, dim int, end *dist.Spec) *dist.Spec {
 	placement := dist.Replicate()
-	if spec.Mesh.Equal(end.Mesh) && end.Placements[dim].IsShard() && !slices.Contains(spec.Placements[dim+1:], end.Placements[dim]) {
+	if spec.Mesh.Equal(end.Mesh) && end.Placements[dim].IsShard() &&
+		!slices.Contains(spec.Placements[dim+1:], end.Placements[dim]) {
 		placement = end.Placements[dim]
 	}
 	return spec.On(spec.Mesh, spec.Placements.With(dim, placement))

@@ -17,7 +17,9 @@ type WarmupCosine struct {
 func (w WarmupCosine) Factor(step int) float64 {
 	defer fault.Name("WarmupCosineLR")
 	if w.WarmupSteps < 0 || w.TotalSteps < max(w.WarmupSteps, 1) {
-		fault.Raise(fault.Value, "warmup_steps must be between 0 and total_steps, which must be at least 1; got %d and %d", w.WarmupSteps, w.TotalSteps)
+		fault.Raise(fault.Value,
+			"warmup_steps must be between 0 and total_steps, which must be at least 1; got %d and %d",
+			w.WarmupSteps, w.TotalSteps)
 	}
 	if !(w.MinRatio >= 0 && w.MinRatio <= 1) {
 		fault.Raise(fault.Value, "min_ratio must be in [0, 1], got %v", w.MinRatio)

@@ -14,7 +14,8 @@ import (
 
 // Stage says how an optimizer shares its work among the ranks of one mesh dim.
 type Stage struct {
-	// Level 1 shards the state. Level 2 also frees whole gradients while backward runs, and level 3 also shards the parameters.
+	// Level 1 shards the state. Level 2 also frees whole gradients while backward runs,
+	// and level 3 also shards the parameters.
 	// Those are the optimizer's own, so give it the frozen ones too.
 	Level   int
 	Mesh    *dist.Mesh
@@ -30,7 +31,9 @@ const usualBucketMB = 64
 
 // NewStage returns a stage with the default settings.
 func NewStage(level int, mesh *dist.Mesh, meshDim string) Stage {
-	return Stage{Level: level, Mesh: mesh, MeshDim: meshDim, TensorFusion: true, BucketMB: usualBucketMB, BalancedSaveLoad: true}
+	return Stage{
+		Level: level, Mesh: mesh, MeshDim: meshDim, TensorFusion: true, BucketMB: usualBucketMB, BalancedSaveLoad: true,
+	}
 }
 
 // Check raises an error unless the settings are legal.
@@ -75,7 +78,8 @@ func (st *Stage) bucketBytes() float64 {
 
 func (st *Stage) checkMesh(name string, p *autograd.Tensor) {
 	if on := p.Spec().Mesh; st != nil && on != nil && !st.covers(on) {
-		fault.Raise(fault.Mesh, "%s is on mesh %v but the stage is on mesh %v; give each mesh an optimizer of its own", name, on, st.Mesh)
+		fault.Raise(fault.Mesh, "%s is on mesh %v but the stage is on mesh %v; give each mesh an optimizer of its own",
+			name, on, st.Mesh)
 	}
 }
 
@@ -101,7 +105,8 @@ func (st *Stage) cut(spec *dist.Spec) *dist.Spec {
 	return best
 }
 
-// Shard has the optimizer follow a stage from now on, with the state that it has. Dense parameters are placed on the mesh.
+// Shard has the optimizer follow a stage from now on, with the state that it has.
+// Dense parameters are placed on the mesh.
 func (o *Optimizer) Shard(s *autograd.Scope, stage Stage) {
 	const op = "shard_optimizer"
 	defer fault.Name(op)
@@ -162,7 +167,8 @@ func (o *Optimizer) buckets(slots []*slot) (buckets [][]*slot) {
 		kinds, bytes := make([]kind, len(together)), map[kind]int{}
 		for i, slot := range together {
 			spec := slot.parameter.SeenSpec()
-			if kinds[i] = (kind{spec.DType, slot.parameter.Device(), spec.Mesh.Key()}); slot.block != nil {
+			kinds[i] = kind{spec.DType, slot.parameter.Device(), spec.Mesh.Key()}
+			if slot.block != nil {
 				kinds[i].DType = spec.DType.Compute()
 			}
 			bytes[kinds[i]] += values.FirstBox(spec).Bytes()
@@ -170,7 +176,8 @@ func (o *Optimizer) buckets(slots []*slot) (buckets [][]*slot) {
 		for i, own := range kinds {
 			if added, isFirst := bytes[own]; isFirst {
 				if open[own] == nil || float64(open[own].bytes+added) > o.stage.bucketBytes() {
-					open[own], buckets = &filling{index: len(buckets)}, append(buckets, nil)
+					open[own] = &filling{index: len(buckets)}
+					buckets = append(buckets, nil)
 				}
 				open[own].bytes += added
 				delete(bytes, own)
@@ -184,11 +191,14 @@ func (o *Optimizer) buckets(slots []*slot) (buckets [][]*slot) {
 // byBlock returns the slots of each block, in the model's order. Below stage 3, each slot is by itself.
 func byBlock(slots []*slot) (groups [][]*slot) {
 	if len(slots) > 0 && slots[0].block != nil {
-		slots = slices.SortedStableFunc(slices.Values(slots), func(a, b *slot) int { return a.block.index - b.block.index })
+		slots = slices.SortedStableFunc(slices.Values(slots), func(a, b *slot) int {
+			return a.block.index - b.block.index
+		})
 	}
 	for first, end := 0, 1; first < len(slots); end++ {
 		if end == len(slots) || slots[end].block == nil || slots[end].block != slots[first].block {
-			groups, first = append(groups, slots[first:end]), end
+			groups = append(groups, slots[first:end])
+			first = end
 		}
 	}
 	return groups

@@ -48,14 +48,17 @@ func (o *Optimizer) entries(s *autograd.Scope) (entries []Entry) {
 		o.beginMomentum(slot)
 		o.conform(s, slot, options, firstState)
 		for _, key := range o.stateKeys(slot, options) {
-			slot.state[key].MarkOptimized(autograd.Optimized{Parameter: slot.parameter, Movable: o.stage != nil && o.stage.BalancedSaveLoad})
+			slot.state[key].MarkOptimized(autograd.Optimized{
+				Parameter: slot.parameter, Movable: o.stage != nil && o.stage.BalancedSaveLoad,
+			})
 			entries = append(entries, Entry{i, slot.group, key, slot.state[key]})
 		}
 	}
 	return entries
 }
 
-// beginMomentum has SGD count its steps anew if momentum has just been turned on, since the first step with it is not dampened.
+// beginMomentum has SGD count its steps anew if momentum has just been turned on,
+// since the first step with it is not dampened.
 func (o *Optimizer) beginMomentum(slot *slot) {
 	count := slot.state[stepKey]
 	if o.algorithm == SGD && o.groups[slot.group].Momentum != 0 && count != nil && slot.state[velocityKey] == nil {
@@ -101,7 +104,8 @@ func (o *Optimizer) conform(s *autograd.Scope, slot *slot, options *Options, fir
 				t.Replace(first(s, key, slot.parameter, spec))
 				slot.state[stepKey].Replace(stepValue(0))
 			default:
-				if relocateState(s, slot, key, t, spec); t.Device() != device && device != tensor.Meta {
+				relocateState(s, slot, key, t, spec)
+				if t.Device() != device && device != tensor.Meta {
 					nn.Move(s, []*autograd.Tensor{t}, device)
 				}
 				tape.NoteState(t)

@@ -32,7 +32,8 @@ func (o *Optimizer) Step(s *autograd.Scope) {
 	s.Interrupt, s.Recorder = nil, nil
 	o.gatherings.clear(dry.Current())
 	o.placeParameters(s)
-	if o.flush(s); o.algorithm == own {
+	o.flush(s)
+	if o.algorithm == own {
 		o.readyGradients(s, op)
 		return
 	}
@@ -46,7 +47,8 @@ func (o *Optimizer) Step(s *autograd.Scope) {
 			u := o.prepare(s, slot, settings[slot.group])
 			u.first = parameters == nil
 			updates[len(updates)-1] = append(updates[len(updates)-1], u)
-			if parameters = append(parameters, slot.parameter); !slices.ContainsFunc(meshes, slot.parameter.Spec().Mesh.Equal) {
+			parameters = append(parameters, slot.parameter)
+			if !slices.ContainsFunc(meshes, slot.parameter.Spec().Mesh.Equal) {
 				meshes = append(meshes, slot.parameter.Spec().Mesh)
 			}
 		}
@@ -126,8 +128,10 @@ func (o *Optimizer) prepare(s *autograd.Scope, slot *slot, settings *autograd.Te
 	o.conform(s, slot, options, stateToUpdate)
 	u := update{parameter: p, layout: o.stateLayout(slot), count: slot.state[stepKey], settings: settings}
 	for _, key := range o.stateKeys(slot, options)[1:] {
-		if u.state = append(u.state, slot.state[key]); slot.state[key].Device() != p.Device() {
-			fault.Raise(fault.Device, "a parameter is on %v but its state is on %v; materialize the module first", p.Device(), slot.state[key].Device())
+		u.state = append(u.state, slot.state[key])
+		if slot.state[key].Device() != p.Device() {
+			fault.Raise(fault.Device, "a parameter is on %v but its state is on %v; materialize the module first",
+				p.Device(), slot.state[key].Device())
 		}
 	}
 	held := s.Own([]*autograd.Tensor{p.Grad()})[0]
@@ -152,7 +156,8 @@ func makeRoom(s *autograd.Scope, buckets [][]update) (bytes int) {
 				}
 				continue
 			} else if spec := u.parameter.Spec(); spec.SameLayout(u.layout) {
-				written, needed = append(written[:len(written):len(written)], u.parameter), max(needed, values.HeldBytes(spec))
+				written = append(written[:len(written):len(written)], u.parameter)
+				needed = max(needed, values.HeldBytes(spec))
 			} else {
 				needed += 3 * values.HeldBytes(spec)
 			}

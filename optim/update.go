@@ -20,7 +20,8 @@ func (a Algorithm) updateShard(s *tensor.Stream, o *Options, step int, grad tens
 	case tensor.Float32:
 		updateAll(s, loopFor(a, o, step, kernel.Float32Updates), shards[0], grad, shards[1:])
 	default:
-		updateThroughMaster(s, loopFor(a, o, step, kernel.Float32Updates), shards[0], grad, shards[1:last], shards[last])
+		updateThroughMaster(s, loopFor(a, o, step, kernel.Float32Updates),
+			shards[0], grad, shards[1:last], shards[last])
 	}
 }
 
@@ -100,7 +101,9 @@ func updateAll[T any](s *tensor.Stream, update loop[T], weights, grad tensor.Den
 
 // updateThroughMaster steps the float32 copy of 16-bit weights, and rounds it into them. A weight
 // that is no longer its master's rounding was written from outside, so the master takes its value.
-func updateThroughMaster(s *tensor.Stream, update loop[float32], weights, grad tensor.Dense, moments []tensor.Dense, master tensor.Dense) {
+func updateThroughMaster(
+	s *tensor.Stream, update loop[float32], weights, grad tensor.Dense, moments []tensor.Dense, master tensor.Dense,
+) {
 	widen, narrow := kernel.Float32.FromFloat16, kernel.Float32.ToFloat16
 	if weights.DType() == tensor.BFloat16 {
 		widen, narrow = kernel.Float32.FromBFloat16, kernel.Float32.ToBFloat16

@@ -28,7 +28,8 @@ func (u rule) form(l form.Local) []*prim.Node {
 	if u.Algorithm == SGD {
 		w = descentForm(w, g, state[:u.moments], descentCoefficients[float64](options, int(step)))
 	} else {
-		w = adamForm(u.ruleFor(options), w, g, state[:u.moments], adamCoefficients[float64](u.Algorithm, options, int(step)))
+		w = adamForm(u.ruleFor(options), w, g, state[:u.moments],
+			adamCoefficients[float64](u.Algorithm, options, int(step)))
 	}
 	if dtype.IsHalf() {
 		state[u.moments] = w
@@ -51,7 +52,8 @@ func adamForm(a Algorithm, w, g *prim.Node, m []*prim.Node, c *kernel.Adam[float
 	k := operands(w.DType, c.Sign, decay, c.MeanRate, c.SquareKeep, c.SquareRate, c.RootScale, c.Eps, c.StepSize)
 	sign, decayRate, meanRate, squareKeep, squareRate := k[0], k[1], k[2], k[3], k[4]
 	rootScale, eps, stepSize := k[5], k[6], k[7]
-	if g = g.Mul(sign); a == AdamW {
+	g = g.Mul(sign)
+	if a == AdamW {
 		w = w.Mul(decayRate)
 	} else {
 		g = g.Add(term(decayRate, w))
@@ -68,7 +70,8 @@ func adamForm(a Algorithm, w, g *prim.Node, m []*prim.Node, c *kernel.Adam[float
 func descentForm(w, g *prim.Node, m []*prim.Node, c *kernel.Descent[float64]) *prim.Node {
 	k := operands(w.DType, c.Sign, c.L2, c.GradientRate, c.VelocityRate, c.Keep, c.Gain)
 	sign, l2, gradientRate, velocityRate, keep, gain := k[0], k[1], k[2], k[3], k[4], k[5]
-	if g = g.Mul(sign).Add(term(l2, w)); len(m) == 0 {
+	g = g.Mul(sign).Add(term(l2, w))
+	if len(m) == 0 {
 		return w.Sub(g.Mul(gradientRate))
 	}
 	m[0] = m[0].Mul(keep).Add(g.Mul(gain))

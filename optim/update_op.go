@@ -52,7 +52,8 @@ func optionsFrom(n []float64, amsGrad bool) *Options {
 var updateWeights = &autograd.Op{
 	Name: "update_weights", Results: autograd.ListResult,
 	Params: []bridge.Param{
-		{Name: "weights"}, {Name: "state", Kind: bridge.KindTensorList}, {Name: "grad"}, {Name: "step"}, {Name: "options"},
+		{Name: "weights"}, {Name: "state", Kind: bridge.KindTensorList},
+		{Name: "grad"}, {Name: "step"}, {Name: "options"},
 		{Name: "algorithm", Kind: bridge.KindString}, {Name: "first", Kind: bridge.KindBool},
 	},
 	Define: defineUpdate,
@@ -91,7 +92,8 @@ func (u rule) flopsForEach() float64 { return 4 * float64(1+u.moments) }
 
 func (u rule) kernel(l *dist.Local) {
 	for i := range l.Out {
-		if l.Out[i] = l.In[i]; !l.Writable {
+		l.Out[i] = l.In[i]
+		if !l.Writable {
 			l.Out[i] = l.Clone(l.In[i])
 		}
 	}

@@ -78,7 +78,8 @@ func castsTo[R kernel.Number]() [dtypeCount]kernel.Loop {
 
 func castsToFloat32() [dtypeCount]kernel.Loop {
 	loops := castsTo[float32]()
-	loops[Float16], loops[BFloat16] = kernel.Unary(kernel.Float32.FromFloat16), kernel.Unary(kernel.Float32.FromBFloat16)
+	loops[Float16] = kernel.Unary(kernel.Float32.FromFloat16)
+	loops[BFloat16] = kernel.Unary(kernel.Float32.FromBFloat16)
 	return loops
 }
 

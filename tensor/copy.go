@@ -22,7 +22,9 @@ func (s *Stream) Clone(d Dense) Dense {
 	return out
 }
 
-var copyLoops = [...]kernel.Loop{1: copyLoop[uint8](), 2: copyLoop[uint16](), 4: copyLoop[uint32](), 8: copyLoop[uint64]()}
+var copyLoops = [...]kernel.Loop{
+	1: copyLoop[uint8](), 2: copyLoop[uint16](), 4: copyLoop[uint32](), 8: copyLoop[uint64](),
+}
 
 func copyLoop[T any]() kernel.Loop { return kernel.Unary(func(out, a []T) { copy(out, a) }) }
 
@@ -121,7 +123,8 @@ func (s *Stream) copyTransposed(dst, src Dense, axis int) {
 					index *= side
 					columns = min(side, src.shape[i]-index)
 				}
-				to.first, from.first = unsafe.Add(to.first, index*dst.strides[i]*size), unsafe.Add(from.first, index*src.strides[i]*size)
+				to.first = unsafe.Add(to.first, index*dst.strides[i]*size)
+				from.first = unsafe.Add(from.first, index*src.strides[i]*size)
 			}
 			copyBlock(size, rows, columns, to, from)
 		}

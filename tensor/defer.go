@@ -75,7 +75,8 @@ func (d Dense) isUnfitToDefer() bool { return d.IsBorrowed() || d.transposedAxis
 // Convert is Compute for a copy of d, cast and broadcast.
 func (s *Stream) Convert(g *Geometry, d Dense) Dense {
 	if s.Launch != nil && !d.isUnfitToDefer() {
-		return s.Compute(&Elementwise{Loop: conversionLoop(g.dtype, d.dtype), In: [3]DType{d.dtype}, Out: g.dtype}, g, d)
+		return s.Compute(&Elementwise{Loop: conversionLoop(g.dtype, d.dtype), In: [3]DType{d.dtype}, Out: g.dtype},
+			g, d)
 	}
 	out := s.Allocate(g)
 	s.Copy(out, d)

@@ -47,7 +47,8 @@ func newGroup(members []*work) *group {
 			lastRead[d.store] = i
 			source := slices.Index(members, d.pending())
 			if source < 0 {
-				source, g.walkers = ^len(g.walkers), append(g.walkers, walker{})
+				source = ^len(g.walkers)
+				g.walkers = append(g.walkers, walker{})
 				if w.loop != nil {
 					g.walkers[^source].start(d, w.shape, w.loop.In[len(g.steps[i].sources)])
 				}
@@ -79,7 +80,8 @@ func (g *group) placeResults(reads map[*storage]int32, lastRead map[*storage]int
 	for _, st := range g.steps {
 		for _, d := range st.inputs {
 			if !spoiled[d.store] && d.pending() == nil && d.store.holders.Load() == reads[d.store] {
-				dead, spoiled[d.store] = append(dead, d), true
+				dead = append(dead, d)
+				spoiled[d.store] = true
 			}
 		}
 	}
@@ -124,12 +126,14 @@ func (g *group) assignTiles(lastRead map[*storage]int) {
 		st := &g.steps[i]
 		if !st.stored {
 			if len(free) == 0 {
-				free, g.tiles = append(free, g.tiles), g.tiles+1
+				free = append(free, g.tiles)
+				g.tiles++
 			}
 			st.tile, free = free[len(free)-1], free[:len(free)-1]
 		}
 		for _, source := range st.sources {
-			if source >= 0 && !g.steps[source].stored && lastRead[g.steps[source].out] == i && !slices.Contains(free, g.steps[source].tile) {
+			if source >= 0 && !g.steps[source].stored && lastRead[g.steps[source].out] == i &&
+				!slices.Contains(free, g.steps[source].tile) {
 				free = append(free, g.steps[source].tile)
 			}
 		}
@@ -182,10 +186,12 @@ func (g *group) reduceBlocks(s *Stream) {
 	g.forEachTask(s, parallel.CeilDiv(outer, outerStep)*parts, func(task int) {
 		firstOuter, firstRow := task/parts*outerStep, task%parts*rowStep
 		shape := Shape{min(outerStep, outer-firstOuter), min(rowStep, n-firstRow), inner}
-		out := g.partials.Region([]int{firstOuter, firstRow / block, 0}, shape.With(1, parallel.CeilDiv(shape[1], block)))
+		out := g.partials.Region([]int{firstOuter, firstRow / block, 0},
+			shape.With(1, parallel.CeilDiv(shape[1], block)))
 		start := (firstOuter*n + firstRow) * inner
 		g.runRange(start, start+shape.Size(), func(values unsafe.Pointer) {
-			folders[in.dtype][g.reduce.reduction].foldBlocks(&Stream{}, out, Dense{Geometry: NewGeometry(in.dtype, shape), base: values}, block)
+			folders[in.dtype][g.reduce.reduction].foldBlocks(&Stream{}, out,
+				Dense{Geometry: NewGeometry(in.dtype, shape), base: values}, block)
 		})
 	})
 }
@@ -212,7 +218,8 @@ func (g *group) runRange(first, stop int, fold func(values unsafe.Pointer)) {
 		needed += parallel.CeilDiv(stop-first, tileElements)
 	}
 	ws.tiles = slices.Grow(ws.tiles[:0], needed)[:needed]
-	ws.walkers, ws.origins = append(ws.walkers[:0], g.walkers...), ws.origins[:0]
+	ws.walkers = append(ws.walkers[:0], g.walkers...)
+	ws.origins = ws.origins[:0]
 	for i := range g.steps {
 		var origin unsafe.Pointer
 		if st := &g.steps[i]; st.stored && st.loop != nil {
@@ -258,7 +265,8 @@ func (g *group) runStep(ws *workspace, index, start, done, n int) {
 	if origin := ws.origins[index]; origin != nil {
 		out = unsafe.Add(origin, done*st.dtype.Size())
 	}
-	if ws.results[index] = out; st.dtype == st.loop.Out {
+	ws.results[index] = out
+	if st.dtype == st.loop.Out {
 		st.loop.Loop(n, out, in[0], in[1], in[2])
 		return
 	}
@@ -280,7 +288,8 @@ func (g *group) report(start time.Time) {
 			}
 		}
 		if !st.launch.reported {
-			st.launch.reported, launches = true, append(launches, st.launch)
+			st.launch.reported = true
+			launches = append(launches, st.launch)
 			described.Ops = append(described.Ops, st.launch.Op)
 		}
 	}

@@ -92,7 +92,8 @@ func (machinery) Charge(d *Dense, owners []*ledger.Account, move bool) {
 // MultiplyInto writes a product of float32 matrices, none empty, to a row-major one on the CPU, or adds it to that.
 func (machinery) MultiplyInto(s *Stream, out, a, b Dense, add bool) {
 	set, m, n := kernel.Float32.Matrices, out.shape[0], out.shape[1]
-	product := set.ProductOf(m, n, a.shape[1], lastAxes(set, a), lastAxes(set, b), kernel.MatrixOf(Data[float32](out), n, 1))
+	product := set.ProductOf(m, n, a.shape[1], lastAxes(set, a), lastAxes(set, b),
+		kernel.MatrixOf(Data[float32](out), n, 1))
 	runProducts(s, product, nil, 1, set.Burst(), add)
 }
 

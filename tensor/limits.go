@@ -23,7 +23,9 @@ func (t DType) Limits() Limits {
 	format := floatFormats[t]
 	epsilon := math.Ldexp(1, -format.fractionBits)
 	largest := math.Ldexp(2-epsilon, format.largestExponent)
-	return Limits{8 * t.Size(), FloatScalar(-largest), FloatScalar(largest), epsilon, math.Ldexp(1, 1-format.largestExponent)}
+	return Limits{
+		8 * t.Size(), FloatScalar(-largest), FloatScalar(largest), epsilon, math.Ldexp(1, 1-format.largestExponent),
+	}
 }
 
 // CanCast reports whether t promotes to another dtype of its own kind, which then holds all of its values.

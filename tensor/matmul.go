@@ -158,7 +158,8 @@ func runProducts[T kernel.Number](s *Stream, first kernel.Product[T], batch []ba
 			row, column := item%down*rows, item/down%across*columns
 			for done := 0; done < k; done += kernel.DepthStep {
 				s.CheckInterrupt()
-				part := p.Part(row, min(rows, m-row), column, min(columns, n-column), done, min(kernel.DepthStep, k-done))
+				part := p.Part(row, min(rows, m-row), column, min(columns, n-column),
+					done, min(kernel.DepthStep, k-done))
 				part.Run(add || done > 0)
 			}
 		}

@@ -17,7 +17,8 @@ func (machinery) Outline(d Dense) Dense {
 	return d
 }
 
-// AppendOutline adds an outline's strides, and its element or its place in its array, to a key. It returns nil if d has none.
+// AppendOutline adds an outline's strides, and its element or its place in its array, to a key.
+// It returns nil if d has none.
 func (machinery) AppendOutline(key []byte, d Dense) []byte {
 	appendAll := func(numbers []int) {
 		key = append(key, byte(len(numbers)))

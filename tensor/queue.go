@@ -116,7 +116,8 @@ func (q *workQueue) deadInputBytes() int {
 // drop forgets work whose result lost its last holder: a dead store, or a result that nobody read.
 func (q *workQueue) drop(w *work) {
 	launch := w.launch
-	if q.retire(w); launch.queued == 0 && !launch.reported && launch.Observer != nil {
+	q.retire(w)
+	if launch.queued == 0 && !launch.reported && launch.Observer != nil {
 		launch.Observer.Dropped()
 	}
 }
@@ -166,7 +167,8 @@ func (q *workQueue) flush(s *Stream, chosen func(*work) bool) {
 	}()
 	for _, w := range q.works {
 		// A result whose last holder is waiting for the lock must stay dead.
-		if w.needed = chosen(w) && w.out.retainIfHeld(); w.needed {
+		w.needed = chosen(w) && w.out.retainIfHeld()
+		if w.needed {
 			roots = append(roots, w.out)
 		}
 	}

@@ -94,7 +94,9 @@ func (s *Stream) Combine(r Reduction, out, a, b Dense) {
 // Pairwise returns the loop that reduces pairs of elements of a dtype.
 func (r Reduction) Pairwise(dtype DType) *Elementwise {
 	dtype = dtype.Compute()
-	return &Elementwise{Loop: folders[dtype][r].combineLoop(), In: [3]DType{dtype, dtype}, Out: dtype, Form: pairwiseForms[r]}
+	return &Elementwise{
+		Loop: folders[dtype][r].combineLoop(), In: [3]DType{dtype, dtype}, Out: dtype, Form: pairwiseForms[r],
+	}
 }
 
 // Long axes are reduced in blocks, and then the blocks' results likewise, so

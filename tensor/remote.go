@@ -50,7 +50,8 @@ func (s *Stream) node(d Dense) *prim.Node {
 	if d.size == 0 {
 		return prim.Full(prim.DType(d.dtype), d.shape, 0)
 	}
-	if d = s.upload(d, 0); d.store.remote.borrowed {
+	d = s.upload(d, 0)
+	if d.store.remote.borrowed {
 		return s.borrowedNode(d)
 	}
 	return d.store.remote.Node().Read(d.view())
@@ -69,7 +70,8 @@ func (s *Stream) write(dst Dense, n *prim.Node) {
 		return
 	}
 	array := dst.store.remote
-	if n = n.As(array.DType).BroadcastTo(dst.shape); dst.covers(NewGeometry(dst.dtype, array.Shape)) {
+	n = n.As(array.DType).BroadcastTo(dst.shape)
+	if dst.covers(NewGeometry(dst.dtype, array.Shape)) {
 		array.Set(n.Reshape(array.Shape...))
 	} else {
 		array.Set(array.Node().Written(dst.view(), n))
@@ -112,7 +114,8 @@ func (s *Stream) whole(d Dense) Dense {
 	if !d.isRemote() || d.size == 0 {
 		return d
 	}
-	if d.store.remote.Node(); d.store.bytes <= 2*d.Bytes() {
+	d.store.remote.Node()
+	if d.store.bytes <= 2*d.Bytes() {
 		return d
 	}
 	array := d.store.remote.Queue.NewArray(d.primType())

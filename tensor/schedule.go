@@ -24,10 +24,13 @@ func schedule(works []*work) [][]*work {
 		leader := w.groupLeader()
 		i, seen := index[leader]
 		// A pass can end in one reduction. Further ones read what it stored.
-		if !seen || (w.loop == nil && slices.ContainsFunc(groups[i], func(member *work) bool { return member.loop == nil })) {
-			i, groups = len(groups), append(groups, nil)
+		if !seen ||
+			(w.loop == nil && slices.ContainsFunc(groups[i], func(member *work) bool { return member.loop == nil })) {
+			i = len(groups)
+			groups = append(groups, nil)
 		}
-		if groups[i] = append(groups[i], w); !seen {
+		groups[i] = append(groups[i], w)
+		if !seen {
 			index[leader] = i
 		}
 	}
@@ -54,7 +57,8 @@ func assignLevels(works []*work) {
 	}
 	for _, w := range slices.Backward(works) {
 		for _, d := range w.inputs {
-			if producer, latest := d.pending(), w.level-gap(w, d); producer != nil && (!producer.hasReader || latest < producer.level) {
+			if producer, latest := d.pending(), w.level-gap(w, d); producer != nil &&
+				(!producer.hasReader || latest < producer.level) {
 				producer.level, producer.hasReader = latest, true
 			}
 		}

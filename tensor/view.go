@@ -88,7 +88,8 @@ func reshapedStrides(g *Geometry, shape Shape) ([]int, bool) {
 			continue
 		}
 		strides[axis] = runs[run].stride * used
-		if used *= shape[axis]; runs[run].length%used != 0 {
+		used *= shape[axis]
+		if runs[run].length%used != 0 {
 			return nil, false
 		}
 		if used == runs[run].length {

@@ -30,7 +30,8 @@ func (w *walker) start(d Dense, shape Shape, computed DType) {
 	spans := mergeAxes(w.outer, d.Geometry, shape)
 	w.first, w.outer, w.row = d.Pointer(), spans[:len(spans)-1], spans[len(spans)-1]
 	w.stored, w.computed = d.dtype, computed
-	w.byRow = len(w.outer) == 0 || (w.row.stride == 1 && w.row.length >= longRow) || (w.row.stride == 0 && w.row.length >= 4*longRow)
+	w.byRow = len(w.outer) == 0 || (w.row.stride == 1 && w.row.length >= longRow) ||
+		(w.row.stride == 0 && w.row.length >= 4*longRow)
 	w.inPlace = w.byRow && w.row.stride == 1 && w.stored == computed
 }
 

@@ -34,13 +34,15 @@ func (t *Tokenizer) readAddedTokens(file *fileSpec) error {
 	latest := map[string]addedToken{}
 	for _, token := range file.AddedTokens {
 		if len(token.Content) > maxAddedBytes {
-			return fmt.Errorf("the added token %.80q is longer than the limit of %d bytes", token.Content, maxAddedBytes)
+			return fmt.Errorf("the added token %.80q is longer than the limit of %d bytes",
+				token.Content, maxAddedBytes)
 		}
 		if token.Content == "" {
 			continue
 		}
 		var known bool
-		if token.id, known = t.ids[token.Content]; !known {
+		token.id, known = t.ids[token.Content]
+		if !known {
 			token.id = len(t.ids)
 			t.ids[token.Content] = token.id
 			if err := t.name(token.id, token.Content); err != nil {

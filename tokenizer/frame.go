@@ -51,7 +51,8 @@ func (s *frameSpec) frame() (frame, error) {
 		return s.template()
 	case "BertProcessing", "RobertaProcessing":
 		var cls, sep int
-		if len(s.Cls) != 2 || len(s.Sep) != 2 || json.Unmarshal(s.Cls[1], &cls) != nil || json.Unmarshal(s.Sep[1], &sep) != nil {
+		if len(s.Cls) != 2 || len(s.Sep) != 2 || json.Unmarshal(s.Cls[1], &cls) != nil ||
+			json.Unmarshal(s.Sep[1], &sep) != nil {
 			return frame{}, fmt.Errorf("the cls and the sep of %s must each be a token and its id", s.Type)
 		}
 		return frame{[]int{cls}, []int{sep}}, nil

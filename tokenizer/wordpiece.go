@@ -23,7 +23,8 @@ func newWordPiece(spec *modelSpec, v *vocabulary) (*wordPiece, error) {
 		return nil, err
 	}
 	w := &wordPiece{
-		first: make(map[string]int, len(v.ids)), later: map[string]int{}, maxCharacters: *spec.MaxWord, unknown: unknown,
+		first: make(map[string]int, len(v.ids)), later: map[string]int{},
+		maxCharacters: *spec.MaxWord, unknown: unknown,
 	}
 	for token, id := range v.ids {
 		w.first[token] = id
@@ -45,7 +46,8 @@ func (w *wordPiece) appendWord(ids []int, word string) []int {
 		if size == 0 {
 			return append(ids[:before], w.unknown)
 		}
-		ids, word = append(ids, id), word[size:]
+		ids = append(ids, id)
+		word = word[size:]
 	}
 	return ids
 }

@@ -53,7 +53,8 @@ func New(spec *dist.Spec) Drawing {
 	}
 	for dim, p := range spec.Placements {
 		if p.IsPartial() {
-			d.notes = append(d.notes, fmt.Sprintf("along %q, each rank holds an addend of its block", spec.Mesh.DimNames()[dim]))
+			d.notes = append(d.notes,
+				fmt.Sprintf("along %q, each rank holds an addend of its block", spec.Mesh.DimNames()[dim]))
 		}
 	}
 	if idle != nil {
@@ -153,7 +154,8 @@ func (d Drawing) String() string {
 			for column, cell := range row {
 				line += fmt.Sprintf("%-*s%s", widths[column], cell, wall)
 			}
-			if line = strings.TrimRight(line, " "); line != "" {
+			line = strings.TrimRight(line, " ")
+			if line != "" {
 				lines = append(lines, line)
 			}
 			lines = append(lines, rule)

@@ -9,7 +9,8 @@ import (
 	"github.com/meshcast/meshcast/internal/schedule"
 )
 
-// arrangement is a way to run a trial: its cuts, its schedule and what it recomputes. Its figures are sums of the passages.
+// arrangement is a way to run a trial: its cuts, its schedule and what it recomputes.
+// Its figures are sums of the passages.
 type arrangement struct {
 	*trial
 	schedule string
@@ -20,7 +21,8 @@ type arrangement struct {
 	peak         int
 }
 
-// upkeep is what a segment's parameters cost in a step: their memory with the state, that of their gradients, and their sums and update.
+// upkeep is what a segment's parameters cost in a step: their memory with the state, that of their gradients,
+// and their sums and update.
 type upkeep struct {
 	bytes, gradients int
 	seconds          float64
@@ -40,7 +42,8 @@ func (t *trial) upkeepOf(part *segment) (own upkeep) {
 	for _, v := range part.parameters {
 		l := t.layoutOf(v)
 		bytes := values.FirstBytes(l.of(v, t.mesh))
-		if own.bytes += bytes; !v.needsGrad {
+		own.bytes += bytes
+		if !v.needsGrad {
 			continue
 		}
 		// A narrow weight has a wide copy beside its two moments.
@@ -51,10 +54,12 @@ func (t *trial) upkeepOf(part *segment) (own upkeep) {
 		}
 		own.bytes, own.gradients, updated = own.bytes+state/sharing, own.gradients+wide, updated+wide/sharing
 	}
-	if own.seconds = t.cluster.StreamSeconds(dry.Spread{}, float64(touched*updated)); summed > 0 {
+	own.seconds = t.cluster.StreamSeconds(dry.Spread{}, float64(touched*updated))
+	if summed > 0 {
 		moving := func(kind dist.CollectiveKind, bytes int) float64 {
 			return t.cluster.CollectiveSeconds(&dry.Collective{
-				Kind: string(kind), Bytes: bytes, Reads: bytes, Writes: bytes, Ranks: shape[t.data], Stride: t.stride(t.data),
+				Kind: string(kind), Bytes: bytes, Reads: bytes, Writes: bytes,
+				Ranks: shape[t.data], Stride: t.stride(t.data),
 			})
 		}
 		own.seconds += moving(dist.ReduceScatter, summed) + moving(dist.AllGather, gathered)
@@ -62,7 +67,8 @@ func (t *trial) upkeepOf(part *segment) (own upkeep) {
 	return own
 }
 
-// partition cuts weights into runs, none empty, so that the heaviest is as light as it can be. It returns where each starts, and the end.
+// partition cuts weights into runs, none empty, so that the heaviest is as light as it can be.
+// It returns where each starts, and the end.
 func partition(weights []float64, parts int) []int {
 	sums := make([]float64, len(weights)+1)
 	for i, weight := range weights {
@@ -97,7 +103,8 @@ func partition(weights []float64, parts int) []int {
 	for part := parts - 1; part > 0; part-- {
 		end, least := starts[part+1], math.Inf(1)
 		for first := end - 1; first >= part && sums[end]-sums[first] <= bound; first-- {
-			if off := math.Abs(sums[end] - sums[first] - sums[end]/float64(part+1)); needed[first] <= part && off <= least {
+			off := math.Abs(sums[end] - sums[first] - sums[end]/float64(part+1))
+			if needed[first] <= part && off <= least {
 				starts[part], least = first, off
 			}
 		}
@@ -111,18 +118,22 @@ func (f *search) arrange(t *trial, limit, bound float64) (best *arrangement) {
 	fits := false
 	var times, sizes []float64
 	for i, p := range t.passages(false) {
-		times = append(times, p.efforts[schedule.Forward].seconds+p.efforts[schedule.Backward].seconds+p.efforts[schedule.Weights].seconds)
+		times = append(times, p.efforts[schedule.Forward].seconds+
+			p.efforts[schedule.Backward].seconds+p.efforts[schedule.Weights].seconds)
 		sizes = append(sizes, float64(t.upkeeps[i].bytes+t.upkeeps[i].gradients))
 	}
 	try := func(name string, stages int) {
 		// Stages take equally long, unless that leaves one with too many parameters.
 		for _, weights := range [][]float64{times, sizes} {
 			f.priced.Add(1)
-			a := &arrangement{trial: t, schedule: name, starts: partition(weights, stages), isRecomputed: make([]bool, len(weights))}
+			a := &arrangement{
+				trial: t, schedule: name, starts: partition(weights, stages), isRecomputed: make([]bool, len(weights)),
+			}
 			order := schedule.New(name, stages, t.positions, a.sample())
 			if f.fit(a, order, limit) {
 				// A gain that is too small to trust does not pay for a less usual schedule.
-				if fits, a.seconds = true, a.time(order, bound); a.seconds < bound {
+				fits, a.seconds = true, a.time(order, bound)
+				if a.seconds < bound {
 					best, bound = a, 0.995*a.seconds
 				}
 				return
@@ -132,7 +143,8 @@ func (f *search) arrange(t *trial, limit, bound float64) (best *arrangement) {
 			}
 		}
 	}
-	if try(schedule.OneFOneB, t.positions); t.positions > 1 && fits {
+	try(schedule.OneFOneB, t.positions)
+	if t.positions > 1 && fits {
 		try(schedule.ZeroBubble, t.positions)
 		for each := 2; each*t.positions <= len(times); each += 1 + each/4 {
 			try(schedule.Interleaved, each*t.positions)
@@ -141,10 +153,12 @@ func (f *search) arrange(t *trial, limit, bound float64) (best *arrangement) {
 	return best
 }
 
-// sample is how many micro-batches are scheduled. Each further one adds the time of the busiest position, and no memory.
+// sample is how many micro-batches are scheduled.
+// Each further one adds the time of the busiest position, and no memory.
 func (a *arrangement) sample() int { return min(a.microbatches, 4*a.positions) }
 
-// effortOf returns that of an action. One of Backward includes the weights' gradients, unless the schedule has them apart.
+// effortOf returns that of an action.
+// One of Backward includes the weights' gradients, unless the schedule has them apart.
 func (a *arrangement) effortOf(kind schedule.Kind, stage int) (total effort) {
 	first, end := a.starts[stage], a.starts[stage+1]
 	// Nothing waits for the first stage, which so leaves all for later.
@@ -157,7 +171,8 @@ func (a *arrangement) effortOf(kind schedule.Kind, stage int) (total effort) {
 		if kind == schedule.Forward {
 			at = first + i
 		}
-		if efforts := &a.passages(a.isRecomputed[at])[at].efforts; kind == schedule.Forward || isApart {
+		efforts := &a.passages(a.isRecomputed[at])[at].efforts
+		if kind == schedule.Forward || isApart {
 			total = total.then(efforts[kind])
 		} else {
 			total = total.then(efforts[schedule.Backward]).then(efforts[schedule.Weights])
@@ -174,7 +189,8 @@ func (a *arrangement) lastKind() schedule.Kind {
 	return schedule.Backward
 }
 
-// effortsOf fills in, by stage and kind, those of a position's actions. The last for a micro-batch frees all that the others keep.
+// effortsOf fills in, by stage and kind, those of a position's actions.
+// The last for a micro-batch frees all that the others keep.
 func (a *arrangement) effortsOf(position int, all [][3]effort) {
 	last := a.lastKind()
 	for stage := position; stage < len(all); stage += a.positions {
@@ -192,7 +208,8 @@ func (a *arrangement) segmentsOf(position int) (own []int, total upkeep) {
 	var upkeeps []upkeep
 	for stage := position; stage+1 < len(a.starts); stage += a.positions {
 		for i := a.starts[stage]; i < a.starts[stage+1]; i++ {
-			own, upkeeps = append(own, i), append(upkeeps, a.upkeeps[i])
+			own = append(own, i)
+			upkeeps = append(upkeeps, a.upkeeps[i])
 		}
 	}
 	return own, sumOf(upkeeps)
@@ -210,7 +227,8 @@ func (f *search) fit(a *arrangement, order schedule.Schedule, limit float64) boo
 			for _, action := range actions {
 				run = run.then(efforts[action.Stage][action.Kind])
 			}
-			// The gradients count from the start. That leaves room for what the passages miss, and so saves a second verdict.
+			// The gradients count from the start.
+			// That leaves room for what the passages miss, and so saves a second verdict.
 			return lasting.bytes + lasting.gradients + run.crest
 		}
 		if float64(lasting.bytes+lasting.gradients) > limit && limit > 0 {
@@ -219,7 +237,8 @@ func (f *search) fit(a *arrangement, order schedule.Schedule, limit float64) boo
 		for ; len(own) > 0 && (limit == 0 || float64(peak()) > limit); own = own[1:] {
 			a.isRecomputed[own[0]] = true
 		}
-		if a.peak = max(a.peak, peak()); float64(a.peak) > limit && limit > 0 {
+		a.peak = max(a.peak, peak())
+		if float64(a.peak) > limit && limit > 0 {
 			return false
 		}
 	}
@@ -241,7 +260,8 @@ func (a *arrangement) time(order schedule.Schedule, bound float64) (seconds floa
 		}
 		_, lasting := a.segmentsOf(position)
 		whole := busy*float64(a.microbatches) + lasting.seconds
-		if tails[position], busiest, inTurns = slowed*lasting.seconds, max(busiest, slowed*busy), inTurns+whole; whole >= bound {
+		tails[position], busiest, inTurns = slowed*lasting.seconds, max(busiest, slowed*busy), inTurns+whole
+		if whole >= bound {
 			return bound
 		}
 	}

@@ -16,7 +16,8 @@ type cost struct{ seconds, bytes float64 }
 
 func (c cost) plus(other cost) cost { return cost{c.seconds + other.seconds, c.bytes + other.bytes} }
 
-// outcome is what an op does with operands in some layouts. The runtime's own planner decides that, so a plan can bring it about.
+// outcome is what an op does with operands in some layouts.
+// The runtime's own planner decides that, so a plan can bring it about.
 type outcome struct {
 	cost
 	results []layout
@@ -144,7 +145,8 @@ func (c *costs) run(n *node, layouts []layout) *outcome {
 			operands[i] = operands[same]
 			continue
 		}
-		if operands[i] = c.absent(s, layouts[i].of(v, c.mesh)); v.needsGrad && !s.NoGrad {
+		operands[i] = c.absent(s, layouts[i].of(v, c.mesh))
+		if v.needsGrad && !s.NoGrad {
 			operands[i].SetRequiresGrad(true)
 			leaves = append(leaves, operands[i])
 		}
@@ -159,7 +161,8 @@ func (c *costs) run(n *node, layouts []layout) *outcome {
 	found := &outcome{operands: layouts, pending: make([]uint8, len(layouts))}
 	var roots, seeds []*autograd.Tensor
 	for _, t := range results {
-		if found.results = append(found.results, layoutOf(t.Spec())); t.RequiresGrad() {
+		found.results = append(found.results, layoutOf(t.Spec()))
+		if t.RequiresGrad() {
 			roots = append(roots, t)
 		}
 	}

@@ -39,7 +39,8 @@ func (p *Plan) Text() string {
 		inputs = append(inputs, spell(each))
 	}
 	for _, entry := range p.Parameters {
-		if placements = append(placements, oneLine(entry.Name)+": "+spell(entry.Placements)); entry.Shape != nil {
+		placements = append(placements, oneLine(entry.Name)+": "+spell(entry.Placements))
+		if entry.Shape != nil {
 			shapes = append(shapes, oneLine(entry.Name)+": "+oneLine(append([]int{}, entry.Shape...)))
 		}
 	}
@@ -50,7 +51,10 @@ func (p *Plan) Text() string {
 		recompute = append(recompute, oneLine(name))
 	}
 	notes, _ := json.MarshalIndent(p.Notes, "  ", "  ")
-	head := []string{`"format": ` + oneLine(formatName), `"version": ` + oneLine(flatVersion), `"mesh": ` + oneLine(mesh), `"stage": ` + oneLine(p.Stage)}
+	head := []string{
+		`"format": ` + oneLine(formatName), `"version": ` + oneLine(flatVersion),
+		`"mesh": ` + oneLine(mesh), `"stage": ` + oneLine(p.Stage),
+	}
 	if p.Pipeline != nil {
 		listed := *p.Pipeline
 		listed.SplitAt = append([]string{}, listed.SplitAt...)
@@ -59,7 +63,8 @@ func (p *Plan) Text() string {
 		head = append(head, `"pipeline": `+string(text))
 	}
 	return "{\n  " + strings.Join(append(head,
-		`"inputs": `+block("[]", inputs), `"placements": `+block("{}", placements), `"reshards": `+block("{}", reshards),
+		`"inputs": `+block("[]", inputs), `"placements": `+block("{}", placements),
+		`"reshards": `+block("{}", reshards),
 		`"recompute": `+block("[]", recompute), `"shapes": `+block("{}", shapes), `"notes": `+string(notes),
 	), ",\n  ") + "\n}\n"
 }
@@ -99,11 +104,13 @@ func membersOf(what string, text json.RawMessage) (members []member) {
 	for decoder.More() {
 		var m member
 		name, _ := decoder.Token()
-		if m.name, _ = name.(string); seen[m.name] {
+		m.name, _ = name.(string)
+		if seen[m.name] {
 			fault.Raise(fault.Value, "%s has %q twice", what, m.name)
 		}
 		_ = decoder.Decode(&m.text)
-		seen[m.name], members = true, append(members, m)
+		seen[m.name] = true
+		members = append(members, m)
 	}
 	return members
 }
@@ -112,7 +119,8 @@ func decode[T any](what, expected string, text json.RawMessage) (value T) {
 	decoder := json.NewDecoder(bytes.NewReader(text))
 	decoder.DisallowUnknownFields()
 	if text != nil && (string(text) == "null" || decoder.Decode(&value) != nil) {
-		fault.Raise(fault.Value, "%s must be %s, got %.80s", what, expected, strings.Join(strings.Fields(string(text)), " "))
+		fault.Raise(fault.Value, "%s must be %s, got %.80s", what, expected,
+			strings.Join(strings.Fields(string(text)), " "))
 	}
 	return value
 }
@@ -124,7 +132,8 @@ func Parse(text string) *Plan {
 	if err := json.Unmarshal(whole, new(json.RawMessage)); errors.As(err, &syntax) {
 		before := whole[:min(int(syntax.Offset), len(whole))]
 		line := strings.TrimSpace(string(before[bytes.LastIndexByte(bytes.TrimRight(before, " \r\n\t\""), '\n')+1:]))
-		fault.Raise(fault.Value, "the plan is not JSON: %v, on line %d, after %.80q", err, 1+bytes.Count(before, []byte("\n")), line)
+		fault.Raise(fault.Value, "the plan is not JSON: %v, on line %d, after %.80q",
+			err, 1+bytes.Count(before, []byte("\n")), line)
 	}
 	fields := map[string]json.RawMessage{}
 	for _, m := range membersOf("the plan", whole) {
@@ -135,11 +144,16 @@ func Parse(text string) *Plan {
 	}
 	switch version := decode[int]("version", "an integer", fields["version"]); {
 	case version != flatVersion && version != pipelineVersion:
-		fault.Raise(fault.Value, "the plan has format version %d, but this meshcast reads versions %d and %d", version, flatVersion, pipelineVersion)
+		fault.Raise(fault.Value, "the plan has format version %d, but this meshcast reads versions %d and %d",
+			version, flatVersion, pipelineVersion)
 	case (version == pipelineVersion) != (fields["pipeline"] != nil):
-		fault.Raise(fault.Value, "the plan has version %d, but must have version %d with a pipeline, and %d without", version, pipelineVersion, flatVersion)
+		fault.Raise(fault.Value, "the plan has version %d, but must have version %d with a pipeline, and %d without",
+			version, pipelineVersion, flatVersion)
 	}
-	known := []string{"format", "version", "mesh", "stage", "placements", "inputs", "reshards", "recompute", "shapes", "notes", "pipeline"}
+	known := []string{
+		"format", "version", "mesh", "stage", "placements", "inputs", "reshards",
+		"recompute", "shapes", "notes", "pipeline",
+	}
 	for _, m := range membersOf("the plan", whole) {
 		if !slices.Contains(known, m.name) {
 			fault.Raise(fault.Value, "the plan has %q, which is none of %q", m.name, known)
@@ -159,7 +173,10 @@ func parseFields(fields map[string]json.RawMessage) *Plan {
 		Names []string `json:"dim_names"`
 		Ranks []int    `json:"process_ids"`
 	}]("mesh", "an object with a shape, dim_names and perhaps process_ids", fields["mesh"])
-	p := &Plan{Mesh: dist.NewMesh(grid.Shape, grid.Ranks, grid.Names), Stage: decode[int]("stage", "an integer", fields["stage"])}
+	p := &Plan{
+		Mesh:  dist.NewMesh(grid.Shape, grid.Ranks, grid.Names),
+		Stage: decode[int]("stage", "an integer", fields["stage"]),
+	}
 	if p.Stage < 0 || p.Stage > 3 {
 		fault.Raise(fault.Value, "stage must be 0, 1, 2 or 3, got %d", p.Stage)
 	}
@@ -172,12 +189,15 @@ func parseFields(fields map[string]json.RawMessage) *Plan {
 	}
 	for _, m := range membersOf("placements", fields["placements"]) {
 		entry := Entry{m.name, p.parsePlacements(strconv.Quote(m.name), m.text), shapes[m.name]}
-		if p.Parameters = append(p.Parameters, entry); entry.Shape != nil {
+		p.Parameters = append(p.Parameters, entry)
+		if entry.Shape != nil {
 			checkAxes(m.name, entry.Placements, len(entry.Shape))
 		}
 	}
 	for _, m := range membersOf("reshards", fields["reshards"]) {
-		p.Reshards = append(p.Reshards, Entry{Name: m.name, Placements: p.parsePlacements(strconv.Quote(m.name), m.text)})
+		p.Reshards = append(p.Reshards, Entry{
+			Name: m.name, Placements: p.parsePlacements(strconv.Quote(m.name), m.text),
+		})
 	}
 	p.Recompute = decode[[]string]("recompute", "a list of modules' names", fields["recompute"])
 	p.Notes = decode[Notes]("notes", "as they were saved, or left out", fields["notes"])
@@ -192,7 +212,8 @@ func parseFields(fields map[string]json.RawMessage) *Plan {
 func (p *Plan) checkPipeline() {
 	options, positions := p.Pipeline, 1
 	if options.Microbatches < 1 || options.Microbatches > pipeline.MostMicrobatches {
-		fault.Raise(fault.Value, "microbatches must be between 1 and %d, got %d", pipeline.MostMicrobatches, options.Microbatches)
+		fault.Raise(fault.Value, "microbatches must be between 1 and %d, got %d",
+			pipeline.MostMicrobatches, options.Microbatches)
 	}
 	if p.Stage > 0 && p.StageDim() == "" {
 		fault.Raise(fault.Value, "stage must be 0, since the mesh has no dim but the pipeline's")
@@ -209,7 +230,8 @@ func (p *Plan) checkPipeline() {
 		}
 		for _, entry := range entries {
 			if !entry.Placements[dim].IsReplicate() {
-				fault.Raise(fault.Value, "the plan has %q %v along %q, which the stages need", entry.Name, entry.Placements[dim], PipelineDim)
+				fault.Raise(fault.Value, "the plan has %q %v along %q, which the stages need",
+					entry.Name, entry.Placements[dim], PipelineDim)
 			}
 		}
 	}
@@ -219,7 +241,8 @@ func (p *Plan) checkPipeline() {
 var shardPattern = regexp.MustCompile(`^Shard\((\d{1,2})\)$`)
 
 func (p *Plan) parsePlacements(name string, text json.RawMessage) (all dist.Placements) {
-	what, expected := "the placements of "+name, fmt.Sprintf(`a list of %d, each "Replicate()" or "Shard(axis)"`, p.Mesh.NDim())
+	what := "the placements of " + name
+	expected := fmt.Sprintf(`a list of %d, each "Replicate()" or "Shard(axis)"`, p.Mesh.NDim())
 	words := decode[[]string](what, expected, text)
 	for _, word := range words {
 		if found := shardPattern.FindStringSubmatch(word); found != nil {
@@ -242,7 +265,8 @@ func Load(path string) *Plan {
 	raiseIfRefused(err)
 	defer func() { _ = file.Close() }()
 	text, err := io.ReadAll(io.LimitReader(file, mostFileBytes+1))
-	if raiseIfRefused(err); len(text) > mostFileBytes {
+	raiseIfRefused(err)
+	if len(text) > mostFileBytes {
 		fault.Raise(fault.Value, "a plan's file must have at most %d bytes", mostFileBytes)
 	}
 	return Parse(string(text))

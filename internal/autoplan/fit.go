@@ -30,8 +30,8 @@ func (f *search) timeToBeat(among []*candidate, limit float64) float64 {
 	return math.Inf(1)
 }
 
-// fitAll tries stages and recomputation on each layout that might then be the best. It takes two at a time, whatever the
-// number of threads, since what is left out must not depend on that.
+// fitAll tries stages and recomputation on each layout that might then be the best.
+// It takes two at a time, whatever the number of threads, since what is left out must not depend on that.
 func (f *search) fitAll(limit float64) {
 	for pair := range slices.Chunk(slices.SortedStableFunc(slices.Values(f.layouts), bySeconds), 2) {
 		bound := f.timeToBeat(f.tried, limit)
@@ -39,7 +39,8 @@ func (f *search) fitAll(limit float64) {
 			bound = min(bound, f.piped.Seconds)
 		}
 		f.tried = append(f.tried, each(f, len(pair), func(s *autograd.Scope, i int) []*candidate {
-			isHopeless := pair[i].Seconds > hopeless*bound && len(f.g.nodes) > smallGraph && pair[i].recipe != dataParallel
+			isHopeless := pair[i].Seconds > hopeless*bound && len(f.g.nodes) > smallGraph &&
+				pair[i].recipe != dataParallel
 			if isHopeless || !f.g.trains {
 				return nil
 			}
@@ -60,7 +61,8 @@ type fitting struct {
 // with returns the layout with a stage and some blocks recomputed, or nil if it is too late to try.
 func (f *fitting) with(stage, recomputed int) *candidate {
 	for _, c := range slices.Concat(f.tried, f.found) {
-		if c.mesh == f.base.mesh && c.stage == stage && c.recomputed == recomputed && maps.Equal(c.choices, f.base.choices) {
+		if c.mesh == f.base.mesh && c.stage == stage && c.recomputed == recomputed &&
+			maps.Equal(c.choices, f.base.choices) {
 			return c
 		}
 	}
@@ -68,8 +70,11 @@ func (f *fitting) with(stage, recomputed int) *candidate {
 	if !math.IsInf(f.bound, 1) && f.isLate() {
 		return nil
 	}
-	c := &candidate{recipe: f.base.recipe, mesh: f.base.mesh, choices: f.base.choices, stage: stage, recomputed: recomputed}
-	if f.found = append(f.found, f.simulated(f.scope, c)...); c.Estimate == nil {
+	c := &candidate{
+		recipe: f.base.recipe, mesh: f.base.mesh, choices: f.base.choices, stage: stage, recomputed: recomputed,
+	}
+	f.found = append(f.found, f.simulated(f.scope, c)...)
+	if c.Estimate == nil {
 		return nil
 	}
 	f.bound = min(f.bound, f.timeToBeat(f.found, f.limit))
@@ -142,17 +147,23 @@ func (f *search) polish() {
 	const mostNodes = 200 * smallGraph
 	budget := mostNodes / max(len(f.g.nodes), smallGraph/4)
 	for _, v := range slices.Concat(f.g.inputs, f.g.parameters, f.g.inputs) {
-		options := slices.DeleteFunc(cuts(v.spec, best.mesh.Shape(), 2), func(l layout) bool { return l == best.layoutOf(v) })
-		if budget -= len(options); v.spec.IsDist() || v.first < 0 || budget < 0 || f.isLate() {
+		options := slices.DeleteFunc(cuts(v.spec, best.mesh.Shape(), 2), func(l layout) bool {
+			return l == best.layoutOf(v)
+		})
+		budget -= len(options)
+		if v.spec.IsDist() || v.first < 0 || budget < 0 || f.isLate() {
 			continue
 		}
 		changed := each(f, len(options), func(s *autograd.Scope, i int) []*candidate {
-			c := &candidate{mesh: best.mesh, choices: maps.Clone(best.choices), stage: best.stage, recomputed: best.recomputed}
+			c := &candidate{
+				mesh: best.mesh, choices: maps.Clone(best.choices), stage: best.stage, recomputed: best.recomputed,
+			}
 			c.choices[v] = options[i]
 			return f.simulated(s, c)
 		})
 		if better := f.quickest(changed, f.limit); better != nil && better.Seconds < best.Seconds*0.999 {
-			best, f.tried = better, append(f.tried, better)
+			best = better
+			f.tried = append(f.tried, better)
 		}
 	}
 }

@@ -1,6 +1,7 @@
 // Package autoplan chooses how a model lies on a mesh.
 //
-// It records the forward ops once. A solver then picks layouts for each shape of mesh, by costs that it adds up op by op.
+// It records the forward ops once.
+// A solver then picks layouts for each shape of mesh, by costs that it adds up op by op.
 // Those and the usual recipes are replayed as whole steps in dry runs, which chooses the stage and what to recompute.
 package autoplan
 
@@ -143,7 +144,9 @@ func NoteImpure() {
 
 func capture(s *autograd.Scope, p *Problem) *graph {
 	g := &graph{root: &span{}, calls: map[string]int{}}
-	r := &recorder{graph: g, byHandle: map[*autograd.Tensor]sighting{}, byValue: map[*dist.Value]*value{}, open: []*span{g.root}}
+	r := &recorder{
+		graph: g, byHandle: map[*autograd.Tensor]sighting{}, byValue: map[*dist.Value]*value{}, open: []*span{g.root},
+	}
 	tape.DryRun(s, func(s *autograd.Scope, log *dry.Log) {
 		recorders.Store(log, r)
 		defer recorders.Delete(log)
@@ -255,19 +258,22 @@ func (r *recorder) passed(n *node, result *autograd.Tensor, data *dist.Value) {
 	v := n.operands[0]
 	if n.isOutsideGraph {
 		v = &value{from: n, spec: data.Spec}
-		n.results, r.nodes = []*value{v}, append(r.nodes, n)
+		n.results = []*value{v}
+		r.nodes = append(r.nodes, n)
 	}
 	r.byHandle[result] = sighting{v, data}
 }
 
 func (r *recorder) enter(name string, first *autograd.Tensor) {
 	call, parent := &span{name: name, first: len(r.nodes)}, r.open[len(r.open)-1]
-	parent.children, r.open = append(parent.children, call), append(r.open, call)
+	parent.children = append(parent.children, call)
+	r.open = append(r.open, call)
 	r.calls[name]++
 	var gate [2]*value
 	if first != nil && first.Spec().DType.IsFloat() && first.Spec().NDim() >= 2 {
 		n := &node{module: name, operands: []*value{r.find(first)}}
-		n.results, r.nodes = []*value{{from: n, spec: first.Spec()}}, append(r.nodes, n)
+		n.results = []*value{{from: n, spec: first.Spec()}}
+		r.nodes = append(r.nodes, n)
 		gate = [2]*value{n.operands[0], n.results[0]}
 	}
 	r.gates = append(r.gates, gate)
@@ -298,13 +304,15 @@ func (g *graph) finish(mode Mode) {
 			n.module = ""
 		}
 		for _, v := range n.operands {
-			if v.last = i; v.first < 0 {
+			v.last = i
+			if v.first < 0 {
 				v.first = i
 			}
 		}
 		for _, v := range n.results {
 			v.last = i
-			v.needsGrad = !n.isOutsideGraph && v.spec.DType.IsFloat() && slices.ContainsFunc(n.operands, func(in *value) bool { return in.needsGrad })
+			v.needsGrad = !n.isOutsideGraph && v.spec.DType.IsFloat() &&
+				slices.ContainsFunc(n.operands, func(in *value) bool { return in.needsGrad })
 			if len(n.operands) == 1 && n.op != nil && v.spec.Shape.Size() == n.operands[0].spec.Shape.Size() {
 				flips := v.spec.NDim() == 2 && n.op.View && !strings.Contains(n.op.Name, "reshape") && !n.isOutsideGraph
 				v.weight, v.isFlipped = n.operands[0].weight, n.operands[0].isFlipped != flips
@@ -320,7 +328,8 @@ func (g *graph) finish(mode Mode) {
 		v.last = len(g.nodes)
 	}
 	isLoss := len(g.outputs) == 1 && g.outputs[0].needsGrad && g.outputs[0].spec.Shape.Size() == 1
-	if g.trains = isLoss && mode != Inference; mode == Training && !isLoss {
+	g.trains = isLoss && mode != Inference
+	if mode == Training && !isLoss {
 		fault.Raise(fault.Value, "loss_fn must return one number that depends on a parameter which requires a gradient")
 	}
 }
@@ -347,7 +356,8 @@ func (n *node) describe() string {
 // matrix returns the operand that is a layer's weights, and its axis that the result's features follow.
 func (n *node) matrix() (weights *value, features int) {
 	for _, v := range n.operands {
-		if len(n.operands) > 1 && v.weight != nil && v.spec.NDim() >= 2 && (weights == nil || v.spec.Bytes() > weights.spec.Bytes()) {
+		if len(n.operands) > 1 && v.weight != nil && v.spec.NDim() >= 2 &&
+			(weights == nil || v.spec.Bytes() > weights.spec.Bytes()) {
 			weights = v
 		}
 	}
@@ -367,7 +377,8 @@ func (n *node) matrix() (weights *value, features int) {
 // blocks returns the layers that have more than one op.
 func (g *graph) blocks() []*span { return g.layers(3) }
 
-// layers returns, of the calls with so many nodes, the outermost members of lists, or if there are none, the model's own children.
+// layers returns, of the calls with so many nodes, the outermost members of lists, or if there are none,
+// the model's own children.
 func (g *graph) layers(nodes int) (found []*span) {
 	isBlock := func(s *span) bool { return s.end-s.first >= nodes && g.calls[s.name] == 1 && !s.writes && s.name != "" }
 	var walk func(s *span)
@@ -381,7 +392,8 @@ func (g *graph) layers(nodes int) (found []*span) {
 			walk(child)
 		}
 	}
-	if walk(g.root); found != nil {
+	walk(g.root)
+	if found != nil {
 		return found
 	}
 	top := g.root

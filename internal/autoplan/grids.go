@@ -8,7 +8,8 @@ import (
 	"github.com/meshcast/meshcast/tensor"
 )
 
-// grid is a shape of mesh with a use for each dim: the pipeline's, that which cuts the batch, and that which cuts the matrices.
+// grid is a shape of mesh with a use for each dim: the pipeline's, that which cuts the batch,
+// and that which cuts the matrices.
 // The last two are -1 if there is none.
 type grid struct {
 	shape             tensor.Shape
@@ -46,7 +47,9 @@ func (f *search) grids() (groups [][]grid) {
 		var group []grid
 		for positions := 1; positions <= len(f.segments); positions++ {
 			if ranks%(inner*positions) == 0 {
-				group = append(group, grid{tensor.Shape{positions, ranks / inner / positions, inner}, 0, 1, 2, positions})
+				group = append(group, grid{
+					tensor.Shape{positions, ranks / inner / positions, inner}, 0, 1, 2, positions,
+				})
 			}
 		}
 		if group != nil {

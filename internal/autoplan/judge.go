@@ -25,7 +25,8 @@ func (f *search) verdictOn(c *candidate) *verdict {
 
 func (f *search) holds(v *verdict) bool { return v != nil && float64(v.PeakBytes) <= f.limit }
 
-// tighter returns a limit that allows for what a foreseen peak has left out. Python holds some tensors for longer than a replay does.
+// tighter returns a limit that allows for what a foreseen peak has left out.
+// Python holds some tensors for longer than a replay does.
 func (f *search) tighter(foreseen int, v *verdict) float64 {
 	return min(f.limit*float64(foreseen)/float64(v.PeakBytes), float64(foreseen-1))
 }
@@ -42,11 +43,13 @@ func (f *search) judge() *verdict {
 		if !f.holds(found) {
 			limit = f.tighter(best.PeakBytes, found)
 			f.fitAll(limit)
-		} else if found = f.orRecipe(found); f.piped == nil || found.Seconds <= f.piped.Seconds {
-			return found
-		} else {
-			break
+			continue
 		}
+		found = f.orRecipe(found)
+		if f.piped == nil || found.Seconds <= f.piped.Seconds {
+			return found
+		}
+		break
 	}
 	if f.piped != nil {
 		return f.piped
@@ -57,7 +60,9 @@ func (f *search) judge() *verdict {
 // leanest returns the plan with the least peak, if that fits.
 func (f *search) leanest() *verdict {
 	f.fitAll(0)
-	least := f.verdictOn(slices.MinFunc(f.tried, func(a, b *candidate) int { return cmp.Compare(a.PeakBytes, b.PeakBytes) }))
+	least := f.verdictOn(slices.MinFunc(f.tried, func(a, b *candidate) int {
+		return cmp.Compare(a.PeakBytes, b.PeakBytes)
+	}))
 	if !f.holds(least) {
 		if piped := f.leanestPipeline(); piped != nil && piped.PeakBytes < least.PeakBytes {
 			least = piped
@@ -76,7 +81,8 @@ func (f *search) leanest() *verdict {
 
 // orRecipe has a recipe that comes close judged too, so that none is ever estimated to be faster than the plan.
 func (f *search) orRecipe(best *verdict) *verdict {
-	usual := f.quickest(slices.DeleteFunc(slices.Clone(f.tried), func(c *candidate) bool { return c.recipe == "" }), f.limit)
+	usual := f.quickest(slices.DeleteFunc(slices.Clone(f.tried), func(c *candidate) bool { return c.recipe == "" }),
+		f.limit)
 	if usual == nil || usual == best.candidate || usual.Seconds > 1.01*max(best.candidate.Seconds, best.Seconds) {
 		return best
 	}

@@ -40,12 +40,15 @@ func (f *search) notes(chosen *verdict) Notes {
 		if name == dataParallel && c.stage == 3 {
 			name = "stage 3"
 		}
-		if rows[name] = append(rows[name], c); len(rows[name]) == 1 && name != "" {
+		rows[name] = append(rows[name], c)
+		if len(rows[name]) == 1 && name != "" {
 			names = append(names, name)
 		}
 	}
 	for _, name := range names {
-		leanest := slices.MinFunc(rows[name], func(a, b *candidate) int { return cmp.Compare(a.PeakBytes, b.PeakBytes) })
+		leanest := slices.MinFunc(rows[name], func(a, b *candidate) int {
+			return cmp.Compare(a.PeakBytes, b.PeakBytes)
+		})
 		c := cmp.Or(f.quickest(rows[name], f.limit), leanest)
 		row := Recipe{name + c.options(name), c.Seconds, c.PeakBytes, f.fits(c, f.limit)}
 		if c == best {
@@ -64,17 +67,21 @@ func (f *search) notes(chosen *verdict) Notes {
 	if priced := f.priced.Load(); priced > 0 && f.refusal == "" {
 		among = append(among, fmt.Sprintf("%d that were worked out for micro-batches", priced))
 	}
-	say("It is the quickest that fits in %s a rank, of %s.", estimate.Size(int(min(f.limit, 1<<62))), strings.Join(among, " and "))
+	say("It is the quickest that fits in %s a rank, of %s.",
+		estimate.Size(int(min(f.limit, 1<<62))), strings.Join(among, " and "))
 	if f.refusal != "" {
 		say("It has no pipeline: %s.", f.refusal)
 	}
-	if i := slices.IndexFunc(n.Recipes, func(r Recipe) bool { return r.Fits }); best != nil && best.recipe != "" {
+	i := slices.IndexFunc(n.Recipes, func(r Recipe) bool { return r.Fits })
+	if best != nil && best.recipe != "" {
 		say("Its layouts are those of a usual recipe: %s.", best.recipe)
 	} else if i >= 0 {
-		say("It takes %.2f of the time of the best usual recipe, %s.", found.Seconds/cmp.Or(n.Recipes[i].Seconds, 1), n.Recipes[i].Name)
+		say("It takes %.2f of the time of the best usual recipe, %s.",
+			found.Seconds/cmp.Or(n.Recipes[i].Seconds, 1), n.Recipes[i].Name)
 	}
 	for _, c := range slices.SortedStableFunc(slices.Values(f.tried), bySeconds) {
-		if best != nil && c.mesh == best.mesh && c.Seconds < best.Seconds && !f.fits(c, f.limit) && f.g.samePlaces(c, best) {
+		if best != nil && c.mesh == best.mesh && c.Seconds < best.Seconds &&
+			!f.fits(c, f.limit) && f.g.samePlaces(c, best) {
 			say("At stage %d with %d blocks recomputed it would take %s, but need %s.",
 				c.stage, c.recomputed, estimate.Duration(c.Seconds), estimate.Size(c.PeakBytes))
 			break
@@ -112,7 +119,8 @@ func grouped(entries []Entry) (groups []Group) {
 		if at, isKnown := places[key]; isKnown {
 			groups[at].Name, groups[at].Count = estimate.Starred(entry.Name), groups[at].Count+1
 		} else {
-			places[key], groups = len(groups), append(groups, Group{entry, 1})
+			places[key] = len(groups)
+			groups = append(groups, Group{entry, 1})
 		}
 	}
 	return groups
@@ -130,7 +138,8 @@ func (p *Plan) headline() string {
 	for dim, name := range p.Mesh.DimNames() {
 		dims = append(dims, fmt.Sprintf("%s=%d", estimate.Printable(name), p.Mesh.Shape()[dim]))
 	}
-	text := fmt.Sprintf("mesh %s, stage %d, %d modules recomputed", strings.Join(dims, " x "), p.Stage, len(p.Recompute))
+	text := fmt.Sprintf("mesh %s, stage %d, %d modules recomputed",
+		strings.Join(dims, " x "), p.Stage, len(p.Recompute))
 	if p.Pipeline != nil {
 		text += fmt.Sprintf(", %d micro-batches", p.Pipeline.Microbatches)
 		if cuts := len(p.Pipeline.SplitAt); cuts > 0 {
@@ -184,9 +193,13 @@ func (p *Plan) Summary(e *estimate.Estimate) string {
 		rows = append(rows, []string{"this plan", estimate.Duration(e.Seconds), estimate.Size(e.PeakBytes)})
 	}
 	for _, r := range p.Notes.Recipes {
-		rows = append(rows, []string{r.Name, estimate.Duration(r.Seconds), estimate.Size(r.PeakBytes) + map[bool]string{false: ", too much"}[r.Fits]})
+		rows = append(rows, []string{
+			r.Name, estimate.Duration(r.Seconds),
+			estimate.Size(r.PeakBytes) + map[bool]string{false: ", too much"}[r.Fits],
+		})
 	}
-	if lines = append(lines, estimate.Table(rows)); e != nil {
+	lines = append(lines, estimate.Table(rows))
+	if e != nil {
 		lines = append(lines, "", e.Summary())
 	}
 	return strings.Join(lines, "\n")

@@ -117,7 +117,9 @@ func (v *view) drawTimeline(e *estimate.Estimate) {
 	const ticks, secondRow, mostModules = 4, 34, 12
 	for _, b := range e.Timeline {
 		class := map[bool]string{false: "forward", true: "backward"}[b.Backward]
-		v.Bars = append(v.Bars, bar{class, b.Name + ": " + estimate.Duration(b.Seconds), v.x(b.Start), 0, v.x(b.Seconds)})
+		v.Bars = append(v.Bars, bar{
+			class, b.Name + ": " + estimate.Duration(b.Seconds), v.x(b.Start), 0, v.x(b.Seconds),
+		})
 	}
 	// Of those that are too close to tell apart, only the first is drawn.
 	const narrowest = 0.5
@@ -128,7 +130,8 @@ func (v *view) drawTimeline(e *estimate.Estimate) {
 		}
 		drawn[c.Overlaps] = v.x(c.Start+c.Seconds) + narrowest
 		class := map[bool]string{false: "waited", true: "hidden"}[c.Overlaps]
-		label := fmt.Sprintf("%s on %s, %s: %s", c.Kind, cmp.Or(c.MeshDim, "the mesh"), estimate.Size(c.Bytes), estimate.Duration(c.Seconds))
+		label := fmt.Sprintf("%s on %s, %s: %s", c.Kind, cmp.Or(c.MeshDim, "the mesh"),
+			estimate.Size(c.Bytes), estimate.Duration(c.Seconds))
 		v.Bars = append(v.Bars, bar{class, label, v.x(c.Start), secondRow, v.x(c.Seconds)})
 	}
 	for i := range ticks + 1 {

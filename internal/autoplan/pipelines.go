@@ -12,8 +12,9 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 )
 
-// A pipeline has too many choices to simulate each as a whole step. So the segments are priced once for each way to cut the
-// matrices and each size of micro-batch. Sums of those prices choose the rest, and the user's own code is estimated under the best.
+// A pipeline has too many choices to simulate each as a whole step. So the segments are priced once for each way to cut
+// the matrices and each size of micro-batch.
+// Sums of those prices choose the rest, and the user's own code is estimated under the best.
 
 // pipelining is a search's state for that.
 type pipelining struct {
@@ -40,7 +41,8 @@ type profileKey struct {
 	recomputes  bool
 }
 
-// trial is a family's layouts on a grid, with a number of micro-batches. Its mesh has those in the place of the positions.
+// trial is a family's layouts on a grid, with a number of micro-batches.
+// Its mesh has those in the place of the positions.
 type trial struct {
 	*candidate
 	grid
@@ -54,7 +56,8 @@ type trial struct {
 	passages func(recomputed bool) []passage
 }
 
-// wantsPipeline has one by default only for a model that is too large to train on one node, since it changes how a step is taken.
+// wantsPipeline has one by default only for a model that is too large to train on one node,
+// since it changes how a step is taken.
 func (f *search) wantsPipeline() bool {
 	if f.Pipelines != nil {
 		return *f.Pipelines
@@ -98,7 +101,8 @@ func (f *search) findPipeline() {
 		return
 	}
 	f.segments = f.g.segments()
-	if f.refusal = f.obstacle(); f.refusal != "" {
+	f.refusal = f.obstacle()
+	if f.refusal != "" {
 		return
 	}
 	for _, grids := range f.grids() {
@@ -106,7 +110,8 @@ func (f *search) findPipeline() {
 	}
 	found := f.arrangeAll(f.families, f.limit)
 	solved := f.solveAll(found)
-	found, f.families = append(found, f.arrangeAll(solved, f.limit)...), append(f.families, solved...)
+	found = append(found, f.arrangeAll(solved, f.limit)...)
+	f.families = append(f.families, solved...)
 	for tries := 1; len(found) > 0; tries++ {
 		best := slices.MinFunc(found, byTime)
 		v := f.verdictOnPipeline(best)
@@ -130,12 +135,14 @@ func (f *search) findPipeline() {
 
 func byTime(a, b *arrangement) int { return cmp.Compare(a.seconds, b.seconds) }
 
-// leanestPipeline returns the one with the least peak, or nil. It has a recipe's layouts, since the others depend on the limit.
+// leanestPipeline returns the one with the least peak, or nil.
+// It has a recipe's layouts, since the others depend on the limit.
 func (f *search) leanestPipeline() *verdict {
 	if f.refusal != "" {
 		return nil
 	}
-	found := f.arrangeAll(slices.DeleteFunc(slices.Clone(f.families), func(own *family) bool { return own.solved != nil }), 0)
+	found := f.arrangeAll(slices.DeleteFunc(slices.Clone(f.families),
+		func(own *family) bool { return own.solved != nil }), 0)
 	if len(found) == 0 {
 		return nil
 	}
@@ -176,7 +183,8 @@ func (f *search) arrangeAll(families []*family, limit float64) []*arrangement {
 				break
 			}
 			err := fault.Try(func() {
-				if a := f.sweep(s, families[i], g, limit, bound); a != nil && (limit > 0 || best == nil || a.peak < best[0].peak) {
+				a := f.sweep(s, families[i], g, limit, bound)
+				if a != nil && (limit > 0 || best == nil || a.peak < best[0].peak) {
 					best, bound = []*arrangement{a}, a.seconds
 				}
 			})
@@ -200,7 +208,8 @@ func (f *search) sweep(s *autograd.Scope, own *family, g grid, limit, bound floa
 		if a == nil || limit == 0 {
 			return cmp.Or(best, a)
 		}
-		if last = a.seconds; last < bound {
+		last = a.seconds
+		if last < bound {
 			best = a
 		}
 	}
@@ -229,7 +238,8 @@ func (f *search) newTrial(s *autograd.Scope, own *family, g grid, microbatches i
 	var known [2][]passage
 	t.passages = func(recomputed bool) []passage {
 		found := &known[map[bool]int{true: 1}[recomputed]]
-		if key.recomputes = recomputed; *found == nil && own.profiles[key] == nil {
+		key.recomputes = recomputed
+		if *found == nil && own.profiles[key] == nil {
 			own.profiles[key] = f.profile(s, t.cluster, c, recomputed)
 		}
 		if *found == nil {
@@ -242,12 +252,16 @@ func (f *search) newTrial(s *autograd.Scope, own *family, g grid, microbatches i
 
 // cutsParameters reports whether any is sharded where the batch is, as experts are.
 func (f *search) cutsParameters(t *trial) bool {
-	return t.data >= 0 && slices.ContainsFunc(f.g.parameters, func(v *value) bool { return t.layoutOf(v).at(t.data) != replicate })
+	return t.data >= 0 &&
+		slices.ContainsFunc(f.g.parameters, func(v *value) bool { return t.layoutOf(v).at(t.data) != replicate })
 }
 
-// solveAll returns families with the solver's ways to cut the matrices and the activations, for the best of some arrangements.
+// solveAll returns families with the solver's ways to cut the matrices and the activations,
+// for the best of some arrangements.
 func (f *search) solveAll(found []*arrangement) []*family {
-	found = slices.DeleteFunc(slices.SortedStableFunc(slices.Values(found), byTime), func(a *arrangement) bool { return a.size(a.tensor) == 1 })
+	found = slices.DeleteFunc(slices.SortedStableFunc(slices.Values(found), byTime), func(a *arrangement) bool {
+		return a.size(a.tensor) == 1
+	})
 	return each(f, min(len(found), mostMeshesSolved), func(s *autograd.Scope, i int) (solved []*family) {
 		t := found[i].trial
 		// The layouts serve any grid on which the recipe places the batch and the parameters in the same way.
@@ -266,7 +280,8 @@ func (f *search) solveAll(found []*arrangement) []*family {
 				for _, v := range f.g.inputs {
 					chosen[v] = t.choices[v]
 				}
-				if unit = cmp.Or(unit, total.seconds/max(total.bytes, 1)); solved == nil || !maps.Equal(solved[len(solved)-1].solved, chosen) {
+				unit = cmp.Or(unit, total.seconds/max(total.bytes, 1))
+				if solved == nil || !maps.Equal(solved[len(solved)-1].solved, chosen) {
 					solved = append(solved, &family{grids: grids, solved: chosen, profiles: map[profileKey][]passage{}})
 				}
 			}

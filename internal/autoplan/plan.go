@@ -87,7 +87,8 @@ func (f *search) planWith(c *candidate, mesh *dist.Mesh, onMesh func(layout) lay
 	return p
 }
 
-// Check raises an error, with the name of what does not fit, unless the plan is for a model with these parameters and modules.
+// Check raises an error, with the name of what does not fit,
+// unless the plan is for a model with these parameters and modules.
 // Those are in the model's order.
 func (p *Plan) Check(parameters []nn.Named, modules []string) {
 	planned, known := map[string]*Entry{}, map[string]bool{}
@@ -108,9 +109,11 @@ func (p *Plan) Check(parameters []nn.Named, modules []string) {
 		case entry == nil:
 			fault.Raise(fault.Value, "the plan has no placements for the parameter %q", each.Name)
 		case entry.Shape != nil && !entry.Shape.Equal(spec.Shape):
-			fault.Raise(fault.Value, "the plan is for a parameter %q of shape %v, but the model's is %v", each.Name, entry.Shape, spec.Shape)
+			fault.Raise(fault.Value, "the plan is for a parameter %q of shape %v, but the model's is %v",
+				each.Name, entry.Shape, spec.Shape)
 		case values.WholeOf(spec.Mesh) != nil:
-			fault.Raise(fault.Value, "%q is on a stage of a pipeline already, so the model can take no other plan", each.Name)
+			fault.Raise(fault.Value, "%q is on a stage of a pipeline already, so the model can take no other plan",
+				each.Name)
 		case p.isCut() && each.Tensor.Reducer() != nil:
 			fault.Raise(fault.Value, "%q has a sharded optimizer already, so the model cannot be cut", each.Name)
 		case spec.IsDist() && !spec.Mesh.Equal(p.Mesh):
@@ -131,7 +134,8 @@ func (p *Plan) Check(parameters []nn.Named, modules []string) {
 	}
 	for _, name := range p.Hooked() {
 		if !known[name] {
-			fault.Raise(fault.Value, "the plan reshards or recomputes %q, but the model has no such module that can do so", name)
+			fault.Raise(fault.Value,
+				"the plan reshards or recomputes %q, but the model has no such module that can do so", name)
 		}
 	}
 }

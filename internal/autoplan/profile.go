@@ -9,8 +9,8 @@ import (
 	"github.com/meshcast/meshcast/internal/schedule"
 )
 
-// The graph has the whole batch's shapes. So one micro-batch is priced on a mesh with a dim that stands for the micro-batches,
-// along which the batch is sharded. A rank there does just what it would do for one of them.
+// The graph has the whole batch's shapes. So one micro-batch is priced on a mesh with a dim that stands for the
+// micro-batches, along which the batch is sharded. A rank there does just what it would do for one of them.
 
 // effort is what some work takes: its time, the memory that it leaves, and the most that it adds meanwhile.
 type effort struct {
@@ -46,7 +46,8 @@ func (f *search) profile(s *autograd.Scope, cluster *estimate.Cluster, c *candid
 			}
 			made, counts := map[*value]*autograd.Tensor{}, []uint64{tape.NodeCount()}
 			for i, part := range f.segments {
-				if like[i] = i; i > 1 && r.areAlike(f.segments[i-2], f.segments[i-1]) && r.skip(made, f.segments[i-1], part) {
+				like[i] = i
+				if i > 1 && r.areAlike(f.segments[i-2], f.segments[i-1]) && r.skip(made, f.segments[i-1], part) {
 					like[i] = like[i-1]
 				} else {
 					blocks := map[bool][]*span{true: part.blocks}[recomputes]
@@ -87,14 +88,15 @@ func bytesToSend(made map[*value]*autograd.Tensor) (bytes int) {
 // areAlike reports whether two segments do the same, with the same choices.
 func (r *replay) areAlike(a, b *segment) bool {
 	sameLayout := func(v, w *value) bool { return r.layoutOf(v) == r.layoutOf(w) }
-	return slices.EqualFunc(a.parameters, b.parameters, sameLayout) && slices.EqualFunc(r.nodes[a.first:a.end], r.nodes[b.first:b.end], func(m, n *node) bool {
-		if m.kind != n.kind || m.op != nil {
-			return m.kind == n.kind
-		}
-		_, moves := r.choices[m.results[0]]
-		_, movesToo := r.choices[n.results[0]]
-		return moves == movesToo && sameLayout(m.results[0], n.results[0])
-	})
+	return slices.EqualFunc(a.parameters, b.parameters, sameLayout) &&
+		slices.EqualFunc(r.nodes[a.first:a.end], r.nodes[b.first:b.end], func(m, n *node) bool {
+			if m.kind != n.kind || m.op != nil {
+				return m.kind == n.kind
+			}
+			_, moves := r.choices[m.results[0]]
+			_, movesToo := r.choices[n.results[0]]
+			return moves == movesToo && sameLayout(m.results[0], n.results[0])
+		})
 }
 
 // skip has the results of the segment before stand for a segment's own, and reports whether they can.
@@ -108,7 +110,8 @@ func (r *replay) skip(made map[*value]*autograd.Tensor, before, part *segment) b
 			if v.last < part.end {
 				continue
 			}
-			if twins[v] = made[r.nodes[before.first+i].results[j]]; twins[v] == nil {
+			twins[v] = made[r.nodes[before.first+i].results[j]]
+			if twins[v] == nil {
 				return false
 			}
 		}

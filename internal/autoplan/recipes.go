@@ -7,7 +7,8 @@ import (
 	"github.com/meshcast/meshcast/internal/op/ref"
 )
 
-// recipe returns the usual choices: the batch is cut on one mesh dim, and the matrices on another as in Megatron. Either may be -1.
+// recipe returns the usual choices: the batch is cut on one mesh dim, and the matrices on another as in Megatron.
+// Either may be -1.
 func (g *graph) recipe(shape []int, batchDim, tensorDim int) choices {
 	chosen := choices{}
 	cut := func(v *value, dim, axis int) layout {
@@ -18,7 +19,8 @@ func (g *graph) recipe(shape []int, batchDim, tensorDim int) choices {
 	}
 	for _, v := range g.inputs {
 		// Too few rows of tokens are cut along the sequence.
-		if chosen[v] = cut(v, batchDim, 0); chosen[v] == 0 && v.spec.DType.IsInteger() {
+		chosen[v] = cut(v, batchDim, 0)
+		if chosen[v] == 0 && v.spec.DType.IsInteger() {
 			chosen[v] = cut(v, batchDim, 1)
 		}
 	}
@@ -51,7 +53,8 @@ func (g *graph) recipe(shape []int, batchDim, tensorDim int) choices {
 				}
 			}
 			follows = false
-		} else if weights != nil && n.op.Name == "embedding" && (table == nil || weights.spec.Bytes() > table.spec.Bytes()/2) {
+		} else if weights != nil && n.op.Name == "embedding" &&
+			(table == nil || weights.spec.Bytes() > table.spec.Bytes()/2) {
 			// A table of positions is much smaller than the vocabulary, and stays whole.
 			table, chosen[weights.weight] = weights, cut(weights.weight, tensorDim, 0)
 		}

@@ -66,8 +66,10 @@ func (g *graph) dryRun(s *autograd.Scope, c *candidate, work func(*autograd.Scop
 		if v.role == parameter {
 			t = held.Own([]*autograd.Tensor{s.NewParameter(t, v.needsGrad && g.trains)})[0]
 		}
-		if r.found[v] = t; t.RequiresGrad() {
-			r.trained, named = append(r.trained, t), append(named, nn.Named{Name: v.name, Tensor: t})
+		r.found[v] = t
+		if t.RequiresGrad() {
+			r.trained = append(r.trained, t)
+			named = append(named, nn.Named{Name: v.name, Tensor: t})
 		}
 	}
 	optim.Internal(friend.Key{}).NoteModel(named)
@@ -84,7 +86,8 @@ func (g *graph) dryRun(s *autograd.Scope, c *candidate, work func(*autograd.Scop
 func (g *graph) simulate(s *autograd.Scope, cluster *estimate.Cluster, c *candidate) {
 	log := g.dryRun(s, c, func(s *autograd.Scope, log *dry.Log, r *replay) {
 		optimizer := optim.New(optim.AdamW)
-		if log.OnStop(optimizer.Release); g.trains {
+		log.OnStop(optimizer.Release)
+		if g.trains {
 			optimizer.AddGroup(s, r.trained, optim.AdamW.Defaults())
 		}
 		if c.stage > 0 {
@@ -134,13 +137,15 @@ func (r *replay) letGo(made map[*value]*autograd.Tensor, first, end int) {
 func (r *replay) step(s *autograd.Scope, made map[*value]*autograd.Tensor, n *node) {
 	operands := make([]*autograd.Tensor, len(n.operands))
 	for i, v := range n.operands {
-		if operands[i] = made[v]; v.role != computed {
+		operands[i] = made[v]
+		if v.role != computed {
 			operands[i] = r.found[v]
 		}
 	}
 	if n.op == nil {
 		target, moves := r.choices[n.results[0]]
-		if made[n.results[0]] = operands[0]; moves {
+		made[n.results[0]] = operands[0]
+		if moves {
 			made[n.results[0]] = s.MoveLike(operands[0], target.of(n.results[0], r.candidate.mesh))
 		}
 		if made[n.results[0]] == operands[0] {
@@ -168,7 +173,8 @@ func (r *replay) recompute(s *autograd.Scope, made map[*value]*autograd.Tensor, 
 	for _, n := range r.nodes[b.first:b.end] {
 		for _, v := range n.operands {
 			if made[v] != nil && !slices.Contains(b.in, v) {
-				b.in, given = append(b.in, v), append(given, made[v])
+				b.in = append(b.in, v)
+				given = append(given, made[v])
 			}
 		}
 		for _, v := range n.results {

@@ -51,7 +51,8 @@ type Problem struct {
 	Memory float64
 	// TimeLimit is a minute if it is 0.
 	TimeLimit time.Duration
-	// Pipelines says whether the plan may run in stages and micro-batches. With nil, it may if the mesh has a dim for them or the model is large.
+	// Pipelines says whether the plan may run in stages and micro-batches.
+	// With nil, it may if the mesh has a dim for them or the model is large.
 	Pipelines *bool
 }
 
@@ -86,7 +87,10 @@ type search struct {
 func Search(s *autograd.Scope, p *Problem) (*Plan, *estimate.Estimate) {
 	defer fault.Name("auto_plan")
 	p.check()
-	f := &search{Problem: p, scope: s, limit: cmp.Or(p.Memory, p.Cluster.Memory), deadline: time.Now().Add(cmp.Or(p.TimeLimit, time.Minute))}
+	f := &search{
+		Problem: p, scope: s, limit: cmp.Or(p.Memory, p.Cluster.Memory),
+		deadline: time.Now().Add(cmp.Or(p.TimeLimit, time.Minute)),
+	}
 	f.g = capture(s, p)
 	defer f.g.release()
 	meshes := f.shapes()
@@ -169,10 +173,14 @@ func (f *search) shapes() (meshes []*dist.Mesh) {
 	// Here it is dear to simulate, and of no use, to cut a row among hundreds of ranks or a matrix among many nodes.
 	first := slices.IndexFunc(meshes, func(m *dist.Mesh) bool { return m.Shape()[0] <= f.g.rows() })
 	if first < 0 {
-		first = slices.IndexFunc(meshes, func(m *dist.Mesh) bool { return ranks/m.Shape()[0] >= f.Cluster.DevicesPerNode })
+		first = slices.IndexFunc(meshes, func(m *dist.Mesh) bool {
+			return ranks/m.Shape()[0] >= f.Cluster.DevicesPerNode
+		})
 	}
 	meshes = meshes[max(first, 0):]
-	return append(meshes[:1], slices.DeleteFunc(meshes[1:], func(m *dist.Mesh) bool { return ranks/m.Shape()[0] > f.mostTensorRanks() })...)
+	return append(meshes[:1], slices.DeleteFunc(meshes[1:], func(m *dist.Mesh) bool {
+		return ranks/m.Shape()[0] > f.mostTensorRanks()
+	})...)
 }
 
 // mostTensorRanks bounds those that share a matrix, in the searches that leave out some shapes of mesh.
@@ -267,7 +275,8 @@ func (f *search) addLayouts(count int, task func(s *autograd.Scope, i int) []*ca
 	for _, c := range each(f, count, task) {
 		isSame := func(other *candidate) bool { return other.mesh.Equal(c.mesh) && f.g.samePlaces(other, c) }
 		if !slices.ContainsFunc(f.layouts, isSame) {
-			f.layouts, f.tried = append(f.layouts, c), append(f.tried, c)
+			f.layouts = append(f.layouts, c)
+			f.tried = append(f.tried, c)
 		}
 	}
 }
@@ -311,10 +320,14 @@ func (f *search) first(recipe string, mesh *dist.Mesh, chosen choices) *candidat
 func (f *search) recipes(mesh *dist.Mesh) []*candidate {
 	last := mesh.NDim() - 1
 	if last == 0 {
-		return []*candidate{f.first(dataParallel, mesh, f.g.recipe(mesh.Shape(), 0, -1)), f.first(megatron, mesh, f.g.recipe(mesh.Shape(), -1, 0))}
+		return []*candidate{
+			f.first(dataParallel, mesh, f.g.recipe(mesh.Shape(), 0, -1)),
+			f.first(megatron, mesh, f.g.recipe(mesh.Shape(), -1, 0)),
+		}
 	}
 	shape := mesh.Shape()
-	mixed := f.first(fmt.Sprintf("%s on %d, data on %d", megatron, shape[last], shape[0]), mesh, f.g.recipe(mesh.Shape(), 0, last))
+	mixed := f.first(fmt.Sprintf("%s on %d, data on %d", megatron, shape[last], shape[0]),
+		mesh, f.g.recipe(mesh.Shape(), 0, last))
 	if f.given() == nil {
 		return []*candidate{mixed}
 	}
@@ -366,7 +379,9 @@ func (f *search) withSolver(s *autograd.Scope, cluster *estimate.Cluster, mesh *
 			graph: f.g, cluster: cluster, mesh: mesh, shape: mesh.Shape(), scope: s, log: log,
 			outcomes: map[string]*outcome{}, moves: map[move]float64{},
 		}
-		work(&solver{costs: known, stages: stagesOf(f.g), beam: beamWidth, isLate: f.isLate, options: map[uint64][]layout{}})
+		work(&solver{
+			costs: known, stages: stagesOf(f.g), beam: beamWidth, isLate: f.isLate, options: map[uint64][]layout{},
+		})
 	})
 }
 
@@ -381,7 +396,8 @@ func (f *search) solve(s *autograd.Scope, mesh *dist.Mesh) (found []*candidate) 
 				return
 			}
 			c := f.first("", mesh, chosen)
-			if unit = cmp.Or(unit, total.seconds/max(total.bytes, 1)); len(found) == 0 || !f.g.samePlaces(found[len(found)-1], c) {
+			unit = cmp.Or(unit, total.seconds/max(total.bytes, 1))
+			if len(found) == 0 || !f.g.samePlaces(found[len(found)-1], c) {
 				found = append(found, f.simulated(s, c)...)
 			}
 			if len(found) > 0 && f.fits(found[len(found)-1], f.limit) {

@@ -29,7 +29,8 @@ func (g *graph) segments() []*segment {
 	add := func(call *span) bool {
 		isCut := places[call.name] > place && g.calls[call.name] == 1 && call.first > all[len(all)-1].first
 		if isCut {
-			all, place = append(all, &segment{name: call.name, first: call.first}), places[call.name]
+			all = append(all, &segment{name: call.name, first: call.first})
+			place = places[call.name]
 		}
 		return isCut
 	}
@@ -46,10 +47,13 @@ func (g *graph) segments() []*segment {
 	}
 	blocks := g.blocks()
 	for i, s := range all {
-		if s.end = len(g.nodes); i+1 < len(all) {
+		s.end = len(g.nodes)
+		if i+1 < len(all) {
 			s.end = all[i+1].first
 		}
-		s.blocks = slices.DeleteFunc(slices.Clone(blocks), func(b *span) bool { return b.first < s.first || b.end > s.end })
+		s.blocks = slices.DeleteFunc(slices.Clone(blocks), func(b *span) bool {
+			return b.first < s.first || b.end > s.end
+		})
 		for _, n := range g.nodes[s.first:s.end] {
 			for _, v := range n.operands {
 				if v.role == parameter && !slices.Contains(s.parameters, v) {

@@ -24,7 +24,8 @@ type state struct {
 	// frontier has the layout of each live value.
 	frontier []layout
 	decided  *decision
-	// script has what was chosen at each node of a block, for the blocks that repeat it. They have cost so much since the last began.
+	// script has what was chosen at each node of a block, for the blocks that repeat it.
+	// They have cost so much since the last began.
 	script    map[int][]layout
 	blockCost cost
 }
@@ -47,7 +48,8 @@ type solver struct {
 	// isLate is asked between nodes.
 	isLate  func() bool
 	options map[uint64][]layout
-	// With a base, the layouts may differ from that one's only in the parameters and the gates, and on the mesh dim that is free.
+	// With a base, the layouts may differ from that one's only in the parameters and the gates,
+	// and on the mesh dim that is free.
 	base *candidate
 	free int
 }
@@ -65,7 +67,9 @@ func stagesOf(g *graph) (stages []stage) {
 			}
 		}
 		// A bias follows its matrix, and so comes after it.
-		slices.SortStableFunc(st.fresh, func(a, b *value) int { return cmp.Compare(min(b.spec.NDim(), 2), min(a.spec.NDim(), 2)) })
+		slices.SortStableFunc(st.fresh, func(a, b *value) int {
+			return cmp.Compare(min(b.spec.NDim(), 2), min(a.spec.NDim(), 2))
+		})
 		all := slices.Concat(live, st.fresh, n.results)
 		for _, v := range n.operands {
 			st.operandsAt = append(st.operandsAt, slices.Index(all, v))
@@ -73,7 +77,8 @@ func stagesOf(g *graph) (stages []stage) {
 		live = nil
 		for at, v := range all {
 			if v.last > i {
-				live, st.kept = append(live, v), append(st.kept, at)
+				live = append(live, v)
+				st.kept = append(st.kept, at)
 			}
 		}
 		stages = append(stages, st)
@@ -118,7 +123,8 @@ func (s *solver) domain(st *stage, v *value, known []layout) []layout {
 func (n *node) biasLayout(bias *value, ofMatrix layout) (l layout) {
 	weights, features := n.matrix()
 	for dim := range mostMeshDims {
-		if features >= 0 && bias.spec.NDim() == 1 && bias.spec.Shape[0] == weights.spec.Shape[features] && ofMatrix.at(dim) == firstShard+features {
+		if features >= 0 && bias.spec.NDim() == 1 && bias.spec.Shape[0] == weights.spec.Shape[features] &&
+			ofMatrix.at(dim) == firstShard+features {
 			l = l.with(dim, firstShard)
 		}
 	}
@@ -165,7 +171,8 @@ func (s *solver) alternatives(st *stage, from *state) [][]layout {
 // advance returns the state after a node, or false if its op refuses the layouts.
 func (s *solver) advance(i int, from *state, chosen []layout) (state, bool) {
 	st, next := &s.stages[i], *from
-	all := append(append(make([]layout, 0, len(from.frontier)+len(st.fresh)+len(st.results)), from.frontier...), chosen[:len(st.fresh)]...)
+	all := append(append(make([]layout, 0, len(from.frontier)+len(st.fresh)+len(st.results)), from.frontier...),
+		chosen[:len(st.fresh)]...)
 	for j, v := range st.fresh {
 		if v.role == parameter {
 			next.cost = next.plus(s.holding(v, chosen[j]))
@@ -195,7 +202,8 @@ func (s *solver) advance(i int, from *state, chosen []layout) (state, bool) {
 	for j, at := range st.kept {
 		all[j] = all[at]
 	}
-	if next.frontier = all[:len(st.kept)]; len(chosen) > 0 {
+	next.frontier = all[:len(st.kept)]
+	if len(chosen) > 0 {
 		next.decided = &decision{from.decided, i, chosen}
 	}
 	return next, true
@@ -285,7 +293,8 @@ func (s *solver) branch(states []state, i int) (next []state) {
 				key = binary.LittleEndian.AppendUint32(key, uint32(l))
 			}
 			if at, isKnown := places[string(key)]; !isKnown {
-				places[string(key)], next = len(next), append(next, after)
+				places[string(key)] = len(next)
+				next = append(next, after)
 			} else if s.weigh(after.cost) < s.weigh(next[at].cost)*(1-1e-12) {
 				next[at] = after
 			}
@@ -312,7 +321,8 @@ func (s *solver) repeat(states []state, run []*span) []state {
 			for i := block.first; i < block.end && isLegal; i++ {
 				st, isLegal = s.advance(i, &st, s.scripted(i, &st, st.script[i-block.first]))
 			}
-			if st.blockCost = (cost{st.seconds - before.seconds, st.bytes - before.bytes}); isLegal {
+			st.blockCost = cost{st.seconds - before.seconds, st.bytes - before.bytes}
+			if isLegal {
 				next = append(next, st)
 			}
 		}
@@ -321,7 +331,9 @@ func (s *solver) repeat(states []state, run []*span) []state {
 		slices.SortStableFunc(next, func(a, b state) int { return cmp.Compare(projected(a), projected(b)) })
 		states = nil
 		for _, st := range next {
-			if len(states) < s.beam/8 && !slices.ContainsFunc(states, func(other state) bool { return slices.Equal(other.frontier, st.frontier) }) {
+			if len(states) < s.beam/8 &&
+				!slices.ContainsFunc(states,
+					func(other state) bool { return slices.Equal(other.frontier, st.frontier) }) {
 				states = append(states, st)
 			}
 		}
@@ -329,7 +341,8 @@ func (s *solver) repeat(states []state, run []*span) []state {
 	return states
 }
 
-// scripted returns the choice that an earlier block made, unless this one has other tensors to place, or some that are placed.
+// scripted returns the choice that an earlier block made, unless this one has other tensors to place,
+// or some that are placed.
 func (s *solver) scripted(i int, from *state, chosen []layout) []layout {
 	st := &s.stages[i]
 	isFixed := func(v *value) bool { return v.spec.IsDist() || v.role == constant }

@@ -42,7 +42,8 @@ func variables(entries []string) map[string]string {
 	return all
 }
 
-// tellRuntime applies a variable that the Go runtime has read already. A value that it would not take gives the default.
+// tellRuntime applies a variable that the Go runtime has read already.
+// A value that it would not take gives the default.
 func tellRuntime(name, value string) {
 	switch name {
 	case "GOMAXPROCS":

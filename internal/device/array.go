@@ -23,7 +23,8 @@ func (q *Queue) NewArray(t prim.Type) *Array { return &Array{Queue: q, Type: t} 
 // Upload returns an array with a copy of row-major data on a unit.
 func (q *Queue) Upload(unit int, t prim.Type, data []byte) *Array {
 	a := q.NewArray(t)
-	// A small weight gets a buffer, as it will have after an update, so that the first step needs no program of its own.
+	// A small weight gets a buffer, as it will have after an update,
+	// so that the first step needs no program of its own.
 	if len(data) <= hostBytes && (t.Size() == 1 || !t.DType.IsFloat() || t.DType == prim.Float64) {
 		a.Set(prim.NewHost(t, data))
 		return a
@@ -93,7 +94,8 @@ func (a *Array) Replaces(old *Array) {
 		return
 	}
 	// Of several writes in one program, the last takes the memory.
-	if q.cells[a.node].replaces = old.node; !isComputed(old.node) {
+	q.cells[a.node].replaces = old.node
+	if !isComputed(old.node) {
 		q.cells[a.node].replaces = q.cells[old.node].replaces
 	}
 }
@@ -119,7 +121,8 @@ func (a *Array) compute() {
 	if a.node == nil {
 		return
 	}
-	if q.use(a.node); !isComputed(a.node) || len(q.checks) > 0 {
+	q.use(a.node)
+	if !isComputed(a.node) || len(q.checks) > 0 {
 		q.launch(true)
 	}
 	q.land(0)
@@ -153,11 +156,13 @@ func (a *Array) Fetch(data []byte) {
 func (a *Array) source() (*prim.Node, Buffer) {
 	a.Queue.lock.Lock()
 	defer a.Queue.lock.Unlock()
-	if a.Queue.exits++; a.node == nil {
+	a.Queue.exits++
+	if a.node == nil {
 		return nil, 0
 	}
 	c := a.Queue.cells[a.node]
-	if c.raiseIfSpoiled(); !isComputed(a.node) {
+	c.raiseIfSpoiled()
+	if !isComputed(a.node) {
 		panic("device: the array was not launched")
 	}
 	if a.node.Op != prim.Input {

@@ -19,7 +19,8 @@ type Roster struct {
 	// Joined says that collectives reach other processes' units. In the job's numbering, this one's start at First.
 	Joined bool
 	First  int
-	// RefusesAtOnce says that Start raises if a program has no room, so that one which has started fails only if the device breaks.
+	// RefusesAtOnce says that Start raises if a program has no room,
+	// so that one which has started fails only if the device breaks.
 	RefusesAtOnce bool
 	// Description names the units for a person.
 	Description string

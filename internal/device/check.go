@@ -52,11 +52,13 @@ func joinVerdicts(checks []*Check, units int) (all []*verdicts) {
 		v, pairs := &verdicts{}, []*prim.Node(nil)
 		for _, c := range checks {
 			if c.unit == unit {
-				v.checks, pairs = append(v.checks, c), append(pairs, c.verdict)
+				v.checks = append(v.checks, c)
+				pairs = append(pairs, c.verdict)
 			}
 		}
 		if pairs != nil {
-			v.vector, all = prim.Join(0, pairs...).On(prim.Unit(unit)), append(all, v)
+			v.vector = prim.Join(0, pairs...).On(prim.Unit(unit))
+			all = append(all, v)
 		}
 	}
 	return all
@@ -84,13 +86,15 @@ func (f *flight) wait() *fault.Error {
 	return f.failure
 }
 
-// land looks at how the oldest flights ended, until only so many are left. After a fault, it follows that through them all.
+// land looks at how the oldest flights ended, until only so many are left.
+// After a fault, it follows that through them all.
 func (q *Queue) land(left int) {
 	faults := map[*prim.Node]*fault.Error{}
 	for len(q.flights) > left || len(q.flights) > 0 && len(faults) > 0 {
 		f := q.flights[0]
 		q.flights = slices.Delete(q.flights, 0, 1)
-		if q.judge(f, faults); len(faults) == 0 {
+		q.judge(f, faults)
+		if len(faults) == 0 {
 			continue
 		}
 		spread(f.program, faults)
@@ -111,14 +115,16 @@ func (q *Queue) judge(f *flight, faults map[*prim.Node]*fault.Error) {
 		if f.wait() != nil {
 			continue
 		}
-		if err := fault.Try(func() { q.backend.Download(v.block.Buffer, unsafe.Pointer(&pairs[0]), 16*len(pairs)) }); err != nil {
+		download := func() { q.backend.Download(v.block.Buffer, unsafe.Pointer(&pairs[0]), 16*len(pairs)) }
+		if err := fault.Try(download); err != nil {
 			f.failure = fault.From(err)
 		}
 		for i, c := range v.checks {
 			if pairs[i][0] == 0 {
 				continue
 			}
-			if faults[c.verdict] = c.fail(pairs[i][1]); first == nil || c.verdict.Serial < first.verdict.Serial {
+			faults[c.verdict] = c.fail(pairs[i][1])
+			if first == nil || c.verdict.Serial < first.verdict.Serial {
 				first = c
 			}
 		}

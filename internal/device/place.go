@@ -29,7 +29,8 @@ func (q *Queue) place(program *prim.Program) *placement {
 			near[i] = p.present[i]
 			continue
 		}
-		if homes[i] = n.Homes; homes[i] == 0 && n.Op == prim.Slice {
+		homes[i] = n.Homes
+		if homes[i] == 0 && n.Op == prim.Slice {
 			homes[i] = q.unitOfLastUse(n.Operands[0])
 		}
 		for _, operand := range p.Operands(i) {

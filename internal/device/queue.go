@@ -136,7 +136,8 @@ func (q *Queue) release(n *prim.Node) {
 	if c == nil {
 		return
 	}
-	switch c.holders--; {
+	c.holders--
+	switch {
 	case c.holders > 0:
 	case n.Op == prim.Input && len(q.waiting)+len(q.checks)+len(q.owed) > 0:
 		q.dead, q.deadBytes = append(q.dead, n), q.deadBytes+n.Bytes()

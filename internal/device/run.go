@@ -22,16 +22,19 @@ func (q *Queue) launch(wait bool) {
 		switch {
 		case q.cells[n] == nil || listed[n] || isComputed(n):
 		case n.IsFill():
-			fills, listed[n] = append(fills, n), true
+			fills = append(fills, n)
+			listed[n] = true
 		default:
-			held, listed[n] = append(held, n), true
+			held = append(held, n)
+			listed[n] = true
 		}
 	}
 	checks := q.checks
 	q.waiting, q.checks, q.unlisted = nil, nil, 0
 	q.exits++
 	defer q.freeDead()
-	// An optimizer's first state is filled with zeros. Made apart, it leaves the first step the program of all the others.
+	// An optimizer's first state is filled with zeros.
+	// Made apart, it leaves the first step the program of all the others.
 	if failure := cmp.Or(q.fly(q.newFlight(fills, nil), wait), q.fly(q.newFlight(held, checks), wait)); failure != nil {
 		q.land(0)
 		q.note(failure)
@@ -107,7 +110,8 @@ func (q *Queue) reviveChecks(p *prim.Program, have []*Check) (revived []*Check) 
 		}
 		verdict := n.Operands[1]
 		t, _ := q.tests.Load(verdict.Serial)
-		revived, listed[verdict] = append(revived, &Check{verdict, t.(test)}), true
+		revived = append(revived, &Check{verdict, t.(test)})
+		listed[verdict] = true
 	}
 	return revived
 }
@@ -127,7 +131,8 @@ func (r *run) execute() {
 	var programs []*prim.Program
 	for i, t := range r.tasks {
 		if t.program != nil {
-			if r.donate(t, i); t.program.HasCalls() {
+			r.donate(t, i)
+			if t.program.HasCalls() {
 				t.inlined = r.inline(t.program)
 				t.in[0] = slotsOf(t.inlined.originals(t.program, t.inlined.Inputs), 0)
 			}
@@ -181,7 +186,8 @@ func (r *run) block(s slot) *block {
 
 // store takes a new buffer. A copy of an input stays with that, as a replica.
 func (r *run) store(s slot, buffer Buffer) {
-	if b := newBlock(buffer, s.node.Type); s.node.Op == prim.Input && r.cells[s.node].holders > 0 && !r.isBorrowed(s.node) {
+	b := newBlock(buffer, s.node.Type)
+	if s.node.Op == prim.Input && r.cells[s.node].holders > 0 && !r.isBorrowed(s.node) {
 		r.cells[s.node].blocks[s.unit] = b
 	} else {
 		r.made[s] = &b
@@ -212,7 +218,8 @@ func (r *run) startTask(t *task, e Executable) {
 	for old := range t.program.Donated {
 		b := r.block(slot{old, t.units[0]})
 		b.uncount()
-		spent, b.Buffer = append(spent, b.Buffer), 0
+		spent = append(spent, b.Buffer)
+		b.Buffer = 0
 	}
 	backend := r.backend
 	r.waits = append(r.waits, func() error {

@@ -134,7 +134,9 @@ func (c *cutter) addCollective(step int) {
 		operand := n.Operands[slices.IndexFunc(n.Operands, func(o *prim.Node) bool { return o.Homes.Has(unit) })]
 		c.close(unit)
 		c.export(c.Position[operand], unit)
-		t.units, t.in, t.out = append(t.units, unit), append(t.in, []slot{{operand, unit}}), append(t.out, []slot{{n, unit}})
+		t.units = append(t.units, unit)
+		t.in = append(t.in, []slot{{operand, unit}})
+		t.out = append(t.out, []slot{{n, unit}})
 		c.makers[c.index(step, unit)], c.exported[c.index(step, unit)] = t, true
 	}
 	c.tasks = append(c.tasks, t)
@@ -148,7 +150,8 @@ func (c *cutter) bring(step, unit int) {
 	case maker == nil && !c.present[step].Has(unit):
 		source := (c.runs[step] | c.present[step]).First()
 		if c.present[step] == 0 {
-			if c.export(step, source); c.makers[c.index(step, source)] == c.open[source] {
+			c.export(step, source)
+			if c.makers[c.index(step, source)] == c.open[source] {
 				c.close(source)
 			}
 		}
@@ -161,13 +164,15 @@ func (c *cutter) bring(step, unit int) {
 // export makes a step one of the results of the task that computes it on a unit.
 func (c *cutter) export(step, unit int) {
 	if i := c.index(step, unit); !c.exported[i] {
-		c.exported[i], c.makers[i].out[0] = true, append(c.makers[i].out[0], slot{c.Steps[step], unit})
+		c.exported[i] = true
+		c.makers[i].out[0] = append(c.makers[i].out[0], slot{c.Steps[step], unit})
 	}
 }
 
 func (c *cutter) close(unit int) {
 	if c.open[unit] != nil {
-		c.tasks, c.open[unit] = append(c.tasks, c.open[unit]), nil
+		c.tasks = append(c.tasks, c.open[unit])
+		c.open[unit] = nil
 	}
 }
 

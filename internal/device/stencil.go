@@ -12,7 +12,8 @@ import (
 type Stencil struct {
 	queue *Queue
 	body  *prim.Body
-	// operands has the input for each of the body's parameters, and same the first input that had each input's contents.
+	// operands has the input for each of the body's parameters,
+	// and same the first input that had each input's contents.
 	operands, same []int
 	// results are in the order in which the queue got them, so that a program is the same with the stencil and without.
 	results []result
@@ -25,7 +26,8 @@ type Stencil struct {
 // result is the array at some place among a stencil's results.
 type result struct {
 	place int
-	// It has an output of the body, or if that is -1, the contents of the input. Otherwise it replaces the input, if any.
+	// It has an output of the body, or if that is -1, the contents of the input.
+	// Otherwise it replaces the input, if any.
 	output, input int
 }
 
@@ -52,16 +54,19 @@ func (q *Queue) Record(inputs []*Array) *Recording {
 	for i, n := range nodes {
 		if standIns[n] == nil {
 			// Ops see through anything but an Input, and might build on what holds only for this call.
-			if standIns[n] = n; n.Op != prim.Input {
+			standIns[n] = n
+			if n.Op != prim.Input {
 				standIns[n] = n.On(0)
 			}
 			r.given[standIns[n]] = i
 		}
 		standIn := q.NewArray(inputs[i].Type)
-		if standIn.set(standIns[n]); standIn.node != n {
+		standIn.set(standIns[n])
+		if standIn.node != n {
 			q.cells[standIn.node].replaces = standIn.node
 		}
-		r.StandIns, r.same = append(r.StandIns, standIn), append(r.same, r.given[standIn.node])
+		r.StandIns = append(r.StandIns, standIn)
+		r.same = append(r.same, r.given[standIn.node])
 	}
 	r.serial, r.exits, r.checks, r.waiting = prim.LastSerial(), q.exits, len(q.checks), len(q.waiting)
 	return r
@@ -91,7 +96,8 @@ func (r *Recording) End(outputs []*Array) *Stencil {
 		if _, spoils := reached[c.verdict]; !spoils {
 			return nil
 		}
-		computed, st.tests = append(computed, c.verdict), append(st.tests, c.test)
+		computed = append(computed, c.verdict)
+		st.tests = append(st.tests, c.test)
 	}
 	p := prim.NewProgram(computed, r.isGiven)
 	for _, n := range p.Steps {
@@ -132,9 +138,11 @@ func (r *Recording) listResults(st *Stencil, outputs []*Array) (computed []*prim
 			continue
 		}
 		if _, listed := index[n]; !listed {
-			index[n], computed = len(computed), append(computed, n)
+			index[n] = len(computed)
+			computed = append(computed, n)
 		}
-		if each.output = index[n]; r.isGiven(r.queue.cells[n].replaces) {
+		each.output = index[n]
+		if r.isGiven(r.queue.cells[n].replaces) {
 			each.input = r.given[r.queue.cells[n].replaces]
 		}
 	}
@@ -173,7 +181,8 @@ func (st *Stencil) Apply(inputs []*Array) (outputs []*Array, fits bool) {
 			n = made[each.output]
 		}
 		outputs[each.place] = q.NewArray(n.Type)
-		if outputs[each.place].Set(n); each.output >= 0 && each.input >= 0 {
+		outputs[each.place].Set(n)
+		if each.output >= 0 && each.input >= 0 {
 			outputs[each.place].Replaces(inputs[each.input])
 		}
 	}
@@ -214,7 +223,8 @@ func (q *Queue) dropInlinings() {
 	q.inliningBytes = 0
 }
 
-// originals returns what Input or Host nodes stand for in a program that it serves. With no inlining, that is themselves.
+// originals returns what Input or Host nodes stand for in a program that it serves.
+// With no inlining, that is themselves.
 func (in *inlining) originals(p *prim.Program, nodes []*prim.Node) []*prim.Node {
 	if in == nil {
 		return nodes

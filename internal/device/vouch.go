@@ -50,6 +50,7 @@ func (q *Queue) isHeavy(p *prim.Program) bool {
 		p = q.inline(p).Program
 	}
 	return slices.ContainsFunc(p.Steps, func(n *prim.Node) bool {
-		return n.Op == prim.Product || n.Op == prim.Convolution || n.Op == prim.Flash || n.Op == prim.ArgSort || n.Op.IsCollective()
+		return n.Op == prim.Product || n.Op == prim.Convolution || n.Op == prim.Flash ||
+			n.Op == prim.ArgSort || n.Op.IsCollective()
 	})
 }

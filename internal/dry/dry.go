@@ -201,7 +201,9 @@ func (l *Log) Restart() {
 	var left []*Buffer
 	for _, b := range l.Buffers {
 		if !b.freed {
-			b.Lasting, b.Index, left = true, len(left), append(left, b)
+			b.Lasting = true
+			b.Index = len(left)
+			left = append(left, b)
 		}
 	}
 	l.Events, l.Buffers, l.Reads = l.Events[:0], left, 0
@@ -227,7 +229,8 @@ func (b *Buffer) Free() {
 	b.log.lock.Lock()
 	defer b.log.lock.Unlock()
 	if !b.log.isOver {
-		b.freed, b.log.Events = true, append(b.log.Events, Event{Freed: b})
+		b.freed = true
+		b.log.Events = append(b.log.Events, Event{Freed: b})
 	}
 }
 
@@ -243,7 +246,8 @@ func (b *Buffer) In(l *Log) bool { return b != nil && b.log == l }
 
 // Enter begins a module's call, when so many nodes have been recorded for backward.
 func (l *Log) Enter(module string, nodes uint64) {
-	l.modules, l.marks = append(l.modules, module), append(l.marks, mark{nodes, module})
+	l.modules = append(l.modules, module)
+	l.marks = append(l.marks, mark{nodes, module})
 }
 
 // Leave ends the innermost call.
@@ -258,7 +262,8 @@ func (l *Log) Differentiate(node uint64) (done func()) {
 	if i := sort.Search(len(l.marks), func(i int) bool { return l.marks[i].after >= node }); i > 0 {
 		module = l.marks[i-1].module
 	}
-	l.modules, l.backward = append(l.modules, module), true
+	l.modules = append(l.modules, module)
+	l.backward = true
 	return func() { l.modules, l.backward = l.modules[:len(l.modules)-1], was }
 }
 

@@ -27,7 +27,8 @@ func (l *Log) Act(a schedule.Action) (end func()) {
 // Both take the count of nodes that have been recorded for backward.
 func (l *Log) Resume(modules []string, nodes uint64) (pause func(nodes uint64) []string) {
 	outer := l.modules
-	if l.modules = modules; modules == nil {
+	l.modules = modules
+	if modules == nil {
 		l.modules = append(l.modules, outer...)
 	}
 	l.marks = append(l.marks, mark{nodes, l.modules[len(l.modules)-1]})

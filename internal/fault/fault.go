@@ -106,7 +106,9 @@ func From(recovered any) *Error {
 	if isError && errors.As(err, &e) {
 		return e
 	}
-	return &Error{Kind: Internal, Message: fmt.Sprintf("unexpected panic: %v\n%s", recovered, debug.Stack()), Cause: err}
+	return &Error{
+		Kind: Internal, Message: fmt.Sprintf("unexpected panic: %v\n%s", recovered, debug.Stack()), Cause: err,
+	}
 }
 
 // Catch is deferred by a boundary that no panic may cross.

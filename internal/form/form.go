@@ -119,7 +119,8 @@ func EndToEnd(s *tensor.Stream, pieces []tensor.Dense, dtype tensor.DType) tenso
 	pieces, size := slices.DeleteFunc(pieces, func(d tensor.Dense) bool { return d.Size() == 0 }), 0
 	var vectors []*prim.Node
 	for _, d := range pieces {
-		if size += d.Size(); s.Device != tensor.CPU {
+		size += d.Size()
+		if s.Device != tensor.CPU {
 			vectors = append(vectors, tensors.Node(s, d).Reshape(d.Size()))
 		}
 	}

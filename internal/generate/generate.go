@@ -1,6 +1,7 @@
 // Package generate is the loop and the sampler that extend prompts with a language model.
 //
-// It works in ops, so the logits stay on their device and in their shards, and the host waits only to look for stop tokens.
+// It works in ops, so the logits stay on their device and in their shards,
+// and the host waits only to look for stop tokens.
 package generate
 
 import (
@@ -80,20 +81,24 @@ func New(s *autograd.Scope, ids, mask *autograd.Tensor, options Options) *Genera
 	options.check()
 	shape := ids.Spec().Shape
 	if !ids.Spec().DType.IsInteger() || len(shape) != 2 || shape[1] == 0 {
-		fault.Raise(fault.Value, "input_ids must be integers of shape (batch, tokens), with a token or more, got %v", ids.Spec())
+		fault.Raise(fault.Value, "input_ids must be integers of shape (batch, tokens), with a token or more, got %v",
+			ids.Spec())
 	}
 	if mask != nil && !mask.Spec().Shape.Equal(shape) {
-		fault.Raise(fault.Value, "attention_mask must have the shape of input_ids, %v, got %v", shape, mask.Spec().Shape)
+		fault.Raise(fault.Value, "attention_mask must have the shape of input_ids, %v, got %v",
+			shape, mask.Spec().Shape)
 	}
 	steps := inner(s)
 	defer steps.Close()
 	isReal, g := fused.ReadMask(steps, mask), &Generation{Options: options}
 	for i := shape[1] - 1; i < len(isReal); i += shape[1] {
 		if !isReal[i] {
-			fault.Raise(fault.Value, "row %d of attention_mask ends in padding; pad the prompts on the left", i/shape[1])
+			fault.Raise(fault.Value, "row %d of attention_mask ends in padding; pad the prompts on the left",
+				i/shape[1])
 		}
 	}
-	if g.parts = append(g.parts, kept(op.AsType(steps, ids, tensor.Int64))); slices.Contains(isReal, false) {
+	g.parts = append(g.parts, kept(op.AsType(steps, ids, tensor.Int64)))
+	if slices.Contains(isReal, false) {
 		g.mask = kept(op.AsType(steps, mask, tensor.Bool))
 	}
 	return g
@@ -132,7 +137,8 @@ func (g *Generation) Skip(tokens int) {
 	g.enter()
 	defer g.lock.Unlock()
 	if length := g.parts[0].Spec().Shape[1]; g.known != 0 || tokens < 0 || tokens >= length {
-		fault.Raise(fault.Value, "only the first %d tokens can be skipped, once and before any step, got %d", length-1, tokens)
+		fault.Raise(fault.Value, "only the first %d tokens can be skipped, once and before any step, got %d",
+			length-1, tokens)
 	}
 	g.known = tokens
 }
@@ -169,7 +175,8 @@ func (g *Generation) step(s *autograd.Scope, model autograd.Callback) (isOver bo
 		user := steps.ForUser()
 		defer user.Close()
 		results := steps.Own(model.Call(user, []*autograd.Tensor{kept(ids), kept(mask)}))
-		if len(results) != 1 || results[0] == nil || results[0].Spec().NDim() != 2 || results[0].Spec().Shape[0] != ids.Spec().Shape[0] {
+		if len(results) != 1 || results[0] == nil || results[0].Spec().NDim() != 2 ||
+			results[0].Spec().Shape[0] != ids.Spec().Shape[0] {
 			fault.Raise(fault.Value, "the model must return one tensor of logits, (batch, vocabulary)")
 		}
 		return results[0]

@@ -47,7 +47,8 @@ func (g *Generation) choose(s *autograd.Scope, logits *autograd.Tensor) *autogra
 	}
 	scores := op.AsType(s, logits, tensor.Float64)
 	peak := op.Max(s, scores, op.WithAxes([]int{-1}), keep)
-	if finite := op.IsFinite(s, peak); g.drawable == nil {
+	finite := op.IsFinite(s, peak)
+	if g.drawable == nil {
 		replace(&g.drawable, finite)
 	} else {
 		replace(&g.drawable, op.LogicalAnd(s, g.drawable, finite))

@@ -116,7 +116,8 @@ func (h *hiddenSearch) finds(field reflect.Value, home string) bool {
 }
 
 func (h *hiddenSearch) reaches(v reflect.Value, home string) bool {
-	if h.steps++; h.steps > mostSearched || !v.IsValid() {
+	h.steps++
+	if h.steps > mostSearched || !v.IsValid() {
 		return false
 	}
 	switch v.Kind() {
@@ -127,7 +128,8 @@ func (h *hiddenSearch) reaches(v reflect.Value, home string) bool {
 		if v.IsNil() || h.seen[id] {
 			return false
 		}
-		if h.seen[id] = true; v.Type() == h.Tensor {
+		h.seen[id] = true
+		if v.Type() == h.Tensor {
 			return isTrained((*autograd.Tensor)(id.address))
 		}
 		return h.reaches(v.Elem(), home)

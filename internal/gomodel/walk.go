@@ -80,7 +80,8 @@ func (w *Walker) State(model any) []nn.Named {
 	byName := make(map[string]*autograd.Tensor, len(named))
 	for _, entry := range named {
 		if earlier, seen := byName[entry.Name]; seen && earlier != entry.Tensor {
-			fault.Raise(fault.Value, "the module has two tensors named %q; rename one with a tag such as `mc:\"other\"`", entry.Name)
+			fault.Raise(fault.Value,
+				"the module has two tensors named %q; rename one with a tag such as `mc:\"other\"`", entry.Name)
 		}
 		byName[entry.Name] = entry.Tensor
 	}

@@ -105,13 +105,15 @@ func (d *describer) container(v reflect.Value, above []uintptr) *checkpoint.Node
 	add := func(key *checkpoint.Node, value reflect.Value) {
 		d.values++
 		item := d.node(value, above)
-		item.Key, n.Items = key, append(n.Items, item)
+		item.Key = key
+		n.Items = append(n.Items, item)
 	}
 	switch v.Kind() {
 	case reflect.Pointer:
 		return d.pointer(v, above)
 	case reflect.Slice, reflect.Array:
-		if n.Type = checkpoint.List; v.Kind() == reflect.Array {
+		n.Type = checkpoint.List
+		if v.Kind() == reflect.Array {
 			n.Type = checkpoint.Tuple
 		}
 		if v.Len() > mostStateValues {
@@ -126,11 +128,14 @@ func (d *describer) container(v reflect.Value, above []uintptr) *checkpoint.Node
 			add(d.node(key, above), item)
 		}
 		// Every process must list them in one order.
-		slices.SortFunc(n.Items, func(a, b *checkpoint.Node) int { return strings.Compare(a.Key.Spelling(), b.Key.Spelling()) })
+		slices.SortFunc(n.Items, func(a, b *checkpoint.Node) int {
+			return strings.Compare(a.Key.Spelling(), b.Key.Spelling())
+		})
 	case reflect.Struct:
 		for field, value := range v.Fields() {
 			if !field.IsExported() {
-				return refusal("is a %v, whose field %s is not exported; give a module as a pointer", v.Type(), field.Name)
+				return refusal("is a %v, whose field %s is not exported; give a module as a pointer",
+					v.Type(), field.Name)
 			}
 			if !isOptional(v.Type(), field) || !value.IsZero() {
 				add(leafNode(checkpoint.String, fieldKey(field)), value)
@@ -167,7 +172,8 @@ func (d *describer) pointer(v reflect.Value, above []uintptr) *checkpoint.Node {
 		return d.node(v.Elem(), above)
 	}
 	for _, m := range d.types.Models.Members(v.Interface()) {
-		if m.Tensor == nil && (m.Struct.Type() == d.types.Optimizer.Elem() || m.Struct.Type() == d.types.Generator.Elem()) {
+		if m.Tensor == nil &&
+			(m.Struct.Type() == d.types.Optimizer.Elem() || m.Struct.Type() == d.types.Generator.Elem()) {
 			return refusal("is a module, so its %s would be lost; give that a key of its own", m.Name)
 		}
 	}

@@ -71,13 +71,15 @@ func (f *filler) fill(at string, n *checkpoint.Node, old reflect.Value) reflect.
 		err = strconv.ErrSyntax
 	}
 	if err != nil {
-		fault.Raise(fault.Checkpoint, "%s has type %v, which cannot take the checkpoint's %s %.40s", at, old.Type(), n.Type, n.Value)
+		fault.Raise(fault.Checkpoint, "%s has type %v, which cannot take the checkpoint's %s %.40s",
+			at, old.Type(), n.Type, n.Value)
 	}
 	return v
 }
 
 func naturalValue(n *checkpoint.Node) reflect.Value {
-	if n.Type == checkpoint.Dict && slices.ContainsFunc(n.Items, func(item *checkpoint.Node) bool { return item.Key.Type == checkpoint.Int }) {
+	if n.Type == checkpoint.Dict &&
+		slices.ContainsFunc(n.Items, func(item *checkpoint.Node) bool { return item.Key.Type == checkpoint.Int }) {
 		return reflect.ValueOf(map[any]any(nil))
 	}
 	return reflect.ValueOf(naturalValues[n.Type])

@@ -51,7 +51,8 @@ func (f *filler) fillOptimizer(at string, saved *checkpoint.Node, o *optim.Optim
 	theirs := f.fill(at, saved, reflect.ValueOf([]group{})).Interface().([]group)
 	sameSize := func(a map[string]any, b group) bool { return len(a["params"].([]int)) == len(b.Params) }
 	if !slices.EqualFunc(ours, theirs, sameSize) {
-		fault.Raise(fault.Checkpoint, "%s must have as many groups, of the same sizes, as the checkpoint's %v", at, theirs)
+		fault.Raise(fault.Checkpoint, "%s must have as many groups, of the same sizes, as the checkpoint's %v",
+			at, theirs)
 	}
 	// Python saves only the options that its algorithm uses.
 	lenient := filler{types: f.types, partial: true}

@@ -31,7 +31,8 @@ func ancestors() iter.Seq[string] {
 
 // launcherProgram returns a process's program, if that is a launcher.
 func launcherProgram(pid string) string {
-	if program, err := os.Readlink("/proc/" + pid + "/exe"); err == nil && launcherName.MatchString(filepath.Base(program)) {
+	program, err := os.Readlink("/proc/" + pid + "/exe")
+	if err == nil && launcherName.MatchString(filepath.Base(program)) {
 		return program
 	}
 	return ""

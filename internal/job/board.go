@@ -36,7 +36,8 @@ func (Board) Put(key, value string) {
 func (Board) Get(key string, patience time.Duration) (value string, found bool) {
 	for start := time.Now(); ; time.Sleep(longestNap) {
 		board.Lock()
-		if value, found = board.values[key]; !found {
+		value, found = board.values[key]
+		if !found {
 			visit()
 		}
 		board.Unlock()

@@ -58,7 +58,8 @@ const (
 func (n *note) encode() []byte {
 	text := n.text[:min(len(n.text), noteBytes-noteHeader)]
 	data := append(make([]byte, 0, noteHeader+len(text)), byte(n.kind), byte(n.errorKind))
-	for _, word := range [...]uint64{n.failures, n.group, n.call, n.digest, n.recipe, uint64(n.bytes), uint64(len(text))} {
+	words := [...]uint64{n.failures, n.group, n.call, n.digest, n.recipe, uint64(n.bytes), uint64(len(text))}
+	for _, word := range words {
 		data = binary.LittleEndian.AppendUint64(data, word)
 	}
 	return append(data, text...)
@@ -67,7 +68,9 @@ func (n *note) encode() []byte {
 func decodeNote(data []byte) *note {
 	word := func(i int) uint64 { return binary.LittleEndian.Uint64(data[2+8*i:]) }
 	text := strings.ToValidUTF8(string(data[noteHeader:][:word(6)]), "?")
-	return &note{noteKind(data[0]), fault.Kind(data[1]), word(0), word(1), word(2), word(3), word(4), int(word(5)), text}
+	return &note{
+		noteKind(data[0]), fault.Kind(data[1]), word(0), word(1), word(2), word(3), word(4), int(word(5)), text,
+	}
 }
 
 // peer is what this process has heard from another.
@@ -98,7 +101,9 @@ func tell(processes []int, n *note) {
 	data := n.encode()
 	for _, process := range processes {
 		if process != Here.Index {
-			failure = cmp.Or(failure, fault.Try(func() { unsent = append(unsent, world.Send(data, process, controlTag)) }))
+			failure = cmp.Or(failure, fault.Try(func() {
+				unsent = append(unsent, world.Send(data, process, controlTag))
+			}))
 		}
 	}
 	if failure != nil {

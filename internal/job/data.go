@@ -41,14 +41,16 @@ func (s *Step) Wait() {
 			s.flights, w.since, w.asked = s.flights[1:], time.Now(), time.Time{}
 			continue
 		}
-		if w.missing = w.missing[:0]; s.flights[0].process != wholeGroup {
+		w.missing = w.missing[:0]
+		if s.flights[0].process != wholeGroup {
 			w.missing = append(w.missing, s.flights[0].process)
 		}
 		w.idle()
 	}
 }
 
-// native starts one of the library's collectives. Making a communicator blocks, which is safe now that all members are here.
+// native starts one of the library's collectives.
+// Making a communicator blocks, which is safe now that all members are here.
 func (s *Step) native(start func(*mpi.Comm) *mpi.Request) {
 	if s.comm == nil {
 		s.comm = world.Sub(s.Processes)
@@ -98,7 +100,8 @@ func (s *Step) AllGather(data []byte, sizes []int) {
 
 func cut(data []byte, sizes []int) (stretches [][]byte) {
 	for _, size := range sizes {
-		stretches, data = append(stretches, data[:size:size]), data[size:]
+		stretches = append(stretches, data[:size:size])
+		data = data[size:]
 	}
 	return stretches
 }

@@ -67,7 +67,8 @@ func Names(processes []int) string {
 		for last+1 < len(processes) && processes[last+1] == processes[last]+1 {
 			last++
 		}
-		if parts = append(parts, strconv.Itoa(processes[i])); last-i > 3 {
+		parts = append(parts, strconv.Itoa(processes[i]))
+		if last-i > 3 {
 			parts[len(parts)-1] += " to " + strconv.Itoa(processes[last])
 			i = last
 		}

@@ -82,9 +82,12 @@ type greeting struct {
 func agreeOnSettings() error {
 	host, _ := os.Hostname()
 	mine := greeting{map[string]string{}, Seed, host, fmt.Sprintf("%s %x", host, mpi.Affinity())}
-	settings := [][2]string{{"MESHCAST_RANKS_PER_PROCESS", "1"}, {"MESHCAST_CHECKS", "1"}, {"MESHCAST_COLLECTIVES", "auto"}}
+	settings := [][2]string{
+		{"MESHCAST_RANKS_PER_PROCESS", "1"}, {"MESHCAST_CHECKS", "1"}, {"MESHCAST_COLLECTIVES", "auto"},
+	}
 	for _, setting := range settings {
-		if mine.Settings[setting[0]] = clib.Setting(setting[0]); mine.Settings[setting[0]] == "" {
+		mine.Settings[setting[0]] = clib.Setting(setting[0])
+		if mine.Settings[setting[0]] == "" {
 			mine.Settings[setting[0]] = setting[1]
 		}
 	}
@@ -115,13 +118,15 @@ func agreeOnSettings() error {
 func apply(settings map[string]string) error {
 	ranks, err := strconv.Atoi(settings["MESHCAST_RANKS_PER_PROCESS"])
 	if err != nil || ranks < 1 || ranks > math.MaxInt32 {
-		return fmt.Errorf("MESHCAST_RANKS_PER_PROCESS must be a positive integer, got %q", settings["MESHCAST_RANKS_PER_PROCESS"])
+		return fmt.Errorf("MESHCAST_RANKS_PER_PROCESS must be a positive integer, got %q",
+			settings["MESHCAST_RANKS_PER_PROCESS"])
 	}
 	checks := settings["MESHCAST_CHECKS"]
 	if checks != "0" && checks != "1" {
 		return fmt.Errorf("MESHCAST_CHECKS must be 0 or 1, got %q", checks)
 	}
-	if collectives = settings["MESHCAST_COLLECTIVES"]; !slices.Contains([]string{"auto", "native", "direct", "nccl"}, collectives) {
+	collectives = settings["MESHCAST_COLLECTIVES"]
+	if !slices.Contains([]string{"auto", "native", "direct", "nccl"}, collectives) {
 		return fmt.Errorf("MESHCAST_COLLECTIVES must be auto, native, direct or nccl, got %q", collectives)
 	}
 	if collectives == "nccl" && ranks != 1 {

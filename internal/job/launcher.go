@@ -36,7 +36,8 @@ const MemberVariable = "MESHCAST_JOB_MEMBER"
 
 func membership(getenv func(string) string) string {
 	var values []string
-	for _, name := range []string{"PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", "PMIX_RANK", "SLURM_STEP_ID"} {
+	names := []string{"PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", "PMIX_RANK", "SLURM_STEP_ID"}
+	for _, name := range names {
 		values = append(values, getenv(name))
 	}
 	return strings.Join(values, ",")

@@ -28,7 +28,8 @@ type posting struct {
 	sent   func()
 }
 
-// round is a stretch of the program, to which each letter belongs. Those of a round that failed are dropped in the next.
+// round is a stretch of the program, to which each letter belongs.
+// Those of a round that failed are dropped in the next.
 type round struct{ number, failures uint64 }
 
 // Whoever has the turn may use these.
@@ -58,7 +59,8 @@ func inTurn(work func()) {
 
 // NextRound starts a round. Every process must call it at the same point.
 func NextRound() {
-	if posts.Store(0); peers != nil {
+	posts.Store(0)
+	if peers != nil {
 		inTurn(func() { thisRound = round{thisRound.number + 1, failures} })
 	}
 }
@@ -87,7 +89,8 @@ func Post(call Call, letters []Message, sent func()) {
 		out := posting{sent: sent}
 		for _, m := range letters {
 			tell([]int{m.Process}, &note{
-				kind: mailed, group: thisRound.number, call: call.identity(), digest: call.Digest, recipe: call.Recipe, bytes: len(m.Data),
+				kind: mailed, group: thisRound.number, call: call.identity(),
+				digest: call.Digest, recipe: call.Recipe, bytes: len(m.Data),
 			})
 			for chunk := range slices.Chunk(m.Data, chunkBytes) {
 				out.chunks = append(out.chunks, flight{world.Send(chunk, m.Process, mailTag), m.Process})
@@ -124,7 +127,8 @@ func tendMail() (isBusy bool) {
 	for process := range peers {
 		peers[process].letters = slices.DeleteFunc(peers[process].letters, func(l *letter) bool {
 			landed := haveLanded(l.chunks)
-			if isBusy = isBusy || !landed; landed && l.group < thisRound.number {
+			isBusy = isBusy || !landed
+			if landed && l.group < thisRound.number {
 				pool.Put(l.block)
 				return true
 			}
@@ -159,7 +163,8 @@ func startPostman() {
 	}()
 }
 
-// Collect waits for the next letter that a process posted with the same call, and copies it to room, which has its size.
+// Collect waits for the next letter that a process posted with the same call, and copies it to room,
+// which has its size.
 func Collect(call Call, from int, room []byte, waiter Waiter) {
 	s := &Step{Group: GroupOf([]int{Here.Index, from}), waiter: waiter, turn: Reserve(), text: call.String()}
 	defer s.End()
@@ -169,9 +174,12 @@ func Collect(call Call, from int, room []byte, waiter Waiter) {
 	s.flights = l.chunks
 	s.Wait()
 	defer pool.Put(l.block)
-	if tendMail(); l.bytes != len(room) || l.digest != call.Digest && l.recipe != call.Recipe {
-		fault.Raise(fault.Distributed, "%s sent a value that was made from different data to %v. Dense tensors, scalars and seeds "+
-			"must be the same in every process; for data that differs by rank, use dist.dtensor_from_local", Names([]int{from}), &call)
+	tendMail()
+	if l.bytes != len(room) || l.digest != call.Digest && l.recipe != call.Recipe {
+		fault.Raise(fault.Distributed,
+			"%s sent a value that was made from different data to %v. Dense tensors, scalars and seeds "+
+				"must be the same in every process; for data that differs by rank, use dist.dtensor_from_local",
+			Names([]int{from}), &call)
 	}
 	copy(room, l.data())
 }
@@ -183,7 +191,10 @@ func (s *Step) awaitLetter(from int, identity uint64) *letter {
 			fault.Raise(lastFailure.errorKind, "%s", lastFailure.text)
 		}
 		n := next(from)
-		if i := slices.IndexFunc(p.letters, func(l *letter) bool { return l.group == thisRound.number && l.call == identity }); i >= 0 {
+		i := slices.IndexFunc(p.letters, func(l *letter) bool {
+			return l.group == thisRound.number && l.call == identity
+		})
+		if i >= 0 {
 			l := p.letters[i]
 			p.letters = slices.Delete(p.letters, i, i+1)
 			return l

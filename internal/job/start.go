@@ -71,8 +71,9 @@ func TakeWarning() string {
 func join(l *launcher) (err error) {
 	if clib.Static {
 		// An error could go unseen, since a dense program never asks about its job.
-		fmt.Fprintf(os.Stderr, "meshcast: %s started this process, but the program was built with the tag meshcast_static, "+
-			"which leaves out MPI, so each process would be a whole job; build it without the tag, or set %s=0 if that is meant\n",
+		fmt.Fprintf(os.Stderr,
+			"meshcast: %s started this process, but the program was built with the tag meshcast_static, "+
+				"which leaves out MPI, so each process would be a whole job; build it without the tag, or set %s=0 if that is meant\n",
 			l.name, joinVariable)
 		os.Exit(1)
 		return nil
@@ -92,7 +93,8 @@ func join(l *launcher) (err error) {
 	}
 	// One MPI's library under another's launcher makes each process a job of its own.
 	if l.size > 0 && world.Size != l.size {
-		return fmt.Errorf("%s started %d processes (%s), but %s sees %d; %s", l.name, l.size, l.variable, Library(), world.Size, libraryRemedy)
+		return fmt.Errorf("%s started %d processes (%s), but %s sees %d; %s",
+			l.name, l.size, l.variable, Library(), world.Size, libraryRemedy)
 	}
 	if err := os.Setenv(MemberVariable, membership(os.Getenv)); err != nil {
 		return err
@@ -133,7 +135,8 @@ func (l *launcher) patience() func() error {
 		waited := time.Since(start)
 		if waited > limit {
 			stranded = true
-			late := fmt.Sprintf("the other processes did not join within the timeout of %v (%s changes it)", limit, timeoutVariable)
+			late := fmt.Sprintf("the other processes did not join within the timeout of %v (%s changes it)",
+				limit, timeoutVariable)
 			return errors.New(late + ": " + rule)
 		}
 		if waited > slowStart && !said {

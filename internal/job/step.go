@@ -59,7 +59,8 @@ type Step struct {
 	flights    []flight
 }
 
-// Begin returns once every process of the group, which has this one, has made the same call. The caller must End the step.
+// Begin returns once every process of the group, which has this one, has made the same call.
+// The caller must End the step.
 func Begin(group *Group, call Call, waiter Waiter) *Step {
 	s := &Step{Group: group, waiter: waiter, turn: waiter.Turn, text: call.String()}
 	if s.turn == nil {
@@ -70,14 +71,18 @@ func Begin(group *Group, call Call, waiter Waiter) *Step {
 		if begun {
 			return
 		}
-		if s.End(); waiter.Turn == nil {
+		s.End()
+		if waiter.Turn == nil {
 			NoteSetback()
 		}
 	}()
 	s.turn.wait(waiter.Interrupt)
 	raiseUnraised(waiter)
 	checkUsable()
-	mine := &note{kind: arrived, failures: failures, group: group.id, call: call.identity(), digest: call.Digest, recipe: call.Recipe, text: s.text}
+	mine := &note{
+		kind: arrived, failures: failures, group: group.id, call: call.identity(),
+		digest: call.Digest, recipe: call.Recipe, text: s.text,
+	}
 	tell(group.Processes, mine)
 	s.agree(s.meet(mine), mine)
 	begun = true
@@ -118,7 +123,8 @@ const differentCalls = "the processes reached different collectives, but each mu
 func (s *Step) agree(notes []*note, mine *note) {
 	s.SameRecipe = !slices.ContainsFunc(notes, func(n *note) bool { return n.recipe != mine.recipe })
 	for i, process := range s.Processes {
-		if s.Digests = append(s.Digests, notes[i].digest); process != Here.Index {
+		s.Digests = append(s.Digests, notes[i].digest)
+		if process != Here.Index {
 			peers[process].inbox = slices.Delete(peers[process].inbox, 0, 1)
 		}
 	}
@@ -135,7 +141,8 @@ var abandoned []any
 // End finishes the step, and reports whether its buffers are free. If data is still
 // in flight the job cannot go on, and it keeps the buffers' owners for good.
 func (s *Step) End(owners ...any) (free bool) {
-	if free = len(s.flights) == 0; !free {
+	free = len(s.flights) == 0
+	if !free {
 		abandoned = append(abandoned, s.flights, owners)
 		breakJob(Names([]int{Here.Index}) + " failed in the middle of " + s.text)
 	}

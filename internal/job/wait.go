@@ -56,7 +56,8 @@ func (w *wait) idle() {
 		w.listened = now
 		w.review(now)
 	} else if waited < yieldTime && now.After(crowdedUntil) && (w.waiter.Turn == nil || awaited.Load() > 0) {
-		if mpi.Yield(); time.Since(now) > yieldTime {
+		mpi.Yield()
+		if time.Since(now) > yieldTime {
 			crowdedUntil = now.Add(crowdedTime)
 		}
 	} else {
@@ -107,7 +108,8 @@ func (w *wait) review(now time.Time) {
 	case gone != nil && (overdue || silent == nil):
 		w.giveUp(Names(gone) + " exited early, while others still need it:" + w.whereabouts())
 	case overdue && silent != nil:
-		w.giveUp(fmt.Sprintf("%s did not arrive within the timeout of %v (set_timeout changes it):%s", Names(silent), limit, w.whereabouts()))
+		w.giveUp(fmt.Sprintf("%s did not arrive within the timeout of %v (set_timeout changes it):%s",
+			Names(silent), limit, w.whereabouts()))
 	case overdue:
 		w.giveUp(fmt.Sprintf("the processes waited for each other until the timeout of %v; each must make the same calls in the same order:%s",
 			limit, w.whereabouts()))
@@ -124,7 +126,8 @@ func (w *wait) probe(now time.Time) {
 	if len(awaited) == 0 {
 		awaited = w.Processes
 	}
-	tell(slices.DeleteFunc(slices.Clone(awaited), func(process int) bool { return peers[process].left != nil }), &note{kind: probing})
+	tell(slices.DeleteFunc(slices.Clone(awaited), func(process int) bool { return peers[process].left != nil }),
+		&note{kind: probing})
 }
 
 func (w *wait) ask(now time.Time) {
@@ -186,7 +189,8 @@ func watchLibrary() {
 			continue
 		}
 		limit := time.Duration(timeout.Load())
-		if stuck += interval; stuck-timeForAnswers > limit {
+		stuck += interval
+		if stuck-timeForAnswers > limit {
 			fmt.Fprintf(os.Stderr, "meshcast: %s ends the job: a call to MPI did not return within the timeout of %v; "+
 				"a connection may have closed\n", Names([]int{Here.Index}), limit)
 			os.Exit(1)

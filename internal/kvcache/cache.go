@@ -32,7 +32,8 @@ type Settings struct {
 func SettingsFrom(window, dtype bridge.Arg) (s Settings) {
 	defer fault.Name("KVCache")
 	signature := &bridge.Signature{Name: "KVCache", Params: []bridge.Param{
-		bridge.Param{Name: "window", Kind: bridge.KindInt}.Or(nil), bridge.Param{Name: "dtype", Kind: bridge.KindDType}.Or(nil),
+		bridge.Param{Name: "window", Kind: bridge.KindInt}.Or(nil),
+		bridge.Param{Name: "dtype", Kind: bridge.KindDType}.Or(nil),
 	}}
 	var call bridge.Call
 	call.Bind(signature, []bridge.Arg{window, dtype})
@@ -192,10 +193,14 @@ func (c *Cache) extend(s *autograd.Scope, added fused.Addition, write fused.Writ
 	c.lock.Lock()
 	defer c.lock.Unlock()
 	device, batch, tokens := added.Sources[0].Device(), added.Keys.Shape[0], added.Keys.Shape[2]
-	if c.requireFit(s, added, device); c.keys == nil {
+	c.requireFit(s, added, device)
+	if c.keys == nil {
 		c.rows = rows{counts: make([]int, batch), dropped: make([]int, batch)}
-	} else if c.launchLastWrite(); c.keys.Device() == tensor.Meta {
-		device = tensor.Meta
+	} else {
+		c.launchLastWrite()
+		if c.keys.Device() == tensor.Meta {
+			device = tensor.Meta
+		}
 	}
 	c.makeRoom(s, added, device)
 	slots := c.rows.slots(tokens, added.Real)
@@ -206,7 +211,8 @@ func (c *Cache) extend(s *autograd.Scope, added fused.Addition, write fused.Writ
 		values.Inherit(newValues, c.values)
 		c.replace(newKeys, newValues)
 	}
-	if c.rows.add(c.length, tokens, added.Real); added.Real != nil {
+	c.rows.add(c.length, tokens, added.Real)
+	if added.Real != nil {
 		c.maskedRows.Store(int64(batch) + 1)
 	}
 	c.length += tokens

@@ -47,7 +47,8 @@ func Contents(s *autograd.Scope, c *Cache) (contents []*autograd.Tensor) {
 func Holding(s *autograd.Scope, contents []*autograd.Tensor) *Cache {
 	defer fault.Name("KVCache")
 	if len(contents) != 1 && len(contents) != 3 {
-		fault.Raise(fault.Value, "contents must be keys, values and a record, or only a record, got %d tensors", len(contents))
+		fault.Raise(fault.Value, "contents must be keys, values and a record, or only a record, got %d tensors",
+			len(contents))
 	}
 	record := readRecord(s, contents[len(contents)-1])
 	c := New(Settings{record[windowField], tensor.DType(record[dtypeField])})
@@ -100,7 +101,8 @@ func (c *Cache) restore(record []int, shape tensor.Shape) bool {
 		if p.index < next.index || p.index == next.index && p.row < next.row || p.index >= c.length || p.row >= batch {
 			return false
 		}
-		c.rows.padding, next = append(c.rows.padding, p), pad{p.index, p.row + 1}
+		c.rows.padding = append(c.rows.padding, p)
+		next = pad{p.index, p.row + 1}
 	}
 	if record[maskedField] != 0 {
 		c.maskedRows.Store(int64(batch) + 1)

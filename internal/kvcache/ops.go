@@ -40,7 +40,8 @@ var Positions = &autograd.Op{
 func positions(c *autograd.Call, count, limit int) *autograd.Tensor {
 	require := func(tokens int) {
 		if tokens > limit {
-			fault.Raise(fault.Index, "the sequence would have %d tokens, but there are only %d positions", tokens, limit)
+			fault.Raise(fault.Index, "the sequence would have %d tokens, but there are only %d positions",
+				tokens, limit)
 		}
 	}
 	mask := c.Tensor(0)
@@ -123,7 +124,8 @@ func attend(c *autograd.Call, added fused.Addition, scale float64) (result *auto
 	shape := in[0].Spec().Shape
 	added.Real = fused.ReadMask(c.Scope, c.Tensor(3))
 	for i, t := range in {
-		if t = op.AsType(c, t, layout.DType); i == 0 && shape[1] != layout.Shape[1] {
+		t = op.AsType(c, t, layout.DType)
+		if i == 0 && shape[1] != layout.Shape[1] {
 			t = op.Reshape(c, t, layout.Shape.With(2, shape[1]/layout.Shape[1]*shape[2]))
 		} else if i > 0 && added.Copies > 1 {
 			t = op.Repeat(c, t, added.Copies, op.WithAxis(1))
@@ -131,12 +133,16 @@ func attend(c *autograd.Call, added fused.Addition, scale float64) (result *auto
 		in[i] = c.MoveLike(t, layout)
 	}
 	added.Sources = in[1:]
-	c.Payload.(*Cache).extend(c.Scope, added, func(keys, values *autograd.Tensor, slots *fused.Slots) []*autograd.Tensor {
-		args := []any{in[0], in[1], in[2], keys, values, slots.First, &fused.Step{Slots: slots}, scale, fused.RunsPrograms(keys.Device())}
-		results := c.Apply(nil, fused.AttendToCache, bridge.PackAll(args))
-		result = results[0]
-		return results[1:]
-	})
+	c.Payload.(*Cache).extend(c.Scope, added,
+		func(keys, values *autograd.Tensor, slots *fused.Slots) []*autograd.Tensor {
+			args := []any{
+				in[0], in[1], in[2], keys, values, slots.First, &fused.Step{Slots: slots},
+				scale, fused.RunsPrograms(keys.Device()),
+			}
+			results := c.Apply(nil, fused.AttendToCache, bridge.PackAll(args))
+			result = results[0]
+			return results[1:]
+		})
 	if shape[1] == layout.Shape[1] {
 		return result
 	}

@@ -37,7 +37,8 @@ func (r *rows) longest() (most int) {
 func (r *rows) spans(window int) spans {
 	kept := spans{make([]int, len(r.counts)), make([]int, len(r.counts))}
 	for row := range r.counts {
-		if kept.count[row] = r.stored(row); window > 0 && r.stored(row) > window {
+		kept.count[row] = r.stored(row)
+		if window > 0 && r.stored(row) > window {
 			kept.first[row], kept.count[row] = r.stored(row)-window, window
 		}
 	}
@@ -65,7 +66,8 @@ func (r *rows) slots(tokens int, isReal []bool) *fused.Slots {
 	for row := range r.counts {
 		next := r.stored(row)
 		for i := row * tokens; i < (row+1)*tokens; i++ {
-			if s.Each[i] = fused.Padding; isReal == nil || isReal[i] {
+			s.Each[i] = fused.Padding
+			if isReal == nil || isReal[i] {
 				s.Each[i], next = next, next+1
 			}
 		}

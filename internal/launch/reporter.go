@@ -29,7 +29,8 @@ func (r *Reporter) Collective(c dist.Collective) {
 		noted := log.Next
 		noted.Kind, noted.MeshDim, noted.Bytes, noted.NoRule = string(c.Kind), c.MeshDim, c.Bytes, r.NoRule
 		noted.Transit = log.Transits
-		if noted.Place, noted.InBackground, noted.Source = log.Here(r.Op), log.InBackground, log.Source; !log.NeedsNoSites {
+		noted.Place, noted.InBackground, noted.Source = log.Here(r.Op), log.InBackground, log.Source
+		if !log.NeedsNoSites {
 			_, noted.Site = r.Line()
 		}
 		log.Add(dry.Event{Collective: &noted})

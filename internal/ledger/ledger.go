@@ -45,7 +45,8 @@ type Entry struct {
 	known map[*Account]bool
 }
 
-// Charge counts a buffer for its owners, or with nil for every rank. If it is counted already, they are added to its own.
+// Charge counts a buffer for its owners, or with nil for every rank.
+// If it is counted already, they are added to its own.
 func (e *Entry) Charge(owners []*Account, bytes int) {
 	book.Lock()
 	defer book.Unlock()
@@ -81,7 +82,8 @@ func (e *Entry) include(owner *Account) {
 	if e.known[owner] || e.known == nil && slices.Contains(e.owners, owner) {
 		return
 	}
-	if e.owners = append(e.owners, owner); e.known != nil {
+	e.owners = append(e.owners, owner)
+	if e.known != nil {
 		e.known[owner] = true
 	}
 }

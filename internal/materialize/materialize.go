@@ -35,9 +35,11 @@ func DeviceFor(s *autograd.Scope, t *autograd.Tensor) tensor.Device {
 func Check(name string, t *autograd.Tensor) {
 	v := t.Value()
 	defer v.Release()
-	if values.RaiseIfLost(v); v.Device() == tensor.Meta && values.Recipe(v) == nil {
-		fault.Raise(fault.Device, "%s has no values to build: it was moved to meta, computed under autograd, by an optimizer or a "+
-			"custom op, or in more than %d steps; load weights into it", name, recipe.Deepest)
+	values.RaiseIfLost(v)
+	if v.Device() == tensor.Meta && values.Recipe(v) == nil {
+		fault.Raise(fault.Device,
+			"%s has no values to build: it was moved to meta, computed under autograd, by an optimizer or a "+
+				"custom op, or in more than %d steps; load weights into it", name, recipe.Deepest)
 	}
 }
 
@@ -79,7 +81,8 @@ func (b *builder) release() {
 }
 
 func (b *builder) count(r *recipe.Recipe) {
-	if b.uses[r]++; b.uses[r] == 1 {
+	b.uses[r]++
+	if b.uses[r] == 1 {
 		for _, operand := range r.Operands {
 			b.count(operand)
 		}
@@ -106,7 +109,8 @@ func (b *builder) build(r *recipe.Recipe, mesh *dist.Mesh, placements dist.Place
 		t = replaced(t, b.MoveLike(t, want))
 		t = replaced(t, tape.Copy(b.Scope, t))
 	}
-	if t = replaced(t, tape.MoveTo(b.Scope, t, tensor.CPU)); b.uses[r] > 1 {
+	t = replaced(t, tape.MoveTo(b.Scope, t, tensor.CPU))
+	if b.uses[r] > 1 {
 		b.shared[key] = b.Alias(t)
 	}
 	return t
@@ -153,7 +157,8 @@ func operandLayouts(rule []dist.Signature, operands, slot int, want dist.Placeme
 			return placement.IsShard() && s.Out[slot] == placement && !slices.Contains(s.In, dist.Partial())
 		})
 		for i := range layouts {
-			if layouts[i] = append(layouts[i], dist.Replicate()); chosen >= 0 {
+			layouts[i] = append(layouts[i], dist.Replicate())
+			if chosen >= 0 {
 				layouts[i][len(layouts[i])-1] = rule[chosen].In[i]
 			}
 		}

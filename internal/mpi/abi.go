@@ -54,7 +54,9 @@ func openMPIABI(handle uintptr) abi {
 	return abi{
 		name: "Open MPI", world: object("comm_world"), self: object("comm_self"),
 		errorsReturn: object("errors_return"), sum: object("op_sum"),
-		types:   [types]uintptr{object("byte"), object("int32_t"), object("int64_t"), object("float"), object("double")},
+		types: [types]uintptr{
+			object("byte"), object("int32_t"), object("int64_t"), object("float"), object("double"),
+		},
 		inPlace: 1, statusIgnore: 0, threadSerialized: 2, threadMultiple: 3,
 	}
 }
@@ -88,7 +90,8 @@ func Open(path string) (*Library, error) {
 	}
 	l := &Library{Path: path, functions: map[string]uintptr{}}
 	for _, name := range functionNames {
-		if l.functions[name] = clib.Symbol(handle, "MPI_"+name); l.functions[name] == 0 {
+		l.functions[name] = clib.Symbol(handle, "MPI_"+name)
+		if l.functions[name] == 0 {
 			return nil, fmt.Errorf("%s has no MPI_%s, so it is not a library for MPI 3 or later", path, name)
 		}
 	}
@@ -103,7 +106,8 @@ func Open(path string) (*Library, error) {
 		l.abi = standardABI
 	case clib.Symbol(handle, "ompi_mpi_comm_world") != 0:
 		l.abi = openMPIABI(handle)
-	case strings.Contains(version, "MPICH") || strings.Contains(version, "MVAPICH") || strings.Contains(version, "Intel"):
+	case strings.Contains(version, "MPICH") || strings.Contains(version, "MVAPICH") ||
+		strings.Contains(version, "Intel"):
 		l.abi = mpichABI
 	default:
 		return nil, fmt.Errorf("%s is %q, which has neither MPICH's ABI, Open MPI's nor that of MPI 5", path, l.Version)

@@ -24,12 +24,14 @@ func (l *Library) newComm(handle uintptr) *Comm {
 	return &Comm{int(*rank), int(*size), l, handle}
 }
 
-// Sub returns the communicator of some of c's ranks, in that order. Just those call it, and it blocks until they all have.
+// Sub returns the communicator of some of c's ranks, in that order.
+// Just those call it, and it blocks until they all have.
 func (c *Comm) Sub(ranks []int) *Comm {
 	l, members := c.library, cInts(ranks, 1)
 	all, some, handle := new(uintptr), new(uintptr), new(uintptr)
 	l.call("Comm_group", c.handle, uintptr(unsafe.Pointer(all)))
-	l.call("Group_incl", *all, uintptr(len(members)), uintptr(unsafe.Pointer(&members[0])), uintptr(unsafe.Pointer(some)))
+	l.call("Group_incl", *all, uintptr(len(members)),
+		uintptr(unsafe.Pointer(&members[0])), uintptr(unsafe.Pointer(some)))
 	l.call("Comm_create_group", c.handle, *some, 0, uintptr(unsafe.Pointer(handle)))
 	l.call("Group_free", uintptr(unsafe.Pointer(all)))
 	l.call("Group_free", uintptr(unsafe.Pointer(some)))
@@ -53,7 +55,8 @@ const noPeer = -1
 // Done lets MPI make progress, and reports whether the operation has ended.
 func (r *Request) Done() bool {
 	if r.done == 0 {
-		r.check("Test", r.library.try("Test", uintptr(unsafe.Pointer(&r.handle)), uintptr(unsafe.Pointer(&r.done)), r.library.statusIgnore))
+		r.check("Test", r.library.try("Test", uintptr(unsafe.Pointer(&r.handle)),
+			uintptr(unsafe.Pointer(&r.done)), r.library.statusIgnore))
 	}
 	return r.Ended()
 }
@@ -114,14 +117,16 @@ func offsets(sizes []int) []int32 {
 func (c *Comm) Send(data []byte, to, tag int) *Request {
 	r := c.request(data, nil)
 	r.peer = to
-	return r.start("Isend", r.address(0), uintptr(len(data)), c.library.types[Byte], uintptr(to), uintptr(tag), c.handle)
+	return r.start("Isend", r.address(0), uintptr(len(data)),
+		c.library.types[Byte], uintptr(to), uintptr(tag), c.handle)
 }
 
 // Receive starts to receive at most len(data) bytes from a rank.
 func (c *Comm) Receive(data []byte, from, tag int) *Request {
 	r := c.request(data, nil)
 	r.peer = from
-	return r.start("Irecv", r.address(0), uintptr(len(data)), c.library.types[Byte], uintptr(from), uintptr(tag), c.handle)
+	return r.start("Irecv", r.address(0), uintptr(len(data)),
+		c.library.types[Byte], uintptr(from), uintptr(tag), c.handle)
 }
 
 // Broadcast starts to copy root's data to every rank.
@@ -133,13 +138,15 @@ func (c *Comm) Broadcast(data []byte, root int) *Request {
 // AllReduce starts to sum in over the ranks, into out.
 func (c *Comm) AllReduce(out, in []byte, t Type) *Request {
 	r := c.request(in, out)
-	return r.start("Iallreduce", r.address(0), r.address(1), uintptr(len(in)/t.Size()), c.library.types[t], c.library.sum, c.handle)
+	return r.start("Iallreduce", r.address(0), r.address(1), uintptr(len(in)/t.Size()),
+		c.library.types[t], c.library.sum, c.handle)
 }
 
 // ReduceScatter starts to sum in over the ranks, each of which gets its number of bytes of the sum.
 func (c *Comm) ReduceScatter(out, in []byte, sizes []int, t Type) *Request {
 	r := c.request(in, out, cInts(sizes, t.Size()))
-	return r.start("Ireduce_scatter", r.address(0), r.address(1), r.list(0), c.library.types[t], c.library.sum, c.handle)
+	return r.start("Ireduce_scatter", r.address(0), r.address(1), r.list(0),
+		c.library.types[t], c.library.sum, c.handle)
 }
 
 // AllGather starts to fill data, which has a stretch of the given size for each rank, and this rank's already.
@@ -150,6 +157,8 @@ func (c *Comm) AllGather(data []byte, sizes []int) *Request {
 
 // AllToAll starts to send each rank its stretch of in, and to receive its stretch of out.
 func (c *Comm) AllToAll(out, in []byte, outSizes, inSizes []int) *Request {
-	r, bytes := c.request(in, out, cInts(inSizes, 1), offsets(inSizes), cInts(outSizes, 1), offsets(outSizes)), c.library.types[Byte]
-	return r.start("Ialltoallv", r.address(0), r.list(0), r.list(1), bytes, r.address(1), r.list(2), r.list(3), bytes, c.handle)
+	r := c.request(in, out, cInts(inSizes, 1), offsets(inSizes), cInts(outSizes, 1), offsets(outSizes))
+	bytes := c.library.types[Byte]
+	return r.start("Ialltoallv", r.address(0), r.list(0), r.list(1), bytes,
+		r.address(1), r.list(2), r.list(3), bytes, c.handle)
 }

@@ -32,7 +32,8 @@ func (l *Library) check(name, context string, code int32) {
 		return
 	}
 	text, length := make([]byte, 1024), new(int32)
-	clib.Call(l.functions["Error_string"], uintptr(code), uintptr(unsafe.Pointer(&text[0])), uintptr(unsafe.Pointer(length)))
+	clib.Call(l.functions["Error_string"], uintptr(code),
+		uintptr(unsafe.Pointer(&text[0])), uintptr(unsafe.Pointer(length)))
 	message, _, _ := strings.Cut(string(text), "\x00")
 	reason := fmt.Sprintf("MPI_%s failed%s: %s", name, context, message)
 	if l.OnFailure != nil {
@@ -68,7 +69,8 @@ func (l *Library) Start(wait func() error) (world *Comm, err error) {
 		}
 	}
 	if l.ask("Query_thread") < l.threadSerialized {
-		return nil, fmt.Errorf("%s was started for one thread only; meshcast needs MPI_THREAD_SERIALIZED or MPI_THREAD_MULTIPLE", l.Path)
+		return nil,
+			fmt.Errorf("%s was started for one thread only; meshcast needs MPI_THREAD_SERIALIZED or MPI_THREAD_MULTIPLE", l.Path)
 	}
 	// The library may fill in the handle after this has given up, so it lives in l.
 	copying := (&Request{library: l, peer: noPeer}).start("Comm_idup", l.world, uintptr(unsafe.Pointer(&l.private)))

@@ -38,7 +38,8 @@ func (p *Plugin) NewClient(options map[string]any, store Store) (*Client, error)
 	}
 	c := &Client{Plugin: p, handle: created[6]}
 	c.Platform, c.Version = p.ask(clientPlatformName, c.handle), p.ask(clientPlatformVersion, c.handle)
-	if c.Devices, err = c.devices(clientAddressableDevices); err != nil || len(c.Devices) == 0 {
+	c.Devices, err = c.devices(clientAddressableDevices)
+	if err != nil || len(c.Devices) == 0 {
 		return nil, errors.Join(errors.New("the plugin found no device"), err)
 	}
 	for i, d := range c.Devices {

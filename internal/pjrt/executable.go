@@ -61,14 +61,17 @@ func (c *Client) Unload(e Executable) { _, _ = c.call(loadedDestroy, uintptr(e))
 
 // Execute starts a program that has the given number of results. It runs on one device, or if that is nil, on this
 // process's replicas, in their order. The caller must call wait once.
-func (c *Client) Execute(e Executable, on *Device, inputs [][]Buffer, results int) (outputs [][]Buffer, wait func() error, err error) {
+func (c *Client) Execute(
+	e Executable, on *Device, inputs [][]Buffer, results int,
+) (outputs [][]Buffer, wait func() error, err error) {
 	var l lender
 	defer l.Unpin()
 	var inputLists, outputLists []uintptr
 	for _, in := range inputs {
 		// The spare elements keep an empty list from having no address.
 		out := make([]Buffer, results+1)
-		inputLists, outputLists = append(inputLists, lend(&l, append(slices.Clone(in), 0))), append(outputLists, lend(&l, out))
+		inputLists = append(inputLists, lend(&l, append(slices.Clone(in), 0)))
+		outputLists = append(outputLists, lend(&l, out))
 		outputs = append(outputs, out[:results])
 	}
 	done := make([]uintptr, len(inputs))

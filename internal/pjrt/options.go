@@ -8,8 +8,8 @@ import (
 	"unsafe"
 )
 
-// CompileOptions encodes XLA's CompileOptionsProto, with XLA flags that are bools, ints or strings. Replicas has the ids
-// of the devices that run a collective. With none, the program may run on any one device.
+// CompileOptions encodes XLA's CompileOptionsProto, with XLA flags that are bools, ints or strings.
+// Replicas has the ids of the devices that run a collective. With none, the program may run on any one device.
 // A plugin aborts the process on options without the numbers of replicas and partitions.
 func CompileOptions(flags map[string]any, replicas []int) []byte {
 	const (

@@ -2,7 +2,8 @@ package pjrt
 
 import "strconv"
 
-// CompileFor compiles for GPUs that need not be there, and drops the result. The target is a GpuTargetConfigProto as text.
+// CompileFor compiles for GPUs that need not be there, and drops the result.
+// The target is a GpuTargetConfigProto as text.
 func (p *Plugin) CompileFor(target string, count int, module string, options []byte) error {
 	var l lender
 	defer l.Unpin()

@@ -16,7 +16,8 @@ type cgroupVersion struct {
 
 var (
 	cgroupV1 = cgroupVersion{
-		"cgroup", "memory.limit_in_bytes", "memory.usage_in_bytes", []string{"total_inactive_file", "total_active_file"},
+		"cgroup", "memory.limit_in_bytes", "memory.usage_in_bytes",
+		[]string{"total_inactive_file", "total_active_file"},
 	}
 	cgroupV2 = cgroupVersion{
 		"cgroup2", "memory.max", "memory.current", []string{"inactive_file", "active_file", "slab_reclaimable"},
@@ -61,7 +62,8 @@ func (v cgroupVersion) mountOf(mounts, group string) (mount, inside string, foun
 			continue
 		}
 		place, options := strings.Fields(before), strings.Fields(after)
-		if len(place) < 5 || len(options) == 0 || v.fileSystem == cgroupV1.fileSystem && !hasMemory(options[len(options)-1]) {
+		if len(place) < 5 || len(options) == 0 ||
+			v.fileSystem == cgroupV1.fileSystem && !hasMemory(options[len(options)-1]) {
 			continue
 		}
 		shown, folder := strings.TrimSuffix(place[3], "/"), strings.Trim(place[4], "/")

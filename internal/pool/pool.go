@@ -168,7 +168,8 @@ func CountOnDevice(bytes int) {
 	state.overallPeak = max(state.overallPeak, state.Live+state.devices.Live)
 }
 
-// ReadWithDevices returns the counts of the host and the other devices together, and of those alone, given what they pool.
+// ReadWithDevices returns the counts of the host and the other devices together, and of those alone,
+// given what they pool.
 func ReadWithDevices(pooled int) (overall, devices Stats) {
 	state.Lock()
 	defer state.Unlock()

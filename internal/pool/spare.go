@@ -24,7 +24,8 @@ func Require(bytes int) {
 	if available(bytes) {
 		return
 	}
-	if Empty(); !available(bytes) {
+	Empty()
+	if !available(bytes) {
 		fault.Raise(fault.Memory, "cannot allocate %d bytes (%.1f GiB)", bytes, float64(bytes)/(1<<30))
 	}
 }

@@ -69,7 +69,9 @@ func addressRoom(root fs.FS) int {
 // space, less its own metadata and the stacks of new threads.
 func heapRoom(address int) int {
 	address -= address / 32
-	samples := []metrics.Sample{{Name: "/memory/classes/heap/free:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
+	samples := []metrics.Sample{
+		{Name: "/memory/classes/heap/free:bytes"}, {Name: "/memory/classes/heap/released:bytes"},
+	}
 	metrics.Read(samples)
 	// Go never gives address space back. What it has may be in pieces, so a large buffer must fit without it too.
 	idle := int(samples[0].Value.Uint64()+samples[1].Value.Uint64()) - arenaBytes

@@ -40,7 +40,8 @@ func (a Attention) scores() *Node {
 	if a.Allowed != nil {
 		scores = Where(a.Allowed, scores, a.Fill)
 	}
-	if matrix := scores.Shape[last-1:]; a.Position != nil {
+	matrix := scores.Shape[last-1:]
+	if a.Position != nil {
 		scores = Where(Positions(matrix, 1).Le(Positions(matrix, 0).Add(a.Position)), scores, never)
 	}
 	return scores

@@ -37,7 +37,8 @@ func (t Tile) Onward(result *Node) (next, peak, total *Node) {
 // Shares returns the tile's share of the three gradients, or what broadcasts to that. Peak and Total are those of all
 // the keys, and dots has the product of each result with its gradient.
 func (t Tile) Shares(grad, dots *Node) []*Node {
-	if dtype := dots.DType; t.Hidden {
+	dtype := dots.DType
+	if t.Hidden {
 		ofQueries, ofKeys := dots.Mul(0), poison(t.Value, dtype, 1)
 		return []*Node{
 			ofQueries.Add(poison(ofKeys, dtype, 2)).Add(poison(t.Key, dtype, 2)),

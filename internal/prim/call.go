@@ -32,7 +32,8 @@ func (p *Program) Inlined() (inlined *Program, origins map[*Node]int) {
 	origins = map[*Node]int{}
 	copies := p.copies(func(step int) *Node {
 		leaf := &Node{Op: p.ops[step], Type: p.Steps[step].Type}
-		if origins[leaf] = step; leaf.Op == Host {
+		origins[leaf] = step
+		if leaf.Op == Host {
 			leaf.Data = p.Steps[step].Data
 		}
 		return leaf

@@ -2,7 +2,8 @@ package prim
 
 import "slices"
 
-// Collective returns the vector that each member of a group gets from one of the collectives, where they reduce by a sum.
+// Collective returns the vector that each member of a group gets from one of the collectives,
+// where they reduce by a sum.
 //
 // Groups list their members' units by their number in the job, and together leave no gap. The attributes are the size
 // of a group, and then those numbers. Each of this process's members has an operand: a vector that is On its units.
@@ -14,7 +15,8 @@ func Collective(op Op, groups [][]int, operands []*Node) *Node {
 	case ReduceScatter:
 		size /= members
 	}
-	n := newNode(op, Type{operands[0].DType, []int{size}}, append([]int{members}, slices.Concat(groups...)...), operands...)
+	n := newNode(op, Type{operands[0].DType, []int{size}},
+		append([]int{members}, slices.Concat(groups...)...), operands...)
 	for _, operand := range operands {
 		n.Homes |= operand.Homes
 	}

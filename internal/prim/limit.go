@@ -21,7 +21,8 @@ func requireRoom(op Op, result Type, operands []*Node) {
 	if op == Broadcast || op == Reshape {
 		return
 	}
-	if result.RequireRoom(); op != Take {
+	result.RequireRoom()
+	if op != Take {
 		for _, operand := range operands {
 			operand.RequireRoom()
 		}

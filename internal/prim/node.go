@@ -187,7 +187,8 @@ var castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc
 // NewInput stands for a device's copy of the data, or with nil, for contents that are like no others.
 func NewInput(t Type, data []byte) *Node {
 	n := newNode(Input, t, nil)
-	if n.Digest = mix(n.Digest, uint64(crc32.Checksum(data, castagnoli()))); data == nil {
+	n.Digest = mix(n.Digest, uint64(crc32.Checksum(data, castagnoli())))
+	if data == nil {
 		n.Digest = rand.Uint64()
 	}
 	return n

@@ -58,7 +58,9 @@ func NewProgram(outputs []*Node, given func(*Node) bool) *Program {
 }
 
 func (p *Program) add(n *Node, op Op, operands []int32) (position int32) {
-	p.Position[n], p.Steps, p.ops = len(p.Steps), append(p.Steps, n), append(p.ops, op)
+	p.Position[n] = len(p.Steps)
+	p.Steps = append(p.Steps, n)
+	p.ops = append(p.ops, op)
 	p.operands = append(p.operands, operands...)
 	p.ends = append(p.ends, int32(len(p.operands)))
 	switch op {

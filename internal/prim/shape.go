@@ -147,7 +147,8 @@ func (n *Node) usesTensorCores() int {
 type Sweep struct{ Results, Stride, Before, Spread, Dilation int }
 
 // Convolve slides filters, (out, in a group, rows, columns), over images, (batch, in, rows, columns). Nothing is empty.
-// Its attributes are that of MatMul, the groups, and then pairs of strides, spreads, dilations, and each axis's two paddings.
+// Its attributes are that of MatMul, the groups, and then pairs of strides, spreads, dilations,
+// and each axis's two paddings.
 func (n *Node) Convolve(filters *Node, rows, columns Sweep) *Node {
 	attributes := []int{
 		n.usesTensorCores(), n.Shape[1] / filters.Shape[1],
@@ -181,7 +182,8 @@ func (n *Node) Scatter(op Op, indices, slices *Node) *Node {
 // After returns n, which a failure of the check spoils.
 func (n *Node) After(check *Node) *Node { return newNode(Checked, n.Type, nil, n, check) }
 
-// ArgSort returns the int64 indices that sort n along an axis, which is its only attribute. Equal elements keep their order.
+// ArgSort returns the int64 indices that sort n along an axis, which is its only attribute.
+// Equal elements keep their order.
 func (n *Node) ArgSort(axis int) *Node {
 	return newNode(ArgSort, Type{Int64, n.Shape}, []int{axis}, n, Positions(n.Shape, axis))
 }

@@ -38,14 +38,18 @@ func (v View) asBlock(size int) (b block, ok bool) {
 		if size%stride != 0 || first/stride+v.Shape[axis] > size/stride {
 			return b, false
 		}
-		b.whole, b.corner, b.shape = append(b.whole, size/stride), append(b.corner, first/stride), append(b.shape, v.Shape[axis])
+		b.whole = append(b.whole, size/stride)
+		b.corner = append(b.corner, first/stride)
+		b.shape = append(b.shape, v.Shape[axis])
 		if v.Strides[axis] < 0 {
 			b.flipped = append(b.flipped, i)
 		}
 		size, first = stride, first%stride
 	}
 	if size > 1 {
-		b.whole, b.corner, b.shape = append(b.whole, size), append(b.corner, first), append(b.shape, 1)
+		b.whole = append(b.whole, size)
+		b.corner = append(b.corner, first)
+		b.shape = append(b.shape, 1)
 	}
 	return b, true
 }

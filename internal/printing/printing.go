@@ -54,7 +54,8 @@ func formatBlock(d tensor.Dense, axis, atEachEnd int, format string) string {
 	var parts []string
 	for i, length := 0, d.Shape()[axis]; i < length; i++ {
 		if i == atEachEnd && length > 2*atEachEnd {
-			parts, i = append(parts, "..."), length-atEachEnd
+			parts = append(parts, "...")
+			i = length - atEachEnd
 		}
 		parts = append(parts, formatBlock(d.Slice(axis, i, 1, 1), axis+1, atEachEnd, format))
 	}

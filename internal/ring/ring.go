@@ -1,6 +1,7 @@
 // Package ring says which positions of a sequence each member of a ring holds, and what it works on in each round.
 //
-// A member keeps its queries. In each round it attends to the keys that it has, and then passes them to the next member.
+// A member keeps its queries. In each round it attends to the keys that it has,
+// and then passes them to the next member.
 package ring
 
 // Run is some consecutive positions, and the row of a member's block at which they lie.

@@ -80,7 +80,8 @@ func Draw(s *autograd.Scope, sample autograd.Sample, source *rand.Rand) *autogra
 	}
 	values := make([]float64, sample.Shape.Size())
 	for i := range values {
-		if values[i] = low + (high-low)*source.Float64(); !dtype.IsFloat() {
+		values[i] = low + (high-low)*source.Float64()
+		if !dtype.IsFloat() {
 			values[i] = math.Floor(values[i])
 		}
 	}

@@ -49,9 +49,11 @@ func Check(name string, stages, positions int) {
 	case !slices.Contains(Names, name):
 		fault.Raise(fault.Value, "schedule must be one of %q, got %.40q", Names, name)
 	case name == Interleaved && stages%positions != 0:
-		fault.Raise(fault.Value, "split_at makes %d stages, but an interleaved schedule needs a multiple of the %d positions along the mesh dim", stages, positions)
+		fault.Raise(fault.Value,
+			"split_at makes %d stages, but an interleaved schedule needs a multiple of the %d positions along the mesh dim", stages, positions)
 	case name != Interleaved && stages != positions:
-		fault.Raise(fault.Value, "split_at makes %d stages, but the mesh dim has %d positions; only the interleaved schedule gives a position several", stages, positions)
+		fault.Raise(fault.Value,
+			"split_at makes %d stages, but the mesh dim has %d positions; only the interleaved schedule gives a position several", stages, positions)
 	}
 }
 
@@ -66,7 +68,8 @@ func New(name string, stages, positions, microbatches int) Schedule {
 		} else if stages > positions {
 			ahead = 2*ahead + (stages/positions-1)*widest
 		}
-		if s[position] = alternated(forwards, backwards, ahead); name == ZeroBubble {
+		s[position] = alternated(forwards, backwards, ahead)
+		if name == ZeroBubble {
 			s[position] = withWeights(s[position], position)
 		}
 	}
@@ -104,16 +107,18 @@ func alternated(forwards, backwards []Action, ahead int) []Action {
 	return all
 }
 
-// withWeights has the weights' gradients lag by some micro-batches, so that they fill the waits at the end. It is ZB-H1 of
-// Qi, Wan, Huang and Lin (2023), in which no position holds more than the first does under 1F1B.
+// withWeights has the weights' gradients lag by some micro-batches, so that they fill the waits at the end.
+// It is ZB-H1 of Qi, Wan, Huang and Lin (2023), in which no position holds more than the first does under 1F1B.
 func withWeights(actions []Action, lag int) (all []Action) {
 	var waiting []Action
 	for _, a := range actions {
-		if all = append(all, a); a.Kind == Backward {
+		all = append(all, a)
+		if a.Kind == Backward {
 			waiting = append(waiting, Action{Weights, a.Stage, a.Microbatch})
 		}
 		if len(waiting) > lag {
-			all, waiting = append(all, waiting[0]), waiting[1:]
+			all = append(all, waiting[0])
+			waiting = waiting[1:]
 		}
 	}
 	return append(all, waiting...)
@@ -181,7 +186,9 @@ func (s Schedule) Run(duration, delay func(Action) float64) (all []Timed) {
 				}
 				start := max(free[position], ready-1)
 				free[position] = start + duration(a)
-				if all, done[position] = append(all, Timed{a, position, start, free[position]}), done[position]+1; a.Kind != Weights {
+				all = append(all, Timed{a, position, start, free[position]})
+				done[position]++
+				if a.Kind != Weights {
 					*arrival(a.Kind, a.Stage, a.Microbatch) = free[position] + delay(a) + 1
 				}
 			}
@@ -191,7 +198,9 @@ func (s Schedule) Run(duration, delay func(Action) float64) (all []Timed) {
 		}
 	}
 	// A later position goes first, so that an earlier one hears what it needs before it starts its own work.
-	slices.SortStableFunc(all, func(a, b Timed) int { return cmp.Or(cmp.Compare(a.Start, b.Start), b.Position-a.Position) })
+	slices.SortStableFunc(all, func(a, b Timed) int {
+		return cmp.Or(cmp.Compare(a.Start, b.Start), b.Position-a.Position)
+	})
 	return all
 }
 

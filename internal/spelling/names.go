@@ -43,12 +43,17 @@ type entry struct {
 
 var (
 	optimizerWords = map[string]string{
-		"lr": "LR", "weight_decay": "WeightDecay", "momentum": "Momentum", "dampening": "Dampening", "nesterov": "Nesterov",
+		"lr": "LR", "weight_decay": "WeightDecay", "momentum": "Momentum",
+		"dampening": "Dampening", "nesterov": "Nesterov",
 		"betas": "Betas", "eps": "Eps", "amsgrad": "AMSGrad", "param_groups": "groups", "params": "parameters",
 	}
-	pipelineWords = map[string]string{"split_at": "splitAt", "loss_fn": "the loss function", "microbatches": "Microbatches", "schedule": "Schedule"}
-	planWords     = map[string]string{"loss_fn": "forward", "ranks": "Ranks", "memory": "Memory", "time_limit": "TimeLimit"}
-	clusterWords  = map[string]string{
+	pipelineWords = map[string]string{
+		"split_at": "splitAt", "loss_fn": "the loss function", "microbatches": "Microbatches", "schedule": "Schedule",
+	}
+	planWords = map[string]string{
+		"loss_fn": "forward", "ranks": "Ranks", "memory": "Memory", "time_limit": "TimeLimit",
+	}
+	clusterWords = map[string]string{
 		"devices_per_node": "DevicesPerNode", "flops": "FLOPs", "memory_bandwidth": "MemoryBandwidth",
 		"link_bandwidth": "LinkBandwidth", "network_bandwidth": "NetworkBandwidth",
 	}
@@ -68,13 +73,15 @@ var handWritten = map[string]entry{
 
 	"backward":      {"Backward", map[string]string{"gradient": "Seeds"}},
 	"grad":          {"Grad", map[string]string{"grad_outputs": "Seeds"}},
-	"requires_grad": {name: "SetRequiresGrad"}, "register_hook": {name: "RegisterHook"}, "Parameter": {name: "NewParameter"},
+	"requires_grad": {name: "SetRequiresGrad"}, "register_hook": {name: "RegisterHook"},
+	"Parameter": {name: "NewParameter"},
 
 	"Linear":    {"NewLinear", map[string]string{"in_features": "in", "out_features": "out"}},
 	"Embedding": {"NewEmbedding", map[string]string{"num_embeddings": "rows", "embedding_dim": "width"}},
 	"LayerNorm": {"NewLayerNorm", normWords}, "RMSNorm": {"NewRMSNorm", normWords},
 	"MoE":     {"NewMoE", map[string]string{"top_k": "topK", "num_experts": "experts"}},
-	"normal_": {name: "FillNormal"}, "uniform_": {name: "FillUniform"}, "to": {name: "CastModule"}, "materialize": {name: "Materialize"},
+	"normal_": {name: "FillNormal"}, "uniform_": {name: "FillUniform"},
+	"to": {name: "CastModule"}, "materialize": {name: "Materialize"},
 	"parallelize": {name: "Parallelize"}, "shard_layer": {name: "ShardLayer"}, "shard_dataloader": {name: "ShardBatch"},
 
 	"SGD": {"SGD", optimizerWords}, "Adam": {"Adam", optimizerWords}, "AdamW": {"AdamW", optimizerWords},
@@ -83,16 +90,21 @@ var handWritten = map[string]entry{
 	"shard_optimizer": {"Optimizer.Shard", map[string]string{"bucket_mb": "BucketMB"}},
 	"clip_grad_norm_": {"ClipGradNorm", map[string]string{"max_norm": "maxNorm", "norm_type": "order"}},
 	"WarmupCosineLR": {
-		"WarmupCosine", map[string]string{"warmup_steps": "WarmupSteps", "total_steps": "TotalSteps", "min_ratio": "MinRatio"},
+		"WarmupCosine",
+		map[string]string{"warmup_steps": "WarmupSteps", "total_steps": "TotalSteps", "min_ratio": "MinRatio"},
 	},
 
-	"save": {name: "Save"}, "load": {name: "Load"}, "save_state_dict": {name: "SaveState"}, "load_state_dict": {name: "LoadStateDict"},
-	"compile": {name: "Compile"}, "cached_attention": {name: "KVCache.Attend"}, "truncate": {name: "KVCache.Truncate"},
+	"save": {name: "Save"}, "load": {name: "Load"}, "save_state_dict": {name: "SaveState"},
+	"load_state_dict": {name: "LoadStateDict"},
+	"compile":         {name: "Compile"}, "cached_attention": {name: "KVCache.Attend"},
+	"truncate": {name: "KVCache.Truncate"},
 	"pipeline": {"NewPipeline", pipelineWords}, "Pipeline.step": {"Pipeline.Step", pipelineWords},
 	"auto_plan": {"AutoPlan", planWords}, "Plan.load": {name: "LoadPlan"}, "Plan.apply": {name: "ShardingPlan.Apply"},
-	"estimate": {"EstimateStep", clusterWords}, "Cluster.preset": {"ClusterPreset", clusterWords}, "Cluster.measure": {name: "MeasureCluster"},
-	"barrier": {name: "Barrier"}, "set_timeout": {name: "SetTimeout"}, "set_num_threads": {name: "SetNumThreads"},
-	"memory_stats": {name: "ReadRankMemoryStats"},
+	"estimate": {"EstimateStep", clusterWords}, "Cluster.preset": {"ClusterPreset", clusterWords},
+	"Cluster.measure": {name: "MeasureCluster"},
+	"barrier":         {name: "Barrier"}, "set_timeout": {name: "SetTimeout"},
+	"set_num_threads": {name: "SetNumThreads"},
+	"memory_stats":    {name: "ReadRankMemoryStats"},
 }
 
 // entries has each Go function by the name that errors carry. It waits until the ops are registered.

@@ -26,7 +26,8 @@ func (w *writer) collective(n *prim.Node) value {
 	case prim.ReduceScatter:
 		op, details = "reduce_scatter", details+"scatter_dimension = 0 : i64, "
 	case prim.AllToAll:
-		op, details = "all_to_all", fmt.Sprintf("{split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = %d : i64, ", size)
+		op = "all_to_all"
+		details = fmt.Sprintf("{split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = %d : i64, ", size)
 	}
 	return w.emit(op, n.Type, details+groups+"}", w.valuesOf(n.Operands)...)
 }

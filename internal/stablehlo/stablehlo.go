@@ -25,7 +25,8 @@ var plainOps = [prim.OpCount]string{
 	prim.Add: "add", prim.Subtract: "subtract", prim.Multiply: "multiply", prim.Divide: "divide", prim.Power: "power",
 	prim.Maximum: "maximum", prim.Minimum: "minimum", prim.And: "and", prim.Or: "or", prim.Xor: "xor",
 	prim.ShiftLeft: "shift_left", prim.ShiftRight: "shift_right_logical",
-	prim.Select: "select", prim.Convert: "convert", prim.Bitcast: "bitcast_convert", prim.Reshape: "reshape", prim.Remainder: "remainder",
+	prim.Select: "select", prim.Convert: "convert", prim.Bitcast: "bitcast_convert",
+	prim.Reshape: "reshape", prim.Remainder: "remainder",
 }
 
 var directions = map[prim.Op]string{prim.Equal: "EQ", prim.NotEqual: "NE", prim.Less: "LT", prim.LessEqual: "LE"}
@@ -98,7 +99,8 @@ func (w *writer) valuesOf(nodes []*prim.Node) []value {
 func columns(values []value) (names, types string) {
 	var left, right []string
 	for _, v := range values {
-		left, right = append(left, v.name), append(right, v.spelled)
+		left = append(left, v.name)
+		right = append(right, v.spelled)
 	}
 	return strings.Join(left, ", "), strings.Join(right, ", ")
 }

@@ -139,7 +139,8 @@ func (w *writer) slice(whole value, t prim.Type, corner []int) value {
 		limits[axis] += n
 	}
 	strides := slices.Repeat([]int{1}, len(corner))
-	details := fmt.Sprintf("{start_indices = %s, limit_indices = %s, strides = %s}", array(corner), array(limits), array(strides))
+	details := fmt.Sprintf("{start_indices = %s, limit_indices = %s, strides = %s}",
+		array(corner), array(limits), array(strides))
 	return w.emit("slice", t, details, whole)
 }
 
@@ -159,7 +160,8 @@ func (w *writer) scatter(n *prim.Node, in []value) value {
 		body = combiner("add", n.DType)
 	}
 	details := fmt.Sprintf("%s {scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [%s], "+
-		"inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}", body, axes(1, len(n.Shape)))
+		"inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}",
+		body, axes(1, len(n.Shape)))
 	return w.emit("scatter", n.Type, details, in...)
 }
 
@@ -167,8 +169,10 @@ func (w *writer) scatter(n *prim.Node, in []value) value {
 func (w *writer) argSort(n *prim.Node, in []value) value {
 	key, both := spell(prim.Type{DType: n.Operands[0].DType}), w.fresh(n.Type)
 	names, types := columns(in)
-	fmt.Fprintf(&w.Builder, "%s:2 = \"stablehlo.sort\"(%s) ({\n^bb0(%%a: %s, %%b: %[3]s, %%i: tensor<i64>, %%j: tensor<i64>):\n"+
-		"%%c = stablehlo.compare LT, %%a, %%b : (%[3]s, %[3]s) -> tensor<i1>\nstablehlo.return %%c : tensor<i1>\n"+
-		"}) {dimension = %d : i64, is_stable = true} : (%s) -> (%[5]s)\n", both.name, names, key, n.Attributes[0], types)
+	fmt.Fprintf(&w.Builder,
+		"%s:2 = \"stablehlo.sort\"(%s) ({\n^bb0(%%a: %s, %%b: %[3]s, %%i: tensor<i64>, %%j: tensor<i64>):\n"+
+			"%%c = stablehlo.compare LT, %%a, %%b : (%[3]s, %[3]s) -> tensor<i1>\nstablehlo.return %%c : tensor<i1>\n"+
+			"}) {dimension = %d : i64, is_stable = true} : (%s) -> (%[5]s)\n",
+		both.name, names, key, n.Attributes[0], types)
 	return value{both.name + "#1", both.spelled}
 }

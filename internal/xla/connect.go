@@ -61,7 +61,8 @@ func wantedUnits() (int, error) {
 
 // forcedCPUs follows the flag by which JAX's users ask for several, and is otherwise 1.
 func forcedCPUs() int {
-	match := regexp.MustCompile(`--xla_force_host_platform_device_count=(\d+)`).FindStringSubmatch(clib.Setting("XLA_FLAGS"))
+	match := regexp.MustCompile(`--xla_force_host_platform_device_count=(\d+)`).
+		FindStringSubmatch(clib.Setting("XLA_FLAGS"))
 	if match == nil {
 		return 1
 	}
@@ -139,7 +140,8 @@ func (b *backend) callRoll() device.Roster {
 		for _, d := range own {
 			ordinals = append(ordinals, strconv.Itoa(d.Ordinal))
 		}
-		r.Description = fmt.Sprintf("%s, GPU %s of the %d visible", own[0].Kind, strings.Join(ordinals, ", "), b.gpus.count)
+		r.Description = fmt.Sprintf("%s, GPU %s of the %d visible", own[0].Kind,
+			strings.Join(ordinals, ", "), b.gpus.count)
 	}
 	r.Description += " (" + strings.Join(strings.Fields(b.client.Version), " ") + ")"
 	return r

@@ -60,7 +60,8 @@ func encode(key [sha256.Size]byte, executable []byte) []byte {
 
 // read returns nil unless the file is whole, and for this key. A plugin may crash on anything else.
 func (c diskCache) read(key [sha256.Size]byte) []byte {
-	if info, err := os.Stat(c.path(key)); c.folder == "" || err != nil || !info.Mode().IsRegular() || info.Size() > c.mostBytes {
+	if info, err := os.Stat(c.path(key)); c.folder == "" || err != nil ||
+		!info.Mode().IsRegular() || info.Size() > c.mostBytes {
 		return nil
 	}
 	const start = len(cacheHeader) + 2*sha256.Size
@@ -100,7 +101,8 @@ func (c diskCache) trim() {
 	slices.SortFunc(files, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
 	var total int64
 	for _, file := range files {
-		if total += file.Size(); total > c.mostBytes {
+		total += file.Size()
+		if total > c.mostBytes {
 			_ = os.Remove(filepath.Join(c.folder, file.Name()))
 		}
 	}

@@ -60,7 +60,8 @@ func (b *backend) Load(programs []*prim.Program) []device.Executable {
 		}
 		if fresh[key] == nil {
 			e := &executable{backend: b, key: key, results: len(p.Outputs), isCollective: p.Members() != nil}
-			if fresh[key] = e; OnLoad != nil {
+			fresh[key] = e
+			if OnLoad != nil {
 				OnLoad(p)
 			}
 			cores <- struct{}{}

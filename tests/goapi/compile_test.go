@@ -131,3 +131,21 @@ func TestAStepThatReadsRunsEagerly(t *testing.T) {
 	require.ErrorContains(t, mc.Try(func() { mc.CompileStep(reading).Strict().Call(first) }), "reads a value")
 	testkit.Holds(t, w, []float64{-1, 2})
 }
+
+func TestAUsersKernelRunsInEachStepEvenOnWeightsAlone(t *testing.T) {
+	w, runs := mc.Ones([]int{2}), 0
+	kernel := func(in []*mc.Tensor) []*mc.Tensor {
+		runs++
+		return in
+	}
+	counted := mc.NewCustomOp(mc.CustomOpDef{Name: "counted", Inputs: []string{"w"}, Signature: "n->n", Kernel: kernel})
+	model := mc.CompileStep(func(in []*mc.Tensor) []*mc.Tensor {
+		return []*mc.Tensor{in[0].Add(counted.Call(w))}
+	}).Strict()
+	model.Call(mc.Ones([]int{2}))
+	runs = 0
+	for range 3 {
+		assert.Equal(t, []float32{2, 2}, mc.Values[float32](model.Call(mc.Ones([]int{2}))[0]))
+	}
+	assert.Equal(t, 3, runs)
+}

@@ -69,3 +69,19 @@ func TestAStepThatFailsChangesNoGradient(t *testing.T) {
 	require.Equal(t, before, gradientsOf(model))
 	require.ErrorContains(t, mc.Try(func() { mc.NewPipeline(newSkipper(), nil, []string{"fifth"}, mc.PipelineOptions{}) }), `"fifth"`)
 }
+
+// A user's kernel writes no state, so micro-batches may each run it.
+func TestAPipelineCutsTheRowsOfACustomOp(t *testing.T) {
+	double := mc.NewCustomOp(mc.CustomOpDef{
+		Name: "double", Inputs: []string{"x"}, Signature: "bh->bh", Split: "b",
+		Kernel:   func(in []*mc.Tensor) []*mc.Tensor { return []*mc.Tensor{in[0].Mul(2)} },
+		Backward: func(grads, _ []*mc.Tensor) []*mc.Tensor { return []*mc.Tensor{grads[0].Mul(2)} },
+	})
+	dense, model, batch := newSkipper(), newSkipper(), paddedBatch()
+	dense.loss([]*mc.Tensor{dense.First.Forward(batch[0]).Mul(2), batch[1]}).Backward()
+	pipe := mc.NewPipeline(model, mc.NewMesh([]int{2}, "pp"), []string{"third"}, mc.PipelineOptions{Microbatches: 3})
+	pipe.Step(func(piece []*mc.Tensor) *mc.Tensor {
+		return model.loss([]*mc.Tensor{double.Call(model.First.Forward(piece[0])), piece[1]})
+	}, batch...)
+	require.InDeltaSlice(t, gradientsOf(dense), gradientsOf(model), 1e-6)
+}

@@ -77,7 +77,8 @@ func class(source string) (string, bool) {
 	for i, part := range parts {
 		members, isSet := named(part)
 		switch {
-		case isSet && (i > 1 && parts[i-1] == "-" || i == 1 && parts[0] == "-" || i < len(parts)-2 && parts[i+1] == "-"):
+		case isSet &&
+			(i > 1 && parts[i-1] == "-" || i == 1 && parts[0] == "-" || i < len(parts)-2 && parts[i+1] == "-"):
 			return "", false
 		case isSet:
 			out[i] = members
