@@ -21,7 +21,7 @@ type backend struct {
 	flags map[string]any
 	// identity tells apart whatever makes a compiled program useless elsewhere.
 	identity string
-	disk     diskCache
+	disk     *diskCache
 	loaded   programs
 }
 

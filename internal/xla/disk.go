@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/meshcast/meshcast/internal/clib"
@@ -22,10 +23,12 @@ type diskCache struct {
 	// folder is empty if there is no cache.
 	folder    string
 	mostBytes int64
+	// room is what this process may still write before it trims the folder.
+	room atomic.Int64
 }
 
-func defaultDiskCache() diskCache {
-	c := diskCache{mostBytes: 2 << 30}
+func defaultDiskCache() *diskCache {
+	c := &diskCache{mostBytes: 2 << 30}
 	if root := CacheRoot(); root != "" {
 		c.folder = filepath.Join(root, "xla")
 	}
@@ -49,7 +52,7 @@ func CacheRoot() string {
 // ownFile matches cache files and the parts that a killed writer leaves. Nothing else is ever removed.
 var ownFile = regexp.MustCompile(`^[0-9a-f]{64}\.pjrt(\.\d+)?$`)
 
-func (c diskCache) path(key [sha256.Size]byte) string {
+func (c *diskCache) path(key [sha256.Size]byte) string {
 	return filepath.Join(c.folder, hex.EncodeToString(key[:])+".pjrt")
 }
 
@@ -59,7 +62,7 @@ func encode(key [sha256.Size]byte, executable []byte) []byte {
 }
 
 // read returns nil unless the file is whole, and for this key. A plugin may crash on anything else.
-func (c diskCache) read(key [sha256.Size]byte) []byte {
+func (c *diskCache) read(key [sha256.Size]byte) []byte {
 	if info, err := os.Stat(c.path(key)); c.folder == "" || err != nil ||
 		!info.Mode().IsRegular() || info.Size() > c.mostBytes {
 		return nil
@@ -73,7 +76,7 @@ func (c diskCache) read(key [sha256.Size]byte) []byte {
 	return file[start:]
 }
 
-func (c diskCache) write(key [sha256.Size]byte, executable []byte) {
+func (c *diskCache) write(key [sha256.Size]byte, executable []byte) {
 	// The files are machine code that will be run, so other users may not write here.
 	if c.folder == "" || os.MkdirAll(c.folder, 0o700) != nil {
 		return
@@ -82,15 +85,20 @@ func (c diskCache) write(key [sha256.Size]byte, executable []byte) {
 	if err != nil {
 		return
 	}
-	_, err = part.Write(encode(key, executable))
+	written, err := part.Write(encode(key, executable))
 	if closing := part.Close(); err != nil || closing != nil || os.Rename(part.Name(), c.path(key)) != nil {
 		_ = os.Remove(part.Name())
 	}
-	c.trim()
+	// Listing thousands of files takes longer than compiling a small program, so a trim leaves room for many.
+	if c.room.Add(-int64(written)) < 0 {
+		room := c.mostBytes / 64
+		c.room.Store(room)
+		c.trim(c.mostBytes - room)
+	}
 }
 
 // trim removes the files that were used longest ago, until the rest fit.
-func (c diskCache) trim() {
+func (c *diskCache) trim(bytes int64) {
 	entries, _ := os.ReadDir(c.folder)
 	var files []fs.FileInfo
 	for _, entry := range entries {
@@ -102,7 +110,7 @@ func (c diskCache) trim() {
 	var total int64
 	for _, file := range files {
 		total += file.Size()
-		if total > c.mostBytes {
+		if total > bytes {
 			_ = os.Remove(filepath.Join(c.folder, file.Name()))
 		}
 	}

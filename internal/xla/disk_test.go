@@ -13,7 +13,8 @@ import (
 func TestAVersion1FileIsReadForItsOwnKeyOnly(t *testing.T) {
 	fixture, err := os.ReadFile("testdata/version1.pjrt")
 	require.NoError(t, err)
-	c, key, other := diskCache{t.TempDir(), 1 << 20}, sha256.Sum256([]byte("a program")), sha256.Sum256(nil)
+	c := &diskCache{folder: t.TempDir(), mostBytes: 1 << 20}
+	key, other := sha256.Sum256([]byte("a program")), sha256.Sum256(nil)
 	require.NoError(t, os.WriteFile(c.path(key), fixture, 0o600))
 	require.NoError(t, os.WriteFile(c.path(other), fixture, 0o600))
 	require.Equal(t, "an executable", string(c.read(key)))
@@ -21,7 +22,7 @@ func TestAVersion1FileIsReadForItsOwnKeyOnly(t *testing.T) {
 }
 
 func TestTheCacheKeepsWhatWasUsedLastAndRemovesOnlyItsOwnFiles(t *testing.T) {
-	c, executable := diskCache{t.TempDir(), 3500}, make([]byte, 1000)
+	c, executable := &diskCache{folder: t.TempDir(), mostBytes: 3500}, make([]byte, 1000)
 	foreign := filepath.Join(c.folder, "notes.txt")
 	require.NoError(t, os.WriteFile(foreign, make([]byte, 5000), 0o600))
 	for i := range byte(30) {
@@ -34,4 +35,22 @@ func TestTheCacheKeepsWhatWasUsedLastAndRemovesOnlyItsOwnFiles(t *testing.T) {
 	left, err := filepath.Glob(filepath.Join(c.folder, "*"))
 	require.NoError(t, err)
 	require.ElementsMatch(t, []string{foreign, c.path([32]byte{0}), c.path([32]byte{28}), c.path([32]byte{29})}, left)
+}
+
+func TestAFullCacheStaysInBoundsAndIsTrimmedOnlyNowAndThen(t *testing.T) {
+	const fit = 640
+	executable := make([]byte, 100)
+	c := &diskCache{folder: t.TempDir(), mostBytes: int64(fit * len(encode([sha256.Size]byte{}, executable)))}
+	trims, before := 0, 0
+	for i := range fit + 100 {
+		c.write([sha256.Size]byte{byte(i), byte(i >> 8)}, executable)
+		files, err := os.ReadDir(c.folder)
+		require.NoError(t, err)
+		require.LessOrEqual(t, len(files), fit)
+		if len(files) <= before {
+			trims++
+		}
+		before = len(files)
+	}
+	require.InDelta(t, 10, trims, 1)
 }
