@@ -1,4 +1,4 @@
-package autograd
+package autograd_test
 
 import (
 	"runtime/debug"
@@ -7,18 +7,21 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/tensor"
 )
 
 type countedCallback struct{ holders int }
 
-func (c *countedCallback) Retain()                                 { c.holders++ }
-func (c *countedCallback) Release()                                { c.holders-- }
-func (c *countedCallback) Holders() int                            { return c.holders }
-func (c *countedCallback) Call(_ *Scope, args []*Tensor) []*Tensor { return args }
+func (c *countedCallback) Retain()      { c.holders++ }
+func (c *countedCallback) Release()     { c.holders-- }
+func (c *countedCallback) Holders() int { return c.holders }
+func (c *countedCallback) Call(_ *autograd.Scope, args []*autograd.Tensor) []*autograd.Tensor {
+	return args
+}
 
-func scalarLeaf() *Tensor {
-	w := Default.FromDense(tensor.IntScalar(1).Dense(tensor.Float32))
+func scalarLeaf() *autograd.Tensor {
+	w := autograd.Default.FromDense(tensor.IntScalar(1).Dense(tensor.Float32))
 	w.SetRequiresGrad(true)
 	return w
 }
@@ -26,10 +29,10 @@ func scalarLeaf() *Tensor {
 func TestHoldingsListsOnlyWhatNothingElseHolds(t *testing.T) {
 	w, callback := scalarLeaf(), &countedCallback{}
 	w.RegisterHook(callback)
-	y := Default.Op("add_gradients", w, w)
-	lists := func(tensors ...*Tensor) bool {
-		holdings, _ := Holdings(tensors)
-		return slices.ContainsFunc(holdings, func(h Holding) bool { return h.Object == any(callback) })
+	y := autograd.Default.Op("add_gradients", w, w)
+	lists := func(tensors ...*autograd.Tensor) bool {
+		holdings, _ := autograd.Holdings(tensors)
+		return slices.ContainsFunc(holdings, func(h autograd.Holding) bool { return h.Object == any(callback) })
 	}
 	require.True(t, lists(y, nil, w))
 	require.False(t, lists(y))
@@ -44,20 +47,21 @@ func TestHoldingsListsOnlyWhatNothingElseHolds(t *testing.T) {
 
 // saving is a Function's forward that returns its input, and saves another tensor.
 type saving struct {
-	Func
-	other *Tensor
+	autograd.Func
+	other *autograd.Tensor
 }
 
-func (f saving) Call(s *Scope, args []*Tensor) []*Tensor {
-	return []*Tensor{args[0], nil, s.Alias(f.other)}
+func (f saving) Call(s *autograd.Scope, args []*autograd.Tensor) []*autograd.Tensor {
+	return []*autograd.Tensor{args[0], nil, s.Alias(f.other)}
 }
 
 func TestAChainOfSavedTensorsIsFreedWithoutRecursion(t *testing.T) {
 	w, backward := scalarLeaf(), &countedCallback{}
-	y := Default.Alias(w)
+	y := autograd.Default.Alias(w)
 	for range 20_000 {
 		earlier := y
-		y = Default.ApplyFunction(Function{Name: "f", Inputs: []string{"w"}, Forward: saving{other: y}, Backward: backward}, []*Tensor{w})[0]
+		f := autograd.Function{Name: "f", Inputs: []string{"w"}, Forward: saving{other: y}, Backward: backward}
+		y = autograd.Default.ApplyFunction(f, []*autograd.Tensor{w})[0]
 		earlier.Release()
 	}
 	require.Equal(t, 20_000, backward.holders)

@@ -12,6 +12,7 @@ import (
 	"github.com/meshcast/meshcast/customop"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/sample"
+	"github.com/meshcast/meshcast/internal/testkit"
 	_ "github.com/meshcast/meshcast/ops"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -21,7 +22,7 @@ var cutsGradient = map[string]bool{"detach": true}
 
 // TestEveryOp checks each op's samples in every layout. Select one with -run 'TestEveryOp/^name$'.
 func TestEveryOp(t *testing.T) {
-	for _, op := range autograd.Ops() {
+	for _, op := range testkit.Sweep(autograd.Ops(), 12) {
 		t.Run(op.Name, func(t *testing.T) {
 			cases := sample.Cases(op)
 			require.True(t, len(cases) > 0 || sample.TakesMesh(op), "the op's record needs Samples")

@@ -11,6 +11,7 @@ import (
 
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/internal/sample"
+	"github.com/meshcast/meshcast/internal/testkit"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -69,7 +70,7 @@ func TestEveryOpNearTheEndOfFloat16(t *testing.T) {
 		}
 		return math.Copysign(float64(33000+32*source.IntN(900)), x)
 	}
-	for _, c := range allCases() {
+	for _, c := range testkit.Sweep(allCases(), 12) {
 		for salt := range uint64(2) {
 			agreesWithDense(t, c.As(tensor.Float16), withElements(salt, huge), func(_ bool, x, y float64) bool {
 				return near(x, y, tolerances[tensor.Float16])
@@ -98,7 +99,7 @@ func TestEveryOpWithNaNAndInfinities(t *testing.T) {
 			}
 			return specials[source.IntN(len(specials))]
 		}
-		for _, c := range allCases() {
+		for _, c := range testkit.Sweep(allCases(), 12) {
 			// These regroup sums of products, and (a + b) * inf is not a * inf + b * inf.
 			regroups := func(result bool) bool { return c.Op.Name == "scan" || strings.HasSuffix(c.Op.Name, "_norm") && !result }
 			agreesWithDense(t, c, withElements(0, some), func(result bool, x, y float64) bool {
@@ -116,7 +117,7 @@ func TestEveryOpKeepsTheSignOfZero(t *testing.T) {
 			}
 			return math.Copysign(0, -1)
 		}
-		for _, c := range allCases() {
+		for _, c := range testkit.Sweep(allCases(), 12) {
 			agreesWithDense(t, c, withElements(0, zeroed), func(result bool, x, y float64) bool {
 				return near(x, y, tolerances[tensor.Float64]) && (!result || c.Op.Name == "scan" || x != 0 || math.Signbit(x) == math.Signbit(y))
 			})

@@ -1,4 +1,4 @@
-package ops
+package ops_test
 
 import (
 	"go/ast"
@@ -13,7 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/meshcast/meshcast/autograd"
+	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
+	"github.com/meshcast/meshcast/internal/friend"
 	"github.com/meshcast/meshcast/internal/op"
 )
 
@@ -43,20 +45,21 @@ func TestOnlyTheLayoutFilesLookAtLayouts(t *testing.T) {
 }
 
 func TestDefineSeesLayoutsUnlessTheyAreHidden(t *testing.T) {
-	s := autograd.Default
+	s, tape := autograd.Default, autograd.Internal(friend.Key{})
 	x := op.Reshard(s, op.Ones(s, []int{4}), dist.NewMesh([]int{2}, nil, nil), dist.Placements{dist.Shard(0)})
 	for _, hidden := range []bool{false, true} {
 		var seen []bool
-		look := func(d *def) { seen = append(seen, d.Mesh != nil, d.In(0).IsSharded(0)) }
-		r := &record{Name: "look", Params: params{xParam}, Define: func(d *def) {
+		look := func(d *autograd.Def) { seen = append(seen, d.Mesh != nil, d.In(0).IsSharded(0)) }
+		params := []bridge.Param{{Name: "x", Kind: bridge.KindTensor}}
+		r := &autograd.Op{Name: "look", Params: params, Define: func(d *autograd.Def) {
 			look(d)
-			onMesh(d, look)
+			tape.OnMesh(d, look)
 			autograd.DefineCast(d, d.In(0).DType)
 		}}
 		if hidden {
 			tape.HideLayouts(r)
 		}
-		result := runFused(&call{Scope: s}, r, x)[0]
+		result := s.Apply(nil, r, []bridge.Arg{bridge.Pack(x)})[0]
 		assert.Equal(t, []bool{!hidden, !hidden, true, true}, seen)
 		assert.True(t, result.Spec().IsSharded(0))
 	}

@@ -4,6 +4,7 @@ import (
 	"go/parser"
 	"go/token"
 	"io/fs"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -73,4 +74,15 @@ func TestPackagesImportOnlyEarlierLayers(t *testing.T) {
 		return nil
 	}))
 	require.Positive(t, checked)
+}
+
+// A package with tests inside it is compiled anew for them, and so is all between it and its external tests.
+func TestNoTestHasTheOpsCompiledAgain(t *testing.T) {
+	listed, err := exec.Command("go", "list", "-C", "..", "-test", "-deps", "-tags=xla", "./...").Output()
+	require.NoError(t, err)
+	require.Contains(t, string(listed), module+"/ops\n")
+	for line := range strings.Lines(string(listed)) {
+		assert.NotContains(t, line, module+"/ops [",
+			"make all of that package's tests external, or move those that use the ops to tests/")
+	}
 }

@@ -92,6 +92,9 @@ func TestUnaryAccuracy(t *testing.T) {
 	for quarter := range 90_000 {
 		inputs = append(inputs, float32(float64(quarter)*math.Pi/2))
 	}
+	if testing.Short() {
+		inputs = inputs[:len(specials)+10_000]
+	}
 	got := make([]float32, len(inputs))
 	eachSet(t, func(t *testing.T, set Float32Set) {
 		for _, c := range unaryCases(set) {

@@ -15,7 +15,7 @@ AUDIT_PARTS = int(os.environ.get("AUDIT_PARTS", "4"))
 
 
 def conformance(go_build, processes, ranks, **variables):
-    command = [go_build("dist", "test", "-c"), "-test.run=Conformance"]
+    command = [go_build("tests/dist", "test", "-c"), "-test.run=Conformance"]
     assert launch(command, processes, ranks, **variables).succeeded().count("PASS") == processes
 
 

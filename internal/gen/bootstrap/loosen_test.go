@@ -26,6 +26,9 @@ func init() {
 `
 
 func TestOpsCompileWhileTheyCallWhatIsNotYetGenerated(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it compiles package ops")
+	}
 	const root = "../../.."
 	sources, err := readSources(root)
 	require.NoError(t, err)

@@ -1,3 +1,4 @@
+// These tests of package dist use the Go API. Beside its own tests, they would have that compiled again.
 package dist_test
 
 import (

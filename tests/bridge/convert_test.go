@@ -1,3 +1,4 @@
+// These tests of package bridge use the Go API. Beside its own tests, they would have that compiled again.
 package bridge_test
 
 import (

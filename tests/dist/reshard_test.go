@@ -157,7 +157,7 @@ func TestEveryPairOfLayoutsOnOneMesh(t *testing.T) {
 		}
 		for _, shape := range matrices {
 			specs := matrixLayouts(mesh, shape...)
-			for _, from := range specs {
+			for _, from := range kit.Sweep(specs, 4) {
 				for _, to := range specs {
 					checkPair(t, from, to)
 				}
