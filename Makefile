@@ -16,38 +16,46 @@ PREFIX ?= /usr/local
 # Absolute, or within PREFIX.
 LIBDIR ?= lib
 FUZZTIME ?= 5m
-GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" CGO_ENABLED=0 go test -count=1 -timeout 30m
+# Processes for pytest. With 0, it runs the tests in its own.
+WORKERS ?= auto
+PYTEST = -m pytest -q --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
+# Each setting of cgo has everything compiled again, so the tests keep to one. make race has the other, and make lint runs vet.
+GO := CGO_ENABLED=0 GOGC=400 go
+GO_TEST := $(GO) test -vet=off
+GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" $(GO_TEST) -count=1 -timeout 30m
 
-.PHONY: demo test audit test-go test-python test-xla test-torch test-install test-arm test-h100-compile test-gpu gpu-tests test-models test-serve test-openmpi test-namespaces race fuzz lint build lib install uninstall generate profile wheel record-api bench clean
+.PHONY: demo test audit test-go test-python test-xla test-torch test-install test-arm test-h100-compile test-gpu gpu-tests test-models test-serve test-openmpi test-namespaces race fuzz lint build build-pgo lib install uninstall generate profile wheel record-api bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
 
-test: test-go test-python test-xla
+# The Go tests of one package take one core, so two parts run side by side, once what both need is compiled.
+test: build $(VENV)/ready
+	$(GO) build ./...
+	$(MAKE) -o build -o $(VENV)/ready -j2 test-go test-xla
+	$(MAKE) -o build -o $(VENV)/ready test-python
 
 test-go:
-	CGO_ENABLED=0 go build ./...
-	CGO_ENABLED=0 GOARCH=arm64 go build ./...
-	CGO_ENABLED=0 GOARCH=arm64 go vet ./internal/kernel
-	go test ./...
-	CGO_ENABLED=0 go test -tags meshcast_static ./tests/static ./examples/serve
-	MESHCAST_KERNELS=avx2 go test -count=1 ./tensor
-	MESHCAST_KERNELS=portable go test -count=1 ./tensor ./ops
+	$(GO) build ./...
+	$(GO_TEST) ./...
+	$(GO_TEST) -tags meshcast_static ./tests/static ./examples/serve
+	MESHCAST_KERNELS=avx2 $(GO_TEST) -count=1 ./tensor
+	MESHCAST_KERNELS=portable $(GO_TEST) -count=1 ./tensor ./ops
 
-test-python: build
-	$(BIN)/python -m pytest -q
-	MESHCAST_FUSION=0 $(BIN)/python -m pytest -q tests/audit --ignore tests/audit/test_xla_audit.py
-	MESHCAST_FUSION=all $(BIN)/python -m pytest -q tests/audit --ignore tests/audit/test_xla_audit.py
+test-python: build $(VENV)/ready
+	$(BIN)/python $(PYTEST)
+	MESHCAST_FUSION=0 $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
+	MESHCAST_FUSION=all $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
 
 # The tag adds the Go tests that need XLA's CPU plugin, which Go finds through the python3 on the PATH.
-test-xla: build
-	$(GO_TEST_ON_XLA) -tags xla -run XLA ./ops ./dist ./compile ./checkpoint ./examples/train_gpt ./tests/audit/goapi
+test-xla: build $(VENV)/ready
+	$(GO_TEST_ON_XLA) -tags xla -run XLA ./ops ./tests/dist ./compile ./checkpoint ./examples/train_gpt ./tests/audit/goapi
 	MESHCAST_DEVICE_COUNT=4 $(GO_TEST_ON_XLA) -tags xla -run XLA ./ops
-	MESHCAST_DEVICE=xla_cpu $(BIN)/python -m pytest -q tests/processes/test_diagnosis.py tests/processes/test_jobs.py
+	MESHCAST_DEVICE=xla_cpu $(BIN)/python $(PYTEST) tests/processes/test_diagnosis.py tests/processes/test_jobs.py
 
 # Checks meshcast.torch, and our ops, modules and tiny models against PyTorch and transformers. It needs micromamba, to install PyTorch's CPU build.
-test-torch: build $(TORCH)/ready
-	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" $(TORCH)/bin/python -m pytest -q tests/with_torch $(ARGS)
+test-torch: build $(VENV)/ready $(TORCH)/ready
+	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" $(TORCH)/bin/python $(PYTEST) tests/with_torch $(ARGS)
 
 # The Arm kernels under qemu, on a processor without the dot-product extension and on one with it. Emulation is slow, so it samples the ops.
 ARM_OPS := astype|gelu|sin|matmul|softmax|layer_norm|dropout
@@ -73,20 +81,20 @@ test-h100-compile: $(CUDA)/ready
 test-gpu: gpu-tests
 	$(GPU_PYTHON) tests/gpu.py $(ARGS)
 
-gpu-tests: build
+gpu-tests: build-pgo
 	CGO_ENABLED=0 go test -c -tags xla -trimpath -ldflags=-s -o build/conformance.test ./ops
 
 # The conversion audit alone, with its tables. The two targets above include it.
-audit: build
+audit: build $(VENV)/ready
 	$(BIN)/python -m pytest -q -s tests/audit
 	go test -C tests/audit/goapi
 
 # make test runs tests/processes on the mpich wheel, and this runs it on Open MPI.
-test-openmpi: build $(OPENMPI)/bin/mpiexec
+test-openmpi: build $(VENV)/ready $(OPENMPI)/bin/mpiexec
 	MPIEXEC="$(abspath $(OPENMPI))/bin/mpiexec" $(BIN)/python -m pytest -q tests/processes
 
 # Downloads six models, 1.9 GB in all, and checks them against the transformers library.
-test-models: build $(TORCH)/ready
+test-models: build $(VENV)/ready $(TORCH)/ready
 	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" $(TORCH)/bin/python -m pytest -q tests/models/real_weights.py tests/models/real_tokenizers.py $(ARGS)
 
 # The example server, with 20,000 requests from 8 clients. make race sends 800.
@@ -94,7 +102,7 @@ test-serve:
 	go test -race -v -count=1 -timeout 30m ./examples/serve -requests 20000
 
 # Needs root and iproute2. Trains across two network namespaces of its own, over TCP.
-test-namespaces: build
+test-namespaces: build $(VENV)/ready
 	PYTHONPATH=python:tests $(BIN)/python tests/processes/namespaces.py
 
 # Slow. Each of PYTHONS builds a wheel, and runs them all. The default is every supported version, from conda-forge.
@@ -102,8 +110,9 @@ PYTHONS ?= $(foreach version,3.11 3.12 3.13 3.14,$(CURDIR)/.tools/python$(versio
 test-install: $(filter $(CURDIR)/.tools/%,$(PYTHONS))
 	tests/install.sh $(PYTHONS)
 
+# Under -short, the long sweeps take a seeded sample.
 race:
-	go test -race -timeout 45m ./...
+	go test -race -vet=off $(if $(filter all,$(MESHCAST_TEST_SWEEP)),,-short) -timeout 45m ./...
 
 # Go fuzzes one target at a time. It writes an input that fails to testdata/fuzz: commit that as a seed.
 fuzz:
@@ -111,14 +120,22 @@ fuzz:
 		go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 2s "./$$(dirname "$$file")" || exit 1; \
 	done
 
+# The code for Arm is only checked here, and never run.
+UNOPTIMISED := -gcflags='all=-N -l -dwarf=false'
 lint: $(VENV)/ready $(GOLANGCI_LINT)
 	CGO_CFLAGS="-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" $(GOLANGCI_LINT) run
+	GOARCH=arm64 $(GO) build $(UNOPTIMISED) ./...
+	GOARCH=arm64 $(GO) vet $(UNOPTIMISED) ./internal/kernel
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # Builds the extension beside the Python sources, for use with PYTHONPATH=python.
-build: $(VENV)/ready
+build: $(VENV)/minimal
+	$(BIN)/python pyapi/build_extension.py --no-pgo
+
+# The same, as a wheel has it: slower to build, and a little quicker over small ops.
+build-pgo: $(VENV)/minimal
 	$(BIN)/python pyapi/build_extension.py
 
 # The C ABI as a shared library with no Python, with its header and the notices of what it links.
@@ -146,7 +163,7 @@ wheel: $(PACKAGER)/ready
 	rm -r build/untagged
 
 # Adds new public names to tests/api, and fails if an old one is gone or has changed.
-record-api: build
+record-api: build $(VENV)/ready
 	PYTHONPATH=python:tests $(BIN)/python -m api
 
 # The profile that guides the extension's build. A stale one costs only speed.
@@ -156,18 +173,23 @@ profile:
 
 # ARGS=gpu needs a GPU. In a built tree, python3 -m bench.gpu does the same with no Go and no network.
 ifeq ($(firstword $(ARGS)),gpu)
-bench: build
+bench: build-pgo
 	$(GPU_PYTHON) -m bench.$(strip $(ARGS))
 else
-bench: build $(PEERS)/ready
+bench: build-pgo $(VENV)/ready $(PEERS)/ready
 	MPIEXEC="$${MPIEXEC:-$(abspath $(BIN))/mpiexec}" PYTHONPATH=python $(PEERS)/bin/python -m bench $(ARGS)
 endif
 
 clean:
 	rm -rf $(VENV) .tools build $(PEERS) pyapi/_build python/meshcast/_c.abi3.so
 
-$(VENV)/ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+# Enough to build and import meshcast. Go starts on the build while pip works.
+$(VENV)/minimal:
+	$(PYTHON) pyapi/build_extension.py --only-gopy & \
+	$(PYTHON) -m venv $(VENV) && $(BIN)/python -m pip install --quiet --no-compile numpy $(shell grep -om1 'pybindgen==[0-9.]*' pyproject.toml) && wait $$!
+	touch $@
+
+$(VENV)/ready: pyproject.toml | $(VENV)/minimal
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --require-hashes --no-deps -r tests/xla-plugin.txt
 	$(BIN)/python -m pip install --quiet --group dev
@@ -189,7 +211,7 @@ $(ARM)/ready:
 	touch $@
 
 .tools/golangci-lint:
-	GOBIN="$(CURDIR)/.tools" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+	GOBIN="$(CURDIR)/.tools" GOGC=400 go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 
 .tools/openmpi/bin/mpiexec:
 	@command -v micromamba >/dev/null || { echo "install micromamba, or set OPENMPI to Open MPI's prefix"; exit 1; }
@@ -203,7 +225,7 @@ $(CURDIR)/.tools/python%/bin/python:
 define install_torch
 	@command -v micromamba >/dev/null || { echo "this target needs micromamba, to install PyTorch's CPU build"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(abspath $(@D))" --channel conda-forge python=3.11 pytorch-cpu numpy pip
-	$(@D)/bin/python -m pip install --quiet expecttest peft pytest transformers
+	$(@D)/bin/python -m pip install --quiet expecttest peft pytest pytest-xdist transformers
 	$(@D)/bin/python -m pip install --quiet --require-hashes --no-deps -r tests/xla-plugin.txt
 endef
 

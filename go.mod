@@ -18,12 +18,10 @@ require (
 	go.yaml.in/yaml/v3 v3.0.5 // indirect
 	golang.org/x/mod v0.44.0 // indirect
 	golang.org/x/sync v0.25.0 // indirect
-	golang.org/x/telemetry v0.0.0-20261209163622-71384a4e5764 // indirect
 	golang.org/x/tools v0.54.0 // indirect
 )
 
 tool (
 	github.com/go-python/gopy
 	github.com/meshcast/meshcast/internal/gen/notices
-	golang.org/x/tools/cmd/goimports
 )

@@ -6,6 +6,7 @@ compiles the result itself. gopy's output differs from run to run, so it is not 
 
 from __future__ import annotations
 
+import argparse
 import hashlib
 import importlib.metadata
 import os
@@ -20,6 +21,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 FLAT = ROOT / "pyapi" / "internal" / "flat" / "flat_gen.go"
 GENERATED = ROOT / "pyapi" / "_build"
+# gopy compiles whatever the package that it binds imports, so it sees a copy with no bodies.
+OUTLINE = GENERATED / "flat"
+GOPY = ROOT / "build" / "gopy"
 EXTENSION = ROOT / "python" / "meshcast" / "_c.abi3.so"
 
 STABLE_ABI = {"#include <Python.h>": '#include "../internal/cpython/stable_abi.h"'}
@@ -35,6 +39,9 @@ GO_EDITS = {
         "{C.PyComplex_RealAsDouble(o), C.PyComplex_ImagAsDouble(o)}"
     ),
     r'import "C"\n': 'import "C"\nimport _ "github.com/meshcast/meshcast/pyapi/internal/cpython"\n',
+    # gopy leaves the standard library's imports to goimports, which takes long to build.
+    r"import \(\n": 'import (\n"errors"\n"unsafe"\n',
+    "pyapi/_build/flat": "pyapi/internal/flat",
     # C_EDITS takes over the GIL and the error.
     r".*C\.PyEval_(Save|Restore)Thread\(.*\n": "",
     r"C\.PyErr_SetString\(C\.PyExc_RuntimeError, estr\)\s+C\.free\(.*": "C.mcpy_fail_gopy(estr)",
@@ -71,6 +78,29 @@ def api_signatures() -> list[str]:
     return re.findall(r"^func ([A-Z]\w*\(.*?) \{", FLAT.read_text(encoding="utf-8"), re.MULTILINE)
 
 
+def go_environment() -> dict[str, str]:
+    """Returns the variables under which builds share Go's cache with the extension's."""
+    flags = f'{os.environ.get("CGO_CFLAGS", "-O2")} "-I{sysconfig.get_path("include")}"'
+    # The compiler takes a quarter less time if it collects garbage less often.
+    return {"GOGC": "400", **os.environ, "CGO_ENABLED": "1", "CGO_CFLAGS": flags}
+
+
+def go_build(package: str, output: Path, *options: str) -> None:
+    """Builds a main package, with the flags of sdk.sh."""
+    if not shutil.which("go"):
+        sys.exit("building meshcast needs Go on the PATH")
+    stripped = "-trimpath", "-buildvcs=false", "-gcflags=all=-dwarf=false", "-ldflags=-s"
+    run("go", "build", *stripped, *options, "-o", str(output), package, env=go_environment())
+
+
+def build_gopy() -> None:
+    """Builds gopy as position-independent code, so that the extension reuses its packages."""
+    # It runs for a moment, so what only it needs is not optimised.
+    own = "go/...", "text/template/...", "golang.org/x/tools/...", "github.com/go-python/gopy/bind"
+    plain = (f"-gcflags={packages}=-N -l -dwarf=false" for packages in own)
+    go_build("github.com/go-python/gopy", GOPY, "-buildmode=pie", *plain)
+
+
 def generate_bindings() -> None:
     """Has gopy and pybindgen write the module for the handle-level API, unless it is current."""
     signatures = api_signatures()
@@ -79,9 +109,12 @@ def generate_bindings() -> None:
     if stamp.exists() and stamp.read_text() == digest:
         return
     shutil.rmtree(GENERATED, ignore_errors=True)
+    OUTLINE.mkdir(parents=True)
+    functions = (f"func {signature} {{ return }}\n" for signature in signatures)
+    (OUTLINE / "flat.go").write_text("".join(["package flat\n", *functions]), encoding="utf-8")
+    build_gopy()
     options = [f"-vm={sys.executable}", f"-output={GENERATED}", "-name=gopy", "-no-make"]
-    run("go", "tool", "gopy", "gen", *options, "./pyapi/internal/flat")
-    run("go", "tool", "goimports", "-w", str(GENERATED / "gopy.go"))
+    run(str(GOPY), "gen", *options, "./pyapi/_build/flat")
     edit(GENERATED / "gopy.go", GO_EDITS)
     run(sys.executable, "build.py", cwd=GENERATED)
     edit(GENERATED / "gopy.c", C_EDITS)
@@ -95,27 +128,15 @@ def generate_bindings() -> None:
     stamp.write_text(digest)
 
 
-def build() -> Path:
+def build(*, pgo: bool = True) -> Path:
     """Builds the extension beside the Python sources, and returns its path."""
-    if not shutil.which("go"):
-        sys.exit("building meshcast needs Go on the PATH")
     generate_bindings()
-    flags = f'{os.environ.get("CGO_CFLAGS", "-O2")} "-I{sysconfig.get_path("include")}"'
     built = GENERATED / EXTENSION.name
-    options = [
-        "-buildmode=c-shared",
-        "-tags=cpython",
-        "-trimpath",
-        "-buildvcs=false",
-        "-ldflags=-s",
-        # Inlining by this profile takes a tenth off a small op. make profile records it.
-        "-pgo=pyapi/small_ops.pgo",
-    ]
-    environment = {**os.environ, "CGO_ENABLED": "1", "CGO_CFLAGS": flags}
-    run("go", "build", *options, "-o", str(built), "./pyapi/_build", env=environment)
-    # A process that has the old file mapped must not see it change.
-    EXTENSION.unlink(missing_ok=True)
-    shutil.copy(built, EXTENSION)
+    # Inlining by this profile takes a tenth off a small op. make profile records it.
+    profile = "pyapi/small_ops.pgo" if pgo else "off"
+    go_build("./pyapi/_build", built, "-buildmode=c-shared", "-tags=cpython", f"-pgo={profile}")
+    # A process that has the old file mapped must not see it change, nor a new one find it missing.
+    Path(shutil.copy(built, GENERATED / "new.so")).replace(EXTENSION)
     return EXTENSION
 
 
@@ -134,4 +155,11 @@ def write_notices() -> Path:
 
 
 if __name__ == "__main__":
-    build()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-pgo", action="store_true", help="builds sooner, without the profile")
+    parser.add_argument("--only-gopy", action="store_true", help="needs no Python package yet")
+    arguments = parser.parse_args()
+    if arguments.only_gopy:
+        build_gopy()
+    else:
+        build(pgo=not arguments.no_pgo)

@@ -17,7 +17,7 @@ def driver(**variables: str) -> Iterator[Callable[..., Any]]:
     """Yields what sends the fields of a request in internal/testkit/modeldriver, for its reply."""
     with tempfile.TemporaryDirectory() as folder:
         build = ["go", "build", "-o", f"{folder}/driver", "./internal/testkit/modeldriver"]
-        subprocess.run(build, cwd=ROOT, check=True)
+        subprocess.run(["env", "CGO_ENABLED=0", *build], cwd=ROOT, check=True)
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(f"{folder}/driver", env=os.environ | variables, **pipes) as running:
 

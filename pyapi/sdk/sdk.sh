@@ -18,7 +18,7 @@ add_links() {
 }
 
 if [ "$action" = build ]; then
-    CGO_ENABLED=1 go build -buildmode=c-shared -trimpath -buildvcs=false \
+    CGO_ENABLED=1 go build -buildmode=c-shared -trimpath -buildvcs=false -gcflags=all=-dwarf=false \
         -ldflags="-s -extldflags=-Wl,-soname,$soname" -o "$built/$library" ./pyapi/libmeshcast
     # The real header replaces the one that cgo writes.
     rm -f "$built/$soname.h"

@@ -6,4 +6,5 @@ from ckit import ROOT, run
 
 
 def names():
-    return json.loads(run("go", "run", "./tests/api/gonames", cwd=ROOT).stdout)
+    command = "env", "CGO_ENABLED=0", "go", "run", "./tests/api/gonames"
+    return json.loads(run(*command, cwd=ROOT).stdout)

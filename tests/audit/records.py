@@ -18,7 +18,8 @@ def _catalogue():
     # Under a launcher, the child must not take itself for a process of the job.
     launcher = ("PMI", "OMPI_", "MPI_", "HYDRA_", "SLURM_", "MESHCAST_")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(launcher)}
-    return json.loads(run("go", "run", "./tests/audit/catalogue", cwd=ROOT, env=environment).stdout)
+    command = "env", "CGO_ENABLED=0", "go", "run", "./tests/audit/catalogue"
+    return json.loads(run(*command, cwd=ROOT, env=environment).stdout)
 
 
 def _decode(value, tensors):
