@@ -90,7 +90,7 @@ def _call_here(function: Any, args: Any, kwargs: Any) -> Any:
         result = special(function, args, kwargs)
         if result is not None:
             return result
-    if _has_tracked_plain(args) or (kwargs and _has_tracked_plain(kwargs.values())):
+    if torch.is_grad_enabled() and _has_tracked_plain((*args, *kwargs.values())):
         args, kwargs = _with_plain_gradients(function, args, kwargs)
     return function(*args, **kwargs)
 
@@ -223,7 +223,7 @@ def _has_tracked_plain(args: Any) -> bool:
 def _with_plain_gradients(function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if not torch.is_grad_enabled() or is_transformed or capturing.get() or name == "__set__":
+    if is_transformed or capturing.get() or name == "__set__":
         return args, kwargs
 
     def guarded(each: Any) -> Any:

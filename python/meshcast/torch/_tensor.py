@@ -52,6 +52,15 @@ class Tensor(torch.Tensor):
     # A plain tensor or a view that the user has made the gradient stays as they hold it.
     _given_grad: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)
 
+    # Models read these two often, and PyTorch's own would go through __torch_function__.
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._form.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._form.dtype
+
     @property
     def process_mesh(self) -> ProcessMesh | None:
         """The tensor's mesh, or None if it is dense."""
