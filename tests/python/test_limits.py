@@ -118,3 +118,8 @@ def test_a_batch_that_expands_without_end_is_refused_at_once():
         batch = [batch, batch]
     with refused(ValueError, "shard_dataloader", "at most"):
         next(iter(dist.shard_dataloader([batch], dist.ProcessMesh([0, 1]), 0)))
+    model = mc.nn.Linear(2, 2)
+    with refused(ValueError, "auto_plan", "at most"):
+        dist.auto_plan(model, model, batch)
+    with refused(ValueError, "Pipeline.step", "at most"):
+        dist.pipeline(model, None, []).step(model, batch)
