@@ -134,13 +134,6 @@ func (n *network) kindOf(name string) string {
 	}
 }
 
-// styles has the last part of a layer's name. Heads, hidden units and the vocabulary are cut.
-var styles = map[mc.Style][]string{
-	mc.ColWiseParallel: {"query", "key", "value", "up", "head", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head"},
-	mc.RowWiseParallel: {"tokens", "out", "down", "embed_tokens", "o_proj", "down_proj"},
-	mc.ExpertParallel:  {"experts"},
-}
-
 func (n *network) shard(mesh *mc.Mesh) {
 	if mesh == nil {
 		return
@@ -150,7 +143,6 @@ func (n *network) shard(mesh *mc.Mesh) {
 		dim = names[0]
 	}
 	var modules []nn.Module
-	plan := mc.Plan{}
 	for _, name := range slices.Sorted(maps.Keys(n.weights)) {
 		dot := strings.LastIndex(name, ".")
 		if len(modules) == 0 || modules[len(modules)-1].Name != name[:dot] {
@@ -158,13 +150,17 @@ func (n *network) shard(mesh *mc.Mesh) {
 		}
 		m := &modules[len(modules)-1]
 		m.Kind, m.Parameters = cmp.Or(m.Kind, n.kindOf(name)), append(m.Parameters, nn.Named{Name: name[dot+1:], Tensor: inner(n.weights[name])})
-		for style, layers := range styles {
-			if slices.Contains(layers, m.Name[strings.LastIndex(m.Name, ".")+1:]) {
-				plan[m.Name] = style
-			}
+	}
+	// The plan names the module that has each stack of experts, and a head even if that has no weight of its own.
+	for _, m := range modules {
+		if m.Kind == nn.KindExperts {
+			modules = append(modules, nn.Module{Name: m.Name[:strings.LastIndex(m.Name, ".")]})
 		}
 	}
-	nn.Parallelize(autograd.Default, modules, mesh, dim, plan)
+	if n.IsTied {
+		modules = append(modules, nn.Module{Name: "head", Kind: nn.KindLinear}, nn.Module{Name: "lm_head", Kind: nn.KindLinear})
+	}
+	nn.Parallelize(autograd.Default, modules, mesh, dim, pretrained.Plan(n.Type, n.Experts > 0))
 }
 
 func (n *network) quantize(kind string) {
@@ -174,9 +170,8 @@ func (n *network) quantize(kind string) {
 	table := n.Weights()[0].Parameters[0]
 	for name, w := range n.weights {
 		own := kind
-		// A head that is also the table loses far more at 4 bits than its size saves.
-		if name == table && n.IsTied && kind == "int4" {
-			own = "int8"
+		if name == table && n.IsTied {
+			own = weight.KindOfTiedTable(kind)
 		}
 		if layer := n.kindOf(name); layer == nn.KindLinear || layer == nn.KindEmbedding {
 			n.weights[name] = apply(weight.Quantize, w.Detach(), own)

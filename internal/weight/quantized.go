@@ -22,6 +22,15 @@ var tape = autograd.Internal(friend.Key{})
 
 var codings = map[string]kernel.Coding{"int8": kernel.Int8, "int4": kernel.Int4}
 
+// KindOfTiedTable returns the kind for a table that is also a head, in a model of the given kind.
+// Such a weight loses far more at 4 bits than its size saves.
+func KindOfTiedTable(kind string) string {
+	if kind == "int4" {
+		return "int8"
+	}
+	return kind
+}
+
 // coded adds the parameters that say what weight some blocks stand for.
 func coded(params ...bridge.Param) []bridge.Param {
 	return append(params, bridge.Param{Name: "width", Kind: bridge.KindInt}, bridge.Param{Name: "dtype", Kind: bridge.KindDType})

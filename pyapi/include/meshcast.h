@@ -977,6 +977,30 @@ typedef struct mc_model_weight {
 /* Lists what the model of a config is made of. */
 mc_status mc_model_weights(const char *family, const char *config, const mc_model_weight **weights, int64_t *count);
 
+/* A parameter of a model, by its name there. */
+typedef struct mc_model_parameter {
+    const char *name;
+    const int64_t *shape;
+    int64_t nshape;
+} mc_model_parameter;
+
+/* Lists the parameters that the weights of a config make. */
+mc_status mc_model_parameters(const char *family, const char *config, const mc_model_parameter **parameters,
+                              int64_t *count);
+
+/* How a plan cuts a module. */
+typedef int32_t mc_style;
+enum { MC_STYLE_COL_WISE, MC_STYLE_ROW_WISE, MC_STYLE_SEQUENCE, MC_STYLE_EXPERT };
+
+/* Gives a style to the modules whose names match a glob pattern, in which * also matches dots. */
+typedef struct mc_plan_entry {
+    const char *pattern;
+    mc_style style;
+} mc_plan_entry;
+
+/* Gives the tensor-parallel plan for a family: "bert", "gpt2" or "llama", of which only the last may have experts. */
+mc_status mc_model_plan(const char *family, int32_t has_experts, const mc_plan_entry **plan, int64_t *count);
+
 /* Has a checkpoint's key for each of a model's weights. If the second copy is not empty, it is the key of a tied
  * head, and the caller must give the complaint unless that equals the first weight. A stack of experts that is
  * stored as matrices has a key for each, and is those one above another. */
@@ -1280,10 +1304,6 @@ mc_status mc_trace_schedule(mc_handle trace, const mc_action **actions, int64_t 
 
 /* ---- Plans ---- */
 
-/* How a plan cuts a module. */
-typedef int32_t mc_style;
-enum { MC_STYLE_COL_WISE, MC_STYLE_ROW_WISE, MC_STYLE_SEQUENCE, MC_STYLE_EXPERT };
-
 /* What a sequence-parallel plan asks of a module when it is called: mc_cut_sequence or mc_gather_sequence of its
  * first argument, or mc_cut_sequence of a linear layer's product, before the bias is added. */
 typedef int32_t mc_duty;
@@ -1298,12 +1318,6 @@ typedef struct mc_module {
     const mc_named_tensor *parameters;
     int64_t nparameters;
 } mc_module;
-
-/* Gives a style to the modules whose names match a glob pattern, in which * also matches dots. */
-typedef struct mc_plan_entry {
-    const char *pattern;
-    mc_style style;
-} mc_plan_entry;
 
 /* Shards parameters in place, along a mesh dim, and gives each module's duty. A bad plan changes nothing. */
 mc_status mc_parallelize(mc_handle scope, const mc_module *modules, int64_t nmodules, mc_handle mesh,
@@ -1363,6 +1377,9 @@ mc_status mc_set_timeout(double seconds);
 
 /* Gives the blocks of a matrix, sharded as it is. The kind is "int8" or "int4". */
 mc_status mc_quantize(mc_handle scope, mc_value matrix, const char *kind, mc_handle *blocks);
+
+/* Gives the kind for a table that is also a head, in a model of the given kind. */
+mc_status mc_quantized_kind_of_tied_table(const char *kind, const char **own);
 
 /* Gives the matrix that blocks stand for. It refuses writes, which would not reach them. */
 mc_status mc_dequantize(mc_handle scope, mc_handle blocks, int64_t width, mc_dtype dtype, mc_handle *matrix);
@@ -1623,7 +1640,8 @@ mc_status mc_training_resume(mc_handle scope, const mc_named_tensor *model, int6
     X(grads_sum) X(note_model) X(optimizer_buckets) X(pipeline_new) X(pipeline_step) X(pipeline_task) \
     X(pipeline_work) X(pipeline_enter) X(pipeline_fetch) X(pipeline_send) X(pipeline_receive) X(trace_schedule) \
     X(release_all) X(tensor_item) X(optimizer_get_options) X(training_save) X(training_resume) X(cluster_new) \
-    X(cluster_describe) X(estimate_describe) X(plan_search_pipelines) X(plan_refusal) X(plan_describe)
+    X(cluster_describe) X(estimate_describe) X(plan_search_pipelines) X(plan_refusal) X(plan_describe) \
+    X(model_parameters) X(model_plan) X(quantized_kind_of_tied_table)
 
 /* ======== It ends here. ======== */
 

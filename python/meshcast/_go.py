@@ -470,6 +470,16 @@ class ModelWeight(NamedTuple):
 _MODEL_WEIGHT = Struct("qqqqqii0q")
 
 
+class ModelParameter(NamedTuple):
+    """A parameter of a model, by its name there."""
+
+    name: str = ""
+    shape: Sequence[int] = ()
+
+
+_MODEL_PARAMETER = Struct("qqq0q")
+
+
 class ModelKeys(NamedTuple):
     """Has a checkpoint's key for each of a model's weights. If the second copy is not empty, it is the key of a tied
     head, and the caller must give the complaint unless that equals the first weight. A stack of experts that is
@@ -1043,6 +1053,20 @@ def _get_model_weight(words: tuple[Any, ...]) -> ModelWeight:
         tuple([_wire.text(item) for item in _wire.numbers("q", words[3])]),
         bool(words[5]),
         _START[words[6]],
+    )
+
+
+def _get_model_parameter(words: tuple[Any, ...]) -> ModelParameter:
+    return ModelParameter(
+        _wire.text(words[0]),
+        tuple(_wire.numbers("q", words[1])),
+    )
+
+
+def _get_plan_entry(words: tuple[Any, ...]) -> PlanEntry:
+    return PlanEntry(
+        _wire.text(words[0]),
+        _STYLE[words[1]],
     )
 
 
@@ -1907,6 +1931,26 @@ def model_weights(family: str, config: str) -> tuple[ModelWeight, ...]:
         _c.free(address)
 
 
+def model_parameters(family: str, config: str) -> tuple[ModelParameter, ...]:
+    """Lists the parameters that the weights of a config make."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_ModelParameters, kept.text(family), kept.text(config))
+    try:
+        return tuple(map(_get_model_parameter, _wire.records(_MODEL_PARAMETER, address)))
+    finally:
+        _c.free(address)
+
+
+def model_plan(family: str, has_experts: bool) -> tuple[PlanEntry, ...]:
+    """Gives the tensor-parallel plan for a family: "bert", "gpt2" or "llama", of which only the last may have experts."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_ModelPlan, kept.text(family), has_experts)
+    try:
+        return tuple(map(_get_plan_entry, _wire.records(_PLAN_ENTRY, address)))
+    finally:
+        _c.free(address)
+
+
 def model_match(family: str, config: str, stored: Sequence[NamedTensor]) -> ModelKeys:
     """Finds a model's weights among the tensors of a checkpoint, whatever prefixes they have. It reads no values."""
     kept = _wire.Memory()
@@ -2322,6 +2366,16 @@ def quantize(matrix: object, kind: str) -> Tensor:
     kept = _wire.Memory()
     word = call(gopy.flat_Quantize, _c.scope(), kept.value(matrix), kept.text(kind))
     return _c.adopt(word)
+
+
+def quantized_kind_of_tied_table(kind: str) -> str:
+    """Gives the kind for a table that is also a head, in a model of the given kind."""
+    kept = _wire.Memory()
+    address = call(gopy.flat_QuantizedKindOfTiedTable, kept.text(kind))
+    try:
+        return _wire.text(address)
+    finally:
+        _c.free(address)
 
 
 def dequantize(blocks: Tensor, width: int, dtype: DType) -> Tensor:

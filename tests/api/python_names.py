@@ -14,7 +14,7 @@ from packagekit import module_names
 # Only Python calls these, and its versions differ in which it adds to a class.
 _MACHINERY = re.compile(
     r"__(annotate\w*|(release_)?buffer|replace|repr|post_init|(set|del)attr"
-    r"|reduce(_ex)?|getnewargs|[gs]etstate)__"
+    r"|reduce(_ex)?|getnewargs|class_getitem|[gs]etstate)__"
 )
 # Users get their instances from functions.
 _NOT_CONSTRUCTED = {"Compiled", "CustomOp", "DType", "FunctionCtx", "Placement", "Tensor"}

@@ -113,7 +113,9 @@ def models(folder):
     mc.manual_seed(0)
     layers = nn.Linear(2, 3), nn.MoE(2, 3, 2, 1), nn.Embedding(2, 3), nn.LayerNorm(2)
     weights = [each.tolist() for layer in layers for each in layer.parameters()]
-    return _go.model_config_read("llama", config), _go.model_weights("llama", config), weights
+    listed = _go.model_weights("llama", config), _go.model_parameters("llama", config)
+    rules = _go.model_plan("llama", True), _go.quantized_kind_of_tied_table("int4")
+    return _go.model_config_read("llama", config), listed, rules, weights
 
 
 def custom_ops(folder):

@@ -4,6 +4,7 @@ package api
 
 import (
 	"errors"
+	"maps"
 	"slices"
 
 	"github.com/meshcast/meshcast/autograd"
@@ -80,6 +81,33 @@ type ModelWeight struct {
 func ModelWeights(family, config string) (weights []ModelWeight) {
 	return each(settingsOf(family, config).Weights(), func(w modelconfig.Weight) ModelWeight {
 		return ModelWeight{w.Key, w.Shape, w.Parameters, w.IsTransposed, Start(w.Start)}
+	})
+}
+
+// ModelParameter is a parameter of a model, by its name there.
+type ModelParameter struct {
+	Name  string
+	Shape []int
+}
+
+// ModelParameters lists the parameters that the weights of a config make.
+func ModelParameters(family, config string) (parameters []ModelParameter) {
+	for _, w := range settingsOf(family, config).Weights() {
+		for _, name := range w.Parameters {
+			parameters = append(parameters, ModelParameter{name, w.ParameterShape()})
+		}
+	}
+	return parameters
+}
+
+// ModelPlan gives the tensor-parallel plan for a family: "bert", "gpt2" or "llama", of which only the last may have experts.
+func ModelPlan(family string, hasExperts bool) (plan []PlanEntry) {
+	if !slices.Contains([]string{"bert", "gpt2", "llama"}, family) {
+		fault.Raise(fault.Value, `family must be "bert", "gpt2" or "llama", got %q`, family)
+	}
+	byPattern := pretrained.Plan(family, hasExperts)
+	return each(slices.Sorted(maps.Keys(byPattern)), func(pattern string) PlanEntry {
+		return PlanEntry{pattern, Style(slices.Index(styles, byPattern[pattern]))}
 	})
 }
 

@@ -14,6 +14,9 @@ func Quantize(scope Scope, matrix Value, kind string) (blocks Tensor) {
 	return scope.Apply(nil, weight.Quantize, bridge.PackAll([]any{matrix, kind}))[0]
 }
 
+// QuantizedKindOfTiedTable gives the kind for a table that is also a head, in a model of the given kind.
+func QuantizedKindOfTiedTable(kind string) (own string) { return weight.KindOfTiedTable(kind) }
+
 // Dequantize gives the matrix that blocks stand for. It refuses writes, which would not reach them.
 func Dequantize(scope Scope, blocks Tensor, width int, dtype DType) (matrix Tensor) {
 	matrix = scope.Apply(nil, weight.Dequantize, bridge.PackAll([]any{blocks, width, dtype}))[0]

@@ -821,6 +821,24 @@ func mc_model_weights(family unsafe.Pointer, config unsafe.Pointer, out, count *
 	return C.MC_OK
 }
 
+//export mc_model_parameters
+func mc_model_parameters(family unsafe.Pointer, config unsafe.Pointer, out, count *C.int64_t) (status C.mc_status) {
+	defer report("mc_model_parameters", &status)
+	required("parameters", out)
+	required("count", count)
+	giveList(out, count, must(flat.ModelParameters(addressOf(family), addressOf(config))))
+	return C.MC_OK
+}
+
+//export mc_model_plan
+func mc_model_plan(family unsafe.Pointer, hasExperts C.int32_t, out, count *C.int64_t) (status C.mc_status) {
+	defer report("mc_model_plan", &status)
+	required("plan", out)
+	required("count", count)
+	giveList(out, count, must(flat.ModelPlan(addressOf(family), int64(hasExperts))))
+	return C.MC_OK
+}
+
 //export mc_model_match
 func mc_model_match(family unsafe.Pointer, config unsafe.Pointer, stored unsafe.Pointer, nstored C.int64_t, out *C.int64_t) (status C.mc_status) {
 	defer report("mc_model_match", &status)
@@ -1263,6 +1281,14 @@ func mc_quantize(scope C.int64_t, matrix C.mc_value, kind unsafe.Pointer, out *C
 	defer pins.Unpin()
 	required("blocks", out)
 	*out = C.int64_t(must(flat.Quantize(int64(scope), pinnedValue(&pins, matrix), addressOf(kind))))
+	return C.MC_OK
+}
+
+//export mc_quantized_kind_of_tied_table
+func mc_quantized_kind_of_tied_table(kind unsafe.Pointer, out *C.int64_t) (status C.mc_status) {
+	defer report("mc_quantized_kind_of_tied_table", &status)
+	required("own", out)
+	*out = C.int64_t(must(flat.QuantizedKindOfTiedTable(addressOf(kind))))
 	return C.MC_OK
 }
 

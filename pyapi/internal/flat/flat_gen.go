@@ -648,6 +648,18 @@ func ModelWeights(family_ int64, config_ int64) (result int64, err error) {
 	return w.Give(wire.PutList(&w.Result, v, w.writeModelWeight)), nil
 }
 
+func ModelParameters(family_ int64, config_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.ModelParameters(wire.Text("family", family_), wire.Text("config", config_)), new(writer)
+	return w.Give(wire.PutList(&w.Result, v, w.writeModelParameter)), nil
+}
+
+func ModelPlan(family_ int64, hasExperts_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.ModelPlan(wire.Text("family", family_), hasExperts_ != 0), new(writer)
+	return w.Give(wire.PutList(&w.Result, v, w.writePlanEntry)), nil
+}
+
 func ModelMatch(family_ int64, config_ int64, stored_ int64, nstored_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	var r reader
@@ -1005,6 +1017,12 @@ func SetTimeout(seconds_ float64) (result int64, err error) {
 func Quantize(scope_ int64, matrix_ int64, kind_ int64) (result int64, err error) {
 	defer wire.Guard(&err)
 	return wire.Handle(api.Quantize(handles.Scope(scope_), wire.Value("matrix", matrix_), wire.Text("kind", kind_))), nil
+}
+
+func QuantizedKindOfTiedTable(kind_ int64) (result int64, err error) {
+	defer wire.Guard(&err)
+	v, w := api.QuantizedKindOfTiedTable(wire.Text("kind", kind_)), new(writer)
+	return w.Give(w.Text(v)), nil
 }
 
 func Dequantize(scope_ int64, blocks_ int64, width_ int64, dtype_ int64) (result int64, err error) {
@@ -1521,6 +1539,12 @@ type rawModelWeight struct {
 	Start        int32
 }
 
+type rawModelParameter struct {
+	Name   int64
+	Shape  int64
+	nShape int64
+}
+
 type rawModelKeys struct {
 	Keys       int64
 	nKeys      int64
@@ -2013,6 +2037,19 @@ func (w *writer) writeModelWeight(v api.ModelWeight) (raw rawModelWeight) {
 	raw.nParameters = int64(len(v.Parameters))
 	raw.IsTransposed = int32(wire.Flag(v.IsTransposed))
 	raw.Start = int32(int64(v.Start))
+	return raw
+}
+
+func (w *writer) writeModelParameter(v api.ModelParameter) (raw rawModelParameter) {
+	raw.Name = int64(w.Text(v.Name))
+	raw.Shape = int64(wire.PutList(&w.Result, v.Shape, func(item int) int64 { return int64(int64(item)) }))
+	raw.nShape = int64(len(v.Shape))
+	return raw
+}
+
+func (w *writer) writePlanEntry(v api.PlanEntry) (raw rawPlanEntry) {
+	raw.Pattern = int64(w.Text(v.Pattern))
+	raw.Style = int32(int64(v.Style))
 	return raw
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -88,6 +88,12 @@ def plan_entries(op: str, plan: object) -> list[_go.PlanEntry]:
             raise wrong_type(op, f"plan[{pattern!r}]", expected, style)
         entries.append(_go.PlanEntry(_api.text(op, "each pattern", pattern), _STYLES[type(style)]))
     return entries
+
+
+def plan_of(entries: Iterable[_go.PlanEntry]) -> dict[str, ParallelStyle]:
+    """Returns the plan that Go listed."""
+    kinds = {name: kind for kind, name in _STYLES.items()}
+    return {pattern: kinds[style]() for pattern, style in entries}
 
 
 def _describe(name: str, module: Module) -> _go.Module:

@@ -25,6 +25,7 @@ from .._paths import encoded_path
 from .._scope import no_grad
 from .._site import warn
 from .._tensor import Tensor, as_tensor
+from ..dist._plan import plan_of
 from ..nn._module import named_tensors
 from ..nn._quantize import Kind, checked_kind
 from ._config import Config, read_config
@@ -125,11 +126,11 @@ class Pretrained(nn.Module):
         return Weights(op, read, weights)
 
     def tensor_parallel_plan(self) -> dict[str, dist.ParallelStyle]:
-        """Returns the plan for ``dist.parallelize``: heads, hidden units and the vocabulary."""
-        by_output, by_input = dist.ColWiseParallel(), dist.RowWiseParallel()
-        plan: dict[str, dist.ParallelStyle] = {"tokens": by_input}
-        plan |= {f"layers.*.{name}": by_output for name in ("query", "key", "value", "up")}
-        return plan | {f"layers.*.{name}": by_input for name in ("out", "down")}
+        """Returns the plan for ``dist.parallelize``: heads, vocabulary, and units or experts."""
+        return plan_of(_go.model_plan(self._family, self._has_experts()))
+
+    def _has_experts(self) -> bool:
+        return False
 
 
 def _float_dtype(op: str, dtype: object) -> DType:

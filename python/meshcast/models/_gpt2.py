@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .. import dist, nn
+from .. import nn
 from ..nn import functional as F
 from ._base import merge_heads, require_positions, split_heads
 from ._config import ACTIVATIONS, Settings
@@ -64,10 +64,6 @@ class GPT2(Decoder):
         self.norm = source.layer_norm("norm")
         self.head = source.head("head", self.tokens)
         source.place(self)
-
-    def tensor_parallel_plan(self) -> dict[str, dist.ParallelStyle]:
-        """Returns the plan for ``dist.parallelize``: heads, hidden units and the vocabulary."""
-        return super().tensor_parallel_plan() | {"head": dist.ColWiseParallel()}
 
     def forward(
         self,

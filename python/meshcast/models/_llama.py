@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import dist, nn
+from .. import nn
 from .._asarray import asarray
 from .._dtypes import float32
 from .._errors import ArgumentValueError
@@ -182,17 +182,6 @@ class Llama(Decoder):
     def layers(self) -> nn.ModuleList:
         """The same as ``model.layers``."""
         return self.model.layers
-
-    def tensor_parallel_plan(self) -> dict[str, dist.ParallelStyle]:
-        """Returns the plan for ``dist.parallelize``: heads, the vocabulary, and each ``mlp``."""
-        by_output, by_input = dist.ColWiseParallel(), dist.RowWiseParallel()
-        plan: dict[str, dist.ParallelStyle] = {"model.embed_tokens": by_input, "lm_head": by_output}
-        plan |= {f"model.layers.*.{name}_proj": by_output for name in ("q", "k", "v")}
-        plan["model.layers.*.o_proj"] = by_input
-        if self._has_experts():
-            return plan | {"model.layers.*.mlp": dist.ExpertParallel()}
-        plan |= {f"model.layers.*.{name}_proj": by_output for name in ("gate", "up")}
-        return plan | {"model.layers.*.down_proj": by_input}
 
     def _has_experts(self) -> bool:
         return any(isinstance(layer.mlp, nn.MoE) for layer in self.layers)

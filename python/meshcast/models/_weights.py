@@ -41,7 +41,9 @@ class Weights:
         listed = _go.model_weights(config.family, config.text)
         self.listed = {name: each for each in listed for name in each.parameters}
         self.parts: dict[str, Tensor] = {}
-        if isinstance(stored, Mapping):
+        if isinstance(stored, Unread):
+            self.shapes = dict(_go.model_parameters(config.family, config.text))
+        elif isinstance(stored, Mapping):
             found = iter(self._matched(config, stored))
             self.found = {each.key: _parts_of(each, found) for each in listed}
 
@@ -82,12 +84,10 @@ class Weights:
 
     def take(self, name: str) -> Tensor:
         """Returns a float32 tensor, or one on meta if the weights are unread."""
+        if isinstance(self.stored, Unread):
+            return zeros(self.shapes[name], dtype=self.stored.dtype, device="meta")
         weight = self.listed[name]
         count = len(weight.parameters)
-        if isinstance(self.stored, Unread):
-            shape = (*weight.shape[:-1], weight.shape[-1] // count)
-            shape = shape[::-1] if weight.is_transposed else shape
-            return zeros(shape, dtype=self.stored.dtype, device="meta")
         if count == 1 and not weight.is_transposed:
             return self._whole(weight)
         if name not in self.parts:

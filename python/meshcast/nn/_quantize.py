@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, cast, get_args
 
 from .. import _go
 from .._errors import ArgumentTypeError, ArgumentValueError, wrong_type
@@ -107,9 +107,8 @@ def quantize(module: _Module, kind: Kind) -> _Module:
 
 def _blocks_for(layers: list[Quantizable], kind: Kind) -> tuple[Tensor, Coding]:
     first = layers[0]
-    # A head that is also the table loses far more at 4 bits than its size saves.
     if len({layer._is_table for layer in layers}) > 1:
-        kind = "int8"
+        kind = cast(Kind, _go.quantized_kind_of_tied_table(kind))
     if first._coding is not None and first._coding.kind == kind:
         return first.weight_blocks, first._coding
     weight = first.weight
