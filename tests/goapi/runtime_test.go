@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -60,4 +61,29 @@ func TestAJobThatCannotStartIsADistributedError(t *testing.T) {
 	output, err := child.CombinedOutput()
 	require.NoError(t, err, "%s", output)
 	require.Contains(t, string(output), "--- PASS: "+t.Name())
+}
+
+func TestAutocastRunsAProductIn16Bits(t *testing.T) {
+	scope := mc.NewScope(mc.Autocast(mc.BFloat16))
+	defer scope.Close()
+	// The first element needs nine bits, and bfloat16 has eight.
+	x, w := mc.FromSlice([]float32{257, 2}, 1, 2), mc.FromSlice([]float32{1, 0}, 2, 1)
+	narrow := x.In(scope).MatMul(w)
+	require.Equal(t, []any{mc.BFloat16, 256.0}, []any{narrow.DType(), narrow.Item()})
+	require.InDelta(t, 257, x.In(scope.Nest(mc.Autocast(0))).MatMul(w).Item(), 0)
+	require.ErrorIs(t, mc.Try(func() { mc.Autocast(mc.Float32) }), mc.ErrType)
+}
+
+func TestARankCountsOnlyItsOwnShard(t *testing.T) {
+	const elements = 1 << 30
+	scope := mc.NewScope()
+	defer scope.Close()
+	x := mc.Zeros([]int{elements}, mc.OnDevice(mc.Meta), mc.On(mc.NewMesh([]int{2}), mc.Shard(0))).In(scope).Add(1)
+	defer runtime.KeepAlive(x)
+	before := mc.ReadRankMemoryStats(1).Live
+	y := x.Add(1)
+	defer runtime.KeepAlive(y)
+	// The collector may free what earlier tests have left.
+	require.InEpsilon(t, 4*elements/2, mc.ReadRankMemoryStats(1).Live-before, 0.1)
+	require.ErrorIs(t, mc.Try(func() { mc.ReadRankMemoryStats(-1) }), mc.ErrValue)
 }
