@@ -15,6 +15,9 @@ from typing import Any
 
 _CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
 _NOT_OPERATORS = _CONSTRUCTORS | {"__repr__", "__del__", "__getstate__", "__setstate__"}
+_WAYS_TO_A_MODULE = frozenset(
+    {"modules", "import_module", "__import__", "getmodule", "globals", "__globals__", "f_globals"}
+)
 _LIBRARIES = (
     os.path.dirname(__file__) + os.sep,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
@@ -27,6 +30,22 @@ def names_in(code: types.CodeType) -> tuple[str, ...]:
     texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return tuple(dict.fromkeys(itertools.chain(code.co_names, texts, *inner)))
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_in(code: types.CodeType) -> tuple[str, ...]:
+    """Is names_in without the attributes: ``output.loss`` does not read a global ``loss``."""
+    steps = dis.get_instructions(code)
+    own = [each.argval for each in steps if "GLOBAL" in each.opname or "_NAME" in each.opname]
+    texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
+    inner = [globals_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return tuple(dict.fromkeys(itertools.chain(own, texts, *inner)))
+
+
+@functools.lru_cache(maxsize=4096)
+def looks_up_modules(code: types.CodeType) -> bool:
+    """Reports whether code may get hold of its own module, whose attributes are its globals."""
+    return not _WAYS_TO_A_MODULE.isdisjoint(names_in(code))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -48,6 +48,14 @@ def an_attribute():
 
 
 @story
+def a_global_as_an_attribute_of_the_own_module():
+    def own():
+        return sys.modules[__name__]
+
+    return lambda x: x * own().GAIN, item_setter(globals(), "GAIN")
+
+
+@story
 def a_child_in_a_plain_list():
     module = nn.Identity()
     module.parts = [Scale()]
@@ -287,3 +295,12 @@ def test_a_module_that_the_call_builds_needs_no_new_capture(fate):
         gc.enable()
     assert len(kept) == compiled.captures == 2
     assert fate == "kept" or [each() for each in kept] == [None, None]
+
+
+def test_an_attribute_does_not_guard_the_global_of_its_name(monkeypatch):
+    settings = types.SimpleNamespace(GAIN=2.0)
+    fast = mc.compile(lambda x: x * settings.GAIN)
+    for unrelated in 1.0, 3.0, 5.0:
+        monkeypatch.setitem(globals(), "GAIN", unrelated)
+        assert fast(mc.ones(2)).tolist() == [2.0, 2.0]
+    assert fast.captures == 1
