@@ -20,11 +20,12 @@ FUZZTIME ?= 5m
 WORKERS ?= auto
 PYTEST = -m pytest -q --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 # Each setting of cgo has everything compiled again, so the tests keep to one. make race has the other, and make lint runs vet.
+GO_TEST := CGO_ENABLED=0 go test -vet=off
+# The compiler is quicker if it collects garbage less often. Tests keep the default, since some are about collecting.
 GO := CGO_ENABLED=0 GOGC=400 go
-GO_TEST := $(GO) test -vet=off
 GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" $(GO_TEST) -count=1 -timeout 30m
 
-.PHONY: demo test audit test-go test-python test-xla test-torch test-install test-arm test-h100-compile test-gpu gpu-tests test-models test-serve test-openmpi test-namespaces race fuzz lint build build-pgo lib install uninstall generate profile wheel record-api bench clean
+.PHONY: demo test audit test-go test-python test-xla test-sweeps test-torch test-install test-arm test-h100-compile test-gpu gpu-tests test-models test-serve test-openmpi test-namespaces race fuzz lint build build-pgo lib install uninstall generate profile wheel record-api bench clean
 
 demo: build
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
@@ -40,18 +41,23 @@ test-go:
 	$(GO_TEST) ./...
 	$(GO_TEST) -tags meshcast_static ./tests/static ./examples/serve
 	MESHCAST_KERNELS=avx2 $(GO_TEST) -count=1 ./tensor
-	MESHCAST_KERNELS=portable $(GO_TEST) -count=1 ./tensor ./ops
+	MESHCAST_KERNELS=portable $(GO_TEST) -count=1 ./tensor
 
 test-python: build $(VENV)/ready
-	$(BIN)/python $(PYTEST)
-	MESHCAST_FUSION=0 $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
-	MESHCAST_FUSION=all $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
+	$(BIN)/python $(PYTEST) -m "not sweep"
 
 # The tag adds the Go tests that need XLA's CPU plugin, which Go finds through the python3 on the PATH.
 test-xla: build $(VENV)/ready
 	$(GO_TEST_ON_XLA) -tags xla -run XLA ./ops ./tests/dist ./compile ./checkpoint ./examples/train_gpt ./tests/audit/goapi
-	MESHCAST_DEVICE_COUNT=4 $(GO_TEST_ON_XLA) -tags xla -run XLA ./ops
 	MESHCAST_DEVICE=xla_cpu $(BIN)/python $(PYTEST) tests/processes/test_diagnosis.py tests/processes/test_jobs.py
+
+# Repeats sweeps of make test under other settings, and at larger sizes. The two runs of Go take a core each.
+test-sweeps: build $(VENV)/ready
+	MESHCAST_KERNELS=portable $(GO_TEST) -count=1 ./ops & \
+	MESHCAST_DEVICE_COUNT=4 $(GO_TEST_ON_XLA) -tags xla -run XLA ./ops && wait $$!
+	MESHCAST_FUSION=0 $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
+	MESHCAST_FUSION=all $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
+	$(BIN)/python $(PYTEST) -m sweep
 
 # Checks meshcast.torch, and our ops, modules and tiny models against PyTorch and transformers. It needs micromamba, to install PyTorch's CPU build.
 test-torch: build $(VENV)/ready $(TORCH)/ready

@@ -12,6 +12,11 @@ from mpikit import JOBS, launch
 # Each job checks its own part of the cases. With 1 part, every job checks them all.
 OP_PARTS = int(os.environ.get("OP_PARTS", "12"))
 AUDIT_PARTS = int(os.environ.get("AUDIT_PARTS", "4"))
+# With more processes than cores, a job spends most of its time waiting.
+each_job = pytest.mark.parametrize(
+    "job",
+    [pytest.param(i, marks=[pytest.mark.sweep] * (job[0] > 2)) for i, job in enumerate(JOBS)],
+)
 
 
 def conformance(go_build, processes, ranks, **variables):
@@ -34,14 +39,14 @@ def test_the_standard_abi_or_for_open_mpi_its_own(go_build):
     conformance(go_build, 2, 1, MESHCAST_COLLECTIVES="native", MESHCAST_MPI_LIBRARY=library)
 
 
-@pytest.mark.parametrize("job", range(len(JOBS)))
+@each_job
 def test_the_op_checkers_cases(go_build, job):
     binary = go_build("tests/processes", "test", "-c")
     command = [binary, f"-part={job % OP_PARTS}", f"-parts={OP_PARTS}"]
     assert launch(command, *JOBS[job], timeout=1500 // OP_PARTS).succeeded().count("PASS") > 1
 
 
-@pytest.mark.parametrize("job", range(len(JOBS)))
+@each_job
 def test_the_audit(job):
     script = Path(__file__).with_name("audit_part.py")
     command = [sys.executable, script, job % AUDIT_PARTS, AUDIT_PARTS]

@@ -149,7 +149,10 @@ def test_the_report_has_every_stage_and_the_page_stays_small(tmp_path):
 
 
 @pytest.mark.parametrize("recomputes", [True, False])
-@pytest.mark.parametrize("name", plankit.MEGATRON)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.sweep] * (n != "GPT 175B")) for n in plankit.MEGATRON],
+)
 def test_megatrons_published_steps(name, recomputes):
     run, recomputed, selective = plankit.MEGATRON[name]
     published = recomputed if recomputes else selective
