@@ -16,8 +16,9 @@ func Internal(friend.Key) machinery { return machinery{} }
 
 type machinery struct{}
 
-// partReader returns a part of a stored tensor, on a stream of the CPU. Goroutines may share one.
-type partReader = func(s *tensor.Stream, name string, corner []int, shape tensor.Shape) tensor.Dense
+// partReader fills contiguous data of a stored tensor's dtype with a part of it, on a stream of the CPU.
+// Goroutines may share one.
+type partReader = func(s *tensor.Stream, name string, corner []int, data tensor.Dense)
 
 // OpenModel keeps the files at a path open while use runs, for a caller that knows which tensors it needs.
 // As in transformers, an index may list a tensor that its file lacks, as it does a tied one, and may leave one out.
@@ -28,27 +29,26 @@ func (machinery) OpenModel(s *tensor.Stream, path string, use func(specs map[str
 	for _, t := range files.tensorsAt(s, path) {
 		specs[t.name], tensors[t.name] = t.spec, t
 	}
-	use(specs, func(s *tensor.Stream, name string, corner []int, shape tensor.Shape) tensor.Dense {
-		return tensors[name].part(s, region.Box{Corner: corner, Shape: shape})
+	use(specs, func(s *tensor.Stream, name string, corner []int, data tensor.Dense) {
+		tensors[name].readPart(s, region.Box{Corner: corner, Shape: data.Shape()}, data)
 	})
 }
 
-// part reads no other bytes of a matrix in a plain file, unless the part's rows are very short.
-func (t stored) part(s *tensor.Stream, box region.Box) tensor.Dense {
+// readPart reads no other bytes of a matrix in a plain file, unless the part's rows are very short.
+func (t stored) readPart(s *tensor.Stream, box region.Box, data tensor.Dense) {
 	const shortestRunBytes = 128
-	data, size := s.New(t.spec.DType, box.Shape), t.spec.DType.Size()
+	size := t.spec.DType.Size()
 	if data.Size() == 0 {
-		return data
+		return
 	}
 	run := box.Stretch(t.spec.Shape)
 	if len(t.chunks) > 1 || t.chunks[0].sums != nil || run*size < shortestRunBytes {
 		fill(s, t.into([]region.Part{{Box: box, Data: data}}))
-		return data
+		return
 	}
 	for first := 0; first < data.Size(); first += run {
 		t.chunks[0].read(region.Bytes(data)[first*size:][:run*size], box.IndexIn(t.spec.Shape, first)*size)
 	}
-	return data
 }
 
 // ModelFiles returns the files that a model's index names, each once.

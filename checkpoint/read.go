@@ -14,6 +14,7 @@ import (
 	"github.com/meshcast/meshcast/checkpoint/internal/safetensors"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/pool"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -203,6 +204,7 @@ func (in *incoming) scatter(s *tensor.Stream, start, stop int) {
 
 // read fills data with whole blocks, and checks them.
 func (c *chunk) read(data []byte, start int) {
+	pool.Populate(data)
 	c.file.readAt(data, c.entry.Offset+start)
 	for at := 0; c.sums != nil && at < len(data); at += index.BlockBytes {
 		if index.Sum(data[at:min(at+index.BlockBytes, len(data))]) != binary.BigEndian.Uint32(c.sums[index.SumBytes(start+at):]) {

@@ -11,6 +11,14 @@ const hugePageBytes = 2 << 20
 
 func preferHugePages(data []byte) { advise(data, hugePageBytes, unix.MADV_HUGEPAGE) }
 
+// Populate makes memory resident before the kernel copies into it. One call costs far less than a fault on each page.
+func Populate(data []byte) {
+	const worthwhile = 64 << 10
+	if len(data) >= worthwhile {
+		advise(data, os.Getpagesize(), unix.MADV_POPULATE_WRITE)
+	}
+}
+
 // returnPages lowers resident memory at once; the collector would take minutes.
 func returnPages(data []byte) { advise(data, os.Getpagesize(), unix.MADV_DONTNEED) }
 

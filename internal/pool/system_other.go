@@ -9,4 +9,7 @@ func mappable(int) bool { return true }
 
 func preferHugePages([]byte) {}
 
+// Populate leaves the pages to be faulted in here.
+func Populate([]byte) {}
+
 func returnPages([]byte) {}

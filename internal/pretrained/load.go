@@ -51,7 +51,8 @@ func Load(s *autograd.Scope, m Model, path string, progress func(parameter *auto
 	defer fault.Name(loadOp)
 	stream := tensor.Stream{Interrupt: s.Interrupt}
 	defer stream.Close()
-	files.OpenModel(&stream, path, func(specs map[string]*dist.Spec, read reader) {
+	files.OpenModel(&stream, path, func(specs map[string]*dist.Spec, into partReader) {
+		read := reader{specs, into}
 		var stored []modelconfig.Stored
 		for _, key := range slices.Sorted(maps.Keys(specs)) {
 			stored = append(stored, Describe(key, specs[key]))
@@ -75,7 +76,19 @@ func Load(s *autograd.Scope, m Model, path string, progress func(parameter *auto
 	return warnings
 }
 
-type reader = func(s *tensor.Stream, name string, corner []int, shape tensor.Shape) tensor.Dense
+type partReader = func(s *tensor.Stream, key string, corner []int, data tensor.Dense)
+
+// reader reads parts of the files' tensors.
+type reader struct {
+	specs map[string]*dist.Spec
+	into  partReader
+}
+
+func (r reader) part(s *tensor.Stream, key string, corner []int, shape tensor.Shape) tensor.Dense {
+	data := s.New(r.specs[key].DType, shape)
+	r.into(s, key, corner, data)
+	return data
+}
 
 // inChunks calls body, in parallel, on ranges of rows that have some elements each.
 func inChunks(s *tensor.Stream, rows, width int, body func(s *tensor.Stream, first, count int)) {
@@ -91,7 +104,8 @@ func differ(s *tensor.Stream, read reader, a, b string, shape tensor.Shape) bool
 	differs := make([]bool, shape[0])
 	inChunks(s, shape[0], shape[1], func(s *tensor.Stream, first, count int) {
 		rows := func(key string) []float64 {
-			return tensor.Data[float64](s.Cast(read(s, key, []int{first, 0}, shape.With(0, count)), tensor.Float64))
+			stored := read.part(s, key, []int{first, 0}, shape.With(0, count))
+			return tensor.Data[float64](s.Cast(stored, tensor.Float64))
 		}
 		differs[first] = !slices.EqualFunc(rows(a), rows(b), func(x, y float64) bool { return x == y || math.IsNaN(x) && math.IsNaN(y) })
 	})
@@ -118,9 +132,9 @@ func (from *source) box(s *tensor.Stream, corner []int, shape tensor.Shape) tens
 	}
 	corner[last] += from.part * from.Shape[last] / len(from.Parameters)
 	if from.IsTransposed {
-		return from.read(s, from.keys[0], corner, shape).SwapAxes(0, 1)
+		return from.read.part(s, from.keys[0], corner, shape).SwapAxes(0, 1)
 	}
-	return from.read(s, from.keys[0], corner, shape)
+	return from.read.part(s, from.keys[0], corner, shape)
 }
 
 func (from *source) fill(s *autograd.Scope, name string, target *autograd.Tensor) {
@@ -158,9 +172,13 @@ func (from *source) shard(s *tensor.Stream, box dist.Box) tensor.Dense {
 		corner = []int{corner[0], corner[1] * kernel.BlockWidth}
 		shape = tensor.Shape{shape[0], min(shape[1]*kernel.BlockWidth, from.ParameterShape()[1]-corner[1])}
 	}
+	stored := from.read.specs[from.keys[0]].DType
+	isAsStored := !isBlocks && !from.IsTransposed && from.part == 0 && stored == out.DType()
 	inChunks(s, shape[0], shape[1:].Size(), func(s *tensor.Stream, first, count int) {
-		rows := from.box(s, slices.Concat([]int{corner[0] + first}, corner[1:]), shape.With(0, count))
-		if to := out.Slice(0, first, count, 1); !isBlocks {
+		at, to := slices.Concat([]int{corner[0] + first}, corner[1:]), out.Slice(0, first, count, 1)
+		if isAsStored {
+			from.read.into(s, from.keys[0], at, to)
+		} else if rows := from.box(s, at, shape.With(0, count)); !isBlocks {
 			s.Copy(to, rows)
 		} else if from.dtype.IsHalf() {
 			weight.Encode(s, to, s.Cast(rows, from.dtype))
@@ -184,7 +202,7 @@ func (from *source) copyExperts(s *tensor.Stream, out tensor.Dense, corner []int
 			if !from.isWhole {
 				key, at, size = from.keys[expert*parts+i%parts], at[1:], size[1:]
 			}
-			s.Copy(to, s.Reshape(from.read(s, key, at, size), to.Shape()))
+			s.Copy(to, s.Reshape(from.read.part(s, key, at, size), to.Shape()))
 		})
 	}
 }

@@ -142,6 +142,8 @@ func bencode(out []byte, value any) []byte {
 		for _, key := range slices.Sorted(maps.Keys(v)) {
 			out = bencode(bencode(out, key), v[key])
 		}
+	case json.Number:
+		out = append(append(out, 'i'), v...)
 	default:
 		out = fmt.Append(append(out, 'i'), v)
 	}

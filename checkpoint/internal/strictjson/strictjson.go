@@ -16,12 +16,19 @@ func Parse(text []byte) (any, error) {
 		return nil, errors.New("it is not UTF-8")
 	}
 	// This also bounds the depth, and refuses anything after the value.
-	if err := json.Unmarshal(text, new(json.RawMessage)); err != nil {
-		return nil, err
+	if !json.Valid(text) {
+		return nil, json.Unmarshal(text, new(json.RawMessage))
 	}
+	var document any
 	decoder := json.NewDecoder(bytes.NewReader(text))
 	decoder.UseNumber()
-	return next(decoder)
+	if err := decoder.Decode(&document); err != nil {
+		return nil, err
+	}
+	if err := checkKeys(text); err != nil {
+		return nil, err
+	}
+	return document, nil
 }
 
 // Unmarshal is Parse that also fills value.
@@ -36,46 +43,45 @@ func Unmarshal(text []byte, value any) (any, error) {
 // WithoutMark drops the byte-order mark that some editors add.
 func WithoutMark(text []byte) []byte { return bytes.TrimPrefix(text, []byte("\ufeff")) }
 
-func next(decoder *json.Decoder) (any, error) {
-	token, err := decoder.Token()
-	switch token {
-	case json.Delim('{'):
-		return object(decoder)
-	case json.Delim('['):
-		return array(decoder)
-	default:
-		return token, err
+// checkKeys finds a repeated key in valid JSON. A Decoder's tokens would take longer than all the rest of a parse.
+func checkKeys(text []byte) error {
+	// Each open object has the keys so far. An array changes nothing, since only an object has colons.
+	var open []map[string]bool
+	var lastString []byte
+	for i := 0; i < len(text); i++ {
+		switch text[i] {
+		case '"':
+			lastString = quotedAt(text, i)
+			i += len(lastString) - 1
+		case '{':
+			open = append(open, map[string]bool{})
+		case '}':
+			open = open[:len(open)-1]
+		case ':':
+			key, seen := unquoted(lastString), open[len(open)-1]
+			if seen[key] {
+				return fmt.Errorf("the key %q appears twice", key)
+			}
+			seen[key] = true
+		}
 	}
+	return nil
 }
 
-func object(decoder *json.Decoder) (any, error) {
-	members := map[string]any{}
-	for decoder.More() {
-		token, err := decoder.Token()
-		if err != nil {
-			return nil, err
-		}
-		key, _ := token.(string)
-		if _, repeated := members[key]; repeated {
-			return nil, fmt.Errorf("the key %q appears twice", key)
-		}
-		if members[key], err = next(decoder); err != nil {
-			return nil, err
+func quotedAt(text []byte, start int) []byte {
+	end := start + 1
+	for ; text[end] != '"'; end++ {
+		if text[end] == '\\' {
+			end++
 		}
 	}
-	_, err := decoder.Token()
-	return members, err
+	return text[start : end+1]
 }
 
-func array(decoder *json.Decoder) (any, error) {
-	items := []any{}
-	for decoder.More() {
-		item, err := next(decoder)
-		if err != nil {
-			return nil, err
-		}
-		items = append(items, item)
+func unquoted(quoted []byte) (text string) {
+	if bytes.IndexByte(quoted, '\\') < 0 {
+		return string(quoted[1 : len(quoted)-1])
 	}
-	_, err := decoder.Token()
-	return items, err
+	_ = json.Unmarshal(quoted, &text)
+	return text
 }
