@@ -140,9 +140,10 @@ func acquireOperands(states []state, operands []bridge.Operand) []state {
 
 func (f *frame) run(p *plan) {
 	r := &f.runner
+	r.Constants = slices.Grow(r.Constants, len(f.call.Operands))[:len(f.call.Operands)]
 	for i := range f.call.Operands {
 		o := &f.call.Operands[i]
-		r.In, r.Constants = append(r.In, o.Value), append(r.Constants, tensor.Dense{})
+		r.In, r.Constants[i] = append(r.In, o.Value), tensor.Dense{}
 		if o.Value != nil {
 			r.Stream.Device = o.Value.Device()
 		} else if o.Scalar.DType() != 0 {

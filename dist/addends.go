@@ -45,10 +45,16 @@ func (machinery) RoundAddends(p *Plan) {
 // box returns this rank's block of an operand or a result, as the kernel is to see it.
 func (l *Local) box(spec *Spec) Box {
 	box := spec.Boxes()[l.position]
-	if l.plan.roundsAddends {
-		box.Geometry = tensor.NewGeometry(spec.DType, box.Shape())
-	}
+	box.Geometry = l.geometry(spec)
 	return box
+}
+
+func (l *Local) geometry(spec *Spec) *tensor.Geometry {
+	geometry := spec.Boxes()[l.position].Geometry
+	if l.plan.roundsAddends {
+		return tensor.NewGeometry(spec.DType, geometry.Shape())
+	}
+	return geometry
 }
 
 func (l *Local) roundInputs() {

@@ -15,7 +15,10 @@ type Key struct {
 }
 
 func (k *Key) hash() uint64 {
-	hash := mix(k.Owner, maphash.Bytes(hashSeed, k.Extra))
+	hash := mix(k.Owner, 0)
+	if len(k.Extra) > 0 {
+		hash = mix(hash, maphash.Bytes(hashSeed, k.Extra))
+	}
 	for _, spec := range k.Specs {
 		if spec != nil {
 			hash = mix(hash, spec.hash)

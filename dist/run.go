@@ -37,7 +37,7 @@ func (l *Local) OutBox(i int) Box { return l.box(l.plan.Out[i]) }
 
 // NewOut sets result i to a buffer with arbitrary contents, and returns it.
 func (l *Local) NewOut(i int) tensor.Dense {
-	out := l.Allocate(l.OutBox(i).Geometry)
+	out := l.Allocate(l.geometry(l.plan.Out[i]))
 	l.Out[i] = out
 	return out
 }
@@ -137,16 +137,17 @@ func (r *Runner) runInParallel(plan *Plan, kernel Kernel) {
 
 func (r *Runner) load(l *Local, plan *Plan, position int) {
 	l.plan, l.position, l.Payload, l.Writable = plan, position, r.Payload, r.Writable
-	l.In, l.Out = l.In[:0], l.Out[:0]
+	// Filling these in place is measurably cheaper than appending.
+	l.In, l.Out = slices.Grow(l.In[:0], len(r.In))[:len(r.In)], slices.Grow(l.Out[:0], len(plan.Out))[:len(plan.Out)]
 	for i, v := range r.In {
 		if v == nil {
-			l.In = append(l.In, r.Constants[i])
+			l.In[i] = r.Constants[i]
 		} else {
-			l.In = append(l.In, v.shards[position])
+			l.In[i] = v.shards[position]
 		}
 	}
-	for range plan.Out {
-		l.Out = append(l.Out, tensor.Dense{})
+	for i := range plan.Out {
+		l.Out[i] = tensor.Dense{}
 	}
 }
 

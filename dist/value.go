@@ -17,7 +17,6 @@ type Value struct {
 	Spec *Spec
 	// shards is indexed by position, and replicas are the same Dense.
 	shards []tensor.Dense
-	inline [2]tensor.Dense
 	// sharers counts the holders beyond the first.
 	sharers atomic.Int32
 	device  tensor.Device
@@ -40,13 +39,24 @@ var sumLock sync.Mutex
 // Device returns where the value's elements are.
 func (v *Value) Device() tensor.Device { return v.device }
 
-func newValue(spec *Spec) *Value {
-	v := &Value{Spec: spec, confined: confines(spec)}
-	if n := len(spec.Boxes()); n <= len(v.inline) {
-		v.shards = v.inline[:n]
-	} else {
-		v.shards = make([]tensor.Dense, n)
+// valueWith has a value and its few shards in one allocation.
+type valueWith[Shards any] struct {
+	Value
+	room Shards
+}
+
+func newValue(spec *Spec) (v *Value) {
+	switch n := len(spec.Boxes()); n {
+	case 1:
+		both := new(valueWith[[1]tensor.Dense])
+		v, both.shards = &both.Value, both.room[:]
+	case 2:
+		both := new(valueWith[[2]tensor.Dense])
+		v, both.shards = &both.Value, both.room[:]
+	default:
+		v = &Value{shards: make([]tensor.Dense, n)}
 	}
+	v.Spec, v.confined = spec, confines(spec)
 	return v
 }
 

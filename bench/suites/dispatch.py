@@ -29,7 +29,7 @@ def addition(work: str, ours: Any, peer: Any, peer_name: str, target: float) -> 
 
 def rows() -> Iterator[Row]:
     (a, peer_a), (b, peer_b) = random_pair(8, 8), random_pair(8, 8, seed=1)
-    yield addition("`a + b` on 8x8, dense", (a, b), (peer_a, peer_b), "PyTorch", 0.6)
+    yield addition("`a + b` on 8x8, dense", (a, b), (peer_a, peer_b), "PyTorch", 0.5)
 
     torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     mesh, peer_mesh = dist.ProcessMesh([0, 1]), init_device_mesh("cpu", (2,))

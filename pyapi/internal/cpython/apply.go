@@ -59,8 +59,10 @@ func mcpy_find_op(name *C.char, result *C.mc_handle) (status C.mc_status) {
 //export mcpy_apply
 func mcpy_apply(call *C.mcpy_call) (status C.mc_status) {
 	defer report(&status)
+	var vacancy handles.Vacancy
+	defer vacancy.Close()
 	for _, id := range unsafe.Slice(call.releases, call.nreleases) {
-		handles.Release(handles.ID(id))
+		vacancy.Release(handles.ID(id))
 	}
 	scope, op := handles.Scope(handles.ID(call.scope)), handles.Get[*autograd.Op](handles.ID(call.op), "an op")
 	if memoryIsShort.Load() {
@@ -81,7 +83,7 @@ func mcpy_apply(call *C.mcpy_call) (status C.mc_status) {
 		if op.View || !results[0].IsSmall() {
 			call.is_large = 1
 		}
-		call.result = C.mc_handle(handles.Add(results[0]))
+		call.result = C.mc_handle(vacancy.Add(results[0]))
 		return C.MC_OK
 	}
 	call.results = (*C.mc_handle)(C.malloc(C.size_t(len(results)) * C.sizeof_mc_handle))

@@ -26,7 +26,7 @@ const pageSlots = 1 << 14
 
 var table struct {
 	pages [1 << 14]atomic.Pointer[[pageSlots]slot]
-	// The lock guards the rest, and every write to a slot.
+	// The lock guards the rest. A slot is written only by whoever has it as a Vacancy.
 	sync.Mutex
 	used uint32
 	free []uint32
@@ -39,26 +39,48 @@ func slotAt(index uint32) *slot {
 	return nil
 }
 
-func (s *slot) advance() int32 {
-	generation := (s.generation.Load() + 1) & math.MaxInt32
-	s.generation.Store(generation)
-	return generation
+func after(generation int32) int32 { return (generation + 1) & math.MaxInt32 }
+
+// Vacancy holds at most one empty slot, so that a call which releases one id and makes another takes no lock.
+// The zero Vacancy holds none. Its user must Close it.
+type Vacancy struct {
+	slot  *slot
+	index uint32
 }
 
 // Add returns a new id, which takes over the caller's hold on the object.
-func Add(object any) ID {
+func Add(object any) ID { return new(Vacancy).Add(object) }
+
+// Add is the function Add, in the vacant slot if there is one.
+func (v *Vacancy) Add(object any) ID {
+	if v.slot == nil {
+		v.takeFree()
+	}
+	generation := after(v.slot.generation.Load())
+	v.slot.object = object
+	v.slot.generation.Store(generation)
+	v.slot = nil
+	return ID(generation)<<32 | ID(v.index)
+}
+
+// Close gives the vacant slot back.
+func (v *Vacancy) Close() {
+	if v.slot != nil {
+		table.Lock()
+		v.slot, table.free = nil, append(table.free, v.index)
+		table.Unlock()
+	}
+}
+
+func (v *Vacancy) takeFree() {
 	table.Lock()
 	if len(table.free) == 0 && !grow() {
 		table.Unlock()
 		fault.Raise(fault.Memory, "more than %d objects are alive", len(table.pages)*pageSlots)
 	}
-	index := table.free[len(table.free)-1]
-	table.free = table.free[:len(table.free)-1]
-	s := slotAt(index)
-	s.object = object
-	id := ID(s.advance())<<32 | ID(index)
+	v.index = table.free[len(table.free)-1]
+	v.slot, table.free = slotAt(v.index), table.free[:len(table.free)-1]
 	table.Unlock()
-	return id
 }
 
 func grow() bool {
@@ -91,27 +113,31 @@ func AddTensors(tensors []*autograd.Tensor) []ID {
 	return ids
 }
 
+func (s *slot) read(generation int32) (object any, isThere bool) {
+	if s == nil || generation&1 == 0 || s.generation.Load() != generation {
+		return nil, false
+	}
+	object = s.object
+	return object, s.generation.Load() == generation
+}
+
 func find(id ID) any {
-	if s, generation := slotAt(uint32(id)), int32(id>>32); s != nil && generation&1 == 1 && s.generation.Load() == generation {
-		if object := s.object; s.generation.Load() == generation {
-			return object
-		}
+	if object, isThere := slotAt(uint32(id)).read(int32(id >> 32)); isThere {
+		return object
 	}
 	panic(stale(id))
 }
 
 func stale(id ID) error { return fault.New(fault.Handle, "handle %#x was released, or never made", id) }
 
-func remove(id ID) any {
-	object, s := find(id), slotAt(uint32(id))
-	table.Lock()
-	if s.generation.Load() != int32(id>>32) {
-		table.Unlock()
+func (v *Vacancy) remove(id ID) any {
+	v.Close()
+	s, generation := slotAt(uint32(id)), int32(id>>32)
+	if s == nil || generation&1 == 0 || !s.generation.CompareAndSwap(generation, after(generation)) {
 		panic(stale(id))
 	}
-	s.advance()
-	s.object, table.free = nil, append(table.free, uint32(id))
-	table.Unlock()
+	object := s.object
+	s.object, v.slot, v.index = nil, s, uint32(id)
 	return object
 }
 
@@ -126,7 +152,14 @@ func Get[T any](id ID, what string) T {
 
 // Release ends an id, and its hold on the object.
 func Release(id ID) {
-	switch held := remove(id).(type) {
+	var v Vacancy
+	defer v.Close()
+	v.Release(id)
+}
+
+// Release is the function Release, but keeps the id's slot.
+func (v *Vacancy) Release(id ID) {
+	switch held := v.remove(id).(type) {
 	case *autograd.Tensor:
 		held.Release()
 	case interface{ Release() }:
@@ -147,7 +180,10 @@ func TensorsBySlot() []*autograd.Tensor {
 	defer table.Unlock()
 	tensors := make([]*autograd.Tensor, table.used)
 	for index := range table.used {
-		tensors[index], _ = slotAt(index).object.(*autograd.Tensor)
+		s := slotAt(index)
+		if object, isThere := s.read(s.generation.Load()); isThere {
+			tensors[index], _ = object.(*autograd.Tensor)
+		}
 	}
 	return tensors
 }

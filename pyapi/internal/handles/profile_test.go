@@ -15,13 +15,15 @@ func BenchmarkSmallOps(b *testing.B) {
 	x := scope.Op("ones", []int{8, 8})
 	dense := Add(x)
 	sharded := Add(scope.Op("shard_tensor", x, dist.NewMesh([]int{2}, []int{0, 1}, nil), dist.Placements{dist.Shard(0)}))
+	var vacancy Vacancy
+	defer vacancy.Close()
 	for b.Loop() {
 		for _, pair := range [][2]ID{{dense, dense}, {sharded, sharded}, {sharded, dense}} {
 			packed := [2]Packed{{Kind: KindHandle, Word: uint64(pair[0])}, {Kind: KindHandle, Word: uint64(pair[1])}}
 			var argsRoom [2]bridge.Arg
 			var resultsRoom [1]*autograd.Tensor
 			args := Unpack(argsRoom[:0], unsafe.Pointer(&packed), len(packed))
-			Release(Add(scope.Apply(resultsRoom[:0], Get[*autograd.Op](op, "an op"), args)[0]))
+			vacancy.Release(vacancy.Add(scope.Apply(resultsRoom[:0], Get[*autograd.Op](op, "an op"), args)[0]))
 		}
 	}
 }
