@@ -52,6 +52,8 @@ const (
 	threads         = "threads"
 	cacheBandwidth  = "cache_bandwidth"
 	perCopy         = "copy"
+	// packing is seconds for each byte of a product's operands, which narrow layers and small shards feel most.
+	packing = "packing"
 )
 
 var gpuRates = map[string]float64{productShare: 0.75, attentionShare: 0.5, memoryShare: 0.85, linkShare: 0.8, perKernel: 4e-6}

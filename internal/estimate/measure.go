@@ -27,7 +27,7 @@ import (
 )
 
 // measuredFormat names the cached files. Change it with the workloads or the prices, and old files are left unread.
-const measuredFormat = 1
+const measuredFormat = 2
 
 var measured struct {
 	sync.Mutex
@@ -154,8 +154,8 @@ func calibrate(s *autograd.Scope, name string) *Cluster {
 			t.time(s)
 		}
 	}
-	// The workloads overlap a little, so a second pass settles the first rates.
-	for range 2 {
+	// The workloads overlap, so later passes settle the first rates.
+	for range 5 {
 		for _, t := range trials {
 			t.fit(c)
 		}

@@ -85,7 +85,7 @@ func (c *Cluster) arithmetic(k *dry.Kernel) float64 {
 	if c.IsMeasured() {
 		seconds := float64(k.Elements) * c.Rates[class]
 		if countsFLOPs(class) {
-			seconds = flops * c.Rates[class] * max(float64(k.Width)/4, 1)
+			seconds = flops*c.Rates[class]*max(float64(k.Width)/4, 1) + traffic(k)*c.Rates[packing]
 		}
 		if k.Small {
 			return seconds * c.Rates[threads]

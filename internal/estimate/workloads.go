@@ -61,6 +61,15 @@ func tinyLayers(s *scope, x []*value) *value {
 	return y
 }
 
+// narrowLayers has a weight for each layer, so that operands leave the cache before backward, as a model's do.
+func narrowLayers(s *scope, x []*value) *value {
+	y := x[0]
+	for _, weight := range x[1:] {
+		y = op.Add(s, y, op.Linear(s, op.LayerNorm(s, y, y.Spec().Shape[1:]), weight))
+	}
+	return y
+}
+
 func summing(rate string, mesh *dist.Mesh, elements int) workload {
 	return workload{rate, func(s *scope) step {
 		parts := op.ShardTensor(s, noise(s, mesh.Size(), elements), mesh, dist.Placements{dist.Shard(0)})
@@ -73,6 +82,7 @@ func summing(rate string, mesh *dist.Mesh, elements int) workload {
 // workloads come in the order in which their rates depend on each other. One uses the caller's empty optimizer.
 func workloads(optimizer *optim.Optimizer) []workload {
 	rows, images, heads := []int{1024, 512}, []int{8, 32, 32, 32}, []int{4, 8, 128, 64}
+	narrow := []int{256, 256}
 	ids := func(s *scope, limit int) *value {
 		return op.RandInt(s, 0, limit, rows[:1], op.WithGenerator(random.New(1)))
 	}
@@ -80,7 +90,10 @@ func workloads(optimizer *optim.Optimizer) []workload {
 		trained(perOp, tinyLayers, []int{4, 8}, []int{8, 8}),
 		adding(cacheBandwidth, 128<<10),
 		adding(memoryBandwidth, 8<<20),
-		trained(product, func(s *scope, x []*value) *value { return op.Linear(s, x[0], x[1]) }, rows, []int{768, 512}),
+		trained(product, func(s *scope, x []*value) *value {
+			return op.Linear(s, x[0], x[1])
+		}, []int{1024, 1024}, []int{768, 1024}),
+		trained(packing, narrowLayers, []int{1024, 256}, narrow, narrow, narrow, narrow, narrow, narrow),
 		trained(attention, func(s *scope, x []*value) *value {
 			return op.ScaledDotProductAttention(s, x[0], x[1], x[2], op.WithIsCausal(true))
 		}, heads, heads, heads),
