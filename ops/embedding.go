@@ -81,6 +81,9 @@ func defineEmbeddingCodes(d *def) {
 	selectsRows(d, sequence(n), []int{n + 1, n, dist.Whole}, append(sequence(n+1), dist.Whole))
 }
 
+// Rows are read at random, so the start of a later one is fetched during each. The processor foresees the rest of it.
+const rowsAhead, bytesAhead = 12, 256
+
 func selectsRows(d *def, ids, table, rows []int) {
 	weight := d.In(1)
 	d.Out(weight.DType, slices.Concat(d.In(0).Shape, weight.Shape[1:]))
@@ -94,14 +97,20 @@ func selectsRows(d *def, ids, table, rows []int) {
 		if held.Shape()[0] < weight.Shape[0] {
 			absent = bytesOf(l.Full(weight.DType, held.Shape()[1:], tensor.FloatScalar(minusZero)))
 		}
-		width := held.Shape()[1:].Size() * weight.DType.Size()
+		rows, width := held.Shape()[0], held.Shape()[1:].Size()*weight.DType.Size()
 		l.ForRange(len(ids), held.Shape()[1], func(start, stop int) {
-			for i := start; i < stop; i++ {
-				if row := int(ids[i]) - held.Corner[0]; row >= 0 && row < held.Shape()[0] {
-					copy(to[i*width:][:width], from[row*width:])
-				} else {
-					copy(to[i*width:][:width], absent)
+			rowOf := func(i int) []byte {
+				row := int(ids[i]) - held.Corner[0]
+				if row >= 0 && row < rows {
+					return from[row*width:][:width]
 				}
+				return absent
+			}
+			for i := start; i < stop; i++ {
+				if i+rowsAhead < stop {
+					kernel.Prefetch(rowOf(i + rowsAhead)[:min(width, bytesAhead)])
+				}
+				copy(to[i*width:][:width], rowOf(i))
 			}
 		})
 	})
@@ -146,7 +155,7 @@ func defineEmbeddingSums(d *def) {
 	flopsPerElement(d, 2, 1)
 	d.Kernel(func(l *local) {
 		ids, held := checkedIDs(l, "ids", l.In[0], weight.Shape[0]), l.OutBox(0)
-		sums, x := l.Zeros(dtype.Compute(), held.Shape()), l.Contiguous(l.Cast(l.In[2], dtype.Compute()))
+		sums, x := l.New(dtype.Compute(), held.Shape()), l.Contiguous(l.Cast(l.In[2], dtype.Compute()))
 		if dtype == tensor.Float64 {
 			addRows(l, sums, x, ids, held, kernel.Add[float64])
 		} else {
@@ -159,17 +168,50 @@ func defineEmbeddingSums(d *def) {
 	d.Grad(2, usesIn(0), func(c *call) *handle { return op.Embedding(c, c.Tensor(0), c.Grad) })
 }
 
+// groupByRow sorts the places of the ids that name held rows, by row and then by place.
+// Row r has places[starts[r]:starts[r+1]].
+func groupByRow(s *tensor.Stream, ids []int64, first, rows int) (places, starts []int64) {
+	places = tensor.Data[int64](s.New(tensor.Int64, tensor.Shape{len(ids)}))
+	starts = tensor.Data[int64](s.New(tensor.Int64, tensor.Shape{rows + 2}))
+	clear(starts)
+	for _, id := range ids {
+		row := int(id) - first
+		if row >= 0 && row < rows {
+			starts[row+2]++
+		}
+	}
+	for row := range rows {
+		starts[row+2] += starts[row+1]
+	}
+	for place, id := range ids {
+		row := int(id) - first
+		if row >= 0 && row < rows {
+			places[starts[row+1]] = int64(place)
+			starts[row+1]++
+		}
+	}
+	return places[:starts[rows]], starts
+}
+
 // addRows gives each task its own rows of the table, so every sum is taken in the order of the ids.
 func addRows[T float32 | float64](l *local, sums, x tensor.Dense, ids []int64, held dist.Box, add func(out, a, b []T)) {
-	const tasks = 8
-	to, from, width := tensor.Data[T](sums), tensor.Data[T](x), held.Shape()[1]
-	l.ForRange(tasks, x.Size()/tasks, func(first, stop int) {
-		for i, id := range ids {
-			row := int(id) - held.Corner[0]
-			if row >= 0 && row < held.Shape()[0] && row%tasks >= first && row%tasks < stop {
-				total := to[row*width:][:width]
-				add(total, total, from[i*width:][:width])
+	if sums.Size() == 0 {
+		return
+	}
+	temporaries := l.Fork()
+	defer temporaries.Close()
+	to, from, rows, width := tensor.Data[T](sums), tensor.Data[T](x), held.Shape()[0], held.Shape()[1]
+	places, starts := groupByRow(temporaries, ids, held.Corner[0], rows)
+	ahead := min(width, bytesAhead/sums.DType().Size())
+	l.ForRange(rows, width*(1+len(places)/rows), func(first, stop int) {
+		clear(to[first*width : stop*width])
+		own := places[starts[first]:starts[stop]]
+		for i, place := range own {
+			if i+rowsAhead < len(own) {
+				kernel.Prefetch(from[int(own[i+rowsAhead])*width:][:ahead])
 			}
+			total := to[(int(ids[place])-held.Corner[0])*width:][:width]
+			add(total, total, from[int(place)*width:][:width])
 		}
 	})
 }

@@ -105,8 +105,8 @@ const (
 	rowBlock     = 4096
 	columnBlock  = 32
 	columnsATask = 2048
-	// Rows shorter than this are folded many at a time.
-	narrowRow = 128
+	// Rows shorter than this are folded many at a time, and a block of them fills so many tiles.
+	narrowRow, narrowTiles = 128, 16
 )
 
 // Reduce combines d along the given axes, which the result keeps with length 1.
@@ -142,7 +142,7 @@ func reductionBlock(inner int) int {
 	case inner == 1:
 		return rowBlock
 	case inner < narrowRow:
-		return tileElements / inner * 2
+		return tileElements / inner * narrowTiles
 	default:
 		return columnBlock
 	}
@@ -178,7 +178,7 @@ func (f typedFolder[T]) foldBlocks(s *Stream, out, in Dense, block int) {
 			case inner == 1:
 				total[0] = f.row(from[:rows])
 			case inner < narrowRow:
-				f.foldByHalves(total, from[:rows*inner])
+				f.foldNarrow(total, from[:rows*inner])
 			default:
 				copy(total, from)
 				for row := 1; row < rows; row++ {
@@ -189,11 +189,18 @@ func (f typedFolder[T]) foldBlocks(s *Stream, out, in Dense, block int) {
 	})
 }
 
-// foldByHalves reduces contiguous rows as long as total, which fill at most two tiles.
-func (f typedFolder[T]) foldByHalves(total, rows []T) {
+// foldNarrow reduces contiguous rows as long as total: tile by tile, which reads memory in order, and then by halves.
+func (f typedFolder[T]) foldNarrow(total, rows []T) {
 	scratch := tilePool.Get().(*tiles)
 	defer tilePool.Put(scratch)
 	folded := kernel.Slice[T](unsafe.Pointer(scratch), tileElements)
+	if step := tileElements / len(total) * len(total); len(rows) > 2*step {
+		f.combine(folded[:step], rows[:step], rows[step:2*step])
+		for more := range slices.Chunk(rows[2*step:], step) {
+			f.combine(folded[:len(more)], folded[:len(more)], more)
+		}
+		rows = folded[:step]
+	}
 	for count := len(rows) / len(total); count > 1; count -= count / 2 {
 		paired := count / 2 * len(total)
 		kept := len(rows) - paired

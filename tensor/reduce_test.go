@@ -44,7 +44,7 @@ func TestReduceAlongAnyAxes(t *testing.T) {
 func TestOneElementDecidesAProductOrAnExtreme(t *testing.T) {
 	var s Stream
 	defer s.Close()
-	for _, shape := range []Shape{{9001, 1}, {1367, 3}, {67, 2100}} {
+	for _, shape := range []Shape{{9001, 1}, {1367, 3}, {12_001, 3}, {701, 51}, {67, 2100}} {
 		for _, row := range []int{0, shape[0] / 2, shape[0] - 1} {
 			d := s.Full(Float32, shape, IntScalar(1))
 			for _, c := range []struct {
@@ -55,6 +55,23 @@ func TestOneElementDecidesAProductOrAnExtreme(t *testing.T) {
 				want := append(slices.Repeat([]float32{1}, shape[1]-1), c.x)
 				require.Equal(t, fmt.Sprint(want), fmt.Sprint(ToSlice[float32](s.Reduce(c.r, d, []int{0}, Float32))))
 			}
+		}
+	}
+}
+
+func TestNarrowColumnsCountEachRowOnce(t *testing.T) {
+	var s Stream
+	defer s.Close()
+	for _, width := range []int{2, 51, narrowRow - 1} {
+		tile := tileElements / width
+		for _, rows := range []int{2 * tile, 2*tile + 1, 3*tile - 1, narrowTiles * tile, (narrowTiles+3)*tile + 5} {
+			data, want := make([]float32, rows*width), make([]float32, width)
+			for i := range data {
+				data[i] = float32(1 + i*i%101)
+				want[i%width] += data[i]
+			}
+			sums := s.Reduce(Sum, FromSlice(&s, data, Shape{rows, width}), []int{0}, Float32)
+			require.Equal(t, want, ToSlice[float32](sums))
 		}
 	}
 }

@@ -163,6 +163,18 @@ def test_embedding():
         F.embedding(np.array([12]), weight)
 
 
+@pytest.mark.parametrize("placement", [R, S0, S1], ids=str)
+@pytest.mark.parametrize(("rows", "count"), [(1, 900), (3001, 40), (3001, 9000), (5, 0)])
+def test_embeddings_gradient_adds_rows_in_the_order_of_the_ids(rows, count, placement):
+    ids = np.random.default_rng(0).zipf(1.1, count) % rows
+    table, seed = (values(n, 67, seed=n).astype("float32") for n in (rows, count))
+    want, weight = np.zeros_like(table), on_line(table, placement, True)
+    np.add.at(want, ids, seed)
+    result = F.embedding(ids, weight)
+    np.testing.assert_array_equal(result.numpy(), table[ids])
+    np.testing.assert_array_equal(mc.grad(result, weight, mc.asarray(seed))[0].numpy(), want)
+
+
 def test_embedding_with_sharded_ids_and_vocabulary():
     mesh = dist.ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]])
     ids, table = np.arange(4 * 1024).reshape(4, 1024) * 7 % 512, values(512, 768)
