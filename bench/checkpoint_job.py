@@ -66,10 +66,11 @@ class Peer:
         dcp.load(state, checkpoint_id=path)
 
 
-def cost(work: Callable[[], Any]) -> tuple[float, int]:
+def cost(work: Callable[[], Any], touched_bytes: int = 0) -> tuple[float, int]:
     """Returns the seconds until every process is done, and the most that this one's memory grew."""
     # A program saves or loads with no freed blocks of the right size at hand.
     mc.empty_cache()
+    np.ones(touched_bytes, np.uint8)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     dist.barrier()
     before, start = resident_bytes(), time.perf_counter()
@@ -83,13 +84,16 @@ def measure(folder: Path) -> dict[str, Any]:
     states = [{str(i): side.tensor(block(i)) for i in range(COUNT)} for side in sides]
     saves: tuple[list[Any], list[Any]] = [], []
     loads: tuple[list[Any], list[Any]] = [], []
+    warm_loads: tuple[list[Any], list[Any]] = [], []
+    held = COUNT * block(0).nbytes
     for _ in range(ROUNDS):
-        for side, state, saved, loaded in zip(sides, states, saves, loads, strict=True):
-            saved.append(cost(partial(side.save, state, path)))
-            blank = {key: side.tensor(np.ones_like(side.rows(t))) for key, t in state.items()}
-            loaded.append(cost(partial(side.load, blank, path)))
-            assert all(np.array_equal(side.rows(blank[k]), side.rows(state[k])) for k in state)
-            del blank
+        for i, (side, state) in enumerate(zip(sides, states, strict=True)):
+            saves[i].append(cost(partial(side.save, state, path)))
+            for times, touched_bytes in (loads[i], 0), (warm_loads[i], held):
+                blank = {key: side.tensor(np.ones_like(side.rows(t))) for key, t in state.items()}
+                times.append(cost(partial(side.load, blank, path), touched_bytes))
+                assert all(np.array_equal(side.rows(blank[k]), side.rows(state[k])) for k in state)
+                del blank
             dist.barrier()
             if dist.process_index() == 0:
                 shutil.rmtree(path)
@@ -97,8 +101,9 @@ def measure(folder: Path) -> dict[str, Any]:
     return {
         "save": [min(seconds for seconds, _ in side) for side in saves],
         "load": [min(seconds for seconds, _ in side) for side in loads],
+        "load with warm pages": [min(seconds for seconds, _ in side) for side in warm_loads],
         "extra": largest(max(grown for _, grown in saves[0])),
-        "held": COUNT * block(0).nbytes,
+        "held": held,
     }
 
 

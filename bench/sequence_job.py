@@ -60,7 +60,9 @@ def times(key_heads: int) -> list[float]:
     for ours, peer in zip(*(run() for run in runs), strict=True):
         if not np.allclose(ours.numpy(), peer.numpy(), atol=1e-3):
             sys.exit("the two ways disagree")
-    return [best_time(run, 1, rounds=4) for run in runs]
+    # The ways take turns, since the machine's speed drifts by more than they differ.
+    turns = [[best_time(run, 1, rounds=1) for run in runs] for _ in range(4)]
+    return list(map(min, zip(*turns, strict=True)))
 
 
 if __name__ == "__main__":
