@@ -87,9 +87,11 @@ def measure(folder: Path) -> dict[str, Any]:
     warm_loads: tuple[list[Any], list[Any]] = [], []
     held = COUNT * block(0).nbytes
     for _ in range(ROUNDS):
-        for i, (side, state) in enumerate(zip(sides, states, strict=True)):
-            saves[i].append(cost(partial(side.save, state, path)))
-            for times, touched_bytes in (loads[i], 0), (warm_loads[i], held):
+        for side, state, saved, cold, warm in zip(
+            sides, states, saves, loads, warm_loads, strict=True
+        ):
+            saved.append(cost(partial(side.save, state, path)))
+            for times, touched_bytes in (cold, 0), (warm, held):
                 blank = {key: side.tensor(np.ones_like(side.rows(t))) for key, t in state.items()}
                 times.append(cost(partial(side.load, blank, path), touched_bytes))
                 assert all(np.array_equal(side.rows(blank[k]), side.rows(state[k])) for k in state)

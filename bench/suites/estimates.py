@@ -1,10 +1,11 @@
 """Estimates beside real runs, and the time to plan, on two cores.
 
-The estimates are for `Cluster.measure()`. A real time is the median of 15 steps, in turns with the
-other runs. A run is named by its model, its mesh of data x tensor ranks, and its stage. In one
-process, replicas share their work, and the plan for the tables gains by replicating. The last rows
-are estimates for the `a100` preset, beside the figures in torchtitan's `docs/performance.md`, and
-Megatron's pipelined steps in table 5 of Korthikanti et al. (2022), as Calculon quotes it.
+A real time is the median of 15 steps, in five turns with the other runs. The machine's speed
+drifts, so `Cluster.measure()` takes a turn too, and an estimate is the median of five. A run is
+named by its model, its mesh of data x tensor ranks, and its stage. In one process, replicas share
+their work, and the plan for the tables gains by replicating. The last rows are estimates for the
+`a100` preset, beside the figures in torchtitan's `docs/performance.md`, and Megatron's pipelined
+steps in table 5 of Korthikanti et al. (2022), as Calculon quotes it.
 """
 
 import json
@@ -30,9 +31,10 @@ import plankit  # noqa: E402
 Run = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
-def _medians(runs: list[Run]) -> list[float]:
+def _medians(runs: list[Run], before_turn: Callable[[], object] = lambda: None) -> list[float]:
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(5):
+        before_turn()
         for own, (step, batch) in zip(times, runs, strict=True):
             for is_warm in (False, True, True, True):
                 start = time.perf_counter()
@@ -42,10 +44,14 @@ def _medians(runs: list[Run]) -> list[float]:
     return list(map(statistics.median, times))
 
 
-def _errors(cluster: dist.Cluster) -> Iterator[Row]:
+def _errors() -> Iterator[Row]:
     runs = [plankit.by_hand(*plankit.build(name), *layout) for name, layout in plankit.RUNS]
-    real = _medians(runs)
-    found = [dist.estimate(step, *batch, cluster=cluster).seconds for step, batch in runs]
+    clusters: list[dist.Cluster] = []
+    real = _medians(runs, lambda: clusters.append(dist.Cluster.measure(refresh=True)))
+    found = [
+        statistics.median(dist.estimate(step, *batch, cluster=each).seconds for each in clusters)
+        for step, batch in runs
+    ]
     for (name, (data, tensor, stage)), ours, measured in zip(
         plankit.RUNS, found, real, strict=True
     ):
@@ -93,9 +99,8 @@ def _planning() -> Iterator[Row]:
 def rows() -> Iterator[Row]:
     yield from _planning()
     mc.set_num_threads(2)
-    cluster = dist.Cluster.measure(refresh=True)
-    yield from _errors(cluster)
-    yield from _gain(cluster)
+    yield from _errors()
+    yield from _gain(dist.Cluster.measure())
     for name, published in plankit.TORCHTITAN.items():
         yield Row(f"{name}, on 64 A100s", *plankit.as_torchtitan(*published), "torchtitan", None)
     for name, (run, *published) in plankit.MEGATRON.items():
