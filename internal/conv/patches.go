@@ -19,7 +19,8 @@ type patches[T kernel.Float] struct {
 
 // aim sets the chunk and the group.
 func (p *patches[T]) aim(s *Shape, all []T, c chunk, group int) {
-	if p.Shape = s; p.taps == nil {
+	p.Shape = s
+	if p.taps == nil {
 		p.taps = make([]tapRuns, s.taps())
 	}
 	p.images = all[(c.image*s.Groups+group)*s.Inputs*s.pixels():]
@@ -74,6 +75,7 @@ func clearGaps[T kernel.Float](row []T, gaps []run) {
 // fill writes a block of the matrix to dst. A tap reads the same places in every channel, so it copies them together.
 func (p *patches[T]) fill(dst kernel.Matrix[T], row, rows, column, columns int) {
 	taps, stride, matrices := len(p.taps), p.Columns.Stride, kernel.Matrices[T]()
+	zeros := kernel.Matrix[T]{First: &p.zero}
 	for i := range min(rows, taps) {
 		t, channels := &p.taps[(row+i)%taps], (rows-i+taps-1)/taps
 		from := p.images[(row+i)/taps*p.pixels():]
@@ -87,7 +89,7 @@ func (p *patches[T]) fill(dst kernel.Matrix[T], row, rows, column, columns int) 
 		}
 		for _, gap := range t.gaps {
 			if start, stop := max(gap.column, column), min(gap.column+gap.count, column+columns); start < stop {
-				kernel.CopyElements(stop-start, channels, to.From(0, start-column).Transposed(), kernel.Matrix[T]{First: &p.zero})
+				kernel.CopyElements(stop-start, channels, to.From(0, start-column).Transposed(), zeros)
 			}
 		}
 	}

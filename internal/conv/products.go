@@ -84,8 +84,11 @@ func partsToShare(tasks int) int {
 	return parts
 }
 
-// Forward fills out. If finish is set, it gets each piece of a channel, and its place in out, while that is in the cache.
-func Forward[T kernel.Float](s *tensor.Stream, shape *Shape, out, images, filters []T, finish func(piece []T, channel, at int)) {
+// Forward fills out. If finish is set, it gets each piece of a channel, and its place in out,
+// while that is in the cache.
+func Forward[T kernel.Float](
+	s *tensor.Stream, shape *Shape, out, images, filters []T, finish func(piece []T, channel, at int),
+) {
 	chunks, depth := shape.chunking(), shape.depth()
 	tasks, parts := chunks.count()*shape.Groups, parallel.CeilDiv(shape.Outputs, mostOutputs)
 	parts *= partsToShare(tasks * parts)
@@ -126,7 +129,8 @@ func Backward[T kernel.Float](s *tensor.Stream, shape *Shape, images, grads, fil
 	// The pieces of an image add to the same pixels, so one task takes them all.
 	tasks, parts := chunks.sets*shape.Groups, parallel.CeilDiv(depth, 2*mostOutputs)
 	parts *= partsToShare(tasks * parts)
-	inTasks(s, tasks*parts, (depth/parts+16)*shape.Outputs*chunks.images*chunks.positions, func(w *worker[T], task int) {
+	cost := (depth/parts + 16) * shape.Outputs * chunks.images * chunks.positions
+	inTasks(s, tasks*parts, cost, func(w *worker[T], task int) {
 		set, group := task/parts/shape.Groups, task/parts%shape.Groups
 		first, count := cut(shape.Inputs, 2, task%parts, parts)
 		for piece := 0; piece < chunks.pieces && count > 0; piece++ {
@@ -140,8 +144,9 @@ func Backward[T kernel.Float](s *tensor.Stream, shape *Shape, images, grads, fil
 			grad := results[T]{shape, c, grads, group * shape.Outputs, shape.Outputs}.read(w)
 			turned := kernel.MatrixOf(filters[group*shape.Outputs*depth:], 1, depth)
 			if inPlace {
+				own := turned.From(first, 0)
 				to := kernel.MatrixOf(w.images[first*shape.pixels()+c.first:], shape.pixels(), 1)
-				product := kernel.Matrices[T]().Product(count, c.count, shape.Outputs, turned.From(first, 0), grad, to)
+				product := kernel.Matrices[T]().Product(count, c.count, shape.Outputs, own, grad, to)
 				product.Run(false)
 				continue
 			}
@@ -193,7 +198,8 @@ func AddFilterGradient[T kernel.Float](s *tensor.Stream, shape *Shape, filters, 
 			} else {
 				w.fill(patches.Transposed(), start, rows, 0, c.columns())
 			}
-			grad, to := results[T]{shape, c, grads, channel, count}.read(w), kernel.MatrixOf(sums[part][channel*depth+start:], depth, 1)
+			grad := results[T]{shape, c, grads, channel, count}.read(w)
+			to := kernel.MatrixOf(sums[part][channel*depth+start:], depth, 1)
 			product := kernel.Matrices[T]().Product(count, rows, c.columns(), grad, patches, to)
 			product.Run(true)
 		}

@@ -1,6 +1,7 @@
 // Package conv computes convolutions on the CPU, as products with a matrix of patches that is made a block at a time.
 //
-// All tensors are contiguous. Images are (batch, channels, rows, columns), and filters (out, in a group, rows, columns).
+// All tensors are contiguous. Images are (batch, channels, rows, columns),
+// and filters (out, in a group, rows, columns).
 // No result depends on the number of threads.
 package conv
 

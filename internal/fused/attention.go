@@ -24,7 +24,8 @@ var attentionHalf = &autograd.Op{
 	Name: "fused_attention", Results: autograd.ListResult,
 	Params: []bridge.Param{
 		required("x"),
-		required("query"), nullable("query_bias"), nullable("query_gain"), nullable("query_offset"), nullable("query_tables"),
+		required("query"), nullable("query_bias"), nullable("query_gain"),
+		nullable("query_offset"), nullable("query_tables"),
 		required("key"), nullable("key_bias"), nullable("key_gain"), nullable("key_offset"), nullable("key_tables"),
 		required("value"), nullable("value_bias"), required("output"), nullable("bias"), nullable("allowed"),
 		nullable("keys"), nullable("values"), attribute("position", bridge.KindOperand), stepParam, returnsBuffers,
@@ -135,7 +136,8 @@ func attentionForm(l form.Local) []*prim.Node {
 	}
 	at := prim.Attention{
 		Query: project(queryOperand, heads, &layer.Query), Key: project(keyOperand, n.groups, &layer.Key),
-		Value: project(valueOperand, n.groups, &Heads[Operand]{}), Scale: settings.Scale, Fill: settings.Fill, Blind: settings.Blind,
+		Value: project(valueOperand, n.groups, &Heads[Operand]{}), Scale: settings.Scale,
+		Fill: settings.Fill, Blind: settings.Blind,
 	}
 	var results []*prim.Node
 	if l.In[buffersOperand].Valid() {
@@ -144,14 +146,17 @@ func attentionForm(l form.Local) []*prim.Node {
 	} else {
 		results = append(results, withoutCache(l, at, n, settings.Causal))
 	}
-	merged := results[0].Reshape(n.batch, heads, n.tokens, n.width).Permute(byHead).Reshape(n.batch*n.tokens, heads*n.width)
+	merged := results[0].Reshape(n.batch, heads, n.tokens, n.width).
+		Permute(byHead).Reshape(n.batch*n.tokens, heads*n.width)
 	results[0] = finishForm(l, merged, outputOperand, layer.DType)
 	return results
 }
 
 func withoutCache(l form.Local, at prim.Attention, n sizes, causal bool) *prim.Node {
 	for _, x := range []**prim.Node{&at.Key, &at.Value} {
-		repeated := (*x).Reshape(n.batch, n.groups, 1, n.tokens, n.width).BroadcastTo([]int{n.batch, n.groups, n.perGroup, n.tokens, n.width})
+		repeated := (*x).Reshape(n.batch, n.groups, 1, n.tokens, n.width).BroadcastTo([]int{
+			n.batch, n.groups, n.perGroup, n.tokens, n.width,
+		})
 		*x = repeated.Reshape(at.Query.Shape...)
 	}
 	mask := func(operand int) *prim.Node {
@@ -160,7 +165,8 @@ func withoutCache(l form.Local, at prim.Attention, n sizes, causal bool) *prim.N
 		}
 		return l.Node(operand).Reshape(ungrouped(l.In[operand].Shape(), 1)...)
 	}
-	if at.Bias, at.Allowed = mask(biasOperand), mask(allowedOperand); causal {
+	at.Bias, at.Allowed = mask(biasOperand), mask(allowedOperand)
+	if causal {
 		at.Position = 0
 	}
 	return at.Result()

@@ -67,7 +67,8 @@ func cacheKernel[T kernel.Float](scale float64) dist.Kernel {
 		if out.Size() > 0 {
 			byHead := shape.With(1, shape[1]*out.Shape()[2]/shape[2])
 			rows := func(d tensor.Dense) stack[T] {
-				if d = l.Cast(d, dtype); d.Strides()[3] != 1 {
+				d = l.Cast(d, dtype)
+				if d.Strides()[3] != 1 {
 					d = l.Contiguous(d)
 				}
 				return stackOf[T](d)
@@ -92,7 +93,8 @@ func throughCache(l form.Local, first int, at prim.Attention) []*prim.Node {
 		return []*prim.Node{at.Query, keys, values}
 	}
 	var own *prim.Node
-	if tokens := slots.Tokens; slots.Each == nil {
+	tokens := slots.Tokens
+	if slots.Each == nil {
 		var position *prim.Node
 		if held := l.Payload.(*Step).first; held != nil {
 			position = tensors.Node(l.Stream, held.Shard(0))
@@ -109,7 +111,8 @@ func throughCache(l form.Local, first int, at prim.Attention) []*prim.Node {
 	rows, group := own.Shape[0], at.Query.Shape[2]/slots.Tokens
 	own = own.BroadcastTo([]int{rows, group, slots.Tokens, 1}).Reshape(rows, 1, group*slots.Tokens, 1)
 	slot := prim.Positions([]int{1, 1, 1, keys.Shape[2]}, 3)
-	if at.Allowed = slot.Le(own); slots.Window > 0 {
+	at.Allowed = slot.Le(own)
+	if slots.Window > 0 {
 		at.Allowed = at.Allowed.And(own.Sub(slot).Lt(slots.Window))
 	}
 	dtype := keys.DType
@@ -128,7 +131,8 @@ func writtenAt(buffer, slots, rows *prim.Node) *prim.Node {
 	indices := prim.Where(slots.Eq(Padding).BroadcastTo([]int{batch, heads, slots.Shape[2], 1}),
 		batch*heads*capacity, starts.Add(slots))
 	flat, count := buffer.Reshape(batch*heads*capacity, width), indices.Size()
-	return flat.Scatter(prim.Put, indices.Reshape(count), rows.As(buffer.DType).Reshape(count, width)).Reshape(buffer.Shape...)
+	return flat.Scatter(prim.Put, indices.Reshape(count), rows.As(buffer.DType).Reshape(count, width)).
+		Reshape(buffer.Shape...)
 }
 
 // HostInts returns a vector as an operand of its program, so that another needs no new compilation.

@@ -21,7 +21,8 @@ import (
 var Group = &autograd.Op{
 	Name: "group_weight",
 	Params: []bridge.Param{
-		required("weight"), attribute("rows", bridge.KindInts), attribute("axis", bridge.KindInt), attribute("groups", bridge.KindInt),
+		required("weight"), attribute("rows", bridge.KindInts),
+		attribute("axis", bridge.KindInt), attribute("groups", bridge.KindInt),
 		{Name: "mesh", Kind: bridge.KindMesh, Nullable: true}, attribute("cuts", bridge.KindInts),
 	},
 	Define: func(d *autograd.Def) {
@@ -30,7 +31,8 @@ var Group = &autograd.Op{
 		d.Expand(func(c *autograd.Call) *autograd.Tensor {
 			t := takeRows(c, c.Tensor(0), rows)
 			shape := t.Spec().Shape
-			if t = op.Reshape(c, t, slices.Insert(shape.With(axis, shape[axis]/groups), axis, groups)); mesh != nil {
+			t = op.Reshape(c, t, slices.Insert(shape.With(axis, shape[axis]/groups), axis, groups))
+			if mesh != nil {
 				placements := make(dist.Placements, mesh.NDim())
 				for _, dim := range cuts {
 					placements[dim] = dist.Shard(axis)
@@ -106,10 +108,12 @@ func termForm(l form.Local, operand int, dtype tensor.DType) *prim.Node {
 // finishForm is finish in primitives.
 func finishForm(l form.Local, rows *prim.Node, operand int, dtype tensor.DType) *prim.Node {
 	w := l.Node(operand)
-	return weight.ProductForm(rows, w.Reshape(ungrouped(w.Shape, 1)...), nil, prim.DType(dtype)).Reshape(l.In[0].Shape()...)
+	return weight.ProductForm(rows, w.Reshape(ungrouped(w.Shape, 1)...), nil, prim.DType(dtype)).
+		Reshape(l.In[0].Shape()...)
 }
 
-// costsProducts states the work and the FLOPs of weights that each have the stream's width, and some hidden units between them.
+// costsProducts states the work and the FLOPs of weights that each have the stream's width,
+// and some hidden units between them.
 func costsProducts(d *autograd.Def, units int) {
 	rows, weights := d.In(0).Shape[:2].Size(), units*d.In(0).Shape[2]
 	d.Work(rows*weights/16 + weights)

@@ -17,7 +17,9 @@ type stack[T kernel.Number] struct {
 // stackOf takes a tensor with four axes.
 func stackOf[T kernel.Number](d tensor.Dense) stack[T] {
 	strides := d.Strides()
-	return stack[T]{kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: strides[2], Column: strides[3]}, strides[0], strides[1]}
+	return stack[T]{
+		kernel.Matrix[T]{First: (*T)(d.Pointer()), Row: strides[2], Column: strides[3]}, strides[0], strides[1],
+	}
 }
 
 func (s *stack[T]) at(batch, head int) kernel.Matrix[T] {
@@ -75,12 +77,13 @@ func (j *headsJob[T]) run(s *tensor.Stream) {
 	if j.allowed.Valid() {
 		allowed = stackOf[uint8](j.allowed.Broadcast(scores))
 	}
-	j.eachHead(s, j.heads, (j.tokens+8)*j.tokens*j.width/4, common.ForwardScratch(), func(batch, head int, scratch []T) {
-		h, keyHead := common, head/(j.heads/j.keyHeads)
-		h.Query, h.Key, h.Value = j.query.at(batch, head), j.key.at(batch, keyHead), j.value.at(batch, keyHead)
-		h.Bias, h.Allowed = bias.at(batch, head), allowed.at(batch, head)
-		h.Forward(j.out.at(batch, head), 0, h.Queries, scratch)
-	})
+	j.eachHead(s, j.heads, (j.tokens+8)*j.tokens*j.width/4, common.ForwardScratch(),
+		func(batch, head int, scratch []T) {
+			h, keyHead := common, head/(j.heads/j.keyHeads)
+			h.Query, h.Key, h.Value = j.query.at(batch, head), j.key.at(batch, keyHead), j.value.at(batch, keyHead)
+			h.Bias, h.Allowed = bias.at(batch, head), allowed.at(batch, head)
+			h.Forward(j.out.at(batch, head), 0, h.Queries, scratch)
+		})
 }
 
 // cachedJob is a headsJob that writes its keys and values into a cache, and attends to all that it may see there.
@@ -173,7 +176,8 @@ func (c *cachedJob[T]) attendInRuns(s *tensor.Stream) {
 		reach = min(reach, c.Window+longest)
 	}
 	common, wide := c.head(s, reach), 0
-	if common.Queries, common.Window = longest, c.Window; c.keys.Widen != nil {
+	common.Queries, common.Window = longest, c.Window
+	if c.keys.Widen != nil {
 		wide = reach * c.width
 	}
 	cost := (c.tokens + 8) * reach * c.width / 4
@@ -181,7 +185,8 @@ func (c *cachedJob[T]) attendInRuns(s *tensor.Stream) {
 		h, out := common, c.out.at(batch, head)
 		for token := 0; token < c.tokens; token += h.Queries {
 			slot := c.of(batch, token)
-			if h.Queries = 1; slot == Padding {
+			h.Queries = 1
+			if slot == Padding {
 				clear(c.row(out, token))
 				continue
 			}

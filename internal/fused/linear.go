@@ -17,12 +17,15 @@ var Linear = &autograd.Op{
 		x, w := d.In(0).Shape, d.In(1).Shape
 		last := len(x) - 1
 		d.Out(tensor.Float32, x.With(last, w[0]))
-		labelled(d, [][]int{append(autograd.Sequence(last), dist.Whole), {last, dist.Whole}, {last}}, autograd.Sequence(last+1))
+		labelled(d, [][]int{append(autograd.Sequence(last), dist.Whole), {last, dist.Whole}, {last}},
+			autograd.Sequence(last+1))
 		d.Work(x[:last].Size()*w.Size()/16 + w.Size())
 		tape.SetFLOPs(d, 2*float64(x.Size())*float64(w[0]))
 		rows := func(l *dist.Local) tensor.Shape { return tensor.Shape{l.In[0].Shape()[:last].Size(), w[1]} }
 		d.Kernel(func(l *dist.Local) {
-			product := weight.Products(l.Stream, l.Reshape(l.In[0], rows(l)), weight.Term{Weight: l.In[1], Bias: l.In[2]})
+			product := weight.Products(l.Stream, l.Reshape(l.In[0], rows(l)), weight.Term{
+				Weight: l.In[1], Bias: l.In[2],
+			})
 			l.Out[0] = l.Reshape(product[0], l.OutBox(0).Shape())
 		})
 		form.SetOne(d, func(l form.Local) *prim.Node {

@@ -71,7 +71,8 @@ func addAndNormRows[T kernel.Float](l *dist.Local, width int, normalize bool, n 
 			sum := stream[i:][:width]
 			if l.In[1].Valid() {
 				addend := product[i:][:width]
-				if sum = sums[i:][:width]; bias != nil {
+				sum = sums[i:][:width]
+				if bias != nil {
 					rows.Add(sum, addend, bias)
 					addend = sum
 				}
@@ -105,7 +106,8 @@ func normForm(x *prim.Node, n kernel.Norm, gain, offset *prim.Node) *prim.Node {
 	if n.Centered {
 		x = x.Sub(mean(x))
 	}
-	if x = x.Mul(mean(x.Mul(x)).Add(n.Eps).Sqrt().Into(1)); gain != nil {
+	x = x.Mul(mean(x.Mul(x)).Add(n.Eps).Sqrt().Into(1))
+	if gain != nil {
 		x = x.Mul(gain.As(x.DType))
 	}
 	if offset != nil {

@@ -16,12 +16,16 @@ import (
 var RotaryTables = &autograd.Op{
 	Name: "rotary_tables",
 	Params: []bridge.Param{
-		attribute("tables", bridge.KindTensorList), attribute("first", bridge.KindInts), attribute("by_row", bridge.KindInts),
+		attribute("tables", bridge.KindTensorList), attribute("first", bridge.KindInts),
+		attribute("by_row", bridge.KindInts),
 		attribute("by_token", bridge.KindInts), attribute("signs", bridge.KindInts),
 		attribute("rows", bridge.KindInt), attribute("tokens", bridge.KindInt), attribute("dtype", bridge.KindDType),
 	},
 	Define: func(d *autograd.Def) {
-		first, byRow, byToken, signs := d.Attr("first").Ints(), d.Attr("by_row").Ints(), d.Attr("by_token").Ints(), d.Attr("signs").Ints()
+		first := d.Attr("first").Ints()
+		byRow := d.Attr("by_row").Ints()
+		byToken := d.Attr("by_token").Ints()
+		signs := d.Attr("signs").Ints()
 		rows, tokens, dtype := d.Int("rows"), d.Int("tokens"), d.DType("dtype", 0)
 		if !slices.ContainsFunc(byRow, func(step int) bool { return step != 0 }) {
 			rows = 1
@@ -37,7 +41,8 @@ var RotaryTables = &autograd.Op{
 				flat[i] = op.Reshape(c, op.AsType(c, table, dtype), []int{-1})
 			}
 			picked := op.Take(c, op.Concat(c, flat), Ints(c.Scope, indices, len(indices)))
-			return op.Multiply(c, op.Reshape(c, picked, []int{rows, tokens, len(first)}), Ints(c.Scope, signs, len(signs)))
+			return op.Multiply(c, op.Reshape(c, picked, []int{rows, tokens, len(first)}),
+				Ints(c.Scope, signs, len(signs)))
 		})
 	},
 }

@@ -101,7 +101,8 @@ func ReadMask(s *autograd.Scope, mask *autograd.Tensor) []bool {
 	defer read.Release()
 	for i, x := range tensor.ToSlice[float64](read) {
 		// A mask that is meant to be added to the scores has 0 for a real token.
-		if isReal[i] = x != 0; x != 0 && x != 1 {
+		isReal[i] = x != 0
+		if x != 0 && x != 1 {
 			fault.Raise(fault.Value, "mask must have only 1 for a token and 0 for padding, got %v", x)
 		}
 	}

@@ -99,7 +99,8 @@ func (t *transformer) layer(layers []Layer[Operand], in hidden, cache cached) (o
 		return out, results[1:]
 	}
 	normed, stream := t.addAndNorm(in.stream, results[0], l.Output.Bias, &l.Second, true)
-	if product := t.feedForward(l, normed); len(layers) > 1 && layers[1].PreNorm {
+	product := t.feedForward(l, normed)
+	if len(layers) > 1 && layers[1].PreNorm {
 		out.normed, out.stream = t.addAndNorm(stream, product, l.Down.Bias, &layers[1].First, true)
 	} else {
 		out.stream, _ = t.addAndNorm(stream, product, l.Down.Bias, nil, false)
@@ -116,10 +117,12 @@ func (t *transformer) layerWithCache(stack *Stack, i int, in hidden) (out hidden
 	at, weight, tokens := &l.Attention, t.operand(l.Key.Weight).Spec(), x.Spec().Shape
 	added := dist.DenseSpec(l.DType, tensor.Shape{tokens[0], weight.Shape[0], tokens[1], weight.Shape[1]})
 	stack.cache(i)(t.steps, Addition{
-		Keys: byBatchAndHead(added, x.Spec(), weight), Copies: at.Copies, Window: at.Window, Real: t.realTokens(at.Padding),
+		Keys: byBatchAndHead(added, x.Spec(), weight), Copies: at.Copies,
+		Window: at.Window, Real: t.realTokens(at.Padding),
 		Sources: []*autograd.Tensor{x, t.operand(l.Key.Weight), t.operand(l.Value.Weight)},
 	}, func(keys, values *autograd.Tensor, slots *Slots) (buffers []*autograd.Tensor) {
-		if cache := (cached{keys, values, &Step{Slots: slots, layer: l}}); slots.Each == nil && RunsPrograms(keys.Device()) {
+		if cache := (cached{keys, values, &Step{Slots: slots, layer: l}}); slots.Each == nil &&
+			RunsPrograms(keys.Device()) {
 			out, buffers = t.repeatLayer(stack, i, in, cache)
 		} else {
 			out, buffers = t.layer(stack.Layers[i:], in, cache)
@@ -144,7 +147,8 @@ func (t *transformer) streamLayout(x *dist.Spec, layers []Layer[Operand]) *dist.
 	placements := make(dist.Placements, len(x.Placements))
 	for dim, p := range x.Placements {
 		cuts := func(l Layer[Operand]) bool {
-			return t.operand(l.Query.Weight).Spec().Placements[dim].IsShard() || t.operand(l.Gate.Weight).Spec().Placements[dim].IsShard()
+			return t.operand(l.Query.Weight).Spec().Placements[dim].IsShard() ||
+				t.operand(l.Gate.Weight).Spec().Placements[dim].IsShard()
 		}
 		if p == dist.Shard(0) && !slices.ContainsFunc(layers, cuts) {
 			placements[dim] = p
@@ -153,7 +157,8 @@ func (t *transformer) streamLayout(x *dist.Spec, layers []Layer[Operand]) *dist.
 	return x.On(x.Mesh, placements)
 }
 
-// byBatchAndHead returns the layout of a tensor whose first two axes are the batch and the groups, or are broadcast to them.
+// byBatchAndHead returns the layout of a tensor whose first two axes are the batch and the groups,
+// or are broadcast to them.
 func byBatchAndHead(spec, stream, weight *dist.Spec) *dist.Spec {
 	if !stream.IsDist() {
 		return spec
@@ -192,11 +197,14 @@ func (t *transformer) attend(l *Layer[Operand], x *autograd.Tensor, cache cached
 	}
 	args := []any{x}
 	for _, h := range []*Heads[Operand]{&l.Query, &l.Key} {
-		args = append(args, t.operand(h.Weight), t.operand(h.Bias), t.row(h.Norm.Gain), t.row(h.Norm.Bias), tables(h.Tables))
+		args = append(args, t.operand(h.Weight), t.operand(h.Bias),
+			t.row(h.Norm.Gain), t.row(h.Norm.Bias), tables(h.Tables))
 	}
-	args = append(args, t.operand(l.Value.Weight), t.operand(l.Value.Bias), t.operand(l.Output.Weight), mask(at.Bias), mask(at.Allowed))
+	args = append(args, t.operand(l.Value.Weight), t.operand(l.Value.Bias),
+		t.operand(l.Output.Weight), mask(at.Bias), mask(at.Allowed))
 	returnsBuffers := cache.keys != nil && RunsPrograms(cache.keys.Device())
-	return t.apply(attentionHalf, append(args, cache.keys, cache.values, cache.step.First, cache.step, returnsBuffers)...)
+	return t.apply(attentionHalf,
+		append(args, cache.keys, cache.values, cache.step.First, cache.step, returnsBuffers)...)
 }
 
 func (t *transformer) realTokens(mask Operand) []bool {

@@ -11,7 +11,8 @@ import (
 // BlockWidth is how many weights share a scale.
 const BlockWidth = 32
 
-// Coding is how a block of weights is stored: codes, and then a scale in bfloat16. A weight is its integer times the scale.
+// Coding is how a block of weights is stored: codes, and then a scale in bfloat16.
+// A weight is its integer times the scale.
 //
 // A product first rounds its inputs, block by block, to integers, which a float32 scale follows, and then an int32.
 type Coding struct {
@@ -85,8 +86,10 @@ func (s *BlockSet) Round(dst []byte, x []float32) {
 	}
 }
 
-// Multiply sets c, whose rows are contiguous, to some rounded rows times the transpose of some contiguous rows of blocks.
-// No count is zero. How an element rounds depends on whether there are more than fewBlockRows rows, and on nothing else.
+// Multiply sets c, whose rows are contiguous, to some rounded rows times the transpose of some
+// contiguous rows of blocks.
+// No count is zero. How an element rounds depends on whether there are more than fewBlockRows rows,
+// and on nothing else.
 func (s *BlockSet) Multiply(c Matrix[float32], a, weights []byte, rows, columns, blocks int) {
 	aRow, bColumn := blocks*s.RoundedBytes(), blocks*s.Bytes()
 	a, weights = a[:rows*aRow], weights[:columns*bColumn]
@@ -115,7 +118,9 @@ func (s *BlockSet) Multiply(c Matrix[float32], a, weights []byte, rows, columns,
 	}
 }
 
-func (s *BlockSet) multiplyPanel(c Matrix[float32], a, weights []byte, rows, columns, blocks int, buffers *blockScratch) {
+func (s *BlockSet) multiplyPanel(
+	c Matrix[float32], a, weights []byte, rows, columns, blocks int, buffers *blockScratch,
+) {
 	aRow, bColumn, out := blocks*s.RoundedBytes(), blocks*s.Bytes(), c
 	if columns < s.panel {
 		weights = append(weights[:len(weights):len(weights)], make([]byte, (s.panel-columns)*bColumn)...)
@@ -133,7 +138,8 @@ func (s *BlockSet) multiplyPanel(c Matrix[float32], a, weights []byte, rows, col
 			s.pack(count, &buffers.panel[4*j], 4*s.panel, &weights[at], bColumn, next-at)
 		}
 		for i := 0; i < rows; i += blockTileRows {
-			s.tile(min(blockTileRows, rows-i), count, &a[i*aRow+start*s.RoundedBytes()], aRow, &buffers.panel[0], out.at(i, 0), out.Row)
+			s.tile(min(blockTileRows, rows-i), count, &a[i*aRow+start*s.RoundedBytes()],
+				aRow, &buffers.panel[0], out.at(i, 0), out.Row)
 		}
 	}
 	if columns < s.panel {
@@ -177,7 +183,8 @@ func (c Coding) portableRound(blocks int, dst *byte, x *float32) {
 		largest = math.MaxInt8
 	}
 	for b := range blocks {
-		in, out := unsafe.Slice(step(x, b*BlockWidth), BlockWidth), unsafe.Slice(step(dst, b*c.RoundedBytes()), c.RoundedBytes())
+		in := unsafe.Slice(step(x, b*BlockWidth), BlockWidth)
+		out := unsafe.Slice(step(dst, b*c.RoundedBytes()), c.RoundedBytes())
 		// The least peak keeps its inverse finite.
 		peak, sum := float32(1e-30), int32(0)
 		for _, v := range in {
@@ -185,7 +192,8 @@ func (c Coding) portableRound(blocks int, dst *byte, x *float32) {
 		}
 		for j, v := range in {
 			code := int32(math.RoundToEven(float64(v * (largest / peak))))
-			if sum += code; c == Int4 {
+			sum += code
+			if c == Int4 {
 				out[j] = byte(code)
 			} else {
 				binary.LittleEndian.PutUint16(out[j%2*BlockWidth+j/2*2:], uint16(code))
@@ -201,7 +209,8 @@ func (c Coding) portableDots(groups, blocks int, a, b *byte, bColumn int, out *f
 	for j := range groups * dotColumns {
 		var total float32
 		for n := range blocks {
-			x, w := unsafe.Slice(step(a, n*c.RoundedBytes()), c.RoundedBytes()), unsafe.Slice(step(b, j*bColumn+n*c.Bytes()), c.Bytes())
+			x := unsafe.Slice(step(a, n*c.RoundedBytes()), c.RoundedBytes())
+			w := unsafe.Slice(step(b, j*bColumn+n*c.Bytes()), c.Bytes())
 			var sum int32
 			for i, code := range w[:c.codeBytes] {
 				if c == Int4 {

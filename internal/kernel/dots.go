@@ -6,7 +6,9 @@ import "unsafe"
 // contiguous columns of b.
 type dotsLoop[T, B Number] func(rows, groups, depth int, a *T, aRow int, b *B, bColumn int, c *T, cRow int, accumulate bool)
 
-func portableDots[T Number](rows, groups, depth int, a *T, aRow int, b *T, bColumn int, c *T, cRow int, accumulate bool) {
+func portableDots[T Number](
+	rows, groups, depth int, a *T, aRow int, b *T, bColumn int, c *T, cRow int, accumulate bool,
+) {
 	for j := 0; j < groups*dotColumns; j += dotColumns {
 		column := func(n int) []T { return unsafe.Slice(step(b, (j+n)*bColumn), depth) }
 		b0, b1, b2, b3 := column(0), column(1), column(2), column(3)
@@ -36,7 +38,8 @@ func (p *Product[T]) runDots(buffers *scratch[T], accumulate bool) {
 		for j := 0; j < whole; j += columnStep {
 			for i := 0; i < p.M; i += dotRows {
 				groups := min(columnStep, whole-j) / dotColumns
-				p.set.runDots(min(dotRows, p.M-i), groups, depth, a.Matrix.From(i, 0), p.B.From(start, j), p.C.From(i, j), adds)
+				p.set.runDots(min(dotRows, p.M-i), groups, depth, a.Matrix.From(i, 0),
+					p.B.From(start, j), p.C.From(i, j), adds)
 			}
 		}
 		// A column that is left over stands for a whole group, so that it rounds as the others do.

@@ -7,7 +7,8 @@ import (
 )
 
 // A linear layer's weight has a contiguous row for each column of the product. If that has few rows, packing the
-// weight costs more than packing the inputs. So the tiles compute the product's transpose, and read the weight where it lies.
+// weight costs more than packing the inputs.
+// So the tiles compute the product's transpose, and read the weight where it lies.
 
 const (
 	// flippedElements of packed inputs stay in the second-level cache while the weight streams past.

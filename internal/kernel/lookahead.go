@@ -28,7 +28,8 @@ func (l *lookahead) isDone() bool { return l.row >= l.rows }
 // next returns where the next patch of some rows starts, and how far apart those are.
 func (l *lookahead) next(rows int) (first *byte, stride int) {
 	first = step(l.first, l.row*l.stride+l.offset)
-	if l.offset += patchBytes; l.offset >= l.rowBytes {
+	l.offset += patchBytes
+	if l.offset >= l.rowBytes {
 		l.row, l.offset = l.row+rows, 0
 	}
 	return first, l.stride

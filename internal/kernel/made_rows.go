@@ -23,7 +23,8 @@ func (s *MatrixSet[T]) MultiplyMade(m, n, k int, a Matrix[T], b Made[T], c Matri
 		depth := min(depthStep, k-start)
 		for row := 0; row < depth; row += b.RowsAtOnce {
 			for j := 0; j < n; j += width {
-				b.Fill(MatrixOf(buffers.b[j*depth+row*width:], width, 1), start+row, min(b.RowsAtOnce, depth-row), j, min(width, n-j))
+				panel := MatrixOf(buffers.b[j*depth+row*width:], width, 1)
+				b.Fill(panel, start+row, min(b.RowsAtOnce, depth-row), j, min(width, n-j))
 			}
 		}
 		block := Product[T]{M: m, N: n, K: depth, A: Plain(a.From(0, start)), C: c, set: s}
@@ -42,7 +43,8 @@ func (s *MatrixSet[T]) Copy(rows, columns int, dst, src Matrix[T]) {
 	switch {
 	case src.Column == 1 && columns >= s.lanes && s.copyRows != nil:
 		s.copyRows(rows, columns&^(s.lanes-1), dst.First, dst.Row, src.First, src.Row)
-		if last := columns - s.lanes; columns%s.lanes != 0 {
+		last := columns - s.lanes
+		if columns%s.lanes != 0 {
 			s.copyRows(rows, s.lanes, dst.at(0, last), dst.Row, src.at(0, last), src.Row)
 		}
 	case src.Column == 2 && columns >= fewestOfEveryOther && s.copyEveryOther != nil:

@@ -81,14 +81,18 @@ func portableMatrices[T Number]() *MatrixSet[T] {
 	return &MatrixSet[T]{lanes: 4, panel: 4, tile: portableTile[T], dots: portableDots[T], scratch: new(scratchPool[T])}
 }
 
-func portableTile[T Number](rows, columns, depth, panels int, a *T, aRow, aStep int, b *T, bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T) {
+func portableTile[T Number](
+	rows, columns, depth, panels int, a *T, aRow, aStep int, b *T,
+	bStep, bPanel int, c *T, cRow int, accumulate bool, bias *T,
+) {
 	for panel := range panels {
 		for i := 0; i < rows; i += 2 {
 			pair := min(rows-i, 2)
 			totals := twoByFour(depth, step(a, i*aRow), step(a, (i+pair-1)*aRow), aStep, step(b, panel*bPanel), bStep)
 			for row := range pair {
 				out := unsafe.Slice(step(c, (i+row)*cRow+panel*columns), columns)
-				if deliver(out, totals[4*row:], accumulate); bias != nil {
+				deliver(out, totals[4*row:], accumulate)
+				if bias != nil {
 					deliver(out, unsafe.Slice(step(bias, panel*columns), columns), true)
 				}
 			}
@@ -122,7 +126,9 @@ func deliver[T Number](out, totals []T, accumulate bool) {
 // Gather copies src into dst, whose rows are contiguous. It is quick when src's columns are.
 func (s *MatrixSet[T]) Gather(rows, columns int, dst, src Matrix[T]) {
 	if s.transpose != nil && src.Row == 1 && rows >= s.lanes && columns >= s.lanes {
-		s.bySquares(rows, columns, func(squares, i, j int) { s.transpose(squares, dst.at(i, j), dst.Row, src.at(i, j), src.Column) })
+		s.bySquares(rows, columns, func(squares, i, j int) {
+			s.transpose(squares, dst.at(i, j), dst.Row, src.at(i, j), src.Column)
+		})
 		return
 	}
 	CopyElements(rows, columns, dst, src)
@@ -132,7 +138,8 @@ func (s *MatrixSet[T]) Gather(rows, columns int, dst, src Matrix[T]) {
 func (s *MatrixSet[T]) bySquares(rows, columns int, stack func(squares, row, column int)) {
 	for j := 0; j < columns; j += s.lanes {
 		j := min(j, columns-s.lanes)
-		if stack(rows/s.lanes, 0, j); rows%s.lanes != 0 {
+		stack(rows/s.lanes, 0, j)
+		if rows%s.lanes != 0 {
 			stack(1, rows-s.lanes, j)
 		}
 	}

@@ -166,7 +166,8 @@ func Chain[T Float](slope func(float64) float64) func(out, a, grad []T) {
 // ReLUGrad sets out to 0 where a is at most 0, and to grad elsewhere.
 func ReLUGrad[T Float](out, a, grad []T) {
 	for i, x := range a {
-		if out[i] = grad[i]; x <= 0 {
+		out[i] = grad[i]
+		if x <= 0 {
 			out[i] = 0
 		}
 	}

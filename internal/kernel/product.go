@@ -108,7 +108,8 @@ func (s *MatrixSet[T]) Linear(m, n, k int, a, b Operand[T], c Matrix[T]) Product
 
 // Part returns the product that computes a block of C from a range of the summed axis. The last range adds the bias.
 func (p Product[T]) Part(row, rows, column, columns, start, depth int) Product[T] {
-	if p.Bias = p.biasFrom(column); start+depth < p.K {
+	p.Bias = p.biasFrom(column)
+	if start+depth < p.K {
 		p.Bias = nil
 	}
 	p.M, p.N, p.K = rows, columns, depth
@@ -185,9 +186,11 @@ func (p *Product[T]) lookAhead(buffers *scratch[T], column, start int) {
 
 func (p *Product[T]) runBlock(buffers *scratch[T], accumulate bool) {
 	s, direct := p.set, 0
-	if p.B.Column == 1 && p.B.widening == nil && (p.method == streamed || p.K*max(p.B.Row, -p.B.Row) <= compactElements) {
+	if p.B.Column == 1 && p.B.widening == nil &&
+		(p.method == streamed || p.K*max(p.B.Row, -p.B.Row) <= compactElements) {
 		// Whole vectors can be read in place.
-		if direct = p.N &^ (s.lanes - 1); direct > 0 {
+		direct = p.N &^ (s.lanes - 1)
+		if direct > 0 {
 			p.multiply(0, direct, panels[T]{p.B.First, p.B.Row, s.panel}, buffers, accumulate)
 		}
 	}
@@ -205,7 +208,8 @@ func (s *MatrixSet[T]) pack(depth, columns int, b Operand[T], buffer []T) panels
 	}
 	for row := 0; row < depth; row += rowStep {
 		for j := 0; j < columns; j += width {
-			s.packOperand(min(rowStep, depth-row), min(width, columns-j), MatrixOf(buffer[j*depth+row*width:], width, 1), b.From(row, j))
+			s.packOperand(min(rowStep, depth-row), min(width, columns-j),
+				MatrixOf(buffer[j*depth+row*width:], width, 1), b.From(row, j))
 		}
 	}
 	return panels[T]{&buffer[0], width, width * depth}
@@ -235,7 +239,8 @@ func (p *Product[T]) multiply(column, columns int, b panels[T], buffers *scratch
 			nextB = &lookahead{}
 		}
 		for i := 0; i < count; i += tileRows {
-			p.multiplyRows(min(tileRows, count-i), column, columns, a.From(i, 0), b, p.C.at(first+i, column), accumulate, &nextA, nextB)
+			p.multiplyRows(min(tileRows, count-i), column, columns, a.From(i, 0), b,
+				p.C.at(first+i, column), accumulate, &nextA, nextB)
 		}
 		if p.finish != nil {
 			p.finish(first, count)
@@ -260,25 +265,31 @@ func (p *Product[T]) nearRows(first, count int, buffers *scratch[T]) Matrix[T] {
 }
 
 // multiplyRows computes one row of tiles, which fetch what is left of the lookaheads.
-func (p *Product[T]) multiplyRows(rows, column, columns int, a Matrix[T], b panels[T], c *T, accumulate bool, nextA, nextB *lookahead) {
+func (p *Product[T]) multiplyRows(
+	rows, column, columns int, a Matrix[T], b panels[T], c *T, accumulate bool, nextA, nextB *lookahead,
+) {
 	s := p.set
 	fetches := rows == tileRows && s.wholeTile != nil && b.step == s.panel && p.K%fetchSteps == 0
 	for done := 0; done < columns; {
 		width, count := min(s.panel, columns-done), max((columns-done)/s.panel, 1)
 		right, out, bias := step(b.first, done/s.panel*b.next), step(c, done), p.biasFrom(column+done)
+		if !fetches || width <= s.panel-s.lanes {
+			s.tile(rows, width, p.K, count, a.First, a.Row, a.Column, right, b.step, b.next,
+				out, p.C.Row, accumulate, bias)
+			done += count * width
+			continue
+		}
+		// With nothing left to fetch, the tiles are given what they read anyway.
+		patch, stride := (*byte)(unsafe.Pointer(right)), 0
 		if nextA.isDone() {
 			nextA = nextB
 		}
-		switch {
-		case !fetches || width <= s.panel-s.lanes:
-			s.tile(rows, width, p.K, count, a.First, a.Row, a.Column, right, b.step, b.next, out, p.C.Row, accumulate, bias)
-		case nextA.isDone():
-			s.wholeTile(width, p.K, count, a.First, a.Row, a.Column, right, b.next, out, p.C.Row, accumulate, bias, (*byte)(unsafe.Pointer(right)), 0)
-		default:
+		if !nextA.isDone() {
 			count = min(count, ColumnStep/s.panel)
-			patch, stride := nextA.next(p.K / fetchSteps)
-			s.wholeTile(width, p.K, count, a.First, a.Row, a.Column, right, b.next, out, p.C.Row, accumulate, bias, patch, stride)
+			patch, stride = nextA.next(p.K / fetchSteps)
 		}
+		s.wholeTile(width, p.K, count, a.First, a.Row, a.Column, right, b.next,
+			out, p.C.Row, accumulate, bias, patch, stride)
 		done += count * width
 	}
 }

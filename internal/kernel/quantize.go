@@ -94,7 +94,8 @@ func (q *Quantizer) findPeaks() {
 		Float32.Minimum(q.lowest[:], q.lowest[:], q.values[i+1][:])
 	}
 	for b, high := range q.highest {
-		if q.peaks[b] = high; -q.lowest[b] > high {
+		q.peaks[b] = high
+		if -q.lowest[b] > high {
 			q.peaks[b] = q.lowest[b]
 		}
 	}
@@ -110,7 +111,8 @@ func (q *Quantizer) searchScales(s *BlockSet) {
 		}
 		q.fit(s)
 		for b, along := range q.along {
-			// What a fit explains is along times its scale. The peak keeps that in range, and the code undoes its part in the weighing.
+			// What a fit explains is along times its scale.
+			// The peak keeps that in range, and the code undoes its part in the weighing.
 			scale := ratio(along, q.square[b])
 			explained := ratio(along, q.peaks[b]) * ratio(scale, q.peaks[b]) / max(code, -code)
 			if exact := q.peaks[b] / code; math.Float32bits(exact)&0xffff == 0 {

@@ -97,7 +97,8 @@ func philox(out []uint32, counter, number, seed uint64) {
 
 func drop[T Float](out, a []T, words []uint32, limit int32, scale T) {
 	for i, x := range a {
-		if out[i] = 0; int32(words[i]>>1) > limit {
+		out[i] = 0
+		if int32(words[i]>>1) > limit {
 			out[i] = x * scale
 		}
 	}

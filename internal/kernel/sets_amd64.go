@@ -41,7 +41,8 @@ func avx2Set() Float32Set {
 		Rows: &RowSet[float32]{
 			Sum: sumAVX2, Max: maxAVX2, Add: addAVX2, Affine: affineAVX2, AddScaled: addScaledAVX2, Dot: dotAVX2,
 			Exp: scaledExpAVX2, SumExp: sumExpAVX2, Keep: keepAVX2, weigh: weighAVX2,
-			normalize: normalizeAVX2, normTotals: normTotalsAVX2, normGrad: normGradAVX2, philox: philoxAVX2, drop: dropAVX2,
+			normalize: normalizeAVX2, normTotals: normTotalsAVX2, normGrad: normGradAVX2,
+			philox: philoxAVX2, drop: dropAVX2,
 		},
 	})
 }
@@ -60,13 +61,17 @@ func avx512Set() Float32Set {
 		Matrices: &MatrixSet[float32]{
 			lanes: 16, panel: 64, tile: tileAVX512, fetchingTile: fetchingTileAVX512, wholeTile: wholeTileAVX512,
 			dots: dotsAVX512, copyRows: copyRowsAVX512, transpose: transposeAVX512,
-			Float16:  &Widening[float32]{fromFloat16, dotsFloat16AVX512, copyRowsFloat16AVX512, transposeFloat16AVX512},
-			BFloat16: &Widening[float32]{fromBFloat16, dotsBFloat16AVX512, copyRowsBFloat16AVX512, transposeBFloat16AVX512},
+			Float16: &Widening[float32]{fromFloat16, dotsFloat16AVX512, copyRowsFloat16AVX512, transposeFloat16AVX512},
+			BFloat16: &Widening[float32]{
+				fromBFloat16, dotsBFloat16AVX512, copyRowsBFloat16AVX512, transposeBFloat16AVX512,
+			},
 		},
 		Rows: &RowSet[float32]{
-			Sum: sumAVX512, Max: maxAVX512, Add: addAVX512, Affine: affineAVX512, AddScaled: addScaledAVX512, Dot: dotAVX512,
+			Sum: sumAVX512, Max: maxAVX512, Add: addAVX512, Affine: affineAVX512,
+			AddScaled: addScaledAVX512, Dot: dotAVX512,
 			Exp: scaledExpAVX512, SumExp: sumExpAVX512, Keep: keepAVX512, weigh: weighAVX512,
-			normalize: normalizeAVX512, normTotals: normTotalsAVX512, normGrad: normGradAVX512, philox: philoxAVX512, drop: dropAVX512,
+			normalize: normalizeAVX512, normTotals: normTotalsAVX512, normGrad: normGradAVX512,
+			philox: philoxAVX512, drop: dropAVX512,
 		},
 	})
 }
@@ -79,10 +84,12 @@ func vnniSet() Float32Set {
 	return set
 }
 
-// withVNNI keeps the plain loops unless the others agree with them, since few machines that test this package have VNNI.
+// withVNNI keeps the plain loops unless the others agree with them,
+// since few machines that test this package have VNNI.
 func withVNNI(plain *BlockSet, dots blockDots, tile blockTile) *BlockSet {
 	set := *plain
-	if set.panel, set.dots, set.tile = widestPanel, dots, tile; !hasVNNI || !set.agreesWith(plain) {
+	set.panel, set.dots, set.tile = widestPanel, dots, tile
+	if !hasVNNI || !set.agreesWith(plain) {
 		return plain
 	}
 	return &set
@@ -99,7 +106,8 @@ func float64Matrices(vectors bool) *MatrixSet[float64] {
 	lanes := func(p *float64) *float32 { return (*float32)(unsafe.Pointer(p)) }
 	set.lanes, set.panel = 4, 8
 	set.tile = func(rows, columns, depth, panels int, a *float64, aRow, aStep int, b *float64, bStep, bPanel int, c *float64, cRow int, accumulate bool, bias *float64) {
-		doubleTileAVX2(rows, 2*columns, depth, panels, lanes(a), 2*aRow, 2*aStep, lanes(b), 2*bStep, 2*bPanel, lanes(c), 2*cRow, accumulate, lanes(bias))
+		doubleTileAVX2(rows, 2*columns, depth, panels, lanes(a), 2*aRow, 2*aStep, lanes(b),
+			2*bStep, 2*bPanel, lanes(c), 2*cRow, accumulate, lanes(bias))
 	}
 	set.copyRows = func(rows, columns int, dst *float64, dstRow int, src *float64, srcRow int) {
 		copyRowsAVX2(rows, 2*columns, lanes(dst), 2*dstRow, lanes(src), 2*srcRow)
@@ -121,8 +129,10 @@ func withVectorExtras(set Float32Set) Float32Set {
 		keep(a[whole:], allowed[whole:], other)
 	}
 	set.Sin, set.Cos = withHugeAngles(set, set.Sin, math.Sin), withHugeAngles(set, set.Cos, math.Cos)
-	set.FromFloat16, set.ToFloat16 = withTail(fromFloat16AVX2, portable.FromFloat16), withTail(toFloat16AVX2, portable.ToFloat16)
-	set.FromBFloat16, set.ToBFloat16 = withTail(fromBFloat16AVX2, portable.FromBFloat16), withTail(toBFloat16AVX2, portable.ToBFloat16)
+	set.FromFloat16, set.ToFloat16 = withTail(fromFloat16AVX2, portable.FromFloat16),
+		withTail(toFloat16AVX2, portable.ToFloat16)
+	set.FromBFloat16, set.ToBFloat16 = withTail(fromBFloat16AVX2, portable.FromBFloat16),
+		withTail(toBFloat16AVX2, portable.ToBFloat16)
 	return set
 }
 

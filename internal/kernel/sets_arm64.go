@@ -25,7 +25,8 @@ func neonSet() Float32Set {
 		GELU: geluNEON, GELUGrad: geluGradNEON, GELUTanh: geluTanhNEON, GELUTanhGrad: geluTanhGradNEON,
 		SiLU: siluNEON, SiLUGrad: siluGradNEON, ReLUGrad: reluGradNEON, TanhGrad: tanhGradNEON,
 		Sum: sumNEON, Max: maxNEON, Min: minNEON, Fill: fillNEON,
-		FromFloat16: fromFloat16NEON, FromBFloat16: fromBFloat16NEON, ToFloat16: toFloat16NEON, ToBFloat16: toBFloat16NEON,
+		FromFloat16: fromFloat16NEON, FromBFloat16: fromBFloat16NEON,
+		ToFloat16: toFloat16NEON, ToBFloat16: toBFloat16NEON,
 		Matrices: &MatrixSet[float32]{
 			lanes: 4, panel: 16, tile: tileNEON, fetchingTile: fetchingTileNEON, add: addNEON,
 			dots: dotsNEON, copyRows: copyRowsNEON, transpose: transposeNEON, scratch: new(scratchPool[float32]),
@@ -35,7 +36,8 @@ func neonSet() Float32Set {
 		Rows: &RowSet[float32]{
 			Sum: sumNEON, Max: maxNEON, Add: addNEON, Affine: affineNEON, AddScaled: addScaledNEON, Dot: dotNEON,
 			Exp: scaledExpNEON, SumExp: sumExpNEON, Keep: keepNEON, weigh: weighNEON,
-			normalize: normalizeNEON, normTotals: normTotalsNEON, normGrad: normGradNEON, philox: philoxNEON, drop: dropNEON,
+			normalize: normalizeNEON, normTotals: normTotalsNEON, normGrad: normGradNEON,
+			philox: philoxNEON, drop: dropNEON,
 		},
 		Int8: &BlockSet{Coding: Int8, round: roundInt8NEON, dots: dotsInt8NEON, fit: fitNEON},
 		Int4: &BlockSet{Coding: Int4, round: roundInt4NEON, dots: dotsInt4NEON, fit: fitNEON},
@@ -54,8 +56,12 @@ func dotProductSet() Float32Set {
 }
 
 // tileNEON fetches only what it reads anyway.
-func tileNEON(rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bStep, bPanel int, c *float32, cRow int, accumulate bool, bias *float32) {
-	fetchingTileNEON(rows, columns, depth, panels, a, aRow, aStep, b, bStep, bPanel, c, cRow, accumulate, bias, (*byte)(unsafe.Pointer(b)), 0, 0)
+func tileNEON(
+	rows, columns, depth, panels int, a *float32, aRow, aStep int, b *float32,
+	bStep, bPanel int, c *float32, cRow int, accumulate bool, bias *float32,
+) {
+	fetchingTileNEON(rows, columns, depth, panels, a, aRow, aStep, b, bStep, bPanel,
+		c, cRow, accumulate, bias, (*byte)(unsafe.Pointer(b)), 0, 0)
 }
 
 func float64Matrices(bool) *MatrixSet[float64] { return portableMatrices[float64]() }

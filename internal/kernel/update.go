@@ -19,7 +19,8 @@ type Adam[T constraints.Float] struct {
 
 // Descent holds the coefficients of one step of gradient descent.
 type Descent[T constraints.Float] struct {
-	// The gradient used is Sign*g + L2*w. A weight moves by GradientRate times that and VelocityRate times the velocity.
+	// The gradient used is Sign*g + L2*w.
+	// A weight moves by GradientRate times that and VelocityRate times the velocity.
 	Sign, L2, GradientRate, VelocityRate T
 	// The next velocity is Keep times the last and Gain times the gradient.
 	Keep, Gain T

@@ -21,7 +21,8 @@ func decoded(blocks *prim.Node) *prim.Node {
 	return prim.Join(last, codes.And(15), codes.Shr(4)).As(prim.Float32).Sub(8).Mul(scale)
 }
 
-// ProductForm is Products for one term, in primitives. The product takes its operands in a dtype, and the bias may be nil.
+// ProductForm is Products for one term, in primitives.
+// The product takes its operands in a dtype, and the bias may be nil.
 func ProductForm(x, weight, bias *prim.Node, dtype prim.DType) *prim.Node {
 	if weight.DType == prim.Uint8 {
 		weight = decoded(weight).Reshape(weight.Shape[0], weight.Shape[1]*kernel.BlockWidth)

@@ -1,6 +1,7 @@
 // Package weight multiplies by a layer's weights where they lie, and has the ops of quantised ones.
 //
-// A weight is (out, in) floats, or (out, blocks, bytes) uint8: each row's blocks of a kernel.Coding, the last padded with zeros.
+// A weight is (out, in) floats, or (out, blocks, bytes) uint8: each row's blocks of a kernel.Coding,
+// the last padded with zeros.
 package weight
 
 import (
@@ -52,7 +53,8 @@ func products[T kernel.Float](s *tensor.Stream, x tensor.Dense, terms []Term) []
 		for i := range all {
 			p := whole
 			p.column = max(whole.column, 0)
-			if p.columns = min(whole.column+whole.columns, all[i].columns) - p.column; p.columns > 0 {
+			p.columns = min(whole.column+whole.columns, all[i].columns) - p.column
+			if p.columns > 0 {
 				all[i].run(s, p)
 			}
 			whole.column -= parallel.CeilDiv(all[i].columns, columnStep) * columnStep
@@ -63,7 +65,9 @@ func products[T kernel.Float](s *tensor.Stream, x tensor.Dense, terms []Term) []
 
 // Activated returns the activation of the first term's product, times the second's if there is one.
 // Each part of the result is finished while it is still in the cache.
-func Activated[T kernel.Float](s *tensor.Stream, x tensor.Dense, activate func(out, a []T), terms ...Term) tensor.Dense {
+func Activated[T kernel.Float](
+	s *tensor.Stream, x tensor.Dense, activate func(out, a []T), terms ...Term,
+) tensor.Dense {
 	all, multiply := prepare[T](s, x, terms), kernel.Multiply[T]
 	if vector, ok := any(kernel.Float32.Multiply).(func(out, a, b []T)); ok {
 		multiply = vector
@@ -74,7 +78,8 @@ func Activated[T kernel.Float](s *tensor.Stream, x tensor.Dense, activate func(o
 		}
 		for row := p.row; row < p.row+p.rows; row++ {
 			hidden := all[0].of(p, row)
-			if activate(hidden, hidden); len(all) > 1 {
+			activate(hidden, hidden)
+			if len(all) > 1 {
 				multiply(hidden, hidden, all[1].of(p, row))
 			}
 		}
@@ -104,7 +109,8 @@ func inParts[T kernel.Float](s *tensor.Stream, all []product[T], rows, columns, 
 
 // streamedPart returns the shape of a part that reads the weight where it lies.
 func streamedPart(rows, columns, depth int) (rowStep, step int) {
-	// Below the least, waking a thread costs more than it saves. Below the most, a thread that lags holds nobody up for long.
+	// Below the least, waking a thread costs more than it saves.
+	// Below the most, a thread that lags holds nobody up for long.
 	const leastWork, mostWeights = 1 << 15, 1 << 19
 	down, threads := parallel.CeilDiv(rows, kernel.BlockRows), parallel.Threads()
 	across := threads * parallel.CeilDiv(columns*depth, threads*mostWeights)
@@ -119,7 +125,8 @@ func prepare[T kernel.Float](s *tensor.Stream, x tensor.Dense, terms []Term) []p
 		p, w := &all[i], term.Weight
 		p.columns = w.Shape()[0]
 		p.out = s.New(dtype, tensor.Shape{rows, p.columns})
-		if p.results = tensor.Data[T](p.out); term.Bias.Valid() {
+		p.results = tensor.Data[T](p.out)
+		if term.Bias.Valid() {
 			p.bias = tensor.Data[T](s.Contiguous(s.Cast(term.Bias, dtype)))
 		}
 		if w.DType() != tensor.Uint8 || w.Size() == 0 {

@@ -33,7 +33,9 @@ func KindOfTiedTable(kind string) string {
 
 // coded adds the parameters that say what weight some blocks stand for.
 func coded(params ...bridge.Param) []bridge.Param {
-	return append(params, bridge.Param{Name: "width", Kind: bridge.KindInt}, bridge.Param{Name: "dtype", Kind: bridge.KindDType})
+	return append(params, bridge.Param{Name: "width", Kind: bridge.KindInt}, bridge.Param{
+		Name: "dtype", Kind: bridge.KindDType,
+	})
 }
 
 // AreBlocksOf reports whether a tensor can be the blocks of a matrix.
@@ -133,8 +135,10 @@ var Embedding = &autograd.Op{
 
 // Linear is the op linear for a quantised weight, which gets no gradient.
 var Linear = &autograd.Op{
-	Name:   "quantized_linear",
-	Params: coded(bridge.Param{Name: "input"}, bridge.Param{Name: "blocks"}, bridge.Param{Name: "bias", Nullable: true}),
+	Name: "quantized_linear",
+	Params: coded(bridge.Param{Name: "input"}, bridge.Param{Name: "blocks"}, bridge.Param{
+		Name: "bias", Nullable: true,
+	}),
 	Define: func(d *autograd.Def) {
 		width, dtype := requireBlocks(d, 1)
 		x, outputs, bias := d.In(0), d.In(1).Shape[:1], d.In(2)
@@ -144,8 +148,10 @@ var Linear = &autograd.Op{
 		if x.NDim() == 0 || x.Shape[x.NDim()-1] != width {
 			fault.Raise(fault.Value, "input must have a last axis of %d for the weight, got shape %v", width, x.Shape)
 		}
-		if dtype, _ = tensor.Promote(dtype, x.DType); bias != nil {
-			if dtype, _ = tensor.Promote(dtype, bias.DType); !bias.Shape.Equal(outputs) {
+		dtype, _ = tensor.Promote(dtype, x.DType)
+		if bias != nil {
+			dtype, _ = tensor.Promote(dtype, bias.DType)
+			if !bias.Shape.Equal(outputs) {
 				fault.Raise(fault.Value, "bias must have shape %v, got %v", outputs, bias.Shape)
 			}
 		}
@@ -176,7 +182,8 @@ func layoutToMeet(x, blocks *dist.Spec) *dist.Spec {
 
 // blockProduct takes its input in blocks, and gives float32. A device multiplies in the dtype.
 var blockProduct = &autograd.Op{
-	Name: "block_product", Params: []bridge.Param{{Name: "input"}, {Name: "blocks"}, {Name: "dtype", Kind: bridge.KindDType}},
+	Name:   "block_product",
+	Params: []bridge.Param{{Name: "input"}, {Name: "blocks"}, {Name: "dtype", Kind: bridge.KindDType}},
 	Define: func(d *autograd.Def) {
 		x, blocks, dtype := d.In(0), d.In(1).Shape, d.DType("dtype", 0)
 		last := x.NDim() - 2
@@ -186,7 +193,9 @@ var blockProduct = &autograd.Op{
 		d.Labels(in, autograd.Sequence(last+1))
 		d.Work(shape.Size()*(depth/16) + blocks.Size())
 		tape.SetFLOPs(d, 2*float64(shape.Size())*float64(depth))
-		asRows := func(shape tensor.Shape) tensor.Shape { return tensor.Shape{shape[:last].Size(), shape[last:].Size()} }
+		asRows := func(shape tensor.Shape) tensor.Shape {
+			return tensor.Shape{shape[:last].Size(), shape[last:].Size()}
+		}
 		d.Kernel(func(l *dist.Local) {
 			rows := l.Reshape(l.Cast(l.In[0], tensor.Float32), asRows(l.In[0].Shape()))
 			l.Out[0] = l.Reshape(Products(l.Stream, rows, Term{Weight: l.In[1]})[0], l.OutBox(0).Shape())
@@ -232,7 +241,9 @@ func Encode(s *tensor.Stream, blocks, matrix tensor.Dense) {
 		matrix = padded
 	}
 	var q kernel.Quantizer
-	set, out, weights := setFor(blocks.Shape()[2]), tensor.Data[byte](blocks), tensor.Data[float32](s.Contiguous(s.Cast(matrix, tensor.Float32)))
+	set := setFor(blocks.Shape()[2])
+	out := tensor.Data[byte](blocks)
+	weights := tensor.Data[float32](s.Contiguous(s.Cast(matrix, tensor.Float32)))
 	for i := 0; i < len(weights); i += step {
 		q.Quantize(set, out[i/kernel.BlockWidth*set.Bytes():], weights[i:min(i+step, len(weights))])
 	}
@@ -249,7 +260,8 @@ var decode = &autograd.Op{
 		d.Kernel(func(l *dist.Local) {
 			out, blocks := l.New(tensor.Float32, l.OutBox(0).Shape()), tensor.Data[byte](l.Contiguous(l.In[0]))
 			l.ForRange(len(blocks)/size, kernel.BlockWidth, func(first, stop int) {
-				setFor(size).Dequantize(tensor.Data[float32](out)[first*kernel.BlockWidth:], blocks[first*size:stop*size])
+				setFor(size).
+					Dequantize(tensor.Data[float32](out)[first*kernel.BlockWidth:], blocks[first*size:stop*size])
 			})
 			l.Out[0] = l.Cast(out, dtype)
 		})

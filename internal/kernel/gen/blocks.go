@@ -82,7 +82,9 @@ func (c coding) round() {
 			VMOVUPS(w.emit(VPERMD, packed, w.load(interleavedHalves)), Mem{Base: dst})
 			plus := func(a, b vector) vector { return w.emit(VPADDD, a, b) }
 			sum := w.fold(plus(plus(v[0], v[1]), plus(v[2], v[3])), plus)
-			VMOVSS(w.emit(VPSUBD, w.emit(VPSLLD, U8(3), sum), w.zeros(1)[0]).AsX(), Mem{Base: dst, Disp: c.inputBytes + 4})
+			VMOVSS(w.emit(VPSUBD, w.emit(VPSLLD, U8(3), sum), w.zeros(1)[0]).AsX(), Mem{
+				Base: dst, Disp: c.inputBytes + 4,
+			})
 		}
 		advance(4*blockWidth, x)
 		advance(c.roundedBytes(), dst)
@@ -229,11 +231,13 @@ func (c coding) dots(vnni bool) {
 					codes = w.load(b.at(j))
 				}
 				first, second := c.split(codes, nibbles)
-				sums := c.widened(w, vnni, c.multiplyAdd(w, vnni, c.multiplyAdd(w, vnni, nil, first, x[0]), second, x[1]))
+				sums := c.widened(w, vnni,
+					c.multiplyAdd(w, vnni, c.multiplyAdd(w, vnni, nil, first, x[0]), second, x[1]))
 				if c == int4s {
 					sums = w.emit(VPADDD, offset, sums)
 				}
-				VFMADD231PS(w.emit(VCVTDQ2PS, sums), w.emit(VMULPS, inputScale, w.emit(VANDPS, highWords, scale)), total)
+				VFMADD231PS(w.emit(VCVTDQ2PS, sums),
+					w.emit(VMULPS, inputScale, w.emit(VANDPS, highWords, scale)), total)
 			}
 			advance(c.roundedBytes(), a)
 			advance(c.blockBytes(), b.bases...)
@@ -302,7 +306,8 @@ func (c coding) addBlock(w width, vnni bool, sums [][2]vector, scales [2]vector,
 			offset = w.emit(VBROADCASTSS, a.at(i).Offset(c.inputBytes+4))
 		}
 		for j, sum := range row {
-			if sum = c.widened(w, vnni, sum); c == int4s {
+			sum = c.widened(w, vnni, sum)
+			if c == int4s {
 				sum = w.emit(VPADDD, offset, sum)
 			}
 			total, at := w.emit(VMULPS, scales[j], w.emit(VCVTDQ2PS, sum)), results.at(i).Offset(j*w.bytes())

@@ -131,7 +131,8 @@ func (w width) storeSums(totals []vector, to Mem) {
 	pair := func(low, high func(...Op), a, b vector) vector { return w.add(w.emit(low, b, a), w.emit(high, b, a)) }
 	sums := pair(VUNPCKLPD, VUNPCKHPD,
 		pair(VUNPCKLPS, VUNPCKHPS, totals[0], totals[1]), pair(VUNPCKLPS, VUNPCKHPS, totals[2], totals[3]))
-	if sums = w.add(sums, w.swapHalves(sums)); w.wide() {
+	sums = w.add(sums, w.swapHalves(sums))
+	if w.wide() {
 		sums = w.add(sums, w.emit(VSHUFF32X4, U8(0xb1), sums, sums))
 	}
 	accumulate := Load(Param("accumulate"), GP64())

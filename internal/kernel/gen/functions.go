@@ -49,7 +49,8 @@ func (w formulas[V, M]) log(x V) V {
 	whole := w.shiftRight(w.subtractIntegers(normal, w.constant(math.Sqrt2/2)), 23)
 	f := w.subtract(w.subtractIntegers(normal, w.shiftLeft(whole, 23)), w.constant(1))
 	exponent := w.subtract(w.toFloat(whole), w.choose(subnormal, w.constant(23), w.constant(0)))
-	tail := w.polynomial(f, fit(func(f float64) float64 { return (math.Log1p(f) - f) / (f * f) }, math.Sqrt2/2-1, math.Sqrt2-1, 8))
+	tail := w.polynomial(f,
+		fit(func(f float64) float64 { return (math.Log1p(f) - f) / (f * f) }, math.Sqrt2/2-1, math.Sqrt2-1, 8))
 	y := w.multiplyAdd(w.multiply(f, f), tail, w.multiplyAdd(exponent, w.constant(beyondFloat32(math.Ln2)), f))
 	y = w.multiplyAdd(exponent, w.constant(math.Ln2), y)
 	y = w.choose(w.compare(x, less, infinity), y, x)
@@ -96,10 +97,11 @@ func (w formulas[V, M]) normalTail(x V) (a V, bell power[V], ratio V) {
 	a = w.atMost(w.abs(x), vanishes)
 	// In terms of u = 1/2 - pole/(a + pole), the ratio times (a + pole) is nearly a straight line.
 	t := w.divide(w.constant(1), w.add(a, w.constant(pole)))
-	ratio = w.multiply(t, w.polynomial(w.subtractProduct(w.constant(0.5), w.constant(pole), t), fit(func(u float64) float64 {
-		a := pole/(0.5-u) - pole
-		return math.Erfc(a/math.Sqrt2) / 2 * math.Exp(a*a/2) * (a + pole)
-	}, -0.5, 0.5-pole/(vanishes+pole), 10)))
+	ratio = w.multiply(t,
+		w.polynomial(w.subtractProduct(w.constant(0.5), w.constant(pole), t), fit(func(u float64) float64 {
+			a := pole/(0.5-u) - pole
+			return math.Erfc(a/math.Sqrt2) / 2 * math.Exp(a*a/2) * (a + pole)
+		}, -0.5, 0.5-pole/(vanishes+pole), 10)))
 	return a, w.expParts(w.exactProduct(a, w.multiply(a, w.constant(-0.5)))), ratio
 }
 

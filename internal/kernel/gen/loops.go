@@ -50,7 +50,9 @@ func (w width) fill() {
 }
 
 // reduce passes absorb the slice's vectors, combined four at a time where it can.
-func (w width) reduce(start, n reg.Register, read func(Mem, reg.Register) vector, combine func(a, b vector) vector, absorb func(vector)) {
+func (w width) reduce(
+	start, n reg.Register, read func(Mem, reg.Register) vector, combine func(a, b vector) vector, absorb func(vector),
+) {
 	at := func(i int) vector { return read(Mem{Base: start, Disp: i * w.bytes()}, nil) }
 	while(n, 4*w.lanes, func() {
 		absorb(combine(combine(at(0), at(1)), combine(at(2), at(3))))

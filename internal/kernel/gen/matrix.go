@@ -68,7 +68,9 @@ func (w width) tileLoops(name string, p precision, fetches bool) {
 		when(rowCount, rows, func() {
 			for vectors := w.tileVectors; vectors > 0; vectors-- {
 				when(vectorCount, (vectors-1)*w.lanes, func() {
-					w.tilesOf(p, rows, vectors, func(b, c reg.Register) []vector { return w.tileTotals(p, rows, vectors, b, c, fetches) })
+					w.tilesOf(p, rows, vectors, func(b, c reg.Register) []vector {
+						return w.tileTotals(p, rows, vectors, b, c, fetches)
+					})
 				})
 			}
 		})
@@ -169,7 +171,8 @@ func (w width) tileStep(p precision, totals []vector, vectors int, a rowSet, aSt
 }
 
 // wholeTile is tile for the largest shape, on packed panels whose depth is a multiple of fetchSteps. In each run of
-// that many steps it fetches a row of c and one of a patch, as wide as the tile. Fetches that come in a burst are dropped.
+// that many steps it fetches a row of c and one of a patch, as wide as the tile.
+// Fetches that come in a burst are dropped.
 func (w width) wholeTile() {
 	const fetchSteps = 16
 	w.function("wholeTile", "func(columns, depth, panels int, a *float32, aRow, aStep int, b *float32, bPanel int, "+
@@ -203,7 +206,11 @@ func (w width) wholeTile() {
 
 func (w width) copyRows() {
 	w.function("copyRows", "func(rows, columns int, dst *float32, dstRow int, src *float32, srcRow int)")
-	dst, dstRow, src, srcRow, columns := argument("dst"), stride("dstRow"), argument("src"), stride("srcRow"), argument("columns")
+	dst := argument("dst")
+	dstRow := stride("dstRow")
+	src := argument("src")
+	srcRow := stride("srcRow")
+	columns := argument("columns")
 	repeat(argument("rows"), func() {
 		to, from, left := clone(dst), clone(src), clone(columns)
 		while(left, w.tileVectors*w.lanes, func() {
@@ -213,18 +220,24 @@ func (w width) copyRows() {
 			advance(w.tileVectors*w.bytes(), to, from)
 		})
 		// The padding that a partial vector gets is zero.
-		w.sweep(left, []reg.Register{to, from}, func(mask reg.Register) { VMOVUPS(w.loadMasked(Mem{Base: from}, mask), Mem{Base: to}) })
+		w.sweep(left, []reg.Register{to, from},
+			func(mask reg.Register) { VMOVUPS(w.loadMasked(Mem{Base: from}, mask), Mem{Base: to}) })
 		ADDQ(dstRow, dst)
 		ADDQ(srcRow, src)
 	})
 	finish()
 }
 
-// copyEveryOther is copyRows for a source whose columns are two apart, and at least a vector of them. It touches no others.
+// copyEveryOther is copyRows for a source whose columns are two apart, and at least a vector of them.
+// It touches no others.
 func copyEveryOther() {
 	w := avx2
 	w.function("copyEveryOther", "func(rows, columns int, dst *float32, dstRow int, src *float32, srcRow int)")
-	dst, dstRow, src, srcRow, columns := argument("dst"), stride("dstRow"), argument("src"), stride("srcRow"), argument("columns")
+	dst := argument("dst")
+	dstRow := stride("dstRow")
+	src := argument("src")
+	srcRow := stride("srcRow")
+	columns := argument("columns")
 	copyVector := func(to, from Mem) {
 		// The second load starts a lane early, so as to end at the last element.
 		pairs := w.emit(VSHUFPS, U8(0b11_01_10_00), from.Offset(w.bytes()-4), w.load(from))
@@ -238,7 +251,9 @@ func copyEveryOther() {
 			advance(2*w.bytes(), from)
 		})
 		// The last vector overlaps the one before it.
-		copyVector(Mem{Base: to, Index: left, Scale: 4, Disp: -w.bytes()}, Mem{Base: from, Index: left, Scale: 8, Disp: -2 * w.bytes()})
+		copyVector(Mem{Base: to, Index: left, Scale: 4, Disp: -w.bytes()}, Mem{
+			Base: from, Index: left, Scale: 8, Disp: -2 * w.bytes(),
+		})
 		ADDQ(dstRow, dst)
 		ADDQ(srcRow, src)
 	})

@@ -88,7 +88,8 @@ func (w *neon) newRegister(isVector bool) *register {
 func (w *neon) run(op opcode, operands ...any) {
 	for _, operand := range operands {
 		if r, ok := operand.(*register); ok {
-			if r.last = len(w.code); r.first < 0 {
+			r.last = len(w.code)
+			if r.first < 0 {
 				r.first = r.last
 			}
 		}
@@ -153,7 +154,8 @@ func (w *neon) allocate() {
 			if len(left) == 0 {
 				panic("too few registers for " + w.declaration)
 			}
-			if r.number = left[len(left)-1]; r.last > i {
+			r.number = left[len(left)-1]
+			if r.last > i {
 				free[r.isVector] = left[:len(left)-1]
 			}
 		}

@@ -82,7 +82,8 @@ func (w *neon) inputScale(c coding, inputs *register) *register {
 	return w.loadSome(inputs, c.inputBytes, 1, nil)
 }
 
-// blockProducts loads a block of inputs. The lanes of what its result returns add up to their product with a block of weights.
+// blockProducts loads a block of inputs.
+// The lanes of what its result returns add up to their product with a block of weights.
 type blockProducts func(inputs *register) func(block *register) *register
 
 func (w *neon) int8Products(inputs *register) func(block *register) *register {

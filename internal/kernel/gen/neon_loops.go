@@ -40,7 +40,8 @@ func (w *neon) slices(names ...string) (start neonPlace, n *register) {
 	for i, name := range names {
 		elementBits := regexp.MustCompile(`[( ]` + name + `\b[^[]*\[\][a-z]+(\d+)`).FindStringSubmatch(w.declaration)[1]
 		bits, _ := strconv.Atoi(elementBits)
-		start.starts, start.sizes = append(start.starts, w.word(w.parameter(name).Base())), append(start.sizes, bits/8)
+		start.starts = append(start.starts, w.word(w.parameter(name).Base()))
+		start.sizes = append(start.sizes, bits/8)
 		if i > 0 {
 			w.lower(n, w.word(w.parameter(name).Len()))
 		}
@@ -101,7 +102,9 @@ func (w *neon) roundedSum(doubles *register) *register {
 }
 
 // reduce gives absorb each vector of the slice a, with one of several totals, and combines those.
-func (w *neon) reduce(initial float64, absorb func(total, v *register), combine func(a, b *register) *register) *register {
+func (w *neon) reduce(
+	initial float64, absorb func(total, v *register), combine func(a, b *register) *register,
+) *register {
 	totals := []*register{w.constant(initial), w.constant(initial), w.constant(initial), w.constant(initial)}
 	start, n := w.slices("a")
 	start.sweep(n, len(totals), func(p neonPlace) { absorb(totals[p.way], p.padded(p.read(0), initial)) })

@@ -40,10 +40,14 @@ var (
 	faddpDoubles = opcode{"faddp v%d.2d, v%d.2d, v%d.2d", 0x6e60d400}
 
 	// Each of these pairs widens the lower and the upper half of its sources.
-	toDoubles   = [2]opcode{{"fcvtl v%d.2d, v%d.2s", 0x0e617800}, {"fcvtl2 v%d.2d, v%d.4s", 0x4e617800}}
-	sxtl        = [2]opcode{{"sxtl v%d.8h, v%d.8b", 0x0f08a400}, {"sxtl2 v%d.8h, v%d.16b", 0x4f08a400}}
-	smullBytes  = [2]opcode{{"smull v%d.8h, v%d.8b, v%d.8b", 0x0e20c000}, {"smull2 v%d.8h, v%d.16b, v%d.16b", 0x4e20c000}}
-	smlalBytes  = [2]opcode{{"smlal v%d.8h, v%d.8b, v%d.8b", 0x0e208000}, {"smlal2 v%d.8h, v%d.16b, v%d.16b", 0x4e208000}}
+	toDoubles  = [2]opcode{{"fcvtl v%d.2d, v%d.2s", 0x0e617800}, {"fcvtl2 v%d.2d, v%d.4s", 0x4e617800}}
+	sxtl       = [2]opcode{{"sxtl v%d.8h, v%d.8b", 0x0f08a400}, {"sxtl2 v%d.8h, v%d.16b", 0x4f08a400}}
+	smullBytes = [2]opcode{
+		{"smull v%d.8h, v%d.8b, v%d.8b", 0x0e20c000}, {"smull2 v%d.8h, v%d.16b, v%d.16b", 0x4e20c000},
+	}
+	smlalBytes = [2]opcode{
+		{"smlal v%d.8h, v%d.8b, v%d.8b", 0x0e208000}, {"smlal2 v%d.8h, v%d.16b, v%d.16b", 0x4e208000},
+	}
 	smullHalves = [2]opcode{{"smull v%d.4s, v%d.4h, v%d.4h", 0x0e60c000}, {"smull2 v%d.4s, v%d.8h, v%d.8h", 0x4e60c000}}
 	smlalHalves = [2]opcode{{"smlal v%d.4s, v%d.4h, v%d.4h", 0x0e608000}, {"smlal2 v%d.4s, v%d.8h, v%d.8h", 0x4e608000}}
 	umull       = [2]opcode{{"umull v%d.2d, v%d.2s, v%d.2s", 0x2ea0c000}, {"umull2 v%d.2d, v%d.4s, v%d.4s", 0x6ea0c000}}

@@ -100,14 +100,17 @@ func (w width) philox() {
 		DATA(8*lane, U64(lane/2+lane%2*blocks/2))
 	}
 	counters := w.emit(VPADDQ, w.load(order), spread("counter"))
-	multipliers, bumps := [2]vector{w.bits(0xD2511F53), w.bits(0xCD9E8D57)}, [2]vector{w.bits(0x9E3779B9), w.bits(0xBB67AE85)}
+	multipliers := [2]vector{w.bits(0xD2511F53), w.bits(0xCD9E8D57)}
+	bumps := [2]vector{w.bits(0x9E3779B9), w.bits(0xBB67AE85)}
 	out, n := slices("out")
 	while(n, 4*blocks, func() {
 		number, seed := spread("number"), spread("seed")
 		x, keys := [4]vector{counters, upper(counters), number, upper(number)}, [2]vector{seed, upper(seed)}
 		for range 10 {
 			first, second := w.emit(VPMULUDQ, multipliers[0], x[0]), w.emit(VPMULUDQ, multipliers[1], x[2])
-			x = [4]vector{w.xor(upper(second), w.xor(x[1], keys[0])), second, w.xor(upper(first), w.xor(x[3], keys[1])), first}
+			x = [4]vector{
+				w.xor(upper(second), w.xor(x[1], keys[0])), second, w.xor(upper(first), w.xor(x[3], keys[1])), first,
+			}
 			keys = [2]vector{w.emit(VPADDD, bumps[0], keys[0]), w.emit(VPADDD, bumps[1], keys[1])}
 		}
 		front, back := join(x[0], x[1]), join(x[2], x[3])

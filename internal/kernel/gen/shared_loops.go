@@ -48,15 +48,18 @@ func (w formulas[V, M]) chain(name string, slope func(x V) V) {
 func (w formulas[V, M]) rows() {
 	w.function("affine", "func(out, a []float32, from, scale, offset float32)")
 	from, scale, offset := w.scalar("from"), w.scalar("scale"), w.scalar("offset")
-	w.mapping(short, []string{"out", "a"}, func(p place[V]) { p.write(0, w.multiplyAdd(w.subtract(p.read(1), from), scale, offset)) })
+	w.mapping(short, []string{"out", "a"},
+		func(p place[V]) { p.write(0, w.multiplyAdd(w.subtract(p.read(1), from), scale, offset)) })
 
 	w.function("addScaled", "func(out, a, b []float32, scale float32)")
 	scale = w.scalar("scale")
-	w.mapping(short, []string{"out", "a", "b"}, func(p place[V]) { p.write(0, w.multiplyAdd(p.read(2), scale, p.read(1))) })
+	w.mapping(short, []string{"out", "a", "b"},
+		func(p place[V]) { p.write(0, w.multiplyAdd(p.read(2), scale, p.read(1))) })
 
 	w.function("weigh", "func(out, a, weight []float32, from float32)")
 	from = w.scalar("from")
-	w.mapping(short, []string{"out", "a", "weight"}, func(p place[V]) { p.write(0, w.multiply(w.subtract(p.read(1), from), p.read(2))) })
+	w.mapping(short, []string{"out", "a", "weight"},
+		func(p place[V]) { p.write(0, w.multiply(w.subtract(p.read(1), from), p.read(2))) })
 
 	w.function("dot", "func(a, b []float32, fromA, fromB float32) float32")
 	fromA, fromB := w.scalar("fromA"), w.scalar("fromB")
@@ -89,9 +92,11 @@ func (w formulas[V, M]) norms() {
 	standard := func(x V) V { return w.multiply(w.subtract(x, mean), scale) }
 
 	begin("normalize", "func(out, x, weight, bias []float32, mean, scale float32)")
-	w.mapping(short, []string{"out", "x", "weight", "bias"}, func(p place[V]) { p.write(0, w.multiplyAdd(standard(p.read(1)), p.read(2), p.read(3))) })
+	w.mapping(short, []string{"out", "x", "weight", "bias"},
+		func(p place[V]) { p.write(0, w.multiplyAdd(standard(p.read(1)), p.read(2), p.read(3))) })
 
-	begin("normTotals", "func(weightGrad, biasGrad, x, grad, weight []float32, mean, scale float32) (plain, along float32)")
+	begin("normTotals",
+		"func(weightGrad, biasGrad, x, grad, weight []float32, mean, scale float32) (plain, along float32)")
 	w.totals(2, []string{"weightGrad", "biasGrad", "x", "grad", "weight"}, func(p place[V]) []V {
 		z, grad := standard(p.read(2)), p.read(3)
 		weighted := w.multiply(grad, p.read(4))
@@ -112,11 +117,20 @@ func (w formulas[V, M]) norms() {
 // updates writes the optimizers' loops.
 func (w formulas[V, M]) updates() {
 	w.update("adam", []string{"w", "g", "mean", "square"}, 9, func(x, c []V) {
-		sign, l2, keep, meanRate, squareKeep, squareRate, rootScale, eps, stepSize := c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8]
+		sign := c[0]
+		l2 := c[1]
+		keep := c[2]
+		meanRate := c[3]
+		squareKeep := c[4]
+		squareRate := c[5]
+		rootScale := c[6]
+		eps := c[7]
+		stepSize := c[8]
 		g := w.multiplyAdd(l2, w.unlessZero(l2, x[0]), w.multiply(sign, x[1]))
 		x[2] = w.multiplyAdd(meanRate, w.subtract(g, x[2]), x[2])
 		x[3] = w.multiplyAdd(w.multiply(squareRate, g), g, w.multiply(squareKeep, x[3]))
-		x[0] = w.subtractProduct(w.multiply(keep, x[0]), stepSize, w.divide(x[2], w.multiplyAdd(w.sqrt(x[3]), rootScale, eps)))
+		x[0] = w.subtractProduct(w.multiply(keep, x[0]), stepSize,
+			w.divide(x[2], w.multiplyAdd(w.sqrt(x[3]), rootScale, eps)))
 	})
 	w.update("descend", []string{"w", "g"}, 3, func(x, c []V) {
 		sign, l2, rate := c[0], c[1], c[2]
