@@ -44,6 +44,10 @@ func init() {
 			finish := func(piece []float32, channel, at int) {
 				rows.Affine(piece, piece, shift[channel]-bias[channel], scale[channel], offset[channel])
 				if residual != nil {
+					// The same piece of later channels comes next, too far away for the processor to foresee.
+					if next := at + 2*s.Rows.Out*s.Columns.Out; next < len(residual) {
+						kernel.Prefetch(residual[next:][:len(piece)])
+					}
 					rows.Add(piece, piece, residual[at:][:len(piece)])
 				}
 				if rectifies {
