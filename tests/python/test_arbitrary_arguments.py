@@ -279,10 +279,10 @@ def throw_at_everything(thrower, examples):
     )
     @given(st.lists(OBJECTS, min_size=8, max_size=8), st.integers(0, 2**32))
     def throw_once_at_each(objects, seed):
-        # A hang shows where it is.
-        faulthandler.dump_traceback_later(20, exit=True)
         thrower.start(objects, seed)
         for function, name in callables.items():
+            # A hang shows where it is.
+            faulthandler.dump_traceback_later(20, exit=True)
             thrower.throw(name, function)
         thrower.throw_at_members(mc.Tensor, thrower.tensor, 1)
         thrower.use("mesh", GRID, 1)
