@@ -54,7 +54,7 @@ test-xla: build $(VENV)/ready
 # Repeats sweeps of make test under other settings, and at larger sizes. The two runs of Go take a core each.
 test-sweeps: build $(VENV)/ready
 	MESHCAST_KERNELS=portable $(GO_TEST) -count=1 ./ops & \
-	MESHCAST_DEVICE_COUNT=4 $(GO_TEST_ON_XLA) -tags xla -run XLA ./ops && wait $$!
+	MESHCAST_DEVICE_COUNT=4 $(GO_TEST_ON_XLA) -tags xla -run XLA ./ops; status=$$?; wait $$! && exit $$status
 	MESHCAST_FUSION=0 $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
 	MESHCAST_FUSION=all $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
 	$(BIN)/python $(PYTEST) -m sweep

@@ -50,7 +50,7 @@ def find(headline: Headline, table: Table) -> Row:
 
 def table(tables: dict[str, Table], for_readme: bool = False) -> str:
     """Writes the README's few columns and rows, or all of them."""
-    columns = ["Work", "Fastest peer", "Our time over its"]
+    columns = ["Work", "Peer", "Our time over its"]
     columns += [] if for_readme else ["Our time", "Of peak", "The ratio at AVX2"]
     lines = [columns, ["---"] * len(columns)]
     for headline in HEADLINES:

@@ -45,6 +45,24 @@ def with_dtensor(model: Any, rank: str, store: str) -> Callable[[], Any]:
     return parallel.loss_parallel
 
 
+def with_inductor(model: Any, work: str) -> Callable[..., Any]:
+    """Applies torch.compile as transformers advises, and returns how to generate."""
+    if work == "token":
+        model.forward = torch.compile(model.forward)
+        longest = PROMPT + 1 + NEW_TOKENS
+        cache = transformers.StaticCache(model.config, max_cache_len=longest)
+
+        def generate(*args: Any, **options: Any) -> Any:
+            cache.reset()
+            return model.generate(*args, past_key_values=cache, **options)
+
+        return generate
+    # The layers share one program.
+    for layer in model.model.layers:
+        layer.compile()
+    return model.generate
+
+
 def training(model: Any, is_compiled: bool, block: Callable[[], Any]) -> dict[str, Any]:
     # PyTorch's fused update cannot mix DTensors and plain tensors in one group.
     kinds = dict.fromkeys(map(type, model.parameters()))
@@ -85,7 +103,9 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     torch.set_num_threads(1 if work == "parallel" else 2)
     block, generate = contextlib.nullcontext, model.generate
-    if side != "peer":
+    if side == "compiled_peer":
+        generate = with_inductor(model, work)
+    elif side != "peer":
         import meshcast as mc
         import meshcast.torch as mct
 

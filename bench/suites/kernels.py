@@ -18,7 +18,7 @@ import torch
 import meshcast as mc
 from meshcast.nn import functional
 
-from .. import peaks
+from .. import peaks, processor
 from ..harness import Row, compare, jitted, random_pair, threads
 
 WIDTH = 1024
@@ -57,12 +57,16 @@ def cases(count: int) -> Iterator[tuple[str, list[tuple[int, ...]], Callable[...
     yield "attention", [heads] * 3, lambda _, f, *qkv: f.scaled_dot_product_attention(*qkv)
 
 
+def both_peers(in_torch: Callable[[], Any], *in_jax: Any) -> dict[str, Callable[[], Any]]:
+    return {"PyTorch": in_torch} | ({} if processor.is_capped() else {"`jax.jit`": jitted(*in_jax)})
+
+
 def both_ways(name: str, shapes: list[tuple[int, ...]], work: Callable[..., Any]) -> Iterator[Row]:
     inputs, peer_inputs = zip(*(random_pair(*s, seed=i) for i, s in enumerate(shapes)), strict=True)
     ours = partial(work, mc, functional, *inputs)
     peer = partial(work, torch, torch.nn.functional, *peer_inputs)
     in_jax = partial(work, jax.numpy, JAX_FUNCTIONS)
-    row = compare(name, ours, {"PyTorch": peer, "`jax.jit`": jitted(in_jax, *inputs)}, 1.5, ROUNDS)
+    row = compare(name, ours, both_peers(peer, in_jax, *inputs), 1.5, ROUNDS)
     nbytes = 4 * (sum(map(math.prod, shapes)) + ours().size)
     if len(shapes[0]) == 4:
         operations = 4 * math.prod(shapes[0]) * shapes[0][2]
@@ -75,12 +79,10 @@ def both_ways(name: str, shapes: list[tuple[int, ...]], work: Callable[..., Any]
         x.requires_grad = True
     result, peer_result = ours(), peer()
     seed, peer_seed = random_pair(*result.shape, seed=9)
-    peers = {
-        "PyTorch": partial(
-            torch.autograd.grad, [peer_result], peer_inputs, [peer_seed], retain_graph=True
-        ),
-        "`jax.jit`": jitted(lambda pull_back, seed: pull_back(seed), pull_back, seed),
-    }
+    in_torch = partial(
+        torch.autograd.grad, [peer_result], peer_inputs, [peer_seed], retain_graph=True
+    )
+    peers = both_peers(in_torch, lambda pull_back, seed: pull_back(seed), pull_back, seed)
     backward = partial(mc.grad, [result], inputs, [seed], retain_graph=True)
     yield compare(f"{name}, backward", backward, peers, 1.5, ROUNDS)
 

@@ -3,7 +3,8 @@
 It runs in float32. A step trains every weight on 4 rows of 128 tokens, with AdamW's `fused=True`.
 The tensor-parallel step has three processes of one thread, since DTensor needs the heads to divide;
 both sides shard the vocabulary and never gather the logits. A token's time is that of `generate`
-for 33 after a prompt of 8, less that for 1, over 32.
+for 33 after a prompt of 8, less that for 1, over 32. The dense peers run with and without
+`torch.compile`, which has a static cache for decoding, and the faster counts. DTensor is eager.
 """
 
 import os
@@ -32,14 +33,24 @@ def run(side: str, work: str) -> Any:
     return gloo_job(command, RANKS) if side == "peer" else job([*launcher(RANKS), *command])
 
 
+def least(runs: list[Any]) -> float:
+    return min(each["seconds"] for each in runs)
+
+
 def rows() -> Iterator[Row]:
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
     for work, (text, peer, targets) in WORKS.items():
-        rounds = [{side: run(side, work) for side in ("peer", *targets)} for _ in range(JOB_ROUNDS)]
+        runs: dict[str, list[Any]] = {side: [] for side in ("peer", *targets)}
+        for _ in range(JOB_ROUNDS):
+            for side, own in runs.items():
+                own.append(run(side, work))
+        peers = {peer: runs["peer"]}
+        if work != "parallel":
+            # Compiling takes minutes, so this peer has one turn.
+            peers["`torch.compile`"] = [run("compiled_peer", work)]
+        wanted = runs["peer"][0]["results"]
+        for own in *runs.values(), *peers.values():
+            np.testing.assert_allclose(own[0]["results"], wanted, rtol=0, atol=1e-3)
+        fastest = min((least(own), name) for name, own in peers.items())
         for side, target in targets.items():
-            found, wanted = (rounds[0][each]["results"] for each in (side, "peer"))
-            np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-3)
-            ours, theirs = (
-                min(each[name]["seconds"] for each in rounds) for name in (side, "peer")
-            )
-            yield Row(f"{text}, {side}", ours, theirs, peer, target)
+            yield Row(f"{text}, {side}", least(runs[side]), *fastest, target)

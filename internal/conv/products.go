@@ -144,15 +144,22 @@ func Backward[T kernel.Float](s *tensor.Stream, shape *Shape, images, grads, fil
 			grad := results[T]{shape, c, grads, group * shape.Outputs, shape.Outputs}.read(w)
 			turned := kernel.MatrixOf(filters[group*shape.Outputs*depth:], 1, depth)
 			if inPlace {
-				own := turned.From(first, 0)
 				to := kernel.MatrixOf(w.images[first*shape.pixels()+c.first:], shape.pixels(), 1)
-				product := kernel.Matrices[T]().Product(count, c.count, shape.Outputs, own, grad, to)
-				product.Run(false)
+				w.multiplyRows(first, count, c.count, turned, grad, to)
 				continue
 			}
 			w.spread(c, turned, grad, first*taps, (first+count)*taps)
 		}
 	})
+}
+
+// multiplyRows sets to to some rows of the patches' gradient. They are planned with all the others,
+// so that they round alike however the threads share them.
+func (w *worker[T]) multiplyRows(first, count, columns int, turned, grad, to kernel.Matrix[T]) {
+	own := kernel.Plain(turned.From(first, 0))
+	whole := kernel.Matrices[T]().Linear(w.depth(), columns, w.Outputs, own, kernel.Plain(grad), to)
+	part := whole.Part(0, count, 0, columns, 0, w.Outputs)
+	part.Run(false)
 }
 
 // spread computes a range of rows of the patches' gradient, and adds them to the pixels.
@@ -161,8 +168,7 @@ func (w *worker[T]) spread(c chunk, turned, grad kernel.Matrix[T], first, stop i
 	block, rows := w.block(1, min(step, stop-first)), kernel.Rows[T]()
 	for ; first < stop; first += step {
 		count, to := min(step, stop-first), kernel.MatrixOf(block, kernel.MadeColumns, 1)
-		product := kernel.Matrices[T]().Product(count, c.columns(), w.Outputs, turned.From(first, 0), grad, to)
-		product.Run(false)
+		w.multiplyRows(first, count, c.columns(), turned, grad, to)
 		for i := range count {
 			w.add(block[i*kernel.MadeColumns:][:c.columns()], first+i, rows)
 		}

@@ -64,7 +64,7 @@ func products[T kernel.Float](s *tensor.Stream, x tensor.Dense, terms []Term) []
 }
 
 // Activated returns the activation of the first term's product, times the second's if there is one.
-// Each part of the result is finished while it is still in the cache.
+// Each part of the result is finished by the task that computed it.
 func Activated[T kernel.Float](
 	s *tensor.Stream, x tensor.Dense, activate func(out, a []T), terms ...Term,
 ) tensor.Dense {

@@ -16,8 +16,9 @@ from typing import Any
 _CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
 _NOT_OPERATORS = _CONSTRUCTORS | {"__repr__", "__del__", "__getstate__", "__setstate__"}
 _WAYS_TO_A_MODULE = frozenset(
-    {"modules", "import_module", "__import__", "getmodule", "globals", "__globals__", "f_globals"}
+    {"import_module", "__import__", "getmodule", "globals", "__globals__", "f_globals"}
 )
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _LIBRARIES = (
     os.path.dirname(__file__) + os.sep,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
@@ -33,19 +34,33 @@ def names_in(code: types.CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def globals_in(code: types.CodeType) -> tuple[str, ...]:
-    """Is names_in without the attributes: ``output.loss`` does not read a global ``loss``."""
+def _bare_names_in(code: types.CodeType) -> frozenset[str]:
+    """Is names_in without the attributes."""
     steps = dis.get_instructions(code)
     own = [each.argval for each in steps if "GLOBAL" in each.opname or "_NAME" in each.opname]
     texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
-    inner = [globals_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return tuple(dict.fromkeys(itertools.chain(own, texts, *inner)))
+    inner = [_bare_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return frozenset().union(own, texts, *inner)
 
 
-@functools.lru_cache(maxsize=4096)
-def looks_up_modules(code: types.CodeType) -> bool:
-    """Reports whether code may get hold of its own module, whose attributes are its globals."""
-    return not _WAYS_TO_A_MODULE.isdisjoint(names_in(code))
+def globals_in(code: types.CodeType, scope: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Lists the globals that code may read.
+
+    ``output.loss`` does not read a global ``loss``. But ``x.scaled()`` may call a global
+    ``scaled`` that the user has put on a library's class, where no guard looks.
+    """
+    bare = _bare_names_in(code)
+    named = ((name, scope[name]) for name in names_in(code) if name in scope)
+    return [(name, value) for name, value in named if name in bare or callable(value)]
+
+
+def looks_up_modules(code: types.CodeType, read: list[tuple[str, Any]]) -> bool:
+    """Reports whether code, with the globals that it reads, may get hold of its own module."""
+    names, values = set(names_in(code)), [value for _, value in read]
+    names.update(each.__name__ for each in values if isinstance(each, _FUNCTIONS))
+    has_sys = "sys" in names or any(each is sys for each in values)
+    has_table = ("modules" in names and has_sys) or any(each is sys.modules for each in values)
+    return has_table or not _WAYS_TO_A_MODULE.isdisjoint(names)
 
 
 @functools.lru_cache(maxsize=4096)

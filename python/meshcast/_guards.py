@@ -326,14 +326,14 @@ class Survey:
     def _open_function(self, function: types.FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
         if _code.is_users(scope.get("__name__", "")):
-            names = _code.globals_in(code)
+            read = _code.globals_in(code, scope)
             self._functions.append(function)
             self._attributes(function)
-            self._entries(scope, [(name, scope[name]) for name in names if name in scope])
+            self._entries(scope, read)
             self._note(function, "__code__", self.guards.serial(code))
             for name in _code.imports_in(code):
                 self._queue(_code.imported(name, scope))
-            if _code.looks_up_modules(code):
+            if _code.looks_up_modules(code, read):
                 self._queue(sys.modules.get(scope.get("__name__", "")))
         self.marks.append(self._shallow((function.__defaults__, function.__kwdefaults__)))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import os
 from collections.abc import Mapping, Sequence
@@ -32,3 +33,5 @@ def defer(
     scope.update(__getattr__=load, __dir__=lambda: sorted({*scope, *modules, *homes}))
     # An import binds ops, which a forked child cannot ask Go to do.
     os.register_at_fork(before=load_all)
+    # Nothing can be imported once Python is finalising, and a __del__ may want any name then.
+    atexit.register(load_all)

@@ -8,6 +8,7 @@ import gc
 import sys
 import threading
 import types
+from importlib import import_module as find
 import weakref
 
 import pytest
@@ -304,3 +305,16 @@ def test_an_attribute_does_not_guard_the_global_of_its_name(monkeypatch):
         monkeypatch.setitem(globals(), "GAIN", unrelated)
         assert fast(mc.ones(2)).tolist() == [2.0, 2.0]
     assert fast.captures == 1
+
+
+def scaled(x):
+    return x * GAIN
+
+
+@pytest.mark.parametrize("step", [lambda x: x.scaled(), lambda x: x * find(__name__).GAIN])
+def test_a_global_is_guarded_however_it_is_reached(step, monkeypatch):
+    monkeypatch.setattr(mc.Tensor, "scaled", scaled, raising=False)
+    fast = mc.compile(step)
+    for gain in 2.0, 2.0, 5.0:
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert fast(mc.ones(2)).tolist() == [gain, gain]

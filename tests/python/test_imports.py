@@ -129,3 +129,17 @@ def test_a_forked_child_finds_the_names_that_its_parent_has_not_used():
 def test_an_earlier_pickle_of_a_result_still_opens():
     found = pickle.loads(b"cmeshcast._generated.main\nTopkResult\n(I1\nI2\ntR.")
     assert (type(found), found.indices) == (type(mc.ones(2).topk(1)), 2)
+
+
+def test_a_name_may_first_be_used_as_python_exits():
+    program = """
+import meshcast as mc
+
+class Last:
+    def __del__(self, mc=mc):
+        print(mc.memory_stats()["live_bytes"], mc.nn.Linear.__name__)
+
+last = Last()
+"""
+    done = run_python(program)
+    assert (done.stdout, done.stderr) == ("0 Linear\n", "")

@@ -169,3 +169,17 @@ def test_the_resnet_example_has_the_same_losses_on_any_mesh(dtype, tolerance):
     ]:
         losses = resnet_losses("--dtype", dtype, "--cut", *flags, processes=processes)
         assert losses == pytest.approx(dense, abs=tolerance)
+
+
+@pytest.mark.parametrize("filters", [(128, 16, 1, 1), (64, 3, 2, 2), (40, 24, 3, 3)])
+def test_a_convolution_and_its_gradients_are_the_same_on_any_threads(filters):
+    leaves = [mc.randn(shape, requires_grad=True) for shape in ((1, filters[1], 16, 16), filters)]
+    before, found = mc.get_num_threads(), []
+    try:
+        for threads in 1, 2, 3:
+            mc.set_num_threads(threads)
+            y = F.conv2d(*leaves)
+            found.append([t.tolist() for t in (y, *mc.grad([y], leaves, [y.detach()]))])
+    finally:
+        mc.set_num_threads(before)
+    assert found[0] == found[1] == found[2]
