@@ -31,6 +31,7 @@ func checkedExamples(t *testing.T, folder string) (count int) {
 }
 
 func TestEveryPackageIsDocumented(t *testing.T) {
+	t.Setenv("CGO_ENABLED", "1")
 	listed, err := exec.Command("go", "list", "-C", "..", "-tags=cpython", "-f", "{{if .GoFiles}}{{.ImportPath}} {{.Name}} {{.Doc}}\n{{end}}", "./...").Output()
 	require.NoError(t, err)
 	require.NotEmpty(t, listed)

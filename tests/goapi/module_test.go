@@ -99,6 +99,8 @@ func TestReloadingDuringCallsSwapsEachTensorWhole(t *testing.T) {
 			assert.InDelta(t, y.Min().Item(), y.Max().Item(), 0)
 			return y.Max().Item()
 		}
+		// A load also sets the random generator, and a capture that meets that gives up.
+		call(true)
 		var callers sync.WaitGroup
 		var over atomic.Bool
 		for caller := range 4 {
@@ -117,6 +119,7 @@ func TestReloadingDuringCallsSwapsEachTensorWhole(t *testing.T) {
 		over.Store(true)
 		callers.Wait()
 		assert.Zero(t, compiled.EagerCalls())
+		assert.Equal(t, 1, compiled.Captures())
 		compiled.Reset()
 	}
 }
