@@ -92,11 +92,11 @@ func TestATruncatedCacheForgetsItsLastTokens(t *testing.T) {
 }
 
 // descent returns a step of plain gradient descent on the chosen elements of w, whose loss is their sum.
-func descent(w *mc.Tensor, rate float64) (*mc.Optimizer, func([]*mc.Tensor) []*mc.Tensor) {
+func descent(w *mc.Tensor, rate float64) func([]*mc.Tensor) []*mc.Tensor {
 	options := mc.SGD.Defaults()
 	options.LR = rate
 	optimizer := mc.NewOptimizer(mc.SGD, []*mc.Tensor{w}, options)
-	return optimizer, func(in []*mc.Tensor) []*mc.Tensor {
+	return func(in []*mc.Tensor) []*mc.Tensor {
 		optimizer.ZeroGrad()
 		loss := w.Take(in[0]).Sum()
 		loss.Backward()
@@ -107,7 +107,7 @@ func descent(w *mc.Tensor, rate float64) (*mc.Optimizer, func([]*mc.Tensor) []*m
 
 func TestAFailedStepChangesNothing(t *testing.T) {
 	w := testkit.Vector(1, 2, 3).Distribute(testkit.Mesh(2), testkit.S0).RequireGrad()
-	_, step := descent(w, 1)
+	step := descent(w, 1)
 	fast := mc.CompileStep(func(in []*mc.Tensor) []*mc.Tensor {
 		return append(step(in), w.Detach().Take(in[1]))
 	}).Strict()
@@ -122,7 +122,7 @@ func TestAFailedStepChangesNothing(t *testing.T) {
 
 func TestAStepThatReadsRunsEagerly(t *testing.T) {
 	w := testkit.Vector(1, 2).RequireGrad()
-	_, step := descent(w, 1)
+	step := descent(w, 1)
 	reading := func(in []*mc.Tensor) []*mc.Tensor { return []*mc.Tensor{w.Mul(step(in)[0].Item())} }
 	fast, first := mc.CompileStep(reading), mc.FromSlice([]int64{0}, 1)
 	fast.Call(first)

@@ -8,8 +8,8 @@ import gc
 import sys
 import threading
 import types
-from importlib import import_module as find
 import weakref
+from importlib import import_module as find
 
 import pytest
 
