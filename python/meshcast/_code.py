@@ -18,7 +18,6 @@ _NOT_OPERATORS = _CONSTRUCTORS | {"__repr__", "__del__", "__getstate__", "__sets
 _WAYS_TO_A_MODULE = frozenset(
     {"import_module", "__import__", "getmodule", "globals", "__globals__", "f_globals"}
 )
-_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _LIBRARIES = (
     os.path.dirname(__file__) + os.sep,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
@@ -57,7 +56,8 @@ def globals_in(code: types.CodeType, scope: dict[str, Any]) -> list[tuple[str, A
 def looks_up_modules(code: types.CodeType, read: list[tuple[str, Any]]) -> bool:
     """Reports whether code, with the globals that it reads, may get hold of its own module."""
     names, values = set(names_in(code)), [value for _, value in read]
-    names.update(each.__name__ for each in values if isinstance(each, _FUNCTIONS))
+    functions = types.FunctionType, types.BuiltinFunctionType
+    names.update(each.__name__ for each in values if isinstance(each, functions))
     has_sys = "sys" in names or any(each is sys for each in values)
     has_table = ("modules" in names and has_sys) or any(each is sys.modules for each in values)
     return has_table or not _WAYS_TO_A_MODULE.isdisjoint(names)

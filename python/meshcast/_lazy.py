@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import importlib
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,8 +31,13 @@ def defer(
             if name not in scope:
                 load(name)
 
+    def load_at_exit() -> None:
+        # Code that an import runs would make Python forget that it must die of the signal.
+        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            load_all()
+
     scope.update(__getattr__=load, __dir__=lambda: sorted({*scope, *modules, *homes}))
     # An import binds ops, which a forked child cannot ask Go to do.
     os.register_at_fork(before=load_all)
     # Nothing can be imported once Python is finalising, and a __del__ may want any name then.
-    atexit.register(load_all)
+    atexit.register(load_at_exit)

@@ -26,6 +26,7 @@ def seed_of(case):
     return f"{case.name} {[array.shape for array in case.tensors.values()]}"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", BY_NAME)
 def test_each_argument_on_the_host(name):
     for case in BY_NAME[name]:
@@ -34,6 +35,7 @@ def test_each_argument_on_the_host(name):
             hosts.audit_without_host(case, XLA)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", BY_NAME)
 def test_dense_and_distributed_on_the_device(name):
     for case in BY_NAME[name]:

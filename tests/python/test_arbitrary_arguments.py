@@ -302,6 +302,7 @@ def throw_at_everything(thrower, examples):
     assert {"meshcast.matmul", "Tensor.__add__"} <= thrower.called
 
 
+@pytest.mark.sweep
 @isolated
 def test_every_entry_point_survives_arbitrary_arguments():
     thrower = Thrower()

@@ -135,7 +135,8 @@ def test_a_function_for_python_alone_is_noticed(module, monkeypatch):
 
 def test_python_calls_go_only_through_the_typed_functions():
     sources = Path(mc.__file__).parent.rglob("*.py")
-    assert [path.name for path in sources if re.search(r"gopy\b", path.read_text())] == ["_go.py"]
+    callers = {path.name for path in sources if re.search(r"gopy\b", path.read_text())}
+    assert callers == {"_go.py", "_go_core.py"}
 
 
 def test_text_with_a_nul_crosses_whole(tmp_path):

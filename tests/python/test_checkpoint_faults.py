@@ -288,6 +288,7 @@ def saver(folder, source):
             process.kill()
 
 
+@pytest.mark.sweep
 def test_a_kill_at_50_points_leaves_the_old_checkpoint_or_the_new(tmp_path):
     forever = """
 import itertools, time

@@ -217,8 +217,9 @@ def test_a_process_reads_only_its_shards(tmp_path):
     source = """
         def read():
             return int(open("/proc/self/io").read().split()[1])
+        from meshcast.models import Llama
         before = read()
-        mc.models.Llama.from_pretrained("m", mesh=ProcessMesh([0, 1]))
+        Llama.from_pretrained("m", mesh=ProcessMesh([0, 1]))
         say((read() - before) / os.path.getsize("m/model.safetensors"))
     """
     shares = [float(line) for line in run_script(tmp_path, source, 2).succeeded()]
