@@ -17,15 +17,15 @@ class Headline(NamedTuple):
 
 
 HEADLINES = [
-    Headline("A small GPT's training step", "training", "dense, compiled", True),
+    Headline("A small GPT's step, compiled", "training", "dense, compiled", True),
     Headline("The same, data-parallel", "training", "data-parallel, compiled, 2 processes", True),
     Headline("The same, tensor-parallel", "training", "tensor-parallel, compiled, 2 proc", True),
     Headline("The same, with sharded weights", "stage_3", "the reference GPT, compiled"),
     Headline("The same, as a pipeline", "pipelines", "1F1B, compiled"),
-    Headline("transformers' SmolLM2: a training step", "torch_models", "dense, compiled", True),
+    Headline("transformers' SmolLM2: a step, compiled", "torch_models", "dense, compiled", True),
     Headline("The same, not compiled", "torch_models", "dense, eager"),
     Headline("The same, compiled and tensor-parallel", "torch_models", "parallel, compiled"),
-    Headline("transformers' SmolLM2: a new token", "torch_models", "token, compiled", True),
+    Headline("transformers' SmolLM2: a token, compiled", "torch_models", "token, compiled", True),
     Headline("The same, not compiled", "torch_models", "token, eager"),
     Headline(
         "Our SmolLM2 in int8: a new token", "llama", r"SmolLM2, int8: a new token \| ll", True
@@ -40,6 +40,7 @@ HEADLINES = [
     Headline("`a + b` on 8x8, from Python", "dispatch", "8x8, dense"),
     Headline("Saving 1 GiB", "checkpoint", "^save, 2 processes"),
     Headline("Loading 1 GiB", "checkpoint", "^load, 2 processes"),
+    Headline("The same, with warm pages", "checkpoint", "warm pages, 2 processes"),
 ]
 
 
@@ -50,7 +51,7 @@ def find(headline: Headline, table: Table) -> Row:
 
 def table(tables: dict[str, Table], for_readme: bool = False) -> str:
     """Writes the README's few columns and rows, or all of them."""
-    columns = ["Work", "Peer", "Our time over its"]
+    columns = ["Work", "Peer", "Our time / the peer's"]
     columns += [] if for_readme else ["Our time", "Of peak", "The ratio at AVX2"]
     lines = [columns, ["---"] * len(columns)]
     for headline in HEADLINES:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -37,19 +38,20 @@ def loops() -> ctypes.CDLL:
 
 def best_rate(work: Callable[[int], float], threads: int) -> float:
     """Runs work, which returns how much it did, on a core for each thread at once."""
-    cores = sorted(os.sched_getaffinity(0))
+    cores, together = sorted(os.sched_getaffinity(0)), threading.Barrier(threads)
 
-    def pinned(thread: int) -> float:
+    def rounds(thread: int) -> list[tuple[float, float, float]]:
         os.sched_setaffinity(0, [cores[thread % len(cores)]])
-        return work(thread)
-
-    rates = []
-    with ThreadPoolExecutor(threads) as pool:
+        timed = []
         for _ in range(ROUNDS):
-            start = time.perf_counter()
-            done = sum(pool.map(pinned, range(threads)))
-            rates.append(done / (time.perf_counter() - start))
-    return max(rates)
+            together.wait()
+            timed.append((time.perf_counter(), work(thread), time.perf_counter()))
+        return timed
+
+    with ThreadPoolExecutor(threads) as pool:
+        by_thread = list(pool.map(rounds, range(threads)))
+    every = (zip(*each, strict=True) for each in zip(*by_thread, strict=True))
+    return max(sum(done) / (max(ends) - min(starts)) for starts, done, ends in every)
 
 
 @cache

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
-from . import headlines, peaks, processor
+from . import headlines, processor
 from .causes import cause_of
 from .chart import draw
 from .launch import ROOT
@@ -60,8 +60,7 @@ def machine(tables: dict[str, Table]) -> str:
     libraries = Counter(table.blas for table in tables.values()).most_common(1)
     return (
         f"Measured on {cores} cores of {processor.name()}{vectors}, under {platform.system()} and "
-        f"Python {platform.python_version()}. Two cores peak at {peaks.flops() / 1e9:.0f} GFLOP/s, "
-        f"and read {peaks.bandwidth() / 1e9:.0f} GB/s.\nPeers: {peers}."
+        f"Python {platform.python_version()}.\nPeers: {peers}."
         + "".join(f" PyTorch's products are {name}'s." for name, _ in libraries)
     )
 

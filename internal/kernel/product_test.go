@@ -48,6 +48,10 @@ func narrowed[T Number](set *MatrixSet[T], r *rand.Rand, m Matrix[T], rows, colu
 }
 
 func checkProduct[T Number](t *testing.T, set *MatrixSet[T], r *rand.Rand, m, n, k, aLayout, bLayout int) {
+	// The plain loop below takes minutes under the race detector.
+	if testing.Short() && m*n*k > 1<<16 && r.IntN(8) > 0 {
+		return
+	}
 	a, b, accumulate, cRow := randomMatrix[T](r, m, k, aLayout), randomMatrix[T](r, k, n, bLayout), r.IntN(2) == 0, n+r.IntN(2)
 	got, want := make([]T, m*cRow+20), make([]T, m*cRow+20)
 	for i := range got {
