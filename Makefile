@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+EFFORT := plain
 GOLANGCI_LINT ?= .tools/golangci-lint
 PEERS ?= bench/.peers
 OPENMPI ?= .tools/openmpi
@@ -27,7 +28,11 @@ GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/
 
 .PHONY: demo test audit test-go test-python test-xla test-sweeps test-torch test-install test-arm test-h100-compile test-gpu gpu-tests test-models test-serve test-openmpi test-namespaces race fuzz lint build build-pgo lib install uninstall generate profile wheel record-api bench clean
 
-demo: build
+# Its build is not optimised, so that it starts sooner. The other targets replace it.
+demo: EFFORT := draft
+demo: export CGO_CFLAGS += -O0
+demo: $(VENV)/minimal
+	$(BIN)/python pyapi/build_extension.py --effort $(EFFORT)
 	PYTHONPATH=python $(BIN)/python examples/quickstart.py
 
 # The Go tests of one package take one core, so two parts run side by side, once what both need is compiled.
@@ -138,7 +143,7 @@ lint: $(VENV)/ready $(GOLANGCI_LINT)
 
 # Builds the extension beside the Python sources, for use with PYTHONPATH=python.
 build: $(VENV)/minimal
-	$(BIN)/python pyapi/build_extension.py --no-pgo
+	$(BIN)/python pyapi/build_extension.py --effort plain
 
 # The same, as a wheel has it: slower to build, and a little quicker over small ops.
 build-pgo: $(VENV)/minimal
@@ -190,12 +195,17 @@ clean:
 	rm -rf $(VENV) .tools build $(PEERS) pyapi/_build python/meshcast/_c.abi3.so
 
 # Enough to build and import meshcast. Go starts on the build while pip works.
+# Installing pip takes longer than the rest, so the system's is used if it can be.
+$(VENV)/minimal: NEEDED = install --quiet --no-compile numpy $(shell grep -om1 'pybindgen==[0-9.]*' pyproject.toml)
 $(VENV)/minimal:
-	$(PYTHON) pyapi/build_extension.py --only-gopy & \
-	$(PYTHON) -m venv $(VENV) && $(BIN)/python -m pip install --quiet --no-compile numpy $(shell grep -om1 'pybindgen==[0-9.]*' pyproject.toml) && wait $$!
+	$(PYTHON) -m venv --without-pip $(VENV)
+	$(PYTHON) pyapi/build_extension.py --only-gopy --effort $(EFFORT) & \
+	{ $(PYTHON) -m pip --python $(BIN)/python $(NEEDED) 2>/dev/null || \
+	{ $(BIN)/python -m ensurepip >/dev/null && $(BIN)/python -m pip $(NEEDED); }; } && wait $$!
 	touch $@
 
 $(VENV)/ready: pyproject.toml | $(VENV)/minimal
+	$(BIN)/python -m ensurepip >/dev/null
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --require-hashes --no-deps -r tests/xla-plugin.txt
 	$(BIN)/python -m pip install --quiet --group dev

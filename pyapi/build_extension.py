@@ -26,6 +26,15 @@ OUTLINE = GENERATED / "flat"
 GOPY = ROOT / "build" / "gopy"
 EXTENSION = ROOT / "python" / "meshcast" / "_c.abi3.so"
 
+UNOPTIMISED = "-N -l -dwarf=false"
+# How hard the compiler works.
+EFFORTS = {
+    "draft": ["-pgo=off", f"-gcflags=all={UNOPTIMISED}"],
+    "plain": ["-pgo=off"],
+    # Inlining by this profile takes a tenth off a small op. make profile records it.
+    "pgo": ["-pgo=pyapi/small_ops.pgo"],
+}
+
 STABLE_ABI = {"#include <Python.h>": '#include "../internal/cpython/stable_abi.h"'}
 
 # Each takes gopy's Go file out of libpython, or into the limited API.
@@ -93,15 +102,15 @@ def go_build(package: str, output: Path, *options: str) -> None:
     run("go", "build", *stripped, *options, "-o", str(output), package, env=go_environment())
 
 
-def build_gopy() -> None:
+def build_gopy(effort: str) -> None:
     """Builds gopy as position-independent code, so that the extension reuses its packages."""
     # It runs for a moment, so what only it needs is not optimised.
     own = "go/...", "text/template/...", "golang.org/x/tools/...", "github.com/go-python/gopy/bind"
-    plain = (f"-gcflags={packages}=-N -l -dwarf=false" for packages in own)
-    go_build("github.com/go-python/gopy", GOPY, "-buildmode=pie", *plain)
+    flags = (f"-gcflags={each}={UNOPTIMISED}" for each in (("all",) if effort == "draft" else own))
+    go_build("github.com/go-python/gopy", GOPY, "-buildmode=pie", *flags)
 
 
-def generate_bindings() -> None:
+def generate_bindings(effort: str) -> None:
     """Has gopy and pybindgen write the module for the handle-level API, unless it is current."""
     signatures = api_signatures()
     digest = hashlib.sha256(Path(__file__).read_bytes() + "".join(signatures).encode()).hexdigest()
@@ -112,7 +121,7 @@ def generate_bindings() -> None:
     OUTLINE.mkdir(parents=True)
     functions = (f"func {signature} {{ return }}\n" for signature in signatures)
     (OUTLINE / "flat.go").write_text("".join(["package flat\n", *functions]), encoding="utf-8")
-    build_gopy()
+    build_gopy(effort)
     options = [f"-vm={sys.executable}", f"-output={GENERATED}", "-name=gopy", "-no-make"]
     run(str(GOPY), "gen", *options, "./pyapi/_build/flat")
     edit(GENERATED / "gopy.go", GO_EDITS)
@@ -128,13 +137,11 @@ def generate_bindings() -> None:
     stamp.write_text(digest)
 
 
-def build(*, pgo: bool = True) -> Path:
+def build(effort: str = "pgo") -> Path:
     """Builds the extension beside the Python sources, and returns its path."""
-    generate_bindings()
+    generate_bindings(effort)
     built = GENERATED / EXTENSION.name
-    # Inlining by this profile takes a tenth off a small op. make profile records it.
-    profile = "pyapi/small_ops.pgo" if pgo else "off"
-    go_build("./pyapi/_build", built, "-buildmode=c-shared", "-tags=cpython", f"-pgo={profile}")
+    go_build("./pyapi/_build", built, "-buildmode=c-shared", "-tags=cpython", *EFFORTS[effort])
     # A process that has the old file mapped must not see it change, nor a new one find it missing.
     Path(shutil.copy(built, GENERATED / "new.so")).replace(EXTENSION)
     return EXTENSION
@@ -156,10 +163,10 @@ def write_notices() -> Path:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-pgo", action="store_true", help="builds sooner, without the profile")
+    parser.add_argument("--effort", choices=EFFORTS, default="pgo", help="less builds sooner")
     parser.add_argument("--only-gopy", action="store_true", help="needs no Python package yet")
     arguments = parser.parse_args()
     if arguments.only_gopy:
-        build_gopy()
+        build_gopy(arguments.effort)
     else:
-        build(pgo=not arguments.no_pgo)
+        build(arguments.effort)
