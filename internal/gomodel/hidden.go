@@ -11,23 +11,41 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 )
 
-const hiddenWarning = "the field %s of %v has a layer or a parameter, but is not exported, so it is not " +
-	"trained, saved, loaded or sharded with the module; export it, or tag it `mc:\"-\"`"
+const hiddenWarning = "the field %s of %v has a layer or a parameter, but %s, so it is not " +
+	"trained, saved, loaded or sharded with the module; %s, or tag it `mc:\"-\"`"
 
-// unexportedField is one whose type allows for a layer or a parameter.
-type unexportedField struct {
+// hiddenField is one that a walk does not follow to its end, and whose type allows for a layer or a parameter.
+type hiddenField struct {
 	reflect.StructField
 	reported atomic.Bool
 }
 
-// reportHidden warns, once for each field of a type, of layers and parameters that only unexported fields lead to.
+func (f *hiddenField) warning(owner reflect.Type) string {
+	if f.IsExported() {
+		return fmt.Sprintf(hiddenWarning, f.Name, owner, "in a map whose keys are not strings", "give it string keys")
+	}
+	return fmt.Sprintf(hiddenWarning, f.Name, owner, "is not exported", "export it")
+}
+
+// contents returns what a type holds inside any pointers, slices and maps, and whether all their keys give names.
+func contents(t reflect.Type) (inner reflect.Type, isNamed bool) {
+	containers := []reflect.Kind{reflect.Pointer, reflect.Slice, reflect.Array, reflect.Map}
+	isNamed = true
+	for seen := map[reflect.Type]bool{}; slices.Contains(containers, t.Kind()) && !seen[t]; t = t.Elem() {
+		seen[t] = true
+		isNamed = isNamed && (t.Kind() != reflect.Map || t.Key().Kind() == reflect.String)
+	}
+	return t, isNamed
+}
+
+// reportHidden warns, once for each field of a type, of layers and parameters that only hidden fields lead to.
 func (w *Walker) reportHidden(found []Member) {
 	var search *hiddenSearch
 	for _, m := range found {
 		if m.Tensor != nil {
 			continue
 		}
-		for _, field := range w.unexportedFieldsOf(m.Struct.Type()) {
+		for _, field := range w.hiddenFieldsOf(m.Struct.Type()) {
 			if search == nil {
 				search = w.newHiddenSearch(found)
 			}
@@ -35,7 +53,7 @@ func (w *Walker) reportHidden(found []Member) {
 				continue
 			}
 			if field.reported.CompareAndSwap(false, true) {
-				autograd.Default.Warn(fmt.Sprintf(hiddenWarning, field.Name, m.Struct.Type()))
+				autograd.Default.Warn(field.warning(m.Struct.Type()))
 			}
 		}
 	}
@@ -44,18 +62,21 @@ func (w *Walker) reportHidden(found []Member) {
 // isOurs reports whether the Go API declares a type.
 func (w *Walker) isOurs(t reflect.Type) bool { return t.PkgPath() == w.Tensor.Elem().PkgPath() }
 
-func (w *Walker) unexportedFieldsOf(t reflect.Type) []*unexportedField {
-	known, ok := w.unexported.Load(t)
+func (w *Walker) hiddenFieldsOf(t reflect.Type) []*hiddenField {
+	known, ok := w.hidden.Load(t)
 	if !ok {
-		var fields []*unexportedField
+		var fields []*hiddenField
 		for field := range t.Fields() {
-			if !field.IsExported() && !isSkipped(field) && !w.isOurs(t) && w.mayHide(field.Type, t.PkgPath()) {
-				fields = append(fields, &unexportedField{StructField: field})
+			if _, isNamed := contents(field.Type); isNamed && field.IsExported() {
+				continue
+			}
+			if !isSkipped(field) && !w.isOurs(t) && w.mayHide(field.Type, t.PkgPath()) {
+				fields = append(fields, &hiddenField{StructField: field})
 			}
 		}
-		known, _ = w.unexported.LoadOrStore(t, fields)
+		known, _ = w.hidden.LoadOrStore(t, fields)
 	}
-	return known.([]*unexportedField)
+	return known.([]*hiddenField)
 }
 
 // mayHide reports whether a type can lead to a layer or a tensor. It follows the interfaces in the structs of
@@ -141,11 +162,7 @@ func (h *hiddenSearch) reaches(v reflect.Value, home string) bool {
 		}
 	case reflect.Map:
 		// Ranging over a map that another goroutine writes would end the program, so its type has to tell.
-		element := v.Type().Elem()
-		if element.Kind() == reflect.Pointer {
-			element = element.Elem()
-		}
-		return slices.Contains(h.Layers, element) && v.Len() > 0
+		return h.hasLayer(v.Type(), map[reflect.Type]bool{}) && v.Len() > 0
 	case reflect.Struct:
 		if slices.Contains(h.Layers, v.Type()) {
 			return true
@@ -154,6 +171,21 @@ func (h *hiddenSearch) reaches(v reflect.Value, home string) bool {
 			if !isSkipped(field) && h.mayHide(field.Type, home) && h.reaches(value, home) {
 				return true
 			}
+		}
+	}
+	return false
+}
+
+// hasLayer reports whether a type holds a built-in layer, itself or in its exported fields.
+func (w *Walker) hasLayer(t reflect.Type, seen map[reflect.Type]bool) bool {
+	t, _ = contents(t)
+	if t.Kind() != reflect.Struct || seen[t] || w.isOurs(t) {
+		return slices.Contains(w.Layers, t)
+	}
+	seen[t] = true
+	for field := range t.Fields() {
+		if field.IsExported() && !isSkipped(field) && w.hasLayer(field.Type, seen) {
+			return true
 		}
 	}
 	return false

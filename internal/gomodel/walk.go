@@ -21,8 +21,8 @@ type Walker struct {
 	Tensor reflect.Type
 	// Layers are the built-in layers' structs.
 	Layers []reflect.Type
-	// unexported has a []*unexportedField for each struct type that a model has had.
-	unexported sync.Map
+	// hidden has a []*hiddenField for each struct type that a model has had.
+	hidden sync.Map
 }
 
 // Member is a tensor or a struct in a model, with its dotted name.

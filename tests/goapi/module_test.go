@@ -49,6 +49,25 @@ func TestALayerInAnUnexportedFieldIsReportedOnce(t *testing.T) {
 	assert.Contains(t, logged(func() { assert.Empty(t, mc.Parameters(embedding)) }), "the field sharedPart")
 }
 
+func TestLayersInAMapWithOtherKeysAreReported(t *testing.T) {
+	type model struct {
+		Layers  map[int]*mc.Linear
+		Blocks  []map[[2]int]sharedPart
+		Masks   map[int]*mc.Tensor
+		Empty   map[int]*mc.Linear
+		Skipped map[int]*mc.Linear `mc:"-"`
+	}
+	layers := map[int]*mc.Linear{0: mc.NewLinear(2, 2, true)}
+	m := &model{
+		Layers: layers, Blocks: []map[[2]int]sharedPart{{{0, 1}: {layers[0]}}},
+		Masks: map[int]*mc.Tensor{2: mc.Ones([]int{2})}, Skipped: layers,
+	}
+	warnings := logged(func() { assert.Empty(t, mc.Parameters(m)) })
+	assert.Equal(t, 2, strings.Count(warnings, "in a map whose keys are not strings"))
+	assert.Contains(t, warnings, "the field Layers")
+	assert.Contains(t, warnings, "the field Blocks")
+}
+
 func TestOtherUnexportedFieldsAreNotReported(t *testing.T) {
 	type model struct {
 		Shown     *mc.Linear
