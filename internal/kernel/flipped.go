@@ -27,7 +27,7 @@ func (p *Product[T]) runFlipped(buffers *scratch[T], accumulate bool) {
 	s := p.set
 	for start := 0; start < p.K; start += DepthStep {
 		depth := min(DepthStep, p.K-start)
-		most := min(flippedRows, max(flippedElements/depth&^15, fewestFlippedRows))
+		most := max(flippedElements/depth&^15, fewestFlippedRows)
 		blocks := (p.M + most - 1) / most
 		rowStep := ((p.M+blocks-1)/blocks + 15) &^ 15
 		for row := 0; row < p.M; row += rowStep {
