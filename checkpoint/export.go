@@ -121,7 +121,8 @@ func checkNames(entries []*safetensors.Entry, metadata map[string]string) {
 	seen := map[string]bool{safetensors.MetadataKey: true}
 	for _, e := range entries {
 		if seen[e.Name] || !utf8.ValidString(e.Name) {
-			fault.Raise(fault.Value, "the names of tensors must be valid text, distinct and not %s, got %q", safetensors.MetadataKey, e.Name)
+			fault.Raise(fault.Value, "the names of tensors must be valid text, distinct and not %s, got %q",
+				safetensors.MetadataKey, e.Name)
 		}
 		seen[e.Name] = true
 	}
@@ -145,7 +146,8 @@ func (x *export) begin(s *tensor.Stream, entries []*safetensors.Entry, path stri
 		return
 	}
 	if isCheckpoint(path) {
-		fault.Raise(fault.Value, "%s holds a checkpoint, which load would find first; name a file, or another folder", path)
+		fault.Raise(fault.Value, "%s holds a checkpoint, which load would find first; name a file, or another folder",
+			path)
 	}
 	x.folder = path
 	durable.MakeFolder(path)
@@ -191,7 +193,8 @@ func marshal(value any) []byte {
 func shardsOf(entries []*safetensors.Entry, limit int) (shards [][]*safetensors.Entry) {
 	first, size := 0, 0
 	for i, e := range entries {
-		if size += e.Bytes(); limit > 0 && size > limit && i > first {
+		size += e.Bytes()
+		if limit > 0 && size > limit && i > first {
 			shards, first, size = append(shards, entries[first:i]), i, e.Bytes()
 		}
 	}

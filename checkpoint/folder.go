@@ -66,13 +66,16 @@ func (r *replacement) begin(s *tensor.Stream, folder string, ranks []int) {
 func (r *replacement) commit(x *index.Index) {
 	for name, file := range x.Files {
 		if info, err := os.Stat(r.path(name)); err != nil || int(info.Size()) != file.Bytes {
-			fault.Raise(fault.OS, "process 0 cannot see all of %s; every process must name the same folder, on a file system that they share", r.path(name))
+			fault.Raise(fault.OS,
+				"process 0 cannot see all of %s; every process must name the same folder, on a file system that they share", r.path(name))
 		}
 	}
 	text, err := x.Encode()
 	durable.Check(r.path(index.Name), err)
 	if len(text) > index.MaxBytes {
-		fault.Raise(fault.Value, "the state needs an index of %d bytes, and no load reads over %d; keep large data in tensors", len(text), index.MaxBytes)
+		fault.Raise(fault.Value,
+			"the state needs an index of %d bytes, and no load reads over %d; keep large data in tensors",
+			len(text), index.MaxBytes)
 	}
 	durable.SyncFolder(r.folder)
 	durable.ReplacementAt(r.path(r.temporaryIndex()), r.path(index.Name)).Finish(text)

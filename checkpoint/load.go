@@ -60,7 +60,8 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 	var absent error
 	reports := together(c, "a checkpoint's contents", func() []byte {
 		// Nothing was saved only if no process finds anything, or a run would start afresh over a checkpoint.
-		if absent = nothingSaved(folder); absent != nil {
+		absent = nothingSaved(folder)
+		if absent != nil {
 			return nil
 		}
 		m.opened = files.checkpoint(folder)
@@ -88,9 +89,11 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 	for i, w := range m.tensors {
 		// This makes a pending sum one again, and moves nothing.
 		placed := c.Reshard(read[i], w.spec)
-		loaded.targets, loaded.values = append(loaded.targets, w.target.Retain()), append(loaded.values, placed)
+		loaded.targets = append(loaded.targets, w.target.Retain())
+		loaded.values = append(loaded.values, placed)
 	}
-	if _, given := m.draws[random.Default]; !given && (choice == RandomRestored || choice == RandomIfResuming && m.resumes()) {
+	_, given := m.draws[random.Default]
+	if !given && (choice == RandomRestored || choice == RandomIfResuming && m.resumes()) {
 		m.draws[random.Default], _ = index.ParseDraw(m.RandomOf(dist.ProcessIndex(), dist.ProcessCount()))
 	}
 	return loaded
@@ -100,7 +103,8 @@ func LoadState(s *autograd.Scope, state State, folder string, choice Random) *Lo
 func splitReports(reports [][]byte) (checksums [][]byte, warnings []string) {
 	for _, report := range reports {
 		lines := strings.Split(string(report), "\n")
-		checksums, warnings = append(checksums, []byte(lines[0])), append(warnings, lines[1:]...)
+		checksums = append(checksums, []byte(lines[0]))
+		warnings = append(warnings, lines[1:]...)
 	}
 	slices.Sort(warnings)
 	return checksums, slices.Compact(warnings)
@@ -115,12 +119,14 @@ func (m *matcher) read(s *autograd.Scope, c *dist.Context, values *[]*dist.Value
 		autograd.Internal(friend.Key{}).RefuseIfDequantized(w.target)
 		i, tied := place[w.target]
 		if !tied {
-			place[w.target], kept = len(kept), append(kept, w)
+			place[w.target] = len(kept)
+			kept = append(kept, w)
 			continue
 		}
 		if kept[i].name != w.name && m.differ(&c.Stream, kept[i], w) {
 			warnings = append(warnings, fmt.Sprintf(
-				"%v and %v are one tensor, but the checkpoint has different values for them; it takes that of %[2]v", kept[i].at, w.at))
+				"%v and %v are one tensor, but the checkpoint has different values for them; it takes that of %[2]v",
+				kept[i].at, w.at))
 		}
 		kept[i] = w
 	}

@@ -29,7 +29,8 @@ type matcher struct {
 
 // isLive reports whether n holds anything that is filled in place rather than replaced.
 func isLive(n *Node) bool {
-	return n.Type == Tensor || n.Type == Generator || n.Type == Dict && n.Value == Whole || slices.ContainsFunc(n.Items, isLive)
+	return n.Type == Tensor || n.Type == Generator || n.Type == Dict && n.Value == Whole ||
+		slices.ContainsFunc(n.Items, isLive)
 }
 
 // match returns mine with the checkpoint's plain values in place of its own.
@@ -52,7 +53,8 @@ func (m *matcher) match(at index.Path, mine, saved *Node, whole bool) *Node {
 		g := listed(m.state.Generators, mine)
 		draw, _ := index.ParseDraw(saved.Value)
 		if earlier, tied := m.draws[g]; tied && earlier != draw {
-			refuse(m.folder, "%v is a generator that the state has twice, but the checkpoint has different values for them", at)
+			refuse(m.folder,
+				"%v is a generator that the state has twice, but the checkpoint has different values for them", at)
 		}
 		m.draws[g] = draw
 	case Dict:
@@ -82,7 +84,8 @@ func (m *matcher) matchKeys(at index.Path, mine, saved *Node, whole bool) (items
 	for i, item := range mine.Items {
 		other := theirs[item.Key.Spelling()]
 		if other == nil {
-			refuse(m.folder, "the key %v is missing from the checkpoint, which has %s there", at.Child(mine, i), someKeys(saved))
+			refuse(m.folder, "the key %v is missing from the checkpoint, which has %s there",
+				at.Child(mine, i), someKeys(saved))
 		}
 		items = append(items, m.match(at.Child(mine, i), item, other, whole))
 	}
@@ -94,7 +97,9 @@ func (m *matcher) matchKeys(at index.Path, mine, saved *Node, whole bool) (items
 		switch {
 		case ours[item.Key.Spelling()] != nil:
 		case item.Holds(Tensor, Generator):
-			refuse(m.folder, "the checkpoint has %v, which is missing from the state; loading fills only what the state has", at.Child(saved, i))
+			refuse(m.folder,
+				"the checkpoint has %v, which is missing from the state; loading fills only what the state has",
+				at.Child(saved, i))
 		default:
 			items = append(items, item)
 		}
@@ -149,7 +154,8 @@ func (m *matcher) followParameters() {
 		}
 		if group[name] != group[w.name] {
 			// A group's options load by position, so they would go to other parameters.
-			refuse(m.folder, "the parameter %q is in group %d of its optimizer, but the checkpoint has it in group %d; make the groups as they were",
+			refuse(m.folder,
+				"the parameter %q is in group %d of its optimizer, but the checkpoint has it in group %d; make the groups as they were",
 				mine, group[w.name], group[name])
 		}
 		m.tensors[i].name = name
@@ -183,7 +189,8 @@ func (m *matcher) checkTensors() {
 			refuse(m.folder, "%v has shape %v, but the checkpoint has shape %v", w.at, w.spec.Shape, saved.Shape)
 		}
 		if w.spec.DType != saved.ElementType() {
-			refuse(m.folder, "%v has dtype %v, but the checkpoint has %v; load it as that, and then convert it", w.at, w.spec.DType, saved.ElementType())
+			refuse(m.folder, "%v has dtype %v, but the checkpoint has %v; load it as that, and then convert it",
+				w.at, w.spec.DType, saved.ElementType())
 		}
 	}
 }
@@ -191,5 +198,7 @@ func (m *matcher) checkTensors() {
 // resumes reports whether the state takes every key that holds tensors.
 func (m *matcher) resumes() bool {
 	ours := byKey(m.state.Root)
-	return !slices.ContainsFunc(m.State.Items, func(item *Node) bool { return item.Holds(Tensor) && ours[item.Key.Spelling()] == nil })
+	return !slices.ContainsFunc(m.State.Items, func(item *Node) bool {
+		return item.Holds(Tensor) && ours[item.Key.Spelling()] == nil
+	})
 }

@@ -43,8 +43,10 @@ func nothingSaved(path string) error {
 		return nil
 	}
 	failure := fault.New(fault.Checkpoint, "%s: it is missing", path)
-	if failure.Cause = fs.ErrNotExist; exists(path) {
-		failure.Message = fmt.Sprintf("%s: no save to the folder has finished: %s and %s are missing", path, index.Name, modelFile)
+	failure.Cause = fs.ErrNotExist
+	if exists(path) {
+		failure.Message = fmt.Sprintf("%s: no save to the folder has finished: %s and %s are missing",
+			path, index.Name, modelFile)
 	}
 	return failure
 }
@@ -57,7 +59,8 @@ func readIndex(folder string) *index.Index {
 		files.open(folder)
 		refuse(folder, "it is a single safetensors file, not a checkpoint's folder; read it with load")
 	}
-	if !isCheckpoint(folder) && (exists(filepath.Join(folder, modelFile)) || exists(filepath.Join(folder, modelIndex))) {
+	if !isCheckpoint(folder) &&
+		(exists(filepath.Join(folder, modelFile)) || exists(filepath.Join(folder, modelIndex))) {
 		refuse(folder, "%s is missing: this is a model folder, not a checkpoint; read it with load", index.Name)
 	}
 	if !isCheckpoint(folder) {
@@ -95,7 +98,8 @@ func (o *opened) file(name string) *dataFile {
 	}
 	file := o.files.open(path)
 	if file.header.FileBytes != want.Bytes || index.HexSum(file.header.Raw) != want.HeaderChecksum {
-		refuse(path, "it is damaged, or from another checkpoint: its size or the checksum of its header does not match the index")
+		refuse(path,
+			"it is damaged, or from another checkpoint: its size or the checksum of its header does not match the index")
 	}
 	return file
 }
@@ -116,7 +120,8 @@ func (o *opened) tensor(name string, wanted []index.Chunk) stored {
 		file := o.file(c.File)
 		e := file.entries[c.Entry]
 		if e == nil || e.DType != found.spec.DType || !e.Shape.Equal(c.Shape) {
-			refuse(file.path, "the entry %q is missing, or is not %v %v as the index says", c.Entry, found.spec.DType, c.Shape)
+			refuse(file.path, "the entry %q is missing, or is not %v %v as the index says",
+				c.Entry, found.spec.DType, c.Shape)
 		}
 		sums, _ := hex.DecodeString(c.Checksums)
 		found.chunks = append(found.chunks, chunk{c.Box(), file, e, sums})

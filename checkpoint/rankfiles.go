@@ -92,7 +92,8 @@ func (w *rankFiles) create(folder string, rank int, pieces []int) {
 		t, box := w.tensors[w.pieces[i].Tensor], w.pieces[i].Box
 		e := &safetensors.Entry{Name: taken.claim(entryName(t, box)), DType: t.Spec.DType, Shape: box.Shape}
 		w.slots[i] = &slot{entry: e, sums: make([]byte, index.SumBytes(e.Bytes()))}
-		entries, slots = append(entries, e), append(slots, w.slots[i])
+		entries = append(entries, e)
+		slots = append(slots, w.slots[i])
 	}
 	name := rankFile(rank, w.token)
 	header, err := safetensors.Lay(entries, nil)
@@ -134,7 +135,9 @@ func (w *rankFiles) writeHeld(c *dist.Context) {
 			onDevice[p.Tensor][position] = append(onDevice[p.Tensor][position], i)
 		}
 	}
-	w.writePieces(&c.Stream, inMemory, func(p share.Piece) region.Part { return localPart(w.values[p.Tensor], w.positionOf(p)) })
+	w.writePieces(&c.Stream, inMemory, func(p share.Piece) region.Part {
+		return localPart(w.values[p.Tensor], w.positionOf(p))
+	})
 	for t, byPosition := range onDevice {
 		for _, position := range slices.Sorted(maps.Keys(byPosition)) {
 			shard := download(c, w.values[t], position)
@@ -159,7 +162,8 @@ func (w *rankFiles) handOver(c *dist.Context, i int, steps *patient) {
 	p := w.pieces[i]
 	v := w.values[p.Tensor]
 	on := func(rank int) *dist.Spec {
-		return dist.DenseSpec(v.Spec.DType, p.Box.Shape).ReplicatedOn(dist.NewMesh([]int{1}, []int{rank}, []string{"checkpoint"}))
+		return dist.DenseSpec(v.Spec.DType, p.Box.Shape).
+			ReplicatedOn(dist.NewMesh([]int{1}, []int{rank}, []string{"checkpoint"}))
 	}
 	held := dist.NewValue(on(p.Holder), func(int, dist.Box) (view tensor.Dense) {
 		steps.do(func() { view = w.sending(c, p).View(p.Box) })

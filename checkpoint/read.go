@@ -193,7 +193,8 @@ func (c *chunk) run(start, stop int) []region.Box {
 
 func (in *incoming) needs(start, stop int) bool {
 	run := in.run(start, stop)
-	return in.parts == nil || slices.ContainsFunc(in.parts, func(part region.Part) bool { return slices.ContainsFunc(run, part.Meets) })
+	return in.parts == nil ||
+		slices.ContainsFunc(in.parts, func(part region.Part) bool { return slices.ContainsFunc(run, part.Meets) })
 }
 
 func (in *incoming) scatter(s *tensor.Stream, start, stop int) {
@@ -208,7 +209,8 @@ func (c *chunk) read(data []byte, start int) {
 	c.file.readAt(data, c.entry.Offset+start)
 	for at := 0; c.sums != nil && at < len(data); at += index.BlockBytes {
 		if index.Sum(data[at:min(at+index.BlockBytes, len(data))]) != binary.BigEndian.Uint32(c.sums[index.SumBytes(start+at):]) {
-			refuse(c.file.path, "it is damaged: the checksum of %q does not match, in the block at byte %d", c.entry.Name, c.entry.Offset+start+at)
+			refuse(c.file.path, "it is damaged: the checksum of %q does not match, in the block at byte %d",
+				c.entry.Name, c.entry.Offset+start+at)
 		}
 	}
 	if c.entry.DType == tensor.Bool {

@@ -83,9 +83,12 @@ func (snap *snapshot) takeTensors(c *dist.Context) {
 			}
 			v, parameter := valueToSave(c, t), snap.names[role.Parameter]
 			snap.names[t] = taken.claim(underParameter(at, parameter).Dotted())
-			snap.values, snap.parameters = append(snap.values, v), append(snap.parameters, parameter)
+			snap.values = append(snap.values, v)
+			snap.parameters = append(snap.parameters, parameter)
 			snap.optimized = append(snap.optimized, optimized)
-			snap.tensors = append(snap.tensors, share.Tensor{Name: snap.names[t], Spec: withoutSums(v.Spec), Movable: role.Movable})
+			snap.tensors = append(snap.tensors, share.Tensor{
+				Name: snap.names[t], Spec: withoutSums(v.Spec), Movable: role.Movable,
+			})
 		})
 	}
 }
@@ -107,7 +110,8 @@ func (snap *snapshot) take(n *Node) *Node {
 	return taken
 }
 
-// describe returns a line for each node. It covers the contents of dense tensors, and what distributed ones were made from.
+// describe returns a line for each node.
+// It covers the contents of dense tensors, and what distributed ones were made from.
 func (snap *snapshot) describe(c *dist.Context) (text []byte) {
 	details := map[string]string{}
 	for i, t := range snap.tensors {
@@ -127,7 +131,8 @@ func (snap *snapshot) describe(c *dist.Context) (text []byte) {
 		}
 	}
 	snap.root.Walk(nil, func(at index.Path, n *Node) {
-		if text = fmt.Appendf(text, "%v = %s", at, n.Type); n.Value != "" {
+		text = fmt.Appendf(text, "%v = %s", at, n.Type)
+		if n.Value != "" {
 			text = fmt.Appendf(text, " %s", n.Spelling())
 		}
 		if n.Type == Tensor {

@@ -123,7 +123,8 @@ func refusePickledModel(folder string) {
 	entries, _ := os.ReadDir(folder)
 	for _, entry := range entries {
 		if isPickledModel(entry.Name()) {
-			refuse(filepath.Join(folder, entry.Name()), "the folder has its weights only as a pickle, and pickles can run code; convert it to %s", modelFile)
+			refuse(filepath.Join(folder, entry.Name()),
+				"the folder has its weights only as a pickle, and pickles can run code; convert it to %s", modelFile)
 		}
 	}
 }
@@ -155,7 +156,8 @@ func (files *fileSet) tensorsOfModel(indexPath string) (tensors []stored) {
 	for _, name := range slices.Sorted(maps.Keys(places)) {
 		file := files.open(filepath.Join(filepath.Dir(indexPath), places[name]))
 		if e := file.entries[name]; e != nil {
-			tensors, found[name] = append(tensors, storedEntry(file, e)), true
+			tensors = append(tensors, storedEntry(file, e))
+			found[name] = true
 		} else if !files.looseIndex {
 			refuse(file.path, "the tensor %q is missing, though %s puts it here", name, filepath.Base(indexPath))
 		}
@@ -166,7 +168,8 @@ func (files *fileSet) tensorsOfModel(indexPath string) (tensors []stored) {
 	for _, path := range slices.Sorted(maps.Keys(files.byPath)) {
 		for _, e := range files.byPath[path].header.Entries {
 			if !found[e.Name] {
-				tensors, found[e.Name] = append(tensors, storedEntry(files.byPath[path], e)), true
+				tensors = append(tensors, storedEntry(files.byPath[path], e))
+				found[e.Name] = true
 			}
 		}
 	}

@@ -27,7 +27,8 @@ const (
 	Dict      = index.Dict
 	Tensor    = index.Tensor
 	Generator = index.Generator
-	// Refused stands for a value that cannot be saved, and its Value says why. It lets one process's mistake be reported by all.
+	// Refused stands for a value that cannot be saved, and its Value says why.
+	// It lets one process's mistake be reported by all.
 	Refused = "refused"
 )
 
@@ -48,7 +49,8 @@ func (st *State) check() {
 	}
 	err := st.Root.Check(nil, func(n *Node) error {
 		i, err := strconv.Atoi(n.Value)
-		if err == nil && i >= 0 && (n.Type == Tensor && i < len(st.Tensors) || n.Type == Generator && i < len(st.Generators)) {
+		if err == nil && i >= 0 &&
+			(n.Type == Tensor && i < len(st.Tensors) || n.Type == Generator && i < len(st.Generators)) {
 			return nil
 		}
 		return errors.New(n.Value)

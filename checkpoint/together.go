@@ -106,8 +106,9 @@ func requireAgreement(c *dist.Context, what string, describe func() []byte) {
 	for first[line] == second[line] {
 		line++
 	}
-	fault.Raise(fault.Distributed, "%s must be the same in every process, in the same order, but process 0 has %s where process %d has %s; "+
-		"keep what differs by rank in a sharded tensor", what, first[line], other, second[line])
+	fault.Raise(fault.Distributed,
+		"%s must be the same in every process, in the same order, but process 0 has %s where process %d has %s; "+
+			"keep what differs by rank in a sharded tensor", what, first[line], other, second[line])
 }
 
 // firstToDiffer returns a process that gave something else than process 0, or -1.

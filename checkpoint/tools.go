@@ -108,7 +108,8 @@ func Merge(s *autograd.Scope, path, output, key string) string {
 		} else if key != "" && t.name != key {
 			continue
 		}
-		tensors, entries = append(tensors, t), append(entries, &safetensors.Entry{Name: t.name, DType: t.spec.DType, Shape: t.spec.Shape})
+		tensors = append(tensors, t)
+		entries = append(entries, &safetensors.Entry{Name: t.name, DType: t.spec.DType, Shape: t.spec.Shape})
 	}
 	if key != "" && len(tensors) == 0 {
 		refuse(path, "it has no tensor under the key %q; inspect lists what it has", key)

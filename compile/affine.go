@@ -21,12 +21,14 @@ type affine struct {
 func (f *affine) product(input pattern) pattern {
 	matrix, bias := constantOf(&f.weight), optional(constantOf(&f.bias))
 	return either(
-		provided(either(is(ref.Linear, input, matrix, bias), setting(&f.inputFirst, true, is(ref.MatMul, input, matrix))),
+		provided(either(is(ref.Linear, input, matrix, bias),
+			setting(&f.inputFirst, true, is(ref.MatMul, input, matrix))),
 			"a weight is not a matrix", func() bool { return f.weight.spec != nil && f.weight.spec.NDim() == 2 }),
 		func(m *match, a bridge.Arg, rest func() bool) bool {
 			// Any other op has had its failure.
 			n := producer(a)
-			return n != nil && n.op == weight.Linear && isNode(&f.quantized, weight.Linear, input, matrix, bias)(m, a, rest)
+			return n != nil && n.op == weight.Linear &&
+				isNode(&f.quantized, weight.Linear, input, matrix, bias)(m, a, rest)
 		})
 }
 
@@ -39,7 +41,8 @@ func (f *affine) biased(p pattern) pattern {
 		})
 		// A residual is an addition too, and failing inside it would hide the real reason.
 		n := producer(a)
-		return n != nil && slices.ContainsFunc(n.operands(), func(v *value) bool { return v.constant }) && sum(m, a, rest)
+		return n != nil && slices.ContainsFunc(n.operands(), func(v *value) bool { return v.constant }) &&
+			sum(m, a, rest)
 	}
 }
 
@@ -79,9 +82,12 @@ func quantizedProduct(root *value) (pattern, func() []*node) {
 			v, isTransposed = origin(n.args[0]), true
 		}
 		decoded = v.node
-		return decoded != nil && decoded.op == weight.Dequantize && isTransposed == f.inputFirst && x.spec.DType.IsFloat()
+		return decoded != nil && decoded.op == weight.Dequantize &&
+			isTransposed == f.inputFirst && x.spec.DType.IsFloat()
 	}
 	return provided(f.product(bind(&x)), "the weight is not quantised", isDecoded), func() []*node {
-		return []*node{apply(root, weight.Linear, x, decoded.args[0], f.bias, decoded.attr("width"), decoded.attr("dtype"))}
+		return []*node{
+			apply(root, weight.Linear, x, decoded.args[0], f.bias, decoded.attr("width"), decoded.attr("dtype")),
+		}
 	}
 }

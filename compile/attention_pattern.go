@@ -92,13 +92,16 @@ func (at *attention) problem(input tensor.Shape, known splits) string {
 	h.heads, at.keyHeads = lead.Size()/h.batch, 0
 	for _, p := range []*projection{&at.query, &at.key, &at.value} {
 		own, shape := *h, slices.Clone(p.mixture.result.spec.Shape)
-		if own.transposed = p == &at.key && at.call == nil; own.transposed && len(shape) == len(queries) {
+		own.transposed = p == &at.key && at.call == nil
+		if own.transposed && len(shape) == len(queries) {
 			slices.Reverse(shape[len(lead):])
 		}
-		if own.heads = shape.Size() / (h.batch * h.tokens * h.width); !servesInOrder(shape, queries) || !p.hasRowBias() || own.heads == 0 {
+		own.heads = shape.Size() / (h.batch * h.tokens * h.width)
+		if !servesInOrder(shape, queries) || !p.hasRowBias() || own.heads == 0 {
 			return "the queries, keys and values differ in shape"
 		}
-		if p.split = known.of(&p.mixture, own); p.split == nil || h.heads%own.heads != 0 {
+		p.split = known.of(&p.mixture, own)
+		if p.split == nil || h.heads%own.heads != 0 {
 			return "the split into heads mixes tokens, or treats heads differently"
 		}
 		if at.cache() == nil {
@@ -131,9 +134,11 @@ func (at *attention) cutsSequence(inputs []*value) bool {
 	result := at.call.results[0].spec
 	for dim, p := range result.Placements {
 		cutsOneRow := func(v *value) bool {
-			return v.spec != nil && v.spec.Mesh.Equal(result.Mesh) && v.spec.Placements[dim] == dist.Shard(0) && v.spec.Shape[0] == 1
+			return v.spec != nil && v.spec.Mesh.Equal(result.Mesh) &&
+				v.spec.Placements[dim] == dist.Shard(0) && v.spec.Shape[0] == 1
 		}
-		if p == dist.Shard(result.NDim()-2) && result.Mesh.Shape()[dim] > 1 && !slices.ContainsFunc(inputs, cutsOneRow) {
+		if p == dist.Shard(result.NDim()-2) && result.Mesh.Shape()[dim] > 1 &&
+			!slices.ContainsFunc(inputs, cutsOneRow) {
 			return true
 		}
 	}
@@ -191,9 +196,12 @@ func (at *attention) cache() *value {
 
 // settings returns how the fused kernel attends. It emits the nodes that combine the masks for it.
 func (at *attention) settings(b *builder, dtype tensor.DType) fused.Attention[*value] {
-	s := fused.Attention[*value]{Scale: at.factor * at.query.split.factor * at.key.split.factor, Fill: math.Inf(-1), Blind: math.NaN()}
+	s := fused.Attention[*value]{
+		Scale: at.factor * at.query.split.factor * at.key.split.factor, Fill: math.Inf(-1), Blind: math.NaN(),
+	}
 	if at.cache() != nil {
-		if s.Padding = valueOf(at.call.attr("mask")); !at.call.attr("window").IsNone() {
+		s.Padding = valueOf(at.call.attr("mask"))
+		if !at.call.attr("window").IsNone() {
 			s.Window = at.call.attr("window").Scalar.Int()
 		}
 	}

@@ -45,7 +45,8 @@ type Function struct {
 	// Captured, if set, runs after a capture. It returns the state to keep the program
 	// under, and a label for its replays to return. An empty label says not to keep it.
 	Captured func() (state, label string)
-	// Train says that the body is a training step. Its gradients and its writes to tensors are then part of the program.
+	// Train says that the body is a training step.
+	// Its gradients and its writes to tensors are then part of the program.
 	Train bool
 	// Strict raises an error where the call would otherwise run eagerly.
 	Strict bool
@@ -60,7 +61,9 @@ func (fn Function) captured() (state, label string) {
 
 func (fn Function) refuseIfStrict(reason string) {
 	if fn.Strict {
-		panic(&fault.Error{Kind: fault.Autograd, Op: "compile", Message: "the call cannot be captured, because " + reason})
+		panic(&fault.Error{
+			Kind: fault.Autograd, Op: "compile", Message: "the call cannot be captured, because " + reason,
+		})
 	}
 }
 
@@ -141,7 +144,8 @@ func (c *Compiled) replayOrCapture(s *autograd.Scope, fn Function, in Inputs) ([
 	}
 	if refusal == "" {
 		var results []*autograd.Tensor
-		if results, refusal = p.replay(s, in, known, v); refusal == "" {
+		results, refusal = p.replay(s, in, known, v)
+		if refusal == "" {
 			return results, label
 		}
 		c.store(s, &program{key: k, report: report{refusal: refusal}})
@@ -211,7 +215,8 @@ func (c *Compiled) Explain() string {
 	case c.report.notes == nil:
 		return "not called yet"
 	case c.report.served > 1:
-		return strings.Join(c.report.notes, "\n") + fmt.Sprintf("\nlengths: the program serves %d shapes", c.report.served)
+		return strings.Join(c.report.notes, "\n") +
+			fmt.Sprintf("\nlengths: the program serves %d shapes", c.report.served)
 	default:
 		return strings.Join(c.report.notes, "\n")
 	}

@@ -55,7 +55,9 @@ func digestOf(v *value, known map[*value]digest) digest {
 	text := fmt.Appendf(nil, "%p %v %v", v.external, v.spec, v.device)
 	if n := v.node; n != nil {
 		text = fmt.Appendf(text, "%v", n.inPlace)
-		text = appendRecipe(text, n, v, func(operand *value) string { return fmt.Sprintf("%x", digestOf(operand, known)) })
+		text = appendRecipe(text, n, v, func(operand *value) string {
+			return fmt.Sprintf("%x", digestOf(operand, known))
+		})
 	}
 	known[v] = sha256.Sum256(text)
 	return known[v]

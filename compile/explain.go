@@ -40,7 +40,8 @@ func explainUnfused(g *graph, misses []miss) (notes []string) {
 	}
 	for i, n := range g.nodes {
 		if m, isLeft := best[n]; isLeft {
-			notes = append(notes, fmt.Sprintf("  the layer around %s (op %d) was left alone: %s", n.op.Name, i, m.reason))
+			notes = append(notes,
+				fmt.Sprintf("  the layer around %s (op %d) was left alone: %s", n.op.Name, i, m.reason))
 		}
 	}
 	return notes

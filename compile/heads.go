@@ -51,7 +51,8 @@ type splits map[string]*split
 // of returns nil unless every token and every head is made in the same way, from its own columns of its own row.
 func (known splits) of(x *mixture, h headShape) *split {
 	source := x.source.spec.Shape
-	if len(source) == 0 || x.result.spec.Shape.Size() != h.size() || source.Size() != h.batch*h.tokens*source[len(source)-1] {
+	if len(source) == 0 || x.result.spec.Shape.Size() != h.size() ||
+		source.Size() != h.batch*h.tokens*source[len(source)-1] {
 		return nil
 	}
 	key := string(fmt.Append(x.key(), h))
@@ -75,8 +76,11 @@ func (m *meaning) split(h headShape, stride int) *split {
 			column, table, sign := addends[h.index(0, 0, 0, j)].parts()
 			_, inNextRow, _ := addends[h.index(min(1, h.batch-1), 0, 0, j)].parts()
 			_, inNextToken, _ := addends[h.index(0, 0, min(1, h.tokens-1), j)].parts()
-			s.pairs, s.signs = append(s.pairs, slices.Index(s.columns[:h.width], column)), append(s.signs, sign)
-			s.first, s.byRow, s.byToken = append(s.first, table), append(s.byRow, inNextRow-table), append(s.byToken, inNextToken-table)
+			s.pairs = append(s.pairs, slices.Index(s.columns[:h.width], column))
+			s.signs = append(s.signs, sign)
+			s.first = append(s.first, table)
+			s.byRow = append(s.byRow, inNextRow-table)
+			s.byToken = append(s.byToken, inNextToken-table)
 		}
 	}
 	for i, addends := range m.addends {
@@ -84,7 +88,8 @@ func (m *meaning) split(h headShape, stride int) *split {
 			source, table, sign := addends[h.index(row, head, token, j)].parts()
 			at := i*h.width + j
 			return source == (row*h.tokens+token)*stride+s.columns[head*h.width+s.pairs[at]] && sign == s.signs[at] &&
-				table == s.first[at]+row*s.byRow[at]+token*s.byToken[at] && (m.hasTables || sign == 1 && s.pairs[at] == j)
+				table == s.first[at]+row*s.byRow[at]+token*s.byToken[at] &&
+				(m.hasTables || sign == 1 && s.pairs[at] == j)
 		}) {
 			return nil
 		}
@@ -95,7 +100,8 @@ func (m *meaning) split(h headShape, stride int) *split {
 	return s
 }
 
-// headColumns returns the columns from which the first token's heads are made, or nil if they are not as many as their width.
+// headColumns returns the columns from which the first token's heads are made,
+// or nil if they are not as many as their width.
 func (m *meaning) headColumns(h headShape, stride int) (columns []int) {
 	normed := m.normedColumns(h.width, stride)
 	for head := range h.heads {
@@ -114,7 +120,8 @@ func (m *meaning) headColumns(h headShape, stride int) (columns []int) {
 		} else if m.hasTables {
 			own = slices.Compact(slices.Sorted(slices.Values(own)))
 		}
-		if columns = append(columns, own...); len(own) != h.width {
+		columns = append(columns, own...)
+		if len(own) != h.width {
 			return nil
 		}
 	}
@@ -182,7 +189,8 @@ func (known splits) joinsHeads(x *mixture, h headShape) bool {
 	key := string(fmt.Append(x.key(), h, "joins"))
 	if _, isKnown := known[key]; !isKnown {
 		m := x.evaluate()
-		if known[key] = nil; m != nil && h.all(func(row, head, token, j int) bool {
+		known[key] = nil
+		if m != nil && h.all(func(row, head, token, j int) bool {
 			source, _, _ := m.addends[0][((row*h.tokens+token)*h.heads+head)*h.width+j].parts()
 			return source == h.index(row, head, token, j)
 		}) {

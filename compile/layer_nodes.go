@@ -28,7 +28,8 @@ func (b *builder) byOutput(f *affine) *value {
 	return f.weight
 }
 
-// half builds the weights of one half of a layer. They are in groups, which are sharded on each mesh dim that cuts any of the user's.
+// half builds the weights of one half of a layer.
+// They are in groups, which are sharded on each mesh dim that cuts any of the user's.
 type half struct {
 	*builder
 	dtype  tensor.DType
@@ -74,13 +75,16 @@ func (h *half) first(f *affine, columns []int) (p fused.Projection[*value]) {
 // last returns the projection back to the stream, from some inputs.
 func (h *half) last(f *affine, inputs int) fused.Projection[*value] {
 	matrix := h.matrix(f, h.groups == 1 || inputs/h.groups%kernel.BlockWidth == 0)
-	return fused.Projection[*value]{Weight: h.emit(fused.Group, matrix, []int{}, 1, h.groups, h.mesh, h.cuts), Bias: f.bias}
+	return fused.Projection[*value]{
+		Weight: h.emit(fused.Group, matrix, []int{}, 1, h.groups, h.mesh, h.cuts), Bias: f.bias,
+	}
 }
 
 func (h *half) heads(p *projection, count int, shape headShape) fused.Heads[*value] {
 	s := p.split
 	made := fused.Heads[*value]{Projection: h.first(&p.affine, s.columnsFor(count, shape.width)), Pairs: s.pairs}
-	if made.IsNormed = p.mixture.norm != nil; made.IsNormed {
+	made.IsNormed = p.mixture.norm != nil
+	if made.IsNormed {
 		made.Norm = normSettings(p.mixture.norm)
 	}
 	if s.pairs != nil {
@@ -105,7 +109,8 @@ func (l *matchedLayer) replacement(root *value) []*node {
 
 	shape := l.gate.mixture.result.spec.Shape
 	hidden := shape[len(shape)-1]
-	switch h = b.half(dtype, l.gate.weight, l.up.weight, l.down.weight); {
+	h = b.half(dtype, l.gate.weight, l.up.weight, l.down.weight)
+	switch {
 	case h.ranks == 1:
 		h.groups = 1
 	case l.down.quantized != nil && hidden%kernel.BlockWidth == 0:
@@ -113,7 +118,8 @@ func (l *matchedLayer) replacement(root *value) []*node {
 	default:
 		h.groups = hidden
 	}
-	if whole.Gate = h.first(&l.gate.affine, l.gate.split.columns); l.up.weight != nil {
+	whole.Gate = h.first(&l.gate.affine, l.gate.split.columns)
+	if l.up.weight != nil {
 		whole.Up = h.first(&l.up.affine, l.up.split.columns)
 	}
 	whole.Down = h.last(&l.down, hidden)

@@ -20,7 +20,8 @@ type matchedNorm struct {
 // of matches the norm of the input. Each time that it is used in a pattern, it must be the same tensor.
 func (n *matchedNorm) of(input pattern) pattern {
 	norm := provided(cast(either(isNode(&n.node, ref.LayerNorm, cast(input)), isNode(&n.node, ref.RMSNorm, cast(input)))),
-		"a norm covers more than the last axis", func() bool { return len(n.node.attr("normalized_shape").Ints()) == 1 })
+		"a norm covers more than the last axis",
+		func() bool { return len(n.node.attr("normalized_shape").Ints()) == 1 })
 	return onceAs(&n.result, norm)
 }
 
@@ -65,7 +66,8 @@ func (l *matchedLayer) pattern() pattern {
 	feedForward := func(residual, input pattern) pattern {
 		gate := l.gate.of(input)
 		activated := cast(either(
-			isNode(&l.activation, ref.ReLU, gate), isNode(&l.activation, ref.GELU, gate), isNode(&l.activation, ref.SiLU, gate)))
+			isNode(&l.activation, ref.ReLU, gate), isNode(&l.activation, ref.GELU, gate),
+			isNode(&l.activation, ref.SiLU, gate)))
 		return l.down.plus(residual, either(activated, cast(commutes(ref.Multiply, activated, l.up.of(input)))))
 	}
 	attended := onceAs(new(*value), l.output.plus(x, l.attention.of(l.first.of(x))))
@@ -91,7 +93,8 @@ func (l *matchedLayer) problem(root *value, m *match, known splits) string {
 	}
 	for _, n := range m.covered {
 		isMixed := slices.Contains(at.query.mixture.nodes, n) || slices.Contains(at.key.mixture.nodes, n)
-		if n.op == ref.Add && !isMixed && n.results[0].spec.NDim() > max(len(shape), at.query.mixture.result.spec.NDim()) {
+		if n.op == ref.Add && !isMixed &&
+			n.results[0].spec.NDim() > max(len(shape), at.query.mixture.result.spec.NDim()) {
 			return "an addition broadcasts its operands"
 		}
 	}
@@ -123,7 +126,8 @@ func (l *matchedLayer) feedForwardProblem(known splits) string {
 		if !half.hasRowBias() || !x.result.spec.Shape.Equal(hidden) || !hidden[:len(hidden)-1].Equal(tokens) {
 			return "a projection or a bias is broadcast"
 		}
-		if half.split = (&split{factor: 1}); len(x.nodes) > 0 {
+		half.split = (&split{factor: 1})
+		if len(x.nodes) > 0 {
 			half.split = known.of(x, headShape{batch: 1, heads: 1, tokens: tokens.Size(), width: hidden[len(hidden)-1]})
 		}
 		if half.split == nil || !half.split.isPlain(x) {

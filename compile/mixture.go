@@ -52,7 +52,8 @@ func (x *mixture) mixed(n *node) []*value {
 	if _, _, scales := scaling(n); scales || n.op == ref.Negative {
 		return n.operands()
 	}
-	joins := n.op == ref.Concat || n.op == ref.Stack || (n.op == ref.Add || n.op == ref.Subtract) && len(n.operands()) == 2
+	joins := n.op == ref.Concat || n.op == ref.Stack ||
+		(n.op == ref.Add || n.op == ref.Subtract) && len(n.operands()) == 2
 	if !joins && n.op != ref.Multiply && !n.isNorm() {
 		return nil
 	}
@@ -88,7 +89,8 @@ func (x *mixture) collect(v *value, depth int) bool {
 		return isFirst
 	case slices.Contains(x.nodes, n):
 		return true
-	case len(x.nodes)+depth > mostMixed || slices.ContainsFunc(mixed, func(v *value) bool { return !x.collect(v, depth+1) }):
+	case len(x.nodes)+depth > mostMixed ||
+		slices.ContainsFunc(mixed, func(v *value) bool { return !x.collect(v, depth+1) }):
 		return false
 	case n.isNorm():
 		if x.norm != nil {
@@ -148,7 +150,8 @@ type addend int64
 const tableShift = 32
 
 func (t addend) parts() (source, table, sign int) {
-	if sign = 1; t < 0 {
+	sign = 1
+	if t < 0 {
 		t, sign = -t, -1
 	}
 	return int(t&(1<<tableShift-1)) - 1, int(t>>tableShift) - 1, sign
@@ -255,7 +258,8 @@ func (x *mixture) step(s *autograd.Scope, n *node, known map[*value]symbols, tab
 		})
 	case n.op == ref.Add || n.op == ref.Subtract:
 		sign := map[bool]float64{true: 1, false: -1}[n.op == ref.Add]
-		if out.addends = append(each(out.addends, times(1)), each(of(mixed[1]).addends, times(sign))...); len(out.addends) > 2 {
+		out.addends = append(each(out.addends, times(1)), each(of(mixed[1]).addends, times(sign))...)
+		if len(out.addends) > 2 {
 			return false
 		}
 	default:

@@ -45,7 +45,8 @@ func optimise(s *autograd.Scope, g *graph) (notes []string) {
 	note("consecutive layers", joinLayers(e), "joined to the one before")
 	count, _ = e.rewrite(largeProduct)
 	note("other large weights", count, "packed")
-	if count, _ = e.rewrite(normalizedConvolution); count > 0 {
+	count, _ = e.rewrite(normalizedConvolution)
+	if count > 0 {
 		note("convolutions", count, "fused with their batch norm, and any residual and ReLU")
 	}
 	return notes
@@ -58,7 +59,8 @@ func removeIdentities(g *graph) (count int) {
 		isOutput[v] = true
 	}
 	for _, n := range g.nodes {
-		if n.replaceOperands(same); (n.op != ref.Dropout && n.op != ref.AsType) || n.effects() != 0 {
+		n.replaceOperands(same)
+		if (n.op != ref.Dropout && n.op != ref.AsType) || n.effects() != 0 {
 			continue
 		}
 		// An external can be written, and borrowed memory changed, while the result is held.
@@ -88,11 +90,14 @@ func shareTables(g *graph) {
 		if len(same) > 0 {
 			n.replaceOperands(same)
 		}
-		if len(n.results) != 1 || !isWanted[n.results[0]] || n.inPlace || n.effects() != 0 || n.op == fused.Transformer {
+		if len(n.results) != 1 || !isWanted[n.results[0]] || n.inPlace ||
+			n.effects() != 0 || n.op == fused.Transformer {
 			continue
 		}
 		v := n.results[0]
-		key := string(appendRecipe(fmt.Append(nil, v.spec, v.device), n, v, func(v *value) string { return fmt.Sprintf("%p", v) }))
+		key := string(appendRecipe(fmt.Append(nil, v.spec, v.device), n, v, func(v *value) string {
+			return fmt.Sprintf("%p", v)
+		}))
 		if first[key] == nil {
 			first[key] = v
 		} else {

@@ -37,7 +37,8 @@ func (m *match) current() *miss {
 	}
 	i := slices.IndexFunc(m.misses, func(old miss) bool { return old.attention == attention })
 	if i < 0 {
-		i, m.misses = len(m.misses), append(m.misses, miss{attention: attention})
+		i = len(m.misses)
+		m.misses = append(m.misses, miss{attention: attention})
 	}
 	return &m.misses[i]
 }
@@ -58,7 +59,8 @@ func (m *match) refuse(format string, args ...any) bool {
 
 // cover counts n as part of the match while rest runs.
 func (m *match) cover(n *node, rest func() bool) bool {
-	if m.covered = append(m.covered, n); rest() {
+	m.covered = append(m.covered, n)
+	if rest() {
 		return true
 	}
 	m.covered = m.covered[:len(m.covered)-1]
@@ -114,7 +116,8 @@ func (m *match) all(patterns []pattern, args []bridge.Arg, rest func() bool) boo
 // assume sets a variable while rest runs, and leaves it set if that succeeds.
 func assume[T any](variable *T, value T, rest func() bool) bool {
 	previous := *variable
-	if *variable = value; rest() {
+	*variable = value
+	if rest() {
 		return true
 	}
 	*variable = previous
@@ -133,7 +136,8 @@ func commutes(op *autograd.Op, a, b pattern) pattern {
 	return func(m *match, arg bridge.Arg, rest func() bool) bool {
 		var n *node
 		return isNode(&n, op)(m, arg, func() bool {
-			return m.all([]pattern{a, b}, n.args, rest) || m.all([]pattern{a, b}, []bridge.Arg{n.args[1], n.args[0]}, rest)
+			return m.all([]pattern{a, b}, n.args, rest) ||
+				m.all([]pattern{a, b}, []bridge.Arg{n.args[1], n.args[0]}, rest)
 		})
 	}
 }
@@ -161,7 +165,9 @@ func optional(p pattern) pattern {
 
 // constantOf is bind for a tensor that is the same in every call.
 func constantOf(bound **value) pattern {
-	return provided(bind(bound), "a weight or a bias differs from call to call", func() bool { return (*bound).constant })
+	return provided(bind(bound), "a weight or a bias differs from call to call", func() bool {
+		return (*bound).constant
+	})
 }
 
 // number matches a scalar operand, and binds it.

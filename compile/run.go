@@ -44,7 +44,8 @@ func (r *run) release() {
 
 func (r *run) applyAll(nodes []*node) (refusal string) {
 	for _, n := range nodes {
-		if refusal = r.apply(n); refusal != "" {
+		refusal = r.apply(n)
+		if refusal != "" {
 			break
 		}
 	}
@@ -71,8 +72,10 @@ func (r *run) apply(n *node) (refusal string) {
 		if v.spec != nil && !r.made[v].Spec().Shape.Equal(r.variant.shapeOf(v)) {
 			return "the shape of the result of " + n.op.Name + " depends on the data"
 		}
-		// The layers have finished the sum that was pending in the capture. Only a result of the program needs that layout.
-		if n.op != fused.Transformer || r.lastUse[v] == nil || !slices.ContainsFunc(v.spec.Placements, dist.Placement.IsPartial) {
+		// The layers have finished the sum that was pending in the capture.
+		// Only a result of the program needs that layout.
+		if n.op != fused.Transformer || r.lastUse[v] == nil ||
+			!slices.ContainsFunc(v.spec.Placements, dist.Placement.IsPartial) {
 			r.set(v, placed(r.steps, r.made[v], v))
 		}
 	}
@@ -89,7 +92,8 @@ func (r *run) apply(n *node) (refusal string) {
 func (r *run) repeat(n *node, operands []*value) []*autograd.Tensor {
 	handles := make([]*autograd.Tensor, len(operands))
 	for i, v := range operands {
-		if handles[i] = r.made[v]; r.lent[v] {
+		handles[i] = r.made[v]
+		if r.lent[v] {
 			continue
 		}
 		// An operand that is needed again, or that is given twice, gets a handle of its own.
@@ -109,7 +113,8 @@ func (r *run) repeat(n *node, operands []*value) []*autograd.Tensor {
 		}
 		return a
 	})
-	if tape.Within(r.steps, n.call.Within); n.call.Confined {
+	tape.Within(r.steps, n.call.Within)
+	if n.call.Confined {
 		defer values.Confine(values.Confine(true))
 	}
 	switch {
@@ -120,7 +125,8 @@ func (r *run) repeat(n *node, operands []*value) []*autograd.Tensor {
 			results[i] = r.steps.Wrap(handles[i].Value())
 		}
 		return results
-	case len(operands) > 0 && valueOf(n.args[0]) == operands[0] && r.lastUse[operands[0]] == n && (n.call.OnePass || n.call.Consumes):
+	case len(operands) > 0 && valueOf(n.args[0]) == operands[0] &&
+		r.lastUse[operands[0]] == n && (n.call.OnePass || n.call.Consumes):
 		return tape.Consume(r.steps, n.op, args)
 	default:
 		return r.steps.Apply(nil, n.op, args)

@@ -31,9 +31,10 @@ func spelledLayerNorm(root *value) (pattern, func() []*node) {
 	scaled := overDeviation(centred, either(meanSquare(centred), perRow(ref.Var, input)), &eps, &gain)
 	shifted := cast(either(commutes(ref.Add, scaled, cast(bind(&bias))), scaled))
 	fits := func() bool { return eps >= 0 && isRowOf(x, gain) && isRowOf(x, bias) }
-	return inDTypeOf(root, provided(shifted, "the gain or the bias is not one row", fits), &x, &gain, &bias), func() []*node {
-		return []*node{apply(root, ref.LayerNorm, x, x.spec.Shape[x.spec.NDim()-1:], gain, bias, eps)}
-	}
+	return inDTypeOf(root, provided(shifted, "the gain or the bias is not one row", fits), &x, &gain, &bias),
+		func() []*node {
+			return []*node{apply(root, ref.LayerNorm, x, x.spec.Shape[x.spec.NDim()-1:], gain, bias, eps)}
+		}
 }
 
 func spelledRMSNorm(root *value) (pattern, func() []*node) {
@@ -44,7 +45,8 @@ func spelledRMSNorm(root *value) (pattern, func() []*node) {
 	bare := provided(isNode(&call, ref.RMSNorm, input), "a norm has a gain already", func() bool {
 		return call.attr("weight").IsNone() && len(call.attr("normalized_shape").Ints()) == 1
 	})
-	scaled := cast(either(overDeviation(input, meanSquare(input), &eps, &gain), commutes(ref.Multiply, cast(bare), cast(bind(&gain)))))
+	scaled := cast(either(overDeviation(input, meanSquare(input), &eps, &gain),
+		commutes(ref.Multiply, cast(bare), cast(bind(&gain)))))
 	fits := func() bool { return eps >= 0 && isRowOf(x, gain) }
 	return inDTypeOf(root, provided(scaled, "the gain is not one row", fits), &x, &gain), func() []*node {
 		given := bridge.Pack(eps)
@@ -190,8 +192,10 @@ func polynomialOf(x **value, result *polynomial, depth int) pattern {
 		return form(is(ref.Add, left, right),
 			func() polynomial { return polynomial{p[0] + q[0], p[1] + q[1], p[2] + q[2], p[3] + q[3]} }) ||
 			form(is(ref.Multiply, left, right), func() polynomial { return p.times(q) }) ||
-			form(is(ref.Divide, left, number(&divisor)), func() polynomial { return p.times(polynomial{1 / divisor}) }) ||
-			form(either(is(ref.Square, left), is(ref.Pow, left, exactly(2))), func() polynomial { return p.times(p) }) ||
+			form(is(ref.Divide, left, number(&divisor)),
+				func() polynomial { return p.times(polynomial{1 / divisor}) }) ||
+			form(either(is(ref.Square, left), is(ref.Pow, left, exactly(2))),
+				func() polynomial { return p.times(p) }) ||
 			form(is(ref.Pow, left, exactly(3)), func() polynomial { return p.times(p).times(p) })
 	}
 }

@@ -30,13 +30,16 @@ func (c *Compiled) callStep(s *autograd.Scope, fn Function, in Inputs) (results 
 	})
 	refusal := ""
 	if p != nil {
-		if refusal = p.refusal; refusal == "" && p.step.writesTwice(sources) {
+		refusal = p.refusal
+		if refusal == "" && p.step.writesTwice(sources) {
 			refusal = writtenTwice
 		}
 	}
-	// A replay leaves out and reorders collectives, and a capture has checks of its own, so all processes must do the same.
+	// A replay leaves out and reorders collectives, and a capture has checks of its own,
+	// so all processes must do the same.
 	inAll := func(holds bool) bool {
-		return values.Unanimous(launch.NewContext(&s.Settings, stepOp), c.meshes, "a compiled step", func() bool { return holds })
+		return values.Unanimous(launch.NewContext(&s.Settings, stepOp), c.meshes, "a compiled step",
+			func() bool { return holds })
 	}
 	if inAll(p != nil && refusal == "") {
 		return p.replayStep(s, sources, &c.stepsTaken), p.label
@@ -107,7 +110,9 @@ func (c *Compiled) captureStep(s *autograd.Scope, fn Function, in Inputs, k key)
 }
 
 // replayStep runs a step in two phases. The first may fail, and changes nothing. The second overwrites.
-func (p *program) replayStep(s *autograd.Scope, sources []*autograd.Tensor, taken *atomic.Int64) (results []*autograd.Tensor) {
+func (p *program) replayStep(
+	s *autograd.Scope, sources []*autograd.Tensor, taken *atomic.Int64,
+) (results []*autograd.Tensor) {
 	st := p.step
 	r := p.newRun(s)
 	defer r.release()
@@ -149,7 +154,8 @@ func (p *program) replayStep(s *autograd.Scope, sources []*autograd.Tensor, take
 	return results
 }
 
-// makeRoom gives the tensors that will be overwritten buffers of their own, and returns the room that is needed besides.
+// makeRoom gives the tensors that will be overwritten buffers of their own,
+// and returns the room that is needed besides.
 func (p *program) makeRoom(r *run, sources []*autograd.Tensor) int {
 	for _, t := range r.made {
 		tape.RaiseIfSpoiled(t)

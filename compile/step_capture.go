@@ -52,7 +52,8 @@ func (r *stepRecorder) Refuse(reason string) {
 
 func (r *stepRecorder) name(data *dist.Value) *value {
 	v := &value{spec: data.Spec, device: data.Device()}
-	if r.values[data] = v; data.Spec.IsDist() && !slices.ContainsFunc(r.meshes, data.Spec.Mesh.Equal) {
+	r.values[data] = v
+	if data.Spec.IsDist() && !slices.ContainsFunc(r.meshes, data.Spec.Mesh.Equal) {
 		r.meshes = append(r.meshes, data.Spec.Mesh)
 	}
 	return v
@@ -79,7 +80,8 @@ func (r *stepRecorder) addSource(t *autograd.Tensor, s *source) {
 		r.Refuse("the call uses a tensor that an earlier one recorded for backward")
 	}
 	// Two tensors with one value are one input, for as long as that lasts.
-	if s.value = r.values[data]; s.value == nil {
+	s.value = r.values[data]
+	if s.value == nil {
 		s.value = r.name(data)
 		s.value.isSource = true
 	} else if !s.value.isSource {
@@ -110,7 +112,8 @@ func (r *stepRecorder) IsNew(handle any) bool { return !handle.(*autograd.Tensor
 
 func (r *stepRecorder) UsedGrad(handle any, replaced bool) {
 	leaf := handle.(*autograd.Tensor)
-	if r.Touched(leaf); r.sourceOf[leaf] == nil {
+	r.Touched(leaf)
+	if r.sourceOf[leaf] == nil {
 		return
 	}
 	if r.sourceOf[leaf].tensor == nil {
@@ -120,7 +123,8 @@ func (r *stepRecorder) UsedGrad(handle any, replaced bool) {
 	g := r.gradOf[leaf]
 	if g == nil {
 		g = &gradient{leaf: leaf, read: !replaced}
-		r.gradOf[leaf], r.grads = g, append(r.grads, g)
+		r.gradOf[leaf] = g
+		r.grads = append(r.grads, g)
 		if !replaced {
 			r.readGrad(g)
 		}
@@ -131,7 +135,8 @@ func (r *stepRecorder) UsedGrad(handle any, replaced bool) {
 func (r *stepRecorder) readGrad(g *gradient) {
 	found := g.leaf.Grad()
 	defer found.Release()
-	if g.found = found; found == nil {
+	g.found = found
+	if found == nil {
 		return
 	}
 	if _, known := r.sourceOf[found]; !known {
@@ -161,13 +166,16 @@ func (r *stepRecorder) Made(data *dist.Value, handle any, again func() *dist.Val
 }
 
 func (r *stepRecorder) Repeat(effect tap.Effect) {
-	r.prelude = append(r.prelude, hostStep{make: func() *dist.Value { effect.Run(); return nil }, release: effect.Release})
+	r.prelude = append(r.prelude, hostStep{
+		make: func() *dist.Value { effect.Run(); return nil }, release: effect.Release,
+	})
 }
 
 func (r *stepRecorder) Drew(generator *random.Generator, draw random.Draw) (seed, number *dist.Value) {
 	i := slices.IndexFunc(r.draws, func(d *draws) bool { return d.generator == generator })
 	if i < 0 {
-		i, r.draws = len(r.draws), append(r.draws, &draws{generator: generator, first: draw})
+		i = len(r.draws)
+		r.draws = append(r.draws, &draws{generator: generator, first: draw})
 	}
 	d := r.draws[i]
 	offset := draw.Number - d.first.Number
@@ -183,7 +191,8 @@ func (r *stepRecorder) Drew(generator *random.Generator, draw random.Draw) (seed
 
 func (r *stepRecorder) Guard(owner any, holds func() bool) {
 	if !r.guarded[owner] {
-		r.guarded[owner], r.guards = true, append(r.guards, holds)
+		r.guarded[owner] = true
+		r.guards = append(r.guards, holds)
 	}
 }
 
@@ -231,7 +240,9 @@ type userCode interface {
 }
 
 // run calls the body on the aliases of the arguments.
-func (r *stepRecorder) run(s *autograd.Scope, body autograd.Callback, arguments, aliases []*autograd.Tensor) []*autograd.Tensor {
+func (r *stepRecorder) run(
+	s *autograd.Scope, body autograd.Callback, arguments, aliases []*autograd.Tensor,
+) []*autograd.Tensor {
 	for i, alias := range aliases {
 		if r.sourceOf[alias] == nil {
 			r.addSource(alias, &source{argument: i})
@@ -255,7 +266,8 @@ func (r *stepRecorder) run(s *autograd.Scope, body autograd.Callback, arguments,
 // finish finds what the call returned, and what it left in the tensors that it found.
 func (r *stepRecorder) finish(results []*autograd.Tensor) {
 	for _, t := range results {
-		if r.outputs = append(r.outputs, r.findIn(t, "the result")); t.RequiresGrad() && r.backwardFrom < 0 {
+		r.outputs = append(r.outputs, r.findIn(t, "the result"))
+		if t.RequiresGrad() && r.backwardFrom < 0 {
 			r.Refuse("a result requires a gradient, and the call runs no backward pass")
 		}
 	}
@@ -274,13 +286,15 @@ func (r *stepRecorder) finish(results []*autograd.Tensor) {
 		handles[s] = t
 	}
 	for _, s := range r.sources {
-		if s.written = -1; !handles[s].Holds(r.firsts[s]) {
+		s.written = -1
+		if !handles[s].Holds(r.firsts[s]) {
 			s.written = output(handles[s], "a write")
 		}
 	}
 	for _, g := range r.grads {
 		now := g.leaf.Grad()
-		if g.written = -1; g.replaced && now != nil {
+		g.written = -1
+		if g.replaced && now != nil {
 			g.written = output(now, "a gradient")
 		}
 		now.Release()

@@ -21,7 +21,8 @@ const leastFusedLogits, leastFusedLogitsOnADevice = 1 << 20, 1 << 28
 // headLoss is a linear layer, the cross entropy of its result, and the gradients of both.
 type headLoss struct {
 	layer, sums, grad *node
-	// grads has the nodes that give the gradients of the input, the weight and the bias, by their places among HeadSums' operands.
+	// grads has the nodes that give the gradients of the input, the weight and the bias,
+	// by their places among HeadSums' operands.
 	grads [4]*node
 }
 
@@ -68,24 +69,31 @@ func isLarge(logits *value) bool {
 }
 
 func findHeadLoss(n *node, users map[*value][]*node) (h headLoss, found bool) {
-	if h.layer = n; n.op != ref.Linear && n.op != head.LinearIn || !isLarge(n.results[0]) {
+	h.layer = n
+	if n.op != ref.Linear && n.op != head.LinearIn || !isLarge(n.results[0]) {
 		return h, false
 	}
 	x, weight, logits := valueOf(n.args[0]), valueOf(n.args[1]), n.results[0].spec
 	readers := usersPastReshape(n.results[0], users)
 	h.sums, h.grad = take(&readers, head.ClassSums), take(&readers, head.ClassSumsGrad)
 	peak := take(&readers, ref.Max)
-	if h.sums == nil || h.grad == nil || len(readers) > 0 || h.sums.attr("summed").Scalar.Bits() == 0 || x.spec.DType != logits.DType ||
+	if h.sums == nil || h.grad == nil || len(readers) > 0 ||
+		h.sums.attr("summed").Scalar.Bits() == 0 || x.spec.DType != logits.DType ||
 		valueOf(h.sums.args[0]).spec.Shape[valueOf(h.sums.args[0]).spec.NDim()-1] != weight.spec.Shape[0] {
 		return h, false
 	}
-	if peak != nil && slices.ContainsFunc(users[peak.results[0]], func(user *node) bool { return user != h.sums && user != h.grad }) {
+	if peak != nil &&
+		slices.ContainsFunc(users[peak.results[0]], func(user *node) bool { return user != h.sums && user != h.grad }) {
 		return h, false
 	}
 	readers = usersPastReshape(h.grad.results[0], users)
-	ofInput, ofWeight, ofBias := take(&readers, ref.Linear, head.LinearIn), take(&readers, ref.ContractRows, head.WideContractRows), take(&readers, ref.SumTo)
-	if h.grads = [4]*node{0: ofInput, 1: ofWeight, 3: ofBias}; h.grads == [4]*node{} || len(readers) > 0 ||
-		ofWeight != nil && valueOf(ofWeight.args[1]) != x || ofBias != nil && (n.attr("bias").IsNone() || ofBias.results[0].spec.NDim() != 1) {
+	ofInput := take(&readers, ref.Linear, head.LinearIn)
+	ofWeight := take(&readers, ref.ContractRows, head.WideContractRows)
+	ofBias := take(&readers, ref.SumTo)
+	h.grads = [4]*node{0: ofInput, 1: ofWeight, 3: ofBias}
+	if h.grads == [4]*node{} || len(readers) > 0 ||
+		ofWeight != nil && valueOf(ofWeight.args[1]) != x ||
+		ofBias != nil && (n.attr("bias").IsNone() || ofBias.results[0].spec.NDim() != 1) {
 		return h, false
 	}
 	if ofInput == nil {
@@ -98,8 +106,11 @@ func findHeadLoss(n *node, users map[*value][]*node) (h headLoss, found bool) {
 func (h headLoss) fuse(g *graph) {
 	replace := func(old *node, with ...*node) {
 		for _, n := range with {
-			n.inForward, n.call = old.inForward, &tap.Call{Op: n.op, Within: old.call.Within, Pins: make([]uint8, len(n.operands())), Consumes: n.op == head.Scale}
-			n.call.Confined = old.call.Confined
+			n.inForward = old.inForward
+			n.call = &tap.Call{
+				Op: n.op, Within: old.call.Within, Pins: make([]uint8, len(n.operands())),
+				Consumes: n.op == head.Scale, Confined: old.call.Confined,
+			}
 		}
 		at := slices.Index(g.nodes, old)
 		g.nodes = slices.Replace(g.nodes, at, at+1, with...)
@@ -110,7 +121,8 @@ func (h headLoss) fuse(g *graph) {
 			continue
 		}
 		unscaled, scaled, result := &value{}, &value{}, n.results[0]
-		results, wanted = append(results, unscaled), append(wanted, operand)
+		results = append(results, unscaled)
+		wanted = append(wanted, operand)
 		if dtype := result.spec.DType; dtype.IsHalf() {
 			replace(n, apply(scaled, head.Scale, unscaled, factor), apply(result, ref.CastGradient, scaled, dtype))
 		} else {

@@ -24,7 +24,8 @@ func (p *program) planStep(backwardFrom int) {
 	note("cheap results", recomputeCheap(&p.graph), "computed again in backward, and not kept for it")
 	note("updates", p.splitPhases(), "made in place, once nothing can fail")
 	p.planLives(p.firstPhase)
-	p.notes = append([]string{fmt.Sprintf("captured %d ops, of which a replay runs %d", captured, len(p.nodes))}, notes...)
+	p.notes = append([]string{fmt.Sprintf("captured %d ops, of which a replay runs %d", captured, len(p.nodes))},
+		notes...)
 }
 
 // overwritten returns the operands that an update replaces.
@@ -55,18 +56,21 @@ func (p *program) splitPhases() (updates int) {
 			first = append(first, n)
 			continue
 		}
-		if second = append(second, n); isUpdate {
+		second = append(second, n)
+		if isUpdate {
 			updates++
 		}
 		bytes := 0
 		for _, v := range n.results {
-			if late[v] = true; v.device == tensor.CPU && v.spec != nil {
+			late[v] = true
+			if v.device == tensor.CPU && v.spec != nil {
 				bytes += values.HeldBytes(v.spec)
 			}
 		}
 		p.secondPhaseBytes = max(p.secondPhaseBytes, 2*bytes)
 	}
-	p.nodes, p.firstPhase = append(first, second...), len(first)
+	p.nodes = append(first, second...)
+	p.firstPhase = len(first)
 	p.findDonated()
 	return updates
 }
@@ -119,17 +123,20 @@ func recomputeCheap(g *graph) (count int) {
 			return again[v] != nil || lastUse[v] < at && !v.isSource && v.spec.Bytes() > result.spec.Bytes()/16
 		}
 		// A compiler for another device plans this itself.
-		if !isRead || result.device != tensor.CPU || result.spec.Bytes() < leastRecomputedBytes || slices.ContainsFunc(n.operands(), isFreedEarlier) {
+		if !isRead || result.device != tensor.CPU || result.spec.Bytes() < leastRecomputedBytes ||
+			slices.ContainsFunc(n.operands(), isFreedEarlier) {
 			continue
 		}
 		again[result] = &value{spec: result.spec}
 		twin := newNode(n.op, n.args, again[result])
-		twin.call, before[at] = n.call, append(before[at], twin)
+		twin.call = n.call
+		before[at] = append(before[at], twin)
 		count++
 	}
 	var nodes []*node
 	for i, n := range g.nodes {
-		if nodes = append(append(nodes, before[i]...), n); !n.inForward {
+		nodes = append(append(nodes, before[i]...), n)
+		if !n.inForward {
 			n.args = settings.MapArgs(n.args, func(a bridge.Arg) bridge.Arg {
 				if twin := again[valueOf(a)]; twin != nil {
 					return twin.arg()

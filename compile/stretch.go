@@ -32,11 +32,13 @@ func hostFirst(nodes []*node) int {
 			}
 			continue
 		}
-		if onHost = append(onHost, n); slices.ContainsFunc(n.operands(), func(v *value) bool { return isLate[v] }) {
+		onHost = append(onHost, n)
+		if slices.ContainsFunc(n.operands(), func(v *value) bool { return isLate[v] }) {
 			return len(nodes)
 		}
 	}
-	if !slices.ContainsFunc(onDevice, func(n *node) bool { return slices.ContainsFunc(n.results, (*value).isOnDevice) }) {
+	if !slices.ContainsFunc(onDevice,
+		func(n *node) bool { return slices.ContainsFunc(n.results, (*value).isOnDevice) }) {
 		return len(nodes)
 	}
 	copy(nodes, append(onHost, onDevice...))
@@ -69,13 +71,16 @@ func newStretch(nodes []*node, lastUse map[*value]*node) *stretch {
 	for _, n := range nodes {
 		for _, v := range n.operands() {
 			if !isListed[v] {
-				if st.inputs, isListed[v] = append(st.inputs, v), true; isInside[lastUse[v]] {
+				st.inputs = append(st.inputs, v)
+				isListed[v] = true
+				if isInside[lastUse[v]] {
 					st.spent = append(st.spent, v)
 				}
 			}
 		}
 		for _, v := range n.results {
-			if isListed[v] = true; !isInside[lastUse[v]] {
+			isListed[v] = true
+			if !isInside[lastUse[v]] {
 				st.outputs = append(st.outputs, v)
 			}
 		}
@@ -103,7 +108,8 @@ func (r *run) applyStretch(st *stretch) (refusal string) {
 		for i, v := range st.inputs {
 			inner.set(v, given[i].Retain())
 		}
-		if refusal = inner.applyAll(st.nodes); refusal != "" {
+		refusal = inner.applyAll(st.nodes)
+		if refusal != "" {
 			return nil
 		}
 		for _, v := range st.outputs {

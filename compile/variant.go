@@ -134,7 +134,8 @@ func (c *comparison) pairExternals(kept, fresh *value) {
 
 // pairConstants refuses other weights, since a variant's constants are computed again when it takes its turn.
 func (c *comparison) pairConstants(kept, fresh constant) bool {
-	if c.kept[fresh.value] = kept.value; kept.digest == fresh.digest {
+	c.kept[fresh.value] = kept.value
+	if kept.digest == fresh.digest {
 		return true
 	}
 	c.leaves[kept.value] = fresh
@@ -154,7 +155,8 @@ func (c *comparison) countRecipe(n *node) {
 }
 
 func (c *comparison) pairNodes(kept, fresh *node) bool {
-	if kept.op != fresh.op || kept.inPlace != fresh.inPlace || !slices.EqualFunc(kept.results, fresh.results, areAlike) ||
+	if kept.op != fresh.op || kept.inPlace != fresh.inPlace ||
+		!slices.EqualFunc(kept.results, fresh.results, areAlike) ||
 		!slices.EqualFunc(kept.operands(), fresh.operands(), c.arePaired) {
 		return false
 	}
@@ -170,7 +172,8 @@ func (c *comparison) pairNodes(kept, fresh *node) bool {
 	}
 	for i, result := range fresh.results {
 		old := kept.results[i]
-		if c.kept[result] = old; result.spec != nil && !result.spec.Shape.Equal(old.spec.Shape) {
+		c.kept[result] = old
+		if result.spec != nil && !result.spec.Shape.Equal(old.spec.Shape) {
 			c.shapes[old] = result.spec.Shape
 			c.bytes += 3 * argBytes
 		}
@@ -245,7 +248,8 @@ func (p *program) drop(shapes string) {
 	}
 	v.release()
 	delete(p.variants, shapes)
-	if p.variantBytes -= v.bytes; p.last == v {
+	p.variantBytes -= v.bytes
+	if p.last == v {
 		p.last = nil
 	}
 }

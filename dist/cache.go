@@ -64,7 +64,9 @@ func (c *Cache[V]) Get(key *Key) *V {
 
 // Put stores a result under a copy of key, in place of an older one if there is no room.
 func (c *Cache[V]) Put(key *Key, value *V) {
-	e := &cacheEntry[V]{hash: key.hash(), key: Key{key.Owner, slices.Clone(key.Specs), slices.Clone(key.Extra)}, value: value}
+	e := &cacheEntry[V]{
+		hash: key.hash(), key: Key{key.Owner, slices.Clone(key.Specs), slices.Clone(key.Extra)}, value: value,
+	}
 	e.describe(&e.key, value)
 	budget.Lock()
 	defer budget.Unlock()

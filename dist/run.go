@@ -191,7 +191,8 @@ func (r *Runner) compareReplicas(plan *Plan, kernel Kernel) {
 			}
 			r.invoke(&r.local, plan, kernel, position)
 			if !r.sameBytes(r.local.Out[i], v.shards[holder]) {
-				fault.Raise(fault.Value, "the rule places result %d as %v, but ranks %d and %d compute different replicas",
+				fault.Raise(fault.Value,
+					"the rule places result %d as %v, but ranks %d and %d compute different replicas",
 					i, v.Spec.Placements, plan.mesh.ranks[holder], plan.mesh.ranks[position])
 			}
 		}

@@ -132,7 +132,8 @@ func (v *Value) Shard(position int) tensor.Dense {
 		v.raiseAbsent("")
 	}
 	if v.confined && len(v.Spec.Mesh.local) == 0 {
-		fault.Raise(fault.Distributed, "a pipeline's step left this 0-d tensor on its stage; have every process clone it first")
+		fault.Raise(fault.Distributed,
+			"a pipeline's step left this 0-d tensor on its stage; have every process clone it first")
 	}
 	return v.shards[position]
 }

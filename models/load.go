@@ -80,13 +80,16 @@ func (o Options) warn(warnings []string) {
 }
 
 // load reads a model of the first family that has its type.
-func load(folder string, options Options, loadTokenizer func(folder string) (*tokenizer.Tokenizer, error), families ...string) (n *network, err error) {
+func load(
+	folder string, options Options, loadTokenizer func(folder string) (*tokenizer.Tokenizer, error), families ...string,
+) (n *network, err error) {
 	text, err := readFile(folder, configFile, modelconfig.MaxBytes)
 	if err != nil {
 		return nil, err
 	}
 	if _, err := os.Stat(filepath.Join(folder, "adapter_config.json")); err == nil {
-		return nil, errors.New("it has an adapter_config.json, and adapters are not supported; merge it into the weights")
+		return nil,
+			errors.New("it has an adapter_config.json, and adapters are not supported; merge it into the weights")
 	}
 	settings, warnings, err := modelconfig.Read(modelconfig.FamilyOf(text, families), text)
 	if err != nil {
@@ -149,7 +152,8 @@ func (n *network) shard(mesh *mc.Mesh) {
 			modules = append(modules, nn.Module{Name: name[:dot]})
 		}
 		m := &modules[len(modules)-1]
-		m.Kind, m.Parameters = cmp.Or(m.Kind, n.kindOf(name)), append(m.Parameters, nn.Named{Name: name[dot+1:], Tensor: inner(n.weights[name])})
+		m.Kind, m.Parameters = cmp.Or(m.Kind, n.kindOf(name)),
+			append(m.Parameters, nn.Named{Name: name[dot+1:], Tensor: inner(n.weights[name])})
 	}
 	// The plan names the module that has each stack of experts, and a head even if that has no weight of its own.
 	for _, m := range modules {
@@ -158,7 +162,9 @@ func (n *network) shard(mesh *mc.Mesh) {
 		}
 	}
 	if n.IsTied {
-		modules = append(modules, nn.Module{Name: "head", Kind: nn.KindLinear}, nn.Module{Name: "lm_head", Kind: nn.KindLinear})
+		modules = append(modules, nn.Module{Name: "head", Kind: nn.KindLinear}, nn.Module{
+			Name: "lm_head", Kind: nn.KindLinear,
+		})
 	}
 	nn.Parallelize(autograd.Default, modules, mesh, dim, pretrained.Plan(n.Type, n.Experts > 0))
 }

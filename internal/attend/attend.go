@@ -30,7 +30,8 @@ type Head[T kernel.Float] struct {
 	// With a Window, it sees only that many of them, the last.
 	Causal           bool
 	Position, Window int
-	// Bias, which is added to the scores, and Allowed, which is zero where a query may not look, are (Queries, Keys) or unset.
+	// Bias, which is added to the scores, and Allowed, which is zero where a query may not look, are (Queries,
+	// Keys) or unset.
 	Bias    kernel.Matrix[T]
 	Allowed kernel.Matrix[uint8]
 	// Fill, if it is set, replaces a score that is not allowed, in place of -Inf.
@@ -207,7 +208,8 @@ func (w *worker[T]) masked(all []T, query int) (scores []T, peak T) {
 		return nil, never
 	}
 	scores = all[:seen]
-	if w.mask(scores, query, never); w.Window > 0 && seen > w.Window {
+	w.mask(scores, query, never)
+	if w.Window > 0 && seen > w.Window {
 		kernel.Fill(scores[:seen-w.Window], never)
 	}
 	return scores, w.rows.Max(scores)
@@ -228,7 +230,8 @@ func (w *worker[T]) weigh(first, count int) int {
 			continue
 		}
 		w.rows.Softmax(scores, scores, peak)
-		if clear(all[len(scores):]); math.IsNaN(float64(scores[0])) {
+		clear(all[len(scores):])
+		if math.IsNaN(float64(scores[0])) {
 			kernel.Fill(all, scores[0])
 		}
 	}
@@ -271,7 +274,8 @@ func (h *Head[T]) Forward(out kernel.Matrix[T], first, stop int, scratch []T) {
 	w.forward(out, first, stop)
 	// A hidden value has a weight of zero, so it counts only if it is not finite. The last result shows that
 	// for the values that were used at all. Skipping such a one would make the answer depend on the blocks.
-	if w.skips && (!w.isFinite(out, stop-1, stop, h.ValueWidth) || !w.isFinite(h.Value, h.seen(stop), h.Keys, h.ValueWidth)) {
+	if w.skips &&
+		(!w.isFinite(out, stop-1, stop, h.ValueWidth) || !w.isFinite(h.Value, h.seen(stop), h.Keys, h.ValueWidth)) {
 		w = h.start(scratch, false)
 		w.forward(out, first, stop)
 	}
@@ -334,7 +338,8 @@ func (w *worker[T]) backward(queryGrad, keyGrad, valueGrad, resultGrad kernel.Ma
 		w.against(scoreGrads, grads, valuePanels, count, keys, h.ValueWidth)
 		for i := range count {
 			weights, grad := row(w.weights, i, keys), row(scoreGrads, i, keys)
-			if w.drop(grad, first+i); w.dots.First != nil {
+			w.drop(grad, first+i)
+			if w.dots.First != nil {
 				w.rows.SoftmaxPartGrad(grad, weights, grad, *w.dots.From(first+i, 0).First)
 			} else {
 				w.rows.SoftmaxGrad(grad, weights, grad)

@@ -19,7 +19,8 @@ type Tile[T kernel.Float] struct {
 func (t *Tile[T]) Forward(out kernel.Matrix[T], first, stop int, scratch []T) {
 	w := t.start(scratch, false)
 	// A hidden value has a weight of zero, so it counts only if it is not finite.
-	if w.skips = t.Causal && w.isFinite(t.Value, t.seen(first+1), t.Keys, t.ValueWidth); w.reach(stop) == 0 {
+	w.skips = t.Causal && w.isFinite(t.Value, t.seen(first+1), t.Keys, t.ValueWidth)
+	if w.reach(stop) == 0 {
 		return
 	}
 	values := w.arrange(stop)
@@ -43,7 +44,8 @@ func (t *Tile[T]) Forward(out kernel.Matrix[T], first, stop int, scratch []T) {
 // weighOnward turns a query's scores into its weights among all the keys so far, and returns the earlier keys' share.
 func (w *worker[T]) weighOnward(all []T, query int, tally []T) (kept T) {
 	scores, peak := w.masked(all, query)
-	if peak = max(peak, tally[0]); math.IsInf(float64(peak), -1) {
+	peak = max(peak, tally[0])
+	if math.IsInf(float64(peak), -1) {
 		clear(all)
 		return 1
 	}
@@ -65,7 +67,8 @@ func (w *worker[T]) weighByTally(all, scores, tally []T) {
 	case math.IsNaN(float64(tally[1])):
 		kernel.Fill(all, tally[1])
 	default:
-		if clear(all[len(scores):]); len(scores) > 0 {
+		clear(all[len(scores):])
+		if len(scores) > 0 {
 			w.rows.Exp(scores, scores, tally[0], 1/tally[1])
 		}
 	}
@@ -76,9 +79,11 @@ func (w *worker[T]) weighByTally(all, scores, tally []T) {
 func (t *Tile[T]) Backward(queryGrad, keyGrad, valueGrad, resultGrad, dots kernel.Matrix[T], scratch []T) {
 	w := t.start(scratch, false)
 	// As in Forward. Weights and gradients that are not finite show in the dot products.
-	w.skips = t.Causal && t.seen(1) < t.Keys && w.isFinite(dots, 0, t.Queries, 1) && w.isFinite(t.Query, 0, t.Queries, t.Width) &&
+	w.skips = t.Causal && t.seen(1) < t.Keys && w.isFinite(dots, 0, t.Queries, 1) &&
+		w.isFinite(t.Query, 0, t.Queries, t.Width) &&
 		w.isFinite(t.Key, 0, t.Keys, t.Width) && w.isFinite(t.Value, 0, t.Keys, t.ValueWidth)
-	if w.tally, w.dots = t.Tally, dots; w.reach(t.Queries) > 0 {
+	w.tally, w.dots = t.Tally, dots
+	if w.reach(t.Queries) > 0 {
 		w.backward(queryGrad, keyGrad, valueGrad, resultGrad)
 	}
 }

@@ -44,7 +44,8 @@ func (c *Cluster) laneOf(stage int) int {
 	return stage
 }
 
-// ForPosition returns the cluster as a pipeline's position of so many ranks finds it, and how many positions share its cores.
+// ForPosition returns the cluster as a pipeline's position of so many ranks finds it,
+// and how many positions share its cores.
 func (c *Cluster) ForPosition(ranks int) (own *Cluster, sharing int) {
 	together := int(c.Rates[ranksPerProcess])
 	if !c.IsMeasured() || together <= ranks {
@@ -68,7 +69,8 @@ func (s *simulation) clocksOf(stage int) []*clock {
 	if s.byStage[lane] == 0 {
 		own := *s.clocks[0]
 		own.arrivals = slices.Clone(own.arrivals)
-		s.byStage[lane], s.clocks = len(s.clocks), append(s.clocks, &own)
+		s.byStage[lane] = len(s.clocks)
+		s.clocks = append(s.clocks, &own)
 	}
 	return s.clocks[s.byStage[lane]:][:1]
 }

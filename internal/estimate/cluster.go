@@ -1,4 +1,5 @@
-// Package estimate says how long a call would take on a cluster, and how much memory it would need, from a dry run of it.
+// Package estimate says how long a call would take on a cluster, and how much memory it would need,
+// from a dry run of it.
 package estimate
 
 import (
@@ -56,20 +57,26 @@ const (
 	packing = "packing"
 )
 
-var gpuRates = map[string]float64{productShare: 0.75, attentionShare: 0.5, memoryShare: 0.85, linkShare: 0.8, perKernel: 4e-6}
+var gpuRates = map[string]float64{
+	productShare: 0.75, attentionShare: 0.5, memoryShare: 0.85, linkShare: 0.8, perKernel: 4e-6,
+}
 
-// The data sheets give links in both directions together, and the rates of the H100 and the H200 with sparsity. Each is halved here.
+// The data sheets give links in both directions together, and the rates of the H100 and the H200 with sparsity.
+// Each is halved here.
 var presets = map[string]Cluster{
 	"a100": {
-		Memory: 80e9, FLOPs: 312e12, Float32FLOPs: 19.5e12, MemoryBandwidth: 2039e9, LinkBandwidth: 300e9, NetworkBandwidth: 25e9,
+		Memory: 80e9, FLOPs: 312e12, Float32FLOPs: 19.5e12, MemoryBandwidth: 2039e9,
+		LinkBandwidth: 300e9, NetworkBandwidth: 25e9,
 		Source: "NVIDIA A100 Tensor Core GPU data sheet (80GB SXM); DGX A100 data sheet (200 Gb/s a GPU)",
 	},
 	"h100": {
-		Memory: 80e9, FLOPs: 989.5e12, Float32FLOPs: 67e12, MemoryBandwidth: 3350e9, LinkBandwidth: 450e9, NetworkBandwidth: 50e9,
+		Memory: 80e9, FLOPs: 989.5e12, Float32FLOPs: 67e12, MemoryBandwidth: 3350e9,
+		LinkBandwidth: 450e9, NetworkBandwidth: 50e9,
 		Source: "NVIDIA H100 Tensor Core GPU data sheet (SXM); DGX H100 data sheet (400 Gb/s a GPU)",
 	},
 	"h200": {
-		Memory: 141e9, FLOPs: 989.5e12, Float32FLOPs: 67e12, MemoryBandwidth: 4800e9, LinkBandwidth: 450e9, NetworkBandwidth: 50e9,
+		Memory: 141e9, FLOPs: 989.5e12, Float32FLOPs: 67e12, MemoryBandwidth: 4800e9,
+		LinkBandwidth: 450e9, NetworkBandwidth: 50e9,
 		Source: "NVIDIA H200 Tensor Core GPU data sheet (SXM); DGX H200 data sheet (400 Gb/s a GPU)",
 	},
 }
@@ -90,7 +97,8 @@ func Preset(name string, nodes int) Cluster {
 func (c *Cluster) Check() {
 	const mostDevices = 1 << 20
 	if c.Nodes < 1 || c.DevicesPerNode < 1 || c.Nodes > mostDevices/c.DevicesPerNode {
-		fault.Raise(fault.Value, "nodes and devices_per_node must be at least 1, and give at most %d devices, got %d and %d",
+		fault.Raise(fault.Value,
+			"nodes and devices_per_node must be at least 1, and give at most %d devices, got %d and %d",
 			mostDevices, c.Nodes, c.DevicesPerNode)
 	}
 	positive := map[string]float64{

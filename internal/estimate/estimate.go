@@ -41,7 +41,8 @@ type Estimate struct {
 	ByCollective []Total `json:"by_collective"`
 	// Timeline has the kernels of neighbouring modules joined, so that there are at most a few thousand bars.
 	Timeline []Bar `json:"timeline"`
-	// offstage has the time of the kernels that are not in the timeline, which shows only the first stage of a pipeline.
+	// offstage has the time of the kernels that are not in the timeline,
+	// which shows only the first stage of a pipeline.
 	offstage map[string]float64
 }
 
@@ -99,7 +100,8 @@ func Of(s *autograd.Scope, c *Cluster, call func(s *autograd.Scope)) *Estimate {
 	log := tape.DryRun(s, func(s *autograd.Scope, _ *dry.Log) { call(s) })
 	for _, b := range log.Buffers {
 		if len(b.Ranks) > c.Devices() && !c.IsMeasured() {
-			fault.Raise(fault.Value, "a tensor is on %d ranks, but the cluster has %d devices", len(b.Ranks), c.Devices())
+			fault.Raise(fault.Value, "a tensor is on %d ranks, but the cluster has %d devices",
+				len(b.Ranks), c.Devices())
 		}
 	}
 	return Simulate(log, c, true)
@@ -117,7 +119,8 @@ func (e *Estimate) noteOffstage(name string, seconds float64) {
 
 func (e *Estimate) noteWork(place dry.Place, start, seconds float64, live usage) {
 	bar := Bar{barName(place), place.Backward, start, seconds, splitOf(live)}
-	if last := len(e.Timeline) - 1; last >= 0 && e.Timeline[last].isFollowedBy(bar) && e.Timeline[last].Name == bar.Name {
+	last := len(e.Timeline) - 1
+	if last >= 0 && e.Timeline[last].isFollowedBy(bar) && e.Timeline[last].Name == bar.Name {
 		e.Timeline[last].absorb(bar)
 	} else {
 		e.Timeline = append(e.Timeline, bar)
@@ -129,13 +132,16 @@ func (b *Bar) isFollowedBy(next Bar) bool {
 }
 
 func (b *Bar) absorb(next Bar) {
-	if b.Seconds = next.Start + next.Seconds - b.Start; next.Memory.total() > b.Memory.total() {
+	b.Seconds = next.Start + next.Seconds - b.Start
+	if next.Memory.total() > b.Memory.total() {
 		b.Memory = next.Memory
 	}
 }
 
 func (e *Estimate) noteCollective(x *dry.Collective, start, seconds float64, overlaps, offstage bool) {
-	e.Collectives = append(e.Collectives, Collective{x.Kind, x.MeshDim, x.Bytes, x.Within, x.Site, x.NoRule, start, seconds, overlaps, offstage})
+	e.Collectives = append(e.Collectives, Collective{
+		x.Kind, x.MeshDim, x.Bytes, x.Within, x.Site, x.NoRule, start, seconds, overlaps, offstage,
+	})
 }
 
 func (e *Estimate) finish() *Estimate {
@@ -175,9 +181,12 @@ func totals[T any](items []T, describe func(T) Total) (all []Total) {
 	for _, item := range items {
 		one := describe(item)
 		if i, isKnown := places[one.Name]; isKnown {
-			all[i].Seconds, all[i].Count, all[i].Bytes = all[i].Seconds+one.Seconds, all[i].Count+1, all[i].Bytes+one.Bytes
+			all[i].Seconds = all[i].Seconds + one.Seconds
+			all[i].Count = all[i].Count + 1
+			all[i].Bytes = all[i].Bytes + one.Bytes
 		} else {
-			places[one.Name], all = len(all), append(all, one)
+			places[one.Name] = len(all)
+			all = append(all, one)
 		}
 	}
 	slices.SortStableFunc(all, func(a, b Total) int { return cmp.Compare(b.Seconds, a.Seconds) })

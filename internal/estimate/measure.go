@@ -34,26 +34,30 @@ var measured struct {
 	key, text string
 }
 
-// Measure returns this machine or job, for the scope's default device. Every process must call it, and gets the first one's answer.
+// Measure returns this machine or job, for the scope's default device.
+// Every process must call it, and gets the first one's answer.
 func Measure(s *autograd.Scope, refresh bool) *Cluster {
 	defer fault.Name("Cluster.measure")
 	if dry.Current() != nil {
 		fault.Raise(fault.Value, "a machine cannot be measured during an estimate")
 	}
 	s = s.Nest()
-	if s.Block(); s.Device == tensor.Meta {
+	s.Block()
+	if s.Device == tensor.Meta {
 		s.Device = tensor.CPU
 	}
 	s.Traces, s.Recorder, s.NoGrad, s.NoFusion, s.Autocast, s.Policy = nil, nil, false, false, 0, 0
 	measured.Lock()
 	defer measured.Unlock()
 	name := describeMachine(s.Device)
-	key := fmt.Sprintf("%x.json", sha256.Sum256(fmt.Append(nil, measuredFormat, name, job.Here.RanksPerProcess, kernel.Float32.Name)))
+	key := fmt.Sprintf("%x.json",
+		sha256.Sum256(fmt.Append(nil, measuredFormat, name, job.Here.RanksPerProcess, kernel.Float32.Name)))
 	text := ""
 	if !refresh {
 		text = cached(key)
 	}
-	if text = FromFirstProcess(s, "a measured cluster", text); text == "" {
+	text = FromFirstProcess(s, "a measured cluster", text)
+	if text == "" {
 		text = FromFirstProcess(s, "a measured cluster", Encode(calibrate(s, name)))
 		keep(key, text)
 	}
@@ -80,7 +84,8 @@ func describeMachine(device tensor.Device) string {
 	first, _, _ := strings.Cut(string(info), "\n\n")
 	var words []string
 	for line := range strings.Lines(first) {
-		if key, value, _ := strings.Cut(line, ":"); slices.Contains([]string{"model name", "cpu family", "model"}, strings.TrimSpace(key)) {
+		key, value, _ := strings.Cut(line, ":")
+		if slices.Contains([]string{"model name", "cpu family", "model"}, strings.TrimSpace(key)) {
 			words = append(words, strings.TrimSpace(value))
 		}
 	}
@@ -135,8 +140,11 @@ func calibrate(s *autograd.Scope, name string) *Cluster {
 	const gigabyte = 1e9
 	c := &Cluster{
 		Name: name, Nodes: 1, DevicesPerNode: job.Here.Count, Memory: float64(max(pool.Spare()/job.Here.Count, 1)),
-		FLOPs: gigabyte, MemoryBandwidth: gigabyte, LinkBandwidth: math.MaxInt, NetworkBandwidth: gigabyte, Source: "measured",
-		Rates: map[string]float64{threads: float64(parallel.Threads()), ranksPerProcess: float64(min(job.Here.RanksPerProcess, 1<<20))},
+		FLOPs: gigabyte, MemoryBandwidth: gigabyte, LinkBandwidth: math.MaxInt,
+		NetworkBandwidth: gigabyte, Source: "measured",
+		Rates: map[string]float64{
+			threads: float64(parallel.Threads()), ranksPerProcess: float64(min(job.Here.RanksPerProcess, 1<<20)),
+		},
 	}
 	var trials []*trial
 	optimizer := optim.New(optim.AdamW)
@@ -145,7 +153,8 @@ func calibrate(s *autograd.Scope, name string) *Cluster {
 		held := s.Inner("")
 		defer held.Close()
 		t := &trial{rate: w.rate, step: w.make(held)}
-		t.log, trials = tape.DryRun(s, func(s *autograd.Scope, _ *dry.Log) { t.run(s) }), append(trials, t)
+		t.log = tape.DryRun(s, func(s *autograd.Scope, _ *dry.Log) { t.run(s) })
+		trials = append(trials, t)
 	}
 	// A burst of other work then spoils one round of each, and not all of one.
 	const rounds = 15

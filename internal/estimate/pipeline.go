@@ -15,7 +15,8 @@ type Cost struct {
 	Seconds float64
 	// Delay is how long what it sends to another stage is on its way.
 	Delay float64
-	// Kept is the memory that it leaves, and Crest the most that it adds meanwhile, on the first rank of the first mesh.
+	// Kept is the memory that it leaves, and Crest the most that it adds meanwhile,
+	// on the first rank of the first mesh.
 	Kept, Crest int
 
 	flops, onLink, exposed float64
@@ -47,7 +48,8 @@ func (s *simulation) beginPipeline(p *dry.Pipeline) {
 
 func (s *simulation) beginAction(a schedule.Action) {
 	r := s.pipeline
-	r.action, r.before, r.live, r.flops, r.bars, r.collectives = a, r.clock, slices.Clone(s.live), s.Estimate.FLOPs, s.Timeline, s.Collectives
+	r.action, r.before, r.live, r.flops, r.bars, r.collectives = a, r.clock,
+		slices.Clone(s.live), s.Estimate.FLOPs, s.Timeline, s.Collectives
 	s.Timeline, s.Collectives, s.crests, r.costs[a] = nil, nil, slices.Clone(s.live), &Cost{}
 }
 
@@ -55,7 +57,10 @@ func (s *simulation) endAction() {
 	s.flush(nil)
 	r := s.pipeline
 	c := r.costs[r.action]
-	c.Seconds, c.onLink, c.exposed, c.flops = r.now-r.before.now, r.onLink-r.before.onLink, r.exposed-r.before.exposed, s.Estimate.FLOPs-r.flops
+	c.Seconds = r.now - r.before.now
+	c.onLink = r.onLink - r.before.onLink
+	c.exposed = r.exposed - r.before.exposed
+	c.flops = s.Estimate.FLOPs - r.flops
 	for i, was := range r.live {
 		c.gains, c.crests = append(c.gains, s.live[i].less(was)), append(c.crests, s.crests[i].less(was))
 	}
@@ -69,7 +74,8 @@ func (s *simulation) endAction() {
 	s.Estimate.FLOPs, s.Timeline, s.Collectives, s.crests = r.flops, r.bars, r.collectives, nil
 }
 
-// crosses reports whether a collective is a send between a pipeline's stages, which holds up neither. It notes the delay.
+// crosses reports whether a collective is a send between a pipeline's stages, which holds up neither.
+// It notes the delay.
 func (s *simulation) crosses(x *dry.Collective, seconds float64) bool {
 	r := s.pipeline
 	if r == nil || x.Kind != string(dist.SendRecv) || x.From.Stage == x.To.Stage || !x.InBackground {
@@ -88,7 +94,8 @@ func (s *simulation) crosses(x *dry.Collective, seconds float64) bool {
 
 func (s *simulation) endPipeline() {
 	r := s.pipeline
-	if s.pipeline = nil; r.Schedule == nil {
+	s.pipeline = nil
+	if r.Schedule == nil {
 		s.costs = r.costs
 		return
 	}
@@ -112,13 +119,15 @@ func (s *simulation) endPipeline() {
 		s.Positions = max(s.Positions, lanes)
 		// Positions that share cores take turns.
 		slowed := float64(len(clocks)) / float64(lanes)
-		timed = r.Schedule.Run(func(a schedule.Action) float64 { return slowed * costOf(a).Seconds }, func(a schedule.Action) float64 { return costOf(a).Delay })
+		timed = r.Schedule.Run(func(a schedule.Action) float64 { return slowed * costOf(a).Seconds },
+			func(a schedule.Action) float64 { return costOf(a).Delay })
 	}
 	starts := map[schedule.Action]float64{}
 	for _, a := range timed {
 		c, own := costOf(a.Action), clocks[a.Position]
 		if wait := start + a.Start - own.now; lanes > 1 && wait > 0 {
-			if own.now += wait; own == s.shown() {
+			own.now += wait
+			if own == s.shown() {
 				s.IdleSeconds += wait
 			}
 		}
@@ -144,7 +153,8 @@ func (s *simulation) noteAction(c *Cost, start float64, isShown bool, live usage
 		s.Collectives = append(s.Collectives, x)
 	}
 	for _, bar := range c.bars {
-		if bar.Start += start; !isShown {
+		bar.Start += start
+		if !isShown {
 			s.noteOffstage(bar.Name, bar.Seconds)
 			continue
 		}

@@ -33,7 +33,10 @@ func Simulate(log *dry.Log, c *Cluster, detailed bool) *Estimate {
 }
 
 func play(log *dry.Log, c *Cluster, detailed bool) *simulation {
-	s := &simulation{Cluster: c, Estimate: &Estimate{Cluster: *c, Reads: log.Reads}, lanes: lanes{[]*clock{{}}, map[int]int{}}, isDetailed: detailed}
+	s := &simulation{
+		Cluster: c, Estimate: &Estimate{Cluster: *c, Reads: log.Reads},
+		lanes: lanes{[]*clock{{}}, map[int]int{}}, isDetailed: detailed,
+	}
 	s.begin(log.Buffers)
 	for _, e := range log.Events {
 		switch {
@@ -70,7 +73,8 @@ func (s *simulation) await(transit int) {
 			continue
 		}
 		for ; len(c.arrivals) > 0 && c.arrivals[0].transit <= transit; c.arrivals = c.arrivals[1:] {
-			if c.wait(c.arrivals[0].end); c.arrivals[0].source != nil {
+			c.wait(c.arrivals[0].end)
+			if c.arrivals[0].source != nil {
 				s.arrived(c.arrivals[0].source)
 			}
 		}
@@ -144,7 +148,8 @@ func (s *simulation) exchange(x *dry.Collective) {
 		c.linkFree, c.onLink = start+seconds, c.onLink+seconds
 		// Within one process, a collective ends at once.
 		if x.InBackground && (isHidden || s.Devices() > 1) {
-			if c.arrivals = append(c.arrivals, arrival{c.linkFree, x.Source, x.Transit}); x.Source != nil {
+			c.arrivals = append(c.arrivals, arrival{c.linkFree, x.Source, x.Transit})
+			if x.Source != nil {
 				s.of(x.Source).isTravelling = true
 			}
 		}
@@ -176,7 +181,8 @@ func (s *simulation) enqueue(k *dry.Kernel) {
 		}
 	}
 	const queueLength, deadBytes, deadShare = 256, 16 << 20, 4
-	if s.queue = append(s.queue, w); len(s.queue) > queueLength || s.dead > max(deadBytes, deadShare*k.Elements*max(k.Width, 1)) {
+	s.queue = append(s.queue, w)
+	if len(s.queue) > queueLength || s.dead > max(deadBytes, deadShare*k.Elements*max(k.Width, 1)) {
 		s.flush(nil)
 	}
 }
@@ -193,11 +199,15 @@ func (s *simulation) force(reads []dry.Access) {
 	}
 }
 
-// flush runs the roots and what they need, or with none, all that is still held. A result that nothing else will read is never stored.
+// flush runs the roots and what they need, or with none, all that is still held.
+// A result that nothing else will read is never stored.
 func (s *simulation) flush(roots []*waiting) {
 	for _, w := range slices.Backward(s.queue) {
-		isHeld := slices.ContainsFunc(w.Writes, func(out dry.Access) bool { return out.Buffer == nil || !s.of(out.Buffer).isDropped })
-		if w.isNeeded = w.isNeeded || slices.Contains(roots, w) || roots == nil && isHeld; w.isNeeded {
+		isHeld := slices.ContainsFunc(w.Writes, func(out dry.Access) bool {
+			return out.Buffer == nil || !s.of(out.Buffer).isDropped
+		})
+		w.isNeeded = w.isNeeded || slices.Contains(roots, w) || roots == nil && isHeld
+		if w.isNeeded {
 			for _, producer := range w.producers {
 				if producer != nil {
 					producer.isNeeded = true
@@ -232,7 +242,8 @@ func (s *simulation) runTogether(run []*waiting) {
 			}
 		}
 		for _, in := range w.Reads {
-			if uses[in.Buffer]--; in.Buffer != nil {
+			uses[in.Buffer]--
+			if in.Buffer != nil {
 				s.doneReading(in.Buffer)
 			}
 		}
@@ -244,7 +255,8 @@ func (s *simulation) runTogether(run []*waiting) {
 			if held.producer == w {
 				held.producer = nil
 			}
-			if inCache[out.Buffer] = true; w.isNeeded && (!held.isDropped || held.readers > uses[out.Buffer]) {
+			inCache[out.Buffer] = true
+			if w.isNeeded && (!held.isDropped || held.readers > uses[out.Buffer]) {
 				s.allocate(out.Buffer)
 				bytes += out.Bytes
 			}

@@ -13,14 +13,16 @@ import (
 // Summary returns the time and the peak, and what they are made of.
 func (e *Estimate) Summary() string {
 	var text strings.Builder
-	fmt.Fprintf(&text, "%s on %s, with a peak of %s a rank", Duration(e.Seconds), Printable(e.Cluster.String()), Size(e.PeakBytes))
+	fmt.Fprintf(&text, "%s on %s, with a peak of %s a rank",
+		Duration(e.Seconds), Printable(e.Cluster.String()), Size(e.PeakBytes))
 	if float64(e.PeakBytes) > e.Cluster.Memory {
 		fmt.Fprintf(&text, ", which does not fit in %s", Size(int(e.Cluster.Memory)))
 	}
 	fmt.Fprintf(&text, "\n%.3g FLOPs; collectives take %s, and kernels wait for %s of that\n",
 		e.FLOPs, Duration(e.LinkSeconds), Duration(e.ExposedSeconds))
 	if e.Positions > 0 {
-		fmt.Fprintf(&text, "the first of the pipeline's %d positions is idle for %s; the times below are those of all together\n",
+		fmt.Fprintf(&text,
+			"the first of the pipeline's %d positions is idle for %s; the times below are those of all together\n",
 			e.Positions, Duration(e.IdleSeconds))
 	}
 	if e.Reads > 0 {
@@ -41,7 +43,9 @@ func (e *Estimate) Summary() string {
 		rows = append(rows, nil, []string{"collectives", "time", "share", "count", "moved"})
 	}
 	for _, t := range e.ByCollective {
-		rows = append(rows, []string{t.Name, Duration(t.Seconds), e.share(t.Seconds), strconv.Itoa(t.Count), Size(t.Bytes)})
+		rows = append(rows, []string{
+			t.Name, Duration(t.Seconds), e.share(t.Seconds), strconv.Itoa(t.Count), Size(t.Bytes),
+		})
 	}
 	return text.String() + Table(rows)
 }

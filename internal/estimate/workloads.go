@@ -101,11 +101,16 @@ func workloads(optimizer *optim.Optimizer) []workload {
 			return op.Conv2D(s, x[0], x[1], op.WithPaddingAny("same"))
 		}, images, []int{64, 32, 3, 3}),
 		trained("curve", func(s *scope, x []*value) *value { return op.GELU(s, x[0]) }, rows),
-		trained("norm", func(s *scope, x []*value) *value { return op.LayerNorm(s, x[0], rows[1:], op.WithWeight(x[1])) }, rows, rows[1:]),
-		trained("loss", func(s *scope, x []*value) *value { return op.CrossEntropy(s, x[0], ids(s, 2048)) }, []int{1024, 2048}),
-		trained("draw", func(s *scope, x []*value) *value { return op.Dropout(s, x[0], op.WithGenerator(random.New(1))) }, rows),
+		trained("norm", func(s *scope, x []*value) *value {
+			return op.LayerNorm(s, x[0], rows[1:], op.WithWeight(x[1]))
+		}, rows, rows[1:]),
+		trained("loss",
+			func(s *scope, x []*value) *value { return op.CrossEntropy(s, x[0], ids(s, 2048)) }, []int{1024, 2048}),
+		trained("draw",
+			func(s *scope, x []*value) *value { return op.Dropout(s, x[0], op.WithGenerator(random.New(1))) }, rows),
 		trained("window", func(s *scope, x []*value) *value { return op.MaxPool2D(s, x[0], []int{2, 2}) }, images),
-		trained(lookup, func(s *scope, x []*value) *value { return op.Embedding(s, ids(s, 4096), x[0]) }, []int{4096, 512}),
+		trained(lookup,
+			func(s *scope, x []*value) *value { return op.Embedding(s, ids(s, 4096), x[0]) }, []int{4096, 512}),
 		trained("checksum", func(s *scope, x []*value) *value {
 			square := autograd.Func(func(x []*value) []*value { return []*value{op.Square(s, x[0])} })
 			return s.Recompute(square, x)[0]

@@ -23,7 +23,8 @@ var goTypes = map[bridge.Kind]string{
 
 func goSource(ops []*autograd.Op) string {
 	var source strings.Builder
-	fmt.Fprintf(&source, "// %s\n\npackage meshcast\n\nimport %q\n", notice, "github.com/meshcast/meshcast/internal/op/ref")
+	fmt.Fprintf(&source, "// %s\n\npackage meshcast\n\nimport %q\n",
+		notice, "github.com/meshcast/meshcast/internal/op/ref")
 	options := map[string]string{}
 	for _, op := range ops {
 		if op.Go == "" {
@@ -47,7 +48,8 @@ func goSource(ops []*autograd.Op) string {
 		if options[name] == "...int" {
 			value = "oneOrMany(value)"
 		}
-		fmt.Fprintf(&source, "\n// With%[1]s sets an op's %[2]s.\nfunc With%[1]s(value %[3]s) Option { return Option{%[2]q, %[4]s} }\n",
+		fmt.Fprintf(&source,
+			"\n// With%[1]s sets an op's %[2]s.\nfunc With%[1]s(value %[3]s) Option { return Option{%[2]q, %[4]s} }\n",
 			spelling.Exported(name), name, options[name], value)
 	}
 	return formatted(source.String())
@@ -84,7 +86,8 @@ func goFunction(op *autograd.Op, method bool) string {
 		if p.Optional {
 			options = append(options, "[With"+spelling.Exported(p.Name)+"]")
 		} else {
-			declared, passed = append(declared, spelling.Parameter(p.Name)+" "+goTypes[p.Kind]), append(passed, spelling.Parameter(p.Name))
+			declared = append(declared, spelling.Parameter(p.Name)+" "+goTypes[p.Kind])
+			passed = append(passed, spelling.Parameter(p.Name))
 		}
 	}
 	doc, receiver, optionsArg := op.Go+" "+strings.ToLower(op.Doc[:1])+op.Doc[1:], "", "nil"
@@ -92,9 +95,11 @@ func goFunction(op *autograd.Op, method bool) string {
 		doc += " Here " + op.Params[0].Name + " is t."
 		receiver, declared, passed[0] = "(t *Tensor) ", declared[1:], "t"
 	}
-	if last := len(declared) - 1; options != nil {
+	last := len(declared) - 1
+	if options != nil {
 		doc += " Options: " + strings.Join(options, ", ") + "."
-		declared, optionsArg = append(declared, "options ...Option"), "options"
+		declared = append(declared, "options ...Option")
+		optionsArg = "options"
 	} else if last >= 0 {
 		declared[last] = strings.Replace(declared[last], "[]", "...", 1)
 	}
@@ -110,5 +115,6 @@ func goFunction(op *autograd.Op, method bool) string {
 		result = "(" + strings.Join(slices.Repeat([]string{"*Tensor"}, op.Results), ", ") + ")"
 		body = "results := applyAll(" + args + ")\nreturn " + strings.Join(each, ", ")
 	}
-	return fmt.Sprintf("\n%s\nfunc %s%s(%s) %s {\n%s\n}\n", wrap(doc, "// "), receiver, op.Go, strings.Join(declared, ", "), result, body)
+	return fmt.Sprintf("\n%s\nfunc %s%s(%s) %s {\n%s\n}\n",
+		wrap(doc, "// "), receiver, op.Go, strings.Join(declared, ", "), result, body)
 }

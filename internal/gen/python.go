@@ -17,13 +17,16 @@ import (
 var pythonTypes = map[bridge.Kind]string{
 	bridge.KindTensor: "_t.TensorLike", bridge.KindOperand: "_t.Operand", bridge.KindTensorList: "_t.TensorList",
 	bridge.KindBool: "bool", bridge.KindInt: "int", bridge.KindInts: "_t.Ints", bridge.KindFloat: "float",
-	bridge.KindScalar: "_t.Scalar", bridge.KindString: "str", bridge.KindDType: "_t.DType", bridge.KindMesh: "_t.ProcessMesh",
+	bridge.KindScalar: "_t.Scalar", bridge.KindString: "str",
+	bridge.KindDType: "_t.DType", bridge.KindMesh: "_t.ProcessMesh",
 	bridge.KindPlacements: "_t.Placements", bridge.KindGenerator: "_t.Generator",
 	bridge.KindIntPairs: "_t.IntPairs", bridge.KindFloats: "_t.Floats", bridge.KindPadding: "_t.Ints | str",
 }
 
 // pythonModules maps each place where a function can appear to its generated module.
-var pythonModules = map[string]string{"mc": "main", "F": "functional", "linalg": "linalg", "dist": "dist", "Tensor": "methods"}
+var pythonModules = map[string]string{
+	"mc": "main", "F": "functional", "linalg": "linalg", "dist": "dist", "Tensor": "methods",
+}
 
 func pythonSources(ops []*autograd.Op) map[string]string {
 	files := map[string]string{}
@@ -38,7 +41,8 @@ func pythonSources(ops []*autograd.Op) map[string]string {
 	return files
 }
 
-// pythonModule writes functions, or with methods, a base of Tensor. That cannot import the class, so it is generic in it.
+// pythonModule writes functions, or with methods, a base of Tensor.
+// That cannot import the class, so it is generic in it.
 func pythonModule(ops []*autograd.Op, methods bool) string {
 	var names, bindings, results, functions strings.Builder
 	imports := "from .._tensor import tensor_op as _op\n"
@@ -78,7 +82,8 @@ func pythonModule(ops []*autograd.Op, methods bool) string {
 		imports += "from .._foreign import takes_dim as _takes_dim\n"
 	}
 	if methods {
-		return "# " + notice + "\n# mypy: disable-error-code=\"no-any-return\"\nfrom __future__ import annotations\n\n" +
+		return "# " + notice +
+			"\n# mypy: disable-error-code=\"no-any-return\"\nfrom __future__ import annotations\n\n" +
 			"from typing import Generic, NamedTuple\n\n" + imports + "\n" + bindings.String() + results.String() +
 			"\n\nclass Methods(Operators[_t.Tensor]):\n    \"\"\"The ops that are also methods of a tensor.\"\"\"\n\n    __slots__ = ()\n" +
 			genericAliases.ReplaceAllString(functions.String(), "$0[_t.Tensor]")
@@ -102,7 +107,10 @@ func resultSource(op *autograd.Op, bases string) string {
 }
 
 func takesAxes(op *autograd.Op) bool {
-	return !op.TakesDim && slices.ContainsFunc(op.Params, func(p bridge.Param) bool { return strings.Contains(p.Name, "axis") || p.Name == "axes" })
+	return !op.TakesDim &&
+		slices.ContainsFunc(op.Params, func(p bridge.Param) bool {
+			return strings.Contains(p.Name, "axis") || p.Name == "axes"
+		})
 }
 
 func pythonName(op *autograd.Op) string { return cmp.Or(op.Called, op.Name) }

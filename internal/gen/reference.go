@@ -24,7 +24,10 @@ func reference(ops []*autograd.Op) string {
 		if op.Python == nil {
 			continue
 		}
-		spellings := []string{fmt.Sprintf("`%s.%s(%s)`", op.Python[0], pythonName(op), cmp.Or(op.Handwritten, strings.Join(pythonParams(op, false), ", ")))}
+		spellings := []string{
+			fmt.Sprintf("`%s.%s(%s)`", op.Python[0], pythonName(op),
+				cmp.Or(op.Handwritten, strings.Join(pythonParams(op, false), ", "))),
+		}
 		for _, place := range op.Python[1:] {
 			spellings = append(spellings, "`"+place+"."+pythonName(op)+"`")
 		}
@@ -32,7 +35,8 @@ func reference(ops []*autograd.Op) string {
 		if op.Go != "" {
 			goName = "`" + op.Go + "`"
 		}
-		fmt.Fprintf(&page, "| %s | %s | %s | %s |\n", strings.Join(spellings, ", "), goName, strings.ReplaceAll(op.Doc, "|", `\|`), op.Gathers)
+		fmt.Fprintf(&page, "| %s | %s | %s | %s |\n", strings.Join(spellings, ", "),
+			goName, strings.ReplaceAll(op.Doc, "|", `\|`), op.Gathers)
 	}
 	return page.String()
 }

@@ -144,10 +144,12 @@ func typedFunction(op *autograd.Op) string {
 			goType = spelling.Exported(p.Name)
 			numbers = append(numbers, goType)
 		}
-		declared, passed = append(declared, spelling.Parameter(p.Name)+" "+goType), append(passed, spelling.Parameter(p.Name))
+		declared = append(declared, spelling.Parameter(p.Name)+" "+goType)
+		passed = append(passed, spelling.Parameter(p.Name))
 	}
 	if optionsOf(op) != nil {
-		declared, passed[2] = append(declared, "options ..."+name+"Option"), "options"
+		declared = append(declared, "options ..."+name+"Option")
+		passed[2] = "options"
 	}
 	doc := wrap(name+" "+strings.ToLower(op.Doc[:1])+op.Doc[1:], "// ")
 	if numbers != nil {

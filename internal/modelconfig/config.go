@@ -98,7 +98,8 @@ var families = map[string][]modelType{"bert": {bert}, "gpt2": {gpt2}, "llama": {
 func Read(family string, text []byte) (s Settings, warnings []string, err error) {
 	types, known := families[family]
 	if !known {
-		return Settings{}, nil, fmt.Errorf("the family must be one of %q, got %.40q", slices.Sorted(maps.Keys(families)), family)
+		return Settings{}, nil,
+			fmt.Errorf("the family must be one of %q, got %.40q", slices.Sorted(maps.Keys(families)), family)
 	}
 	members, err := parse(text)
 	if err != nil {
@@ -161,7 +162,8 @@ func (r *reader) warnOfAnotherClass(t modelType) {
 		return strings.HasPrefix(name, t.class)
 	}
 	if len(classes) > 0 && !slices.ContainsFunc(classes, isOurs) {
-		r.warn("the config has no model_type, and is read as %s though its architectures are %s", t.name, spelled(classes))
+		r.warn("the config has no model_type, and is read as %s though its architectures are %s",
+			t.name, spelled(classes))
 	}
 }
 

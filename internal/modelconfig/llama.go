@@ -56,10 +56,13 @@ var mixtral = modelType{
 		s.Experts = r.size("num_local_experts", 8)
 		s.ExpertsPerToken = r.size("num_experts_per_tok", 2)
 		if s.ExpertsPerToken > s.Experts {
-			r.refuse("num_experts_per_tok", s.ExpertsPerToken, fmt.Sprintf("at most the number of experts, %d", s.Experts))
+			r.refuse("num_experts_per_tok", s.ExpertsPerToken,
+				fmt.Sprintf("at most the number of experts, %d", s.Experts))
 		}
 		s.Jitter = r.rate("router_jitter_noise", 0)
-		r.readLlama(s, llamaDefaults{vocabulary: 32000, positions: 131072, hidden: 14336, keyHeads: 8, eps: 1e-5, rotaryBase: 1e6})
+		r.readLlama(s, llamaDefaults{
+			vocabulary: 32000, positions: 131072, hidden: 14336, keyHeads: 8, eps: 1e-5, rotaryBase: 1e6,
+		})
 		gates := []string{"silu", "gelu", "gelu_tanh", "relu"}
 		r.require(slices.Contains(gates, s.Activation), "hidden_act", "silu, relu or a kind of gelu, for experts")
 		s.Windows = r.windows(s.Layers, r.window(0), 0)
@@ -122,7 +125,9 @@ func (r *reader) headWidth(usual, shareOfWidth int) int {
 	}
 	width := r.sizeOrNull("head_dim", usual)
 	if width == 0 || width%2 != 0 || width > MaxHeadWidth {
-		r.refuse("head_dim", width, fmt.Sprintf("an even number from 2 to %d; if absent, it is hidden_size over num_attention_heads", MaxHeadWidth))
+		r.refuse("head_dim", width,
+			fmt.Sprintf("an even number from 2 to %d; if absent, it is hidden_size over num_attention_heads",
+				MaxHeadWidth))
 		return 2
 	}
 	return width
@@ -139,7 +144,8 @@ func (r *reader) window(usual int) int {
 
 func (r *reader) qwenWindows(layers int) []int {
 	firstSliding := get(r, "max_window_layers", 28, "an integer", asInteger)
-	if r.find("sliding_window"); !r.flag("use_sliding_window", false) {
+	r.find("sliding_window")
+	if !r.flag("use_sliding_window", false) {
 		return r.windows(layers, 0, 0)
 	}
 	return r.windows(layers, r.window(4096), firstSliding)
@@ -152,7 +158,9 @@ func (r *reader) windows(layers, window, firstSliding int) []int {
 	known := []any{fullAttention, slidingAttention}
 	expected := fmt.Sprintf("a list with %q or %q for each of the %d layers", fullAttention, slidingAttention, layers)
 	if window == 0 {
-		known, expected = known[:1], fmt.Sprintf("a list with %q for each of the %d layers, since there is no window", fullAttention, layers)
+		known = known[:1]
+		expected = fmt.Sprintf("a list with %q for each of the %d layers, since there is no window",
+			fullAttention, layers)
 	}
 	isUnknown := func(kind any) bool { return !slices.Contains(known, kind) }
 	r.require(value == nil || len(kinds) == layers && !slices.ContainsFunc(kinds, isUnknown), key, expected)

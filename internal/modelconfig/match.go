@@ -32,7 +32,8 @@ var (
 	oldNames = map[string]string{".gamma": ".weight", ".beta": ".bias"}
 )
 
-// Match finds the Weights among a checkpoint's tensors, with or without prefixes. It refuses any that would be left out of a layer.
+// Match finds the Weights among a checkpoint's tensors, with or without prefixes.
+// It refuses any that would be left out of a layer.
 func (s *Settings) Match(all []Stored) (m Matched, err error) {
 	n := s.naming()
 	unused, err := n.byName(all)
@@ -41,7 +42,8 @@ func (s *Settings) Match(all []Stored) (m Matched, err error) {
 	}
 	take := func(name string, shape []int) (string, error) {
 		found, has := unused[name]
-		if delete(unused, name); !has {
+		delete(unused, name)
+		if !has {
 			return "", fmt.Errorf("the weight %s is missing", name)
 		}
 		if !found.IsFloat || !slices.Equal(found.Shape, shape) {
@@ -84,7 +86,8 @@ func (w *Weight) storedAs(name string, isWhole bool) iter.Seq2[string, []int] {
 		}
 		experts := name[:strings.LastIndex(name, ".")]
 		for i := range w.Shape[0] * count {
-			if !yield(fmt.Sprintf("%s.%d.%s.weight", experts, i/count, w.expertParts[i%count]), []int{w.Shape[1] / count, w.Shape[2]}) {
+			if !yield(fmt.Sprintf("%s.%d.%s.weight", experts, i/count, w.expertParts[i%count]),
+				[]int{w.Shape[1] / count, w.Shape[2]}) {
 				return
 			}
 		}
@@ -116,7 +119,8 @@ func (n *naming) byName(all []Stored) (map[string]Stored, error) {
 	}
 	outer := ""
 	if found := slices.Sorted(maps.Keys(outers)); len(found) > 0 && !outers[""] && !outers["."] {
-		if outer = strings.Trim(found[0], ".") + "."; len(found) > 1 {
+		outer = strings.Trim(found[0], ".") + "."
+		if len(found) > 1 {
 			return nil, fmt.Errorf("the weights hold several models, under %q", found)
 		}
 	}
@@ -150,7 +154,8 @@ func (n *naming) review(unused []string, layers int) (warnings []string, err err
 	}
 	if len(unused) > 0 {
 		warnings = append(warnings, fmt.Sprintf(
-			"the config has fewer layers than the weights, %d, so %d weights such as %s are left out", layers, len(unused), unused[0]))
+			"the config has fewer layers than the weights, %d, so %d weights such as %s are left out",
+			layers, len(unused), unused[0]))
 	}
 	return warnings, nil
 }

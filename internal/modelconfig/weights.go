@@ -26,14 +26,16 @@ type Weight struct {
 	Parameters   []string
 	IsTransposed bool
 	Start        Start
-	// expertParts, for a stack of experts, names the matrices that published checkpoints have for each, one above another.
+	// expertParts, for a stack of experts, names the matrices that published checkpoints have for each,
+	// one above another.
 	expertParts []string
 }
 
 // ParameterShape is that of each of the Parameters.
 func (w *Weight) ParameterShape() []int {
 	shape := slices.Clone(w.Shape)
-	if shape[len(shape)-1] /= len(w.Parameters); w.IsTransposed {
+	shape[len(shape)-1] /= len(w.Parameters)
+	if w.IsTransposed {
 		slices.Reverse(shape)
 	}
 	return shape
@@ -54,7 +56,8 @@ const headKey = "lm_head.weight"
 
 var (
 	bertNaming = naming{
-		"bert.", "embeddings.word_embeddings.weight", "encoder.layer.", regexp.MustCompile(`^encoder\.`), nil, (*lister).bert,
+		"bert.", "embeddings.word_embeddings.weight", "encoder.layer.",
+		regexp.MustCompile(`^encoder\.`), nil, (*lister).bert,
 	}
 	// Old checkpoints hold each layer's causal mask, or its rotary frequencies.
 	gpt2Naming = naming{
@@ -95,7 +98,8 @@ func (l *lister) add(key, parameter string, start Start, shape ...int) {
 }
 
 func (l *lister) linear(key, layer string, inputs, outputs int, hasBias bool) {
-	if l.add(key+".weight", layer+".weight", Drawn, outputs, inputs); hasBias {
+	l.add(key+".weight", layer+".weight", Drawn, outputs, inputs)
+	if hasBias {
 		l.add(key+".bias", layer+".bias", Zeros, outputs)
 	}
 }
@@ -134,7 +138,10 @@ func (l *lister) gpt2() {
 	for i := range l.Layers {
 		key, layer := fmt.Sprintf("transformer.h.%d.", i), fmt.Sprintf("layers.%d.", i)
 		joint := func(name string, start Start, inputs, outputs int, parts ...string) {
-			weight := Weight{Key: key + name + ".weight", Shape: []int{inputs, len(parts) * outputs}, IsTransposed: true, Start: start}
+			weight := Weight{
+				Key: key + name + ".weight", Shape: []int{inputs, len(parts) * outputs},
+				IsTransposed: true, Start: start,
+			}
 			bias := Weight{Key: key + name + ".bias", Shape: weight.Shape[1:], Start: Zeros}
 			for _, part := range parts {
 				weight.Parameters = append(weight.Parameters, layer+part+".weight")
@@ -149,7 +156,8 @@ func (l *lister) gpt2() {
 		joint("mlp.c_fc", Drawn, l.Width, l.Hidden, "up")
 		joint("mlp.c_proj", DrawnForResidual, l.Hidden, l.Width, "down")
 	}
-	if l.layerNorm("transformer.ln_f", "norm"); !l.IsTied {
+	l.layerNorm("transformer.ln_f", "norm")
+	if !l.IsTied {
 		l.add(headKey, "head.weight", Drawn, l.Vocabulary, l.Width)
 	}
 }
@@ -163,7 +171,8 @@ func (l *lister) llama() {
 		linear(layer+"self_attn.q_proj", l.Width, l.Heads*l.HeadWidth, l.HasAttentionBias)
 		linear(layer+"self_attn.k_proj", l.Width, l.KeyHeads*l.HeadWidth, l.HasAttentionBias)
 		linear(layer+"self_attn.v_proj", l.Width, l.KeyHeads*l.HeadWidth, l.HasAttentionBias)
-		if linear(layer+"self_attn.o_proj", l.Heads*l.HeadWidth, l.Width, l.HasOutBias); l.HasHeadNorms {
+		linear(layer+"self_attn.o_proj", l.Heads*l.HeadWidth, l.Width, l.HasOutBias)
+		if l.HasHeadNorms {
 			norm(layer+"self_attn.q_norm", l.HeadWidth)
 			norm(layer+"self_attn.k_norm", l.HeadWidth)
 		}
@@ -179,7 +188,8 @@ func (l *lister) llama() {
 		norm(layer+"input_layernorm", l.Width)
 		norm(layer+"post_attention_layernorm", l.Width)
 	}
-	if norm("model.norm", l.Width); !l.IsTied {
+	norm("model.norm", l.Width)
+	if !l.IsTied {
 		linear("lm_head", l.Width, l.Vocabulary, false)
 	}
 }

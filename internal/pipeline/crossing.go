@@ -25,7 +25,8 @@ func depart(s *autograd.Scope, t *autograd.Tensor, to *dist.Spec) (ticket *autog
 	steps := untracked(s)
 	defer steps.Close()
 	// A bare handle keeps the shards of a stored parameter, which ops would gather.
-	if t = steps.Wrap(t.Value()); to.NDim() == 0 {
+	t = steps.Wrap(t.Value())
+	if to.NDim() == 0 {
 		t = op.Reshape(steps, t, []int{1})
 	}
 	return autograd.Default.Alias(steps.Apply(nil, startReshard, bridge.PackAll([]any{t, to.Mesh, to.Placements}))[0])
@@ -79,7 +80,8 @@ func (all arrivals) release(stage int) {
 	}
 }
 
-// fetch returns t on the present stage, at its own place in the graph. Its gradient then waits on this stage until it is sent.
+// fetch returns t on the present stage, at its own place in the graph.
+// Its gradient then waits on this stage until it is sent.
 func (m *microbatch) fetch(s *autograd.Scope, t *autograd.Tensor) *autograd.Tensor {
 	st, spec := m.step, t.Spec()
 	if !st.covers(spec.Mesh) || spec.Mesh.Equal(st.meshOf(m.stage)) {
@@ -156,7 +158,8 @@ func (st *step) isStaged(t *autograd.Tensor) bool {
 	return st.isStage(mesh) && (len(st.positions) > 1 || values.WholeOf(mesh) != nil)
 }
 
-// onStageIfAny moves a call to the present stage if any operand is on a stage. One on the batch alone runs where that is.
+// onStageIfAny moves a call to the present stage if any operand is on a stage.
+// One on the batch alone runs where that is.
 func (m *microbatch) onStageIfAny(args []bridge.Arg, move func(*autograd.Tensor) *autograd.Tensor) []bridge.Arg {
 	if !slices.ContainsFunc(tensorsIn(args), m.step.isStaged) {
 		return args
@@ -171,7 +174,9 @@ func (m *microbatch) onStageIfAny(args []bridge.Arg, move func(*autograd.Tensor)
 }
 
 // run applies an op on the present stage.
-func (m *microbatch) run(s *autograd.Scope, o *autograd.Op, args []bridge.Arg, target *autograd.Tensor) []*autograd.Tensor {
+func (m *microbatch) run(
+	s *autograd.Scope, o *autograd.Op, args []bridge.Arg, target *autograd.Tensor,
+) []*autograd.Tensor {
 	if m.step.positions == nil {
 		return tape.Undirected(s, o, args, keptTarget(args, target))
 	}
@@ -212,7 +217,8 @@ func (p *Pipeline) Fetch(s *autograd.Scope, t *autograd.Tensor) *autograd.Tensor
 // Send starts to move a gradient to a stage, and returns a ticket for Receive.
 func (p *Pipeline) Send(s *autograd.Scope, g *autograd.Tensor, stage int) *autograd.Tensor {
 	defer tape.Busy(true)()
-	if p.directed(); stage < 0 || stage >= p.Stages() || !p.covers(g.Spec().Mesh) {
+	p.directed()
+	if stage < 0 || stage >= p.Stages() || !p.covers(g.Spec().Mesh) {
 		fault.Raise(fault.Value, "a gradient can go only from the pipeline's mesh to one of its %d stages", p.Stages())
 	}
 	ticket := depart(s, g, p.onStage(g.Spec(), stage))
@@ -223,7 +229,8 @@ func (p *Pipeline) Send(s *autograd.Scope, g *autograd.Tensor, stage int) *autog
 // Receive waits for what Send started.
 func (p *Pipeline) Receive(s *autograd.Scope, ticket *autograd.Tensor, isScalar bool) *autograd.Tensor {
 	defer tape.Busy(true)()
-	if p.directed(); !values.IsTicket(tape.Identity(ticket)) {
+	p.directed()
+	if !values.IsTicket(tape.Identity(ticket)) {
 		fault.Raise(fault.Value, "the tensor is no ticket")
 	}
 	t := arrive(s, ticket, isScalar)

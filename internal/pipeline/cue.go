@@ -51,9 +51,11 @@ func (c *call) cue(result role, instead change) *cue {
 		return nil
 	}
 	q := &cue{
-		mixer: c.mixer(), numbers: map[int]tensor.Scalar{}, constants: map[int]*autograd.Tensor{}, options: optionsOf(c.op, c.args),
-		facts: c.facts, result: result, instead: instead, isWhole: !c.isAbsent && result == fixed,
-		isAbsent: c.isAbsent, isForeign: c.isForeign, draws: c.drawn != nil, numbersRows: c.numbersRows, isBlind: c.hasReadBlind,
+		mixer: c.mixer(), numbers: map[int]tensor.Scalar{}, constants: map[int]*autograd.Tensor{},
+		options: optionsOf(c.op, c.args),
+		facts:   c.facts, result: result, instead: instead, isWhole: !c.isAbsent && result == fixed,
+		isAbsent: c.isAbsent, isForeign: c.isForeign, draws: c.drawn != nil,
+		numbersRows: c.numbersRows, isBlind: c.hasReadBlind,
 	}
 	for i, a := range c.args {
 		if isNumber(c.op, i, a) {
@@ -74,7 +76,8 @@ func (c *call) cue(result role, instead change) *cue {
 }
 
 func isNumber(o *autograd.Op, i int, a bridge.Arg) bool {
-	return i < len(o.Params) && a.IsScalar() && slices.Contains([]bridge.Kind{bridge.KindOperand, bridge.KindScalar, bridge.KindFloat}, o.Params[i].Kind)
+	return i < len(o.Params) && a.IsScalar() &&
+		slices.Contains([]bridge.Kind{bridge.KindOperand, bridge.KindScalar, bridge.KindFloat}, o.Params[i].Kind)
 }
 
 func optionsOf(o *autograd.Op, args []bridge.Arg) string {
@@ -89,7 +92,9 @@ func optionsOf(o *autograd.Op, args []bridge.Arg) string {
 }
 
 // follow runs a micro-batch's call as the script says.
-func (m *microbatch) follow(s *autograd.Scope, o *autograd.Op, args []bridge.Arg, target *autograd.Tensor) (results []*autograd.Tensor) {
+func (m *microbatch) follow(
+	s *autograd.Scope, o *autograd.Op, args []bridge.Arg, target *autograd.Tensor,
+) (results []*autograd.Tensor) {
 	operands := tensorsIn(args)
 	if passesOn(o, operands) {
 		return m.passOn(s, o, args, operands[0], target)
@@ -105,7 +110,8 @@ func (m *microbatch) follow(s *autograd.Scope, o *autograd.Op, args []bridge.Arg
 	steps.Owning, steps.Recorder = true, nil
 	defer steps.Close()
 	made, axes := origin{cues: []*cue{q}}, []rowAxis(nil)
-	if m.hasDrawnAnew = false; !q.isWhole || q.isBlind {
+	m.hasDrawnAnew = false
+	if !q.isWhole || q.isBlind {
 		made.fault = q.inherited(m, operands)
 	}
 	if !q.isWhole {
@@ -139,19 +145,22 @@ func (m *microbatch) follow(s *autograd.Scope, o *autograd.Op, args []bridge.Arg
 func (m *microbatch) cueAt(s *autograd.Scope, at callSite) *cue {
 	cues := m.step.script.cues[at]
 	if !m.isInBackward || m.isRepeating {
-		if m.calls[at]++; m.calls[at] <= len(cues) {
+		m.calls[at]++
+		if m.calls[at] <= len(cues) {
 			return cues[m.calls[at]-1]
 		}
 		return nil
 	}
-	// Only another library's backward gets here. It may be running a forward call again, unless this is a formula of its own.
+	// Only another library's backward gets here.
+	// It may be running a forward call again, unless this is a formula of its own.
 	i := slices.IndexFunc(cues, func(q *cue) bool { return q != nil && q.hasDiffered })
 	switch {
 	case i < 0 || s.NoGrad && at.site == m.step.site:
 		return nil
 	case len(cues) > 1:
-		m.failure = fault.New(fault.Value, "%v depends on the whole batch, and is called more than once, so it cannot be computed again "+
-			"in backward; move it out of the checkpoint", cues[i].mixer)
+		m.failure = fault.New(fault.Value,
+			"%v depends on the whole batch, and is called more than once, so it cannot be computed again "+
+				"in backward; move it out of the checkpoint", cues[i].mixer)
 		return nil
 	}
 	return cues[0]
@@ -197,7 +206,8 @@ func (q *cue) apply(m *microbatch, s *autograd.Scope, o *autograd.Op, args []bri
 		}
 	}
 	// Only a call that makes a tensor of the batch's size has a reason to be given other options.
-	if optionsOf(o, args) != q.options && (q.result != fixed || hasMoreRows || !slices.Contains([]string{"tile", "repeat"}, o.Name)) {
+	if optionsOf(o, args) != q.options &&
+		(q.result != fixed || hasMoreRows || !slices.Contains([]string{"tile", "repeat"}, o.Name)) {
 		panic(q.gave("other arguments"))
 	}
 	var axes []rowAxis
@@ -237,7 +247,8 @@ func (q *cue) fits(m *microbatch, operand int, shape tensor.Shape) bool {
 	return shape.Equal(want)
 }
 
-// rowsIn returns where the rows are in an operand that the rehearsal took for fixed, but whose shape follows the batch's.
+// rowsIn returns where the rows are in an operand that the rehearsal took for fixed,
+// but whose shape follows the batch's.
 func (q *cue) rowsIn(m *microbatch, operand int, t *autograd.Tensor) rowAxis {
 	whole, own, rows := q.shapes[operand], t.Spec().Shape, rowAxis{groups: 1, count: m.step.rows}
 	rows.axis = slices.IndexFunc(autograd.Sequence(len(whole)), func(axis int) bool {
@@ -256,7 +267,9 @@ func (q *cue) rowsIn(m *microbatch, operand int, t *autograd.Tensor) rowAxis {
 }
 
 // keepsApart judges a call again, now that more of its operands are known to have rows.
-func (q *cue) keepsApart(m *microbatch, s *autograd.Scope, o *autograd.Op, args []bridge.Arg, facts []fact) (axes []rowAxis) {
+func (q *cue) keepsApart(
+	m *microbatch, s *autograd.Scope, o *autograd.Op, args []bridge.Arg, facts []fact,
+) (axes []rowAxis) {
 	steps := silenced(s)
 	defer steps.Close()
 	c := m.step.script.imagined(steps, o, args, q.shapes, facts)
@@ -264,7 +277,9 @@ func (q *cue) keepsApart(m *microbatch, s *autograd.Scope, o *autograd.Op, args 
 	switch reduction, _ := c.argument("reduction").Object.(string); {
 	case c.has(summed) || q.draws && q.result == fixed:
 	case q.numbersRows:
-		isRight = !slices.ContainsFunc(facts, func(f fact) bool { return f.role == byRow && f.rowAxis != facts[0].rowAxis })
+		isRight = !slices.ContainsFunc(facts, func(f fact) bool {
+			return f.role == byRow && f.rowAxis != facts[0].rowAxis
+		})
 	case c.mask() != nil:
 		isRight = q.result == byRow && facts[0].rowAxis == facts[1].rowAxis
 	case q.result != summed:
@@ -276,8 +291,9 @@ func (q *cue) keepsApart(m *microbatch, s *autograd.Scope, o *autograd.Op, args 
 		isRight = c.probe(steps, c.args).sumsRows
 	}
 	if !isRight && q.result == fixed {
-		panic(fault.New(fault.Value, "%v works across the rows of a tensor that has the batch's size but does not come from the batch; "+
-			"put what that is made from in the batch, or %s", q.mixer, inexactAdvice))
+		panic(fault.New(fault.Value,
+			"%v works across the rows of a tensor that has the batch's size but does not come from the batch; "+
+				"put what that is made from in the batch, or %s", q.mixer, inexactAdvice))
 	}
 	if !isRight {
 		panic(q.mixer.mixes())
@@ -318,8 +334,10 @@ func (m *microbatch) partOf(s *autograd.Scope, whole *autograd.Tensor, rows rowA
 	if rows.groups == 1 {
 		return op.Narrow(s, whole, rows.axis, run*m.first, run*m.rows)
 	}
-	grouped := op.Reshape(s, whole, slices.Concat(shape[:rows.axis], []int{rows.groups, run * rows.count}, shape[rows.axis+1:]))
-	return op.Reshape(s, op.Narrow(s, grouped, rows.axis+1, run*m.first, run*m.rows), shape.With(rows.axis, rows.groups*run*m.rows))
+	grouped := op.Reshape(s, whole,
+		slices.Concat(shape[:rows.axis], []int{rows.groups, run * rows.count}, shape[rows.axis+1:]))
+	return op.Reshape(s, op.Narrow(s, grouped, rows.axis+1, run*m.first, run*m.rows),
+		shape.With(rows.axis, rows.groups*run*m.rows))
 }
 
 // requireRange raises an error unless an index is 0, 1, 2 and so on.
@@ -336,16 +354,19 @@ func requireAll(s *autograd.Scope, holds *autograd.Tensor, blamed *mixer) {
 }
 
 var requireSame = &autograd.Op{
-	Name: "require_same", Params: []bridge.Param{{Name: "same"}, {Name: "call", Kind: bridge.KindString}}, Effects: autograd.MayRaise.Always,
+	Name: "require_same", Params: []bridge.Param{{Name: "same"}, {Name: "call", Kind: bridge.KindString}},
+	Effects: autograd.MayRaise.Always,
 	Define: func(d *autograd.Def) {
 		blamed := d.Attr("call").Object.(string)
 		failure := func(int64) *fault.Error {
-			return fault.New(fault.Value, "%s has an operand that depends on other rows of the batch, on a number read from a tensor, or on PyTorch's own draws, "+
-				"so micro-batches would change the answer; %s", blamed, inexactAdvice)
+			return fault.New(fault.Value,
+				"%s has an operand that depends on other rows of the batch, on a number read from a tensor, or on PyTorch's own draws, "+
+					"so micro-batches would change the answer; %s", blamed, inexactAdvice)
 		}
 		d.Out(tensor.Bool, tensor.Shape{})
 		d.Kernel(func(l *dist.Local) {
-			if l.Out[0] = l.In[0]; l.In[0].Item().Bits() == 0 {
+			l.Out[0] = l.In[0]
+			if l.In[0].Item().Bits() == 0 {
 				panic(failure(0))
 			}
 		})

@@ -13,10 +13,13 @@ import (
 
 func (st *step) isRehearsing() bool { return st.current.index == Rehearsal }
 
-func (st *step) Apply(s *autograd.Scope, o *autograd.Op, args []bridge.Arg, target *autograd.Tensor) []*autograd.Tensor {
+func (st *step) Apply(
+	s *autograd.Scope, o *autograd.Op, args []bridge.Arg, target *autograd.Tensor,
+) []*autograd.Tensor {
 	m := st.current
 	st.followWeights(s, args)
-	switch m.raiseIfCancelled(); {
+	m.raiseIfCancelled()
+	switch {
 	case st.isRehearsing():
 		return st.script.learn(s, o, args, target)
 	case st.script == nil:
@@ -58,13 +61,18 @@ func (st *step) WillWrite(s *autograd.Scope, o *autograd.Op, args []bridge.Arg, 
 
 func (st *step) placed(s *autograd.Scope, inputs []*autograd.Tensor) []*autograd.Tensor {
 	args := []bridge.Arg{bridge.Pack(inputs)}
-	if st.followWeights(s, args); st.isRehearsing() {
+	st.followWeights(s, args)
+	if st.isRehearsing() {
 		return tensorsIn(st.script.standIns(s, args))
 	}
-	return tensorsIn(st.current.onStageIfAny(args, func(t *autograd.Tensor) *autograd.Tensor { return st.current.fetch(s, t) }))
+	return tensorsIn(st.current.onStageIfAny(args, func(t *autograd.Tensor) *autograd.Tensor {
+		return st.current.fetch(s, t)
+	}))
 }
 
-func (st *step) Convert(s *autograd.Scope, inputs []*autograd.Tensor, convert func([]*autograd.Tensor) []*autograd.Tensor) []*autograd.Tensor {
+func (st *step) Convert(
+	s *autograd.Scope, inputs []*autograd.Tensor, convert func([]*autograd.Tensor) []*autograd.Tensor,
+) []*autograd.Tensor {
 	steps := untracked(s)
 	defer steps.Close()
 	converted := convert(st.placed(steps, inputs))
@@ -83,11 +91,15 @@ func (st *step) Convert(s *autograd.Scope, inputs []*autograd.Tensor, convert fu
 	return converted
 }
 
-func (st *step) Opaque(s *autograd.Scope, name string, inputs []*autograd.Tensor, work func([]*autograd.Tensor) []*autograd.Tensor) []*autograd.Tensor {
+func (st *step) Opaque(
+	s *autograd.Scope, name string, inputs []*autograd.Tensor, work func([]*autograd.Tensor) []*autograd.Tensor,
+) []*autograd.Tensor {
 	steps := untracked(s)
 	defer steps.Close()
 	if st.isRehearsing() {
-		return st.script.learnOpaque(s, name, inputs, func() []*autograd.Tensor { return work(st.placed(steps, inputs)) })
+		return st.script.learnOpaque(s, name, inputs, func() []*autograd.Tensor {
+			return work(st.placed(steps, inputs))
+		})
 	}
 	results := work(st.placed(steps, inputs))
 	st.current.noteBirths(s, results)

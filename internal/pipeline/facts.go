@@ -70,7 +70,9 @@ type call struct {
 }
 
 // imagined returns a call like another, on meta tensors of other shapes.
-func (sc *script) imagined(s *autograd.Scope, o *autograd.Op, args []bridge.Arg, shapes []tensor.Shape, facts []fact) *call {
+func (sc *script) imagined(
+	s *autograd.Scope, o *autograd.Op, args []bridge.Arg, shapes []tensor.Shape, facts []fact,
+) *call {
 	unseen(func() {
 		args = mapTensors(args, func(i int, t *autograd.Tensor) *autograd.Tensor {
 			return s.Wrap(values.Absent(dist.DenseSpec(t.Spec().DType, shapes[i]), nil))
@@ -85,7 +87,8 @@ func (c *call) mixer() *mixer { return &mixer{c.op.Name, c.site} }
 func withDefaults(o *autograd.Op, args []bridge.Arg) []bridge.Arg {
 	all := make([]bridge.Arg, len(o.Params))
 	for i, p := range o.Params {
-		if all[i] = p.Default; i < len(args) {
+		all[i] = p.Default
+		if i < len(args) {
 			if _, isUnset := args[i].Object.(bridge.Default); !isUnset {
 				all[i] = args[i]
 			}
@@ -201,7 +204,8 @@ func (c *call) asKnown() change {
 	}
 }
 
-// asLinear reports whether a call with summed operands gives a sum. Whatever it adds to those counts by the share of the rows.
+// asLinear reports whether a call with summed operands gives a sum.
+// Whatever it adds to those counts by the share of the rows.
 func (c *call) asLinear() (instead change, isSum bool) {
 	sums, o := 0, c.op
 	for _, f := range c.facts {
@@ -213,7 +217,8 @@ func (c *call) asLinear() (instead change, isSum bool) {
 	switch {
 	case c.has(byRow):
 		return nil, false
-	case o.View || c.isNamed("negative", "positive", "clone", "sum", "mean", "getitem", "divide", "astype", "reshape", "flatten"):
+	case o.View ||
+		c.isNamed("negative", "positive", "clone", "sum", "mean", "getitem", "divide", "astype", "reshape", "flatten"):
 		return nil, sums == 1 && isFirst && (!c.isNamed("astype") || c.results[0].Spec().DType.IsFloat())
 	case c.isNamed("copy_"):
 		return nil, len(c.facts) == 2 && c.facts[1].role == summed && c.results[0].Spec().DType.IsFloat()
@@ -258,14 +263,18 @@ func (c *call) asSum(s *autograd.Scope) (instead change, isSum bool) {
 		return func(m *microbatch, s *autograd.Scope, args []bridge.Arg) []*autograd.Tensor {
 			x := tensorsIn(args)[0]
 			if own := x.Spec().Shape.Size(); own > 0 {
-				return []*autograd.Tensor{m.apply(s, ref.Multiply, m.run(s, o, args, nil)[0], float64(own)/float64(size))}
+				return []*autograd.Tensor{
+					m.apply(s, ref.Multiply, m.run(s, o, args, nil)[0], float64(own)/float64(size)),
+				}
 			}
-			sum := withArgument(ref.Sum, withArgument(ref.Sum, bridge.PackAll([]any{x}), "axis", axis), "keepdims", keep)
+			sum := withArgument(ref.Sum, withArgument(ref.Sum, bridge.PackAll([]any{x}), "axis", axis),
+				"keepdims", keep)
 			return m.run(s, ref.Sum, sum, nil)
 		}, true
 	default:
 		// Each micro-batch would add the bias.
-		return nil, c.isNamed("matmul", "vecdot", "einsum", "tensordot", "linear") && c.argument("bias").IsNone() && c.probe(s, c.args).sumsRows
+		return nil, c.isNamed("matmul", "vecdot", "einsum", "tensordot", "linear") &&
+			c.argument("bias").IsNone() && c.probe(s, c.args).sumsRows
 	}
 }
 
@@ -293,7 +302,8 @@ func (c *call) asLoss(s *autograd.Scope, reduction string) (instead change, isSu
 			losses := m.run(s, o, withArgument(o, args, "reduction", "none"), nil)[0]
 			sum = m.apply(s, ref.Sum, m.apply(s, ref.AsType, losses, tensor.Float32))
 		} else {
-			sum = m.apply(s, ref.AsType, m.run(s, o, withArgument(o, args, "reduction", "sum"), nil)[0], dtype.Compute())
+			sum = m.apply(s, ref.AsType, m.run(s, o, withArgument(o, args, "reduction", "sum"), nil)[0],
+				dtype.Compute())
 		}
 		return []*autograd.Tensor{m.apply(s, ref.AsType, m.apply(s, ref.Divide, sum, total), dtype)}
 	}, true

@@ -58,10 +58,12 @@ type stretch struct {
 func (st *step) newMicrobatch(index, first, rows int) *microbatch {
 	m := &microbatch{
 		step: st, index: index, first: first, rows: rows, scope: st.scope.Inner(opName),
-		stretches: make([]stretch, st.Stages()), unfinished: st.Stages(), arrivals: arrivals{}, births: map[*dist.Value]birth{},
+		stretches: make([]stretch, st.Stages()), unfinished: st.Stages(),
+		arrivals: arrivals{}, births: map[*dist.Value]birth{},
 		resumed: make(chan struct{}), paused: make(chan struct{}), generators: st.script.firstDraws(),
 	}
-	if m.calls = map[callSite]int{}; st.script != nil && index != Rehearsal {
+	m.calls = map[callSite]int{}
+	if st.script != nil && index != Rehearsal {
 		m.origins = map[*dist.Value]origin{}
 	}
 	st.microbatches = append(st.microbatches, m)
@@ -111,7 +113,8 @@ func (m *microbatch) cancel() {
 
 func (m *microbatch) release() {
 	for i, each := range m.stretches {
-		if m.stretches[i].rest = nil; each.rest != nil {
+		m.stretches[i].rest = nil
+		if each.rest != nil {
 			each.rest(false)
 		}
 	}
@@ -120,7 +123,8 @@ func (m *microbatch) release() {
 	m.births, m.calls, m.origins = nil, nil, nil
 }
 
-// Work is what the thread of a Caller's Start does: it runs the function on its micro-batch, and raises any error that that has.
+// Work is what the thread of a Caller's Start does: it runs the function on its micro-batch,
+// and raises any error that that has.
 // The scope gives it only the thread's own host.
 func (p *Pipeline) Work(s *autograd.Scope, function autograd.Callback) {
 	s.Block()
@@ -137,7 +141,8 @@ func (p *Pipeline) Work(s *autograd.Scope, function autograd.Callback) {
 		recovered := recover()
 		if recovered != nil {
 			failure := *fault.From(recovered)
-			if m.failure = &failure; failure.Kind == fault.Callback {
+			m.failure = &failure
+			if failure.Kind == fault.Callback {
 				// The host's own error stays with this thread.
 				m.failure = fault.New(fault.Distributed, "loss_fn raised an error")
 			}
@@ -174,7 +179,8 @@ func (m *microbatch) raiseIfCancelled() {
 	}
 }
 
-// Enter is called before the module that starts a stage. In a step, it returns when the schedule gives that stage its turn.
+// Enter is called before the module that starts a stage.
+// In a step, it returns when the schedule gives that stage its turn.
 func (p *Pipeline) Enter(s *autograd.Scope, stage int) {
 	defer fault.Name(stepName)
 	st, _ := tape.Director().(*step)
@@ -185,12 +191,14 @@ func (p *Pipeline) Enter(s *autograd.Scope, stage int) {
 
 func (m *microbatch) enter(s *autograd.Scope, stage int) {
 	p := m.step.Pipeline
-	switch m.raiseIfCancelled(); {
+	m.raiseIfCancelled()
+	switch {
 	case stage <= m.stage || m.isInBackward && !m.isRepeating:
 	case stage > len(p.SplitAt):
 		fault.Raise(fault.Value, "the pipeline has %d stages, got stage %d", p.Stages(), stage)
 	case stage > m.stage+1:
-		fault.Raise(fault.Value, "split_at has %q after %q, but loss_fn calls it first", p.SplitAt[stage-1], p.SplitAt[m.stage])
+		fault.Raise(fault.Value, "split_at has %q after %q, but loss_fn calls it first",
+			p.SplitAt[stage-1], p.SplitAt[m.stage])
 	case m.index == Rehearsal || m.isRepeating:
 		m.stage = stage
 	default:

@@ -25,11 +25,14 @@ type origin struct {
 }
 
 func diverged(how string) *fault.Error {
-	return fault.New(fault.Value, "loss_fn %s for a micro-batch than for the whole batch, so micro-batches would change the answer; %s", how, inexactAdvice)
+	return fault.New(fault.Value,
+		"loss_fn %s for a micro-batch than for the whole batch, so micro-batches would change the answer; %s",
+		how, inexactAdvice)
 }
 
 func (m *mixer) mixes() *fault.Error {
-	return fault.New(fault.Value, "%v mixes the rows of the batch, so micro-batches would change the answer; %s", m, inexactAdvice)
+	return fault.New(fault.Value, "%v mixes the rows of the batch, so micro-batches would change the answer; %s",
+		m, inexactAdvice)
 }
 
 func (m *microbatch) originOf(t *autograd.Tensor) origin { return m.origins[tape.Identity(t)] }
@@ -57,13 +60,16 @@ func (m *microbatch) noteUnscripted(at callSite, operands, results []*autograd.T
 	for _, t := range operands {
 		from := m.originOf(t)
 		made.fault = cmp.Or(made.fault, from.fault)
-		isKnown = isKnown || slices.ContainsFunc(from.cues, func(q *cue) bool { return !q.isWhole }) || tape.IsWeight(t) || m.step.isStaged(t)
+		isKnown = isKnown || slices.ContainsFunc(from.cues, func(q *cue) bool { return !q.isWhole }) ||
+			tape.IsWeight(t) || m.step.isStaged(t)
 	}
 	if isKnown && made.fault == nil {
 		made.fault = diverged("called " + (&mixer{at.op.Name, at.site}).String() + " more times")
 	}
 	for _, t := range results {
-		if isWrite || !slices.ContainsFunc(operands, func(x *autograd.Tensor) bool { return tape.Identity(x) == tape.Identity(t) }) {
+		if isWrite ||
+			!slices.ContainsFunc(operands,
+				func(x *autograd.Tensor) bool { return tape.Identity(x) == tape.Identity(t) }) {
 			m.note(t, made)
 		}
 	}
@@ -72,7 +78,8 @@ func (m *microbatch) noteUnscripted(at callSite, operands, results []*autograd.T
 // passesOn reports whether a call only shows or copies one tensor. The script does not count these, since another
 // library leaves some out where an axis has length 1.
 func passesOn(o *autograd.Op, operands []*autograd.Tensor) bool {
-	return len(operands) == 1 && (o.View || slices.Contains(copiers, o.Name) || o.Name == "broadcast_to" || o.Name == "unflatten")
+	return len(operands) == 1 &&
+		(o.View || slices.Contains(copiers, o.Name) || o.Name == "broadcast_to" || o.Name == "unflatten")
 }
 
 var (
@@ -81,12 +88,15 @@ var (
 )
 
 // passOn runs such a call.
-func (m *microbatch) passOn(s *autograd.Scope, o *autograd.Op, args []bridge.Arg, x, target *autograd.Tensor) []*autograd.Tensor {
+func (m *microbatch) passOn(
+	s *autograd.Scope, o *autograd.Op, args []bridge.Arg, x, target *autograd.Tensor,
+) []*autograd.Tensor {
 	from, shape := m.originOf(x), x.Spec().Shape
 	results := m.run(s, o, args, target)
 	var axes []rowAxis
 	if from.rows != nil && from.fault == nil && !slices.Contains(copiers, o.Name) {
-		if axes = m.shown(s, o, args, *from.rows, shape, results[0].Spec().Shape); axes == nil {
+		axes = m.shown(s, o, args, *from.rows, shape, results[0].Spec().Shape)
+		if axes == nil {
 			from.fault = (&mixer{o.Name, settings.Site(&s.Settings)}).mixes()
 		}
 	}
@@ -100,14 +110,17 @@ func (m *microbatch) passOn(s *autograd.Scope, o *autograd.Op, args []bridge.Arg
 }
 
 // shown returns where a view has some rows, or nil if it mixes them.
-func (m *microbatch) shown(s *autograd.Scope, o *autograd.Op, args []bridge.Arg, rows rowAxis, from, to tensor.Shape) (axes []rowAxis) {
+func (m *microbatch) shown(
+	s *autograd.Scope, o *autograd.Op, args []bridge.Arg, rows rowAxis, from, to tensor.Shape,
+) (axes []rowAxis) {
 	switch o.Name {
 	case "broadcast_to":
 		rows.axis += len(to) - len(from)
 		return []rowAxis{rows}
 	case "reshape", "flatten", "unflatten":
 		rows.count = m.rows
-		if axes = rows.reshaped(from, to); axes != nil {
+		axes = rows.reshaped(from, to)
+		if axes != nil {
 			axes[0].count = m.step.rows
 		}
 		return axes

@@ -45,7 +45,8 @@ type Options struct {
 	MeshDim      string
 	Microbatches int
 	Schedule     string
-	// Exact has a step give the whole batch's answer or an error. Without it, each micro-batch's loss counts by its rows.
+	// Exact has a step give the whole batch's answer or an error.
+	// Without it, each micro-batch's loss counts by its rows.
 	Exact bool
 	// FollowsWeights has a stage begin at the first use of one of its parameters, for a model that cannot call Enter.
 	FollowsWeights bool
@@ -77,7 +78,8 @@ type tie struct {
 func New(s *autograd.Scope, modules []Module, options Options) *Pipeline {
 	defer fault.Name(opName)
 	if options.Microbatches < 1 || options.Microbatches > MostMicrobatches {
-		fault.Raise(fault.Value, "microbatches must be between 1 and %d, got %d", MostMicrobatches, options.Microbatches)
+		fault.Raise(fault.Value, "microbatches must be between 1 and %d, got %d",
+			MostMicrobatches, options.Microbatches)
 	}
 	p := &Pipeline{Options: options, routes: map[birth][]int{}}
 	if len(p.SplitAt) == 0 {
@@ -109,7 +111,8 @@ func StartsOf(modules []Module, splitAt []string) (starts []int) {
 		at := slices.IndexFunc(modules, func(m Module) bool { return m.Name == name })
 		switch {
 		case at < 0 || name == "":
-			fault.Raise(fault.Value, "split_at has %.100q, but the model has no module of that name%s", name, hint(modules))
+			fault.Raise(fault.Value, "split_at has %.100q, but the model has no module of that name%s",
+				name, hint(modules))
 		case i > 0 && at == starts[i-1]:
 			fault.Raise(fault.Value, "split_at has %q twice", name)
 		case i > 0 && at < starts[i-1]:
@@ -145,7 +148,8 @@ func (p *Pipeline) assign(modules []Module, starts []int) (owners []tie) {
 				if !p.isOn(t, stage) {
 					p.requireMovable(m.Name, t)
 				}
-				first[t], owners = stage, append(owners, tie{t, stage})
+				first[t] = stage
+				owners = append(owners, tie{t, stage})
 			} else if !p.meshOf(owner).Equal(p.meshOf(stage)) && !slices.Contains(p.ties, tie{t, stage}) {
 				p.ties = append(p.ties, tie{t, stage})
 			}
@@ -162,14 +166,20 @@ func (p *Pipeline) isOn(t *autograd.Tensor, stage int) bool {
 func (p *Pipeline) requireMovable(module string, t *autograd.Tensor) {
 	switch spec := t.Spec(); {
 	case t.Reducer() != nil:
-		fault.Raise(fault.Value, "%q has a parameter whose optimizer is sharded; call pipeline before shard_optimizer", module)
+		fault.Raise(fault.Value, "%q has a parameter whose optimizer is sharded; call pipeline before shard_optimizer",
+			module)
 	case !spec.IsDist():
 	case values.WholeOf(spec.Mesh) != nil:
-		fault.Raise(fault.Value, "%q has a parameter that is on another stage already; to change a cut, load a checkpoint into a new model", module)
+		fault.Raise(fault.Value,
+			"%q has a parameter that is on another stage already; to change a cut, load a checkpoint into a new model",
+			module)
 	case !spec.Mesh.Equal(p.Mesh):
-		fault.Raise(fault.Mesh, "%q has a parameter on mesh %v, but the pipeline is on mesh %v; give parallelize the whole mesh", module, spec.Mesh, p.Mesh)
+		fault.Raise(fault.Mesh,
+			"%q has a parameter on mesh %v, but the pipeline is on mesh %v; give parallelize the whole mesh",
+			module, spec.Mesh, p.Mesh)
 	case !spec.Placements[p.dim].IsReplicate():
-		fault.Raise(fault.Mesh, "%q has a parameter that is %v along %q, which the stages need", module, spec.Placements[p.dim], p.MeshDim)
+		fault.Raise(fault.Mesh, "%q has a parameter that is %v along %q, which the stages need",
+			module, spec.Placements[p.dim], p.MeshDim)
 	}
 }
 

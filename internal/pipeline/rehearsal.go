@@ -49,13 +49,15 @@ const inexactAdvice = "pass exact=False to weight each micro-batch's loss by its
 
 func (st *step) rehearse(batch []*autograd.Tensor) {
 	sc := &script{
-		step: st, facts: map[*dist.Value]fact{}, cues: map[callSite][]*cue{}, held: untracked(st.scope), isDry: dry.Current() != nil,
+		step: st, facts: map[*dist.Value]fact{}, cues: map[callSite][]*cue{},
+		held: untracked(st.scope), isDry: dry.Current() != nil,
 		isByRow: map[random.Draw]bool{}, starts: map[*random.Generator]random.Draw{},
 	}
 	st.script = sc
 	m := st.newMicrobatch(Rehearsal, 0, st.rows)
 	for _, t := range batch {
-		if m.pieces = append(m.pieces, t); t.Spec().NDim() > 0 {
+		m.pieces = append(m.pieces, t)
+		if t.Spec().NDim() > 0 {
 			sc.facts[identityInUse(t)] = fact{role: byRow, rowAxis: rowAxis{groups: 1, count: st.rows}}
 		}
 	}
@@ -66,7 +68,9 @@ func (st *step) rehearse(batch []*autograd.Tensor) {
 	case loss.role == mixed:
 		panic(loss.mixer.mixes())
 	case sc.write != nil:
-		fault.Raise(fault.Value, "%v writes to a tensor that outlives the step, and would do so for each micro-batch; %s", sc.write, inexactAdvice)
+		fault.Raise(fault.Value,
+			"%v writes to a tensor that outlives the step, and would do so for each micro-batch; %s",
+			sc.write, inexactAdvice)
 	case loss.role == byRow:
 		fault.Raise(fault.Value, "the loss is that of one row of the batch; %s", inexactAdvice)
 	}
@@ -102,7 +106,8 @@ func (sc *script) drew(m *microbatch, generator *random.Generator, draw random.D
 	if _, isKnown := sc.starts[generator]; !isKnown {
 		sc.starts[generator] = draw
 	}
-	sc.isByRow[draw], sc.drawn = false, append(sc.drawn, draw)
+	sc.isByRow[draw] = false
+	sc.drawn = append(sc.drawn, draw)
 	return false
 }
 
@@ -145,7 +150,9 @@ func (sc *script) onMeta(s *autograd.Scope, args []bridge.Arg) (standIns []bridg
 	unseen(func() {
 		isStaged := slices.ContainsFunc(tensorsIn(args), sc.isStaged)
 		standIns = sc.current.onStageIfAny(args, func(t *autograd.Tensor) *autograd.Tensor { return t })
-		standIns = mapTensors(standIns, func(_ int, t *autograd.Tensor) *autograd.Tensor { return sc.standIn(s, t, isStaged) })
+		standIns = mapTensors(standIns, func(_ int, t *autograd.Tensor) *autograd.Tensor {
+			return sc.standIn(s, t, isStaged)
+		})
 	})
 	return standIns
 }
@@ -173,8 +180,13 @@ func aliases(s *autograd.Scope, tensors []*autograd.Tensor) []*autograd.Tensor {
 }
 
 // learn runs a call of the rehearsal, and notes what its results are and what a micro-batch must do there.
-func (sc *script) learn(s *autograd.Scope, o *autograd.Op, args []bridge.Arg, target *autograd.Tensor) []*autograd.Tensor {
-	c := &call{script: sc, op: o, args: args, operands: tensorsIn(args), site: settings.Site(&s.Settings), isForeign: sc.Backward != nil && s.NoGrad}
+func (sc *script) learn(
+	s *autograd.Scope, o *autograd.Op, args []bridge.Arg, target *autograd.Tensor,
+) []*autograd.Tensor {
+	c := &call{
+		script: sc, op: o, args: args, operands: tensorsIn(args), site: settings.Site(&s.Settings),
+		isForeign: sc.Backward != nil && s.NoGrad,
+	}
 	for _, t := range c.operands {
 		c.facts = append(c.facts, sc.factOf(t))
 		c.isAbsent = c.isAbsent || c.facts[len(c.facts)-1].isAbsent
@@ -238,7 +250,8 @@ func (c *call) applyBlind(s *autograd.Scope, args []bridge.Arg) (results []*auto
 	defer func() {
 		if recovered := recover(); recovered != nil {
 			if failure := fault.From(recovered); failure.Kind == fault.Device {
-				fault.Raise(fault.Value, "%v needs values that depend on the weights, so it is not known whether it mixes the rows of the batch; %s",
+				fault.Raise(fault.Value,
+					"%v needs values that depend on the weights, so it is not known whether it mixes the rows of the batch; %s",
 					c.mixer(), inexactAdvice)
 			}
 			panic(recovered)
@@ -261,14 +274,18 @@ func (c *call) selected(s *autograd.Scope, mask *autograd.Tensor) (result *autog
 	return result
 }
 
-func (sc *script) learnOpaque(s *autograd.Scope, name string, inputs []*autograd.Tensor, work func() []*autograd.Tensor) (results []*autograd.Tensor) {
+func (sc *script) learnOpaque(
+	s *autograd.Scope, name string, inputs []*autograd.Tensor, work func() []*autograd.Tensor,
+) (results []*autograd.Tensor) {
 	var made fact
-	if made.isAbsent = slices.ContainsFunc(inputs, sc.isAbsent); made.isAbsent {
+	made.isAbsent = slices.ContainsFunc(inputs, sc.isAbsent)
+	if made.isAbsent {
 		unseen(func() { results = work() })
 	} else {
 		results = work()
 	}
-	if made.isAbsent && slices.ContainsFunc(inputs, func(t *autograd.Tensor) bool { return sc.factOf(t).role != fixed }) {
+	if made.isAbsent &&
+		slices.ContainsFunc(inputs, func(t *autograd.Tensor) bool { return sc.factOf(t).role != fixed }) {
 		made.role, made.mixer = mixed, &mixer{name, settings.Site(&s.Settings)}
 	}
 	for _, t := range results {
@@ -283,7 +300,8 @@ func (sc *script) willWrite(s *autograd.Scope, o *autograd.Op, args []bridge.Arg
 		sc.write = cmp.Or(sc.write, &mixer{o.Name, settings.Site(&s.Settings)})
 		return false
 	}
-	if known := sc.factOf(target); slices.ContainsFunc(tensorsIn(args), sc.isAbsent) {
+	known := sc.factOf(target)
+	if slices.ContainsFunc(tensorsIn(args), sc.isAbsent) {
 		if !known.isAbsent && known.role == fixed {
 			known.constant = sc.held.Alias(target)
 		}
@@ -305,8 +323,9 @@ func (sc *script) read(s *autograd.Scope, t *autograd.Tensor) *autograd.Tensor {
 		return t
 	}
 	if spec.Shape.Size() > 1 {
-		fault.Raise(fault.Value, "loss_fn reads a tensor of shape %v that depends on the weights (at %v), so it is not known whether it mixes "+
-			"the rows of the batch; %s", spec.Shape, settings.Site(&s.Settings), inexactAdvice)
+		fault.Raise(fault.Value,
+			"loss_fn reads a tensor of shape %v that depends on the weights (at %v), so it is not known whether it mixes "+
+				"the rows of the batch; %s", spec.Shape, settings.Site(&s.Settings), inexactAdvice)
 	}
 	sc.hasReadBlind = true
 	return s.Constant(tensor.IntScalar(0).Dense(spec.DType).Broadcast(spec.Shape))

@@ -14,7 +14,8 @@ import (
 // An op keeps rows apart if it can run with them sharded and move nothing. So its sharding rule, which every op has,
 // answers for it, unless its kernel also asks which rows it has.
 
-// rowAxis says where the batch's rows lie in a tensor. The axis has some groups, in each of which every row has an equal run.
+// rowAxis says where the batch's rows lie in a tensor.
+// The axis has some groups, in each of which every row has an equal run.
 // The count of rows is the batch's, unless a mask has picked among them.
 type rowAxis struct {
 	axis, groups, count int
@@ -30,7 +31,9 @@ func (c *call) rowAxes(s *autograd.Scope, args []bridge.Arg) []rowAxis {
 	case c.isNamed("reshape", "flatten", "unflatten"):
 		return first.reshaped(c.operands[0].Spec().Shape, c.results[0].Spec().Shape)
 	case c.mask() != nil:
-		if by := c.facts[1]; first.role == byRow && first.axis < c.mask().Spec().NDim() && (by.role == fixed && !by.isAbsent || by.rowAxis == first.rowAxis) {
+		by := c.facts[1]
+		if first.role == byRow && first.axis < c.mask().Spec().NDim() &&
+			(by.role == fixed && !by.isAbsent || by.rowAxis == first.rowAxis) {
 			return []rowAxis{{groups: 1, count: c.results[0].Spec().Shape[0], isPicked: true}}
 		}
 		return nil
@@ -58,7 +61,8 @@ func (r rowAxis) reshaped(from, to tensor.Shape) []rowAxis {
 		if outer == 0 || before%outer != 0 {
 			break
 		}
-		if r.axis, r.groups = axis, before/outer; n == r.groups*r.count || r.groups*r.count > 0 && n%(r.groups*r.count) == 0 {
+		r.axis, r.groups = axis, before/outer
+		if n == r.groups*r.count || r.groups*r.count > 0 && n%(r.groups*r.count) == 0 {
 			return []rowAxis{r}
 		}
 	}
@@ -72,7 +76,8 @@ func (c *call) copied() []rowAxis {
 		return []rowAxis{c.facts[0].rowAxis}
 	}
 	rows := c.facts[1].rowAxis
-	if rows.axis += len(to) - len(from); rows.axis < 0 || to[rows.axis] != from[c.facts[1].axis] {
+	rows.axis += len(to) - len(from)
+	if rows.axis < 0 || to[rows.axis] != from[c.facts[1].axis] {
 		return nil
 	}
 	return []rowAxis{rows}
@@ -88,7 +93,8 @@ func (c *call) fillsByMask() bool {
 // filledByRow is for a write of rows into a tensor that was only made with the batch's size.
 func (c *call) filledByRow(s *autograd.Scope, args []bridge.Arg) []rowAxis {
 	value, shape := c.facts[1], c.operands[0].Spec().Shape
-	if value.role != byRow || value.axis != 0 || value.isPicked || len(shape) == 0 || shape[0] != c.operands[1].Spec().Shape[0] {
+	if value.role != byRow || value.axis != 0 || value.isPicked || len(shape) == 0 ||
+		shape[0] != c.operands[1].Spec().Shape[0] {
 		return nil
 	}
 	supposed := *c
@@ -101,11 +107,13 @@ func (c *call) isAlong(axis int) bool {
 	return given.IsInt() && (given.Scalar.Int()+ndim)%ndim == axis
 }
 
-// joined makes a group of each operand's rows, as where the chosen and the rejected answers go through a model together.
+// joined makes a group of each operand's rows, as where the chosen and the rejected answers go
+// through a model together.
 func (c *call) joined() []rowAxis {
 	rows, length := c.facts[0].rowAxis, c.operands[0].Spec().Shape[c.facts[0].axis]
 	for i, f := range c.facts {
-		if f.role != byRow || f.rowAxis != rows || c.operands[i].Spec().Shape[rows.axis] != length || rows.isPicked && i > 0 {
+		if f.role != byRow || f.rowAxis != rows || c.operands[i].Spec().Shape[rows.axis] != length ||
+			rows.isPicked && i > 0 {
 			return nil
 		}
 	}
@@ -123,7 +131,8 @@ func (c *call) parted() []rowAxis {
 	return slices.Repeat([]rowAxis{rows}, parts.Scalar.Int())
 }
 
-// indexed knows the indices into the rows' own axis that take the same from every row. It returns nil for any other call.
+// indexed knows the indices into the rows' own axis that take the same from every row.
+// It returns nil for any other call.
 func (c *call) indexed(s *autograd.Scope) []rowAxis {
 	rows, index := c.facts[0].rowAxis, c.index()
 	if !c.isNamed("getitem") || c.facts[0].role != byRow || rows.axis != 0 || rows.isPicked || c.results == nil {
@@ -133,7 +142,8 @@ func (c *call) indexed(s *autograd.Scope) []rowAxis {
 	if slice, isSlice := index[0].Object.(bridge.Slice); isSlice && len(c.operands) == 1 {
 		return rows.sliced(slice, length)
 	}
-	if len(c.operands) < 2 || index[0].Object != any(c.operands[1]) || c.facts[1].role != fixed || c.facts[1].isAbsent || !c.isAbsent {
+	if len(c.operands) < 2 || index[0].Object != any(c.operands[1]) ||
+		c.facts[1].role != fixed || c.facts[1].isAbsent || !c.isAbsent {
 		return nil
 	}
 	numbers := c.operands[1].Spec()
@@ -142,11 +152,13 @@ func (c *call) indexed(s *autograd.Scope) []rowAxis {
 	}
 	for i, t := range c.operands[1:] {
 		f, spec := c.facts[i+1], t.Spec()
-		if spec.DType == tensor.Bool || spec.NDim() > numbers.NDim() || f.role == byRow && (f.rowAxis != rows || spec.NDim() != numbers.NDim()) {
+		if spec.DType == tensor.Bool || spec.NDim() > numbers.NDim() ||
+			f.role == byRow && (f.rowAxis != rows || spec.NDim() != numbers.NDim()) {
 			return nil
 		}
 	}
-	if c.numbersRows = fault.Try(func() { requireRange(s, c.operands[1], c.mixer()) }) == nil; !c.numbersRows {
+	c.numbersRows = fault.Try(func() { requireRange(s, c.operands[1], c.mixer()) }) == nil
+	if !c.numbersRows {
 		return nil
 	}
 	return []rowAxis{rows}
@@ -185,7 +197,8 @@ func (c *call) index() bridge.List {
 
 // mask returns the index of a call that picks by one tensor of bools, or nil.
 func (c *call) mask() *autograd.Tensor {
-	if index := c.index(); c.isNamed("getitem") && len(index) == 1 && len(c.operands) == 2 && index[0].Object == any(c.operands[1]) &&
+	if index := c.index(); c.isNamed("getitem") && len(index) == 1 &&
+		len(c.operands) == 2 && index[0].Object == any(c.operands[1]) &&
 		c.operands[1].Spec().DType == tensor.Bool {
 		return c.operands[1]
 	}
@@ -195,7 +208,8 @@ func (c *call) mask() *autograd.Tensor {
 // readsPositions reports whether the result for a row depends on which row it is.
 func (c *call) readsPositions() bool {
 	for i, f := range c.facts {
-		if f.role == byRow && f.axis >= c.operands[i].Spec().NDim()-2 && c.isNamed("tril", "triu", "scaled_dot_product_attention") {
+		if f.role == byRow && f.axis >= c.operands[i].Spec().NDim()-2 &&
+			c.isNamed("tril", "triu", "scaled_dot_product_attention") {
 			return true
 		}
 	}
@@ -211,7 +225,8 @@ func (c *call) readsPositions() bool {
 	}
 	axis := c.argument("axis")
 	hasIndices := c.effects()&autograd.MayRaise != 0 && len(c.operands) > 1
-	return hasIndices && parameterAt(c.op, "axis") >= 0 && (axis.IsNone() || axis.Scalar.DType() != 0 && (axis.Scalar.Int()+len(shape))%len(shape) == rows)
+	return hasIndices && parameterAt(c.op, "axis") >= 0 &&
+		(axis.IsNone() || axis.Scalar.DType() != 0 && (axis.Scalar.Int()+len(shape))%len(shape) == rows)
 }
 
 // passesOver reports whether an index takes all of an axis as it is.
@@ -264,7 +279,8 @@ func (c *call) probe(s *autograd.Scope, args []bridge.Arg) *finding {
 	for i, f := range c.facts {
 		spec, axis := c.operands[i].Spec(), -1
 		if f.role == byRow {
-			if axis = f.axis; rows != nil && (rows.groups != f.groups || rows.count != f.count || rows.isPicked != f.isPicked) {
+			axis = f.axis
+			if rows != nil && (rows.groups != f.groups || rows.count != f.count || rows.isPicked != f.isPicked) {
 				return &finding{}
 			}
 			rows, length = &f.rowAxis, max(length, spec.Shape[axis])
@@ -305,14 +321,16 @@ func (c *call) runSharded(s *autograd.Scope, args []bridge.Arg, rows rowAxis, le
 		found.shapes = append(found.shapes, spec.Shape)
 		rows.axis = slices.IndexFunc(autograd.Sequence(spec.NDim()), spec.IsSharded)
 		// A longer axis repeats each row's run.
-		isApart = isApart && rows.axis >= 0 && (spec.Shape[rows.axis] == length || c.isNamed("repeat") && rows.groups == 1 && !rows.isPicked)
+		isApart = isApart && rows.axis >= 0 &&
+			(spec.Shape[rows.axis] == length || c.isNamed("repeat") && rows.groups == 1 && !rows.isPicked)
 		axes = append(axes, rows)
 	}
 	if isApart && len(moves) == 0 {
 		found.axes = axes
 	}
 	spec := results[0].Spec()
-	found.sumsRows = len(moves) == 0 && spec.IsPartial() || len(moves) == 1 && spec.NDim() == 0 && moves[0].Kind == dist.AllReduce
+	found.sumsRows = len(moves) == 0 && spec.IsPartial() ||
+		len(moves) == 1 && spec.NDim() == 0 && moves[0].Kind == dist.AllReduce
 }
 
 // leastFactor returns a small number of ranks, which divides n if any does.

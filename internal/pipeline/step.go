@@ -36,7 +36,8 @@ type Caller struct {
 type Task struct {
 	Kind              string
 	Stage, Microbatch int
-	// Splits says that the schedule has the weights' gradients apart, and Factor is the gradient of the micro-batch's loss.
+	// Splits says that the schedule has the weights' gradients apart,
+	// and Factor is the gradient of the micro-batch's loss.
 	Splits bool
 	Factor float64
 }
@@ -83,8 +84,8 @@ type step struct {
 	dtype    tensor.DType
 }
 
-// Step runs a function on each micro-batch, forward and unless gradients are off, backward. It adds to the gradients, and
-// returns the whole batch's loss. If it fails, it fails in every process, and no gradient has changed.
+// Step runs a function on each micro-batch, forward and unless gradients are off, backward. It adds to the gradients,
+// and returns the whole batch's loss. If it fails, it fails in every process, and no gradient has changed.
 func (p *Pipeline) Step(s *autograd.Scope, batch []*autograd.Tensor, caller Caller) *autograd.Tensor {
 	defer fault.Name(stepName)
 	s.Block()
@@ -92,11 +93,14 @@ func (p *Pipeline) Step(s *autograd.Scope, batch []*autograd.Tensor, caller Call
 		fault.Raise(fault.Value, "a step is running already")
 	}
 	defer p.running.Unlock()
-	st := &step{Pipeline: p, Caller: caller, user: s, scope: s.Inner(opName), epoch: autograd.NewEpoch(), weights: arrivals{}}
+	st := &step{
+		Pipeline: p, Caller: caller, user: s, scope: s.Inner(opName), epoch: autograd.NewEpoch(), weights: arrivals{},
+	}
 	if s.Recorder != nil {
 		s.Recorder.Bypassed(stepName)
 	}
-	if st.site = settings.Site(&s.Settings); s.NoGrad {
+	st.site = settings.Site(&s.Settings)
+	if s.NoGrad {
 		st.Backward = nil
 	}
 	st.scope.Recorder, st.scope.Autocast = nil, 0
@@ -145,7 +149,8 @@ func (st *step) end() {
 	}
 	st.script.release()
 	st.weights.release(allStages)
-	if st.step = nil; recovered != nil {
+	st.step = nil
+	if recovered != nil {
 		panic(recovered)
 	}
 }
@@ -162,7 +167,8 @@ func rowsOf(batch []*autograd.Tensor) (rows int) {
 		switch shape := t.Spec().Shape; {
 		case len(shape) == 0:
 		case rows >= 0 && shape[0] != rows:
-			fault.Raise(fault.Value, "the batch is cut on axis 0, but its tensors have %d and %d rows; have loss_fn close over what is not to be cut", rows, shape[0])
+			fault.Raise(fault.Value,
+				"the batch is cut on axis 0, but its tensors have %d and %d rows; have loss_fn close over what is not to be cut", rows, shape[0])
 		default:
 			rows = shape[0]
 		}
@@ -189,13 +195,15 @@ func (st *step) prepare(batch []*autograd.Tensor) {
 	for index, first := 0, 0; index < count; index++ {
 		rows := (st.rows + count - 1 - index) / count
 		// An estimate of many micro-batches runs only two of each size. The first of all has no gradients to add to.
-		if n := len(st.microbatches); dry.Current() != nil && count > mostEstimated && n >= 2 && st.microbatches[n-2].rows == rows {
+		n := len(st.microbatches)
+		if dry.Current() != nil && count > mostEstimated && n >= 2 && st.microbatches[n-2].rows == rows {
 			st.cut(st.scope, batch, first, rows)
 		} else {
 			m := st.newMicrobatch(n, first, rows)
 			m.pieces = st.cut(m.scope, batch, first, rows)
 		}
-		st.like, first = append(st.like, len(st.microbatches)-1), first+rows
+		st.like = append(st.like, len(st.microbatches)-1)
+		first = first + rows
 	}
 }
 
@@ -242,7 +250,8 @@ func (st *step) runActions() {
 		end := st.announce(a)
 		st.current = st.microbatches[a.Microbatch]
 		st.task = Task{a.Kind.String(), a.Stage, a.Microbatch, splits, st.current.factor}
-		if st.current.stage = a.Stage; a.Kind == schedule.Forward {
+		st.current.stage = a.Stage
+		if a.Kind == schedule.Forward {
 			st.forward(st.current)
 		} else {
 			st.differentiate(st.current, a.Action, splits)
@@ -260,14 +269,16 @@ func (st *step) announce(a schedule.Timed) (end func()) {
 		return func() {}
 	}
 	return st.user.TimeAction(friend.Key{}, bridge.Action{
-		Kind: a.Kind.String(), Stage: a.Stage, Microbatch: a.Microbatch, Position: a.Position, Tick: int(a.Start), Ticks: int(a.End - a.Start),
+		Kind: a.Kind.String(), Stage: a.Stage, Microbatch: a.Microbatch, Position: a.Position,
+		Tick: int(a.Start), Ticks: int(a.End - a.Start),
 	})
 }
 
 func (st *step) forward(m *microbatch) {
 	stage := m.stage
 	m.stretches[stage].from = tape.NodeCount()
-	if m.advance(); m.isOver {
+	m.advance()
+	if m.isOver {
 		st.takeLoss(m)
 	}
 	m.stretches[stage].to = tape.NodeCount()
@@ -278,8 +289,10 @@ func (st *step) forward(m *microbatch) {
 
 // takeLoss adds a micro-batch's part to the loss.
 func (st *step) takeLoss(m *microbatch) {
-	if m.factor = m.share(); st.script != nil {
-		if st.script.checkEnd(m); st.script.lossIsSum {
+	m.factor = m.share()
+	if st.script != nil {
+		st.script.checkEnd(m)
+		if st.script.lossIsSum {
 			m.factor = 1
 		}
 	}
@@ -287,16 +300,19 @@ func (st *step) takeLoss(m *microbatch) {
 	defer steps.Close()
 	spec := m.loss.Spec()
 	part := op.AsType(steps, op.Reshape(steps, m.loss, []int{}), spec.DType.Compute())
-	if st.dtype = spec.DType; m.factor != 1 {
+	st.dtype = spec.DType
+	if m.factor != 1 {
 		part = op.Multiply(steps, part, m.factor)
 	}
 	if st.backward != nil {
 		if !part.RequiresGrad() {
-			fault.Raise(fault.Autograd, "the loss does not require a gradient; to find only its value, call step under no_grad")
+			fault.Raise(fault.Autograd,
+				"the loss does not require a gradient; to find only its value, call step under no_grad")
 		}
 		m.output = m.scope.Alias(part)
 	}
-	if steps.NoGrad = true; st.loss != nil {
+	steps.NoGrad = true
+	if st.loss != nil {
 		part = op.Add(steps, st.loss, part)
 	}
 	st.loss = st.scope.Wrap(part.Value())
@@ -308,7 +324,8 @@ func (st *step) differentiate(m *microbatch, a schedule.Action, splits bool) {
 	switch {
 	case st.Backward != nil:
 		defer tape.Busy(false)()
-		if st.Backward(); m.failure != nil {
+		st.Backward()
+		if m.failure != nil {
 			panic(m.failure)
 		}
 	case a.Kind == schedule.Weights:
@@ -318,7 +335,8 @@ func (st *step) differentiate(m *microbatch, a schedule.Action, splits bool) {
 			st.backward.Seed(m.output)
 		}
 		own.rest = st.backward.Run(own.from, own.to, splits)
-		if st.backward.Send(m.sendBack); !splits {
+		st.backward.Send(m.sendBack)
+		if !splits {
 			own.rest(true)
 		}
 	}
@@ -326,7 +344,8 @@ func (st *step) differentiate(m *microbatch, a schedule.Action, splits bool) {
 		return
 	}
 	m.arrivals.release(a.Stage)
-	if m.unfinished--; m.unfinished == 0 {
+	m.unfinished--
+	if m.unfinished == 0 {
 		m.release()
 	}
 }
@@ -336,7 +355,8 @@ func (st *step) finish() (loss *autograd.Tensor) {
 	agree := func() {
 		steps := st.scope.Inner(opName)
 		defer steps.Close()
-		if steps.NoGrad, loss = true, st.loss; st.positions != nil {
+		steps.NoGrad, loss = true, st.loss
+		if st.positions != nil {
 			loss = steps.MoveLike(loss, loss.Spec().ReplicatedOn(st.Mesh))
 		}
 		loss = st.scope.Alias(op.AsType(steps, loss, st.dtype))

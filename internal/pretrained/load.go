@@ -58,7 +58,8 @@ func Load(s *autograd.Scope, m Model, path string, progress func(parameter *auto
 			stored = append(stored, Describe(key, specs[key]))
 		}
 		matched, err := m.Settings.Match(stored)
-		if second := matched.SecondCopy; err == nil && second != "" && differ(&stream, read, matched.Keys[0][0], second, specs[second].Shape) {
+		second := matched.SecondCopy
+		if err == nil && second != "" && differ(&stream, read, matched.Keys[0][0], second, specs[second].Shape) {
 			err = m.Settings.UnequalTie()
 		}
 		if err != nil {
@@ -66,7 +67,9 @@ func Load(s *autograd.Scope, m Model, path string, progress func(parameter *auto
 		}
 		for i, w := range m.Settings.Weights() {
 			for part, name := range w.Parameters {
-				from := &source{read, matched.Keys[i], w, part, m.DType, specs[matched.Keys[i][0]].NDim() == len(w.Shape)}
+				from := &source{
+					read, matched.Keys[i], w, part, m.DType, specs[matched.Keys[i][0]].NDim() == len(w.Shape),
+				}
 				from.fill(s, name, m.Parameters[name])
 				progress(m.Parameters[name])
 			}
@@ -107,7 +110,9 @@ func differ(s *tensor.Stream, read reader, a, b string, shape tensor.Shape) bool
 			stored := read.part(s, key, []int{first, 0}, shape.With(0, count))
 			return tensor.Data[float64](s.Cast(stored, tensor.Float64))
 		}
-		differs[first] = !slices.EqualFunc(rows(a), rows(b), func(x, y float64) bool { return x == y || math.IsNaN(x) && math.IsNaN(y) })
+		differs[first] = !slices.EqualFunc(rows(a), rows(b), func(x, y float64) bool {
+			return x == y || math.IsNaN(x) && math.IsNaN(y)
+		})
 	})
 	return slices.Contains(differs, true)
 }
@@ -142,7 +147,8 @@ func (from *source) fill(s *autograd.Scope, name string, target *autograd.Tensor
 		fault.Raise(fault.Value, "the model has no parameter %s", name)
 	}
 	spec, want := target.Spec(), tensor.Shape(from.ParameterShape())
-	fits := spec.DType.IsFloat() && spec.Shape.Equal(want) || len(want) == 2 && weight.AreBlocksOf(spec, want[0], want[1])
+	fits := spec.DType.IsFloat() && spec.Shape.Equal(want) ||
+		len(want) == 2 && weight.AreBlocksOf(spec, want[0], want[1])
 	if !fits || spec.IsPartial() || len(want) == 2 && slices.Contains(spec.Placements, dist.Shard(2)) {
 		fault.Raise(fault.Value, "%s is %v, so it cannot take a weight of shape %v", name, spec, want)
 	}

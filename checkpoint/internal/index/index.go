@@ -165,7 +165,9 @@ func Parse(text []byte) (*Index, error) {
 	case x.Format != format:
 		return nil, fmt.Errorf("it is damaged, or not the index of a checkpoint: its format is not %q", format)
 	case x.Version > Version:
-		return nil, fmt.Errorf("it has format version %d, which is newer than the %d that this release reads; upgrade meshcast", x.Version, Version)
+		return nil,
+			fmt.Errorf("it has format version %d, which is newer than the %d that this release reads; upgrade meshcast",
+				x.Version, Version)
 	case err != nil:
 		return nil, fmt.Errorf("it is damaged: %w", err)
 	case x.Version < 1:
@@ -236,7 +238,8 @@ func (x *Index) checkTensor(t Stored, used map[[2]string]bool) error {
 		if !c.fits(t.Shape) {
 			return fmt.Errorf("a chunk of shape %v at %v does not fit in shape %v", c.Shape, c.Corner, t.Shape)
 		}
-		if sums, err := hex.DecodeString(c.Checksums); err != nil || len(sums) != SumBytes(c.Shape.Size()*dtype.Size()) {
+		if sums, err := hex.DecodeString(c.Checksums); err != nil ||
+			len(sums) != SumBytes(c.Shape.Size()*dtype.Size()) {
 			return fmt.Errorf("the chunk %q does not have one checksum for each block", c.Entry)
 		}
 	}
@@ -262,7 +265,8 @@ func (c Chunk) fits(shape tensor.Shape) bool {
 func (t Stored) isCovered() bool {
 	tree, left := t.Tree(), t.Shape.Size()
 	for _, c := range t.Chunks {
-		if left -= c.Shape.Size(); left < 0 || len(tree.Meeting(c.Box())) > 1 {
+		left -= c.Shape.Size()
+		if left < 0 || len(tree.Meeting(c.Box())) > 1 {
 			return false
 		}
 	}

@@ -60,7 +60,8 @@ func (n *Node) Item(key string) *Node {
 
 // Holds reports whether n, or anything inside it, has one of the types.
 func (n *Node) Holds(types ...string) bool {
-	return slices.Contains(types, n.Type) || slices.ContainsFunc(n.Items, func(item *Node) bool { return item.Holds(types...) })
+	return slices.Contains(types, n.Type) ||
+		slices.ContainsFunc(n.Items, func(item *Node) bool { return item.Holds(types...) })
 }
 
 // Path is the keys that lead to a node. A position in a list is an integer key.

@@ -79,7 +79,10 @@ func Lay(entries []*Entry, metadata map[string]string) (*Header, error) {
 	for _, e := range h.Entries {
 		e.Offset = h.FileBytes
 		h.FileBytes += e.Bytes()
-		members[e.Name] = map[string]any{"dtype": DTypeName(e.DType), "shape": append([]int{}, e.Shape...), "data_offsets": []int{e.Offset, h.FileBytes}}
+		members[e.Name] = map[string]any{
+			"dtype": DTypeName(e.DType), "shape": append([]int{}, e.Shape...),
+			"data_offsets": []int{e.Offset, h.FileBytes},
+		}
 	}
 	text, err := json.Marshal(members)
 	if err != nil {
@@ -112,7 +115,8 @@ func Read(file io.ReaderAt, size int) (*Header, error) {
 
 // Recognise says what a file is, from its start, if it is one that people mistake for ours.
 func Recognise(start []byte) error {
-	isPickle := len(start) > 1 && start[0] == 0x80 && start[1] >= 2 && start[1] <= 5 && (len(start) <= lengthBytes || start[lengthBytes] != '{')
+	isPickle := len(start) > 1 && start[0] == 0x80 && start[1] >= 2 && start[1] <= 5 &&
+		(len(start) <= lengthBytes || start[lengthBytes] != '{')
 	switch {
 	case bytes.HasPrefix(start, []byte("version https://git-lfs")):
 		return errors.New("it is a Git LFS pointer, not the data; fetch that with `git lfs pull`")
@@ -128,10 +132,13 @@ func read(file io.ReaderAt, size int, start []byte) (*Header, error) {
 	}
 	length := binary.LittleEndian.Uint64(start)
 	if length > maxHeaderBytes {
-		return nil, fmt.Errorf("it is damaged or not a safetensors file: its header claims %d bytes, and the format allows %d", length, maxHeaderBytes)
+		return nil,
+			fmt.Errorf("it is damaged or not a safetensors file: its header claims %d bytes, and the format allows %d",
+				length, maxHeaderBytes)
 	}
 	if int(length) > size-lengthBytes {
-		return nil, fmt.Errorf("it is truncated or damaged: its header claims %d bytes, and the file has %d", length, size)
+		return nil,
+			fmt.Errorf("it is truncated or damaged: its header claims %d bytes, and the file has %d", length, size)
 	}
 	h := &Header{Raw: make([]byte, lengthBytes+length), FileBytes: size}
 	if _, err := file.ReadAt(h.Raw, 0); err != nil {
@@ -221,10 +228,13 @@ func (h *Header) checkCoverage() error {
 	end := len(h.Raw)
 	for _, e := range h.Entries {
 		if e.Offset != end {
-			return fmt.Errorf("its header cannot be used: tensor %q overlaps the one before it, or leaves a hole", e.Name)
+			return fmt.Errorf("its header cannot be used: tensor %q overlaps the one before it, or leaves a hole",
+				e.Name)
 		}
-		if end += e.Bytes(); end > h.FileBytes {
-			return fmt.Errorf("it is truncated: tensor %q ends at byte %d, and the file has %d", e.Name, end, h.FileBytes)
+		end += e.Bytes()
+		if end > h.FileBytes {
+			return fmt.Errorf("it is truncated: tensor %q ends at byte %d, and the file has %d",
+				e.Name, end, h.FileBytes)
 		}
 	}
 	if end != h.FileBytes {

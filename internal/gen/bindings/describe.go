@@ -128,7 +128,8 @@ func (d *description) fields(list *ast.FieldList) (all []field) {
 	for _, group := range list.List {
 		doc := group.Doc.Text()
 		for _, name := range group.Names {
-			all, doc = append(all, field{name.Name, doc, d.shapeOf(group.Type)}), ""
+			all = append(all, field{name.Name, doc, d.shapeOf(group.Type)})
+			doc = ""
 		}
 	}
 	return all
@@ -145,7 +146,8 @@ func (d *description) shapeOf(expr ast.Expr) *shape {
 			return recordShape(inner.record, true)
 		}
 	case *ast.ArrayType:
-		if inner := d.shapeOf(expr.Elt); expr.Len == nil && inner.item == nil && (inner.record == nil || !inner.optional) {
+		if inner := d.shapeOf(expr.Elt); expr.Len == nil && inner.item == nil &&
+			(inner.record == nil || !inner.optional) {
 			return listShape(inner, false)
 		}
 	case *ast.IndexExpr:
@@ -194,7 +196,8 @@ func reached(fields []field) (records []*record, enums []*enum) {
 		case s.item != nil:
 			visit(s.item)
 		case s.enum != nil && !seen[s.enum]:
-			seen[s.enum], enums = true, append(enums, s.enum)
+			seen[s.enum] = true
+			enums = append(enums, s.enum)
 		case s.record != nil && !seen[s.record]:
 			seen[s.record] = true
 			for _, f := range s.record.fields {

@@ -39,7 +39,8 @@ func flatSource(functions []*function) (string, error) {
 	for _, r := range records {
 		fmt.Fprintf(&b, "\ntype raw%s struct {\n", r.name)
 		for _, f := range r.fields {
-			if fmt.Fprintf(&b, "%s %s\n", f.name, f.goType); f.item != nil {
+			fmt.Fprintf(&b, "%s %s\n", f.name, f.goType)
+			if f.item != nil {
 				fmt.Fprintf(&b, "n%s int64\n", f.name)
 			}
 		}
@@ -53,7 +54,8 @@ func flatSource(functions []*function) (string, error) {
 			if f.shape == plainShapes["string"] {
 				read = "wire.Field($name, $v)"
 			}
-			fmt.Fprintf(&b, "v.%s = %s\n", f.name, fill(read, snake(f.name), f.flat()+"(raw."+f.name+")", "raw.n"+f.name))
+			fmt.Fprintf(&b, "v.%s = %s\n", f.name,
+				fill(read, snake(f.name), f.flat()+"(raw."+f.name+")", "raw.n"+f.name))
 		}
 		b.WriteString("return v\n}\n")
 	}
@@ -61,7 +63,8 @@ func flatSource(functions []*function) (string, error) {
 	for _, r := range records {
 		fmt.Fprintf(&b, "\nfunc (w *writer) write%[1]s(v api.%[1]s) (raw raw%[1]s) {\n", r.name)
 		for _, f := range r.fields {
-			if fmt.Fprintf(&b, "raw.%s = %s(%s)\n", f.name, f.goType, fill(f.write, "", "v."+f.name, "")); f.item != nil {
+			fmt.Fprintf(&b, "raw.%s = %s(%s)\n", f.name, f.goType, fill(f.write, "", "v."+f.name, ""))
+			if f.item != nil {
 				fmt.Fprintf(&b, "raw.n%s = int64(len(v.%[1]s))\n", f.name)
 			}
 		}
@@ -75,7 +78,8 @@ func writeFlatFunction(b *strings.Builder, fn *function) {
 	for _, p := range fn.params {
 		// gopy's C has variables of its own, such as args.
 		name := p.name + "_"
-		if params = append(params, name+" "+p.flat()); p.item != nil {
+		params = append(params, name+" "+p.flat())
+		if p.item != nil {
 			params = append(params, "n"+name+" int64")
 		}
 		args = append(args, fill(p.read, snake(p.name), name, "n"+name))
@@ -84,7 +88,8 @@ func writeFlatFunction(b *strings.Builder, fn *function) {
 	if fn.result != nil {
 		result = fn.result.flat()
 	}
-	fmt.Fprintf(b, "\nfunc %s(%s) (result %s, err error) {\ndefer wire.Guard(&err)\n", fn.name, strings.Join(params, ", "), result)
+	fmt.Fprintf(b, "\nfunc %s(%s) (result %s, err error) {\ndefer wire.Guard(&err)\n",
+		fn.name, strings.Join(params, ", "), result)
 	if strings.Contains(call, "&r.Reader") || strings.Contains(call, "r.Values(") {
 		b.WriteString("var r reader\n")
 	}
@@ -124,12 +129,14 @@ func exportSource(functions []*function) (string, error) {
 		for _, p := range fn.params {
 			switch {
 			case p.isValue():
-				params, args = append(params, p.name+" C.mc_value"), append(args, "pinnedValue(&pins, "+p.name+")")
+				params = append(params, p.name+" C.mc_value")
+				args = append(args, "pinnedValue(&pins, "+p.name+")")
 			case p.item != nil:
 				params = append(params, p.name+" unsafe.Pointer", "n"+p.name+" C.int64_t")
 				args = append(args, "addressOf("+p.name+")", "int64(n"+p.name+")")
 			case p.isAddress:
-				params, args = append(params, p.name+" unsafe.Pointer"), append(args, "addressOf("+p.name+")")
+				params = append(params, p.name+" unsafe.Pointer")
+				args = append(args, "addressOf("+p.name+")")
 			default:
 				params, args = append(params, p.name+" "+cgoType(p.word)), append(args, p.flat()+"("+p.name+")")
 			}
@@ -145,13 +152,15 @@ func exportSource(functions []*function) (string, error) {
 				size, _ := out.record.layout()
 				params, body = append(params, "out *C.char"), fmt.Sprintf("%sgiveCopy(out, %d, %s)", check, size, body)
 			default:
-				params, body = append(params, "out *"+cgoType(out.word)), fmt.Sprintf("%s*out = %s(%s)", check, cgoType(out.word), body)
+				params = append(params, "out *"+cgoType(out.word))
+				body = fmt.Sprintf("%s*out = %s(%s)", check, cgoType(out.word), body)
 			}
 		}
 		if strings.Contains(body, "&pins") {
 			body = "var pins runtime.Pinner\ndefer pins.Unpin()\n" + body
 		}
-		fmt.Fprintf(&b, "\n//export %[1]s\nfunc %[1]s(%s) (status C.mc_status) {\ndefer report(%[1]q, &status)\n%[3]s\nreturn C.MC_OK\n}\n",
+		fmt.Fprintf(&b,
+			"\n//export %[1]s\nfunc %[1]s(%s) (status C.mc_status) {\ndefer report(%[1]q, &status)\n%[3]s\nreturn C.MC_OK\n}\n",
 			"mc_"+snake(fn.name), strings.Join(params, ", "), body)
 	}
 	return formatted(b.String())

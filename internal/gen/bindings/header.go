@@ -24,7 +24,8 @@ type header struct{ before, old, after string }
 func splitHeader(text string) (h header, err error) {
 	var started, ended bool
 	h.before, text, started = strings.Cut(text, regionStart)
-	if h.old, h.after, ended = strings.Cut(text, regionEnd); !started || !ended {
+	h.old, h.after, ended = strings.Cut(text, regionEnd)
+	if !started || !ended {
 		err = fmt.Errorf("%s must have the lines\n%s%s", headerPath, regionStart, regionEnd)
 	}
 	return h, err
@@ -40,7 +41,9 @@ func captures(pattern *regexp.Regexp, text string) (names []string) {
 // undeclared returns the functions that the header does not declare by hand.
 func (h header) undeclared(functions []*function) []*function {
 	byHand := captures(prototype, h.before)
-	return slices.DeleteFunc(slices.Clone(functions), func(fn *function) bool { return slices.Contains(byHand, snake(fn.name)) })
+	return slices.DeleteFunc(slices.Clone(functions), func(fn *function) bool {
+		return slices.Contains(byHand, snake(fn.name))
+	})
 }
 
 func (h header) with(functions []*function) string {
@@ -72,11 +75,14 @@ func (h header) with(functions []*function) string {
 
 // table lists the entries of mc_api. Op libraries have their positions compiled in, so new ones go last.
 func (h header) table(declared []string) string {
-	order := slices.DeleteFunc(captures(tableEntry, h.old), func(name string) bool { return !slices.Contains(declared, name) })
+	order := slices.DeleteFunc(captures(tableEntry, h.old), func(name string) bool {
+		return !slices.Contains(declared, name)
+	})
 	entries, listed := []string{"   "}, map[string]bool{}
 	for _, name := range slices.Concat(order, declared) {
 		if !listed[name] {
-			entries, listed[name] = append(entries, "X("+name+")"), true
+			entries = append(entries, "X("+name+")")
+			listed[name] = true
 		}
 	}
 	return "\n#define MC_FUNCTIONS(X) \\\n" + strings.ReplaceAll(fold(entries, "    "), "\n", " \\\n") + "\n\n"
@@ -106,7 +112,8 @@ func writeEnum(b *strings.Builder, e *enum, spellings map[string]string) {
 		parts = append(parts, "MC_"+strings.ToUpper(snake(constant))+",")
 	}
 	list := strings.TrimSuffix(fold(parts, "       "), ",")
-	fmt.Fprintf(b, "\n%stypedef int32_t mc_%s;\n%s };\n", cComment("", sentence(e.name, e.doc, spellings)), snake(e.name), list)
+	fmt.Fprintf(b, "\n%stypedef int32_t mc_%s;\n%s };\n",
+		cComment("", sentence(e.name, e.doc, spellings)), snake(e.name), list)
 }
 
 func writeStruct(b *strings.Builder, r *record, spellings map[string]string) {
@@ -142,7 +149,8 @@ func writePrototype(b *strings.Builder, fn *function, spellings map[string]strin
 		if out.record != nil && out.record.isPlain() {
 			cType = "mc_" + snake(out.record.name)
 		}
-		if params = append(params, declare(cType, "*"+snake(out.name))); out.item != nil {
+		params = append(params, declare(cType, "*"+snake(out.name)))
+		if out.item != nil {
 			params = append(params, "int64_t *count")
 		}
 	}

@@ -46,7 +46,9 @@ var inCore = strings.Fields(`
 // That has every function. It takes from the core what would be no different, and says the rest again with the class.
 func pythonSources(functions []*function) (core, whole string) {
 	spellings := functionSpellings(functions, "")
-	below := slices.DeleteFunc(slices.Clone(functions), func(fn *function) bool { return !slices.Contains(inCore, fn.name) })
+	below := slices.DeleteFunc(slices.Clone(functions), func(fn *function) bool {
+		return !slices.Contains(inCore, fn.name)
+	})
 	var shared []string
 	records, enums := reached(slices.Concat(paramsAndResults(below)))
 	for _, e := range enums {
@@ -64,8 +66,10 @@ func pythonSources(functions []*function) (core, whole string) {
 		}
 		return isShared
 	})
-	core = fmt.Sprintf(pythonHeading, "The part of ``_go`` that lies below the Tensor class, and so knows only its base.") + corePreamble
-	whole = fmt.Sprintf(pythonHeading, "The handle-level API. Each function is meshcast.h's of the same name, in this thread's scope.") + wholePreamble
+	core = fmt.Sprintf(pythonHeading,
+		"The part of ``_go`` that lies below the Tensor class, and so knows only its base.") + corePreamble
+	whole = fmt.Sprintf(pythonHeading,
+		"The handle-level API. Each function is meshcast.h's of the same name, in this thread's scope.") + wholePreamble
 	for _, name := range shared {
 		whole += fmt.Sprintf("%s = _go_core.%[1]s\n", name)
 	}
@@ -104,7 +108,8 @@ func pythonDefinitions(functions []*function, has []string, spellings map[string
 	}
 	records, _ = reached(params)
 	for _, r := range records {
-		fmt.Fprintf(&b, "\n\ndef _put_%s(kept: _wire.Memory, value: %s) -> tuple[Any, ...]:\n    return (\n", snake(r.name), r.name)
+		fmt.Fprintf(&b, "\n\ndef _put_%s(kept: _wire.Memory, value: %s) -> tuple[Any, ...]:\n    return (\n",
+			snake(r.name), r.name)
 		for _, f := range r.fields {
 			fmt.Fprintf(&b, "        %s,\n", bare(fill(f.put, "", "value."+snake(f.name), "")))
 		}
@@ -116,7 +121,8 @@ func pythonDefinitions(functions []*function, has []string, spellings map[string
 		position := 0
 		for _, f := range r.fields {
 			fmt.Fprintf(&b, "        %s,\n", bare(fill(f.get, "", fmt.Sprintf("words[%d]", position), "")))
-			if position++; f.item != nil {
+			position++
+			if f.item != nil {
 				position++
 			}
 		}
@@ -159,7 +165,8 @@ func writeNamedTuple(b *strings.Builder, r *record, spellings map[string]string)
 		firstDefault--
 	}
 	for i, f := range r.fields {
-		if fmt.Fprintf(b, "    %s: %s", snake(f.name), f.python); i >= firstDefault {
+		fmt.Fprintf(b, "    %s: %s", snake(f.name), f.python)
+		if i >= firstDefault {
 			b.WriteString(" = " + f.zero())
 		}
 		b.WriteString("\n")
@@ -181,7 +188,8 @@ func writePythonFunction(b *strings.Builder, fn *function, spellings map[string]
 	var params []string
 	args := []string{"gopy.flat_" + fn.name}
 	for _, p := range fn.params {
-		if args = append(args, bare(fill(p.put, "", snake(p.name), ""))); !p.isScope() {
+		args = append(args, bare(fill(p.put, "", snake(p.name), "")))
+		if !p.isScope() {
 			params = append(params, snake(p.name)+": "+p.python)
 		}
 	}
@@ -189,7 +197,8 @@ func writePythonFunction(b *strings.Builder, fn *function, spellings map[string]
 	if fn.result != nil {
 		result = fn.result.pythonResult
 	}
-	fmt.Fprintf(b, "\n\ndef %s(%s) -> %s:\n    %s\n", snake(fn.name), strings.Join(params, ", "), result, docstring(sentence(fn.name, fn.doc, spellings)))
+	fmt.Fprintf(b, "\n\ndef %s(%s) -> %s:\n    %s\n",
+		snake(fn.name), strings.Join(params, ", "), result, docstring(sentence(fn.name, fn.doc, spellings)))
 	if strings.Contains(call, "kept.") {
 		b.WriteString("    kept = _wire.Memory()\n")
 	}
@@ -198,7 +207,8 @@ func writePythonFunction(b *strings.Builder, fn *function, spellings map[string]
 		fmt.Fprintf(b, "    %s\n", call)
 	case fn.result.isAddress:
 		get := bare(fill(fn.result.get, "", "address", ""))
-		fmt.Fprintf(b, "    address = %s\n    try:\n        return %s\n    finally:\n        _c.free(address)\n", call, get)
+		fmt.Fprintf(b, "    address = %s\n    try:\n        return %s\n    finally:\n        _c.free(address)\n",
+			call, get)
 	default:
 		fmt.Fprintf(b, "    word = %s\n    return %s\n", call, bare(fill(fn.result.get, "", "word", "")))
 	}

@@ -85,7 +85,8 @@ func (s *shape) isScope() bool { return s.goName == "api.Scope" }
 func handleShape(name, what string, optional bool) *shape {
 	s := &shape{
 		word: wide, optional: optional, c: "mc_handle", goName: "api." + name, python: "Token", pythonResult: "Handle",
-		read: fmt.Sprintf("handles.Get[api.%s]($v, %q)", name, what), write: "wire.Handle($v)", put: "$v._word", get: "Handle($v)",
+		read:  fmt.Sprintf("handles.Get[api.%s]($v, %q)", name, what),
+		write: "wire.Handle($v)", put: "$v._word", get: "Handle($v)",
 	}
 	switch name {
 	case "Scope":
@@ -126,7 +127,8 @@ func recordShape(r *record, optional bool) *shape {
 		get:   fmt.Sprintf("_get_%s(_wire.record(%s, $v))", name, layout),
 	}
 	if optional {
-		s.read, s.write = strings.Replace(s.read, "Record", "OptionalRecord", 1), strings.Replace(s.write, "&$v", "$v", 1)
+		s.read, s.write = strings.Replace(s.read, "Record", "OptionalRecord", 1),
+			strings.Replace(s.write, "&$v", "$v", 1)
 		s.allowNone("0")
 	}
 	return s
@@ -150,7 +152,8 @@ func listShape(item *shape, optional bool) *shape {
 		}
 		read := strings.Replace(item.read, "$v", item.flat()+"(item)", 1)
 		readItem = fmt.Sprintf("func(item %s) %s { return %s }", item.goType, item.goName, read)
-		writeItem = fmt.Sprintf("func(item %s) %s { return %[2]s(%s) }", item.goName, item.goType, fill(item.write, "", "item", ""))
+		writeItem = fmt.Sprintf("func(item %s) %s { return %[2]s(%s) }",
+			item.goName, item.goType, fill(item.write, "", "item", ""))
 		s.put = fmt.Sprintf("kept.numbers(%q, %s)", item.code, eachInPython(item.put, "$v"))
 		s.get = "tuple(" + eachInPython(item.get, fmt.Sprintf("_wire.numbers(%q, $v)", item.code)) + ")"
 	}
@@ -187,7 +190,8 @@ func (r *record) isPlain() bool {
 // words lists a record's scalars in order.
 func (r *record) words() (all []word) {
 	for _, f := range r.fields {
-		if all = append(all, f.word); f.item != nil {
+		all = append(all, f.word)
+		if f.item != nil {
 			all = append(all, wide)
 		}
 	}
@@ -209,5 +213,7 @@ func (s *shape) canBeWritten() bool {
 	for _, r := range records {
 		fields = append(fields, r.fields...)
 	}
-	return !slices.ContainsFunc(fields, func(f field) bool { return f.write == "" || (f.item != nil && f.item.write == "") })
+	return !slices.ContainsFunc(fields, func(f field) bool {
+		return f.write == "" || (f.item != nil && f.item.write == "")
+	})
 }

@@ -46,7 +46,8 @@ func linkedComponents(folder, tags, target string) ([]*component, error) {
 	if err != nil {
 		return nil, err
 	}
-	printed, err := goOutput(folder, "list", "-deps", "-tags="+tags, "-json=Dir,Root,Module,GoFiles,CgoFiles,CFiles,HFiles,SFiles", target)
+	printed, err := goOutput(folder, "list", "-deps", "-tags="+tags,
+		"-json=Dir,Root,Module,GoFiles,CgoFiles,CFiles,HFiles,SFiles", target)
 	if err != nil {
 		return nil, err
 	}
@@ -58,12 +59,16 @@ func linkedComponents(folder, tags, target string) ([]*component, error) {
 		}
 		switch {
 		case p.Module == nil:
-			all[0].root, all[0].packages = p.Root, append(all[0].packages, p)
+			all[0].root = p.Root
+			all[0].packages = append(all[0].packages, p)
 		case !p.Module.Main:
 			name := p.Module.Path + " " + p.Module.Version
 			i := slices.IndexFunc(all, func(c *component) bool { return c.name == name })
 			if i < 0 {
-				i, all = len(all), append(all, &component{name: name, root: cmp.Or(p.Module.Dir, filepath.Join(folder, "vendor", p.Module.Path))})
+				i = len(all)
+				all = append(all, &component{
+					name: name, root: cmp.Or(p.Module.Dir, filepath.Join(folder, "vendor", p.Module.Path)),
+				})
 			}
 			all[i].packages = append(all[i].packages, p)
 		}
@@ -125,7 +130,10 @@ func linkedNotices(folder, tags, target string) (notices []notice, err error) {
 		files := noticeFiles(c.root)
 		if c == all[0] && !slices.ContainsFunc(files, isLicence) {
 			// Distributions move Go's licence out of GOROOT. The Go project's module x/sys has the same files.
-			if i := slices.IndexFunc(all, func(m *component) bool { return strings.HasPrefix(m.name, "golang.org/x/sys ") }); i >= 0 {
+			i := slices.IndexFunc(all, func(m *component) bool {
+				return strings.HasPrefix(m.name, "golang.org/x/sys ")
+			})
+			if i >= 0 {
 				files = noticeFiles(all[i].root)
 			}
 		}

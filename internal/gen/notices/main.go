@@ -22,7 +22,8 @@ func render(notices []notice) string {
 	b.WriteString(preamble)
 	rule := strings.Repeat("=", 80)
 	for _, n := range notices {
-		b.WriteString("\n" + strings.Join([]string{rule, n.owner, n.source, rule, "", strings.Trim(n.text, "\n")}, "\n") + "\n")
+		b.WriteString("\n" +
+			strings.Join([]string{rule, n.owner, n.source, rule, "", strings.Trim(n.text, "\n")}, "\n") + "\n")
 	}
 	return b.String()
 }
@@ -40,7 +41,8 @@ func main() {
 		others = append(others, n)
 		return err
 	})
-	if flag.Parse(); *output == "" || flag.NArg() != 1 {
+	flag.Parse()
+	if *output == "" || flag.NArg() != 1 {
 		log.Fatal("usage: go tool notices -o FILE [-tags TAGS] [-also OWNER=FILE] PACKAGE")
 	}
 	notices, err := linkedNotices(".", *tags, flag.Arg(0))

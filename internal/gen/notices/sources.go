@@ -22,7 +22,8 @@ func statements(source string) (found []string) {
 		return nil
 	}
 	for _, block := range comment.FindAllString(source, -1) {
-		if !slices.ContainsFunc(claim.FindAllString(block, -1), func(line string) bool { return !strings.Contains(line, "The Go Authors") }) {
+		if !slices.ContainsFunc(claim.FindAllString(block, -1),
+			func(line string) bool { return !strings.Contains(line, "The Go Authors") }) {
 			continue
 		}
 		paragraphs := strings.Split(commentMarks.ReplaceAllString(block, ""), "\n\n")

@@ -31,7 +31,8 @@ func Write(path string, value any) {
 	check(os.WriteFile(path, text, 0o644))
 }
 
-// In fills a folder with a "bert", a "gpt2" or a "llama", and returns it. The tokens are letters for the first, and bytes for the others.
+// In fills a folder with a "bert", a "gpt2" or a "llama", and returns it.
+// The tokens are letters for the first, and bytes for the others.
 func In(folder, family string, changes Object) string {
 	config := Object{
 		"model_type": family, "vocab_size": Vocabulary, "max_position_embeddings": Positions,
@@ -47,7 +48,8 @@ func In(folder, family string, changes Object) string {
 	check(err)
 	weights, source := map[string]*mc.Tensor{}, mc.WithGenerator(mc.NewGenerator(1))
 	for _, w := range settings.Weights() {
-		if weights[w.Key] = mc.Randn(w.Shape, source).Mul(0.3); w.Start == modelconfig.Ones {
+		weights[w.Key] = mc.Randn(w.Shape, source).Mul(0.3)
+		if w.Start == modelconfig.Ones {
 			weights[w.Key] = weights[w.Key].Add(1)
 		}
 	}
@@ -69,7 +71,10 @@ func byLetters() Object {
 		"pre_tokenizer":  Object{"type": "BertPreTokenizer"},
 		"post_processor": Object{"type": "BertProcessing", "cls": []any{"[CLS]", 1}, "sep": []any{"[SEP]", 2}},
 		"decoder":        Object{"type": "WordPiece", "prefix": "##", "cleanup": true},
-		"model":          Object{"type": "WordPiece", "vocab": ids, "unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+		"model": Object{
+			"type": "WordPiece", "vocab": ids, "unk_token": "[UNK]",
+			"continuing_subword_prefix": "##", "max_input_chars_per_word": 100,
+		},
 	}
 }
 
@@ -84,5 +89,7 @@ func byBytes() Object {
 		ids[string(shown)] = int(b)
 	}
 	level := Object{"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true}
-	return Object{"pre_tokenizer": level, "decoder": level, "model": Object{"type": "BPE", "vocab": ids, "merges": []string{}}}
+	return Object{
+		"pre_tokenizer": level, "decoder": level, "model": Object{"type": "BPE", "vocab": ids, "merges": []string{}},
+	}
 }

@@ -20,7 +20,8 @@ var private = regexp.MustCompile(`/(internal|tests|examples|bench|libmeshcast)(/
 
 func main() {
 	list := exec.Command("go", "list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}", "./...")
-	list.Env, list.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	list.Env = append(os.Environ(), "CGO_ENABLED=0")
+	list.Stderr = os.Stderr
 	output, err := list.Output()
 	if err != nil {
 		log.Fatal(err)
@@ -30,7 +31,9 @@ func main() {
 		path, file, _ := strings.Cut(strings.TrimSuffix(line, "\n"), " ")
 		compiled[path] = file
 	}
-	packages := importer.ForCompiler(token.NewFileSet(), "gc", func(path string) (io.ReadCloser, error) { return os.Open(compiled[path]) })
+	packages := importer.ForCompiler(token.NewFileSet(), "gc", func(path string) (io.ReadCloser, error) {
+		return os.Open(compiled[path])
+	})
 
 	found := names{}
 	for path := range compiled {
@@ -107,7 +110,8 @@ func spell(t types.Type) string {
 	for parameter := range signature.TypeParams().TypeParams() {
 		generic = append(generic, "["+parameter.String()+" "+spell(parameter.Constraint())+"]")
 	}
-	return "func" + strings.Join(generic, "") + spellAll(signature.Params(), signature.Variadic()) + " " + spellAll(signature.Results(), false)
+	return "func" + strings.Join(generic, "") + spellAll(signature.Params(), signature.Variadic()) +
+		" " + spellAll(signature.Results(), false)
 }
 
 func spellAll(tuple *types.Tuple, variadic bool) string {
@@ -115,7 +119,8 @@ func spellAll(tuple *types.Tuple, variadic bool) string {
 	for v := range tuple.Variables() {
 		spelled = append(spelled, spell(v.Type()))
 	}
-	if last := len(spelled) - 1; variadic {
+	last := len(spelled) - 1
+	if variadic {
 		spelled[last] = "..." + strings.TrimPrefix(spelled[last], "[]")
 	}
 	return "(" + strings.Join(spelled, ", ") + ")"

@@ -29,7 +29,10 @@ func main() {
 				samples = append(samples, describe(c))
 			}
 		}
-		records = append(records, object{"Name": op.Name, "Called": cmp.Or(op.Called, op.Name), "Python": op.Python, "Params": params, "Samples": samples, "Indexes": sample.Indexes(op)})
+		records = append(records, object{
+			"Name": op.Name, "Called": cmp.Or(op.Called, op.Name), "Python": op.Python,
+			"Params": params, "Samples": samples, "Indexes": sample.Indexes(op),
+		})
 	}
 	if err := json.NewEncoder(os.Stdout).Encode(records); err != nil {
 		log.Fatal(err)
@@ -41,7 +44,10 @@ func describe(c sample.Case) object {
 	var tensors []object
 	for i, t := range inputs {
 		values := append([]float64{}, tensor.ToSlice[float64](autograd.Default.Read("", t))...)
-		tensors = append(tensors, object{"Label": labels[i], "DType": t.Spec().DType.String(), "Shape": append([]int{}, t.Spec().Shape...), "Values": values})
+		tensors = append(tensors, object{
+			"Label": labels[i], "DType": t.Spec().DType.String(),
+			"Shape": append([]int{}, t.Spec().Shape...), "Values": values,
+		})
 	}
 	return object{"Tensors": tensors, "Args": encodeAll(c.Args(inputs))}
 }
