@@ -4,7 +4,6 @@ import re
 
 from .row import Row
 
-NOISE = "This miss is smaller than the change between runs, and has not been profiled."
 GPT_STEP = (
     "A profile of the dense step has 68% in the products' tiles, which run near the peak, and 6% "
     "in packing their operands. Waiting for the other thread is 5%, GELU 2%, exponentials 3% and "
@@ -14,7 +13,8 @@ GPT_STEP = (
 SMALL_TOKEN = (
     "SmolLM2's layers are small, so a token is hundreds of short parallel loops. A profile of int4 "
     "has 44% in the loops that read the weights, and 20% in one thread waiting for the other. The "
-    "rest is spread over attention, the norms, allocation and the replay, mostly on one thread."
+    "rest is spread over attention, the norms, allocation and the replay, mostly on one thread. "
+    "A cache line took 270 ns to pass between this machine's two cores, and each loop passes many."
 )
 STREAMING = (
     "A large model spends over nine tenths of a token in the loop that streams its weights, whose "
@@ -57,6 +57,10 @@ CAUSES: dict[str, dict[str, str]] = {
         ),
     },
     "models": {
+        "BERT": (
+            "A profile of 8 x 128 has 86% in the products' tiles, 4% in packing and 3% in GELU. "
+            "The peers make the same products as fast, so little is left to differ."
+        ),
         "one pass": (
             "A token also runs attention, the norms and the replay between its products, mostly "
             "on one thread, and memory is idle meanwhile. SmolLM2's profile, below, has the shares."
@@ -102,7 +106,12 @@ CAUSES: dict[str, dict[str, str]] = {
             "innermost, and so need no patches."
         ),
     },
-    "xla": {"a step": "Both sides run XLA's code. " + NOISE},
+    "xla": {
+        "a step": (
+            "Both sides run XLA's code. A profile has under 2% in meshcast and Python, and the "
+            "rest in XLA's programs and in the kernel's work for them."
+        ),
+    },
     "mixed_precision": {
         "time": (
             "The products still run in float32. Rounding to bfloat16 and widening again is 13% of "
@@ -129,7 +138,12 @@ CAUSES: dict[str, dict[str, str]] = {
             "logits' memory. A profile with 1,024 tokens has 14% in packing and turning."
         ),
     },
-    "processes": {"checks": NOISE},
+    "processes": {
+        "checks": (
+            "Dense weights change in every step, so each process takes their checksum again when "
+            "they meet the mesh. That is 3.5% of a profile, and meeting to compare it 1%."
+        ),
+    },
     "dispatch": {
         "dense": (
             "The addition itself is 1% of a profile. Applying the op's cached plan is 40%, "
@@ -137,7 +151,14 @@ CAUSES: dict[str, dict[str, str]] = {
         ),
     },
     "matmul": {
-        r"^256.*|(1024|2048).*\| (?!the peak)": "The products are level with the peer's. " + NOISE,
+        "^256": (
+            "The product takes only 0.1 ms. On two threads, a profile has 64% in the tiles, 2% in "
+            "packing, and 22% in one thread waiting for the other."
+        ),
+        r"(1024|2048).*\| (?!the peak)": (
+            "A profile at 1,024 a side has 90% in the tiles and 3% in packing, so little else "
+            "could be saved."
+        ),
         "x768": (
             "With few rows, reading the right operand is repaid by few tiles, and its 9 MB come "
             "from beyond the second-level cache."
@@ -165,13 +186,19 @@ CAUSES: dict[str, dict[str, str]] = {
             "Threads wait for each other after each small shard: about 11% of the profile, "
             "against 3% on 2 ranks."
         ),
-        "softmax|embedding": NOISE,
+        "softmax": (
+            "Both sizes have the same profile, with over 90% in five loops over the rows. The "
+            "larger has more in the one that first reads a row from memory: 23% against 18%."
+        ),
+        "embedding": (
+            "Each rank goes through all the ids for its few columns. That is 25% of the profile "
+            "on 20 ranks, and 5% on 2."
+        ),
     },
     "growth": {
         "2,000 layers": (
             "Go's collector takes 17% to 19% of the profile at 2,000 layers, and 4% to 5% at 200."
         ),
-        "4,096 ranks": NOISE,
     },
 }
 

@@ -24,7 +24,7 @@ def job(*commands: list[str]) -> Any:
         for process in processes:
             stack.enter_context(process)
             stack.callback(process.terminate)
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
+        outputs = [process.communicate(timeout=900)[0] for process in processes]
         if any(process.returncode for process in processes):
             raise RuntimeError(f"{shlex.join(commands[0])} failed")
     return json.loads(outputs[0].splitlines()[-1])

@@ -9,6 +9,7 @@ from pathlib import Path
 from . import processor
 
 OPENBLAS = Path(sys.prefix, "lib", "libopenblas.so.0")
+AVX2_LLAMA = Path(sys.prefix, "avx2")
 # glibc then keeps freed memory, in huge pages, so that a large result does not fault in new ones.
 KEEPING_ALLOCATOR = ":".join(
     f"glibc.malloc.{each}" for each in ("mmap_max=0", f"trim_threshold={1 << 34}", "hugetlb=1")
@@ -18,8 +19,7 @@ CAPS = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    # This has llama.cpp's kernels, built for AVX2.
-    "LD_LIBRARY_PATH": str(Path(sys.prefix, "avx2")),
+    "LD_LIBRARY_PATH": str(AVX2_LLAMA),
 }
 PROBE = """
 import timeit, torch
@@ -41,6 +41,10 @@ def openblas(capped: bool) -> dict[str, str]:
 @cache
 def fastest(capped: bool) -> dict[str, str]:
     """Returns the variables for a suite, with whichever BLAS gives PyTorch the faster product."""
+    # The loader would skip a missing library, and the peer would then be named wrongly.
+    for needed in [OPENBLAS, AVX2_LLAMA] if capped else [OPENBLAS]:
+        if not needed.exists():
+            sys.exit(f"{needed} is missing; delete {sys.prefix}, and make bench installs it again")
     shared = {"GLIBC_TUNABLES": KEEPING_ALLOCATOR}
     if capped:
         shared |= CAPS

@@ -1,4 +1,4 @@
-"""SmolLM2 in the suite stage_3: ``python -m bench.stage_3_job``, or for FSDP2, with RANK STORE."""
+"""SmolLM2 in the suite stage_3: ``python -m bench.stage_3_job SIDE [RANK STORE]``."""
 
 import json
 import os
@@ -39,10 +39,12 @@ def ours(model: Any, ids: torch.Tensor) -> Callable[[], float]:
     return lambda: float(take_step(model, optimizer, placed))
 
 
-def peer(model: Any, ids: torch.Tensor, rank: str, store: str) -> Callable[[], float]:
+def peer(model: Any, ids: torch.Tensor, side: str, rank: str, store: str) -> Callable[[], float]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
-    shard_fully(model, model.model.layers)
+    shard_fully(model, model.model.layers, side == "compiled_peer")
+    if side == "compiled_peer":
+        model.loss_function = torch.compile(model.loss_function)
     optimizer = adamw(model)
 
     def step() -> float:
@@ -53,12 +55,13 @@ def peer(model: Any, ids: torch.Tensor, rank: str, store: str) -> Callable[[], f
     return step
 
 
-def main(*place: str) -> None:
+def main(side: str, *place: str) -> None:
     torch.set_num_threads(1)
     baseline = resident_bytes()
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).train()
     ids = torch.randint(1000, 9000, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0))
-    seconds, losses = timed(peer(model, ids, *place) if place else ours(model, ids), ROUNDS)
+    step = ours(model, ids) if side == "ours" else peer(model, ids, side, *place)
+    seconds, losses = timed(step, ROUNDS)
     found = {"seconds": seconds, "losses": losses, "peak": resident_bytes("VmHWM") - baseline}
     os.write(1, f"{json.dumps(found)}\n".encode())
     if place:

@@ -14,6 +14,9 @@ import transformers
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANKS, BATCH, LENGTH = 3, 4, 128
 PROMPT, NEW_TOKENS = 8, 32
+# The weights in products: those of 30 layers, and the head's.
+WEIGHTS = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536) + 49152 * 576
+STEP_FLOPS = 6 * BATCH * LENGTH * (WEIGHTS + 30 * 576 * LENGTH)
 
 
 def timed(work: Callable[[], Any], rounds: int) -> tuple[float, list[Any]]:
@@ -60,6 +63,11 @@ def with_inductor(model: Any, work: str) -> Callable[..., Any]:
     # The layers share one program.
     for layer in model.model.layers:
         layer.compile()
+    if work == "dense":
+        model.loss_function = torch.compile(model.loss_function)
+    else:
+        # A compiled layer fails in backward if its input is a collective that is still under way.
+        model.model.embed_tokens.register_forward_hook(lambda _, __, rows: rows.clone())
     return model.generate
 
 
@@ -103,9 +111,12 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     torch.set_num_threads(1 if work == "parallel" else 2)
     block, generate = contextlib.nullcontext, model.generate
-    if side == "compiled_peer":
-        generate = with_inductor(model, work)
-    elif side != "peer":
+    if side.endswith("peer"):
+        if work == "parallel":
+            block = with_dtensor(model, *place)
+        if side == "compiled_peer":
+            generate = with_inductor(model, work)
+    else:
         import meshcast as mc
         import meshcast.torch as mct
 
@@ -113,8 +124,6 @@ def main() -> None:
         mc.set_num_threads(torch.get_num_threads())
         mct.parallelize(model, mesh)
         generate = mct.compile(model).generate if side == "compiled" else generate
-    elif work == "parallel":
-        block = with_dtensor(model, *place)
     found = decoding(generate) if work == "token" else training(model, side == "compiled", block)
     os.write(1, f"{json.dumps(found)}\n".encode())
 

@@ -32,8 +32,11 @@ def parallelize(model: nn.Module) -> None:
     parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
 
 
-def shard_fully(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
-    """Is FSDP2 as its documentation has it: each block, and then the whole."""
+def shard_fully(model: nn.Module, blocks: Iterable[nn.Module], is_compiled: bool) -> None:
+    """Is FSDP2 as its documentation has it: each block, perhaps compiled, and then the whole."""
+    if is_compiled:
+        for block in blocks:
+            block.compile()
     mesh = init_device_mesh("cpu", (2,))
     for module in *blocks, model:
         fully_shard(module, mesh=mesh)
@@ -51,13 +54,13 @@ def stepper(mode: str, rank: int = 0, store: str = "", autocast: bool = False) -
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     if mode in pipelined_peer.SCHEDULES:
-        return pipelined_peer.stepper(model, mode, rank)
+        return pipelined_peer.stepper(model, mode, rank, is_compiled)
     if mode == "tensor":
         parallelize(model)
     elif mode == "data":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     elif mode == "stage_3":
-        shard_fully(model, model.blocks)
+        shard_fully(model, model.blocks, is_compiled)
     # The fused update cannot mix DTensors and plain tensors in one group.
     groups = [[p for p in model.parameters() if isinstance(p, DTensor) == on] for on in (0, 1)]
     optimizer = torch.optim.AdamW([{"params": g} for g in groups if g], common.RATE, fused=True)
@@ -65,15 +68,17 @@ def stepper(mode: str, rank: int = 0, store: str = "", autocast: bool = False) -
     if is_compiled and mode == "tensor":
         # loss_parallel cannot be compiled.
         model = torch.compile(model)
+    cross_entropy = nn.functional.cross_entropy
+    if is_compiled and mode == "stage_3":
+        cross_entropy = torch.compile(cross_entropy)
 
     def loss_of(ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", enabled=autocast):
             logits = model(ids, torch.arange(LENGTH)).flatten(0, 1)
-            return nn.functional.cross_entropy(logits, targets.flatten())
+            return cross_entropy(logits, targets.flatten())
 
-    forward = (
-        torch.compile(loss_of, fullgraph=alone) if is_compiled and mode != "tensor" else loss_of
-    )
+    compiles_whole = is_compiled and mode in ("dense", "data")
+    forward = torch.compile(loss_of, fullgraph=alone) if compiles_whole else loss_of
 
     def step(*batch: Any) -> float:
         ids, targets = (torch.from_numpy(x) for x in batch)

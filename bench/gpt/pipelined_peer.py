@@ -26,11 +26,14 @@ def loss_of(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def stepper(model: Any, name: str, rank: int) -> common.Step:
+def stepper(model: Any, name: str, rank: int, is_compiled: bool) -> common.Step:
     back = nn.Sequential(model.blocks[FIRST_BLOCKS:], model.norm, model.head)
     own = back if rank else Front(model)
+    if is_compiled:
+        own.compile()
+    loss = torch.compile(loss_of) if is_compiled else loss_of
     stage = pipelining.PipelineStage(own, rank, 2, torch.device("cpu"))
-    schedule = SCHEDULES[name](stage, MICROBATCHES, loss_of)
+    schedule = SCHEDULES[name](stage, MICROBATCHES, loss)
     optimizer = torch.optim.AdamW(own.parameters(), common.RATE, fused=True)
 
     def step(ids: Any, targets: Any) -> float:
@@ -41,8 +44,8 @@ def stepper(model: Any, name: str, rank: int) -> common.Step:
             schedule.step(torch.from_numpy(ids))
         optimizer.step()
         optimizer.zero_grad()
-        loss = torch.stack(losses).mean().detach() if rank else torch.zeros(())
-        distributed.broadcast(loss, 1)
-        return loss.item()
+        mean = torch.stack(losses).mean().detach() if rank else torch.zeros(())
+        distributed.broadcast(mean, 1)
+        return mean.item()
 
     return step

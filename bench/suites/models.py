@@ -2,7 +2,9 @@
 
 PyTorch runs the transformers library's models, and ONNX Runtime their export for each shape.
 ONNX Runtime cannot be held to AVX2, and sits that run out.
-DTensor is two processes on gloo, whose jobs alternate with meshcast's.
+DTensor is two processes on gloo, whose jobs alternate with meshcast's. For BERT, it and PyTorch
+run with and without `torch.compile`, and the faster counts. The dense model is compiled whole,
+with its weights frozen, and DTensor's layer by layer.
 A token's time is that of generating 33 after a prompt of 8, less that of generating 1, over 32.
 A pass over the weights is the faster of PyTorch's sum and its matrix-vector product, over as many
 bytes as a token reads.
@@ -11,6 +13,8 @@ bytes as a token reads.
 import os
 import sys
 from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -28,22 +32,26 @@ from ..row import Row
 
 PROMPT, NEW_TOKENS = 8, 32
 JOB_ROUNDS = 2
-BERT_TARGETS = {"PyTorch": 0.95, "ONNX Runtime": 1.1}
+DTENSOR = {"DTensor": "eager", "DTensor, compiled": "compiled"}
 
 
 class LastState(torch.nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, is_compiled: bool = False) -> None:
         super().__init__()
         self.bert = transformers.BertModel.from_pretrained(BERT, add_pooling_layer=False)
+        if is_compiled:
+            self.compile(dynamic=False, options={"freezing": True})
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return self.bert(ids).last_hidden_state
 
 
-def dense_bert(ours: mc.Compiled, peer: LastState, shape: tuple[int, int]) -> Iterator[Row]:
+def dense_bert(
+    ours: mc.Compiled, peer: LastState, compiled_peer: LastState, shape: tuple[int, int]
+) -> Iterator[Row]:
     ids = token_ids(shape)
     given = torch.from_numpy(ids)
-    peers = {"PyTorch": lambda: peer(given)}
+    peers = {"PyTorch": lambda: peer(given), "PyTorch, compiled": lambda: compiled_peer(given)}
     if not processor.is_capped():
         session = exported(peer, {"ids": given})
         peers["ONNX Runtime"] = lambda: session.run(None, {"ids": ids})[0]
@@ -55,23 +63,25 @@ def dense_bert(ours: mc.Compiled, peer: LastState, shape: tuple[int, int]) -> It
     config = peer.bert.config
     each_token = 24 * config.hidden_size**2 + 4 * config.hidden_size * shape[1]
     share = peaks.computing(ids.size * config.num_hidden_layers * each_token, own)
-    for name, seconds in zip(peers, others, strict=True):
-        work = "BERT-base, {} x {}, compiled".format(*shape)
-        yield Row(work, own, seconds, name, BERT_TARGETS[name], of_peak=share)
+    work = "BERT-base, {} x {}, compiled".format(*shape)
+    timed = list(zip(others, peers, strict=True))
+    yield Row(work, own, *min(timed[:2]), 0.95, of_peak=share)
+    for onnx in timed[2:]:
+        yield Row(work, own, *onnx, 1.1, of_peak=share)
 
 
 def parallel_bert() -> Iterator[Row]:
     ours, theirs = ([sys.executable, "-m", f"bench.pretrained.{x}"] for x in ("ours", "peer"))
-    rounds = [(job(ours), job([*launcher(2), *ours]), gloo_job(theirs)) for _ in range(JOB_ROUNDS)]
-    for side, (where, targets) in enumerate(
-        [("2 ranks", (0.9, 0.7)), ("2 processes", (None, None))]
-    ):
+    sides = {"2 ranks": partial(job, ours), "2 processes": partial(job, [*launcher(2), *ours])}
+    sides |= {name: partial(gloo_job, [*theirs, mode]) for name, mode in DTENSOR.items()}
+    rounds = [{name: run() for name, run in sides.items()} for _ in range(JOB_ROUNDS)]
+    for where, targets in {"2 ranks": (0.9, 0.7), "2 processes": (None, None)}.items():
         for i, (shape, target) in enumerate(zip(REPETITIONS, targets, strict=True)):
-            got, want = ([each[which][i] for each in rounds] for which in (side, -1))
-            assert_agree(*([np.array(run["states"]) for run in runs] for runs in (got, want)))
-            seconds, peer = (min(run["seconds"] for run in runs) for runs in (got, want))
+            for each, name in product(rounds, DTENSOR):
+                assert_agree(np.array(each[where][i]["states"]), each[name][i]["states"])
+            least = {name: min(each[name][i]["seconds"] for each in rounds) for name in sides}
             work = "BERT-base, {} x {}, tensor-parallel, {}".format(*shape, where)
-            yield Row(work, seconds, peer, "DTensor", target)
+            yield Row(work, least[where], *min((least[name], name) for name in DTENSOR), target)
 
 
 def decoding() -> Iterator[Row]:
@@ -106,9 +116,10 @@ def rows() -> Iterator[Row]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with threads(2), torch.no_grad():
-        ours, peer = mc.compile(mc.models.Bert.from_pretrained(BERT)), LastState().eval()
+        ours = mc.compile(mc.models.Bert.from_pretrained(BERT))
+        peers = LastState().eval(), LastState(is_compiled=True).eval()
         for shape in REPETITIONS:
-            yield from dense_bert(ours, peer, shape)
+            yield from dense_bert(ours, *peers, shape)
         if not processor.is_capped():
             yield from parallel_bert()
             yield from decoding()

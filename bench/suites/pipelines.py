@@ -1,22 +1,28 @@
 """Pipelines, with a process of one thread for each position.
 
 The reference GPT is cut before its last block, and takes 4 micro-batches of 2 x 128. The peer is
-`torch.distributed.pipelining` on gloo, with the faster of its 1F1B and GPipe. Every loss must
-agree. For the idle shares, 4 positions sleep through 8 micro-batches: the time shown for a forward,
-and as long for each of the two gradients. The target is the formula's share and 3 points.
+`torch.distributed.pipelining` on gloo: the fastest of its 1F1B and GPipe, each with and without
+`torch.compile`. Every loss must agree. For the idle shares, 4 positions sleep through 8
+micro-batches: the time shown for a forward, and as long for each of the two gradients. The target
+is the formula's share and 3 points.
 """
 
 import sys
 from collections.abc import Iterator
 from functools import partial
-from operator import itemgetter
 
 from ..launch import gloo_job, job, launcher
 from ..pipeline_job import MICROBATCHES, POSITIONS, STAGES_EACH
 from ..row import Row
-from .training import command, in_turns, timed
+from .training import command, in_turns, reference_step
 
 TARGET, POINTS = 0.85, 3
+PEERS = {
+    "PyTorch's 1F1B": "1f1b",
+    "PyTorch's GPipe": "gpipe",
+    "PyTorch's 1F1B, compiled": "compiled_1f1b",
+    "PyTorch's GPipe, compiled": "compiled_gpipe",
+}
 
 
 def idle_shares(milliseconds: int) -> Iterator[Row]:
@@ -29,13 +35,13 @@ def idle_shares(milliseconds: int) -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    *peers, eager, compiled = in_turns(
-        *(partial(gloo_job, command("peer", mode)) for mode in ("1f1b", "gpipe")),
+    *others, eager, compiled = in_turns(
+        *(partial(gloo_job, command("peer", mode)) for mode in PEERS.values()),
         partial(job, [*launcher(2), *command("ours", "pipeline")]),
         partial(job, [*launcher(2), *command("ours", "compiled_pipeline")]),
     )
-    peer = min(peers, key=itemgetter("seconds"))
-    yield timed("the reference GPT, 1F1B", eager, peer, "PyTorch", TARGET)
-    yield timed("the reference GPT, 1F1B, compiled", compiled, peer, "PyTorch", TARGET)
+    peers = dict(zip(PEERS, others, strict=True))
+    yield reference_step("the reference GPT, 1F1B", eager, peers, TARGET)
+    yield reference_step("the reference GPT, 1F1B, compiled", compiled, peers, TARGET)
     for milliseconds in 200, 40:
         yield from idle_shares(milliseconds)

@@ -47,7 +47,11 @@ def in_turns(*sides: Callable[[], Any]) -> list[Any]:
 
 def beside_the_fastest(work: str, ours: Any, peers: dict[str, Any], target: float) -> Row:
     every = [timed(work, ours, peer, name, target) for name, peer in peers.items()]
-    fastest = min(every, key=attrgetter("peer"))
+    return min(every, key=attrgetter("peer"))
+
+
+def reference_step(work: str, ours: Any, peers: dict[str, Any], target: float) -> Row:
+    fastest = beside_the_fastest(work, ours, peers, target)
     return replace(fastest, of_peak=peaks.computing(STEP_FLOPS, fastest.ours))
 
 
@@ -61,8 +65,8 @@ def dense() -> Iterator[Row]:
     own = command("ours", "dense"), command("ours", "compiled")
     eager, compiled, *others = in_turns(*(partial(job, c) for c in (*own, *commands.values())))
     peers = dict(zip(commands, others, strict=True))
-    yield beside_the_fastest("dense, eager", eager, peers, 0.9)
-    yield beside_the_fastest("dense, compiled", compiled, peers, 0.65)
+    yield reference_step("dense, eager", eager, peers, 0.9)
+    yield reference_step("dense, compiled", compiled, peers, 0.65)
     if not processor.is_capped():
         memory = (job(untuned(command(side, "dense")))["peak"] for side in ("ours", "peer"))
         yield Row("dense: peak memory above the import's", *memory, "PyTorch", 0.8, "B")
@@ -80,7 +84,7 @@ def parallel(mode: str) -> Iterator[Row]:
     )
     peers = {peer_name: plain, f"{peer_name}, compiled": compiled}
     for (text, target), run in zip(sides, ours, strict=True):
-        yield beside_the_fastest(text, run, peers, target)
+        yield reference_step(text, run, peers, target)
 
 
 def rows() -> Iterator[Row]:

@@ -1,8 +1,9 @@
 """ResNet-50 with microsoft/resnet-50's weights, on images of 224 x 224 and two cores.
 
-PyTorch runs the transformers library's model, in the faster of its two memory formats, and ONNX
-Runtime its export for each shape. A training step uses SGD with momentum. The scratch is what a
-convolution of 64 channels over 56 x 56, with its gradients, holds beyond its results.
+PyTorch runs the transformers library's model, in each of its two memory formats and under
+`torch.compile`, and the fastest counts. ONNX Runtime runs its export for each shape. A training
+step uses SGD with momentum. The scratch is what a convolution of 64 channels over 56 x 56, with its
+gradients, holds beyond its results.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,17 +23,27 @@ from ..harness import Row, assert_agree, best_times, eager, peak_bytes, random_p
 NAME, TRAINING_BATCH = "microsoft/resnet-50", 16
 # Twice the multiply-adds of the convolutions and the classifier, for one image.
 IMAGE_FLOPS = 8.18e9
-FORMATS = torch.contiguous_format, torch.channels_last
 
 
 class Peer(torch.nn.Module):
-    def __init__(self, memory_format: torch.memory_format = FORMATS[0]) -> None:
+    def __init__(self, memory_format: torch.memory_format) -> None:
         super().__init__()
         model = transformers.ResNetForImageClassification.from_pretrained(NAME)
         self.model, self.memory_format = model.to(memory_format=memory_format), memory_format
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.model(images.contiguous(memory_format=self.memory_format)).logits
+
+
+def peers(is_frozen: bool) -> dict[str, Peer]:
+    compiled = Peer(torch.channels_last)
+    # Freezing lets it fold the norms into the weights, and pack those.
+    compiled.compile(dynamic=False, options={"freezing": is_frozen})
+    return {
+        "PyTorch": Peer(torch.contiguous_format),
+        "PyTorch, channels last": Peer(torch.channels_last),
+        "PyTorch, compiled": compiled,
+    }
 
 
 def ours() -> mc.nn.Module:
@@ -58,31 +69,38 @@ def trainer(side: Any, model: Any, images: Any) -> Callable[[], Any]:
 def training() -> Row:
     images, peer_images = random_pair(TRAINING_BATCH, 3, 224, 224)
     step = trainer(mc, ours(), images)
-    peers = [trainer(torch, Peer(memory_format), peer_images) for memory_format in FORMATS]
-    assert_agree([step(), step()], [peers[0](), peers[0]()], 1e-3)
-    times = best_times(synced(step), *map(eager, peers), rounds=3)
+    others = {
+        name: trainer(torch, peer, peer_images) for name, peer in peers(is_frozen=False).items()
+    }
+    losses = [step(), step()]
+    for other in others.values():
+        assert_agree(losses, [other(), other()], 1e-3)
+    own, *times = best_times(synced(step), *map(eager, others.values()), rounds=3)
     work = f"a training step, batch {TRAINING_BATCH}"
-    share = peaks.computing(3 * TRAINING_BATCH * IMAGE_FLOPS, times[0])
-    return Row(work, times[0], min(times[1:]), "PyTorch", 1, of_peak=share)
+    share = peaks.computing(3 * TRAINING_BATCH * IMAGE_FLOPS, own)
+    return Row(work, own, *min(zip(times, others, strict=True)), 1, of_peak=share)
 
 
 @torch.no_grad()
 @mc.no_grad()
 def inference(batch: int) -> Iterator[Row]:
     images, peer_images = random_pair(batch, 3, 224, 224)
-    compiled, peers = mc.compile(ours().eval()), [Peer(each).eval() for each in FORMATS]
-    session, feed = exported(peers[0], {"images": peer_images}), {"images": peer_images.numpy()}
+    compiled = mc.compile(ours().eval())
+    others = {name: peer.eval() for name, peer in peers(is_frozen=True).items()}
+    session = exported(others["PyTorch"], {"images": peer_images})
+    feed = {"images": peer_images.numpy()}
     assert_agree([compiled(images), compiled(images)], session.run(None, feed) * 2)
-    times = best_times(
+    for other in others.values():
+        assert_agree(compiled(images), other(peer_images))
+    own, onnx, *times = best_times(
         synced(lambda: compiled(images)),
         eager(lambda: session.run(None, feed)),
-        *(eager(lambda peer=peer: peer(peer_images)) for peer in peers),
+        *(eager(lambda other=other: other(peer_images)) for other in others.values()),
         rounds=8,
     )
-    work = f"compiled inference, batch {batch}"
-    share = peaks.computing(batch * IMAGE_FLOPS, times[0])
-    yield Row(work, times[0], times[1], "ONNX Runtime", 1.1, of_peak=share)
-    yield Row(work, times[0], min(times[2:]), "PyTorch", None)
+    work, share = f"compiled inference, batch {batch}", peaks.computing(batch * IMAGE_FLOPS, own)
+    yield Row(work, own, onnx, "ONNX Runtime", 1.1, of_peak=share)
+    yield Row(work, own, *min(zip(times, others, strict=True)), None)
 
 
 def scratch(batch: int) -> int:

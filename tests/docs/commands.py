@@ -8,7 +8,7 @@ NOT_RUN = {
     r"python3 -m venv env|(env/bin/)?pip install .*": "it installs, as make test-install does",
     r"make (demo|test|generate|record-api|test-install|wheel)": "it builds or tests everything",
     r"go test \./ops .*": "make test runs it for every op",
-    r"make bench\b.*": "it takes up to an hour, and some of it needs a GPU",
+    r"make bench\b.*": "it takes over an hour, and some of it needs a GPU",
     r"make test-gpu": "it needs a GPU",
     r"mpiexec (-hosts|--host) .*|srun .*": "it needs several machines",
 }
