@@ -20,7 +20,7 @@ import (
 // A field's name in a state dict is its name in snake case, unless a tag such as
 // `mc:"c_fc"` gives another. `mc:",buffer"` marks a tensor that is not trained, and `mc:"-"` a field to skip.
 // An unexported field is always skipped, with a warning if it has a layer or a parameter and lacks that tag.
-// So is a map of layers whose keys are not strings.
+// So is a map whose keys are not strings, with a warning if the type of its values holds a built-in layer.
 type Module = any
 
 var walker = gomodel.Walker{

@@ -126,7 +126,7 @@ func (l *matchedLayer) feedForwardProblem(known splits) string {
 		if !half.hasRowBias() || !x.result.spec.Shape.Equal(hidden) || !hidden[:len(hidden)-1].Equal(tokens) {
 			return "a projection or a bias is broadcast"
 		}
-		half.split = (&split{factor: 1})
+		half.split = &split{factor: 1}
 		if len(x.nodes) > 0 {
 			half.split = known.of(x, headShape{batch: 1, heads: 1, tokens: tokens.Size(), width: hidden[len(hidden)-1]})
 		}

@@ -88,8 +88,8 @@ func load(
 		return nil, err
 	}
 	if _, err := os.Stat(filepath.Join(folder, "adapter_config.json")); err == nil {
-		return nil,
-			errors.New("it has an adapter_config.json, and adapters are not supported; merge it into the weights")
+		return nil, errors.New(
+			"it has an adapter_config.json, and adapters are not supported; merge it into the weights")
 	}
 	settings, warnings, err := modelconfig.Read(modelconfig.FamilyOf(text, families), text)
 	if err != nil {
@@ -162,9 +162,8 @@ func (n *network) shard(mesh *mc.Mesh) {
 		}
 	}
 	if n.IsTied {
-		modules = append(modules, nn.Module{Name: "head", Kind: nn.KindLinear}, nn.Module{
-			Name: "lm_head", Kind: nn.KindLinear,
-		})
+		modules = append(modules,
+			nn.Module{Name: "head", Kind: nn.KindLinear}, nn.Module{Name: "lm_head", Kind: nn.KindLinear})
 	}
 	nn.Parallelize(autograd.Default, modules, mesh, dim, pretrained.Plan(n.Type, n.Experts > 0))
 }

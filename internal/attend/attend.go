@@ -30,8 +30,8 @@ type Head[T kernel.Float] struct {
 	// With a Window, it sees only that many of them, the last.
 	Causal           bool
 	Position, Window int
-	// Bias, which is added to the scores, and Allowed, which is zero where a query may not look, are (Queries,
-	// Keys) or unset.
+	// Bias, which is added to the scores, and Allowed, which is zero where a query may not look,
+	// are (Queries, Keys) or unset.
 	Bias    kernel.Matrix[T]
 	Allowed kernel.Matrix[uint8]
 	// Fill, if it is set, replaces a score that is not allowed, in place of -Inf.

@@ -17,6 +17,7 @@ import (
 	"github.com/meshcast/meshcast/internal/dry"
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/friend"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/internal/random"
 )
 
@@ -368,7 +369,7 @@ func (n *node) matrix() (weights *value, features int) {
 		return weights, 1
 	case strings.HasPrefix(n.op.Name, "linear") || strings.HasPrefix(n.op.Name, "conv"):
 		return weights, 0
-	case n.op.Name == "matmul":
+	case n.op == ref.MatMul:
 		return weights, weights.spec.NDim() - 1
 	}
 	return weights, -1

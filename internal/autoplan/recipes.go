@@ -53,7 +53,7 @@ func (g *graph) recipe(shape []int, batchDim, tensorDim int) choices {
 				}
 			}
 			follows = false
-		} else if weights != nil && n.op.Name == "embedding" &&
+		} else if weights != nil && n.op == ref.Embedding &&
 			(table == nil || weights.spec.Bytes() > table.spec.Bytes()/2) {
 			// A table of positions is much smaller than the vocabulary, and stays whole.
 			table, chosen[weights.weight] = weights, cut(weights.weight, tensorDim, 0)

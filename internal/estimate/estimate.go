@@ -181,9 +181,9 @@ func totals[T any](items []T, describe func(T) Total) (all []Total) {
 	for _, item := range items {
 		one := describe(item)
 		if i, isKnown := places[one.Name]; isKnown {
-			all[i].Seconds = all[i].Seconds + one.Seconds
-			all[i].Count = all[i].Count + 1
-			all[i].Bytes = all[i].Bytes + one.Bytes
+			all[i].Seconds += one.Seconds
+			all[i].Count++
+			all[i].Bytes += one.Bytes
 		} else {
 			places[one.Name] = len(all)
 			all = append(all, one)

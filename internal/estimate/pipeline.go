@@ -48,8 +48,8 @@ func (s *simulation) beginPipeline(p *dry.Pipeline) {
 
 func (s *simulation) beginAction(a schedule.Action) {
 	r := s.pipeline
-	r.action, r.before, r.live, r.flops, r.bars, r.collectives = a, r.clock,
-		slices.Clone(s.live), s.Estimate.FLOPs, s.Timeline, s.Collectives
+	r.action, r.before, r.live = a, r.clock, slices.Clone(s.live)
+	r.flops, r.bars, r.collectives = s.Estimate.FLOPs, s.Timeline, s.Collectives
 	s.Timeline, s.Collectives, s.crests, r.costs[a] = nil, nil, slices.Clone(s.live), &Cost{}
 }
 

@@ -11,8 +11,8 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 )
 
-const hiddenWarning = "the field %s of %v has a layer or a parameter, but %s, so it is not " +
-	"trained, saved, loaded or sharded with the module; %s, or tag it `mc:\"-\"`"
+const hiddenWarning = "the field %s of %v has a layer or a parameter, but %s, so unless another field has it " +
+	"too, it is not trained, saved, loaded or sharded with the module; %s, or tag it `mc:\"-\"`"
 
 // hiddenField is one that a walk does not follow to its end, and whose type allows for a layer or a parameter.
 type hiddenField struct {

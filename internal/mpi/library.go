@@ -69,8 +69,8 @@ func (l *Library) Start(wait func() error) (world *Comm, err error) {
 		}
 	}
 	if l.ask("Query_thread") < l.threadSerialized {
-		return nil,
-			fmt.Errorf("%s was started for one thread only; meshcast needs MPI_THREAD_SERIALIZED or MPI_THREAD_MULTIPLE", l.Path)
+		return nil, fmt.Errorf(
+			"%s was started for one thread only; meshcast needs MPI_THREAD_SERIALIZED or MPI_THREAD_MULTIPLE", l.Path)
 	}
 	// The library may fill in the handle after this has given up, so it lives in l.
 	copying := (&Request{library: l, peer: noPeer}).start("Comm_idup", l.world, uintptr(unsafe.Pointer(&l.private)))

@@ -11,6 +11,7 @@ import (
 	"github.com/meshcast/meshcast/internal/fault"
 	"github.com/meshcast/meshcast/internal/form"
 	"github.com/meshcast/meshcast/internal/op"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/internal/prim"
 	"github.com/meshcast/meshcast/tensor"
 )
@@ -70,7 +71,7 @@ func (c *call) cue(result role, instead change) *cue {
 		}
 		q.shapes = append(q.shapes, t.Spec().Shape)
 	}
-	reduces := c.isNamed("sum", "mean") || parameterAt(c.op, "reduction") >= 0
+	reduces := c.is(ref.Sum, ref.Mean) || parameterAt(c.op, "reduction") >= 0
 	q.isVital = c.isAbsent && (result == summed || reduces || q.draws)
 	return q
 }
@@ -207,7 +208,7 @@ func (q *cue) apply(m *microbatch, s *autograd.Scope, o *autograd.Op, args []bri
 	}
 	// Only a call that makes a tensor of the batch's size has a reason to be given other options.
 	if optionsOf(o, args) != q.options &&
-		(q.result != fixed || hasMoreRows || !slices.Contains([]string{"tile", "repeat"}, o.Name)) {
+		(q.result != fixed || hasMoreRows || o != ref.Tile && o != ref.Repeat) {
 		panic(q.gave("other arguments"))
 	}
 	var axes []rowAxis

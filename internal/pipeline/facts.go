@@ -136,7 +136,7 @@ func (c *call) has(r role) bool {
 	return slices.ContainsFunc(c.facts, func(f fact) bool { return f.role == r })
 }
 
-func (c *call) isNamed(names ...string) bool { return slices.Contains(names, c.op.Name) }
+func (c *call) is(ops ...*autograd.Op) bool { return slices.Contains(ops, c.op) }
 
 // change is what a micro-batch does in place of a call. Its scope owns the results.
 type change func(m *microbatch, s *autograd.Scope, args []bridge.Arg) []*autograd.Tensor
@@ -151,7 +151,7 @@ func (c *call) classify(s *autograd.Scope) (facts []fact, instead change) {
 	switch {
 	case !c.has(byRow) && !c.has(summed):
 		return all(fact{}), nil
-	case c.isNamed(movers...):
+	case moves(c.op):
 		return all(fact{role: c.facts[0].role, rowAxis: c.facts[0].rowAxis}), nil
 	case c.has(summed):
 		instead, isSum = c.asLinear()
@@ -218,15 +218,15 @@ func (c *call) asLinear() (instead change, isSum bool) {
 	case c.has(byRow):
 		return nil, false
 	case o.View ||
-		c.isNamed("negative", "positive", "clone", "sum", "mean", "getitem", "divide", "astype", "reshape", "flatten"):
-		return nil, sums == 1 && isFirst && (!c.isNamed("astype") || c.results[0].Spec().DType.IsFloat())
-	case c.isNamed("copy_"):
+		c.is(ref.Negative, ref.Positive, ref.Clone, ref.Sum, ref.Mean, ref.GetItem, ref.Divide, ref.AsType, ref.Reshape, ref.Flatten):
+		return nil, sums == 1 && isFirst && (!c.is(ref.AsType) || c.results[0].Spec().DType.IsFloat())
+	case c.is(ref.Copy):
 		return nil, len(c.facts) == 2 && c.facts[1].role == summed && c.results[0].Spec().DType.IsFloat()
-	case c.isNamed("multiply", "matmul", "vecdot"):
+	case c.is(ref.Multiply, ref.MatMul, ref.VecDot):
 		return nil, sums == 1
-	case !c.isNamed("add", "subtract", "stack", "concat"):
+	case !c.is(ref.Add, ref.Subtract, ref.Stack, ref.Concat):
 		return nil, false
-	case sums == len(c.facts) && (sums > 1 || c.isNamed("stack", "concat")):
+	case sums == len(c.facts) && (sums > 1 || c.is(ref.Stack, ref.Concat)):
 		return nil, true
 	}
 	facts := c.facts
@@ -256,9 +256,9 @@ func (c *call) asSum(s *autograd.Scope) (instead change, isSum bool) {
 	switch reduction, _ := c.argument("reduction").Object.(string); {
 	case reduction != "" && reduction != "none":
 		return c.asLoss(s, reduction)
-	case c.isNamed("sum"):
+	case c.is(ref.Sum):
 		return nil, true
-	case c.isNamed("mean"):
+	case c.is(ref.Mean):
 		size, axis, keep := c.operands[0].Spec().Shape.Size(), c.argument("axis"), c.argument("keepdims")
 		return func(m *microbatch, s *autograd.Scope, args []bridge.Arg) []*autograd.Tensor {
 			x := tensorsIn(args)[0]
@@ -273,7 +273,7 @@ func (c *call) asSum(s *autograd.Scope) (instead change, isSum bool) {
 		}, true
 	default:
 		// Each micro-batch would add the bias.
-		return nil, c.isNamed("matmul", "vecdot", "einsum", "tensordot", "linear") &&
+		return nil, c.is(ref.MatMul, ref.VecDot, ref.Einsum, ref.TensorDot, ref.Linear) &&
 			c.argument("bias").IsNone() && c.probe(s, c.args).sumsRows
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/meshcast/meshcast/autograd"
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -78,14 +79,17 @@ func (m *microbatch) noteUnscripted(at callSite, operands, results []*autograd.T
 // passesOn reports whether a call only shows or copies one tensor. The script does not count these, since another
 // library leaves some out where an axis has length 1.
 func passesOn(o *autograd.Op, operands []*autograd.Tensor) bool {
-	return len(operands) == 1 &&
-		(o.View || slices.Contains(copiers, o.Name) || o.Name == "broadcast_to" || o.Name == "unflatten")
+	return len(operands) == 1 && (o.View || copies(o) || o == ref.BroadcastTo)
 }
 
-var (
-	movers  = []string{"reshard", "shard_tensor", "unshard_dtensor", "to_device", "own_copy"}
-	copiers = append([]string{"clone", "astype"}, movers...)
-)
+// moves reports whether an op only puts a tensor somewhere else.
+func moves(o *autograd.Op) bool {
+	// autograd keeps the last one's record to itself.
+	return o == ref.Reshard || o == ref.ShardTensor || o == ref.UnshardDtensor || o == ref.ToDevice ||
+		o.Name == "own_copy"
+}
+
+func copies(o *autograd.Op) bool { return o == ref.Clone || o == ref.AsType || moves(o) }
 
 // passOn runs such a call.
 func (m *microbatch) passOn(
@@ -94,7 +98,7 @@ func (m *microbatch) passOn(
 	from, shape := m.originOf(x), x.Spec().Shape
 	results := m.run(s, o, args, target)
 	var axes []rowAxis
-	if from.rows != nil && from.fault == nil && !slices.Contains(copiers, o.Name) {
+	if from.rows != nil && from.fault == nil && !copies(o) {
 		axes = m.shown(s, o, args, *from.rows, shape, results[0].Spec().Shape)
 		if axes == nil {
 			from.fault = (&mixer{o.Name, settings.Site(&s.Settings)}).mixes()
@@ -113,11 +117,11 @@ func (m *microbatch) passOn(
 func (m *microbatch) shown(
 	s *autograd.Scope, o *autograd.Op, args []bridge.Arg, rows rowAxis, from, to tensor.Shape,
 ) (axes []rowAxis) {
-	switch o.Name {
-	case "broadcast_to":
+	switch o {
+	case ref.BroadcastTo:
 		rows.axis += len(to) - len(from)
 		return []rowAxis{rows}
-	case "reshape", "flatten", "unflatten":
+	case ref.Reshape, ref.Flatten:
 		rows.count = m.rows
 		axes = rows.reshaped(from, to)
 		if axes != nil {

@@ -8,6 +8,7 @@ import (
 	"github.com/meshcast/meshcast/bridge"
 	"github.com/meshcast/meshcast/dist"
 	"github.com/meshcast/meshcast/internal/fault"
+	"github.com/meshcast/meshcast/internal/op/ref"
 	"github.com/meshcast/meshcast/tensor"
 )
 
@@ -28,7 +29,7 @@ func (r rowAxis) isEven(rows int) bool { return r.groups == 1 && r.count == rows
 func (c *call) rowAxes(s *autograd.Scope, args []bridge.Arg) []rowAxis {
 	first := c.facts[0]
 	switch {
-	case c.isNamed("reshape", "flatten", "unflatten"):
+	case c.is(ref.Reshape, ref.Flatten):
 		return first.reshaped(c.operands[0].Spec().Shape, c.results[0].Spec().Shape)
 	case c.mask() != nil:
 		by := c.facts[1]
@@ -37,15 +38,15 @@ func (c *call) rowAxes(s *autograd.Scope, args []bridge.Arg) []rowAxis {
 			return []rowAxis{{groups: 1, count: c.results[0].Spec().Shape[0], isPicked: true}}
 		}
 		return nil
-	case c.isNamed("copy_"):
+	case c.is(ref.Copy):
 		return c.copied()
 	case c.fillsByMask():
 		return []rowAxis{first.rowAxis}
-	case c.isNamed("setitem") && first.role == fixed:
+	case c.is(ref.SetItem) && first.role == fixed:
 		return c.filledByRow(s, args)
-	case c.isNamed("concat") && first.role == byRow && c.isAlong(first.axis):
+	case c.is(ref.Concat) && first.role == byRow && c.isAlong(first.axis):
 		return c.joined()
-	case c.isNamed("split") && c.isAlong(first.axis):
+	case c.is(ref.Split) && c.isAlong(first.axis):
 		return c.parted()
 	case c.readsPositions():
 		return c.indexed(s)
@@ -86,7 +87,7 @@ func (c *call) copied() []rowAxis {
 // fillsByMask reports whether a call writes a number wherever the rows' own mask says.
 func (c *call) fillsByMask() bool {
 	index := c.index()
-	return c.isNamed("setitem") && len(index) == 1 && len(c.operands) == 2 && index[0].Object == any(c.operands[1]) &&
+	return c.is(ref.SetItem) && len(index) == 1 && len(c.operands) == 2 && index[0].Object == any(c.operands[1]) &&
 		c.operands[1].Spec().DType == tensor.Bool && !c.has(fixed) && c.facts[0].rowAxis == c.facts[1].rowAxis
 }
 
@@ -135,7 +136,7 @@ func (c *call) parted() []rowAxis {
 // It returns nil for any other call.
 func (c *call) indexed(s *autograd.Scope) []rowAxis {
 	rows, index := c.facts[0].rowAxis, c.index()
-	if !c.isNamed("getitem") || c.facts[0].role != byRow || rows.axis != 0 || rows.isPicked || c.results == nil {
+	if !c.is(ref.GetItem) || c.facts[0].role != byRow || rows.axis != 0 || rows.isPicked || c.results == nil {
 		return nil
 	}
 	length := c.operands[0].Spec().Shape[0]
@@ -197,7 +198,7 @@ func (c *call) index() bridge.List {
 
 // mask returns the index of a call that picks by one tensor of bools, or nil.
 func (c *call) mask() *autograd.Tensor {
-	if index := c.index(); c.isNamed("getitem") && len(index) == 1 &&
+	if index := c.index(); c.is(ref.GetItem) && len(index) == 1 &&
 		len(c.operands) == 2 && index[0].Object == any(c.operands[1]) &&
 		c.operands[1].Spec().DType == tensor.Bool {
 		return c.operands[1]
@@ -209,11 +210,11 @@ func (c *call) mask() *autograd.Tensor {
 func (c *call) readsPositions() bool {
 	for i, f := range c.facts {
 		if f.role == byRow && f.axis >= c.operands[i].Spec().NDim()-2 &&
-			c.isNamed("tril", "triu", "scaled_dot_product_attention") {
+			c.is(ref.Tril, ref.Triu, ref.ScaledDotProductAttention) {
 			return true
 		}
 	}
-	if c.isNamed("band", "progression", "linspace_like") {
+	if c.is(ref.Band, ref.Progression, ref.LinspaceLike) {
 		return true
 	}
 	if c.facts[0].role != byRow {
@@ -322,7 +323,7 @@ func (c *call) runSharded(s *autograd.Scope, args []bridge.Arg, rows rowAxis, le
 		rows.axis = slices.IndexFunc(autograd.Sequence(spec.NDim()), spec.IsSharded)
 		// A longer axis repeats each row's run.
 		isApart = isApart && rows.axis >= 0 &&
-			(spec.Shape[rows.axis] == length || c.isNamed("repeat") && rows.groups == 1 && !rows.isPicked)
+			(spec.Shape[rows.axis] == length || c.is(ref.Repeat) && rows.groups == 1 && !rows.isPicked)
 		axes = append(axes, rows)
 	}
 	if isApart && len(moves) == 0 {

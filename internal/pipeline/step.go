@@ -203,7 +203,7 @@ func (st *step) prepare(batch []*autograd.Tensor) {
 			m.pieces = st.cut(m.scope, batch, first, rows)
 		}
 		st.like = append(st.like, len(st.microbatches)-1)
-		first = first + rows
+		first += rows
 	}
 }
 

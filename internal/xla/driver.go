@@ -24,8 +24,8 @@ const releaseThreshold, reservedBytes, usedBytes = 4, 5, 7
 func openDriver() (*driver, error) {
 	library, err := clib.Load("libcuda.so.1", false)
 	if err != nil {
-		return nil,
-			errors.New("no NVIDIA driver was found (libcuda.so.1); install one of version 580 or later, for CUDA 13")
+		return nil, errors.New(
+			"no NVIDIA driver was found (libcuda.so.1); install one of version 580 or later, for CUDA 13")
 	}
 	d, count := &driver{library: library}, new(int32)
 	if err = d.call("cuInit", 0); err == nil {
@@ -33,8 +33,8 @@ func openDriver() (*driver, error) {
 	}
 	d.count = int(*count)
 	if d.count == 0 {
-		return nil,
-			errors.Join(errors.New("the NVIDIA driver shows no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES"), err)
+		return nil, errors.Join(
+			errors.New("the NVIDIA driver shows no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES"), err)
 	}
 	return d, nil
 }

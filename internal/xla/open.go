@@ -30,8 +30,8 @@ func packagesOfPython() []string {
 // Open connects to XLA's CPU plugin, or to a GPU. An error says what to install.
 func Open(gpu bool) (device.Backend, error) {
 	if clib.Static {
-		return nil,
-			errors.New("this program was built with the tag meshcast_static, which leaves out XLA; build it without the tag")
+		return nil, errors.New(
+			"this program was built with the tag meshcast_static, which leaves out XLA; build it without the tag")
 	}
 	if path := clib.Setting(pluginSetting); path != "" {
 		b, err := connectOnce(path)

@@ -165,9 +165,9 @@ func Parse(text []byte) (*Index, error) {
 	case x.Format != format:
 		return nil, fmt.Errorf("it is damaged, or not the index of a checkpoint: its format is not %q", format)
 	case x.Version > Version:
-		return nil,
-			fmt.Errorf("it has format version %d, which is newer than the %d that this release reads; upgrade meshcast",
-				x.Version, Version)
+		return nil, fmt.Errorf(
+			"it has format version %d, which is newer than the %d that this release reads; upgrade meshcast",
+			x.Version, Version)
 	case err != nil:
 		return nil, fmt.Errorf("it is damaged: %w", err)
 	case x.Version < 1:

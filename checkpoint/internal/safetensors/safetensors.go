@@ -132,13 +132,13 @@ func read(file io.ReaderAt, size int, start []byte) (*Header, error) {
 	}
 	length := binary.LittleEndian.Uint64(start)
 	if length > maxHeaderBytes {
-		return nil,
-			fmt.Errorf("it is damaged or not a safetensors file: its header claims %d bytes, and the format allows %d",
-				length, maxHeaderBytes)
+		return nil, fmt.Errorf(
+			"it is damaged or not a safetensors file: its header claims %d bytes, and the format allows %d",
+			length, maxHeaderBytes)
 	}
 	if int(length) > size-lengthBytes {
-		return nil,
-			fmt.Errorf("it is truncated or damaged: its header claims %d bytes, and the file has %d", length, size)
+		return nil, fmt.Errorf(
+			"it is truncated or damaged: its header claims %d bytes, and the file has %d", length, size)
 	}
 	h := &Header{Raw: make([]byte, lengthBytes+length), FileBytes: size}
 	if _, err := file.ReadAt(h.Raw, 0); err != nil {
