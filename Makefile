@@ -201,11 +201,11 @@ $(VENV)/minimal:
 	$(PYTHON) -m venv --without-pip $(VENV)
 	$(PYTHON) pyapi/build_extension.py --only-gopy --effort $(EFFORT) & \
 	{ $(PYTHON) -m pip --python $(BIN)/python $(NEEDED) 2>/dev/null || \
-	{ $(BIN)/python -m ensurepip >/dev/null && $(BIN)/python -m pip $(NEEDED); }; } && wait $$!
+	{ $(BIN)/python -m ensurepip --default-pip >/dev/null && $(BIN)/python -m pip $(NEEDED); }; } && wait $$!
 	touch $@
 
 $(VENV)/ready: pyproject.toml | $(VENV)/minimal
-	$(BIN)/python -m ensurepip >/dev/null
+	$(BIN)/python -m ensurepip --default-pip >/dev/null
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --require-hashes --no-deps -r tests/xla-plugin.txt
 	$(BIN)/python -m pip install --quiet --group dev
