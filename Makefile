@@ -25,8 +25,9 @@ GO_TEST := CGO_ENABLED=0 go test -vet=off
 # The compiler is quicker if it collects garbage less often. Tests keep the default, since some are about collecting.
 GO := CGO_ENABLED=0 GOGC=400 go
 GO_TEST_ON_XLA := PATH="$(abspath $(BIN)):$$PATH" MESHCAST_CACHE_DIR="$(CURDIR)/build/cache" $(GO_TEST) -count=1 -timeout 30m
+JOBS_ON_XLA = MESHCAST_DEVICE=xla_cpu $(BIN)/python $(PYTEST) tests/processes/test_diagnosis.py tests/processes/test_jobs.py
 
-.PHONY: demo test audit test-go test-python test-xla test-sweeps test-torch test-install test-arm test-h100-compile test-gpu gpu-tests test-models test-serve test-openmpi test-namespaces race fuzz lint build build-pgo lib install uninstall generate profile wheel record-api bench clean
+.PHONY: demo test audit test-go test-static test-python test-xla test-sweeps test-torch test-install test-arm test-h100-compile test-gpu gpu-tests test-models test-serve test-openmpi test-namespaces race fuzz lint build build-pgo lib install uninstall generate profile wheel record-api bench clean
 
 # Its build is not optimised, so that it starts sooner. The other targets replace it.
 demo: EFFORT := draft
@@ -38,13 +39,12 @@ demo: $(VENV)/minimal
 # The Go tests of one package take one core, so two parts run side by side, once what both need is compiled.
 test: build $(VENV)/ready
 	$(GO) build ./...
-	$(MAKE) -o build -o $(VENV)/ready -j2 test-go test-xla
+	$(MAKE) -o build -o $(VENV)/ready -j2 test-go test-xla test-static
 	$(MAKE) -o build -o $(VENV)/ready test-python
 
 test-go:
 	$(GO) build ./...
 	$(GO_TEST) ./...
-	$(GO_TEST) -tags meshcast_static ./tests/static ./examples/serve
 	MESHCAST_KERNELS=avx2 $(GO_TEST) -count=1 ./tensor
 	MESHCAST_KERNELS=portable $(GO_TEST) -count=1 ./tensor
 
@@ -54,7 +54,11 @@ test-python: build $(VENV)/ready
 # The tag adds the Go tests that need XLA's CPU plugin, which Go finds through the python3 on the PATH.
 test-xla: build $(VENV)/ready
 	$(GO_TEST_ON_XLA) -tags xla -run XLA ./ops ./tests/dist ./compile ./checkpoint ./examples/train_gpt ./tests/audit/goapi
-	MESHCAST_DEVICE=xla_cpu $(BIN)/python $(PYTEST) tests/processes/test_diagnosis.py tests/processes/test_jobs.py
+	$(JOBS_ON_XLA) -m "not sweep"
+
+# The tag has everything compiled again.
+test-static:
+	$(GO) test -vet=off -tags meshcast_static ./tests/static ./examples/serve
 
 # Repeats sweeps of make test under other settings, and at larger sizes. The two runs of Go take a core each.
 test-sweeps: build $(VENV)/ready
@@ -63,6 +67,7 @@ test-sweeps: build $(VENV)/ready
 	MESHCAST_FUSION=0 $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
 	MESHCAST_FUSION=all $(BIN)/python $(PYTEST) tests/audit --ignore tests/audit/test_xla_audit.py
 	$(BIN)/python $(PYTEST) -m sweep
+	$(JOBS_ON_XLA) -m sweep
 
 # Checks meshcast.torch, and our ops, modules and tiny models against PyTorch and transformers. It needs micromamba, to install PyTorch's CPU build.
 test-torch: build $(VENV)/ready $(TORCH)/ready

@@ -67,3 +67,8 @@ def refused(builtin, op, *words, unchanged=()):
     assert [_state(tensor) for tensor in unchanged] == before
     # Its traceback leads back here, and that cycle would keep the tensors held.
     del caught
+
+
+def swept(*arguments):
+    """A costly case of a test, which make test leaves to make test-sweeps."""
+    return pytest.param(*arguments, marks=pytest.mark.sweep)

@@ -8,6 +8,7 @@ import pytest
 
 import mpikit
 from mpikit import JOBS, launch
+from pykit import swept
 
 # Each job checks its own part of the cases. With 1 part, every job checks them all.
 OP_PARTS = int(os.environ.get("OP_PARTS", "12"))
@@ -15,7 +16,7 @@ AUDIT_PARTS = int(os.environ.get("AUDIT_PARTS", "4"))
 # With more processes than cores, a job spends most of its time waiting.
 each_job = pytest.mark.parametrize(
     "job",
-    [pytest.param(i, marks=[pytest.mark.sweep] * (job[0] > 2)) for i, job in enumerate(JOBS)],
+    [swept(i) if job[0] > 2 else i for i, job in enumerate(JOBS)],
 )
 
 

@@ -122,6 +122,7 @@ def test_a_library_that_cannot_hear_the_launcher_is_refused(tmp_path):
     job.failed("started 2 processes", "sees 1", "set MESHCAST_MPI_LIBRARY")
 
 
+@pytest.mark.sweep
 def test_a_buffer_past_2_gib(tmp_path):
     source = """
         size = 2**31 + 8

@@ -3,6 +3,7 @@
 import pytest
 
 from mpikit import ROOT, run_script
+from pykit import swept
 
 KITS = f"sys.path.append({str(ROOT / 'examples')!r}); import pipekit, train_gpt as gpt\n"
 
@@ -12,7 +13,7 @@ def run(folder, source, processes=2, ranks=1, **options):
     return run_script(folder, KITS + "\n".join(lines), processes, ranks, **options).succeeded()
 
 
-@pytest.mark.parametrize(("processes", "ranks"), [(8, 1), (2, 4), (4, 2)])
+@pytest.mark.parametrize(("processes", "ranks"), [swept(8, 1), (2, 4), (4, 2)])
 def test_every_schedule_gives_the_dense_losses_on_2x2x2(tmp_path, processes, ranks):
     source = """
         for schedule in gpt.SCHEDULES:

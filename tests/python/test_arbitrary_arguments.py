@@ -311,6 +311,7 @@ def test_every_entry_point_survives_arbitrary_arguments():
     assert len(thrower.accepted) > 0.8 * len(thrower.called)
 
 
+@pytest.mark.sweep
 @isolated
 def test_every_entry_point_survives_huge_views():
     throw_at_everything(HugeThrower(), EXAMPLES // 10)

@@ -10,7 +10,7 @@ import pytest
 import meshcast as mc
 from meshcast import dist, nn
 from meshcast.nn import functional as F
-from pykit import XLA
+from pykit import XLA, swept
 
 FUSED = "fused_multi_transformer"
 WIDTH, HEADS, HEAD, HIDDEN, HALF = 40, 6, 16, 96, 8
@@ -205,7 +205,7 @@ def test_in_any_dtype_and_quantised(dtype, kind, tolerance, seed):
     compare(seed, dtype, kind, tolerance)
 
 
-@pytest.mark.parametrize("seed", range(len(OTHER_FORMS)))
+@pytest.mark.parametrize("seed", [0, 1, *map(swept, range(2, len(OTHER_FORMS)))])
 def test_on_xla(seed):
     compare(seed, *OTHER_FORMS[seed], device=XLA)
 

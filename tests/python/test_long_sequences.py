@@ -13,7 +13,7 @@ from meshcast import dist
 from meshcast.models import Llama
 from meshcast.nn import functional as F
 from mpikit import run_script
-from pykit import XLA, programs
+from pykit import XLA, programs, swept
 from sequencekit import POSITIONS, Case, mesh_of, moves, random_case
 from trainkit import build, dense_losses, gpt, train
 
@@ -239,7 +239,12 @@ JOB = """
 
 @pytest.mark.parametrize(
     ("processes", "ranks", "device", "units", "seeds"),
-    [(4, 1, "cpu", 1, 12), (2, 2, "cpu", 1, 40), (0, 1, "xla_cpu", 4, 0), (2, 2, "xla_cpu", 1, 0)],
+    [
+        (4, 1, "cpu", 1, 12),
+        (2, 2, "cpu", 1, 40),
+        swept(0, 1, "xla_cpu", 4, 0),
+        (2, 2, "xla_cpu", 1, 0),
+    ],
 )
 def test_jobs_and_several_devices(tmp_path, processes, ranks, device, units, seeds):
     source = JOB.format(device=device, seeds=seeds)

@@ -14,6 +14,7 @@ import pipekit
 import plankit
 from meshcast import dist, nn
 from plankit import H100
+from pykit import swept
 
 # Only products take any time here.
 IDEAL = dist.Cluster(1, 8, 1e12, 1e12, 1e30, 1e30, 1e30, 0)
@@ -37,7 +38,7 @@ def cut_gpt(shape, schedule="1f1b", microbatches=4, stage=1, rows=24):
     "case",
     [
         ((2, 2, 2), "1f1b", 4, 1),
-        ((2, 2, 2), "1f1b", 12, 1),
+        swept(((2, 2, 2), "1f1b", 12, 1)),
         ((2, 1, 2), "gpipe", 10, 0),
         ((2, 2, 1), "interleaved", 3, 3),
         ((2, 2, 1), "interleaved", 11, 3),
@@ -151,7 +152,7 @@ def test_the_report_has_every_stage_and_the_page_stays_small(tmp_path):
 @pytest.mark.parametrize("recomputes", [True, False])
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.sweep] * (n != "GPT 175B")) for n in plankit.MEGATRON],
+    [n if n == "GPT 175B" else swept(n) for n in plankit.MEGATRON],
 )
 def test_megatrons_published_steps(name, recomputes):
     run, recomputed, selective = plankit.MEGATRON[name]

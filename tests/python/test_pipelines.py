@@ -15,7 +15,7 @@ import pipekit
 import trainkit
 from meshcast import dist, nn
 from meshcast.nn import functional as F
-from pykit import XLA, values
+from pykit import XLA, swept, values
 
 
 def line(size):
@@ -63,7 +63,7 @@ def test_it_composes_with_the_other_ways_to_shard(options, compiled):
     pipekit.check(compiled=compiled, **options)
 
 
-@pytest.mark.parametrize("schedule", gpt.SCHEDULES)
+@pytest.mark.parametrize("schedule", [s if s == "gpipe" else swept(s) for s in gpt.SCHEDULES])
 def test_xla_gives_the_dense_losses(schedule):
     shape = (2, 2, 2) if schedule == "1f1b" else (2, 1, 1)
     with mc.default_device(XLA):

@@ -10,7 +10,7 @@ import meshcast as mc
 from meshcast import nn
 from meshcast.nn import functional as F
 from mpikit import run_script
-from pykit import XLA, assert_close, leaf, on_line, values
+from pykit import XLA, assert_close, leaf, on_line, swept, values
 from trainkit import CONFIG, LAYOUTS, build, counts, dense_losses, snapshot, train
 
 X = values(5, 4)
@@ -21,7 +21,7 @@ def test_the_plugin_is_found_without_any_setting():
 
 
 @pytest.mark.parametrize(
-    ("layout", "compiled"), [(None, False), (None, True), ("2x2 sequence stage3", True)]
+    ("layout", "compiled"), [(None, False), (None, True), swept("2x2 sequence stage3", True)]
 )
 def test_training_has_the_losses_and_collectives_of_the_cpu(layout, compiled):
     seen = []
