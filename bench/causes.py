@@ -90,6 +90,11 @@ CAUSES: dict[str, dict[str, str]] = {
             "takes, 4 are two trips through PyTorch, 1.6 the wrapper and 1.1 meshcast's op. The "
             "compiled step does not pay this."
         ),
+        "parallel, compiled": (
+            "Three processes share two cores. A profile of one has 50% in the products' tiles and "
+            "4% in packing, which the peer pays too, and 12% in yielding to the other processes. "
+            "Elementwise loops and Adam are 8%."
+        ),
     },
     "estimates": {
         "worst error|ranked": (
