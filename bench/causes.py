@@ -14,7 +14,7 @@ SMALL_TOKEN = (
     "SmolLM2's layers are small, so a token is hundreds of short parallel loops. A profile of int4 "
     "has 44% in the loops that read the weights, and 20% in one thread waiting for the other. The "
     "rest is spread over attention, the norms, allocation and the replay, mostly on one thread. "
-    "A cache line took 270 ns to pass between this machine's two cores, and each loop passes many."
+    "A cache line took 270 ns to pass between the two cores, and each loop passes many."
 )
 STREAMING = (
     "A large model spends over nine tenths of a token in the loop that streams its weights, whose "
