@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,8 @@ sys.dont_write_bytecode = False
 # The threads of NumPy and PyTorch spin while they wait, on cores that other tests need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A script's background job starts with Ctrl-C ignored, and the tests that press it would hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
