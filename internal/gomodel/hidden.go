@@ -176,9 +176,13 @@ func (h *hiddenSearch) reaches(v reflect.Value, home string) bool {
 	return false
 }
 
-// hasLayer reports whether a type holds a built-in layer, itself or in its exported fields.
+// hasLayer reports whether a type holds a built-in layer or an interface for layers, itself or in its exported fields.
 func (w *Walker) hasLayer(t reflect.Type, seen map[reflect.Type]bool) bool {
 	t, _ = contents(t)
+	if t.Kind() == reflect.Interface {
+		forward, ok := t.MethodByName("Forward")
+		return ok && forward.Type.NumOut() > 0 && forward.Type.Out(0) == w.Tensor
+	}
 	if t.Kind() != reflect.Struct || seen[t] || w.isOurs(t) {
 		return slices.Contains(w.Layers, t)
 	}

@@ -53,17 +53,21 @@ func TestLayersInAMapWithOtherKeysAreReported(t *testing.T) {
 	type model struct {
 		Layers  map[int]*mc.Linear
 		Blocks  []map[[2]int]sharedPart
+		Heads   map[int]forwarder
 		Masks   map[int]*mc.Tensor
+		Notes   map[int]any
 		Empty   map[int]*mc.Linear
 		Skipped map[int]*mc.Linear `mc:"-"`
 	}
 	layers := map[int]*mc.Linear{0: mc.NewLinear(2, 2, true)}
 	m := &model{
 		Layers: layers, Blocks: []map[[2]int]sharedPart{{{0, 1}: {layers[0]}}},
+		Heads: map[int]forwarder{0: layers[0]}, Notes: map[int]any{0: "first"},
 		Masks: map[int]*mc.Tensor{2: mc.Ones([]int{2})}, Skipped: layers,
 	}
 	warnings := logged(func() { assert.Empty(t, mc.Parameters(m)) })
-	assert.Equal(t, 2, strings.Count(warnings, "in a map whose keys are not strings"))
+	assert.Equal(t, 3, strings.Count(warnings, "in a map whose keys are not strings"))
+	assert.Contains(t, warnings, "the field Heads")
 	assert.Contains(t, warnings, "the field Layers")
 	assert.Contains(t, warnings, "the field Blocks")
 }
