@@ -35,6 +35,8 @@ def delay(work: Callable[[], Any], after: float) -> float:
 
 
 def rows() -> Iterator[Row]:
+    # A script's background job starts with Ctrl-C ignored, and no op here would ever stop.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     x, heads = mc.randn((8192, 8192)), mc.randn((1, 4, 32768, 64))
     sharded = dist.shard_tensor(x, dist.ProcessMesh([0, 1]), [dist.Shard(0)])
     for name, work in {
