@@ -33,6 +33,12 @@ CAUSES: dict[str, dict[str, str]] = {
             "moving them and waiting for the other process 5%. Compiling removes none of this."
         ),
     },
+    "stage_3": {
+        "SmolLM2": (
+            "A profile of one process on Zen 3 has 60% in the products' tiles and 4% in packing, "
+            "which the peer pays too. Copies are 9%, and Python and PyTorch's dispatch 9%."
+        ),
+    },
     "pipelines": {
         "idle share": (
             "Every process also takes the other positions' actions, for their shapes, at about "
@@ -84,7 +90,22 @@ CAUSES: dict[str, dict[str, str]] = {
             "and the kernel's clearing of new pages 30%."
         ),
     },
+    "serving": {
+        ", 1 in a call": (
+            "One sentence makes small products. A profile on Zen 3 has 66% in their tiles, 7% in "
+            "turning their operands, and 9% in the threads waiting and sharing out work."
+        ),
+        "in a call": "A profile on Zen 3 has 81% in the products' tiles, and 5% in GELU.",
+        "Embed": (
+            "The row is the slowest of 40 calls. In three repeats on Zen 3, the median was 4 to "
+            "5 ms, and the slowest 13 to 21 ms."
+        ),
+    },
     "torch_models": {
+        "dense, compiled": (
+            "A profile on Zen 3 has 79% in the products' tiles and 4% in packing, which the peer "
+            "pays too. Adam is 2%, and Python under 1%."
+        ),
         "eager": (
             "Each op passes through the tensor subclass in Python. Of the 9.7 µs that `x * x` "
             "takes, 4 are two trips through PyTorch, 1.6 the wrapper and 1.1 meshcast's op. The "
@@ -97,6 +118,10 @@ CAUSES: dict[str, dict[str, str]] = {
         ),
     },
     "estimates": {
+        r"planning.*ranks \|": (
+            "For the 8B model, 57 plans are simulated op by op. A profile on Zen 3 has about 40% "
+            "in Go's allocator and collector, and 6% in Python."
+        ),
         "worst error|ranked": (
             "The estimates are too low, most of all for ResNet and for stage 3 on a 2x2 mesh. "
             "ResNet's convolutions take a third longer than the one that is calibrated, and that "
@@ -127,6 +152,11 @@ CAUSES: dict[str, dict[str, str]] = {
         "16 MB": "Memory limits both sides. A profile has 80% in the addition, and 8% in waiting.",
     },
     "kernels": {
+        r"^(exp|tanh), \w+ \|": (
+            "With AVX2, its own loop is over 90% of a profile at 1M, and arithmetic limits that. "
+            "To stay within 2 ulps, tanh computes both a series and an exponential."
+        ),
+        "geometric mean": "With AVX2, it is raised most by GELU, tanh and exp at 1M.",
         "GELU": "Its own loop is 75% of a profile at 1M, and arithmetic limits that.",
         "add a column": (
             "Each row's number is first spread over a buffer. At 1M, the addition is 56% of a "
@@ -135,6 +165,18 @@ CAUSES: dict[str, dict[str, str]] = {
         "sum of each row": (
             "The op is too short for two threads: the sum is 47% of a profile at 1M, and waiting "
             "and switching 33%."
+        ),
+    },
+    "fusion": {
+        "mean.*PyTorch": (
+            "A fused group still runs a loop for each op, over a block that stays in the cache. A "
+            "profile on Zen 3 has 81% in those loops, and 8% in stepping from one to the next."
+        ),
+    },
+    "experts": {
+        "backward": (
+            "A profile of the first size on Zen 3 has 86% in the products' tiles and 5% in "
+            "packing. Partial tiles are 13% of it, since an expert gets any number of tokens."
         ),
     },
     "cross_entropy": {
